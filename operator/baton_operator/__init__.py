@@ -1,0 +1,1 @@
+"""The Baton operator and the `baton` command."""

@@ -1,0 +1,85 @@
+"""`python -m baton_runtime worker|router`: the processes that pods and `baton serve` run."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+import threading
+
+from baton_runtime.options import (
+    API_KEY_ENV,
+    EXIT_MISCONFIGURED,
+    SECRET_ENV,
+    ConfigurationError,
+    EngineOptions,
+)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m baton_runtime", epilog=f"Both need ${SECRET_ENV}.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    worker = commands.add_parser("worker", help="run a prefill or decode worker", allow_abbrev=False)
+    router = commands.add_parser(
+        "router", help="run a router", epilog=f"${API_KEY_ENV} sets the API key.", allow_abbrev=False
+    )
+    for command in (worker, router):
+        command.add_argument("--host", default="127.0.0.1", help="the IP address to listen on")
+        command.add_argument("--port", type=int, default=8000, help="the HTTP port; 0 takes a free one")
+        command.add_argument("--address-file", help="write host:port here once listening")
+        command.add_argument(
+            "--drain-timeout", type=float, default=600, help="seconds to finish requests after SIGTERM"
+        )
+        command.add_argument("--exit-with-stdin", action="store_true", help="die when standard input closes")
+
+    worker.add_argument("--role", choices=["prefill", "decode"], required=True)
+    worker.add_argument("--model", required=True, help="a Hugging Face id or a folder")
+    worker.add_argument("--model-revision", help="a branch, tag or commit of the Hugging Face model")
+    worker.add_argument("--advertise-host", help="the IP address at which peers reach it; default: --host")
+    worker.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    worker.add_argument(
+        "--device-share", type=float, default=1, help="its share of the device's memory, from 0 to 1"
+    )
+    EngineOptions.add_flags(worker)
+
+    router.add_argument("--served-model-name", required=True)
+    router.add_argument(
+        "--workers",
+        action="append",
+        required=True,
+        help="where to look for workers: dns:NAME:PORT, dir:FOLDER of address files, or HOST:PORT",
+    )
+    return parser
+
+
+def _die_when_stdin_closes() -> None:
+    """The launcher holds the pipe's other end, so this works even when it is killed."""
+    while os.read(0, 4096):
+        pass
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def main() -> int:
+    flags = build_parser().parse_args()
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S")
+    logging.getLogger("baton_runtime").setLevel(logging.INFO)
+    if flags.exit_with_stdin:
+        threading.Thread(target=_die_when_stdin_closes, daemon=True).start()
+    try:
+        if not (secret := os.environ.get(SECRET_ENV)):
+            raise ConfigurationError(f"set {SECRET_ENV} to the same secret for all routers and workers")
+        if flags.command == "router":
+            from baton_runtime.router.process import run
+        else:
+            from baton_runtime.worker.process import run
+        return run(flags, secret)
+    except ConfigurationError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return EXIT_MISCONFIGURED
+
+
+if __name__ == "__main__":
+    status = main()
+    logging.shutdown()
+    sys.stdout.flush()
+    os._exit(status)  # a thread inside a download, a step or a transfer cannot be joined

@@ -1,0 +1,19 @@
+"""Names for prompt prefixes, by which workers tell routers what they have cached."""
+
+from array import array
+from collections.abc import Sequence
+from hashlib import blake2b
+
+
+def chain(previous: int, block: Sequence[int]) -> int:
+    """The digest of a prefix, from its last block and the digest of what precedes it (0 for nothing)."""
+    data = previous.to_bytes(8) + array("i", block).tobytes()
+    return int.from_bytes(blake2b(data, digest_size=8).digest())
+
+
+def prefix_digests(tokens: Sequence[int], block_tokens: int) -> list[int]:
+    """One digest for each prefix that is a whole number of blocks long, shortest first."""
+    digests = [0]
+    for end in range(block_tokens, len(tokens) + 1, block_tokens):
+        digests.append(chain(digests[-1], tokens[end - block_tokens : end]))
+    return digests[1:]

@@ -1,0 +1,144 @@
+"""Engine options, and the names that a launcher and the processes it starts agree on.
+
+`EngineOptions` is the single source of the command-line flags, the CRD schema and the reference page.
+"""
+
+import argparse
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic.alias_generators import to_camel
+
+SECRET_ENV = "BATON_SERVICE_SECRET"
+API_KEY_ENV = "BATON_API_KEY"
+POD_NAME_ENV = "BATON_POD_NAME"
+
+# The exit status of a process that a restart cannot help (EX_CONFIG). Its last line says why.
+EXIT_MISCONFIGURED = 78
+
+# Options that enter the model's fingerprint: prefill and decode pair only if they agree on them.
+FINGERPRINT_OPTIONS = ("dtype", "chat_template")
+# Options that describe the way between the roles, and so must also be the same on both.
+TRANSPORT_OPTIONS = ("transfer_backend", "transfer_protocol")
+
+
+class ConfigurationError(Exception):
+    """The model or the options cannot work as given. The message says what to change."""
+
+
+class EngineOptions(BaseModel):
+    """How a worker runs its model."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+    )
+
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto",
+        description="Type of the weights and the KV cache. `auto` is float32 on a CPU; on a GPU it is "
+        "float16 for a float16 checkpoint and otherwise bfloat16.",
+    )
+    context_length: int | None = Field(
+        None, ge=2, description="Most tokens in a prompt and its output together. Default: the model's own."
+    )
+    max_total_tokens: int | None = Field(
+        None, ge=2, description="Most tokens in the KV pool. Default: what memory allows."
+    )
+    max_running_requests: int | None = Field(
+        None,
+        ge=1,
+        le=16384,
+        description="Most requests that hold pages at one time. Default: 256 on a GPU, 64 on a CPU.",
+    )
+    max_queued_requests: int = Field(
+        256, ge=0, description="Most requests that wait at a worker for their turn. Further ones get a 429."
+    )
+    chunked_prefill_size: int | None = Field(
+        None, ge=1, description="Most prompt tokens in one step. Default: 8192 on a GPU, 512 on a CPU."
+    )
+    page_size: int = Field(16, ge=1, le=1024, description="Tokens in a KV page.")
+    mem_fraction_static: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="Share of the device's memory for the weights and the KV pool. "
+        "Default on a GPU: all that the largest step leaves free.",
+    )
+    attention_backend: Literal["auto", "flashinfer", "torch"] = Field(
+        "auto", description="`auto` is FlashInfer on a GPU, where it supports the model, and otherwise torch."
+    )
+    chat_template: str | None = Field(
+        None,
+        min_length=1,
+        description="A Jinja chat template, or the path of one on the workers. Default: the model's own.",
+    )
+    disaggregate: Literal["auto", "always"] = Field(
+        "auto",
+        description="`auto` lets a decode worker compute a prompt itself when that is cheaper or no "
+        "prefill worker can. `always` never does.",
+    )
+    transfer_backend: Literal["auto", "mooncake", "local"] = Field(
+        "auto",
+        description="How KV moves. `local` works between processes on one host. `auto` is `local` under "
+        "`baton serve` and `mooncake` in pods.",
+    )
+    transfer_protocol: Literal["auto", "rdma", "tcp"] = Field(
+        "auto",
+        description="Mooncake's protocol. `auto` is RDMA where the worker has an RDMA device. "
+        "`rdma` fails instead of falling back.",
+    )
+    disaggregation_ib_device: str | None = Field(
+        None,
+        pattern=r"^[A-Za-z0-9_.-]+(,[A-Za-z0-9_.-]+)*$",
+        description="RDMA devices for Mooncake, separated by commas. Default: all.",
+    )
+    disaggregation_bootstrap_timeout: float = Field(
+        10, gt=0, description="Seconds that a decode worker may take to reach a prefill worker."
+    )
+    disaggregation_waiting_timeout: float = Field(
+        300, gt=0, description="Seconds that a handoff may go without new KV from a live prefill worker."
+    )
+    watchdog_timeout: float = Field(
+        300, gt=0, description="Seconds after which a step counts as hung and the worker's `/health` fails."
+    )
+
+    def overridden_by(self, other: "EngineOptions") -> Self:
+        """These options, with the fields that `other` sets explicitly taken from it."""
+        return self.model_copy(update=other.model_dump(exclude_unset=True, exclude_none=True))
+
+    def to_flags(self) -> list[str]:
+        """The flags that `from_flags` turns back into these options."""
+        given = self.model_dump(exclude_unset=True, exclude_none=True)
+        return [f"{flag_of(name)}={value}" for name, value in given.items()]
+
+    @classmethod
+    def add_flags(cls, parser: argparse.ArgumentParser) -> None:
+        group = parser.add_argument_group("engine options")
+        for name, schema in cls.model_json_schema(by_alias=False)["properties"].items():
+            default = "" if schema["default"] is None else f" Default: {schema['default']}."
+            choices = schema.get("enum")
+            group.add_argument(
+                flag_of(name),
+                choices=choices,
+                metavar=None if choices else "VALUE",
+                help=(schema["description"] + default).replace("%", "%%"),
+            )
+
+    @classmethod
+    def from_flags(cls, flags: argparse.Namespace) -> Self:
+        given: dict[str, Any] = {
+            name: value for name in cls.model_fields if (value := getattr(flags, name)) is not None
+        }
+        try:
+            return cls.model_validate(given, by_alias=False)
+        except ValidationError as error:
+            faults = (f"{flag_of(str(e['loc'][0]))} {e['input']}: {e['msg']}" for e in error.errors())
+            raise ConfigurationError("; ".join(faults)) from None
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")

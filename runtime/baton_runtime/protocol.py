@@ -1,0 +1,260 @@
+"""Everything that routers and workers say to each other.
+
+Messages evolve by adding fields with defaults, at the end. `VERSION` changes only when that cannot work.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+VERSION = 1
+
+Role = Literal["prefill", "decode"]
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+
+# Served by a worker's bootstrap server
+
+
+class Region(Struct, frozen=True):
+    """One named part of the KV cache: `width` values for each token, layer and head.
+
+    Layers and heads are half-open ranges in the whole model, whichever rank holds them.
+    """
+
+    name: str
+    layers: tuple[int, int]
+    heads: tuple[int, int]
+    width: int
+    dtype: str
+
+
+class Endpoint(Struct, frozen=True):
+    """Where a rank's staging memory is. Only the named transport can interpret the rest."""
+
+    transport: str
+    address: str
+    base: int
+    size: int
+
+
+class Rank(Struct, frozen=True):
+    regions: tuple[Region, ...]
+    staging: Endpoint | None  # None on decode workers: nobody reads from them
+
+
+class WorkerInfo(Struct, frozen=True):
+    """What stays the same for as long as a worker process lives."""
+
+    version: int
+    incarnation: str
+    role: Role
+    fingerprint: str  # weights, KV format and `TokenizerFiles`
+    message_port: int
+    pod: str
+    pid: int
+    device: str
+    attention_backend: str
+    transport: str
+    needs_prefill: bool  # a decode worker with `disaggregate: always`
+    context_length: int  # prompt and output together; never more than the KV pool holds
+    vocab_size: int
+    page_size: int
+    pages_total: int
+    block_tokens: int  # the block size of this worker's `prefix_digests`
+    max_running: int
+    max_queued: int
+    ranks: tuple[Rank, ...]
+
+
+class TokenizerFiles(Struct, frozen=True):
+    """The text of the checkpoint's files that a router needs. A missing JSON file is `{}`."""
+
+    tokenizer: str  # tokenizer.json
+    tokenizer_config: str  # tokenizer_config.json, over special_tokens_map.json
+    generation_config: str  # generation_config.json
+    chat_template: str | None  # from the option, chat_template.jinja or tokenizer_config.json
+    eos_token_ids: tuple[int, ...]  # from generation_config.json and config.json
+
+
+# Parts of messages
+
+
+class SamplingParams(Struct, frozen=True):
+    max_tokens: Annotated[int, Meta(ge=1)]  # of the whole output, over all attempts
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 0.0  # 0 is greedy
+    top_k: Count = 0  # 0 keeps every token
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
+    stop_token_ids: tuple[int, ...] = ()  # the output ends with, and includes, the first of these
+
+
+class Failure(Struct, frozen=True):
+    """Why a request ended early.
+
+    invalid       no worker of this kind can take it; the client must change it
+    overloaded    this worker's queue is full, or its prefill worker's
+    draining      this worker is leaving; another can go on
+    prefill_lost  the prefill worker died or froze while it had the request
+    handoff       the KV did not arrive for another reason; another prefill worker may do better
+    mismatch      the two workers cannot pair, however often they try
+    """
+
+    code: Literal["invalid", "overloaded", "draining", "prefill_lost", "handoff", "mismatch"]
+    message: str
+
+
+class Start(Struct, frozen=True):
+    """How an attempt came to its first token."""
+
+    cached_tokens: int  # found in a prefix cache, on either worker
+    queue_seconds: float  # on both workers
+    prefill_seconds: float
+    transfer_seconds: float  # not hidden behind the prefill
+    kv_bytes: int
+    # Why the decode worker computed the prompt itself; None if it did not.
+    local_reason: Literal["cheaper", "no_prefill", "swamped", "handoff_failed"] | None
+
+
+class Output(Struct, array_like=True):
+    """News of one request. `finish` or `failure` makes it the last."""
+
+    id: int
+    tokens: list[int]
+    finish: Literal["stop", "length"] | None = None
+    start: Start | None = None  # with the attempt's first token
+    failure: Failure | None = None
+
+
+class Load(Struct):
+    """A worker's state now, and its counters since it started."""
+
+    draining: bool = False
+    running: int = 0  # requests that hold pages, those in a handoff included
+    waiting: int = 0
+    pages_in_use: int = 0  # held by requests, not by the prefix cache
+    pending_tokens: int = 0  # prompt tokens that it has accepted and not yet computed or received
+    prefill_tokens: int = 0  # prompt tokens computed here
+    generated_tokens: int = 0
+    preemptions: int = 0
+    graph_steps: int = 0  # steps that ran as a CUDA graph
+    kv_bytes_received: int = 0
+    kv_bytes_sent: int = 0
+
+
+# Messages
+
+
+class Tagged(Struct, tag=True):
+    pass
+
+
+class Hello(Tagged):
+    """Opens a link. The other side answers with a `Heartbeat`."""
+
+
+class Heartbeat(Tagged):
+    pass
+
+
+class Goodbye(Tagged):
+    """Closes a link."""
+
+    reason: str
+
+
+class Subscribe(Tagged):
+    """Router to worker: send `Report`s from now on. The first lists the whole prefix cache."""
+
+
+class Report(Tagged):
+    """Worker to router, several times a second. Digests are those of `prefix_digests`."""
+
+    load: Load
+    cached: list[int] = field(default_factory=list)
+    evicted: list[int] = field(default_factory=list)
+
+
+class Generate(Tagged):
+    """Router to decode worker. `id` is unique on its link, so each attempt has its own."""
+
+    id: int
+    prompt: list[Count]
+    params: SamplingParams
+    output: list[Count] = field(default_factory=list)  # what earlier attempts generated
+    attempt: Count = 0  # above 0: the service has already accepted it, so a full queue takes it too
+    prefill: str | None = None  # host:port of the suggested prefill worker's bootstrap server
+    prefill_swamped: bool = False  # under `disaggregate: auto`, better not to go there
+
+
+class Abort(Tagged):
+    """Router to decode worker. It has no answer, and an unknown `id` is ignored."""
+
+    id: int
+
+
+class Outputs(Tagged):
+    """Decode worker to router, once a step."""
+
+    items: list[Output]
+
+
+class Prefill(Tagged):
+    """Decode to prefill: compute the KV of `tokens` and offer it from position `start` on."""
+
+    handoff: int
+    tokens: list[Count]
+    start: Count
+    max_chunk_tokens: Annotated[int, Meta(ge=1)]
+
+
+class Chunk(Tagged):
+    """Prefill to decode: the KV of positions [start, end) lies packed at `offset` in staging memory."""
+
+    handoff: int
+    lease: int
+    start: Count
+    end: Count
+    offset: Annotated[int, Meta(ge=0)]
+    cached_tokens: int
+    queue_seconds: float
+    prefill_seconds: float
+
+
+class Confirm(Tagged):
+    """Decode to prefill: I have read this chunk. Did its lease hold?"""
+
+    handoff: int
+    lease: int
+
+
+class Held(Tagged):
+    """Prefill to decode: the chunk was untouched from its announcement to your `Confirm`."""
+
+    handoff: int
+    lease: int
+
+
+class Renew(Tagged):
+    """Decode to prefill: I still want these."""
+
+    handoffs: list[int]
+
+
+class Release(Tagged):
+    """Decode to prefill: this handoff is over, complete or not."""
+
+    handoff: int
+
+
+class Refused(Tagged):
+    """Prefill to decode: this handoff is over, and no unconfirmed chunk of it may be used."""
+
+    handoff: int
+    failure: Failure
+
+
+Message = (
+    Hello | Heartbeat | Goodbye
+    | Subscribe | Report | Generate | Abort | Outputs
+    | Prefill | Chunk | Confirm | Held | Renew | Release | Refused
+)  # fmt: skip

@@ -1,0 +1,1 @@
+"""Moving KV from prefill workers to decode workers."""
