@@ -186,7 +186,14 @@ def _new_socket(kind: int, host: str) -> "zmq.Socket[bytes]":
 
 
 def dial(
-    host: str, port: int, *, peer: str, incarnation: str, secret: str, on_message: OnMessage, on_close: OnClose
+    host: str,
+    port: int,
+    *,
+    peer: str,
+    incarnation: str,
+    secret: str,
+    on_message: OnMessage,
+    on_close: OnClose,
 ) -> Link:
     """Open a link to the worker whose incarnation is `peer`. It takes messages at once."""
     raw = _new_socket(zmq.DEALER, host)

@@ -1,0 +1,1 @@
+"""The OpenAI API as pure code: requests to token ids, and token ids to replies."""

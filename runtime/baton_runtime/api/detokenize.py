@@ -1,0 +1,126 @@
+"""Token ids to text, a few at a time. The text does not depend on how the ids were grouped."""
+
+import codecs
+import re
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible Latin-1 byte as itself, and numbers the others from U+0100."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    return {chr(byte): byte for byte in visible} | {chr(256 + n): byte for n, byte in enumerate(hidden)}
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+class Pieces(dict[int, bytes]):
+    """The bytes that each token adds to a text, worked out at its first use.
+
+    Special tokens add none, nor do the ids that pad a model's vocabulary beyond its tokenizer's.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        added = tokenizer.get_added_tokens_decoder()
+        super().__init__({token: b"" for token, entry in added.items() if entry.special})
+        self._tokenizer = tokenizer
+        decoder = b"" if tokenizer.decoder is None else tokenizer.decoder.__getstate__()
+        self._byte_level = b'"ByteLevel"' in decoder
+        self._byte_fallback = b'"ByteFallback"' in decoder
+        # With no decoder, the space between two tokens belongs to neither.
+        self.carry_spaces = bool(decoder)
+        # Decoders treat a text's first token specially, so each token is decoded behind an ordinary one.
+        ids = range(tokenizer.get_vocab_size())
+        self._anchor = next((token for token in ids if tokenizer.decode([token]).isalnum()), 0)
+        self._anchor_length = len(tokenizer.decode([self._anchor]))
+        # Whether the space that a word begins with is dropped at the start of a text.
+        word = next((token for token in ids if re.fullmatch(rb" \w+", self[token])), None)
+        self.strip_first_space = word is not None and not tokenizer.decode([word]).startswith(" ")
+
+    def __missing__(self, token: int) -> bytes:
+        name: str | None = self._tokenizer.id_to_token(token)
+        if name is None:
+            piece = b""
+        elif self._byte_level:
+            in_alphabet = all(letter in _ALPHABET for letter in name)
+            piece = bytes(_ALPHABET[letter] for letter in name) if in_alphabet else name.encode()
+        elif self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
+            piece = bytes.fromhex(byte[1])
+        else:
+            piece = self._tokenizer.decode([self._anchor, token])[self._anchor_length :].encode()
+        self[token] = piece
+        return piece
+
+
+class StopStrings:
+    """Cuts a text before its first stop string, and holds back an end that may yet become one."""
+
+    def __init__(self, strings: Sequence[str]) -> None:
+        self.found = False
+        self.held = ""
+        self._strings = strings
+        self._initials = {string[0] for string in strings}
+        self._longest = max(map(len, strings))
+
+    def feed(self, more: str) -> str:
+        text = self.held + more
+        if starts := [start for string in self._strings if (start := text.find(string)) >= 0]:
+            self.found, self.held = True, ""
+            return text[: min(starts)]
+        for start in range(max(len(text) - self._longest + 1, 0), len(text)):
+            if text[start] in self._initials:
+                end = text[start:]
+                if any(string.startswith(end) for string in self._strings):
+                    self.held = end
+                    return text[:start]
+        self.held = ""
+        return text
+
+
+class Detokenizer:
+    """The text of one answer. `continues` says that it goes on from the prompt's text, as a completion's."""
+
+    def __init__(
+        self, pieces: Pieces, stop_strings: Sequence[str], stop_tokens: Sequence[int], *, continues: bool
+    ) -> None:
+        self.tokens = 0  # up to and including the one that stopped it
+        self.stopped = False
+        self._piece = pieces.__getitem__
+        self._stops = StopStrings(stop_strings) if stop_strings else None
+        self._stop_tokens = frozenset(stop_tokens)
+        self._strip_space = pieces.strip_first_space and not (continues and pieces.carry_spaces)
+        self._partial = b""  # the start of a character
+
+    def feed(self, tokens: list[int], last: bool) -> str:
+        """The text that is now certain. Only the last of an answer's tokens can be a stop token."""
+        ends_in_stop = bool(tokens) and tokens[-1] in self._stop_tokens
+        spoken = tokens[:-1] if ends_in_stop else tokens
+        if self._stops is None:
+            self.tokens += len(tokens)
+            return self._decode(b"".join(map(self._piece, spoken)), last)
+        text = ""
+        for token in spoken:
+            self.tokens += 1
+            text += self._stops.feed(self._decode(self._piece(token), False))
+            if self._stops.found:
+                self.stopped = True
+                return text
+        self.tokens += ends_in_stop
+        if last:
+            text += self._stops.feed(self._decode(b"", True)) + self._stops.held
+            self.stopped = self._stops.found
+        return text
+
+    def _decode(self, data: bytes, last: bool) -> str:
+        if self._strip_space and data:
+            self._strip_space = False
+            data = data.removeprefix(b" ")
+        data = self._partial + data
+        text, used = codecs.utf_8_decode(data, "replace", last)
+        self._partial = data[used:]
+        return text

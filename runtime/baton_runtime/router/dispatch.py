@@ -1,0 +1,135 @@
+"""Admission, and the choice of a fingerprint and of workers among those that are live now."""
+
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from baton_runtime.api.errors import ApiError
+from baton_runtime.router.placement import choose
+from baton_runtime.router.registry import Registry
+from baton_runtime.router.remote import RemoteWorker
+
+
+class Route(NamedTuple):
+    decode: RemoteWorker
+    prefill: RemoteWorker | None
+
+
+def overloaded(reason: str) -> ApiError:
+    return ApiError(429, "overloaded", f"{reason}; try again shortly", headers={"Retry-After": "1"})
+
+
+def unavailable(reason: str, code: str = "no_worker") -> ApiError:
+    return ApiError(503, code, reason, headers={"Retry-After": "5"})
+
+
+class Dispatcher:
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
+        self._admitted: Counter[str] = Counter()  # by fingerprint: being tokenized, so on no worker yet
+        self._rng = random.Random()
+
+    def pools(self) -> dict[str, list[RemoteWorker]]:
+        """The decode workers that can answer, by fingerprint."""
+        ready = [worker for worker in self.registry.workers if worker.ready]
+        prefilled = {worker.info.fingerprint for worker in ready if worker.info.role == "prefill"}
+        pools: dict[str, list[RemoteWorker]] = {}
+        for worker in ready:
+            info = worker.info
+            if info.role == "decode" and (not info.needs_prefill or info.fingerprint in prefilled):
+                pools.setdefault(info.fingerprint, []).append(worker)
+        return pools
+
+    def why_no_pool(self) -> ApiError:
+        ready = [worker.info for worker in self.registry.workers if worker.ready]
+        decode, prefill = (
+            ", ".join(sorted({info.fingerprint for info in ready if info.role == role}))
+            for role in ("decode", "prefill")
+        )
+        if decode and prefill:
+            return unavailable(
+                f"the decode workers have the fingerprint {decode} and the prefill workers {prefill}; "
+                "give both roles the same model, revision, dtype and chat template",
+                "fingerprint_mismatch",
+            )
+        reason = "no decode worker is ready"
+        if decode:
+            reason = "no prefill worker is ready, and `disaggregate` is `always`"
+        return unavailable("; ".join([reason, *sorted(self.registry.problems.values())[:3]]))
+
+    @contextmanager
+    def admit(self) -> Iterator[list[RemoteWorker]]:
+        """Choose a pool for a new request, and keep a place in it while the prompt is tokenized."""
+        pools = self.pools()
+        if not pools:
+            raise self.why_no_pool()
+        now = time.monotonic()
+        weights = {
+            # A pool that has gone quiet is a last resort.
+            fingerprint: sum(worker.info.max_running for worker in pool if not worker.quiet_at(now)) or 1e-9
+            for fingerprint, pool in pools.items()
+            if sum(worker.room for worker in pool) > self._admitted[fingerprint]
+        }
+        if not weights:
+            raise overloaded("every decode worker's queue is full")
+        (fingerprint,) = self._rng.choices(list(weights), list(weights.values()))
+        self._admitted[fingerprint] += 1
+        try:
+            yield pools[fingerprint]
+        finally:
+            self._admitted -= Counter([fingerprint])
+
+    def route(
+        self,
+        fingerprint: str,
+        digests: Callable[[int], Sequence[int]],
+        *,
+        prompt_tokens: int,
+        total_tokens: int,
+        avoid: Collection[RemoteWorker],
+        refused: Collection[RemoteWorker] | None,
+    ) -> Route | None:
+        """Where to send an attempt, or None if nowhere for now.
+
+        Workers in `avoid` are taken only when there is no other. `refused` holds those that had no room
+        for a new request, which gets a 429 once none is left. It is None for one that was once accepted.
+        """
+        now = time.monotonic()
+        usable = [
+            worker
+            for worker in self.registry.workers
+            if worker.info.fingerprint == fingerprint and worker.ready and not worker.quiet_at(now)
+        ]
+        prefills = [worker for worker in usable if worker.info.role == "prefill"]
+        decodes = [
+            worker
+            for worker in usable
+            if worker.info.role == "decode"
+            and worker.info.context_length >= total_tokens
+            and (prefills or not worker.info.needs_prefill)
+        ]
+        if not decodes:
+            return None
+        if refused is not None:
+            decodes = [worker for worker in decodes if worker.room and worker not in refused]
+            if not decodes:
+                raise overloaded("every worker's queue is full")
+
+        def best(workers: list[RemoteWorker], *wishes: Callable[[RemoteWorker], object]) -> RemoteWorker:
+            for wish in wishes:
+                workers = [worker for worker in workers if wish(worker)] or workers
+            return choose(workers, digests, self._rng)
+
+        decode = best(decodes, lambda worker: worker not in avoid, lambda worker: worker.room)
+        if not prefills:
+            return Route(decode, None)
+        prefill = best(
+            prefills,
+            lambda worker: worker.info.context_length > prompt_tokens,
+            lambda worker: worker not in avoid,
+            lambda worker: not worker.swamped,
+        )
+        return Route(decode, prefill)

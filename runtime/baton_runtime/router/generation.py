@@ -1,0 +1,187 @@
+"""One request's tokens, over as many attempts as it takes."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+from baton_runtime.digests import prefix_digests
+from baton_runtime.protocol import Generate, Output, SamplingParams
+from baton_runtime.router.dispatch import Dispatcher, Route, unavailable
+from baton_runtime.router.pacing import Pacer
+from baton_runtime.router.record import Record
+from baton_runtime.router.remote import RemoteWorker
+from baton_runtime.router.resuming import Setbacks
+
+RESUME_WAIT_SECONDS = 120.0  # long enough for a worker to restart
+FIRST_BACKOFF_SECONDS = 0.02
+MAX_BACKOFF_SECONDS = 1.0
+# A worker refuses at once, so it had accepted an attempt that it kept for this long.
+ACCEPTED_AFTER_SECONDS = 1.0
+
+
+class Generation:
+    """Runs in a task of its own from creation to `close`, so a slow reader holds up no worker or resume.
+
+    What such a reader costs is `_output`, which the context's length bounds.
+    """
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        pacer: Pacer,
+        record: Record,
+        fingerprint: str,
+        prompt: list[int],
+        params: SamplingParams,
+    ) -> None:
+        self.finish: str | None = None
+        self._dispatcher, self._pacer, self._record = dispatcher, pacer, record
+        self._fingerprint, self._prompt, self._params = fingerprint, prompt, params
+        self._output: list[int] = []
+        self._taken = 0
+        self._loop = asyncio.get_running_loop()
+        self._reader: asyncio.Future[None] | None = None
+        self._eager = True  # the reader has no text yet, so it is not paced
+        self._paced = False
+        self._prefill_claim: tuple[RemoteWorker, Sequence[int]] | None = None
+        self._ended: asyncio.Future[tuple[str, str] | None] = self._loop.create_future()
+        self._task = self._loop.create_task(self._run())
+        self._task.add_done_callback(lambda _: self._wake())
+
+    async def take(self, *, eager: bool) -> list[int]:
+        """The tokens since the last call. They are the last if `finish` is set when this returns."""
+        while self._taken == len(self._output) and not self.finish:
+            if self._task.done():
+                self._task.result()  # it ends without `finish` only by raising
+            self._eager, self._reader = eager, self._loop.create_future()
+            await self._reader
+        tokens = self._output[self._taken :]
+        self._taken += len(tokens)
+        return tokens
+
+    def close(self) -> None:
+        if not self._task.cancel() and not self._task.cancelled():
+            self._task.exception()  # a reader that has left has no use for it
+
+    def on_output(self, output: Output) -> None:
+        self._output += output.tokens
+        if output.start:
+            self._record.started(output.start)
+            self._release_prefill()
+        if output.finish:
+            self.finish = output.finish
+            self._end(None)
+            self._wake()
+        elif output.failure:
+            self._end((output.failure.code, output.failure.message))
+            self._wake()
+        elif self._eager:
+            self._wake()
+        elif not self._paced:
+            self._paced = True
+            self._pacer.schedule(self._wake)
+
+    def on_link_lost(self, reason: str) -> None:
+        self._end(("decode_lost", reason))
+
+    def _end(self, failure: tuple[str, str] | None) -> None:
+        if not self._ended.done():
+            self._ended.set_result(failure)
+
+    def _wake(self) -> None:
+        self._paced = False
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
+
+    async def _run(self) -> None:
+        setbacks = Setbacks()
+        avoid: set[RemoteWorker] = set()
+        refused: set[RemoteWorker] = set()
+        accepted = 0  # attempts that a worker took on
+        deadline, backoff = time.monotonic() + RESUME_WAIT_SECONDS, FIRST_BACKOFF_SECONDS
+        last = "none has been tried"
+        while True:
+            known = self._prompt + self._output
+            digests = cache(partial(prefix_digests, known))
+            route = None
+            while not route:
+                if time.monotonic() > deadline:
+                    raise unavailable(f"no worker took this request within {RESUME_WAIT_SECONDS:g} s; {last}")
+                route = self._dispatcher.route(
+                    self._fingerprint,
+                    digests,
+                    prompt_tokens=len(known),
+                    total_tokens=len(self._prompt) + self._params.max_tokens,
+                    avoid=avoid,
+                    refused=None if accepted else refused,
+                )
+                if not route:
+                    await self._dispatcher.registry.news(MAX_BACKOFF_SECONDS)
+            sent_at, before = time.monotonic(), len(self._output)
+            failure = await self._attempt(route, digests, accepted)
+            if failure is None or self._is_complete():
+                return
+            cause, message = failure
+            culprit = route.decode
+            if route.prefill and cause in ("prefill_lost", "handoff"):
+                culprit = route.prefill
+            last = f"{route.decode.name}: {message}"
+            reached = not culprit.quiet_at(sent_at)
+            setbacks.add(cause, last, generated=len(self._output), reached=reached)
+
+            progressed = len(self._output) > before
+            kept = progressed or time.monotonic() - sent_at > ACCEPTED_AFTER_SECONDS
+            turned_away = cause == "overloaded" or (cause == "draining" and not kept) or not reached
+            avoid.add(culprit)
+            if progressed or not turned_away:
+                accepted += 1
+                deadline = time.monotonic() + RESUME_WAIT_SECONDS
+                self._record.resumes.append(cause)
+            if cause == "overloaded" and not accepted:
+                refused.add(route.decode)
+            else:
+                backoff = FIRST_BACKOFF_SECONDS if progressed else min(2 * backoff, MAX_BACKOFF_SECONDS)
+                await asyncio.sleep(backoff)
+
+    async def _attempt(
+        self, route: Route, digests: Callable[[int], Sequence[int]], number: int
+    ) -> tuple[str, str] | None:
+        """The cause and the message of its failure, if it fails."""
+        decode, prefill = route
+        message = Generate(
+            id=0,
+            prompt=self._prompt,
+            params=self._params,
+            output=self._output,
+            attempt=number,
+            prefill=prefill.address if prefill else None,
+            prefill_swamped=bool(prefill and prefill.swamped),
+        )
+        tokens = len(self._prompt) + len(self._output)
+        decode.claim(digests(decode.info.block_tokens), tokens)
+        if prefill and (decode.info.needs_prefill or not message.prefill_swamped):
+            self._prefill_claim = prefill, digests(prefill.info.block_tokens)
+            prefill.claim(self._prefill_claim[1], tokens)
+        self._record.placed(decode.info.pod, prefill.info.pod if prefill else None)
+        self._ended = self._loop.create_future()
+        sent = decode.generate(message, self)
+        try:
+            return await self._ended
+        finally:
+            decode.abort(sent)
+            decode.release(digests(decode.info.block_tokens))
+            self._release_prefill()
+
+    def _release_prefill(self) -> None:
+        if self._prefill_claim:
+            (worker, digests), self._prefill_claim = self._prefill_claim, None
+            worker.release(digests)
+
+    def _is_complete(self) -> bool:
+        """A worker can be lost between its last token and its word that it was the last."""
+        if self._output and self._output[-1] in self._params.stop_token_ids:
+            self.finish = "stop"
+        elif len(self._output) >= self._params.max_tokens:
+            self.finish = "length"
+        return self.finish is not None

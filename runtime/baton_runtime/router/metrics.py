@@ -1,0 +1,100 @@
+"""A router's Prometheus metrics. Their names are public: docs/observability.md lists them."""
+
+from collections.abc import Iterator
+
+import prometheus_client as prometheus
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from baton_runtime.protocol import Start
+from baton_runtime.router.record import Record
+from baton_runtime.router.registry import Registry
+
+# Steps of at most two, so that a latency that triples always changes bucket.
+_SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 2, 3, 5)]
+_ROLES = ("prefill", "decode")
+
+
+class _Workers(Collector):
+    """Every router sees every worker, so these are aggregated over routers with `max`, not `sum`."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        workers = [worker.describe() for worker in self._registry.workers]
+        for name, field, meaning in (
+            ("baton_workers_ready", "ready", "Workers that take new requests."),
+            ("baton_worker_requests_running", "running", "Requests that hold pages."),
+            ("baton_worker_requests_waiting", "waiting", "Requests that wait for their turn."),
+            ("baton_worker_pending_tokens", "pending_tokens", "Prompt tokens accepted and not yet computed."),
+            ("baton_worker_pages_in_use", "pages_in_use", "KV pages held by requests."),
+            ("baton_worker_pages", "pages_total", "KV pages."),
+        ):
+            family = GaugeMetricFamily(name, meaning, labels=["role"])
+            for role in _ROLES:
+                family.add_metric([role], sum(worker[field] for worker in workers if worker["role"] == role))
+            yield family
+
+
+class Metrics:
+    def __init__(self, workers: Registry) -> None:
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        registry = self._registry = CollectorRegistry()
+        registry.register(_Workers(workers))
+        prometheus.ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"baton_{name}_total", meaning, labels, registry=registry)
+
+        def seconds(name: str, meaning: str, *labels: str) -> Histogram:
+            return Histogram(f"baton_{name}_seconds", meaning, labels, registry=registry, buckets=_SECONDS)
+
+        self.in_flight = Gauge("baton_requests_in_flight", "API requests under way.", registry=registry)
+        self._requests = counter("requests", "API requests that have ended.", "route", "status", "outcome")
+        self._duration = seconds("request_duration", "From arrival to the last token of a whole answer.")
+        self._ttft = seconds("ttft", "From a request's arrival to its first token.")
+        self._tpot = seconds("tpot", "Mean time between a request's tokens.")
+        self._stages = seconds("stage", "The parts of the time to the first token.", "stage")
+        self._prompt = counter("prompt_tokens", "Prompt tokens of requests that came to a first token.")
+        self._cached = counter("cached_tokens", "Prompt tokens found in a prefix cache.")
+        self._completion = counter("completion_tokens", "Tokens generated for requests that have ended.")
+        self._resumes = counter("resumes", "Accepted attempts that failed and were to go on.", "cause")
+        self._transfers = counter("kv_transfers", "Handoffs of KV from a prefill to a decode worker.")
+        self._bytes = counter("kv_transfer_bytes", "KV moved by those handoffs.")
+        self._local = counter("local_prefills", "Prompts that a decode worker computed itself.", "reason")
+        # A series that appears with its first event hides that event from `rate`.
+        for stage in ("tokenize", "queue", "prefill", "transfer"):
+            self._stages.labels(stage)
+        for cause in ("decode_lost", "prefill_lost", "draining", "handoff"):
+            self._resumes.labels(cause)
+        for reason in ("cheaper", "no_prefill", "swamped", "handoff_failed"):
+            self._local.labels(reason)
+
+    def started(self, record: Record, start: Start) -> None:
+        """An attempt has its first token. Counted now, since the answer may take minutes more."""
+        if start.local_reason:
+            self._local.labels(start.local_reason).inc()
+        if start.kv_bytes > 0:
+            self._transfers.inc()
+            self._bytes.inc(start.kv_bytes)
+        if len(record.starts) == 1 and record.ttft is not None:
+            self._ttft.observe(record.ttft)
+            self._prompt.inc(record.prompt_tokens)
+            self._cached.inc(record.cached_tokens)
+            for stage, seconds in record.stages.items():
+                self._stages.labels(stage).observe(seconds)
+
+    def ended(self, record: Record) -> None:
+        self._requests.labels(record.route, record.status, record.outcome).inc()
+        self._completion.inc(record.completion_tokens)
+        for cause in record.resumes:
+            self._resumes.labels(cause).inc()
+        if record.last_token_at is not None:
+            self._duration.observe(record.last_token_at - record.arrived_at)
+        if record.tpot is not None:
+            self._tpot.observe(record.tpot)
+
+    def render(self) -> bytes:
+        return prometheus.generate_latest(self._registry)

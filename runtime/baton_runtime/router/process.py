@@ -1,0 +1,109 @@
+"""The router process: its socket, its parts, and its way of leaving."""
+
+import argparse
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import uvicorn
+import uvloop
+
+from baton_runtime.addresses import join_address, write_address_file
+from baton_runtime.options import API_KEY_ENV, ConfigurationError
+from baton_runtime.router.app import build_app
+from baton_runtime.router.discovery import parse_source
+from baton_runtime.router.dispatch import Dispatcher
+from baton_runtime.router.exchange import Completions
+from baton_runtime.router.gate import Gate, request_log
+from baton_runtime.router.metrics import Metrics
+from baton_runtime.router.registry import Registry
+
+log = logging.getLogger(__name__)
+
+# A Service goes on sending connections to a terminating pod until every node has heard of it.
+ENDPOINT_LAG_SECONDS = 5.0
+LAST_WRITE_SECONDS = 1.0
+# Longer than clients and proxies keep an idle connection, so that they never reuse one as it closes.
+KEEP_ALIVE_SECONDS = 620
+BACKLOG = 4096
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """`_serve` handles them: uvicorn would stop listening at once."""
+        yield
+
+
+def run(flags: argparse.Namespace, secret: str) -> int:
+    registry = Registry([parse_source(text) for text in flags.workers], secret)
+    listener = _listen(flags.host, flags.port)
+    # Prompts are tokenized one to a thread, so the library's own pool, one thread a core, would only idle.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    with suppress(ValueError, OSError):  # each client takes a descriptor, and the usual soft limit is 1,024
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    request_log.addHandler(logging.StreamHandler(sys.stdout))
+    request_log.propagate = False
+    uvloop.run(_serve(flags, registry, listener))
+    return 0
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::")
+    except (OSError, OverflowError, ValueError) as error:
+        advice = "choose another --host or --port"
+        raise ConfigurationError(f"cannot listen on {join_address(host, port)}: {error}; {advice}") from None
+
+
+async def _serve(flags: argparse.Namespace, registry: Registry, listener: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    leaving = asyncio.Event()
+    dispatcher, metrics = Dispatcher(registry), Metrics(registry)
+    completions = Completions(dispatcher, flags.served_model_name)
+    app = build_app(flags.served_model_name, completions, dispatcher, metrics, leaving.is_set)
+    config = uvicorn.Config(
+        Gate(app, metrics, os.environ.get(API_KEY_ENV, "").strip(), leaving.is_set),
+        interface="asgi3",
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+    )
+    server = _Server(config)
+
+    def leave(lag: float, timeout: float) -> None:
+        log.info("leaving: requests under way have %g s to finish", timeout)
+        leaving.set()
+        loop.call_later(min(lag, timeout), setattr, server, "should_exit", True)
+        loop.call_later(timeout, completions.cut_short)
+        # A client that reads nothing does not even take the error.
+        loop.call_later(timeout + LAST_WRITE_SECONDS, setattr, server, "force_exit", True)
+
+    lag = ENDPOINT_LAG_SECONDS if any(text.startswith("dns:") for text in flags.workers) else 0
+    loop.add_signal_handler(signal.SIGTERM, leave, lag, flags.drain_timeout)
+    loop.add_signal_handler(signal.SIGINT, leave, 0, 0)
+
+    port = listener.getsockname()[1]
+    if flags.address_file:
+        write_address_file(flags.address_file, flags.host, port)
+    log.info("router for %s listens on %s", flags.served_model_name, join_address(flags.host, port))
+    gc.freeze()  # or every full collection walks all that was imported, and pauses every stream
+    async with asyncio.TaskGroup() as tasks:
+        linking = tasks.create_task(registry.run())
+        await server.serve([listener])
+        linking.cancel()

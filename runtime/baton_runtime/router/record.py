@@ -1,0 +1,99 @@
+"""The facts of one request, for its log line and the metrics. It never holds a client's text."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+import msgspec
+
+from baton_runtime.protocol import Start
+
+
+@dataclass(slots=True)
+class Record:
+    request_id: str
+    route: str
+    arrived_at: float = field(default_factory=time.monotonic)
+    status: int = 499  # the client left before any was sent
+    outcome: str = "ok"  # or `disconnected`, or an error's code
+    stream: bool = False
+    finish_reason: str | None = None
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    decode: str | None = None
+    prefill: str | None = None
+    starts: list[Start] = field(default_factory=list)  # one for each attempt that came to a token
+    resumes: list[str] = field(default_factory=list)  # their causes
+    tokenize_seconds: float | None = None
+    tokenized_at: float = 0.0
+    placed_at: float = 0.0  # of the attempt that gave the first token
+    first_token_at: float | None = None
+    last_token_at: float | None = None
+    on_start: Callable[["Record", Start], None] | None = None
+
+    def placed(self, decode: str, prefill: str | None) -> None:
+        self.decode, self.prefill = decode, prefill
+        if not self.starts:
+            self.placed_at = time.monotonic()
+
+    def started(self, start: Start) -> None:
+        if not self.starts:
+            self.first_token_at = time.monotonic()
+        if start.local_reason:
+            self.prefill = None
+        self.starts.append(start)
+        if self.on_start:
+            self.on_start(self, start)
+
+    @property
+    def cached_tokens(self) -> int:
+        return min(self.starts[0].cached_tokens, self.prompt_tokens) if self.starts else 0
+
+    @property
+    def ttft(self) -> float | None:
+        return None if self.first_token_at is None else self.first_token_at - self.arrived_at
+
+    @property
+    def tpot(self) -> float | None:
+        if self.first_token_at is None or self.last_token_at is None or self.completion_tokens < 2:
+            return None
+        return (self.last_token_at - self.first_token_at) / (self.completion_tokens - 1)
+
+    @property
+    def stages(self) -> dict[str, float]:
+        """Where the time to the first token went. Failed attempts and waits for a worker count as queue."""
+        stages = {} if self.tokenize_seconds is None else {"tokenize": self.tokenize_seconds}
+        if self.starts:
+            start = self.starts[0]
+            stages["queue"] = self.placed_at - self.tokenized_at + start.queue_seconds
+            stages["prefill"] = start.prefill_seconds
+            stages["transfer"] = start.transfer_seconds
+        return stages
+
+    def log_line(self) -> str:
+        seconds = {
+            "total": time.monotonic() - self.arrived_at,
+            "ttft": self.ttft,
+            "tpot": self.tpot,
+            **self.stages,
+        }
+        line = {
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "request_id": self.request_id,
+            "route": self.route,
+            "status": self.status,
+            "outcome": self.outcome,
+            "stream": self.stream,
+            "finish_reason": self.finish_reason,
+            "prompt_tokens": self.prompt_tokens,
+            "cached_tokens": self.cached_tokens,
+            "completion_tokens": self.completion_tokens,
+            "decode": self.decode,
+            "prefill": self.prefill,
+            "local_reason": self.starts[0].local_reason if self.starts else None,
+            "kv_bytes": sum(start.kv_bytes for start in self.starts),
+            "resumes": self.resumes,
+            **{f"{name}_seconds": round(value, 6) for name, value in seconds.items() if value is not None},
+        }
+        return msgspec.json.encode(line).decode()

@@ -1,0 +1,135 @@
+"""Keeps a link to every worker that can be found."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+from baton_runtime.api.model import Model
+from baton_runtime.protocol import WorkerInfo
+from baton_runtime.router.discovery import Source
+from baton_runtime.router.remote import RemoteWorker
+from baton_runtime.transfer import bootstrap
+from baton_runtime.transfer.bootstrap import BootstrapError
+
+log = logging.getLogger(__name__)
+
+LOOK_UP_SECONDS = 2.0
+TOKENIZER_SECONDS = 20.0
+RETRY_SECONDS = 0.25
+BROKEN_TOKENIZER_RETRY_SECONDS = 10.0
+FIRST_LOOK_SECONDS = 5.0
+
+
+class BrokenTokenizer(BootstrapError):
+    pass
+
+
+class Registry:
+    def __init__(self, sources: Sequence[Source], secret: str) -> None:
+        self.problems: dict[str, str] = {}  # by address: why a candidate has no link
+        self.looked = asyncio.Event()  # every first candidate has been tried, or that took too long
+        self._sources, self._secret = sources, secret
+        self._incarnation = uuid.uuid4().hex
+        self._candidates: dict[Source, set[str]] = {}
+        self._followers: dict[str, asyncio.Task[None]] = {}
+        self._untried: set[str] = set()
+        self._linked: dict[str, RemoteWorker] = {}  # by incarnation, since two addresses may name one worker
+        # By fingerprint. A model lives as long as a worker or a request refers to it.
+        self._models: WeakValueDictionary[str, Model] = WeakValueDictionary()
+        self._loading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._news = asyncio.Event()
+
+    @property
+    def workers(self) -> list[RemoteWorker]:
+        return [worker for worker in self._linked.values() if worker.live]
+
+    async def run(self) -> None:
+        """Until cancelled, which closes every link."""
+        asyncio.get_running_loop().call_later(FIRST_LOOK_SECONDS, self.looked.set)
+        async with asyncio.TaskGroup() as tasks:
+            for source in self._sources:
+                tasks.create_task(self._watch(source, tasks))
+
+    async def news(self, timeout: float) -> None:
+        """Wait for the next report from any worker, or for the timeout."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._news.wait()
+
+    def _announce(self) -> None:
+        self._news.set()
+        self._news.clear()
+
+    async def _watch(self, source: Source, tasks: asyncio.TaskGroup) -> None:
+        while True:
+            self._candidates[source] = await source.candidates()
+            for address in self._candidates[source] - self._followers.keys():
+                self._untried.add(address)
+                self._followers[address] = tasks.create_task(self._follow(address))
+            self._tried(None)
+            await asyncio.sleep(source.interval)
+
+    def _tried(self, address: str | None) -> None:
+        self._untried -= {address}
+        if not self._untried and len(self._candidates) == len(self._sources):
+            self.looked.set()
+
+    async def _follow(self, address: str) -> None:
+        """A link outlives its address's place among the candidates: a draining pod still has work."""
+        while any(address in candidates for candidates in self._candidates.values()):
+            pause = RETRY_SECONDS
+            try:
+                await self._hold_link(address)
+            except BootstrapError as error:
+                if self.problems.get(address) != str(error):
+                    loud = isinstance(error, bootstrap.IncompatiblePeer | BrokenTokenizer)
+                    log.log(logging.WARNING if loud else logging.DEBUG, "%s", error)
+                self.problems[address] = str(error)
+                if isinstance(error, BrokenTokenizer):
+                    pause = BROKEN_TOKENIZER_RETRY_SECONDS
+            except Exception:  # such as running out of descriptors; the other links must live on
+                log.exception("linking to %s failed", address)
+            self._tried(address)
+            await asyncio.sleep(pause)
+        del self._followers[address]
+        self._tried(address)
+        self.problems.pop(address, None)
+
+    async def _hold_link(self, address: str) -> None:
+        info = await bootstrap.look_up(address, self._secret, LOOK_UP_SECONDS)
+        model = await self._model(address, info)
+        if twin := self._linked.get(info.incarnation):
+            self._tried(address)
+            await asyncio.shield(twin.gone)
+            return
+        worker = self._linked[info.incarnation] = RemoteWorker(
+            address, info, model, incarnation=self._incarnation, secret=self._secret, on_report=self._announce
+        )
+        try:
+            await worker.reported.wait()
+            if not worker.live:
+                raise BootstrapError(f"no link to {worker.name}: {await worker.gone}")
+            log.info("linked to %s", worker.name)
+            self.problems.pop(address, None)
+            self._tried(address)
+            log.info("lost %s: %s", worker.name, await asyncio.shield(worker.gone))
+        finally:
+            del self._linked[info.incarnation]
+            worker.close("the router is leaving")
+
+    async def _model(self, address: str, info: WorkerInfo) -> Model:
+        async with self._loading.setdefault(info.fingerprint, asyncio.Lock()):
+            if model := self._models.get(info.fingerprint):
+                return model
+            files = await bootstrap.fetch_tokenizer(
+                address, self._secret, info.fingerprint, TOKENIZER_SECONDS
+            )
+            try:
+                model = await asyncio.to_thread(Model, files, info.vocab_size)
+            except Exception as error:  # `tokenizers` raises the base class
+                raise BrokenTokenizer(f"the tokenizer of {address} cannot be loaded: {error}") from None
+            self._models[info.fingerprint] = model
+            return model

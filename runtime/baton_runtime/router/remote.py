@@ -1,0 +1,108 @@
+"""A router's end of its link to one worker."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from msgspec.structs import asdict, replace
+
+from baton_runtime import links
+from baton_runtime.addresses import split_address
+from baton_runtime.api.model import Model
+from baton_runtime.protocol import Abort, Generate, Message, Output, Outputs, Report, Subscribe, WorkerInfo
+from baton_runtime.router.placement import View
+
+# A live worker reports four times a second. Its link takes several times this long to give up on it.
+QUIET_SECONDS = 1.5
+
+
+class Receiver(Protocol):
+    def on_output(self, output: Output) -> None: ...
+
+    def on_link_lost(self, reason: str) -> None: ...
+
+
+class RemoteWorker(View):
+    def __init__(
+        self,
+        address: str,
+        info: WorkerInfo,
+        model: Model,
+        *,
+        incarnation: str,
+        secret: str,
+        on_report: Callable[[], None],
+    ) -> None:
+        super().__init__(info)
+        self.address = address
+        self.model = model
+        self.name = f"{info.role} worker {info.pod} at {address}"
+        self.reported = asyncio.Event()  # also set when the link closes first
+        self.gone: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._on_report = on_report
+        self._receivers: dict[int, Receiver] = {}
+        self._ids = itertools.count()
+        self._link = links.dial(
+            split_address(address)[0],
+            info.message_port,
+            peer=info.incarnation,
+            incarnation=incarnation,
+            secret=secret,
+            on_message=self._on_message,
+            on_close=self._on_close,
+        )
+        self._link.send(Subscribe())
+
+    @property
+    def live(self) -> bool:
+        return self.reported.is_set() and not self._link.closed
+
+    @property
+    def ready(self) -> bool:
+        return self.live and not self.load.draining
+
+    def quiet_at(self, moment: float) -> bool:
+        """Whether it had fallen silent well before that moment, and has not spoken since."""
+        return moment - (self._link.heard_at or 0) > QUIET_SECONDS
+
+    def generate(self, message: Generate, receiver: Receiver) -> int:
+        """Send the message under a new id. `abort` must follow, however the attempt ends."""
+        number = next(self._ids)
+        self._receivers[number] = receiver
+        self._link.send(replace(message, id=number))
+        return number
+
+    def abort(self, number: int) -> None:
+        if self._receivers.pop(number, None):
+            self._link.send(Abort(number))
+
+    def close(self, reason: str) -> None:
+        self._link.close(reason)
+
+    def describe(self) -> dict[str, Any]:
+        info = {name: value for name, value in asdict(self.info).items() if name != "ranks"}
+        state = {"address": self.address, "ready": self.ready, "quiet": self.quiet_at(time.monotonic())}
+        return {**info, **state, **asdict(self.load)}
+
+    def _on_message(self, link: links.Link, message: Message) -> None:
+        if isinstance(message, Outputs):
+            receivers = self._receivers
+            for output in message.items:
+                if receiver := receivers.get(output.id):
+                    if output.finish or output.failure:
+                        del receivers[output.id]
+                    receiver.on_output(output)
+        elif isinstance(message, Report):
+            self.update(message, time.monotonic())
+            self.reported.set()
+            self._on_report()
+
+    def _on_close(self, link: links.Link, reason: str) -> None:
+        receivers, self._receivers = self._receivers, {}
+        for receiver in receivers.values():
+            receiver.on_link_lost(reason)
+        self.reported.set()
+        if not self.gone.done():
+            self.gone.set_result(reason)
