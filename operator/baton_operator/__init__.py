@@ -1,1 +1,3 @@
-"""The Baton operator and the `baton` command."""
+"""Turns an `InferenceService` into pods on Kubernetes, or into processes on one host."""
+
+__version__ = "0.1.0"

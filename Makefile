@@ -1,0 +1,55 @@
+# Every target sets up what it needs in .venv.
+
+# The first of these that is Python 3.11 or 3.12. Override with `make PYTHON=...`.
+PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))' 2>/dev/null && echo $$p && break; done)
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+LINUX := $(filter Linux,$(shell uname -s))
+# After the user's own PATH, so that an installed Helm comes first.
+export PATH := $(PATH):$(CURDIR)/.venv/helm/bin
+
+.PHONY: run test lint test-cluster generate helm
+
+# ARGS are more flags for `baton serve`, such as ARGS="--port 9000".
+run: .venv/run.stamp
+	@exec $(BIN)/baton serve examples/quickstart.yaml --exit-with-parent $(ARGS)
+
+# ARGS are more arguments for pytest.
+test: .venv/dev.stamp
+	$(BIN)/python -m pytest -m "not cluster" $(ARGS)
+
+test-cluster: .venv/dev.stamp
+	scripts/test-cluster.sh $(BIN)/python -m pytest -m cluster tests/cluster $(ARGS)
+
+lint: .venv/dev.stamp helm
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	helm lint --strict charts/baton
+
+generate: .venv/run.stamp
+	$(BIN)/python scripts/generate.py
+
+helm:
+	@command -v helm >/dev/null || { \
+		command -v micromamba >/dev/null || { echo "error: install Helm, or micromamba to fetch it" >&2; exit 1; }; \
+		micromamba create -y -q -p $(CURDIR)/.venv/helm --override-channels -c conda-forge kubernetes-helm=4.2.0; }
+
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "error: Baton needs Python 3.11 or 3.12; name one with PYTHON=" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/run.stamp: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --quiet pip
+	$(INSTALL) --editable .
+	@touch $@
+
+# Tests run Triton's interpreter. A CUDA build of torch has brought the Triton that it requires.
+.venv/dev.stamp: .venv/run.stamp
+ifdef LINUX
+	$(BIN)/python -m pip show --quiet triton 2>/dev/null || $(INSTALL) --quiet triton==3.6.0
+endif
+	$(INSTALL) --quiet --group dev --editable ".$(if $(LINUX),[cpu])"
+	@touch $@

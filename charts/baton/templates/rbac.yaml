@@ -1,0 +1,60 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ include "baton.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "baton.labels" . | nindent 4 }}
+{{- /* One role in each watched namespace, or one for the cluster, written here as "". */}}
+{{- range $namespace := .Values.watchNamespaces | default (list "") }}
+{{- $kind := ternary "ClusterRole" "Role" (empty $namespace) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  name: {{ include "baton.name" $ }}
+  {{- with $namespace }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels: {{- include "baton.labels" $ | nindent 4 }}
+rules:
+  - apiGroups: [serving.baton.dev]
+    resources: [inferenceservices]
+    verbs: [get, list, watch]
+  - apiGroups: [serving.baton.dev]
+    resources: [inferenceservices/status]
+    verbs: [patch]
+  # Needed to set owner references that block deletion.
+  - apiGroups: [serving.baton.dev]
+    resources: [inferenceservices/finalizers]
+    verbs: [update]
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  # For each service's own secret, by name. The operator can neither list nor change Secrets.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get, create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  name: {{ include "baton.name" $ }}
+  {{- with $namespace }}
+  namespace: {{ . | quote }}
+  {{- end }}
+  labels: {{- include "baton.labels" $ | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $kind }}
+  name: {{ include "baton.name" $ }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "baton.name" $ }}
+    namespace: {{ $.Release.Namespace | quote }}
+{{- end }}

@@ -1,0 +1,33 @@
+# Baton publishes no images. Build the Dockerfile's targets, push them, and name them here.
+images:
+  # The operator and the routers.
+  control: localhost/baton-control:0.1.0
+  # Workers with a GPU. An existing InferenceService keeps the image that it has.
+  runtime: localhost/baton-runtime:0.1.0
+  # Workers without a GPU. Likewise.
+  runtimeCpu: localhost/baton-runtime-cpu:0.1.0
+  pullPolicy: IfNotPresent
+  # Names of Secrets, which must exist in the operator's namespace and in each service's.
+  pullSecrets: []
+
+defaults:
+  # GPUs for a worker whose role sets none: 1, or 0 for the CPU.
+  gpus: 1
+  # Merged into every worker's pod, before the resource's own templates.
+  podTemplate: {}
+
+# The namespaces to serve, which must exist. Empty means all, with a ClusterRole.
+watchNamespaces: []
+
+# The operator's own pod.
+operator:
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  podSecurityContext:
+    runAsNonRoot: true
+    runAsUser: 65532
+    runAsGroup: 65532
+    seccompProfile: {type: RuntimeDefault}
+  nodeSelector: {}
+  tolerations: []

@@ -1,0 +1,21 @@
+"""The arguments of `python -m baton_runtime` that follow from a spec, in pods and on one host alike.
+
+Each is one `--flag=value` word, so that a value may start with a dash.
+"""
+
+from baton_operator.names import WorkerRole
+from baton_operator.spec import Spec, seconds
+from baton_runtime.options import EngineOptions
+
+
+def worker_arguments(spec: Spec, role: WorkerRole, model: str, engine: EngineOptions) -> list[str]:
+    revision = [f"--model-revision={spec.model_revision}"] if spec.model_revision else []
+    return ["worker", f"--role={role}", f"--model={model}", *revision, _drain(spec), *engine.to_flags()]
+
+
+def router_arguments(spec: Spec, workers: str) -> list[str]:
+    return ["router", f"--served-model-name={spec.served_name}", f"--workers={workers}", _drain(spec)]
+
+
+def _drain(spec: Spec) -> str:
+    return f"--drain-timeout={seconds(spec.rollout.drain_timeout):g}"

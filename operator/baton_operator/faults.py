@@ -1,0 +1,68 @@
+"""Names what is wrong with a pod or a Deployment, from its status."""
+
+from dataclasses import dataclass
+
+from baton_operator.names import Json
+from baton_runtime.options import EXIT_MISCONFIGURED
+
+_IMAGE_REASONS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
+_CONTAINER_REASONS = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
+
+
+@dataclass(frozen=True)
+class Fault:
+    reason: str
+    message: str
+
+
+def deployment_fault(deployment: Json) -> Fault | None:
+    """A quota or an admission policy stops pods before they exist."""
+    for condition in deployment.get("status", {}).get("conditions", []):
+        if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
+            return Fault("PodsRefused", f"{deployment['metadata']['name']}: {condition.get('message', '')}")
+    return None
+
+
+def pod_fault(pod: Json) -> Fault | None:
+    status = pod.get("status", {})
+    # A pod that is leaving or was evicted has a replacement, which speaks for itself.
+    if "deletionTimestamp" in pod["metadata"] or status.get("phase") in ("Failed", "Succeeded"):
+        return None
+    containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
+    fault = next(filter(None, [_scheduling_fault(status), *map(_container_fault, containers)]), None)
+    return fault and Fault(fault.reason, f"pod {pod['metadata']['name']}: {fault.message}")
+
+
+def _scheduling_fault(status: Json) -> Fault | None:
+    for condition in status.get("conditions", []):
+        if condition["type"] == "PodScheduled" and condition.get("reason") == "Unschedulable":
+            message = condition.get("message", "")
+            missing = "persistentvolumeclaim" in message and "not found" in message
+            return Fault("MissingClaim" if missing else "Unschedulable", message)
+    return None
+
+
+def _container_fault(container: Json) -> Fault | None:
+    if container.get("ready"):
+        return None
+    state = container.get("state", {})
+    waiting = state.get("waiting", {})
+    reason, message = waiting.get("reason"), waiting.get("message", "")
+    if reason in _IMAGE_REASONS:
+        return Fault("ImagePullFailed", message)
+    if reason in _CONTAINER_REASONS:
+        missing = reason == "CreateContainerConfigError" and "secret" in message.lower()
+        return Fault("MissingSecret" if missing else "ContainerFailed", message)
+
+    # The last exit stands until the container is ready again, or REASON would flicker at every restart.
+    ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+    if not ended or (ended["exitCode"] == 0 and not container.get("restartCount")):
+        return None
+    if ended.get("reason") == "OOMKilled":
+        return Fault("OutOfMemory", f"{container['name']} was killed for want of memory")
+    lines = ended.get("message", "").strip().splitlines()
+    if ended["exitCode"] == EXIT_MISCONFIGURED:
+        errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
+        return Fault("Misconfigured", (errors or lines or ["see its log"])[-1])
+    last_words = f": {lines[-1]}" if lines else ""
+    return Fault("Crashing", f"{container['name']} exited with status {ended['exitCode']}{last_words}")

@@ -1,0 +1,126 @@
+"""Calls to the API server, on plain JSON objects."""
+
+import json
+from typing import Any
+
+from kubernetes.aio import client, config
+
+from baton_operator import names
+from baton_operator.names import Json
+
+FIELD_MANAGER = "baton"
+_TIMEOUT_SECONDS = 20
+
+_COLLECTIONS = {
+    "Deployment": ("/apis/apps/v1", "deployments"),
+    "Pod": ("/api/v1", "pods"),
+    "Secret": ("/api/v1", "secrets"),
+    "Service": ("/api/v1", "services"),
+    names.KIND: (f"/apis/{names.API_VERSION}", names.PLURAL),
+}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class NoCredentials(Exception):
+    pass
+
+
+class Kube:
+    def __init__(self, api: Any) -> None:
+        self._api = api
+
+    @classmethod
+    async def connect(cls) -> "Kube":
+        """With the pod's service account, or else the kubeconfig: the order in which kopf tries them."""
+        settings = client.Configuration()
+        try:
+            config.load_incluster_config(settings)
+        except config.ConfigException:
+            try:
+                await config.load_kube_config(client_configuration=settings)
+            except config.ConfigException as error:
+                raise NoCredentials(f"not in a pod, and no usable kubeconfig: {error}") from None
+        return cls(client.ApiClient(settings))
+
+    async def close(self) -> None:
+        await self._api.close()
+
+    async def serves_resource(self) -> bool:
+        """Whether the CRD has reached both discovery documents that kopf reads."""
+        groups = await self._call("GET", "/apis")
+        listed = any(group["name"] == names.GROUP for group in groups["groups"])
+        return listed and await self._find(f"/apis/{names.API_VERSION}") is not None
+
+    async def get(self, kind: str, namespace: str, name: str) -> Json | None:
+        return await self._find(_path(kind, namespace, name))
+
+    async def children(self, kind: str, namespace: str, service: str) -> list[Json]:
+        """The objects that carry the service's label, whoever owns them."""
+        selector = f"{names.SERVICE_LABEL}={service}"
+        return list((await self._call("GET", _path(kind, namespace), labelSelector=selector))["items"])
+
+    async def create(self, child: Json) -> Json:
+        path = _path(child["kind"], child["metadata"]["namespace"])
+        return await self._call("POST", path, child, fieldManager=FIELD_MANAGER)
+
+    async def apply(self, child: Json) -> Json:
+        path = _path(child["kind"], child["metadata"]["namespace"], child["metadata"]["name"])
+        media = "application/apply-patch+yaml"
+        return await self._call("PATCH", path, child, media, fieldManager=FIELD_MANAGER, force="true")
+
+    async def delete(self, kind: str, child: Json) -> None:
+        metadata = child["metadata"]
+        options = {"propagationPolicy": "Background", "preconditions": {"uid": metadata["uid"]}}
+        try:
+            await self._call("DELETE", _path(kind, metadata["namespace"], metadata["name"]), options)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+
+    async def write_status(self, body: Json, status: Json) -> None:
+        metadata = body["metadata"]
+        patch = [
+            {"op": "test", "path": "/metadata/uid", "value": metadata["uid"]},
+            {"op": "add", "path": "/status", "value": status},
+        ]
+        path = _path(names.KIND, metadata["namespace"], metadata["name"], "status")
+        await self._call("PATCH", path, patch, "application/json-patch+json", fieldManager=FIELD_MANAGER)
+
+    async def _find(self, path: str) -> Json | None:
+        try:
+            return await self._call("GET", path)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+
+    async def _call(
+        self, method: str, path: str, body: object = None, media: str = "application/json", **query: str
+    ) -> Json:
+        request = await self._api.param_serialize(
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params={"Accept": "application/json", "Content-Type": media},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        reply = await self._api.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
+        data = await reply.read()
+        if reply.status < 300:
+            return dict(json.loads(data))
+        try:
+            message = json.loads(data)["message"]
+        except (ValueError, KeyError):
+            message = f"{method} {path} answered {reply.status}: {data[:200].decode(errors='replace')}"
+        raise ApiError(reply.status, message)
+
+
+def _path(kind: str, namespace: str, *rest: str) -> str:
+    root, plural = _COLLECTIONS[kind]
+    return "/".join([root, "namespaces", namespace, plural, *rest])

@@ -1,0 +1,1 @@
+"""`baton serve`: a resource as processes on one host."""

@@ -1,0 +1,1 @@
+"""The Kubernetes objects that make up a resource. Pure functions."""

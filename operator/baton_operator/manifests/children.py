@@ -1,0 +1,112 @@
+"""A resource's Deployments, Services and Secret."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Mapping
+
+from baton_operator import names
+from baton_operator.manifests.pod import service_labels
+from baton_operator.manifests.router import router_pod
+from baton_operator.manifests.worker import worker_pod
+from baton_operator.names import Json, PodRole
+from baton_operator.resource import Resource
+from baton_operator.values import Values
+
+# A pod counts as available this long after it is ready: time for routers to see a worker, and for
+# every node's kube-proxy to see a router.
+_SETTLE_SECONDS = 2
+
+
+def deployments(
+    resource: Resource, values: Values, images: Mapping[str, str], secret_digest: str | None = None
+) -> dict[PodRole, Json]:
+    """The current revision of each role."""
+    pods: dict[PodRole, Json] = {r: worker_pod(resource, r, values, images) for r in names.WORKER_ROLES}
+    pods["router"] = router_pod(resource, values)
+    if secret_digest:
+        # Pods with different secrets cannot talk, so a new secret must replace them all.
+        for pod in pods.values():
+            pod["metadata"].setdefault("annotations", {})[names.SECRET_ANNOTATION] = secret_digest
+    return {role: _deployment(resource, role, pod) for role, pod in pods.items()}
+
+
+def services(resource: Resource, images: Mapping[str, str]) -> list[Json]:
+    """The Service for clients, and the headless one in which routers find workers."""
+    front = _service(resource, resource.name, "router")
+    workers = _service(resource, names.workers_service_name(resource.name), "worker")
+    # Routers learn readiness from heartbeats, which are quicker than DNS and go on during a drain.
+    workers["spec"] |= {"clusterIP": "None", "publishNotReadyAddresses": True}
+    # A copy of `status.images`, from which lost status is rebuilt.
+    workers["metadata"]["annotations"] = {names.IMAGES_ANNOTATION: json.dumps(images, sort_keys=True)}
+    return [front, workers]
+
+
+def service_secret(resource: Resource, value: str) -> Json:
+    return {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": _metadata(resource, names.secret_name(resource.name)),
+        "immutable": True,
+        "data": {names.SECRET_KEY: base64.b64encode(value.encode()).decode()},
+    }
+
+
+def owned_by(child: Json, owner: Json) -> Json:
+    reference = {
+        "apiVersion": names.API_VERSION,
+        "kind": names.KIND,
+        "name": owner["metadata"]["name"],
+        "uid": owner["metadata"]["uid"],
+        "controller": True,
+        "blockOwnerDeletion": True,
+    }
+    return child | {"metadata": child["metadata"] | {"ownerReferences": [reference]}}
+
+
+def is_owned_by(child: Json, owner: Json) -> bool:
+    return any(r["uid"] == owner["metadata"]["uid"] for r in child["metadata"].get("ownerReferences", []))
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def _metadata(resource: Resource, name: str) -> Json:
+    namespace = {"namespace": resource.namespace} if resource.namespace else {}
+    return {"name": name, **namespace, "labels": service_labels(resource.name)}
+
+
+def _deployment(resource: Resource, role: PodRole, pod: Json) -> Json:
+    # Through JSON, so that keys such as `8080:` in a file hash as the API server would store them.
+    revision = digest(json.loads(json.dumps(pod)))
+    selector = {names.SERVICE_LABEL: resource.name, names.ROLE_LABEL: role, names.REVISION_LABEL: revision}
+    metadata = _metadata(resource, f"{resource.name}-{role}-{revision}")
+    metadata["labels"] |= selector
+    pod["metadata"]["labels"] |= selector
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": metadata,
+        "spec": {
+            "replicas": resource.spec.replicas(role),
+            "minReadySeconds": _SETTLE_SECONDS,
+            "revisionHistoryLimit": 0,
+            # Only `kubectl rollout restart` and a repair roll pods within one Deployment.
+            "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
+            "selector": {"matchLabels": selector},
+            "template": pod,
+        },
+    }
+
+
+def _service(resource: Resource, name: str, component: str) -> Json:
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": _metadata(resource, name),
+        "spec": {
+            "selector": {names.SERVICE_LABEL: resource.name, names.COMPONENT_LABEL: component},
+            "ports": [{"name": "http", "port": names.PORT, "targetPort": "http", "protocol": "TCP"}],
+        },
+    }

@@ -1,0 +1,24 @@
+"""A router's pod."""
+
+from baton_operator import names
+from baton_operator.commands import router_arguments
+from baton_operator.manifests.merge import merge_template
+from baton_operator.manifests.pod import base_pod, literal, probe, secret_variable
+from baton_operator.names import Json
+from baton_operator.resource import Resource
+from baton_operator.values import Values
+from baton_runtime.options import API_KEY_ENV
+
+
+def router_pod(resource: Resource, values: Values) -> Json:
+    spec = resource.spec
+    arguments = router_arguments(spec, f"dns:{names.workers_service_name(resource.name)}:{names.PORT}")
+    pod = base_pod(resource, "router", values.images.control, list(map(literal, arguments)), values.images)
+    container = pod["spec"]["containers"][0]
+    container["resources"] = {"requests": {"cpu": "100m", "memory": "256Mi"}}
+    container["startupProbe"] = probe("/health", period=2, failures=90)
+    # Nodes go on sending it new connections until their kube-proxy learns that it is leaving.
+    container["lifecycle"] = {"preStop": {"sleep": {"seconds": 5}}}
+    if key := spec.api_key_secret_ref:
+        container["env"].append(secret_variable(API_KEY_ENV, key.name, key.key))
+    return merge_template(pod, spec.router.pod_template, "spec.router.podTemplate")

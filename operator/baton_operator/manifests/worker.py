@@ -1,0 +1,131 @@
+"""A prefill or decode worker's pod."""
+
+import math
+from collections.abc import Mapping
+
+from baton_operator.commands import worker_arguments
+from baton_operator.manifests.merge import merge_template
+from baton_operator.manifests.pod import base_pod, field_variable, literal, probe, secret_variable
+from baton_operator.names import WORKER_ROLES, Json, WorkerRole
+from baton_operator.resource import Resource
+from baton_operator.spec import PVC_SCHEME, Spec, Workers, seconds
+from baton_operator.values import Values
+
+GPU_RESOURCE = "nvidia.com/gpu"
+
+_CACHE_PATH = "/var/cache/baton"
+_CLAIM_PATH = "/mnt/baton-model"
+_CACHE_FOLDERS = {
+    "HF_HOME": "huggingface",
+    "TRITON_CACHE_DIR": "triton",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "CUDA_CACHE_PATH": "cuda",
+    "XDG_CACHE_HOME": "other",
+}
+_STARTUP_PERIOD = 2
+
+
+def worker_images(spec: Spec, values: Values, in_use: Mapping[str, str]) -> dict[str, str]:
+    """The image for each kind of worker that the spec has, under the name of the chart's value.
+
+    An image in use outranks the chart's, so that upgrading the chart restarts no worker.
+    """
+    chart = values.images.model_dump(by_alias=True)
+    kinds = sorted({_image_kind(spec.workers(role), values) for role in WORKER_ROLES})
+    return {kind: spec.image or in_use.get(kind) or chart[kind] for kind in kinds}
+
+
+def worker_pod(resource: Resource, role: WorkerRole, values: Values, images: Mapping[str, str]) -> Json:
+    spec, workers = resource.spec, resource.spec.workers(role)
+    claim, model = _locate(spec.model)
+    on_gpu = _on_gpu(workers, values)
+    arguments = [
+        *map(literal, worker_arguments(spec, role, model, spec.engine_of(role))),
+        f"--device={'cuda' if on_gpu else 'cpu'}",
+        "--advertise-host=$(BATON_POD_IP)",
+    ]
+    pod = base_pod(resource, role, images[_image_kind(workers, values)], arguments, values.images)
+    container = pod["spec"]["containers"][0]
+
+    container["env"].append(field_variable("BATON_POD_IP", "status.podIP"))
+    container["env"] += [{"name": k, "value": f"{_CACHE_PATH}/{v}"} for k, v in _CACHE_FOLDERS.items()]
+    if token := spec.hf_token_secret_ref:
+        container["env"].append(secret_variable("HF_TOKEN", token.name, token.key))
+
+    attempts = math.ceil(seconds(spec.rollout.startup_timeout) / _STARTUP_PERIOD)
+    container["startupProbe"] = probe("/ready", _STARTUP_PERIOD, failures=min(max(attempts, 1), 2**31 - 1))
+
+    volumes, mounts = _storage(claim, spec.cache.claim_name if spec.cache else None)
+    pod["spec"]["volumes"] += volumes
+    container["volumeMounts"] += mounts
+    if on_gpu:
+        pod["spec"]["tolerations"] = [{"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}]
+
+    # From the most general to the most particular.
+    pod = merge_template(pod, values.defaults.pod_template, "the chart's defaults.podTemplate")
+    pod = merge_template(pod, spec.pod_template, "spec.podTemplate")
+    if resources := _resources(workers, values):
+        patch = {"spec": {"containers": [{"name": "worker", "resources": resources}]}}
+        pod = merge_template(pod, patch, f"spec.{role}.resources")
+    return merge_template(pod, workers.pod_template, f"spec.{role}.podTemplate")
+
+
+def _names_a_gpu(workers: Workers) -> bool:
+    """Whether its own resources ask for one, such as a MIG slice."""
+    limits = workers.resources.limits
+    return any(name.startswith("nvidia.com/") and str(count) != "0" for name, count in limits.items())
+
+
+def _gpus(workers: Workers, values: Values) -> int:
+    if workers.gpus is not None:
+        return workers.gpus
+    return 0 if _names_a_gpu(workers) else values.defaults.gpus
+
+
+def _on_gpu(workers: Workers, values: Values) -> bool:
+    return bool(_gpus(workers, values)) or _names_a_gpu(workers)
+
+
+def _image_kind(workers: Workers, values: Values) -> str:
+    return "runtime" if _on_gpu(workers, values) else "runtimeCpu"
+
+
+def _resources(workers: Workers, values: Values) -> Json:
+    resources = {
+        kind: {name: str(amount) for name, amount in amounts.items()}
+        for kind, amounts in workers.resources.model_dump().items()
+        if amounts
+    }
+    if gpus := _gpus(workers, values):
+        resources.setdefault("limits", {})[GPU_RESOURCE] = str(gpus)
+    return resources
+
+
+def _locate(model: str) -> tuple[str | None, str]:
+    """The claim that holds the model, if any, and what the worker calls the model."""
+    if not model.startswith(PVC_SCHEME):
+        return None, model
+    claim, _, path = model.removeprefix(PVC_SCHEME).partition("/")
+    return claim, f"{_CLAIM_PATH}/{path}".rstrip("/")
+
+
+def _storage(model_claim: str | None, cache_claim: str | None) -> tuple[list[Json], list[Json]]:
+    cache = {"persistentVolumeClaim": {"claimName": cache_claim}} if cache_claim else {"emptyDir": {}}
+    volumes: list[Json] = [
+        {"name": "baton-shm", "emptyDir": {"medium": "Memory"}},
+        {"name": "baton-cache", **cache},
+    ]
+    mounts: list[Json] = [
+        {"name": "baton-shm", "mountPath": "/dev/shm"},
+        {"name": "baton-cache", "mountPath": _CACHE_PATH},
+    ]
+    if model_claim:
+        # A pod that lists one claim as two volumes never starts.
+        name = "baton-cache" if model_claim == cache_claim else "baton-model"
+        if model_claim != cache_claim:
+            volumes.append(
+                {"name": name, "persistentVolumeClaim": {"claimName": model_claim, "readOnly": True}}
+            )
+        # The whole claim, not a subPath: a hub snapshot's files are links that lead out of its folder.
+        mounts.append({"name": name, "mountPath": _CLAIM_PATH, "readOnly": True})
+    return volumes, mounts

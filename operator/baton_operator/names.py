@@ -1,0 +1,53 @@
+"""What the API, the labels and a resource's children are called."""
+
+from typing import Any, Literal
+
+Json = dict[str, Any]
+
+GROUP = "serving.baton.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "InferenceService"
+PLURAL = "inferenceservices"
+
+SERVICE_LABEL = f"{GROUP}/service"
+ROLE_LABEL = f"{GROUP}/role"
+REVISION_LABEL = f"{GROUP}/revision"
+# A Service's selector cannot say "prefill or decode", so both roles also share this label.
+COMPONENT_LABEL = "app.kubernetes.io/component"
+
+IMAGES_ANNOTATION = f"{GROUP}/images"
+SECRET_ANNOTATION = f"{GROUP}/secret-digest"
+
+PORT = 8000
+SECRET_KEY = "secret"
+
+WorkerRole = Literal["prefill", "decode"]
+PodRole = Literal["prefill", "decode", "router"]
+WORKER_ROLES: tuple[WorkerRole, ...] = ("prefill", "decode")
+POD_ROLES: tuple[PodRole, ...] = (*WORKER_ROLES, "router")
+
+# Children's names add a role and a revision, and must stay within a DNS label's 63 characters.
+MAX_NAME_LENGTH = 40
+NAME_PATTERN = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
+
+
+def component_of(role: PodRole) -> str:
+    """Also the name of the role's container."""
+    return "router" if role == "router" else "worker"
+
+
+def label_of(child: Json, label: str) -> str:
+    return str(child["metadata"].get("labels", {}).get(label, ""))
+
+
+def workers_service_name(service: str) -> str:
+    return f"{service}-workers"
+
+
+def secret_name(service: str) -> str:
+    return f"{service}-baton"
+
+
+def service_url(service: str, namespace: str) -> str:
+    return f"http://{service}.{namespace}.svc:{PORT}"

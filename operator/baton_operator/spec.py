@@ -1,0 +1,146 @@
+"""The `InferenceService` spec: the one source of the CRD's schema and of the reference page."""
+
+import re
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+from baton_operator.names import Json, PodRole, WorkerRole
+from baton_runtime.options import EngineOptions
+
+PVC_SCHEME = "pvc://"
+
+_SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_DURATION_PART = r"([0-9]{1,6}(\.[0-9]+)?)(ms|s|m|h)"
+
+Duration = Annotated[str, Field(pattern=f"^({_DURATION_PART})+$", max_length=32)]
+ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$", max_length=253)]
+Replicas = Annotated[int, Field(ge=0, le=10_000, strict=True)]
+Gpus = Annotated[int, Field(ge=0, le=1, strict=True)]
+
+
+class SpecError(Exception):
+    """A resource cannot work as written. The message names the field."""
+
+
+def seconds(duration: str) -> float:
+    return sum(float(number) * _SECONDS_IN[unit] for number, _, unit in re.findall(_DURATION_PART, duration))
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel, validate_by_name=True, extra="forbid", frozen=True, protected_namespaces=()
+    )
+
+
+class SecretRef(Section):
+    name: ObjectName = Field(description="A Secret in the resource's namespace.")
+    key: str = Field(pattern=r"^[-._a-zA-Z0-9]+$", max_length=253, description="The key in that Secret.")
+
+
+class Cache(Section):
+    claim_name: ObjectName = Field(
+        description="A PersistentVolumeClaim that every worker can write: `ReadWriteMany` on several nodes."
+    )
+
+
+class Resources(Section):
+    requests: dict[str, int | float | str] = Field({}, description="As in a container.")
+    limits: dict[str, int | float | str] = Field({}, description="As in a container.")
+
+
+class Workers(Section):
+    replicas: Replicas = Field(1, description="Number of workers.")
+    gpus: Gpus | None = Field(
+        None, description="GPUs for each pod: 1, or 0 for the CPU. Default: the chart's `defaults.gpus`."
+    )
+    resources: Resources = Field(
+        Resources.model_validate({}), description="Resources of the `worker` container."
+    )
+    engine: EngineOptions = Field(
+        EngineOptions.model_validate({}),
+        description="Engine options for this role. Only those set here override `spec.engine`.",
+    )
+    pod_template: Json = Field({}, description="Merged into this role's pods, after `spec.podTemplate`.")
+
+
+class Router(Section):
+    replicas: Replicas = Field(2, description="Number of routers.")
+    pod_template: Json = Field({}, description="Merged into the routers' pods. Their container is `router`.")
+
+
+class Rollout(Section):
+    drain_timeout: Duration = Field(
+        "10m", description="How long a pod that is told to stop may take to finish its requests."
+    )
+    startup_timeout: Duration = Field(
+        "1h", description="How long a worker may take to fetch and load the model before it is restarted."
+    )
+
+
+class Spec(Section):
+    """One model, served by routers, prefill workers and decode workers."""
+
+    model: str = Field(
+        min_length=1,
+        max_length=1024,
+        description="A Hugging Face id, `pvc://claim/path`, or a `/path` in the workers' file system.",
+    )
+    model_revision: str | None = Field(
+        None,
+        min_length=1,
+        max_length=255,
+        description="A branch, tag or commit of the Hugging Face model. Default: its main branch.",
+    )
+    served_model_name: str | None = Field(
+        None,
+        min_length=1,
+        max_length=1024,
+        description="The name that clients send as `model`. Default: the value of `model`.",
+    )
+    hf_token_secret_ref: SecretRef | None = Field(
+        None, description="A Hugging Face token, for gated and private models."
+    )
+    api_key_secret_ref: SecretRef | None = Field(
+        None, description="The key that clients must send as a bearer token. Default: none is needed."
+    )
+    cache: Cache | None = Field(
+        None, description="Keeps weights and compiled kernels. Default: each pod fetches its own."
+    )
+    image: str | None = Field(
+        None,
+        pattern=r"^\S+$",
+        max_length=512,
+        description="The workers' image. Default: the chart's at creation, and from then on the one in use.",
+    )
+    engine: EngineOptions = Field(
+        EngineOptions.model_validate({}), description="Engine options for both worker roles."
+    )
+    pod_template: Json = Field(
+        {}, description="Merged into the pods of both worker roles. Their container is `worker`."
+    )
+    prefill: Workers = Field(
+        Workers.model_validate({}),
+        description="Workers that compute prompts. With `replicas: 0` the decode workers do.",
+    )
+    decode: Workers = Field(Workers.model_validate({}), description="Workers that generate the output.")
+    router: Router = Field(Router.model_validate({}), description="The pods that speak the OpenAI API.")
+    rollout: Rollout = Field(Rollout.model_validate({}), description="How pods start and stop.")
+
+    @property
+    def served_name(self) -> str:
+        return self.served_model_name or self.model
+
+    @property
+    def needs_prefill(self) -> bool:
+        return self.engine_of("decode").disaggregate == "always"
+
+    def workers(self, role: WorkerRole) -> Workers:
+        return self.prefill if role == "prefill" else self.decode
+
+    def replicas(self, role: PodRole) -> int:
+        return self.router.replicas if role == "router" else self.workers(role).replicas
+
+    def engine_of(self, role: WorkerRole) -> EngineOptions:
+        return self.engine.overridden_by(self.workers(role).engine)

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# test-cluster.sh CMD...: run the cluster tests' command against a cluster.
+#
+# With BATON_TEST_KUBECONFIG set, that is the cluster, and it must already have the images.
+# Otherwise this builds the images, starts a throwaway cluster, and removes it afterwards.
+# The ambient kubeconfig is never used.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+# Nothing can be downloaded inside the throwaway cluster's network.
+"$1" -m tests.cluster.model
+
+if [[ ${BATON_TEST_KUBECONFIG:-} ]]; then exec "$@"; fi
+
+export K8S_DIR=${K8S_DIR:-/var/tmp/baton-k8s}
+scripts/cluster.sh install
+scripts/cluster.sh build control
+scripts/cluster.sh build runtime-cpu
+
+trap 'scripts/cluster.sh down' EXIT
+scripts/cluster.sh down
+scripts/cluster.sh up
+scripts/cluster.sh exec env HF_HUB_OFFLINE=1 \
+  BATON_TEST_KUBECONFIG="$K8S_DIR/live/admin.kubeconfig" BATON_TEST_NODE_DIR="$K8S_DIR/live/volumes" "$@"
