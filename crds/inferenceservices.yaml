@@ -86,7 +86,7 @@ spec:
                     maxLength: 253
                     pattern: ^[-._a-zA-Z0-9]+$
                     type: string
-                required: &id001
+                required:
                 - name
                 - key
                 type: object
@@ -103,7 +103,9 @@ spec:
                     maxLength: 253
                     pattern: ^[-._a-zA-Z0-9]+$
                     type: string
-                required: *id001
+                required:
+                - name
+                - key
                 type: object
                 description: 'The key that clients must send as a bearer token. Default: none is needed.'
               cache:
@@ -130,7 +132,7 @@ spec:
                   dtype:
                     description: 'Type of the weights and the KV cache. `auto` is float32 on a CPU; on a GPU it
                       is float16 for a float16 checkpoint and otherwise bfloat16. Default: `auto`.'
-                    enum: &id002
+                    enum:
                     - auto
                     - bfloat16
                     - float16
@@ -171,11 +173,12 @@ spec:
                       all that the largest step leaves free.'
                     minimum: 0
                   attentionBackend:
-                    description: '`auto` is FlashInfer on a GPU, where it supports the model, and otherwise torch.
-                      Default: `auto`.'
-                    enum: &id003
+                    description: '`auto` is torch on a CPU. On a GPU it is FlashInfer, or Triton where FlashInfer
+                      is absent or does not support the model. Default: `auto`.'
+                    enum:
                     - auto
                     - flashinfer
+                    - triton
                     - torch
                     type: string
                   chatTemplate:
@@ -186,14 +189,14 @@ spec:
                   disaggregate:
                     description: '`auto` lets a decode worker compute a prompt itself when that is cheaper or no
                       prefill worker can. `always` never does. Default: `auto`.'
-                    enum: &id004
+                    enum:
                     - auto
                     - always
                     type: string
                   transferBackend:
                     description: 'How KV moves. `local` works between processes on one host. `auto` is `local` under
                       `baton serve` and `mooncake` in pods. Default: `auto`.'
-                    enum: &id005
+                    enum:
                     - auto
                     - mooncake
                     - local
@@ -201,7 +204,7 @@ spec:
                   transferProtocol:
                     description: 'Mooncake''s protocol. `auto` is RDMA where the worker has an RDMA device. `rdma`
                       fails instead of falling back. Default: `auto`.'
-                    enum: &id006
+                    enum:
                     - auto
                     - rdma
                     - tcp
@@ -264,7 +267,11 @@ spec:
                       dtype:
                         description: 'Type of the weights and the KV cache. `auto` is float32 on a CPU; on a GPU
                           it is float16 for a float16 checkpoint and otherwise bfloat16. Default: `auto`.'
-                        enum: *id002
+                        enum:
+                        - auto
+                        - bfloat16
+                        - float16
+                        - float32
                         type: string
                       contextLength:
                         minimum: 2
@@ -302,9 +309,13 @@ spec:
                           a GPU: all that the largest step leaves free.'
                         minimum: 0
                       attentionBackend:
-                        description: '`auto` is FlashInfer on a GPU, where it supports the model, and otherwise
-                          torch. Default: `auto`.'
-                        enum: *id003
+                        description: '`auto` is torch on a CPU. On a GPU it is FlashInfer, or Triton where FlashInfer
+                          is absent or does not support the model. Default: `auto`.'
+                        enum:
+                        - auto
+                        - flashinfer
+                        - triton
+                        - torch
                         type: string
                       chatTemplate:
                         minLength: 1
@@ -314,17 +325,25 @@ spec:
                       disaggregate:
                         description: '`auto` lets a decode worker compute a prompt itself when that is cheaper or
                           no prefill worker can. `always` never does. Default: `auto`.'
-                        enum: *id004
+                        enum:
+                        - auto
+                        - always
                         type: string
                       transferBackend:
                         description: 'How KV moves. `local` works between processes on one host. `auto` is `local`
                           under `baton serve` and `mooncake` in pods. Default: `auto`.'
-                        enum: *id005
+                        enum:
+                        - auto
+                        - mooncake
+                        - local
                         type: string
                       transferProtocol:
                         description: 'Mooncake''s protocol. `auto` is RDMA where the worker has an RDMA device.
                           `rdma` fails instead of falling back. Default: `auto`.'
-                        enum: *id006
+                        enum:
+                        - auto
+                        - rdma
+                        - tcp
                         type: string
                       disaggregationIbDevice:
                         pattern: ^[A-Za-z0-9_.-]+(,[A-Za-z0-9_.-]+)*$
@@ -387,7 +406,11 @@ spec:
                       dtype:
                         description: 'Type of the weights and the KV cache. `auto` is float32 on a CPU; on a GPU
                           it is float16 for a float16 checkpoint and otherwise bfloat16. Default: `auto`.'
-                        enum: *id002
+                        enum:
+                        - auto
+                        - bfloat16
+                        - float16
+                        - float32
                         type: string
                       contextLength:
                         minimum: 2
@@ -425,9 +448,13 @@ spec:
                           a GPU: all that the largest step leaves free.'
                         minimum: 0
                       attentionBackend:
-                        description: '`auto` is FlashInfer on a GPU, where it supports the model, and otherwise
-                          torch. Default: `auto`.'
-                        enum: *id003
+                        description: '`auto` is torch on a CPU. On a GPU it is FlashInfer, or Triton where FlashInfer
+                          is absent or does not support the model. Default: `auto`.'
+                        enum:
+                        - auto
+                        - flashinfer
+                        - triton
+                        - torch
                         type: string
                       chatTemplate:
                         minLength: 1
@@ -437,17 +464,25 @@ spec:
                       disaggregate:
                         description: '`auto` lets a decode worker compute a prompt itself when that is cheaper or
                           no prefill worker can. `always` never does. Default: `auto`.'
-                        enum: *id004
+                        enum:
+                        - auto
+                        - always
                         type: string
                       transferBackend:
                         description: 'How KV moves. `local` works between processes on one host. `auto` is `local`
                           under `baton serve` and `mooncake` in pods. Default: `auto`.'
-                        enum: *id005
+                        enum:
+                        - auto
+                        - mooncake
+                        - local
                         type: string
                       transferProtocol:
                         description: 'Mooncake''s protocol. `auto` is RDMA where the worker has an RDMA device.
                           `rdma` fails instead of falling back. Default: `auto`.'
-                        enum: *id006
+                        enum:
+                        - auto
+                        - rdma
+                        - tcp
                         type: string
                       disaggregationIbDevice:
                         pattern: ^[A-Za-z0-9_.-]+(,[A-Za-z0-9_.-]+)*$
@@ -576,7 +611,7 @@ spec:
                   summary:
                     description: '`ready/desired`.'
                     type: string
-                required: &id007
+                required:
                 - ready
                 - desired
                 - summary
@@ -593,7 +628,10 @@ spec:
                   summary:
                     description: '`ready/desired`.'
                     type: string
-                required: *id007
+                required:
+                - ready
+                - desired
+                - summary
                 type: object
                 description: The decode workers.
               router:
@@ -607,7 +645,10 @@ spec:
                   summary:
                     description: '`ready/desired`.'
                     type: string
-                required: *id007
+                required:
+                - ready
+                - desired
+                - summary
                 type: object
                 description: The routers.
               images:

@@ -1,6 +1,7 @@
 """Writes the CRD, the chart's copy of it and docs/reference.md from the models. Run by `make generate`."""
 
 import argparse
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,7 +23,8 @@ _BOUNDS = {"minimum": ("at least", "above"), "maximum": ("at most", "below")}
 
 
 def generated_files() -> dict[Path, str]:
-    crd = f"# {NOTICE}\n" + yaml.safe_dump(custom_resource_definition(), sort_keys=False, width=110)
+    unshared = json.loads(json.dumps(custom_resource_definition()))  # or YAML would write anchors
+    crd = f"# {NOTICE}\n" + yaml.safe_dump(unshared, sort_keys=False, width=110)
     return {
         ROOT / "crds/inferenceservices.yaml": crd,
         # A template, because Helm never upgrades a chart's crds/ folder.

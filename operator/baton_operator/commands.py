@@ -5,10 +5,13 @@ Each is one `--flag=value` word, so that a value may start with a dash.
 
 from baton_operator.names import WorkerRole
 from baton_operator.spec import Spec, seconds
-from baton_runtime.options import EngineOptions
 
 
-def worker_arguments(spec: Spec, role: WorkerRole, model: str, engine: EngineOptions) -> list[str]:
+def worker_arguments(spec: Spec, role: WorkerRole, model: str, transport: str) -> list[str]:
+    """`transport` is what `transferBackend: auto` means where the worker runs."""
+    engine = spec.engine_of(role)
+    if engine.transfer_backend == "auto":
+        engine = engine.model_copy(update={"transfer_backend": transport})
     revision = [f"--model-revision={spec.model_revision}"] if spec.model_revision else []
     return ["worker", f"--role={role}", f"--model={model}", *revision, _drain(spec), *engine.to_flags()]
 

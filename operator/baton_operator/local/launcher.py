@@ -150,7 +150,9 @@ class _Service:
 
 def curl_line(url: str, model: str, needs_key: bool) -> str:
     # A completion, not a chat, because a base model has no chat template.
-    body = json.dumps({"model": model, "prompt": "The capital of France is", "max_tokens": 16})
+    body = json.dumps(
+        {"model": model, "prompt": "The capital of France is", "max_tokens": 8, "temperature": 0}
+    )
     key = f' -H "Authorization: Bearer ${API_KEY_ENV}"' if needs_key else ""
     target = shlex.quote(f"{url}/v1/completions")
     return f"curl {target} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}"

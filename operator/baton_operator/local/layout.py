@@ -30,10 +30,7 @@ def plan_workers(spec: Spec, model: str, machine: Machine) -> list[WorkerPlan]:
 
     plans = []
     for role, index, device in placed:
-        engine = spec.engine_of(role)
-        if engine.transfer_backend == "auto":
-            engine = engine.model_copy(update={"transfer_backend": "local"})
-        arguments = worker_arguments(spec, role, model, engine)
+        arguments = worker_arguments(spec, role, model, "local")
         arguments += [f"--device={device}", f"--device-share={1 / sharers[device]:g}"]
         plans.append(WorkerPlan(f"{role}-{index}", arguments, max(1, machine.cores // len(placed))))
     return plans

@@ -10,8 +10,8 @@ from baton_operator.values import Images
 from baton_runtime.options import POD_NAME_ENV, SECRET_ENV
 
 USER_ID = 65532
-# Beyond the drain: the router's pause before it, and the time to exit after it.
-_EXIT_SECONDS = 20
+# After the drain, for the last messages to go out.
+_EXIT_SECONDS = 10
 
 
 def service_labels(service: str) -> dict[str, str]:
@@ -89,4 +89,8 @@ def base_pod(resource: Resource, role: PodRole, image: str, arguments: list[str]
     if images.pull_secrets:
         spec["imagePullSecrets"] = [{"name": s} if isinstance(s, str) else s for s in images.pull_secrets]
     labels = {names.ROLE_LABEL: role, names.COMPONENT_LABEL: names.component_of(role)}
-    return {"metadata": {"labels": service_labels(resource.name) | labels}, "spec": spec}
+    annotations = {"kubectl.kubernetes.io/default-container": container["name"]}
+    return {
+        "metadata": {"labels": service_labels(resource.name) | labels, "annotations": annotations},
+        "spec": spec,
+    }

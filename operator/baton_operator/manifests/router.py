@@ -17,8 +17,6 @@ def router_pod(resource: Resource, values: Values) -> Json:
     container = pod["spec"]["containers"][0]
     container["resources"] = {"requests": {"cpu": "100m", "memory": "256Mi"}}
     container["startupProbe"] = probe("/health", period=2, failures=90)
-    # Nodes go on sending it new connections until their kube-proxy learns that it is leaving.
-    container["lifecycle"] = {"preStop": {"sleep": {"seconds": 5}}}
     if key := spec.api_key_secret_ref:
         container["env"].append(secret_variable(API_KEY_ENV, key.name, key.key))
     return merge_template(pod, spec.router.pod_template, "spec.router.podTemplate")

@@ -40,7 +40,7 @@ def worker_pod(resource: Resource, role: WorkerRole, values: Values, images: Map
     claim, model = _locate(spec.model)
     on_gpu = _on_gpu(workers, values)
     arguments = [
-        *map(literal, worker_arguments(spec, role, model, spec.engine_of(role))),
+        *map(literal, worker_arguments(spec, role, model, "mooncake")),
         f"--device={'cuda' if on_gpu else 'cpu'}",
         "--advertise-host=$(BATON_POD_IP)",
     ]

@@ -1,0 +1,139 @@
+"""The operator and its chart, on resources that run no model."""
+
+import pytest
+
+from tests.cluster.driver import (
+    CRD,
+    NAMESPACE,
+    OPERATOR_NAMESPACE,
+    RELEASE,
+    Cluster,
+    Refused,
+    condition,
+    eventually,
+    inference_service,
+)
+
+pytestmark = pytest.mark.cluster
+
+IDLE = {"model": "a/b", "prefill": {"replicas": 0}, "decode": {"replicas": 0}, "router": {"replicas": 0}}
+
+
+def decode_deployment(cluster: Cluster, service: str) -> dict:
+    found = cluster.children("deployments", service, "decode")
+    assert len(found) == 1
+    return found[0]
+
+
+def image_of(deployment: dict) -> str:
+    return deployment["spec"]["template"]["spec"]["containers"][0]["image"]
+
+
+def test_drift_is_repaired(cluster: Cluster) -> None:
+    cluster.apply(inference_service("drift", **IDLE))
+    cluster.await_reason("drift", "Stopped")
+    original = decode_deployment(cluster, "drift")
+    target = f"deployment/{original['metadata']['name']}"
+
+    def is_as_it_was() -> None:
+        assert decode_deployment(cluster, "drift")["spec"] == original["spec"]
+        assert len(cluster.children("services", "drift")) == 2
+
+    for change in (
+        ["set", "image", target, "worker=localhost/other"],
+        ["scale", target, "--replicas=1"],
+        ["label", target, "serving.baton.dev/service-"],
+        ["delete", target],
+        ["delete", "service/drift"],
+    ):
+        cluster.kubectl(*change)
+        eventually(is_as_it_was, timeout=10)  # well before the resync
+
+    cluster.kubectl("delete", "secret/drift-baton")
+
+    def a_new_secret_has_replaced_the_pods() -> None:
+        assert cluster.get("secret/drift-baton")
+        assert decode_deployment(cluster, "drift")["metadata"]["name"] != original["metadata"]["name"]
+
+    eventually(a_new_secret_has_replaced_the_pods)
+
+
+def test_somebody_elses_object_is_never_taken_over(cluster: Cluster) -> None:
+    cluster.kubectl("create", "service", "clusterip", "taken", "--tcp=80")
+    theirs = cluster.get("service/taken")
+    cluster.apply(inference_service("taken", **IDLE))
+    status = cluster.await_reason("taken", "NameTaken")
+    assert "Service taken" in condition(status, "Degraded")["message"]
+    assert cluster.get("service/taken") == theirs
+    assert cluster.children("deployments", "taken") == []
+
+    cluster.kubectl("delete", "service/taken")
+    cluster.await_reason("taken", "Stopped", timeout=10)
+
+
+def test_each_failure_is_named_and_stalls_no_other_resource(cluster: Cluster) -> None:
+    def worker(**fields: object) -> dict:
+        return {"podTemplate": {"spec": {"containers": [{"name": "worker", **fields}]}}}
+
+    cases = {
+        "Unschedulable": {"decode": {"resources": {"requests": {"cpu": 10_000}}}},
+        "ImagePullFailed": {"image": "localhost/absent:1", **worker(imagePullPolicy="Never")},
+        "MissingSecret": {"hfTokenSecretRef": {"name": "absent", "key": "token"}},
+        "MissingClaim": {"model": "pvc://absent/model"},
+        "OutOfMemory": {"decode": {"resources": {"limits": {"memory": "24Mi"}}}},
+        "PodsRefused": {"podTemplate": {"spec": {"hostPID": True}}},
+        "InvalidSpec": worker(name="wroker"),
+        "ApplyFailed": worker(imagePullPolicy="Sometimes"),
+    }
+    for reason, spec in cases.items():
+        cluster.apply(inference_service(reason.lower(), **IDLE | {"decode": {"replicas": 1}} | spec))
+    for reason in cases:
+        status = cluster.await_reason(reason.lower(), reason)
+        assert condition(status, "Degraded")["status"] == "True"
+        assert condition(status, "Ready")["status"] == "False"
+
+
+def test_the_operator_has_no_rights_beyond_its_work(cluster: Cluster) -> None:
+    account = f"--as=system:serviceaccount:{OPERATOR_NAMESPACE}:{RELEASE}-operator"
+    assert cluster.kubectl("auth", "can-i", account, "create", "deployments") == "yes\n"
+    for namespace, verb, kind in [
+        (NAMESPACE, "list", "secrets"),
+        (NAMESPACE, "create", "pods"),
+        (NAMESPACE, "delete", "inferenceservices"),
+        ("default", "create", "deployments"),
+    ]:
+        with pytest.raises(Refused):
+            cluster.kubectl("auth", "can-i", account, verb, kind, namespace=namespace)
+
+
+def test_an_upgrade_renews_the_crd_and_keeps_the_workers_image(cluster: Cluster) -> None:
+    cluster.apply(inference_service("older", **IDLE))
+    cluster.await_reason("older", "Stopped")
+    before = decode_deployment(cluster, "older")
+    # As if an earlier chart had installed it, with a short name that this one lacks.
+    cluster.patch(CRD, {"spec": {"names": {"shortNames": ["baton", "old"]}}}, "--field-manager=helm")
+
+    try:
+        cluster.install(images={"runtimeCpu": "localhost/newer:2"}, watchNamespaces=[])
+        assert cluster.get(CRD)["spec"]["names"]["shortNames"] == ["baton"]
+        cluster.apply(inference_service("newer", **IDLE))
+        cluster.await_reason("newer", "Stopped")
+        assert image_of(decode_deployment(cluster, "newer")) == "localhost/newer:2"
+
+        cluster.patch("baton/older", {"status": None}, "--subresource=status")
+        assert cluster.await_reason("older", "Stopped")["images"] == {"runtimeCpu": cluster.runtime_image}
+        after = decode_deployment(cluster, "older")
+        assert (after["metadata"]["uid"], after["spec"]) == (before["metadata"]["uid"], before["spec"])
+
+        cluster.helm("uninstall", RELEASE, "--wait")
+        assert cluster.get(CRD)
+        assert decode_deployment(cluster, "older")["metadata"]["uid"] == before["metadata"]["uid"]
+
+        cluster.kubectl("delete", "baton/older", "--timeout=10s")
+
+        def it_went_without_the_operator() -> None:
+            assert cluster.children("deployments,services,secrets", "older") == []
+
+        eventually(it_went_without_the_operator, timeout=90)
+    finally:
+        cluster.install()

@@ -1,0 +1,203 @@
+"""The objects that a spec becomes."""
+
+import re
+from typing import Any
+
+import pytest
+
+from baton_operator.manifests import children
+from baton_operator.manifests.worker import worker_images
+from baton_operator.resource import Resource, parse_section
+from baton_operator.spec import Spec, SpecError
+from baton_operator.values import Values
+from baton_runtime.__main__ import build_parser
+from baton_runtime.options import EngineOptions
+
+
+def resource(**spec: Any) -> Resource:
+    return Resource("chat", "apps", parse_section(Spec, {"model": "a/b"} | spec, "spec"))
+
+
+def deployments(values: dict | None = None, **spec: Any) -> dict:
+    chart, subject = parse_section(Values, values or {}), resource(**spec)
+    return children.deployments(subject, chart, worker_images(subject.spec, chart, {}))
+
+
+def pod(role: str = "decode", values: dict | None = None, **spec: Any) -> dict:
+    return deployments(values, **spec)[role]["spec"]["template"]["spec"]
+
+
+def container(role: str = "decode", values: dict | None = None, **spec: Any) -> dict:
+    return pod(role, values, **spec)["containers"][0]
+
+
+def env(of: dict) -> dict:
+    return {variable["name"]: variable for variable in of["env"]}
+
+
+def worker_patch(**fields: Any) -> dict:
+    return {"spec": {"containers": [{"name": "worker", **fields}]}}
+
+
+def flags(of: dict) -> Any:
+    """What the process parses, after the kubelet's expansion."""
+    variables = {name: "10.0.0.7" if name == "BATON_POD_IP" else "expanded" for name in env(of)}
+    expand = re.compile(r"\$\$|\$\((\w+)\)")
+    words = [expand.sub(lambda m: variables.get(m[1], m[0]) if m[1] else "$", word) for word in of["args"]]
+    return build_parser().parse_args(words)
+
+
+def test_the_users_text_reaches_the_processes_unchanged() -> None:
+    text = "--$(HOME) $$(BATON_SERVICE_SECRET) $ {{ x }}\n"
+    spec = {"servedModelName": text, "modelRevision": text, "engine": {"chatTemplate": text}}
+    worker = flags(container(**spec))
+    assert worker.model_revision == EngineOptions.from_flags(worker).chat_template == text
+    assert (worker.advertise_host, worker.transfer_backend) == ("10.0.0.7", "mooncake")
+    router = flags(container("router", **spec))
+    assert (router.served_model_name, router.workers) == (text, ["dns:chat-workers:8000"])
+
+
+@pytest.mark.parametrize(
+    ("role", "device", "image", "limits"),
+    [
+        ({}, "cuda", "baton-runtime:", {"nvidia.com/gpu": "1"}),
+        ({"gpus": 0, "resources": {"limits": {"cpu": 2}}}, "cpu", "baton-runtime-cpu:", {"cpu": "2"}),
+        (
+            {"resources": {"limits": {"nvidia.com/mig-1g": 1}}},
+            "cuda",
+            "baton-runtime:",
+            {"nvidia.com/mig-1g": "1"},
+        ),
+    ],
+)
+def test_gpus_decide_the_device_image_and_toleration(
+    role: dict, device: str, image: str, limits: dict
+) -> None:
+    spec = pod(decode=role)
+    [worker] = spec["containers"]
+    assert (flags(worker).device, worker["resources"]["limits"]) == (device, limits)
+    assert image in worker["image"]
+    assert ("tolerations" in spec) == (device == "cuda")
+
+
+def test_each_secret_goes_only_to_the_pods_that_need_it() -> None:
+    spec = {"hfTokenSecretRef": {"name": "hf", "key": "t"}, "apiKeySecretRef": {"name": "keys", "key": "k"}}
+    worker, router = env(container(**spec)), env(container("router", **spec))
+    assert worker["HF_TOKEN"]["valueFrom"] == {"secretKeyRef": {"name": "hf", "key": "t"}}
+    assert router["BATON_API_KEY"]["valueFrom"] == {"secretKeyRef": {"name": "keys", "key": "k"}}
+    assert "BATON_API_KEY" not in worker and "HF_TOKEN" not in router
+
+
+@pytest.mark.parametrize(("cache", "claims"), [("models", ["models"]), ("other", ["other", "models"])])
+def test_a_model_on_a_claim_is_mounted_read_only_and_no_claim_twice(cache: str, claims: list[str]) -> None:
+    spec = pod(model="pvc://models/llama/v1/", cache={"claimName": cache})
+    [worker] = spec["containers"]
+    volumes = {v["name"]: v["persistentVolumeClaim"] for v in spec["volumes"] if "persistentVolumeClaim" in v}
+    assert [volume["claimName"] for volume in volumes.values()] == claims
+
+    def mount_of(path: str) -> dict:
+        return next(mount for mount in worker["volumeMounts"] if path.startswith(mount["mountPath"] + "/"))
+
+    model = mount_of(flags(worker).model)
+    assert flags(worker).model == model["mountPath"] + "/llama/v1"
+    assert model["readOnly"] and volumes[model["name"]]["claimName"] == "models"
+    for variable in ("HF_HOME", "TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE"):
+        assert volumes[mount_of(env(worker)[variable]["value"])["name"]] == {"claimName": cache}
+
+
+def test_the_timeouts_bound_the_start_and_the_drain() -> None:
+    spec = pod(rollout={"startupTimeout": "2h", "drainTimeout": "90s"})
+    probe = spec["containers"][0]["startupProbe"]
+    assert probe["periodSeconds"] * probe["failureThreshold"] == 7200
+    assert flags(spec["containers"][0]).drain_timeout == 90 < spec["terminationGracePeriodSeconds"]
+
+
+@pytest.mark.parametrize(
+    ("change", "rolled"),
+    [
+        ({"decode": {"replicas": 5}, "prefill": {"replicas": 0}, "router": {"replicas": 1}}, set()),
+        ({"prefill": {"engine": {"chunkedPrefillSize": 64}}}, {"prefill"}),
+        ({"image": "other:1"}, {"prefill", "decode"}),
+        ({"servedModelName": "other"}, {"router"}),
+    ],
+)
+def test_only_a_role_that_changed_gets_a_new_revision(change: dict, rolled: set[str]) -> None:
+    before, after = deployments(), deployments(**change)
+    assert {role for role in before if before[role]["metadata"] != after[role]["metadata"]} == rolled
+
+
+def test_the_image_is_the_specs_then_the_one_in_use_then_the_charts() -> None:
+    values = parse_section(Values, {"images": {"runtime": "chart", "runtimeCpu": "chart-cpu"}})
+    in_use = {"runtime": "old"}
+    assert worker_images(resource().spec, values, {}) == {"runtime": "chart"}
+    assert worker_images(resource().spec, values, in_use) == {"runtime": "old"}
+    assert worker_images(resource(image="own").spec, values, in_use) == {"runtime": "own"}
+    mixed = resource(decode={"gpus": 0}).spec
+    assert worker_images(mixed, values, in_use) == {"runtime": "old", "runtimeCpu": "chart-cpu"}
+
+
+def test_the_services_select_routers_and_all_workers() -> None:
+    labels = {role: d["spec"]["template"]["metadata"]["labels"] for role, d in deployments().items()}
+    selected = [
+        {role for role in labels if service["spec"]["selector"].items() <= labels[role].items()}
+        for service in children.services(resource(), {})
+    ]
+    assert selected == [{"router"}, {"prefill", "decode"}]
+
+
+def test_templates_merge_from_the_chart_to_the_role() -> None:
+    def template(source: str, *variables: str) -> dict:
+        return worker_patch(env=[{"name": name, "value": source} for name in variables])
+
+    merged = env(
+        container(
+            values={"defaults": {"podTemplate": template("chart", "A", "B", "C")}},
+            podTemplate=template("both", "B", "C"),
+            decode={"podTemplate": template("role", "C", "BATON_POD_NAME")},
+        )
+    )
+    assert [merged[name]["value"] for name in "ABC"] == ["chart", "both", "role"]
+    assert merged["BATON_POD_NAME"] == {"name": "BATON_POD_NAME", "value": "role"}
+    assert "HF_HOME" in merged
+
+
+def test_a_template_adds_replaces_and_deletes() -> None:
+    template = worker_patch(
+        livenessProbe={"tcpSocket": {"port": 8000}},
+        readinessProbe={"$patch": "replace", "exec": {"command": ["true"]}},
+        env=[{"name": "USER", "$patch": "delete"}],
+        volumeMounts=[{"name": "shm", "mountPath": "/dev/shm"}],
+    )
+    template["spec"]["containers"].insert(0, {"name": "sidecar", "image": "proxy"})
+    template["spec"] |= {"tolerations": [{"key": "spot"}], "securityContext": {"runAsUser": None}}
+    spec = pod(podTemplate=template)
+    worker, sidecar = spec["containers"]
+    assert sidecar == {"name": "sidecar", "image": "proxy"}
+    assert "httpGet" not in worker["livenessProbe"] and "periodSeconds" in worker["livenessProbe"]
+    assert worker["readinessProbe"] == {"exec": {"command": ["true"]}}
+    assert "USER" not in env(worker)
+    assert [m["name"] for m in worker["volumeMounts"] if m["mountPath"] == "/dev/shm"] == ["shm"]
+    assert [toleration["key"] for toleration in spec["tolerations"]] == ["nvidia.com/gpu", "spot"]
+    assert "runAsUser" not in spec["securityContext"] and spec["securityContext"]["runAsNonRoot"]
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        (
+            worker_patch(name="server"),
+            "container 'server' has no image; Baton's own container is named 'worker'",
+        ),
+        (worker_patch(args=["--x"]), "replaces the args"),
+        (worker_patch(**{"$patch": "delete"}), "removes the container"),
+        (worker_patch(env={"A": "1"}), r"containers\[0\].env must be a list"),
+        ({"spec": {"containers": [{"image": "a"}]}}, r"containers\[0\] needs a name"),
+        ({"spec": {"volumes": [{"name": "baton-cache", "emptyDir": {"medium": "Memory"}}]}}, "'baton-cache'"),
+        ({"metadata": {"labels": {"serving.baton.dev/role": "router"}}}, "serving.baton.dev/role"),
+        ({"metadata": {"annotations": ["a"]}}, "annotations must be a mapping"),
+        ({"nodeSelector": {"a": "b"}}, "has only metadata and spec"),
+    ],
+)
+def test_a_template_that_would_break_the_pod_is_refused(template: dict, message: str) -> None:
+    with pytest.raises(SpecError, match=rf"spec\.decode\.podTemplate.*{message}"):
+        deployments(decode={"podTemplate": template})

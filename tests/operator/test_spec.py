@@ -1,0 +1,126 @@
+"""Reading and checking manifests."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from baton_operator.documents import read_resources
+from baton_operator.resource import parse_section
+from baton_operator.rules import check_name, check_spec
+from baton_operator.spec import Spec, SpecError, seconds
+from tests.operator.specs import ACCEPTED, REFUSED
+
+MANIFEST = """\
+apiVersion: serving.baton.dev/v1alpha1
+kind: InferenceService
+metadata:
+  name: chat
+spec:
+  model: a/b
+  servedModelName: café
+  modelRevision: 2024-05-01
+  decode:
+    replicas: 3
+"""
+DOCUMENT = yaml.safe_load(MANIFEST.replace("2024-05-01", "'2024-05-01'"))
+FROM_KUBECTL = DOCUMENT | {
+    "metadata": {"name": "chat", "namespace": "a", "uid": "1", "generation": 2, "managedFields": []},
+    "status": {"reason": "Ready"},
+}
+
+
+def checked(spec: dict) -> Spec:
+    parsed = parse_section(Spec, spec, "spec")
+    check_spec(parsed, in_pods=True)
+    return parsed
+
+
+@pytest.mark.parametrize("spec", ACCEPTED)
+def test_a_good_spec_is_read_as_written(spec: dict) -> None:
+    assert checked(spec).model_dump(by_alias=True, exclude_unset=True) == spec
+
+
+@pytest.mark.parametrize(("spec", "named"), REFUSED)
+def test_a_bad_spec_is_refused_by_its_field(spec: dict, named: str) -> None:
+    with pytest.raises(SpecError, match=f"{named}:"):
+        checked(spec)
+
+
+@pytest.mark.parametrize(
+    ("spec", "nearest"),
+    [
+        ({"modle": "a/b"}, "model"),
+        ({"decode": {"replica": 2}}, "replicas"),
+        ({"prefill": {"engine": {"context_length": 9}}}, "contextLength"),
+        ({"cache": {"claimname": "a"}}, "claimName"),
+    ],
+)
+def test_a_misspelt_field_gets_the_nearest_name(spec: dict, nearest: str) -> None:
+    with pytest.raises(SpecError, match=f"did you mean {nearest}\\?"):
+        checked(spec)
+
+
+def test_a_role_overrides_only_the_options_that_it_sets() -> None:
+    spec = checked(
+        {"model": "a/b", "engine": {"dtype": "float16", "pageSize": 8}, "decode": {"engine": {"pageSize": 4}}}
+    )
+    assert (spec.engine_of("decode").dtype, spec.engine_of("decode").page_size) == ("float16", 4)
+    assert spec.engine_of("prefill").page_size == 8
+
+
+def test_an_empty_field_is_unset() -> None:
+    assert checked({"model": "a/b", "engine": None, "decode": {"replicas": None}}).decode.replicas == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "value"), [("500ms", 0.5), ("1h30m", 5400), ("1.5m", 90), ("1m1ms", 60.001)]
+)
+def test_durations_are_go_durations(text: str, value: float) -> None:
+    assert seconds(text) == pytest.approx(value)
+
+
+@pytest.mark.parametrize("name", ["c" * 41, "llama-3.1", "8b", "Chat", "chat-"])
+def test_a_name_must_suit_a_service(name: str) -> None:
+    with pytest.raises(SpecError, match=name):
+        check_name(name)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        pytest.param(MANIFEST.encode("utf-8-sig"), id="bom"),
+        pytest.param(MANIFEST.encode("utf-16"), id="utf-16"),
+        pytest.param(MANIFEST.replace("\n", "\r\n").encode(), id="crlf"),
+        pytest.param(
+            f"---\n---\napiVersion: v1\nkind: Secret\n---\n{MANIFEST}---\n".encode(), id="documents"
+        ),
+        pytest.param(json.dumps(DOCUMENT, indent="\t").encode("utf-8-sig"), id="json"),
+        pytest.param(yaml.dump(FROM_KUBECTL).encode(), id="kubectl-get-one"),
+        pytest.param(yaml.dump({"kind": "List", "items": [FROM_KUBECTL]}).encode(), id="kubectl-get-all"),
+    ],
+)
+def test_a_manifest_is_read_however_it_was_saved(tmp_path: Path, data: bytes) -> None:
+    (tmp_path / "saved").write_bytes(data)
+    [resource] = read_resources(str(tmp_path / "saved"))
+    assert (resource.name, resource.spec) == ("chat", checked(DOCUMENT["spec"]))
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "has no InferenceService"),
+        (b"kind: Pod", "only: Pod"),
+        (MANIFEST.encode("latin-1"), "not UTF-8"),
+        (MANIFEST.replace("  model:", "\tmodel:").encode(), "line 6"),
+        (f"{MANIFEST}  model: c/d\n".encode(), "line 11: model appears twice"),
+        (MANIFEST.replace("InferenceService", "InferenceServce").encode(), "kind must be InferenceService"),
+        (MANIFEST.replace("serving.baton.dev", "serving.kserve.io").encode(), "apiVersion must be"),
+        (MANIFEST.replace("spec:", "sepc:").encode(), "did you mean spec"),
+    ],
+)
+def test_a_broken_file_gets_its_cause(tmp_path: Path, data: bytes, message: str) -> None:
+    (tmp_path / "broken").write_bytes(data)
+    with pytest.raises(SpecError, match=message):
+        read_resources(str(tmp_path / "broken"))
