@@ -68,8 +68,10 @@ class EngineOptions(BaseModel):
         description="Share of the device's memory for the weights and the KV pool. "
         "Default on a GPU: all that the largest step leaves free.",
     )
-    attention_backend: Literal["auto", "flashinfer", "torch"] = Field(
-        "auto", description="`auto` is FlashInfer on a GPU, where it supports the model, and otherwise torch."
+    attention_backend: Literal["auto", "flashinfer", "triton", "torch"] = Field(
+        "auto",
+        description="`auto` is torch on a CPU. On a GPU it is FlashInfer, or Triton where FlashInfer is "
+        "absent or does not support the model.",
     )
     chat_template: str | None = Field(
         None,
@@ -97,7 +99,7 @@ class EngineOptions(BaseModel):
         description="RDMA devices for Mooncake, separated by commas. Default: all.",
     )
     disaggregation_bootstrap_timeout: float = Field(
-        10, gt=0, description="Seconds that a decode worker may take to reach a prefill worker."
+        5, gt=0, description="Seconds that a decode worker may take to reach a prefill worker."
     )
     disaggregation_waiting_timeout: float = Field(
         300, gt=0, description="Seconds that a handoff may go without new KV from a live prefill worker."
@@ -134,7 +136,7 @@ class EngineOptions(BaseModel):
             name: value for name in cls.model_fields if (value := getattr(flags, name)) is not None
         }
         try:
-            return cls.model_validate(given, by_alias=False)
+            return cls.model_validate(given, by_alias=False, by_name=True)
         except ValidationError as error:
             faults = (f"{flag_of(str(e['loc'][0]))} {e['input']}: {e['msg']}" for e in error.errors())
             raise ConfigurationError("; ".join(faults)) from None

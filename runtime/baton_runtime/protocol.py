@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, field
 VERSION = 1
 
 Role = Literal["prefill", "decode"]
+LocalReason = Literal["cheaper", "no_prefill", "swamped", "handoff_failed"]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 
 # Served by a worker's bootstrap server
@@ -112,7 +113,7 @@ class Start(Struct, frozen=True):
     transfer_seconds: float  # not hidden behind the prefill
     kv_bytes: int
     # Why the decode worker computed the prompt itself; None if it did not.
-    local_reason: Literal["cheaper", "no_prefill", "swamped", "handoff_failed"] | None
+    local_reason: LocalReason | None
 
 
 class Output(Struct, array_like=True):

@@ -1,0 +1,79 @@
+"""Time single steps on a GPU, with no scheduler or HTTP around them.
+
+Usage: python benchmarks/step.py MODEL [--attention-backend NAME] [--profile]
+"""
+
+import argparse
+import time
+
+import torch
+
+from baton_runtime.checkpoint import Checkpoint
+from baton_runtime.engine.assembly import assemble
+from baton_runtime.engine.engine import Engine
+from baton_runtime.models.catalog import read_config
+from baton_runtime.options import EngineOptions
+from baton_runtime.protocol import SamplingParams
+from baton_runtime.scheduler.step import Step
+
+GREEDY = SamplingParams(1)
+SAMPLED = SamplingParams(1, temperature=0.7, top_p=0.9)
+# sequences, their length, the tokens that each computes
+CASES = [(1, 1152, 1), (8, 1152, 1), (64, 1152, 1), (256, 256, 1), (1, 128, 128), (1, 1024, 1024),
+         (8, 1024, 1024), (1, 8192, 8192)]  # fmt: skip
+
+
+def step_of(engine: Engine, sequences: int, length: int, count: int, params: SamplingParams) -> Step:
+    """Runs it once, so that the engine knows its pages, and returns it without them."""
+    rows, pages = list(range(sequences)), -(-length // engine.limits.page_size)
+    tokens = torch.randint(engine.limits.vocab_size, (sequences * count,)).tolist()
+    step = Step(rows, [length] * sequences, [count] * sequences, tokens, sequences if count == 1 else 0)
+    step.new_pages = [(row, 0, list(range(row * pages, (row + 1) * pages))) for row in rows]
+    step.new_params = [(row, params) for row in rows]
+    engine.launch(step)()
+    step.new_pages, step.new_params = [], []
+    return step
+
+
+def milliseconds(engine: Engine, step: Step, repeats: int) -> tuple[float, float]:
+    """Of a step when two are in flight, and of the CPU's part in launching one."""
+    began, wait = time.perf_counter(), engine.launch(step)
+    launch = time.perf_counter() - began
+    for _ in range(repeats - 1):
+        previous, wait = wait, engine.launch(step)
+        previous()
+    wait()
+    return 1000 * (time.perf_counter() - began) / repeats, 1000 * launch
+
+
+def print_kernels(engine: Engine, step: Step) -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        engine.launch(step)()
+    for kernel in sorted(profile.key_averages(), key=lambda k: -k.device_time_total)[:11]:
+        print(f"    {kernel.device_time_total:9.0f} us {kernel.count:4} x {kernel.key[:70]}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--profile", action="store_true", help="list each step's costliest kernels")
+    EngineOptions.add_flags(parser)
+    flags = parser.parse_args()
+    options, checkpoint = EngineOptions.from_flags(flags), Checkpoint(flags.model, None)
+    config = read_config(checkpoint.config, options.context_length)
+    engine = assemble(config, checkpoint.weight_files(), options, torch.device("cuda:0"), 1, samples=True)
+    print(f"{flags.model} on {torch.cuda.get_device_name()}, with {engine.attention.name} attention")
+    for sequences, length, count in reversed(CASES):  # prefills first, so that decodes read real KV
+        step = step_of(engine, sequences, length, count, GREEDY)
+        whole, launch = milliseconds(engine, step, 50 if count == 1 else 4)
+        line = f"{sequences:4} x {count:4} of {length:4} tokens: {whole:8.3f} ms (launch {launch:.2f})"
+        if count == 1:
+            sampled, _ = milliseconds(engine, step_of(engine, sequences, length, count, SAMPLED), 50)
+            line += f", {sampled:.3f} ms at temperature 0.7 and top-p 0.9"
+        print(line, flush=True)
+        if flags.profile:
+            print_kernels(engine, step_of(engine, sequences, length, count, GREEDY))
+
+
+if __name__ == "__main__":
+    main()

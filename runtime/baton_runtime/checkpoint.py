@@ -1,0 +1,145 @@
+"""A model's files, in a folder or on the Hugging Face Hub."""
+
+import hashlib
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from baton_runtime.options import ConfigurationError
+from baton_runtime.protocol import Region, TokenizerFiles
+
+log = logging.getLogger(__name__)
+
+WEIGHT_INDEX = "model.safetensors.index.json"
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    WEIGHT_INDEX,
+]
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+SAMPLES_PER_TENSOR = 4
+SAMPLE_BYTES = 1024
+
+
+class Checkpoint:
+    """Opening one fetches only its small files, so a model can be refused before its weights are."""
+
+    def __init__(self, model: str, revision: str | None) -> None:
+        self._model = model
+        self._folder = Path(model).expanduser()
+        self._on_hub = not self._folder.is_dir()
+        if self._on_hub:
+            if not HUB_ID.fullmatch(model):
+                raise ConfigurationError(f"model {model!r} was not found: there is no such folder")
+            self._folder = self._download(revision, SMALL_FILES)
+        if not (self._folder / "config.json").is_file():
+            raise ConfigurationError(f"model {model!r} has no config.json")
+        self.config = self._json("config.json")
+
+    def tokenizer_files(self, chat_template: str | None) -> TokenizerFiles:
+        if not (tokenizer := self._text("tokenizer.json")):
+            raise ConfigurationError(
+                f"model {self._model!r} has no tokenizer.json; save its tokenizer again with transformers"
+            )
+        config = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
+        generation = self._json("generation_config.json")
+        template = self._text("chat_template.jinja") or config.get("chat_template")
+        if isinstance(template, list):
+            template = next((t["template"] for t in template if t["name"] == "default"), None)
+        eos: set[int] = set()
+        for source in (generation, self.config):
+            ids = source.get("eos_token_id")
+            eos.update([] if ids is None else ids if isinstance(ids, list) else [ids])
+        template = _template_text(chat_template) if chat_template else template
+        return TokenizerFiles(
+            tokenizer, json.dumps(config), json.dumps(generation), template, (*sorted(eos),)
+        )
+
+    def weight_files(self) -> list[Path]:
+        names = sorted(set(self._json(WEIGHT_INDEX).get("weight_map", {}).values())) or ["model.safetensors"]
+        files = [self._folder / name for name in names]
+        if self._on_hub and not all(file.is_file() for file in files):
+            log.info("downloading the weights of %s", self._model)
+            self._download(self._folder.name, names)  # the folder is named after its commit
+        for file in files:
+            if not file.is_file():
+                raise ConfigurationError(
+                    f"model {self._model!r} has no {file.name}; only safetensors are read"
+                )
+        return files
+
+    def fingerprint(self, weights: list[Path], tokenizer: TokenizerFiles, regions: tuple[Region, ...]) -> str:
+        """Equal for workers that can exchange KV and continue each other's requests.
+
+        Hashing whole weights would double the time to start, so it takes a few pieces of every tensor.
+        """
+        config = {key: value for key, value in self.config.items() if key != "transformers_version"}
+        formats = [(region.name, region.width, region.dtype) for region in regions]
+        digest = hashlib.sha256(msgspec.json.encode([config, tokenizer, formats], order="sorted"))
+        samples = {name: sample for file in weights for name, sample in _sample_tensors(file).items()}
+        digest.update(msgspec.msgpack.encode(samples, order="sorted"))
+        return digest.hexdigest()[:16]
+
+    def _download(self, revision: str | None, names: list[str]) -> Path:
+        from huggingface_hub import errors, snapshot_download
+
+        try:
+            return Path(str(snapshot_download(self._model, revision=revision, allow_patterns=names)))
+        except errors.GatedRepoError:
+            problem = "is gated: accept its terms on the Hub, and give a token (hfTokenSecretRef or HF_TOKEN)"
+        except errors.RevisionNotFoundError:
+            problem = f"was not found at revision {revision!r}"
+        except errors.RepositoryNotFoundError:
+            problem = "was not found: it is no folder, and the Hub has no such model or needs a token for it"
+        except Exception as error:  # the Hub's client passes on those of its HTTP library and of the disk
+            problem = f"could not be downloaded: {' '.join(str(error).split())}"
+        raise ConfigurationError(f"model {self._model!r} {problem}")
+
+    def _text(self, name: str) -> str | None:
+        try:
+            return (self._folder / name).read_text("utf-8-sig")
+        except FileNotFoundError:
+            return None
+        except (OSError, UnicodeDecodeError) as error:
+            raise ConfigurationError(f"{name} of model {self._model!r} cannot be read: {error}") from None
+
+    def _json(self, name: str) -> dict[str, Any]:
+        text = self._text(name)
+        try:
+            return {} if text is None else dict(json.loads(text))
+        except (ValueError, TypeError) as error:
+            raise ConfigurationError(f"{name} of model {self._model!r} is no JSON object: {error}") from None
+
+
+def _template_text(option: str) -> str:
+    if "{{" in option or "{%" in option:
+        return option
+    try:
+        return Path(option).read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigurationError(f"--chat-template is neither Jinja nor a readable file: {error}") from None
+
+
+def _sample_tensors(path: Path) -> dict[str, bytes]:
+    """A safetensors file is the length of a JSON header, that header, and the tensors' bytes."""
+    samples = {}
+    with path.open("rb", buffering=0) as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            start, end = entry["data_offsets"]
+            size, digest = min(SAMPLE_BYTES, end - start), hashlib.sha256()
+            for index in range(SAMPLES_PER_TENSOR):
+                file.seek(8 + length + start + (end - start - size) * index // (SAMPLES_PER_TENSOR - 1))
+                digest.update(file.read(size))
+            samples[name] = digest.digest()
+    return samples

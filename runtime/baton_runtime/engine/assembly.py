@@ -1,0 +1,116 @@
+"""Building an engine: types, kernels, weights, and a KV pool that fits what is left."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from baton_runtime.engine.backends import choose_attention, choose_kernels
+from baton_runtime.engine.devices import memory_limit
+from baton_runtime.engine.engine import Engine
+from baton_runtime.engine.pool import token_bytes
+from baton_runtime.layers.batch import AttentionShape
+from baton_runtime.layers.config import ModelConfig
+from baton_runtime.layers.linear import Placement
+from baton_runtime.models.dense import DenseModel
+from baton_runtime.models.weights import destinations, load_weights
+from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.scheduler.limits import Limits
+from baton_runtime.scheduler.step import Step
+
+log = logging.getLogger(__name__)
+
+GIB = 1 << 30
+# What a worker needs beyond its weights, its pool and its largest step. On a GPU that is the CUDA context,
+# the graphs, and the staging slots with their quarantine; on a CPU, the process itself and the slots.
+OVERHEAD_BYTES = {"cuda": 3 * GIB, "cpu": GIB}
+CPU_POOL_CONTEXTS = 8  # more would mostly be prefix cache, in memory that a host has other uses for
+
+
+def assemble(
+    config: ModelConfig,
+    weights: list[Path],
+    options: EngineOptions,
+    device: torch.device,
+    share: float,
+    samples: bool,
+) -> Engine:
+    on_gpu = device.type == "cuda"
+    at = Placement(device, _dtype(options, config, on_gpu), choose_kernels(device))
+    limits = Limits(
+        vocab_size=config.vocab_size,
+        context_length=config.context_length,
+        pages=0,
+        page_size=options.page_size,
+        max_running=options.max_running_requests or (256 if on_gpu else 64),
+        max_queued=options.max_queued_requests,
+        chunk_tokens=options.chunked_prefill_size or (8192 if on_gpu else 512),
+    )
+    try:
+        heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
+        shape = AttentionShape(*heads, limits.page_size, limits.max_running)
+        attention = choose_attention(options.attention_backend, shape, at)
+        log.info("loading the weights onto %s as %s, for %s attention", device, at.dtype, attention.name)
+        model = DenseModel(config, at)
+        load_weights(model, weights)
+        if on_gpu:
+            log.info("warming up; the first start on a machine compiles kernels, which takes minutes")
+            _run_largest_step(Engine(model, at.kernels, attention, limits, device, samples))
+        limits = _fit_pool(limits, model, options, device, share)
+        engine = Engine(model, at.kernels, attention, limits, device, samples)
+        if on_gpu and samples and attention.capturable:
+            engine.capture_graphs()
+    except torch.OutOfMemoryError as error:
+        raise ConfigurationError(
+            f"out of memory on {device}: the model, --mem-fraction-static or --chunked-prefill-size is too "
+            f"large. {'. '.join(str(error).split('. ')[1:3])}"
+        ) from None
+    return engine
+
+
+def _dtype(options: EngineOptions, config: ModelConfig, on_gpu: bool) -> torch.dtype:
+    automatic = "float32" if not on_gpu else "float16" if config.dtype == "float16" else "bfloat16"
+    dtype: torch.dtype = getattr(torch, automatic if options.dtype == "auto" else options.dtype)
+    return dtype
+
+
+def _run_largest_step(engine: Engine) -> None:
+    """A full chunk beside a full batch, all on the scratch page. The allocator keeps what that took."""
+    limits, counts = engine.limits, []
+    budget = limits.chunk_tokens
+    while budget and len(counts) < limits.max_running:
+        counts.append(min(budget, limits.context_length))
+        budget -= counts[-1]
+    decodes = limits.max_running - len(counts)
+    counts = [1] * decodes + counts
+    engine.launch(Step(list(range(len(counts))), counts, counts, [0] * sum(counts), decodes))()
+    engine.launch(Step([0], [1], [1], [0], 1))()  # one token has kernels of its own
+
+
+def _fit_pool(
+    limits: Limits, model: DenseModel, options: EngineOptions, device: torch.device, share: float
+) -> Limits:
+    weights = sum(tensor.nbytes for tensor in destinations(model).values())
+    overhead, size = OVERHEAD_BYTES[device.type], token_bytes(model.regions)
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info()
+        room = min(free, total * share - torch.cuda.memory_reserved()) - overhead
+    else:
+        total = memory_limit()
+        room = (total * share - weights - overhead) * 0.5
+        room = min(room, size * (options.max_total_tokens or CPU_POOL_CONTEXTS * limits.context_length))
+    if options.mem_fraction_static:
+        room = total * share * options.mem_fraction_static - weights
+    tokens = min(int(room) // size, options.max_total_tokens or 2**31 - 2 * limits.page_size)
+    if (pages := tokens // limits.page_size) < 1 or tokens < 2:
+        raise ConfigurationError(
+            f"out of memory: no KV page fits beside {weights / GIB:.1f} GiB of weights in "
+            f"{total * share / GIB:.1f} GiB on {device}. Give the worker more, or raise "
+            "--mem-fraction-static or --max-total-tokens"
+        )
+    tokens = pages * limits.page_size
+    log.info("the KV pool holds %d tokens in %.2f GiB", tokens, tokens * size / GIB)
+    if tokens < limits.context_length:
+        log.warning("that limits the context to %d of %d tokens", tokens, limits.context_length)
+    return replace(limits, pages=pages, context_length=min(limits.context_length, tokens))

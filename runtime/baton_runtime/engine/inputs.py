@@ -1,0 +1,106 @@
+"""Turning a step into arrays, which reach the device in one copy."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Generic
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton_runtime.kernels.plain import SAMPLING_COLUMNS, SEED_LOW, TOP_K
+from baton_runtime.layers.batch import Array, Sequences
+from baton_runtime.protocol import SamplingParams
+from baton_runtime.scheduler.limits import Limits
+from baton_runtime.scheduler.step import Step
+
+MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
+
+
+@dataclass(frozen=True, slots=True)
+class Arrays(Generic[Array]):
+    tokens: Array  # [tokens]
+    positions: Array  # [tokens]
+    slots: Array  # [tokens]
+    rows: Array  # [sequences]
+    sampling: Array  # [sequences, SAMPLING_COLUMNS]
+    sequences: Sequences[Array]
+
+
+def _carve(buffer: Array, tokens: int, sequences: int) -> Arrays[Array]:
+    """The layout depends on the two sizes alone, so a CUDA graph finds each step's arrays where it did."""
+    offset = 0
+
+    def take(count: int) -> Array:
+        nonlocal offset
+        start, offset = offset, offset + -(-count // 4) * 4  # kernels are compiled for 16-byte alignment
+        return buffer[start : start + count]
+
+    return Arrays(
+        take(tokens),
+        take(tokens),
+        take(tokens),
+        take(sequences),
+        take(sequences * SAMPLING_COLUMNS).reshape(sequences, SAMPLING_COLUMNS),
+        Sequences(
+            take(sequences + 1), take(sequences + 1), take(sequences), take(sequences), buffer[offset:]
+        ),
+    )
+
+
+class Inputs:
+    """Keeps each row's pages and sampling parameters. One more row, on the scratch page, pads a step."""
+
+    def __init__(self, limits: Limits, scratch_page: int, device: torch.device) -> None:
+        self.scratch_row = rows = limits.max_running
+        self._page_size = limits.page_size
+        row_pages = -(-limits.context_length // limits.page_size)
+        self._pages = np.full((rows + 1, row_pages), scratch_page, np.int32)
+        self._sampling = np.zeros((rows + 1, SAMPLING_COLUMNS), np.int32)
+        size = 3 * (limits.chunk_tokens + rows) + rows * (SAMPLING_COLUMNS + 5 + row_pages) + 64
+        self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._device = self._host.to(device)
+        self._arrays = lru_cache(maxsize=256)(self._carve_both)
+
+    def upload(self, step: Step, padding: int) -> tuple[Arrays[NDArray[np.int32]], Arrays[Tensor]]:
+        """The last upload must have reached the device, because this one reuses its memory."""
+        for row, first, pages in step.new_pages:
+            self._pages[row, first : first + len(pages)] = pages
+        for row, params in step.new_params:
+            self._set_params(row, params)
+        host, device = self._arrays(len(step.tokens) + padding, len(step.rows) + padding)
+        sequences, rows, size, ones = host.sequences, host.rows, self._page_size, [1] * padding
+        host.tokens[:] = step.tokens + [0] * padding
+        rows[:] = step.rows + [self.scratch_row] * padding
+        host.sampling[:] = self._sampling[rows]
+        sequences.lengths[:] = step.ends + ones
+        counts = np.array(step.counts + ones)
+        sequences.query_starts[0] = sequences.page_starts[0] = 0
+        sequences.query_starts[1:] = counts.cumsum()
+
+        host.positions[:] = np.arange(len(host.tokens)) + (
+            sequences.lengths - sequences.query_starts[1:]
+        ).repeat(counts)
+        index, offset = np.divmod(host.positions, size)
+        host.slots[:] = self._pages[rows.repeat(counts), index] * size + offset
+
+        last_page, last_offset = np.divmod(sequences.lengths - 1, size)
+        sequences.last_page_lengths[:] = last_offset + 1
+        sequences.page_starts[1:] = (last_page + 1).cumsum()
+        widest = last_page.max() + 1
+        used = self._pages[rows, :widest][np.arange(widest) <= last_page[:, None]]
+        sequences.pages[: len(used)] = used
+        if self._device is not self._host:
+            end = len(self._host) - len(sequences.pages) + len(used)
+            self._device[:end].copy_(self._host[:end], non_blocking=True)
+        return host, device
+
+    def _set_params(self, row: int, params: SamplingParams) -> None:
+        temperature = params.temperature if params.temperature >= MIN_TEMPERATURE else 0.0
+        self._sampling[row, :TOP_K] = np.array([temperature, params.top_p], np.float32).view(np.int32)
+        self._sampling[row, TOP_K] = params.top_k
+        self._sampling[row, SEED_LOW:] = np.array([params.seed], "<i8").view("<i4")
+
+    def _carve_both(self, tokens: int, sequences: int) -> tuple[Arrays[NDArray[np.int32]], Arrays[Tensor]]:
+        return _carve(self._host.numpy(), tokens, sequences), _carve(self._device, tokens, sequences)

@@ -1,0 +1,111 @@
+"""The operations of `Kernels` in Triton."""
+
+import torch
+import triton
+from torch import Tensor
+
+from baton_runtime.kernels import elementwise, matvec, sampling
+from baton_runtime.kernels.launching import launch_options
+from baton_runtime.kernels.plain import SAMPLING_COLUMNS, Kernels, Norm
+
+
+class FusedKernels(Kernels):
+    """Tensors are contiguous. No kernel is specialised on the number of tokens, so none compiles late."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._launch = launch_options(device)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        out, width = torch.empty_like(x), x.shape[-1]
+        block = triton.next_power_of_2(width)
+        elementwise.rms_norm[(x.numel() // width,)](
+            x,
+            norm.weight,
+            out,
+            norm.eps,
+            width,
+            block,
+            num_warps=min(8, max(1, block // 512)),
+            **self._launch,
+        )
+        return out
+
+    def silu_gate(self, x: Tensor) -> Tensor:
+        tokens, width, block = len(x), x.shape[1] // 2, 1024
+        out = x.new_empty(tokens, width)
+        elementwise.silu_gate[(tokens, triton.cdiv(width, block))](x, out, width, block, **self._launch)
+        return out
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        if len(x) > 1:
+            return super().linear(x, weight, bias, norm=norm, gated=gated, add_to=add_to)
+        height, inputs = weight.shape
+        out = x.new_empty(1, height // 2 if gated else height) if add_to is None else add_to
+        rows, columns, warps = matvec.tile_for(height, inputs)
+        matvec.matvec[(triton.cdiv(height, rows),)](
+            x,
+            weight,
+            bias,
+            norm.weight if norm else None,
+            out,
+            norm.eps if norm else 0.0,
+            HEIGHT=height,
+            INPUTS=inputs,
+            ROWS=rows,
+            COLUMNS=columns,
+            GATED=gated,
+            ADD=add_to is not None,
+            num_warps=warps,
+            **self._launch,
+        )
+        return out
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        norms: tuple[Norm, Norm] | None,
+        rotations: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        keys: Tensor,
+        values: Tensor,
+    ) -> Tensor:
+        tokens, (kv_heads, width) = len(qkv), keys.shape[2:]
+        heads = qkv.shape[1] // width - 2 * kv_heads
+        elementwise.rotate_and_store[(tokens, triton.cdiv(heads + kv_heads, elementwise.HEADS_PER_PROGRAM))](
+            qkv,
+            norms[0].weight if norms else None,
+            norms[1].weight if norms else None,
+            rotations,
+            positions,
+            slots,
+            keys,
+            values,
+            norms[0].eps if norms else 0.0,
+            HEADS=heads,
+            KV_HEADS=kv_heads,
+            WIDTH=width,
+            BLOCK_HEADS=elementwise.HEADS_PER_PROGRAM,
+            BLOCK_HALF=triton.next_power_of_2(width // 2),
+            num_warps=2,
+            **self._launch,
+        )
+        return qkv.view(tokens, -1, width)[:, :heads]
+
+    def sample(self, logits: Tensor, params: Tensor, positions: Tensor) -> Tensor:
+        sequences, vocab = logits.shape
+        out = positions.new_empty(sequences)
+        block = min(8192, triton.next_power_of_2(vocab))
+        sampling.sample[(sequences,)](
+            logits, params, positions, out, vocab, SAMPLING_COLUMNS, block, num_warps=16, **self._launch
+        )
+        return out

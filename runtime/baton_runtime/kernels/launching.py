@@ -1,0 +1,26 @@
+"""Programmatic dependent launch: on Hopper and later, a kernel may start before the one before it ends.
+
+A decode step is hundreds of short kernels, and this hides the gap between them. Until a kernel has called
+`await_inputs` it may read only what no kernel of the step writes, such as weights, and must write nothing.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+def launch_options(device: torch.device) -> dict[str, Any]:
+    """For a kernel with the constant argument `EARLY`."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9:
+        return {"EARLY": True, "launch_pdl": True}
+    return {"EARLY": False}
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()

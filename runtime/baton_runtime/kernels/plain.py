@@ -1,0 +1,117 @@
+"""Every operation in plain torch. This is the CPU path, and the reference for the fused kernels."""
+
+from typing import NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# The columns of a row of sampling parameters. All are int32; the first two hold a float32's bits.
+TEMPERATURE, TOP_P, TOP_K, SEED_LOW, SEED_HIGH = range(SAMPLING_COLUMNS := 5)
+
+Word = TypeVar("Word", int, Tensor)
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+
+
+class Kernels:
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        """x: [..., width]"""
+        wide = x.float()
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)).to(x.dtype) * norm.weight
+
+    def silu_gate(self, x: Tensor) -> Tensor:
+        """x: [tokens, 2 * width], the gate and then the value."""
+        gate, value = x.chunk(2, dim=-1)
+        return F.silu(gate) * value
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        """x: [tokens, inputs]; weight: [outputs, inputs].
+
+        `norm` comes before the product. After it comes either `silu_gate`, or an addition in place.
+        """
+        if norm:
+            x = self.rms_norm(x, norm)
+        if add_to is not None:
+            return (add_to if bias is None else add_to.add_(bias)).addmm_(x, weight.T)
+        x = F.linear(x, weight, bias)
+        return self.silu_gate(x) if gated else x
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        norms: tuple[Norm, Norm] | None,
+        rotations: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        keys: Tensor,
+        values: Tensor,
+    ) -> Tensor:
+        """Norm and rotate queries and keys, write keys and values to their slots, and return the queries.
+
+        qkv: [tokens, (heads + 2 * kv_heads) * width], which may be overwritten
+        rotations: [max positions, width], cosines then sines
+        keys, values: [pages, page_size, kv_heads, width]
+        """
+        kv_heads, width = keys.shape[2:]
+        heads = qkv.view(len(qkv), -1, width)
+        q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        if norms:
+            q, k = self.rms_norm(q, norms[0]), self.rms_norm(k, norms[1])
+        cos, sin = rotations[positions, None].chunk(2, dim=-1)
+        low, high = torch.cat([q, k], dim=1).chunk(2, dim=-1)
+        turned = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
+        keys.flatten(0, 1)[slots] = turned[:, -kv_heads:]
+        values.flatten(0, 1)[slots] = v
+        return turned[:, :-kv_heads]
+
+    def sample(self, logits: Tensor, params: Tensor, positions: Tensor) -> Tensor:
+        """logits: [sequences, vocabulary]; params: [sequences, SAMPLING_COLUMNS]. Returns int32 tokens.
+
+        A draw is the argmax after adding Gumbel noise that is a hash of seed, position and token. So it does
+        not depend on the batch or the worker, and rounding in the logits rarely changes it.
+        """
+        tokens = logits.argmax(-1)
+        for row in params[:, TEMPERATURE].nonzero().flatten().tolist():
+            tokens[row] = _draw(logits[row].float(), params[row], int(positions[row]))
+        return tokens.int()
+
+
+def _draw(logits: Tensor, params: Tensor, position: int) -> Tensor:
+    temperature, top_p = params[:TOP_K].view(torch.float32).tolist()
+    top_k, low, high = params[TOP_K:].tolist()
+    scores = (logits - logits.max()) / temperature
+    candidates = torch.arange(len(logits), device=logits.device)
+    if 0 < top_k < len(logits):
+        candidates = candidates[~(logits < logits.topk(top_k).values[-1])]  # never empty, even with NaNs
+    first = _mix((low + _mix(position + 1)) & 0xFFFFFFFF)
+    bits = _mix((_mix(candidates ^ first) + _mix((high ^ first) & 0xFFFFFFFF)) & 0xFFFFFFFF)
+    scores = scores[candidates]
+    noisy = scores - torch.log(-torch.log(((bits >> 9).float() + 0.5) / 2**23))
+    weights = scores.exp()
+    # A token is inside top-p if the likelier ones weigh less than p. If not, neither is any as unlikely.
+    while True:
+        best = noisy.argmax()
+        likelier = scores > scores[best]
+        if top_p >= 1 or not likelier.any() or weights[likelier].sum() < top_p * weights.sum():
+            return candidates[best]
+        noisy = noisy.where(likelier, -torch.inf)
+
+
+def _mix(x: Word) -> Word:
+    """A bijection of 32-bit words with good avalanche. The factors keep products inside int64."""
+    x = (x ^ (x >> 16)) * 0x21F0AAAD & 0xFFFFFFFF
+    x = (x ^ (x >> 15)) * 0x735A2D97 & 0xFFFFFFFF
+    return x ^ (x >> 15)

@@ -1,0 +1,53 @@
+"""The two halves of a transformer layer. Each norms its input, and adds its result to it in place."""
+
+from torch import Tensor, nn
+
+from baton_runtime.layers.batch import Batch
+from baton_runtime.layers.config import ModelConfig
+from baton_runtime.layers.linear import Linear, Placement, RMSNorm
+
+
+class Attention(nn.Module):
+    def __init__(
+        self, prefix: str, layer: int, config: ModelConfig, rotations: Tensor, at: Placement
+    ) -> None:
+        super().__init__()
+        self._layer, self._rotations, self._kernels = layer, rotations, at.kernels
+        name, hidden, width = f"{prefix}.self_attn", config.hidden_size, config.head_dim
+        q, kv = config.num_attention_heads * width, config.num_key_value_heads * width
+        parts = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+        self.input = RMSNorm(f"{prefix}.input_layernorm", hidden, config.rms_norm_eps, at)
+        self.qkv = Linear(parts, hidden, at, config.qkv_bias)
+        self.out = Linear({f"{name}.o_proj": hidden}, q, at, config.output_bias)
+        self._head_norms = None
+        if config.qk_norm:
+            self.q = RMSNorm(f"{name}.q_norm", width, config.rms_norm_eps, at)
+            self.k = RMSNorm(f"{name}.k_norm", width, config.rms_norm_eps, at)
+            self._head_norms = self.q.norm, self.k.norm
+
+    def forward(self, x: Tensor, batch: Batch, wanted: Tensor | None) -> Tensor:
+        """x: [tokens, hidden]. Every token's KV is stored, and the `wanted` tokens go on."""
+        keys, values = batch.cache["k"][self._layer], batch.cache["v"][self._layer]
+        qkv = self.qkv(x, norm=self.input.norm)
+        q = self._kernels.rotate_and_store(
+            qkv, self._head_norms, self._rotations, batch.positions, batch.slots, keys, values
+        )
+        attended = batch.attend(q, keys, values).flatten(1)
+        if wanted is not None:
+            x, attended = x[wanted], attended[wanted]
+        out: Tensor = self.out(attended, add_to=x)
+        return out
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, prefix: str, config: ModelConfig, at: Placement) -> None:
+        super().__init__()
+        name, hidden, inner = f"{prefix}.mlp", config.hidden_size, config.intermediate_size
+        self.input = RMSNorm(f"{prefix}.post_attention_layernorm", hidden, config.rms_norm_eps, at)
+        self.up = Linear({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden, at, config.mlp_bias)
+        self.down = Linear({f"{name}.down_proj": hidden}, inner, at, config.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """x: [tokens, hidden]"""
+        out: Tensor = self.down(self.up(x, norm=self.input.norm, gated=True), add_to=x)
+        return out

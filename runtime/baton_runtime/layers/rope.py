@@ -1,0 +1,60 @@
+"""Rotary position embeddings: plain, linear, Llama 3's and YaRN."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Takes the checkpoint's `rope_parameters` and the plain frequencies. Returns frequencies and an amplitude.
+Scaling = Callable[[Mapping[str, Any], Tensor], tuple[Tensor, float]]
+
+
+def _llama3(rope: Mapping[str, Any], frequencies: Tensor) -> tuple[Tensor, float]:
+    """Pairs that turn often within the trained length stay, slow ones stretch, and those between blend."""
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    kept = (turns >= high).float() if low == high else ((turns - low) / (high - low)).clamp(0, 1)
+    return torch.lerp(frequencies / rope["factor"], frequencies, kept), 1.0
+
+
+def _yarn(rope: Mapping[str, Any], frequencies: Tensor) -> tuple[Tensor, float]:
+    """The same idea with a blend that is linear in the pair's index, and a correction of the amplitude."""
+    pairs, factor = len(frequencies), rope["factor"]
+
+    def pair_that_turns(times: float) -> float:
+        wavelength = rope["original_max_position_embeddings"] / times
+        return pairs * math.log(wavelength / (2 * math.pi)) / math.log(rope["rope_theta"])
+
+    def amplitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    first, last = pair_that_turns(rope.get("beta_fast") or 32), pair_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    stretched = ((torch.arange(pairs, device="cpu") - first) / (last - first or 0.001)).clamp(0, 1)
+    if rope.get("attention_factor") is not None:
+        scale = rope["attention_factor"]
+    elif rope.get("mscale") and rope.get("mscale_all_dim"):
+        scale = amplitude(rope["mscale"]) / amplitude(rope["mscale_all_dim"])
+    else:
+        scale = amplitude(1)
+    return torch.lerp(frequencies, frequencies / factor, stretched), scale
+
+
+SCALINGS: dict[str, Scaling] = {
+    "default": lambda rope, frequencies: (frequencies, 1.0),
+    "linear": lambda rope, frequencies: (frequencies / rope["factor"], 1.0),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
+
+
+def rotation_table(rope: Mapping[str, Any], width: int, length: int, device: torch.device) -> Tensor:
+    """float32 [length, width]: each position's cosines, then its sines."""
+    plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, device="cpu").float() / width)
+    frequencies, amplitude = SCALINGS[rope["rope_type"]](rope, plain)
+    angles = torch.arange(length, device=device).float()[:, None] * frequencies.to(device)
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude

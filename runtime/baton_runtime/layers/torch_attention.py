@@ -1,0 +1,84 @@
+"""Paged attention in plain torch."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton_runtime.layers.batch import Attend, AttentionShape, Sequences
+
+MAX_SCORES = 1 << 22  # of one head at a time, which bounds the memory of a long context
+MAX_GATHERED_TOKENS = 1 << 15
+
+
+class Group(NamedTuple):
+    """Sequences that are attended to as one padded batch."""
+
+    queries: Tensor  # [sequences, queries]: indices into the step's tokens
+    slots: Tensor  # [sequences, keys]
+    visible: Tensor  # [sequences, 1, queries, keys]
+
+
+class TorchAttention:
+    name = "torch"
+    capturable = False
+
+    def __init__(self, shape: AttentionShape, window: int = 0, soft_cap: float = 0) -> None:
+        self._page_size, self._window, self._soft_cap = shape.page_size, window, soft_cap
+
+    def plan(
+        self, host: Sequences[NDArray[np.int32]], device: Sequences[Tensor], decodes: int, graph: bool
+    ) -> Attend:
+        lengths, starts = host.lengths.tolist(), host.query_starts.tolist()
+        by_size: dict[int, list[int]] = {}
+        for index in range(decodes):  # padding at most doubles the work
+            by_size.setdefault(lengths[index].bit_length(), []).append(index)
+        groups = []
+        for bits, members in by_size.items():
+            most = max(1, MAX_GATHERED_TOKENS >> bits)
+            groups += [self._group(device, members[i : i + most], 0, 1) for i in range(0, len(members), most)]
+        for index in range(decodes, len(lengths)):
+            count, most = starts[index + 1] - starts[index], max(1, MAX_SCORES // lengths[index])
+            groups += [self._group(device, [index], i, min(i + most, count)) for i in range(0, count, most)]
+        return partial(_attend, groups, self._soft_cap)
+
+    def _group(self, sequences: Sequences[Tensor], members: list[int], first: int, end: int) -> Group:
+        device, size = sequences.lengths.device, self._page_size
+        chosen = torch.tensor(members, device=device)[:, None]
+        queries = sequences.query_starts[chosen] + torch.arange(first, end, device=device)
+        positions = sequences.lengths[chosen] - (sequences.query_starts[chosen + 1] - queries)
+        keys = torch.arange(int(positions.max()) + 1, device=device)
+        # Padding repeats a real key, because unwritten memory may hold NaNs that no mask removes.
+        real = keys.minimum(positions[:, -1:])
+        slots = sequences.pages[sequences.page_starts[chosen] + real // size].long() * size + real % size
+        behind = (positions[..., None] - keys)[:, None]
+        return Group(queries, slots, (behind >= 0) & (behind < self._window) if self._window else behind >= 0)
+
+
+def _attend(groups: list[Group], soft_cap: float, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    out = q.new_empty(q.shape)
+    kv_heads, width = keys.shape[2:]
+    for queries, slots, visible in groups:
+        k, v = (
+            cache.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
+            for cache in (keys, values)
+        )
+        if queries.shape[1] == 1:  # the heads that share a KV head act as its queries
+            grouped = q[queries[:, 0]].view(len(queries), kv_heads, -1, width)
+            out[queries[:, 0]] = _softmax(grouped, k, v, visible, soft_cap).flatten(1, 2)
+        else:
+            out[queries] = _softmax(q[queries].transpose(1, 2), k, v, visible, soft_cap).transpose(1, 2)
+    return out
+
+
+def _softmax(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, soft_cap: float) -> Tensor:
+    """All are [sequences, heads or kv_heads, queries or keys, width]."""
+    if not soft_cap:
+        return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+    k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    scores = soft_cap * torch.tanh(q.float() @ k.mT * q.shape[-1] ** -0.5 / soft_cap)
+    return (scores.where(visible, -torch.inf).softmax(-1) @ v).to(q.dtype)

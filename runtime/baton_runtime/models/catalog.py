@@ -1,0 +1,81 @@
+"""Which checkpoints Baton can run, and how their config.json is read."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import torch
+
+from baton_runtime.layers.config import ModelConfig
+from baton_runtime.layers.rope import SCALINGS, rotation_table
+from baton_runtime.options import ConfigurationError
+
+Config = dict[str, Any]
+
+
+def _llama(config: Config) -> Config:
+    bias = config.get("attention_bias", False)
+    return {"qkv_bias": bias, "output_bias": bias}
+
+
+# What each architecture's code implies and its config.json does not say.
+FAMILIES: dict[str, Callable[[Config], Config]] = {
+    "LlamaForCausalLM": _llama,
+    "Qwen2ForCausalLM": lambda config: {"qkv_bias": True},
+    "Qwen3ForCausalLM": lambda config: _llama(config) | {"qk_norm": True},
+}
+
+
+def read_config(raw: Config, context_length: int | None) -> ModelConfig:
+    """Refuses by name whatever would otherwise give wrong text."""
+    config = {key: value for key, value in raw.items() if value is not None}
+    architectures = config.get("architectures") or [config.get("model_type")]
+    if not (family := next((FAMILIES[name] for name in architectures if name in FAMILIES), None)):
+        raise ConfigurationError(
+            f"unsupported model: architecture {architectures[0]!r}. Baton runs {', '.join(FAMILIES)}"
+        )
+    if quantization := config.get("quantization_config"):
+        raise ConfigurationError(f"unsupported model: {quantization.get('quant_method')!r} quantization")
+    if config.get("hidden_act", "silu") != "silu":
+        raise ConfigurationError(f"unsupported model: activation {config['hidden_act']!r}")
+    if config.get("use_sliding_window") and config.get("sliding_window"):
+        raise ConfigurationError("unsupported model: sliding-window attention (use_sliding_window)")
+    try:
+        rope, longest = _rope(config)
+        if context_length and context_length > longest:
+            raise ConfigurationError(f"--context-length {context_length} is more than the model's {longest}")
+        defaults = {
+            "num_key_value_heads": config["num_attention_heads"],
+            "head_dim": config["hidden_size"] // config["num_attention_heads"],
+            "dtype": config.get("torch_dtype"),
+        }
+        derived = {"rope_parameters": rope, "context_length": context_length or longest}
+        model = msgspec.convert(defaults | config | family(config) | derived, ModelConfig)
+        rotation_table(rope, model.head_dim, 1, torch.device("cpu"))  # finds missing RoPE parameters now
+    except KeyError as error:
+        raise ConfigurationError(f"the model's config.json lacks {error}") from None
+    except (msgspec.ValidationError, TypeError, ZeroDivisionError) as error:
+        raise ConfigurationError(f"the model's config.json is not valid: {error}") from None
+    return model
+
+
+def _rope(config: Config) -> tuple[Config, int]:
+    """The RoPE parameters, from transformers 4's keys or 5's, and the longest context that they allow."""
+    longest = config["max_position_embeddings"]
+    rope = {
+        "rope_theta": config.get("rope_theta", 10000.0),
+        "original_max_position_embeddings": config.get("original_max_position_embeddings", longest),
+        **config.get("rope_parameters", {}),
+        **(scaling := config.get("rope_scaling", {})),
+    }
+    kind = rope["rope_type"] = (
+        scaling.get("rope_type") or rope.get("type") or rope.get("rope_type", "default")
+    )
+    if kind not in SCALINGS:
+        raise ConfigurationError(f"unsupported model: RoPE type {kind!r}. Baton has {', '.join(SCALINGS)}")
+    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
+        raise ConfigurationError("unsupported model: partial_rotary_factor")
+    if kind == "yarn":  # Qwen's model cards turn YaRN on without raising max_position_embeddings
+        rope["factor"] = rope.get("factor") or longest / rope["original_max_position_embeddings"]
+        longest = max(longest, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    return rope, longest

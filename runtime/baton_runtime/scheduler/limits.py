@@ -1,0 +1,14 @@
+"""A worker's capacity, once the options' defaults are resolved against the model and the device."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocab_size: int
+    context_length: int  # never more than the pages hold, so a request alone always fits
+    pages: int
+    page_size: int
+    max_running: int
+    max_queued: int
+    chunk_tokens: int

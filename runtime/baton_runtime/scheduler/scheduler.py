@@ -1,0 +1,203 @@
+"""Continuous batching with chunked prefill and preemption."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+
+from baton_runtime.scheduler.limits import Limits
+from baton_runtime.scheduler.pages import Pages
+from baton_runtime.scheduler.request import Request, State
+from baton_runtime.scheduler.step import LAST_SAMPLED, Step
+
+
+class Scheduler:
+    """Emits steps, and takes their results in the same order. Several may be in flight.
+
+    `on_admit` sees each request as it gets its pages, also after a preemption. It may `suspend` or `end` it.
+    """
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.pages = Pages(limits.pages, limits.page_size)
+        self.on_admit: Callable[[Request], None] = lambda request: None
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.active: dict[Request, None] = {}  # all that hold pages, oldest first
+        self.prefill_tokens = 0
+        self.generated_tokens = 0
+        self.preemptions = 0
+        self._free_rows = list(range(limits.max_running - 1, -1, -1))
+        self._leaving = 0  # active requests whose pages come back as soon as nothing pins them
+        self._in_flight: deque[tuple[Step, list[Request]]] = deque()
+
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._in_flight)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether one more request would make the queue too long, not counting those about to be admitted."""
+        if len(self.waiting) < self.limits.max_queued:
+            return False
+        wanted = sum(self.pages.needed_for(len(request.tokens)) for request in self.waiting)
+        queue_moves = len(self.waiting) < len(self._free_rows) and wanted < self.pages.available
+        return not queue_moves
+
+    def pending_tokens(self) -> int:
+        requests = (*self.waiting, *self.active)
+        return sum(max(0, r.prompt_length - r.committed) for r in requests if r.state is not State.ENDED)
+
+    def add(self, request: Request) -> None:
+        self.waiting[request] = None
+
+    def end(self, request: Request) -> None:
+        """Stop a request in any state."""
+        if request.state is State.WAITING:
+            del self.waiting[request]
+            request.state = State.ENDED
+        elif request.state is not State.ENDED:
+            self._leave(request, State.ENDED)
+
+    def suspend(self, request: Request) -> None:
+        """Schedule nothing for a request that was just admitted, because its KV comes from elsewhere."""
+        request.state = State.RECEIVING
+
+    def resume(self, request: Request, received: int) -> None:
+        """Go on with a suspended request, whose first `received` positions now have KV."""
+        request.state = State.RUNNING
+        request.scheduled = request.committed = received
+        self._cache(request)
+
+    def pin(self, request: Request) -> None:
+        request.pins += 1
+
+    def unpin(self, request: Request) -> None:
+        request.pins -= 1
+        if not request.pins and request.state in (State.PREEMPTED, State.ENDED):
+            self._release(request)
+
+    def schedule(self) -> Step | None:
+        step = Step()
+        members: list[Request] = []
+        prompts: list[Request] = []
+        starved = False
+        size = self.pages.page_size
+        for request in list(self.active):
+            position = request.scheduled
+            if request.state is not State.RUNNING or position == request.limit:
+                continue
+            if position + 1 < len(request.tokens):
+                prompts.append(request)
+            elif position < len(request.pages) * size or self._grow(request):
+                self._put(step, members, request, 1)
+            else:
+                starved = True
+        step.decodes = len(members)
+
+        budget = self.limits.chunk_tokens
+        unfinished = iter(prompts)
+        # Admitting only when there is budget left lets a request reuse what those before it computed.
+        may_admit = not starved or not self.active
+        while budget and (prompt := next(unfinished, None) or (self._admit() if may_admit else None)):
+            if prompt.state is State.RUNNING and (count := len(prompt.tokens) - prompt.scheduled):
+                self._put(step, members, prompt, min(count, budget))
+                budget -= step.counts[-1]
+        if len(step.tokens) == len(members):
+            step.decodes = len(members)
+        if not members:
+            return None
+        self._in_flight.append((step, members))
+        return step
+
+    def commit(self, sampled: Sequence[int]) -> list[Request]:
+        """Take the oldest step's result, one token a sequence. Returns the requests that grew by one."""
+        step, members = self._in_flight.popleft()
+        grown = []
+        for index, (request, end) in enumerate(zip(members, step.ends, strict=True)):
+            if request.state is not State.ENDED:
+                count, tokens = step.counts[index], request.tokens
+                request.committed = end
+                if count > 1 or end <= request.prompt_length:
+                    self.prefill_tokens += max(0, min(end, request.prompt_length) - (end - count))
+                    self._cache(request)
+                if request.params and end == len(tokens):
+                    tokens.append(sampled[index])
+                    grown.append(request)
+                    if tokens[-1] in request.params.stop_token_ids:
+                        request.finish = "stop"
+                    elif end == request.limit:
+                        request.finish = "length"
+                    if request.finish:
+                        self.end(request)
+            self.unpin(request)
+        self.generated_tokens += len(grown)
+        return grown
+
+    def _put(self, step: Step, members: list[Request], request: Request, count: int) -> None:
+        start, row = request.scheduled, request.row
+        if request.pages_sent < len(request.pages):
+            if request.params and not request.pages_sent:
+                step.new_params.append((row, request.params))
+            step.new_pages.append((row, request.pages_sent, request.pages[request.pages_sent :]))
+            request.pages_sent = len(request.pages)
+        request.scheduled = end = start + count
+        request.pins += 1
+        members.append(request)
+        step.rows.append(row)
+        step.ends.append(end)
+        step.counts.append(count)
+        step.tokens += request.tokens[start:end] or (LAST_SAMPLED,)
+
+    def _admit(self) -> Request | None:
+        """Give the first waiting request pages for all the tokens that it has."""
+        if not self.waiting or not self._free_rows:
+            return None
+        request, pages = next(iter(self.waiting)), self.pages
+        length = len(request.tokens)
+        # Sampling needs the last token's logits, so that token is computed even when its KV is cached.
+        path = pages.match(request.tokens, length - 1 if request.params else length)
+        missing = pages.needed_for(length) - len(path)
+        # A spare page for each request that may grow keeps a newcomer from being preempted at once.
+        spare = len(self.active) if request.params else 0
+        if missing + spare > pages.available - pages.count_idle(path):
+            return None
+        del self.waiting[request]
+        pages.hold(path + path)  # once as the path, once as the first of its pages
+        request.path, request.pages = path, path + pages.allocate(missing)
+        request.cached = request.scheduled = request.committed = len(path) * pages.page_size
+        request.row, request.state = self._free_rows.pop(), State.RUNNING
+        self.active[request] = None
+        self.on_admit(request)
+        return request
+
+    def _grow(self, request: Request) -> bool:
+        """Add a page, preempting the youngest request if none is left or about to come back."""
+        while not self.pages.available and not self._leaving and request.state is State.RUNNING:
+            victim = next(r for r in reversed(self.active) if r.state is State.RUNNING)
+            self.preemptions += 1
+            self._leave(victim, State.PREEMPTED)
+        if not self.pages.available or request.state is not State.RUNNING:
+            return False
+        request.pages += self.pages.allocate(1)
+        return True
+
+    def _cache(self, request: Request) -> None:
+        self.pages.cache(request.path, request.tokens, request.pages, request.committed)
+
+    def _leave(self, request: Request, state: State) -> None:
+        self._leaving += request.state is not State.PREEMPTED
+        request.state = state
+        if not request.pins:
+            self._release(request)
+
+    def _release(self, request: Request) -> None:
+        self._cache(request)
+        self.pages.release(request.pages)
+        self.pages.release(reversed(request.path))
+        self._free_rows.append(request.row)
+        self._leaving -= 1
+        del self.active[request]
+        request.pages, request.path = [], []
+        request.pages_sent = request.scheduled = request.committed = 0
+        if request.state is State.PREEMPTED:
+            request.state = State.WAITING
+            self.waiting[request] = None
+            self.waiting.move_to_end(request, last=False)

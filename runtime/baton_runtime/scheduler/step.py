@@ -1,0 +1,24 @@
+"""The plain description of one forward pass."""
+
+from msgspec import Struct, field
+
+from baton_runtime.protocol import SamplingParams
+
+# Stands for the token that the same row sampled last, which may not have left the device yet.
+LAST_SAMPLED = -1
+
+
+class Step(Struct):
+    """Sequence i computes `counts[i]` positions of row `rows[i]`, up to but excluding `ends[i]`.
+
+    The first `decodes` sequences have one position each. An engine keeps each row's pages and parameters, so
+    a step lists only what is new.
+    """
+
+    rows: list[int] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)  # of all sequences, one after another
+    decodes: int = 0
+    new_pages: list[tuple[int, int, list[int]]] = field(default_factory=list)  # row, first index, pages
+    new_params: list[tuple[int, SamplingParams]] = field(default_factory=list)

@@ -1,0 +1,171 @@
+"""The prefill worker's half of the handoff: compute, pack, announce, confirm."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+
+from baton_runtime.protocol import Chunk, Confirm, Failure, Held, Message, Prefill, Refused, Release, Renew
+from baton_runtime.scheduler.request import Request, State, find_fault
+from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.transfer.ports import LEASE_SECONDS, SLOTS, SLOTS_PER_PEER, Peer, Staging
+
+LEASE_ENDED = Failure("handoff", f"its lease ended after {LEASE_SECONDS:g} s without renewal")
+
+
+@dataclass(slots=True, eq=False)
+class Export:
+    peer: Peer
+    id: int
+    request: Request
+    packed: int  # positions before this one need no more packing
+    max_chunk_tokens: int
+    arrived_at: float
+    renewed_at: float
+    admitted_at: float = 0
+    computed: int = 0  # positions that were committed at `computed_at`
+    computed_at: float = 0
+    leases: dict[int, int] = field(default_factory=dict)  # lease: the slot of an announced chunk
+
+
+class Exports:
+    """A slot is rewritten only after its lease has left `Export.leases`, and lease numbers are never reused.
+
+    So `Held` proves to a decode worker that the bytes it read before its `Confirm` were the announced ones.
+    """
+
+    def __init__(self, scheduler: Scheduler, staging: Staging, clock: Callable[[], float]) -> None:
+        self.draining = False
+        self.bytes_sent = 0
+        self.free_slots = list(range(SLOTS))
+        self._scheduler, self._staging, self._clock = scheduler, staging, clock
+        self._exports: dict[tuple[Peer, int], Export] = {}
+        self._by_request: dict[Request, Export] = {}
+        self._slots_of: Counter[Peer] = Counter()
+        self._leases = count()
+        scheduler.on_admit = self._admitted
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._exports)
+
+    def receive(self, peer: Peer, message: Message) -> None:
+        match message:
+            case Prefill():
+                self._begin(peer, message)
+            case Confirm(handoff, lease):
+                export = self._exports.get((peer, handoff))
+                if export and lease in export.leases:
+                    peer.send(Held(handoff, lease))
+                    self._free(peer, export.leases.pop(lease))
+                    export.renewed_at = self._clock()
+                elif not export:
+                    peer.send(Refused(handoff, LEASE_ENDED))
+            case Renew(handoffs):
+                for handoff in handoffs:
+                    if export := self._exports.get((peer, handoff)):
+                        export.renewed_at = self._clock()
+                    else:
+                        peer.send(Refused(handoff, LEASE_ENDED))
+            case Release(handoff):
+                if export := self._exports.get((peer, handoff)):
+                    self._drop(export)
+
+    def lost(self, peer: Peer, reason: str) -> None:
+        for export in [e for e in self._exports.values() if e.peer is peer]:
+            self._drop(export)
+
+    def tick(self) -> None:
+        expiry = self._clock() - LEASE_SECONDS
+        for export in [e for e in self._exports.values() if e.renewed_at < expiry]:
+            self._drop(export, LEASE_ENDED)
+
+    def hand_over(self) -> None:
+        for export in list(self._exports.values()):
+            self._drop(export, Failure("draining", "it is shutting down"))
+
+    def progress(self, grown: list[Request]) -> None:
+        """Pack whatever is committed and has a slot, oldest request first."""
+        for request in list(self._scheduler.active):
+            if request.state is not State.RUNNING:
+                continue
+            export = self._by_request[request]
+            if export.computed < request.committed:
+                export.computed, export.computed_at = request.committed, self._clock()
+            while (
+                export.packed < request.committed
+                and self.free_slots
+                and self._slots_of[export.peer] < SLOTS_PER_PEER
+            ):
+                self._pack(export)
+            if export.packed == len(request.tokens):
+                self._scheduler.end(request)
+
+    def _begin(self, peer: Peer, message: Prefill) -> None:
+        if (peer, message.handoff) in self._exports:
+            return
+        if failure := self._refusal(message):
+            peer.send(Refused(message.handoff, failure))
+            return
+        request, now = Request.to_prefill(message.tokens), self._clock()
+        chunk_tokens = min(message.max_chunk_tokens, self._staging.slot_tokens)
+        export = Export(peer, message.handoff, request, message.start, chunk_tokens, now, now)
+        self._exports[peer, export.id] = self._by_request[request] = export
+        self._scheduler.add(request)
+
+    def _refusal(self, message: Prefill) -> Failure | None:
+        limits = self._scheduler.limits
+        if fault := find_fault(message.tokens, limits.context_length, limits.vocab_size):
+            return Failure("invalid", fault)
+        if message.start >= len(message.tokens):
+            return Failure("invalid", f"position {message.start} is past the prompt's end")
+        if self.draining:
+            return Failure("draining", "it is shutting down")
+        if self._scheduler.is_full:
+            return Failure("overloaded", f"{len(self._scheduler.waiting)} prompts are already waiting")
+        return None
+
+    def _admitted(self, request: Request) -> None:
+        self._by_request[request].admitted_at = self._clock()
+
+    def _pack(self, export: Export) -> None:
+        request, start = export.request, export.packed
+        export.packed = end = min(request.committed, start + export.max_chunk_tokens)
+        slot = self.free_slots.pop()
+        self._slots_of[export.peer] += 1
+        self._scheduler.pin(request)
+        chunk = Chunk(
+            export.id,
+            next(self._leases),
+            start,
+            end,
+            offset=slot * self._staging.slot_tokens * self._staging.token_bytes,
+            cached_tokens=request.cached,
+            queue_seconds=export.admitted_at - export.arrived_at,
+            prefill_seconds=export.computed_at - export.admitted_at,
+        )
+        self._staging.pack(slot, request.pages, start, end, partial(self._announce, export, slot, chunk))
+
+    def _announce(self, export: Export, slot: int, chunk: Chunk) -> None:
+        self._scheduler.unpin(export.request)
+        if export.request not in self._by_request:
+            self._free(export.peer, slot)
+            return
+        export.leases[chunk.lease] = slot
+        self.bytes_sent += (chunk.end - chunk.start) * self._staging.token_bytes
+        export.peer.send(chunk)
+
+    def _free(self, peer: Peer, slot: int) -> None:
+        self.free_slots.append(slot)
+        self._slots_of[peer] -= 1
+        if not self._slots_of[peer]:
+            del self._slots_of[peer]
+
+    def _drop(self, export: Export, failure: Failure | None = None) -> None:
+        del self._exports[export.peer, export.id], self._by_request[export.request]
+        self._scheduler.end(export.request)
+        for slot in export.leases.values():
+            self._free(export.peer, slot)
+        if failure:
+            export.peer.send(Refused(export.id, failure))

@@ -1,0 +1,194 @@
+"""The decode worker's half of the handoff: ask, read, confirm, unpack."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Literal
+
+from baton_runtime.options import EngineOptions
+from baton_runtime.protocol import Chunk, Confirm, Failure, Held, Message, Prefill, Refused, Release, Renew
+from baton_runtime.scheduler.request import Request, State
+from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.transfer.ports import SLOTS, Source, Staging
+
+Connect = Callable[[str, Callable[[Source | Failure], None]], None]
+
+
+@dataclass(slots=True, eq=False)
+class Handoff:
+    id: int
+    request: Request
+    address: str
+    on_settled: Callable[["Handoff"], None]
+    progressed_at: float
+    announced: int  # where the next chunk must start
+    received: int  # every position before this one is in the request's pages
+    state: Literal["bootstrapping", "waiting", "transferring", "done", "failed"] = "bootstrapping"
+    failure: Failure | None = None
+    source: Source | None = None
+    last_chunk: Chunk | None = None
+    bytes: int = 0
+    unconfirmed: dict[int, tuple[int, Chunk]] = field(default_factory=dict)  # lease: slot and chunk
+    unpacking: int = 0
+    landed: dict[int, int] = field(default_factory=dict)  # start: end of chunks that overtook another
+
+    @property
+    def over(self) -> bool:
+        return self.state in ("done", "failed")
+
+
+class Imports:
+    """Only `unpack` writes to pages: from a slot whose read has returned, under a lease that held.
+
+    A handoff pins its request until its last unpack is over, and only then calls `on_settled`.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        staging: Staging,
+        connect: Connect,
+        options: EngineOptions,
+        clock: Callable[[], float],
+    ) -> None:
+        self.bytes_received = 0
+        self.free_slots = list(range(SLOTS))
+        self._scheduler, self._staging, self._connect = scheduler, staging, connect
+        self._options, self._clock = options, clock
+        self._handoffs: dict[int, Handoff] = {}
+        self._unread: deque[tuple[Handoff, Source, Chunk]] = deque()
+        self._ids = count()
+
+    def start(self, request: Request, address: str, on_settled: Callable[[Handoff], None]) -> Handoff:
+        """Fetch the KV that a request just admitted lacks, for all but its last token."""
+        held = request.committed
+        handoff = Handoff(next(self._ids), request, address, on_settled, self._clock(), held, held)
+        self._handoffs[handoff.id] = handoff
+        self._scheduler.suspend(request)
+        self._scheduler.pin(request)
+        self._connect(address, partial(self._connected, handoff))
+        return handoff
+
+    def cancel(self, handoff: Handoff) -> None:
+        self._fail(handoff, Failure("handoff", "the request ended"))
+
+    def receive(self, source: Source, message: Message) -> None:
+        if not isinstance(message, Chunk | Held | Refused):
+            return
+        handoff = self._handoffs.get(message.handoff)
+        if not handoff or handoff.source is not source:
+            return
+        if isinstance(message, Refused):
+            self._fail(handoff, message.failure)
+        elif isinstance(message, Chunk):
+            self._queue(handoff, source, message)
+        elif message.lease in handoff.unconfirmed:
+            slot, chunk = handoff.unconfirmed.pop(message.lease)
+            handoff.unpacking += 1
+            done = partial(self._unpacked, handoff, slot, chunk)
+            self._staging.unpack(slot, handoff.request.pages, chunk.start, chunk.end, done)
+
+    def lost(self, source: Source, reason: str) -> None:
+        for handoff in [h for h in self._handoffs.values() if h.source is source]:
+            self._fail(handoff, Failure("prefill_lost", reason))
+
+    def tick(self) -> None:
+        """Renew the leases, and apply the timeouts."""
+        renewals: dict[Source, list[int]] = {}
+        for handoff in list(self._handoffs.values()):
+            if handoff.source:
+                name, limit = "waiting", self._options.disaggregation_waiting_timeout
+            else:
+                name, limit = "bootstrap", self._options.disaggregation_bootstrap_timeout
+            if self._clock() - handoff.progressed_at > limit:
+                reason = f"no progress for {limit:g} s (--disaggregation-{name}-timeout)"
+                self._fail(handoff, Failure("handoff", reason))
+            elif handoff.source:
+                renewals.setdefault(handoff.source, []).append(handoff.id)
+        for source, ids in renewals.items():
+            source.send(Renew(ids))
+
+    def _connected(self, handoff: Handoff, source: Source | Failure) -> None:
+        if isinstance(source, Failure):
+            self._fail(handoff, source)
+        elif not handoff.over:
+            handoff.source, handoff.state, handoff.progressed_at = source, "waiting", self._clock()
+            tokens = handoff.request.tokens[:-1]
+            source.send(Prefill(handoff.id, tokens, handoff.announced, self._staging.slot_tokens))
+
+    def _queue(self, handoff: Handoff, source: Source, chunk: Chunk) -> None:
+        if chunk.start < handoff.announced:  # a duplicate
+            return
+        most = min(chunk.start + self._staging.slot_tokens, len(handoff.request.tokens) - 1)
+        if chunk.start > handoff.announced or not chunk.start < chunk.end <= most:
+            reason = f"expected KV from position {handoff.announced}, got {chunk.start} to {chunk.end}"
+            self._fail(handoff, Failure("handoff", reason))
+            return
+        handoff.state, handoff.announced, handoff.last_chunk = "transferring", chunk.end, chunk
+        self._unread.append((handoff, source, chunk))
+        self._read_more()
+
+    def _read_more(self) -> None:
+        while self._unread and self.free_slots:
+            handoff, source, chunk = self._unread.popleft()
+            if not handoff.over:
+                slot = self.free_slots.pop()
+                done = partial(self._was_read, handoff, source, slot, chunk)
+                source.read(chunk.offset, chunk.end - chunk.start, slot, done)
+
+    def _was_read(self, handoff: Handoff, source: Source, slot: int, chunk: Chunk, error: str | None) -> None:
+        if error:
+            self._staging.quarantine(slot)
+            self._fail(handoff, Failure("handoff", error))
+        if handoff.over:
+            self._free(slot)
+        else:
+            handoff.unconfirmed[chunk.lease] = slot, chunk
+            source.send(Confirm(handoff.id, chunk.lease))
+
+    def _unpacked(self, handoff: Handoff, slot: int, chunk: Chunk) -> None:
+        size = (chunk.end - chunk.start) * self._staging.token_bytes
+        self.bytes_received += size
+        handoff.bytes += size
+        handoff.unpacking -= 1
+        handoff.progressed_at = self._clock()
+        handoff.landed[chunk.start] = chunk.end
+        while handoff.received in handoff.landed:
+            handoff.received = handoff.landed.pop(handoff.received)
+        self._free(slot)
+        if handoff.over:
+            self._settle(handoff)
+        elif handoff.received == len(handoff.request.tokens) - 1:
+            self._end(handoff, "done")
+
+    def _free(self, slot: int) -> None:
+        self.free_slots.append(slot)
+        self._read_more()
+
+    def _fail(self, handoff: Handoff, failure: Failure) -> None:
+        if not handoff.over:
+            # "draining" would tell the router that this decode worker is leaving.
+            code = "handoff" if failure.code == "draining" else failure.code
+            where = f"the handoff from prefill worker {handoff.address} failed while {handoff.state}"
+            handoff.failure = Failure(code, f"{where}: {failure.message}")
+            self._end(handoff, "failed")
+
+    def _end(self, handoff: Handoff, state: Literal["done", "failed"]) -> None:
+        handoff.state = state
+        del self._handoffs[handoff.id]
+        if handoff.source:
+            handoff.source.send(Release(handoff.id))
+        while handoff.unconfirmed:
+            self._free(handoff.unconfirmed.popitem()[1][0])
+        self._settle(handoff)
+
+    def _settle(self, handoff: Handoff) -> None:
+        if handoff.unpacking:
+            return
+        request = handoff.request
+        if request.state is State.RECEIVING:
+            self._scheduler.resume(request, handoff.received)
+            handoff.on_settled(handoff)
+        self._scheduler.unpin(request)

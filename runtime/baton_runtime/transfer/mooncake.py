@@ -1,0 +1,94 @@
+"""Transfer over Mooncake's engine, by RDMA or TCP."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from baton_runtime.addresses import join_address
+from baton_runtime.options import ConfigurationError
+from baton_runtime.protocol import Endpoint
+from baton_runtime.transfer.transport import Reader, TransferError
+
+log = logging.getLogger(__name__)
+
+# Mooncake takes its settings from the environment. The user's own win.
+SETTINGS = {
+    "MC_DISABLE_METACACHE": "1",  # or a peer that restarted with another data port stays unreachable
+    # A read cannot be cancelled and spins a core until it gives up, so a frozen peer must end it soon.
+    "MC_TCP_STATUS_TIMEOUT_SEC": "5",
+    "MC_TCP_PROGRESS_TIMEOUT_SEC": "5",
+    "MC_HANDSHAKE_CONNECT_TIMEOUT": "5",
+    "MC_LOG_LEVEL": "WARNING",
+}
+
+
+def import_engine() -> Any:
+    for name, value in SETTINGS.items():
+        os.environ.setdefault(name, value)
+    try:
+        from mooncake.engine import TransferEngine
+    except ImportError as error:
+        raise ConfigurationError(
+            f"Mooncake cannot be imported ({error}). It needs the `cpu` or `cuda` extra of baton-serving, "
+            "and the system packages libibverbs1, ibverbs-providers, libnuma1 and libcurl4"
+        ) from None
+    return TransferEngine
+
+
+class MooncakeTransport:
+    name = "mooncake"
+
+    def __init__(self, host: str, device: torch.device, protocol: str, rdma_devices: str | None) -> None:
+        has_rdma = any(Path("/dev/infiniband").glob("uverbs*"))
+        if protocol == "rdma" and not has_rdma:
+            raise ConfigurationError(
+                "--transfer-protocol is rdma, but there is no RDMA device in /dev/infiniband. "
+                "Give the worker one, or use tcp"
+            )
+        self._protocol = "rdma" if has_rdma and protocol != "tcp" else "tcp"
+        self._device = device
+        os.environ["MC_FORCE_HCA" if self._protocol == "rdma" else "MC_FORCE_TCP"] = "1"
+        if ":" in host:
+            os.environ["MC_USE_IPV6"] = "1"
+        self._engine = import_engine()()
+        if status := self._engine.initialize(host, "P2PHANDSHAKE", self._protocol, rdma_devices or ""):
+            raise ConfigurationError(
+                f"Mooncake did not start over {self._protocol} on {host}: status {status}"
+            )
+        self._address = join_address(host, self._engine.get_rpc_port())
+        log.info("Mooncake listens at %s over %s", self._address, self._protocol)
+
+    def expose(self, size: int) -> tuple[torch.Tensor, Endpoint]:
+        memory = self.allocate(size)
+        return memory, Endpoint(self.name, self._address, memory.data_ptr(), size)
+
+    def allocate(self, size: int) -> torch.Tensor:
+        """GPU memory where RDMA can reach it. TCP passes through the host's anyway."""
+        on_gpu = self._device.type == "cuda"
+        if on_gpu and self._protocol == "rdma":
+            memory = torch.empty(size, dtype=torch.uint8, device=self._device)
+            if not self._engine.register_memory(memory.data_ptr(), size):
+                return memory
+            log.warning("RDMA cannot reach GPU memory, so KV is staged in the host's")
+        memory = torch.empty(size, dtype=torch.uint8, pin_memory=on_gpu)
+        if status := self._engine.register_memory(memory.data_ptr(), size):
+            raise ConfigurationError(
+                f"Mooncake could not register {size} bytes (status {status}). RDMA needs IPC_LOCK "
+                "or an unlimited memlock"
+            )
+        return memory
+
+    def open(self, endpoint: Endpoint) -> Reader:
+        def read(offset: int, into: torch.Tensor) -> None:
+            source = endpoint.base + offset
+            if status := self._engine.transfer_sync_read(
+                endpoint.address, into.data_ptr(), source, len(into)
+            ):
+                raise TransferError(
+                    f"Mooncake's {self._protocol} read from {endpoint.address} failed with status {status}"
+                )
+
+        return read

@@ -1,0 +1,1 @@
+"""The worker process: its sockets, its role and its life cycle."""

@@ -1,0 +1,148 @@
+"""The decode role: it owns each request, gets its prompt's KV, and reports its tokens."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from baton_runtime.protocol import Abort, Failure, Generate, LocalReason, Message, Output, Outputs, Start
+from baton_runtime.scheduler.request import Request, find_fault
+from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.transfer.imports import Handoff, Imports
+from baton_runtime.transfer.ports import Peer
+
+log = logging.getLogger(__name__)
+
+# A step is bound by reading the weights up to about this many tokens, so fewer cost the other streams little.
+MIN_HANDOFF_TOKENS = 128
+DRAINING = Failure("draining", "the decode worker is shutting down")
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    router: Peer
+    order: Generate
+    request: Request
+    arrived_at: float
+    admitted_at: float = 0
+    settled_at: float = 0
+    handoff: Handoff | None = None
+    local_reason: LocalReason | None = None
+    started: bool = False
+
+
+class Decodes:
+    def __init__(
+        self, scheduler: Scheduler, imports: Imports, needs_prefill: bool, clock: Callable[[], float]
+    ) -> None:
+        self.draining = False
+        self._scheduler, self._imports, self._clock = scheduler, imports, clock
+        self._needs_prefill = needs_prefill
+        self._jobs: dict[tuple[Peer, int], Job] = {}
+        self._by_request: dict[Request, Job] = {}
+        scheduler.on_admit = self._admitted
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    def receive(self, router: Peer, message: Message) -> None:
+        if isinstance(message, Generate):
+            self._begin(router, message)
+        elif isinstance(message, Abort) and (job := self._jobs.get((router, message.id))):
+            self._drop(job)
+
+    def lost(self, router: Peer, reason: str) -> None:
+        for job in [job for job in self._jobs.values() if job.router is router]:
+            self._drop(job)
+
+    def tick(self) -> None:
+        self._imports.tick()
+
+    def hand_over(self) -> None:
+        for job in list(self._jobs.values()):
+            self._drop(job, DRAINING)
+
+    def progress(self, grown: list[Request]) -> None:
+        """Send each router one message with the new token of each of its requests."""
+        news: dict[Peer, list[Output]] = {}
+        for request in grown:
+            if not (job := self._by_request.get(request)):
+                continue
+            start = None if job.started else self._start(job)
+            output = Output(job.order.id, request.tokens[-1:], request.finish, start)
+            news.setdefault(job.router, []).append(output)
+            if request.finish:
+                self._drop(job)
+        for router, outputs in news.items():
+            router.send(Outputs(outputs))
+
+    def _begin(self, router: Peer, order: Generate) -> None:
+        if (router, order.id) in self._jobs:
+            return
+        limits = self._scheduler.limits
+        request = Request.to_generate(order.prompt, order.output, order.params, limits.context_length)
+        if fault := find_fault(request.tokens, request.limit, limits.vocab_size):
+            failure = Failure("invalid", fault)
+        elif self.draining:
+            failure = DRAINING
+        elif not order.attempt and self._scheduler.is_full:
+            failure = Failure("overloaded", f"{len(self._scheduler.waiting)} requests are already waiting")
+        else:
+            job = Job(router, order, request, self._clock())
+            self._jobs[router, order.id] = self._by_request[request] = job
+            self._scheduler.add(request)
+            return
+        router.send(Outputs([Output(order.id, [], failure=failure)]))
+
+    def _admitted(self, request: Request) -> None:
+        job = self._by_request[request]
+        job.admitted_at, job.handoff, job.local_reason = self._clock(), None, None
+        missing, address = len(request.tokens) - 1 - request.committed, job.order.prefill
+        if not missing:
+            return
+        if self._needs_prefill and not address:
+            self._drop(job, Failure("handoff", "no prefill worker is ready, and disaggregate is `always`"))
+        elif not address:
+            job.local_reason = "no_prefill"
+        elif not self._needs_prefill and missing < MIN_HANDOFF_TOKENS:
+            job.local_reason = "cheaper"
+        elif not self._needs_prefill and job.order.prefill_swamped:
+            job.local_reason = "swamped"
+        else:
+            job.handoff = self._imports.start(request, address, partial(self._settled, job))
+
+    def _settled(self, job: Job, handoff: Handoff) -> None:
+        job.settled_at = self._clock()
+        if not (failure := handoff.failure):
+            return
+        if failure.code != "overloaded":
+            log.warning("%s", failure.message)
+        # A prompt that prefill rejects gets its error, but a stream under way is not cut for that.
+        rejected = failure.code == "invalid" and len(job.request.tokens) == job.request.prompt_length
+        if self._needs_prefill or rejected:
+            self._drop(job, failure)
+        else:
+            job.local_reason = "swamped" if failure.code == "overloaded" else "handoff_failed"
+
+    def _start(self, job: Job) -> Start:
+        job.started = True
+        cached, queue, transfer = job.request.cached, job.admitted_at - job.arrived_at, 0.0
+        if job.handoff:
+            transfer = job.settled_at - job.admitted_at
+            if chunk := job.handoff.last_chunk:
+                cached = max(cached, min(chunk.cached_tokens, job.handoff.received))
+                queue += chunk.queue_seconds
+                transfer = max(0.0, transfer - chunk.queue_seconds - chunk.prefill_seconds)
+        prefill = max(0.0, self._clock() - job.arrived_at - queue - transfer)
+        kv_bytes = job.handoff.bytes if job.handoff else 0
+        cached = min(cached, job.request.prompt_length)
+        return Start(cached, queue, prefill, transfer, kv_bytes, job.local_reason)
+
+    def _drop(self, job: Job, failure: Failure | None = None) -> None:
+        del self._jobs[job.router, job.order.id], self._by_request[job.request]
+        self._scheduler.end(job.request)
+        if job.handoff:
+            self._imports.cancel(job.handoff)
+        if failure:
+            job.router.send(Outputs([Output(job.order.id, [], failure=failure)]))

@@ -1,0 +1,165 @@
+"""A loaded worker: links in, steps through the engine, reports out."""
+
+import asyncio
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import ParamSpec
+
+from baton_runtime.engine.engine import Engine
+from baton_runtime.links import Link, Listener
+from baton_runtime.options import POD_NAME_ENV, EngineOptions
+from baton_runtime.protocol import VERSION, Load, Message, Rank, Report, Role, Subscribe, WorkerInfo
+from baton_runtime.scheduler.request import Request
+from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.transfer.exports import Exports
+from baton_runtime.transfer.imports import Imports
+from baton_runtime.transfer.staging import StagingSlots
+from baton_runtime.worker.decode import Decodes
+from baton_runtime.worker.runner import Runner
+from baton_runtime.worker.sources import Sources
+
+P = ParamSpec("P")
+
+STEPS_IN_FLIGHT = 2  # one runs while the next is prepared
+TICK_SECONDS = 0.25
+
+
+class Service:
+    """Everything here runs on the event loop. Each event is followed by one `_advance`."""
+
+    def __init__(
+        self,
+        role: Role,
+        host: str,
+        secret: str,
+        options: EngineOptions,
+        fingerprint: str,
+        engine: Engine,
+        staging: StagingSlots,
+        runner: Runner,
+    ) -> None:
+        self._engine, self._runner = engine, runner
+        self._loop = asyncio.get_running_loop()
+        self._scheduler = scheduler = Scheduler(engine.limits)
+        self._subscribers: set[Link] = set()
+        self._advance_due = False
+        incarnation = secrets.token_hex(8)
+        self._listener = Listener(
+            host,
+            incarnation=incarnation,
+            secret=secret,
+            on_message=self._event(self._receive),
+            on_close=self._event(self._closed),
+        )
+        limits = engine.limits
+        self.info = WorkerInfo(
+            version=VERSION,
+            incarnation=incarnation,
+            role=role,
+            fingerprint=fingerprint,
+            message_port=self._listener.port,
+            pod=os.environ.get(POD_NAME_ENV) or socket.gethostname(),
+            pid=os.getpid(),
+            device=str(engine.device),
+            attention_backend=engine.attention.name,
+            transport=staging.transport.name,
+            needs_prefill=role == "decode" and options.disaggregate == "always",
+            context_length=limits.context_length,
+            vocab_size=limits.vocab_size,
+            page_size=limits.page_size,
+            pages_total=limits.pages,
+            block_tokens=scheduler.pages.block_tokens,
+            max_running=limits.max_running,
+            max_queued=limits.max_queued,
+            ranks=(Rank(engine.pool.regions, staging.endpoint),),
+        )
+        staging.deliver = lambda callback: self._loop.call_soon_threadsafe(self._event(callback))
+        self._transfers: Exports | Imports
+        self.role: Exports | Decodes
+        if role == "prefill":
+            self.role = self._transfers = Exports(scheduler, staging, time.monotonic)
+        else:
+            self._transfers = imports = Imports(
+                scheduler,
+                staging,
+                lambda address, done: sources.connect(address, self._event(done)),
+                options,
+                time.monotonic,
+            )
+            timeout = options.disaggregation_bootstrap_timeout
+            on_message, on_lost = self._event(imports.receive), self._event(imports.lost)
+            sources = Sources(self.info, secret, staging, timeout, on_message, on_lost)
+            self.role = Decodes(scheduler, imports, self.info.needs_prefill, time.monotonic)
+        self._tick()
+
+    async def drain(self, timeout: float) -> None:
+        """Take nothing new, finish what is here, and at the deadline send the rest elsewhere."""
+        self.role.draining = True
+        self._report()
+        deadline = time.monotonic() + timeout
+        # What was sent before the report arrived is refused, not mistaken for the victim of a crash.
+        await asyncio.sleep(min(timeout, 2 * TICK_SECONDS))
+        while self.role.busy and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        self.role.hand_over()
+        self._listener.close("the worker has shut down")
+
+    def _event(self, handler: Callable[P, None]) -> Callable[P, None]:
+        def handle(*args: P.args, **kwargs: P.kwargs) -> None:
+            handler(*args, **kwargs)
+            if not self._advance_due:  # deferred, so that a burst of requests shares its first step
+                self._advance_due = True
+                self._loop.call_soon(self._advance, [])
+
+        return handle
+
+    def _advance(self, grown: list[Request]) -> None:
+        self._advance_due = False
+        scheduler = self._scheduler
+        while scheduler.steps_in_flight < STEPS_IN_FLIGHT and (step := scheduler.schedule()):
+            self._runner.submit(partial(self._engine.launch, step), self._step_done)
+        self.role.progress(grown)
+
+    def _step_done(self, sampled: list[int]) -> None:
+        self._advance(self._scheduler.commit(sampled))
+
+    def _receive(self, link: Link, message: Message) -> None:
+        if isinstance(message, Subscribe):
+            self._subscribers.add(link)
+            link.send(Report(self._load(), self._scheduler.pages.digests()))
+        else:
+            self.role.receive(link, message)
+
+    def _closed(self, link: Link, reason: str) -> None:
+        self._subscribers.discard(link)
+        self.role.lost(link, reason)
+
+    def _tick(self) -> None:
+        self._loop.call_later(TICK_SECONDS, self._tick)
+        self._event(self.role.tick)()
+        self._report()
+
+    def _report(self) -> None:
+        report = Report(self._load(), *self._scheduler.pages.take_changes())
+        for link in self._subscribers:
+            link.send(report)
+
+    def _load(self) -> Load:
+        scheduler, transfers = self._scheduler, self._transfers
+        return Load(
+            draining=self.role.draining,
+            running=len(scheduler.active),
+            waiting=len(scheduler.waiting),
+            pages_in_use=scheduler.pages.in_use,
+            pending_tokens=scheduler.pending_tokens(),
+            prefill_tokens=scheduler.prefill_tokens,
+            generated_tokens=scheduler.generated_tokens,
+            preemptions=scheduler.preemptions,
+            graph_steps=self._engine.graph_steps,
+            kv_bytes_received=transfers.bytes_received if isinstance(transfers, Imports) else 0,
+            kv_bytes_sent=transfers.bytes_sent if isinstance(transfers, Exports) else 0,
+        )

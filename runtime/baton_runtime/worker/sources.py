@@ -1,0 +1,98 @@
+"""A decode worker's links to prefill workers."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from baton_runtime import links
+from baton_runtime.addresses import split_address
+from baton_runtime.protocol import Failure, Message, WorkerInfo
+from baton_runtime.transfer import bootstrap
+from baton_runtime.transfer.ports import Source
+from baton_runtime.transfer.staging import StagingSlots
+from baton_runtime.transfer.transport import Reader, TransferError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class LinkedSource:
+    link: links.Link
+    reader: Reader
+    staging: StagingSlots
+
+    def send(self, message: Message) -> None:
+        self.link.send(message)
+
+    def read(self, offset: int, tokens: int, slot: int, done: Callable[[str | None], None]) -> None:
+        self.staging.read(self.reader, offset, tokens, slot, done)
+
+
+class Sources:
+    """Keeps a link for as long as it lives. No failure is remembered: the next request looks again."""
+
+    def __init__(
+        self,
+        info: WorkerInfo,
+        secret: str,
+        staging: StagingSlots,
+        timeout: float,
+        on_message: Callable[[Source, Message], None],
+        on_lost: Callable[[Source, str], None],
+    ) -> None:
+        self._info, self._secret, self._staging, self._timeout = info, secret, staging, timeout
+        self._on_message, self._on_lost = on_message, on_lost
+        self._attempts: dict[str, asyncio.Task[LinkedSource | Failure]] = {}
+
+    def connect(self, address: str, done: Callable[[Source | Failure], None]) -> None:
+        def finished(attempt: "asyncio.Task[LinkedSource | Failure]") -> None:
+            result = attempt.result()
+            closed = isinstance(result, LinkedSource) and result.link.closed
+            done(Failure("handoff", "the connection was lost") if closed else result)
+
+        if address not in self._attempts:
+            self._attempts[address] = asyncio.create_task(self._attempt(address))
+        self._attempts[address].add_done_callback(finished)
+
+    async def _attempt(self, address: str) -> LinkedSource | Failure:
+        try:
+            return await self._open(address)
+        except (bootstrap.BootstrapError, TransferError) as error:
+            del self._attempts[address]
+            return Failure(
+                "mismatch" if isinstance(error, bootstrap.IncompatiblePeer) else "handoff", str(error)
+            )
+
+    async def _open(self, address: str) -> LinkedSource:
+        # Longer than the handoffs' own timeout, so that theirs, which names the option, comes first.
+        peer, own = await bootstrap.look_up(address, self._secret, self._timeout + 1), self._info
+        if peer.role != "prefill" or not (endpoint := peer.ranks[0].staging):
+            raise bootstrap.BootstrapError(f"{address} is now a {peer.role} worker")
+        if peer.fingerprint != own.fingerprint:
+            raise bootstrap.IncompatiblePeer(
+                f"its fingerprint is {peer.fingerprint} and this worker's is {own.fingerprint}: "
+                "their weights, tokenizers or KV formats differ"
+            )
+        if endpoint.transport != own.transport:
+            raise bootstrap.IncompatiblePeer(
+                f"it transfers over {endpoint.transport} and this worker over {own.transport}"
+            )
+        reader = await asyncio.to_thread(self._staging.open, endpoint)
+
+        def closed(link: links.Link, reason: str) -> None:
+            log.info("lost prefill worker %s: %s", address, reason)
+            del self._attempts[address]
+            self._on_lost(source, reason)
+
+        link = links.dial(
+            split_address(address)[0],
+            peer.message_port,
+            peer=peer.incarnation,
+            incarnation=own.incarnation,
+            secret=self._secret,
+            on_message=lambda _, message: self._on_message(source, message),
+            on_close=closed,
+        )
+        source = LinkedSource(link, reader, self._staging)
+        return source

@@ -1,0 +1,50 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel's module is imported
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+def forbid_skip(report):
+    """With BATON_FORBID_SKIPS=1, a missing dependency cannot make a run look green."""
+    if report.skipped and os.environ.get("BATON_FORBID_SKIPS") == "1":
+        report.outcome, report.longrepr = "failed", f"only GPU tests may be skipped: {report.longrepr}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if not item.get_closest_marker("gpu"):
+        forbid_skip(report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    forbid_skip(report)
+    return report
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a small seeded Qwen3."""
+    from tests.support.checkpoints import write_checkpoint
+
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))

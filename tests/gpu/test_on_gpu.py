@@ -1,0 +1,92 @@
+"""The GPU path against transformers. BATON_TEST_MODELS names checkpoint folders, separated by colons."""
+
+import gc
+import os
+import random
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from tests.support.checkpoints import ids_of, write_checkpoint
+from tests.support.deployment import Deployment
+from tests.support.engines import recorded_logits
+
+pytestmark = pytest.mark.gpu
+
+MODELS = os.environ.get("BATON_TEST_MODELS", "seeded").split(":")
+OPTIONS = {"chunked_prefill_size": 512, "max_total_tokens": 16384}
+LENGTHS = [1, 15, 17, 513, 1000, 2000]
+STEPS = 16
+
+
+class Reference:
+    def __init__(self, folder):
+        self.folder = folder
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        self._models = [
+            load(folder, dtype=dtype, device_map="cuda") for dtype in (torch.float32, torch.bfloat16)
+        ]
+        rng = random.Random(0)
+        self.prompts = [rng.choices(range(self._models[0].config.vocab_size), k=n) for n in LENGTHS]
+
+    @torch.inference_mode()
+    def logits(self, outputs):
+        """In float32 and in bfloat16, for every position at which a token of `outputs` was chosen."""
+        fed = [torch.tensor([p + o[:-1]], device="cuda") for p, o in zip(self.prompts, outputs, strict=True)]
+        return [
+            torch.cat([m(ids, logits_to_keep=STEPS).logits[0].float() for ids in fed]) for m in self._models
+        ]
+
+
+@pytest.fixture(scope="module", params=MODELS, ids=lambda folder: Path(folder).name)
+def reference(request, tmp_path_factory):
+    if request.param != "seeded":
+        return Reference(request.param)
+    return Reference(write_checkpoint(tmp_path_factory.mktemp("model"), hidden_size=512, head_dim=128))
+
+
+@pytest.fixture(autouse=True)
+def free_memory():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("backend", ["flashinfer", "triton"])
+def test_logits_are_as_close_to_float32_as_those_of_transformers_in_bfloat16(reference, backend):
+    engine, outputs, logits = recorded_logits(
+        reference.folder, reference.prompts, STEPS, "cuda:0", attention_backend=backend, **OPTIONS
+    )
+    assert engine.graph_steps >= STEPS - 1
+    exact, theirs = reference.logits(outputs)
+    errors = [(other - exact).abs() for other in (torch.cat(logits), theirs)]
+    means, worsts = [float(e.mean()) for e in errors], [float(e.max()) for e in errors]
+    print(
+        f"{reference.folder} {backend}: Baton and transformers err by {means} on average, {worsts} at worst"
+    )
+    assert means[0] <= 2 * means[1]
+    assert worsts[0] <= 2 * worsts[1]
+
+
+@pytest.mark.parametrize("transport", [None, "local", "mooncake"], ids=["unified", "local", "mooncake"])
+def test_served_tokens_are_the_best_in_float32_up_to_rounding(reference, transport, tmp_path):
+    options = OPTIONS | {"transfer_backend": transport or "local", "max_running_requests": 8}
+    with Deployment(tmp_path, reference.folder, "cuda", **options) as service:
+        service.add_worker("decode", disaggregate="always" if transport else "auto")
+        if transport:
+            service.add_worker("prefill")
+        service.wait_ready(seconds=280)
+        outputs = [ids_of(text) for text in service.complete_all(reference.prompts, STEPS)]
+        rows = {row["role"]: row for row in service.settled()}
+    assert {row["attention_backend"] for row in rows.values()} == {"flashinfer"}
+    assert rows["decode"]["graph_steps"] >= STEPS - 1
+    assert rows["decode"]["prefill_tokens"] == (len(LENGTHS) if transport else sum(LENGTHS))
+    exact, theirs = reference.logits(outputs)
+    chosen = exact.gather(1, torch.tensor(outputs, device="cuda").view(-1, 1))
+    shortfall, rounding = (
+        float((exact.amax(1, keepdim=True) - chosen).max()),
+        float((theirs - exact).abs().max()),
+    )
+    print(f"{reference.folder} {transport}: at worst {shortfall} below the best; bfloat16 errs by {rounding}")
+    assert shortfall <= 2 * rounding

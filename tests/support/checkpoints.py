@@ -1,0 +1,63 @@
+"""Small seeded checkpoints, and transformers as the reference for them."""
+
+from functools import cache
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 512
+SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 4096,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def write_checkpoint(folder, family="Qwen3", seed=0, shard_size="1GB", **changes):
+    """Weights are large enough that every token depends on the whole context. Token 17 is the word "t17"."""
+    torch.manual_seed(seed)
+    config = getattr(transformers, f"{family}Config")(**SHAPE | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        spread = 0.3 if weight.dim() == 1 else 1.5 / weight.shape[1] ** 0.5
+        weight.data.normal_(1 if "norm" in name else 0, spread)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    words = Tokenizer(models.WordLevel({f"t{i}": i for i in range(VOCAB)}, "t0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{% for m in messages %}{{ m.content }} {% endfor %}"
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(
+        folder
+    )
+    return str(folder)
+
+
+@cache
+def reference(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+
+
+@torch.inference_mode()
+def greedy(model, prompt, count):
+    """The `count` tokens that follow `prompt`, past any end of sequence."""
+    settings = transformers.GenerationConfig(
+        max_new_tokens=count, do_sample=False, eos_token_id=-1, pad_token_id=0
+    )
+    ids = torch.tensor([prompt])
+    return (
+        reference(model)
+        .generate(ids, settings, attention_mask=torch.ones_like(ids))[0, len(prompt) :]
+        .tolist()
+    )
+
+
+def ids_of(text):
+    return [int(word[1:]) for word in text.split()]
