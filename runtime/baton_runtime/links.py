@@ -154,10 +154,13 @@ class _Socket:
             self._look()
         return True
 
+    def readable(self) -> bool:
+        return not self.zmq.closed and bool(int(self.zmq.get(zmq.EVENTS)) & zmq.POLLIN.value)
+
     def read(self) -> None:
         self._due = False
         for _ in range(FRAMES_PER_TURN):
-            if self.zmq.closed or not self.zmq.get(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+            if not self.readable():
                 return
             try:
                 self._on_frame(self.zmq.recv_multipart(zmq.NOBLOCK))
@@ -197,12 +200,14 @@ def dial(
 ) -> Link:
     """Open a link to the worker whose incarnation is `peer`. It takes messages at once."""
     raw = _new_socket(zmq.DEALER, host)
-    raw.reconnect_ivl = -1
+    # Never, in effect: the link closes first. With -1, libzmq drops unread messages when the peer leaves.
+    raw.reconnect_ivl = 10**9
     raw.curve_serverkey = zmq.curve_public(_listener_key(secret, peer))
     raw.curve_publickey, raw.curve_secretkey = zmq.curve_keypair()
 
     def lost(_: list[bytes]) -> None:
-        socket.read()  # what the peer said before it left
+        while socket.readable():  # what the peer said before it left
+            socket.read()
         link.close("the connection was lost")
 
     def dispose() -> None:
