@@ -109,6 +109,7 @@ class ScriptedWorker:
         incarnation = uuid.uuid4().hex
         self.info = replace(INFO, **{"incarnation": incarnation, "pod": incarnation[:8], **info})
         self._tasks: list[asyncio.Future] = []
+        self._stopping: asyncio.Future | None = None
 
     async def start(self, port: int = 0) -> "ScriptedWorker":
         self._listener = Listener(
@@ -126,11 +127,14 @@ class ScriptedWorker:
         return self
 
     async def stop(self) -> None:
+        await asyncio.shield(self._stopping or self._begin_stopping())
+
+    def _begin_stopping(self) -> asyncio.Future:
         self._listener.close("stopped by the test")
         for task in (self._reporting, *self._tasks):
-            if task is not asyncio.current_task():
-                task.cancel()
-        await self._server.stop()
+            task.cancel()
+        self._stopping = asyncio.ensure_future(self._server.stop())
+        return self._stopping
 
     def freeze(self) -> None:
         """Say nothing more, heartbeats included, and hear nothing."""

@@ -38,9 +38,13 @@ class Pieces(dict[int, bytes]):
         ids = range(tokenizer.get_vocab_size())
         self._anchor = next((token for token in ids if tokenizer.decode([token]).isalnum()), 0)
         self._anchor_length = len(tokenizer.decode([self._anchor]))
-        # Whether the space that a word begins with is dropped at the start of a text.
-        word = next((token for token in ids if re.fullmatch(rb" \w+", self[token])), None)
-        self.strip_first_space = word is not None and not tokenizer.decode([word]).startswith(" ")
+
+    def opening(self, token: int) -> bytes:
+        """Its bytes at the start of a text, where some decoders drop the space before a word."""
+        piece = self[token]
+        if piece.startswith(b" ") and not self._byte_level:
+            piece = self._tokenizer.decode([token]).encode()
+        return piece
 
     def __missing__(self, token: int) -> bytes:
         name: str | None = self._tokenizer.id_to_token(token)
@@ -90,23 +94,24 @@ class Detokenizer:
     ) -> None:
         self.tokens = 0  # up to and including the one that stopped it
         self.stopped = False
-        self._piece = pieces.__getitem__
+        self._pieces = pieces
         self._stops = StopStrings(stop_strings) if stop_strings else None
         self._stop_tokens = frozenset(stop_tokens)
-        self._strip_space = pieces.strip_first_space and not (continues and pieces.carry_spaces)
+        self._at_start = not (continues and pieces.carry_spaces)
         self._partial = b""  # the start of a character
 
     def feed(self, tokens: list[int], last: bool) -> str:
         """The text that is now certain. Only the last of an answer's tokens can be a stop token."""
         ends_in_stop = bool(tokens) and tokens[-1] in self._stop_tokens
         spoken = tokens[:-1] if ends_in_stop else tokens
+        piece = self._piece_near_start if self._at_start else self._pieces.__getitem__
         if self._stops is None:
             self.tokens += len(tokens)
-            return self._decode(b"".join(map(self._piece, spoken)), last)
+            return self._decode(b"".join(map(piece, spoken)), last)
         text = ""
         for token in spoken:
             self.tokens += 1
-            text += self._stops.feed(self._decode(self._piece(token), False))
+            text += self._stops.feed(self._decode(piece(token), False))
             if self._stops.found:
                 self.stopped = True
                 return text
@@ -116,10 +121,13 @@ class Detokenizer:
             self.stopped = self._stops.found
         return text
 
+    def _piece_near_start(self, token: int) -> bytes:
+        if self._at_start and self._pieces[token]:
+            self._at_start = False
+            return self._pieces.opening(token)
+        return self._pieces[token]
+
     def _decode(self, data: bytes, last: bool) -> str:
-        if self._strip_space and data:
-            self._strip_space = False
-            data = data.removeprefix(b" ")
         data = self._partial + data
         text, used = codecs.utf_8_decode(data, "replace", last)
         self._partial = data[used:]

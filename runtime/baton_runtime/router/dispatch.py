@@ -1,10 +1,8 @@
 """Admission, and the choice of a fingerprint and of workers among those that are live now."""
 
 import random
-import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from baton_runtime.api.errors import ApiError
@@ -18,6 +16,19 @@ class Route(NamedTuple):
     prefill: RemoteWorker | None
 
 
+class Admission:
+    """Keeps a request's place in a pool until `close`: while it is tokenized, it is on no worker."""
+
+    def __init__(self, pool: list[RemoteWorker], open_admissions: set["Admission"]) -> None:
+        self.fingerprint, self.model = pool[0].info.fingerprint, pool[0].model
+        self.context_lengths = {worker.info.context_length for worker in pool}
+        self._open = open_admissions
+        self._open.add(self)
+
+    def close(self) -> None:
+        self._open.discard(self)
+
+
 def overloaded(reason: str) -> ApiError:
     return ApiError(429, "overloaded", f"{reason}; try again shortly", headers={"Retry-After": "1"})
 
@@ -29,7 +40,7 @@ def unavailable(reason: str, code: str = "no_worker") -> ApiError:
 class Dispatcher:
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
-        self._admitted: Counter[str] = Counter()  # by fingerprint: being tokenized, so on no worker yet
+        self._admitted: set[Admission] = set()
         self._rng = random.Random()
 
     def pools(self) -> dict[str, list[RemoteWorker]]:
@@ -60,27 +71,22 @@ class Dispatcher:
             reason = "no prefill worker is ready, and `disaggregate` is `always`"
         return unavailable("; ".join([reason, *sorted(self.registry.problems.values())[:3]]))
 
-    @contextmanager
-    def admit(self) -> Iterator[list[RemoteWorker]]:
-        """Choose a pool for a new request, and keep a place in it while the prompt is tokenized."""
+    def admit(self) -> Admission:
+        """Choose a pool that has room for a new request."""
         pools = self.pools()
         if not pools:
             raise self.why_no_pool()
-        now = time.monotonic()
+        admitted = Counter(admission.fingerprint for admission in self._admitted)
         weights = {
             # A pool that has gone quiet is a last resort.
-            fingerprint: sum(worker.info.max_running for worker in pool if not worker.quiet_at(now)) or 1e-9
+            fingerprint: sum(worker.info.max_running for worker in pool if not worker.quiet) or 1e-9
             for fingerprint, pool in pools.items()
-            if sum(worker.room for worker in pool) > self._admitted[fingerprint]
+            if sum(worker.room for worker in pool) > admitted[fingerprint]
         }
         if not weights:
             raise overloaded("every decode worker's queue is full")
         (fingerprint,) = self._rng.choices(list(weights), list(weights.values()))
-        self._admitted[fingerprint] += 1
-        try:
-            yield pools[fingerprint]
-        finally:
-            self._admitted -= Counter([fingerprint])
+        return Admission(pools[fingerprint], self._admitted)
 
     def route(
         self,
@@ -97,11 +103,10 @@ class Dispatcher:
         Workers in `avoid` are taken only when there is no other. `refused` holds those that had no room
         for a new request, which gets a 429 once none is left. It is None for one that was once accepted.
         """
-        now = time.monotonic()
         usable = [
             worker
             for worker in self.registry.workers
-            if worker.info.fingerprint == fingerprint and worker.ready and not worker.quiet_at(now)
+            if worker.info.fingerprint == fingerprint and worker.ready and not worker.quiet
         ]
         prefills = [worker for worker in usable if worker.info.role == "prefill"]
         decodes = [

@@ -5,6 +5,7 @@ import time
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -94,24 +95,23 @@ class Completions:
             raise unknown_model(request.model, self._model_name)
 
         await self._dispatcher.registry.looked.wait()
-        with self._dispatcher.admit() as pool:
-            began = time.monotonic()
-            model, fingerprint = pool[0].model, pool[0].info.fingerprint
-            contexts = {worker.info.context_length for worker in pool}
+        with closing(self._dispatcher.admit()) as admission:
+            model, began = admission.model, time.monotonic()
+            tokenize = partial(model.prompt, request, max(admission.context_lengths))
             if len(body) < INLINE_BODY_BYTES:
-                prompt = model.prompt(request, max(contexts))
+                prompt = tokenize()
             else:
-                loop = asyncio.get_running_loop()
-                prompt = await loop.run_in_executor(self._threads, model.prompt, request, max(contexts))
-            params = model.sampling(request, len(prompt), contexts)
-        record.prompt_tokens, record.tokenized_at = len(prompt), time.monotonic()
-        record.tokenize_seconds = record.tokenized_at - began
+                prompt = await asyncio.get_running_loop().run_in_executor(self._threads, tokenize)
+            params = model.sampling(request, len(prompt), admission.context_lengths)
+            record.prompt_tokens, record.tokenized_at = len(prompt), time.monotonic()
+            record.tokenize_seconds = record.tokenized_at - began
 
-        generation = Generation(self._dispatcher, self._pacer, record, fingerprint, prompt, params)
-        with closing(generation):
             text = Detokenizer(model.pieces, request.stop_strings, params.stop_token_ids, continues=not chat)
             reply = (ChatReply if chat else CompletionReply)(self._model_name, request.include_usage)
-            ending = await (_stream if request.stream else _collect)(generation, text, reply, record, send)
+            deliver = _stream if request.stream else _collect
+            generation = Generation(self._dispatcher, self._pacer, record, admission, prompt, params)
+            with closing(generation):
+                ending = await deliver(generation, text, reply, record, send)
         await send({"type": "http.response.body", "body": ending})
 
 

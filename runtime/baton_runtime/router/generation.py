@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from baton_runtime.digests import prefix_digests
 from baton_runtime.protocol import Generate, Output, SamplingParams
-from baton_runtime.router.dispatch import Dispatcher, Route, unavailable
+from baton_runtime.router.dispatch import Admission, Dispatcher, Route, unavailable
 from baton_runtime.router.pacing import Pacer
 from baton_runtime.router.record import Record
 from baton_runtime.router.remote import RemoteWorker
@@ -18,6 +18,8 @@ FIRST_BACKOFF_SECONDS = 0.02
 MAX_BACKOFF_SECONDS = 1.0
 # A worker refuses at once, so it had accepted an attempt that it kept for this long.
 ACCEPTED_AFTER_SECONDS = 1.0
+# A worker last heard this long before an attempt was sent had missed a report: it was already gone.
+UNHEARD_SECONDS = 0.6
 
 
 class Generation:
@@ -31,13 +33,13 @@ class Generation:
         dispatcher: Dispatcher,
         pacer: Pacer,
         record: Record,
-        fingerprint: str,
+        admission: Admission,
         prompt: list[int],
         params: SamplingParams,
     ) -> None:
         self.finish: str | None = None
         self._dispatcher, self._pacer, self._record = dispatcher, pacer, record
-        self._fingerprint, self._prompt, self._params = fingerprint, prompt, params
+        self._admission, self._prompt, self._params = admission, prompt, params
         self._output: list[int] = []
         self._taken = 0
         self._loop = asyncio.get_running_loop()
@@ -95,6 +97,7 @@ class Generation:
             self._reader.set_result(None)
 
     async def _run(self) -> None:
+        self._admission.close()  # in the same turn of the loop as the first attempt takes its place
         setbacks = Setbacks()
         avoid: set[RemoteWorker] = set()
         refused: set[RemoteWorker] = set()
@@ -109,7 +112,7 @@ class Generation:
                 if time.monotonic() > deadline:
                     raise unavailable(f"no worker took this request within {RESUME_WAIT_SECONDS:g} s; {last}")
                 route = self._dispatcher.route(
-                    self._fingerprint,
+                    self._admission.fingerprint,
                     digests,
                     prompt_tokens=len(known),
                     total_tokens=len(self._prompt) + self._params.max_tokens,
@@ -127,7 +130,7 @@ class Generation:
             if route.prefill and cause in ("prefill_lost", "handoff"):
                 culprit = route.prefill
             last = f"{route.decode.name}: {message}"
-            reached = not culprit.quiet_at(sent_at)
+            reached = sent_at - culprit.heard_at < UNHEARD_SECONDS
             setbacks.add(cause, last, generated=len(self._output), reached=reached)
 
             progressed = len(self._output) > before
@@ -140,6 +143,7 @@ class Generation:
                 self._record.resumes.append(cause)
             if cause == "overloaded" and not accepted:
                 refused.add(route.decode)
+                deadline = time.monotonic() + RESUME_WAIT_SECONDS
             else:
                 backoff = FIRST_BACKOFF_SECONDS if progressed else min(2 * backoff, MAX_BACKOFF_SECONDS)
                 await asyncio.sleep(backoff)
@@ -158,14 +162,14 @@ class Generation:
             prefill=prefill.address if prefill else None,
             prefill_swamped=bool(prefill and prefill.swamped),
         )
+        self._record.placed(decode.info.pod, prefill.info.pod if prefill else None)
+        self._ended = self._loop.create_future()
+        sent = decode.generate(message, self)  # first, since a long prompt's digests may be yet to compute
         tokens = len(self._prompt) + len(self._output)
         decode.claim(digests(decode.info.block_tokens), tokens)
         if prefill and (decode.info.needs_prefill or not message.prefill_swamped):
             self._prefill_claim = prefill, digests(prefill.info.block_tokens)
             prefill.claim(self._prefill_claim[1], tokens)
-        self._record.placed(decode.info.pod, prefill.info.pod if prefill else None)
-        self._ended = self._loop.create_future()
-        sent = decode.generate(message, self)
         try:
             return await self._ended
         finally:

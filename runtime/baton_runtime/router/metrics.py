@@ -1,19 +1,19 @@
 """A router's Prometheus metrics. Their names are public: docs/observability.md lists them."""
 
 from collections.abc import Iterator
+from typing import get_args
 
 import prometheus_client as prometheus
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from baton_runtime.protocol import Start
+from baton_runtime.protocol import LocalReason, Role, Start
 from baton_runtime.router.record import Record
 from baton_runtime.router.registry import Registry
 
 # Steps of at most two, so that a latency that triples always changes bucket.
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 2, 3, 5)]
-_ROLES = ("prefill", "decode")
 
 
 class _Workers(Collector):
@@ -33,7 +33,7 @@ class _Workers(Collector):
             ("baton_worker_pages", "pages_total", "KV pages."),
         ):
             family = GaugeMetricFamily(name, meaning, labels=["role"])
-            for role in _ROLES:
+            for role in get_args(Role):
                 family.add_metric([role], sum(worker[field] for worker in workers if worker["role"] == role))
             yield family
 
@@ -69,7 +69,7 @@ class Metrics:
             self._stages.labels(stage)
         for cause in ("decode_lost", "prefill_lost", "draining", "handoff"):
             self._resumes.labels(cause)
-        for reason in ("cheaper", "no_prefill", "swamped", "handoff_failed"):
+        for reason in get_args(LocalReason):
             self._local.labels(reason)
 
     def started(self, record: Record, start: Start) -> None:

@@ -15,6 +15,7 @@ REQUEST_COST = 256
 MAX_LOAD_RATIO = 1.5
 MAX_LOAD_SLACK = 4
 SWAMPED_SECONDS = 2.0
+RATE_MEMORY = 0.98  # for each report, so a rate is that of the last dozen busy seconds
 # A report may have left the worker before it saw our message; the one after it cannot have.
 REPORTS_IN_FLIGHT = 2
 
@@ -77,9 +78,11 @@ class View:
 
     def update(self, report: Report, now: float) -> None:
         load = report.load
-        if self.load.pending_tokens:  # time spent idle says nothing about its rate
-            self._busy_tokens = 0.98 * self._busy_tokens + load.prefill_tokens - self.load.prefill_tokens
-            self._busy_seconds = 0.98 * self._busy_seconds + now - self._reported_at
+        computed = load.prefill_tokens - self.load.prefill_tokens
+        # Only a backlog that outlasted the interval shows its rate; otherwise it may have idled.
+        if load.pending_tokens and self.load.pending_tokens > computed:
+            self._busy_tokens = RATE_MEMORY * self._busy_tokens + computed
+            self._busy_seconds = RATE_MEMORY * self._busy_seconds + now - self._reported_at
         self.load, self._reported_at = load, now
         self._other_requests = max(load.running + load.waiting - self._own_requests, 0)
         self._unreported_tokens = 0
@@ -98,12 +101,16 @@ V = TypeVar("V", bound=View)
 
 def choose(views: Sequence[V], digests: Callable[[int], Sequence[int]], rng: random.Random) -> V:
     """The cheapest worker for a prompt, whose digests at a given block size `digests` returns."""
+    if len(views) == 1:
+        return views[0]
     limit = MAX_LOAD_RATIO * sum(view.requests for view in views) / len(views) + MAX_LOAD_SLACK
 
     def cost(view: V) -> float:
-        # Routers that see the same reports would all rush to the same worker. Noise of up to one
-        # request's cost spreads them over near ties.
-        load = REQUEST_COST * (view.requests + rng.random()) + PENDING_TOKEN_COST * view.pending_tokens
-        return load - view.cached_tokens(digests(view.info.block_tokens))
+        blocks = digests(view.info.block_tokens)
+        load = REQUEST_COST * view.requests + PENDING_TOKEN_COST * view.pending_tokens
+        # Routers that see the same reports would all rush to the same worker. Noise of up to what one
+        # such request adds to the load spreads them over near ties.
+        noise = rng.uniform(0, REQUEST_COST + PENDING_TOKEN_COST * len(blocks) * view.info.block_tokens)
+        return load + noise - view.cached_tokens(blocks)
 
     return min((view for view in views if view.requests <= limit), key=cost)

@@ -9,7 +9,7 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import uvicorn
@@ -18,7 +18,7 @@ import uvloop
 from baton_runtime.addresses import join_address, write_address_file
 from baton_runtime.options import API_KEY_ENV, ConfigurationError
 from baton_runtime.router.app import build_app
-from baton_runtime.router.discovery import parse_source
+from baton_runtime.router.discovery import Source, parse_source
 from baton_runtime.router.dispatch import Dispatcher
 from baton_runtime.router.exchange import Completions
 from baton_runtime.router.gate import Gate, request_log
@@ -38,12 +38,55 @@ BACKLOG = 4096
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """`_serve` handles them: uvicorn would stop listening at once."""
+        """`run` handles them: uvicorn would stop listening at once."""
         yield
+
+    def drop_clients(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+
+class Router:
+    def __init__(self, model_name: str, sources: Sequence[Source], secret: str, api_key: str) -> None:
+        self._leaving = False
+        self._registry = Registry(sources, secret)
+        dispatcher, metrics = Dispatcher(self._registry), Metrics(self._registry)
+        self._completions = Completions(dispatcher, model_name)
+        app = build_app(model_name, self._completions, dispatcher, metrics, lambda: self._leaving)
+        config = uvicorn.Config(
+            Gate(app, metrics, api_key, lambda: self._leaving),
+            interface="asgi3",
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        )
+        self._server = _Server(config)
+
+    async def serve(self, listener: socket.socket) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            linking = tasks.create_task(self._registry.run())
+            await self._server.serve([listener])
+            linking.cancel()
+
+    def leave(self, lag: float, timeout: float) -> None:
+        """Fail `/ready` now, stop listening after `lag`, and end what is still under way after `timeout`."""
+        log.info("leaving: requests under way have %g s to finish", timeout)
+        self._leaving = True
+        loop = asyncio.get_running_loop()
+        loop.call_later(min(lag, timeout), setattr, self._server, "should_exit", True)
+        loop.call_later(timeout, self._completions.cut_short)
+        # A client that reads nothing does not even take the error.
+        loop.call_later(timeout + LAST_WRITE_SECONDS, self._server.drop_clients)
 
 
 def run(flags: argparse.Namespace, secret: str) -> int:
-    registry = Registry([parse_source(text) for text in flags.workers], secret)
+    sources = [parse_source(text) for text in flags.workers]
     listener = _listen(flags.host, flags.port)
     # Prompts are tokenized one to a thread, so the library's own pool, one thread a core, would only idle.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -52,7 +95,21 @@ def run(flags: argparse.Namespace, secret: str) -> int:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     request_log.addHandler(logging.StreamHandler(sys.stdout))
     request_log.propagate = False
-    uvloop.run(_serve(flags, registry, listener))
+
+    async def main() -> None:
+        router = Router(flags.served_model_name, sources, secret, os.environ.get(API_KEY_ENV, "").strip())
+        lag = ENDPOINT_LAG_SECONDS if any(text.startswith("dns:") for text in flags.workers) else 0
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, router.leave, lag, flags.drain_timeout)
+        loop.add_signal_handler(signal.SIGINT, router.leave, 0, 0)
+        port = listener.getsockname()[1]
+        if flags.address_file:
+            write_address_file(flags.address_file, flags.host, port)
+        log.info("router for %s listens on %s", flags.served_model_name, join_address(flags.host, port))
+        gc.freeze()  # or every full collection walks all that was imported, and pauses every stream
+        await router.serve(listener)
+
+    uvloop.run(main())
     return 0
 
 
@@ -63,47 +120,3 @@ def _listen(host: str, port: int) -> socket.socket:
     except (OSError, OverflowError, ValueError) as error:
         advice = "choose another --host or --port"
         raise ConfigurationError(f"cannot listen on {join_address(host, port)}: {error}; {advice}") from None
-
-
-async def _serve(flags: argparse.Namespace, registry: Registry, listener: socket.socket) -> None:
-    loop = asyncio.get_running_loop()
-    leaving = asyncio.Event()
-    dispatcher, metrics = Dispatcher(registry), Metrics(registry)
-    completions = Completions(dispatcher, flags.served_model_name)
-    app = build_app(flags.served_model_name, completions, dispatcher, metrics, leaving.is_set)
-    config = uvicorn.Config(
-        Gate(app, metrics, os.environ.get(API_KEY_ENV, "").strip(), leaving.is_set),
-        interface="asgi3",
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        backlog=BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-    )
-    server = _Server(config)
-
-    def leave(lag: float, timeout: float) -> None:
-        log.info("leaving: requests under way have %g s to finish", timeout)
-        leaving.set()
-        loop.call_later(min(lag, timeout), setattr, server, "should_exit", True)
-        loop.call_later(timeout, completions.cut_short)
-        # A client that reads nothing does not even take the error.
-        loop.call_later(timeout + LAST_WRITE_SECONDS, setattr, server, "force_exit", True)
-
-    lag = ENDPOINT_LAG_SECONDS if any(text.startswith("dns:") for text in flags.workers) else 0
-    loop.add_signal_handler(signal.SIGTERM, leave, lag, flags.drain_timeout)
-    loop.add_signal_handler(signal.SIGINT, leave, 0, 0)
-
-    port = listener.getsockname()[1]
-    if flags.address_file:
-        write_address_file(flags.address_file, flags.host, port)
-    log.info("router for %s listens on %s", flags.served_model_name, join_address(flags.host, port))
-    gc.freeze()  # or every full collection walks all that was imported, and pauses every stream
-    async with asyncio.TaskGroup() as tasks:
-        linking = tasks.create_task(registry.run())
-        await server.serve([listener])
-        linking.cancel()

@@ -63,9 +63,13 @@ class RemoteWorker(View):
     def ready(self) -> bool:
         return self.live and not self.load.draining
 
-    def quiet_at(self, moment: float) -> bool:
-        """Whether it had fallen silent well before that moment, and has not spoken since."""
-        return moment - (self._link.heard_at or 0) > QUIET_SECONDS
+    @property
+    def heard_at(self) -> float:
+        return self._link.heard_at or 0
+
+    @property
+    def quiet(self) -> bool:
+        return time.monotonic() - self.heard_at > QUIET_SECONDS
 
     def generate(self, message: Generate, receiver: Receiver) -> int:
         """Send the message under a new id. `abort` must follow, however the attempt ends."""
@@ -83,7 +87,7 @@ class RemoteWorker(View):
 
     def describe(self) -> dict[str, Any]:
         info = {name: value for name, value in asdict(self.info).items() if name != "ranks"}
-        state = {"address": self.address, "ready": self.ready, "quiet": self.quiet_at(time.monotonic())}
+        state = {"address": self.address, "ready": self.ready, "quiet": self.quiet}
         return {**info, **state, **asdict(self.load)}
 
     def _on_message(self, link: links.Link, message: Message) -> None:

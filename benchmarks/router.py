@@ -1,0 +1,164 @@
+"""How many tokens a second one router process streams.
+
+    python benchmarks/router.py [--streams 256] [--rate 150000]
+
+A synthetic worker sends messages that each carry one token for every stream, at the given total rate.
+It shares this process with the clients. The router is a real process, and the figure is the tokens that
+the clients received over the time that they waited for them.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import uvloop
+from tokenizers import Tokenizer, models
+
+from baton_runtime import protocol as wire
+from baton_runtime.addresses import split_address
+from baton_runtime.links import Link, Listener
+from baton_runtime.options import API_KEY_ENV, SECRET_ENV
+from baton_runtime.transfer.bootstrap import BootstrapServer
+
+VOCABULARY = 32_000
+
+
+class SyntheticWorker:
+    def __init__(self, streams: int, rate: float) -> None:
+        self._streams, self._step_seconds = streams, streams / rate
+        self.linked = False
+        self._requests: list[wire.Generate] = []
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self, secret: str) -> str:
+        listener = Listener(
+            "127.0.0.1", incarnation="w", secret=secret, on_message=self._on_message, on_close=lambda *_: None
+        )
+        info = wire.WorkerInfo(
+            *(
+                wire.VERSION,
+                "w",
+                "decode",
+                "synthetic",
+                listener.port,
+                "w",
+                os.getpid(),
+                "cpu",
+                "none",
+                "none",
+            ),
+            *(False, 1 << 20, VOCABULARY, 16, 1, 64, self._streams, self._streams, ()),
+        )
+        words = Tokenizer(models.WordLevel({f"t{n}": n for n in range(VOCABULARY)}, "t0"))
+        self.server = BootstrapServer(secret, lambda: None, lambda: None)
+        self.server.publish(info, wire.TokenizerFiles(words.to_str(), "{}", "{}", None, ()))
+        return f"127.0.0.1:{await self.server.start('127.0.0.1', 0)}"
+
+    def _on_message(self, link: Link, message: wire.Message) -> None:
+        if isinstance(message, wire.Subscribe):
+            self.linked = True
+            self._tasks.append(asyncio.create_task(self._report(link)))
+        elif isinstance(message, wire.Generate):
+            self._requests.append(message)
+            if len(self._requests) == self._streams:
+                self._tasks.append(asyncio.create_task(self._decode(link)))
+
+    async def _report(self, link: Link) -> None:
+        while True:
+            link.send(wire.Report(wire.Load()))
+            await asyncio.sleep(0.25)
+
+    async def _decode(self, link: Link) -> None:
+        steps = self._requests[0].params.max_tokens
+        outputs = [wire.Output(request.id, [0]) for request in self._requests]
+        began = time.perf_counter()
+        for step in range(steps):
+            for output in outputs:
+                output.tokens[0] = (output.id * 7919 + step) % VOCABULARY
+                output.start = None if step else wire.Start(0, 0, 0, 0, 0, "no_prefill")
+                output.finish = "length" if step == steps - 1 else None
+            link.send(wire.Outputs(outputs))
+            await asyncio.sleep(max(began + (step + 1) * self._step_seconds - time.perf_counter(), 0))
+        self.finished_at = time.perf_counter()
+
+
+class Client(asyncio.Protocol):
+    """Keeps the bytes and reads them afterwards, so that it is not the limit."""
+
+    def __init__(self) -> None:
+        self.parts: list[bytes] = []
+        self.closed = asyncio.Event()
+
+    def data_received(self, data: bytes) -> None:
+        self.parts.append(data)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.closed.set()
+
+    def texts(self) -> list[str]:
+        lines = b"".join(self.parts).splitlines()
+        return [json.loads(line[6:])["choices"][0]["text"] for line in lines if line.startswith(b"data: {")]
+
+
+async def measure(
+    address: str, router: psutil.Process, worker: SyntheticWorker, streams: int, tokens: int
+) -> None:
+    body = json.dumps({"prompt": [1] * 128, "max_tokens": tokens, "stream": True})
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: b\r\nConnection: close\r\nContent-Length: {len(body)}"
+    loop = asyncio.get_running_loop()
+    connections = [await loop.create_connection(Client, *split_address(address)) for _ in range(streams)]
+    began, cpu = time.perf_counter(), sum(router.cpu_times()[:2])
+    for transport, _ in connections:
+        transport.write(f"{head}\r\n\r\n{body}".encode())
+    for _, client in connections:
+        await client.closed.wait()
+    ended, cpu = time.perf_counter(), sum(router.cpu_times()[:2]) - cpu
+
+    texts = [client.texts() for _, client in connections]
+    if (counts := {len("".join(pieces).split()) for pieces in texts}) != {tokens}:
+        raise RuntimeError(f"expected {tokens} tokens in each stream, and got {sorted(counts)}")
+    figures = {
+        "streams": streams,
+        "tokens_per_s": round(streams * tokens / (ended - began)),
+        "tokens_per_router_cpu_s": round(streams * tokens / cpu),
+        "tokens_per_event": round(streams * tokens / sum(map(len, texts)), 1),
+        "last_token_late_ms": round(1000 * (ended - worker.finished_at)),
+    }
+    print(json.dumps(figures))
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--streams", type=int, default=256)
+    parser.add_argument("--rate", type=float, default=150_000, help="tokens a second that the worker offers")
+    parser.add_argument("--seconds", type=float, default=10)
+    flags = parser.parse_args()
+    secret = secrets.token_hex()
+    worker = SyntheticWorker(flags.streams, flags.rate)
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "router")
+        command = [sys.executable, "-m", "baton_runtime", "router", "--served-model-name=m", "--port=0"]
+        command += [f"--address-file={file}", f"--workers={await worker.start(secret)}", "--exit-with-stdin"]
+        environment = {**os.environ, SECRET_ENV: secret, API_KEY_ENV: ""}
+        with subprocess.Popen(
+            command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
+        ) as router:
+            while not worker.linked:
+                if router.poll() is not None:
+                    raise RuntimeError(f"the router exited with status {router.returncode}")
+                await asyncio.sleep(0.1)
+            tokens = round(flags.seconds * flags.rate / flags.streams)
+            await measure(file.read_text(), psutil.Process(router.pid), worker, flags.streams, tokens)
+    await worker.server.stop()
+
+
+if __name__ == "__main__":
+    uvloop.run(main())
