@@ -93,7 +93,7 @@ async def test_a_worker_lost_after_the_last_token_needs_no_resume(service):
 
 
 async def test_a_frozen_worker_is_avoided_and_then_loses_its_requests(service, monkeypatch):
-    monkeypatch.setattr(links, "SILENT_HEARTBEATS", 5)
+    monkeypatch.setattr(links, "SILENT_HEARTBEATS", 8)
     await service.start(frozen := ScriptedWorker(hold))
     reply = service.post()
     (job,) = await until(lambda: frozen.jobs)
