@@ -50,9 +50,18 @@ def read_documents(path: str) -> list[Any]:
         return [document for document in yaml.load_all(text, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SpecError(f"{path}{line}: {error.problem}") from None
+        raise SpecError(f"{path}{line}: {error.problem}{_invisible_cause(text)}") from None
     except yaml.YAMLError as error:
         raise SpecError(f"{path}: {error}") from None
+
+
+def _invisible_cause(text: str) -> str:
+    for number, line in enumerate(text.splitlines(), 1):
+        if line.lstrip(" ").startswith("\t"):
+            return f"; line {number} is indented with a tab, and YAML needs spaces"
+        if "\N{NO-BREAK SPACE}" in line:
+            return f"; line {number} has a no-break space, and YAML needs a plain one"
+    return ""
 
 
 def read_resources(path: str) -> list[Resource]:

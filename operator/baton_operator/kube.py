@@ -73,6 +73,23 @@ class Kube:
         media = "application/apply-patch+yaml"
         return await self._call("PATCH", path, child, media, fieldManager=FIELD_MANAGER, force="true")
 
+    async def undo_edits(self, child: Json, live: Json) -> None:
+        """Resets the pod spec or the ports of `live`, if anybody else has written to it.
+
+        An apply would keep what they added, and fail where that clashes with what it restores.
+        """
+        metadata = live["metadata"]
+        writers = {
+            entry["manager"] for entry in metadata.get("managedFields", []) if "subresource" not in entry
+        }
+        if writers <= {FIELD_MANAGER}:
+            return
+        if child["kind"] == "Service":
+            change = {"path": "/spec/ports", "value": child["spec"]["ports"]}
+        else:
+            change = {"path": "/spec/template/spec", "value": child["spec"]["template"]["spec"]}
+        await self._edit(_path(child["kind"], metadata["namespace"], metadata["name"]), live, change)
+
     async def delete(self, kind: str, child: Json) -> None:
         metadata = child["metadata"]
         options = {"propagationPolicy": "Background", "preconditions": {"uid": metadata["uid"]}}
@@ -84,11 +101,15 @@ class Kube:
 
     async def write_status(self, body: Json, status: Json) -> None:
         metadata = body["metadata"]
-        patch = [
-            {"op": "test", "path": "/metadata/uid", "value": metadata["uid"]},
-            {"op": "add", "path": "/status", "value": status},
-        ]
         path = _path(names.KIND, metadata["namespace"], metadata["name"], "status")
+        await self._edit(path, body, {"path": "/status", "value": status})
+
+    async def _edit(self, path: str, live: Json, change: Json) -> None:
+        """Sets one field whole, unless `live` has since been replaced by another object of its name."""
+        patch = [
+            {"op": "test", "path": "/metadata/uid", "value": live["metadata"]["uid"]},
+            {"op": "add", **change},
+        ]
         await self._call("PATCH", path, patch, "application/json-patch+json", fieldManager=FIELD_MANAGER)
 
     async def _find(self, path: str) -> Json | None:

@@ -102,6 +102,8 @@ class Reconciler:
         for child, live in zip(writes, before, strict=True):
             sent = children.digest(child)
             if not live or (sent, live["metadata"]["resourceVersion"]) not in self._applied.get(key, ()):
+                if live:
+                    await self._kube.undo_edits(child, live)
                 live = await self._kube.apply(children.owned_by(child, body))
             applied.add((sent, live["metadata"]["resourceVersion"]))
             known[child["kind"]][child["metadata"]["name"]] = live

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
+CHART = ROOT / "charts/baton"
 NAMESPACE = "baton-test"
 OPERATOR_NAMESPACE = "baton-test-system"
 RELEASE = "baton-test"
@@ -42,12 +43,12 @@ class Cluster:
     def helm(self, *arguments: str) -> str:
         return self._run("helm", f"--namespace={OPERATOR_NAMESPACE}", *arguments)
 
-    def install(self, **values: Any) -> None:
+    def install(self, chart: Path = CHART, **values: Any) -> None:
         """Installs the chart, or upgrades it to exactly these values."""
         images = {"control": self.control_image, "runtimeCpu": self.runtime_image} | values.pop("images", {})
         values = {"images": images, "defaults": {"gpus": 0}, "watchNamespaces": [NAMESPACE]} | values
-        chart = ["upgrade", "--install", RELEASE, str(ROOT / "charts/baton"), "--wait", "--timeout=2m"]
-        self.helm(*chart, *(f"--set-json={key}={json.dumps(value)}" for key, value in values.items()))
+        command = ["upgrade", "--install", RELEASE, str(chart), "--wait", "--timeout=2m"]
+        self.helm(*command, *(f"--set-json={key}={json.dumps(value)}" for key, value in values.items()))
 
     def apply(self, document: dict, *flags: str) -> None:
         self.kubectl("apply", "--filename=-", *flags, stdin=json.dumps(document))

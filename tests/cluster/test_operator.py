@@ -1,8 +1,12 @@
 """The operator and its chart, on resources that run no model."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from tests.cluster.driver import (
+    CHART,
     CRD,
     NAMESPACE,
     OPERATOR_NAMESPACE,
@@ -37,10 +41,17 @@ def test_drift_is_repaired(cluster: Cluster) -> None:
 
     def is_as_it_was() -> None:
         assert decode_deployment(cluster, "drift")["spec"] == original["spec"]
-        assert len(cluster.children("services", "drift")) == 2
+        assert [s["spec"]["ports"][0]["port"] for s in cluster.children("services", "drift")] == [8000, 8000]
 
     for change in (
         ["set", "image", target, "worker=localhost/other"],
+        ["set", "env", target, "ADDED=1", "BATON_SERVICE_SECRET=guessed"],
+        [
+            "patch",
+            "service/drift",
+            "--type=json",
+            '--patch=[{"op":"replace","path":"/spec/ports/0/port","value":80}]',
+        ],
         ["scale", target, "--replicas=1"],
         ["label", target, "serving.baton.dev/service-"],
         ["delete", target],
@@ -106,16 +117,17 @@ def test_the_operator_has_no_rights_beyond_its_work(cluster: Cluster) -> None:
             cluster.kubectl("auth", "can-i", account, verb, kind, namespace=namespace)
 
 
-def test_an_upgrade_renews_the_crd_and_keeps_the_workers_image(cluster: Cluster) -> None:
+def test_an_upgrade_renews_the_crd_and_keeps_the_workers_image(cluster: Cluster, tmp_path: Path) -> None:
     cluster.apply(inference_service("older", **IDLE))
     cluster.await_reason("older", "Stopped")
     before = decode_deployment(cluster, "older")
-    # As if an earlier chart had installed it, with a short name that this one lacks.
-    cluster.patch(CRD, {"spec": {"names": {"shortNames": ["baton", "old"]}}}, "--field-manager=helm")
+    newer_chart = shutil.copytree(CHART, tmp_path / "baton")
+    crd = newer_chart / "templates/crd.yaml"
+    crd.write_text(crd.read_text().replace("- baton\n", "- baton\n    - newer\n"))
 
     try:
-        cluster.install(images={"runtimeCpu": "localhost/newer:2"}, watchNamespaces=[])
-        assert cluster.get(CRD)["spec"]["names"]["shortNames"] == ["baton"]
+        cluster.install(newer_chart, images={"runtimeCpu": "localhost/newer:2"}, watchNamespaces=[])
+        assert cluster.get(CRD)["spec"]["names"]["shortNames"] == ["baton", "newer"]
         cluster.apply(inference_service("newer", **IDLE))
         cluster.await_reason("newer", "Stopped")
         assert image_of(decode_deployment(cluster, "newer")) == "localhost/newer:2"
