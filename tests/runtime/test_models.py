@@ -40,7 +40,7 @@ def edit_config(folder, drop=(), **changes):
 def assert_matches_transformers(model):
     rng = random.Random(0)
     prompts = [rng.choices(range(VOCAB), k=length) for length in (1, 7, 33, 300)]
-    outputs, logits = recorded_logits(load_engine(model, chunked_prefill_size=50, page_size=8), prompts, 6)
+    _, outputs, logits = recorded_logits(model, prompts, 6, chunked_prefill_size=50, page_size=8)
     for prompt, output, ours in zip(prompts, outputs, logits, strict=True):
         with torch.inference_mode():
             theirs = reference(model)(torch.tensor([prompt + output[:-1]])).logits[0, len(prompt) - 1 :]

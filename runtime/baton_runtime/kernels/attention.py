@@ -18,7 +18,7 @@ NO_SCORE = tl.constexpr(-1e30)
 def _accumulate(
     q: tl.tensor,
     positions: tl.tensor,
-    state: tuple[tl.tensor, tl.tensor, tl.tensor],
+    state: tl.tuple,
     keys: tl.tensor,
     values: tl.tensor,
     pages: tl.tensor,
@@ -31,7 +31,7 @@ def _accumulate(
     CAP: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+) -> tl.tuple:
     """Fold the keys [begin, end) into the running softmax of the queries at `positions`."""
     sums, peak, weight = state
     columns = tl.arange(0, q.shape[1])[None, :]
@@ -43,7 +43,7 @@ def _accumulate(
         k = tl.load(keys + offsets, columns < WIDTH, 0.0)
         v = tl.load(values + offsets, columns < WIDTH, 0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if CAP:
+        if CAP > 0:
             scores = CAP * LOG2_E * (2 * tl.sigmoid(scores * (2 * WIDTH**-0.5 / CAP)) - 1)
         else:
             scores *= LOG2_E * WIDTH**-0.5
@@ -60,7 +60,7 @@ def _accumulate(
 
 
 @triton.jit
-def _nothing_seen(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _nothing_seen(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
     zeros = tl.zeros((QUERIES,), tl.float32)
     return tl.zeros((QUERIES, WIDTH), tl.float32), zeros + NO_SCORE, zeros
 

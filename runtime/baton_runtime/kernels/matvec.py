@@ -8,7 +8,7 @@ from baton_runtime.kernels.launching import await_inputs
 
 def tile_for(height: int, inputs: int) -> tuple[int, int, int]:
     """Rows and columns of the tile that a program walks along the weight with, and its warps."""
-    columns = min(1024, triton.next_power_of_2(inputs))
+    columns = min(1024, max(8, triton.next_power_of_2(inputs)))
     return (4 if height <= 4096 else 8), columns, 4
 
 
@@ -38,7 +38,7 @@ def matvec(
     tiles = weight + rows[:, None].to(tl.int64) * INPUTS + columns
     tile = tl.load(tiles, columns < INPUTS, 0.0, eviction_policy="evict_first")
     await_inputs(EARLY)
-    sums, squares = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((1, COLUMNS), tl.float32)
+    sums, squares = tl.zeros((ROWS, COLUMNS // 8), tl.float32), tl.zeros((1, COLUMNS), tl.float32)
     for start in range(0, INPUTS, COLUMNS):
         following = start + COLUMNS
         ahead = tl.load(tiles + following, following + columns < INPUTS, 0.0, eviction_policy="evict_first")
@@ -46,7 +46,8 @@ def matvec(
         if gain is not None:
             squares += x * x
             x *= tl.load(gain + start + columns, start + columns < INPUTS, 0.0).to(tl.float32)
-        sums += tile.to(tl.float32) * x
+        # A thread holds eight neighbours, so adding them up now costs no exchange and saves registers.
+        sums += tl.sum(tl.reshape(tile.to(tl.float32) * x, (ROWS, COLUMNS // 8, 8)), 2)
         tile = ahead
     y = tl.sum(sums, 1)
     if gain is not None:

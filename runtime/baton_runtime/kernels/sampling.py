@@ -15,7 +15,7 @@ HIGHEST = tl.constexpr(2**31 - 1)
 @triton.jit
 def sample(
     logits: tl.tensor,
-    params: tl.tensor,
+    settings: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
     VOCAB: tl.constexpr,
@@ -24,7 +24,7 @@ def sample(
     EARLY: tl.constexpr,
 ) -> None:
     sequence = tl.program_id(0)
-    row, mine = logits + sequence.to(tl.int64) * VOCAB, params + sequence * COLUMNS
+    row, mine = logits + sequence.to(tl.int64) * VOCAB, settings + sequence * COLUMNS
     temperature = tl.load(mine).to(tl.float32, bitcast=True)
     await_inputs(EARLY)
     floor = tl.full((), LOWEST, tl.int32)
@@ -100,7 +100,7 @@ def _weigh(
     scale: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tl.tuple:
     """The weight of the tokens from `floor` up, and of those over `above`."""
     total, likelier = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
