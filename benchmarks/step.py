@@ -37,13 +37,14 @@ def step_of(engine: Engine, sequences: int, length: int, count: int, params: Sam
 
 def milliseconds(engine: Engine, step: Step, repeats: int) -> tuple[float, float]:
     """Of a step when two are in flight, and of the CPU's part in launching one."""
-    began, wait = time.perf_counter(), engine.launch(step)
-    launch = time.perf_counter() - began
-    for _ in range(repeats - 1):
+    wait, launches = engine.launch(step), []
+    for _ in range(repeats + 1):
+        began = time.perf_counter()
         previous, wait = wait, engine.launch(step)
+        launches.append((began, time.perf_counter() - began))
         previous()
     wait()
-    return 1000 * (time.perf_counter() - began) / repeats, 1000 * launch
+    return 1000 * (launches[-1][0] - launches[1][0]) / (repeats - 1), 1000 * min(t for _, t in launches)
 
 
 def print_kernels(engine: Engine, step: Step) -> None:
@@ -53,12 +54,26 @@ def print_kernels(engine: Engine, step: Step) -> None:
         print(f"    {kernel.device_time_total:9.0f} us {kernel.count:4} x {kernel.key[:70]}")
 
 
+def copy_bandwidth() -> float:
+    """TB/s of a large copy, counting the bytes read and the bytes written."""
+    source, target = torch.zeros(2, 1 << 29, device="cuda")
+    for _ in range(2):  # the first round warms up
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for _ in range(20):
+            target.copy_(source)
+        torch.cuda.synchronize()
+    return 40 * source.nbytes / (time.perf_counter() - began) / 1e12
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--profile", action="store_true", help="list each step's costliest kernels")
     EngineOptions.add_flags(parser)
     flags = parser.parse_args()
+    print(f"a copy moves {copy_bandwidth():.2f} TB/s")
+    torch.cuda.empty_cache()
     options, checkpoint = EngineOptions.from_flags(flags), Checkpoint(flags.model, None)
     config = read_config(checkpoint.config, options.context_length)
     engine = assemble(config, checkpoint.weight_files(), options, torch.device("cuda:0"), 1, samples=True)
@@ -71,8 +86,9 @@ def main() -> None:
             sampled, _ = milliseconds(engine, step_of(engine, sequences, length, count, SAMPLED), 50)
             line += f", {sampled:.3f} ms at temperature 0.7 and top-p 0.9"
         print(line, flush=True)
-        if flags.profile:
-            print_kernels(engine, step_of(engine, sequences, length, count, GREEDY))
+    for case in CASES if flags.profile else ():  # last, because the profiler slows all later launches
+        print("{0} x {2} of {1} tokens:".format(*case))
+        print_kernels(engine, step_of(engine, *case, GREEDY))
 
 
 if __name__ == "__main__":

@@ -70,8 +70,8 @@ class EngineOptions(BaseModel):
     )
     attention_backend: Literal["auto", "flashinfer", "triton", "torch"] = Field(
         "auto",
-        description="`auto` is torch on a CPU. On a GPU it is FlashInfer, or Triton where FlashInfer is "
-        "absent or does not support the model.",
+        description="`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton for "
+        "decoding, or Triton for both where FlashInfer is absent or does not support the model.",
     )
     chat_template: str | None = Field(
         None,

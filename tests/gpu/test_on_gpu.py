@@ -53,7 +53,7 @@ def free_memory():
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize("backend", ["flashinfer", "triton"])
+@pytest.mark.parametrize("backend", ["auto", "flashinfer", "triton"])
 def test_logits_are_as_close_to_float32_as_those_of_transformers_in_bfloat16(reference, backend):
     engine, outputs, logits = recorded_logits(
         reference.folder, reference.prompts, STEPS, "cuda:0", attention_backend=backend, **OPTIONS
@@ -79,7 +79,7 @@ def test_served_tokens_are_the_best_in_float32_up_to_rounding(reference, transpo
         service.wait_ready(seconds=280)
         outputs = [ids_of(text) for text in service.complete_all(reference.prompts, STEPS)]
         rows = {row["role"]: row for row in service.settled()}
-    assert {row["attention_backend"] for row in rows.values()} == {"flashinfer"}
+    assert {row["attention_backend"] for row in rows.values()} == {"flashinfer+triton"}
     assert rows["decode"]["graph_steps"] >= STEPS - 1
     assert rows["decode"]["prefill_tokens"] == (len(LENGTHS) if transport else sum(LENGTHS))
     exact, theirs = reference.logits(outputs)

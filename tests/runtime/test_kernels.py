@@ -6,9 +6,9 @@ import torch
 
 from baton_runtime.kernels.fused import FusedKernels
 from baton_runtime.kernels.plain import Kernels, Norm
-from baton_runtime.layers.batch import AttentionShape, Sequences
-from baton_runtime.layers.torch_attention import TorchAttention
-from baton_runtime.layers.triton_attention import TritonAttention
+from baton_runtime.layers.attention.interface import AttentionShape, Layout, Sequences, SplitAttention
+from baton_runtime.layers.attention.plain import TorchAttention
+from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
 from tests.support.sampling import sampling_rows
 
 ON_GPU = torch.cuda.is_available()
@@ -46,7 +46,10 @@ def test_norm_and_gate(tokens, width):
     assert_close(fused.silu_gate(x), plain.silu_gate(exact(x)))
 
 
-@pytest.mark.parametrize(("height", "inputs"), [(2, 5), (46, 576), (70, 4100)])
+@pytest.mark.parametrize(
+    ("height", "inputs"),
+    [(2, 5), (46, 576), (70, 4100), *[(2050, 1100), (2050, 2300), (4102, 4100)] * ON_GPU],
+)
 @pytest.mark.parametrize("parts", ["", "norm bias", "norm gated", "bias gated", "bias add_to"])
 def test_linear_of_one_token(height, inputs, parts):
     x, weight = random(1, inputs), random(height, inputs, scale=inputs**-0.5)
@@ -106,54 +109,54 @@ def test_sampling_from_nan_logits_ends_inside_the_vocabulary():
         assert all(0 <= token < 100 for token in kernels.sample(logits, params, positions).tolist())
 
 
-def paged(counts, lengths, page_size):
-    needed = -(-np.array(lengths) // page_size)
-    arrays = [
-        np.cumsum([0, *counts]),
-        np.cumsum([0, *needed]),
-        np.array(lengths),
-        (np.array(lengths) - 1) % page_size + 1,
-        np.random.default_rng(0).permutation(needed.sum()),
-    ]
-    host = [array.astype(np.int32) for array in arrays]
-    return Sequences(*host), Sequences(*(torch.from_numpy(array).to(DEVICE) for array in host))
-
-
-def assert_attends_like_torch(backend, shape, counts, lengths, **variant):
-    host, device = paged(counts, lengths, shape.page_size)
+def layout_of(counts, lengths, page_size, padding=0):
+    """With `padding`, as a graph has it: that many more sequences and tokens."""
+    lengths = np.array(lengths + [1] * padding)
+    needed = -(-lengths // page_size)
+    pages = np.random.default_rng(0).permutation(needed.sum())
+    arrays = [np.cumsum([0, *counts] + [0] * padding), np.cumsum([0, *needed]), lengths]
+    host = [array.astype(np.int32) for array in (*arrays, (lengths - 1) % page_size + 1, pages)]
+    device = Sequences(*(torch.from_numpy(array).to(DEVICE) for array in host))
     decodes = counts.count(1)
-    q = random(sum(counts), shape.heads + 2, shape.width, scale=2)[:, : shape.heads]
-    keys, values = random(2, len(host.pages), shape.page_size, shape.kv_heads, shape.width)
-    twin = TorchAttention(shape, **variant).plan(host, device, decodes, False)
-    ours = backend.plan(host, device, decodes, False)
-    assert_close(ours(q, keys, values), twin(exact(q), exact(keys), exact(values)))
+    return Layout(
+        Sequences(*host), device, decodes, len(counts) - decodes, sum(counts) + padding, padding > 0
+    )
+
+
+def assert_attends_like_torch(backend, shape, counts, lengths, padding=0, **variant):
+    layout, tokens = layout_of(counts, lengths, shape.page_size, padding), sum(counts)
+    q = random(layout.tokens, shape.heads + 2, shape.width, scale=2)[:, : shape.heads]
+    keys, values = random(2, len(layout.host.pages), shape.page_size, shape.kv_heads, shape.width)
+    twin = TorchAttention(shape, **variant).plan(layout)(exact(q), exact(keys), exact(values))
+    assert_close(backend.plan(layout)(q, keys, values)[:tokens], twin[:tokens])
 
 
 STEPS = {
     "one-long-decode": ([1], [777]),
     "uneven-decodes": ([1] * 10, [1, 2, 15, 16, 17, 64, 65, 600, 3, 129]),
     "mixed-with-prefixes": ([1, 1, 2, 131, 40], [70, 1, 2, 131, 203]),
-}
+    "padded-for-a-graph": ([1, 1, 131, 40], [270, 1, 131, 203], 3),
+} | ({"wide": ([1] * 700, [*range(1, 700), 9000])} if ON_GPU else {})
 
 
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize(
-    ("shape", "variant"),
-    [
-        (AttentionShape(6, 2, 64, 16, 10), {}),
-        (AttentionShape(3, 3, 24, 5, 10), {"window": 50}),
-        (AttentionShape(2, 1, 128, 1, 10), {"soft_cap": 3.0}),
-    ],
+    ("heads", "variant"),
+    [((6, 2, 64, 16), {}), ((3, 3, 24, 5), {"window": 50}), ((2, 1, 128, 1), {"soft_cap": 3.0})],
     ids=["plain", "window", "soft-cap"],
 )
-def test_triton_attention(step, shape, variant):
-    assert_attends_like_torch(TritonAttention(shape, DEVICE, **variant), shape, *STEPS[step], **variant)
+def test_triton_attention(step, heads, variant):
+    shape = AttentionShape(*heads, 700, 200)
+    halves = (half(shape, DTYPE, DEVICE, **variant) for half in (TritonExtend, TritonDecode))
+    assert_attends_like_torch(SplitAttention(*halves), shape, *STEPS[step], **variant)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize("shape", [AttentionShape(14, 2, 128, 16, 10), AttentionShape(3, 3, 128, 5, 10)])
-def test_flashinfer_attention(step, shape):
-    from baton_runtime.layers.flashinfer_attention import FlashInferAttention
+@pytest.mark.parametrize("step", [name for name in STEPS if "graph" not in name])
+@pytest.mark.parametrize("heads", [(14, 2, 128, 16), (3, 3, 128, 5)])
+def test_flashinfer_attention(step, heads):
+    from baton_runtime.layers.attention.flashinfer import FlashInferDecode, FlashInferExtend
 
-    assert_attends_like_torch(FlashInferAttention(shape, DTYPE, DEVICE), shape, *STEPS[step])
+    shape = AttentionShape(*heads, 700, 200)
+    halves = (half(shape, DTYPE, DEVICE) for half in (FlashInferExtend, FlashInferDecode))
+    assert_attends_like_torch(SplitAttention(*halves), shape, *STEPS[step])

@@ -9,8 +9,9 @@ import torch
 from baton_runtime.engine.backends import choose_attention, choose_kernels
 from baton_runtime.engine.devices import memory_limit
 from baton_runtime.engine.engine import Engine
+from baton_runtime.engine.graphs import Ladder
 from baton_runtime.engine.pool import token_bytes
-from baton_runtime.layers.batch import AttentionShape
+from baton_runtime.layers.attention.interface import AttentionShape
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.linear import Placement
 from baton_runtime.models.dense import DenseModel
@@ -49,7 +50,7 @@ def assemble(
     )
     try:
         heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
-        shape = AttentionShape(*heads, limits.page_size, limits.max_running)
+        shape = AttentionShape(*heads, limits.page_size, limits.max_running, limits.chunk_tokens)
         attention = choose_attention(options.attention_backend, shape, at)
         log.info("loading the weights onto %s as %s, for %s attention", device, at.dtype, attention.name)
         model = DenseModel(config, at)
@@ -57,10 +58,12 @@ def assemble(
         if on_gpu:
             log.info("warming up; the first start on a machine compiles kernels, which takes minutes")
             _run_largest_step(Engine(model, at.kernels, attention, limits, device, samples))
-        limits = _fit_pool(limits, model, options, device, share)
+        weight_bytes = sum(tensor.nbytes for tensor in destinations(model).values())
+        limits = _fit_pool(limits, weight_bytes, token_bytes(model.regions), options, device, share)
         engine = Engine(model, at.kernels, attention, limits, device, samples)
-        if on_gpu and samples and attention.capturable:
-            engine.capture_graphs()
+        if on_gpu:
+            decodes, extends = samples and attention.captures_decodes, attention.captures_extends
+            engine.capture_graphs(Ladder(limits, weight_bytes // config.num_hidden_layers, decodes, extends))
     except torch.OutOfMemoryError as error:
         raise ConfigurationError(
             f"out of memory on {device}: the model, --mem-fraction-static or --chunked-prefill-size is too "
@@ -77,7 +80,8 @@ def _dtype(options: EngineOptions, config: ModelConfig, on_gpu: bool) -> torch.d
 
 def _run_largest_step(engine: Engine) -> None:
     """A full chunk beside a full batch, all on the scratch page. The allocator keeps what that took."""
-    limits, counts = engine.limits, []
+    limits = engine.limits
+    counts: list[int] = []
     budget = limits.chunk_tokens
     while budget and len(counts) < limits.max_running:
         counts.append(min(budget, limits.context_length))
@@ -89,10 +93,10 @@ def _run_largest_step(engine: Engine) -> None:
 
 
 def _fit_pool(
-    limits: Limits, model: DenseModel, options: EngineOptions, device: torch.device, share: float
+    limits: Limits, weights: int, size: int, options: EngineOptions, device: torch.device, share: float
 ) -> Limits:
-    weights = sum(tensor.nbytes for tensor in destinations(model).values())
-    overhead, size = OVERHEAD_BYTES[device.type], token_bytes(model.regions)
+    """`weights` is the model's bytes, and `size` a token's."""
+    overhead = OVERHEAD_BYTES[device.type]
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info()
         room = min(free, total * share - torch.cuda.memory_reserved()) - overhead

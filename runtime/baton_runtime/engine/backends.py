@@ -6,9 +6,9 @@ from importlib.util import find_spec
 import torch
 
 from baton_runtime.kernels.plain import Kernels
-from baton_runtime.layers.batch import AttentionBackend, AttentionShape
+from baton_runtime.layers.attention.interface import AttentionBackend, AttentionShape, SplitAttention
+from baton_runtime.layers.attention.plain import TorchAttention
 from baton_runtime.layers.linear import Placement
-from baton_runtime.layers.torch_attention import TorchAttention
 from baton_runtime.options import ConfigurationError
 
 log = logging.getLogger(__name__)
@@ -23,21 +23,24 @@ def choose_kernels(device: torch.device) -> Kernels:
 
 
 def choose_attention(name: str, shape: AttentionShape, at: Placement) -> AttentionBackend:
+    """On a GPU, `auto` takes the faster kernel for each half: FlashInfer's extend and Triton's decode."""
     if name == "torch" or (name == "auto" and at.device.type != "cuda"):
         return TorchAttention(shape)
     if at.device.type != "cuda":
         raise ConfigurationError(f"--attention-backend {name} needs a GPU")
+    from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
+
+    given = shape, at.dtype, at.device
     if name != "triton":
         if not (obstacle := _flashinfer_obstacle(shape, at.dtype)):
-            from baton_runtime.layers.flashinfer_attention import FlashInferAttention
+            from baton_runtime.layers.attention.flashinfer import FlashInferDecode, FlashInferExtend
 
-            return FlashInferAttention(shape, at.dtype, at.device)
+            decode = FlashInferDecode(*given) if name == "flashinfer" else TritonDecode(*given)
+            return SplitAttention(FlashInferExtend(*given), decode)
         if name == "flashinfer":
             raise ConfigurationError(f"--attention-backend flashinfer {obstacle}")
         log.info("FlashInfer %s", obstacle)
-    from baton_runtime.layers.triton_attention import TritonAttention
-
-    return TritonAttention(shape, at.device)
+    return SplitAttention(TritonExtend(*given), TritonDecode(*given))
 
 
 def _flashinfer_obstacle(shape: AttentionShape, dtype: torch.dtype) -> str | None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton_runtime.kernels.plain import SAMPLING_COLUMNS, SEED_LOW, TOP_K
-from baton_runtime.layers.batch import Array, Sequences
+from baton_runtime.layers.attention.interface import Array, Sequences
 from baton_runtime.protocol import SamplingParams
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.scheduler.step import Step
@@ -53,7 +53,7 @@ class Inputs:
     """Keeps each row's pages and sampling parameters. One more row, on the scratch page, pads a step."""
 
     def __init__(self, limits: Limits, scratch_page: int, device: torch.device) -> None:
-        self.scratch_row = rows = limits.max_running
+        self._scratch_row = rows = limits.max_running
         self._page_size = limits.page_size
         row_pages = -(-limits.context_length // limits.page_size)
         self._pages = np.full((rows + 1, row_pages), scratch_page, np.int32)
@@ -63,27 +63,30 @@ class Inputs:
         self._device = self._host.to(device)
         self._arrays = lru_cache(maxsize=256)(self._carve_both)
 
-    def upload(self, step: Step, padding: int) -> tuple[Arrays[NDArray[np.int32]], Arrays[Tensor]]:
+    def upload(
+        self, step: Step, padded_tokens: int, padded_sequences: int
+    ) -> tuple[Arrays[NDArray[np.int32]], Arrays[Tensor]]:
         """The last upload must have reached the device, because this one reuses its memory."""
         for row, first, pages in step.new_pages:
             self._pages[row, first : first + len(pages)] = pages
         for row, params in step.new_params:
             self._set_params(row, params)
-        host, device = self._arrays(len(step.tokens) + padding, len(step.rows) + padding)
-        sequences, rows, size, ones = host.sequences, host.rows, self._page_size, [1] * padding
-        host.tokens[:] = step.tokens + [0] * padding
-        rows[:] = step.rows + [self.scratch_row] * padding
+        host, device = self._arrays(padded_tokens, padded_sequences)
+        sequences, rows, size = host.sequences, host.rows, self._page_size
+        tokens, padding = len(step.tokens), padded_sequences - len(step.rows)
+        rows[:] = step.rows + [self._scratch_row] * padding
         host.sampling[:] = self._sampling[rows]
-        sequences.lengths[:] = step.ends + ones
-        counts = np.array(step.counts + ones)
+        sequences.lengths[:] = step.ends + [1] * padding
+        counts = np.array(step.counts + [0] * padding)
         sequences.query_starts[0] = sequences.page_starts[0] = 0
         sequences.query_starts[1:] = counts.cumsum()
 
-        host.positions[:] = np.arange(len(host.tokens)) + (
-            sequences.lengths - sequences.query_starts[1:]
-        ).repeat(counts)
-        index, offset = np.divmod(host.positions, size)
-        host.slots[:] = self._pages[rows.repeat(counts), index] * size + offset
+        positions = np.arange(tokens) + (sequences.lengths - sequences.query_starts[1:]).repeat(counts)
+        index, offset = np.divmod(positions, size)
+        host.tokens[:tokens], host.positions[:tokens] = step.tokens, positions
+        host.slots[:tokens] = self._pages[rows.repeat(counts), index] * size + offset
+        host.tokens[tokens:] = host.positions[tokens:] = 0
+        host.slots[tokens:] = self._pages[self._scratch_row, 0] * size
 
         last_page, last_offset = np.divmod(sequences.lengths - 1, size)
         sequences.last_page_lengths[:] = last_offset + 1

@@ -154,17 +154,17 @@ def merge(
         tl.store(out + offsets, sums / weight[:, None], columns[None, :] < WIDTH)
 
 
-@triton.jit(do_not_specialize=["first_sequence"])
+@triton.jit
 def extend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
+    tiles: tl.tensor,
     query_starts: tl.tensor,
     page_starts: tl.tensor,
     lengths: tl.tensor,
     pages: tl.tensor,
-    first_sequence: int,
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -176,12 +176,15 @@ def extend(
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """One head and one tile of a sequence's queries, over its prefix and itself. Long tiles start first."""
-    head, sequence = tl.program_id(0), first_sequence + tl.program_id(2)
-    row = (tl.num_programs(1) - 1 - tl.program_id(1)) * BLOCK_QUERIES
-    start = tl.load(query_starts + sequence)
-    count, length = tl.load(query_starts + sequence + 1) - start, tl.load(lengths + sequence)
-    if row < count:
+    """One head and one tile of queries, over their sequence's prefix and themselves.
+
+    A row of `tiles` is the sequence, and the tile's first and end query within it.
+    """
+    tile, head = tiles + tl.program_id(0) // HEADS * 3, tl.program_id(0) % HEADS
+    sequence, row = tl.load(tile), tl.load(tile + 1)
+    if row < tl.load(tile + 2):
+        start = tl.load(query_starts + sequence)
+        count, length = tl.load(query_starts + sequence + 1) - start, tl.load(lengths + sequence)
         rows, columns = row + tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_WIDTH)[None, :]
         tokens, inside = (start + rows[:, None]).to(tl.int64), (rows[:, None] < count) & (columns < WIDTH)
         q = tl.load(queries + tokens * STRIDE + head * WIDTH + columns, inside, 0.0)

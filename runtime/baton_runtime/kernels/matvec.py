@@ -8,8 +8,14 @@ from baton_runtime.kernels.launching import await_inputs
 
 def tile_for(height: int, inputs: int) -> tuple[int, int, int]:
     """Rows and columns of the tile that a program walks along the weight with, and its warps."""
-    columns = min(1024, max(8, triton.next_power_of_2(inputs)))
-    return (4 if height <= 4096 else 8), columns, 4
+    width = max(8, triton.next_power_of_2(inputs))
+    if width <= 1024:  # short rows: many small programs
+        return 4, min(width, 512), 2
+    if height < 2048:  # few programs: each must have much in flight
+        return 4, 2048, 8
+    if height > inputs:  # many waves of programs: each takes its rows in one or two loads
+        return max(2, 8192 // width), min(width, 4096), 4
+    return 2, 1024, 4
 
 
 @triton.jit

@@ -3,13 +3,11 @@
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
-from baton_runtime.layers.batch import Attend, AttentionShape, Sequences
+from baton_runtime.layers.attention.interface import Attend, AttentionShape, Layout, Sequences
 
 MAX_SCORES = 1 << 22  # of one head at a time, which bounds the memory of a long context
 MAX_GATHERED_TOKENS = 1 << 15
@@ -25,14 +23,13 @@ class Group(NamedTuple):
 
 class TorchAttention:
     name = "torch"
-    capturable = False
+    captures_decodes = captures_extends = False
 
     def __init__(self, shape: AttentionShape, window: int = 0, soft_cap: float = 0) -> None:
         self._page_size, self._window, self._soft_cap = shape.page_size, window, soft_cap
 
-    def plan(
-        self, host: Sequences[NDArray[np.int32]], device: Sequences[Tensor], decodes: int, graph: bool
-    ) -> Attend:
+    def plan(self, layout: Layout) -> Attend:
+        host, device, decodes = layout.host, layout.device, layout.decodes
         lengths, starts = host.lengths.tolist(), host.query_starts.tolist()
         by_size: dict[int, list[int]] = {}
         for index in range(decodes):  # padding at most doubles the work
@@ -41,7 +38,7 @@ class TorchAttention:
         for bits, members in by_size.items():
             most = max(1, MAX_GATHERED_TOKENS >> bits)
             groups += [self._group(device, members[i : i + most], 0, 1) for i in range(0, len(members), most)]
-        for index in range(decodes, len(lengths)):
+        for index in range(decodes, decodes + layout.extends):
             count, most = starts[index + 1] - starts[index], max(1, MAX_SCORES // lengths[index])
             groups += [self._group(device, [index], i, min(i + most, count)) for i in range(0, count, most)]
         return partial(_attend, groups, self._soft_cap)

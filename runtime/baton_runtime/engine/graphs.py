@@ -1,0 +1,53 @@
+"""Which steps run as CUDA graphs. A step is padded to the smallest graph that holds it."""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+from baton_runtime.layers.attention.interface import MAX_GRAPH_EXTENDS
+from baton_runtime.scheduler.limits import Limits
+from baton_runtime.scheduler.step import Step
+
+MAX_SEQUENCES = 512
+# Launching a layer's kernels one by one takes about 0.7 ms. Once its tokens times the bytes of its weights
+# exceed this, a Hopper GPU takes longer than that to compute it, and padding would cost more than it saves.
+LAUNCH_BOUND_WORK = 6e11
+
+
+class Size(NamedTuple):
+    tokens: int
+    sequences: int
+    extends: bool
+
+
+class Ladder:
+    def __init__(self, limits: Limits, layer_bytes: int, decodes: bool, extends: bool) -> None:
+        sequences = min(limits.max_running, MAX_SEQUENCES)
+        tokens = min(
+            limits.chunk_tokens + sequences, limits.context_length, int(LAUNCH_BOUND_WORK / layer_bytes)
+        )
+        decode_rungs = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, sequences, 32))
+        extend_rungs = (
+            16,
+            32,
+            64,
+            *range(128, 1280, 128),
+            *range(1280, 2560, 256),
+            *range(2560, tokens, 512),
+        )
+        self._decodes = [Size(n, n, False) for n in _up_to(sequences, decode_rungs) if decodes]
+        self._extends = [Size(n, min(n, sequences), True) for n in _up_to(tokens, extend_rungs) if extends]
+
+    def largest_first(self) -> list[Size]:
+        return [*reversed(self._extends), *reversed(self._decodes)]
+
+    def fit(self, step: Step) -> Size | None:
+        extends = len(step.rows) - step.decodes
+        sizes = self._extends if extends else self._decodes
+        index = bisect_left(sizes, (len(step.tokens),))
+        if index < len(sizes) and len(step.rows) <= sizes[index].sequences and extends <= MAX_GRAPH_EXTENDS:
+            return sizes[index]
+        return None
+
+
+def _up_to(top: int, rungs: tuple[int, ...]) -> list[int]:
+    return [rung for rung in rungs if rung < top] + [top]

@@ -1,0 +1,1 @@
+"""Paged causal attention: one interface, and its backends."""

@@ -1,0 +1,103 @@
+"""FlashInfer's paged kernels."""
+
+from typing import Any
+
+import flashinfer
+import numpy as np
+import torch
+from flashinfer.decode import fast_decode_plan
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton_runtime.layers.attention.interface import MAX_GRAPH_EXTENDS, AttendInto, AttentionShape, Layout
+
+WORKSPACE_BYTES = 256 << 20
+DECODE_PLAN_BYTES = 1 << 20
+
+
+class _Kernel:
+    name = "flashinfer"
+
+    def __init__(self, shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> None:
+        self._shape = shape.heads, shape.kv_heads, shape.width, shape.page_size
+        self._types = {"q_data_type": dtype, "kv_data_type": dtype}
+        self._workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+
+
+class FlashInferDecode(_Kernel):
+    in_mixed_graphs = False
+
+    def __init__(self, shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(shape, dtype, device)
+        self._eager = flashinfer.BatchDecodeWithPagedKVCacheWrapper(self._workspace, use_tensor_cores=True)
+        self._graphs: dict[int, Any] = {}
+        self._graph_plan = torch.zeros(DECODE_PLAN_BYTES, dtype=torch.uint8, device=device)
+
+    def plan(self, layout: Layout) -> AttendInto:
+        host, device = layout.host, layout.device
+        count = len(host.lengths) if layout.graph else layout.decodes
+        starts, last = torch.from_numpy(host.page_starts), torch.from_numpy(host.last_page_lengths)
+        if layout.graph and (wrapper := self._graphs.get(count)):
+            # The wrapper's buffers are the step's own, so only the split of the work is left to upload.
+            fast_decode_plan(wrapper, starts, device.pages, last, *self._shape, **self._types)
+        else:
+            wrapper = self._add_graph(layout) if layout.graph else self._eager
+            pages = device.pages[: int(starts[count])].clone()
+            wrapper.plan(starts[: count + 1], pages, last[:count], *self._shape, **self._types)
+        return lambda q, keys, values, out: wrapper.run(q[:count], (keys, values), out=out[:count])
+
+    def _add_graph(self, layout: Layout) -> Any:
+        wrapper = self._graphs[len(layout.host.lengths)] = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+            self._workspace,
+            use_cuda_graph=True,
+            use_tensor_cores=True,
+            paged_kv_indptr_buffer=layout.device.page_starts,
+            paged_kv_indices_buffer=layout.device.pages,
+            paged_kv_last_page_len_buffer=layout.device.last_page_lengths,
+        )
+        wrapper.reset_workspace_buffer(self._workspace, self._graph_plan)
+        return wrapper
+
+
+class FlashInferExtend(_Kernel):
+    """Only the Hopper kernel can be captured: it takes all of its work from the plan, so it can start in the
+    middle of the queries. The first graph planned must be the largest."""
+
+    def __init__(self, shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(shape, dtype, device)
+        self.in_mixed_graphs = bool(flashinfer.utils.is_sm90a_supported(device))
+        self._eager = flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace)
+        self._graphs: Any = None
+
+    def plan(self, layout: Layout) -> AttendInto:
+        host, first, end = layout.host, layout.decodes, layout.decodes + layout.extends
+        wrapper = self._graph_wrapper(layout.device.pages) if layout.graph else self._eager
+        skipped, padding = (0, MAX_GRAPH_EXTENDS - layout.extends) if layout.graph else (first, 0)
+        page_starts = host.page_starts[first : end + 1]
+        wrapper.plan(
+            _pinned(host.query_starts[first : end + 1] - skipped, padding),
+            _pinned(page_starts - page_starts[0], padding),
+            layout.device.pages[int(page_starts[0]) : int(page_starts[-1])],
+            _pinned(host.last_page_lengths[first:end], padding),
+            *self._shape,
+            causal=True,
+            max_token_per_sequence=layout.tokens,
+            **self._types,
+        )
+        return lambda q, keys, values, out: wrapper.run(q[skipped:], (keys, values), out=out[skipped:])
+
+    def _graph_wrapper(self, pages: Tensor) -> Any:
+        self._graphs = self._graphs or flashinfer.BatchPrefillWithPagedKVCacheWrapper(
+            self._workspace,
+            use_cuda_graph=True,
+            qo_indptr_buf=pages.new_zeros(MAX_GRAPH_EXTENDS + 1),
+            paged_kv_indptr_buf=pages.new_zeros(MAX_GRAPH_EXTENDS + 1),
+            paged_kv_indices_buf=torch.zeros_like(pages),
+            paged_kv_last_page_len_buf=pages.new_zeros(MAX_GRAPH_EXTENDS),
+        )
+        return self._graphs
+
+
+def _pinned(array: NDArray[np.int32], padding: int) -> Tensor:
+    """Repeating the last entry adds sequences with no queries and no pages."""
+    return torch.from_numpy(np.concatenate([array, array[-1:].repeat(padding)])).pin_memory()

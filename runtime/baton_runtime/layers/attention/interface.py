@@ -1,0 +1,100 @@
+"""What an attention backend is told of a step, and what it gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = TypeVar("Array", NDArray[np.int32], Tensor)
+
+# queries [tokens, heads, width], keys and values [pages, page_size, kv_heads, width] -> like the queries
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+# The same for some of the queries, whose rows it writes into a fourth tensor.
+AttendInto = Callable[[Tensor, Tensor, Tensor, Tensor], object]
+
+MAX_GRAPH_EXTENDS = 64  # in one step that runs as a CUDA graph
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    width: int
+    page_size: int
+    max_sequences: int
+    max_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sequences(Generic[Array]):
+    """Sequence i has the queries from `query_starts[i]`, and the `pages` from `page_starts[i]`.
+
+    Its queries are the last of its `lengths[i]` positions, of which `last_page_lengths[i]` are in its last
+    page. All are int32, and `pages` may have an unused tail.
+    """
+
+    query_starts: Array
+    page_starts: Array
+    lengths: Array
+    last_page_lengths: Array
+    pages: Array
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """A step's sequences are `decodes` with one query each, then `extends`, then padding.
+
+    Only a `graph` has padding, of sequences and of tokens. What its first plan returned is captured, and must
+    follow every later plan with the same padded sizes.
+    """
+
+    host: Sequences[NDArray[np.int32]]
+    device: Sequences[Tensor]
+    decodes: int
+    extends: int
+    tokens: int
+    graph: bool
+
+
+class AttentionBackend(Protocol):
+    name: str
+    captures_decodes: bool
+    captures_extends: bool
+
+    def plan(self, layout: Layout) -> Attend: ...
+
+
+class AttentionKernel(Protocol):
+    """Attends to a step's decodes, or to its extends."""
+
+    name: str
+    in_mixed_graphs: bool  # whether a graph of it allows the number of decodes and extends to vary
+
+    def plan(self, layout: Layout) -> AttendInto: ...
+
+
+class SplitAttention:
+    """Decodes and extends go to different kernels, because an extend kernel pads one query to a tile."""
+
+    captures_decodes = True
+
+    def __init__(self, extend: AttentionKernel, decode: AttentionKernel) -> None:
+        self.name = extend.name if extend.name == decode.name else f"{extend.name}+{decode.name}"
+        self.captures_extends = extend.in_mixed_graphs and decode.in_mixed_graphs
+        self._extend, self._decode = extend, decode
+
+    def plan(self, layout: Layout) -> Attend:
+        parts = [self._extend.plan(layout)] if layout.extends else []
+        if layout.decodes or layout.graph:
+            parts.append(self._decode.plan(layout))
+
+        def attend(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            out = q.new_empty(q.shape)
+            for part in parts:
+                part(q, keys, values, out)
+            return out
+
+        return attend
