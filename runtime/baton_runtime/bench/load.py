@@ -1,0 +1,63 @@
+"""Sends requests in a closed or an open loop, and records what became of them."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from time import perf_counter, process_time
+
+from baton_runtime.bench.client import Answered, Client, Failed
+from baton_runtime.bench.traces import Request
+
+
+@dataclass
+class Record:
+    sent: int = 0
+    answered: list[Answered] = field(default_factory=list)
+    failed: list[Failed] = field(default_factory=list)
+    send_lags: list[float] = field(default_factory=list)  # seconds behind the schedule
+    seconds: float = 0
+    cpu_seconds: float = 0
+    interrupted: bool = False
+
+
+async def drive(
+    client: Client,
+    work: Iterator[tuple[Request, bytes]],
+    concurrency: int | None,
+    on_outcome: Callable[[Record], object],
+) -> Record:
+    """With no `concurrency`, each request goes at its own time. Cancelling returns the record so far."""
+    record = Record()
+
+    async def send(request: Request, body: bytes, due: float | None) -> None:
+        since = perf_counter()
+        if due is not None:
+            # A user would have waited through our delay too. Timers may also fire a little early.
+            record.send_lags.append(max(since - due, 0))
+            since = min(since, due)
+        record.sent += 1
+        outcome = await client.send(body, request.output_tokens, since)
+        if isinstance(outcome, Answered):
+            record.answered.append(outcome)
+        else:
+            record.failed.append(outcome)
+        on_outcome(record)
+
+    async def user() -> None:
+        for request, body in work:
+            await send(request, body, None)
+
+    start, cpu_start = perf_counter(), process_time()
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            if concurrency:
+                for _ in range(concurrency):
+                    tasks.create_task(user())
+            else:
+                for request, body in work:
+                    await asyncio.sleep(start + request.at - perf_counter())
+                    tasks.create_task(send(request, body, start + request.at))
+    except asyncio.CancelledError:
+        record.interrupted = True
+    record.seconds, record.cpu_seconds = perf_counter() - start, process_time() - cpu_start
+    return record
