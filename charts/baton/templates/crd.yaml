@@ -173,8 +173,9 @@ spec:
                       all that the largest step leaves free.'
                     minimum: 0
                   attentionBackend:
-                    description: '`auto` is torch on a CPU. On a GPU it is FlashInfer, or Triton where FlashInfer
-                      is absent or does not support the model. Default: `auto`.'
+                    description: '`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton for
+                      decoding, or Triton for both where FlashInfer is absent or does not support the model. Default:
+                      `auto`.'
                     enum:
                     - auto
                     - flashinfer
@@ -309,8 +310,9 @@ spec:
                           a GPU: all that the largest step leaves free.'
                         minimum: 0
                       attentionBackend:
-                        description: '`auto` is torch on a CPU. On a GPU it is FlashInfer, or Triton where FlashInfer
-                          is absent or does not support the model. Default: `auto`.'
+                        description: '`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton
+                          for decoding, or Triton for both where FlashInfer is absent or does not support the model.
+                          Default: `auto`.'
                         enum:
                         - auto
                         - flashinfer
@@ -448,8 +450,9 @@ spec:
                           a GPU: all that the largest step leaves free.'
                         minimum: 0
                       attentionBackend:
-                        description: '`auto` is torch on a CPU. On a GPU it is FlashInfer, or Triton where FlashInfer
-                          is absent or does not support the model. Default: `auto`.'
+                        description: '`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton
+                          for decoding, or Triton for both where FlashInfer is absent or does not support the model.
+                          Default: `auto`.'
                         enum:
                         - auto
                         - flashinfer
