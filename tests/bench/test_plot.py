@@ -23,7 +23,7 @@ def test_the_bars_are_the_saved_figures(runs):
     assert bars["Throughput, output tokens/s"] == [run.throughput.output_tokens_per_s for run in (a, b)]
     assert bars["Goodput, requests/s"] == [a.goodput.requests_per_s, 0]
     assert bars["TPOT, ms"] == [a.tpot_ms.p50, 0, a.tpot_ms.p95, 0, a.tpot_ms.p99, 0]
-    assert panels[0].get_yticklabels()[1].get_text() == "b\nPoisson at 500/s"
+    assert panels[0].get_yticklabels()[1].get_text() == "b\nPoisson at 500/s, 1024 in, 1 out"
 
 
 def test_the_command_writes_a_png(runs, command, tmp_path):

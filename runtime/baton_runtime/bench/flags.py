@@ -186,7 +186,7 @@ def _milliseconds(text: str) -> float:
 def _extra_body(text: str) -> dict[str, Any]:
     try:
         fields = msgspec.json.decode(text, type=dict[str, Any])
-    except ValueError as error:
+    except (msgspec.DecodeError, ValueError) as error:
         raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object: {error}") from None
     if own := sorted(fields.keys() & {"model", "prompt", "messages", "max_tokens", "stream"}):
         raise argparse.ArgumentTypeError(f"the benchmark sets {', '.join(own)} itself")

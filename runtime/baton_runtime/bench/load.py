@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 from time import perf_counter, process_time
 
 from baton_runtime.bench.client import Answered, Client, Failed
@@ -54,9 +55,15 @@ async def drive(
                 for _ in range(concurrency):
                     tasks.create_task(user())
             else:
-                for request, body in work:
-                    await asyncio.sleep(start + request.at - perf_counter())
-                    tasks.create_task(send(request, body, start + request.at))
+                # Traces give many requests one timestamp, so all their bodies are made before it comes.
+                for at, group in groupby(work, key=lambda item: item[0].at):
+                    burst = []
+                    for item in group:
+                        await asyncio.sleep(0)  # lets the streams in flight be read on time
+                        burst.append(item)
+                    await asyncio.sleep(start + at - perf_counter())
+                    for request, body in burst:
+                        tasks.create_task(send(request, body, start + at))
     except asyncio.CancelledError:
         record.interrupted = True
     record.seconds, record.cpu_seconds = perf_counter() - start, process_time() - cpu_start

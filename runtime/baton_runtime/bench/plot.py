@@ -46,7 +46,7 @@ def draw(names: Sequence[str], results: Sequence[Result]) -> "Figure":
         "End to end, ms": [result.e2e_ms for result in results],
     }
     columns = len(rates) + len(latencies)
-    picture = Figure(figsize=(2.5 + 2.6 * columns, 1.2 + 0.8 * len(results)), layout="constrained")
+    picture = Figure(figsize=(3 + 2.4 * columns, 1.2 + 0.8 * len(results)), layout="constrained")
     panels = dict(zip([*rates, *latencies], picture.subplots(1, columns, sharey=True), strict=True))
     for title, values in rates.items():
         _bars(panels[title], values, 0, 0.5, _RATE_COLOUR)

@@ -104,5 +104,5 @@ def read_result(path: Path) -> Result:
         return msgspec.json.decode(data, type=Result)
     except OSError as error:
         raise ResultError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
+    except (msgspec.DecodeError, ValueError) as error:
         raise ResultError(f"{path} is not the output of `baton bench --json`: {error}") from None

@@ -104,7 +104,7 @@ def _events(lines: list[bytearray]) -> list[_Event]:
             continue
         try:
             events.append(_DONE if data == b"[DONE]" else _decode(data))
-        except ValueError as error:
+        except (msgspec.DecodeError, ValueError) as error:
             raise StreamError("bad_stream", f"{error}, in {bytes(data[:200])!r}") from None
         if events[-1].error:
             raise StreamError("stream_error", error_message(events[-1].error))

@@ -41,7 +41,9 @@ def table(result: Result) -> str:
 def describe_load(settings: Settings) -> str:
     if settings.trace:
         return f"{settings.trace} at speed {settings.speed:g}"
-    return f"Poisson at {settings.rate:g}/s" if settings.rate else f"{settings.concurrency} at a time"
+    pace = f"Poisson at {settings.rate:g}/s" if settings.rate else f"{settings.concurrency} at a time"
+    shared = f" ({settings.prefix_tokens} shared)" if settings.prefix_tokens else ""
+    return f"{pace}, {settings.prompt_tokens} in{shared}, {settings.output_tokens} out"
 
 
 def describe_targets(settings: Settings) -> str:

@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import io
 import itertools
 import re
 from collections.abc import Callable, Iterator
@@ -56,10 +57,10 @@ def read_trace(path: Path) -> list[Request]:
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """Numbered lines, less comments and empty rows."""
     try:
-        with path.open(encoding="utf-8", errors="replace") as text:
+        with path.open("rb") as file:
             # Peeked at, not read, so that a pipe works too.
-            if text.buffer.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # type: ignore[attr-defined]
-                text.reconfigure(encoding="utf-16", errors="replace")
+            wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            text = io.TextIOWrapper(file, "utf-16" if wide else "utf-8", errors="replace")
             for number, raw in enumerate(text, 1):
                 line = raw.lstrip("\ufeff").rstrip("\n")  # joined files have a mark in the middle
                 if line.strip(' \t,;"\x1a') and not line.lstrip().startswith("#"):
