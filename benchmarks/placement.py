@@ -13,7 +13,6 @@ fixed time per token, and reports to every router four times a second.
 import argparse
 import heapq
 import itertools
-import json
 import random
 import statistics
 from collections import OrderedDict
@@ -22,10 +21,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from baton_runtime.bench.traces import BLOCK_TOKENS, TraceError, read_trace
 from baton_runtime.protocol import VERSION, Load, Report, WorkerInfo
 from baton_runtime.router.placement import View, choose
 
-BLOCK_TOKENS = 512
 PREFILL_TOKENS_PER_SECOND = 12_000
 SECONDS_PER_OUTPUT_TOKEN = 0.03
 REPORT_SECONDS = 0.25
@@ -140,20 +139,6 @@ def pooled_hit_rate(trace: list[Request], blocks: int) -> float:
     return sum(cache.use(request.digests) for request in trace) / sum(r.prompt_tokens for r in trace)
 
 
-def read_trace(path: Path) -> list[Request]:
-    rows = [json.loads(line) for line in path.read_text().splitlines() if line.strip()]
-    return [
-        # An id stands for its whole prefix, as a digest does. Only whole blocks are cached.
-        Request(
-            row["timestamp"] / 1000,
-            row["input_length"],
-            row["output_length"],
-            row["hash_ids"][: row["input_length"] // BLOCK_TOKENS],
-        )
-        for row in sorted(rows, key=lambda row: row["timestamp"])
-    ]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("trace", type=Path)
@@ -161,7 +146,17 @@ def main() -> None:
     parser.add_argument("--cache-tokens", type=int, nargs="+", default=[500_000, 2_000_000], help="a worker")
     parser.add_argument("--seed", type=int, default=0)
     flags = parser.parse_args()
-    trace = read_trace(flags.trace)
+    try:
+        rows = read_trace(flags.trace)
+    except TraceError as error:
+        parser.error(str(error))
+    # An id stands for its whole prefix, as a digest does. Only whole blocks are cached.
+    trace = [
+        Request(
+            row.at, row.prompt_tokens, row.output_tokens, [*row.blocks[: row.prompt_tokens // BLOCK_TOKENS]]
+        )
+        for row in rows
+    ]
     for tokens in flags.cache_tokens:
         blocks = tokens // BLOCK_TOKENS
         pooled = pooled_hit_rate(trace, flags.workers * blocks)
