@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
+from itertools import islice
 
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.scheduler.pages import Pages
@@ -37,9 +38,15 @@ class Scheduler:
         """Whether one more request would make the queue too long, not counting those about to be admitted."""
         if len(self.waiting) < self.limits.max_queued:
             return False
-        wanted = sum(self.pages.needed_for(len(request.tokens)) for request in self.waiting)
-        queue_moves = len(self.waiting) < len(self._free_rows) and wanted < self.pages.available
-        return not queue_moves
+        # A router gives an ended request's place away at once, while a step may still pin its row.
+        rows = len(self._free_rows) + sum(request.state is State.ENDED for request in self.active)
+        pages, admissible = self.pages.available, 0
+        for request in islice(self.waiting, rows):
+            if (pages := pages - self.pages.needed_for(len(request.tokens))) < 0:
+                break
+            admissible += 1
+        skips_the_queue = admissible < rows and pages > 0
+        return not skips_the_queue and len(self.waiting) - admissible >= self.limits.max_queued
 
     def pending_tokens(self) -> int:
         requests = (*self.waiting, *self.active)

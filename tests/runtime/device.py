@@ -1,0 +1,126 @@
+"""A fake device that models what each page holds, and objects to every touch by anyone but its owner."""
+
+from itertools import accumulate
+
+from baton_runtime.digests import prefix_digests
+from baton_runtime.protocol import SamplingParams
+from baton_runtime.scheduler.limits import Limits
+from baton_runtime.scheduler.step import LAST_SAMPLED
+
+VOCAB = 50
+
+
+def kv_of(tokens):
+    """As in a real model, a position's KV depends on every token up to it."""
+    return list(accumulate(tokens, lambda kv, token: hash((kv, token)), initial=0))[1:]
+
+
+def next_token(kv, params):
+    return hash((kv, params.seed)) % VOCAB
+
+
+def undisturbed(prompt, params, context_length):
+    output, kv = [], kv_of(prompt)[-1]
+    while len(output) < min(params.max_tokens, context_length - len(prompt)):
+        output.append(next_token(kv, params))
+        if output[-1] in params.stop_token_ids:
+            break
+        kv = hash((kv, output[-1]))
+    return output
+
+
+def random_limits(rng, context_length):
+    """Pools from exactly one context up, so that preemption and eviction are common."""
+    size = rng.choice([1, 3, 8, 16])
+    pages = -(-int(context_length * rng.choice([1, 1, 1.3, 3])) // size)
+    return Limits(
+        VOCAB, context_length, pages, size, rng.choice([1, 3, 8, 8]), 1000, rng.choice([7, 32, 200])
+    )
+
+
+def random_orders(rng, count, context_length):
+    """Prompts with their parameters. Many repeat or branch off one another, or continue an answer."""
+    known = [rng.choices(range(VOCAB), k=context_length)]
+    for _ in range(count):
+        length = rng.randrange(1, rng.choice([3, 40, 40, context_length, context_length]))
+        shared = rng.choice(known)[: rng.choice([0, length, rng.randrange(length)])]
+        prompt = shared + rng.choices(range(VOCAB), k=length - len(shared))
+        stops = tuple(rng.sample(range(VOCAB), rng.choice([0, 0, 3])))
+        params = SamplingParams(rng.choice([1, 10, 60, 150]), seed=rng.randrange(2), stop_token_ids=stops)
+        known.append(prompt + undisturbed(prompt, params, context_length))
+        yield prompt, params
+
+
+class Device:
+    """Checks at the time of each access, which may be long after the scheduler asked for it."""
+
+    def __init__(self, scheduler):
+        self._scheduler, self._size = scheduler, scheduler.limits.page_size
+        self._memory = [[None] * self._size for _ in range(scheduler.limits.pages)]
+        self._tables, self._params, self._last_sampled = {}, {}, {}
+        self._reported, self._sequences = set(), {}
+
+    def run(self, step):
+        for row, first, pages in step.new_pages:
+            self._tables[row] = self._tables.get(row, [])[:first] + pages
+        self._params.update(step.new_params)
+        assert set(step.counts[: step.decodes]) <= {1}
+        assert sum(step.counts[step.decodes :]) <= self._scheduler.limits.chunk_tokens
+        fed, sampled = iter(step.tokens), []
+        for row, end, count in zip(step.rows, step.ends, step.counts, strict=True):
+            (request,) = [request for request in self._scheduler.active if request.row == row]
+            tokens = [next(fed) for _ in range(count)]
+            if tokens == [LAST_SAMPLED]:
+                tokens = [self._last_sampled[row]]
+            context = self.read(self._tables[row], 0, end - count, request)
+            values = list(accumulate(tokens, lambda kv, token: hash((kv, token)), initial=[0, *context][-1]))
+            self.write(self._tables[row], end - count, values[1:], request)
+            if request.params:
+                self._last_sampled[row] = next_token(values[-1], self._params[row])
+                sampled.append(self._last_sampled[row])
+        return sampled
+
+    def owner_of(self, pages):
+        owners = [request for request in self._scheduler.active if request.pages is pages]
+        assert owners, "a copy touches pages that were released"
+        return owners[0]
+
+    def read(self, pages, start, end, request):
+        assert pages == request.pages[: len(pages)], "a read of pages that were released"
+        values = [self._memory[pages[at // self._size]][at % self._size] for at in range(start, end)]
+        assert values == kv_of(request.tokens[:end])[start:], "a read of another prefix's KV"
+        return values
+
+    def write(self, pages, start, values, request):
+        touched = set(pages[start // self._size : (start + len(values) - 1) // self._size + 1])
+        assert touched <= set(request.pages), "a write to a page that was released"
+        assert touched.isdisjoint(request.path), "a write to a cached page"
+        for other in self._scheduler.active:
+            assert other is request or touched.isdisjoint(other.pages + other.path), "a page has two owners"
+        for at, value in enumerate(values, start):
+            self._memory[pages[at // self._size]][at % self._size] = value
+        self._sequences[id(request.tokens)] = request.tokens
+
+    def audit(self):
+        """The pages in use are those that requests hold, and a router would know the cache exactly."""
+        pages = self._scheduler.pages
+        held = {page for request in self._scheduler.active for page in request.pages + request.path}
+        assert pages.in_use == len(held)
+        cached, evicted = pages.take_changes()
+        self._reported = self._reported.difference(evicted).union(cached)
+        assert sorted(self._reported) == sorted(pages.digests())
+        if not cached and not evicted:
+            return
+        present = set()
+        for tokens in self._sequences.values():
+            path = pages.match(tokens, len(tokens))
+            prefix = tokens[: len(path) * self._size]
+            assert [kv for page in path for kv in self._memory[page]] == kv_of(prefix), "the cache is wrong"
+            present.update(prefix_digests(prefix, pages.block_tokens))
+        assert self._reported == present
+
+    def assert_idle(self):
+        self.audit()
+        scheduler = self._scheduler
+        assert (len(scheduler.active), len(scheduler.waiting), scheduler.pages.in_use) == (0, 0, 0)
+        assert sorted(scheduler.pages.allocate(scheduler.limits.pages)) == list(range(scheduler.limits.pages))

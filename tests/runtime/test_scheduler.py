@@ -1,0 +1,92 @@
+"""The real scheduler against a fake device, under seeded random arrivals, aborts and timing."""
+
+import random
+from collections import Counter, deque
+
+import pytest
+
+from baton_runtime.protocol import SamplingParams
+from baton_runtime.scheduler.limits import Limits
+from baton_runtime.scheduler.request import Request, State
+from baton_runtime.scheduler.scheduler import Scheduler
+from tests.runtime.device import VOCAB, Device, random_limits, random_orders, undisturbed
+
+CONTEXT = 200
+
+
+def play(seed, seen):
+    rng = random.Random(seed)
+    scheduler = Scheduler(random_limits(rng, CONTEXT))
+    device, launched, finished = Device(scheduler), deque(), deque()
+    orders, requests, aborted = list(random_orders(rng, 20, CONTEXT)), {}, set()
+    abort_rate = rng.choice([0, 0.003, 0.02])
+    for _ in range(50_000):
+        if not (orders or scheduler.active or scheduler.waiting):
+            break
+        if orders and rng.random() < 0.1:
+            prompt, params = orders.pop(0)
+            expected = undisturbed(prompt, params, CONTEXT)
+            resumed = expected[: rng.choice([0, 0, rng.randrange(len(expected))])]
+            requests[request := Request.to_generate(prompt, resumed, params, CONTEXT)] = expected
+            scheduler.add(request)
+        live = [*scheduler.active, *scheduler.waiting]
+        # A preempted request stays in that state for two steps at most, so chance alone would rarely find it.
+        preempted = [request for request in live if request.state is State.PREEMPTED]
+        if live and rng.random() < abort_rate * (30 if preempted else 1):
+            aborted.add(victim := rng.choice(preempted or live))
+            seen[victim.state] += 1
+            scheduler.end(victim)
+        if scheduler.steps_in_flight < 2 and (step := scheduler.schedule()):
+            launched.append(step)
+        if launched and rng.random() < 0.7:
+            finished.append(device.run(launched.popleft()))
+        if finished and rng.random() < 0.7:
+            seen["two in flight"] += scheduler.steps_in_flight == 2
+            assert aborted.isdisjoint(scheduler.commit(finished.popleft()))
+            device.audit()
+    device.assert_idle()
+    for request, expected in requests.items():
+        output = request.tokens[request.prompt_length :]
+        assert output == (expected[: len(output)] if request in aborted else expected)
+        if request not in aborted:
+            assert request.finish == ("stop" if output[-1] in request.params.stop_token_ids else "length")
+        seen["cache hits"] += request.cached > 0
+    seen["preemptions"] += scheduler.preemptions
+
+
+def test_pages_have_one_owner_and_outputs_are_undisturbed_whatever_the_order_of_events():
+    seen = Counter()
+    for seed in range(80):
+        print("seed", seed)
+        play(seed, seen)
+    wanted = State.WAITING, State.RUNNING, State.PREEMPTED, "two in flight", "cache hits", "preemptions"
+    assert all(seen[case] for case in wanted), seen
+
+
+def accepted_of_a_burst(scheduler, length=10):
+    count = 0
+    while not scheduler.is_full:
+        scheduler.add(Request.to_generate([count % VOCAB] * length, [], SamplingParams(5), CONTEXT))
+        count += 1
+    return count
+
+
+@pytest.mark.parametrize(("running", "queued"), [(4, 2), (4, 0), (1, 5), (2, 2)])
+def test_a_burst_fills_the_batch_and_then_the_queue(running, queued):
+    scheduler = Scheduler(Limits(VOCAB, CONTEXT, 100, 16, running, queued, 512))
+    assert accepted_of_a_burst(scheduler) == running + queued
+    scheduler.schedule()
+    assert scheduler.is_full
+
+
+def test_requests_that_have_a_row_but_no_pages_count_as_queued():
+    scheduler = Scheduler(Limits(VOCAB, CONTEXT, 14, 16, 8, 2, 512))
+    assert accepted_of_a_burst(scheduler, length=6 * 16) == 2 + 2
+
+
+def test_an_ended_requests_place_is_free_while_a_step_still_pins_it():
+    scheduler = Scheduler(Limits(VOCAB, CONTEXT, 100, 16, 2, 1, 512))
+    accepted_of_a_burst(scheduler)
+    scheduler.schedule()
+    scheduler.end(next(iter(scheduler.active)))
+    assert accepted_of_a_burst(scheduler) == 1
