@@ -1,0 +1,170 @@
+"""Both halves of the handoff and the decode role, under seeded mishaps. `Device` asserts page ownership."""
+
+import random
+from collections import Counter
+from functools import partial
+from itertools import count
+
+import pytest
+
+from baton_runtime.protocol import Abort, Generate, SamplingParams
+from baton_runtime.scheduler.limits import Limits
+from baton_runtime.transfer.ports import LEASE_SECONDS
+from tests.runtime.device import VOCAB, random_limits, random_orders, undisturbed
+from tests.runtime.world import DecodeWorker, PrefillWorker, Weather, World
+
+CONTEXT, STORM_SECONDS = 220, 20
+ADDRESSES = ["10.0.0.1:8000", "10.0.0.2:8000"]
+WEATHERS = {
+    "reordered": Weather(lateness=0.1, duplication=0.2),
+    "lossy": Weather(loss=0.05, failed_read=0.1),
+    "everything": Weather(loss=0.03, duplication=0.1, lateness=0.05, failed_read=0.05),
+}
+
+
+class Cluster:
+    """Two workers of each role, and a router that resumes a request until it is answered or aborted."""
+
+    def __init__(self, seed, disaggregate):
+        self.rng = random.Random(seed)
+        self.world, self._disaggregate = World(self.rng), disaggregate
+        self.decodes = [self._new_decode() for _ in range(2)]
+        for address in ADDRESSES:
+            self._new_prefill(address)
+        self.attempts, self.unanswered, self._ids = {}, 0, count()
+        for prompt, params in random_orders(self.rng, 16, CONTEXT):
+            self.unanswered += 1
+            at = self.rng.choice([0, 5, 10]) + self.rng.random()
+            self.world.after(at, partial(self._attempt, prompt, params, []))
+
+    @property
+    def workers(self):
+        return self.decodes + list(self.world.prefills.values())
+
+    def _new_decode(self):
+        options = {"disaggregate": self._disaggregate, "disaggregation_waiting_timeout": 12}
+        return DecodeWorker(self.world, random_limits(self.rng, CONTEXT), self.rng.choice([9, 64]), **options)
+
+    def _new_prefill(self, address):
+        PrefillWorker(self.world, random_limits(self.rng, CONTEXT), self.rng.choice([16, 50]), address)
+
+    def _attempt(self, prompt, params, output):
+        decode, number = self.rng.choice(self.decodes), next(self._ids)
+        order = Generate(number, prompt, params, output, prefill=self.rng.choice(ADDRESSES))
+        self.attempts[number] = decode, order, list(output)
+        decode.after(0, partial(decode.role.receive, self, order))
+
+    def _resume(self, number):
+        _, order, output = self.attempts.pop(number)
+        self.world.after(0.3, partial(self._attempt, order.prompt, order.params, output))
+
+    def send(self, outputs):
+        for item in (item for item in outputs.items if item.id in self.attempts):
+            _, order, output = self.attempts[item.id]
+            output += item.tokens
+            expected = undisturbed(order.prompt, order.params, CONTEXT)
+            assert output == (expected if item.finish else expected[: len(output)])
+            if item.start:
+                self.world.seen["handed off" if item.start.kv_bytes else "not handed off"] += 1
+            if item.failure:
+                assert item.failure.code in ("handoff", "prefill_lost", "draining"), item.failure
+                self.world.seen["lease ended" if "lease" in item.failure.message else "other failure"] += 1
+                self._resume(item.id)
+            elif item.finish:
+                del self.attempts[item.id]
+                self.unanswered -= 1
+
+    def abort(self):
+        if self.attempts:
+            decode, order, _ = self.attempts.pop(self.rng.choice(list(self.attempts)))
+            self.unanswered -= 1
+            decode.after(0, partial(decode.role.receive, self, Abort(order.id)))
+
+    def crash_decode(self):
+        dead = self.decodes.pop(self.rng.randrange(2))
+        dead.crash()
+        self.decodes.append(self._new_decode())
+        for number in [number for number, (decode, *_) in self.attempts.items() if decode is dead]:
+            self._resume(number)
+
+    def crash_prefill(self):
+        self.world.prefills[address := self.rng.choice(ADDRESSES)].crash()
+        self._new_prefill(address)
+
+    def freeze(self):
+        self.rng.choice(self.workers).freeze(self.rng.uniform(0, 2 * LEASE_SECONDS))
+
+    def cut(self):
+        for wire in self.rng.choice(self.workers).wires:
+            wire.cut()
+
+    def hand_over(self):
+        worker = self.rng.choice(self.workers)
+        worker.after(0, worker.role.hand_over)
+
+    def finish(self):
+        self.world.run(600, until=lambda: not self.unanswered)
+        assert not self.unanswered
+        self.world.run(25)  # stragglers arrive, and the leases that they take run out
+        for worker in self.workers:
+            worker.assert_idle()
+
+
+@pytest.mark.parametrize("disaggregate", ["always", "auto"])
+@pytest.mark.parametrize("weather", WEATHERS)
+def test_no_mishap_gives_wrong_text_or_keeps_a_page_or_a_slot(weather, disaggregate):
+    seen = Counter()
+    for seed in range(25):
+        print("seed", seed)
+        cluster = Cluster(f"{weather} {seed}", disaggregate)
+        world, rng = cluster.world, cluster.rng
+        world.weather = WEATHERS[weather]
+        blows = [cluster.crash_decode, cluster.crash_prefill, cluster.freeze, cluster.cut, cluster.hand_over]
+        for blow in rng.choices(blows, k=5) + [cluster.abort] * 4:
+            world.after(rng.choice([0, 5, 10]) + rng.expovariate(1), blow)
+        world.run(STORM_SECONDS)
+        world.weather = Weather()
+        cluster.finish()
+        seen += world.seen
+    assert seen["handed off"]
+    assert disaggregate == "auto" or seen["lease ended"]
+
+
+def test_in_fair_weather_no_handoff_fails_or_waits_for_a_timeout():
+    for seed in range(25):
+        cluster = Cluster(seed, "always")
+        cluster.finish()
+        assert +cluster.world.seen and set(+cluster.world.seen) <= {"handed off", "not handed off"}, seed
+
+
+class Inbox(list):
+    __hash__ = object.__hash__
+
+    def send(self, outputs):
+        self += outputs.items
+
+
+@pytest.mark.parametrize(
+    ("state", "option"),
+    [("bootstrapping", "bootstrap"), ("waiting", "waiting"), ("transferring", "waiting")],
+)
+def test_a_timeout_names_the_peer_the_state_and_the_option(state, option):
+    world, limits, inbox = World(random.Random(0)), Limits(VOCAB, CONTEXT, 20, 16, 4, 4, 32), Inbox()
+    timeouts = {f"disaggregation_{option}_timeout": 2}
+    decode = DecodeWorker(world, limits, 8, disaggregate="always", **timeouts)
+    prefill = PrefillWorker(world, limits, 8, ADDRESSES[0])
+    world.weather = Weather(loss=state == "bootstrapping")
+    decode.after(
+        0,
+        partial(decode.role.receive, inbox, Generate(0, [1] * 200, SamplingParams(1), prefill=ADDRESSES[0])),
+    )
+    if state == "transferring":
+        world.run(1, until=lambda: decode.transfers.bytes_received)
+    prefill.freeze(100)
+    world.run(1.9)
+    assert not inbox
+    world.run(2)
+    message = inbox[0].failure.message
+    assert f"{ADDRESSES[0]} failed while {state}" in message
+    assert f"2 s (--disaggregation-{option}-timeout)" in message
+    decode.assert_idle()

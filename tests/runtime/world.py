@@ -1,0 +1,205 @@
+"""Real `Exports`, `Imports` and `Decodes` in a simulated world: one clock, and events in a seeded order."""
+
+import heapq
+from collections import Counter, deque
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+
+from baton_runtime.options import EngineOptions
+from baton_runtime.protocol import Failure
+from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.transfer.exports import Exports
+from baton_runtime.transfer.imports import Imports
+from baton_runtime.transfer.ports import SLOTS
+from baton_runtime.worker.decode import Decodes
+from tests.runtime.device import Device
+
+TICK_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Weather:
+    """The chance of each mishap. Links neither lose nor reorder, and the handoff must not rely on that."""
+
+    loss: float = 0
+    duplication: float = 0
+    lateness: float = 0  # a message, a read or a copy takes seconds, and others overtake it
+    failed_read: float = 0
+
+
+class World:
+    def __init__(self, rng):
+        self.rng, self.weather, self.now, self.seen = rng, Weather(), 0.0, Counter()
+        self.prefills = {}  # by address
+        self._events, self._order = [], count()
+
+    def chance(self, mishap):
+        happens = self.rng.random() < getattr(self.weather, mishap)
+        self.seen[mishap] += happens
+        return happens
+
+    def delay(self):
+        return self.rng.uniform(0, 8) if self.chance("lateness") else 0.01
+
+    def after(self, seconds, action):
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), action))
+
+    def run(self, seconds, until=lambda: False):
+        deadline = self.now + seconds
+        while self._events and self._events[0][0] < deadline and not until():
+            self.now, _, action = heapq.heappop(self._events)
+            action()
+
+
+class Worker:
+    """The event loop and the staging slots of one process, as `worker.service` wires them."""
+
+    token_bytes = 1
+
+    def __init__(self, world, limits, slot_tokens):
+        self.world, self.slot_tokens, self.scheduler = world, slot_tokens, Scheduler(limits)
+        self.device = Device(self.scheduler)
+        self.slots = [[None] * slot_tokens for _ in range(SLOTS)]
+        self.alive, self.wires = True, []
+        self._backlog, self._steps, self._results = None, deque(), deque()
+        self._tick()
+
+    def after(self, seconds, action):
+        self.world.after(seconds, partial(self._handle, action))
+
+    def freeze(self, seconds):
+        if self._backlog is None:
+            self._backlog = []
+            self.world.after(seconds, self._thaw)
+
+    def crash(self):
+        self.alive = False
+        for wire in self.wires:
+            wire.cut()
+
+    def pack(self, slot, pages, start, end, done):
+        def copy():
+            self.slots[slot][: end - start] = self.device.read(pages, start, end, self.device.owner_of(pages))
+            self.after(0.001, done)
+
+        self.after(self.world.delay(), copy)
+
+    def unpack(self, slot, pages, start, end, done):
+        def copy():
+            request = self.device.owner_of(pages)
+            self.device.write(pages, start, self.slots[slot][: end - start], request)
+            self.device.read(pages, start, end, request)
+            self.after(0.001, done)
+
+        self.after(self.world.delay(), copy)
+
+    def quarantine(self, slot):
+        self.slots[slot] = [None] * self.slot_tokens
+
+    def assert_idle(self):
+        self.device.assert_idle()
+        assert not self.role.busy
+        assert sorted(self.transfers.free_slots) == list(range(SLOTS))
+
+    def _thaw(self):
+        backlog, self._backlog = self._backlog, None
+        for action in backlog:
+            self._handle(action)
+
+    def _tick(self):
+        self.after(TICK_SECONDS, lambda: (self._tick(), self.role.tick(), self.device.audit()))
+
+    def _handle(self, action):
+        if self._backlog is not None:
+            self._backlog.append(action)
+        elif self.alive:
+            action()
+            self._advance([])
+
+    def _advance(self, grown):
+        while self.scheduler.steps_in_flight < 2 and (step := self.scheduler.schedule()):
+            self._steps.append(step)
+            self.after(self.world.rng.uniform(0, 0.05), self._run_step)
+        self.role.progress(grown)
+
+    def _run_step(self):
+        self._results.append(self.device.run(self._steps.popleft()))
+        self.after(0.005, lambda: self._advance(self.scheduler.commit(self._results.popleft())))
+
+
+class PrefillWorker(Worker):
+    def __init__(self, world, limits, slot_tokens, address):
+        super().__init__(world, limits, slot_tokens)
+        self.role = self.transfers = Exports(self.scheduler, self, lambda: world.now)
+        world.prefills[address] = self
+
+
+class DecodeWorker(Worker):
+    def __init__(self, world, limits, slot_tokens, **options):
+        super().__init__(world, limits, slot_tokens)
+        options = EngineOptions(**options)
+        self.transfers = Imports(self.scheduler, self, self._connect, options, lambda: world.now)
+        self.role = Decodes(
+            self.scheduler, self.transfers, options.disaggregate == "always", lambda: world.now
+        )
+
+    def _connect(self, address, done):
+        def look_up():
+            prefill = self.world.prefills[address]
+            if not prefill.alive:
+                return done(Failure("handoff", "it cannot be reached"))
+            wires = [wire for wire in self.wires if wire.prefill is prefill and wire.whole]
+            done((wires[0] if wires else Wire(self, prefill)).source)
+
+        if not self.world.chance("loss"):
+            self.after(self.world.delay(), look_up)
+
+
+class Wire:
+    """A link. `source` is the prefill worker as decode sees it, and `peer` the reverse."""
+
+    def __init__(self, decode, prefill):
+        self.decode, self.prefill, self.whole = decode, prefill, True
+        self.source, self.peer = End(self, prefill), End(self, decode)
+        self.source.opposite, self.peer.opposite = self.peer, self.source
+        decode.wires.append(self)
+        prefill.wires.append(self)
+
+    def cut(self):
+        if self.whole:
+            self.whole = False
+            for end in (self.source, self.peer):
+                lost = partial(end.target.transfers.lost, end.opposite, "the connection was lost")
+                end.target.after(end.target.world.delay(), lost)
+
+
+class End:
+    def __init__(self, wire, target):
+        self._wire, self.target, self._world = wire, target, target.world
+
+    def send(self, message):
+        def deliver():
+            if self._wire.whole:
+                self.target.transfers.receive(self.opposite, message)
+
+        for _ in range(0 if self._world.chance("loss") else 1 + self._world.chance("duplication")):
+            self.target.after(self._world.delay(), deliver)
+
+    def read(self, offset, tokens, slot, done):
+        """Takes whatever the peer's memory holds by then. The bytes of a failed read arrive all the same."""
+        world, decode, prefill = self._world, self._wire.decode, self._wire.prefill
+        into = decode.slots[slot]
+
+        def land():
+            index, first = divmod(offset, prefill.slot_tokens)
+            into[:tokens] = prefill.slots[index][first : first + tokens]
+
+        seconds = world.delay()
+        if world.chance("failed_read") or not prefill.alive:
+            decode.after(seconds, partial(done, "the read failed"))
+            for _ in range(20):
+                world.after(seconds + world.rng.expovariate(2), land)
+        else:
+            world.after(seconds, land)
+            decode.after(seconds, partial(done, None))
