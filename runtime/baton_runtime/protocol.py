@@ -129,7 +129,7 @@ class Output(Struct, array_like=True):
 class Load(Struct):
     """A worker's state now, and its counters since it started."""
 
-    draining: bool = False
+    draining: bool = False  # it wants no new work: it is leaving, or a step has hung
     running: int = 0  # requests that hold pages, those in a handoff included
     waiting: int = 0
     pages_in_use: int = 0  # held by requests, not by the prefix cache

@@ -37,7 +37,7 @@ async def _live(flags: argparse.Namespace, secret: str, options: EngineOptions) 
     leave = asyncio.Event()
 
     def unhealthy() -> str | None:
-        if runner.step_seconds > options.watchdog_timeout:
+        if service and service.hung:
             return f"a step has run for over {options.watchdog_timeout:g} s (--watchdog-timeout)"
         return None
 
@@ -80,7 +80,7 @@ async def _live(flags: argparse.Namespace, secret: str, options: EngineOptions) 
     await service.drain(flags.drain_timeout)
     await server.stop()
     await asyncio.sleep(0.2)  # ZMQ's own thread sends the last messages
-    return 1 if loaded.staging.worn_out else 0
+    return 1 if loaded.staging.worn_out or service.hung else 0
 
 
 def _exit_on_bug(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

@@ -43,6 +43,7 @@ class Service:
         runner: Runner,
     ) -> None:
         self._engine, self._runner = engine, runner
+        self._watchdog_timeout = options.watchdog_timeout
         self._loop = asyncio.get_running_loop()
         self._scheduler = scheduler = Scheduler(engine.limits)
         self._subscribers: set[Link] = set()
@@ -96,6 +97,10 @@ class Service:
             self.role = Decodes(scheduler, imports, self.info.needs_prefill, time.monotonic)
         self._tick()
 
+    @property
+    def hung(self) -> bool:
+        return self._runner.step_seconds > self._watchdog_timeout
+
     async def drain(self, timeout: float) -> None:
         """Take nothing new, finish what is here, and at the deadline send the rest elsewhere."""
         self.role.draining = True
@@ -103,10 +108,13 @@ class Service:
         deadline = time.monotonic() + timeout
         # What was sent before the report arrived is refused, not mistaken for the victim of a crash.
         await asyncio.sleep(min(timeout, 2 * TICK_SECONDS))
-        while self.role.busy and time.monotonic() < deadline:
+        while self.role.busy and not self.hung and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
-        self.role.hand_over()
-        self._listener.close("the worker has shut down")
+        if self.hung:  # routers must count this as a death, or one request could hang every worker in turn
+            self._listener.close("a step hung (--watchdog-timeout)")
+        else:
+            self.role.hand_over()
+            self._listener.close("the worker has shut down")
 
     def _event(self, handler: Callable[P, None]) -> Callable[P, None]:
         def handle(*args: P.args, **kwargs: P.kwargs) -> None:
@@ -151,7 +159,7 @@ class Service:
     def _load(self) -> Load:
         scheduler, transfers = self._scheduler, self._transfers
         return Load(
-            draining=self.role.draining,
+            draining=self.role.draining or self.hung,
             running=len(scheduler.active),
             waiting=len(scheduler.waiting),
             pages_in_use=scheduler.pages.in_use,
