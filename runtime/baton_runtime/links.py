@@ -83,6 +83,7 @@ class Link:
         self.peer = peer  # its incarnation
         self.closed = False
         self.heard_at: float | None = None  # on the monotonic clock; None until the peer has spoken
+        self.settled = asyncio.Event()  # the peer's first heartbeat has come, or the link has closed
         self._incarnation = incarnation
         self._write, self._dispose = write, dispose
         self._on_message, self._on_close = on_message, on_close
@@ -99,6 +100,7 @@ class Link:
         if self.closed:
             return
         self.closed = True
+        self.settled.set()
         self._timer.cancel()
         self._write(encode(self._incarnation, Goodbye(reason)))
         self._dispose()
@@ -118,6 +120,8 @@ class Link:
             self.close(message.reason)
         elif not isinstance(message, Heartbeat | Hello):
             self._on_message(self, message)
+        else:
+            self.settled.set()
 
     def _beat(self) -> None:
         self._timer = self._loop.call_later(HEARTBEAT_SECONDS, self._beat)

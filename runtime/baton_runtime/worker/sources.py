@@ -79,8 +79,15 @@ class Sources:
                 f"it transfers over {endpoint.transport} and this worker over {own.transport}"
             )
         reader = await asyncio.to_thread(self._staging.open, endpoint)
+        source: LinkedSource | None = None
+
+        def received(link: links.Link, message: Message) -> None:
+            if source:
+                self._on_message(source, message)
 
         def closed(link: links.Link, reason: str) -> None:
+            if not source:
+                return
             log.info("lost prefill worker %s: %s", address, reason)
             del self._attempts[address]
             self._on_lost(source, reason)
@@ -91,8 +98,12 @@ class Sources:
             peer=peer.incarnation,
             incarnation=own.incarnation,
             secret=self._secret,
-            on_message=lambda _, message: self._on_message(source, message),
+            on_message=received,
             on_close=closed,
         )
+        # A worker that was never reached must not count as one that died with the request.
+        await link.settled.wait()
+        if link.closed:
+            raise bootstrap.BootstrapError(f"its message port {peer.message_port} cannot be reached")
         source = LinkedSource(link, reader, self._staging)
         return source
