@@ -63,7 +63,8 @@ RUN apt-get update \
       ibverbs-providers libcurl4t64 libibverbs1 libnuma1 \
     && rm -rf /var/lib/apt/lists/*
 ENV PATH=/opt/baton/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
-ENV CUDA_HOME=/usr/local/cuda
+# Kernels are compiled from the sources in the image and kept in the cache folder, never downloaded.
+ENV CUDA_HOME=/usr/local/cuda FLASHINFER_NO_DOWNLOAD=1
 COPY --from=requirements /requirements /requirements
 RUN python3 -m venv /opt/baton && pip install -r /requirements/cuda.txt
 

@@ -9,7 +9,7 @@ LINUX := $(filter Linux,$(shell uname -s))
 # After the user's own PATH, so that an installed Helm comes first.
 export PATH := $(PATH):$(CURDIR)/.venv/helm/bin
 
-.PHONY: run test lint test-cluster generate helm
+.PHONY: run test lint test-cluster soak generate helm
 
 # ARGS are more flags for `baton serve`, such as ARGS="--port 9000".
 run: .venv/run.stamp
@@ -21,6 +21,9 @@ test: .venv/dev.stamp
 
 test-cluster: .venv/dev.stamp
 	scripts/test-cluster.sh $(BIN)/python -m pytest -m cluster tests/cluster $(ARGS)
+
+soak: .venv/dev.stamp
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 lint: .venv/dev.stamp helm
 	$(BIN)/ruff check .
@@ -49,7 +52,7 @@ $(BIN)/pip:
 # Tests run Triton's interpreter. A CUDA build of torch has brought the Triton that it requires.
 .venv/dev.stamp: .venv/run.stamp
 ifdef LINUX
-	$(BIN)/python -m pip show --quiet triton 2>/dev/null || $(INSTALL) --quiet triton==3.6.0
+	$(BIN)/python -m pip show --quiet triton 2>/dev/null || $(INSTALL) --quiet triton==3.7.1
 endif
 	$(INSTALL) --quiet --group dev --editable ".$(if $(LINUX),[cpu])"
 	@touch $@

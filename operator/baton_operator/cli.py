@@ -62,6 +62,8 @@ def build_parser() -> argparse.ArgumentParser:
     command.add_argument("url", metavar="URL", help="the service, such as http://127.0.0.1:8000")
     command.add_argument("--api-key", help=f"the service's key; {_KEY_HELP}")
 
+    add("bench", "Load any OpenAI-compatible server, and report latency, throughput and goodput.")
+
     command = add("operator", "Run the operator. The chart does this.")
     command.set_defaults(run=_operate)
     command.add_argument("--values", metavar="FILE", help="the chart's values")
@@ -73,6 +75,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] == ["bench"]:  # it has its own parser
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "baton_runtime.bench", *arguments[1:]])
     flags = build_parser().parse_args(arguments)
     try:
         flags.run(flags)
