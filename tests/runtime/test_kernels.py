@@ -77,6 +77,16 @@ def test_rotate_and_store(heads, kv_heads, width, normed):
     assert_close(cache, twin_cache)
 
 
+@pytest.mark.parametrize("width", [3, 192, 4100])
+@pytest.mark.parametrize("into_pool", [False, True])
+def test_copy_slots(width, into_pool):
+    pool, packed, slots = random(3, 11, width), random(3, 4, width), torch.tensor([10, 0, 4, 5])
+    twins = pool.clone(), packed.clone()
+    fused.copy_slots(pool, slots, packed, into_pool)
+    plain.copy_slots(twins[0], slots, twins[1], into_pool)
+    assert pool.equal(twins[0]) and packed.equal(twins[1]) and packed.equal(pool[:, slots])
+
+
 @pytest.mark.filterwarnings("ignore:overflow")  # the interpreter's 32-bit hashing wraps, as it should
 @pytest.mark.parametrize("vocab", [5, 1000, 151936 if ON_GPU else 9001])
 def test_sampling_draws_the_same_tokens(vocab):

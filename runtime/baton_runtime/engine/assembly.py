@@ -57,7 +57,7 @@ def assemble(
         load_weights(model, weights)
         if on_gpu:
             log.info("warming up; the first start on a machine compiles kernels, which takes minutes")
-            _run_largest_step(Engine(model, at.kernels, attention, limits, device, samples))
+            _warm_up(Engine(model, at.kernels, attention, limits, device, samples))
         weight_bytes = sum(tensor.nbytes for tensor in destinations(model).values())
         limits = _fit_pool(limits, weight_bytes, token_bytes(model.regions), options, device, share)
         engine = Engine(model, at.kernels, attention, limits, device, samples)
@@ -78,8 +78,8 @@ def _dtype(options: EngineOptions, config: ModelConfig, on_gpu: bool) -> torch.d
     return dtype
 
 
-def _run_largest_step(engine: Engine) -> None:
-    """A full chunk beside a full batch, all on the scratch page. The allocator keeps what that took."""
+def _warm_up(engine: Engine) -> None:
+    """Run the largest step, all on the scratch page, so that the allocator keeps the memory that it takes."""
     limits = engine.limits
     counts: list[int] = []
     budget = limits.chunk_tokens
@@ -90,6 +90,9 @@ def _run_largest_step(engine: Engine) -> None:
     counts = [1] * decodes + counts
     engine.launch(Step(list(range(len(counts))), counts, counts, [0] * sum(counts), decodes))()
     engine.launch(Step([0], [1], [1], [0], 1))()  # one token has kernels of its own
+    packed = torch.empty(engine.pool.token_bytes, dtype=torch.uint8, device=engine.device)
+    for copy in (engine.pool.pack, engine.pool.unpack):
+        copy([engine.pool.scratch_page], 0, 1, packed)
 
 
 def _fit_pool(

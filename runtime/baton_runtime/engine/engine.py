@@ -29,7 +29,7 @@ class Engine:
         samples: bool,
     ) -> None:
         self.model, self.limits, self.device, self.attention = model, limits, device, attention
-        self.pool = KVPool(model.regions, limits.pages, limits.page_size, device)
+        self.pool = KVPool(model.regions, limits.pages, limits.page_size, device, kernels)
         self.graph_steps = 0
         self._kernels, self._samples = kernels, samples
         self._inputs = Inputs(limits, self.pool.scratch_page, device)
@@ -65,6 +65,8 @@ class Engine:
         fed = arrays.tokens[: len(arrays.rows)]  # decodes come first, so their tokens and rows line up
         torch.where(fed == LAST_SAMPLED, self._last_sampled[arrays.rows], fed, out=fed)
         wanted = arrays.sequences.query_starts[1:] - 1 if extends else None
+        if not self._samples:
+            wanted = arrays.rows[:0]
         batch = Batch(arrays.positions, arrays.slots, wanted, self.pool.layers, attend)
         hidden: Tensor = self.model(self.model.embed(arrays.tokens), batch)
         return hidden

@@ -90,3 +90,24 @@ def rotate_and_store(
     tl.store(keys + cached + HALF, high, is_key)
     tl.store(values + cached, value_low, is_key)
     tl.store(values + cached + HALF, value_high, is_key)
+
+
+@triton.jit(do_not_specialize=["pool_slots"])
+def copy_slots(
+    pool: tl.tensor,
+    slots: tl.tensor,
+    packed: tl.tensor,
+    pool_slots: int,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    INTO_POOL: tl.constexpr,
+) -> None:
+    token, layer = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    pool += (layer * pool_slots + tl.load(slots + token)) * WIDTH
+    packed += (layer * tl.num_programs(0) + token) * WIDTH
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        if INTO_POOL:
+            tl.store(pool + columns, tl.load(packed + columns, columns < WIDTH), columns < WIDTH)
+        else:
+            tl.store(packed + columns, tl.load(pool + columns, columns < WIDTH), columns < WIDTH)

@@ -77,6 +77,13 @@ class Kernels:
         values.flatten(0, 1)[slots] = v
         return turned[:, :-kv_heads]
 
+    def copy_slots(self, pool: Tensor, slots: Tensor, packed: Tensor, into_pool: bool) -> None:
+        """pool: [layers, all slots, width]; packed: [layers, len(slots), width]; slots: host int64."""
+        if into_pool:
+            pool.index_copy_(1, slots.to(pool.device), packed)
+        else:
+            torch.index_select(pool, 1, slots.to(pool.device), out=packed)
+
     def sample(self, logits: Tensor, params: Tensor, positions: Tensor) -> Tensor:
         """logits: [sequences, vocabulary]; params: [sequences, SAMPLING_COLUMNS]. Returns int32 tokens.
 

@@ -32,6 +32,8 @@ class Attention(nn.Module):
         q = self._kernels.rotate_and_store(
             qkv, self._head_norms, self._rotations, batch.positions, batch.slots, keys, values
         )
+        if wanted is not None and not len(wanted):
+            return x[:0]
         attended = batch.attend(q, keys, values).flatten(1)
         if wanted is not None:
             x, attended = x[wanted], attended[wanted]

@@ -35,7 +35,9 @@ class DenseModel(nn.Module):
         """x: [tokens, hidden] embeddings, which are overwritten. Returns the wanted hidden states."""
         last = self.attentions[-1]
         for attention, mlp in zip(self.attentions, self.mlps, strict=True):
-            x = mlp(attention(x, batch, batch.wanted if attention is last else None))
+            x = attention(x, batch, batch.wanted if attention is last else None)
+            if len(x):
+                x = mlp(x)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

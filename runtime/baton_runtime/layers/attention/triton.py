@@ -15,6 +15,12 @@ PARTS_PER_PROCESSOR = 2
 EXTEND_TILE = {"BLOCK_QUERIES": 128, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 3}
 
 
+def decode_tile(crowd: float) -> dict[str, int]:
+    """Few programs a processor need deep pipelines to keep memory busy; many are better off small."""
+    block, stages = (64, 5) if crowd < 2 else (64, 3) if crowd < 8 else (32, 3)
+    return {"BLOCK_KEYS": block, "num_warps": 2, "num_stages": stages}
+
+
 class _Kernel:
     """`window` is how many keys a query sees, and `soft_cap` bounds its scores; 0 turns each off."""
 
@@ -71,10 +77,7 @@ class TritonDecode(_Kernel):
         self._split(layout.host.lengths[: layout.decodes], capacity, parts)
 
         def attend(q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
-            # Few programs need deep pipelines to keep memory busy; many are better off small.
-            crowd = capacity * shape.kv_heads / self._processors
-            block, stages = (64, 5) if crowd < 2 else (64, 3) if crowd < 8 else (32, 3)
-            tile = self._fit({"BLOCK_KEYS": block, "num_warps": 2, "num_stages": stages})
+            tile = self._fit(decode_tile(capacity * shape.kv_heads / self._processors))
             outs = q.new_empty(parts, shape.heads, shape.width, dtype=torch.float32)
             scores = outs.new_empty(parts, shape.heads)
             attention.decode[(parts * shape.kv_heads,)](
