@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from baton_runtime.kernels.fused import FusedKernels
+from baton_runtime.kernels.onednn import OneDnnKernels
 from baton_runtime.kernels.plain import Kernels, Norm
 from baton_runtime.layers.attention.interface import AttentionShape, Layout, Sequences, SplitAttention
 from baton_runtime.layers.attention.plain import TorchAttention
@@ -62,6 +63,16 @@ def test_linear_of_one_token(height, inputs, parts):
     extras = {name: extras[name] for name in parts.split()}
     twin = plain.linear(exact(x), exact(weight), **{name: exact(value) for name, value in extras.items()})
     assert_close(fused.linear(x, weight, **extras), twin)
+
+
+@pytest.mark.parametrize("tokens", [1, 37])
+@pytest.mark.parametrize("parts", ["", "norm bias", "norm gated", "bias add_to"])
+def test_linear_on_onednn(tokens, parts):
+    x, weight = torch.randn(tokens, 301), torch.randn(250, 301) / 17
+    extras = {"norm": Norm(x[0], 1e-2), "bias": torch.randn(250), "gated": True, "add_to": x @ weight.T}
+    extras = {name: extras[name] for name in parts.split()}
+    twin = plain.linear(x, weight, **{name: exact(value) for name, value in extras.items()})
+    torch.testing.assert_close(OneDnnKernels().linear(x, weight, **extras), twin, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), [(9, 3, 64), (4, 4, 24), (16, 1, 128)])

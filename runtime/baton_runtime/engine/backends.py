@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import torch
 
+from baton_runtime.kernels import onednn
 from baton_runtime.kernels.plain import Kernels
 from baton_runtime.layers.attention.interface import AttentionBackend, AttentionShape, SplitAttention
 from baton_runtime.layers.attention.plain import TorchAttention
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 
 def choose_kernels(device: torch.device) -> Kernels:
     if device.type != "cuda":
-        return Kernels()
+        return onednn.OneDnnKernels() if onednn.is_available() else Kernels()
     from baton_runtime.kernels.fused import FusedKernels
 
     return FusedKernels(device)

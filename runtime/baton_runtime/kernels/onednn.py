@@ -1,0 +1,42 @@
+"""Matrix products on oneDNN, which torch bundles but does not use for float32.
+
+Torch's default, MKL, leaves the wide vector units of AMD processors idle and takes about twice as long.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton_runtime.kernels.plain import Kernels, Norm
+
+# oneDNN builds and keeps half a megabyte of code for each shape that it sees. A small product does not repay
+# that, and the number of tokens is rounded up so that a large one has a few dozen shapes.
+SIGNIFICANT_BITS = 3
+MIN_WEIGHTS = 1 << 16
+
+
+def is_available() -> bool:
+    return bool(torch.backends.mkldnn.is_available()) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+class OneDnnKernels(Kernels):
+    def linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        if x.dtype != torch.float32 or weight.numel() < MIN_WEIGHTS:
+            return super().linear(x, weight, bias, norm=norm, gated=gated, add_to=add_to)
+        x = self.rms_norm(x, norm) if norm else x
+        tokens = len(x)
+        if padding := -tokens % (1 << max(0, tokens.bit_length() - SIGNIFICANT_BITS)):
+            x = F.pad(x, (0, 0, 0, padding))
+        x = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")[:tokens]
+        if add_to is not None:
+            return add_to.add_(x)
+        return self.silu_gate(x) if gated else x
