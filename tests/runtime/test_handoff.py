@@ -7,17 +7,18 @@ from itertools import count
 
 import pytest
 
-from baton_runtime.protocol import Abort, Generate, SamplingParams
+from baton_runtime.protocol import Abort, Chunk, Confirm, Generate, Held, Prefill, SamplingParams
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.transfer.ports import LEASE_SECONDS
 from tests.runtime.device import VOCAB, random_limits, random_orders, undisturbed
 from tests.runtime.world import DecodeWorker, PrefillWorker, Weather, World
 
-CONTEXT, STORM_SECONDS = 220, 20
+CONTEXT, STORM_SECONDS = 220, 25
 ADDRESSES = ["10.0.0.1:8000", "10.0.0.2:8000"]
 WEATHERS = {
     "reordered": Weather(lateness=0.1, duplication=0.2),
     "lossy": Weather(loss=0.05, failed_read=0.1),
+    "unrenewed": Weather(lateness=0.05, lease_loss=1),
     "everything": Weather(loss=0.03, duplication=0.1, lateness=0.05, failed_read=0.05),
 }
 
@@ -34,7 +35,7 @@ class Cluster:
         self.attempts, self.unanswered, self._ids = {}, 0, count()
         for prompt, params in random_orders(self.rng, 16, CONTEXT):
             self.unanswered += 1
-            at = self.rng.choice([0, 5, 10]) + self.rng.random()
+            at = self.rng.choice([0, 7, 14]) + self.rng.random()
             self.world.after(at, partial(self._attempt, prompt, params, []))
 
     @property
@@ -105,7 +106,7 @@ class Cluster:
     def finish(self):
         self.world.run(600, until=lambda: not self.unanswered)
         assert not self.unanswered
-        self.world.run(25)  # stragglers arrive, and the leases that they take run out
+        self.world.run(40)  # stragglers arrive, and the leases that they take run out
         for worker in self.workers:
             worker.assert_idle()
 
@@ -121,7 +122,7 @@ def test_no_mishap_gives_wrong_text_or_keeps_a_page_or_a_slot(weather, disaggreg
         world.weather = WEATHERS[weather]
         blows = [cluster.crash_decode, cluster.crash_prefill, cluster.freeze, cluster.cut, cluster.hand_over]
         for blow in rng.choices(blows, k=5) + [cluster.abort] * 4:
-            world.after(rng.choice([0, 5, 10]) + rng.expovariate(1), blow)
+            world.after(rng.choice([0, 7, 14]) + rng.expovariate(1), blow)
         world.run(STORM_SECONDS)
         world.weather = Weather()
         cluster.finish()
@@ -139,9 +140,31 @@ def test_in_fair_weather_no_handoff_fails_or_waits_for_a_timeout():
 
 class Inbox(list):
     __hash__ = object.__hash__
+    send = list.append
 
-    def send(self, outputs):
-        self += outputs.items
+
+def test_a_handoff_that_queues_for_longer_than_a_lease_is_kept_alive_by_renewals():
+    world, inbox = World(random.Random(0)), Inbox()
+    decode = DecodeWorker(world, Limits(VOCAB, 900, 60, 16, 4, 4, 32), 8, disaggregate="always")
+    PrefillWorker(world, Limits(VOCAB, 900, 60, 16, 1, 4, 1), 8, ADDRESSES[0])
+    for number in range(2):
+        order = Generate(number, [number] * 400, SamplingParams(1), prefill=ADDRESSES[0])
+        decode.after(0, partial(decode.role.receive, inbox, order))
+    world.run(60, until=lambda: len(inbox) == 2)
+    assert inbox[1].items[0].finish == "length"
+    assert inbox[1].items[0].start.queue_seconds > LEASE_SECONDS
+
+
+def test_a_late_copy_of_a_prefill_order_does_not_revive_a_lease_that_ended():
+    world, inbox = World(random.Random(0)), Inbox()
+    prefill = PrefillWorker(world, Limits(VOCAB, CONTEXT, 20, 16, 4, 4, 32), 8, ADDRESSES[0])
+    for at in (0, LEASE_SECONDS + 2):
+        prefill.after(at, partial(prefill.role.receive, inbox, Prefill(0, [1] * 8, 0, 8)))
+    world.run(LEASE_SECONDS + 3)
+    ended, live = (message.lease for message in inbox if isinstance(message, Chunk))
+    for lease in (ended, live):
+        prefill.role.receive(inbox, Confirm(0, lease))
+    assert [message for message in inbox if isinstance(message, Held)] == [Held(0, live)]
 
 
 @pytest.mark.parametrize(
@@ -164,7 +187,7 @@ def test_a_timeout_names_the_peer_the_state_and_the_option(state, option):
     world.run(1.9)
     assert not inbox
     world.run(2)
-    message = inbox[0].failure.message
+    message = inbox[0].items[0].failure.message
     assert f"{ADDRESSES[0]} failed while {state}" in message
     assert f"2 s (--disaggregation-{option}-timeout)" in message
     decode.assert_idle()

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import count
 
 from baton_runtime.options import EngineOptions
-from baton_runtime.protocol import Failure
+from baton_runtime.protocol import Failure, Refused, Renew
 from baton_runtime.scheduler.scheduler import Scheduler
 from baton_runtime.transfer.exports import Exports
 from baton_runtime.transfer.imports import Imports
@@ -26,6 +26,7 @@ class Weather:
     duplication: float = 0
     lateness: float = 0  # a message, a read or a copy takes seconds, and others overtake it
     failed_read: float = 0
+    lease_loss: float = 0  # of renewals and refusals only, so that leases end and decode does not know
 
 
 class World:
@@ -40,7 +41,7 @@ class World:
         return happens
 
     def delay(self):
-        return self.rng.uniform(0, 8) if self.chance("lateness") else 0.01
+        return self.rng.uniform(0, 12) if self.chance("lateness") else 0.01
 
     def after(self, seconds, action):
         heapq.heappush(self._events, (self.now + seconds, next(self._order), action))
@@ -183,8 +184,13 @@ class End:
             if self._wire.whole:
                 self.target.transfers.receive(self.opposite, message)
 
+        if isinstance(message, Renew | Refused) and self._world.chance("lease_loss"):
+            return
         for _ in range(0 if self._world.chance("loss") else 1 + self._world.chance("duplication")):
             self.target.after(self._world.delay(), deliver)
+
+    def close(self, reason):
+        self._wire.cut()
 
     def read(self, offset, tokens, slot, done):
         """Takes whatever the peer's memory holds by then. The bytes of a failed read arrive all the same."""

@@ -141,12 +141,22 @@ class Imports:
     def _was_read(self, handoff: Handoff, source: Source, slot: int, chunk: Chunk, error: str | None) -> None:
         if error:
             self._staging.quarantine(slot)
-            self._fail(handoff, Failure("handoff", error))
+            self._give_up(source, error)
         if handoff.over:
             self._free(slot)
         else:
             handoff.unconfirmed[chunk.lease] = slot, chunk
             source.send(Confirm(handoff.id, chunk.lease))
+
+    def _give_up(self, source: Source, error: str) -> None:
+        """Each failed read costs a slot's memory, so read no more until a new connection has proved the way.
+
+        Otherwise one prefill worker with a broken fabric would wear out every decode worker.
+        """
+        self._unread = deque(entry for entry in self._unread if entry[1] is not source)
+        for handoff in [h for h in self._handoffs.values() if h.source is source]:
+            self._fail(handoff, Failure("handoff", error))
+        source.close(error)
 
     def _unpacked(self, handoff: Handoff, slot: int, chunk: Chunk) -> None:
         size = (chunk.end - chunk.start) * self._staging.token_bytes

@@ -10,6 +10,7 @@ import torch
 from baton_runtime.addresses import join_address
 from baton_runtime.options import ConfigurationError
 from baton_runtime.protocol import Endpoint
+from baton_runtime.transfer.handshakes import HandshakeLimit
 from baton_runtime.transfer.transport import Reader, TransferError
 
 log = logging.getLogger(__name__)
@@ -21,8 +22,10 @@ SETTINGS = {
     "MC_TCP_STATUS_TIMEOUT_SEC": "5",
     "MC_TCP_PROGRESS_TIMEOUT_SEC": "5",
     "MC_HANDSHAKE_CONNECT_TIMEOUT": "5",
+    "MC_TCP_ENABLE_CONNECTION_POOL": "0",  # the pool never closes its connections to a peer that has died
     "MC_LOG_LEVEL": "WARNING",
 }
+SCRATCH_BYTES = 64
 
 
 def import_engine() -> Any:
@@ -59,6 +62,8 @@ class MooncakeTransport:
                 f"Mooncake did not start over {self._protocol} on {host}: status {status}"
             )
         self._address = join_address(host, self._engine.get_rpc_port())
+        self._handshakes = HandshakeLimit()
+        self._scratch = self._register(torch.empty(SCRATCH_BYTES, dtype=torch.uint8))
         log.info("Mooncake listens at %s over %s", self._address, self._protocol)
 
     def expose(self, size: int) -> tuple[torch.Tensor, Endpoint]:
@@ -73,22 +78,27 @@ class MooncakeTransport:
             if not self._engine.register_memory(memory.data_ptr(), size):
                 return memory
             log.warning("RDMA cannot reach GPU memory, so KV is staged in the host's")
-        memory = torch.empty(size, dtype=torch.uint8, pin_memory=on_gpu)
-        if status := self._engine.register_memory(memory.data_ptr(), size):
-            raise ConfigurationError(
-                f"Mooncake could not register {size} bytes (status {status}). RDMA needs IPC_LOCK "
-                "or an unlimited memlock"
-            )
-        return memory
+        return self._register(torch.empty(size, dtype=torch.uint8, pin_memory=on_gpu))
 
     def open(self, endpoint: Endpoint) -> Reader:
         def read(offset: int, into: torch.Tensor) -> None:
             source = endpoint.base + offset
-            if status := self._engine.transfer_sync_read(
-                endpoint.address, into.data_ptr(), source, len(into)
-            ):
+            with self._handshakes.applied_to(endpoint.address):
+                status = self._engine.transfer_sync_read(endpoint.address, into.data_ptr(), source, len(into))
+            if status:
                 raise TransferError(
                     f"Mooncake's {self._protocol} read from {endpoint.address} failed with status {status}"
                 )
 
+        # The first read from a peer blocks those from all others until the peer answers. Better now, when it
+        # has just answered its look-up, than with the first chunk, when it may have frozen.
+        read(0, self._scratch)
         return read
+
+    def _register(self, memory: torch.Tensor) -> torch.Tensor:
+        if status := self._engine.register_memory(memory.data_ptr(), len(memory)):
+            raise ConfigurationError(
+                f"Mooncake could not register {len(memory)} bytes (status {status}). RDMA needs IPC_LOCK "
+                "or an unlimited memlock"
+            )
+        return memory

@@ -21,6 +21,9 @@ class Source(Peer, Protocol):
     def read(self, offset: int, tokens: int, slot: int, done: Callable[[str | None], None]) -> None:
         """Copy a chunk from its staging memory into one of our slots. `done` gets the error, if any."""
 
+    def close(self, reason: str) -> None:
+        """Let go of it, so that the next handoff connects anew."""
+
 
 class Staging(Protocol):
     """The slots through which KV passes. `pages` are a request's; [start, end) are positions in it."""

@@ -28,6 +28,9 @@ class LinkedSource:
     def read(self, offset: int, tokens: int, slot: int, done: Callable[[str | None], None]) -> None:
         self.staging.read(self.reader, offset, tokens, slot, done)
 
+    def close(self, reason: str) -> None:
+        self.link.close(reason)
+
 
 class Sources:
     """Keeps a link for as long as it lives. No failure is remembered: the next request looks again."""
