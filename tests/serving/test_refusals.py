@@ -1,0 +1,45 @@
+"""What cannot be served gets a prompt and specific error, and never text."""
+
+import asyncio
+
+import pytest
+
+from baton_runtime.protocol import Generate, SamplingParams
+from tests.support.checkpoints import VOCAB, write_checkpoint
+from tests.support.fleet import Fleet, order_directly
+
+
+@pytest.mark.parametrize("name", ["couple", "quartet"])
+def test_a_prompt_that_only_prefill_rejects_gets_its_reason(name, request):
+    fleet = request.getfixturevalue(name)
+    reply = fleet.post(fleet.new_prompt(1500), 5, stream=True)
+    assert reply.status_code == 400
+    assert "takes at most 1024" in reply.json()["error"]["message"]
+    assert any(prefill.address in reply.json()["error"]["message"] for prefill in fleet.prefills)
+    fleet.assert_hands_off()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reason"), [([], "empty"), ([VOCAB], "outside the vocabulary"), ([1] * 5000, "at most 4095")]
+)
+def test_a_decode_worker_rejects_a_prompt_that_it_cannot_compute(couple, prompt, reason):
+    output = asyncio.run(order_directly(couple.decodes[0], Generate(0, prompt, SamplingParams(5))))
+    assert (output.tokens, output.failure.code) == ([], "invalid")
+    assert reason in output.failure.message
+
+
+def test_workers_with_different_weights_never_pair(tiny_model, tmp_path):
+    with Fleet(tmp_path / "fleet", tiny_model, disaggregate="always") as fleet:
+        decode = fleet.add_worker("decode")
+        prefill = fleet.add_worker("prefill", model=write_checkpoint(tmp_path / "other", seed=1))
+        fingerprints = [row["fingerprint"] for row in fleet.wait_ready().workers()]
+        error = fleet.post(fleet.new_prompt(), 5).json()["error"]
+        assert error["code"] == "fingerprint_mismatch"
+        assert all(fingerprint in error["message"] for fingerprint in fingerprints)
+
+        # As when another worker has taken over the address that a router suggests.
+        order = Generate(0, fleet.new_prompt(), SamplingParams(5), prefill=prefill.address)
+        output = asyncio.run(order_directly(decode, order))
+        assert (output.tokens, output.failure.code) == ([], "mismatch")
+        assert all(fingerprint in output.failure.message for fingerprint in fingerprints)
+        assert fleet.total("kv_bytes_received", "decode") == 0

@@ -1,0 +1,27 @@
+"""A worker that cannot work says why and exits, with the status that stops restarts."""
+
+import os
+import subprocess
+import sys
+
+from baton_runtime.options import EXIT_MISCONFIGURED, SECRET_ENV
+
+
+def last_words(*flags, **environment):
+    command = [sys.executable, "-m", "baton_runtime", "worker", "--role=decode", "--port=0", *flags]
+    environment = os.environ | {SECRET_ENV: "secret"} | environment
+    worker = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
+    assert worker.returncode == EXIT_MISCONFIGURED, worker.stderr
+    return worker.stderr.splitlines()[-1]
+
+
+def test_rdma_that_is_not_there_is_an_error_and_no_fallback(tiny_model):
+    # No host has a device of this name, so this holds with RDMA hardware too.
+    flags = "--transfer-protocol=rdma", "--disaggregation-ib-device=absent_0", "--device=cpu"
+    assert "rdma" in last_words(f"--model={tiny_model}", *flags)
+
+
+def test_an_unsupported_architecture_is_refused_by_name_before_its_weights_are_fetched(tmp_path):
+    assert "GPT2LMHeadModel" in last_words("--model=openai-community/gpt2", HF_HUB_CACHE=str(tmp_path))
+    assert any(tmp_path.rglob("config.json"))
+    assert sum(file.lstat().st_size for file in tmp_path.rglob("*")) < 10 << 20
