@@ -39,7 +39,7 @@ def raw_rate(device: str) -> float:
     transport = MooncakeTransport("127.0.0.1", torch.device(device), "tcp", None)
     read, rates = transport.open(ours.recv()), []
     slots = [transport.allocate(PIECE_BYTES) for _ in range(SLOTS)]
-    for readers in (1, 4):
+    for readers in (4, 1, 4):  # the first round also connects, and touches the memory
         with ThreadPoolExecutor(readers) as threads:
             began = time.perf_counter()
             list(

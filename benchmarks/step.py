@@ -17,7 +17,10 @@ from baton_runtime.protocol import SamplingParams
 from baton_runtime.scheduler.step import Step
 
 GREEDY = SamplingParams(1)
-SAMPLED = SamplingParams(1, temperature=0.7, top_p=0.9)
+SAMPLED = {
+    "temperature 0.7 and top-p 0.9": SamplingParams(1, temperature=0.7, top_p=0.9),
+    "top-k 20 too": SamplingParams(1, temperature=0.7, top_p=0.9, top_k=20),
+}
 # sequences, their length, the tokens that each computes
 CASES = [(1, 1152, 1), (8, 1152, 1), (64, 1152, 1), (256, 256, 1), (1, 128, 128), (1, 1024, 1024),
          (8, 1024, 1024), (1, 8192, 8192)]  # fmt: skip
@@ -80,11 +83,12 @@ def main() -> None:
     print(f"{flags.model} on {torch.cuda.get_device_name()}, with {engine.attention.name} attention")
     for sequences, length, count in reversed(CASES):  # prefills first, so that decodes read real KV
         step = step_of(engine, sequences, length, count, GREEDY)
-        whole, launch = milliseconds(engine, step, 50 if count == 1 else 4)
+        whole, launch = milliseconds(engine, step, 30 if count == 1 else 3)
         line = f"{sequences:4} x {count:4} of {length:4} tokens: {whole:8.3f} ms (launch {launch:.2f})"
         if count == 1:
-            sampled, _ = milliseconds(engine, step_of(engine, sequences, length, count, SAMPLED), 50)
-            line += f", {sampled:.3f} ms at temperature 0.7 and top-p 0.9"
+            for name, params in SAMPLED.items():
+                sampled, _ = milliseconds(engine, step_of(engine, sequences, length, count, params), 30)
+                line += f", {sampled:.3f} with {name}"
         print(line, flush=True)
     for case in CASES if flags.profile else ():  # last, because the profiler slows all later launches
         print("{0} x {2} of {1} tokens:".format(*case))

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ SMALL_FILES = [
     WEIGHT_INDEX,
 ]
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+HUB_SECONDS = 10
 SAMPLES_PER_TENSOR = 4
 SAMPLE_BYTES = 1024
 
@@ -39,7 +41,7 @@ class Checkpoint:
         if self._on_hub:
             if not HUB_ID.fullmatch(model):
                 raise ConfigurationError(f"model {model!r} was not found: there is no such folder")
-            self._folder = self._download(revision, SMALL_FILES)
+            self._folder = self._cached_if_offline(revision) or self._download(revision, SMALL_FILES)
         if not (self._folder / "config.json").is_file():
             raise ConfigurationError(f"model {model!r} has no config.json")
         self.config = self._json("config.json")
@@ -87,6 +89,20 @@ class Checkpoint:
         samples = {name: sample for file in weights for name, sample in _sample_tensors(file).items()}
         digest.update(msgspec.msgpack.encode(samples, order="sorted"))
         return digest.hexdigest()[:16]
+
+    def _cached_if_offline(self, revision: str | None) -> Path | None:
+        """The Hub's client would wait for ever on a proxy that accepts and never answers."""
+        from huggingface_hub import model_info, try_to_load_from_cache
+
+        with suppress(ValueError):  # not a valid id, which `_download` reports
+            cached = try_to_load_from_cache(self._model, "config.json", revision=revision)
+            if isinstance(cached, str):
+                try:
+                    model_info(self._model, revision=revision, timeout=HUB_SECONDS)
+                except Exception as error:
+                    log.warning("using the cached %s, as the Hub failed: %r", self._model, str(error)[:200])
+                    return Path(cached).parent
+        return None
 
     def _download(self, revision: str | None, names: list[str]) -> Path:
         from huggingface_hub import errors, snapshot_download

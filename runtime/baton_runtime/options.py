@@ -40,7 +40,7 @@ class EngineOptions(BaseModel):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto",
         description="Type of the weights and the KV cache. `auto` is float32 on a CPU; on a GPU it is "
-        "float16 for a float16 checkpoint and otherwise bfloat16.",
+        "bfloat16, or float16 for a float16 checkpoint or a GPU older than Ampere.",
     )
     context_length: int | None = Field(
         None, ge=2, description="Most tokens in a prompt and its output together. Default: the model's own."

@@ -9,13 +9,15 @@ import pytest
 import torch
 import transformers
 
+from baton_runtime.protocol import SamplingParams
+from baton_runtime.scheduler.scheduler import Scheduler
 from tests.support.checkpoints import ids_of, write_checkpoint
 from tests.support.deployment import Deployment
-from tests.support.engines import recorded_logits
+from tests.support.engines import generate, load_engine, recorded_logits
 
 pytestmark = pytest.mark.gpu
 
-MODELS = os.environ.get("BATON_TEST_MODELS", "seeded").split(":")
+MODELS = os.environ.get("BATON_TEST_MODELS", "seeded-64:seeded-128").split(":")
 OPTIONS = {"chunked_prefill_size": 512, "max_total_tokens": 16384}
 LENGTHS = [1, 15, 17, 513, 1000, 2000]
 STEPS = 16
@@ -32,19 +34,30 @@ class Reference:
         self.prompts = [rng.choices(range(self._models[0].config.vocab_size), k=n) for n in LENGTHS]
 
     @torch.inference_mode()
-    def logits(self, outputs):
+    def logits(self, prompts, outputs):
         """In float32 and in bfloat16, for every position at which a token of `outputs` was chosen."""
-        fed = [torch.tensor([p + o[:-1]], device="cuda") for p, o in zip(self.prompts, outputs, strict=True)]
+        fed = [torch.tensor([p + o[:-1]], device="cuda") for p, o in zip(prompts, outputs, strict=True)]
+        kept = len(outputs[0])
         return [
-            torch.cat([m(ids, logits_to_keep=STEPS).logits[0].float() for ids in fed]) for m in self._models
+            torch.cat([m(ids, logits_to_keep=kept).logits[0].float() for ids in fed]) for m in self._models
         ]
+
+    def assert_best_up_to_rounding(self, prompts, outputs):
+        """Random weights have near ties that rounding decides. Wrong KV goes far beyond that."""
+        exact, theirs = self.logits(prompts, outputs)
+        chosen = exact.gather(1, torch.tensor(outputs, device="cuda").view(-1, 1))
+        shortfall = float((exact.amax(1, keepdim=True) - chosen).max())
+        rounding = float((theirs - exact).abs().max())
+        print(f"{self.folder}: at worst {shortfall:.3f} below the best; bfloat16 errs by {rounding:.3f}")
+        assert shortfall <= 2 * rounding
 
 
 @pytest.fixture(scope="module", params=MODELS, ids=lambda folder: Path(folder).name)
 def reference(request, tmp_path_factory):
-    if request.param != "seeded":
+    if not request.param.startswith("seeded-"):
         return Reference(request.param)
-    return Reference(write_checkpoint(tmp_path_factory.mktemp("model"), hidden_size=512, head_dim=128))
+    shape = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": int(request.param[7:])}
+    return Reference(write_checkpoint(tmp_path_factory.mktemp("model"), hidden_size=576, **shape))
 
 
 @pytest.fixture(autouse=True)
@@ -59,7 +72,7 @@ def test_logits_are_as_close_to_float32_as_those_of_transformers_in_bfloat16(ref
         reference.folder, reference.prompts, STEPS, "cuda:0", attention_backend=backend, **OPTIONS
     )
     assert engine.graph_steps >= STEPS - 1
-    exact, theirs = reference.logits(outputs)
+    exact, theirs = reference.logits(reference.prompts, outputs)
     errors = [(other - exact).abs() for other in (torch.cat(logits), theirs)]
     means, worsts = [float(e.mean()) for e in errors], [float(e.max()) for e in errors]
     print(
@@ -82,11 +95,14 @@ def test_served_tokens_are_the_best_in_float32_up_to_rounding(reference, transpo
     assert {row["attention_backend"] for row in rows.values()} == {"flashinfer+triton"}
     assert rows["decode"]["graph_steps"] >= STEPS - 1
     assert rows["decode"]["prefill_tokens"] == (len(LENGTHS) if transport else sum(LENGTHS))
-    exact, theirs = reference.logits(outputs)
-    chosen = exact.gather(1, torch.tensor(outputs, device="cuda").view(-1, 1))
-    shortfall, rounding = (
-        float((exact.amax(1, keepdim=True) - chosen).max()),
-        float((theirs - exact).abs().max()),
-    )
-    print(f"{reference.folder} {transport}: at worst {shortfall} below the best; bfloat16 errs by {rounding}")
-    assert shortfall <= 2 * rounding
+    reference.assert_best_up_to_rounding(reference.prompts, outputs)
+
+
+def test_a_crowd_with_shared_prefixes_and_preemption(reference):
+    rng, prefix = random.Random(1), reference.prompts[-1]
+    prompts = [prefix[: rng.randrange(100)] + rng.choices(prefix, k=rng.randrange(1, 30)) for _ in range(90)]
+    engine = load_engine(reference.folder, "cuda:0", max_total_tokens=4096, chunked_prefill_size=2048)
+    scheduler = Scheduler(engine.limits)
+    reference.assert_best_up_to_rounding(prompts, generate(engine, prompts, SamplingParams(40), scheduler))
+    assert scheduler.preemptions > 0
+    assert scheduler.prefill_tokens < sum(map(len, prompts))

@@ -1,6 +1,10 @@
 import json
+import os
 import random
 import shutil
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.models.catalog import read_config
 from baton_runtime.options import ConfigurationError
-from tests.support.checkpoints import VOCAB, reference, write_checkpoint
+from tests.support.checkpoints import SMOLLM, VOCAB, reference, write_checkpoint
 from tests.support.engines import load_engine, recorded_logits
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0,
@@ -129,3 +133,17 @@ def test_the_fingerprint_follows_weights_format_and_template_but_not_layout(tiny
         fingerprint(tiny_model, "{{ 1 }}"),
     ]
     assert len({original, *others}) == 4
+
+
+def test_a_cached_model_starts_while_the_hub_is_silent():
+    Checkpoint(SMOLLM, None)
+    program = (
+        "from baton_runtime import checkpoint; checkpoint.HUB_SECONDS = 0.5;"
+        f"print(checkpoint.Checkpoint({SMOLLM!r}, None).config)"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        result = subprocess.run(
+            [sys.executable, "-c", program], env=environment, capture_output=True, timeout=60
+        )
+    assert b"LlamaForCausalLM" in result.stdout, result.stderr

@@ -20,12 +20,11 @@ def load_engine(model, device="cpu", **options):
     return assemble(config, checkpoint.weight_files(), options, torch.device(device), 1, samples=True)
 
 
-def generate(engine, prompts, params):
-    """Each prompt's output, with two steps in flight as in a worker. `params` is one for all, or a list."""
-    scheduler, waits = Scheduler(engine.limits), []
-    params = [params] * len(prompts) if isinstance(params, SamplingParams) else params
+def generate(engine, prompts, params, scheduler=None):
+    """Each prompt's output, with two steps in flight as in a worker."""
+    scheduler, waits = scheduler or Scheduler(engine.limits), []
     length = engine.limits.context_length
-    requests = [Request.to_generate(p, [], each, length) for p, each in zip(prompts, params, strict=True)]
+    requests = [Request.to_generate(prompt, [], params, length) for prompt in prompts]
     for request in requests:
         scheduler.add(request)
     while scheduler.waiting or scheduler.active:

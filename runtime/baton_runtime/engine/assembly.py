@@ -1,6 +1,8 @@
 """Building an engine: types, kernels, weights, and a KV pool that fits what is left."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,14 +20,14 @@ from baton_runtime.models.dense import DenseModel
 from baton_runtime.models.weights import destinations, load_weights
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.scheduler.limits import Limits
-from baton_runtime.scheduler.step import Step
 
 log = logging.getLogger(__name__)
 
 GIB = 1 << 30
-# What a worker needs beyond its weights, its pool and its largest step. On a GPU that is the CUDA context,
-# the graphs, and the staging slots with their quarantine; on a CPU, the process itself and the slots.
-OVERHEAD_BYTES = {"cuda": 3 * GIB, "cpu": GIB}
+# What a worker needs beyond its weights, its pool and its largest step. On a GPU that is the graphs and the
+# staging slots; on a CPU, the process itself and the slots.
+OVERHEAD_BYTES = {"cuda": 2 * GIB, "cpu": GIB}
+CUDA_CONTEXT_BYTES = 768 << 20
 CPU_POOL_CONTEXTS = 8  # more would mostly be prefix cache, in memory that a host has other uses for
 
 
@@ -48,51 +50,44 @@ def assemble(
         max_queued=options.max_queued_requests,
         chunk_tokens=options.chunked_prefill_size or (8192 if on_gpu else 512),
     )
-    try:
+    with explaining_out_of_memory(device):
         heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
         shape = AttentionShape(*heads, limits.page_size, limits.max_running, limits.chunk_tokens)
+        if on_gpu:
+            log.info("preparing kernels; the first start on a machine compiles them, which takes minutes")
         attention = choose_attention(options.attention_backend, shape, at)
         log.info("loading the weights onto %s as %s, for %s attention", device, at.dtype, attention.name)
         model = DenseModel(config, at)
         load_weights(model, weights)
         if on_gpu:
-            log.info("warming up; the first start on a machine compiles kernels, which takes minutes")
-            _warm_up(Engine(model, at.kernels, attention, limits, device, samples))
+            Engine(model, at.kernels, attention, limits, device, samples).rehearse()
         weight_bytes = sum(tensor.nbytes for tensor in destinations(model).values())
         limits = _fit_pool(limits, weight_bytes, token_bytes(model.regions), options, device, share)
         engine = Engine(model, at.kernels, attention, limits, device, samples)
         if on_gpu:
             decodes, extends = samples and attention.captures_decodes, attention.captures_extends
             engine.capture_graphs(Ladder(limits, weight_bytes // config.num_hidden_layers, decodes, extends))
+    return engine
+
+
+@contextmanager
+def explaining_out_of_memory(device: torch.device) -> Iterator[None]:
+    try:
+        yield
     except torch.OutOfMemoryError as error:
         raise ConfigurationError(
             f"out of memory on {device}: the model, --mem-fraction-static or --chunked-prefill-size is too "
             f"large. {'. '.join(str(error).split('. ')[1:3])}"
         ) from None
-    return engine
 
 
 def _dtype(options: EngineOptions, config: ModelConfig, on_gpu: bool) -> torch.dtype:
-    automatic = "float32" if not on_gpu else "float16" if config.dtype == "float16" else "bfloat16"
+    automatic = "float32"
+    if on_gpu:
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        automatic = "bfloat16" if has_bfloat16 and config.dtype != "float16" else "float16"
     dtype: torch.dtype = getattr(torch, automatic if options.dtype == "auto" else options.dtype)
     return dtype
-
-
-def _warm_up(engine: Engine) -> None:
-    """Run the largest step, all on the scratch page, so that the allocator keeps the memory that it takes."""
-    limits = engine.limits
-    counts: list[int] = []
-    budget = limits.chunk_tokens
-    while budget and len(counts) < limits.max_running:
-        counts.append(min(budget, limits.context_length))
-        budget -= counts[-1]
-    decodes = limits.max_running - len(counts)
-    counts = [1] * decodes + counts
-    engine.launch(Step(list(range(len(counts))), counts, counts, [0] * sum(counts), decodes))()
-    engine.launch(Step([0], [1], [1], [0], 1))()  # one token has kernels of its own
-    packed = torch.empty(engine.pool.token_bytes, dtype=torch.uint8, device=engine.device)
-    for copy in (engine.pool.pack, engine.pool.unpack):
-        copy([engine.pool.scratch_page], 0, 1, packed)
 
 
 def _fit_pool(
@@ -102,19 +97,24 @@ def _fit_pool(
     overhead = OVERHEAD_BYTES[device.type]
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info()
-        room = min(free, total * share - torch.cuda.memory_reserved()) - overhead
+        room = min(free, total * share - torch.cuda.memory_reserved() - CUDA_CONTEXT_BYTES) - overhead
     else:
         total = memory_limit()
         room = (total * share - weights - overhead) * 0.5
-        room = min(room, size * (options.max_total_tokens or CPU_POOL_CONTEXTS * limits.context_length))
+        if not options.max_total_tokens:
+            room = min(room, size * max(CPU_POOL_CONTEXTS * limits.context_length, limits.page_size))
     if options.mem_fraction_static:
         room = total * share * options.mem_fraction_static - weights
+    if options.max_total_tokens and options.max_total_tokens < limits.page_size:
+        raise ConfigurationError(
+            f"no KV page fits: --max-total-tokens {options.max_total_tokens} is less than --page-size "
+            f"{limits.page_size}"
+        )
     tokens = min(int(room) // size, options.max_total_tokens or 2**31 - 2 * limits.page_size)
     if (pages := tokens // limits.page_size) < 1 or tokens < 2:
         raise ConfigurationError(
             f"out of memory: no KV page fits beside {weights / GIB:.1f} GiB of weights in "
-            f"{total * share / GIB:.1f} GiB on {device}. Give the worker more, or raise "
-            "--mem-fraction-static or --max-total-tokens"
+            f"{total * share / GIB:.1f} GiB on {device}. Give the worker more, or set --mem-fraction-static"
         )
     tokens = pages * limits.page_size
     log.info("the KV pool holds %d tokens in %.2f GiB", tokens, tokens * size / GIB)

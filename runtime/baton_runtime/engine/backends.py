@@ -1,7 +1,6 @@
 """Choosing the kernels for a device. Triton, which torch's CUDA builds bring, is imported only for a GPU."""
 
 import logging
-from importlib.util import find_spec
 
 import torch
 
@@ -32,23 +31,16 @@ def choose_attention(name: str, shape: AttentionShape, at: Placement) -> Attenti
     from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
 
     given = shape, at.dtype, at.device
-    if name != "triton":
-        if not (obstacle := _flashinfer_obstacle(shape, at.dtype)):
-            from baton_runtime.layers.attention.flashinfer import FlashInferDecode, FlashInferExtend
+    if name == "triton":
+        return SplitAttention(TritonExtend(*given), TritonDecode(*given))
+    try:
+        from baton_runtime.layers.attention.flashinfer import FlashInferDecode, FlashInferExtend
 
-            decode = FlashInferDecode(*given) if name == "flashinfer" else TritonDecode(*given)
-            return SplitAttention(FlashInferExtend(*given), decode)
+        extend = FlashInferExtend(*given)
+    except Exception as error:  # it is absent, does not suit the model, or could not compile its kernel
+        reason = " ".join(str(error).split())[:300]
         if name == "flashinfer":
-            raise ConfigurationError(f"--attention-backend flashinfer {obstacle}")
-        log.info("FlashInfer %s", obstacle)
-    return SplitAttention(TritonExtend(*given), TritonDecode(*given))
-
-
-def _flashinfer_obstacle(shape: AttentionShape, dtype: torch.dtype) -> str | None:
-    if dtype == torch.float32:
-        return "does not support float32"
-    if shape.width not in (64, 128, 256):
-        return f"does not support heads of size {shape.width}"
-    if not find_spec("flashinfer"):
-        return "is not installed; it comes with the `cuda` extra of baton-serving"
-    return None
+            raise ConfigurationError(f"--attention-backend flashinfer cannot be used: {reason}") from None
+        log.warning("prompts attend with Triton, which is slower, because FlashInfer failed: %s", reason)
+        return choose_attention("triton", shape, at)
+    return SplitAttention(extend, FlashInferDecode(*given) if name == "flashinfer" else TritonDecode(*given))

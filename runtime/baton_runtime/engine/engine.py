@@ -77,6 +77,27 @@ class Engine:
         return tokens
 
     @torch.inference_mode()
+    def rehearse(self) -> None:
+        """Run the largest step on the scratch page, before the first real one.
+
+        That compiles the kernels, proves that the step fits, and leaves its memory with torch's allocator.
+        """
+        limits, budget = self.limits, self.limits.chunk_tokens
+        counts: list[int] = []
+        while budget and len(counts) < limits.max_running:
+            counts.append(min(budget, limits.context_length))
+            budget -= counts[-1]
+        decodes = limits.max_running - len(counts)
+        counts = [1] * decodes + counts
+        largest = Step(list(range(len(counts))), counts, counts, [0] * sum(counts), decodes)
+        for step in (largest, Step([0], [1], [1], [0], 1)):  # one token has kernels of its own
+            self._run(*self._prepare(step, None), step is largest)
+        packed = torch.empty(self.pool.token_bytes, dtype=torch.uint8, device=self.device)
+        for copy in (self.pool.pack, self.pool.unpack):
+            copy([self.pool.scratch_page], 0, 1, packed)
+        torch.cuda.synchronize()
+
+    @torch.inference_mode()
     def capture_graphs(self, ladder: Ladder) -> None:
         """Before the first step, while every row is still on the scratch page."""
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()

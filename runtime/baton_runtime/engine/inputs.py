@@ -90,12 +90,13 @@ class Inputs:
 
         last_page, last_offset = np.divmod(sequences.lengths - 1, size)
         sequences.last_page_lengths[:] = last_offset + 1
-        sequences.page_starts[1:] = (last_page + 1).cumsum()
-        widest = last_page.max() + 1
-        used = self._pages[rows, :widest][np.arange(widest) <= last_page[:, None]]
-        sequences.pages[: len(used)] = used
+        held = last_page + 1
+        sequences.page_starts[1:] = held.cumsum()
+        used = int(sequences.page_starts[-1])
+        firsts = rows.astype(np.int64) * self._pages.shape[1] - sequences.page_starts[:-1]
+        sequences.pages[:used] = self._pages.take(firsts.repeat(held) + np.arange(used))
         if self._device is not self._host:
-            end = len(self._host) - len(sequences.pages) + len(used)
+            end = len(self._host) - len(sequences.pages) + used
             self._device[:end].copy_(self._host[:end], non_blocking=True)
         return host, device
 

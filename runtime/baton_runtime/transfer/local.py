@@ -9,6 +9,7 @@ from functools import cache
 
 import torch
 
+from baton_runtime.options import ConfigurationError
 from baton_runtime.protocol import Endpoint
 from baton_runtime.transfer.transport import Reader, TransferError
 
@@ -27,7 +28,13 @@ class LocalTransport:
             memory, handle, base = self.allocate(size), _IpcHandle(), ctypes.c_uint64()
             pointer = ctypes.c_uint64(memory.data_ptr())
             _cuda("cuMemGetAddressRange_v2", ctypes.byref(base), None, pointer)
-            _cuda("cuIpcGetMemHandle", ctypes.byref(handle), base)
+            try:
+                _cuda("cuIpcGetMemHandle", ctypes.byref(handle), base)
+            except TransferError:
+                raise ConfigurationError(
+                    "CUDA cannot share this worker's memory for the `local` transport. Take "
+                    "expandable_segments out of PYTORCH_CUDA_ALLOC_CONF, or use --transfer-backend mooncake"
+                ) from None
             return memory, Endpoint(
                 self.name, f"cuda {bytes(handle).hex()}", pointer.value - base.value, size
             )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from baton_runtime.checkpoint import Checkpoint
-from baton_runtime.engine.assembly import assemble
+from baton_runtime.engine.assembly import assemble, explaining_out_of_memory
 from baton_runtime.engine.devices import choose_device
 from baton_runtime.engine.engine import Engine
 from baton_runtime.models.catalog import read_config
@@ -39,7 +39,10 @@ def load(flags: argparse.Namespace, options: EngineOptions, on_worn_out: Callabl
     transport = _transport(options, flags.advertise_host or flags.host, device)
     weights = checkpoint.weight_files()
     engine = assemble(config, weights, options, device, flags.device_share, samples=flags.role == "decode")
-    staging = StagingSlots(engine.pool, transport, flags.role == "prefill", on_worn_out)
+    with explaining_out_of_memory(device):
+        staging = StagingSlots(engine.pool, transport, flags.role == "prefill", on_worn_out)
+        if device.type == "cuda":
+            engine.rehearse()  # again, now that all memory is taken: better to fail here than on a request
     return Loaded(engine, staging, tokenizer, checkpoint.fingerprint(weights, tokenizer, engine.pool.regions))
 
 

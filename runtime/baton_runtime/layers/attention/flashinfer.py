@@ -11,7 +11,7 @@ from torch import Tensor
 
 from baton_runtime.layers.attention.interface import MAX_GRAPH_EXTENDS, AttendInto, AttentionShape, Layout
 
-WORKSPACE_BYTES = 256 << 20
+MIN_WORKSPACE_BYTES = 256 << 20
 DECODE_PLAN_BYTES = 1 << 20
 
 
@@ -19,9 +19,14 @@ class _Kernel:
     name = "flashinfer"
 
     def __init__(self, shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> None:
+        if dtype == torch.float32 or shape.width not in (64, 128, 256):
+            raise ValueError(f"it has no kernel for {dtype} heads of size {shape.width}")
         self._shape = shape.heads, shape.kv_heads, shape.width, shape.page_size
         self._types = {"q_data_type": dtype, "kv_data_type": dtype}
-        self._workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+        # A decode graph keeps a float32 tile of 16 queries for each head and each part of a sequence.
+        parts = max(min(shape.max_sequences, 512), 256) + 16
+        size = max(MIN_WORKSPACE_BYTES, parts * shape.heads * 16 * (shape.width + 1) * 4)
+        self._workspace = torch.zeros(size, dtype=torch.uint8, device=device)
 
 
 class FlashInferDecode(_Kernel):
@@ -68,6 +73,9 @@ class FlashInferExtend(_Kernel):
         self.in_mixed_graphs = bool(flashinfer.utils.is_sm90a_supported(device))
         self._eager = flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace)
         self._graphs: Any = None
+        one = torch.arange(2, dtype=torch.int32)
+        self._eager.plan(one, one, one[:1], one[1:], *self._shape, causal=True, **self._types)  # compiles it
+        torch.cuda.synchronize()
 
     def plan(self, layout: Layout) -> AttendInto:
         host, first, end = layout.host, layout.decodes, layout.decodes + layout.extends
