@@ -59,8 +59,7 @@ class Reconciler:
         refusal = None
         try:
             resource = parse_resource(body)
-            images = worker_images(resource.spec, self._values, seen.images)
-            seen = replace(seen, spec=resource.spec, images=images)
+            seen = replace(seen, spec=resource.spec)
             seen = await self._converge(key, body, resource, seen, services)
         except SpecError as error:
             seen = replace(seen, fault=Fault("InvalidSpec", str(error)))
@@ -85,13 +84,14 @@ class Reconciler:
         self, key: Key, body: Json, resource: Resource, seen: Observation, services: list[Json]
     ) -> Observation:
         secret_digest = await self._ensure_secret(key, body, resource)
-        wanted = _by_name(
-            list(children.deployments(resource, self._values, seen.images, secret_digest).values())
-        )
+        images = worker_images(resource.spec, self._values, seen.images)
+        wanted = _by_name(list(children.deployments(resource, self._values, images, secret_digest).values()))
         existing = _by_name(list(seen.deployments))
         plan = plan_rollout([*map(Revision.of, wanted.values())], [*map(Revision.of, existing.values())])
+        # A new image is in use only once it has taken over, so that reverting the spec reverts the image.
+        in_use = {**images, **seen.images} if plan.keeps_old_workers else images
 
-        writes = children.services(resource, seen.images)
+        writes = children.services(resource, in_use)
         for name, replicas in plan.run.items():
             writes.append(wanted[name] | {"spec": wanted[name]["spec"] | {"replicas": replicas}})
         known = {"Service": _by_name(services), "Deployment": existing}
@@ -112,7 +112,8 @@ class Reconciler:
         for name in plan.remove:
             logger.info("%s: removing %s", key, name)
             await self._kube.delete("Deployment", existing.pop(name))
-        return replace(seen, deployments=[existing[n] for n in sorted(existing)], current=frozenset(wanted))
+        deployments = [existing[name] for name in sorted(existing)]
+        return replace(seen, deployments=deployments, images=in_use, current=frozenset(wanted))
 
     async def _claim(self, key: Key, body: Json, child: Json, known: dict[str, Json]) -> Json | None:
         """The live object of that name, which must be ours. One that lost its label is not in `known`."""

@@ -36,6 +36,7 @@ class Revision:
 class Plan:
     run: dict[str, int]  # replicas by the name of the revision
     remove: tuple[str, ...]
+    keeps_old_workers: bool
 
 
 def plan_rollout(wanted: Sequence[Revision], existing: Sequence[Revision]) -> Plan:
@@ -58,4 +59,5 @@ def plan_rollout(wanted: Sequence[Revision], existing: Sequence[Revision]) -> Pl
         if not (revision.role == "router" and routers_wait and revision.name not in available)
     }
     # An old revision with no ready pod serves nobody, and may hold the GPU that its successor needs.
-    return Plan(run, tuple(revision.name for revision in old if not (awaited_roles and revision.ready)))
+    remove = tuple(revision.name for revision in old if not (awaited_roles and revision.ready))
+    return Plan(run, remove, any(r.role != "router" and r.name not in remove for r in old))

@@ -86,8 +86,14 @@ def test_a_resource_serves_through_both_pools_rolls_and_is_removed(
         assert header == ["NAME", "READY", "PREFILL", "DECODE", "REASON", "URL", "AGE"]
         assert row[:6] == ["chat", "True", "1/1", "1/1", "Ready", "http://chat.baton-test.svc:8000"]
 
-        # A revision that cannot start leaves the old one serving. Then a good one takes over under load.
+        # An image that never ran is not the one in use, so taking it out of the spec undoes it.
         before = {role: pod_names(cluster, role) for role in ("prefill", "decode", "router")}
+        cluster.patch("baton/chat", {"spec": {"image": "localhost/Not-A-Reference"}})
+        cluster.await_reason("chat", "ImagePullFailed")
+        cluster.patch("baton/chat", {"spec": {"image": None}})
+        assert cluster.await_reason("chat", "Ready")["images"] == {"runtimeCpu": cluster.runtime_image}
+
+        # A revision that cannot start leaves the old one serving. Then a good one takes over under load.
         cluster.patch("baton/chat", {"spec": {"decode": {"engine": {"contextLength": 10**9}}}})
         status = cluster.await_reason("chat", "Misconfigured", timeout=120)
         assert "1000000000" in condition(status, "Degraded")["message"].replace(",", "")

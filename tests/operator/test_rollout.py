@@ -28,6 +28,13 @@ def test_old_revisions_go_together_once_all_the_new_are_available() -> None:
     assert plan_rollout(wanted, old + revisions("b", 2)).remove == ("prefill-a", "decode-a", "router-a")
 
 
+def test_old_workers_count_as_kept_until_the_plan_removes_them() -> None:
+    wanted, old = revisions("b", 0), revisions("a", 2)
+    assert plan_rollout(wanted, old + revisions("b", 0)).keeps_old_workers
+    assert not plan_rollout(wanted, old + revisions("b", 2)).keeps_old_workers
+    assert not plan_rollout(wanted, revisions("a", 2, ROLES[2:])).keeps_old_workers
+
+
 def test_a_revision_that_never_started_goes_at_once() -> None:
     plan = plan_rollout(revisions("c", 0), revisions("a", 2) + revisions("b", 0))
     assert plan.remove == ("prefill-b", "decode-b", "router-b")
