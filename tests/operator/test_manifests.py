@@ -68,6 +68,12 @@ def test_the_users_text_reaches_the_processes_unchanged() -> None:
             "baton-runtime:",
             {"nvidia.com/mig-1g": "1"},
         ),
+        (
+            {"resources": {"limits": {"nvidia.com/hostdev": 1}}},
+            "cuda",
+            "baton-runtime:",
+            {"nvidia.com/hostdev": "1", "nvidia.com/gpu": "1"},
+        ),
     ],
 )
 def test_gpus_decide_the_device_image_and_toleration(
