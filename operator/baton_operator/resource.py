@@ -13,6 +13,8 @@ from baton_operator.spec import Spec, SpecError
 M = TypeVar("M", bound=BaseModel)
 
 _TOP_LEVEL = ("apiVersion", "kind", "metadata", "spec", "status")
+# How alike two names must be: `sepc` is `spec`, but `tpSize` is not `pageSize`.
+_MISSPELLING = 0.75
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,6 @@ def _fields_at(model: type[BaseModel], path: list[str]) -> list[str]:
 
 def _unknown(name: str, known: list[str]) -> str:
     by_lower = {field.lower(): field for field in known}
-    if nearest := difflib.get_close_matches(name.lower(), by_lower, n=1):
+    if nearest := difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=_MISSPELLING):
         return f"unknown field; did you mean {by_lower[nearest[0]]}?"
     return f"unknown field; the fields here are {', '.join(known)}"

@@ -62,6 +62,11 @@ def test_a_misspelt_field_gets_the_nearest_name(spec: dict, nearest: str) -> Non
         checked(spec)
 
 
+def test_an_option_that_does_not_exist_is_not_taken_for_a_misspelling() -> None:
+    with pytest.raises(SpecError, match=r"spec\.engine\.tpSize: unknown field; the fields here are dtype"):
+        checked({"model": "a/b", "engine": {"tpSize": 2}})
+
+
 def test_a_role_overrides_only_the_options_that_it_sets() -> None:
     spec = checked(
         {"model": "a/b", "engine": {"dtype": "float16", "pageSize": 8}, "decode": {"engine": {"pageSize": 4}}}
