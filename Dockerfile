@@ -65,6 +65,8 @@ RUN apt-get update \
 ENV PATH=/opt/baton/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
 # Kernels are compiled from the sources in the image and kept in the cache folder, never downloaded.
 ENV CUDA_HOME=/usr/local/cuda FLASHINFER_NO_DOWNLOAD=1
+# Where GKE mounts the driver. It leaves the linker's cache stale, and Triton then searches this path.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/cuda/lib64
 COPY --from=requirements /requirements /requirements
 RUN python3 -m venv /opt/baton && pip install -r /requirements/cuda.txt
 
