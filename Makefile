@@ -38,11 +38,16 @@ generate: .venv/run.stamp
 helm:
 	@command -v helm >/dev/null || { \
 		command -v micromamba >/dev/null || { echo "error: install Helm, or micromamba to fetch it" >&2; exit 1; }; \
-		micromamba create -y -q -p $(CURDIR)/.venv/helm --override-channels -c conda-forge kubernetes-helm=4.2.0; }
+		micromamba create -y -q -p "$$PWD/.venv/helm" --override-channels -c conda-forge kubernetes-helm=4.2.0; }
 
+# Debian and Ubuntu ship Python without ensurepip. Any other pip, or uv, can stand in for it.
 $(BIN)/pip:
 	@test -n "$(PYTHON)" || { echo "error: Baton needs Python 3.11 or 3.12; name one with PYTHON=" >&2; exit 1; }
-	$(PYTHON) -m venv .venv
+	"$(PYTHON)" -m venv --without-pip .venv
+	@$(BIN)/python -m ensurepip --default-pip >/dev/null 2>&1 \
+		|| "$(PYTHON)" -m pip --python $(BIN)/python install --quiet -c constraints.txt pip \
+		|| uv pip install --python $(BIN)/python --quiet -c constraints.txt pip \
+		|| { echo "error: $(PYTHON) cannot install pip; install python3-venv or uv, or name another Python with PYTHON=" >&2; exit 1; }
 
 .venv/run.stamp: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --quiet pip
