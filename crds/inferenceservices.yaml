@@ -131,7 +131,7 @@ spec:
                 properties:
                   dtype:
                     description: 'Type of the weights and the KV cache. `auto` is float32 on a CPU; on a GPU it
-                      is float16 for a float16 checkpoint and otherwise bfloat16. Default: `auto`.'
+                      is bfloat16, or float16 for a float16 checkpoint or a GPU older than Ampere. Default: `auto`.'
                     enum:
                     - auto
                     - bfloat16
@@ -267,7 +267,8 @@ spec:
                     properties:
                       dtype:
                         description: 'Type of the weights and the KV cache. `auto` is float32 on a CPU; on a GPU
-                          it is float16 for a float16 checkpoint and otherwise bfloat16. Default: `auto`.'
+                          it is bfloat16, or float16 for a float16 checkpoint or a GPU older than Ampere. Default:
+                          `auto`.'
                         enum:
                         - auto
                         - bfloat16
@@ -407,7 +408,8 @@ spec:
                     properties:
                       dtype:
                         description: 'Type of the weights and the KV cache. `auto` is float32 on a CPU; on a GPU
-                          it is float16 for a float16 checkpoint and otherwise bfloat16. Default: `auto`.'
+                          it is bfloat16, or float16 for a float16 checkpoint or a GPU older than Ampere. Default:
+                          `auto`.'
                         enum:
                         - auto
                         - bfloat16
