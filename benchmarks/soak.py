@@ -1,0 +1,215 @@
+"""Mixed requests through real workers and Mooncake, while workers are killed and frozen at random.
+
+It fails unless no answer is wrong or lost, no page leaks, and memory and descriptors stay flat.
+"""
+
+import argparse
+import json
+import random
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import httpx
+import psutil
+import torch
+
+from baton_runtime.kernels.plain import Kernels
+from baton_runtime.protocol import SamplingParams
+from tests.support.checkpoints import VOCAB, ids_of, reference, write_checkpoint
+from tests.support.deployment import Deployment, Process, wait_until
+from tests.support.engines import generate, load_engine
+from tests.support.sampling import sampling_rows
+
+CLIENTS = 24
+WARM_UP_REQUESTS = 200
+# A pool this small keeps evicting.
+OPTIONS = {"transfer_backend": "mooncake", "chunked_prefill_size": 128, "max_total_tokens": 3072}
+# Below and above the lease and the heartbeat limit, so that peers both wait and give up.
+FREEZE_SECONDS = (1, 3, 5.5, 8)
+# Batches of another shape round differently, which can decide a draw between two logits this close.
+TIE = 1e-4
+MAX_MEMORY_GROWTH = 32 << 20
+MAX_DESCRIPTOR_GROWTH = 8
+
+
+@dataclass
+class Order:
+    prompt: list[int]
+    params: SamplingParams
+    manner: str  # plain, stream, or leave: disconnect after a few tokens
+    expected: list[int]
+
+
+def make_orders(model: str, count: int, rng: random.Random) -> list[Order]:
+    """The expected outputs come from an engine in this process, which nothing disturbs."""
+    prefixes = [rng.choices(range(VOCAB), k=rng.randrange(50, 400)) for _ in range(12)]
+    prompts, params = [], []
+    for _ in range(count):
+        own = rng.choices(range(VOCAB), k=rng.randrange(1, rng.choice([30, 300, 800])))
+        prompts.append(rng.choice([[], rng.choice(prefixes)]) + own)
+        draws = rng.choice([(0.0, 0, 1.0), (0.0, 0, 1.0), (1.0, 0, 1.0), (0.8, 40, 0.9)])
+        params.append(SamplingParams(rng.randrange(1, rng.choice([20, 120])), *draws, rng.randrange(2**62)))
+    manners = rng.choices(["plain", "stream", "leave"], [9, 10, 1], k=count)
+    outputs = generate(load_engine(model), prompts, params)
+    return [Order(*fields) for fields in zip(prompts, params, manners, outputs, strict=True)]
+
+
+def is_tie(model: str, order: Order, tokens: list[int]) -> bool:
+    """Whether transformers' logits give the first token that differs, once they are moved by `TIE`."""
+    pairs = enumerate(zip(tokens, order.expected, strict=False))
+    if (at := next((at for at, (got, wanted) in pairs if got != wanted), None)) is None:
+        return False
+    context, params = order.prompt + tokens[:at], order.params
+    with torch.inference_mode():
+        logits = reference(model)(torch.tensor([context])).logits[:, -1]
+        logits[0, tokens[at]] += TIE
+        logits[0, order.expected[at]] -= TIE
+        rows = sampling_rows([(params.temperature, params.top_k, params.top_p, params.seed)])
+        return Kernels().sample(logits, rows, torch.tensor([len(context)])).item() == tokens[at]
+
+
+def answer(service: Deployment, model: str, order: Order) -> str:
+    """Make the request, and say how it went."""
+    params = order.params
+    fields = {name: getattr(params, name) for name in ("temperature", "top_k", "top_p", "seed")}
+    try:
+        if order.manner == "plain":
+            text = service.complete(order.prompt, params.max_tokens, **fields)
+        else:
+            with closing(service.stream(order.prompt, params.max_tokens, **fields)) as pieces:
+                text = "".join(islice(pieces, 3 if order.manner == "leave" else None))
+    except (AssertionError, httpx.HTTPError) as error:
+        print(f"lost: {error!r}", file=sys.stderr)
+        return "lost"
+    tokens = ids_of(text)
+    if tokens and tokens == order.expected[: len(tokens) if order.manner == "leave" else None]:
+        return "right"
+    if is_tie(model, order, tokens):
+        return "tie"
+    print(f"wrong: {tokens} for {order}", file=sys.stderr)
+    return "wrong"
+
+
+class Soak:
+    """The first worker of each role is only ever frozen, so that it lives long enough to show a leak."""
+
+    def __init__(self, service: Deployment, model: str, disaggregate: str, rng: random.Random) -> None:
+        self._service, self._model, self._rng = service, model, rng
+        roles = ("prefill", "decode") * 2
+        self._workers = [service.add_worker(role, disaggregate=disaggregate) for role in roles]
+        self._roles = dict(zip(self._workers, roles, strict=True))
+        self._lasting = {"router": service.router, "prefill": self._workers[0], "decode": self._workers[1]}
+        self.outcomes: Counter[str] = Counter()
+        self.faults: Counter[str] = Counter()
+        self._clients = ThreadPoolExecutor(CLIENTS)
+        service.wait_ready()
+
+    def serve(self, orders: list[Order], fault: bool) -> None:
+        """A fault strikes once a random part of the orders is answered, so it finds work in every state."""
+        answered = threading.Semaphore(0)
+        futures = [self._clients.submit(answer, self._service, self._model, order) for order in orders]
+        for future in futures:
+            future.add_done_callback(lambda _: answered.release())
+        if fault:
+            for _ in range(self._rng.randint(1, max(1, len(orders) - CLIENTS))):
+                answered.acquire()
+            self._strike()
+        self.outcomes.update(future.result() for future in futures)
+        self._service.wait_ready()
+
+    def _strike(self) -> None:
+        kill = self._rng.random() < 0.5
+        victim = self._rng.choice(self._workers[2:] if kill else self._workers)
+        self.faults[f"{'kill' if kill else 'freeze'} {self._roles[victim]}"] += 1
+        if kill:
+            victim.restart()
+        else:
+            victim.signal(signal.SIGSTOP)
+            time.sleep(self._rng.choice(FREEZE_SECONDS))
+            victim.signal(signal.SIGCONT)
+
+    def leaked_pages(self) -> int:
+        try:
+            self._service.settled()
+        except AssertionError:
+            return sum(row["pages_in_use"] + row["waiting"] for row in self._service.workers())
+        return 0
+
+    def usage(self) -> dict[str, tuple[int, int]]:
+        """Resident bytes and descriptors. The router's count leaves out the clients' idle connections."""
+
+        def of(process: Process) -> tuple[int, int]:
+            system, port = psutil.Process(process.pid), int(process.address.rpartition(":")[2])
+            clients = [each for each in system.net_connections() if each.status == "ESTABLISHED"]
+            idle = sum(each.laddr.port == port for each in clients) if process is self._service.router else 0
+            return system.memory_info().rss, system.num_fds() - idle
+
+        return {name: of(process) for name, process in self._lasting.items()}
+
+    def recoveries(self) -> list[str]:
+        lines = self._service.http.get(f"{self._service.url}/metrics").text.splitlines()
+        names = "baton_resumes_total", "baton_local_prefills_total", "baton_kv_transfers_total"
+        return [line for line in lines if line.startswith(names)]
+
+
+def run(flags: argparse.Namespace, folder: Path) -> list[str]:
+    """Returns what went wrong."""
+    rng, began = random.Random(flags.seed), time.monotonic()
+    model = write_checkpoint(folder / "model")
+    orders = make_orders(model, WARM_UP_REQUESTS + flags.requests, rng)
+    warm_up, orders = orders[:WARM_UP_REQUESTS], orders[WARM_UP_REQUESTS:]
+    with Deployment(folder, model, **OPTIONS) as service:
+        soak = Soak(service, model, flags.disaggregate, rng)
+        soak.serve(warm_up, fault=False)
+        leaked, samples = soak.leaked_pages(), [soak.usage()]
+        for number in range(flags.faults):
+            soak.serve(orders[number :: flags.faults], fault=True)
+            leaked += soak.leaked_pages()
+            samples.append(soak.usage())
+            usage = ", ".join(f"{name} {rss >> 20} MiB {fds} fds" for name, (rss, fds) in samples[-1].items())
+            print(f"{number + 1:3} {dict(soak.outcomes)} {usage}", flush=True)
+        wait_until(lambda: len(service.workers()) == 4, "all workers are linked")
+        print(*soak.recoveries(), sep="\n")
+
+    totals = {"wrong": soak.outcomes["wrong"], "lost": soak.outcomes["lost"], "leaked": leaked}
+    problems = [f"{count} {what}" for what, count in totals.items() if count]
+    # Caches, slots and connection pools fill during the first third.
+    third = max(1, len(samples) // 3)
+    for name in samples[0]:
+        early, late = (
+            [max(sample[name][column] for sample in part) for column in (0, 1)]
+            for part in (samples[:third], samples[-third:])
+        )
+        print(f"{name}: {early[0] >> 20} to {late[0] >> 20} MiB, {early[1]} to {late[1]} descriptors")
+        if late[0] - early[0] > MAX_MEMORY_GROWTH or late[1] - early[1] > MAX_DESCRIPTOR_GROWTH:
+            problems.append(f"the {name} process grew")
+    summary = {"requests": len(orders), **totals, "ties": soak.outcomes["tie"], **soak.faults}
+    print(json.dumps(summary | {"seconds": round(time.monotonic() - began)}))
+    return problems
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--faults", type=int, default=32)
+    parser.add_argument("--disaggregate", choices=["auto", "always"], default="auto")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--keep", type=Path, help="a new folder in which to leave the processes' logs")
+    flags = parser.parse_args()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        problems = run(flags, flags.keep or Path(folder))
+    sys.exit(f"failed: {', '.join(problems)}" if problems else 0)
+
+
+if __name__ == "__main__":
+    main()
