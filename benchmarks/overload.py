@@ -22,10 +22,11 @@ from tests.support.checkpoints import VOCAB, write_checkpoint
 from tests.support.deployment import Deployment, request_body
 
 # Large enough that the workers are the bottleneck, and not this process on the same cores.
-SHAPE = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4, "head_dim": 64}
+SHAPE = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 64}
+# Two workers leave the router and this process no core of their own, so requests must be fewer and dearer.
+LAYERS = {"unified": 4, "disaggregated": 12}
 PROMPT_TOKENS, OUTPUT_TOKENS = (64, 192), (8, 40)
 RUNNING, QUEUED = 8, 8
-LAYOUTS = ("unified", "disaggregated")
 MULTIPLES = (2, 10)
 RAMP_SECONDS = 2
 MIN_SHARE_OF_PEAK = 0.9
@@ -148,12 +149,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=4, help="measured at each load in each round")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
+    parser.add_argument("--layouts", nargs="+", choices=LAYERS, default=list(LAYERS))
     flags, problems = parser.parse_args(), []
     options = {"max_running_requests": RUNNING, "max_queued_requests": QUEUED, "transfer_backend": "mooncake"}
     with tempfile.TemporaryDirectory() as folder:
-        model = write_checkpoint(Path(folder, "model"), **SHAPE)
         for name in flags.layouts:
+            model = write_checkpoint(Path(folder, f"{name}-model"), num_hidden_layers=LAYERS[name], **SHAPE)
             with Deployment(Path(folder, name), model, **options) as service:
                 if name == "disaggregated":
                     service.add_worker("prefill")

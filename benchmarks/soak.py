@@ -31,6 +31,7 @@ from tests.support.sampling import sampling_rows
 
 CLIENTS = 24
 WARM_UP_REQUESTS = 200
+REFERENCE_BATCH = 20
 # A pool this small keeps evicting.
 OPTIONS = {"transfer_backend": "mooncake", "chunked_prefill_size": 128, "max_total_tokens": 3072}
 # Below and above the lease and the heartbeat limit, so that peers both wait and give up.
@@ -52,15 +53,17 @@ class Order:
 def make_orders(model: str, count: int, rng: random.Random) -> list[Order]:
     """The expected outputs come from an engine in this process, which nothing disturbs."""
     prefixes = [rng.choices(range(VOCAB), k=rng.randrange(50, 400)) for _ in range(12)]
-    prompts, params = [], []
-    for _ in range(count):
-        own = rng.choices(range(VOCAB), k=rng.randrange(1, rng.choice([30, 300, 800])))
-        prompts.append(rng.choice([[], rng.choice(prefixes)]) + own)
+    engine, orders = load_engine(model), []
+    while len(orders) < count:
         draws = rng.choice([(0.0, 0, 1.0), (0.0, 0, 1.0), (1.0, 0, 1.0), (0.8, 40, 0.9)])
-        params.append(SamplingParams(rng.randrange(1, rng.choice([20, 120])), *draws, rng.randrange(2**62)))
-    manners = rng.choices(["plain", "stream", "leave"], [9, 10, 1], k=count)
-    outputs = generate(load_engine(model), prompts, params)
-    return [Order(*fields) for fields in zip(prompts, params, manners, outputs, strict=True)]
+        params = SamplingParams(rng.randrange(1, rng.choice([20, 120])), *draws, rng.randrange(2**62))
+        lengths = [rng.randrange(1, rng.choice([30, 300, 800])) for _ in range(REFERENCE_BATCH)]
+        prompts = [rng.choice([[], rng.choice(prefixes)]) + rng.choices(range(VOCAB), k=n) for n in lengths]
+        for prompt, output in zip(prompts, generate(engine, prompts, params), strict=True):
+            orders.append(
+                Order(prompt, params, *rng.choices(["plain", "stream", "leave"], [9, 10, 1]), output)
+            )
+    return rng.sample(orders, count)
 
 
 def is_tie(model: str, order: Order, tokens: list[int]) -> bool:
