@@ -147,7 +147,8 @@ async def main() -> None:
         file = Path(folder, "router")
         command = [sys.executable, "-m", "baton_runtime", "router", "--served-model-name=m", "--port=0"]
         command += [f"--address-file={file}", f"--workers={await worker.start(secret)}", "--exit-with-stdin"]
-        environment = {**os.environ, SECRET_ENV: secret, API_KEY_ENV: ""}
+        environment = {**os.environ, SECRET_ENV: secret}
+        environment.pop(API_KEY_ENV, None)
         with subprocess.Popen(
             command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
         ) as router:

@@ -27,8 +27,9 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# To Kubernetes a date is text.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+# To Kubernetes a date is text, and so are bytes in base64.
+for _tag in ("timestamp", "binary"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 def read_documents(path: str) -> list[Any]:

@@ -119,7 +119,11 @@ class Link:
         if isinstance(message, Goodbye):
             self.close(message.reason)
         elif not isinstance(message, Heartbeat | Hello):
-            self._on_message(self, message)
+            try:
+                self._on_message(self, message)
+            except Exception:
+                self.close("a message could not be handled")  # or the link would have a gap
+                raise
         else:
             self.settled.set()
 
@@ -168,8 +172,9 @@ class _Socket:
                 return
             try:
                 self._on_frame(self.zmq.recv_multipart(zmq.NOBLOCK))
-            except Exception:  # the frames behind this one would get no further signal
-                log.exception("a message could not be handled")
+            except Exception:
+                self._look()  # the frames behind this one would get no further signal
+                raise
         self._look()
 
     def close(self) -> None:

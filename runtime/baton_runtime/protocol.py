@@ -93,7 +93,7 @@ class Failure(Struct, frozen=True):
     """Why a request ended early.
 
     invalid       no worker of this kind can take it; the client must change it
-    overloaded    this worker's queue is full, or its prefill worker's
+    overloaded    this worker's queue is full
     draining      this worker is leaving; another can go on
     prefill_lost  the prefill worker died or froze while it had the request
     handoff       the KV did not arrive for another reason; another prefill worker may do better
@@ -206,6 +206,8 @@ class Prefill(Tagged):
     tokens: list[Count]
     start: Count
     max_chunk_tokens: Annotated[int, Meta(ge=1)]
+    # The sender cannot compute it itself, so a full queue takes it too. Its own admission bounds these.
+    required: bool = False
 
 
 class Chunk(Tagged):

@@ -115,3 +115,24 @@ def test_any_body_is_refused_or_becomes_a_message_that_a_worker_can_decode():
             assert links.decode(links.encode("router", message))[1] == message
             taken += 1
     assert taken > 100
+
+
+@pytest.mark.parametrize(
+    ("item", "count", "named"),
+    [("[]", 60_000, "arrays"), ('""', 110_000, "strings"), ("1", 1_300_000, "values")],
+)
+def test_a_body_with_too_many_values_is_refused_before_it_is_built(item, count, named):
+    with pytest.raises(ApiError, match=named) as refusal:
+        parse(f'{{"prompt": [{",".join([item] * count)}]}}'.encode(), CompletionRequest)
+    assert refusal.value.status == 400
+
+
+def test_brackets_and_quotes_inside_a_text_are_no_values():
+    text = '"[{,\\' * 400_000 + "," * 1_000_000
+    assert parse(json.dumps({"prompt": text, "user": text}).encode(), CompletionRequest).prompt == text
+
+
+@pytest.mark.parametrize("word", ["t9", {"content": "t9"}])
+def test_the_tokenizers_own_end_of_sequence_stops_too(word):
+    model = Model(word_files(tokenizer_config=json.dumps({"eos_token": word})), WORDS)
+    assert model.sampling(CompletionRequest(prompt="t1"), 1, [100]).stop_token_ids == (2, 9)

@@ -259,3 +259,19 @@ async def test_closed_links_leave_no_descriptor(server):
             link.close("after it")
             await until(lambda client=client: len(client.reasons) == 4)
     await until(lambda: psutil.Process().num_fds() <= before)
+
+
+async def test_a_message_that_cannot_be_handled_closes_its_link_and_is_not_swallowed():
+    errors, closed = [], asyncio.Event()
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
+    listener = links.Listener(
+        "127.0.0.1", incarnation="a", secret="s", on_message=lambda *_: 1 / 0, on_close=lambda *_: None
+    )
+    link = links.dial(
+        "127.0.0.1", listener.port, peer="a", incarnation="b", secret="s",
+        on_message=lambda *_: None, on_close=lambda *_: closed.set(),
+    )  # fmt: skip
+    link.send(wire.Abort(1))
+    await asyncio.wait_for(closed.wait(), 5)
+    listener.close("done")
+    assert [type(context["exception"]) for context in errors] == [ZeroDivisionError]

@@ -108,3 +108,10 @@ def test_conversations_hit_nearly_as_in_one_pooled_cache_with_even_load(routers)
     assert placed.hit_rate >= 0.9 * pooled
     assert max(placed.imbalance.values()) <= 1.25
     assert benchmark.simulate(trace, 8, 600, 0, decodes=True).hit_rate < 0.6 * pooled
+
+
+def test_requests_that_still_wait_on_decode_workers_swamp_no_prefill_worker():
+    worker = view()
+    for _ in range(worker.room + 1):
+        worker.claim(DIGESTS, 1000)
+    assert not worker.swamped

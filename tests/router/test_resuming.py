@@ -175,3 +175,12 @@ async def test_a_lasting_failure_ends_with_the_workers_message(service, code, st
     reply = await service.post(stream=True)
     assert (reply.status_code, len(decode.jobs)) == (status, attempts)
     assert "the worker's own words" in reply.json()["error"]["message"]
+
+
+async def test_a_request_with_no_token_yet_moves_to_another_model_when_its_own_has_gone(service):
+    await service.start(old := ScriptedWorker(hold))
+    answer = asyncio.ensure_future(service.text())
+    await until(lambda: old.jobs)
+    await service.add(ScriptedWorker(files=word_files("t"), fingerprint="weights-b"))
+    await old.stop()
+    assert await asyncio.wait_for(answer, 20) == await service.text()

@@ -1,11 +1,13 @@
 """What cannot be served gets a prompt and specific error, and never text."""
 
 import asyncio
+from pathlib import Path
 
 import pytest
 
 from baton_runtime.protocol import Generate, SamplingParams
 from tests.support.checkpoints import VOCAB, write_checkpoint
+from tests.support.deployment import Deployment, wait_until
 from tests.support.fleet import Fleet, order_directly
 
 
@@ -43,3 +45,21 @@ def test_workers_with_different_weights_never_pair(tiny_model, tmp_path):
         assert (output.tokens, output.failure.code) == ([], "mismatch")
         assert all(fingerprint in output.failure.message for fingerprint in fingerprints)
         assert fleet.total("kv_bytes_received", "decode") == 0
+
+
+def test_under_always_a_full_prefill_queue_refuses_nothing_that_decode_has_admitted(tiny_model, tmp_path):
+    with Deployment(tmp_path, tiny_model, transfer_backend="local", disaggregate="always") as service:
+        service.add_worker("prefill", max_running_requests=1, max_queued_requests=0, chunked_prefill_size=8)
+        service.add_worker("decode")
+        texts = service.wait_ready().complete_all([[token] * 300 for token in range(8)], 2)
+        assert [len(text.split()) for text in texts] == [2] * 8
+
+
+def test_the_memory_of_a_dead_prefill_worker_is_unmapped(tiny_model, tmp_path):
+    with Deployment(tmp_path, tiny_model, transfer_backend="local", disaggregate="always") as service:
+        prefill, decode = service.add_worker("prefill"), service.add_worker("decode")
+        service.wait_ready().complete([1, 2, 3], 1)
+        maps = Path(f"/proc/{decode.pid}/maps")
+        assert "memfd:baton" in maps.read_text()
+        prefill.kill()
+        wait_until(lambda: "memfd:baton" not in maps.read_text(), "it is unmapped", 20)

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from baton_runtime.options import EXIT_MISCONFIGURED, SECRET_ENV
+from baton_runtime.options import API_KEY_ENV, EXIT_MISCONFIGURED, SECRET_ENV
 
 
 def last_words(*flags, **environment):
@@ -25,3 +25,19 @@ def test_an_unsupported_architecture_is_refused_by_name_before_its_weights_are_f
     assert "GPT2LMHeadModel" in last_words("--model=openai-community/gpt2", HF_HUB_CACHE=str(tmp_path))
     assert any(tmp_path.rglob("config.json"))
     assert sum(file.lstat().st_size for file in tmp_path.rglob("*")) < 10 << 20
+
+
+def test_a_blank_api_key_does_not_open_the_service():
+    command = [
+        sys.executable,
+        "-m",
+        "baton_runtime",
+        "router",
+        "--served-model-name=m",
+        "--workers=dir:.",
+        "--port=0",
+    ]
+    environment = os.environ | {SECRET_ENV: "secret", API_KEY_ENV: "\n"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+    assert result.returncode == EXIT_MISCONFIGURED
+    assert "is blank" in result.stderr

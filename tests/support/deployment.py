@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import pytest
 
 from baton_runtime.options import SECRET_ENV, EngineOptions
 
@@ -23,6 +24,11 @@ def wait_until(condition, what, seconds=120):
         assert time.monotonic() < deadline, f"timed out waiting until {what}"
         time.sleep(0.02)
     return result
+
+
+def require_mooncake():
+    reason = "Mooncake needs the `cpu` extra, and the system packages libibverbs1, libnuma1 and libcurl4"
+    pytest.importorskip("mooncake.engine", reason=reason, exc_type=ImportError)
 
 
 class Process:
@@ -106,6 +112,8 @@ class Deployment:
     def add_worker(
         self, role, *flags, model=None, program=("-m", "baton_runtime"), environment=(), **options
     ):
+        if (self._options | options).get("transfer_backend") == "mooncake":
+            require_mooncake()
         engine = EngineOptions(**self._options | options).to_flags()
         own = ["worker", f"--role={role}", f"--model={model or self._model}", f"--device={self._device}"]
         self._workers.append(self._start([*program, *own, *engine, *flags], "workers", environment))

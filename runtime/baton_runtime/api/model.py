@@ -33,9 +33,13 @@ class Model:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self.pieces = Pieces(self._tokenizer)
-        self._template = ChatTemplate(files.chat_template, json.loads(files.tokenizer_config))
+        config = json.loads(files.tokenizer_config)
+        self._template = ChatTemplate(files.chat_template, config)
         self._defaults = _sampling_defaults(json.loads(files.generation_config))
-        self._eos = files.eos_token_ids
+        # A chat fine-tune may name its end of turn only here, and keep the base model's id in its config.
+        word = config.get("eos_token")
+        own = self._tokenizer.token_to_id((word.get("content") if isinstance(word, dict) else word) or "")
+        self._eos = tuple(sorted({*files.eos_token_ids, *([] if own is None else [own])}))
         self._vocab_size = vocab_size
 
     def prompt(self, request: ChatRequest | CompletionRequest, context_length: int) -> list[int]:

@@ -9,6 +9,10 @@ from msgspec import Meta, Struct
 from baton_runtime.api.errors import ApiError, invalid
 
 MAX_BODY_BYTES = 16 << 20
+# Decoding holds the interpreter, and costs time and memory by the value rather than by the byte.
+MAX_STRINGS = 100_000
+MAX_CONTAINERS = 50_000
+MAX_VALUES = 1_200_000
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 1024
@@ -155,6 +159,7 @@ R = TypeVar("R", bound=GenerationRequest)
 
 def parse(body: bytes, kind: type[R]) -> R:
     """Raises nothing but `ApiError`. The JSON decoder itself refuses NaN and lone surrogates."""
+    _require_few_values(body)
     try:
         fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
         for name in fields.keys() & kind.unsupported.keys():
@@ -166,6 +171,22 @@ def parse(body: bytes, kind: type[R]) -> R:
         raise invalid(None, f"the body is not valid JSON in UTF-8: {error}", "invalid_json") from None
     except RecursionError:
         raise invalid(None, "the body is nested too deeply", "invalid_json") from None
+
+
+def _require_few_values(body: bytes) -> None:
+    """Counts with byte operations alone, before anything is built."""
+    if len(body) <= MAX_CONTAINERS:
+        return
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 2 * MAX_STRINGS:
+        excess = f"{MAX_STRINGS:,} strings"
+    elif (outside := b"".join(unescaped.split(b'"')[::2])).count(b",") > MAX_VALUES:
+        excess = f"{MAX_VALUES:,} values"
+    elif outside.count(b"[") + outside.count(b"{") > MAX_CONTAINERS:
+        excess = f"{MAX_CONTAINERS:,} arrays and objects"
+    else:
+        return
+    raise invalid(None, f"the body has more than {excess}", "too_many_values")
 
 
 def _require_neutral(name: str, value: object, neutral: tuple[object, ...]) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 from starlette.responses import Response
@@ -15,9 +15,10 @@ from baton_runtime.api.errors import ApiError
 from baton_runtime.api.replies import ChatReply, CompletionReply, Reply, Usage, error_event
 from baton_runtime.api.requests import MAX_BODY_BYTES, ChatRequest, CompletionRequest, parse
 from baton_runtime.router.dispatch import Dispatcher, unavailable
-from baton_runtime.router.generation import Generation
+from baton_runtime.router.generation import Generation, Stranded
 from baton_runtime.router.pacing import Pacer
 from baton_runtime.router.record import Record
+from baton_runtime.router.resuming import Setbacks
 
 # Below this, tokenizing takes less time than handing it to a thread.
 INLINE_BODY_BYTES = 2048
@@ -95,10 +96,25 @@ class Completions:
             raise unknown_model(request.model, self._model_name)
 
         await self._dispatcher.registry.looked.wait()
+        setbacks, ending = Setbacks(), None
+        while ending is None:
+            with suppress(Stranded):
+                ending = await self._answer_from_one_pool(request, len(body), record, setbacks, send)
+        await send({"type": "http.response.body", "body": ending})
+
+    async def _answer_from_one_pool(
+        self,
+        request: ChatRequest | CompletionRequest,
+        size: int,
+        record: Record,
+        setbacks: Setbacks,
+        send: Send,
+    ) -> bytes:
+        chat = isinstance(request, ChatRequest)
         with closing(self._dispatcher.admit()) as admission:
             model, began = admission.model, time.monotonic()
             tokenize = partial(model.prompt, request, max(admission.context_lengths))
-            if len(body) < INLINE_BODY_BYTES:
+            if size < INLINE_BODY_BYTES:
                 prompt = tokenize()
             else:
                 prompt = await asyncio.get_running_loop().run_in_executor(self._threads, tokenize)
@@ -109,10 +125,11 @@ class Completions:
             text = Detokenizer(model.pieces, request.stop_strings, params.stop_token_ids, continues=not chat)
             reply = (ChatReply if chat else CompletionReply)(self._model_name, request.include_usage)
             deliver = _stream if request.stream else _collect
-            generation = Generation(self._dispatcher, self._pacer, record, admission, prompt, params)
+            generation = Generation(
+                self._dispatcher, self._pacer, record, admission, prompt, params, setbacks
+            )
             with closing(generation):
-                ending = await deliver(generation, text, reply, record, send)
-        await send({"type": "http.response.body", "body": ending})
+                return await deliver(generation, text, reply, record, send)
 
 
 async def _stream(

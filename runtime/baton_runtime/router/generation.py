@@ -22,6 +22,10 @@ ACCEPTED_AFTER_SECONDS = 1.0
 UNHEARD_SECONDS = 0.6
 
 
+class Stranded(Exception):
+    """The request has no token yet, and only workers of another fingerprint are left to answer it."""
+
+
 class Generation:
     """Runs in a task of its own from creation to `close`, so a slow reader holds up no worker or resume.
 
@@ -36,6 +40,7 @@ class Generation:
         admission: Admission,
         prompt: list[int],
         params: SamplingParams,
+        setbacks: Setbacks,
     ) -> None:
         self.finish: str | None = None
         self._dispatcher, self._pacer, self._record = dispatcher, pacer, record
@@ -48,7 +53,7 @@ class Generation:
         self._paced = False
         self._prefill_claim: tuple[RemoteWorker, Sequence[int]] | None = None
         self._ended: asyncio.Future[tuple[str, str] | None] = self._loop.create_future()
-        self._task = self._loop.create_task(self._run())
+        self._task = self._loop.create_task(self._run(setbacks))
         self._task.add_done_callback(lambda _: self._wake())
 
     async def take(self, *, eager: bool) -> list[int]:
@@ -96,9 +101,8 @@ class Generation:
         if self._reader and not self._reader.done():
             self._reader.set_result(None)
 
-    async def _run(self) -> None:
+    async def _run(self, setbacks: Setbacks) -> None:
         self._admission.close()  # in the same turn of the loop as the first attempt takes its place
-        setbacks = Setbacks()
         avoid: set[RemoteWorker] = set()
         refused: set[RemoteWorker] = set()
         accepted = 0  # attempts that a worker took on
@@ -120,6 +124,9 @@ class Generation:
                     refused=None if accepted else refused,
                 )
                 if not route:
+                    pools = self._dispatcher.pools()
+                    if pools and self._admission.fingerprint not in pools and not self._output:
+                        raise Stranded
                     await self._dispatcher.registry.news(MAX_BACKOFF_SECONDS)
             sent_at, before = time.monotonic(), len(self._output)
             failure = await self._attempt(route, digests, accepted)

@@ -52,11 +52,15 @@ class View:
 
     @property
     def swamped(self) -> bool:
-        """Whether a prefill worker is full, or its backlog is long at the rate it has shown."""
+        """Whether a prefill worker is full, or its backlog is long at the rate it has shown.
+
+        Only its reports count. What was claimed for it may wait long on a decode worker, or never come.
+        """
+        full = self.load.running + self.load.waiting >= self.info.max_running + self.info.max_queued
         if self._busy_seconds < SWAMPED_SECONDS / 2 or not self._busy_tokens:
-            return not self.room
+            return full
         rate = self._busy_tokens / self._busy_seconds
-        return not self.room or self.pending_tokens > SWAMPED_SECONDS * rate
+        return full or self.load.pending_tokens > SWAMPED_SECONDS * rate
 
     def cached_tokens(self, digests: Sequence[int]) -> int:
         blocks = 0

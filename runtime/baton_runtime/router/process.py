@@ -87,6 +87,11 @@ class Router:
 
 def run(flags: argparse.Namespace, secret: str) -> int:
     sources = [parse_source(text) for text in flags.workers]
+    api_key = os.environ.get(API_KEY_ENV, "").strip()
+    if API_KEY_ENV in os.environ and not api_key:
+        raise ConfigurationError(
+            f"the API key (${API_KEY_ENV}) is blank; leave it unset to serve without one"
+        )
     listener = _listen(flags.host, flags.port)
     # Prompts are tokenized one to a thread, so the library's own pool, one thread a core, would only idle.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -97,7 +102,7 @@ def run(flags: argparse.Namespace, secret: str) -> int:
     request_log.propagate = False
 
     async def main() -> None:
-        router = Router(flags.served_model_name, sources, secret, os.environ.get(API_KEY_ENV, "").strip())
+        router = Router(flags.served_model_name, sources, secret, api_key)
         lag = ENDPOINT_LAG_SECONDS if any(text.startswith("dns:") for text in flags.workers) else 0
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, router.leave, lag, flags.drain_timeout)

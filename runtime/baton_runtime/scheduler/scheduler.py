@@ -27,6 +27,7 @@ class Scheduler:
         self.preemptions = 0
         self._free_rows = list(range(limits.max_running - 1, -1, -1))
         self._leaving = 0  # active requests whose pages come back as soon as nothing pins them
+        self._refused: tuple[Request | None, int] = None, 0  # the queue's head, and the room too small for it
         self._in_flight: deque[tuple[Step, list[Request]]] = deque()
 
     @property
@@ -158,14 +159,18 @@ class Scheduler:
         if not self.waiting or not self._free_rows:
             return None
         request, pages = next(iter(self.waiting)), self.pages
+        # A spare page for each request that may grow keeps a newcomer from being preempted at once.
+        room = pages.available - (len(self.active) if request.params else 0)
+        if request is self._refused[0] and room <= self._refused[1]:
+            return None  # without walking its prefix again in every step
         length = len(request.tokens)
         # Sampling needs the last token's logits, so that token is computed even when its KV is cached.
         path = pages.match(request.tokens, length - 1 if request.params else length)
         missing = pages.needed_for(length) - len(path)
-        # A spare page for each request that may grow keeps a newcomer from being preempted at once.
-        spare = len(self.active) if request.params else 0
-        if missing + spare > pages.available - pages.count_idle(path):
+        if missing + pages.count_idle(path) > room:
+            self._refused = request, room
             return None
+        self._refused = None, 0
         del self.waiting[request]
         pages.hold(path + path)  # once as the path, once as the first of its pages
         request.path, request.pages = path, path + pages.allocate(missing)

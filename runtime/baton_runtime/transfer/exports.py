@@ -122,7 +122,7 @@ class Exports:
             return Failure("invalid", f"position {message.start} is past the prompt's end")
         if self.draining:
             return Failure("draining", "it is shutting down")
-        if self._scheduler.is_full:
+        if not message.required and self._scheduler.is_full:
             return Failure("overloaded", f"{len(self._scheduler.waiting)} prompts are already waiting")
         return None
 

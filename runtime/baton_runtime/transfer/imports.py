@@ -115,8 +115,8 @@ class Imports:
             self._fail(handoff, source)
         elif not handoff.over:
             handoff.source, handoff.state, handoff.progressed_at = source, "waiting", self._clock()
-            tokens = handoff.request.tokens[:-1]
-            source.send(Prefill(handoff.id, tokens, handoff.announced, self._staging.slot_tokens))
+            tokens, required = handoff.request.tokens[:-1], self._options.disaggregate == "always"
+            source.send(Prefill(handoff.id, tokens, handoff.announced, self._staging.slot_tokens, required))
 
     def _queue(self, handoff: Handoff, source: Source, chunk: Chunk) -> None:
         if chunk.start < handoff.announced:  # a duplicate

@@ -98,7 +98,7 @@ class MooncakeTransport:
     def _register(self, memory: torch.Tensor) -> torch.Tensor:
         if status := self._engine.register_memory(memory.data_ptr(), len(memory)):
             raise ConfigurationError(
-                f"Mooncake could not register {len(memory)} bytes (status {status}). RDMA needs IPC_LOCK "
-                "or an unlimited memlock"
+                f"Mooncake could not register {len(memory)} bytes (status {status}). RDMA needs an "
+                "unlimited memlock"
             )
         return memory

@@ -118,7 +118,7 @@ class Decodes:
             return
         if failure.code != "overloaded":
             log.warning("%s", failure.message)
-        # A prompt that prefill rejects gets its error, but a stream under way is not cut for that.
+        # A prompt that prefill rejects gets its error. Under `auto`, a stream under way goes on here.
         rejected = failure.code == "invalid" and len(job.request.tokens) == job.request.prompt_length
         if self._needs_prefill or rejected:
             self._drop(job, failure)
@@ -129,7 +129,7 @@ class Decodes:
         job.started = True
         cached, queue, transfer = job.request.cached, job.admitted_at - job.arrived_at, 0.0
         if job.handoff:
-            transfer = job.settled_at - job.admitted_at
+            transfer = max(0.0, job.settled_at - job.admitted_at)
             if chunk := job.handoff.last_chunk:
                 cached = max(cached, min(chunk.cached_tokens, job.handoff.received))
                 queue += chunk.queue_seconds

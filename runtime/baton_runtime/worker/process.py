@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# No replacement starts until a worker that restarts itself has gone, so it hands over early.
+WORN_OUT_DRAIN_SECONDS = 10
+
 
 def run(flags: argparse.Namespace, secret: str) -> int:
     options = EngineOptions.from_flags(flags)
@@ -76,8 +79,11 @@ async def _live(flags: argparse.Namespace, secret: str, options: EngineOptions) 
     log.info("ready after %.1f s, with fingerprint %s", time.monotonic() - began, loaded.fingerprint)
 
     await leave.wait()
-    log.info("draining for up to %g s", flags.drain_timeout)
-    await service.drain(flags.drain_timeout)
+    timeout = (
+        min(flags.drain_timeout, WORN_OUT_DRAIN_SECONDS) if loaded.staging.worn_out else flags.drain_timeout
+    )
+    log.info("draining for up to %g s", timeout)
+    await service.drain(timeout)
     await server.stop()
     await asyncio.sleep(0.2)  # ZMQ's own thread sends the last messages
     return 1 if loaded.staging.worn_out or service.hung else 0

@@ -89,11 +89,13 @@ class Sources:
                 self._on_message(source, message)
 
         def closed(link: links.Link, reason: str) -> None:
+            nonlocal source
             if not source:
                 return
             log.info("lost prefill worker %s: %s", address, reason)
             del self._attempts[address]
             self._on_lost(source, reason)
+            source = None  # it refers to us through its link, and its reader may hold the peer's memory
 
         link = links.dial(
             split_address(address)[0],
