@@ -24,7 +24,7 @@ from tests.support.deployment import Deployment, request_body
 # Large enough that the workers are the bottleneck, and not this process on the same cores.
 SHAPE = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 64}
 # Two workers leave the router and this process no core of their own, so requests must be fewer and dearer.
-LAYERS = {"unified": 4, "disaggregated": 12}
+LAYERS = {"unified": 4, "always": 12, "auto": 12}
 PROMPT_TOKENS, OUTPUT_TOKENS = (64, 192), (8, 40)
 RUNNING, QUEUED = 8, 8
 MULTIPLES = (2, 10)
@@ -156,9 +156,9 @@ def main() -> None:
         for name in flags.layouts:
             model = write_checkpoint(Path(folder, f"{name}-model"), num_hidden_layers=LAYERS[name], **SHAPE)
             with Deployment(Path(folder, name), model, **options) as service:
-                if name == "disaggregated":
+                if name != "unified":
                     service.add_worker("prefill")
-                service.add_worker("decode", disaggregate="auto" if name == "unified" else "always")
+                service.add_worker("decode", disaggregate="always" if name == "always" else "auto")
                 problems += judge(name, uvloop.run(sweep(service.wait_ready().url, flags)))
                 service.settled()
     sys.exit(f"failed: {'; '.join(problems)}" if problems else 0)

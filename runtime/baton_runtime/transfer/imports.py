@@ -190,6 +190,7 @@ class Imports:
         del self._handoffs[handoff.id]
         if handoff.source:
             handoff.source.send(Release(handoff.id))
+            handoff.source = None  # the request may outlive the peer, whose memory the source may hold
         while handoff.unconfirmed:
             self._free(handoff.unconfirmed.popitem()[1][0])
         self._settle(handoff)
