@@ -14,6 +14,7 @@ from baton_runtime.scheduler.scheduler import Scheduler
 PAGES, PAGE_SIZE = 1 << 18, 16
 PROMPT_TOKENS = 1024
 STEPS = 128
+ROUNDS = 5  # the best counts: on a shared machine, others evict the larger batch from the CPU's caches
 
 
 def add(scheduler: Scheduler, prompt_tokens: int, max_tokens: int) -> None:
@@ -47,7 +48,7 @@ def microseconds(requests: int, full_cache: bool) -> float:
 if __name__ == "__main__":
     for full in (False, True):
         for count in (256, 2560):
-            spent = microseconds(count, full)
+            spent = min(microseconds(count, full) for _ in range(ROUNDS))
             cache = "full" if full else "empty"
             print(
                 f"{count:5} requests, {cache:5} cache: {spent:5.0f} us a step, {spent / count:.2f} a request"

@@ -181,10 +181,13 @@ def run(flags: argparse.Namespace, folder: Path) -> list[str]:
             usage = ", ".join(f"{name} {rss >> 20} MiB {fds} fds" for name, (rss, fds) in samples[-1].items())
             print(f"{number + 1:3} {dict(soak.outcomes)} {usage}", flush=True)
         wait_until(lambda: len(service.workers()) == 4, "all workers are linked")
-        print(*soak.recoveries(), sep="\n")
+        print(*(recoveries := soak.recoveries()), sep="\n")
 
     totals = {"wrong": soak.outcomes["wrong"], "lost": soak.outcomes["lost"], "leaked": leaked}
     problems = [f"{count} {what}" for what, count in totals.items() if count]
+    for name in ("baton_resumes_total", "baton_kv_transfers_total"):
+        if not sum(float(line.split()[-1]) for line in recoveries if line.startswith(name)):
+            problems.append(f"{name} is 0, so the run proved nothing")
     # Caches, slots and connection pools fill during the first third.
     third = max(1, len(samples) // 3)
     for name in samples[0]:

@@ -159,7 +159,8 @@ spec:
                   chunkedPrefillSize:
                     minimum: 1
                     type: integer
-                    description: 'Most prompt tokens in one step. Default: 8192 on a GPU, 512 on a CPU.'
+                    description: 'Most prompt tokens in one step. Default: 512 on a CPU; on a GPU, 8192 for decode
+                      workers and 2048 for prefill workers.'
                   pageSize:
                     description: 'Tokens in a KV page. Default: `16`.'
                     maximum: 1024
@@ -297,7 +298,8 @@ spec:
                       chunkedPrefillSize:
                         minimum: 1
                         type: integer
-                        description: 'Most prompt tokens in one step. Default: 8192 on a GPU, 512 on a CPU.'
+                        description: 'Most prompt tokens in one step. Default: 512 on a CPU; on a GPU, 8192 for
+                          decode workers and 2048 for prefill workers.'
                       pageSize:
                         description: 'Tokens in a KV page. Default: `16`.'
                         maximum: 1024
@@ -438,7 +440,8 @@ spec:
                       chunkedPrefillSize:
                         minimum: 1
                         type: integer
-                        description: 'Most prompt tokens in one step. Default: 8192 on a GPU, 512 on a CPU.'
+                        description: 'Most prompt tokens in one step. Default: 512 on a CPU; on a GPU, 8192 for
+                          decode workers and 2048 for prefill workers.'
                       pageSize:
                         description: 'Tokens in a KV page. Default: `16`.'
                         maximum: 1024

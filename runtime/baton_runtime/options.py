@@ -58,7 +58,10 @@ class EngineOptions(BaseModel):
         256, ge=0, description="Most requests that wait at a worker for their turn. Further ones get a 429."
     )
     chunked_prefill_size: int | None = Field(
-        None, ge=1, description="Most prompt tokens in one step. Default: 8192 on a GPU, 512 on a CPU."
+        None,
+        ge=1,
+        description="Most prompt tokens in one step. Default: 512 on a CPU; on a GPU, 8192 for decode "
+        "workers and 2048 for prefill workers.",
     )
     page_size: int = Field(16, ge=1, le=1024, description="Tokens in a KV page.")
     mem_fraction_static: float | None = Field(

@@ -21,6 +21,7 @@ DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 @pytest.mark.parametrize(("page_size", "chunk", "running"), [(1, 20, 5), (1024, 7, 3)])
 def test_padding_changes_no_token(tiny_model, page_size, chunk, running):
     options = {"page_size": page_size, "chunked_prefill_size": chunk, "max_running_requests": running}
+    options["max_total_tokens"] = 4096
     engine = load_engine(tiny_model, DEVICE, dtype="float32", attention_backend="torch", **options)
     given = AttentionShape(4, 2, 16, page_size, running, chunk), torch.float32, engine.device
     engine.attention = SplitAttention(TritonExtend(*given), TritonDecode(*given))

@@ -48,7 +48,8 @@ def assemble(
         page_size=options.page_size,
         max_running=options.max_running_requests or (256 if on_gpu else 64),
         max_queued=options.max_queued_requests,
-        chunk_tokens=options.chunked_prefill_size or (8192 if on_gpu else 512),
+        # A prefill worker's are smaller, so that one chunk travels while the next is computed.
+        chunk_tokens=options.chunked_prefill_size or (512 if not on_gpu else 8192 if samples else 2048),
     )
     with explaining_out_of_memory(device):
         heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim

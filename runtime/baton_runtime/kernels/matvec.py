@@ -15,7 +15,7 @@ def tile_for(height: int, inputs: int) -> tuple[int, int, int]:
         return 4, 2048, 8
     if height > inputs:  # many waves of programs: each takes its rows in one or two loads
         return max(2, 8192 // width), min(width, 4096), 4
-    return 2, 1024, 4
+    return 4, 1024, 4
 
 
 @triton.jit
