@@ -10,6 +10,7 @@ from baton_runtime.protocol import SamplingParams
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.scheduler.step import Result
 
 PAGES, PAGE_SIZE = 1 << 18, 16
 PROMPT_TOKENS = 1024
@@ -25,7 +26,7 @@ def add(scheduler: Scheduler, prompt_tokens: int, max_tokens: int) -> None:
 def step(scheduler: Scheduler) -> None:
     planned = scheduler.schedule()
     assert planned
-    scheduler.commit([7] * len(planned.rows))
+    scheduler.commit(Result([7] * len(planned.rows)))
 
 
 def microseconds(requests: int, full_cache: bool) -> float:

@@ -48,7 +48,7 @@ def _same_in_both_roles(option: str) -> Rule:
         f"prefill and decode must have the same {name}; set it once, in spec.engine",
         f"{_NO_PREFILL} || {_effective('prefill', option)} == {_effective('decode', option)}",
         lambda spec: (
-            not spec.prefill.replicas
+            not spec.prefill.most
             or getattr(spec.engine_of("prefill"), option) == getattr(spec.engine_of("decode"), option)
         ),
     )
@@ -66,14 +66,14 @@ RULES = (
         "prefill.replicas",
         "disaggregate: always needs at least one prefill replica",
         f"!{_NO_PREFILL} || {_effective('decode', 'disaggregate')} != 'always'",
-        lambda spec: bool(spec.prefill.replicas) or not spec.needs_prefill,
+        lambda spec: bool(spec.prefill.most) or not spec.needs_prefill,
     ),
     Rule(
         "engine.transferBackend",
         "transferBackend: local cannot reach another pod; use auto or mooncake",
         f"{_NO_PREFILL} || {_effective('decode', 'transfer_backend')} != 'local'",
         lambda spec: (
-            not spec.prefill.replicas
+            not spec.prefill.most
             or all(spec.engine_of(role).transfer_backend != "local" for role in WORKER_ROLES)
         ),
         pods_only=True,

@@ -51,7 +51,13 @@ class Resources(Section):
 
 
 class Workers(Section):
-    replicas: Replicas = Field(1, description="Number of workers.")
+    replicas: Replicas | None = Field(
+        None, description="A fixed number of workers. Default: 1, unless a range is given."
+    )
+    min_replicas: Replicas | None = Field(
+        None, description="The fewest workers that scaling by load leaves. Default: 1."
+    )
+    max_replicas: Replicas | None = Field(None, description="The most workers that scaling by load starts.")
     gpus: Gpus | None = Field(
         None, description="GPUs for each pod: 1, or 0 for the CPU. Default: the chart's `defaults.gpus`."
     )
@@ -64,13 +70,37 @@ class Workers(Section):
     )
     pod_template: Json = Field({}, description="Merged into this role's pods, after `spec.podTemplate`.")
 
+    @property
+    def least(self) -> int:
+        return next(count for count in (self.replicas, self.min_replicas, 1) if count is not None)
+
+    @property
+    def most(self) -> int:
+        return self.least if self.max_replicas is None else self.max_replicas
+
 
 class Router(Section):
     replicas: Replicas = Field(2, description="Number of routers.")
     pod_template: Json = Field({}, description="Merged into the routers' pods. Their container is `router`.")
 
 
+class Autoscaling(Section):
+    ttft: Duration = Field("2s", description="The target for the time to the first token, at p95.")
+    tpot: Duration = Field("100ms", description="The target for the time between later tokens, at p95.")
+    max_gpus: Annotated[int, Field(ge=0, le=1_000_000, strict=True)] | None = Field(
+        None, description="The most GPUs that all workers hold at one time. Default: no limit."
+    )
+    scale_down_delay: Duration = Field(
+        "5m", description="How long the load must have been lower before a worker is removed."
+    )
+
+
 class Rollout(Section):
+    allow_downtime: bool = Field(
+        False,
+        strict=True,
+        description="Whether a rollout without a spare GPU may stop the last serving decode worker.",
+    )
     drain_timeout: Duration = Field(
         "10m", description="How long a pod that is told to stop may take to finish its requests."
     )
@@ -126,6 +156,9 @@ class Spec(Section):
     )
     decode: Workers = Field(Workers.model_validate({}), description="Workers that generate the output.")
     router: Router = Field(Router.model_validate({}), description="The pods that speak the OpenAI API.")
+    autoscaling: Autoscaling = Field(
+        Autoscaling.model_validate({}), description="Targets for the roles that have a range of replicas."
+    )
     rollout: Rollout = Field(Rollout.model_validate({}), description="How pods start and stop.")
 
     @property
@@ -140,7 +173,7 @@ class Spec(Section):
         return self.prefill if role == "prefill" else self.decode
 
     def replicas(self, role: PodRole) -> int:
-        return self.router.replicas if role == "router" else self.workers(role).replicas
+        return self.router.replicas if role == "router" else self.workers(role).least
 
     def engine_of(self, role: WorkerRole) -> EngineOptions:
         return self.engine.overridden_by(self.workers(role).engine)

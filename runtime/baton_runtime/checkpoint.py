@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.protocol import Region, TokenizerFiles
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class Checkpoint:
             raise ConfigurationError(f"model {model!r} has no config.json")
         self.config = self._json("config.json")
 
-    def tokenizer_files(self, chat_template: str | None) -> TokenizerFiles:
+    def tokenizer_files(self, options: EngineOptions) -> TokenizerFiles:
         if not (tokenizer := self._text("tokenizer.json")):
             raise ConfigurationError(
                 f"model {self._model!r} has no tokenizer.json; save its tokenizer again with transformers"
@@ -60,9 +60,15 @@ class Checkpoint:
         for source in (generation, self.config):
             ids = source.get("eos_token_id")
             eos.update([] if ids is None else ids if isinstance(ids, list) else [ids])
-        template = _template_text(chat_template) if chat_template else template
         return TokenizerFiles(
-            tokenizer, json.dumps(config), json.dumps(generation), template, (*sorted(eos),)
+            tokenizer,
+            json.dumps(config),
+            json.dumps(generation),
+            _template_text(options.chat_template) if options.chat_template else template,
+            (*sorted(eos),),
+            str(self.config.get("model_type", "")),
+            options.tool_call_parser,
+            options.reasoning_parser,
         )
 
     def weight_files(self) -> list[Path]:

@@ -17,7 +17,7 @@ POD_NAME_ENV = "BATON_POD_NAME"
 EXIT_MISCONFIGURED = 78
 
 # Options that enter the model's fingerprint: prefill and decode pair only if they agree on them.
-FINGERPRINT_OPTIONS = ("dtype", "chat_template")
+FINGERPRINT_OPTIONS = ("dtype", "chat_template", "tool_call_parser", "reasoning_parser")
 # Options that describe the way between the roles, and so must also be the same on both.
 TRANSPORT_OPTIONS = ("transfer_backend", "transfer_protocol")
 
@@ -80,6 +80,12 @@ class EngineOptions(BaseModel):
         None,
         min_length=1,
         description="A Jinja chat template, or the path of one on the workers. Default: the model's own.",
+    )
+    tool_call_parser: Literal["auto", "hermes", "llama3", "deepseekv3", "glm45", "granite"] = Field(
+        "auto", description="The format of the model's tool calls. `auto` reads it off the chat template."
+    )
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek-r1", "glm45"] = Field(
+        "auto", description="The format of the model's thinking. `auto` reads it off the chat template."
     )
     disaggregate: Literal["auto", "always"] = Field(
         "auto",

@@ -7,11 +7,14 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from baton_runtime.load import Load, Role
+
 VERSION = 1
 
-Role = Literal["prefill", "decode"]
 LocalReason = Literal["cheaper", "no_prefill", "swamped", "handoff_failed"]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
+MAX_TOP_LOGPROBS = 20
+TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
 # Served by a worker's bootstrap server
 
@@ -75,18 +78,40 @@ class TokenizerFiles(Struct, frozen=True):
     generation_config: str  # generation_config.json
     chat_template: str | None  # from the option, chat_template.jinja or tokenizer_config.json
     eos_token_ids: tuple[int, ...]  # from generation_config.json and config.json
+    model_type: str = ""  # from config.json
+    tool_call_parser: str = "auto"  # the option
+    reasoning_parser: str = "auto"  # the option
+    pooling: str = "lasttoken"  # the mode in sentence-transformers' 1_Pooling/config.json
 
 
 # Parts of messages
 
 
 class SamplingParams(Struct, frozen=True):
-    max_tokens: Annotated[int, Meta(ge=1)]  # of the whole output, over all attempts
+    max_tokens: Annotated[int, Meta(ge=0)]  # of the whole output, over all attempts; 0 only reads the prompt
     temperature: Annotated[float, Meta(ge=0, le=1e6)] = 0.0  # 0 is greedy
     top_k: Count = 0  # 0 keeps every token
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     stop_token_ids: tuple[int, ...] = ()  # the output ends with, and includes, the first of these
+    min_tokens: Count = 0  # no stop token is sampled before the output has this many
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0  # on the output's tokens
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0  # likewise
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0  # on the prompt's too
+    logit_bias: tuple[tuple[Count, Annotated[float, Meta(ge=-100, le=100)]], ...] = ()
+    # In llguidance's Lark syntax. Where the output may end, the model's end-of-sequence tokens are allowed.
+    grammar: str | None = None
+    top_logprobs: TopCount | None = None  # report a `Score` for each token, with this many alternatives
+    prompt_logprobs: TopCount | None = None  # the same for the prompt, whose first token has none
+    embed: bool = False  # report the normed hidden state of the prompt's last token
+
+
+class Score(Struct, frozen=True, array_like=True):
+    """Of the model's own distribution: before temperature, penalties, biases and grammar."""
+
+    logprob: float
+    top: list[tuple[int, float]]  # token and logprob, likeliest first
 
 
 class Failure(Struct, frozen=True):
@@ -116,7 +141,7 @@ class Start(Struct, frozen=True):
     local_reason: LocalReason | None
 
 
-class Output(Struct, array_like=True):
+class Output(Struct, array_like=True, omit_defaults=True):
     """News of one request. `finish` or `failure` makes it the last."""
 
     id: int
@@ -124,22 +149,10 @@ class Output(Struct, array_like=True):
     finish: Literal["stop", "length"] | None = None
     start: Start | None = None  # with the attempt's first token
     failure: Failure | None = None
-
-
-class Load(Struct):
-    """A worker's state now, and its counters since it started."""
-
-    draining: bool = False  # it wants no new work: it is leaving, or a step has hung
-    running: int = 0  # requests that hold pages, those in a handoff included
-    waiting: int = 0
-    pages_in_use: int = 0  # held by requests, not by the prefix cache
-    pending_tokens: int = 0  # prompt tokens that it has accepted and not yet computed or received
-    prefill_tokens: int = 0  # prompt tokens computed here
-    generated_tokens: int = 0
-    preemptions: int = 0
-    graph_steps: int = 0  # steps that ran as a CUDA graph
-    kv_bytes_received: int = 0
-    kv_bytes_sent: int = 0
+    scores: list[Score] | None = None  # one for each of `tokens`
+    # These two come with `start`, if the attempt began with no output.
+    prompt_scores: list[Score] | None = None
+    embedding: bytes | None = None  # little-endian float32, not scaled to length 1
 
 
 # Messages
@@ -197,6 +210,17 @@ class Outputs(Tagged):
     """Decode worker to router, once a step."""
 
     items: list[Output]
+
+
+class Probe(Tagged):
+    """Router to decode worker: prove with a small real handoff that KV comes from this prefill worker.
+
+    It shares its ids with `Generate` and `Abort`, and has one `Output`: `finish` or `failure`.
+    It does not show in either worker's counters.
+    """
+
+    id: int
+    prefill: str
 
 
 class Prefill(Tagged):
@@ -258,6 +282,6 @@ class Refused(Tagged):
 
 Message = (
     Hello | Heartbeat | Goodbye
-    | Subscribe | Report | Generate | Abort | Outputs
+    | Subscribe | Report | Generate | Abort | Outputs | Probe
     | Prefill | Chunk | Confirm | Held | Renew | Release | Refused
 )  # fmt: skip

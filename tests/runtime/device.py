@@ -5,7 +5,7 @@ from itertools import accumulate
 from baton_runtime.digests import prefix_digests
 from baton_runtime.protocol import SamplingParams
 from baton_runtime.scheduler.limits import Limits
-from baton_runtime.scheduler.step import LAST_SAMPLED
+from baton_runtime.scheduler.step import LAST_SAMPLED, Result
 
 VOCAB = 50
 
@@ -78,7 +78,7 @@ class Device:
             if request.params:
                 self._last_sampled[row] = next_token(values[-1], self._params[row])
                 sampled.append(self._last_sampled[row])
-        return sampled
+        return Result(sampled)
 
     def owner_of(self, pages):
         owners = [request for request in self._scheduler.active if request.pages is pages]

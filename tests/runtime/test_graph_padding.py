@@ -10,7 +10,7 @@ from baton_runtime.layers.attention.interface import AttentionShape, SplitAttent
 from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
 from baton_runtime.protocol import SamplingParams
 from baton_runtime.scheduler.limits import Limits
-from baton_runtime.scheduler.step import Step
+from baton_runtime.scheduler.step import Result, Step
 from tests.support.checkpoints import VOCAB, greedy
 from tests.support.engines import generate, load_engine
 
@@ -29,7 +29,8 @@ def test_padding_changes_no_token(tiny_model, page_size, chunk, running):
 
     def launch(step):
         sizes.add(size := ladder.fit(step))
-        return engine._run(*engine._prepare(step, size), size.extends)[: len(step.rows)].tolist
+        tokens = engine._run(*engine._prepare(step, size), size.extends)[: len(step.rows)].tolist()
+        return lambda: Result(tokens)
 
     engine.launch = launch
     rng = random.Random(0)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.models.catalog import read_config
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import ConfigurationError, EngineOptions
 from tests.support.checkpoints import SMOLLM, VOCAB, reference, write_checkpoint
 from tests.support.engines import load_engine, recorded_logits
 
@@ -118,7 +118,8 @@ def test_a_missing_folder_is_not_looked_up_on_the_hub(tmp_path):
 
 def fingerprint(model, template=None, **options):
     checkpoint, regions = Checkpoint(model, None), load_engine(model, **options).pool.regions
-    return checkpoint.fingerprint(checkpoint.weight_files(), checkpoint.tokenizer_files(template), regions)
+    tokenizer = checkpoint.tokenizer_files(EngineOptions(chat_template=template))
+    return checkpoint.fingerprint(checkpoint.weight_files(), tokenizer, regions)
 
 
 def test_the_fingerprint_follows_weights_format_and_template_but_not_layout(tiny_model, copy, tmp_path):

@@ -188,6 +188,27 @@ spec:
                     type: string
                     description: 'A Jinja chat template, or the path of one on the workers. Default: the model''s
                       own.'
+                  toolCallParser:
+                    description: 'The format of the model''s tool calls. `auto` reads it off the chat template.
+                      Default: `auto`.'
+                    enum:
+                    - auto
+                    - hermes
+                    - llama3
+                    - deepseekv3
+                    - glm45
+                    - granite
+                    type: string
+                  reasoningParser:
+                    description: 'The format of the model''s thinking. `auto` reads it off the chat template. Default:
+                      `auto`.'
+                    enum:
+                    - auto
+                    - none
+                    - qwen3
+                    - deepseek-r1
+                    - glm45
+                    type: string
                   disaggregate:
                     description: '`auto` lets a decode worker compute a prompt itself when that is cheaper or no
                       prefill worker can. `always` never does. Default: `auto`.'
@@ -240,10 +261,20 @@ spec:
               prefill:
                 properties:
                   replicas:
-                    description: 'Number of workers. Default: `1`.'
                     maximum: 10000
                     minimum: 0
                     type: integer
+                    description: 'A fixed number of workers. Default: 1, unless a range is given.'
+                  minReplicas:
+                    maximum: 10000
+                    minimum: 0
+                    type: integer
+                    description: 'The fewest workers that scaling by load leaves. Default: 1.'
+                  maxReplicas:
+                    maximum: 10000
+                    minimum: 0
+                    type: integer
+                    description: The most workers that scaling by load starts.
                   gpus:
                     maximum: 1
                     minimum: 0
@@ -327,6 +358,27 @@ spec:
                         type: string
                         description: 'A Jinja chat template, or the path of one on the workers. Default: the model''s
                           own.'
+                      toolCallParser:
+                        description: 'The format of the model''s tool calls. `auto` reads it off the chat template.
+                          Default: `auto`.'
+                        enum:
+                        - auto
+                        - hermes
+                        - llama3
+                        - deepseekv3
+                        - glm45
+                        - granite
+                        type: string
+                      reasoningParser:
+                        description: 'The format of the model''s thinking. `auto` reads it off the chat template.
+                          Default: `auto`.'
+                        enum:
+                        - auto
+                        - none
+                        - qwen3
+                        - deepseek-r1
+                        - glm45
+                        type: string
                       disaggregate:
                         description: '`auto` lets a decode worker compute a prompt itself when that is cheaper or
                           no prefill worker can. `always` never does. Default: `auto`.'
@@ -382,10 +434,20 @@ spec:
               decode:
                 properties:
                   replicas:
-                    description: 'Number of workers. Default: `1`.'
                     maximum: 10000
                     minimum: 0
                     type: integer
+                    description: 'A fixed number of workers. Default: 1, unless a range is given.'
+                  minReplicas:
+                    maximum: 10000
+                    minimum: 0
+                    type: integer
+                    description: 'The fewest workers that scaling by load leaves. Default: 1.'
+                  maxReplicas:
+                    maximum: 10000
+                    minimum: 0
+                    type: integer
+                    description: The most workers that scaling by load starts.
                   gpus:
                     maximum: 1
                     minimum: 0
@@ -469,6 +531,27 @@ spec:
                         type: string
                         description: 'A Jinja chat template, or the path of one on the workers. Default: the model''s
                           own.'
+                      toolCallParser:
+                        description: 'The format of the model''s tool calls. `auto` reads it off the chat template.
+                          Default: `auto`.'
+                        enum:
+                        - auto
+                        - hermes
+                        - llama3
+                        - deepseekv3
+                        - glm45
+                        - granite
+                        type: string
+                      reasoningParser:
+                        description: 'The format of the model''s thinking. `auto` reads it off the chat template.
+                          Default: `auto`.'
+                        enum:
+                        - auto
+                        - none
+                        - qwen3
+                        - deepseek-r1
+                        - glm45
+                        type: string
                       disaggregate:
                         description: '`auto` lets a decode worker compute a prompt itself when that is cheaper or
                           no prefill worker can. `always` never does. Default: `auto`.'
@@ -534,8 +617,36 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
                 description: The pods that speak the OpenAI API.
+              autoscaling:
+                properties:
+                  ttft:
+                    description: 'The target for the time to the first token, at p95. Default: `2s`.'
+                    maxLength: 32
+                    pattern: ^(([0-9]{1,6}(\.[0-9]+)?)(ms|s|m|h))+$
+                    type: string
+                  tpot:
+                    description: 'The target for the time between later tokens, at p95. Default: `100ms`.'
+                    maxLength: 32
+                    pattern: ^(([0-9]{1,6}(\.[0-9]+)?)(ms|s|m|h))+$
+                    type: string
+                  maxGpus:
+                    maximum: 1000000
+                    minimum: 0
+                    type: integer
+                    description: 'The most GPUs that all workers hold at one time. Default: no limit.'
+                  scaleDownDelay:
+                    description: 'How long the load must have been lower before a worker is removed. Default: `5m`.'
+                    maxLength: 32
+                    pattern: ^(([0-9]{1,6}(\.[0-9]+)?)(ms|s|m|h))+$
+                    type: string
+                type: object
+                description: Targets for the roles that have a range of replicas.
               rollout:
                 properties:
+                  allowDowntime:
+                    description: 'Whether a rollout without a spare GPU may stop the last serving decode worker.
+                      Default: `False`.'
+                    type: boolean
                   drainTimeout:
                     description: 'How long a pod that is told to stop may take to finish its requests. Default:
                       `10m`.'
@@ -571,6 +682,20 @@ spec:
                 : has(self.engine) && has(self.engine.chatTemplate) ? self.engine.chatTemplate : "")'
               message: prefill and decode must have the same chatTemplate; set it once, in spec.engine
               fieldPath: .decode.engine.chatTemplate
+            - rule: '(has(self.prefill) && has(self.prefill.replicas) && self.prefill.replicas == 0) || (has(self.prefill)
+                && has(self.prefill.engine) && has(self.prefill.engine.toolCallParser) ? self.prefill.engine.toolCallParser
+                : has(self.engine) && has(self.engine.toolCallParser) ? self.engine.toolCallParser : "auto") ==
+                (has(self.decode) && has(self.decode.engine) && has(self.decode.engine.toolCallParser) ? self.decode.engine.toolCallParser
+                : has(self.engine) && has(self.engine.toolCallParser) ? self.engine.toolCallParser : "auto")'
+              message: prefill and decode must have the same toolCallParser; set it once, in spec.engine
+              fieldPath: .decode.engine.toolCallParser
+            - rule: '(has(self.prefill) && has(self.prefill.replicas) && self.prefill.replicas == 0) || (has(self.prefill)
+                && has(self.prefill.engine) && has(self.prefill.engine.reasoningParser) ? self.prefill.engine.reasoningParser
+                : has(self.engine) && has(self.engine.reasoningParser) ? self.engine.reasoningParser : "auto") ==
+                (has(self.decode) && has(self.decode.engine) && has(self.decode.engine.reasoningParser) ? self.decode.engine.reasoningParser
+                : has(self.engine) && has(self.engine.reasoningParser) ? self.engine.reasoningParser : "auto")'
+              message: prefill and decode must have the same reasoningParser; set it once, in spec.engine
+              fieldPath: .decode.engine.reasoningParser
             - rule: '(has(self.prefill) && has(self.prefill.replicas) && self.prefill.replicas == 0) || (has(self.prefill)
                 && has(self.prefill.engine) && has(self.prefill.engine.transferBackend) ? self.prefill.engine.transferBackend
                 : has(self.engine) && has(self.engine.transferBackend) ? self.engine.transferBackend : "auto") ==

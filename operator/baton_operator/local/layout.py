@@ -18,7 +18,7 @@ class WorkerPlan:
 
 
 def plan_workers(spec: Spec, model: str, machine: Machine) -> list[WorkerPlan]:
-    if not spec.decode.replicas:
+    if not spec.decode.most:
         raise SpecError("spec.decode.replicas is 0, so nothing would answer")
     cards = itertools.cycle([f"cuda:{index}" for index in range(machine.gpus)] or ["cpu"])
     placed = [

@@ -13,7 +13,7 @@ from baton_runtime.layers.attention.interface import Attend, AttentionBackend, L
 from baton_runtime.layers.batch import Batch
 from baton_runtime.models.dense import DenseModel
 from baton_runtime.scheduler.limits import Limits
-from baton_runtime.scheduler.step import LAST_SAMPLED, Step
+from baton_runtime.scheduler.step import LAST_SAMPLED, Result, Step
 
 
 class Engine:
@@ -39,7 +39,7 @@ class Engine:
         self._graphs: dict[Size, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
     @torch.inference_mode()
-    def launch(self, step: Step) -> Callable[[], list[int]]:
+    def launch(self, step: Step) -> Callable[[], Result]:
         """Start a step. The function returned waits for it, and gives each sequence's next token."""
         size = self._ladder.fit(step) if self._ladder else None
         arrays, attend = self._prepare(step, size)
@@ -50,13 +50,13 @@ class Engine:
         else:
             sampled = self._run(arrays, attend, step.decodes < len(step.rows))
         if self.device.type != "cuda":
-            return sampled.tolist
+            return lambda: Result(sampled.tolist())
         result, finished = sampled[: len(step.rows)].to("cpu", non_blocking=True), torch.cuda.Event()
         finished.record()
 
-        def wait() -> list[int]:
+        def wait() -> Result:
             finished.synchronize()
-            return result.tolist()
+            return Result(result.tolist())
 
         return wait
 

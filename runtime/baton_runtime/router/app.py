@@ -1,22 +1,16 @@
-"""The router's routes."""
+"""The router's application: its own routes, and the shape of its errors."""
 
-import time
 from collections.abc import Callable
 from http import HTTPStatus
 
-import msgspec
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.routing import Route
 
 from baton_runtime.api.errors import ApiError
 from baton_runtime.router.dispatch import Dispatcher, unavailable
 from baton_runtime.router.exchange import Completions, error_response
 from baton_runtime.router.metrics import Metrics
-
-
-def _json(value: object) -> Response:
-    return Response(msgspec.json.encode(value), media_type="application/json")
+from baton_runtime.router.routes import add_api_routes, json_response
 
 
 def build_app(
@@ -28,20 +22,11 @@ def build_app(
 ) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     registry = dispatcher.registry
-    created = int(time.time())
-
-    for path in ("/v1/chat/completions", "/v1/completions"):
-        app.router.routes.append(Route(path, completions, methods=["POST"]))
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        model = {"id": model_name, "object": "model", "created": created, "owned_by": "baton"}
-        lengths = [worker.info.context_length for pool in dispatcher.pools().values() for worker in pool]
-        return _json({"object": "list", "data": [{**model, "max_model_len": min(lengths, default=None)}]})
+    add_api_routes(app, model_name, completions, dispatcher)
 
     @app.get("/health")
     async def health() -> Response:
-        return _json({"status": "ok"})
+        return json_response({"status": "ok"})
 
     @app.get("/ready")
     async def ready() -> Response:
@@ -49,7 +34,7 @@ def build_app(
             raise unavailable("this router is shutting down", "shutting_down")
         if not dispatcher.pools():
             raise dispatcher.why_no_pool()
-        return _json({"status": "ok"})
+        return json_response({"status": "ok"})
 
     @app.get("/metrics")
     async def prometheus() -> Response:
@@ -59,7 +44,7 @@ def build_app(
     async def workers() -> Response:
         await registry.looked.wait()
         in_order = sorted(registry.workers, key=lambda worker: (worker.info.role, worker.info.pod))
-        return _json([worker.describe() for worker in in_order])
+        return json_response([worker.describe() for worker in in_order])
 
     @app.exception_handler(ApiError)
     async def refused(request: Request, error: ApiError) -> Response:

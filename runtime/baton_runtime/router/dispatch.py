@@ -71,6 +71,10 @@ class Dispatcher:
             reason = "no prefill worker is ready, and `disaggregate` is `always`"
         return unavailable("; ".join([reason, *sorted(self.registry.problems.values())[:3]]))
 
+    async def awake(self) -> None:
+        """Every request that needs a worker or a tokenizer waits here first."""
+        await self.registry.looked.wait()
+
     def admit(self) -> Admission:
         """Choose a pool that has room for a new request."""
         pools = self.pools()

@@ -95,7 +95,7 @@ class Completions:
         if request.model and request.model != self._model_name:
             raise unknown_model(request.model, self._model_name)
 
-        await self._dispatcher.registry.looked.wait()
+        await self._dispatcher.awake()
         setbacks, ending = Setbacks(), None
         while ending is None:
             with suppress(Stranded):

@@ -13,12 +13,11 @@ from baton_runtime.api.errors import ApiError
 from baton_runtime.router.exchange import error_response
 from baton_runtime.router.metrics import Metrics
 from baton_runtime.router.record import Record
+from baton_runtime.router.routes import route_name
 
 request_log = logging.getLogger("baton_runtime.requests")
 
 OPEN_ROUTES = ("/health", "/ready", "/metrics")
-# A client chooses the path, so any other is recorded as `other`: it must not reach logs or label values.
-_NAMED_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/models")
 _SANE_ID = re.compile(rb"[A-Za-z0-9._:/+=@-]{1,128}")
 
 
@@ -35,8 +34,7 @@ class Gate:
         headers = dict(scope["headers"])
         given = headers.get(b"x-request-id", b"")
         request_id = given.decode() if _SANE_ID.fullmatch(given) else uuid.uuid4().hex
-        route = path if path in _NAMED_ROUTES else "other"
-        record = scope["record"] = Record(request_id, route, on_start=self._metrics.started)
+        record = scope["record"] = Record(request_id, route_name(path), on_start=self._metrics.started)
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":

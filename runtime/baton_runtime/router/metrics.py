@@ -8,7 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from baton_runtime.protocol import LocalReason, Role, Start
+from baton_runtime.load import Role
+from baton_runtime.protocol import LocalReason, Start
 from baton_runtime.router.record import Record
 from baton_runtime.router.registry import Registry
 

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from baton_runtime.protocol import Load, Report, WorkerInfo
+from baton_runtime.load import Load
+from baton_runtime.protocol import Report, WorkerInfo
 
 # Costs are in prompt tokens computed. Waiting behind a token delays this request alone, while computing
 # one again also delays those behind it and takes cache from them: so waiting counts for less.

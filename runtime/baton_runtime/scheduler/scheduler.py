@@ -1,13 +1,13 @@
 """Continuous batching with chunked prefill and preemption."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import islice
 
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.scheduler.pages import Pages
 from baton_runtime.scheduler.request import Request, State
-from baton_runtime.scheduler.step import LAST_SAMPLED, Step
+from baton_runtime.scheduler.step import LAST_SAMPLED, Result, Step
 
 
 class Scheduler:
@@ -115,8 +115,8 @@ class Scheduler:
         self._in_flight.append((step, members))
         return step
 
-    def commit(self, sampled: Sequence[int]) -> list[Request]:
-        """Take the oldest step's result, one token a sequence. Returns the requests that grew by one."""
+    def commit(self, result: Result) -> list[Request]:
+        """Take the oldest step's result. Returns the requests that grew by one."""
         step, members = self._in_flight.popleft()
         grown = []
         for index, (request, end) in enumerate(zip(members, step.ends, strict=True)):
@@ -127,7 +127,7 @@ class Scheduler:
                     self.prefill_tokens += max(0, min(end, request.prompt_length) - (end - count))
                     self._cache(request)
                 if request.params and end == len(tokens):
-                    tokens.append(sampled[index])
+                    tokens.append(result.tokens[index])
                     grown.append(request)
                     if tokens[-1] in request.params.stop_token_ids:
                         request.finish = "stop"

@@ -1,4 +1,4 @@
-"""The plain description of one forward pass."""
+"""The plain description of one forward pass, and of what came of it."""
 
 from msgspec import Struct, field
 
@@ -22,3 +22,7 @@ class Step(Struct):
     decodes: int = 0
     new_pages: list[tuple[int, int, list[int]]] = field(default_factory=list)  # row, first index, pages
     new_params: list[tuple[int, SamplingParams]] = field(default_factory=list)
+
+
+class Result(Struct):
+    tokens: list[int]  # one for each sequence of the step, if the engine samples

@@ -35,7 +35,7 @@ def load(flags: argparse.Namespace, options: EngineOptions, on_worn_out: Callabl
     device = choose_device(flags.device)
     checkpoint = Checkpoint(flags.model, flags.model_revision)
     config = read_config(checkpoint.config, options.context_length)
-    tokenizer = checkpoint.tokenizer_files(options.chat_template)
+    tokenizer = checkpoint.tokenizer_files(options)
     transport = _transport(options, flags.advertise_host or flags.host, device)
     weights = checkpoint.weight_files()
     engine = assemble(config, weights, options, device, flags.device_share, samples=flags.role == "decode")

@@ -11,10 +11,12 @@ from typing import ParamSpec
 
 from baton_runtime.engine.engine import Engine
 from baton_runtime.links import Link, Listener
+from baton_runtime.load import Load, Role
 from baton_runtime.options import POD_NAME_ENV, EngineOptions
-from baton_runtime.protocol import VERSION, Load, Message, Rank, Report, Role, Subscribe, WorkerInfo
+from baton_runtime.protocol import VERSION, Message, Rank, Report, Subscribe, WorkerInfo
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.scheduler.step import Result
 from baton_runtime.transfer.exports import Exports
 from baton_runtime.transfer.imports import Imports
 from baton_runtime.transfer.staging import StagingSlots
@@ -132,8 +134,8 @@ class Service:
             self._runner.submit(partial(self._engine.launch, step), self._step_done)
         self.role.progress(grown)
 
-    def _step_done(self, sampled: list[int]) -> None:
-        self._advance(self._scheduler.commit(sampled))
+    def _step_done(self, result: Result) -> None:
+        self._advance(self._scheduler.commit(result))
 
     def _receive(self, link: Link, message: Message) -> None:
         if isinstance(message, Subscribe):

@@ -1,0 +1,52 @@
+"""What workers say of their load, and what a router passes on to whoever scales the service.
+
+An operator reads these from older and newer routers, so they evolve only by adding fields with defaults.
+"""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+Role = Literal["prefill", "decode"]
+
+
+class Load(Struct):
+    """A worker's state now, and its counters since it started."""
+
+    draining: bool = False  # it wants no new work: it is leaving, or a step has hung
+    running: int = 0  # requests that hold pages, those in a handoff included
+    waiting: int = 0
+    pages_in_use: int = 0  # held by requests, not by the prefix cache
+    pending_tokens: int = 0  # prompt tokens that it has accepted and not yet computed or received
+    prefill_tokens: int = 0  # prompt tokens computed here
+    generated_tokens: int = 0
+    preemptions: int = 0
+    graph_steps: int = 0  # steps that ran as a CUDA graph
+    kv_bytes_received: int = 0
+    kv_bytes_sent: int = 0
+
+
+class WorkerReport(Struct, frozen=True):
+    """One worker that a router is linked to."""
+
+    pod: str
+    incarnation: str  # counters start again with each
+    role: Role
+    fingerprint: str
+    ready: bool  # it takes new work, and has been heard from lately
+    pages_total: int
+    page_size: int
+    max_running: int
+    load: Load
+
+
+class RouterReport(Struct, frozen=True):
+    """A router's answer to `GET /load`."""
+
+    incarnation: str  # counters start again with each
+    held: int = 0  # requests that wait for a worker to exist
+    in_flight: int = 0  # requests under way, the held ones included
+    requests: int = 0  # since it started, the refused ones included
+    refused: int = 0  # since it started, for want of room
+    handoff_fault: str | None = None  # why KV cannot move between the pools, if a probe says so
+    workers: list[WorkerReport] = field(default_factory=list)
