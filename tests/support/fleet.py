@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import os
 import random
 import signal
 import socket
@@ -98,7 +99,8 @@ class Fleet(Deployment):
         self._rng = random.Random(0)
 
     def add_worker(self, role, *flags, **options):
-        environment = {FOLDER_ENV: str(self.trap_folder), "PYTHONPATH": str(Path(__file__).parents[2])}
+        path = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+        environment = {FOLDER_ENV: str(self.trap_folder), "PYTHONPATH": path}
         program = ("-m", "tests.support.trapped_worker")
         worker = super().add_worker(role, *flags, program=program, environment=environment, **options)
         (self.decodes if role == "decode" else self.prefills).append(worker)
