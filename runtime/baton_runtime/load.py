@@ -24,6 +24,15 @@ class Load(Struct):
     graph_steps: int = 0  # steps that ran as a CUDA graph
     kv_bytes_received: int = 0
     kv_bytes_sent: int = 0
+    # The rest is from `worker/meter.py`.
+    uptime: float = 0  # seconds, when these were read
+    prefill_seconds: float = 0  # the steps' time that went to prompts
+    decode_seconds: float = 0  # the rest of the steps' time
+    decode_steps: int = 0
+    stream_seconds: float = 0  # the steps' time, once for each request that they gave a later token
+    stream_steps: int = 0  # and the steps, counted likewise
+    streams: int = 0  # requests that began to generate
+    solo_step_seconds: float = 0  # a recent decode step of one request; 0 until there has been one
 
 
 class WorkerReport(Struct, frozen=True):
