@@ -17,7 +17,10 @@ def worker_arguments(spec: Spec, role: WorkerRole, model: str, transport: str) -
 
 
 def router_arguments(spec: Spec, workers: str) -> list[str]:
-    return ["router", f"--served-model-name={spec.served_name}", f"--workers={workers}", _drain(spec)]
+    arguments = ["router", f"--served-model-name={spec.served_name}", f"--workers={workers}", _drain(spec)]
+    if spec.scales_to_zero:
+        arguments.append(f"--hold-timeout={seconds(spec.rollout.startup_timeout):g}")
+    return arguments
 
 
 def _drain(spec: Spec) -> str:

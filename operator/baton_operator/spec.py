@@ -169,6 +169,12 @@ class Spec(Section):
     def needs_prefill(self) -> bool:
         return self.engine_of("decode").disaggregate == "always"
 
+    @property
+    def scales_to_zero(self) -> bool:
+        """Whether scaling may leave nothing that can answer, and start it again for a request."""
+        needed = [self.decode, self.prefill] if self.needs_prefill else [self.decode]
+        return all(role.most for role in needed) and not all(role.least for role in needed)
+
     def workers(self, role: WorkerRole) -> Workers:
         return self.prefill if role == "prefill" else self.decode
 

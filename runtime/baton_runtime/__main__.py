@@ -49,6 +49,12 @@ def build_parser() -> argparse.ArgumentParser:
         required=True,
         help="where to look for workers: dns:NAME:PORT, dir:FOLDER of address files, or HOST:PORT",
     )
+    router.add_argument(
+        "--hold-timeout",
+        type=float,
+        default=0,
+        help="seconds that a request may wait for a first worker to be started; 0 refuses it at once",
+    )
     return parser
 
 

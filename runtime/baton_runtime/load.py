@@ -3,6 +3,7 @@
 An operator reads these from older and newer routers, so they evolve only by adding fields with defaults.
 """
 
+import hmac
 from typing import Literal
 
 from msgspec import Struct, field
@@ -59,3 +60,8 @@ class RouterReport(Struct, frozen=True):
     refused: int = 0  # since it started, for want of room
     handoff_fault: str | None = None  # why KV cannot move between the pools, if a probe says so
     workers: list[WorkerReport] = field(default_factory=list)
+
+
+def report_token(secret: str) -> str:
+    """The bearer token of `GET /load`. It crosses the network in clear, so it must open nothing else."""
+    return hmac.digest(secret.encode(), b"load report", "sha256").hex()

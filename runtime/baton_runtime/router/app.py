@@ -1,16 +1,21 @@
 """The router's application: its own routes, and the shape of its errors."""
 
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from http import HTTPStatus
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from baton_runtime.api.errors import ApiError
+from baton_runtime.load import RouterReport
 from baton_runtime.router.dispatch import Dispatcher, unavailable
 from baton_runtime.router.exchange import Completions, error_response
 from baton_runtime.router.metrics import Metrics
 from baton_runtime.router.routes import add_api_routes, json_response
+
+MAX_WAIT_SECONDS = 60
 
 
 def build_app(
@@ -21,7 +26,7 @@ def build_app(
     leaving: Callable[[], bool],
 ) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    registry = dispatcher.registry
+    registry, demand = dispatcher.registry, dispatcher.demand
     add_api_routes(app, model_name, completions, dispatcher)
 
     @app.get("/health")
@@ -32,7 +37,7 @@ def build_app(
     async def ready() -> Response:
         if leaving():
             raise unavailable("this router is shutting down", "shutting_down")
-        if not dispatcher.pools():
+        if not dispatcher.pools() and not dispatcher.can_wake():
             raise dispatcher.why_no_pool()
         return json_response({"status": "ok"})
 
@@ -45,6 +50,22 @@ def build_app(
         await registry.looked.wait()
         in_order = sorted(registry.workers, key=lambda worker: (worker.info.role, worker.info.pod))
         return json_response([worker.describe() for worker in in_order])
+
+    @app.get("/load")
+    async def load(request: Request) -> Response:
+        wait = _seconds(request.query_params.get("wait", "0"))
+        await registry.looked.wait()  # or a new router would report that there are no workers
+        await demand.until_held(min(wait, MAX_WAIT_SECONDS))
+        return json_response(
+            RouterReport(
+                incarnation=registry.incarnation,
+                held=demand.held,
+                in_flight=demand.in_flight,
+                requests=demand.requests,
+                refused=demand.refused,
+                workers=[worker.report() for worker in registry.workers],
+            )
+        )
 
     @app.exception_handler(ApiError)
     async def refused(request: Request, error: ApiError) -> Response:
@@ -64,3 +85,10 @@ def build_app(
         )
 
     return app
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise ApiError(400, "invalid_value", f"wait must be a number of seconds, not {text[:40]!r}", param="wait")

@@ -1,14 +1,20 @@
 """Admission, and the choice of a fingerprint and of workers among those that are live now."""
 
+import asyncio
 import random
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from baton_runtime.api.errors import ApiError
+from baton_runtime.router.demand import Demand
 from baton_runtime.router.placement import choose
 from baton_runtime.router.registry import Registry
 from baton_runtime.router.remote import RemoteWorker
+
+# A place can come free with no report to announce it.
+RECHECK_SECONDS = 0.25
 
 
 class Route(NamedTuple):
@@ -38,8 +44,14 @@ def unavailable(reason: str, code: str = "no_worker") -> ApiError:
 
 
 class Dispatcher:
-    def __init__(self, registry: Registry) -> None:
+    """With `hold_timeout` above 0, somebody starts workers when `demand` shows a held request."""
+
+    def __init__(self, registry: Registry, hold_timeout: float = 0) -> None:
         self.registry = registry
+        self.demand = Demand()
+        self.hold_timeout = hold_timeout
+        self._first_in_line = asyncio.Lock()  # it is fair, so held requests go on in order of arrival
+        self._in_line = 0
         self._admitted: set[Admission] = set()
         self._rng = random.Random()
 
@@ -71,21 +83,65 @@ class Dispatcher:
             reason = "no prefill worker is ready, and `disaggregate` is `always`"
         return unavailable("; ".join([reason, *sorted(self.registry.problems.values())[:3]]))
 
-    async def awake(self) -> None:
-        """Every request that needs a worker or a tokenizer waits here first."""
+    def can_wake(self) -> bool:
+        """Whether starting a worker would make a pool: not if both roles are there and cannot pair."""
+        roles = {worker.info.role for worker in self.registry.workers if worker.ready}
+        return self.hold_timeout > 0 and roles != {"prefill", "decode"}
+
+    async def awake(self, size: int = 0) -> bool:
+        """Every request that needs a worker or a tokenizer waits here first, in the task that answers it.
+
+        `size` is that of its body. Returns whether it was held. `admit` must follow with no wait between,
+        since the next in line goes by the room that is left.
+        """
+        self.demand.arrive()
         await self.registry.looked.wait()
+        if self.pools():
+            if self._in_line and self._room() <= self._in_line:
+                raise overloaded("the workers' room is kept for requests that waited for them to start")
+            return False
+        if not self.can_wake():
+            return False
+        if not self.demand.can_hold(size):
+            raise overloaded("the service is starting, and too many requests wait for it")
+        self._in_line += 1
+        try:
+            with self.demand.holding(size), suppress(TimeoutError):
+                async with asyncio.timeout(self.hold_timeout), self._first_in_line:
+                    while not self._room() if self.pools() else self.can_wake():
+                        await self.registry.news(RECHECK_SECONDS)
+                    return True
+        finally:
+            self._in_line -= 1
+        cause = "every worker's queue is full" if self.pools() else self.why_no_pool()
+        raise unavailable(f"no worker took this request within {self.hold_timeout:g} s; {cause}")
+
+    async def wait_for_worker(self, timeout: float) -> None:
+        """Where an admitted request that has no route waits for news. Meanwhile it counts as held."""
+        with self.demand.holding():
+            await self.registry.news(timeout)
+
+    def _room(self) -> int:
+        return sum(self._room_in(self.pools()).values())
+
+    def _room_in(self, pools: dict[str, list[RemoteWorker]]) -> dict[str, int]:
+        admitted = Counter(admission.fingerprint for admission in self._admitted)
+        return {
+            fingerprint: max(sum(worker.room for worker in pool) - admitted[fingerprint], 0)
+            for fingerprint, pool in pools.items()
+        }
 
     def admit(self) -> Admission:
         """Choose a pool that has room for a new request."""
         pools = self.pools()
         if not pools:
             raise self.why_no_pool()
-        admitted = Counter(admission.fingerprint for admission in self._admitted)
+        room = self._room_in(pools)
         weights = {
             # A pool that has gone quiet is a last resort.
             fingerprint: sum(worker.info.max_running for worker in pool if not worker.quiet) or 1e-9
             for fingerprint, pool in pools.items()
-            if sum(worker.room for worker in pool) > admitted[fingerprint]
+            if room[fingerprint]
         }
         if not weights:
             raise overloaded("every decode worker's queue is full")

@@ -10,6 +10,8 @@ from collections.abc import Awaitable, Callable
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton_runtime.api.errors import ApiError
+from baton_runtime.load import report_token
+from baton_runtime.router.demand import Demand
 from baton_runtime.router.exchange import error_response
 from baton_runtime.router.metrics import Metrics
 from baton_runtime.router.record import Record
@@ -19,20 +21,35 @@ request_log = logging.getLogger("baton_runtime.requests")
 
 OPEN_ROUTES = ("/health", "/ready", "/metrics")
 _SANE_ID = re.compile(rb"[A-Za-z0-9._:/+=@-]{1,128}")
+_NO_KEY = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+_NO_TOKEN = "/load takes a token derived from the service secret, not the API key"
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, metrics: Metrics, api_key: str, leaving: Callable[[], bool]) -> None:
-        self._app, self._metrics, self._leaving = app, metrics, leaving
-        self._key_digest = hashlib.sha256(api_key.encode()).digest() if api_key else None
+    def __init__(
+        self,
+        app: ASGIApp,
+        metrics: Metrics,
+        demand: Demand,
+        *,
+        api_key: str,
+        secret: str,
+        leaving: Callable[[], bool],
+    ) -> None:
+        self._metrics, self._demand, self._leaving = metrics, demand, leaving
+        self._app = app
+        self._api = _Locked(app, api_key, _NO_KEY) if api_key else app
+        self._load = _Locked(app, report_token(secret), _NO_TOKEN)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
         if path in OPEN_ROUTES:
             await self._app(scope, receive, send)
             return
-        headers = dict(scope["headers"])
-        given = headers.get(b"x-request-id", b"")
+        if path == "/load":
+            await self._load(scope, receive, send)
+            return
+        given = dict(scope["headers"]).get(b"x-request-id", b"")
         request_id = given.decode() if _SANE_ID.fullmatch(given) else uuid.uuid4().hex
         record = scope["record"] = Record(request_id, route_name(path), on_start=self._metrics.started)
 
@@ -44,31 +61,35 @@ class Gate:
                     message["headers"].append((b"connection", b"close"))
             return send(message)
 
-        app = self._app if self._authorized(headers.get(b"authorization", b"")) else _refuse
-        if path == "/workers":  # polled by the operator, and no part of the API's traffic
-            await app(scope, receive, send_with_id)
+        if path == "/workers":  # no part of the API's traffic
+            await self._api(scope, receive, send_with_id)
             return
         self._metrics.in_flight.inc()
         try:
-            await app(scope, receive, send_with_id)
+            await self._api(scope, receive, send_with_id)
         except Exception:
             record.outcome = "internal_error"
             raise
         finally:
             self._metrics.in_flight.dec()
             self._metrics.ended(record)
+            self._demand.refused += record.status == 429
             request_log.info("%s", record.log_line())
 
-    def _authorized(self, authorization: bytes) -> bool:
-        if self._key_digest is None:
-            return True
-        scheme, _, key = authorization.partition(b" ")
-        # Digests have one length, so the time taken does not reveal the key's.
-        matches = hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._key_digest)
-        return matches and scheme.lower() == b"bearer"
 
+class _Locked:
+    """An application behind a bearer token."""
 
-async def _refuse(scope: Scope, receive: Receive, send: Send) -> None:
-    message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-    error = ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
-    await error_response(error, scope)(scope, receive, send)
+    def __init__(self, app: ASGIApp, token: str, refusal: str) -> None:
+        self._app, self._refusal = app, refusal
+        # Digests have one length, so the time taken does not reveal the token's.
+        self._digest = hashlib.sha256(token.encode()).digest()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        matches = hmac.compare_digest(hashlib.sha256(token.strip()).digest(), self._digest)
+        if matches and scheme.lower() == b"bearer":
+            await self._app(scope, receive, send)
+        else:
+            error = ApiError(401, "invalid_api_key", self._refusal, headers={"WWW-Authenticate": "Bearer"})
+            await error_response(error, scope)(scope, receive, send)

@@ -127,7 +127,7 @@ class Generation:
                     pools = self._dispatcher.pools()
                     if pools and self._admission.fingerprint not in pools and not self._output:
                         raise Stranded
-                    await self._dispatcher.registry.news(MAX_BACKOFF_SECONDS)
+                    await self._dispatcher.wait_for_worker(MAX_BACKOFF_SECONDS)
             sent_at, before = time.monotonic(), len(self._output)
             failure = await self._attempt(route, digests, accepted)
             if failure is None or self._is_complete():

@@ -47,14 +47,17 @@ class _Server(uvicorn.Server):
 
 
 class Router:
-    def __init__(self, model_name: str, sources: Sequence[Source], secret: str, api_key: str) -> None:
+    def __init__(
+        self, model_name: str, sources: Sequence[Source], secret: str, api_key: str, hold_timeout: float = 0
+    ) -> None:
         self._leaving = False
         self._registry = Registry(sources, secret)
-        dispatcher, metrics = Dispatcher(self._registry), Metrics(self._registry)
+        dispatcher, metrics = Dispatcher(self._registry, hold_timeout), Metrics(self._registry)
+        self._demand = dispatcher.demand
         self._completions = Completions(dispatcher, model_name)
         app = build_app(model_name, self._completions, dispatcher, metrics, lambda: self._leaving)
         config = uvicorn.Config(
-            Gate(app, metrics, api_key, lambda: self._leaving),
+            Gate(app, metrics, self._demand, api_key=api_key, secret=secret, leaving=lambda: self._leaving),
             interface="asgi3",
             http="httptools",
             ws="none",
@@ -80,6 +83,7 @@ class Router:
         self._leaving = True
         loop = asyncio.get_running_loop()
         loop.call_later(min(lag, timeout), setattr, self._server, "should_exit", True)
+        loop.call_later(min(lag, timeout), self._demand.close)
         loop.call_later(timeout, self._completions.cut_short)
         # A client that reads nothing does not even take the error.
         loop.call_later(timeout + LAST_WRITE_SECONDS, self._server.drop_clients)
@@ -102,7 +106,7 @@ def run(flags: argparse.Namespace, secret: str) -> int:
     request_log.propagate = False
 
     async def main() -> None:
-        router = Router(flags.served_model_name, sources, secret, api_key)
+        router = Router(flags.served_model_name, sources, secret, api_key, flags.hold_timeout)
         lag = ENDPOINT_LAG_SECONDS if any(text.startswith("dns:") for text in flags.workers) else 0
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, router.leave, lag, flags.drain_timeout)

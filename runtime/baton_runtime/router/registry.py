@@ -32,7 +32,7 @@ class Registry:
         self.problems: dict[str, str] = {}  # by address: why a candidate has no link
         self.looked = asyncio.Event()  # every first candidate has been tried, or that took too long
         self._sources, self._secret = sources, secret
-        self._incarnation = uuid.uuid4().hex
+        self.incarnation = uuid.uuid4().hex
         self._candidates: dict[Source, set[str]] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._untried: set[str] = set()
@@ -106,7 +106,7 @@ class Registry:
             await asyncio.shield(twin.gone)
             return
         worker = self._linked[info.incarnation] = RemoteWorker(
-            address, info, model, incarnation=self._incarnation, secret=self._secret, on_report=self._announce
+            address, info, model, incarnation=self.incarnation, secret=self._secret, on_report=self._announce
         )
         try:
             await worker.reported.wait()

@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 from baton_runtime import links
 from baton_runtime.addresses import split_address
 from baton_runtime.api.model import Model
+from baton_runtime.load import WorkerReport
 from baton_runtime.protocol import Abort, Generate, Message, Output, Outputs, Report, Subscribe, WorkerInfo
 from baton_runtime.router.placement import View
 
@@ -89,6 +90,20 @@ class RemoteWorker(View):
         info = {name: value for name, value in asdict(self.info).items() if name != "ranks"}
         state = {"address": self.address, "ready": self.ready, "quiet": self.quiet}
         return {**info, **state, **asdict(self.load)}
+
+    def report(self) -> WorkerReport:
+        info = self.info
+        return WorkerReport(
+            pod=info.pod,
+            incarnation=info.incarnation,
+            role=info.role,
+            fingerprint=info.fingerprint,
+            ready=self.ready and not self.quiet,
+            pages_total=info.pages_total,
+            page_size=info.page_size,
+            max_running=info.max_running,
+            load=self.load,
+        )
 
     def _on_message(self, link: links.Link, message: Message) -> None:
         if isinstance(message, Outputs):

@@ -1,0 +1,60 @@
+"""What clients ask of this router: the counts that scaling reads, and the requests that wait for a worker."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+MAX_HELD_REQUESTS = 1024
+MAX_HELD_BYTES = 64 << 20  # of their bodies
+
+
+class Demand:
+    def __init__(self) -> None:
+        self.requests = 0
+        self.refused = 0
+        self.held = 0
+        self._held_bytes = 0
+        self._answering: set[asyncio.Task[object]] = set()
+        self._alarm = asyncio.Event()
+        self._closed = False
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._answering)
+
+    def arrive(self) -> None:
+        """Count the request that the current task answers, until that task ends."""
+        task = asyncio.current_task()
+        if task and task not in self._answering:
+            self.requests += 1
+            self._answering.add(task)
+            task.add_done_callback(self._answering.discard)
+
+    def can_hold(self, size: int) -> bool:
+        return self.held < MAX_HELD_REQUESTS and self._held_bytes + size <= MAX_HELD_BYTES
+
+    @contextmanager
+    def holding(self, size: int = 0) -> Iterator[None]:
+        self.held += 1
+        self._held_bytes += size
+        self._sound_alarm()
+        try:
+            yield
+        finally:
+            self.held -= 1
+            self._held_bytes -= size
+
+    async def until_held(self, timeout: float) -> None:
+        if not self.held and not self._closed:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await self._alarm.wait()
+
+    def close(self) -> None:
+        """End the waits of `until_held`, which would otherwise keep a router from leaving."""
+        self._closed = True
+        self._sound_alarm()
+
+    def _sound_alarm(self) -> None:
+        self._alarm.set()
+        self._alarm.clear()
