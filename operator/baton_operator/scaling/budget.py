@@ -28,7 +28,7 @@ def fit(
     if fits(wanted):
         return wanted
     counts: Counts = {
-        "prefill": min(wanted["prefill"], spec.needs_prefill),
+        "prefill": min(wanted["prefill"], int(spec.needs_prefill)),
         "decode": min(wanted["decode"], 1),
     }
     if not fits(counts):
