@@ -13,6 +13,7 @@ from baton_operator.documents import read_resources
 from baton_operator.local.child import StartupError
 from baton_operator.local.launcher import Listener, serve
 from baton_operator.manifests import children
+from baton_operator.manifests.guards import guards
 from baton_operator.manifests.worker import worker_images
 from baton_operator.resource import parse_section
 from baton_operator.rules import check_name, check_spec
@@ -145,6 +146,7 @@ def _render(flags: argparse.Namespace) -> None:
         check_name(resource.name)
         check_spec(resource.spec, in_pods=True)
         images = worker_images(resource.spec, values, in_use={})
+        objects += guards(resource)
         objects += children.services(resource, images)
         objects += children.deployments(resource, values, images).values()
         secret = names.secret_name(resource.name)

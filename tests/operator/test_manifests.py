@@ -118,10 +118,30 @@ def test_the_timeouts_bound_the_start_and_the_drain() -> None:
     assert flags(spec["containers"][0]).drain_timeout == 90 < spec["terminationGracePeriodSeconds"]
 
 
+FROM_ZERO = {"minReplicas": 0, "maxReplicas": 2}
+
+
+@pytest.mark.parametrize(
+    ("spec", "held_for"),
+    [
+        ({"decode": FROM_ZERO}, 90),
+        ({"prefill": FROM_ZERO}, 0),
+        ({"prefill": FROM_ZERO, "engine": {"disaggregate": "always"}}, 90),
+        ({"decode": {"replicas": 0}}, 0),
+        ({"decode": {"replicas": 0}, "prefill": FROM_ZERO, "engine": {"disaggregate": "always"}}, 0),
+    ],
+)
+def test_routers_hold_requests_only_where_scaling_would_start_a_worker(spec: dict, held_for: int) -> None:
+    assert flags(container("router", rollout={"startupTimeout": "90s"}, **spec)).hold_timeout == held_for
+
+
 @pytest.mark.parametrize(
     ("change", "rolled"),
     [
         ({"decode": {"replicas": 5}, "prefill": {"replicas": 0}, "router": {"replicas": 1}}, set()),
+        ({"prefill": {"minReplicas": 0, "maxReplicas": 4}, "decode": {"maxReplicas": 9}}, set()),
+        ({"autoscaling": {"ttft": "1s", "maxGpus": 4}, "rollout": {"allowDowntime": True}}, set()),
+        ({"decode": {"minReplicas": 0, "maxReplicas": 2}}, {"router"}),
         ({"prefill": {"engine": {"chunkedPrefillSize": 64}}}, {"prefill"}),
         ({"image": "other:1"}, {"prefill", "decode"}),
         ({"servedModelName": "other"}, {"router"}),

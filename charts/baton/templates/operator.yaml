@@ -59,13 +59,13 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
           ports:
-            - {name: health, containerPort: 8080}
+            - {name: metrics, containerPort: 8080}
           startupProbe:
-            httpGet: {path: /health, port: health}
+            httpGet: {path: /health, port: metrics}
             periodSeconds: 2
             failureThreshold: 90
           livenessProbe:
-            httpGet: {path: /health, port: health}
+            httpGet: {path: /health, port: metrics}
             timeoutSeconds: 5
           resources: {{- toYaml .Values.operator.resources | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError

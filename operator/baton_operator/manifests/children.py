@@ -46,7 +46,7 @@ def service_secret(resource: Resource, value: str) -> Json:
     return {
         "apiVersion": "v1",
         "kind": "Secret",
-        "metadata": _metadata(resource, names.secret_name(resource.name)),
+        "metadata": child_metadata(resource, names.secret_name(resource.name)),
         "immutable": True,
         "data": {names.SECRET_KEY: base64.b64encode(value.encode()).decode()},
     }
@@ -72,7 +72,7 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
 
 
-def _metadata(resource: Resource, name: str) -> Json:
+def child_metadata(resource: Resource, name: str) -> Json:
     namespace = {"namespace": resource.namespace} if resource.namespace else {}
     return {"name": name, **namespace, "labels": service_labels(resource.name)}
 
@@ -81,7 +81,7 @@ def _deployment(resource: Resource, role: PodRole, pod: Json) -> Json:
     # Through JSON, so that keys such as `8080:` in a file hash as the API server would store them.
     revision = digest(json.loads(json.dumps(pod)))
     selector = {names.SERVICE_LABEL: resource.name, names.ROLE_LABEL: role, names.REVISION_LABEL: revision}
-    metadata = _metadata(resource, f"{resource.name}-{role}-{revision}")
+    metadata = child_metadata(resource, f"{resource.name}-{role}-{revision}")
     metadata["labels"] |= selector
     pod["metadata"]["labels"] |= selector
     return {
@@ -104,7 +104,7 @@ def _service(resource: Resource, name: str, component: str) -> Json:
     return {
         "apiVersion": "v1",
         "kind": "Service",
-        "metadata": _metadata(resource, name),
+        "metadata": child_metadata(resource, name),
         "spec": {
             "selector": {names.SERVICE_LABEL: resource.name, names.COMPONENT_LABEL: component},
             "ports": [{"name": "http", "port": names.PORT, "targetPort": "http", "protocol": "TCP"}],

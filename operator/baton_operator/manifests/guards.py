@@ -1,0 +1,66 @@
+"""What protects a resource's pods: from other pods, and from too many evictions at once."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from baton_operator import names
+from baton_operator.manifests.children import child_metadata
+from baton_operator.names import Json, PodRole
+from baton_operator.resource import Resource
+
+# Long enough for a node to be added and an image pulled.
+STUCK_SECONDS = 600
+
+
+def guards(resource: Resource, pods: Sequence[Json] = (), now: datetime | None = None) -> list[Json]:
+    """The NetworkPolicy, and a PodDisruptionBudget for each role. `pods` are the resource's live ones."""
+    now = now or datetime.now(UTC)
+    stuck = [names.label_of(pod, names.ROLE_LABEL) for pod in pods if _is_stuck(pod, now)]
+    return [_network_policy(resource), *(_budget(resource, r, stuck.count(r)) for r in names.POD_ROLES)]
+
+
+def _network_policy(resource: Resource) -> Json:
+    """All ports, since those of ZMQ and Mooncake are chosen at the start. A pod's own node always gets in.
+
+    No policy selects the routers: policies add up, so letting clients in would undo a namespace's own rules.
+    """
+    own = {names.SERVICE_LABEL: resource.name}
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": child_metadata(resource, names.workers_service_name(resource.name)),
+        "spec": {
+            "podSelector": {"matchLabels": own | {names.COMPONENT_LABEL: "worker"}},
+            "policyTypes": ["Ingress"],
+            "ingress": [{"from": [{"podSelector": {"matchLabels": own}}]}],
+        },
+    }
+
+
+def _budget(resource: Resource, role: PodRole, stuck: int) -> Json:
+    """One pod at a time, even if it is the only one: `minAvailable` would pin that pod to its node.
+
+    A pod that cannot start would use up the budget for ever, so the budget grows by each of those.
+    """
+    return {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": child_metadata(resource, f"{resource.name}-{role}"),
+        "spec": {
+            "selector": {"matchLabels": {names.SERVICE_LABEL: resource.name, names.ROLE_LABEL: role}},
+            "maxUnavailable": 1 + stuck,
+            "unhealthyPodEvictionPolicy": "AlwaysAllow",
+        },
+    }
+
+
+def _is_stuck(pod: Json, now: datetime) -> bool:
+    """A pod that runs and has never restarted is loading its model, which its startup probe bounds."""
+    metadata, status = pod["metadata"], pod.get("status", {})
+    ready: Json = next((c for c in status.get("conditions", []) if c["type"] == "Ready"), {})
+    if "deletionTimestamp" in metadata or ready.get("status") == "True":
+        return False
+    restarted = any(container.get("restartCount") for container in status.get("containerStatuses", []))
+    failing = status.get("phase") == "Pending" or (status.get("phase") == "Running" and restarted)
+    since = datetime.fromisoformat(ready.get("lastTransitionTime") or metadata["creationTimestamp"])
+    return failing and (now - since).total_seconds() > STUCK_SECONDS
