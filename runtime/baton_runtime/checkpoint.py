@@ -16,6 +16,7 @@ from baton_runtime.protocol import Region, TokenizerFiles
 log = logging.getLogger(__name__)
 
 WEIGHT_INDEX = "model.safetensors.index.json"
+POOLING_CONFIG = "1_Pooling/config.json"
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -23,12 +24,18 @@ SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "modules.json",
+    POOLING_CONFIG,
     WEIGHT_INDEX,
 ]
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 HUB_SECONDS = 10
 SAMPLES_PER_TENSOR = 4
 SAMPLE_BYTES = 1024
+
+
+class _Vocabulary(msgspec.Struct):
+    added_tokens: list[dict[str, Any]] = msgspec.field(default_factory=list)
 
 
 class Checkpoint:
@@ -60,6 +67,9 @@ class Checkpoint:
         for source in (generation, self.config):
             ids = source.get("eos_token_id")
             eos.update([] if ids is None else ids if isinstance(ids, list) else [ids])
+        # A chat fine-tune may name its end of turn only here, and keep the base model's id in its config.
+        word = config.get("eos_token")
+        eos.update(self._added_ids(tokenizer, word.get("content") if isinstance(word, dict) else word))
         return TokenizerFiles(
             tokenizer,
             json.dumps(config),
@@ -69,6 +79,7 @@ class Checkpoint:
             str(self.config.get("model_type", "")),
             options.tool_call_parser,
             options.reasoning_parser,
+            self._pooling(),
         )
 
     def weight_files(self) -> list[Path]:
@@ -95,6 +106,22 @@ class Checkpoint:
         samples = {name: sample for file in weights for name, sample in _sample_tensors(file).items()}
         digest.update(msgspec.msgpack.encode(samples, order="sorted"))
         return digest.hexdigest()[:16]
+
+    def _added_ids(self, tokenizer: str, word: object) -> list[int]:
+        try:
+            added = msgspec.json.decode(tokenizer, type=_Vocabulary).added_tokens
+        except msgspec.DecodeError as error:
+            raise ConfigurationError(
+                f"tokenizer.json of model {self._model!r} is not valid: {error}"
+            ) from None
+        return [token["id"] for token in added if token.get("content") == word]
+
+    def _pooling(self) -> str:
+        """How sentence-transformers would make an embedding. Its releases spell that in two ways."""
+        config = self._json(POOLING_CONFIG)
+        modes = [key.removeprefix("pooling_mode_") for key, on in config.items() if "mode_" in key and on]
+        pooling = str(config.get("pooling_mode") or "+".join(modes) or "lasttoken")
+        return f"{pooling}+dense" if '.Dense"' in (self._text("modules.json") or "") else pooling
 
     def _cached_if_offline(self, revision: str | None) -> Path | None:
         """The Hub's client would wait for ever on a proxy that accepts and never answers."""

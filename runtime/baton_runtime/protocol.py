@@ -77,7 +77,7 @@ class TokenizerFiles(Struct, frozen=True):
     tokenizer_config: str  # tokenizer_config.json, over special_tokens_map.json
     generation_config: str  # generation_config.json
     chat_template: str | None  # from the option, chat_template.jinja or tokenizer_config.json
-    eos_token_ids: tuple[int, ...]  # from generation_config.json and config.json
+    eos_token_ids: tuple[int, ...]  # from generation_config.json, config.json and tokenizer_config.json
     model_type: str = ""  # from config.json
     tool_call_parser: str = "auto"  # the option
     reasoning_parser: str = "auto"  # the option
@@ -93,7 +93,7 @@ class SamplingParams(Struct, frozen=True):
     top_k: Count = 0  # 0 keeps every token
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
-    stop_token_ids: tuple[int, ...] = ()  # the output ends with, and includes, the first of these
+    stop_token_ids: tuple[Count, ...] = ()  # the output ends with, and includes, the first of these
     min_tokens: Count = 0  # no stop token is sampled before the output has this many
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0  # on the output's tokens
@@ -232,6 +232,9 @@ class Prefill(Tagged):
     max_chunk_tokens: Annotated[int, Meta(ge=1)]
     # The sender cannot compute it itself, so a full queue takes it too. Its own admission bounds these.
     required: bool = False
+    probe: bool = False
+    # To score the prompt: the number of alternatives, and the token that follows `tokens`.
+    scoring: tuple[TopCount, Count] | None = None
 
 
 class Chunk(Tagged):
@@ -245,6 +248,7 @@ class Chunk(Tagged):
     cached_tokens: int
     queue_seconds: float
     prefill_seconds: float
+    scores: list[Score] = field(default_factory=list)  # if asked for: of the token after each position
 
 
 class Confirm(Tagged):

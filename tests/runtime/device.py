@@ -1,11 +1,12 @@
 """A fake device that models what each page holds, and objects to every touch by anyone but its owner."""
 
+import random
 from itertools import accumulate
 
 from baton_runtime.digests import prefix_digests
-from baton_runtime.protocol import SamplingParams
+from baton_runtime.protocol import SamplingParams, Score
 from baton_runtime.scheduler.limits import Limits
-from baton_runtime.scheduler.step import LAST_SAMPLED, Result
+from baton_runtime.scheduler.step import LAST_SAMPLED, NO_TOKEN, Note, Result
 
 VOCAB = 50
 
@@ -17,6 +18,10 @@ def kv_of(tokens):
 
 def next_token(kv, params):
     return hash((kv, params.seed)) % VOCAB
+
+
+def scores_of(prompt):
+    return [Score(hash(pair), []) for pair in zip(kv_of(prompt), prompt[1:], strict=False)]
 
 
 def undisturbed(prompt, params, context_length):
@@ -46,7 +51,13 @@ def random_orders(rng, count, context_length):
         shared = rng.choice(known)[: rng.choice([0, length, rng.randrange(length)])]
         prompt = shared + rng.choices(range(VOCAB), k=length - len(shared))
         stops = tuple(rng.sample(range(VOCAB), rng.choice([0, 0, 3])))
-        params = SamplingParams(rng.choice([1, 10, 60, 150]), seed=rng.randrange(2), stop_token_ids=stops)
+        params = SamplingParams(
+            rng.choice([0, 1, 10, 10, 60, 60, 150, 150]),
+            seed=rng.randrange(2),
+            stop_token_ids=stops,
+            grammar=rng.choice([None, None, "one whose masks are often late"]),
+            prompt_logprobs=rng.choice([None, None, None, 0]),
+        )
         known.append(prompt + undisturbed(prompt, params, context_length))
         yield prompt, params
 
@@ -59,6 +70,7 @@ class Device:
         self._memory = [[None] * self._size for _ in range(scheduler.limits.pages)]
         self._tables, self._params, self._last_sampled = {}, {}, {}
         self._reported, self._sequences = set(), {}
+        self._lengths, self._rng = {}, random.Random(0)  # of the shaped rows
 
     def run(self, step):
         for row, first, pages in step.new_pages:
@@ -66,8 +78,12 @@ class Device:
         self._params.update(step.new_params)
         assert set(step.counts[: step.decodes]) <= {1}
         assert sum(step.counts[step.decodes :]) <= self._scheduler.limits.chunk_tokens
-        fed, sampled = iter(step.tokens), []
-        for row, end, count in zip(step.rows, step.ends, step.counts, strict=True):
+        for row in step.unshaped:
+            del self._lengths[row]
+        self._lengths.update((row, len(prompt + output)) for row, _, prompt, output in step.shaped)
+        fed, sampled, notes = iter(step.tokens), [], {}
+        targets = {index: following for index, _, following in step.scored}
+        for index, (row, end, count) in enumerate(zip(step.rows, step.ends, step.counts, strict=True)):
             (request,) = [request for request in self._scheduler.active if request.row == row]
             tokens = [next(fed) for _ in range(count)]
             if tokens == [LAST_SAMPLED]:
@@ -75,10 +91,19 @@ class Device:
             context = self.read(self._tables[row], 0, end - count, request)
             values = list(accumulate(tokens, lambda kv, token: hash((kv, token)), initial=[0, *context][-1]))
             self.write(self._tables[row], end - count, values[1:], request)
-            if request.params:
+            if index in targets:
+                pairs = zip(values[1:], targets[index], strict=False)
+                notes[index] = Note(prompt_scores=[Score(hash(pair), []) for pair in pairs])
+            assert request.shaped == (row in self._lengths)
+            if end == self._lengths.get(row) and self._rng.random() < 0.2:
+                self._last_sampled[row] = -5
+                sampled.append(NO_TOKEN)
+            elif request.params:
+                if end == self._lengths.get(row):
+                    self._lengths[row] += 1
                 self._last_sampled[row] = next_token(values[-1], self._params[row])
                 sampled.append(self._last_sampled[row])
-        return Result(sampled)
+        return Result(sampled, notes)
 
     def owner_of(self, pages):
         owners = [request for request in self._scheduler.active if request.pages is pages]

@@ -7,10 +7,10 @@ from itertools import count
 
 import pytest
 
-from baton_runtime.protocol import Abort, Chunk, Confirm, Generate, Held, Prefill, SamplingParams
+from baton_runtime.protocol import Abort, Chunk, Confirm, Generate, Held, Prefill, Probe, SamplingParams
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.transfer.ports import LEASE_SECONDS
-from tests.runtime.device import VOCAB, random_limits, random_orders, undisturbed
+from tests.runtime.device import VOCAB, random_limits, random_orders, scores_of, undisturbed
 from tests.runtime.world import DecodeWorker, PrefillWorker, Weather, World
 
 CONTEXT, STORM_SECONDS = 220, 25
@@ -65,6 +65,8 @@ class Cluster:
             output += item.tokens
             expected = undisturbed(order.prompt, order.params, CONTEXT)
             assert output == (expected if item.finish else expected[: len(output)])
+            if item.start and order.params.prompt_logprobs is not None and not order.output:
+                assert item.prompt_scores == scores_of(order.prompt)
             if item.start:
                 self.world.seen["handed off" if item.start.kv_bytes else "not handed off"] += 1
             if item.failure:
@@ -153,6 +155,22 @@ def test_a_handoff_that_queues_for_longer_than_a_lease_is_kept_alive_by_renewals
     world.run(60, until=lambda: len(inbox) == 2)
     assert inbox[1].items[0].finish == "length"
     assert inbox[1].items[0].start.queue_seconds > LEASE_SECONDS
+
+
+def test_a_probe_moves_kv_every_time_and_leaves_no_trace():
+    world, limits, inbox = World(random.Random(0)), Limits(VOCAB, CONTEXT, 300, 1, 4, 0, 32), Inbox()
+    decode, prefill = DecodeWorker(world, limits, 8), PrefillWorker(world, limits, 8, ADDRESSES[0])
+    for number, failed_read in enumerate([0, 1, 0]):
+        world.weather = Weather(failed_read=failed_read)
+        decode.after(0, partial(decode.role.receive, inbox, Probe(number, ADDRESSES[0])))
+        world.run(2)
+    works, fails, healed = (message.items[0] for message in inbox)
+    assert (works.finish, works.failure, fails.finish, healed.finish) == ("stop", None, None, "stop")
+    assert f"{ADDRESSES[0]} failed while transferring: the read failed" in fails.failure.message
+    assert (decode.transfers.bytes_received, prefill.transfers.bytes_sent) == (0, 0)
+    for worker in (decode, prefill):
+        assert (worker.scheduler.prefill_tokens, worker.scheduler.pages.match([0, 0], 2)) == (0, [])
+        worker.assert_idle()
 
 
 def test_a_late_copy_of_a_prefill_order_does_not_revive_a_lease_that_ended():

@@ -9,7 +9,7 @@ from baton_runtime.protocol import SamplingParams
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.scheduler.request import Request, State
 from baton_runtime.scheduler.scheduler import Scheduler
-from tests.runtime.device import VOCAB, Device, random_limits, random_orders, undisturbed
+from tests.runtime.device import VOCAB, Device, random_limits, random_orders, scores_of, undisturbed
 
 CONTEXT = 200
 
@@ -26,7 +26,7 @@ def play(seed, seen):
         if orders and rng.random() < 0.1:
             prompt, params = orders.pop(0)
             expected = undisturbed(prompt, params, CONTEXT)
-            resumed = expected[: rng.choice([0, 0, rng.randrange(len(expected))])]
+            resumed = expected[: rng.choice([0, 0, rng.randrange(len(expected) or 1)])]
             requests[request := Request.to_generate(prompt, resumed, params, CONTEXT)] = expected
             scheduler.add(request)
         live = [*scheduler.active, *scheduler.waiting]
@@ -49,7 +49,11 @@ def play(seed, seen):
         output = request.tokens[request.prompt_length :]
         assert output == (expected[: len(output)] if request in aborted else expected)
         if request not in aborted:
-            assert request.finish == ("stop" if output[-1] in request.params.stop_token_ids else "length")
+            stopped = output and output[-1] in request.params.stop_token_ids
+            assert request.finish == ("stop" if stopped else "length")
+            if request.scoring:
+                assert request.scoring.scores == scores_of(request.tokens[: request.prompt_length])
+                seen["scored"] += 1
         seen["cache hits"] += request.cached > 0
     seen["preemptions"] += scheduler.preemptions
 
@@ -59,7 +63,15 @@ def test_pages_have_one_owner_and_outputs_are_undisturbed_whatever_the_order_of_
     for seed in range(80):
         print("seed", seed)
         play(seed, seen)
-    wanted = State.WAITING, State.RUNNING, State.PREEMPTED, "two in flight", "cache hits", "preemptions"
+    wanted = (
+        State.WAITING,
+        State.RUNNING,
+        State.PREEMPTED,
+        "two in flight",
+        "cache hits",
+        "preemptions",
+        "scored",
+    )
     assert all(seen[case] for case in wanted), seen
 
 

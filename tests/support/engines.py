@@ -1,5 +1,7 @@
 """An engine in this process."""
 
+import time
+from dataclasses import dataclass, field
 from unittest import mock
 
 import torch
@@ -9,9 +11,13 @@ from baton_runtime.engine.assembly import assemble
 from baton_runtime.engine.engine import Engine
 from baton_runtime.models.catalog import read_config
 from baton_runtime.options import EngineOptions
-from baton_runtime.protocol import SamplingParams
+from baton_runtime.protocol import Failure, Generate, SamplingParams
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.scheduler.step import Step
+from baton_runtime.worker.decode import Decodes
+
+DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 
 
 def load_engine(model, device="cpu", **options):
@@ -21,17 +27,10 @@ def load_engine(model, device="cpu", **options):
 
 
 def generate(engine, prompts, params, scheduler=None):
-    """Each prompt's output, with two steps in flight as in a worker."""
-    scheduler, waits = scheduler or Scheduler(engine.limits), []
-    length = engine.limits.context_length
-    requests = [Request.to_generate(prompt, [], params, length) for prompt in prompts]
-    for request in requests:
-        scheduler.add(request)
-    while scheduler.waiting or scheduler.active:
-        while len(waits) < 2 and (step := scheduler.schedule()):
-            waits.append(engine.launch(step))
-        scheduler.commit(waits.pop(0)())
-    return [request.tokens[request.prompt_length :] for request in requests]
+    """Each prompt's output."""
+    return [
+        answer.tokens for answer in serve(engine, [(prompt, [], params) for prompt in prompts], scheduler)
+    ]
 
 
 def recorded_logits(model, prompts, steps, device="cpu", **options):
@@ -54,3 +53,43 @@ def recorded_logits(model, prompts, steps, device="cpu", **options):
                 logits[request].append(latest[step.rows.index(request.row)].clone())
     outputs = [request.tokens[request.prompt_length :] for request in logits]
     return engine, outputs, [torch.stack(rows) for rows in logits.values()]
+
+
+@dataclass
+class Answer:
+    tokens: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
+    prompt_scores: list | None = None
+    embedding: bytes | None = None
+    finish: str | None = None
+    failure: Failure | None = None
+
+
+def serve(engine, orders, scheduler=None, on_finish=lambda: None):
+    """What a router hears from a decode worker about each (prompt, output so far, parameters).
+
+    Two steps are in flight, as in a worker.
+    """
+    answers, scheduler, waits = [Answer() for _ in orders], scheduler or Scheduler(engine.limits), []
+
+    class Router:
+        def send(self, outputs):
+            for item in outputs.items:
+                answer = answers[item.id]
+                answer.tokens += item.tokens
+                answer.scores += item.scores or []
+                answer.finish, answer.failure = item.finish, item.failure
+                if item.start:
+                    answer.prompt_scores, answer.embedding = item.prompt_scores, item.embedding
+                if item.finish:
+                    on_finish()
+
+    engine.shaping.due(Step(unshaped=list(range(engine.limits.max_running))))  # an earlier scheduler's
+    decodes, router = Decodes(scheduler, None, False, time.monotonic), Router()
+    for number, (prompt, output, params) in enumerate(orders):
+        decodes.receive(router, Generate(number, prompt, params, output, attempt=1))
+    while scheduler.waiting or scheduler.active:
+        while len(waits) < 2 and (step := scheduler.schedule()):
+            waits.append(engine.launch(step))
+        decodes.progress(scheduler.commit(waits.pop(0)()))
+    return answers

@@ -1,10 +1,11 @@
-"""Choosing a device, and learning what a container may use of the host."""
+"""Choosing a device, reaching it, and learning what a container may use of the host."""
 
 import math
 import os
 import re
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from baton_runtime.options import ConfigurationError
@@ -28,6 +29,12 @@ def choose_device(name: str) -> torch.device:
         )
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """From pinned memory, or the host would wait for all that the device has yet to do."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def _numbers(root: Path, *names: str) -> list[int]:

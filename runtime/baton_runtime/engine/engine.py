@@ -1,6 +1,7 @@
 """Running one step: upload, forward, sample."""
 
 from collections.abc import Callable
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -8,12 +9,14 @@ from torch import Tensor
 from baton_runtime.engine.graphs import Ladder, Size
 from baton_runtime.engine.inputs import Arrays, Inputs
 from baton_runtime.engine.pool import KVPool
+from baton_runtime.engine.readout import Readout
+from baton_runtime.engine.shaping import Shaping, Turn, costliest_turn
 from baton_runtime.kernels.plain import Kernels
 from baton_runtime.layers.attention.interface import Attend, AttentionBackend, Layout
 from baton_runtime.layers.batch import Batch
 from baton_runtime.models.dense import DenseModel
 from baton_runtime.scheduler.limits import Limits
-from baton_runtime.scheduler.step import LAST_SAMPLED, Result, Step
+from baton_runtime.scheduler.step import LAST_SAMPLED, NO_TOKEN, Result, Step
 
 
 class Engine:
@@ -30,51 +33,56 @@ class Engine:
     ) -> None:
         self.model, self.limits, self.device, self.attention = model, limits, device, attention
         self.pool = KVPool(model.regions, limits.pages, limits.page_size, device, kernels)
+        self.shaping = Shaping(device)
         self.graph_steps = 0
         self._kernels, self._samples = kernels, samples
         self._inputs = Inputs(limits, self.pool.scratch_page, device)
         self._last_sampled = torch.zeros(limits.max_running + 1, dtype=torch.int32, device=device)
         self._uploaded = torch.cuda.Event() if device.type == "cuda" else None
         self._ladder: Ladder | None = None
-        self._graphs: dict[Size, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._graphs: dict[Size, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Callable[[], Result]:
         """Start a step. The function returned waits for it, and gives each sequence's next token."""
-        size = self._ladder.fit(step) if self._ladder else None
+        size = self._ladder.fit(step) if self._ladder and not step.scored else None
+        due, readout = self.shaping.due(step), Readout()
         arrays, attend = self._prepare(step, size)
         if size:
-            graph, sampled = self._graphs[size]
+            graph, hidden, sampled = self._graphs[size]
             graph.replay()
             self.graph_steps += 1
+        elif step.scored:
+            hidden = self._forward_scoring(step, arrays, attend, readout)
         else:
-            sampled = self._run(arrays, attend, step.decodes < len(step.rows))
-        if self.device.type != "cuda":
-            return lambda: Result(sampled.tolist())
-        result, finished = sampled[: len(step.rows)].to("cpu", non_blocking=True), torch.cuda.Event()
-        finished.record()
+            hidden = self.forward(arrays, attend, step.decodes < len(step.rows))
+        turn = self.shaping.take_turn(due)
+        if due:  # after a graph this samples again, which keeps the graphs free of all that few requests use
+            sampled = self._sample_shaped(hidden, arrays, turn, readout)
+        elif not size:
+            sampled = self.sample(hidden, arrays)
+
+        tokens = self._fetch(sampled[: len(step.rows)])
+        if due:
+            self.shaping.expect(turn, tokens)
+            if self.device.type != "cuda":
+                self.shaping.catch_up()
 
         def wait() -> Result:
-            finished.synchronize()
-            return Result(result.tolist())
+            result = Result(tokens(), readout.notes())
+            for index in turn.passing:
+                result.tokens[index] = NO_TOKEN
+            return result
 
         return wait
 
     def forward(self, arrays: Arrays[Tensor], attend: Attend, extends: bool) -> Tensor:
         """The hidden state of each sequence's last token: [sequences, hidden]."""
-        fed = arrays.tokens[: len(arrays.rows)]  # decodes come first, so their tokens and rows line up
-        torch.where(fed == LAST_SAMPLED, self._last_sampled[arrays.rows], fed, out=fed)
         wanted = arrays.sequences.query_starts[1:] - 1 if extends else None
-        if not self._samples:
-            wanted = arrays.rows[:0]
-        batch = Batch(arrays.positions, arrays.slots, wanted, self.pool.layers, attend)
-        hidden: Tensor = self.model(self.model.embed(arrays.tokens), batch)
-        return hidden
+        return self._forward(arrays, attend, wanted if self._samples else arrays.rows[:0])
 
     def sample(self, hidden: Tensor, arrays: Arrays[Tensor]) -> Tensor:
-        tokens = self._kernels.sample(self.model.logits(hidden), arrays.sampling, arrays.sequences.lengths)
-        self._last_sampled[arrays.rows] = tokens
-        return tokens
+        return self._draw(self.model.logits(hidden), arrays) if self._samples else arrays.rows[:0]
 
     @torch.inference_mode()
     def rehearse(self) -> None:
@@ -91,11 +99,15 @@ class Engine:
         counts = [1] * decodes + counts
         largest = Step(list(range(len(counts))), counts, counts, [0] * sum(counts), decodes)
         for step in (largest, Step([0], [1], [1], [0], 1)):  # one token has kernels of its own
-            self._run(*self._prepare(step, None), step is largest)
+            arrays, attend = self._prepare(step, None)
+            hidden = self.forward(arrays, attend, step is largest)
+            self.sample(hidden, arrays)
+            if self._samples:
+                self._sample_shaped(hidden, arrays, costliest_turn(len(hidden), limits.vocab_size), Readout())
         packed = torch.empty(self.pool.token_bytes, dtype=torch.uint8, device=self.device)
         for copy in (self.pool.pack, self.pool.unpack):
             copy([self.pool.scratch_page], 0, 1, packed)
-        torch.cuda.synchronize()
+        self._fetch(self._last_sampled)()
 
     @torch.inference_mode()
     def capture_graphs(self, ladder: Ladder) -> None:
@@ -109,9 +121,10 @@ class Engine:
                 self._run(arrays, attend, size.extends)  # kernels cannot be compiled during a capture
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(memory, capture_error_mode="thread_local")
-                sampled = self._run(arrays, attend, size.extends)
+                hidden = self.forward(arrays, attend, size.extends)
+                sampled = self.sample(hidden, arrays)
                 graph.capture_end()
-                self._graphs[size] = graph, sampled
+                self._graphs[size] = graph, hidden, sampled
         stream.synchronize()
         self._ladder = ladder
 
@@ -128,5 +141,49 @@ class Engine:
         return arrays, attend
 
     def _run(self, arrays: Arrays[Tensor], attend: Attend, extends: bool) -> Tensor:
-        hidden = self.forward(arrays, attend, extends)
-        return self.sample(hidden, arrays) if self._samples else arrays.rows[:0]
+        return self.sample(self.forward(arrays, attend, extends), arrays)
+
+    def _forward(self, arrays: Arrays[Tensor], attend: Attend, wanted: Tensor | None) -> Tensor:
+        fed = arrays.tokens[: len(arrays.rows)]  # decodes come first, so their tokens and rows line up
+        torch.where(fed == LAST_SAMPLED, self._last_sampled[arrays.rows], fed, out=fed)
+        batch = Batch(arrays.positions, arrays.slots, wanted, self.pool.layers, attend)
+        hidden: Tensor = self.model(self.model.embed(arrays.tokens), batch)
+        return hidden
+
+    def _forward_scoring(
+        self, step: Step, arrays: Arrays[Tensor], attend: Attend, readout: Readout
+    ) -> Tensor:
+        hidden, starts = self._forward(arrays, attend, None), [0, *accumulate(step.counts)]
+        for index, top, targets in step.scored:
+            readout.prompt(index, hidden[starts[index] :][: len(targets)], targets, top, self.model.logits)
+        return hidden[arrays.sequences.query_starts[1:] - 1]
+
+    def _sample_shaped(self, hidden: Tensor, arrays: Arrays[Tensor], turn: Turn, readout: Readout) -> Tensor:
+        logits = self.model.logits(hidden)
+        tokens = self._draw(self.shaping.apply(logits, turn), arrays)
+        readout.outputs(turn, logits, tokens)
+        readout.errors = {index: error for index, error in turn.passing.items() if error}
+        for index, shaped in turn.sampling.items():
+            if shaped.params.embed:
+                readout.embedding(
+                    index, self._kernels.rms_norm(hidden[index : index + 1], self.model.final.norm)[0]
+                )
+        return tokens
+
+    def _draw(self, logits: Tensor, arrays: Arrays[Tensor]) -> Tensor:
+        tokens = self._kernels.sample(logits, arrays.sampling, arrays.sequences.lengths)
+        self._last_sampled[arrays.rows] = tokens
+        return tokens
+
+    def _fetch(self, tokens: Tensor) -> Callable[[], list[int]]:
+        """The function returned waits for these, and for every copy to the host that was started before."""
+        if self.device.type != "cuda":
+            return tokens.tolist
+        copy, finished = tokens.to("cpu", non_blocking=True), torch.cuda.Event()
+        finished.record()
+
+        def wait() -> list[int]:
+            finished.synchronize()
+            return copy.tolist()
+
+        return wait

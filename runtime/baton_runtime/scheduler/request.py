@@ -1,10 +1,12 @@
 """A request as one worker sees it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
-from baton_runtime.protocol import SamplingParams
+from baton_runtime.protocol import SamplingParams, Score
+from baton_runtime.scheduler.step import Note
 
 
 class State(Enum):
@@ -15,15 +17,31 @@ class State(Enum):
     ENDED = auto()  # gives up its pages once nothing pins it
 
 
+@dataclass(slots=True)
+class Scoring:
+    """The log-probabilities of a prompt. Position i gives that of `targets[i]`, the token after it."""
+
+    top: int
+    targets: list[int]
+    scores: list[Score] = field(default_factory=list)
+
+    def record(self, start: int, scores: list[Score]) -> None:
+        self.scores[start : start + len(scores)] = scores
+
+
 @dataclass(slots=True, eq=False)
 class Request:
     tokens: list[int]  # the prompt, then the output so far
     prompt_length: int
     params: SamplingParams | None  # None on a prefill worker, which only computes KV
     limit: int  # the number of positions that will ever need KV
+    shaped: bool = False  # it needs more of the engine than the sampling kernel
+    scoring: Scoring | None = None
+    counted: bool = True  # False for a probe, which leaves no trace in counters or in the prefix cache
 
     state: State = State.WAITING
     finish: Literal["stop", "length"] | None = None
+    note: Note | None = None  # what came with its latest token
     row: int = -1  # its place in the engine's per-request tables
     pages: list[int] = field(default_factory=list)
     path: list[int] = field(default_factory=list)  # the prefix cache's nodes that it holds
@@ -38,11 +56,30 @@ class Request:
         cls, prompt: list[int], output: list[int], params: SamplingParams, context_length: int
     ) -> "Request":
         length = min(len(prompt) + params.max_tokens, context_length)
-        return cls(prompt + output, len(prompt), params, limit=length - 1)
+        limit = length - 1 if params.max_tokens else length
+        request = cls(prompt + output, len(prompt), params, limit, _is_shaped(params))
+        if params.prompt_logprobs is not None and not output:
+            request.scoring = Scoring(params.prompt_logprobs, prompt[1:])
+        return request
 
     @classmethod
     def to_prefill(cls, tokens: list[int]) -> "Request":
         return cls(tokens, len(tokens), None, limit=len(tokens))
+
+    @property
+    def reusable(self) -> int:
+        """How many positions may come from the prefix cache. One whose logits are needed may not."""
+        if not self.counted:
+            return 0
+        if self.scoring and len(self.scoring.scores) < len(self.scoring.targets):
+            return len(self.scoring.scores)
+        return len(self.tokens) - 1 if self.params else len(self.tokens)
+
+
+def _is_shaped(params: SamplingParams) -> bool:
+    penalized = params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+    narrowed = params.min_tokens or params.min_p or params.logit_bias or params.grammar is not None
+    return bool(penalized or narrowed or params.embed or params.top_logprobs is not None)
 
 
 def find_fault(tokens: list[int], most: int, vocab_size: int) -> str | None:
@@ -51,6 +88,10 @@ def find_fault(tokens: list[int], most: int, vocab_size: int) -> str | None:
         return "the prompt is empty"
     if len(tokens) > most:
         return f"the prompt has {len(tokens)} tokens, and this worker takes at most {most}"
-    if (largest := max(tokens)) >= vocab_size:
+    return find_unknown(tokens, vocab_size)
+
+
+def find_unknown(tokens: Iterable[int], vocab_size: int) -> str | None:
+    if (largest := max(tokens, default=0)) >= vocab_size:
         return f"token id {largest} is outside the vocabulary of {vocab_size}"
     return None

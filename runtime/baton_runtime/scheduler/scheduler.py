@@ -7,7 +7,7 @@ from itertools import islice
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.scheduler.pages import Pages
 from baton_runtime.scheduler.request import Request, State
-from baton_runtime.scheduler.step import LAST_SAMPLED, Result, Step
+from baton_runtime.scheduler.step import LAST_SAMPLED, NO_TOKEN, Result, Step
 
 
 class Scheduler:
@@ -28,6 +28,7 @@ class Scheduler:
         self._free_rows = list(range(limits.max_running - 1, -1, -1))
         self._leaving = 0  # active requests whose pages come back as soon as nothing pins them
         self._refused: tuple[Request | None, int] = None, 0  # the queue's head, and the room too small for it
+        self._unshaped: list[int] = []
         self._in_flight: deque[tuple[Step, list[Request]]] = deque()
 
     @property
@@ -50,8 +51,8 @@ class Scheduler:
         return not skips_the_queue and len(self.waiting) - admissible >= self.limits.max_queued
 
     def pending_tokens(self) -> int:
-        requests = (*self.waiting, *self.active)
-        return sum(max(0, r.prompt_length - r.committed) for r in requests if r.state is not State.ENDED)
+        live = (r for r in (*self.waiting, *self.active) if r.counted and r.state is not State.ENDED)
+        return sum(max(0, request.prompt_length - request.committed) for request in live)
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
@@ -112,41 +113,59 @@ class Scheduler:
             step.decodes = len(members)
         if not members:
             return None
+        step.unshaped, self._unshaped = self._unshaped, []
         self._in_flight.append((step, members))
         return step
 
     def commit(self, result: Result) -> list[Request]:
-        """Take the oldest step's result. Returns the requests that grew by one."""
+        """Take the oldest step's result. Returns the requests that grew by one token, or ended without."""
         step, members = self._in_flight.popleft()
-        grown = []
+        sampled, notes, news = result.tokens, result.notes, []
         for index, (request, end) in enumerate(zip(members, step.ends, strict=True)):
-            if request.state is not State.ENDED:
-                count, tokens = step.counts[index], request.tokens
+            tokens, params = request.tokens, request.params
+            # A step goes past the tokens if it was planned on top of one that the request sat out.
+            if request.state is not State.ENDED and end <= len(tokens):
+                start = end - step.counts[index]
+                if notes:
+                    request.note = note = notes.get(index)
+                    if note and request.scoring:
+                        request.scoring.record(start, note.prompt_scores)
+                if params and end == len(tokens) and sampled[index] == NO_TOKEN:
+                    request.scheduled = end = end - 1
+                    if notes and request.note and request.note.error:
+                        news.append(request)
+                        self.end(request)
                 request.committed = end
-                if count > 1 or end <= request.prompt_length:
-                    self.prefill_tokens += max(0, min(end, request.prompt_length) - (end - count))
+                if request.counted and (end - start > 1 or end <= request.prompt_length):
+                    self.prefill_tokens += max(0, min(end, request.prompt_length) - start)
                     self._cache(request)
-                if request.params and end == len(tokens):
-                    tokens.append(result.tokens[index])
-                    grown.append(request)
-                    if tokens[-1] in request.params.stop_token_ids:
+                if params and end == len(tokens):
+                    news.append(request)
+                    if params.max_tokens:
+                        tokens.append(sampled[index])
+                        self.generated_tokens += 1
+                    if params.max_tokens and tokens[-1] in params.stop_token_ids:
                         request.finish = "stop"
                     elif end == request.limit:
                         request.finish = "length"
                     if request.finish:
                         self.end(request)
             self.unpin(request)
-        self.generated_tokens += len(grown)
-        return grown
+        return news
 
     def _put(self, step: Step, members: list[Request], request: Request, count: int) -> None:
         start, row = request.scheduled, request.row
         if request.pages_sent < len(request.pages):
             if request.params and not request.pages_sent:
                 step.new_params.append((row, request.params))
+                if request.shaped:
+                    tokens, cut = request.tokens, request.prompt_length
+                    step.shaped.append((row, request.params, tokens[:cut], tokens[cut:]))
             step.new_pages.append((row, request.pages_sent, request.pages[request.pages_sent :]))
             request.pages_sent = len(request.pages)
         request.scheduled = end = start + count
+        if request.scoring and (targets := request.scoring.targets[start:end]):
+            step.scored.append((len(members), request.scoring.top, targets))
         request.pins += 1
         members.append(request)
         step.rows.append(row)
@@ -164,8 +183,7 @@ class Scheduler:
         if request is self._refused[0] and room <= self._refused[1]:
             return None  # without walking its prefix again in every step
         length = len(request.tokens)
-        # Sampling needs the last token's logits, so that token is computed even when its KV is cached.
-        path = pages.match(request.tokens, length - 1 if request.params else length)
+        path = pages.match(request.tokens, request.reusable)
         missing = pages.needed_for(length) - len(path)
         if missing + pages.count_idle(path) > room:
             self._refused = request, room
@@ -192,7 +210,8 @@ class Scheduler:
         return True
 
     def _cache(self, request: Request) -> None:
-        self.pages.cache(request.path, request.tokens, request.pages, request.committed)
+        if request.counted:
+            self.pages.cache(request.path, request.tokens, request.pages, request.committed)
 
     def _leave(self, request: Request, state: State) -> None:
         self._leaving += request.state is not State.PREEMPTED
@@ -205,6 +224,8 @@ class Scheduler:
         self.pages.release(request.pages)
         self.pages.release(reversed(request.path))
         self._free_rows.append(request.row)
+        if request.shaped and request.pages_sent:
+            self._unshaped.append(request.row)
         self._leaving -= 1
         del self.active[request]
         request.pages, request.path = [], []

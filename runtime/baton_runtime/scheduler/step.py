@@ -2,10 +2,12 @@
 
 from msgspec import Struct, field
 
-from baton_runtime.protocol import SamplingParams
+from baton_runtime.protocol import SamplingParams, Score
 
 # Stands for the token that the same row sampled last, which may not have left the device yet.
 LAST_SAMPLED = -1
+# In a result: the sequence sits this step out, so its last position must be computed again.
+NO_TOKEN = -2
 
 
 class Step(Struct):
@@ -22,7 +24,20 @@ class Step(Struct):
     decodes: int = 0
     new_pages: list[tuple[int, int, list[int]]] = field(default_factory=list)  # row, first index, pages
     new_params: list[tuple[int, SamplingParams]] = field(default_factory=list)
+    # Rows that no longer hold a `Request.shaped`, and those that newly do, with its prompt and output.
+    unshaped: list[int] = field(default_factory=list)
+    shaped: list[tuple[int, SamplingParams, list[int], list[int]]] = field(default_factory=list)
+    # A sequence's index, the number of alternatives to report, and the tokens that follow its positions.
+    scored: list[tuple[int, int, list[int]]] = field(default_factory=list)
+
+
+class Note(Struct):
+    score: Score | None = None
+    prompt_scores: list[Score] = field(default_factory=list)
+    embedding: bytes | None = None
+    error: str = ""  # the request cannot go on
 
 
 class Result(Struct):
     tokens: list[int]  # one for each sequence of the step, if the engine samples
+    notes: dict[int, Note] = field(default_factory=dict)  # by the sequence's index

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import count
 
 from baton_runtime.protocol import Chunk, Confirm, Failure, Held, Message, Prefill, Refused, Release, Renew
-from baton_runtime.scheduler.request import Request, State, find_fault
+from baton_runtime.scheduler.request import Request, Scoring, State, find_fault
 from baton_runtime.scheduler.scheduler import Scheduler
 from baton_runtime.transfer.ports import LEASE_SECONDS, SLOTS, SLOTS_PER_PEER, Peer, Staging
 
@@ -109,6 +109,9 @@ class Exports:
             peer.send(Refused(message.handoff, failure))
             return
         request, now = Request.to_prefill(message.tokens), self._clock()
+        request.counted = not message.probe
+        if message.scoring:
+            request.scoring = Scoring(message.scoring[0], [*message.tokens[1:], message.scoring[1]])
         chunk_tokens = min(message.max_chunk_tokens, self._staging.slot_tokens)
         export = Export(peer, message.handoff, request, message.start, chunk_tokens, now, now)
         self._exports[peer, export.id] = self._by_request[request] = export
@@ -118,6 +121,8 @@ class Exports:
         limits = self._scheduler.limits
         if fault := find_fault(message.tokens, limits.context_length, limits.vocab_size):
             return Failure("invalid", fault)
+        if message.scoring and message.scoring[1] >= limits.vocab_size:
+            return Failure("invalid", "the prompt's last token is outside the vocabulary")
         if message.start >= len(message.tokens):
             return Failure("invalid", f"position {message.start} is past the prompt's end")
         if self.draining:
@@ -144,6 +149,7 @@ class Exports:
             cached_tokens=request.cached,
             queue_seconds=export.admitted_at - export.arrived_at,
             prefill_seconds=export.computed_at - export.admitted_at,
+            scores=request.scoring.scores[start:end] if request.scoring else [],
         )
         self._staging.pack(slot, request.pages, start, end, partial(self._announce, export, slot, chunk))
 
@@ -153,7 +159,8 @@ class Exports:
             self._free(export.peer, slot)
             return
         export.leases[chunk.lease] = slot
-        self.bytes_sent += (chunk.end - chunk.start) * self._staging.token_bytes
+        if export.request.counted:
+            self.bytes_sent += (chunk.end - chunk.start) * self._staging.token_bytes
         export.peer.send(chunk)
 
     def _free(self, peer: Peer, slot: int) -> None:

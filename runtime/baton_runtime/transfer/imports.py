@@ -115,8 +115,13 @@ class Imports:
             self._fail(handoff, source)
         elif not handoff.over:
             handoff.source, handoff.state, handoff.progressed_at = source, "waiting", self._clock()
-            tokens, required = handoff.request.tokens[:-1], self._options.disaggregate == "always"
-            source.send(Prefill(handoff.id, tokens, handoff.announced, self._staging.slot_tokens, required))
+            request = handoff.request
+            order = Prefill(handoff.id, request.tokens[:-1], handoff.announced, self._staging.slot_tokens)
+            order.probe = not request.counted
+            order.required = order.probe or self._options.disaggregate == "always"
+            if request.scoring:
+                order.scoring = request.scoring.top, request.tokens[-1]
+            source.send(order)
 
     def _queue(self, handoff: Handoff, source: Source, chunk: Chunk) -> None:
         if chunk.start < handoff.announced:  # a duplicate
@@ -126,6 +131,11 @@ class Imports:
             reason = f"expected KV from position {handoff.announced}, got {chunk.start} to {chunk.end}"
             self._fail(handoff, Failure("handoff", reason))
             return
+        if scoring := handoff.request.scoring:
+            if len(chunk.scores) != chunk.end - chunk.start:
+                self._fail(handoff, Failure("handoff", "a chunk came without its log-probabilities"))
+                return
+            scoring.record(chunk.start, chunk.scores)
         handoff.state, handoff.announced, handoff.last_chunk = "transferring", chunk.end, chunk
         self._unread.append((handoff, source, chunk))
         self._read_more()
@@ -160,7 +170,8 @@ class Imports:
 
     def _unpacked(self, handoff: Handoff, slot: int, chunk: Chunk) -> None:
         size = (chunk.end - chunk.start) * self._staging.token_bytes
-        self.bytes_received += size
+        if handoff.request.counted:
+            self.bytes_received += size
         handoff.bytes += size
         handoff.unpacking -= 1
         handoff.progressed_at = self._clock()

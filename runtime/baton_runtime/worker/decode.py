@@ -5,8 +5,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from baton_runtime.protocol import Abort, Failure, Generate, LocalReason, Message, Output, Outputs, Start
-from baton_runtime.scheduler.request import Request, find_fault
+from baton_runtime.protocol import (
+    Abort,
+    Failure,
+    Generate,
+    LocalReason,
+    Message,
+    Output,
+    Outputs,
+    Probe,
+    SamplingParams,
+    Start,
+)
+from baton_runtime.scheduler.request import Request, find_fault, find_unknown
 from baton_runtime.scheduler.scheduler import Scheduler
 from baton_runtime.transfer.imports import Handoff, Imports
 from baton_runtime.transfer.ports import Peer
@@ -49,6 +60,9 @@ class Decodes:
     def receive(self, router: Peer, message: Message) -> None:
         if isinstance(message, Generate):
             self._begin(router, message)
+        elif isinstance(message, Probe):
+            order = Generate(message.id, [0, 0], SamplingParams(0), attempt=1, prefill=message.prefill)
+            self._begin(router, order, probe=True)
         elif isinstance(message, Abort) and (job := self._jobs.get((router, message.id))):
             self._drop(job)
 
@@ -63,26 +77,34 @@ class Decodes:
         for job in list(self._jobs.values()):
             self._drop(job, DRAINING)
 
-    def progress(self, grown: list[Request]) -> None:
+    def progress(self, changed: list[Request]) -> None:
         """Send each router one message with the new token of each of its requests."""
         news: dict[Peer, list[Output]] = {}
-        for request in grown:
+        for request in changed:
             if not (job := self._by_request.get(request)):
                 continue
-            start = None if job.started else self._start(job)
-            output = Output(job.order.id, request.tokens[-1:], request.finish, start)
+            output = Output(job.order.id, request.tokens[-1:], request.finish)
+            if note := request.note:
+                if note.error:
+                    self._drop(job, Failure("invalid", note.error))
+                    continue
+                output.scores, output.embedding = [note.score] if note.score else None, note.embedding
+                request.note = None
+            if not job.started:
+                self._start(job, output)
             news.setdefault(job.router, []).append(output)
             if request.finish:
                 self._drop(job)
         for router, outputs in news.items():
             router.send(Outputs(outputs))
 
-    def _begin(self, router: Peer, order: Generate) -> None:
+    def _begin(self, router: Peer, order: Generate, probe: bool = False) -> None:
         if (router, order.id) in self._jobs:
             return
         limits = self._scheduler.limits
         request = Request.to_generate(order.prompt, order.output, order.params, limits.context_length)
-        if fault := find_fault(request.tokens, request.limit, limits.vocab_size):
+        request.counted = not probe
+        if fault := self._fault(order.params, request):
             failure = Failure("invalid", fault)
         elif self.draining:
             failure = DRAINING
@@ -95,25 +117,37 @@ class Decodes:
             return
         router.send(Outputs([Output(order.id, [], failure=failure)]))
 
+    def _fault(self, params: SamplingParams, request: Request) -> str | None:
+        limits = self._scheduler.limits
+        named = (*params.stop_token_ids, *(token for token, _ in params.logit_bias))
+        fault = find_fault(request.tokens, request.limit, limits.vocab_size)
+        return fault or find_unknown(named, limits.vocab_size)
+
     def _admitted(self, request: Request) -> None:
         job = self._by_request[request]
         job.admitted_at, job.handoff, job.local_reason = self._clock(), None, None
         missing, address = len(request.tokens) - 1 - request.committed, job.order.prefill
         if not missing:
             return
-        if self._needs_prefill and not address:
+        forced = self._needs_prefill or not request.counted
+        if forced and not address:
             self._drop(job, Failure("handoff", "no prefill worker is ready, and disaggregate is `always`"))
         elif not address:
             job.local_reason = "no_prefill"
-        elif not self._needs_prefill and missing < MIN_HANDOFF_TOKENS:
+        elif not forced and missing < MIN_HANDOFF_TOKENS:
             job.local_reason = "cheaper"
-        elif not self._needs_prefill and job.order.prefill_swamped:
+        elif not forced and job.order.prefill_swamped:
             job.local_reason = "swamped"
         else:
             job.handoff = self._imports.start(request, address, partial(self._settled, job))
 
     def _settled(self, job: Job, handoff: Handoff) -> None:
         job.settled_at = self._clock()
+        if not job.request.counted:
+            self._drop(job, handoff.failure)
+            if not handoff.failure:
+                job.router.send(Outputs([Output(job.order.id, [], "stop")]))
+            return
         if not (failure := handoff.failure):
             return
         if failure.code != "overloaded":
@@ -125,8 +159,13 @@ class Decodes:
         else:
             job.local_reason = "swamped" if failure.code == "overloaded" else "handoff_failed"
 
-    def _start(self, job: Job) -> Start:
+    def _start(self, job: Job, output: Output) -> None:
+        """Complete an attempt's first output."""
         job.started = True
+        if not job.order.params.max_tokens:
+            output.tokens, output.scores = [], None
+        if scoring := job.request.scoring:
+            output.prompt_scores, job.request.scoring = scoring.scores, None
         cached, queue, transfer = job.request.cached, job.admitted_at - job.arrived_at, 0.0
         if job.handoff:
             transfer = max(0.0, job.settled_at - job.admitted_at)
@@ -137,7 +176,7 @@ class Decodes:
         prefill = max(0.0, self._clock() - job.arrived_at - queue - transfer)
         kv_bytes = job.handoff.bytes if job.handoff else 0
         cached = min(cached, job.request.prompt_length)
-        return Start(cached, queue, prefill, transfer, kv_bytes, job.local_reason)
+        output.start = Start(cached, queue, prefill, transfer, kv_bytes, job.local_reason)
 
     def _drop(self, job: Job, failure: Failure | None = None) -> None:
         del self._jobs[job.router, job.order.id], self._by_request[job.request]

@@ -11,6 +11,7 @@ from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.engine.assembly import assemble, explaining_out_of_memory
 from baton_runtime.engine.devices import choose_device
 from baton_runtime.engine.engine import Engine
+from baton_runtime.engine.grammars import Grammars
 from baton_runtime.models.catalog import read_config
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.protocol import TokenizerFiles
@@ -39,6 +40,8 @@ def load(flags: argparse.Namespace, options: EngineOptions, on_worn_out: Callabl
     transport = _transport(options, flags.advertise_host or flags.host, device)
     weights = checkpoint.weight_files()
     engine = assemble(config, weights, options, device, flags.device_share, samples=flags.role == "decode")
+    if flags.role == "decode":
+        engine.shaping.grammars = Grammars(tokenizer, engine.limits)
     with explaining_out_of_memory(device):
         staging = StagingSlots(engine.pool, transport, flags.role == "prefill", on_worn_out)
         if device.type == "cuda":

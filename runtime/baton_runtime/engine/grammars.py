@@ -1,0 +1,127 @@
+"""Which tokens a request's grammar allows next, worked out on other threads while the model runs.
+
+The masks of a step are one parallel job. A step waits only a moment for them, and a request whose mask is
+late sits that step out. Since a late job does not say whose fault it was, its members then go apart for a
+few tokens, and no step waits for one that proves slow.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+import llguidance
+import numpy as np
+from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask, fill_next_token_bitmask_par
+from numpy.typing import NDArray
+
+from baton_runtime.engine.devices import cpu_limit
+from baton_runtime.protocol import TokenizerFiles
+from baton_runtime.scheduler.limits import Limits
+
+log = logging.getLogger(__name__)
+
+# Most masks take under 0.1 ms. llguidance gives up on one after some tens of milliseconds.
+PATIENCE_SECONDS = 0.002
+PATIENCE_PER_MASK = 0.0002
+TOKENS_APART = 8
+MAX_MASK_THREADS = 8
+BACKGROUND_NICENESS = 10
+
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+class Grammar:
+    """One request's place in its grammar. Until `job` is done, only that job touches the rest."""
+
+    job: Future[None]
+    matcher: llguidance.LLMatcher
+    mask: NDArray[np.int32]  # a bit for each token
+
+    def __init__(self) -> None:
+        self.error = ""
+        self.deadline = 0.0  # no step waits for `job` beyond this
+        self.apart = 0  # for how many more tokens it has a job of its own
+        self.slow = False
+
+    def is_ready(self) -> bool:
+        if not self.job.done() and wait([self.job], max(0, self.deadline - time.monotonic())).not_done:
+            return False
+        if failure := self.job.exception():
+            self.error = repr(failure)
+        return True
+
+
+class Grammars:
+    def __init__(self, files: TokenizerFiles, limits: Limits) -> None:
+        self._vocab_size = limits.vocab_size
+        self._executor = llguidance.LLExecutor(min(MAX_MASK_THREADS, cpu_limit()))
+        # Threads start on demand. With one for each request, no job queues behind a slow one.
+        self._urgent = ThreadPoolExecutor(limits.max_running, "masks")
+        self._background = ThreadPoolExecutor(limits.max_running, "grammars", os.nice, (BACKGROUND_NICENESS,))
+        self._tokenizer: llguidance.LLTokenizer | str
+        try:  # now, because it holds the interpreter for up to a second
+            eos = list(files.eos_token_ids)
+            self._tokenizer = llguidance.LLTokenizer(files.tokenizer, limits.vocab_size, eos)
+        except ValueError as error:
+            self._tokenizer = f"this model's tokenizer does not suit grammars: {error}"
+            log.warning("%s", self._tokenizer)
+
+    def start(self, source: str, output: Sequence[int]) -> Grammar:
+        """Compile a grammar, and replay what the request has generated so far."""
+        grammar = Grammar()
+        grammar.job = self._background.submit(self._compile, grammar, source, list(output))
+        grammar.deadline = time.monotonic() + PATIENCE_SECONDS
+        return grammar
+
+    def advance(self, moves: Sequence[tuple[Grammar, int]]) -> None:
+        """Give each grammar the token that was sampled under its mask."""
+        deadline = time.monotonic() + _patience(len(moves))
+        together = []
+        for grammar, token in moves:
+            grammar.deadline = 0 if grammar.slow else deadline
+            if grammar.apart:
+                threads = self._background if grammar.slow else self._urgent
+                grammar.job = threads.submit(self._step_alone, grammar, token)
+            else:
+                together.append((grammar, token))
+        if together:
+            job = self._urgent.submit(self._step_together, together, deadline)
+            for grammar, _ in together:
+                grammar.job = job
+
+    def _compile(self, grammar: Grammar, source: str, output: list[int]) -> None:
+        if isinstance(self._tokenizer, str):
+            grammar.error = self._tokenizer
+            return
+        grammar.matcher = llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
+        for token in output:
+            grammar.matcher.consume_token(token)
+            time.sleep(0)  # a long replay must not keep the interpreter from the steps
+        self._fill_alone(grammar)
+
+    def _step_alone(self, grammar: Grammar, token: int) -> None:
+        began = time.thread_time()
+        grammar.matcher.consume_token(token)
+        self._fill_alone(grammar)
+        grammar.slow = time.thread_time() - began > _patience(1)
+        grammar.apart = TOKENS_APART if grammar.slow else grammar.apart - 1
+
+    def _fill_alone(self, grammar: Grammar) -> None:
+        masks = allocate_token_bitmask(1, self._vocab_size)
+        fill_next_token_bitmask(grammar.matcher, masks)
+        grammar.mask, grammar.error = masks[0], grammar.matcher.get_error()
+
+    def _step_together(self, moves: list[tuple[Grammar, int]], deadline: float) -> None:
+        masks = allocate_token_bitmask(len(moves), self._vocab_size)
+        self._executor.consume_token_par([(grammar.matcher, token) for grammar, token in moves])
+        places = [(grammar.matcher, index) for index, (grammar, _) in enumerate(moves)]
+        fill_next_token_bitmask_par(self._executor, places, masks)
+        apart = TOKENS_APART if time.monotonic() > deadline else 0
+        for (grammar, _), mask in zip(moves, masks, strict=True):
+            grammar.mask, grammar.error, grammar.apart = mask, grammar.matcher.get_error(), apart
+
+
+def _patience(masks: int) -> float:
+    return PATIENCE_SECONDS + masks * PATIENCE_PER_MASK
