@@ -81,8 +81,10 @@ class EngineOptions(BaseModel):
         min_length=1,
         description="A Jinja chat template, or the path of one on the workers. Default: the model's own.",
     )
-    tool_call_parser: Literal["auto", "hermes", "llama3", "deepseekv3", "glm45", "granite"] = Field(
-        "auto", description="The format of the model's tool calls. `auto` reads it off the chat template."
+    tool_call_parser: Literal["auto", "hermes", "llama3", "deepseekv3", "deepseekv31", "glm45", "granite"] = (
+        Field(
+            "auto", description="The format of the model's tool calls. `auto` reads it off the chat template."
+        )
     )
     reasoning_parser: Literal["auto", "none", "qwen3", "deepseek-r1", "glm45"] = Field(
         "auto", description="The format of the model's thinking. `auto` reads it off the chat template."

@@ -196,6 +196,7 @@ spec:
                     - hermes
                     - llama3
                     - deepseekv3
+                    - deepseekv31
                     - glm45
                     - granite
                     type: string
@@ -366,6 +367,7 @@ spec:
                         - hermes
                         - llama3
                         - deepseekv3
+                        - deepseekv31
                         - glm45
                         - granite
                         type: string
@@ -539,6 +541,7 @@ spec:
                         - hermes
                         - llama3
                         - deepseekv3
+                        - deepseekv31
                         - glm45
                         - granite
                         type: string

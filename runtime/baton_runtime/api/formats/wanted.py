@@ -1,0 +1,80 @@
+"""What a request asks of the form of its answer."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from baton_runtime.api.errors import invalid
+
+MAX_TOOLS = 512
+# Wider than OpenAI's rule, for the names that MCP servers give, but with nothing that a format reserves.
+TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+    def described(self) -> dict[str, Any]:
+        """As chat templates expect it. Some fail where a field is missing."""
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        function = {"name": self.name, "description": self.description or "", "parameters": parameters}
+        return {"type": "function", "function": function}
+
+
+class Named(Struct, frozen=True):
+    """The choice of exactly one call, to this tool."""
+
+    name: str
+
+
+class Schema(Struct, frozen=True):
+    """`json_object` is the schema `{"type": "object"}`."""
+
+    schema: dict[str, Any]
+    param: str = "response_format"  # what an error names
+    lenient: bool = False  # for `strict: false`: a keyword that cannot be enforced is no error
+
+
+class Regex(Struct, frozen=True):
+    pattern: str
+    param: str = "regex"
+
+
+class Wanted(Struct, frozen=True):
+    tools: Sequence[Tool] = ()
+    choice: Literal["auto", "none", "required"] | Named = "auto"
+    parallel: bool = True
+    answer: Schema | Regex | None = None
+
+    @property
+    def must_call(self) -> bool:
+        return self.choice not in ("auto", "none")
+
+    def callable_tools(self) -> dict[int, Tool]:
+        """By their place in `tools`."""
+        if isinstance(self.choice, Named):
+            return {index: tool for index, tool in enumerate(self.tools) if tool.name == self.choice.name}
+        return {} if self.choice == "none" else dict(enumerate(self.tools))
+
+    def check(self) -> None:
+        if len(self.tools) > MAX_TOOLS:
+            raise invalid("tools", f"`tools` has {len(self.tools)} items, and the limit is {MAX_TOOLS}")
+        names = set()
+        for index, tool in enumerate(self.tools):
+            param = f"tools[{index}].function.name"
+            if not TOOL_NAME.fullmatch(tool.name):
+                rule = "1 to 128 letters, digits and characters of `_-.:/`"
+                raise invalid(param, f"`{param}` is {tool.name[:140]!r}, and must be {rule}")
+            if tool.name in names:
+                raise invalid(param, f"`{param}` is {tool.name!r}, and so is an earlier tool's")
+            names.add(tool.name)
+        if isinstance(self.choice, Named) and self.choice.name not in names:
+            message = f"`tool_choice` names {self.choice.name[:140]!r}, which is not among `tools`"
+            raise invalid("tool_choice", message)
+        if self.must_call and not names:
+            raise invalid("tool_choice", "`tool_choice` requires a call, but there are no `tools`")
