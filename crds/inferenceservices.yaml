@@ -270,14 +270,15 @@ spec:
                     maximum: 10000
                     minimum: 0
                     type: integer
-                    description: 'The fewest workers that scaling by load leaves. Default: 1.'
+                    description: 'The fewest workers that scaling by load leaves. It needs `maxReplicas`. With 0,
+                      an idle service has none, and a request waits for one to start. Default: 1.'
                   maxReplicas:
                     maximum: 10000
                     minimum: 0
                     type: integer
                     description: The most workers that scaling by load starts.
                   gpus:
-                    maximum: 1
+                    maximum: 1024
                     minimum: 0
                     type: integer
                     description: 'GPUs for each pod: 1, or 0 for the CPU. Default: the chart''s `defaults.gpus`.'
@@ -444,14 +445,15 @@ spec:
                     maximum: 10000
                     minimum: 0
                     type: integer
-                    description: 'The fewest workers that scaling by load leaves. Default: 1.'
+                    description: 'The fewest workers that scaling by load leaves. It needs `maxReplicas`. With 0,
+                      an idle service has none, and a request waits for one to start. Default: 1.'
                   maxReplicas:
                     maximum: 10000
                     minimum: 0
                     type: integer
                     description: The most workers that scaling by load starts.
                   gpus:
-                    maximum: 1
+                    maximum: 1024
                     minimum: 0
                     type: integer
                     description: 'GPUs for each pod: 1, or 0 for the CPU. Default: the chart''s `defaults.gpus`.'
@@ -657,8 +659,8 @@ spec:
                     pattern: ^(([0-9]{1,6}(\.[0-9]+)?)(ms|s|m|h))+$
                     type: string
                   startupTimeout:
-                    description: 'How long a worker may take to fetch and load the model before it is restarted.
-                      Default: `1h`.'
+                    description: 'How long a worker may take to fetch and load the model before it is restarted,
+                      and how long a request waits for a service at zero replicas. Default: `1h`.'
                     maxLength: 32
                     pattern: ^(([0-9]{1,6}(\.[0-9]+)?)(ms|s|m|h))+$
                     type: string
@@ -671,57 +673,134 @@ spec:
             - rule: '!self.model.contains(''://'') || self.model.matches(''^pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?$'')'
               message: must be a Hugging Face id, pvc://claim/path or /path
               fieldPath: .model
-            - rule: '(has(self.prefill) && has(self.prefill.replicas) && self.prefill.replicas == 0) || (has(self.prefill)
-                && has(self.prefill.engine) && has(self.prefill.engine.dtype) ? self.prefill.engine.dtype : has(self.engine)
-                && has(self.engine.dtype) ? self.engine.dtype : "auto") == (has(self.decode) && has(self.decode.engine)
-                && has(self.decode.engine.dtype) ? self.decode.engine.dtype : has(self.engine) && has(self.engine.dtype)
-                ? self.engine.dtype : "auto")'
+            - rule: '!(has(self.prefill) && has(self.prefill.replicas)) || !((has(self.prefill) && has(self.prefill.minReplicas))
+                || (has(self.prefill) && has(self.prefill.maxReplicas)))'
+              message: is a fixed count and cannot go with minReplicas or maxReplicas; remove one or the other
+              fieldPath: .prefill.replicas
+            - rule: (has(self.prefill) && has(self.prefill.replicas)) || !(has(self.prefill) && has(self.prefill.minReplicas))
+                || (has(self.prefill) && has(self.prefill.maxReplicas))
+              message: is required with minReplicas; for a fixed count, set replicas instead
+              fieldPath: .prefill.maxReplicas
+            - rule: '(has(self.prefill) && has(self.prefill.replicas)) || !(has(self.prefill) && has(self.prefill.maxReplicas))
+                || ((has(self.prefill) && has(self.prefill.replicas)) ? self.prefill.replicas : (has(self.prefill)
+                && has(self.prefill.minReplicas)) ? self.prefill.minReplicas : 1) <= self.prefill.maxReplicas'
+              message: must not be above maxReplicas; unset, it is 1
+              fieldPath: .prefill.minReplicas
+            - rule: '((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus : 1) <= 1'
+              message: must be 0 or 1, since a worker is one rank and would leave more GPUs idle; add replicas instead
+              fieldPath: .prefill.gpus
+            - rule: '!(has(self.decode) && has(self.decode.replicas)) || !((has(self.decode) && has(self.decode.minReplicas))
+                || (has(self.decode) && has(self.decode.maxReplicas)))'
+              message: is a fixed count and cannot go with minReplicas or maxReplicas; remove one or the other
+              fieldPath: .decode.replicas
+            - rule: (has(self.decode) && has(self.decode.replicas)) || !(has(self.decode) && has(self.decode.minReplicas))
+                || (has(self.decode) && has(self.decode.maxReplicas))
+              message: is required with minReplicas; for a fixed count, set replicas instead
+              fieldPath: .decode.maxReplicas
+            - rule: '(has(self.decode) && has(self.decode.replicas)) || !(has(self.decode) && has(self.decode.maxReplicas))
+                || ((has(self.decode) && has(self.decode.replicas)) ? self.decode.replicas : (has(self.decode) &&
+                has(self.decode.minReplicas)) ? self.decode.minReplicas : 1) <= self.decode.maxReplicas'
+              message: must not be above maxReplicas; unset, it is 1
+              fieldPath: .decode.minReplicas
+            - rule: '((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : 1) <= 1'
+              message: must be 0 or 1, since a worker is one rank and would leave more GPUs idle; add replicas instead
+              fieldPath: .decode.gpus
+            - rule: '((has(self.autoscaling) && has(self.autoscaling.ttft)) ? self.autoscaling.ttft : "1s").matches(''[1-9]'')'
+              message: must be above zero
+              fieldPath: .autoscaling.ttft
+            - rule: '((has(self.autoscaling) && has(self.autoscaling.tpot)) ? self.autoscaling.tpot : "1s").matches(''[1-9]'')'
+              message: must be above zero
+              fieldPath: .autoscaling.tpot
+            - rule: '!(has(self.autoscaling) && has(self.autoscaling.maxGpus)) || (true && ((has(self.decode) &&
+                has(self.decode.replicas)) ? self.decode.replicas : (has(self.decode) && has(self.decode.minReplicas))
+                ? self.decode.minReplicas : 1) == 0 && ((has(self.decode) && has(self.decode.maxReplicas)) ? self.decode.maxReplicas
+                : (has(self.decode) && has(self.decode.replicas)) ? self.decode.replicas : 1) > 0 ? 1 : ((has(self.decode)
+                && has(self.decode.replicas)) ? self.decode.replicas : (has(self.decode) && has(self.decode.minReplicas))
+                ? self.decode.minReplicas : 1)) * ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus
+                : 1) + (((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.disaggregate)) ?
+                self.decode.engine.disaggregate : (has(self.engine) && has(self.engine.disaggregate)) ? self.engine.disaggregate
+                : "auto") == ''always'' && ((has(self.prefill) && has(self.prefill.replicas)) ? self.prefill.replicas
+                : (has(self.prefill) && has(self.prefill.minReplicas)) ? self.prefill.minReplicas : 1) == 0 && ((has(self.prefill)
+                && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill) && has(self.prefill.replicas))
+                ? self.prefill.replicas : 1) > 0 ? 1 : ((has(self.prefill) && has(self.prefill.replicas)) ? self.prefill.replicas
+                : (has(self.prefill) && has(self.prefill.minReplicas)) ? self.prefill.minReplicas : 1)) * ((has(self.prefill)
+                && has(self.prefill.gpus)) ? self.prefill.gpus : 1) <= self.autoscaling.maxGpus'
+              message: 'must cover the fewest replicas of both roles, and at zero those that a request would start;
+                a role takes one GPU a replica unless it sets gpus: 0'
+              fieldPath: .autoscaling.maxGpus
+            - rule: '(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.dtype)) ? self.prefill.engine.dtype : (has(self.engine) && has(self.engine.dtype))
+                ? self.engine.dtype : "auto") == ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.dtype))
+                ? self.decode.engine.dtype : (has(self.engine) && has(self.engine.dtype)) ? self.engine.dtype :
+                "auto")'
               message: prefill and decode must have the same dtype; set it once, in spec.engine
               fieldPath: .decode.engine.dtype
-            - rule: '(has(self.prefill) && has(self.prefill.replicas) && self.prefill.replicas == 0) || (has(self.prefill)
-                && has(self.prefill.engine) && has(self.prefill.engine.chatTemplate) ? self.prefill.engine.chatTemplate
-                : has(self.engine) && has(self.engine.chatTemplate) ? self.engine.chatTemplate : "") == (has(self.decode)
-                && has(self.decode.engine) && has(self.decode.engine.chatTemplate) ? self.decode.engine.chatTemplate
-                : has(self.engine) && has(self.engine.chatTemplate) ? self.engine.chatTemplate : "")'
+            - rule: '(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.chatTemplate)) ? self.prefill.engine.chatTemplate : (has(self.engine)
+                && has(self.engine.chatTemplate)) ? self.engine.chatTemplate : "") == ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.chatTemplate)) ? self.decode.engine.chatTemplate : (has(self.engine) &&
+                has(self.engine.chatTemplate)) ? self.engine.chatTemplate : "")'
               message: prefill and decode must have the same chatTemplate; set it once, in spec.engine
               fieldPath: .decode.engine.chatTemplate
-            - rule: '(has(self.prefill) && has(self.prefill.replicas) && self.prefill.replicas == 0) || (has(self.prefill)
-                && has(self.prefill.engine) && has(self.prefill.engine.toolCallParser) ? self.prefill.engine.toolCallParser
-                : has(self.engine) && has(self.engine.toolCallParser) ? self.engine.toolCallParser : "auto") ==
-                (has(self.decode) && has(self.decode.engine) && has(self.decode.engine.toolCallParser) ? self.decode.engine.toolCallParser
-                : has(self.engine) && has(self.engine.toolCallParser) ? self.engine.toolCallParser : "auto")'
+            - rule: '(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.toolCallParser)) ? self.prefill.engine.toolCallParser : (has(self.engine)
+                && has(self.engine.toolCallParser)) ? self.engine.toolCallParser : "auto") == ((has(self.decode)
+                && has(self.decode.engine) && has(self.decode.engine.toolCallParser)) ? self.decode.engine.toolCallParser
+                : (has(self.engine) && has(self.engine.toolCallParser)) ? self.engine.toolCallParser : "auto")'
               message: prefill and decode must have the same toolCallParser; set it once, in spec.engine
               fieldPath: .decode.engine.toolCallParser
-            - rule: '(has(self.prefill) && has(self.prefill.replicas) && self.prefill.replicas == 0) || (has(self.prefill)
-                && has(self.prefill.engine) && has(self.prefill.engine.reasoningParser) ? self.prefill.engine.reasoningParser
-                : has(self.engine) && has(self.engine.reasoningParser) ? self.engine.reasoningParser : "auto") ==
-                (has(self.decode) && has(self.decode.engine) && has(self.decode.engine.reasoningParser) ? self.decode.engine.reasoningParser
-                : has(self.engine) && has(self.engine.reasoningParser) ? self.engine.reasoningParser : "auto")'
+            - rule: '(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.reasoningParser)) ? self.prefill.engine.reasoningParser : (has(self.engine)
+                && has(self.engine.reasoningParser)) ? self.engine.reasoningParser : "auto") == ((has(self.decode)
+                && has(self.decode.engine) && has(self.decode.engine.reasoningParser)) ? self.decode.engine.reasoningParser
+                : (has(self.engine) && has(self.engine.reasoningParser)) ? self.engine.reasoningParser : "auto")'
               message: prefill and decode must have the same reasoningParser; set it once, in spec.engine
               fieldPath: .decode.engine.reasoningParser
-            - rule: '(has(self.prefill) && has(self.prefill.replicas) && self.prefill.replicas == 0) || (has(self.prefill)
-                && has(self.prefill.engine) && has(self.prefill.engine.transferBackend) ? self.prefill.engine.transferBackend
-                : has(self.engine) && has(self.engine.transferBackend) ? self.engine.transferBackend : "auto") ==
-                (has(self.decode) && has(self.decode.engine) && has(self.decode.engine.transferBackend) ? self.decode.engine.transferBackend
-                : has(self.engine) && has(self.engine.transferBackend) ? self.engine.transferBackend : "auto")'
+            - rule: '(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.transferBackend)) ? self.prefill.engine.transferBackend : (has(self.engine)
+                && has(self.engine.transferBackend)) ? self.engine.transferBackend : "auto") == ((has(self.decode)
+                && has(self.decode.engine) && has(self.decode.engine.transferBackend)) ? self.decode.engine.transferBackend
+                : (has(self.engine) && has(self.engine.transferBackend)) ? self.engine.transferBackend : "auto")'
               message: prefill and decode must have the same transferBackend; set it once, in spec.engine
               fieldPath: .decode.engine.transferBackend
-            - rule: '(has(self.prefill) && has(self.prefill.replicas) && self.prefill.replicas == 0) || (has(self.prefill)
-                && has(self.prefill.engine) && has(self.prefill.engine.transferProtocol) ? self.prefill.engine.transferProtocol
-                : has(self.engine) && has(self.engine.transferProtocol) ? self.engine.transferProtocol : "auto")
-                == (has(self.decode) && has(self.decode.engine) && has(self.decode.engine.transferProtocol) ? self.decode.engine.transferProtocol
-                : has(self.engine) && has(self.engine.transferProtocol) ? self.engine.transferProtocol : "auto")'
+            - rule: '(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.transferProtocol)) ? self.prefill.engine.transferProtocol : (has(self.engine)
+                && has(self.engine.transferProtocol)) ? self.engine.transferProtocol : "auto") == ((has(self.decode)
+                && has(self.decode.engine) && has(self.decode.engine.transferProtocol)) ? self.decode.engine.transferProtocol
+                : (has(self.engine) && has(self.engine.transferProtocol)) ? self.engine.transferProtocol : "auto")'
               message: prefill and decode must have the same transferProtocol; set it once, in spec.engine
               fieldPath: .decode.engine.transferProtocol
-            - rule: '!(has(self.prefill) && has(self.prefill.replicas) && self.prefill.replicas == 0) || (has(self.decode)
-                && has(self.decode.engine) && has(self.decode.engine.disaggregate) ? self.decode.engine.disaggregate
-                : has(self.engine) && has(self.engine.disaggregate) ? self.engine.disaggregate : "auto") != ''always'''
+            - rule: '((((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || !(has(self.prefill) && has(self.prefill.gpus))
+                || !(has(self.decode) && has(self.decode.gpus)) || (self.prefill.gpus == 0) == (self.decode.gpus
+                == 0) || ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.dtype)) ? self.decode.engine.dtype
+                : (has(self.engine) && has(self.engine.dtype)) ? self.engine.dtype : "auto") != ''auto'') || (oldSelf.hasValue()
+                && !((((has(oldSelf.value().prefill) && has(oldSelf.value().prefill.maxReplicas)) ? oldSelf.value().prefill.maxReplicas
+                : (has(oldSelf.value().prefill) && has(oldSelf.value().prefill.replicas)) ? oldSelf.value().prefill.replicas
+                : 1) == 0) || !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.gpus)) || !(has(oldSelf.value().decode)
+                && has(oldSelf.value().decode.gpus)) || (oldSelf.value().prefill.gpus == 0) == (oldSelf.value().decode.gpus
+                == 0) || ((has(oldSelf.value().decode) && has(oldSelf.value().decode.engine) && has(oldSelf.value().decode.engine.dtype))
+                ? oldSelf.value().decode.engine.dtype : (has(oldSelf.value().engine) && has(oldSelf.value().engine.dtype))
+                ? oldSelf.value().engine.dtype : "auto") != ''auto''))'
+              message: must be set when only one role has a GPU, since auto would give the roles different KV formats
+              fieldPath: .engine.dtype
+              optionalOldSelf: true
+            - rule: '!(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.disaggregate)) ? self.decode.engine.disaggregate : (has(self.engine) &&
+                has(self.engine.disaggregate)) ? self.engine.disaggregate : "auto") != ''always'''
               message: 'disaggregate: always needs at least one prefill replica'
               fieldPath: .prefill.replicas
-            - rule: '(has(self.prefill) && has(self.prefill.replicas) && self.prefill.replicas == 0) || (has(self.decode)
-                && has(self.decode.engine) && has(self.decode.engine.transferBackend) ? self.decode.engine.transferBackend
-                : has(self.engine) && has(self.engine.transferBackend) ? self.engine.transferBackend : "auto") !=
-                ''local'''
+            - rule: '(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.transferBackend)) ? self.decode.engine.transferBackend : (has(self.engine)
+                && has(self.engine.transferBackend)) ? self.engine.transferBackend : "auto") != ''local'''
               message: 'transferBackend: local cannot reach another pod; use auto or mooncake'
               fieldPath: .engine.transferBackend
           status:

@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from baton_operator.names import GROUP, KIND, PLURAL, VERSION, Json
-from baton_operator.rules import NAME_CEL, NAME_MESSAGE, RULES
+from baton_operator.rules import NAME_CEL, NAME_MESSAGE, RULES, Rule
 from baton_operator.spec import Spec
 from baton_operator.status import Status
 
@@ -21,9 +21,7 @@ _COLUMNS = (
 
 def custom_resource_definition() -> Json:
     spec = structural_schema(Spec)
-    spec["x-kubernetes-validations"] = [
-        {"rule": rule.cel, "message": rule.message, "fieldPath": f".{rule.field}"} for rule in RULES
-    ]
+    spec["x-kubernetes-validations"] = [_validation(rule) for rule in RULES]
     status = structural_schema(Status)
     status["properties"]["conditions"] |= {
         "x-kubernetes-list-type": "map",
@@ -61,6 +59,17 @@ def custom_resource_definition() -> Json:
             "names": {"kind": KIND, "plural": PLURAL, "singular": KIND.lower(), "shortNames": ["baton"]},
             "versions": [version],
         },
+    }
+
+
+def _validation(rule: Rule) -> Json:
+    validation = {"rule": rule.cel, "message": rule.message, "fieldPath": f".{rule.field}"}
+    if not rule.spares_stored:
+        return validation
+    held_before = rule.cel.replace("self.", "oldSelf.value().")
+    return validation | {
+        "rule": f"({rule.cel}) || (oldSelf.hasValue() && !({held_before}))",
+        "optionalOldSelf": True,
     }
 
 

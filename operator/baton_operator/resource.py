@@ -66,7 +66,7 @@ def _describe(model: type[BaseModel], fault: Mapping[str, Any]) -> str:
             return f"must be a mapping, not {fault['input']!r}"
         case "string_type":
             return f"must be text, not {fault['input']!r}; put it in quotes"
-        case "string_pattern_mismatch" if fault["loc"][0] == "rollout":
+        case "string_pattern_mismatch" if fault["loc"][0] in ("rollout", "autoscaling"):
             return f"must be a duration such as 30s, 10m or 1h30m, not {fault['input']!r}"
     return f"{fault['msg'].replace('Input should', 'must')}, not {fault['input']!r}"
 

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from pydantic.alias_generators import to_camel
 
 from baton_operator.names import MAX_NAME_LENGTH, NAME_PATTERN, WORKER_ROLES, WorkerRole
-from baton_operator.spec import Spec, SpecError
+from baton_operator.spec import Spec, SpecError, Workers, seconds
 from baton_runtime.options import FINGERPRINT_OPTIONS, TRANSPORT_OPTIONS, EngineOptions
 
 
@@ -19,6 +19,8 @@ class Rule:
     cel: str  # `self` is the spec
     holds: Callable[[Spec], bool]
     pods_only: bool = False
+    # For a rule that is younger than its fields: an object that already breaks it can still be edited.
+    spares_stored: bool = False
 
 
 NAME_CEL = f"self.metadata.name.size() <= {MAX_NAME_LENGTH} && self.metadata.name.matches('{NAME_PATTERN}')"
@@ -28,17 +30,33 @@ NAME_MESSAGE = (
 )
 
 _CLAIM_PATTERN = "^pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?$"
-_NO_PREFILL = "(has(self.prefill) && has(self.prefill.replicas) && self.prefill.replicas == 0)"
+
+
+def _has(path: str) -> str:
+    parts = path.split(".")
+    return "(" + " && ".join(f"has(self.{'.'.join(parts[: n + 1])})" for n in range(len(parts))) + ")"
+
+
+def _first(*paths: str, default: object) -> str:
+    """In CEL, the first of these fields that is set."""
+    return "(" + "".join(f"{_has(path)} ? self.{path} : " for path in paths) + f"{json.dumps(default)})"
+
+
+def _least(role: WorkerRole) -> str:
+    return _first(f"{role}.replicas", f"{role}.minReplicas", default=1)
+
+
+def _most(role: WorkerRole) -> str:
+    return _first(f"{role}.maxReplicas", f"{role}.replicas", default=1)
+
+
+_NO_PREFILL = f"({_most('prefill')} == 0)"
 
 
 def _effective(role: WorkerRole, option: str) -> str:
     """`Spec.engine_of` in CEL, for an option that holds text."""
-    name, default = to_camel(option), json.dumps(EngineOptions.model_fields[option].default or "")
-    return (
-        f"(has(self.{role}) && has(self.{role}.engine) && has(self.{role}.engine.{name})"
-        f" ? self.{role}.engine.{name}"
-        f" : has(self.engine) && has(self.engine.{name}) ? self.engine.{name} : {default})"
-    )
+    name, default = to_camel(option), EngineOptions.model_fields[option].default or ""
+    return _first(f"{role}.engine.{name}", f"engine.{name}", default=default)
 
 
 def _same_in_both_roles(option: str) -> Rule:
@@ -54,6 +72,72 @@ def _same_in_both_roles(option: str) -> Rule:
     )
 
 
+def _of_role(role: WorkerRole) -> Iterator[Rule]:
+    def rule(field: str, message: str, cel: str, holds: Callable[[Workers], bool]) -> Rule:
+        return Rule(f"{role}.{field}", message, cel, lambda spec: holds(spec.workers(role)))
+
+    fixed, low, high = (_has(f"{role}.{field}") for field in ("replicas", "minReplicas", "maxReplicas"))
+    yield rule(
+        "replicas",
+        "is a fixed count and cannot go with minReplicas or maxReplicas; remove one or the other",
+        f"!{fixed} || !({low} || {high})",
+        lambda workers: (
+            workers.replicas is None or (workers.min_replicas, workers.max_replicas) == (None, None)
+        ),
+    )
+    yield rule(
+        "maxReplicas",
+        "is required with minReplicas; for a fixed count, set replicas instead",
+        f"{fixed} || !{low} || {high}",
+        lambda w: w.replicas is not None or w.min_replicas is None or w.max_replicas is not None,
+    )
+    yield rule(
+        "minReplicas",
+        "must not be above maxReplicas; unset, it is 1",
+        f"{fixed} || !{high} || {_least(role)} <= self.{role}.maxReplicas",
+        lambda workers: workers.replicas is not None or workers.least <= workers.most,
+    )
+    yield rule(
+        "gpus",
+        "must be 0 or 1, since a worker is one rank and would leave more GPUs idle; add replicas instead",
+        f"{_first(f'{role}.gpus', default=1)} <= 1",
+        lambda workers: (workers.gpus or 0) <= 1,
+    )
+
+
+def _above_zero(target: str) -> Rule:
+    return Rule(
+        f"autoscaling.{target}",
+        "must be above zero",
+        f"{_first(f'autoscaling.{target}', default='1s')}.matches('[1-9]')",
+        lambda spec: seconds(getattr(spec.autoscaling, target)) > 0,
+    )
+
+
+def _fits_max_gpus() -> Rule:
+    """The API server does not know the chart's `defaults.gpus`, so an unset `gpus` counts as 1."""
+
+    def cel(role: WorkerRole, needed: str) -> str:
+        woken = f"{needed} && {_least(role)} == 0 && {_most(role)} > 0"
+        return f"({woken} ? 1 : {_least(role)}) * {_first(f'{role}.gpus', default=1)}"
+
+    def gpus(workers: Workers, needed: bool) -> int:
+        return max(workers.least, needed and workers.most > 0) * (1 if workers.gpus is None else workers.gpus)
+
+    always = f"{_effective('decode', 'disaggregate')} == 'always'"
+    return Rule(
+        "autoscaling.maxGpus",
+        "must cover the fewest replicas of both roles, and at zero those that a request would start; "
+        "a role takes one GPU a replica unless it sets gpus: 0",
+        f"!{_has('autoscaling.maxGpus')}"
+        f" || {cel('decode', 'true')} + {cel('prefill', always)} <= self.autoscaling.maxGpus",
+        lambda spec: (
+            spec.autoscaling.max_gpus is None
+            or gpus(spec.decode, True) + gpus(spec.prefill, spec.needs_prefill) <= spec.autoscaling.max_gpus
+        ),
+    )
+
+
 RULES = (
     Rule(
         "model",
@@ -61,7 +145,25 @@ RULES = (
         f"!self.model.contains('://') || self.model.matches('{_CLAIM_PATTERN}')",
         lambda spec: "://" not in spec.model or bool(re.fullmatch(_CLAIM_PATTERN, spec.model)),
     ),
+    *(rule for role in WORKER_ROLES for rule in _of_role(role)),
+    *map(_above_zero, ("ttft", "tpot")),
+    _fits_max_gpus(),
     *map(_same_in_both_roles, FINGERPRINT_OPTIONS + TRANSPORT_OPTIONS),
+    Rule(
+        "engine.dtype",
+        "must be set when only one role has a GPU, since auto would give the roles different KV formats",
+        f"{_NO_PREFILL} || !{_has('prefill.gpus')} || !{_has('decode.gpus')}"
+        f" || (self.prefill.gpus == 0) == (self.decode.gpus == 0)"
+        f" || {_effective('decode', 'dtype')} != 'auto'",
+        lambda spec: (
+            not spec.prefill.most
+            or None in (spec.prefill.gpus, spec.decode.gpus)
+            or bool(spec.prefill.gpus) == bool(spec.decode.gpus)
+            or spec.engine_of("decode").dtype != "auto"
+        ),
+        pods_only=True,
+        spares_stored=True,
+    ),
     Rule(
         "prefill.replicas",
         "disaggregate: always needs at least one prefill replica",

@@ -17,7 +17,7 @@ _DURATION_PART = r"([0-9]{1,6}(\.[0-9]+)?)(ms|s|m|h)"
 Duration = Annotated[str, Field(pattern=f"^({_DURATION_PART})+$", max_length=32)]
 ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$", max_length=253)]
 Replicas = Annotated[int, Field(ge=0, le=10_000, strict=True)]
-Gpus = Annotated[int, Field(ge=0, le=1, strict=True)]
+Gpus = Annotated[int, Field(ge=0, le=1024, strict=True)]  # rules.py says why a worker has at most one
 
 
 class SpecError(Exception):
@@ -55,7 +55,9 @@ class Workers(Section):
         None, description="A fixed number of workers. Default: 1, unless a range is given."
     )
     min_replicas: Replicas | None = Field(
-        None, description="The fewest workers that scaling by load leaves. Default: 1."
+        None,
+        description="The fewest workers that scaling by load leaves. It needs `maxReplicas`. With 0, an idle "
+        "service has none, and a request waits for one to start. Default: 1.",
     )
     max_replicas: Replicas | None = Field(None, description="The most workers that scaling by load starts.")
     gpus: Gpus | None = Field(
@@ -105,7 +107,9 @@ class Rollout(Section):
         "10m", description="How long a pod that is told to stop may take to finish its requests."
     )
     startup_timeout: Duration = Field(
-        "1h", description="How long a worker may take to fetch and load the model before it is restarted."
+        "1h",
+        description="How long a worker may take to fetch and load the model before it is restarted, and "
+        "how long a request waits for a service at zero replicas.",
     )
 
 

@@ -2,11 +2,13 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from baton_operator import __version__
 from baton_operator.documents import read_documents
 from baton_operator.names import Json
 from baton_operator.resource import parse_section
-from baton_operator.spec import Gpus, Section, SpecError
+from baton_operator.spec import Section, SpecError
 
 
 class Images(Section):
@@ -18,7 +20,7 @@ class Images(Section):
 
 
 class Defaults(Section):
-    gpus: Gpus = 1
+    gpus: int = Field(1, ge=0, le=1, strict=True)
     pod_template: Json = {}  # noqa: RUF012 (pydantic copies it)
 
 

@@ -1,6 +1,14 @@
-"""Specs on which `baton render` and the API server must agree."""
+"""Specs on which `baton render` and the API server must agree. An accepted one stays accepted for ever."""
 
 MODEL = {"model": "a/b"}
+FROM_ZERO = {"minReplicas": 0, "maxReplicas": 4}
+ALWAYS = {"engine": {"disaggregate": "always"}}
+MIXED = {"prefill": {"gpus": 0}, "decode": {"gpus": 1}}
+
+
+def budget(gpus: int, **spec: dict) -> dict:
+    return MODEL | {"autoscaling": {"maxGpus": gpus}} | spec
+
 
 ACCEPTED = [
     MODEL,
@@ -16,6 +24,17 @@ ACCEPTED = [
         "decode": {"engine": {"disaggregate": "auto"}},
     },
     MODEL | {"decode": {"resources": {"requests": {"cpu": 0.5, "memory": "1Gi"}, "limits": {"cpu": 2}}}},
+    MODEL | {"prefill": {"maxReplicas": 1}, "decode": {"minReplicas": 3, "maxReplicas": 3}},
+    MODEL | {"autoscaling": {"ttft": "0.5s", "tpot": "0s50ms", "scaleDownDelay": "0s"}},
+    MODEL | {"rollout": {"allowDowntime": True}},
+    MODEL | {"prefill": {"minReplicas": 0, "maxReplicas": 0}, "decode": {"engine": {"dtype": "float16"}}},
+    MODEL | MIXED | {"engine": {"dtype": "bfloat16"}},
+    MODEL | MIXED | {"prefill": {"gpus": 0, "replicas": 0}},
+    budget(5, prefill={"minReplicas": 2, "maxReplicas": 9}, decode={"replicas": 3}),
+    budget(1, prefill=FROM_ZERO, decode=FROM_ZERO),
+    budget(2, prefill=FROM_ZERO, decode=FROM_ZERO, **ALWAYS),
+    budget(0, prefill={"gpus": 0}, decode={"gpus": 0, "replicas": 9}),
+    budget(0, prefill={"replicas": 0}, decode={"replicas": 0}),
 ]
 
 # Each with the field that its error must name.
@@ -25,7 +44,26 @@ REFUSED = [
     ({"model": "pvc:///llama"}, "spec.model"),
     (MODEL | {"decode": {"replicas": -1}}, "spec.decode.replicas"),
     (MODEL | {"decode": {"gpus": 2}}, "spec.decode.gpus"),
-    (MODEL | {"decode": {"minReplicas": 1}}, "spec.decode.minReplicas"),
+    (MODEL | {"prefill": {"gpus": 8}}, "spec.prefill.gpus"),
+    (MODEL | {"decode": {"nodes": 2}}, "spec.decode.nodes"),
+    (MODEL | {"decode": {"minReplicas": 1}}, "spec.decode.maxReplicas"),
+    (MODEL | {"decode": {"minReplicas": 3, "maxReplicas": 2}}, "spec.decode.minReplicas"),
+    (MODEL | {"prefill": {"maxReplicas": 0}}, "spec.prefill.minReplicas"),
+    (MODEL | {"decode": {"replicas": 2, "maxReplicas": 2}}, "spec.decode.replicas"),
+    (MODEL | {"prefill": {"replicas": 0, "minReplicas": 0}}, "spec.prefill.replicas"),
+    (MODEL | {"autoscaling": {"ttft": "0s"}}, "spec.autoscaling.ttft"),
+    (MODEL | {"autoscaling": {"tpot": "0m0.0ms"}}, "spec.autoscaling.tpot"),
+    (MODEL | {"autoscaling": {"tpot": "50"}}, "spec.autoscaling.tpot"),
+    (budget(1), "spec.autoscaling.maxGpus"),
+    (
+        budget(4, prefill={"minReplicas": 2, "maxReplicas": 9}, decode={"replicas": 3}),
+        "spec.autoscaling.maxGpus",
+    ),
+    (budget(0, prefill=FROM_ZERO, decode=FROM_ZERO), "spec.autoscaling.maxGpus"),
+    (budget(1, prefill=FROM_ZERO, decode=FROM_ZERO, **ALWAYS), "spec.autoscaling.maxGpus"),
+    (MODEL | MIXED, "spec.engine.dtype"),
+    (MODEL | {"prefill": FROM_ZERO | {"engine": {"dtype": "float16"}}}, "spec.decode.engine.dtype"),
+    (MODEL | ALWAYS | {"prefill": {"minReplicas": 0, "maxReplicas": 0}}, "spec.prefill.replicas"),
     (MODEL | {"engine": {"contextLenght": 1024}}, "spec.engine.contextLenght"),
     (MODEL | {"engine": {"memFractionStatic": 0}}, "spec.engine.memFractionStatic"),
     (MODEL | {"rollout": {"drainTimeout": "ten minutes"}}, "spec.rollout.drainTimeout"),
