@@ -1,6 +1,4 @@
-import json
 import os
-import random
 import shutil
 import socket
 import subprocess
@@ -12,9 +10,18 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton_runtime.checkpoint import Checkpoint
+from baton_runtime.layers.attention.interface import Layout, Sequences
+from baton_runtime.layers.batch import Batch
 from baton_runtime.models.catalog import read_config
 from baton_runtime.options import ConfigurationError, EngineOptions
-from tests.support.checkpoints import SMOLLM, VOCAB, reference, write_checkpoint
+from tests.support.checkpoints import (
+    SMOLLM,
+    assert_logits_match,
+    edit_config,
+    random_prompts,
+    reference,
+    write_checkpoint,
+)
 from tests.support.engines import load_engine, recorded_logits
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0,
@@ -35,20 +42,10 @@ FAMILIES = {
 }  # fmt: skip
 
 
-def edit_config(folder, drop=(), **changes):
-    path = Path(folder) / "config.json"
-    config = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
-    path.write_text(json.dumps(config | changes))
-
-
 def assert_matches_transformers(model):
-    rng = random.Random(0)
-    prompts = [rng.choices(range(VOCAB), k=length) for length in (1, 7, 33, 300)]
+    prompts = random_prompts(1, 7, 33, 300)
     _, outputs, logits = recorded_logits(model, prompts, 6, chunked_prefill_size=50, page_size=8)
-    for prompt, output, ours in zip(prompts, outputs, logits, strict=True):
-        with torch.inference_mode():
-            theirs = reference(model)(torch.tensor([prompt + output[:-1]])).logits[0, len(prompt) - 1 :]
-        torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0)
+    assert_logits_match(model, prompts, outputs, logits)
 
 
 @pytest.fixture
@@ -102,6 +99,40 @@ def test_a_model_that_would_give_wrong_text_is_refused_by_name(copy, changes, na
 def test_options_that_cannot_work_are_refused(tiny_model, options, named):
     with pytest.raises(ConfigurationError, match=named):
         load_engine(tiny_model, **options)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "prefix", "tied"),
+    [("Qwen3Model", "", False), ("Qwen3Model", "model.", False), ("Qwen3ForCausalLM", "", False),
+     ("Qwen3ForCausalLM", "", True)],
+)  # fmt: skip
+@torch.no_grad()
+def test_an_embedding_checkpoint_gives_the_hidden_states_of_transformers(
+    tiny_model, copy, architecture, prefix, tied
+):
+    decoder, (prompt,) = reference(tiny_model).model, random_prompts(20)
+    save_file(
+        {prefix + name: t for name, t in decoder.state_dict().items()}, Path(copy) / "model.safetensors"
+    )
+    edit_config(copy, architectures=[architecture], tie_word_embeddings=tied)
+    engine = load_engine(copy)
+    model, size = engine.model, engine.limits.page_size
+    assert model.head is (model.table if tied else None)
+    positions, pages = torch.arange(20), torch.arange(-(-20 // size))
+    sequences = Sequences(*map(torch.tensor, ([0, 20], [0, len(pages)], [20], [0])), pages)
+    attend = engine.attention.plan(Layout(sequences, sequences, 0, 1, 20, False))
+    hidden = model(
+        model.embed(torch.tensor(prompt)), Batch(positions, positions, None, engine.pool.layers, attend)
+    )
+    torch.testing.assert_close(model.normed(hidden), decoder(torch.tensor([prompt]))[0][0], atol=1e-4, rtol=0)
+
+
+def test_a_causal_checkpoint_that_lost_its_head_is_refused(copy):
+    weights = load_file(Path(copy) / "model.safetensors")
+    del weights["lm_head.weight"]
+    save_file(weights, Path(copy) / "model.safetensors")
+    with pytest.raises(ConfigurationError, match=r"lacks 1 tensors, such as lm_head\.weight"):
+        load_engine(copy)
 
 
 def test_a_truncated_weight_file_is_named(copy):

@@ -1,12 +1,16 @@
 """Small seeded checkpoints, and transformers as the reference for them."""
 
+import json
+import random
 from functools import cache
+from pathlib import Path
 
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 VOCAB = 512
 SHAPE = {
     "vocab_size": VOCAB,
@@ -27,8 +31,9 @@ def write_checkpoint(folder, family="Qwen3", seed=0, shard_size="1GB", **changes
     torch.manual_seed(seed)
     config = getattr(transformers, f"{family}Config")(**SHAPE | changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, weight in model.named_parameters():
-        spread = 0.3 if weight.dim() == 1 else 1.5 / weight.shape[1] ** 0.5
+    corrections = [(name, b) for name, b in model.named_buffers() if name.endswith("correction_bias")]
+    for name, weight in [*model.named_parameters(), *corrections]:
+        spread = 0.3 if weight.dim() == 1 else 1.5 / weight.shape[-1] ** 0.5
         weight.data.normal_(1 if "norm" in name else 0, spread)
     model.save_pretrained(folder, max_shard_size=shard_size)
     words = Tokenizer(models.WordLevel({f"t{i}": i for i in range(VOCAB)}, "t0"))
@@ -38,6 +43,25 @@ def write_checkpoint(folder, family="Qwen3", seed=0, shard_size="1GB", **changes
         folder
     )
     return str(folder)
+
+
+def edit_config(folder, drop=(), **changes):
+    path = Path(folder) / "config.json"
+    config = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
+    path.write_text(json.dumps(config | changes))
+
+
+def random_prompts(*lengths):
+    rng = random.Random(0)
+    return [rng.choices(range(VOCAB), k=length) for length in lengths]
+
+
+@torch.inference_mode()
+def assert_logits_match(model, prompts, outputs, logits, atol=2e-4):
+    for prompt, output, ours in zip(prompts, outputs, logits, strict=True):
+        theirs = reference(model)(torch.tensor([prompt + output[:-1]])).logits[0, len(prompt) - 1 :]
+        torch.testing.assert_close(ours.cpu(), theirs, atol=atol, rtol=0)
+        assert output == theirs.argmax(-1).tolist()
 
 
 @cache

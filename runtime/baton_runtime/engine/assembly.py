@@ -13,11 +13,11 @@ from baton_runtime.engine.devices import memory_limit
 from baton_runtime.engine.engine import Engine
 from baton_runtime.engine.graphs import Ladder
 from baton_runtime.engine.pool import token_bytes
-from baton_runtime.layers.attention.interface import AttentionShape
+from baton_runtime.kernels.plain_experts import ExpertKernels
 from baton_runtime.layers.config import ModelConfig
+from baton_runtime.layers.dispatch import LocalDispatcher
 from baton_runtime.layers.linear import Placement
-from baton_runtime.models.dense import DenseModel
-from baton_runtime.models.weights import destinations, load_weights
+from baton_runtime.models.weights import destinations, load_model
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.scheduler.limits import Limits
 
@@ -40,7 +40,10 @@ def assemble(
     samples: bool,
 ) -> Engine:
     on_gpu = device.type == "cuda"
-    at = Placement(device, _dtype(options, config, on_gpu), choose_kernels(device))
+    kernels = choose_kernels(device)
+    at = Placement(
+        device, _dtype(options, config, on_gpu), kernels, ExpertKernels(kernels), LocalDispatcher()
+    )
     limits = Limits(
         vocab_size=config.vocab_size,
         context_length=config.context_length,
@@ -52,14 +55,11 @@ def assemble(
         chunk_tokens=options.chunked_prefill_size or (512 if not on_gpu else 8192 if samples else 2048),
     )
     with explaining_out_of_memory(device):
-        heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
-        shape = AttentionShape(*heads, limits.page_size, limits.max_running, limits.chunk_tokens)
         if on_gpu:
             log.info("preparing kernels; the first start on a machine compiles them, which takes minutes")
-        attention = choose_attention(options.attention_backend, shape, at)
+        attention = choose_attention(options.attention_backend, config, limits, at)
         log.info("loading the weights onto %s as %s, for %s attention", device, at.dtype, attention.name)
-        model = DenseModel(config, at)
-        load_weights(model, weights)
+        model = load_model(config, at, weights)
         if on_gpu:
             Engine(model, at.kernels, attention, limits, device, samples).rehearse()
         weight_bytes = sum(tensor.nbytes for tensor in destinations(model).values())

@@ -6,10 +6,18 @@ import torch
 
 from baton_runtime.kernels import onednn
 from baton_runtime.kernels.plain import Kernels
-from baton_runtime.layers.attention.interface import AttentionBackend, AttentionShape, SplitAttention
+from baton_runtime.layers.attention.interface import (
+    AttentionBackend,
+    AttentionShape,
+    LatentShape,
+    SplitAttention,
+)
 from baton_runtime.layers.attention.plain import TorchAttention
+from baton_runtime.layers.attention.plain_latent import TorchLatentAttention
+from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.linear import Placement
 from baton_runtime.options import ConfigurationError
+from baton_runtime.scheduler.limits import Limits
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +30,27 @@ def choose_kernels(device: torch.device) -> Kernels:
     return FusedKernels(device)
 
 
-def choose_attention(name: str, shape: AttentionShape, at: Placement) -> AttentionBackend:
-    """On a GPU, `auto` takes the faster kernel for each half: FlashInfer's extend and Triton's decode."""
-    if name == "torch" or (name == "auto" and at.device.type != "cuda"):
-        return TorchAttention(shape)
+def choose_attention(name: str, config: ModelConfig, limits: Limits, at: Placement) -> AttentionBackend:
+    heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
+    shape = AttentionShape(
+        *heads, limits.page_size, limits.max_running, limits.chunk_tokens, config.score_scale
+    )
     if at.device.type != "cuda":
-        raise ConfigurationError(f"--attention-backend {name} needs a GPU")
+        if name not in ("auto", "torch"):
+            raise ConfigurationError(f"--attention-backend {name} needs a GPU")
+        name = "torch"
+    if latent := config.latent:
+        widths = LatentShape(
+            latent.kv_lora_rank, latent.qk_nope_head_dim, config.rotary_dim, latent.v_head_dim
+        )
+        return TorchLatentAttention(shape, widths)
+    return _per_head(name, shape, at)
+
+
+def _per_head(name: str, shape: AttentionShape, at: Placement) -> AttentionBackend:
+    """On a GPU, `auto` takes the faster kernel for each half: FlashInfer's extend and Triton's decode."""
+    if name == "torch":
+        return TorchAttention(shape)
     from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
 
     given = shape, at.dtype, at.device
@@ -42,5 +65,5 @@ def choose_attention(name: str, shape: AttentionShape, at: Placement) -> Attenti
         if name == "flashinfer":
             raise ConfigurationError(f"--attention-backend flashinfer cannot be used: {reason}") from None
         log.warning("prompts attend with Triton, which is slower, because FlashInfer failed: %s", reason)
-        return choose_attention("triton", shape, at)
+        return _per_head("triton", shape, at)
     return SplitAttention(extend, FlashInferDecode(*given) if name == "flashinfer" else TritonDecode(*given))

@@ -14,7 +14,7 @@ from baton_runtime.engine.shaping import Shaping, Turn, costliest_turn
 from baton_runtime.kernels.plain import Kernels
 from baton_runtime.layers.attention.interface import Attend, AttentionBackend, Layout
 from baton_runtime.layers.batch import Batch
-from baton_runtime.models.dense import DenseModel
+from baton_runtime.models.decoder import Decoder
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.scheduler.step import LAST_SAMPLED, NO_TOKEN, Result, Step
 
@@ -24,7 +24,7 @@ class Engine:
 
     def __init__(
         self,
-        model: DenseModel,
+        model: Decoder,
         kernels: Kernels,
         attention: AttentionBackend,
         limits: Limits,
@@ -146,7 +146,8 @@ class Engine:
     def _forward(self, arrays: Arrays[Tensor], attend: Attend, wanted: Tensor | None) -> Tensor:
         fed = arrays.tokens[: len(arrays.rows)]  # decodes come first, so their tokens and rows line up
         torch.where(fed == LAST_SAMPLED, self._last_sampled[arrays.rows], fed, out=fed)
-        batch = Batch(arrays.positions, arrays.slots, wanted, self.pool.layers, attend)
+        real = arrays.sequences.query_starts[-1:]
+        batch = Batch(arrays.positions, arrays.slots, wanted, self.pool.layers, attend, real)
         hidden: Tensor = self.model(self.model.embed(arrays.tokens), batch)
         return hidden
 

@@ -28,6 +28,7 @@ def _accumulate(
     WIDTH: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    SCALE: tl.constexpr,
     CAP: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
@@ -44,9 +45,9 @@ def _accumulate(
         v = tl.load(values + offsets, columns < WIDTH, 0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if CAP > 0:
-            scores = CAP * LOG2_E * (2 * tl.sigmoid(scores * (2 * WIDTH**-0.5 / CAP)) - 1)
+            scores = CAP * LOG2_E * (2 * tl.sigmoid(scores * (2 * SCALE / CAP)) - 1)
         else:
-            scores *= LOG2_E * WIDTH**-0.5
+            scores *= LOG2_E * SCALE
         if MASKED:
             visible = (at[None, :] <= positions[:, None]) & (at[None, :] < end)
             if WINDOW:
@@ -83,6 +84,7 @@ def decode(
     WIDTH: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    SCALE: tl.constexpr,
     CAP: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
@@ -108,7 +110,7 @@ def decode(
         sums, peak, weight = _accumulate(
             q, positions, _nothing_seen(BLOCK_HEADS, BLOCK_WIDTH), keys + kv_head * WIDTH,
             values + kv_head * WIDTH, pages, begin, end,
-            KV_HEADS, WIDTH, PAGE_SIZE, WINDOW, CAP, BLOCK_KEYS, True,
+            KV_HEADS, WIDTH, PAGE_SIZE, WINDOW, SCALE, CAP, BLOCK_KEYS, True,
         )  # fmt: skip
         result = sums / weight[:, None]
         if alone:
@@ -171,6 +173,7 @@ def extend(
     WIDTH: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    SCALE: tl.constexpr,
     CAP: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
@@ -198,11 +201,11 @@ def extend(
             masked_from = lowest // BLOCK_KEYS * BLOCK_KEYS
             state = _accumulate(
                 q, positions, state, keys + shift, values + shift, pages, 0, masked_from,
-                KV_HEADS, WIDTH, PAGE_SIZE, WINDOW, CAP, BLOCK_KEYS, False,
+                KV_HEADS, WIDTH, PAGE_SIZE, WINDOW, SCALE, CAP, BLOCK_KEYS, False,
             )  # fmt: skip
         sums, _, weight = _accumulate(
             q, positions, state, keys + shift, values + shift, pages,
             masked_from, tl.minimum(lowest + BLOCK_QUERIES, length),
-            KV_HEADS, WIDTH, PAGE_SIZE, WINDOW, CAP, BLOCK_KEYS, True,
+            KV_HEADS, WIDTH, PAGE_SIZE, WINDOW, SCALE, CAP, BLOCK_KEYS, True,
         )  # fmt: skip
         tl.store(out + (tokens * HEADS + head) * WIDTH + columns, sums / weight[:, None], inside)

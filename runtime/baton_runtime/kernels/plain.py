@@ -62,7 +62,7 @@ class Kernels:
         """Norm and rotate queries and keys, write keys and values to their slots, and return the queries.
 
         qkv: [tokens, (heads + 2 * kv_heads) * width], which may be overwritten
-        rotations: [max positions, width], cosines then sines
+        rotations: [max positions, rotary], cosines then sines, for the first `rotary` values of a head
         keys, values: [pages, page_size, kv_heads, width]
         """
         kv_heads, width = keys.shape[2:]
@@ -71,11 +71,38 @@ class Kernels:
         if norms:
             q, k = self.rms_norm(q, norms[0]), self.rms_norm(k, norms[1])
         cos, sin = rotations[positions, None].chunk(2, dim=-1)
-        low, high = torch.cat([q, k], dim=1).chunk(2, dim=-1)
-        turned = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
+        half = cos.shape[-1]
+        low, high, rest = torch.cat([q, k], dim=1).split([half, half, width - 2 * half], dim=-1)
+        turned = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(qkv.dtype)
         keys.flatten(0, 1)[slots] = turned[:, -kv_heads:]
         values.flatten(0, 1)[slots] = v
         return turned[:, :-kv_heads]
+
+    def rotate_and_store_latent(
+        self,
+        q: Tensor,
+        latents: Tensor,
+        norm: Norm,
+        rotations: Tensor,
+        interleaved: bool,
+        positions: Tensor,
+        slots: Tensor,
+        cache: Tensor,
+    ) -> None:
+        """Rotate the end of each query in place. Norm each latent, rotate its key, and store both.
+
+        q: [tokens, heads, plain + rotary]; latents: [tokens, rank + rotary]. Their rows may have gaps.
+        cache: [pages, page_size, 1, rank + rotary]
+        `interleaved` pairs neighbours, instead of the two halves.
+        """
+        rank, rotary = len(norm.weight), rotations.shape[1]
+        cos, sin = rotations[positions, None].chunk(2, dim=-1)
+        both = torch.cat([q[..., -rotary:], latents[:, None, rank:]], dim=1)
+        low, high = (both[..., ::2], both[..., 1::2]) if interleaved else both.chunk(2, dim=-1)
+        pairs = torch.stack([low * cos - high * sin, high * cos + low * sin], dim=3 if interleaved else 2)
+        turned = pairs.flatten(2).to(q.dtype)
+        q[..., -rotary:] = turned[:, :-1]
+        cache.flatten(0, 2)[slots] = torch.cat([self.rms_norm(latents[:, :rank], norm), turned[:, -1]], dim=1)
 
     def copy_slots(self, pool: Tensor, slots: Tensor, packed: Tensor, into_pool: bool) -> None:
         """pool: [layers, all slots, width]; packed: [layers, len(slots), width]; slots: host int64."""

@@ -15,3 +15,4 @@ class Batch:
     wanted: Tensor | None  # the tokens whose hidden states are wanted; None is all
     cache: Mapping[str, Sequence[Tensor]]  # by region and layer: [pages, page_size, heads, width]
     attend: Attend
+    real: Tensor | None = None  # [1]: how many tokens come before the padding; None is all

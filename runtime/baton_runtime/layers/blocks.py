@@ -19,7 +19,7 @@ class Attention(nn.Module):
         self.input = RMSNorm(f"{prefix}.input_layernorm", hidden, config.rms_norm_eps, at)
         self.qkv = Linear(parts, hidden, at, config.qkv_bias)
         self.out = Linear({f"{name}.o_proj": hidden}, q, at, config.output_bias)
-        self._head_norms = None
+        self._scale, self._head_norms = config.residual_scale, None
         if config.qk_norm:
             self.q = RMSNorm(f"{name}.q_norm", width, config.rms_norm_eps, at)
             self.k = RMSNorm(f"{name}.k_norm", width, config.rms_norm_eps, at)
@@ -37,6 +37,8 @@ class Attention(nn.Module):
         attended = batch.attend(q, keys, values).flatten(1)
         if wanted is not None:
             x, attended = x[wanted], attended[wanted]
+        if self._scale != 1:
+            return x.add_(self.out(attended), alpha=self._scale)
         out: Tensor = self.out(attended, add_to=x)
         return out
 

@@ -1,10 +1,45 @@
-"""A model's shape, under the names of its config.json."""
+"""A model's shape, under the names of its config.json where the families agree on them."""
 
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-Size = Annotated[int, Meta(gt=0)]
+from baton_runtime.kernels.plain_experts import Rule, Size
+
+Config = dict[str, Any]  # as in a config.json
+Count = Annotated[int, Meta(ge=0)]
+
+
+class ExpertNames(Struct, frozen=True, kw_only=True):
+    """Where a checkpoint keeps a sparse layer's matrices. `{}` is an expert's number.
+
+    Without it, a tensor holds all the experts. `up` is the gate and the value, or one name for both.
+    """
+
+    block: str = "mlp"
+    router: str = "gate"
+    up: tuple[str, ...] = ("experts.{}.gate_proj", "experts.{}.up_proj")
+    down: str = "experts.{}.down_proj"
+    shared: str = "shared_experts"
+
+
+class MixtureConfig(Struct, frozen=True, kw_only=True):
+    layers: tuple[int, ...]  # the others have a dense MLP
+    rule: Rule
+    width: Size  # inside one expert
+    shared_width: Count = 0
+    shared_gate: bool = False
+    names: ExpertNames = ExpertNames()
+
+
+class LatentConfig(Struct, frozen=True, kw_only=True):
+    """A head's query and key are `qk_nope_head_dim` plain values, and then the model's `rotary_dim`."""
+
+    q_lora_rank: Count = 0
+    kv_lora_rank: Size
+    qk_nope_head_dim: Size
+    v_head_dim: Size
+    rope_interleave: bool = True
 
 
 class ModelConfig(Struct, frozen=True, kw_only=True):
@@ -15,12 +50,21 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     num_attention_heads: Size
     num_key_value_heads: Size
     head_dim: Size
+    rotary_dim: Annotated[int, Meta(gt=0, multiple_of=2)]
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     dtype: str | None = None
     rope_parameters: dict[str, Any]
     context_length: Size
+    num_nextn_predict_layers: Count = 0  # drafting layers, which follow the model's own in the checkpoint
+    needs_head: bool = True
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    score_scale: float | None = None  # None is head_dim ** -0.5
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of what each half of a layer adds
+    logit_divisor: float = 1.0
+    mixture: MixtureConfig | None = None
+    latent: LatentConfig | None = None

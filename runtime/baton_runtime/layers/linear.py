@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from baton_runtime.kernels.plain import Kernels, Norm
+from baton_runtime.kernels.plain_experts import ExpertKernels
+from baton_runtime.layers.dispatch import Dispatcher
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,8 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     kernels: Kernels
+    experts: ExpertKernels
+    dispatcher: Dispatcher
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)

@@ -19,6 +19,10 @@ def _llama3(rope: Mapping[str, Any], frequencies: Tensor) -> tuple[Tensor, float
     return torch.lerp(frequencies / rope["factor"], frequencies, kept), 1.0
 
 
+def yarn_amplitude(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
 def _yarn(rope: Mapping[str, Any], frequencies: Tensor) -> tuple[Tensor, float]:
     """The same idea with a blend that is linear in the pair's index, and a correction of the amplitude."""
     pairs, factor = len(frequencies), rope["factor"]
@@ -26,9 +30,6 @@ def _yarn(rope: Mapping[str, Any], frequencies: Tensor) -> tuple[Tensor, float]:
     def pair_that_turns(times: float) -> float:
         wavelength = rope["original_max_position_embeddings"] / times
         return pairs * math.log(wavelength / (2 * math.pi)) / math.log(rope["rope_theta"])
-
-    def amplitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     first, last = pair_that_turns(rope.get("beta_fast") or 32), pair_that_turns(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
@@ -38,9 +39,9 @@ def _yarn(rope: Mapping[str, Any], frequencies: Tensor) -> tuple[Tensor, float]:
     if rope.get("attention_factor") is not None:
         scale = rope["attention_factor"]
     elif rope.get("mscale") and rope.get("mscale_all_dim"):
-        scale = amplitude(rope["mscale"]) / amplitude(rope["mscale_all_dim"])
+        scale = yarn_amplitude(factor, rope["mscale"]) / yarn_amplitude(factor, rope["mscale_all_dim"])
     else:
-        scale = amplitude(1)
+        scale = yarn_amplitude(factor, 1)
     return torch.lerp(frequencies, frequencies / factor, stretched), scale
 
 

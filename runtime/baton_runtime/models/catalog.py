@@ -1,36 +1,38 @@
 """Which checkpoints Baton can run, and how their config.json is read."""
 
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 import torch
 
-from baton_runtime.layers.config import ModelConfig
+from baton_runtime.layers.config import Config, ModelConfig
 from baton_runtime.layers.rope import SCALINGS, rotation_table
+from baton_runtime.models import deepseek, glm, granite, llama, qwen
 from baton_runtime.options import ConfigurationError
 
-Config = dict[str, Any]
-
-
-def _llama(config: Config) -> Config:
-    bias = config.get("attention_bias", False)
-    return {"qkv_bias": bias, "output_bias": bias}
-
-
-# What each architecture's code implies and its config.json does not say.
+# Each gives what its architecture's code implies, and its config.json does not say or names otherwise.
 FAMILIES: dict[str, Callable[[Config], Config]] = {
-    "LlamaForCausalLM": _llama,
-    "Qwen2ForCausalLM": lambda config: {"qkv_bias": True},
-    "Qwen3ForCausalLM": lambda config: _llama(config) | {"qk_norm": True},
+    "DeepseekV2ForCausalLM": deepseek.deepseek_v2,
+    "DeepseekV3ForCausalLM": deepseek.deepseek_v3,
+    "Glm4MoeForCausalLM": glm.glm4_moe,
+    "GraniteMoeForCausalLM": granite.granite_moe,
+    "LlamaForCausalLM": llama.llama,
+    "MixtralForCausalLM": llama.mixtral,
+    "Qwen2ForCausalLM": qwen.qwen2,
+    "Qwen2MoeForCausalLM": qwen.qwen2_moe,
+    "Qwen3ForCausalLM": qwen.qwen3,
+    "Qwen3MoeForCausalLM": qwen.qwen3_moe,
 }
+# The same decoders without a head, which is how embedding models are saved.
+HEADLESS = {name.replace("ForCausalLM", "Model"): family for name, family in FAMILIES.items()}
 
 
 def read_config(raw: Config, context_length: int | None) -> ModelConfig:
     """Refuses by name whatever would otherwise give wrong text."""
     config = {key: value for key, value in raw.items() if value is not None}
     architectures = config.get("architectures") or [config.get("model_type")]
-    if not (family := next((FAMILIES[name] for name in architectures if name in FAMILIES), None)):
+    known = FAMILIES | HEADLESS
+    if not (name := next((name for name in architectures if name in known), None)):
         raise ConfigurationError(
             f"unsupported model: architecture {architectures[0]!r}. Baton runs {', '.join(FAMILIES)}"
         )
@@ -41,17 +43,21 @@ def read_config(raw: Config, context_length: int | None) -> ModelConfig:
     if config.get("use_sliding_window") and config.get("sliding_window"):
         raise ConfigurationError("unsupported model: sliding-window attention (use_sliding_window)")
     try:
+        config |= known[name](config)
         rope, longest = _rope(config)
         if context_length and context_length > longest:
             raise ConfigurationError(f"--context-length {context_length} is more than the model's {longest}")
+        width = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
         defaults = {
             "num_key_value_heads": config["num_attention_heads"],
-            "head_dim": config["hidden_size"] // config["num_attention_heads"],
+            "head_dim": width,
+            "rotary_dim": width,
+            "needs_head": name in FAMILIES,
             "dtype": config.get("torch_dtype"),
         }
         derived = {"rope_parameters": rope, "context_length": context_length or longest}
-        model = msgspec.convert(defaults | config | family(config) | derived, ModelConfig)
-        rotation_table(rope, model.head_dim, 1, torch.device("cpu"))  # finds missing RoPE parameters now
+        model = msgspec.convert(defaults | config | derived, ModelConfig)
+        rotation_table(rope, model.rotary_dim, 1, torch.device("cpu"))  # finds missing RoPE parameters now
     except KeyError as error:
         raise ConfigurationError(f"the model's config.json lacks {error}") from None
     except (msgspec.ValidationError, TypeError, ZeroDivisionError) as error:
@@ -73,7 +79,8 @@ def _rope(config: Config) -> tuple[Config, int]:
     )
     if kind not in SCALINGS:
         raise ConfigurationError(f"unsupported model: RoPE type {kind!r}. Baton has {', '.join(SCALINGS)}")
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
+    partial = rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1
+    if partial and "rotary_dim" not in config:  # only a family that has it says what it means
         raise ConfigurationError("unsupported model: partial_rotary_factor")
     if kind == "yarn":  # Qwen's model cards turn YaRN on without raising max_position_embeddings
         rope["factor"] = rope.get("factor") or longest / rope["original_max_position_embeddings"]

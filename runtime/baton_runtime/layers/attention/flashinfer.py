@@ -22,7 +22,7 @@ class _Kernel:
         if dtype == torch.float32 or shape.width not in (64, 128, 256):
             raise ValueError(f"it has no kernel for {dtype} heads of size {shape.width}")
         self._shape = shape.heads, shape.kv_heads, shape.width, shape.page_size
-        self._types = {"q_data_type": dtype, "kv_data_type": dtype}
+        self._settings = {"q_data_type": dtype, "kv_data_type": dtype, "sm_scale": shape.scale}
         # A decode graph keeps a float32 tile of 16 queries for each head and each part of a sequence.
         parts = max(min(shape.max_sequences, 512), 256) + 16
         size = max(MIN_WORKSPACE_BYTES, parts * shape.heads * 16 * (shape.width + 1) * 4)
@@ -44,11 +44,11 @@ class FlashInferDecode(_Kernel):
         starts, last = torch.from_numpy(host.page_starts), torch.from_numpy(host.last_page_lengths)
         if layout.graph and (wrapper := self._graphs.get(count)):
             # The wrapper's buffers are the step's own, so only the split of the work is left to upload.
-            fast_decode_plan(wrapper, starts, device.pages, last, *self._shape, **self._types)
+            fast_decode_plan(wrapper, starts, device.pages, last, *self._shape, **self._settings)
         else:
             wrapper = self._add_graph(layout) if layout.graph else self._eager
             pages = device.pages[: int(starts[count])].clone()
-            wrapper.plan(starts[: count + 1], pages, last[:count], *self._shape, **self._types)
+            wrapper.plan(starts[: count + 1], pages, last[:count], *self._shape, **self._settings)
         return lambda q, keys, values, out: wrapper.run(q[:count], (keys, values), out=out[:count])
 
     def _add_graph(self, layout: Layout) -> Any:
@@ -74,7 +74,9 @@ class FlashInferExtend(_Kernel):
         self._eager = flashinfer.BatchPrefillWithPagedKVCacheWrapper(self._workspace)
         self._graphs: Any = None
         one = torch.arange(2, dtype=torch.int32)
-        self._eager.plan(one, one, one[:1], one[1:], *self._shape, causal=True, **self._types)  # compiles it
+        self._eager.plan(
+            one, one, one[:1], one[1:], *self._shape, causal=True, **self._settings
+        )  # compiles it
         torch.cuda.synchronize()
 
     def plan(self, layout: Layout) -> AttendInto:
@@ -90,7 +92,7 @@ class FlashInferExtend(_Kernel):
             *self._shape,
             causal=True,
             max_token_per_sequence=layout.tokens,
-            **self._types,
+            **self._settings,
         )
         return lambda q, keys, values, out: wrapper.run(q[skipped:], (keys, values), out=out[skipped:])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,7 @@ from torch import Tensor
 Array = TypeVar("Array", NDArray[np.int32], Tensor)
 
 # queries [tokens, heads, width], keys and values [pages, page_size, kv_heads, width] -> like the queries
+# Latent attention takes the cache and the expansion [heads, plain + value, rank] -> [tokens, heads, value]
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 # The same for some of the queries, whose rows it writes into a fourth tensor.
 AttendInto = Callable[[Tensor, Tensor, Tensor, Tensor], object]
@@ -26,6 +27,26 @@ class AttentionShape:
     page_size: int
     max_sequences: int
     max_tokens: int
+    scale: float | None = None  # of the scores; None is width ** -0.5
+
+
+class LatentShape(NamedTuple):
+    """A cached token is `rank` values that expand to a head's `plain` key and `value`, then a `rotary` key.
+
+    Attention can expand every key, or absorb the expansion into every query and attend to the cache itself.
+    """
+
+    rank: int
+    plain: int
+    rotary: int
+    value: int
+
+    def expands(self, queries: int, keys: int, absorbed_cost: float = 1) -> bool:
+        """Whether expanding takes fewer multiplications, for a sequence's last `queries`."""
+        pairs = queries * (keys - (queries - 1) / 2)
+        expanded = (keys - queries) * self.rank * (self.plain + self.value)
+        expanded_pair, absorbed_pair = self.plain + self.rotary + self.value, 2 * self.rank + self.rotary
+        return queries > 1 and expanded + pairs * expanded_pair < pairs * absorbed_pair * absorbed_cost
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,8 +27,12 @@ class TorchAttention:
 
     def __init__(self, shape: AttentionShape, window: int = 0, soft_cap: float = 0) -> None:
         self._page_size, self._window, self._soft_cap = shape.page_size, window, soft_cap
+        self._scale = shape.scale or shape.width**-0.5
 
     def plan(self, layout: Layout) -> Attend:
+        return partial(_attend, self._groups(layout), self._scale, self._soft_cap)
+
+    def _groups(self, layout: Layout) -> list[Group]:
         host, device, decodes = layout.host, layout.device, layout.decodes
         lengths, starts = host.lengths.tolist(), host.query_starts.tolist()
         by_size: dict[int, list[int]] = {}
@@ -41,7 +45,7 @@ class TorchAttention:
         for index in range(decodes, decodes + layout.extends):
             count, most = starts[index + 1] - starts[index], max(1, MAX_SCORES // lengths[index])
             groups += [self._group(device, [index], i, min(i + most, count)) for i in range(0, count, most)]
-        return partial(_attend, groups, self._soft_cap)
+        return groups
 
     def _group(self, sequences: Sequences[Tensor], members: list[int], first: int, end: int) -> Group:
         device, size = sequences.lengths.device, self._page_size
@@ -56,7 +60,7 @@ class TorchAttention:
         return Group(queries, slots, (behind >= 0) & (behind < self._window) if self._window else behind >= 0)
 
 
-def _attend(groups: list[Group], soft_cap: float, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def _attend(groups: list[Group], scale: float, cap: float, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     out = q.new_empty(q.shape)
     kv_heads, width = keys.shape[2:]
     for queries, slots, visible in groups:
@@ -66,16 +70,16 @@ def _attend(groups: list[Group], soft_cap: float, q: Tensor, keys: Tensor, value
         )
         if queries.shape[1] == 1:  # the heads that share a KV head act as its queries
             grouped = q[queries[:, 0]].view(len(queries), kv_heads, -1, width)
-            out[queries[:, 0]] = _softmax(grouped, k, v, visible, soft_cap).flatten(1, 2)
+            out[queries[:, 0]] = _softmax(grouped, k, v, visible, scale, cap).flatten(1, 2)
         else:
-            out[queries] = _softmax(q[queries].transpose(1, 2), k, v, visible, soft_cap).transpose(1, 2)
+            out[queries] = _softmax(q[queries].transpose(1, 2), k, v, visible, scale, cap).transpose(1, 2)
     return out
 
 
-def _softmax(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, soft_cap: float) -> Tensor:
+def _softmax(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, cap: float) -> Tensor:
     """All are [sequences, heads or kv_heads, queries or keys, width]."""
-    if not soft_cap:
-        return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+    if not cap:
+        return F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
     k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    scores = soft_cap * torch.tanh(q.float() @ k.mT * q.shape[-1] ** -0.5 / soft_cap)
+    scores = cap * torch.tanh(q.float() @ k.mT * scale / cap)
     return (scores.where(visible, -torch.inf).softmax(-1) @ v).to(q.dtype)

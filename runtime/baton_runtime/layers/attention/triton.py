@@ -47,6 +47,7 @@ class _Kernel:
             "WIDTH": shape.width,
             "PAGE_SIZE": shape.page_size,
             "WINDOW": window,
+            "SCALE": shape.scale or shape.width**-0.5,
             "CAP": soft_cap,
             "BLOCK_WIDTH": self._block_width,
         }

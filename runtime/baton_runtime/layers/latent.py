@@ -1,0 +1,63 @@
+"""Multi-head latent attention: a token's keys and values are all made from one short cached vector."""
+
+from torch import Tensor, nn
+
+from baton_runtime.layers.batch import Batch
+from baton_runtime.layers.config import LatentConfig, ModelConfig
+from baton_runtime.layers.linear import Linear, Placement, RMSNorm
+
+# DeepSeek's code and transformers both leave these norms at their default, whatever `rms_norm_eps` says.
+LATENT_EPS = 1e-6
+
+
+class LatentAttention(nn.Module):
+    def __init__(
+        self,
+        prefix: str,
+        layer: int,
+        config: ModelConfig,
+        latent: LatentConfig,
+        rotations: Tensor,
+        at: Placement,
+    ) -> None:
+        super().__init__()
+        self._layer, self._rotations, self._kernels = layer, rotations, at.kernels
+        self._heads, self._interleaved = config.num_attention_heads, latent.rope_interleave
+        name, hidden, rank = f"{prefix}.self_attn", config.hidden_size, latent.kv_lora_rank
+        queries, q_rank = self._heads * config.head_dim, latent.q_lora_rank
+        first = {f"{name}.q_a_proj": q_rank} if q_rank else {f"{name}.q_proj": queries}
+        parts = first | {f"{name}.kv_a_proj_with_mqa": rank + config.rotary_dim}
+        self._widths = list(parts.values())
+        self.input = RMSNorm(f"{prefix}.input_layernorm", hidden, config.rms_norm_eps, at)
+        self.down = Linear(parts, hidden, at, config.qkv_bias)
+        self.q_norm = RMSNorm(f"{name}.q_a_layernorm", q_rank, LATENT_EPS, at) if q_rank else None
+        self.q_up = Linear({f"{name}.q_b_proj": queries}, q_rank, at) if q_rank else None
+        self.kv_norm = RMSNorm(f"{name}.kv_a_layernorm", rank, LATENT_EPS, at)
+        expanded = self._heads * (latent.qk_nope_head_dim + latent.v_head_dim)
+        self.kv_up = Linear({f"{name}.kv_b_proj": expanded}, rank, at)
+        self.out = Linear({f"{name}.o_proj": hidden}, self._heads * latent.v_head_dim, at, config.output_bias)
+
+    def forward(self, x: Tensor, batch: Batch, wanted: Tensor | None) -> Tensor:
+        """x: [tokens, hidden]. Every token's latent is stored, and the `wanted` tokens go on."""
+        cache = batch.cache["latent"][self._layer]
+        q, latents = self.down(x, norm=self.input.norm).split(self._widths, dim=1)
+        if self.q_up and self.q_norm:
+            q = self.q_up(q.contiguous(), norm=self.q_norm.norm)
+        q = q.unflatten(1, (self._heads, -1))
+        self._kernels.rotate_and_store_latent(
+            q,
+            latents,
+            self.kv_norm.norm,
+            self._rotations,
+            self._interleaved,
+            batch.positions,
+            batch.slots,
+            cache,
+        )
+        if wanted is not None and not len(wanted):
+            return x[:0]
+        attended = batch.attend(q, cache, self.kv_up.weight.unflatten(0, (self._heads, -1))).flatten(1)
+        if wanted is not None:
+            x, attended = x[wanted], attended[wanted]
+        out: Tensor = self.out(attended, add_to=x)
+        return out

@@ -1,0 +1,74 @@
+"""DeepSeek-V2, V2-Lite and V3: latent attention, and shared experts beside the routed ones."""
+
+import logging
+
+from baton_runtime.layers.config import Config
+from baton_runtime.layers.rope import yarn_amplitude
+from baton_runtime.models.llama import llama
+from baton_runtime.options import ConfigurationError
+
+log = logging.getLogger(__name__)
+
+
+def deepseek_v2(config: Config) -> Config:
+    _require(config, scoring_func=("softmax",), topk_method=("greedy", "group_limited_greedy"))
+    if config.get("norm_topk_prob"):
+        log.warning("ignoring norm_topk_prob, as transformers does for DeepSeek-V2; DeepSeek's code obeys it")
+    rule = _groups(config) if config.get("topk_method") == "group_limited_greedy" else {}
+    return _attention(config) | {"mixture": _mixture(config, rule)}
+
+
+def deepseek_v3(config: Config) -> Config:
+    return _attention(config) | corrected_mixture(config)
+
+
+def corrected_mixture(config: Config) -> Config:
+    """V3's experts, and its drafting layers."""
+    _require(config, scoring_func=("sigmoid",), topk_method=("noaux_tc",))
+    rule = {"sigmoid": True, "corrected": True, "renormalize": config.get("norm_topk_prob", True)}
+    return {
+        "mixture": _mixture(config, rule | _groups(config)),
+        "num_nextn_predict_layers": config.get("num_nextn_predict_layers", config.get("num_mtp_layers", 0)),
+    }
+
+
+def _attention(config: Config) -> Config:
+    if config.get("attention_bias") and not config.get("q_lora_rank"):
+        raise ConfigurationError("unsupported model: attention_bias without q_lora_rank")
+    rotary, rope = config["qk_rope_head_dim"], config.get("rope_scaling") or config.get("rope_parameters", {})
+    width = config["qk_nope_head_dim"] + rotary
+    # YaRN's correction is for the whole score here, of which RoPE reaches only a part.
+    amplitude = yarn_amplitude(rope.get("factor") or 1, rope.get("mscale_all_dim") or 0)
+    return llama(config) | {
+        "latent": dict(config),
+        "num_key_value_heads": 1,
+        "head_dim": width,
+        "rotary_dim": rotary,
+        "score_scale": amplitude**2 * width**-0.5,
+    }
+
+
+def _mixture(config: Config, rule: Config) -> Config:
+    _require(config, moe_layer_freq=(1,))
+    width = config["moe_intermediate_size"]
+    return {
+        "layers": list(range(config.get("first_k_dense_replace", 0), config["num_hidden_layers"])),
+        "rule": {
+            "experts": config["n_routed_experts"],
+            "top_k": config["num_experts_per_tok"],
+            "scale": config.get("routed_scaling_factor", 1.0),
+            **rule,
+        },
+        "width": width,
+        "shared_width": width * config.get("n_shared_experts", 0),
+    }
+
+
+def _groups(config: Config) -> Config:
+    return {"groups": config.get("n_group", 1), "top_groups": config.get("topk_group", 1)}
+
+
+def _require(config: Config, **allowed: tuple[object, ...]) -> None:
+    for key, values in allowed.items():
+        if config.get(key, values[0]) not in values:
+            raise ConfigurationError(f"unsupported model: {key} {config[key]!r}")

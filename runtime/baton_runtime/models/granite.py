@@ -1,0 +1,18 @@
+"""Granite-MoE: Mixtral's layers with four scale factors, and one tensor for all of a layer's experts."""
+
+from baton_runtime.layers.config import Config, ExpertNames
+from baton_runtime.models.llama import experts_in_every_layer, llama
+
+NAMES = ExpertNames(
+    block="block_sparse_moe", router="router.layer", up=("input_linear",), down="output_linear"
+)
+
+
+def granite_moe(config: Config) -> Config:
+    return llama(config) | {
+        "score_scale": config.get("attention_multiplier", 1.0),
+        "embedding_scale": config.get("embedding_multiplier", 1.0),
+        "residual_scale": config.get("residual_multiplier", 1.0),
+        "logit_divisor": config.get("logits_scaling", 1.0),
+        "mixture": experts_in_every_layer(config, NAMES),
+    }
