@@ -4,51 +4,80 @@ import json
 import random
 
 import pytest
+from openai.types import completion_create_params, embedding_create_params
+from openai.types.chat import completion_create_params as chat_create_params
 
 from baton_runtime import links
+from baton_runtime.api.bodies import parse
+from baton_runtime.api.conversation import plain_messages
+from baton_runtime.api.embeddings import EmbeddingRequest
+from baton_runtime.api.endpoints import ENDPOINTS
 from baton_runtime.api.errors import ApiError
-from baton_runtime.api.model import Model
-from baton_runtime.api.requests import ChatRequest, CompletionRequest, parse
+from baton_runtime.api.replies import Served
+from baton_runtime.api.requests import ChatRequest, CompletionRequest
 from baton_runtime.protocol import Generate
-from tests.router.scripted import WORDS, word_files
+from tests.api.plans import CHAT, COMPLETIONS, word_model
 
-HELLO = {"messages": [{"role": "user", "content": "t5"}], "prompt": "t5"}
+HELLO = {"messages": [{"role": "user", "content": "t5"}], "prompt": "t5", "input": "t5", "tokens": [5]}
+SERVED = Served("model", word_model(), {64})
+TOOL = {"type": "function", "function": {"name": "f"}}
+# Labels, and hints about speed or price.
+WITHOUT_EFFECT = {"user", "safety_identifier", "metadata", "service_tier", "prediction"}
+WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 
 
 def body(**fields) -> bytes:
     return json.dumps({**HELLO, **fields}).encode()
 
 
-def refusal(data: bytes, kind=ChatRequest) -> ApiError:
+def planned(data: bytes, path: str):
+    return ENDPOINTS[path].plan(parse(data, ENDPOINTS[path].body), SERVED)
+
+
+def refusal(data: bytes, path=CHAT) -> ApiError:
     with pytest.raises(ApiError) as raised:
-        parse(data, kind).conversation()
-    assert raised.value.status == 400
+        planned(data, path)
+    assert raised.value.status == 400 and json.loads(raised.value.body())
     return raised.value
+
+
+def calling(arguments: str) -> list[dict]:
+    return [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+
+
+@pytest.mark.parametrize(
+    ("kind", "theirs"),
+    [
+        (ChatRequest, chat_create_params.CompletionCreateParamsStreaming),
+        (CompletionRequest, completion_create_params.CompletionCreateParamsStreaming),
+        (EmbeddingRequest, embedding_create_params.EmbeddingCreateParams),
+    ],
+)
+def test_every_field_of_the_openai_package_is_served_refused_or_without_effect(kind, theirs):
+    assert not theirs.__annotations__.keys() - {*kind.__struct_fields__, *kind.unsupported, *WITHOUT_EFFECT}
 
 
 @pytest.mark.parametrize("kind", [ChatRequest, CompletionRequest])
 def test_null_neutral_and_unknown_fields_change_nothing(kind):
     nulls = {name: None for name in (*kind.unsupported, *kind.__struct_fields__) if name not in HELLO}
-    neutral = {"n": 1, "presence_penalty": 0.0, "logit_bias": {}, "response_format": {"type": "text"}}
-    for fields in (nulls, neutral, {"tools": [], "user": "kim", "unheard_of": {"a": [1]}}):
+    neutral = {name: values[0] for name, values in kind.unsupported.items() if values}
+    for fields in (nulls, neutral, {"user": "kim", "unheard_of": {"a": [1]}}):
         assert parse(body(**fields), kind) == parse(body(), kind)
 
 
 @pytest.mark.parametrize(
-    ("kind", "name", "value"),
+    ("path", "name", "value"),
     [
-        (ChatRequest, "n", 2),
-        (ChatRequest, "tools", [{"type": "function"}]),
-        (ChatRequest, "tool_choice", "required"),
-        (ChatRequest, "logprobs", True),
-        (ChatRequest, "frequency_penalty", 0.5),
-        (ChatRequest, "response_format", {"type": "json_object"}),
-        (CompletionRequest, "logprobs", 0),
-        (CompletionRequest, "echo", True),
+        (CHAT, "functions", [{"name": "f"}]),
+        (CHAT, "store", True),
+        (CHAT, "modalities", ["audio"]),
+        (CHAT, "guided_json", {}),
+        (COMPLETIONS, "best_of", 2),
+        (COMPLETIONS, "suffix", "t1"),
     ],
 )
-def test_an_unsupported_field_is_refused_by_name(kind, name, value):
-    error = refusal(body(**{name: value}), kind)
+def test_an_unsupported_field_is_refused_by_name(path, name, value):
+    error = refusal(body(**{name: value}), path)
     assert (error.code, error.param) == ("unsupported_parameter", name)
     assert name in error.message
 
@@ -57,20 +86,57 @@ def test_an_unsupported_field_is_refused_by_name(kind, name, value):
     ("fields", "param"),
     [
         ({"temperature": -1}, "temperature"),
+        ({"temperature": float("nan")}, "temperature"),
         ({"top_p": "high"}, "top_p"),
         ({"max_tokens": 0}, "max_tokens"),
+        ({"n": 0}, "n"),
+        ({"n": 129}, "n"),
+        ({"min_tokens": 6, "max_tokens": 5}, "min_tokens"),
+        ({"min_tokens": 1, "regex": "a"}, "min_tokens"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"logit_bias": {"1000": 1}}, "logit_bias"),
+        ({"logit_bias": {"-1": 1}}, "logit_bias"),
+        ({"logit_bias": {"word": 1}}, "logit_bias"),
+        ({"logit_bias": {"1": 101}}, "logit_bias"),
+        ({"logit_bias": {"1": float("-inf")}}, "logit_bias.1"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"top_logprobs": 2}, "top_logprobs"),
         ({"stop": ["x"] * 65}, "stop"),
         ({"stop": "x" * 1025}, "stop"),
+        ({"stop": ["x", "\udc00"]}, "stop[1]"),
+        ({"stop_token_ids": [2**40]}, "stop_token_ids"),
         ({"stream_options": {"include_usage": 3}}, "stream_options.include_usage"),
+        ({"regex": "("}, "regex"),
+        ({"regex": "a", "response_format": {"type": "json_object"}}, "regex"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}},
+            "response_format.json_schema.schema",
+        ),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice"),
+        (
+            {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [TOOL]}}},
+            "tool_choice",
+        ),
         ({"messages": []}, "messages"),
         ({"messages": [{"content": "x"}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "messages[0]"),
+        ({"messages": [{"role": "user", "content": "a\ud800"}]}, "messages[0].content"),
+        ({"messages": [{"role": "assistant", "function_call": {}}]}, "messages[0].function_call"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+        (
+            {"messages": calling('{"a":' * 500 + "1" + "}" * 500)},
+            "messages[0].tool_calls[0].function.arguments",
+        ),
+        ({"messages": calling('{"a": "\\ud800"}')}, "messages[0].tool_calls[0].function.arguments"),
     ],
 )
 def test_a_bad_value_is_refused_by_its_path(fields, param):
-    assert refusal(body(**fields)).param == param
+    error = refusal(body(**fields))
+    assert error.param == param and param in error.message
 
 
 @pytest.mark.parametrize(
@@ -79,13 +145,12 @@ def test_a_bad_value_is_refused_by_its_path(fields, param):
         b"",
         b"[]",
         b"{}",
-        body(temperature=float("nan")),
-        body(messages=[{"role": "user", "content": "\ud800"}]),
+        body(chat_template_kwargs={"\ud800": 1}),
         body().replace(b"t5", b"\xff"),
         body(seed=1).replace(b"1}", b"9" * 5000 + b"}"),
         body(chat_template_kwargs={"a": 1}).replace(b"1}", b"[" * 100_000 + b"]" * 100_000 + b"}"),
     ],
-    ids=["empty", "list", "bare", "nan", "surrogate", "not-utf-8", "long-number", "deep"],
+    ids=["empty", "list", "bare", "surrogate", "not-utf-8", "long-number", "deep"],
 )
 def test_a_malformed_body_is_refused(data):
     assert json.loads(refusal(data).body())["error"]["type"] == "invalid_request_error"
@@ -94,21 +159,20 @@ def test_a_malformed_body_is_refused(data):
 def test_the_developer_role_and_text_parts_become_what_templates_know():
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
     request = parse(body(messages=[{"role": "developer", "content": parts}]), ChatRequest)
-    assert request.conversation() == [{"role": "system", "content": "one\ntwo"}]
+    assert plain_messages(request.messages) == [{"role": "system", "content": "one\ntwo"}]
 
 
 def test_any_body_is_refused_or_becomes_a_message_that_a_worker_can_decode():
     """A message that it could not decode would close the link, and with it every other request."""
-    model, rng, taken = Model(word_files(), WORDS), random.Random(0), 0
+    rng, taken = random.Random(0), 0
     atoms = [None, True, 0, 1, -1, 2**31, 2**64, -(2**70), 0.5, 1e308, 1e-320, "", "t7", "\0", "\udfff"]
-    values = [*atoms, *([atom] for atom in atoms), [[1]], {}, {"a": 1}]
+    values = [*atoms, *([atom] for atom in atoms), [[1]], {}, {"a": 1}, {"7": 0.5}, {"2147483648": 1}]
     for _ in range(5000):
-        kind = rng.choice([ChatRequest, CompletionRequest])
+        kind = ENDPOINTS[path := rng.choice([CHAT, COMPLETIONS, "/v1/embeddings"])].body
         fields = {name: rng.choice(values) for name in rng.sample(kind.__struct_fields__, rng.randint(1, 2))}
         try:
-            request = parse(body(**fields), kind)
-            prompt = model.prompt(request, 64)
-            message = Generate(1, prompt, model.sampling(request, len(prompt), {64}))
+            choice = planned(body(**fields), path).choices[-1]
+            message = Generate(1, choice.prompt, choice.params)
         except ApiError as error:
             assert error.status == 400 and json.loads(error.body())
         else:
@@ -132,7 +196,21 @@ def test_brackets_and_quotes_inside_a_text_are_no_values():
     assert parse(json.dumps({"prompt": text, "user": text}).encode(), CompletionRequest).prompt == text
 
 
-@pytest.mark.parametrize("word", ["t9", {"content": "t9"}])
-def test_the_tokenizers_own_end_of_sequence_stops_too(word):
-    model = Model(word_files(tokenizer_config=json.dumps({"eos_token": word})), WORDS)
-    assert model.sampling(CompletionRequest(prompt="t1"), 1, [100]).stop_token_ids == (2, 9)
+def test_nesting_is_taken_up_to_its_limit():
+    def nested(depth):
+        return body(unheard_of=0).replace(b"0}", b"[" * (depth - 1) + b"]" * (depth - 1) + b"}")
+
+    assert planned(nested(100), CHAT).choices
+    assert "100 levels" in refusal(nested(101)).message
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"prompt": ["t1"] * 17, "n": 128}, "prompt"),
+        ({"prompt": [[1] * 60] * 2000, "echo": True, "logprobs": 20, "max_tokens": 0}, "echo"),
+    ],
+)
+def test_a_small_body_cannot_ask_for_a_huge_answer(fields, param):
+    error = refusal(body(**fields), COMPLETIONS)
+    assert (error.code, error.param) == ("too_many_values", param)

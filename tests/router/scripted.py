@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import struct
 import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -49,6 +50,11 @@ def word_files(letter: str = "t", **changes) -> wire.TokenizerFiles:
     return replace(wire.TokenizerFiles(words.to_str(), "{}", json.dumps({}), template, (EOS,)), **changes)
 
 
+def score_of(token: int, alternatives: int) -> wire.Score:
+    """Token 17 has the logprob -1.7, and the likeliest are always 900, 901 and so on."""
+    return wire.Score(-token / 10, [(900 + n, -n / 100) for n in range(alternatives)])
+
+
 @dataclass
 class Job:
     """One `Generate`. The model counts: each token is one more than the one before it."""
@@ -61,7 +67,8 @@ class Job:
 
     def emit(self, count: int = 1, start: wire.Start = START) -> None:
         """Send up to `count` further tokens in one message."""
-        request, tokens, finish = self.request, [], None
+        request, tokens = self.request, []
+        finish = None if request.params.max_tokens else "length"
         last = (self.sent or request.output or request.prompt)[-1]
         left = request.params.max_tokens - len(request.output) - len(self.sent)
         while len(tokens) < count and not finish:
@@ -74,6 +81,14 @@ class Job:
 
     def say(self, tokens: list[int], finish=None, start: wire.Start = START) -> None:
         output = wire.Output(self.request.id, tokens, finish, None if self.sent else start)
+        params, prompt = self.request.params, self.request.prompt
+        if params.top_logprobs is not None:
+            output.scores = [score_of(token, params.top_logprobs) for token in tokens]
+        if output.start and not self.request.output:
+            if params.prompt_logprobs is not None:
+                output.prompt_scores = [score_of(token, params.prompt_logprobs) for token in prompt[1:]]
+            if params.embed:
+                output.embedding = struct.pack("<3f", prompt[0], prompt[-1], len(prompt))
         self.sent += tokens
         self.done = finish is not None
         self.link.send(wire.Outputs([output]))

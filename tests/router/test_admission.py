@@ -14,7 +14,7 @@ pytestmark = pytest.mark.anyio
 
 async def test_a_burst_beyond_capacity_gets_429s_without_being_tokenized(service, monkeypatch):
     tokenized, tokenize = [], Model.prompt
-    monkeypatch.setattr(Model, "prompt", lambda *args: tokenized.append(args) or tokenize(*args))
+    monkeypatch.setattr(Model, "prompt", lambda *args, **kw: tokenized.append(args) or tokenize(*args, **kw))
     workers = [ScriptedWorker(hold, max_running=2, max_queued=1) for _ in range(2)]
     await service.start(*workers)
     pending = [service.post(prompt="t10 " * 1000) for _ in range(60)]

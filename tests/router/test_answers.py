@@ -8,8 +8,8 @@ import openai
 import pytest
 from msgspec.structs import replace
 
+from baton_runtime.api.bodies import MAX_BODY_BYTES
 from baton_runtime.api.model import Model
-from baton_runtime.api.requests import MAX_BODY_BYTES
 from tests.router.scripted import EOS, START, WORDS, ScriptedWorker, hold, word_files
 from tests.router.service import MODEL, events, until, words
 
@@ -130,7 +130,7 @@ async def test_every_error_has_openais_shape(service):
         (await http.post("/v1/completions", content=b" " * (MAX_BODY_BYTES + 1)), 413, "body_too_large"),
         (await http.post("/v1/completions", content=endless()), 413, "body_too_large"),
         (await service.post(model="another"), 404, "model_not_found"),
-        (await service.post(n=2, stream=True), 400, "unsupported_parameter"),
+        (await service.post(best_of=2, stream=True), 400, "unsupported_parameter"),
         (await service.post(prompt=[10**6], stream=True), 400, "invalid_value"),
         (await service.post(max_tokens=4096), 400, "context_length_exceeded"),
     ]:
@@ -158,11 +158,11 @@ async def test_a_failure_is_a_status_before_the_first_token_and_an_event_after_i
 async def test_others_are_answered_while_a_long_prompt_is_tokenized(service, monkeypatch):
     began, proceed, tokenize = threading.Event(), threading.Event(), Model.prompt
 
-    def held_up(model, request, context_length):
-        if len(request.prompt) > 1000:
+    def held_up(model, given, *arguments, **options):
+        if len(given) > 1000:
             began.set()
             assert proceed.wait(20)
-        return tokenize(model, request, context_length)
+        return tokenize(model, given, *arguments, **options)
 
     monkeypatch.setattr(Model, "prompt", held_up)
     await service.start(ScriptedWorker())

@@ -48,7 +48,7 @@ async def test_each_request_has_one_log_line_with_its_id_and_stages(service, cap
     service.http.headers["X-Request-Id"] = "trace-17"
     assert (await service.post(prompt=[10] * 20)).headers["x-request-id"] == "trace-17"
     service.http.headers["X-Request-Id"] = 'not "sane"'
-    generated = (await service.post(n=2)).headers["x-request-id"]
+    generated = (await service.post(best_of=2)).headers["x-request-id"]
     answered, refused = request_lines(caplog)
     expected = {
         "request_id": "trace-17",

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tokenizers import Tokenizer
 
@@ -22,12 +22,13 @@ _ALPHABET = _byte_level_alphabet()
 class Pieces(dict[int, bytes]):
     """The bytes that each token adds to a text, worked out at its first use.
 
-    Special tokens add none, nor do the ids that pad a model's vocabulary beyond its tokenizer's.
+    Special tokens add none unless `kept`, nor do the ids that pad a vocabulary beyond the tokenizer's.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, kept: Collection[int] = ()) -> None:
         added = tokenizer.get_added_tokens_decoder()
-        super().__init__({token: b"" for token, entry in added.items() if entry.special})
+        special = {token: entry.content.encode() for token, entry in added.items() if entry.special}
+        super().__init__({token: name if token in kept else b"" for token, name in special.items()})
         self._tokenizer = tokenizer
         decoder = b"" if tokenizer.decoder is None else tokenizer.decoder.__getstate__()
         self._byte_level = b'"ByteLevel"' in decoder
@@ -43,7 +44,7 @@ class Pieces(dict[int, bytes]):
         """Its bytes at the start of a text, where some decoders drop the space before a word."""
         piece = self[token]
         if piece.startswith(b" ") and not self._byte_level:
-            piece = self._tokenizer.decode([token]).encode()
+            piece = self._tokenizer.decode([token], skip_special_tokens=False).encode()
         return piece
 
     def __missing__(self, token: int) -> bytes:
@@ -85,45 +86,61 @@ class StopStrings:
         self.held = ""
         return text
 
+    def release(self) -> str:
+        held, self.held = self.held, ""
+        return held
+
 
 class Detokenizer:
-    """The text of one answer. `continues` says that it goes on from the prompt's text, as a completion's."""
+    """The text of one answer. `continues` says that it goes on from the prompt's text, as a completion's.
+
+    No stop string is looked for in the first `min_tokens` tokens.
+    """
 
     def __init__(
-        self, pieces: Pieces, stop_strings: Sequence[str], stop_tokens: Sequence[int], *, continues: bool
+        self,
+        pieces: Pieces,
+        stop_strings: Sequence[str],
+        stop_tokens: Sequence[int],
+        *,
+        continues: bool,
+        min_tokens: int = 0,
     ) -> None:
         self.tokens = 0  # up to and including the one that stopped it
+        self.characters = 0  # decoded so far, whether given out, held back or cut off
         self.stopped = False
+        self._min_tokens = min_tokens
         self._pieces = pieces
         self._stops = StopStrings(stop_strings) if stop_strings else None
         self._stop_tokens = frozenset(stop_tokens)
-        self._at_start = not (continues and pieces.carry_spaces)
+        self.at_start = not (continues and pieces.carry_spaces)
         self._partial = b""  # the start of a character
 
     def feed(self, tokens: list[int], last: bool) -> str:
         """The text that is now certain. Only the last of an answer's tokens can be a stop token."""
         ends_in_stop = bool(tokens) and tokens[-1] in self._stop_tokens
         spoken = tokens[:-1] if ends_in_stop else tokens
-        piece = self._piece_near_start if self._at_start else self._pieces.__getitem__
+        piece = self._piece_near_start if self.at_start else self._pieces.__getitem__
         if self._stops is None:
             self.tokens += len(tokens)
             return self._decode(b"".join(map(piece, spoken)), last)
         text = ""
         for token in spoken:
             self.tokens += 1
-            text += self._stops.feed(self._decode(piece(token), False))
+            more = self._decode(piece(token), False)
+            text += self._stops.feed(more) if self.tokens > self._min_tokens else more
             if self._stops.found:
                 self.stopped = True
                 return text
         self.tokens += ends_in_stop
         if last:
-            text += self._stops.feed(self._decode(b"", True)) + self._stops.held
+            text += self._stops.feed(self._decode(b"", True)) + self._stops.release()
             self.stopped = self._stops.found
         return text
 
     def _piece_near_start(self, token: int) -> bytes:
-        if self._at_start and self._pieces[token]:
-            self._at_start = False
+        if self.at_start and self._pieces[token]:
+            self.at_start = False
             return self._pieces.opening(token)
         return self._pieces[token]
 
@@ -131,4 +148,5 @@ class Detokenizer:
         data = self._partial + data
         text, used = codecs.utf_8_decode(data, "replace", last)
         self._partial = data[used:]
+        self.characters += len(text)
         return text

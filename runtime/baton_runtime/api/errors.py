@@ -1,6 +1,18 @@
 """Errors in OpenAI's shape."""
 
 import msgspec
+from msgspec import Struct
+
+
+class Problem(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorBody(Struct):
+    error: Problem
 
 
 class ApiError(Exception):
@@ -24,8 +36,7 @@ class ApiError(Exception):
             kind = "rate_limit_error"
         else:
             kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
-        return msgspec.json.encode({"error": error})
+        return msgspec.json.encode(ErrorBody(Problem(self.message, kind, self.param, self.code)))
 
 
 def invalid(param: str | None, message: str, code: str = "invalid_value") -> ApiError:

@@ -1,69 +1,91 @@
-"""The bodies of `/v1/completions` and `/v1/chat/completions`. In every field, null means unset."""
+"""The bodies of `/v1/completions` and `/v1/chat/completions`."""
 
-import re
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
-from baton_runtime.api.errors import ApiError, invalid
+from baton_runtime.api.bodies import Body, Neutral
+from baton_runtime.api.conversation import ChatMessage, Tool
+from baton_runtime.protocol import TopCount
 
-MAX_BODY_BYTES = 16 << 20
-# Decoding holds the interpreter, and costs time and memory by the value rather than by the byte.
-MAX_STRINGS = 100_000
-MAX_CONTAINERS = 50_000
-MAX_VALUES = 1_200_000
+MAX_N = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 1024
+MAX_BIASES = 1024
 
-# Fields that would change the answer and are not implemented, with the values that ask for nothing.
-Neutral = dict[str, tuple[object, ...]]
+# The spellings of other servers are here too, since their clients would otherwise get a free answer.
 _UNSUPPORTED: Neutral = {
-    "n": (1,),
     "best_of": (1,),
-    "echo": (False,),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
-    "min_p": (0,),
-    "min_tokens": (0,),
-    "response_format": ({"type": "text"},),
-    "skip_special_tokens": (True,),
+    "use_beam_search": (False,),
     "include_stop_str_in_output": (False,),
+    "no_stop_trim": (False,),
     "prompt_logprobs": (),
+    "truncate_prompt_tokens": (),
+    "allowed_token_ids": (),
+    "bad_words": ([],),
     "structured_outputs": (),
     "guided_json": (),
     "guided_regex": (),
     "guided_choice": (),
     "guided_grammar": (),
     "json_schema": (),
-    "regex": (),
+    "ebnf": (),
 }
 
 StopString = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+# A text, a list of token ids, or a list of either.
+Prompts = str | list[int | str | list[int]]
 
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class GenerationRequest(Struct, kw_only=True):
-    unsupported: ClassVar[Neutral]
+class NamedSchema(Struct):
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
-    model: str | None = None
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class GenerationRequest(Body, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    min_tokens: Annotated[int, Meta(ge=0)] | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_N)] | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_p: Fraction | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Fraction | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_BIASES)] | None = None
     seed: int | None = None
     stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_TOKENS)] | None = None
     ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    response_format: ResponseFormat | None = None
+    regex: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+
+    @property
+    def may_need_grammar(self) -> bool:
+        return self.regex is not None or bool(self.response_format and self.response_format.type != "text")
+
+    @property
+    def is_costly(self) -> bool:
+        return (self.n or 1) > 1
 
     @property
     def stop_strings(self) -> list[str]:
@@ -75,130 +97,65 @@ class GenerationRequest(Struct, kw_only=True):
         return bool(self.stream_options and self.stream_options.include_usage)
 
 
-class CompletionRequest(GenerationRequest):
-    # `logprobs: 0` is not neutral here: it asks for those of the chosen tokens.
-    unsupported: ClassVar[Neutral] = {**_UNSUPPORTED, "logprobs": (), "suffix": ("",)}
+class CompletionRequest(GenerationRequest, kw_only=True):
+    unsupported: ClassVar[Neutral] = {**_UNSUPPORTED, "suffix": ("",)}
 
-    prompt: str | list[int | str | list[int]]
-
-    def single_prompt(self) -> str | list[int]:
-        prompt = self.prompt
-        if isinstance(prompt, str):
-            return prompt
-        if len(prompt) == 1 and not isinstance(prompt[0], int):
-            return prompt[0]
-        ids = [item for item in prompt if isinstance(item, int)]
-        if len(ids) < len(prompt):
-            message = f"`prompt` is a batch of {len(prompt)}, which is not supported; send one at a time"
-            raise invalid("prompt", message, "unsupported_parameter")
-        return ids
+    prompt: Prompts
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    echo: bool | None = None
+    logprobs: TopCount | None = None
+    add_special_tokens: bool | None = None
 
 
-class ContentPart(Struct):
-    type: str
-    text: str | None = None
+class NamedFunction(Struct):
+    name: str
 
 
-class ChatMessage(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart] | None = None
-    name: str | None = None
-    tool_calls: list[Any] | None = None
+class NamedTool(Struct, tag="function"):
+    function: NamedFunction
 
 
-class ChatRequest(GenerationRequest):
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool]
+
+
+class SomeTools(Struct, tag="allowed_tools"):
+    allowed_tools: AllowedTools
+
+
+class ChatRequest(GenerationRequest, kw_only=True):
     unsupported: ClassVar[Neutral] = {
         **_UNSUPPORTED,
-        "logprobs": (False,),
-        "top_logprobs": (0,),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "audio": (),
-        "reasoning_effort": (),
         "web_search_options": (),
+        "moderation": (),
+        "store": (False,),
+        "verbosity": ("medium",),
+        "echo": (False,),
         "add_generation_prompt": (True,),
+        "add_special_tokens": (False,),
         "continue_final_message": (False,),
         "chat_template": (),
+        "documents": ([],),
     }
 
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     chat_template_kwargs: dict[str, Any] | None = None
+    logprobs: bool | None = None
+    top_logprobs: TopCount | None = None
+    tools: list[Tool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | SomeTools | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
-    def conversation(self) -> list[dict[str, str]]:
-        """The messages as chat templates expect them."""
-        return [_plain(message, f"messages[{index}]") for index, message in enumerate(self.messages)]
+    @property
+    def may_need_grammar(self) -> bool:
+        return bool(self.tools) or super().may_need_grammar
 
-
-def _plain(message: ChatMessage, where: str) -> dict[str, str]:
-    if message.role == "tool" or message.tool_calls:
-        raise invalid(where, f"`{where}` is part of a tool call, which is not supported", "unsupported_value")
-    content = message.content
-    if content is None and message.role != "assistant":
-        raise invalid(f"{where}.content", f"`{where}.content` is required for the role {message.role}")
-    if isinstance(content, list):
-        content = "\n".join(_text(part, f"{where}.content[{index}]") for index, part in enumerate(content))
-    # Few templates know OpenAI's newer name for the system role.
-    plain = {"role": "system" if message.role == "developer" else message.role, "content": content or ""}
-    return plain if message.name is None else {**plain, "name": message.name}
-
-
-def _text(part: ContentPart, where: str) -> str:
-    if part.type != "text":
-        message = f"`{where}` has the type {part.type[:40]!r}, and only 'text' is supported"
-        raise invalid(f"{where}.type", message, "unsupported_value")
-    if part.text is None:
-        raise invalid(f"{where}.text", f"`{where}.text` is required")
-    return part.text
-
-
-R = TypeVar("R", bound=GenerationRequest)
-
-
-def parse(body: bytes, kind: type[R]) -> R:
-    """Raises nothing but `ApiError`. The JSON decoder itself refuses NaN and lone surrogates."""
-    _require_few_values(body)
-    try:
-        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-        for name in fields.keys() & kind.unsupported.keys():
-            _require_neutral(name, msgspec.json.decode(fields[name]), kind.unsupported[name])
-        return msgspec.json.decode(body, type=kind)
-    except msgspec.ValidationError as error:
-        raise _name_the_field(str(error)) from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise invalid(None, f"the body is not valid JSON in UTF-8: {error}", "invalid_json") from None
-    except RecursionError:
-        raise invalid(None, "the body is nested too deeply", "invalid_json") from None
-
-
-def _require_few_values(body: bytes) -> None:
-    """Counts with byte operations alone, before anything is built."""
-    if len(body) <= MAX_CONTAINERS:
-        return
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    if unescaped.count(b'"') > 2 * MAX_STRINGS:
-        excess = f"{MAX_STRINGS:,} strings"
-    elif (outside := b"".join(unescaped.split(b'"')[::2])).count(b",") > MAX_VALUES:
-        excess = f"{MAX_VALUES:,} values"
-    elif outside.count(b"[") + outside.count(b"{") > MAX_CONTAINERS:
-        excess = f"{MAX_CONTAINERS:,} arrays and objects"
-    else:
-        return
-    raise invalid(None, f"the body has more than {excess}", "too_many_values")
-
-
-def _require_neutral(name: str, value: object, neutral: tuple[object, ...]) -> None:
-    if value is not None and value not in neutral:
-        choices = "".join(f" or set it to {msgspec.json.encode(choice).decode()}" for choice in neutral)
-        raise invalid(name, f"`{name}` is not supported; leave it out{choices}", "unsupported_parameter")
-
-
-def _name_the_field(complaint: str) -> ApiError:
-    path = match[1] if (match := re.search(r" - at `\$\.(.+)`$", complaint)) else None
-    if missing := re.match(r"Object missing required field `(\w+)`", complaint):
-        param = f"{path}.{missing[1]}" if path else missing[1]
-        return invalid(param, f"`{param}` is required", "missing_required_parameter")
-    fault = complaint[: match.start() if match else None][:200]
-    return invalid(path, f"`{path}` is invalid: {fault}" if path else f"the body is invalid: {fault}")
+    @property
+    def is_costly(self) -> bool:
+        return bool(self.chat_template_kwargs) or super().is_costly

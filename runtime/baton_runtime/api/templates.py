@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
+from jinja2.nodes import Name, Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -48,19 +48,23 @@ class ChatTemplate:
 
     def __init__(self, source: str | None, tokenizer_config: dict[str, Any]) -> None:
         self._template: jinja2.Template | None = None
+        self.reads: set[str] = set()  # the variables that it looks at
         self._fault = "this model has no chat template"
         try:
             if source is not None:
                 self._template = _sandbox.from_string(source)
+                self.reads = {name.name for name in _sandbox.parse(source).find_all(Name)}
         except jinja2.TemplateSyntaxError as error:
             self._fault = f"this model's chat template does not compile (line {error.lineno}: {error})"
-        self._variables: dict[str, Any] = {"tools": None, "documents": None, "add_generation_prompt": True}
+        self._variables: dict[str, Any] = {"documents": None, "add_generation_prompt": True}
         for name, value in tokenizer_config.items():
             token = value.get("content") if isinstance(value, dict) else value
             if name.endswith("_token") and isinstance(token, str):
                 self._variables[name] = token
 
-    def render(self, messages: list[dict[str, str]], kwargs: dict[str, Any]) -> str:
+    def render(
+        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, kwargs: dict[str, Any]
+    ) -> str:
         if self._template is None:
             advice = "use /v1/completions, or set the engine option chatTemplate"
             raise invalid("messages", f"{self._fault}; {advice}", "no_chat_template")
@@ -68,7 +72,7 @@ class ChatTemplate:
             if name in kwargs:
                 raise invalid("chat_template_kwargs", f"`chat_template_kwargs` may not set `{name}`")
         try:
-            return self._template.render({**self._variables, **kwargs, "messages": messages})
+            return self._template.render({**self._variables, **kwargs, "messages": messages, "tools": tools})
         except Exception as error:  # a template is a program, and can raise anything
             message = f"the model's chat template refused these messages: {str(error)[:500]}"
             raise invalid("messages", message, "chat_template_error") from None

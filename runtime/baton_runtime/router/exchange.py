@@ -1,34 +1,30 @@
-"""One request to a completion route, from its body to its last token. Raw ASGI, for speed."""
+"""One request with a body, from that body to its last token. Raw ASGI, for speed."""
 
 import asyncio
 import time
 from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from baton_runtime.api.detokenize import Detokenizer
+from baton_runtime.api.bodies import MAX_BODY_BYTES, Body, parse
+from baton_runtime.api.endpoints import ENDPOINTS
 from baton_runtime.api.errors import ApiError
-from baton_runtime.api.replies import ChatReply, CompletionReply, Reply, Usage, error_event
-from baton_runtime.api.requests import MAX_BODY_BYTES, ChatRequest, CompletionRequest, parse
+from baton_runtime.api.replies import Served
+from baton_runtime.router.batch import Batch
+from baton_runtime.router.delivery import Delivery
 from baton_runtime.router.dispatch import Dispatcher, unavailable
-from baton_runtime.router.generation import Generation, Stranded
+from baton_runtime.router.generation import Stranded
 from baton_runtime.router.pacing import Pacer
 from baton_runtime.router.record import Record
 from baton_runtime.router.resuming import Setbacks
+from baton_runtime.router.threads import Threads
 
-# Below this, tokenizing takes less time than handing it to a thread.
-INLINE_BODY_BYTES = 2048
-TOKENIZER_THREADS = 4
-
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
-]
+# Below these sizes of a body, the work takes less time than handing it to a thread.
+INLINE_PARSE_BYTES = 128 << 10
+INLINE_PLAN_BYTES = 2048
 
 
 def error_response(error: ApiError, scope: Scope) -> Response:
@@ -43,12 +39,12 @@ def unknown_model(asked: str, served: str) -> ApiError:
 
 
 class Completions:
-    """The ASGI application of both completion routes."""
+    """The ASGI application of every route in `ENDPOINTS`."""
 
     def __init__(self, dispatcher: Dispatcher, model_name: str) -> None:
         self._dispatcher, self._model_name = dispatcher, model_name
         self._pacer = Pacer()
-        self._threads = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenize")
+        self._threads = Threads()
         self._answers: set[asyncio.Task[None]] = set()
 
     def cut_short(self) -> None:
@@ -58,14 +54,14 @@ class Completions:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record: Record = scope["record"]
+        delivery = Delivery(record, send, self._threads)
         try:
             body = await _read_body(scope, receive)
-            if body is None or not await self._while_connected(receive, self._answer(scope, body, send)):
+            if body is None or not await self._while_connected(receive, self._answer(body, record, delivery)):
                 record.outcome = "disconnected"
         except ApiError as error:
             if record.status == 200:
-                record.outcome = error.code
-                await send({"type": "http.response.body", "body": error_event(error)})
+                await delivery.fail(error)
             else:
                 await error_response(error, scope)(scope, receive, send)
 
@@ -87,11 +83,10 @@ class Completions:
             answer.cancel()
             left.cancel()
 
-    async def _answer(self, scope: Scope, body: bytes, send: Send) -> None:
-        record: Record = scope["record"]
-        chat = record.route == "/v1/chat/completions"
-        request = parse(body, ChatRequest) if chat else parse(body, CompletionRequest)
-        record.stream = bool(request.stream)
+    async def _answer(self, body: bytes, record: Record, delivery: Delivery) -> None:
+        parsing = partial(parse, body, ENDPOINTS[record.route].body)
+        request = await self._threads.text(parsing, len(body) >= INLINE_PARSE_BYTES)
+        record.stream = bool(getattr(request, "stream", False))
         if request.model and request.model != self._model_name:
             raise unknown_model(request.model, self._model_name)
 
@@ -99,80 +94,31 @@ class Completions:
         setbacks, ending = Setbacks(), None
         while ending is None:
             with suppress(Stranded):
-                ending = await self._answer_from_one_pool(request, len(body), record, setbacks, send)
-        await send({"type": "http.response.body", "body": ending})
+                ending = await self._answer_from_one_pool(request, len(body), record, setbacks, delivery)
+        await delivery.end(ending)
 
     async def _answer_from_one_pool(
-        self,
-        request: ChatRequest | CompletionRequest,
-        size: int,
-        record: Record,
-        setbacks: Setbacks,
-        send: Send,
+        self, request: Body, size: int, record: Record, setbacks: Setbacks, delivery: Delivery
     ) -> bytes:
-        chat = isinstance(request, ChatRequest)
+        """Returns the end of the answer unsent, so that the workers are released before that write."""
         with closing(self._dispatcher.admit()) as admission:
-            model, began = admission.model, time.monotonic()
-            tokenize = partial(model.prompt, request, max(admission.context_lengths))
-            if size < INLINE_BODY_BYTES:
-                prompt = tokenize()
-            else:
-                prompt = await asyncio.get_running_loop().run_in_executor(self._threads, tokenize)
-            params = model.sampling(request, len(prompt), admission.context_lengths)
-            record.prompt_tokens, record.tokenized_at = len(prompt), time.monotonic()
-            record.tokenize_seconds = record.tokenized_at - began
-
-            text = Detokenizer(model.pieces, request.stop_strings, params.stop_token_ids, continues=not chat)
-            reply = (ChatReply if chat else CompletionReply)(self._model_name, request.include_usage)
-            deliver = _stream if request.stream else _collect
-            generation = Generation(
-                self._dispatcher, self._pacer, record, admission, prompt, params, setbacks
+            served, began = (
+                Served(self._model_name, admission.model, admission.context_lengths),
+                time.monotonic(),
             )
-            with closing(generation):
-                return await deliver(generation, text, reply, record, send)
-
-
-async def _stream(
-    generation: Generation, text: Detokenizer, reply: Reply, record: Record, send: Send
-) -> bytes:
-    """Send all but the end of the answer, which is returned: the worker is released before that write."""
-    # The status waits for the first token, so that any earlier failure can still be one.
-    tokens = await generation.take(eager=True)
-    finish = generation.finish
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    events, silent = reply.opening(), True
-    while True:
-        if piece := text.feed(tokens, finish is not None):
-            events, silent = events + reply.text(piece), False
-        record.completion_tokens = text.tokens
-        if finish := "stop" if text.stopped else finish:
-            return events + reply.closing(finish, _finished(record, finish))
-        if events:
-            await send({"type": "http.response.body", "body": events, "more_body": True})
-            events = b""
-        tokens = await generation.take(eager=silent)
-        finish = generation.finish
-
-
-async def _collect(
-    generation: Generation, text: Detokenizer, reply: Reply, record: Record, send: Send
-) -> bytes:
-    """Like `_stream`, for an answer in one piece."""
-    pieces, finish = [], None
-    while not finish:
-        tokens = await generation.take(eager=False)
-        pieces.append(text.feed(tokens, generation.finish is not None))
-        record.completion_tokens = text.tokens
-        finish = "stop" if text.stopped else generation.finish
-    body = reply.whole("".join(pieces), finish, _finished(record, finish))
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    return body
-
-
-def _finished(record: Record, finish: str) -> Usage:
-    record.finish_reason, record.last_token_at = finish, time.monotonic()
-    return Usage(record.prompt_tokens, record.completion_tokens, record.cached_tokens)
+            planning = partial(ENDPOINTS[record.route].plan, request, served)
+            if request.may_need_grammar:
+                plan = await self._threads.grammar(planning)
+            else:
+                plan = await self._threads.text(planning, size >= INLINE_PLAN_BYTES or request.is_costly)
+            record.choices, record.tokenized_at = len(plan.choices), time.monotonic()
+            record.prompt_tokens = sum(len(choice.prompt) for choice in plan.choices if choice.opens_prompt)
+            record.tokenize_seconds = record.tokenized_at - began
+            if not plan.choices:
+                return await delivery.whole(plan, [])
+            batch = Batch(self._dispatcher, self._pacer, record, admission, plan.choices, setbacks)
+            with closing(batch):
+                return await (delivery.stream if record.stream else delivery.collect)(plan, batch)
 
 
 async def _read_body(scope: Scope, receive: Receive) -> bytes | None:

@@ -1,14 +1,14 @@
-"""One request's tokens, over as many attempts as it takes."""
+"""One choice's tokens, over as many attempts as it takes."""
 
 import asyncio
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
+from baton_runtime.api.choices import Choice
 from baton_runtime.digests import prefix_digests
-from baton_runtime.protocol import Generate, Output, SamplingParams
+from baton_runtime.protocol import Generate, Output
 from baton_runtime.router.dispatch import Admission, Dispatcher, Route, unavailable
-from baton_runtime.router.pacing import Pacer
 from baton_runtime.router.record import Record
 from baton_runtime.router.remote import RemoteWorker
 from baton_runtime.router.resuming import Setbacks
@@ -29,65 +29,61 @@ class Stranded(Exception):
 class Generation:
     """Runs in a task of its own from creation to `close`, so a slow reader holds up no worker or resume.
 
-    What such a reader costs is `_output`, which the context's length bounds.
+    What such a reader costs is `_output`, which the context's length bounds. `on_news` is called when there
+    is something to `take` where there was nothing; and, as urgent, at the first and the last token.
+
+    A `follower` belongs to a request that a worker has already accepted, so it is never turned away.
     """
 
     def __init__(
         self,
         dispatcher: Dispatcher,
-        pacer: Pacer,
         record: Record,
         admission: Admission,
-        prompt: list[int],
-        params: SamplingParams,
+        choice: Choice,
         setbacks: Setbacks,
+        on_news: Callable[["Generation", bool], None],
+        *,
+        follower: bool,
     ) -> None:
-        self.finish: str | None = None
-        self._dispatcher, self._pacer, self._record = dispatcher, pacer, record
-        self._admission, self._prompt, self._params = admission, prompt, params
+        self.choice = choice
+        self.started = False
+        self._dispatcher, self._record, self._admission = dispatcher, record, admission
+        self._prompt, self._params = choice.prompt, choice.params
+        self._on_news, self._follower = on_news, follower
         self._output: list[int] = []
-        self._taken = 0
+        self._news: Output | None = None  # all that came since the last `take`
         self._loop = asyncio.get_running_loop()
-        self._reader: asyncio.Future[None] | None = None
-        self._eager = True  # the reader has no text yet, so it is not paced
-        self._paced = False
         self._prefill_claim: tuple[RemoteWorker, Sequence[int]] | None = None
         self._ended: asyncio.Future[tuple[str, str] | None] = self._loop.create_future()
-        self._task = self._loop.create_task(self._run(setbacks))
-        self._task.add_done_callback(lambda _: self._wake())
+        self.task = self._loop.create_task(self._run(setbacks))
 
-    async def take(self, *, eager: bool) -> list[int]:
-        """The tokens since the last call. They are the last if `finish` is set when this returns."""
-        while self._taken == len(self._output) and not self.finish:
-            if self._task.done():
-                self._task.result()  # it ends without `finish` only by raising
-            self._eager, self._reader = eager, self._loop.create_future()
-            await self._reader
-        tokens = self._output[self._taken :]
-        self._taken += len(tokens)
-        return tokens
-
-    def close(self) -> None:
-        if not self._task.cancel() and not self._task.cancelled():
-            self._task.exception()  # a reader that has left has no use for it
+    def take(self) -> Output | None:
+        news, self._news = self._news, None
+        return news
 
     def on_output(self, output: Output) -> None:
         self._output += output.tokens
+        if news := self._news:
+            news.tokens += output.tokens
+            if output.scores and news.scores is not None:
+                news.scores += output.scores
+            news.finish = output.finish
+        elif output.tokens or not output.failure:
+            self._news = output
+            self._on_news(self, False)
         if output.start:
-            self._record.started(output.start)
+            opens_prompt = self.choice.opens_prompt and not self.started
+            self._record.started(output.start, len(self._prompt) if opens_prompt else 0)
             self._release_prefill()
+            if not self.started:
+                self.started = True
+                self._on_news(self, True)
         if output.finish:
-            self.finish = output.finish
             self._end(None)
-            self._wake()
+            self._on_news(self, True)
         elif output.failure:
             self._end((output.failure.code, output.failure.message))
-            self._wake()
-        elif self._eager:
-            self._wake()
-        elif not self._paced:
-            self._paced = True
-            self._pacer.schedule(self._wake)
 
     def on_link_lost(self, reason: str) -> None:
         self._end(("decode_lost", reason))
@@ -96,16 +92,11 @@ class Generation:
         if not self._ended.done():
             self._ended.set_result(failure)
 
-    def _wake(self) -> None:
-        self._paced = False
-        if self._reader and not self._reader.done():
-            self._reader.set_result(None)
-
     async def _run(self, setbacks: Setbacks) -> None:
         self._admission.close()  # in the same turn of the loop as the first attempt takes its place
         avoid: set[RemoteWorker] = set()
         refused: set[RemoteWorker] = set()
-        accepted = 0  # attempts that a worker took on
+        accepted = int(self._follower)  # attempts that a worker took on
         deadline, backoff = time.monotonic() + RESUME_WAIT_SECONDS, FIRST_BACKOFF_SECONDS
         last = "none has been tried"
         while True:
@@ -125,12 +116,12 @@ class Generation:
                 )
                 if not route:
                     pools = self._dispatcher.pools()
-                    if pools and self._admission.fingerprint not in pools and not self._output:
+                    if pools and self._admission.fingerprint not in pools and not self._record.starts:
                         raise Stranded
                     await self._dispatcher.wait_for_worker(MAX_BACKOFF_SECONDS)
             sent_at, before = time.monotonic(), len(self._output)
             failure = await self._attempt(route, digests, accepted)
-            if failure is None or self._is_complete():
+            if failure is None or self._finish_if_complete():
                 return
             cause, message = failure
             culprit = route.decode
@@ -189,10 +180,10 @@ class Generation:
             (worker, digests), self._prefill_claim = self._prefill_claim, None
             worker.release(digests)
 
-    def _is_complete(self) -> bool:
+    def _finish_if_complete(self) -> bool:
         """A worker can be lost between its last token and its word that it was the last."""
-        if self._output and self._output[-1] in self._params.stop_token_ids:
-            self.finish = "stop"
-        elif len(self._output) >= self._params.max_tokens:
-            self.finish = "length"
-        return self.finish is not None
+        stopped = bool(self._output) and self._output[-1] in self._params.stop_token_ids
+        if stopped or len(self._output) >= self._params.max_tokens > 0:
+            self.on_output(Output(0, [], "stop" if stopped else "length"))
+            return True
+        return False

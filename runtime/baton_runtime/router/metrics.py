@@ -73,8 +73,10 @@ class Metrics:
         for reason in get_args(LocalReason):
             self._local.labels(reason)
 
-    def started(self, record: Record, start: Start) -> None:
+    def started(self, record: Record, start: Start, prompt_tokens: int) -> None:
         """An attempt has its first token. Counted now, since the answer may take minutes more."""
+        self._prompt.inc(prompt_tokens)
+        self._cached.inc(min(start.cached_tokens, prompt_tokens))
         if start.local_reason:
             self._local.labels(start.local_reason).inc()
         if start.kv_bytes > 0:
@@ -82,8 +84,6 @@ class Metrics:
             self._bytes.inc(start.kv_bytes)
         if len(record.starts) == 1 and record.ttft is not None:
             self._ttft.observe(record.ttft)
-            self._prompt.inc(record.prompt_tokens)
-            self._cached.inc(record.cached_tokens)
             for stage, seconds in record.stages.items():
                 self._stages.labels(stage).observe(seconds)
 

@@ -19,7 +19,9 @@ class Record:
     outcome: str = "ok"  # or `disconnected`, or an error's code
     stream: bool = False
     finish_reason: str | None = None
-    prompt_tokens: int = 0
+    choices: int = 0
+    prompt_tokens: int = 0  # each prompt once, however many choices it has
+    cached_tokens: int = 0
     completion_tokens: int = 0
     decode: str | None = None
     prefill: str | None = None
@@ -30,35 +32,33 @@ class Record:
     placed_at: float = 0.0  # of the attempt that gave the first token
     first_token_at: float | None = None
     last_token_at: float | None = None
-    on_start: Callable[["Record", Start], None] | None = None
+    tpot: float | None = None  # of the first choice
+    on_start: Callable[["Record", Start, int], None] | None = None
 
     def placed(self, decode: str, prefill: str | None) -> None:
         self.decode, self.prefill = decode, prefill
         if not self.starts:
             self.placed_at = time.monotonic()
 
-    def started(self, start: Start) -> None:
+    def started(self, start: Start, prompt_tokens: int) -> None:
+        """`prompt_tokens` is 0 unless this is the first start of a prompt."""
+        self.cached_tokens += min(start.cached_tokens, prompt_tokens)
         if not self.starts:
             self.first_token_at = time.monotonic()
         if start.local_reason:
             self.prefill = None
         self.starts.append(start)
         if self.on_start:
-            self.on_start(self, start)
+            self.on_start(self, start, prompt_tokens)
 
-    @property
-    def cached_tokens(self) -> int:
-        return min(self.starts[0].cached_tokens, self.prompt_tokens) if self.starts else 0
+    def first_choice_ended(self, finish_reason: str, tokens: int) -> None:
+        self.finish_reason = finish_reason
+        if self.first_token_at is not None and tokens > 1:
+            self.tpot = (time.monotonic() - self.first_token_at) / (tokens - 1)
 
     @property
     def ttft(self) -> float | None:
         return None if self.first_token_at is None else self.first_token_at - self.arrived_at
-
-    @property
-    def tpot(self) -> float | None:
-        if self.first_token_at is None or self.last_token_at is None or self.completion_tokens < 2:
-            return None
-        return (self.last_token_at - self.first_token_at) / (self.completion_tokens - 1)
 
     @property
     def stages(self) -> dict[str, float]:
@@ -86,6 +86,7 @@ class Record:
             "outcome": self.outcome,
             "stream": self.stream,
             "finish_reason": self.finish_reason,
+            "choices": self.choices,
             "prompt_tokens": self.prompt_tokens,
             "cached_tokens": self.cached_tokens,
             "completion_tokens": self.completion_tokens,

@@ -1,20 +1,23 @@
 """The routes that clients of the OpenAI API call."""
 
 import time
+from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Response
 from starlette.routing import Route
 
+from baton_runtime.api.endpoints import ENDPOINTS
+from baton_runtime.api.openapi import describe
 from baton_runtime.router.dispatch import Dispatcher
-from baton_runtime.router.exchange import Completions
-
-_NAMED_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/models")
+from baton_runtime.router.exchange import Completions, unknown_model
 
 
 def route_name(path: str) -> str:
     """A client chooses the path, so an unknown one is `other`: it must not reach logs or label values."""
-    return path if path in _NAMED_ROUTES else "other"
+    if path.startswith("/v1/models/"):
+        return "/v1/models/{model}"
+    return path if path in ENDPOINTS or path in ("/v1/models", "/openapi.json") else "other"
 
 
 def json_response(value: object) -> Response:
@@ -22,15 +25,26 @@ def json_response(value: object) -> Response:
 
 
 def add_api_routes(app: FastAPI, model_name: str, completions: Completions, dispatcher: Dispatcher) -> None:
-    created = int(time.time())
+    created, description = int(time.time()), describe()
 
-    for path in ("/v1/chat/completions", "/v1/completions"):
+    for path in ENDPOINTS:
         app.router.routes.append(Route(path, completions, methods=["POST"]))
+
+    def card() -> dict[str, Any]:
+        lengths = [worker.info.context_length for pool in dispatcher.pools().values() for worker in pool]
+        model = {"id": model_name, "object": "model", "created": created, "owned_by": "baton"}
+        return {**model, "max_model_len": min(lengths, default=None)}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        model = {"id": model_name, "object": "model", "created": created, "owned_by": "baton"}
-        lengths = [worker.info.context_length for pool in dispatcher.pools().values() for worker in pool]
-        return json_response(
-            {"object": "list", "data": [{**model, "max_model_len": min(lengths, default=None)}]}
-        )
+        return json_response({"object": "list", "data": [card()]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        if name != model_name:
+            raise unknown_model(name, model_name)
+        return json_response(card())
+
+    @app.get("/openapi.json")
+    async def openapi() -> Response:
+        return json_response(description)

@@ -1,0 +1,122 @@
+"""From a request's bytes to its type, within limits that keep one body from holding up the others."""
+
+import json
+import math
+import re
+from contextlib import suppress
+from itertools import accumulate
+from typing import ClassVar, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from baton_runtime.api.errors import ApiError, invalid
+
+MAX_BODY_BYTES = 16 << 20
+# Decoding holds the interpreter, and costs time and memory by the value rather than by the byte.
+MAX_STRINGS = 100_000
+MAX_CONTAINERS = 50_000
+MAX_VALUES = 1_200_000
+MAX_DEPTH = 100
+
+Neutral = dict[str, tuple[object, ...]]
+
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Body(Struct, kw_only=True):
+    """In every field, null means unset. A field that is not named is ignored."""
+
+    # Fields that would change the answer and are not implemented, with the values that ask for nothing.
+    unsupported: ClassVar[Neutral] = {}
+
+    model: str | None = None
+
+    @property
+    def may_need_grammar(self) -> bool:
+        return False
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether planning it can take long although it is small."""
+        return False
+
+
+B = TypeVar("B", bound=Body)
+
+
+def parse(body: bytes, kind: type[B]) -> B:
+    """Raises nothing but `ApiError`. The JSON decoder itself refuses NaN and lone surrogates."""
+    require_modest(body, None)
+    try:
+        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+        for name in fields.keys() & kind.unsupported.keys():
+            _require_neutral(name, msgspec.json.decode(fields[name]), kind.unsupported[name])
+        return msgspec.json.decode(body, type=kind)
+    except msgspec.ValidationError as error:
+        raise _name_the_field(str(error)) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise _name_the_bad_value(body, str(error)) from None
+
+
+def require_modest(text: bytes, param: str | None) -> None:
+    """Measures JSON with byte operations alone, before anything is built."""
+    if len(text) <= MAX_DEPTH:
+        return
+    subject = f"`{param}`" if param else "the body"
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 2 * MAX_STRINGS:
+        excess = f"{MAX_STRINGS:,} strings"
+    elif (outside := b"".join(unescaped.split(b'"')[::2])).count(b",") > MAX_VALUES:
+        excess = f"{MAX_VALUES:,} values"
+    elif len(brackets := outside.translate(None, _NOT_BRACKETS)) > 2 * MAX_CONTAINERS:
+        excess = f"{MAX_CONTAINERS:,} arrays and objects"
+    elif max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_DEPTH:
+        excess = f"{MAX_DEPTH} levels of nesting"
+    else:
+        return
+    raise invalid(param, f"{subject} has more than {excess}", "too_many_values")
+
+
+def _require_neutral(name: str, value: object, neutral: tuple[object, ...]) -> None:
+    if value is not None and value not in neutral:
+        choices = "".join(f" or set it to {msgspec.json.encode(choice).decode()}" for choice in neutral)
+        raise invalid(name, f"`{name}` is not supported; leave it out{choices}", "unsupported_parameter")
+
+
+def _name_the_field(complaint: str) -> ApiError:
+    match = re.search(r" - at (?:`key` in )?`\$\.([^`]+)`$", complaint)
+    path = match[1].partition("[...]")[0] if match else None
+    if missing := re.match(r"Object missing required field `(\w+)`", complaint):
+        param = f"{path}.{missing[1]}" if path else missing[1]
+        return invalid(param, f"`{param}` is required", "missing_required_parameter")
+    fault = complaint[: match.start() if match else None][:200]
+    return invalid(path, f"`{path}` is invalid: {fault}" if path else f"the body is invalid: {fault}")
+
+
+def _name_the_bad_value(body: bytes, complaint: str) -> ApiError:
+    """Python's own decoder takes what clients' encoders let through, so it can tell where that is."""
+    with suppress(ValueError):
+        fields = json.loads(body.decode(errors="surrogateescape"))
+        if isinstance(fields, dict) and (found := _find_bad_value(fields)):
+            path = found[0].removeprefix(".")[:200].encode(errors="replace").decode()
+            return invalid(path, f"`{path}` holds {found[1]}", "invalid_json")
+    return invalid(None, f"the body is not valid JSON in UTF-8: {complaint}", "invalid_json")
+
+
+def _find_bad_value(value: object) -> tuple[str, str] | None:
+    """Its path, and what is wrong with it."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return "", f"{value}, which is no JSON number"
+    if isinstance(value, str) and _SURROGATE.search(value):
+        return "", "a lone surrogate or a byte that is not UTF-8"
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if found := _find_bad_value(key) or _find_bad_value(item):
+                return f".{key}{found[0]}", found[1]
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            if found := _find_bad_value(item):
+                return f"[{index}]{found[0]}", found[1]
+    return None

@@ -1,0 +1,61 @@
+"""`/v1/chat/completions`, up to the workers."""
+
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from baton_runtime.api.chat_choice import ChatChoice
+from baton_runtime.api.chat_reply import ChatReply
+from baton_runtime.api.choices import Choice
+from baton_runtime.api.constraints import wanted_by
+from baton_runtime.api.conversation import plain_messages
+from baton_runtime.api.errors import invalid
+from baton_runtime.api.formats import Turn
+from baton_runtime.api.model import Model
+from baton_runtime.api.replies import Plan, Served
+from baton_runtime.api.requests import ChatRequest
+from baton_runtime.api.sampling import for_each_choice, sampling_params
+
+
+def plan_chat(request: ChatRequest, served: Served) -> Plan:
+    choices = chat_choices(request, served)
+    return Plan(choices, ChatReply(served.name, request.include_usage, len(choices)))
+
+
+def chat_choices(request: ChatRequest, served: Served) -> list[Choice]:
+    """For any route whose requests can be put as a chat."""
+    model, lengths = served.model, served.context_lengths
+    if request.top_logprobs and not request.logprobs:
+        raise invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true")
+    turn = chat_turn(request, model)
+    prompt = model.prompt(turn.prompt, "messages", max(lengths), add_special_tokens=False)
+    params = sampling_params(request, model, len(prompt), lengths, turn.grammar)
+    if request.logprobs:
+        params = replace(params, top_logprobs=request.top_logprobs or 0)
+    each = enumerate(for_each_choice(params, request.n))
+    return [ChatChoice(index, prompt, own, request, model, turn) for index, own in each]
+
+
+def chat_turn(request: ChatRequest, model: Model) -> Turn:
+    variables = _effort_variables(request.reasoning_effort, model) | (request.chat_template_kwargs or {})
+    render = partial(model.template.render, kwargs=variables)
+    return model.formats.turn(plain_messages(request.messages), render, wanted_by(request))
+
+
+def _effort_variables(effort: str | None, model: Model) -> dict[str, Any]:
+    """Most templates that let a model think know only on and off."""
+    if effort is None:
+        return {}
+    reads, wanted = model.template.reads, effort != "none"
+    thinks = model.formats.reasoning_format != "none"
+    variables: dict[str, Any] = dict.fromkeys(
+        reads & {"enable_thinking", "thinking"} if thinks else (), wanted
+    )
+    if "reasoning_effort" in reads:
+        variables["reasoning_effort"] = effort
+    if not variables and wanted != thinks:
+        fact = "always thinks" if thinks else "does not think"
+        message = f"`reasoning_effort` cannot be {effort!r}, since this model {fact}; leave it out"
+        raise invalid("reasoning_effort", message, "unsupported_value")
+    return variables

@@ -1,0 +1,78 @@
+"""A request's sampling parameters, over the defaults of the checkpoint's generation config."""
+
+import random
+from collections.abc import Collection
+from hashlib import blake2b
+
+from msgspec.structs import replace
+
+from baton_runtime.api.errors import invalid
+from baton_runtime.api.model import Model, too_long
+from baton_runtime.api.requests import CompletionRequest, GenerationRequest
+from baton_runtime.protocol import SamplingParams
+
+COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
+
+
+def sampling_params(
+    request: GenerationRequest,
+    model: Model,
+    prompt_tokens: int,
+    context_lengths: Collection[int],
+    grammar: str | None = None,
+) -> SamplingParams:
+    """`context_lengths` are those of the workers, which differ while a change of it rolls out."""
+
+    def setting(name: str, otherwise: float) -> float:
+        given: float | None = getattr(request, name)
+        return float(model.defaults.get(name, otherwise) if given is None else given)
+
+    stop_tokens, biases = request.stop_token_ids or [], request.logit_bias or {}
+    model.require_known(stop_tokens, "stop_token_ids")
+    model.require_known(biases, "logit_bias")
+    max_tokens = _max_tokens(request, model, prompt_tokens, context_lengths)
+    min_tokens = request.min_tokens or 0
+    if min_tokens > max_tokens:
+        raise invalid("min_tokens", f"`min_tokens` is more than the {max_tokens} that the answer may have")
+    if grammar and min_tokens:
+        raise invalid("min_tokens", "`min_tokens` cannot go with a format, which decides when an answer ends")
+    top_k = model.defaults.get("top_k", 0) if request.top_k is None else request.top_k
+    return SamplingParams(
+        max_tokens=max_tokens,
+        temperature=setting("temperature", 1),
+        top_k=top_k if 0 < top_k < model.vocab_size else 0,
+        top_p=setting("top_p", 1),
+        seed=random.getrandbits(63) if request.seed is None else request.seed % 2**63,
+        stop_token_ids=(*stop_tokens, *(() if request.ignore_eos and not grammar else model.eos)),
+        min_tokens=min_tokens,
+        min_p=setting("min_p", 0),
+        presence_penalty=setting("presence_penalty", 0),
+        frequency_penalty=setting("frequency_penalty", 0),
+        repetition_penalty=setting("repetition_penalty", 1),
+        logit_bias=tuple(biases.items()),
+        grammar=grammar,
+    )
+
+
+def for_each_choice(params: SamplingParams, n: int | None) -> list[SamplingParams]:
+    """The first keeps the seed. The others hash it, so that neighbouring seeds share no choice."""
+    hashes = (blake2b(b"%d %d" % (params.seed, choice), digest_size=8) for choice in range(1, n or 1))
+    return [params, *(replace(params, seed=int.from_bytes(hashed.digest()) >> 1) for hashed in hashes)]
+
+
+def _max_tokens(
+    request: GenerationRequest, model: Model, prompt_tokens: int, context_lengths: Collection[int]
+) -> int:
+    completion = isinstance(request, CompletionRequest)
+    param = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
+    given, longest = request.max_completion_tokens or request.max_tokens, max(context_lengths)
+    if given != 0 and prompt_tokens >= longest:
+        fact = f"the prompt has {prompt_tokens} tokens"
+        raise too_long("prompt" if completion else "messages", fact, longest)
+    if given is None:
+        room = min(length for length in context_lengths if length > prompt_tokens) - prompt_tokens
+        usual: int = model.defaults.get("max_new_tokens", COMPLETION_MAX_TOKENS if completion else room)
+        return min(max(usual, request.min_tokens or 0), room)
+    if prompt_tokens + given > longest:
+        raise too_long(param, f"the prompt has {prompt_tokens} tokens and `{param}` is {given}", longest)
+    return given

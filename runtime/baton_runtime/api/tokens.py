@@ -1,0 +1,77 @@
+"""`/tokenize` and `/detokenize`, which the router answers alone."""
+
+from typing import Annotated, Any, ClassVar
+
+from msgspec import Meta
+from msgspec.json import encode
+
+from baton_runtime.api.bodies import Body, Neutral
+from baton_runtime.api.chat import chat_turn
+from baton_runtime.api.choices import Delta
+from baton_runtime.api.conversation import ChatMessage, Tool
+from baton_runtime.api.errors import invalid
+from baton_runtime.api.replies import Plan, Reply, Served, Usage
+from baton_runtime.api.requests import ChatRequest
+
+# Or the context's length, if that is more. Clients count tokens to learn that a text does not fit.
+MAX_COUNTED_TOKENS = 250_000
+
+
+class TokenizeRequest(Body, kw_only=True):
+    unsupported: ClassVar[Neutral] = {
+        "return_token_strs": (False,),
+        "continue_final_message": (False,),
+        "chat_template": (),
+    }
+
+    prompt: str | None = None
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)] | None = None
+    tools: list[Tool] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    add_special_tokens: bool | None = None
+
+    @property
+    def may_need_grammar(self) -> bool:
+        return bool(self.tools)
+
+    @property
+    def is_costly(self) -> bool:
+        return self.messages is not None
+
+
+class DetokenizeRequest(Body, kw_only=True):
+    tokens: list[int]
+    skip_special_tokens: bool | None = None
+
+
+def plan_tokenize(request: TokenizeRequest, served: Served) -> Plan:
+    model, context_length = served.model, min(served.context_lengths)
+    if request.messages and request.prompt is None:
+        generation = {"add_generation_prompt": request.add_generation_prompt is not False}
+        variables = generation | (request.chat_template_kwargs or {})
+        chat = ChatRequest(messages=request.messages, tools=request.tools, chat_template_kwargs=variables)
+        param, text, special = "messages", chat_turn(chat, model).prompt, bool(request.add_special_tokens)
+    elif request.prompt is not None and not request.messages:
+        param, text, special = "prompt", request.prompt, request.add_special_tokens is not False
+    else:
+        raise invalid("prompt", "one of `prompt` and `messages` is required, and not both")
+    limit = max(MAX_COUNTED_TOKENS, *served.context_lengths)
+    ids = model.encode(text, limit, add_special_tokens=special)
+    if ids is None or len(ids) > limit:
+        raise invalid(param, f"`{param}` has more than {limit:,} tokens; split it", "too_many_values")
+    return Plan([], _Known({"tokens": ids, "count": len(ids), "max_model_len": context_length}))
+
+
+def plan_detokenize(request: DetokenizeRequest, served: Served) -> Plan:
+    served.model.require_known(request.tokens, "tokens")
+    text = served.model.decode(request.tokens, skip_special_tokens=bool(request.skip_special_tokens))
+    return Plan([], _Known({"prompt": text}))
+
+
+class _Known(Reply):
+    def __init__(self, value: object) -> None:
+        self._body = encode(value)
+
+    def whole(self, answers: list[Delta], usage: Usage) -> bytes:
+        return self._body

@@ -1,0 +1,112 @@
+"""From a request's tokens to the bytes that its client gets."""
+
+import time
+from functools import partial
+
+from starlette.types import Send
+
+from baton_runtime.api.choices import Choice, Delta
+from baton_runtime.api.errors import ApiError
+from baton_runtime.api.replies import Plan, StreamingReply, Usage
+from baton_runtime.protocol import Output
+from baton_runtime.router.batch import Batch
+from baton_runtime.router.record import Record
+from baton_runtime.router.threads import Threads
+
+# Above this many logprobs at once, rendering them is worth a thread.
+HEAVY_SCORES = 1000
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
+]
+
+
+class Delivery:
+    """`stream`, `collect` and `whole` send all but the end of the answer, which they return for `end`."""
+
+    def __init__(self, record: Record, send: Send, threads: Threads) -> None:
+        self._record, self._send, self._threads = record, send, threads
+        self._stream: StreamingReply | None = None
+        self._counted: dict[Choice, int] = {}
+        self._ended: set[Choice] = set()
+
+    async def stream(self, plan: Plan, batch: Batch) -> bytes:
+        reply = plan.reply
+        assert isinstance(reply, StreamingReply)
+        # The status waits for the first token, so that any earlier failure can still be one.
+        news = await batch.take(eager=True)
+        self._stream = reply
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        events, silent = [reply.opening()], True
+        while True:
+            for choice, output in news:
+                if choice in self._ended:
+                    continue
+                if output.scores is None is output.prompt_scores:
+                    event = reply.update(self._count(choice, choice.read(output), batch))
+                else:
+                    delta = await self._read(choice, output, batch)
+                    event = await self._threads.text(partial(reply.update, delta), _is_heavy(choice, output))
+                if event:
+                    events.append(event)
+                    silent = False
+            if len(self._ended) == len(plan.choices):
+                return b"".join(events) + reply.closing(self._usage(plan))
+            if body := b"".join(events):
+                await self._send({"type": "http.response.body", "body": body, "more_body": True})
+            events = []
+            news = await batch.take(eager=silent)
+
+    async def collect(self, plan: Plan, batch: Batch) -> bytes:
+        answers: dict[int, Delta] = {}
+        while len(self._ended) < len(plan.choices):
+            for choice, output in await batch.take(eager=False):
+                if choice not in self._ended:
+                    delta = await self._read(choice, output, batch)
+                    if answers.setdefault(choice.index, delta) is not delta:
+                        answers[choice.index].add(delta)
+        return await self.whole(plan, [answers[choice.index] for choice in plan.choices])
+
+    async def whole(self, plan: Plan, answers: list[Delta]) -> bytes:
+        heavy = len(answers) > 1 or any(answer.logprobs for answer in answers)
+        body = await self._threads.text(partial(plan.reply.whole, answers, self._usage(plan)), heavy)
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        return body
+
+    async def end(self, body: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def fail(self, error: ApiError) -> None:
+        """Ends an answer whose status is already sent. Only a stream can still say why."""
+        self._record.outcome = error.code
+        if self._stream:
+            await self.end(self._stream.failure(error))
+
+    async def _read(self, choice: Choice, output: Output, batch: Batch) -> Delta:
+        delta = await self._threads.text(partial(choice.read, output), _is_heavy(choice, output))
+        return self._count(choice, delta, batch)
+
+    def _count(self, choice: Choice, delta: Delta, batch: Batch) -> Delta:
+        self._record.completion_tokens += choice.tokens - self._counted.get(choice, 0)
+        self._counted[choice] = choice.tokens
+        if delta.finish:
+            self._ended.add(choice)
+            batch.stop(choice)
+            if choice.index == 0:
+                self._record.first_choice_ended(delta.finish, choice.tokens)
+        return delta
+
+    def _usage(self, plan: Plan) -> Usage:
+        record = self._record
+        if plan.choices:
+            record.last_token_at = time.monotonic()
+        thinking = sum(choice.thinking_tokens for choice in plan.choices)
+        return Usage(record.prompt_tokens, record.completion_tokens, record.cached_tokens, thinking)
+
+
+def _is_heavy(choice: Choice, output: Output) -> bool:
+    scores = len(output.scores or ()) + len(output.prompt_scores or ())
+    return scores * (1 + (choice.params.top_logprobs or 0)) > HEAVY_SCORES
