@@ -89,9 +89,9 @@ class Answer:
         return [(name, json.loads(arguments)) for name, arguments in self.calls]
 
 
-def split(turn, *pieces) -> Answer:
+def split(turn, *pieces, last="") -> Answer:
     splitter, answer, calls = turn.splitter(), Answer(), []
-    events = [event for piece in pieces for event in splitter.feed(piece, False)] + splitter.feed("", True)
+    events = [event for piece in pieces for event in splitter.feed(piece, False)] + splitter.feed(last, True)
     for event in events:
         assert isinstance(event, Call) or event.text
         match event:

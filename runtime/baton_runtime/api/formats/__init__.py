@@ -13,7 +13,8 @@
 
 `render(messages, tools)` applies the chat template, and `tools` may be None. `messages` are in OpenAI's
 shape, with text as `content` and as each call's `arguments`. Bad input raises `ApiError`. Checking a grammar
-takes time, so call `turn` and `answer_grammar` from a thread when there are tools or an answer format.
+waits for a child process, so call `turn` and `answer_grammar` from a thread when there are tools or an
+answer format. Nothing else here does any I/O.
 """
 
 from baton_runtime.api.formats.events import Arguments, Call, Content, Event, Thinking

@@ -1,5 +1,6 @@
 """The grammar of a whole answer: free thinking, and then calls, a formatted answer or text."""
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from baton_runtime.api.formats.schemas import ANNOTATIONS
 from baton_runtime.api.formats.splitter import THINK, THINK_END, Thought
 from baton_runtime.api.formats.syntax import Syntax
 from baton_runtime.api.formats.wanted import Named, Regex, Schema, Tool, Wanted
+
+MAX_CHECK_SECONDS = 10  # for all the tools of a request
 
 _NEWLINES = r"/\n{1,2}/?"
 
@@ -41,7 +44,11 @@ def turn_grammar(wanted: Wanted, syntax: Syntax, thought: Thought, tokens: Mappi
 
 
 def _bodies(lark: Lark, wanted: Wanted, syntax: Syntax, thought: Thought) -> list[str]:
-    tools = {tool.name: _arguments(tool, index) for index, tool in wanted.callable_tools().items()}
+    tools, deadline = {}, time.monotonic() + MAX_CHECK_SECONDS
+    for index, tool in wanted.callable_tools().items():
+        tools[tool.name] = _arguments(tool, index)
+        if time.monotonic() > deadline:
+            raise refusal("tools", f"their schemas take more than {MAX_CHECK_SECONDS} s to compile")
     answer = wanted.answer and _answer(lark, wanted.answer)
     reserved = (*syntax.markers, *([THINK] if thought == "possible" else []))
     if not tools:

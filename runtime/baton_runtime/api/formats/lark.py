@@ -49,7 +49,10 @@ class Lark:
 
     def json(self, schema: dict[str, Any], lenient: bool) -> str:
         options = {"whitespace_pattern": _SPACE, "lenient": lenient}
-        return self.rule("%json " + json.dumps({**schema, "x-guidance": options}, separators=(",", ":")))
+        return self.rule(
+            "%json "
+            + json.dumps({**schema, "x-guidance": options}, separators=(",", ":"), ensure_ascii=False)
+        )
 
     def marker(self, text: str) -> str:
         return f"<[{self._tokens[text]}]>" if text in self._tokens else literal(text)

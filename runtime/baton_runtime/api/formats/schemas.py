@@ -1,6 +1,7 @@
 """Looking into JSON Schemas that nothing has checked yet."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -65,3 +66,44 @@ def alternatives(schema: object, root: dict[str, Any]) -> list[dict[str, Any]]:
             parts = [target(choice[key], root)] if key == "$ref" else choice[key][:_MAX_STEPS]
         pending += [{**rest, **part} if isinstance(part, dict) else rest for part in parts]
     return [{}]
+
+
+def objects(root: dict[str, Any]) -> Iterator[tuple[dict[str, Any], int]]:
+    """Every JSON object in it, with the number of arrays and objects around it."""
+    pending: list[tuple[Any, int]] = [(root, 0)]
+    while pending:
+        node, depth = pending.pop()
+        if isinstance(node, dict):
+            yield node, depth
+            node = node.values()
+        pending += [(child, depth + 1) for child in node if isinstance(child, dict | list)]
+
+
+def endless_references(root: dict[str, Any]) -> set[str]:
+    """Those whose targets always contain themselves, so that no finite value matches them."""
+    endless = {reference for node, _ in objects(root) if (reference := _of(node, "$ref", str))}
+
+    def ends(schema: object) -> bool:
+        if not isinstance(schema, dict):
+            return True
+        needed = list(_of(schema, "allOf", list))
+        if schema.get("type") == "object":
+            properties = _of(schema, "properties", dict)
+            needed += [properties.get(str(name)) for name in _of(schema, "required", list)]
+        elif schema.get("type") == "array" and schema.get("minItems") and "prefixItems" not in schema:
+            needed.append(schema.get("items"))
+        unions = [choices for key in ("anyOf", "oneOf") if (choices := _of(schema, key, list))]
+        return (
+            _of(schema, "$ref", str) not in endless
+            and all(map(ends, needed))
+            and all(any(map(ends, choices)) for choices in unions)
+        )
+
+    targets = {reference: target(reference, root) for reference in endless}
+    while ending := {reference for reference in endless if ends(targets[reference])}:
+        endless -= ending
+    return endless
+
+
+def _of(node: dict[str, Any], key: str, kind: type) -> Any:
+    return node[key] if isinstance(node.get(key), kind) else kind()

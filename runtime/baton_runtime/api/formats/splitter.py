@@ -115,7 +115,7 @@ class Splitter:
                         return (yield from self._skip_rest_of_call())
                 cursor.at = start
                 return
-        self._content.space, self._content.keeps_first_space = "\n" * self._content.begun, False
+        self._content.keeps_first_space = False
         try:
             yield from syntax.read(cursor, self._calls)
         except Malformed:
