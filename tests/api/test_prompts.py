@@ -8,6 +8,8 @@ from tokenizers import Tokenizer, processors
 
 from baton_runtime.api.errors import ApiError
 from baton_runtime.api.model import Model
+from baton_runtime.checkpoint import Checkpoint
+from baton_runtime.options import EngineOptions
 from tests.api.plans import chat, completion, word_model
 from tests.api.vocabularies import smol_files, smol_folder
 from tests.router.scripted import WORDS, word_files
@@ -187,8 +189,13 @@ def test_choices_have_distinct_seeds_that_depend_on_the_requests_alone():
 
 
 @pytest.mark.parametrize("word", ["t9", {"content": "t9"}])
-def test_the_tokenizers_own_end_of_sequence_stops_too(word):
-    model = word_model(tokenizer_config=json.dumps({"eos_token": word}))
+def test_the_tokenizers_own_end_of_sequence_stops_too(word, tmp_path):
+    tokenizer = Tokenizer.from_str(word_files().tokenizer)
+    tokenizer.add_special_tokens(["t9"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 2}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": word}))
+    model = Model(Checkpoint(str(tmp_path), None).tokenizer_files(EngineOptions()), WORDS)
     assert params(completion(model)).stop_token_ids == (2, 9)
 
 

@@ -176,3 +176,54 @@ async def test_others_are_answered_while_a_long_prompt_is_tokenized(service, mon
 async def test_the_model_is_listed_even_with_no_worker(service):
     await service.start()
     assert [model.id async for model in service.client.models.list()] == [MODEL]
+
+
+async def test_a_model_whose_name_has_slashes_is_found_by_it(service, monkeypatch):
+    monkeypatch.setattr("tests.router.service.MODEL", "/models/org/chat")
+    await service.start(ScriptedWorker())
+    assert (await service.client.models.retrieve("/models/org/chat")).max_model_len == 4096
+    assert (await service.http.get("/v1/models//models/org/chat")).json()["id"] == "/models/org/chat"
+    with pytest.raises(openai.NotFoundError, match="org/other"):
+        await service.client.models.retrieve("org/other")
+    assert await service.metric("baton_requests_total", route="/v1/models/{model}") == 3
+
+
+async def test_tokenize_gives_what_a_worker_gets_and_detokenize_undoes_it(service):
+    template = "t1 {% for m in messages %}{{ m.content }} {% endfor %}{{ 't3' if add_generation_prompt }}"
+    await service.start(worker := ScriptedWorker(files=word_files(chat_template=template)))
+
+    async def post(path, **fields):
+        return (await service.http.post(path, json=fields)).json()
+
+    chat = {"messages": [{"role": "user", "content": "t9 t10"}]}
+    assert await post("/tokenize", **chat) == {"tokens": [1, 9, 10, 3], "count": 4, "max_model_len": 4096}
+    assert (await post("/tokenize", **chat, add_generation_prompt=False))["tokens"] == [1, 9, 10]
+    assert (await post("/tokenize", prompt=""))["count"] == 0
+    assert (await post("/tokenize", prompt="t1 " * 5000))["count"] == 5000
+    assert await post("/detokenize", tokens=[9, 10]) == {"prompt": "t9 t10"}
+    assert (await post("/detokenize", tokens=[9, -1]))["error"]["param"] == "tokens"
+    assert (await post("/tokenize", **chat, prompt="t1"))["error"]["param"] == "prompt"
+    assert worker.jobs == []
+
+    chat["tools"] = [{"type": "function", "function": {"name": "look"}}]
+    await post("/v1/chat/completions", **chat, max_tokens=1)
+    assert (await post("/tokenize", **chat))["tokens"] == worker.jobs[0].request.prompt != [1, 9, 10, 3]
+
+
+async def test_requests_with_no_grammar_are_answered_while_grammars_take_all_their_threads(
+    service, monkeypatch
+):
+    stuck, proceed = [], threading.Event()
+
+    def held_up(answer):
+        stuck.append(answer)
+        assert proceed.wait(20)
+        return "start: /a/"
+
+    monkeypatch.setattr("baton_runtime.api.completions.answer_grammar", held_up)
+    await service.start(ScriptedWorker())
+    slow = [service.post(regex="a") for _ in range(8)]
+    await until(lambda: len(stuck) == 4)
+    assert await service.text(prompt="t10 " * 3000) == words(11, 8)
+    proceed.set()
+    assert [(await reply).status_code for reply in slow] == [200] * 8

@@ -43,14 +43,10 @@ class Model:
         self.pieces = Pieces(self._tokenizer)
         self.all_pieces = Pieces(self._tokenizer, kept=self._tokenizer.get_added_tokens_decoder())
         self._pieces_with = {frozenset[int](): self.pieces}
-        config = json.loads(files.tokenizer_config)
-        self.template = ChatTemplate(files.chat_template, config)
+        self.template = ChatTemplate(files.chat_template, json.loads(files.tokenizer_config))
         self.formats = Formats(files, self._tokenizer, partial(self.template.render, kwargs={}))
         self.defaults = _sampling_defaults(json.loads(files.generation_config))
-        # A chat fine-tune may name its end of turn only here, and keep the base model's id in its config.
-        word = config.get("eos_token")
-        own = self._tokenizer.token_to_id((word.get("content") if isinstance(word, dict) else word) or "")
-        self.eos = tuple(sorted({*files.eos_token_ids, *([] if own is None else [own])}))
+        self.eos = files.eos_token_ids
         self.vocab_size, self.pooling = vocab_size, files.pooling
 
     def pieces_with(self, kept: frozenset[int]) -> Pieces:

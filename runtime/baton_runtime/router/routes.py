@@ -30,20 +30,21 @@ def add_api_routes(app: FastAPI, model_name: str, completions: Completions, disp
     for path in ENDPOINTS:
         app.router.routes.append(Route(path, completions, methods=["POST"]))
 
-    def card() -> dict[str, Any]:
+    async def card() -> dict[str, Any]:
+        await dispatcher.registry.looked.wait()  # not `awake`: a listing starts no worker
         lengths = [worker.info.context_length for pool in dispatcher.pools().values() for worker in pool]
         model = {"id": model_name, "object": "model", "created": created, "owned_by": "baton"}
         return {**model, "max_model_len": min(lengths, default=None)}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [card()]})
+        return json_response({"object": "list", "data": [await card()]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         if name != model_name:
             raise unknown_model(name, model_name)
-        return json_response(card())
+        return json_response(await card())
 
     @app.get("/openapi.json")
     async def openapi() -> Response:
