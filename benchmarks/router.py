@@ -1,6 +1,6 @@
 """How many tokens a second one router process streams.
 
-    python benchmarks/router.py [--streams 256] [--rate 150000]
+    python benchmarks/router.py [--streams 256] [--rate 150000] [--chat]
 
 A synthetic worker sends messages that each carry one token for every stream, at the given total rate.
 It shares this process with the clients. The router is a real process, and the figure is the tokens that
@@ -59,7 +59,9 @@ class SyntheticWorker:
         )
         words = Tokenizer(models.WordLevel({f"t{n}": n for n in range(VOCABULARY)}, "t0"))
         self.server = BootstrapServer(secret, lambda: None, lambda: None)
-        self.server.publish(info, wire.TokenizerFiles(words.to_str(), "{}", "{}", None, ()))
+        self.server.publish(
+            info, wire.TokenizerFiles(words.to_str(), "{}", "{}", "{{ messages[0].content }}", ())
+        )
         return f"127.0.0.1:{await self.server.start('127.0.0.1', 0)}"
 
     def _on_message(self, link: Link, message: wire.Message) -> None:
@@ -105,14 +107,19 @@ class Client(asyncio.Protocol):
 
     def texts(self) -> list[str]:
         lines = b"".join(self.parts).splitlines()
-        return [json.loads(line[6:])["choices"][0]["text"] for line in lines if line.startswith(b"data: {")]
+        choices = [json.loads(line[6:])["choices"][0] for line in lines if line.startswith(b"data: {")]
+        return [
+            choice["delta"].get("content", "") if "delta" in choice else choice["text"] for choice in choices
+        ]
 
 
 async def measure(
-    address: str, router: psutil.Process, worker: SyntheticWorker, streams: int, tokens: int
+    address: str, router: psutil.Process, worker: SyntheticWorker, streams: int, tokens: int, chat: bool
 ) -> None:
-    body = json.dumps({"prompt": [1] * 128, "max_tokens": tokens, "stream": True})
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: b\r\nConnection: close\r\nContent-Length: {len(body)}"
+    path = "/v1/chat/completions" if chat else "/v1/completions"
+    prompt = {"messages": [{"role": "user", "content": "t1"}]} if chat else {"prompt": [1] * 128}
+    body = json.dumps({**prompt, "max_tokens": tokens, "stream": True})
+    head = f"POST {path} HTTP/1.1\r\nHost: b\r\nConnection: close\r\nContent-Length: {len(body)}"
     loop = asyncio.get_running_loop()
     connections = [await loop.create_connection(Client, *split_address(address)) for _ in range(streams)]
     began, cpu = time.perf_counter(), sum(router.cpu_times()[:2])
@@ -140,6 +147,7 @@ async def main() -> None:
     parser.add_argument("--streams", type=int, default=256)
     parser.add_argument("--rate", type=float, default=150_000, help="tokens a second that the worker offers")
     parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--chat", action="store_true", help="stream chats instead of completions")
     flags = parser.parse_args()
     secret = secrets.token_hex()
     worker = SyntheticWorker(flags.streams, flags.rate)
@@ -157,7 +165,9 @@ async def main() -> None:
                     raise RuntimeError(f"the router exited with status {router.returncode}")
                 await asyncio.sleep(0.1)
             tokens = round(flags.seconds * flags.rate / flags.streams)
-            await measure(file.read_text(), psutil.Process(router.pid), worker, flags.streams, tokens)
+            await measure(
+                file.read_text(), psutil.Process(router.pid), worker, flags.streams, tokens, flags.chat
+            )
     await worker.server.stop()
 
 

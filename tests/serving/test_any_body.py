@@ -23,7 +23,8 @@ from tests.support.deployment import wait_until
 from tests.support.fleet import Fleet
 
 EXAMPLES = int(os.environ.get("BATON_FUZZ_EXAMPLES", 25))
-TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ '</think>' if enable_thinking is false }}"
+TEMPLATE = """{% for m in messages %}{{ m.role }}: {{ m.content }}
+{% endfor %}{{ '</think>' if enable_thinking is false }}"""
 GOOD = {"messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi", "input": "Hi", "tokens": [9]}
 SCHEMA = {
     "type": "object",

@@ -29,7 +29,6 @@ class Delivery:
     def __init__(self, record: Record, send: Send, threads: Threads) -> None:
         self._record, self._send, self._threads = record, send, threads
         self._stream: StreamingReply | None = None
-        self._counted: dict[Choice, int] = {}
         self._ended: set[Choice] = set()
 
     async def stream(self, plan: Plan, batch: Batch) -> bytes:
@@ -39,24 +38,28 @@ class Delivery:
         news = await batch.take(eager=True)
         self._stream = reply
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        events, silent = [reply.opening()], True
+        events, silent, ended = bytearray(reply.opening()), True, self._ended
         while True:
             for choice, output in news:
-                if choice in self._ended:
+                if choice in ended:
                     continue
-                if output.scores is None is output.prompt_scores:
-                    event = reply.update(self._count(choice, choice.read(output), batch))
-                else:
+                if output.scores or output.prompt_scores:
                     delta = await self._read(choice, output, batch)
                     event = await self._threads.text(partial(reply.update, delta), _is_heavy(choice, output))
+                else:  # `_read` without its waits, since this runs for every write
+                    before, delta = choice.tokens, choice.read(output)
+                    self._record.completion_tokens += choice.tokens - before
+                    if delta.finish:
+                        self._end_choice(choice, delta.finish, batch)
+                    event = reply.update(delta)
                 if event:
-                    events.append(event)
+                    events += event
                     silent = False
-            if len(self._ended) == len(plan.choices):
-                return b"".join(events) + reply.closing(self._usage(plan))
-            if body := b"".join(events):
-                await self._send({"type": "http.response.body", "body": body, "more_body": True})
-            events = []
+            if len(ended) == len(plan.choices):
+                return bytes(events) + reply.closing(self._usage(plan))
+            if events:
+                await self._send({"type": "http.response.body", "body": bytes(events), "more_body": True})
+                events.clear()
             news = await batch.take(eager=silent)
 
     async def collect(self, plan: Plan, batch: Batch) -> bytes:
@@ -86,18 +89,18 @@ class Delivery:
             await self.end(self._stream.failure(error))
 
     async def _read(self, choice: Choice, output: Output, batch: Batch) -> Delta:
+        before = choice.tokens
         delta = await self._threads.text(partial(choice.read, output), _is_heavy(choice, output))
-        return self._count(choice, delta, batch)
-
-    def _count(self, choice: Choice, delta: Delta, batch: Batch) -> Delta:
-        self._record.completion_tokens += choice.tokens - self._counted.get(choice, 0)
-        self._counted[choice] = choice.tokens
+        self._record.completion_tokens += choice.tokens - before
         if delta.finish:
-            self._ended.add(choice)
-            batch.stop(choice)
-            if choice.index == 0:
-                self._record.first_choice_ended(delta.finish, choice.tokens)
+            self._end_choice(choice, delta.finish, batch)
         return delta
+
+    def _end_choice(self, choice: Choice, finish: str, batch: Batch) -> None:
+        self._ended.add(choice)
+        batch.stop(choice)
+        if choice.index == 0:
+            self._record.first_choice_ended(finish, choice.tokens)
 
     def _usage(self, plan: Plan) -> Usage:
         record = self._record

@@ -52,26 +52,29 @@ class Generation:
         self._prompt, self._params = choice.prompt, choice.params
         self._on_news, self._follower = on_news, follower
         self._output: list[int] = []
-        self._news: Output | None = None  # all that came since the last `take`
+        self._taken = 0
+        self._news: Output | None = None  # the first since the last `take`, to which later ones are added
         self._loop = asyncio.get_running_loop()
         self._prefill_claim: tuple[RemoteWorker, Sequence[int]] | None = None
         self._ended: asyncio.Future[tuple[str, str] | None] = self._loop.create_future()
         self.task = self._loop.create_task(self._run(setbacks))
 
     def take(self) -> Output | None:
+        """All that came since the last call, as one `Output`."""
         news, self._news = self._news, None
+        if news:
+            news.tokens, self._taken = self._output[self._taken :], len(self._output)
         return news
 
     def on_output(self, output: Output) -> None:
         self._output += output.tokens
-        if news := self._news:
-            news.tokens += output.tokens
-            if output.scores and news.scores is not None:
-                news.scores += output.scores
-            news.finish = output.finish
-        elif output.tokens or not output.failure:
-            self._news = output
-            self._on_news(self, False)
+        if self._news is None:
+            if output.tokens or not output.failure:
+                self._news = output
+                self._on_news(self, False)
+        elif output.scores:
+            self._news.scores = self._news.scores or []
+            self._news.scores += output.scores
         if output.start:
             opens_prompt = self.choice.opens_prompt and not self.started
             self._record.started(output.start, len(self._prompt) if opens_prompt else 0)
@@ -80,6 +83,8 @@ class Generation:
                 self.started = True
                 self._on_news(self, True)
         if output.finish:
+            if self._news:
+                self._news.finish = output.finish
             self._end(None)
             self._on_news(self, True)
         elif output.failure:
