@@ -1,6 +1,8 @@
 """Penalties, biases, log-probabilities and embeddings, against transformers."""
 
+import json
 import random
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -8,6 +10,8 @@ import pytest
 import torch
 import transformers
 
+from baton_runtime.checkpoint import POOLING_CONFIG, Checkpoint
+from baton_runtime.options import EngineOptions
 from baton_runtime.protocol import SamplingParams
 from tests.support.checkpoints import VOCAB, greedy, reference
 from tests.support.engines import DEVICE, generate, load_engine, serve
@@ -115,6 +119,34 @@ def test_an_embedding_is_the_last_hidden_state_even_of_a_full_context(engine, ti
         with torch.inference_mode():
             expected = reference(tiny_model).model(torch.tensor([prompt])).last_hidden_state[0, -1]
         assert np.frombuffer(answer.embedding, "<f4") == pytest.approx(expected.numpy(), abs=1e-3)
+
+
+def test_a_model_without_a_head_embeds_and_refuses_to_generate(tiny_model, tmp_path):
+    body = transformers.AutoModel.from_pretrained(tiny_model)
+    body.save_pretrained(tmp_path)
+    orders = [(PROMPTS[1], [], params) for params in (SamplingParams(0, embed=True), SamplingParams(1))]
+    embedded, refused = serve(load_engine(tmp_path, DEVICE, dtype="float32", max_total_tokens=64), orders)
+    expected = body(torch.tensor([PROMPTS[1]])).last_hidden_state[0, -1].detach()
+    assert np.frombuffer(embedded.embedding, "<f4") == pytest.approx(expected.numpy(), abs=1e-3)
+    assert "only /v1/embeddings" in refused.failure.message
+
+
+@pytest.mark.parametrize(
+    ("files", "pooling"),
+    [
+        ({}, "lasttoken"),
+        ({POOLING_CONFIG: {"pooling_mode_lasttoken": True, "pooling_mode_mean_tokens": False}}, "lasttoken"),
+        ({POOLING_CONFIG: {"pooling_mode_mean_tokens": True, "include_prompt": True}}, "mean_tokens"),
+        ({POOLING_CONFIG: {"pooling_mode": "mean"}}, "mean"),
+        ({"modules.json": [{"type": "sentence_transformers.models.Dense"}]}, "lasttoken+dense"),
+    ],
+)
+def test_a_checkpoint_says_how_it_pools(tiny_model, tmp_path, files, pooling):
+    shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    (tmp_path / POOLING_CONFIG).parent.mkdir()
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    assert Checkpoint(str(tmp_path), None).tokenizer_files(EngineOptions()).pooling == pooling
 
 
 @pytest.mark.parametrize("settings", [{"logit_bias": ((VOCAB, 1.0),)}, {"stop_token_ids": (VOCAB,)}])

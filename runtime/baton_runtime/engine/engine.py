@@ -1,6 +1,7 @@
 """Running one step: upload, forward, sample."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
@@ -31,7 +32,8 @@ class Engine:
         device: torch.device,
         samples: bool,
     ) -> None:
-        self.model, self.limits, self.device, self.attention = model, limits, device, attention
+        self.model, self.device, self.attention = model, device, attention
+        self.limits = replace(limits, generates=model.head is not None)
         self.pool = KVPool(model.regions, limits.pages, limits.page_size, device, kernels)
         self.shaping = Shaping(device)
         self.graph_steps = 0
@@ -82,7 +84,7 @@ class Engine:
         return self._forward(arrays, attend, wanted if self._samples else arrays.rows[:0])
 
     def sample(self, hidden: Tensor, arrays: Arrays[Tensor]) -> Tensor:
-        return self._draw(self.model.logits(hidden), arrays) if self._samples else arrays.rows[:0]
+        return self._draw(self._logits(hidden), arrays) if self._samples else arrays.rows[:0]
 
     @torch.inference_mode()
     def rehearse(self) -> None:
@@ -156,20 +158,23 @@ class Engine:
     ) -> Tensor:
         hidden, starts = self._forward(arrays, attend, None), [0, *accumulate(step.counts)]
         for index, top, targets in step.scored:
-            readout.prompt(index, hidden[starts[index] :][: len(targets)], targets, top, self.model.logits)
+            readout.prompt(index, hidden[starts[index] :][: len(targets)], targets, top, self._logits)
         return hidden[arrays.sequences.query_starts[1:] - 1]
 
     def _sample_shaped(self, hidden: Tensor, arrays: Arrays[Tensor], turn: Turn, readout: Readout) -> Tensor:
-        logits = self.model.logits(hidden)
+        logits = self._logits(hidden)
         tokens = self._draw(self.shaping.apply(logits, turn), arrays)
         readout.outputs(turn, logits, tokens)
         readout.errors = {index: error for index, error in turn.passing.items() if error}
         for index, shaped in turn.sampling.items():
             if shaped.params.embed:
-                readout.embedding(
-                    index, self._kernels.rms_norm(hidden[index : index + 1], self.model.final.norm)[0]
-                )
+                readout.embedding(index, self.model.normed(hidden[index : index + 1])[0])
         return tokens
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        if self.limits.generates:
+            return self.model.logits(hidden)
+        return hidden.new_zeros(len(hidden), self.limits.vocab_size)  # its requests keep no token
 
     def _draw(self, logits: Tensor, arrays: Arrays[Tensor]) -> Tensor:
         tokens = self._kernels.sample(logits, arrays.sampling, arrays.sequences.lengths)

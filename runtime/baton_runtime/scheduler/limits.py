@@ -12,3 +12,4 @@ class Limits:
     max_running: int
     max_queued: int
     chunk_tokens: int
+    generates: bool = True  # False for a model without a head, which only embeds

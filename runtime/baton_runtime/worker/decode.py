@@ -119,6 +119,8 @@ class Decodes:
 
     def _fault(self, params: SamplingParams, request: Request) -> str | None:
         limits = self._scheduler.limits
+        if not limits.generates and (params.max_tokens or params.prompt_logprobs is not None):
+            return "this model has no language-model head, so it serves only /v1/embeddings"
         named = (*params.stop_token_ids, *(token for token, _ in params.logit_bias))
         fault = find_fault(request.tokens, request.limit, limits.vocab_size)
         return fault or find_unknown(named, limits.vocab_size)
