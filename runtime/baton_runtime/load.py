@@ -43,11 +43,12 @@ class WorkerReport(Struct, frozen=True):
     incarnation: str  # counters start again with each
     role: Role
     fingerprint: str
-    ready: bool  # it takes new work, and has been heard from lately
+    ready: bool  # it takes new work, has been heard from lately, and has no first handoff to prove
     pages_total: int
     page_size: int
     max_running: int
     load: Load
+    handoff_fault: str | None = None  # why KV moves between it and none of the peers that it has tried
 
 
 class RouterReport(Struct, frozen=True):

@@ -69,21 +69,21 @@ async def test_a_tokenizer_is_loaded_once_and_dropped_with_its_last_worker(servi
     await until(lambda: gc.collect() >= 0 and loaded[0]() is None)
 
 
-def test_a_name_keeps_its_last_addresses_while_dns_fails():
-    answers = [["127.0.0.2", "127.0.0.3"], None, ["127.0.0.3"]]
+def test_a_name_keeps_its_last_addresses_while_dns_fails_but_not_once_it_has_none():
+    answers = [["127.0.0.2", "127.0.0.3"], socket.EAI_AGAIN, ["127.0.0.3"], socket.EAI_NONAME]
 
     async def resolve(host, port, **_):
-        if (hosts := answers.pop(0)) is None:
-            raise socket.gaierror("temporary failure")
+        if not isinstance(hosts := answers.pop(0), list):
+            raise socket.gaierror(hosts, "as scripted")
         return [(0, 0, 0, "", (host, port)) for host in hosts]
 
-    async def three_looks():
+    async def four_looks():
         asyncio.get_running_loop().getaddrinfo = resolve
         name = Name("workers.test:7")
-        return [sorted(await name.candidates()) for _ in range(3)]
+        return [sorted(await name.candidates()) for _ in range(4)]
 
     both = ["127.0.0.2:7", "127.0.0.3:7"]
-    assert asyncio.run(three_looks()) == [both, both, ["127.0.0.3:7"]]
+    assert asyncio.run(four_looks()) == [both, both, ["127.0.0.3:7"], []]
 
 
 @pytest.mark.parametrize("text", ["dns:name", "8000", "host:0", "host:port", "a..b:80"])

@@ -26,7 +26,7 @@ def build_app(
     leaving: Callable[[], bool],
 ) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    registry, demand = dispatcher.registry, dispatcher.demand
+    registry, demand, proofs = dispatcher.registry, dispatcher.demand, dispatcher.proofs
     add_api_routes(app, model_name, completions, dispatcher)
 
     @app.get("/health")
@@ -37,8 +37,8 @@ def build_app(
     async def ready() -> Response:
         if leaving():
             raise unavailable("this router is shutting down", "shutting_down")
-        if not dispatcher.pools() and not dispatcher.can_wake():
-            raise dispatcher.why_no_pool()
+        if error := dispatcher.why_unready():
+            raise error
         return json_response({"status": "ok"})
 
     @app.get("/metrics")
@@ -49,7 +49,13 @@ def build_app(
     async def workers() -> Response:
         await registry.looked.wait()
         in_order = sorted(registry.workers, key=lambda worker: (worker.info.role, worker.info.pod))
-        return json_response([worker.describe() for worker in in_order])
+        return json_response(
+            [
+                worker.describe()
+                | {"handoff": proofs.verdict(worker), "handoff_fault": proofs.fault_of(worker)}
+                for worker in in_order
+            ]
+        )
 
     @app.get("/load")
     async def load(request: Request) -> Response:
@@ -63,7 +69,11 @@ def build_app(
                 in_flight=demand.in_flight,
                 requests=demand.requests,
                 refused=demand.refused,
-                workers=[worker.report() for worker in registry.workers],
+                handoff_fault=proofs.fault(),
+                workers=[
+                    worker.report(on_trial=proofs.is_on_trial(worker), handoff_fault=proofs.fault_of(worker))
+                    for worker in registry.workers
+                ],
             )
         )
 

@@ -33,21 +33,28 @@ class Folder:
 class Name:
     """Every address of a host name, such as a headless Service's. An IP address resolves to itself."""
 
-    interval = 0.5
-
     def __init__(self, address: str) -> None:
         self._host, self._port = split_address(_checked(address))
         self._last: set[str] = set()
         self._failing = False
 
+    @property
+    def interval(self) -> float:
+        """A name that is not found costs a query for each search domain, for as long as a service sleeps."""
+        return 2.0 if self._failing else 0.5
+
     async def candidates(self) -> set[str]:
         try:
             loop = asyncio.get_running_loop()
             records = await loop.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM)
-        except OSError as error:  # DNS being down must not hide the workers that it last named
+        except OSError as error:
             if not self._failing:
                 log.warning("%s does not resolve: %s", self._host, error)
             self._failing = True
+            # DNS being down must not hide the workers that it last named. But a Service with no pods has
+            # no name, and the addresses that it had go to other pods.
+            if error.errno == socket.EAI_NONAME:
+                self._last = set()
         else:
             self._failing = False
             self._last = {join_address(str(record[4][0]), self._port) for record in records}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from baton_runtime.api.errors import ApiError
 from baton_runtime.router.demand import Demand
 from baton_runtime.router.placement import choose
+from baton_runtime.router.proofs import Pair, Proofs
 from baton_runtime.router.registry import Registry
 from baton_runtime.router.remote import RemoteWorker
 
@@ -49,6 +50,7 @@ class Dispatcher:
     def __init__(self, registry: Registry, hold_timeout: float = 0) -> None:
         self.registry = registry
         self.demand = Demand()
+        self.proofs = Proofs(registry)
         self.hold_timeout = hold_timeout
         self._first_in_line = asyncio.Lock()  # it is fair, so held requests go on in order of arrival
         self._in_line = 0
@@ -82,6 +84,29 @@ class Dispatcher:
         if decode:
             reason = "no prefill worker is ready, and `disaggregate` is `always`"
         return unavailable("; ".join([reason, *sorted(self.registry.problems.values())[:3]]))
+
+    def why_unready(self) -> ApiError | None:
+        """Why a request sent now would not be answered, not even after waking."""
+        decodes = [worker for pool in self.pools().values() for worker in pool]
+        if not decodes:
+            return None if self.can_wake() else self.why_no_pool()
+        bound = [worker for worker in decodes if worker.info.needs_prefill and worker.info.takes_probes]
+        verdicts = {self.proofs.verdict(worker) for worker in bound}
+        if len(bound) < len(decodes) or "works" in verdicts:
+            return None
+        if "fails" in verdicts:
+            return unavailable(f"{self.proofs.fault()}; `disaggregate` is `always`", "handoff_failed")
+        # A service that is waking was ready a moment ago, and stays so.
+        return None if self.hold_timeout else unavailable("no handoff has been proved yet")
+
+    def _is_cut_off(self, decode: RemoteWorker) -> bool:
+        return decode.info.needs_prefill and self.proofs.verdict(decode) == "fails"
+
+    def _best_pools(self) -> dict[str, list[RemoteWorker]]:
+        """Workers that no KV reaches are a last resort. Their fault may have healed since its last probe."""
+        pools = self.pools()
+        working = {key: [w for w in pool if not self._is_cut_off(w)] for key, pool in pools.items()}
+        return {fingerprint: pool for fingerprint, pool in working.items() if pool} or pools
 
     def can_wake(self) -> bool:
         """Whether starting a worker would make a pool: not if both roles are there and cannot pair."""
@@ -122,7 +147,7 @@ class Dispatcher:
             await self.registry.news(timeout)
 
     def _room(self) -> int:
-        return sum(self._room_in(self.pools()).values())
+        return sum(self._room_in(self._best_pools()).values())
 
     def _room_in(self, pools: dict[str, list[RemoteWorker]]) -> dict[str, int]:
         admitted = Counter(admission.fingerprint for admission in self._admitted)
@@ -133,7 +158,7 @@ class Dispatcher:
 
     def admit(self) -> Admission:
         """Choose a pool that has room for a new request."""
-        pools = self.pools()
+        pools = self._best_pools()
         if not pools:
             raise self.why_no_pool()
         room = self._room_in(pools)
@@ -178,6 +203,7 @@ class Dispatcher:
         ]
         if not decodes:
             return None
+        decodes = [worker for worker in decodes if not self._is_cut_off(worker)] or decodes
         if refused is not None:
             decodes = [worker for worker in decodes if worker.room and worker not in refused]
             if not decodes:
@@ -189,11 +215,15 @@ class Dispatcher:
             return choose(workers, digests, self._rng)
 
         decode = best(decodes, lambda worker: worker not in avoid, lambda worker: worker.room)
+        if not decode.info.needs_prefill:  # it would only wait for the handoff to fail
+            prefills = [worker for worker in prefills if not self.proofs.is_hopeless(Pair(decode, worker))]
         if not prefills:
             return Route(decode, None)
         prefill = best(
             prefills,
             lambda worker: worker.info.context_length > prompt_tokens,
+            lambda worker: not self.proofs.fails(Pair(decode, worker)),
+            lambda worker: self.proofs.verdict(worker) != "fails",
             lambda worker: worker not in avoid,
             lambda worker: not worker.swamped,
         )

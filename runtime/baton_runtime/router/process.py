@@ -53,7 +53,7 @@ class Router:
         self._leaving = False
         self._registry = Registry(sources, secret)
         dispatcher, metrics = Dispatcher(self._registry, hold_timeout), Metrics(self._registry)
-        self._demand = dispatcher.demand
+        self._demand, self._proofs = dispatcher.demand, dispatcher.proofs
         self._completions = Completions(dispatcher, model_name)
         app = build_app(model_name, self._completions, dispatcher, metrics, lambda: self._leaving)
         config = uvicorn.Config(
@@ -74,7 +74,9 @@ class Router:
     async def serve(self, listener: socket.socket) -> None:
         async with asyncio.TaskGroup() as tasks:
             linking = tasks.create_task(self._registry.run())
+            proving = tasks.create_task(self._proofs.run())
             await self._server.serve([listener])
+            proving.cancel()
             linking.cancel()
 
     def leave(self, lag: float, timeout: float) -> None:

@@ -12,11 +12,23 @@ from baton_runtime import links
 from baton_runtime.addresses import split_address
 from baton_runtime.api.model import Model
 from baton_runtime.load import WorkerReport
-from baton_runtime.protocol import Abort, Generate, Message, Output, Outputs, Report, Subscribe, WorkerInfo
+from baton_runtime.protocol import (
+    Abort,
+    Generate,
+    Message,
+    Output,
+    Outputs,
+    Probe,
+    Report,
+    Subscribe,
+    WorkerInfo,
+)
 from baton_runtime.router.placement import View
 
 # A live worker reports four times a second. Its link takes several times this long to give up on it.
 QUIET_SECONDS = 1.5
+# The other codes tell of the request or of a full or departing worker, not of the way between two workers.
+HANDOFF_FAILURES = ("handoff", "mismatch", "prefill_lost")
 
 
 class Receiver(Protocol):
@@ -42,6 +54,10 @@ class RemoteWorker(View):
         self.name = f"{info.role} worker {info.pod} at {address}"
         self.reported = asyncio.Event()  # also set when the link closes first
         self.gone: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self.handoffs: dict[
+            str, bool
+        ] = {}  # by prefill address: whether a request's KV came. `Proofs` empties it.
+        self._suggested: dict[int, str] = {}  # the prefill address of each attempt that has not started
         self._on_report = on_report
         self._receivers: dict[int, Receiver] = {}
         self._ids = itertools.count()
@@ -72,14 +88,17 @@ class RemoteWorker(View):
     def quiet(self) -> bool:
         return time.monotonic() - self.heard_at > QUIET_SECONDS
 
-    def generate(self, message: Generate, receiver: Receiver) -> int:
+    def generate(self, message: Generate | Probe, receiver: Receiver) -> int:
         """Send the message under a new id. `abort` must follow, however the attempt ends."""
         number = next(self._ids)
         self._receivers[number] = receiver
+        if isinstance(message, Generate) and message.prefill:
+            self._suggested[number] = message.prefill
         self._link.send(replace(message, id=number))
         return number
 
     def abort(self, number: int) -> None:
+        self._suggested.pop(number, None)
         if self._receivers.pop(number, None):
             self._link.send(Abort(number))
 
@@ -91,18 +110,19 @@ class RemoteWorker(View):
         state = {"address": self.address, "ready": self.ready, "quiet": self.quiet}
         return {**info, **state, **asdict(self.load)}
 
-    def report(self) -> WorkerReport:
+    def report(self, *, on_trial: bool, handoff_fault: str | None) -> WorkerReport:
         info = self.info
         return WorkerReport(
             pod=info.pod,
             incarnation=info.incarnation,
             role=info.role,
             fingerprint=info.fingerprint,
-            ready=self.ready and not self.quiet,
+            ready=self.ready and not self.quiet and not on_trial,
             pages_total=info.pages_total,
             page_size=info.page_size,
             max_running=info.max_running,
             load=self.load,
+            handoff_fault=handoff_fault,
         )
 
     def _on_message(self, link: links.Link, message: Message) -> None:
@@ -112,11 +132,23 @@ class RemoteWorker(View):
                 if receiver := receivers.get(output.id):
                     if output.finish or output.failure:
                         del receivers[output.id]
+                    if output.start or output.failure:
+                        self._note_handoff(output)
                     receiver.on_output(output)
         elif isinstance(message, Report):
             self.update(message, time.monotonic())
             self.reported.set()
             self._on_report()
+
+    def _note_handoff(self, output: Output) -> None:
+        start, failure = output.start, output.failure
+        if address := self._suggested.pop(output.id, None):
+            if start and start.local_reason == "handoff_failed":
+                self.handoffs[address] = False
+            elif start and start.kv_bytes and not start.local_reason:
+                self.handoffs[address] = True
+            elif failure and failure.code in HANDOFF_FAILURES:
+                self.handoffs[address] = False
 
     def _on_close(self, link: links.Link, reason: str) -> None:
         receivers, self._receivers = self._receivers, {}

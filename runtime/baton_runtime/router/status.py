@@ -32,6 +32,7 @@ _COLUMNS: dict[str, Callable[[Worker], object]] = {
     "ADDRESS": lambda worker: worker["address"],
     "DEVICE": lambda worker: worker["device"],
     "TRANSPORT": lambda worker: worker["transport"],
+    "HANDOFF": lambda worker: worker.get("handoff", "untried"),
     "RUNNING": lambda worker: worker["running"],
     "WAITING": lambda worker: worker["waiting"],
     "PAGES": lambda worker: f"{worker['pages_in_use']}/{worker['pages_total']}",
@@ -45,7 +46,9 @@ _COLUMNS: dict[str, Callable[[Worker], object]] = {
 def table(workers: list[Worker]) -> str:
     rows = [list(_COLUMNS), *([str(cell(worker)) for cell in _COLUMNS.values()] for worker in workers)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    faults = sorted({str(worker["handoff_fault"]) for worker in workers if worker.get("handoff_fault")})
+    return "\n".join([*lines, *([""] if faults else []), *faults])
 
 
 def report(url: str, api_key: str) -> str:
@@ -67,7 +70,7 @@ def report(url: str, api_key: str) -> str:
     try:
         workers = json.loads(body)
         return "The router has no workers; its /ready says why." if workers == [] else table(workers)
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, AttributeError):
         raise StatusError(f"{url} did not answer with a list of workers; is it a Baton router?") from None
 
 
