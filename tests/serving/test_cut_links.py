@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import signal
 import time
 
 import psutil
@@ -22,8 +23,7 @@ def port_of(address):
 def _wired(tiny_model, tmp_path_factory):
     with Fleet(tmp_path_factory.mktemp("wired"), tiny_model, disaggregation_bootstrap_timeout=3) as fleet:
         prefill = fleet.add_worker("prefill")
-        fleet.add_worker("decode")
-        fleet.wait_ready()
+        wait_until(lambda: fleet.workers(), "the prefill worker is up", 120)
         info = asyncio.run(look_up(prefill.address, SECRET, 30))
         targets = {
             "bootstrap": prefill.address,
@@ -41,16 +41,17 @@ def _wired(tiny_model, tmp_path_factory):
 
         wires = {name: Proxy(to, redirect if name == "handshakes" else bytes) for name, to in targets.items()}
         detours = {targets[name]: wire.address for name, wire in wires.items()}
-        yield fleet, wires, detours
+        (fleet.trap_folder / "detours.json").write_text(json.dumps(detours))
+        fleet.add_worker("decode")  # only now, because its first probe opens the link
+        yield fleet, wires
         for wire in wires.values():
             wire.close()
 
 
 @pytest.fixture
 def wired(_wired):
-    fleet, wires, detours = _wired
+    fleet, wires = _wired
     with fleet.on_loan():
-        (fleet.trap_folder / "detours.json").write_text(json.dumps(detours))
         fleet.assert_hands_off()
         yield fleet, wires
         for wire in wires.values():
@@ -111,6 +112,21 @@ def test_a_way_that_stays_broken_costs_the_decode_worker_no_further_slot(wired):
         fleet.ask().assert_undisturbed()
     assert not reads.passes
     wires["data"].restore()
+    fleet.assert_hands_off()
+
+
+def test_a_worker_that_joins_behind_a_cut_is_found_out_before_any_request(wired):
+    fleet, wires = wired
+    (prefill,), (decode,) = fleet.prefills, fleet.decodes
+    wires["data"].reset()
+    decode.signal(signal.SIGKILL)
+    wait_until(lambda: not decode.alive and len(fleet.workers()) == 1, "the decode worker is gone")
+    decode.restart()
+    fault = wait_until(lambda: fleet.row(prefill)["handoff_fault"], "the probe has failed", 120)
+    assert fleet.row(prefill)["pod"] in fault and "Mooncake's tcp read" in fault
+    fleet.ask().assert_undisturbed()
+    wires["data"].restore()
+    wait_until(lambda: fleet.row(decode)["handoff"] == "works", "a later probe has worked", 120)
     fleet.assert_hands_off()
 
 

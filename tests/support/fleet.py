@@ -109,7 +109,8 @@ class Fleet(Deployment):
     def heal(self):
         """Undo whatever a test did, and restart the dead at their addresses."""
         for file in self.trap_folder.iterdir():
-            file.unlink()
+            if file.name != "detours.json":
+                file.unlink()
         for worker in self.decodes + self.prefills:
             if worker.alive:
                 worker.signal(signal.SIGCONT)
@@ -117,6 +118,8 @@ class Fleet(Deployment):
                 worker.restart()
         self.wait_ready()
         wait_until(lambda: not any(row["quiet"] for row in self.workers()), "no worker is quiet")
+        if self.decodes and self.prefills:  # or a trap could catch a probe
+            wait_until(lambda: all(row["handoff"] == "works" for row in self.workers()), "all are proved")
         return self
 
     @contextmanager
