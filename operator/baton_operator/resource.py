@@ -39,7 +39,7 @@ def parse_resource(document: Json) -> Resource:
 
 def parse_section(model: type[M], value: object, *path: str) -> M:
     try:
-        return model.model_validate(_without_nulls(value), by_alias=True, by_name=False)
+        return model.model_validate(_without_nulls(value), strict=True, by_alias=True, by_name=False)
     except ValidationError as error:
         faults = (
             f"{'.'.join(map(str, (*path, *fault['loc'])))}: {_describe(model, fault)}"
@@ -59,24 +59,37 @@ def _describe(model: type[BaseModel], fault: Mapping[str, Any]) -> str:
     match fault["type"]:
         case "extra_forbidden":
             *parents, name = fault["loc"]
-            return _unknown(str(name), _fields_at(model, parents))
+            for parent in parents:
+                model = _sections(model)[parent]
+            if homes := [
+                f"{key}.{name}" for key, inner in _sections(model).items() if name in _fields(inner)
+            ]:
+                return f"unknown field here; did you mean {' or '.join(homes)}?"
+            return _unknown(str(name), _fields(model))
         case "missing":
             return "is required"
         case "model_type" | "dict_type":
             return f"must be a mapping, not {fault['input']!r}"
+        case "string_type" | "string_pattern_mismatch" if fault["loc"][0] in ("rollout", "autoscaling"):
+            return f"must be a duration such as 500ms, 30s or 1h30m, not {fault['input']!r}"
         case "string_type":
             return f"must be text, not {fault['input']!r}; put it in quotes"
-        case "string_pattern_mismatch" if fault["loc"][0] in ("rollout", "autoscaling"):
-            return f"must be a duration such as 30s, 10m or 1h30m, not {fault['input']!r}"
+        case "int_type" | "float_type" if isinstance(fault["input"], str):
+            return f"must be a number without quotes, not {fault['input']!r}"
     return f"{fault['msg'].replace('Input should', 'must')}, not {fault['input']!r}"
 
 
-def _fields_at(model: type[BaseModel], path: list[str]) -> list[str]:
-    types = {str(field.alias): field.annotation for field in model.model_fields.values()}
-    if not path:
-        return list(types)
-    options = (types[path[0]], *get_args(types[path[0]]))
-    return _fields_at(next(t for t in options if isinstance(t, type) and issubclass(t, BaseModel)), path[1:])
+def _fields(model: type[BaseModel]) -> list[str]:
+    return [str(field.alias) for field in model.model_fields.values()]
+
+
+def _sections(model: type[BaseModel]) -> dict[str, type[BaseModel]]:
+    return {
+        str(field.alias): kind
+        for field in model.model_fields.values()
+        for kind in (field.annotation, *get_args(field.annotation))
+        if isinstance(kind, type) and issubclass(kind, BaseModel)
+    }
 
 
 def _unknown(name: str, known: list[str]) -> str:

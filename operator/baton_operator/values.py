@@ -16,7 +16,7 @@ class Images(Section):
     runtime: str = f"localhost/baton-runtime:{__version__}"
     runtime_cpu: str = f"localhost/baton-runtime-cpu:{__version__}"
     pull_policy: Literal["Always", "IfNotPresent", "Never"] = "IfNotPresent"
-    pull_secrets: tuple[str | dict[Literal["name"], str], ...] = ()
+    pull_secrets: list[str | dict[Literal["name"], str]] = []  # noqa: RUF012 (pydantic copies it)
 
 
 class Defaults(Section):

@@ -187,6 +187,18 @@ def test_templates_merge_from_the_chart_to_the_role() -> None:
     assert "HF_HOME" in merged
 
 
+@pytest.mark.parametrize(
+    ("spec", "path"),
+    [({"model": "pvc://models/a"}, "/mnt/baton-model"), ({"cache": {"claimName": "a"}}, "/var/cache/baton")],
+)
+def test_a_template_may_mount_over_a_folder_but_not_over_a_claim_of_the_spec(spec: dict, path: str) -> None:
+    mount = {"name": "mine", "mountPath": path}
+    template = worker_patch(volumeMounts=[mount])
+    assert mount in container(podTemplate=template)["volumeMounts"]
+    with pytest.raises(SpecError, match=rf"spec\.podTemplate: {path} holds the claim"):
+        pod(podTemplate=template, **spec)
+
+
 def test_a_template_adds_replaces_and_deletes() -> None:
     template = worker_patch(
         livenessProbe={"tcpSocket": {"port": 8000}},

@@ -97,6 +97,14 @@ def _check(before: Json, after: Json, field: str) -> None:
         if str(volume["name"]).startswith(RESERVED_VOLUME_PREFIX) and volume not in volumes:
             raise SpecError(f"{field}: the volume {volume['name']!r} is Baton's own; choose another name")
 
+    # A plain folder may be swapped for another, but a claim that the spec names must stay where it is used.
+    claims = {v["name"] for v in before["spec"]["volumes"] if "persistentVolumeClaim" in v}
+    mounts = {m["mountPath"]: m.get("name") for m in containers[ours["name"]].get("volumeMounts", [])}
+    for mount in ours["volumeMounts"]:
+        name, path = str(mount.get("name")), mount["mountPath"]
+        if name in claims and name.startswith(RESERVED_VOLUME_PREFIX) and mounts.get(path) != name:
+            raise SpecError(f"{field}: {path} holds the claim that the spec names; choose another mountPath")
+
     if reserved := _reserved_labels(before) ^ _reserved_labels(after):
         raise SpecError(f"{field} changes the label {min(reserved)[0]}, which is Baton's own")
 
