@@ -106,6 +106,7 @@ def test_an_unsupported_field_is_refused_by_name(path, name, value):
         ({"stop": ["x", "\udc00"]}, "stop[1]"),
         ({"stop_token_ids": [2**40]}, "stop_token_ids"),
         ({"stream_options": {"include_usage": 3}}, "stream_options.include_usage"),
+        ({"stream_options": {"include_obfuscation": True}}, "stream_options"),
         ({"regex": "("}, "regex"),
         ({"regex": "a", "response_format": {"type": "json_object"}}, "regex"),
         ({"response_format": {"type": "yaml"}}, "response_format.type"),

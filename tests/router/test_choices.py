@@ -177,6 +177,19 @@ async def test_logprobs_of_prompt_and_answer_go_on_across_a_resume(service):
         assert choice["logprobs"]["token_logprobs"] == [None, -1.0, -1.1, -1.2, -1.3, -1.4]
 
 
+async def test_a_batch_whose_model_is_replaced_under_it_starts_afresh_and_mixes_no_models(service):
+    await service.start(old := ScriptedWorker(hold, max_running=1))
+    reply = service.post(prompt=[[10], [20]], max_tokens=2)
+    (job,) = await settled(service, old, 1)
+    await service.add(ScriptedWorker(files=word_files("u"), fingerprint="weights-b"))
+    old.load = wire.Load(draining=True)
+    await service.sees(old, draining=True)
+    job.emit(2)
+    answer = (await reply).json()
+    assert [choice["text"] for choice in answer["choices"]] == ["u11 u12", "u21 u22"]
+    assert answer["usage"]["completion_tokens"] == 4
+
+
 async def test_embeddings_have_length_one_in_either_encoding_and_any_dimensions(service):
     await service.start(ScriptedWorker())
     create = service.client.embeddings.create

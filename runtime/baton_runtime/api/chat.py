@@ -3,8 +3,6 @@
 from functools import partial
 from typing import Any
 
-from msgspec.structs import replace
-
 from baton_runtime.api.chat_choice import ChatChoice
 from baton_runtime.api.chat_reply import ChatReply
 from baton_runtime.api.choices import Choice
@@ -15,7 +13,7 @@ from baton_runtime.api.formats import Turn
 from baton_runtime.api.model import Model
 from baton_runtime.api.replies import Plan, Served
 from baton_runtime.api.requests import ChatRequest
-from baton_runtime.api.sampling import for_each_choice, sampling_params
+from baton_runtime.api.sampling import sampling_params
 
 
 def plan_chat(request: ChatRequest, served: Served) -> Plan:
@@ -25,16 +23,14 @@ def plan_chat(request: ChatRequest, served: Served) -> Plan:
 
 def chat_choices(request: ChatRequest, served: Served) -> list[Choice]:
     """For any route whose requests can be put as a chat."""
-    model, lengths = served.model, served.context_lengths
+    model = served.model
     if request.top_logprobs and not request.logprobs:
         raise invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true")
     turn = chat_turn(request, model)
-    prompt = model.prompt(turn.prompt, "messages", max(lengths), add_special_tokens=False)
-    params = sampling_params(request, model, len(prompt), lengths, turn.grammar)
-    if request.logprobs:
-        params = replace(params, top_logprobs=request.top_logprobs or 0)
-    each = enumerate(for_each_choice(params, request.n))
-    return [ChatChoice(index, prompt, own, request, model, turn) for index, own in each]
+    prompt = model.prompt(turn.prompt, "messages", max(served.context_lengths), add_special_tokens=False)
+    top = (request.top_logprobs or 0) if request.logprobs else None
+    (each,) = sampling_params(request, served, [prompt], grammar=turn.grammar, top_logprobs=top)
+    return [ChatChoice(index, prompt, params, request, model, turn) for index, params in enumerate(each)]
 
 
 def chat_turn(request: ChatRequest, model: Model) -> Turn:

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from msgspec.structs import replace
-
 from baton_runtime.api.choices import Choice, Delta
 from baton_runtime.api.chunks import ChunkedReply
 from baton_runtime.api.constraints import answer_format
@@ -14,7 +12,7 @@ from baton_runtime.api.logprobs import Scored, Speller, place_prompt
 from baton_runtime.api.model import Model, as_batch
 from baton_runtime.api.replies import Plan, Served
 from baton_runtime.api.requests import CompletionRequest
-from baton_runtime.api.sampling import for_each_choice, sampling_params
+from baton_runtime.api.sampling import sampling_params
 from baton_runtime.protocol import Output, SamplingParams
 
 MAX_ECHOED_TOKENS = 2_000_000  # over all choices; each alternative of `logprobs` counts as one more
@@ -29,17 +27,19 @@ def plan_completion(request: CompletionRequest, served: Served) -> Plan:
         message = f"`echo` would repeat more than {MAX_ECHOED_TOKENS:,} tokens and alternatives"
         raise invalid("echo", f"{message}; lower `logprobs` or `n`, or split the batch", "too_many_values")
     answer = answer_format(request)
-    grammar = answer_grammar(answer) if answer else None
+    each = sampling_params(
+        request,
+        served,
+        prompts,
+        grammar=answer_grammar(answer) if answer else None,
+        top_logprobs=request.logprobs,
+        prompt_logprobs=request.logprobs if request.echo else None,
+    )
     choices: list[Choice] = []
-    for given, prompt in zip(batch, prompts, strict=True):
-        params = replace(
-            sampling_params(request, model, len(prompt), served.context_lengths, grammar),
-            top_logprobs=request.logprobs,
-            prompt_logprobs=request.logprobs if request.echo else None,
-        )
+    for given, prompt, siblings in zip(batch, prompts, each, strict=True):
         echo = (given if isinstance(given, str) else model.decode(given)) if request.echo else None
-        for own in for_each_choice(params, n):
-            choices.append(CompletionChoice(len(choices), prompt, own, request, model, echo))
+        for params in siblings:
+            choices.append(CompletionChoice(len(choices), prompt, params, request, model, echo))
     speller = Speller(model.pieces, model.all_pieces)
     return Plan(choices, CompletionReply(served.name, request.include_usage, speller))
 

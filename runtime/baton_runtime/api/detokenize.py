@@ -112,7 +112,7 @@ class Detokenizer:
         self._min_tokens = min_tokens
         self._pieces = pieces
         self._stops = StopStrings(stop_strings) if stop_strings else None
-        self._stop_tokens = frozenset(stop_tokens)
+        self._stop_tokens = stop_tokens
         self.at_start = not (continues and pieces.carry_spaces)
         self._partial = b""  # the start of a character
 

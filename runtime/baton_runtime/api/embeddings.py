@@ -12,7 +12,7 @@ from baton_runtime.api.choices import Choice, Delta
 from baton_runtime.api.errors import ApiError, invalid
 from baton_runtime.api.model import as_batch
 from baton_runtime.api.replies import Plan, Reply, Served, Usage
-from baton_runtime.api.requests import Prompts
+from baton_runtime.api.requests import Prompts, is_batch
 from baton_runtime.protocol import Output, SamplingParams
 
 
@@ -23,6 +23,10 @@ class EmbeddingRequest(Body, kw_only=True):
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, Meta(ge=1)] | None = None
     add_special_tokens: bool | None = None
+
+    @property
+    def is_costly(self) -> bool:
+        return is_batch(self.input)
 
 
 def plan_embeddings(request: EmbeddingRequest, served: Served) -> Plan:

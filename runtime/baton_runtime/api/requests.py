@@ -43,8 +43,17 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Prompts = str | list[int | str | list[int]]
 
 
+def is_batch(given: Prompts) -> bool:
+    return isinstance(given, list) and len(given) > 1 and not isinstance(given[0], int)
+
+
 class StreamOptions(Struct):
     include_usage: bool | None = None
+    include_obfuscation: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.include_obfuscation:
+            raise ValueError("`include_obfuscation` is not supported; leave it out or set it to false")
 
 
 class NamedSchema(Struct):
@@ -106,6 +115,10 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     echo: bool | None = None
     logprobs: TopCount | None = None
     add_special_tokens: bool | None = None
+
+    @property
+    def is_costly(self) -> bool:
+        return is_batch(self.prompt) or super().is_costly
 
 
 class NamedFunction(Struct):

@@ -3,11 +3,13 @@
 import random
 from collections.abc import Collection
 from hashlib import blake2b
+from typing import Any
 
 from msgspec.structs import replace
 
 from baton_runtime.api.errors import invalid
 from baton_runtime.api.model import Model, too_long
+from baton_runtime.api.replies import Served
 from baton_runtime.api.requests import CompletionRequest, GenerationRequest
 from baton_runtime.protocol import SamplingParams
 
@@ -15,14 +17,23 @@ COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
 
 
 def sampling_params(
-    request: GenerationRequest,
-    model: Model,
-    prompt_tokens: int,
-    context_lengths: Collection[int],
-    grammar: str | None = None,
-) -> SamplingParams:
-    """`context_lengths` are those of the workers, which differ while a change of it rolls out."""
+    request: GenerationRequest, served: Served, prompts: list[list[int]], **fixed: Any
+) -> list[list[SamplingParams]]:
+    """For each prompt, those of each of its choices. `fixed` are fields that the route itself decides."""
+    shared = _shared(request, served.model, fixed)
+    each = []
+    for prompt in prompts:
+        max_tokens = _max_tokens(request, served.model, len(prompt), served.context_lengths)
+        if shared.min_tokens > max_tokens:
+            raise invalid("min_tokens", f"`min_tokens` is more than the {max_tokens} that an answer may have")
+        seed = random.getrandbits(63) if request.seed is None else request.seed % 2**63
+        each.append(
+            [replace(shared, max_tokens=max_tokens, seed=own) for own in _seeds(seed, request.n or 1)]
+        )
+    return each
 
+
+def _shared(request: GenerationRequest, model: Model, fixed: dict[str, Any]) -> SamplingParams:
     def setting(name: str, otherwise: float) -> float:
         given: float | None = getattr(request, name)
         return float(model.defaults.get(name, otherwise) if given is None else given)
@@ -30,34 +41,30 @@ def sampling_params(
     stop_tokens, biases = request.stop_token_ids or [], request.logit_bias or {}
     model.require_known(stop_tokens, "stop_token_ids")
     model.require_known(biases, "logit_bias")
-    max_tokens = _max_tokens(request, model, prompt_tokens, context_lengths)
-    min_tokens = request.min_tokens or 0
-    if min_tokens > max_tokens:
-        raise invalid("min_tokens", f"`min_tokens` is more than the {max_tokens} that the answer may have")
-    if grammar and min_tokens:
+    formatted = bool(fixed.get("grammar"))
+    if formatted and request.min_tokens:
         raise invalid("min_tokens", "`min_tokens` cannot go with a format, which decides when an answer ends")
     top_k = model.defaults.get("top_k", 0) if request.top_k is None else request.top_k
     return SamplingParams(
-        max_tokens=max_tokens,
+        max_tokens=0,
         temperature=setting("temperature", 1),
         top_k=top_k if 0 < top_k < model.vocab_size else 0,
         top_p=setting("top_p", 1),
-        seed=random.getrandbits(63) if request.seed is None else request.seed % 2**63,
-        stop_token_ids=(*stop_tokens, *(() if request.ignore_eos and not grammar else model.eos)),
-        min_tokens=min_tokens,
+        stop_token_ids=(*stop_tokens, *(() if request.ignore_eos and not formatted else model.eos)),
+        min_tokens=request.min_tokens or 0,
         min_p=setting("min_p", 0),
         presence_penalty=setting("presence_penalty", 0),
         frequency_penalty=setting("frequency_penalty", 0),
         repetition_penalty=setting("repetition_penalty", 1),
         logit_bias=tuple(biases.items()),
-        grammar=grammar,
+        **fixed,
     )
 
 
-def for_each_choice(params: SamplingParams, n: int | None) -> list[SamplingParams]:
-    """The first keeps the seed. The others hash it, so that neighbouring seeds share no choice."""
-    hashes = (blake2b(b"%d %d" % (params.seed, choice), digest_size=8) for choice in range(1, n or 1))
-    return [params, *(replace(params, seed=int.from_bytes(hashed.digest()) >> 1) for hashed in hashes)]
+def _seeds(seed: int, n: int) -> list[int]:
+    """The first choice keeps the seed. The others hash it, so that neighbouring seeds share no choice."""
+    hashes = (blake2b(b"%d %d" % (seed, choice), digest_size=8).digest() for choice in range(1, n))
+    return [seed, *(int.from_bytes(hashed) >> 1 for hashed in hashes)]
 
 
 def _max_tokens(

@@ -29,7 +29,6 @@ class Delivery:
     def __init__(self, record: Record, send: Send, threads: Threads) -> None:
         self._record, self._send, self._threads = record, send, threads
         self._stream: StreamingReply | None = None
-        self._ended: set[Choice] = set()
 
     async def stream(self, plan: Plan, batch: Batch) -> bytes:
         reply = plan.reply
@@ -38,20 +37,21 @@ class Delivery:
         news = await batch.take(eager=True)
         self._stream = reply
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        events, silent, ended = bytearray(reply.opening()), True, self._ended
+        events, silent, ended = bytearray(reply.opening()), True, set[Choice]()
         while True:
             for choice, output in news:
                 if choice in ended:
                     continue
                 if output.scores or output.prompt_scores:
-                    delta = await self._read(choice, output, batch)
+                    delta = await self._read(choice, output)
                     event = await self._threads.text(partial(reply.update, delta), _is_heavy(choice, output))
                 else:  # `_read` without its waits, since this runs for every write
                     before, delta = choice.tokens, choice.read(output)
                     self._record.completion_tokens += choice.tokens - before
-                    if delta.finish:
-                        self._end_choice(choice, delta.finish, batch)
                     event = reply.update(delta)
+                if delta.finish:
+                    ended.add(choice)
+                    self._end_choice(choice, delta.finish, batch)
                 if event:
                     events += event
                     silent = False
@@ -64,12 +64,16 @@ class Delivery:
 
     async def collect(self, plan: Plan, batch: Batch) -> bytes:
         answers: dict[int, Delta] = {}
-        while len(self._ended) < len(plan.choices):
+        ended: set[Choice] = set()
+        while len(ended) < len(plan.choices):
             for choice, output in await batch.take(eager=False):
-                if choice not in self._ended:
-                    delta = await self._read(choice, output, batch)
+                if choice not in ended:
+                    delta = await self._read(choice, output)
                     if answers.setdefault(choice.index, delta) is not delta:
                         answers[choice.index].add(delta)
+                    if delta.finish:
+                        ended.add(choice)
+                        self._end_choice(choice, delta.finish, batch)
         return await self.whole(plan, [answers[choice.index] for choice in plan.choices])
 
     async def whole(self, plan: Plan, answers: list[Delta]) -> bytes:
@@ -88,16 +92,13 @@ class Delivery:
         if self._stream:
             await self.end(self._stream.failure(error))
 
-    async def _read(self, choice: Choice, output: Output, batch: Batch) -> Delta:
+    async def _read(self, choice: Choice, output: Output) -> Delta:
         before = choice.tokens
         delta = await self._threads.text(partial(choice.read, output), _is_heavy(choice, output))
         self._record.completion_tokens += choice.tokens - before
-        if delta.finish:
-            self._end_choice(choice, delta.finish, batch)
         return delta
 
     def _end_choice(self, choice: Choice, finish: str, batch: Batch) -> None:
-        self._ended.add(choice)
         batch.stop(choice)
         if choice.index == 0:
             self._record.first_choice_ended(finish, choice.tokens)

@@ -113,6 +113,7 @@ class Completions:
                 plan = await self._threads.text(planning, size >= INLINE_PLAN_BYTES or request.is_costly)
             record.choices, record.tokenized_at = len(plan.choices), time.monotonic()
             record.prompt_tokens = sum(len(choice.prompt) for choice in plan.choices if choice.opens_prompt)
+            record.cached_tokens = record.completion_tokens = 0  # of a start on another pool
             record.tokenize_seconds = record.tokenized_at - began
             if not plan.choices:
                 return await delivery.whole(plan, [])

@@ -23,7 +23,7 @@ UNHEARD_SECONDS = 0.6
 
 
 class Stranded(Exception):
-    """The request has no token yet, and only workers of another fingerprint are left to answer it."""
+    """Only workers of another fingerprint are left for a choice, and its request can still start afresh."""
 
 
 class Generation:
@@ -121,7 +121,8 @@ class Generation:
                 )
                 if not route:
                     pools = self._dispatcher.pools()
-                    if pools and self._admission.fingerprint not in pools and not self._record.starts:
+                    sent = self._output or (self._follower and self._record.stream)
+                    if pools and self._admission.fingerprint not in pools and not sent:
                         raise Stranded
                     await self._dispatcher.wait_for_worker(MAX_BACKOFF_SECONDS)
             sent_at, before = time.monotonic(), len(self._output)

@@ -45,6 +45,7 @@ class Splitter:
         self._events: list[Event] = []
         self._calls = Calls(wanted.tools, self._events)
         self._content = _Trimmed(Content, self._events)
+        self._only_content = False  # from here on, which spares most streams the reader's cost
         self._reader = self._read(thought)
 
     @property
@@ -53,6 +54,8 @@ class Splitter:
 
     def feed(self, text: str, last: bool) -> list[Event]:
         """The events that are now certain."""
+        if self._only_content and not last:
+            return [Content(text)] if text else []
         self._cursor.extend(text, last)
         next(self._reader, None)
         events = self._events.copy()
@@ -69,6 +72,7 @@ class Splitter:
                 yield from self._cursor.accept("\n")
             if self._wanted.callable_tools():
                 yield from self._read_with_calls()
+            self._only_content = True
             yield from self._cursor.until((), lambda text: self._events.append(Content(text)))
         if self._content.space and not self.calls:
             self._events.append(Content(self._content.space))
