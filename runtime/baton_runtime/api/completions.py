@@ -15,7 +15,7 @@ from baton_runtime.api.requests import CompletionRequest
 from baton_runtime.api.sampling import sampling_params
 from baton_runtime.protocol import Output, SamplingParams
 
-MAX_ECHOED_TOKENS = 2_000_000  # over all choices; each alternative of `logprobs` counts as one more
+MAX_ECHOED_TOKENS = 1_000_000  # over all choices; each alternative of `logprobs` counts as one more
 
 
 def plan_completion(request: CompletionRequest, served: Served) -> Plan:
