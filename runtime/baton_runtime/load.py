@@ -4,11 +4,22 @@ An operator reads these from older and newer routers, so they evolve only by add
 """
 
 import hmac
+import math
 from typing import Literal
 
 from msgspec import Struct, field
 
 Role = Literal["prefill", "decode"]
+
+_BINS_PER_DOUBLING = 4
+
+
+def bin_of(seconds: float) -> int:
+    return round(_BINS_PER_DOUBLING * math.log2(max(seconds, 1e-4)))
+
+
+def seconds_of(bin: int) -> float:
+    return float(2 ** (bin / _BINS_PER_DOUBLING))
 
 
 class Load(Struct):
@@ -28,12 +39,16 @@ class Load(Struct):
     # The rest is from `worker/meter.py`.
     uptime: float = 0  # seconds, when these were read
     prefill_seconds: float = 0  # the steps' time that went to prompts
+    handoff_seconds: float = (
+        0  # a prefill worker's time with no step, because computed prompts queue to leave
+    )
+    prompt_times: dict[int, int] = field(default_factory=dict)  # prompts, by `bin_of` their own time
     decode_seconds: float = 0  # the rest of the steps' time
     decode_steps: int = 0
     stream_seconds: float = 0  # the steps' time, once for each request that they gave a later token
     stream_steps: int = 0  # and the steps, counted likewise
     streams: int = 0  # requests that began to generate
-    solo_step_seconds: float = 0  # a recent decode step of one request; 0 until there has been one
+    solo_step_seconds: float = 0  # what a decode step takes for one request alone; 0 on a prefill worker
 
 
 class WorkerReport(Struct, frozen=True):

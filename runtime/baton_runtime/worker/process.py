@@ -69,10 +69,19 @@ async def _live(flags: argparse.Namespace, secret: str, options: EngineOptions) 
         write_address_file(flags.address_file, flags.advertise_host or flags.host, port)
 
     loaded = await runner.call(load)
-    from baton_runtime.worker.service import Service
+    from baton_runtime.worker.service import Service, time_solo_step
 
+    solo = await runner.call(lambda: time_solo_step(loaded.engine)) if flags.role == "decode" else 0
     service = Service(
-        flags.role, flags.host, secret, options, loaded.fingerprint, loaded.engine, loaded.staging, runner
+        flags.role,
+        flags.host,
+        secret,
+        options,
+        loaded.fingerprint,
+        loaded.engine,
+        loaded.staging,
+        runner,
+        solo,
     )
     server.publish(service.info, loaded.tokenizer)
     gc.freeze()  # a full collection over torch's objects would stall every stream

@@ -59,18 +59,22 @@ class Runner:
         result: T = await future
         return result
 
-    def submit(self, launch: Callable[[], Callable[[], T]], done: Callable[[T], None]) -> None:
-        """`launch` starts a step and returns a function that waits for its result."""
+    def submit(self, launch: Callable[[], Callable[[], T]], done: Callable[[T, float], None]) -> None:
+        """`launch` starts a step and returns a function that waits for its result.
+
+        `done` gets the result and the step's seconds. Those begin when the step before it ended, if that was
+        still in flight, so no time counts twice.
+        """
 
         def start() -> None:
             wait = launch()
-            self._waiter.put(lambda: self._loop.call_soon_threadsafe(finish, wait()))
+            self._waiter.put(lambda: self._loop.call_soon_threadsafe(finish, wait(), time.monotonic()))
 
-        def finish(result: T) -> None:
-            self._started.popleft()
+        def finish(result: T, ended: float) -> None:
+            began = self._started.popleft()
             if self._started:
-                self._started[0] = time.monotonic()
-            done(result)
+                self._started[0] = max(self._started[0], ended)
+            done(result, ended - began)
 
         self._started.append(time.monotonic())
         self._launcher.put(start)

@@ -16,11 +16,12 @@ from baton_runtime.options import POD_NAME_ENV, EngineOptions
 from baton_runtime.protocol import VERSION, Message, Rank, Report, Subscribe, WorkerInfo
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
-from baton_runtime.scheduler.step import Result
+from baton_runtime.scheduler.step import Result, Step
 from baton_runtime.transfer.exports import Exports
 from baton_runtime.transfer.imports import Imports
 from baton_runtime.transfer.staging import StagingSlots
 from baton_runtime.worker.decode import Decodes
+from baton_runtime.worker.meter import Meter
 from baton_runtime.worker.runner import Runner
 from baton_runtime.worker.sources import Sources
 
@@ -28,6 +29,17 @@ P = ParamSpec("P")
 
 STEPS_IN_FLIGHT = 2  # one runs while the next is prepared
 TICK_SECONDS = 0.25
+SOLO_TRIALS = 5
+
+
+def time_solo_step(engine: Engine) -> float:
+    """What an idle worker takes for a token. Call it first, while every row is on the scratch page."""
+    times = []
+    for _ in range(SOLO_TRIALS):
+        began = time.monotonic()
+        engine.launch(Step([0], [1], [1], [0], decodes=1))()
+        times.append(time.monotonic() - began)
+    return min(times)
 
 
 class Service:
@@ -43,6 +55,7 @@ class Service:
         engine: Engine,
         staging: StagingSlots,
         runner: Runner,
+        solo_step_seconds: float,
     ) -> None:
         self._engine, self._runner = engine, runner
         self._watchdog_timeout = options.watchdog_timeout
@@ -50,6 +63,9 @@ class Service:
         self._scheduler = scheduler = Scheduler(engine.limits)
         self._subscribers: set[Link] = set()
         self._advance_due = False
+        self._meter, self._born = Meter(solo_step_seconds), time.monotonic()
+        self._graph_steps_before = engine.graph_steps
+        self._held_up_since: float | None = None
         incarnation = secrets.token_hex(8)
         self._listener = Listener(
             host,
@@ -132,11 +148,31 @@ class Service:
         self._advance_due = False
         scheduler = self._scheduler
         while scheduler.steps_in_flight < STEPS_IN_FLIGHT and (step := scheduler.schedule()):
-            self._runner.submit(partial(self._engine.launch, step), self._step_done)
+            self._runner.submit(partial(self._engine.launch, step), partial(self._step_done, step))
         self.role.progress(grown)
+        self._meter_idling()
 
-    def _step_done(self, result: Result) -> None:
+    def _meter_idling(self) -> None:
+        """With a slow transport, a prefill worker is at its limit while its device has time to spare."""
+        now, idle = time.monotonic(), not self._scheduler.steps_in_flight
+        if self._held_up_since is not None:
+            self._meter.handoff_seconds += now - self._held_up_since
+        held_up = idle and self.info.role == "prefill" and len(self._scheduler.active) > 1
+        self._held_up_since = now if held_up else None
+        if idle:
+            self._meter.close_prompts()
+
+    def _step_done(self, step: Step, result: Result, seconds: float) -> None:
+        if any(request.counted for request in self._scheduler.active):  # not for probes alone
+            self._meter_step(step, seconds)
         self._advance(self._scheduler.commit(result))
+
+    def _meter_step(self, step: Step, seconds: float) -> None:
+        # A prefill worker's step of single tokens has the shape of a decode step, and is none.
+        decodes = 0 if self.info.role == "prefill" else step.decodes
+        spans = zip(step.rows[decodes:], step.ends[decodes:], step.counts[decodes:], strict=True)
+        self._meter.record(seconds, decodes, [(row, end - count, end) for row, end, count in spans])
+        self._meter.streams += len(step.new_params)
 
     def _receive(self, link: Link, message: Message) -> None:
         if isinstance(message, Subscribe):
@@ -161,7 +197,7 @@ class Service:
 
     def _load(self) -> Load:
         scheduler, transfers = self._scheduler, self._transfers
-        return Load(
+        load = Load(
             draining=self.role.draining or self.hung,
             running=len(scheduler.active),
             waiting=len(scheduler.waiting),
@@ -170,7 +206,8 @@ class Service:
             prefill_tokens=scheduler.prefill_tokens,
             generated_tokens=scheduler.generated_tokens,
             preemptions=scheduler.preemptions,
-            graph_steps=self._engine.graph_steps,
+            graph_steps=self._engine.graph_steps - self._graph_steps_before,
             kv_bytes_received=transfers.bytes_received if isinstance(transfers, Imports) else 0,
             kv_bytes_sent=transfers.bytes_sent if isinstance(transfers, Exports) else 0,
         )
+        return self._meter.stamp(load, time.monotonic() - self._born)
