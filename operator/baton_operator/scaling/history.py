@@ -1,30 +1,38 @@
 """Turns the reports' counters into recent rates, and remembers what each role has needed."""
 
+import math
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from operator import add, sub
+
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from baton_operator.names import WORKER_ROLES, WorkerRole
-from baton_runtime.load import Load, RouterReport, WorkerReport
+from baton_runtime.load import Load, RouterReport, WorkerReport, seconds_of
 
 MEMORY_SECONDS = 300
-SLICE_SECONDS = 2.0  # calls that come faster share a slice, which bounds the memory
+SLICE_SECONDS = 1.5  # calls that come faster share a slice, which bounds the memory
+PROMPT_MEMORY_SECONDS = 120
 GAP_SECONDS = 30  # without load data for longer, what came before says nothing of now
 
 
-@dataclass(slots=True)
-class Usage:
+class Usage(Struct):
     """Sums over a stretch of time, and over all workers."""
 
     seconds: float = 0
     prefill_seconds: float = 0  # wherever it ran
     prefill_tokens: float = 0
     local_prefill_seconds: float = 0  # the part that ran on decode workers
+    handoff_seconds: float = 0
     decode_seconds: float = 0
     decode_steps: float = 0
     stream_seconds: float = 0
     stream_steps: float = 0
     streams: float = 0
+    requests: float = 0
+    unevenness: float = 0  # as large as `requests` if they come independently, and larger in bursts
     refused: float = 0
     # States, each multiplied by the time that it lasted.
     prefill_workers: float = 0
@@ -35,11 +43,15 @@ class Usage:
     kv_held: float = 0  # in whole pools
     rows_held: float = 0  # in multiples of `maxRunningRequests`
 
-    def plus(self, other: "Usage", sign: int = 1) -> "Usage":
-        return Usage(*[getattr(self, name) + sign * getattr(other, name) for name in _SUMS])
+    def mean(self, name: str) -> float:
+        """A rate for each second, or a state's mean."""
+        return getattr(self, name) / self.seconds if self.seconds else 0
 
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*map(add, astuple(self), astuple(other)))
 
-_SUMS = [field.name for field in fields(Usage)]
+    def __sub__(self, other: "Usage") -> "Usage":
+        return Usage(*map(sub, astuple(self), astuple(other)))
 
 
 class Peak:
@@ -69,16 +81,22 @@ class History:
         self.known_since = 0.0  # and since when it has been so, short gaps aside
         self.waking_since: float | None = None
         self.solo_step_seconds = 0.0
+        self.prompt_times: dict[float, float] = {}  # recent prompts, counted by their own seconds
+        self.slow_prompts = False
         self.needs: dict[WorkerRole, Peak] = {role: Peak() for role in WORKER_ROLES}
+        self.bare_needs: dict[WorkerRole, Peak] = {role: Peak() for role in WORKER_ROLES}
+        self.grown_at = dict.fromkeys(WORKER_ROLES, -math.inf)
         self._read_at: float | None = None
         self._loads: dict[str, Load] = {}
         self._routers: dict[str, tuple[float, RouterReport]] = {}
-        self._totals = deque([Usage()])  # running sums, so that a window is one subtraction
+        self._open = Usage()
+        self._totals = [Usage()]  # running sums of the slices, so that a window is one subtraction
 
     def read(self, reports: Sequence[RouterReport], now: float) -> bool:
         """Takes in the reports. Returns whether they show a request, now or since the last ones."""
         if self._read_at is None or not 0 <= now - self._read_at <= GAP_SECONDS:
-            self._read_at, self._loads, self._totals = now, {}, deque([Usage()])
+            self._read_at, self._loads, self._routers = now, {}, {}
+            self._open, self._totals, self.prompt_times = Usage(), [Usage()], {}
         usage = Usage(seconds=now - self._read_at)
         self._read_at = now
 
@@ -86,38 +104,52 @@ class History:
         for report in reports:
             _, before = self._routers.get(report.incarnation, (now, report))
             usage.refused += max(0, report.refused - before.refused)
-            requested |= bool(report.held or report.in_flight or report.requests > before.requests)
+            usage.requests += max(0, report.requests - before.requests)
+            requested |= bool(report.held or report.in_flight or usage.requests)
             self._routers[report.incarnation] = now, report
         self._routers = {key: seen for key, seen in self._routers.items() if now - seen[0] <= GAP_SECONDS}
 
         listed = sorted((w for report in reports for w in report.workers), key=lambda w: w.load.uptime)
         self.workers = list({worker.incarnation: worker for worker in listed}.values())
+        fading = math.exp(-usage.seconds / PROMPT_MEMORY_SECONDS)
+        times = self.prompt_times = {own: n * fading for own, n in self.prompt_times.items() if n > 0.1}
         loads = {}
         for worker in self.workers:
             before_load = self._loads.get(worker.incarnation, worker.load)
             # Another router's copy may be older than the one that was counted last.
             loads[worker.incarnation] = load = max(worker.load, before_load, key=lambda load: load.uptime)
             _count(usage, worker, before_load, load)
+            for bin, count in load.prompt_times.items():
+                if (new := count - before_load.prompt_times.get(bin, 0)) > 0:
+                    times[seconds_of(bin)] = times.get(seconds_of(bin), 0) + new
         self._loads = loads
         if solo := sorted(filter(None, (w.load.solo_step_seconds for w in self.workers))):
             self.solo_step_seconds = solo[(len(solo) - 1) // 2]
 
-        totals = self._totals
-        total = totals[-1].plus(usage)
-        if len(totals) > 1 and totals[-1].seconds - totals[-2].seconds < SLICE_SECONDS:
-            totals.pop()
-        totals.append(total)
-        while total.seconds - totals[1].seconds > MEMORY_SECONDS:
-            totals.popleft()
+        self._open += usage
+        if self._open.seconds >= SLICE_SECONDS:
+            self._close_slice()
         return requested
 
-    def usage(self, seconds: float, ago: float = 0) -> Usage:
-        """Of about `seconds` that ended `ago`, or of as much of them as is known."""
-        return self._total(ago).plus(self._total(ago + seconds), -1)
+    def _close_slice(self) -> None:
+        usage, before, totals = self._open, self.usage(0), self._totals
+        if before.seconds:  # the change from one slice to the next, so that a trend is not taken for bursts
+            change = usage.mean("requests") - before.mean("requests")
+            usage.unevenness = change**2 / (1 / usage.seconds + 1 / before.seconds) * usage.seconds
+        totals.append(totals[-1] + usage)
+        self._open = Usage()
+        while totals[-1].seconds - totals[1].seconds > MEMORY_SECONDS:
+            del totals[0]
 
-    def _total(self, ago: float) -> Usage:
-        moment = self._totals[-1].seconds - ago
-        return next((total for total in reversed(self._totals) if total.seconds <= moment), self._totals[0])
+    def usage(self, seconds: float, ago: float = 0) -> Usage:
+        """Of about `seconds` that ended `ago`, as far as they are known, and of one slice at least."""
+        totals = self._totals
+        end, start = (
+            bisect_right(totals, totals[-1].seconds - back, key=lambda total: total.seconds) - 1
+            for back in (ago, ago + seconds)
+        )
+        end = min(max(end, 1), len(totals) - 1)
+        return totals[end] - totals[max(0, min(start, end - 1))]
 
 
 def _count(usage: Usage, worker: WorkerReport, before: Load, load: Load) -> None:
@@ -125,6 +157,7 @@ def _count(usage: Usage, worker: WorkerReport, before: Load, load: Load) -> None
     usage.prefill_seconds += prefill_seconds
     usage.prefill_tokens += load.prefill_tokens - before.prefill_tokens
     if worker.role == "prefill":
+        usage.handoff_seconds += load.handoff_seconds - before.handoff_seconds
         usage.prefill_workers += usage.seconds * worker.ready
         return
     usage.local_prefill_seconds += prefill_seconds

@@ -11,7 +11,7 @@ from baton_operator.scaling.history import GAP_SECONDS, History
 from baton_operator.spec import Spec, seconds
 from baton_runtime.load import RouterReport
 
-SHRINK_MARGIN = 1.03  # a load that sits on a boundary keeps the higher count
+SHRINK_MARGIN = 1.05  # a load that sits on a boundary keeps the higher count
 PRESSURE_SECONDS = 30  # the roles' claims on a GPU, and the limit, go by their peaks over this long
 
 
@@ -48,11 +48,16 @@ def decide(
     for role in WORKER_ROLES:
         count, peak = pools[role].desired, history.needs[role]
         peak.add(now, needs[role].workers if reports else 0, keep=max(delay, PRESSURE_SECONDS))
+        history.bare_needs[role].add(now, needs[role].bare if reports else 0, keep=delay)
         recent[role] = 0 if asleep else peak.since(now - PRESSURE_SECONDS)
         if asleep:
             count = 0
-        elif settled:
-            count = min(count, max(1, math.ceil(SHRINK_MARGIN * peak.since(now - delay))))
+        elif settled and now - history.grown_at[role] >= delay:
+            # Fewer would have done for the whole delay, and of late they would also have left the reserve.
+            enough = max(
+                history.bare_needs[role].since(now - delay), SHRINK_MARGIN * peak.since(now - delay / 4)
+            )
+            count = min(count, max(1, math.ceil(enough)))
         if requested:
             count = max(count, 1, math.ceil(needs[role].workers))
         wanted[role] = _within_range(spec, role, count)
@@ -60,6 +65,7 @@ def decide(
         wanted["prefill"] = _within_range(spec, "prefill", max(1, wanted["prefill"]))
 
     desired = fit(spec, pools, wanted, recent)
+    history.grown_at |= {role: now for role in WORKER_ROLES if desired[role] > pools[role].desired}
     limit = _limit(spec, pools, desired, wanted, recent, needs, blind and not known)
     held = sum(report.held for report in reports)
     return Decision(desired, _change(spec, pools, desired, needs, history, now, held, asleep), limit)
@@ -120,8 +126,8 @@ def _change(
     for role in changed:
         figure = f"the load needs {needs[role].workers:.1f}"
         if not grown:
-            peak = history.needs[role].since(now - seconds(targets.scale_down_delay))
-            figure += f", and at most {peak:.1f} for {targets.scale_down_delay}"
+            peak = history.bare_needs[role].since(now - seconds(targets.scale_down_delay))
+            figure += f", and {peak:.1f} would have done for the last {targets.scale_down_delay}"
         parts.append(f"{moves[role]}: {figure} ({needs[role].evidence})")
     message = "; ".join(parts)
     if not grown:
