@@ -43,8 +43,12 @@ def build_parser() -> argparse.ArgumentParser:
     command.add_argument(
         "--port", type=_port, default=8000, help="the port (default: 8000); 0 takes a free one"
     )
-    command.add_argument("--prefill", type=int, metavar="N", help="prefill workers (default for MODEL: 0)")
-    command.add_argument("--decode", type=int, metavar="N", help="decode workers (default for MODEL: 1)")
+    command.add_argument(
+        "--prefill", type=int, metavar="N", help="fixed prefill workers (default for MODEL: 0)"
+    )
+    command.add_argument(
+        "--decode", type=int, metavar="N", help="fixed decode workers (default for MODEL: 1)"
+    )
     command.add_argument("--name", help="the resource to serve, when FILE has several")
     command.add_argument("--model", help="a Hugging Face id or a folder, instead of FILE's model")
     command.add_argument("--model-revision", help="a branch, tag or commit of the Hugging Face model")
@@ -110,7 +114,7 @@ def spec_to_serve(flags: argparse.Namespace) -> Spec:
         workers = spec.setdefault(role, {})
         workers["engine"] = workers.get("engine", {}) | engine
         if (replicas := getattr(flags, role)) is not None:
-            workers["replicas"] = replicas
+            workers |= {"replicas": replicas, "minReplicas": None, "maxReplicas": None}
     result = parse_section(Spec, spec, "spec")
     check_spec(result, in_pods=False)
     return result

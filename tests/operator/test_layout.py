@@ -10,10 +10,11 @@ import pytest
 
 from baton_operator.cli import build_parser, main, spec_to_serve
 from baton_operator.local.launcher import curl_line
-from baton_operator.local.layout import ignored_fields, plan_workers
+from baton_operator.local.layout import Layout, ignored_fields
 from baton_operator.local.machine import Machine, count_gpus
+from baton_operator.names import API_VERSION, KIND
 from baton_operator.resource import parse_section
-from baton_operator.spec import Spec
+from baton_operator.spec import Spec, SpecError
 from baton_runtime.__main__ import build_parser as runtime_parser
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
@@ -29,12 +30,15 @@ def served(*arguments: str) -> Spec:
 
 
 def placed(machine: Machine, **spec: object) -> list[tuple[str, float, int]]:
-    plans = plan_workers(parse_section(Spec, {"model": "a/b"} | spec), "a/b", machine)
-    parsed = [runtime_parser().parse_args(plan.arguments) for plan in plans]
+    """The device, its share and the threads of each worker that starts first."""
+    layout = Layout(parse_section(Spec, {"model": "a/b"} | spec), "a/b", machine)
+    seats, parsed = [], []
+    for role, count in layout.first.items():
+        for _ in range(count):
+            seats.append(layout.free_seat(role, seats))
+            parsed.append(runtime_parser().parse_args(layout.arguments(role, seats[-1])))
     assert {flags.transfer_backend for flags in parsed} == {"local"}
-    return [
-        (flags.device, flags.device_share, plan.threads) for flags, plan in zip(parsed, plans, strict=True)
-    ]
+    return [(flags.device, flags.device_share, layout.threads) for flags in parsed]
 
 
 @pytest.mark.parametrize(
@@ -55,15 +59,56 @@ def test_workers_take_the_cards_in_turn_and_share_what_they_must() -> None:
     assert placed(Machine(0, 1)) == [("cpu", 0.5, 1), ("cpu", 0.5, 1)]
 
 
+def test_the_cpu_is_divided_for_the_most_workers_that_may_run() -> None:
+    decode = {"minReplicas": 0, "maxReplicas": 3}
+    assert placed(Machine(0, 8), decode=decode) == [("cpu", 0.25, 2), ("cpu", 0.25, 2)]
+
+
+@pytest.mark.parametrize(
+    ("cards", "max_gpus", "seats"), [(4, None, 4), (4, 3, 3), (1, None, 2), (16, 20, 12)]
+)
+def test_scaling_takes_only_free_cards(cards: int, max_gpus: int | None, seats: int) -> None:
+    roles = {"prefill": {"maxReplicas": 4}, "decode": {"maxReplicas": 8}}
+    spec = parse_section(Spec, {"model": "a/b", "autoscaling": {"maxGpus": max_gpus}} | roles)
+    layout = Layout(spec, "a/b", Machine(cards, 8))
+    assert len(layout.seats) == seats
+    assert layout.spec.autoscaling.max_gpus == min(max(cards, 2), max_gpus or cards + 1)
+    assert {seat.share for seat in layout.seats} == {1 if cards > 1 else 0.5}
+    assert layout.free_seat("decode", layout.seats) is None
+    assert layout.free_seat("decode", layout.seats[1:]) == layout.seats[0]
+
+
+def test_a_budget_of_one_gpu_starts_decode_or_is_refused() -> None:
+    budget = {"autoscaling": {"maxGpus": 1}}
+    assert placed(Machine(2, 8), prefill={"minReplicas": 0, "maxReplicas": 1}, **budget) == [("cuda:0", 1, 8)]
+    with pytest.raises(SpecError, match="maxGpus is 1, but the fewest workers take 2"):
+        placed(Machine(2, 8), **budget)
+
+
+def test_a_count_on_the_command_line_replaces_a_range(tmp_path: Path) -> None:
+    spec = {"model": "a/b", "decode": {"maxReplicas": 4}, "autoscaling": {"tpot": "1s", "maxGpus": 8}}
+    path = tmp_path / "ranged.json"
+    path.write_text(
+        json.dumps({"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": "a"}, "spec": spec})
+    )
+    assert ignored_fields(served(str(path)), Machine(1, 2)) == []
+    fixed = served(str(path), "--decode=2")
+    assert (fixed.decode.least, fixed.decode.most) == (2, 2)
+    assert ignored_fields(fixed, Machine(0, 2)) == [
+        "spec.autoscaling.maxGpus (no worker has a GPU)",
+        "spec.autoscaling.tpot (no role has a range)",
+    ]
+
+
 def test_the_short_form_is_one_decode_worker() -> None:
     spec = served("a/b", "--context-length", "64")
-    assert (spec.model, spec.prefill.replicas, spec.decode.replicas) == ("a/b", 0, 1)
+    assert (spec.model, spec.prefill.most, spec.decode.least, spec.decode.most) == ("a/b", 0, 1, 1)
     assert spec.engine_of("decode").context_length == 64
 
 
 def test_flags_override_a_manifest() -> None:
     spec = served(str(EXAMPLES / "llama-gpu.yaml"), "--decode=1", "--model=c/d", "--context-length=64")
-    assert (spec.model, spec.served_name, spec.prefill.replicas, spec.decode.replicas) == (
+    assert (spec.model, spec.served_name, spec.prefill.least, spec.decode.most) == (
         "c/d",
         "llama",
         1,

@@ -12,6 +12,8 @@ from pathlib import Path
 
 from baton_runtime.options import EXIT_MISCONFIGURED
 
+EXIT_SECONDS = 10  # for a process that has drained
+
 _FIRST_BACKOFF, _MAX_BACKOFF = 0.5, 30.0
 _STABLE_SECONDS = 60  # a process that lived this long starts again from the first backoff
 _STARTUP_ATTEMPTS = 3

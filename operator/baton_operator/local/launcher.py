@@ -16,13 +16,13 @@ from pathlib import Path
 import aiohttp
 
 from baton_operator.commands import router_arguments
-from baton_operator.local.child import Child, StartupError, say
-from baton_operator.local.layout import ignored_fields, plan_workers
+from baton_operator.local.child import EXIT_SECONDS, Child, StartupError, say
+from baton_operator.local.crew import Crew
+from baton_operator.local.layout import Layout, ignored_fields
 from baton_operator.local.machine import inspect_machine
 from baton_operator.spec import PVC_SCHEME, Spec, SpecError, seconds
-from baton_runtime.options import API_KEY_ENV, POD_NAME_ENV, SECRET_ENV
+from baton_runtime.options import API_KEY_ENV, SECRET_ENV
 
-_EXIT_SECONDS = 10
 _REMINDER_SECONDS = 15
 
 
@@ -37,34 +37,31 @@ async def serve(spec: Spec, listener: Listener, exit_with_parent: bool) -> None:
     """Returns once told to stop, with every child gone."""
     parent = os.getppid() if exit_with_parent else None
     machine = inspect_machine()
-    plans = plan_workers(spec, _locate(spec.model), machine)
+    layout = Layout(spec, _locate(spec.model), machine)
     address = _check_port(listener.host, listener.port)
     if ignored := ignored_fields(spec, machine):
         say("baton", f"ignoring {', '.join(ignored)}")
+    if layout.held_back:
+        cards = layout.spec.autoscaling.max_gpus
+        say("baton", f"scaling as if maxGpus were {cards}, since this host has {machine.gpus}")
 
     environment = {**os.environ, SECRET_ENV: secrets.token_urlsafe(32), "PYTHONUNBUFFERED": "1"}
     environment.pop(API_KEY_ENV, None)
     with tempfile.TemporaryDirectory(prefix="baton-") as temporary:
         folder = Path(temporary, "workers")
         folder.mkdir()
-        workers = []
-        for plan in plans:
-            # A worker that has the host to itself picks its own thread count.
-            threads = {"OMP_NUM_THREADS": str(plan.threads)} if len(plans) > 1 else {}
-            own = threads | environment | {POD_NAME_ENV: plan.name}
-            workers.append(Child(plan.name, plan.arguments, own, folder))
         arguments = [*router_arguments(spec, f"dir:{folder}"), f"--host={address}"]
         key = {API_KEY_ENV: listener.api_key} if listener.api_key else {}
         router = Child("router", arguments, environment | key, Path(temporary))
         router.port = listener.port
-        say("baton", f"serving {spec.model} with {', '.join(plan.name for plan in plans)}")
-        await _Service(spec, listener.api_key, router, workers).run(parent)
+        await _Service(layout, listener.api_key, router, Crew(layout, environment, folder)).run(parent)
 
 
 class _Service:
-    def __init__(self, spec: Spec, api_key: str | None, router: Child, workers: list[Child]) -> None:
-        self._spec, self._api_key, self._router, self._workers = spec, api_key, router, workers
-        self._started = asyncio.Event()
+    def __init__(self, layout: Layout, api_key: str | None, router: Child, crew: Crew) -> None:
+        self._layout, self._spec, self._api_key = layout, layout.spec, api_key
+        self._router, self._crew = router, crew
+        self._address = ""  # the router's
         self._stopping = asyncio.Event()
 
     async def run(self, parent: int | None) -> None:
@@ -74,30 +71,30 @@ class _Service:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             loop.add_signal_handler(signal.SIGHUP, self._kill)
 
-        router, *workers = supervisors = [
-            asyncio.create_task(child.supervise(self._started)) for child in (self._router, *self._workers)
-        ]
-        watchers = [asyncio.create_task(self._announce())]
+        crew = self._crew
+        router = asyncio.create_task(self._router.supervise(crew.started))
+        crew.adjust()
+        say("baton", f"serving {self._spec.model} with {', '.join(crew.names)}")
+        watchers = [asyncio.create_task(self._announce()), crew.failure]
         if parent is not None:
             watchers.append(asyncio.create_task(self._follow(parent)))
+        if self._layout.scales:
+            watchers.append(asyncio.create_task(crew.scale(lambda: self._address)))
         try:
-            done, _ = await asyncio.wait([*supervisors, *watchers], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait([router, *watchers], return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()
-            if self._started.is_set():
+            if crew.started.is_set():
                 # The router first: it needs the workers for the requests that it is finishing.
                 self._router.stop(signal.SIGTERM)
-                await asyncio.wait(
-                    [router], timeout=seconds(self._spec.rollout.drain_timeout) + _EXIT_SECONDS
-                )
-                for worker in self._workers:
-                    worker.stop(signal.SIGTERM)
-                await asyncio.wait(workers, timeout=_EXIT_SECONDS)
+                await asyncio.wait([router], timeout=seconds(self._spec.rollout.drain_timeout) + EXIT_SECONDS)
+                crew.stop(signal.SIGTERM)
+                await crew.gone(EXIT_SECONDS)
         finally:
             self._kill()
             for task in watchers:
                 task.cancel()
-            await asyncio.gather(*supervisors, *watchers, return_exceptions=True)
+            await asyncio.gather(router, crew.gone(), *watchers, return_exceptions=True)
 
     def _on_signal(self, number: signal.Signals) -> None:
         if not self._stopping.is_set():
@@ -108,8 +105,8 @@ class _Service:
 
     def _kill(self) -> None:
         self._stopping.set()
-        for child in (self._router, *self._workers):
-            child.stop(signal.SIGKILL)
+        self._router.stop(signal.SIGKILL)
+        self._crew.stop(signal.SIGKILL)
 
     async def _follow(self, parent: int) -> None:
         while os.getppid() == parent:
@@ -128,7 +125,7 @@ class _Service:
                     reminded = time.monotonic()
                     say("baton", f"still loading after {reminded - began:.0f} s")
                 await asyncio.sleep(0.2)
-        self._started.set()
+        self._crew.started.set()
         key = f", with the API key in ${API_KEY_ENV}" if self._api_key else ""
         print(f"Ready at {url} after {time.monotonic() - began:.0f} s. Try{key}:")
         print(curl_line(url, self._spec.served_name, bool(self._api_key)), flush=True)
@@ -140,11 +137,12 @@ class _Service:
             host, _, port = self._router.address_file.read_text().rpartition(":")
             self._router.port = int(port)  # so that a restart keeps a port that was picked for it
             host = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
-            url = f"http://{host}:{port}"
+            self._address = f"{host}:{port}"
+            url = f"http://{self._address}"
             async with http.get(f"{url}/ready") as ready, http.get(f"{url}/workers") as listing:
                 if ready.ok and listing.ok:
                     count = sum(worker["ready"] for worker in await listing.json())
-                    return url if count == len(self._workers) else None
+                    return url if count == len(self._crew.names) else None
         return None
 
 

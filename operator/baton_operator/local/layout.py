@@ -1,39 +1,66 @@
-"""Which worker processes a spec becomes on a machine, and on which devices. Pure."""
+"""Which worker processes a spec may become on a machine, and on which devices. Pure."""
 
-import itertools
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Collection
+from typing import NamedTuple
+
+from pydantic.alias_generators import to_camel
 
 from baton_operator.commands import worker_arguments
 from baton_operator.local.machine import Machine
-from baton_operator.names import WORKER_ROLES
+from baton_operator.names import WORKER_ROLES, WorkerRole
 from baton_operator.spec import Spec, SpecError
 
 
-@dataclass(frozen=True)
-class WorkerPlan:
-    name: str
-    arguments: list[str]
-    threads: int
+class Seat(NamedTuple):
+    number: int
+    device: str
+    share: float  # of the device's memory
 
 
-def plan_workers(spec: Spec, model: str, machine: Machine) -> list[WorkerPlan]:
-    if not spec.decode.most:
-        raise SpecError("spec.decode.replicas is 0, so nothing would answer")
-    cards = itertools.cycle([f"cuda:{index}" for index in range(machine.gpus)] or ["cpu"])
-    placed = [
-        (role, index, "cpu" if spec.workers(role).gpus == 0 else next(cards))
-        for role in WORKER_ROLES
-        for index in range(spec.replicas(role))
-    ]
-    sharers = Counter(device for _, _, device in placed)
+class Layout:
+    """A running worker cannot give memory or threads back, so the host is divided for the most workers."""
 
-    plans = []
-    for role, index, device in placed:
-        arguments = worker_arguments(spec, role, model, "local")
-        arguments += [f"--device={device}", f"--device-share={1 / sharers[device]:g}"]
-        plans.append(WorkerPlan(f"{role}-{index}", arguments, max(1, machine.cores // len(placed))))
-    return plans
+    def __init__(self, spec: Spec, model: str, machine: Machine) -> None:
+        if not spec.decode.most:
+            raise SpecError("spec.decode.replicas is 0, so nothing would answer")
+        self._model = model
+        self.gpus = {role: int(machine.gpus > 0 and spec.workers(role).gpus != 0) for role in WORKER_ROLES}
+        # Even a role that may sleep starts with a worker, so that a model that cannot work fails at once.
+        self.first = {
+            role: min(spec.workers(role).most, max(1, spec.workers(role).least)) for role in WORKER_ROLES
+        }
+        self.scales = any(spec.workers(role).least < spec.workers(role).most for role in WORKER_ROLES)
+
+        # A second worker on a card adds no capacity, so scaling takes only cards that are free.
+        budget = max(machine.gpus, sum(self.first[role] * self.gpus[role] for role in WORKER_ROLES))
+        if spec.autoscaling.max_gpus is not None:
+            budget = min(budget, spec.autoscaling.max_gpus)
+        self.spec = spec.model_copy(
+            update={"autoscaling": spec.autoscaling.model_copy(update={"max_gpus": budget})}
+        )
+        if sum(self.first[role] * self.gpus[role] for role in WORKER_ROLES) > budget:
+            self.first["prefill"] = max(spec.prefill.least, int(spec.needs_prefill))
+        if (needed := sum(self.first[role] * self.gpus[role] for role in WORKER_ROLES)) > budget:
+            raise SpecError(
+                f"spec.autoscaling.maxGpus is {budget}, but the fewest workers take {needed} GPUs"
+            )
+
+        on_gpus = sum(spec.workers(role).most for role in WORKER_ROLES if self.gpus[role])
+        on_cpu = sum(spec.workers(role).most for role in WORKER_ROLES if not self.gpus[role])
+        self.held_back = on_gpus > budget and budget != spec.autoscaling.max_gpus  # by the host's cards
+        devices = [f"cuda:{index % machine.gpus}" for index in range(min(on_gpus, budget))] + ["cpu"] * on_cpu
+        sharers = Counter(devices)
+        self.seats = [Seat(number, device, 1 / sharers[device]) for number, device in enumerate(devices)]
+        self.threads = max(1, machine.cores // len(devices))
+
+    def free_seat(self, role: WorkerRole, taken: Collection[Seat]) -> Seat | None:
+        fitting = (seat for seat in self.seats if (seat.device != "cpu") == bool(self.gpus[role]))
+        return next((seat for seat in fitting if seat not in taken), None)
+
+    def arguments(self, role: WorkerRole, seat: Seat) -> list[str]:
+        arguments = worker_arguments(self.spec, role, self._model, "local")
+        return [*arguments, f"--device={seat.device}", f"--device-share={seat.share:g}"]
 
 
 def ignored_fields(spec: Spec, machine: Machine) -> list[str]:
@@ -58,6 +85,15 @@ def ignored_fields(spec: Spec, machine: Machine) -> list[str]:
         ignored.append("spec.router.replicas (one router runs)")
     if spec.router.pod_template:
         ignored.append("spec.router.podTemplate")
-    if "startup_timeout" in spec.rollout.model_fields_set:
+    if "startup_timeout" in spec.rollout.model_fields_set and not spec.scales_to_zero:
         ignored.append("spec.rollout.startupTimeout")
+    if spec.rollout.allow_downtime:
+        ignored.append("spec.rollout.allowDowntime")
+    if spec.autoscaling.max_gpus is not None and (
+        not machine.gpus or spec.prefill.gpus == spec.decode.gpus == 0
+    ):
+        ignored.append("spec.autoscaling.maxGpus (no worker has a GPU)")
+    if all(spec.workers(role).least == spec.workers(role).most for role in WORKER_ROLES):
+        targets = sorted(spec.autoscaling.model_fields_set - {"max_gpus"})
+        ignored += [f"spec.autoscaling.{to_camel(name)} (no role has a range)" for name in targets]
     return ignored
