@@ -8,7 +8,7 @@ import pytest
 
 from baton_operator.reports import ReportError, fetch_report
 from baton_runtime.load import report_token
-from baton_runtime.router import demand
+from baton_runtime.router import demand, generation
 from tests.router.scripted import SECRET, ScriptedWorker, hold
 from tests.router.service import MODEL, PATIENCE_SECONDS, until, words
 
@@ -123,6 +123,33 @@ async def test_held_requests_beyond_the_first_workers_room_go_in_order_and_none_
         worker.jobs[number].emit(8)
     assert await asyncio.gather(*answers) == [words(11 + number, 8) for number in range(8)]
     assert [job.request.prompt for job in worker.jobs] == [[10 + number] for number in range(8)]
+
+
+async def test_a_held_request_outlasts_a_worker_that_another_router_filled_first(service):
+    async def full_at_first(job):
+        job.fail("overloaded") if len(worker.jobs) == 1 else job.emit(8)
+
+    await service.start(hold_timeout=LONG)
+    answer = asyncio.create_task(service.text())
+    await reports(service, held=1)
+    await asyncio.sleep(0.2)
+    await service.add(worker := ScriptedWorker(full_at_first))
+    assert await answer == words(11, 8)
+    assert await service.metric("baton_stage_seconds_sum", stage="queue") >= 0.2
+
+
+async def test_a_stream_waits_for_waking_longer_than_for_a_restart(service, monkeypatch):
+    monkeypatch.setattr(generation, "RESUME_WAIT_SECONDS", 1.5)
+    monkeypatch.setattr(generation, "MAX_BACKOFF_SECONDS", 0.05)
+    await service.start(last := ScriptedWorker(hold), hold_timeout=LONG)
+    answer = asyncio.create_task(service.text())
+    await until(lambda: last.jobs)
+    last.jobs[0].emit(3)
+    await last.stop()
+    await reports(service, held=1)
+    await asyncio.sleep(1.7)
+    await service.add(ScriptedWorker())
+    assert await answer == words(11, 8)
 
 
 async def test_a_client_that_leaves_is_held_no_longer(service):

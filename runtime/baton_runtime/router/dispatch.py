@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -113,32 +114,33 @@ class Dispatcher:
         roles = {worker.info.role for worker in self.registry.workers if worker.ready}
         return self.hold_timeout > 0 and roles != {"prefill", "decode"}
 
-    async def awake(self, size: int = 0) -> bool:
+    async def awake(self, size: int) -> float | None:
         """Every request that needs a worker or a tokenizer waits here first, in the task that answers it.
 
-        `size` is that of its body. Returns whether it was held. `admit` must follow with no wait between,
-        since the next in line goes by the room that is left.
+        `size` is that of its body. Returns for how long it was held, if it was. `admit` must follow with no
+        wait between, since the next in line goes by the room that is left.
         """
         self.demand.arrive()
         await self.registry.looked.wait()
         if self.pools():
             if self._in_line and self._room() <= self._in_line:
                 raise overloaded("the workers' room is kept for requests that waited for them to start")
-            return False
+            return None
         if not self.can_wake():
-            return False
+            return None
         if not self.demand.can_hold(size):
             raise overloaded("the service is starting, and too many requests wait for it")
         self._in_line += 1
+        began = time.monotonic()
         try:
             with self.demand.holding(size), suppress(TimeoutError):
                 async with asyncio.timeout(self.hold_timeout), self._first_in_line:
                     while not self._room() if self.pools() else self.can_wake():
                         await self.registry.news(RECHECK_SECONDS)
-                    return True
+                    return time.monotonic() - began
         finally:
             self._in_line -= 1
-        cause = "every worker's queue is full" if self.pools() else self.why_no_pool()
+        cause = "every worker's queue is full" if self.pools() else self.why_no_pool().message
         raise unavailable(f"no worker took this request within {self.hold_timeout:g} s; {cause}")
 
     async def wait_for_worker(self, timeout: float) -> None:

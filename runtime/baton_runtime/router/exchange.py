@@ -90,7 +90,7 @@ class Completions:
         if request.model and request.model != self._model_name:
             raise unknown_model(request.model, self._model_name)
 
-        await self._dispatcher.awake(len(body))
+        record.held_seconds = await self._dispatcher.awake(len(body))
         setbacks, ending = Setbacks(), None
         while ending is None:
             with suppress(Stranded):

@@ -101,13 +101,14 @@ class Generation:
         self._admission.close()  # in the same turn of the loop as the first attempt takes its place
         avoid: set[RemoteWorker] = set()
         refused: set[RemoteWorker] = set()
-        accepted = int(self._follower)  # attempts that a worker took on
+        # Attempts that a worker took on. Having been held counts as one, so that no 429 ends a long wait.
+        accepted = int(self._follower or self._record.held_seconds is not None)
         deadline, backoff = time.monotonic() + RESUME_WAIT_SECONDS, FIRST_BACKOFF_SECONDS
         last = "none has been tried"
         while True:
             known = self._prompt + self._output
             digests = cache(partial(prefix_digests, known))
-            route = None
+            route, wake_by = None, time.monotonic() + self._dispatcher.hold_timeout
             while not route:
                 if time.monotonic() > deadline:
                     raise unavailable(f"no worker took this request within {RESUME_WAIT_SECONDS:g} s; {last}")
@@ -124,6 +125,8 @@ class Generation:
                     sent = self._output or (self._follower and self._record.stream)
                     if pools and self._admission.fingerprint not in pools and not sent:
                         raise Stranded
+                    if not pools and self._dispatcher.can_wake() and time.monotonic() < wake_by:
+                        deadline = time.monotonic() + RESUME_WAIT_SECONDS
                     await self._dispatcher.wait_for_worker(MAX_BACKOFF_SECONDS)
             sent_at, before = time.monotonic(), len(self._output)
             failure = await self._attempt(route, digests, accepted)

@@ -27,6 +27,7 @@ class Record:
     prefill: str | None = None
     starts: list[Start] = field(default_factory=list)  # one for each attempt that came to a token
     resumes: list[str] = field(default_factory=list)  # their causes
+    held_seconds: float | None = None  # while the service woke
     tokenize_seconds: float | None = None
     tokenized_at: float = 0.0
     placed_at: float = 0.0  # of the attempt that gave the first token
@@ -66,7 +67,9 @@ class Record:
         stages = {} if self.tokenize_seconds is None else {"tokenize": self.tokenize_seconds}
         if self.starts:
             start = self.starts[0]
-            stages["queue"] = self.placed_at - self.tokenized_at + start.queue_seconds
+            stages["queue"] = (
+                self.placed_at - self.tokenized_at + start.queue_seconds + (self.held_seconds or 0)
+            )
             stages["prefill"] = start.prefill_seconds
             stages["transfer"] = start.transfer_seconds
         return stages
