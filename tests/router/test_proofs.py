@@ -41,12 +41,13 @@ class Decode(ScriptedWorker):
         if not isinstance(message, wire.Probe):
             return super()._on_message(link, message)
         self.probes.append((message.prefill, time.monotonic()))
+        job = Job(wire.Generate(message.id, [0], wire.SamplingParams(0)), link)
         if self.unanswered is not None:
-            self.unanswered.append(Job(message, link))
+            self.unanswered.append(job)
         elif self._is_cut(message.prefill):
-            Job(message, link).fail(self.code, "no route")
+            job.fail(self.code, "no route")
         else:
-            Job(message, link).say([], "length")
+            job.say([], "length")
 
 
 def prefill(pod="p", **info) -> ScriptedWorker:
