@@ -31,3 +31,22 @@ operator:
     seccompProfile: {type: RuntimeDefault}
   nodeSelector: {}
   tolerations: []
+  affinity: {}
+  # Nothing scales or wakes while the operator is down, so it should outrank the workers.
+  priorityClassName: ""
+
+# PodMonitors for the operator and for every router. They need the Prometheus Operator's CRDs.
+podMonitor:
+  enabled: false
+  # Labels that your Prometheus selects PodMonitors by, such as {release: kube-prometheus-stack}.
+  labels: {}
+  # Empty means Prometheus's own.
+  interval: ""
+
+# A ConfigMap with dashboards/baton.json, for Grafana's sidecar.
+dashboard:
+  enabled: false
+  # Labels that the sidecar looks for. Empty means {grafana_dashboard: "1"}.
+  labels: {}
+  # Empty means the release's.
+  namespace: ""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from pathlib import Path
 
 import pytest
 import yaml
@@ -69,7 +70,9 @@ def test_an_example_and_its_pods_pass_the_restricted_profile(
     installed: Cluster, example: str, capsys: pytest.CaptureFixture[str]
 ) -> None:
     path = str(ROOT / "examples" / example)
-    assert "inferenceservice" in installed.kubectl("apply", f"--filename={path}", "--dry-run=server")
+    # The cluster has no Gateway API.
+    written = [d for d in yaml.safe_load_all(Path(path).read_text()) if d["kind"] != "HTTPRoute"]
+    assert "InferenceService" in [document["kind"] for document in written]
 
     assert main(["render", path]) == 0
     children = list(yaml.safe_load_all(capsys.readouterr().out))
@@ -80,5 +83,5 @@ def test_an_example_and_its_pods_pass_the_restricted_profile(
         {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "trial"}, "spec": t["spec"]}
         for t in templates
     ]
-    for child in children + pods:
-        installed.apply(child, "--dry-run=server")
+    everything = {"apiVersion": "v1", "kind": "List", "items": written + children + pods}
+    installed.apply(everything, "--dry-run=server")

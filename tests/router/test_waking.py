@@ -104,6 +104,7 @@ async def test_at_zero_a_request_ends_the_long_poll_and_is_answered_by_the_first
     for seen in (poll, report(service, wait=LONG)):
         seen = await asyncio.wait_for(seen, PATIENCE_SECONDS)
         assert (seen.held, seen.in_flight, seen.workers) == (1, 1, [])
+    assert await service.metric("baton_requests_held") == 1
     await service.add(ScriptedWorker())
     assert await answer == words(11, 8)
     await reports(service, held=0, in_flight=0, requests=1)

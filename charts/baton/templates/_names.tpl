@@ -13,3 +13,8 @@ app.kubernetes.io/component: operator
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
+
+{{- /* Takes the root context and further labels. */}}
+{{- define "baton.labelsWith" -}}
+{{ merge (include "baton.labels" (first .) | fromYaml) (last . | default dict) | toYaml }}
+{{- end }}

@@ -53,6 +53,9 @@ class Metrics:
             return Histogram(f"baton_{name}_seconds", meaning, labels, registry=registry, buckets=_SECONDS)
 
         self.in_flight = Gauge("baton_requests_in_flight", "API requests under way.", registry=registry)
+        self.held = Gauge(
+            "baton_requests_held", "Requests that wait for a worker to exist.", registry=registry
+        )
         self._requests = counter("requests", "API requests that have ended.", "route", "status", "outcome")
         self._duration = seconds("request_duration", "From arrival to the last token of a whole answer.")
         self._ttft = seconds("ttft", "From a request's arrival to its first token.")

@@ -54,6 +54,7 @@ class Router:
         self._registry = Registry(sources, secret)
         dispatcher, metrics = Dispatcher(self._registry, hold_timeout), Metrics(self._registry)
         self._demand, self._proofs = dispatcher.demand, dispatcher.proofs
+        metrics.held.set_function(lambda: self._demand.held)
         self._completions = Completions(dispatcher, model_name)
         app = build_app(model_name, self._completions, dispatcher, metrics, lambda: self._leaving)
         config = uvicorn.Config(

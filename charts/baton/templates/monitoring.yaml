@@ -1,0 +1,56 @@
+{{- /* In parentheses, because `helm upgrade --reuse-values` from an older chart has neither key. */}}
+{{- if (.Values.podMonitor).enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "baton.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "baton.labelsWith" (list . .Values.podMonitor.labels) | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "baton.selector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - port: metrics
+      {{- with .Values.podMonitor.interval }}
+      interval: {{ . }}
+      {{- end }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ .Release.Name }}-routers
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "baton.labelsWith" (list . .Values.podMonitor.labels) | nindent 4 }}
+spec:
+  namespaceSelector:
+    {{- with .Values.watchNamespaces }}
+    matchNames: {{ toJson . }}
+    {{- else }}
+    any: true
+    {{- end }}
+  selector:
+    matchLabels:
+      serving.baton.dev/role: router
+  podMetricsEndpoints:
+    - port: http
+      {{- with .Values.podMonitor.interval }}
+      interval: {{ . }}
+      {{- end }}
+      relabelings:
+        - action: replace
+          sourceLabels: [__meta_kubernetes_pod_label_serving_baton_dev_service]
+          targetLabel: resource
+{{- end }}
+{{- if (.Values.dashboard).enabled }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ .Release.Name }}-dashboard
+  namespace: {{ .Values.dashboard.namespace | default .Release.Namespace | quote }}
+  {{- $labels := .Values.dashboard.labels | default (dict "grafana_dashboard" "1") }}
+  labels: {{- include "baton.labelsWith" (list . $labels) | nindent 4 }}
+data:
+  baton.json: {{ .Files.Get "dashboards/baton.json" | quote }}
+{{- end }}
