@@ -1,4 +1,4 @@
-"""`baton operator`: kopf watches, and every event only puts a key in the queue.
+"""`baton operator`: kopf watches, and every event only updates the cache, which puts a key in the queue.
 
 Only `on.event` handlers are used, because kopf's others add a finalizer, which would block deletion
 while the operator is down.
@@ -6,53 +6,160 @@ while the operator is down.
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Any
 
 import aiohttp
 import kopf
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from baton_operator import names
-from baton_operator.kube import Kube
-from baton_operator.reconcile import Key, Reconciler
+from baton_operator import metrics, names
+from baton_operator.cache import Cache
+from baton_operator.kube import KINDS, PAGE_SIZE, ApiError, Kube
+from baton_operator.names import Json, Key
+from baton_operator.reconcile import Context, Reconciler
 from baton_operator.values import Values
 from baton_operator.workqueue import WorkQueue
 
 logger = logging.getLogger(__name__)
 
-# Secrets are not watched: that would need the right to list every Secret. The resync covers them.
-_CHILDREN = (("apps", "v1", "deployments"), ("", "v1", "services"), ("", "v1", "pods"))
+_CHILDREN = ("Deployment", "Service", "Pod", "PodDisruptionBudget", "NetworkPolicy")
+RELIST_SECONDS = 300
+_OUTAGES = (ApiError, aiohttp.ClientError, OSError)
+
+
+class Controller:
+    def __init__(
+        self, kube: Kube, http: aiohttp.ClientSession, values: Values, namespaces: Sequence[str]
+    ) -> None:
+        self._kube, self._namespaces = kube, namespaces
+        self._queue = WorkQueue(self._reconcile)
+        self._cache = Cache(self._queue.add)
+        self._reconcilers: dict[Key, Reconciler] = {}
+        # However many resources there are, their Secrets cost one read in two seconds.
+        self._context = Context(kube, self._cache, http, values, lambda: max(20, 2 * len(self._reconcilers)))
+        self._rewatched = asyncio.Event()
+        self._parts: list[asyncio.Task[None]] = []
+        metrics.QUEUE_DEPTH.set_function(lambda: self._queue.depth)
+        metrics.REGISTRY.register(metrics.StatusCollector(self._cache.resources))
+
+    def application(self) -> web.Application:
+        async def health(_: web.Request) -> web.Response:
+            # An API server that is down fails passes but does not stall them, and a restart would not help.
+            if self._parts and self._queue.stalled:
+                return web.Response(status=503, text="the reconcile loop has stalled\n")
+            return web.Response(text="ok\n")
+
+        async def scrape(_: web.Request) -> web.Response:
+            return web.Response(
+                body=generate_latest(metrics.REGISTRY), headers={"Content-Type": CONTENT_TYPE_LATEST}
+            )
+
+        application = web.Application()
+        application.add_routes([web.get("/health", health), web.get("/metrics", scrape)])
+        return application
+
+    async def run(self) -> None:
+        """Until a signal. It raises if any part dies."""
+        await self._relist()
+        async with asyncio.TaskGroup() as tasks:
+            self._parts = [tasks.create_task(self._queue.run()), tasks.create_task(self._keep_relisting())]
+            await asyncio.sleep(0)  # kopf would cancel, as its own, any task that starts after it
+            logger.info("watching %s", ", ".join(self._namespaces) or "all namespaces")
+            await kopf.operator(
+                registry=self._registry(),
+                settings=_settings(),
+                standalone=True,
+                clusterwide=not self._namespaces,
+                namespaces=self._namespaces,
+            )
+            await self._stop()
+
+    async def _stop(self, **_: Any) -> None:
+        for part in self._parts:
+            part.cancel()
+        for reconciler in self._reconcilers.values():
+            reconciler.close()
+
+    async def _reconcile(self, key: Key) -> float | None:
+        body = self._cache.resource(key)
+        if body and "deletionTimestamp" in body["metadata"]:
+            body = None
+        if key in self._reconcilers and not (body and body["metadata"]["uid"] == self._reconcilers[key].uid):
+            self._reconcilers.pop(key).close()
+        if not body:
+            return None
+        if key not in self._reconcilers:
+            self._reconcilers[key] = Reconciler(self._context, body, partial(self._queue.add, key))
+        began, outcome = time.monotonic(), "error"
+        try:
+            delay, outcome = await self._reconcilers[key].reconcile(body), "ok"
+        finally:
+            metrics.RECONCILES.labels(outcome).observe(time.monotonic() - began)
+        return delay
+
+    async def _relist(self) -> None:
+        """Waits out any outage, and a CRD that is not served yet, as on a first install."""
+
+        async def listing(kind: str) -> AsyncIterator[Json]:
+            for namespace in self._namespaces or [""]:
+                async for body in self._kube.each(kind, namespace):
+                    yield body
+
+        while True:
+            try:
+                if await self._kube.serves_resource():  # kopf reads discovery only once
+                    for kind in (*_CHILDREN, names.KIND):
+                        await self._cache.refill(kind, listing(kind))
+                    return
+                logger.info("waiting for the CRD %s.%s", names.PLURAL, names.GROUP)
+            except _OUTAGES as error:
+                logger.warning("waiting for the API server: %r", error)
+            await asyncio.sleep(2)
+
+    async def _keep_relisting(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._rewatched.wait(), RELIST_SECONDS)
+            await asyncio.sleep(2)  # the other watches start again too
+            self._rewatched.clear()
+            await self._relist()
+
+    def _registry(self) -> kopf.OperatorRegistry:
+        registry = kopf.OperatorRegistry()
+        kopf.on.login(registry=registry)(kopf.login_via_client)
+        kopf.on.cleanup(id="stop", registry=registry)(self._stop)  # or it would wait for our tasks
+
+        async def changed(*, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
+            if event["type"] is None:  # from the list with which a watch starts
+                self._rewatched.set()
+            (self._cache.remove if event["type"] == "DELETED" else self._cache.put)(
+                param, dict(event["object"])
+            )
+
+        for kind in (names.KIND, *_CHILDREN):
+            kopf.on.event(*KINDS[kind], id=kind, param=kind, registry=registry)(changed)
+        return registry
 
 
 async def run_operator(values: Values, namespaces: Sequence[str], health_port: int | None) -> None:
-    kube = await Kube.connect()
-    try:
-        # kopf reads discovery once, and on a first install this pod can start before the CRD is served.
-        while not await kube.serves_resource():
-            logger.info("waiting for the CRD %s.%s", names.PLURAL, names.GROUP)
-            await asyncio.sleep(1)
-
+    async with AsyncExitStack() as stack:
+        kube = await Kube.connect()
+        stack.push_async_callback(kube.close)
         # A kept connection would go on answering after the Service had stopped routing new ones.
-        connector = aiohttp.TCPConnector(force_close=True)
-        async with (
-            aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(3)) as http,
-            asyncio.TaskGroup() as tasks,
-        ):
-            queue = WorkQueue(Reconciler(kube, http, values).reconcile)
-            working = tasks.create_task(queue.run())
-            await asyncio.sleep(0)  # kopf would cancel, as its own, any task that starts after it
-            logger.info("watching %s", ", ".join(namespaces) or "all namespaces")
-            await kopf.operator(
-                registry=_registry(queue.add),
-                settings=_settings(),
-                standalone=True,
-                clusterwide=not namespaces,
-                namespaces=namespaces,
-                liveness_endpoint=f"http://0.0.0.0:{health_port}/health" if health_port else None,
-            )
-            working.cancel()
-    finally:
-        await kube.close()
+        connector = aiohttp.TCPConnector(force_close=True, limit=0)
+        http = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
+        controller = Controller(kube, http, values, namespaces)
+        if health_port:
+            server = web.AppRunner(controller.application(), access_log=None, shutdown_timeout=1)
+            await server.setup()
+            stack.push_async_callback(server.cleanup)
+            await web.TCPSite(server, port=health_port).start()
+        await controller.run()
 
 
 def _settings() -> kopf.OperatorSettings:
@@ -61,23 +168,7 @@ def _settings() -> kopf.OperatorSettings:
     settings.scanning.disabled = True  # it would need cluster-wide rights over namespaces and CRDs
     settings.watching.server_timeout = 300
     settings.watching.client_timeout = 330
-    for child in _CHILDREN:
-        settings.watching.label_selectors[child] = names.SERVICE_LABEL
+    settings.watching.chunk_size = PAGE_SIZE
+    for kind in _CHILDREN:
+        settings.watching.label_selectors[KINDS[kind]] = names.SERVICE_LABEL
     return settings
-
-
-def _registry(enqueue: Callable[[Key], None]) -> kopf.OperatorRegistry:
-    registry = kopf.OperatorRegistry()
-    kopf.on.login(registry=registry)(kopf.login_via_client)
-
-    async def resource_changed(body: kopf.Body, **_: Any) -> None:
-        enqueue(Key(body["metadata"]["namespace"], body["metadata"]["name"]))
-
-    async def child_changed(body: kopf.Body, **_: Any) -> None:
-        if service := body["metadata"].get("labels", {}).get(names.SERVICE_LABEL):
-            enqueue(Key(body["metadata"]["namespace"], service))
-
-    kopf.on.event(names.GROUP, names.VERSION, names.PLURAL, registry=registry)(resource_changed)
-    for child in _CHILDREN:
-        kopf.on.event(*child, id=child[2], registry=registry)(child_changed)
-    return registry

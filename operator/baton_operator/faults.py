@@ -1,5 +1,6 @@
 """Names what is wrong with a pod or a Deployment, from its status."""
 
+import re
 from dataclasses import dataclass
 
 from baton_operator.names import Json
@@ -7,6 +8,15 @@ from baton_runtime.options import EXIT_MISCONFIGURED
 
 _IMAGE_REASONS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
 _CONTAINER_REASONS = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
+
+# A process's last line when it refuses to start. Only the first of these that matches counts.
+_REFUSALS = {
+    "UnsupportedModel": r"unsupported model|model '.*' has no (tokenizer\.json|\S+; only safetensors)",
+    "ModelDownloadFailed": r"model '.*' could not be downloaded",
+    "ModelGated": r"model '.*' is gated",
+    "ModelNotFound": r"model '.*' (was not found|has no config\.json)",
+    "OutOfMemory": r"out of memory",
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,12 @@ def pod_fault(pod: Json) -> Fault | None:
     containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
     fault = next(filter(None, [_scheduling_fault(status), *map(_container_fault, containers)]), None)
     return fault and Fault(fault.reason, f"pod {pod['metadata']['name']}: {fault.message}")
+
+
+def is_restarting(pod: Json) -> bool:
+    """Whether it has exited, and the kubelet still starts it again without a pause."""
+    containers = pod.get("status", {}).get("containerStatuses", [])
+    return bool(containers) and not any("waiting" in container.get("state", {}) for container in containers)
 
 
 def _scheduling_fault(status: Json) -> Fault | None:
@@ -63,6 +79,13 @@ def _container_fault(container: Json) -> Fault | None:
     lines = ended.get("message", "").strip().splitlines()
     if ended["exitCode"] == EXIT_MISCONFIGURED:
         errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
-        return Fault("Misconfigured", (errors or lines or ["see its log"])[-1])
+        error = (errors or lines or ["see its log"])[-1]
+        return Fault(
+            next((r for r, text in _REFUSALS.items() if re.match(text, error)), "Misconfigured"), error
+        )
     last_words = f": {lines[-1]}" if lines else ""
-    return Fault("Crashing", f"{container['name']} exited with status {ended['exitCode']}{last_words}")
+    starved = re.match(r": (torch\.\S*OutOfMemoryError|MemoryError|.*can't allocate memory)", last_words)
+    return Fault(
+        "OutOfMemory" if starved else "Crashing",
+        f"{container['name']} exited with status {ended['exitCode']}{last_words}",
+    )

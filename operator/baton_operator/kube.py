@@ -1,22 +1,28 @@
 """Calls to the API server, on plain JSON objects."""
 
 import json
+from collections.abc import AsyncIterator
 from typing import Any
 
 from kubernetes.aio import client, config
 
-from baton_operator import names
+from baton_operator import metrics, names
 from baton_operator.names import Json
 
 FIELD_MANAGER = "baton"
 _TIMEOUT_SECONDS = 20
+PAGE_SIZE = 100
 
-_COLLECTIONS = {
-    "Deployment": ("/apis/apps/v1", "deployments"),
-    "Pod": ("/api/v1", "pods"),
-    "Secret": ("/api/v1", "secrets"),
-    "Service": ("/api/v1", "services"),
-    names.KIND: (f"/apis/{names.API_VERSION}", names.PLURAL),
+# Group, version and plural.
+KINDS = {
+    "Deployment": ("apps", "v1", "deployments"),
+    "Event": ("", "v1", "events"),
+    "NetworkPolicy": ("networking.k8s.io", "v1", "networkpolicies"),
+    "Pod": ("", "v1", "pods"),
+    "PodDisruptionBudget": ("policy", "v1", "poddisruptionbudgets"),
+    "Secret": ("", "v1", "secrets"),
+    "Service": ("", "v1", "services"),
+    names.KIND: (names.GROUP, names.VERSION, names.PLURAL),
 }
 
 
@@ -59,19 +65,41 @@ class Kube:
     async def get(self, kind: str, namespace: str, name: str) -> Json | None:
         return await self._find(_path(kind, namespace, name))
 
-    async def children(self, kind: str, namespace: str, service: str) -> list[Json]:
-        """The objects that carry the service's label, whoever owns them."""
-        selector = f"{names.SERVICE_LABEL}={service}"
-        return list((await self._call("GET", _path(kind, namespace), labelSelector=selector))["items"])
+    async def each(self, kind: str, namespace: str) -> AsyncIterator[Json]:
+        """Every resource, or every object that carries a service's label, whoever owns it.
+
+        An empty `namespace` means all.
+        """
+        query = {"limit": str(PAGE_SIZE)} | (
+            {} if kind == names.KIND else {"labelSelector": names.SERVICE_LABEL}
+        )
+        while True:
+            page = await self._call("GET", _path(kind, namespace), None, "application/json", **query)
+            for item in page["items"]:
+                yield item
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["continue"] = token
 
     async def create(self, child: Json) -> Json:
         path = _path(child["kind"], child["metadata"]["namespace"])
         return await self._call("POST", path, child, fieldManager=FIELD_MANAGER)
 
-    async def apply(self, child: Json) -> Json:
+    async def apply(self, child: Json, *, dry_run: bool = False) -> Json:
         path = _path(child["kind"], child["metadata"]["namespace"], child["metadata"]["name"])
-        media = "application/apply-patch+yaml"
-        return await self._call("PATCH", path, child, media, fieldManager=FIELD_MANAGER, force="true")
+        query = {"fieldManager": FIELD_MANAGER, "force": "true"} | ({"dryRun": "All"} if dry_run else {})
+        return await self._call("PATCH", path, child, "application/apply-patch+yaml", **query)
+
+    async def scale(self, deployment: Json, replicas: int, annotations: Json) -> Json:
+        metadata = deployment["metadata"]
+        path = _path("Deployment", metadata["namespace"], metadata["name"])
+        patch = {
+            "metadata": {"uid": metadata["uid"], "annotations": annotations},
+            "spec": {"replicas": replicas},
+        }
+        return await self._call(
+            "PATCH", path, patch, "application/merge-patch+json", fieldManager=FIELD_MANAGER
+        )
 
     async def undo_edits(self, child: Json, live: Json) -> None:
         """Resets the pod spec or the ports of `live`, if anybody else has written to it.
@@ -82,7 +110,7 @@ class Kube:
         writers = {
             entry["manager"] for entry in metadata.get("managedFields", []) if "subresource" not in entry
         }
-        if writers <= {FIELD_MANAGER}:
+        if writers <= {FIELD_MANAGER} or child["kind"] not in ("Service", "Deployment"):
             return
         if child["kind"] == "Service":
             change = {"path": "/spec/ports", "value": child["spec"]["ports"]}
@@ -99,18 +127,20 @@ class Kube:
             if error.status != 404:
                 raise
 
-    async def write_status(self, body: Json, status: Json) -> None:
+    async def write_status(self, body: Json, status: Json) -> Json:
         metadata = body["metadata"]
         path = _path(names.KIND, metadata["namespace"], metadata["name"], "status")
-        await self._edit(path, body, {"path": "/status", "value": status})
+        return await self._edit(path, body, {"path": "/status", "value": status})
 
-    async def _edit(self, path: str, live: Json, change: Json) -> None:
+    async def _edit(self, path: str, live: Json, change: Json) -> Json:
         """Sets one field whole, unless `live` has since been replaced by another object of its name."""
         patch = [
             {"op": "test", "path": "/metadata/uid", "value": live["metadata"]["uid"]},
             {"op": "add", **change},
         ]
-        await self._call("PATCH", path, patch, "application/json-patch+json", fieldManager=FIELD_MANAGER)
+        return await self._call(
+            "PATCH", path, patch, "application/json-patch+json", fieldManager=FIELD_MANAGER
+        )
 
     async def _find(self, path: str) -> Json | None:
         try:
@@ -131,8 +161,12 @@ class Kube:
             body=body,
             auth_settings=["BearerToken"],
         )
-        reply = await self._api.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
-        data = await reply.read()
+        code = "none"
+        try:
+            reply = await self._api.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
+            data, code = await reply.read(), str(reply.status)
+        finally:
+            metrics.API_REQUESTS.labels(method, code).inc()
         if reply.status < 300:
             return dict(json.loads(data))
         try:
@@ -143,5 +177,6 @@ class Kube:
 
 
 def _path(kind: str, namespace: str, *rest: str) -> str:
-    root, plural = _COLLECTIONS[kind]
-    return "/".join([root, "namespaces", namespace, plural, *rest])
+    group, version, plural = KINDS[kind]
+    root = f"/apis/{group}/{version}" if group else f"/api/{version}"
+    return "/".join([root, *(("namespaces", namespace) if namespace else ()), plural, *rest])

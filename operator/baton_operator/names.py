@@ -1,6 +1,6 @@
 """What the API, the labels and a resource's children are called."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Json = dict[str, Any]
 
@@ -18,6 +18,9 @@ COMPONENT_LABEL = "app.kubernetes.io/component"
 
 IMAGES_ANNOTATION = f"{GROUP}/images"
 SECRET_ANNOTATION = f"{GROUP}/secret-digest"
+INPUTS_ANNOTATION = f"{GROUP}/inputs-digest"
+SERVED_ANNOTATION = f"{GROUP}/served"
+ROOM_ANNOTATION = f"{GROUP}/rollout-room"
 
 PORT = 8000
 SECRET_KEY = "secret"
@@ -32,6 +35,16 @@ MAX_NAME_LENGTH = 40
 NAME_PATTERN = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
 
 
+class Key(NamedTuple):
+    """One resource."""
+
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
 def component_of(role: PodRole) -> str:
     """Also the name of the role's container."""
     return "router" if role == "router" else "worker"
@@ -39,6 +52,14 @@ def component_of(role: PodRole) -> str:
 
 def label_of(child: Json, label: str) -> str:
     return str(child["metadata"].get("labels", {}).get(label, ""))
+
+
+def annotation_of(child: Json, annotation: str) -> str:
+    return str(child["metadata"].get("annotations", {}).get(annotation, ""))
+
+
+def name_of(child: Json) -> str:
+    return str(child["metadata"]["name"])
 
 
 def workers_service_name(service: str) -> str:

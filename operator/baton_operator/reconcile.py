@@ -1,163 +1,261 @@
-"""One pass over one resource: observe its children, plan, apply, and write its status."""
+"""One pass over one resource: observe its children, decide the counts, plan, write, and report."""
 
 import json
-import logging
-import secrets
-from dataclasses import replace
-from datetime import UTC, datetime
-from typing import NamedTuple
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import aiohttp
 
-from baton_operator import names
-from baton_operator.faults import Fault
+from baton_operator import metrics, names
+from baton_operator.cache import Cache
+from baton_operator.census import Census, take_census
+from baton_operator.counts import last_counts, next_counts
+from baton_operator.faults import Fault, pod_fault
 from baton_operator.kube import ApiError, Kube
 from baton_operator.manifests import children
+from baton_operator.manifests.guards import guards
 from baton_operator.manifests.worker import worker_images
-from baton_operator.names import Json
+from baton_operator.names import Json, Key, PodRole, name_of
+from baton_operator.pods import has_ended, is_placed, is_router
 from baton_operator.resource import Resource, parse_resource
-from baton_operator.rollout import Revision, plan_rollout
-from baton_operator.spec import SpecError
-from baton_operator.status import Observation, build_status, missing_role
+from baton_operator.rollout import Goal, plan_rollout
+from baton_operator.routers import Routers
+from baton_operator.scaling import History
+from baton_operator.spec import Spec, SpecError
+from baton_operator.status import Observation, build_status, has_range, timestamp
+from baton_operator.targets import standing_deployments, target_deployments
 from baton_operator.values import Values
+from baton_operator.writer import NameTaken, Writer
 
-logger = logging.getLogger(__name__)
-
-RESYNC_SECONDS = 30
-# No event tells when kube-proxy has caught up, or when somebody else's object has gone.
-RETRY_SECONDS = 2
-
-
-class Key(NamedTuple):
-    namespace: str
-    name: str
-
-    def __str__(self) -> str:
-        return f"{self.namespace}/{self.name}"
+# How often load is read and a pass is made: while it can change the counts, with fixed counts, and at zero.
+BUSY_SECONDS, STEADY_SECONDS, ASLEEP_SECONDS = 1.0, 3.0, 15.0
+# The scheduler tries a pending pod again within 10 s of another's going.
+SETTLE_SECONDS = 12
+UNREAD_SECONDS = 10
+# No event tells when somebody else's object has gone, or when an admission policy has changed.
+FIRST_RETRY_SECONDS = 2
+MAX_RETRY_SECONDS = {"InvalidSpec": 60, "NameTaken": 5, "ApplyFailed": 60}
+_RACES = (404, 409, 429)
 
 
-class NameTaken(Exception):
-    def __init__(self, kind: str, name: str) -> None:
-        super().__init__(f"{kind} {name} exists and does not belong to this {names.KIND}")
+@dataclass(frozen=True)
+class Context:
+    kube: Kube
+    cache: Cache
+    http: aiohttp.ClientSession
+    values: Values
+    secret_seconds: Callable[[], float]  # how long a Secret is trusted to be still there
 
 
 class Reconciler:
-    def __init__(self, kube: Kube, http: aiohttp.ClientSession, values: Values) -> None:
-        self._kube, self._http, self._values = kube, http, values
-        # What was last sent for each child, and the version that it gave: at rest, nothing is written.
-        self._applied: dict[Key, set[tuple[str, str]]] = {}
+    """What it remembers saves calls and smooths scaling. All that must outlive it is in the cluster."""
 
-    async def reconcile(self, key: Key) -> float | None:
-        body = await self._kube.get(names.KIND, *key)
-        if body is None or "deletionTimestamp" in body["metadata"]:
-            self._applied.pop(key, None)
-            return None
+    def __init__(self, context: Context, body: Json, notify: Callable[[bool], None]) -> None:
+        self.uid = body["metadata"]["uid"]
+        self._context, self._key = context, Key(body["metadata"]["namespace"], name_of(body))
+        self._writer = Writer(context.kube, context.cache, body)
+        self._routers = Routers(context.http, notify)
+        self._history = History()
+        self._body = body
+        self._pods: list[Json] = []
+        self._secret = self._secret_digest = ""
+        self._secret_at = self._departure_at = self._retry_at = -math.inf
+        self._refusal: Fault | None = None
+        self._backoff: float = FIRST_RETRY_SECONDS
+        self._decisions: list[tuple[str, str]] = []  # those that have no Event yet
+        self._period = BUSY_SECONDS
+        self._informed = self._blocked = False
 
-        deployments = await self._owned("Deployment", key, body)
-        services = await self._owned("Service", key, body)
-        seen = Observation(None, deployments, images=_images_in_use(body, services))
-        refusal = None
+    def close(self) -> None:
+        self._routers.close()
+
+    async def reconcile(self, body: Json) -> float:
+        """Returns the seconds until the next pass, if nothing happens before."""
+        if body["metadata"]["generation"] != self._body["metadata"]["generation"]:
+            self._secret_at, self._retry_at, self._backoff = -math.inf, -math.inf, FIRST_RETRY_SECONDS
+        if time.monotonic() >= self._retry_at:
+            self._refusal = None
+        self._body = body
+        self._observe_pods()
         try:
             resource = parse_resource(body)
-            seen = replace(seen, spec=resource.spec)
-            seen = await self._converge(key, body, resource, seen, services)
         except SpecError as error:
-            seen = replace(seen, fault=Fault("InvalidSpec", str(error)))
-        except NameTaken as error:
-            seen = replace(seen, fault=Fault("NameTaken", str(error)))
-        except ApiError as error:
-            seen, refusal = replace(seen, fault=Fault("ApplyFailed", str(error))), error
+            await self._report(self._unplanned(Fault("InvalidSpec", str(error))))
+            return ASLEEP_SECONDS
 
-        seen = replace(seen, pods=await self._kube.children("Pod", *key))
-        if not missing_role(seen.spec, seen.deployments):
-            seen = replace(seen, unanswered=await self._ask_service(key, services))
-        await self._report(key, body, seen)
-        if refusal:
-            raise refusal
-        waiting = seen.unanswered or (seen.fault and seen.fault.reason == "NameTaken")
-        return RETRY_SECONDS if waiting else RESYNC_SECONDS
-
-    async def _owned(self, kind: str, key: Key, body: Json) -> list[Json]:
-        return [child for child in await self._kube.children(kind, *key) if children.is_owned_by(child, body)]
-
-    async def _converge(
-        self, key: Key, body: Json, resource: Resource, seen: Observation, services: list[Json]
-    ) -> Observation:
-        secret_digest = await self._ensure_secret(key, body, resource)
-        images = worker_images(resource.spec, self._values, seen.images)
-        wanted = _by_name(list(children.deployments(resource, self._values, images, secret_digest).values()))
-        existing = _by_name(list(seen.deployments))
-        plan = plan_rollout([*map(Revision.of, wanted.values())], [*map(Revision.of, existing.values())])
-        # A new image is in use only once it has taken over, so that reverting the spec reverts the image.
-        in_use = {**images, **seen.images} if plan.keeps_old_workers else images
-
-        writes = children.services(resource, in_use)
-        for name, replicas in plan.run.items():
-            writes.append(wanted[name] | {"spec": wanted[name]["spec"] | {"replicas": replicas}})
-        known = {"Service": _by_name(services), "Deployment": existing}
-        # Every name is checked before the first write, so that a clash starts no pod.
-        before = [await self._claim(key, body, child, known[child["kind"]]) for child in writes]
-
-        applied = set()
-        for child, live in zip(writes, before, strict=True):
-            sent = children.digest(child)
-            if not live or (sent, live["metadata"]["resourceVersion"]) not in self._applied.get(key, ()):
-                if live:
-                    await self._kube.undo_edits(child, live)
-                live = await self._kube.apply(children.owned_by(child, body))
-            applied.add((sent, live["metadata"]["resourceVersion"]))
-            known[child["kind"]][child["metadata"]["name"]] = live
-        self._applied[key] = applied
-
-        for name in plan.remove:
-            logger.info("%s: removing %s", key, name)
-            await self._kube.delete("Deployment", existing.pop(name))
-        deployments = [existing[name] for name in sorted(existing)]
-        return replace(seen, deployments=deployments, images=in_use, current=frozenset(wanted))
-
-    async def _claim(self, key: Key, body: Json, child: Json, known: dict[str, Json]) -> Json | None:
-        """The live object of that name, which must be ours. One that lost its label is not in `known`."""
-        kind, name = child["kind"], child["metadata"]["name"]
-        live = known.get(name) or await self._kube.get(kind, key.namespace, name)
-        if live and not children.is_owned_by(live, body):
-            raise NameTaken(kind, name)
-        return live
-
-    async def _ensure_secret(self, key: Key, body: Json, resource: Resource) -> str:
-        fresh = children.service_secret(resource, secrets.token_urlsafe(32))
-        secret = await self._claim(key, body, fresh, {})
-        secret = secret or await self._kube.create(children.owned_by(fresh, body))
-        return children.digest(secret.get("data"))
-
-    async def _ask_service(self, key: Key, services: list[Json]) -> str | None:
-        """Goes the way of a client's request, since ready pods do not yet mean a routed Service."""
-        if (service := _by_name(services).get(key.name)) is None:
-            return f"the Service {key.name} does not exist yet"
-        address = service["spec"]["clusterIP"]
-        url = f"http://{f'[{address}]' if ':' in address else address}:{names.PORT}/ready"
         try:
-            async with self._http.get(url, allow_redirects=False) as reply:
-                return None if reply.status == 200 else f"{url} answered {reply.status}"
-        except (aiohttp.ClientError, TimeoutError):
-            return f"the operator cannot reach {url}; a NetworkPolicy must let it in"
+            seen = await self._converge(resource)
+        except (SpecError, NameTaken, ApiError) as error:
+            passing = isinstance(error, ApiError) and (
+                error.status in _RACES or (error.status >= 500 and not self._secret)
+            )
+            if self._refusal or passing:
+                raise
+            reason = {SpecError: "InvalidSpec", NameTaken: "NameTaken"}.get(type(error), "ApplyFailed")
+            self._refusal, self._retry_at = Fault(reason, str(error)), time.monotonic() + self._backoff
+            self._backoff = min(2 * self._backoff, MAX_RETRY_SECONDS[reason])
+            seen = await self._converge(resource)
+        if seen:
+            await self._report(seen)
+        return min(self._period, self._retry_at - time.monotonic()) if self._refusal else self._period
 
-    async def _report(self, key: Key, body: Json, seen: Observation) -> None:
-        previous = body.get("status", {})
-        status = build_status(body, seen, datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"))
-        if status != previous:
-            await self._kube.write_status(body, status)
-        if status["reason"] != previous.get("reason"):
-            logger.info("%s: %s", key, status["reason"])
+    @property
+    def _status(self) -> Json:
+        return dict(self._body.get("status", {}))
+
+    async def _converge(self, resource: Resource) -> Observation | None:
+        await self._refresh_secret(resource)
+        self._listen()
+        self._informed |= self._routers.heard
+        if not self._informed:  # after a restart, silence must not be taken for news
+            return None
+
+        live = self._writer.owned("Deployment")
+        in_use = self._status.get("images") or json.loads(self._recorded(names.IMAGES_ANNOTATION) or "{}")
+        images = worker_images(resource.spec, self._context.values, in_use)
+        targets = self._targets(resource, images, live)
+        absent = [
+            d | {"spec": d["spec"] | {"replicas": 0}} for name, d in targets.items() if name not in live
+        ]
+        census = take_census([*absent, *live.values()], targets, self._pods, self._routers.reports)
+        seen, decision = self._decide(resource.spec, census)
+        # A new image is in use only once it has taken over, so that reverting the spec reverts the image.
+        rolling = any(r.role != "router" and not r.current for r in seen.revisions)
+        seen = replace(seen, images=in_use if self._refusal else {**images, **in_use} if rolling else images)
+
+        if decision and self._status:
+            # First, and both at once: an operator that is killed now resumes from these counts.
+            pools = build_status(self._body, seen, timestamp())
+            await self._write_status(self._status | {role: pools[role] for role in names.WORKER_ROLES})
+            self._decisions.append(decision)
+        seen = await self._write(resource, targets, seen)
+        self._period = _period(resource.spec, seen)
+        self._listen()
+        return seen
+
+    def _targets(self, resource: Resource, images: dict[str, str], live: dict[str, Json]) -> dict[str, Json]:
+        """The current Deployments, by name."""
+        existing = [*live.values()]
+        if not (self._refusal and self._refusal.reason == "InvalidSpec"):
+            found = target_deployments(resource, self._context.values, images, self._secret_digest, existing)
+            if not self._refusal or all(name_of(target) in live for target in found):
+                return {name_of(target): target for target in found}
+        return {name_of(target): target for target in standing_deployments(resource, existing)}
+
+    def _decide(self, spec: Spec, census: Census) -> tuple[Observation, tuple[str, str] | None]:
+        now, routers, revisions = time.monotonic(), self._routers, census.revisions
+        reports, before = [*routers.reports.values()], last_counts(self._status, revisions)
+        counts, decision, limit = next_counts(
+            spec,
+            before,
+            revisions,
+            reports,
+            self._history,
+            now,
+            complete=not census.silent,
+            blocked=self._blocked,
+        )
+        desired: dict[PodRole, int] = {role: counts[role] for role in names.WORKER_ROLES}
+        desired["router"] = spec.router.replicas
+        goal = Goal(
+            desired,
+            spec.autoscaling.max_gpus,
+            spec.rollout.allow_downtime,
+            busy=any(report.in_flight for report in reports),
+            unfit=census.unfit,
+            rekeyed=census.rekeyed,
+            unsettled=now - self._departure_at < SETTLE_SECONDS,
+            room=int(self._recorded(names.ROOM_ANNOTATION) or 0),
+        )
+        plan = plan_rollout(revisions, goal)
+        self._blocked = bool(plan.blocked)
+        errors = [
+            routers.errors[pod] for pod in census.silent if pod in routers.errors and not census.rekeyed
+        ]
+        seen = Observation(
+            spec,
+            desired,
+            revisions,
+            census.faults,
+            reports,
+            plan,
+            limit,
+            refusal=self._refusal,
+            probed=routers.probed,
+            unanswered=routers.unanswered,
+            unread=next((why for since, why in errors if now - since > UNREAD_SECONDS), None),
+        )
+        return seen, decision
+
+    async def _write(self, resource: Resource, targets: dict[str, Json], seen: Observation) -> Observation:
+        if not self._refusal:
+            front, workers = children.services(resource, seen.images)
+            if seen.plan.room:
+                workers["metadata"]["annotations"][names.ROOM_ANNOTATION] = str(seen.plan.room)
+            rendered = [target for target in targets.values() if "uid" not in target["metadata"]]
+            await self._writer.apply(
+                [*guards(resource, self._pods), front, workers, *rendered], seen.plan.replicas
+            )
+        try:
+            await self._writer.scale(seen.revisions, seen.plan.replicas)
+        except ApiError as error:
+            if error.status in _RACES:
+                raise
+            return replace(seen, refusal=seen.refusal or Fault("ApplyFailed", str(error)))
+        return seen
+
+    def _recorded(self, annotation: str) -> str:
+        service = self._writer.owned("Service").get(names.workers_service_name(self._key.name))
+        return names.annotation_of(service, annotation) if service else ""
+
+    def _observe_pods(self) -> None:
+        before, long_ago = self._pods, timestamp(-60)
+        self._pods = [p for p in self._context.cache.children("Pod", self._key) if not has_ended(p, long_ago)]
+        if {name_of(p) for p in before if is_placed(p) and not is_router(p)} - {*map(name_of, self._pods)}:
+            self._departure_at = time.monotonic()
+
+    async def _refresh_secret(self, resource: Resource) -> None:
+        """Secrets are not watched: that would need the right to list every Secret."""
+        own = f'"{names.secret_name(resource.name)}"'
+        missed = any(own in fault.message for fault in filter(None, map(pod_fault, self._pods)))
+        age = time.monotonic() - self._secret_at
+        if not self._refusal and age > (BUSY_SECONDS if missed else self._context.secret_seconds()):
+            self._secret, self._secret_digest = await self._writer.secret(resource)
+            self._secret_at = time.monotonic()
+
+    def _listen(self) -> None:
+        service = self._writer.owned("Service").get(self._key.name)
+        self._routers.follow(self._pods, service, self._secret, self._period)
+
+    def _unplanned(self, refusal: Fault) -> Observation:
+        live = self._writer.owned("Deployment")
+        revisions = take_census([*live.values()], live, self._pods, self._routers.reports).revisions
+        desired = {role: sum(r.replicas for r in revisions if r.role == role) for role in names.POD_ROLES}
+        return Observation(None, desired, revisions, images=self._status.get("images", {}), refusal=refusal)
+
+    async def _write_status(self, status: Json) -> None:
+        if status != self._status:
+            await self._writer.write_status(status)
+            self._body = self._body | {"status": status}
+
+    async def _report(self, seen: Observation) -> None:
+        before, status = self._status.get("reason"), build_status(self._body, seen, timestamp())
+        await self._write_status(status)
+        while self._decisions:
+            reason, message = self._decisions.pop(0)
+            metrics.DECISIONS.labels(reason).inc()
+            await self._writer.record(reason, message)
+        for condition in status["conditions"]:
+            reason, warning = condition["reason"], condition["type"] == "Degraded"
+            if before != reason == status["reason"] and (warning or reason == "RollingOut"):
+                await self._writer.record(reason, condition["message"], warning=warning)
 
 
-def _by_name(objects: list[Json]) -> dict[str, Json]:
-    return {child["metadata"]["name"]: child for child in objects}
-
-
-def _images_in_use(body: Json, services: list[Json]) -> dict[str, str]:
-    if images := body.get("status", {}).get("images"):
-        return dict(images)
-    for service in services:
-        if record := service["metadata"].get("annotations", {}).get(names.IMAGES_ANNOTATION):
-            return dict(json.loads(record))
-    return {}
+def _period(spec: Spec, seen: Observation) -> float:
+    awake = any(seen.desired[role] for role in names.WORKER_ROLES)
+    moving = any(not r.current or r.serving != seen.desired[r.role] for r in seen.revisions)
+    if seen.reports and (moving or (awake and has_range(spec))):
+        return BUSY_SECONDS
+    return STEADY_SECONDS if awake else ASLEEP_SECONDS

@@ -1,52 +1,36 @@
-import contextlib
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import pytest
 
-from tests.cluster.driver import NAMESPACE, OPERATOR_NAMESPACE, RELEASE, Cluster, Refused
-from tests.cluster.model import model_folder
+from tests.cluster.driver import Cluster, installation
+from tests.cluster.model import TinyModels, model_folder, write_tiny_models
 
 
 @pytest.fixture(scope="session")
 def installed() -> Iterator[Cluster]:
-    """The cluster with the chart installed, both namespaces under the restricted Pod Security profile."""
-    if not (kubeconfig := os.environ.get("BATON_TEST_KUBECONFIG")):
+    if not os.environ.get("BATON_TEST_KUBECONFIG"):
         pytest.skip("needs a cluster: run `make test-cluster`")
-    node_dir = os.environ.get("BATON_TEST_NODE_DIR")
-    cluster = Cluster(
-        kubeconfig,
-        os.environ.get("BATON_TEST_CONTROL_IMAGE", "localhost/baton-control:test"),
-        os.environ.get("BATON_TEST_RUNTIME_IMAGE", "localhost/baton-runtime-cpu:test"),
-        Path(node_dir) if node_dir else None,
-    )
-    with contextlib.ExitStack() as cleanup:
-        for namespace in (OPERATOR_NAMESPACE, NAMESPACE):
-            cluster.kubectl("create", "namespace", namespace)  # fails rather than adopt somebody's
-            cleanup.callback(cluster.kubectl, "delete", "namespace", namespace, "--wait=false")
-            cluster.kubectl("label", "namespace", namespace, "pod-security.kubernetes.io/enforce=restricted")
-        cleanup.callback(cluster.helm, "uninstall", RELEASE, "--ignore-not-found")
-        cluster.install()
+    with installation() as cluster:
         yield cluster
 
 
 @pytest.fixture
 def cluster(installed: Cluster) -> Iterator[Cluster]:
+    """For a test that makes its own resources."""
     yield installed
-    # pytest shows this only for a test that failed.
-    with contextlib.suppress(Refused):
-        print(installed.kubectl("get", "baton,deployments,pods", "--output=wide"))
-        print(installed.kubectl("logs", "--selector=serving.baton.dev/service", "--prefix", "--tail=15"))
-    with contextlib.suppress(Refused):
-        operator = f"deployment/{RELEASE}-operator"
-        print(installed.kubectl("logs", operator, "--tail=40", namespace=OPERATOR_NAMESPACE))
+    installed.describe()
     installed.kubectl("delete", "baton", "--all")
 
 
 @pytest.fixture(scope="session")
-def model_claim(installed: Cluster) -> str:
-    """A `pvc://` address of the model. The restricted profile allows no hostPath in a pod."""
+def tiny_models(tmp_path_factory: pytest.TempPathFactory) -> TinyModels:
+    return write_tiny_models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def model_claim(installed: Cluster, tiny_models: TinyModels) -> str:
+    """A `pvc://` address of the real model; the tiny ones are in `tiny`. The profile allows no hostPath."""
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
     if installed.node_dir:  # that cluster has no StorageClass
         installed.node_dir.mkdir()
@@ -82,6 +66,8 @@ def model_claim(installed: Cluster) -> str:
     for file in model_folder().iterdir():
         if file.is_file():
             installed.kubectl("cp", str(file.resolve()), f"loader:/models/smol/{file.name}")
+    installed.kubectl("cp", str(tiny_models.folder), "loader:/models/tiny")
+    installed.kubectl("exec", "loader", "--", "chmod", "-R", "a+rX", "/models/tiny")
     installed.kubectl("delete", "pod/loader", "--wait=false")
     return "pvc://models/smol"
 

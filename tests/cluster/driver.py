@@ -2,13 +2,17 @@
 
 import contextlib
 import json
+import os
 import re
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).resolve().parents[2]
 CHART = ROOT / "charts/baton"
@@ -76,6 +80,71 @@ class Cluster:
 
         return eventually(check, timeout)
 
+    def pod_names(self, service: str, role: str | None = None) -> set[str]:
+        return {pod["metadata"]["name"] for pod in self.children("pods", service, role)}
+
+    def events(self, service: str, reason: str) -> list[str]:
+        selector = f"--field-selector=involvedObject.name={service},reason={reason}"
+        return [
+            e["message"]
+            for e in json.loads(self.kubectl("get", "events", selector, "--output=json"))["items"]
+        ]
+
+    def operator_pod(self) -> dict:
+        pods = json.loads(self.kubectl("get", "pods", "--output=json", namespace=OPERATOR_NAMESPACE))["items"]
+        staying = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+        assert staying
+        return staying[0]
+
+    def operator_page(self, path: str) -> str:
+        pod = self.operator_pod()["metadata"]["name"]
+        return self.kubectl(
+            "get", f"--raw=/api/v1/namespaces/{OPERATOR_NAMESPACE}/pods/{pod}:8080/proxy{path}"
+        )
+
+    def operator_metric(self, name: str, **labels: str) -> float:
+        """The sum of the samples that have these labels."""
+        families = text_string_to_metric_families(self.operator_page("/metrics"))
+        samples = (sample for family in families for sample in family.samples if sample.name == name)
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def operator_calls(self) -> tuple[float, float]:
+        """How many reads and writes it has sent to the API server."""
+        reads = self.operator_metric("baton_operator_api_requests_total", method="GET")
+        methods = ("POST", "PATCH", "DELETE")
+        return reads, sum(
+            self.operator_metric("baton_operator_api_requests_total", method=m) for m in methods
+        )
+
+    def describe(self) -> None:
+        """pytest shows this only for a test that failed."""
+        for namespace, *command in [
+            (NAMESPACE, "get", "events", "--field-selector=involvedObject.kind=InferenceService"),
+            (NAMESPACE, "get", "baton,deployments,pods"),
+            (NAMESPACE, "logs", f"--selector={SERVICE_LABEL}", "--prefix", "--tail=8"),
+            (OPERATOR_NAMESPACE, "logs", f"deployment/{RELEASE}-operator", "--tail=40"),
+        ]:
+            with contextlib.suppress(Refused):
+                print(self.kubectl(*command, namespace=namespace))
+
+    @contextlib.contextmanager
+    def recording(self, target: str, *flags: str) -> Iterator[list[dict]]:
+        """A list that at the end holds every watch event, so that no state slips between two looks."""
+        command = ["kubectl", f"--kubeconfig={self.kubeconfig}", f"--namespace={NAMESPACE}", "get", target]
+        command += [*flags, "--watch", "--output-watch-events", "--output=json"]
+        events: list[dict] = []
+        with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log) as watch:
+            try:
+                while not log.tell() and watch.poll() is None:
+                    time.sleep(0.05)
+                yield events
+                assert watch.poll() is None
+            finally:
+                watch.terminate()
+            watch.wait()
+            log.seek(0)
+            events += [json.loads(line) for line in log if line.endswith(b"\n")]
+
     @contextlib.contextmanager
     def reach(self, service: str) -> Iterator[str]:
         """The Service's URL: its own on the node, and a forwarded port from anywhere else."""
@@ -88,6 +157,26 @@ class Cluster:
                 yield "http://" + re.search(r"127\.0\.0\.1:\d+", forward.stdout.readline().decode())[0]
             finally:
                 forward.terminate()
+
+
+@contextlib.contextmanager
+def installation() -> Iterator[Cluster]:
+    """The cluster with the chart installed, both namespaces under the restricted Pod Security profile."""
+    node_dir = os.environ.get("BATON_TEST_NODE_DIR")
+    cluster = Cluster(
+        os.environ["BATON_TEST_KUBECONFIG"],
+        os.environ.get("BATON_TEST_CONTROL_IMAGE", "localhost/baton-control:test"),
+        os.environ.get("BATON_TEST_RUNTIME_IMAGE", "localhost/baton-runtime-cpu:test"),
+        Path(node_dir) if node_dir else None,
+    )
+    with contextlib.ExitStack() as cleanup:
+        for namespace in (OPERATOR_NAMESPACE, NAMESPACE):
+            cluster.kubectl("create", "namespace", namespace)  # fails rather than adopt somebody's
+            cleanup.callback(cluster.kubectl, "delete", "namespace", namespace, "--wait=false")
+            cluster.kubectl("label", "namespace", namespace, "pod-security.kubernetes.io/enforce=restricted")
+        cleanup.callback(cluster.helm, "uninstall", RELEASE, "--ignore-not-found")
+        cluster.install()
+        yield cluster
 
 
 def inference_service(name: str, **spec: Any) -> dict:

@@ -11,6 +11,7 @@ from tests.cluster.driver import (
     NAMESPACE,
     OPERATOR_NAMESPACE,
     RELEASE,
+    ROOT,
     Cluster,
     Refused,
     condition,
@@ -38,10 +39,13 @@ def test_drift_is_repaired(cluster: Cluster) -> None:
     cluster.await_reason("drift", "Stopped")
     original = decode_deployment(cluster, "drift")
     target = f"deployment/{original['metadata']['name']}"
+    guards = [guard["spec"] for guard in cluster.children("networkpolicies,pdb", "drift")]
+    assert len(guards) == 4
 
     def is_as_it_was() -> None:
         assert decode_deployment(cluster, "drift")["spec"] == original["spec"]
         assert [s["spec"]["ports"][0]["port"] for s in cluster.children("services", "drift")] == [8000, 8000]
+        assert [guard["spec"] for guard in cluster.children("networkpolicies,pdb", "drift")] == guards
 
     for change in (
         ["set", "image", target, "worker=localhost/other"],
@@ -56,9 +60,11 @@ def test_drift_is_repaired(cluster: Cluster) -> None:
         ["label", target, "serving.baton.dev/service-"],
         ["delete", target],
         ["delete", "service/drift"],
+        ["delete", "pdb/drift-decode"],
+        ["patch", "networkpolicy/drift-workers", "--type=merge", '--patch={"spec":{"ingress":[{}]}}'],
     ):
         cluster.kubectl(*change)
-        eventually(is_as_it_was, timeout=10)  # well before the resync
+        eventually(is_as_it_was, timeout=10)
 
     cluster.kubectl("delete", "secret/drift-baton")
 
@@ -82,6 +88,7 @@ def test_somebody_elses_object_is_never_taken_over(cluster: Cluster) -> None:
     cluster.await_reason("taken", "Stopped", timeout=10)
 
 
+@pytest.mark.usefixtures("model_claim")
 def test_each_failure_is_named_and_stalls_no_other_resource(cluster: Cluster) -> None:
     def worker(**fields: object) -> dict:
         return {"podTemplate": {"spec": {"containers": [{"name": "worker", **fields}]}}}
@@ -95,13 +102,27 @@ def test_each_failure_is_named_and_stalls_no_other_resource(cluster: Cluster) ->
         "PodsRefused": {"podTemplate": {"spec": {"hostPID": True}}},
         "InvalidSpec": worker(name="wroker"),
         "ApplyFailed": worker(imagePullPolicy="Sometimes"),
+        "UnsupportedModel": {"model": "pvc://models/tiny/alien"},
+        "ModelGated": worker(env=[{"name": "HF_ENDPOINT", "value": "http://127.0.0.1:8001"}]),
     }
+    cases["ModelGated"]["podTemplate"]["spec"] |= {"terminationGracePeriodSeconds": 1}
+    cases["ModelGated"]["podTemplate"]["spec"]["containers"].append(
+        {
+            "name": "hub",
+            "image": cluster.control_image,
+            "command": ["python", "-c", (ROOT / "tests/operator/gated_hub.py").read_text(), "8001"],
+            "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        }
+    )
     for reason, spec in cases.items():
         cluster.apply(inference_service(reason.lower(), **IDLE | {"decode": {"replicas": 1}} | spec))
     for reason in cases:
-        status = cluster.await_reason(reason.lower(), reason)
+        status = cluster.await_reason(reason.lower(), reason, timeout=180)
         assert condition(status, "Degraded")["status"] == "True"
         assert condition(status, "Ready")["status"] == "False"
+        assert cluster.operator_metric("baton_operator_condition", resource=reason.lower(), reason=reason)
+    assert "wroker" in cluster.events("invalidspec", "InvalidSpec")[0]
+    assert cluster.operator_page("/health") == "ok\n"
 
 
 def test_the_operator_has_no_rights_beyond_its_work(cluster: Cluster) -> None:

@@ -1,14 +1,10 @@
 """A real model in real pods, from apply to deletion."""
 
-import time
-from concurrent.futures import ThreadPoolExecutor
-from threading import Event
-
 import httpx
 import openai
 import pytest
 
-from tests.cluster.driver import Cluster, condition, eventually, inference_service
+from tests.cluster.driver import Cluster, eventually, inference_service
 from tests.cluster.model import model_folder
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
@@ -41,11 +37,7 @@ def ask(url: str) -> str:
         return "".join(chunk.choices[0].delta.content or "" for chunk in stream if chunk.choices)
 
 
-def pod_names(cluster: Cluster, role: str) -> set[str]:
-    return {pod["metadata"]["name"] for pod in cluster.children("pods", "chat", role)}
-
-
-def test_a_resource_serves_through_both_pools_rolls_and_is_removed(
+def test_a_resource_serves_through_both_pools_and_is_removed(
     cluster: Cluster, model_claim: str, reference: tuple[int, str]
 ) -> None:
     prompt_tokens, answer = reference
@@ -74,7 +66,7 @@ def test_a_resource_serves_through_both_pools_rolls_and_is_removed(
             assert [worker["role"] for worker in listing] == ["decode", "prefill"]
             decode, prefill = listing
             assert decode["transport"] == prefill["transport"] == "mooncake"
-            assert {decode["pod"]} == pod_names(cluster, "decode")
+            assert {decode["pod"]} == cluster.pod_names("chat", "decode")
             assert decode["kv_bytes_received"] > 0
             assert (prefill["prefill_tokens"], decode["prefill_tokens"]) == (prompt_tokens - 1, 1)
             assert decode["pages_in_use"] == prefill["pages_in_use"] == 0
@@ -86,51 +78,10 @@ def test_a_resource_serves_through_both_pools_rolls_and_is_removed(
         assert header == ["NAME", "READY", "PREFILL", "DECODE", "REASON", "URL", "AGE"]
         assert row[:6] == ["chat", "True", "1/1", "1/1", "Ready", "http://chat.baton-test.svc:8000"]
 
-        # An image that never ran is not the one in use, so taking it out of the spec undoes it.
-        before = {role: pod_names(cluster, role) for role in ("prefill", "decode", "router")}
-        cluster.patch("baton/chat", {"spec": {"image": "localhost/Not-A-Reference"}})
-        cluster.await_reason("chat", "ImagePullFailed")
-        cluster.patch("baton/chat", {"spec": {"image": None}})
-        assert cluster.await_reason("chat", "Ready")["images"] == {"runtimeCpu": cluster.runtime_image}
-
-        # A revision that cannot start leaves the old one serving. Then a good one takes over under load.
-        cluster.patch("baton/chat", {"spec": {"decode": {"engine": {"contextLength": 10**9}}}})
-        status = cluster.await_reason("chat", "Misconfigured", timeout=120)
-        assert "1000000000" in condition(status, "Degraded")["message"].replace(",", "")
-        assert condition(status, "Ready")["status"] == "True"
-
-        rolled = Event()
-
-        def load() -> list[str]:
-            answers = [ask(url)]
-            while not rolled.is_set():
-                time.sleep(0.5)
-                answers.append(ask(url))
-            return answers
-
-        def only_the_new_decode_pod_is_left() -> None:
-            pods = pod_names(cluster, "decode")
-            assert len(pods) == 1
-            assert pods != before["decode"]
-
-        with ThreadPoolExecutor(1) as pool:
-            answers = pool.submit(load)
-            try:
-                cluster.patch("baton/chat", {"spec": {"decode": {"engine": {"contextLength": 2048}}}})
-                cluster.await_reason("chat", "Ready", timeout=180)
-                eventually(only_the_new_decode_pod_is_left)
-            finally:
-                rolled.set()
-        assert set(answers.result()) == {answer}
-        models = httpx.get(f"{url}/v1/models", headers={"Authorization": f"Bearer {KEY}"}).json()
-        assert models["data"][0]["max_model_len"] == 2048
-        assert pod_names(cluster, "prefill") == before["prefill"]
-        assert pod_names(cluster, "router") == before["router"]
-
     cluster.kubectl("delete", "baton/chat")
 
     def nothing_is_left() -> None:
-        kinds = "deployments,replicasets,pods,services,endpointslices,secrets"
+        kinds = "deployments,replicasets,pods,services,endpointslices,secrets,pdb,netpol"
         assert [child["metadata"]["name"] for child in cluster.children(kinds, "chat")] == []
 
     eventually(nothing_is_left, timeout=120)

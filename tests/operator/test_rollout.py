@@ -1,60 +1,214 @@
 from dataclasses import replace
+from random import Random
 
-from hypothesis import given
+import pytest
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton_operator.rollout import Revision, plan_rollout
+from baton_operator.rollout import Goal, Revision, plan_rollout
+from tests.operator.toy_cluster import ROLES, ToyCluster, versions
 
-ROLES = ("prefill", "decode", "router")
-
-
-def revisions(tag: str, up: int, roles: tuple[str, ...] = ROLES) -> list[Revision]:
-    return [Revision(f"{role}-{tag}", role, 2, up, up) for role in roles]
-
-
-def test_a_new_resource_starts_every_role_at_once() -> None:
-    assert plan_rollout(revisions("a", 0), []).run == {"prefill-a": 2, "decode-a": 2, "router-a": 2}
+WORKERS = ("prefill", "decode")
+SEEDS = st.integers(0, 10**6)
+LIMITS = st.sampled_from(["maxGpus", "node", "both"])
+EXAMPLES = settings(max_examples=50)
 
 
-def test_new_routers_wait_for_the_new_workers() -> None:
-    wanted, old = revisions("b", 0), revisions("a", 2)
-    assert "router-b" not in plan_rollout(wanted, old + revisions("b", 1, ROLES[:2])).run
-    assert "router-b" in plan_rollout(wanted, old + revisions("b", 2, ROLES[:2])).run
+def serving(prefill, decode, seed=0, *, spare=100, limit="maxGpus", always=False, allow_downtime=False):
+    """Version `a` at rest. From here on, every move is checked against the budget and for an outage."""
+    gpus = prefill + decode + spare
+    counts = {"prefill": prefill, "decode": decode, "router": 2}
+    goal = Goal(counts, None if limit == "node" else gpus, allow_downtime)
+    toy = ToyCluster(versions("a", always=always), goal, Random(seed), 1000 if limit == "maxGpus" else gpus)
+    toy.run()
+    assert toy.is_done()
+    toy.fewest = dict(counts)
+
+    def check():
+        assert toy.goal.max_gpus is None or toy.gpus() <= toy.goal.max_gpus
+        assert allow_downtime or toy.answering()
+        assert toy.count("router") >= 2
+        toy.fewest = {role: min(count, toy.count(role)) for role, count in toy.fewest.items()}
+
+    toy.check = check
+    return toy
 
 
-def test_old_revisions_go_together_once_all_the_new_are_available() -> None:
-    wanted, old = revisions("b", 0), revisions("a", 2)
-    assert plan_rollout(wanted, old + revisions("b", 2, ROLES[:2])).remove == ()
-    assert plan_rollout(wanted, old + revisions("b", 2)).remove == ("prefill-a", "decode-a", "router-a")
+def change(toy, tag, roles=ROLES, **traits):
+    new = versions(tag, **{"always": toy.spec["decode"].always} | traits)
+    toy.spec = toy.spec | {role: new[role] for role in roles}
 
 
-def test_old_workers_count_as_kept_until_the_plan_removes_them() -> None:
-    wanted, old = revisions("b", 0), revisions("a", 2)
-    assert plan_rollout(wanted, old + revisions("b", 0)).keeps_old_workers
-    assert not plan_rollout(wanted, old + revisions("b", 2)).keeps_old_workers
-    assert not plan_rollout(wanted, revisions("a", 2, ROLES[2:])).keeps_old_workers
+@EXAMPLES
+@given(st.integers(1, 3), st.integers(1, 3), st.sets(st.sampled_from(ROLES)), st.booleans(), SEEDS)
+def test_with_room_only_what_changed_rolls_and_no_capacity_is_lost(prefill, decode, roles, always, seed):
+    toy = serving(prefill, decode, seed, always=always)
+    untouched = [pod for pod in toy.pods if pod.version.role not in roles]
+    change(toy, "b", roles, model="other" if roles >= {*WORKERS} else "m")
+    toy.run()
+    assert toy.is_done()
+    assert toy.fewest == toy.goal.replicas
+    assert all(pod in toy.pods and not pod.leaving for pod in untouched)
 
 
-def test_a_revision_that_never_started_goes_at_once() -> None:
-    plan = plan_rollout(revisions("c", 0), revisions("a", 2) + revisions("b", 0))
-    assert plan.remove == ("prefill-b", "decode-b", "router-b")
+@EXAMPLES
+@given(
+    st.integers(0, 3), st.integers(1, 3), st.integers(0, 2), LIMITS, st.sampled_from(["m", "other"]), SEEDS
+)
+def test_without_room_prefill_goes_first_and_the_last_decode_worker_stays(
+    prefill, decode, spare, limit, model, seed
+):
+    toy = serving(prefill, decode, seed, spare=spare, limit=limit)
+    change(toy, "b", model=model)
+    toy.run()
+    if prefill + decode + spare == 1:
+        assert "the last serving decode worker" in toy.plan.blocked
+    else:
+        assert toy.is_done()
+    assert toy.fewest["decode"] == (decode if prefill or spare else max(1, decode - 1))
 
 
-def test_an_unchanged_role_that_is_short_of_a_pod_holds_nothing_up() -> None:
-    prefill, new = Revision("prefill-a", "prefill", 2, 1, 1), Revision("decode-b", "decode", 1, 1, 1)
-    assert plan_rollout([prefill, new], [prefill, new, replace(new, name="decode-a")]).remove == ("decode-a",)
+@EXAMPLES
+@given(
+    st.integers(1, 3), st.integers(1, 3), st.integers(0, 2), LIMITS, st.sampled_from(["m", "other"]), SEEDS
+)
+def test_under_disaggregate_always_a_pair_is_kept_whole(prefill, decode, spare, limit, model, seed):
+    toy = serving(prefill, decode, seed, spare=spare, limit=limit, always=True)
+    check = toy.check
+
+    def also_while_decode_drains():
+        check()
+        prefilled = {p.version.model for p in toy.pods if p.version.role == "prefill" and not p.leaving}
+        assert all(p.version.model in prefilled for p in toy.pods if p.version.name == "decode-a")
+
+    toy.check = also_while_decode_drains
+    change(toy, "b", model=model)
+    toy.run()
+    # Beside one old pair, there must be room for a new pair, or for one pod if old and new can pair.
+    possible = prefill + decode + spare >= (3 if model == "m" else 4)
+    assert (toy.is_done(), bool(toy.plan.blocked)) == (possible, not possible)
 
 
-@given(st.lists(st.sampled_from("abc"), min_size=3, max_size=3), st.randoms())
-def test_every_role_keeps_its_capacity_and_the_rollout_ends(tags, random) -> None:
-    wanted = [Revision(f"{role}-{tag}", role, 2) for role, tag in zip(ROLES, tags, strict=True)]
-    live = {revision.name: revision for revision in revisions("a", 2)}
-    for _ in range(8):
-        plan = plan_rollout(wanted, list(live.values()))
-        live = {r.name: r for r in wanted if r.name in plan.run} | live
-        live = {name: revision for name, revision in live.items() if name not in plan.remove}
-        assert all(sum(r.available for r in live.values() if r.role == role) >= 2 for role in ROLES)
-        if starting := [r for r in live.values() if r.available < r.replicas]:
-            one = random.choice(starting)
-            live[one.name] = replace(one, ready=one.ready + 1, available=one.available + 1)
-    assert set(live) == {revision.name for revision in wanted}
+@EXAMPLES
+@given(st.integers(0, 2), st.integers(1, 2), LIMITS, st.booleans(), st.sampled_from(["m", "other"]), SEEDS)
+def test_with_allow_downtime_every_rollout_ends(prefill, decode, limit, always, model, seed):
+    always = always and prefill > 0
+    toy = serving(prefill, decode, seed, spare=0, limit=limit, always=always, allow_downtime=True)
+    change(toy, "b", model=model)
+    toy.run()
+    assert toy.is_done()
+    assert toy.fewest["decode"] or always or prefill + decode == 1
+
+
+@EXAMPLES
+@given(
+    st.integers(0, 3),
+    st.integers(1, 3),
+    st.integers(0, 6),
+    LIMITS,
+    st.sampled_from(["crashes", "fits nowhere"]),
+    SEEDS,
+)
+def test_a_revision_that_does_not_start_costs_one_pod_at_most(prefill, decode, spare, limit, flaw, seed):
+    toy = serving(prefill, decode, seed, spare=spare, limit=limit)
+    original = toy.spec
+    change(toy, "b", flaw=flaw)
+    toy.run()
+    lost = prefill + decode - toy.fewest["prefill"] - toy.fewest["decode"]
+    assert lost <= (0 if spare and flaw == "crashes" else 1)
+    assert toy.deployments[toy.spec["router"]] == 0
+    toy.spec = original
+    toy.run()
+    assert toy.is_done()
+
+
+@settings(EXAMPLES, max_examples=2 * EXAMPLES.max_examples)
+@given(
+    st.integers(0, 2),
+    LIMITS,
+    st.booleans(),
+    st.lists(st.tuples(st.sampled_from("abcx"), st.integers(2, 3), st.integers(2, 3), st.integers(0, 60))),
+    st.sampled_from("abc"),
+    SEEDS,
+)
+def test_reverts_and_scaling_at_any_step_converge(spare, limit, always, changes, last, seed):
+    toy = serving(3, 3, seed, spare=spare, limit=limit, always=always)
+    traits = {"a": {}, "b": {}, "c": {"model": "other"}, "x": {"model": "third", "flaw": "crashes"}}
+    for tag, prefill, decode, moves in [*changes[:5], (last, 3, 3, None)]:
+        change(toy, tag, **traits[tag])
+        toy.goal = replace(toy.goal, replicas={"prefill": prefill, "decode": decode, "router": 2})
+        toy.run(moves)
+    assert toy.is_done()
+
+
+@pytest.mark.parametrize("limit", ["maxGpus", "node"])
+def test_an_unchanged_prefill_worker_is_not_stopped_to_make_room(limit):
+    toy = serving(1, 1, spare=0, limit=limit)
+    change(toy, "b", ["decode"])
+    toy.run()
+    assert toy.plan.blocked
+    assert toy.fewest == toy.goal.replicas
+
+
+def test_a_full_node_rolls_although_it_never_held_all_the_replicas():
+    toy = serving(0, 3, spare=0, limit="node")
+    toy.goal = replace(toy.goal, replicas=toy.goal.replicas | {"decode": 5})
+    toy.run()
+    change(toy, "b")
+    toy.run()
+    assert {pod.version.tag for pod in toy.pods} == {"b"}
+    assert (toy.fewest["decode"], toy.count("decode")) == (2, 3)
+
+
+@pytest.mark.parametrize("limit", ["maxGpus", "node"])
+def test_several_small_pods_make_room_for_a_larger_one(limit):
+    toy = serving(2, 2, spare=0, limit=limit)
+    toy.goal = replace(toy.goal, replicas={"prefill": 1, "decode": 1, "router": 2})
+    change(toy, "b", gpus=2)
+    toy.run()
+    assert toy.is_done()
+
+
+def step(*revisions, decode=1, **goal):
+    """One plan for decode revisions alone."""
+    others = [Revision(role, role, True) for role in ("prefill", "router")]
+    plan = plan_rollout([*revisions, *others], Goal({"prefill": 0, "decode": decode, "router": 0}, **goal))
+    return {name: count for name, count in plan.replicas.items() if name not in ROLES}
+
+
+OLD = Revision("old", "decode", False, 1, gpus=1, placed=1, ready=1, serving=1, served=True)
+NEW = Revision("new", "decode", True, 1, gpus=1, placed=1)
+
+
+def test_an_old_worker_stays_until_the_routers_have_its_replacement():
+    assert step(OLD, replace(NEW, ready=1))["old"] == 1
+    assert step(OLD, replace(NEW, ready=1, serving=1))["old"] == 0
+
+
+def test_an_old_worker_stays_if_kv_cannot_reach_its_replacement():
+    assert step(OLD, replace(NEW, ready=1, serving=1), unfit=True)["old"] == 1
+
+
+def test_an_old_worker_survives_a_restart_but_gives_way_once_it_keeps_failing():
+    restarting, unborn = replace(OLD, ready=0, serving=0), replace(NEW, replicas=0, placed=0)
+    assert step(restarting, NEW)["old"] == 1
+    assert step(restarting, unborn, max_gpus=1)["old"] == 1
+    assert step(replace(restarting, broken=1), unborn, max_gpus=1)["old"] == 0
+
+
+def test_at_zero_the_old_revision_is_kept_and_wakes_if_the_new_one_fails():
+    asleep, failing = Revision("old", "decode", False, gpus=1, served=True), replace(NEW, broken=1)
+    assert step(asleep, NEW, busy=True) == step(asleep, failing) == {"old": 0, "new": 1}
+    assert step(asleep, failing, busy=True) == {"old": 1, "new": 1}
+    assert step(asleep, replace(NEW, ready=1, serving=1, served=True)) == {"new": 1}
+
+
+def test_while_the_rollout_is_halted_the_old_revision_follows_the_load():
+    failing = replace(NEW, replicas=3, placed=3, broken=3)
+    assert step(OLD, failing, decode=3) == {"old": 3, "new": 1}
+
+
+def test_an_evicted_pod_is_not_replaced_beyond_the_budget_while_it_drains():
+    evicted = replace(NEW, replicas=2, placed=2, ready=1, serving=1, leaving=1, draining=1)
+    assert step(evicted, decode=2, max_gpus=2) == {"new": 1}
+    assert step(evicted, decode=2, max_gpus=3) == {"new": 2}

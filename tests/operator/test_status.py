@@ -1,42 +1,50 @@
+"""From pods, Deployments and routers' reports to what `kubectl get` shows."""
+
 from dataclasses import replace
 
 import pytest
 
-from baton_operator.faults import Fault, pod_fault
-from baton_operator.names import REVISION_LABEL, ROLE_LABEL
+from baton_operator.census import take_census
+from baton_operator.counts import last_counts, next_counts
+from baton_operator.faults import Fault
+from baton_operator.names import REVISION_LABEL, ROLE_LABEL, SERVICE_LABEL
 from baton_operator.resource import parse_section
+from baton_operator.rollout import Plan, Revision
+from baton_operator.scaling import History, Limit
 from baton_operator.spec import Spec
 from baton_operator.status import Observation, build_status
+from baton_runtime.load import Load, RouterReport, WorkerReport
 
 BODY = {"metadata": {"name": "chat", "namespace": "apps", "generation": 3}}
-CRASHED = {"lastState": {"terminated": {"exitCode": 1, "message": "Traceback\nKeyError: 1\n"}}}
+ROLES = ("prefill", "decode", "router")
+CRASH = Fault("Crashing", "")
+TO_ZERO = {"prefill": {"replicas": 0}, "decode": {"minReplicas": 0, "maxReplicas": 2}}
 
 
-def deployment(role: str, up: int, revision: str = "new") -> dict:
-    return {
-        "metadata": {"name": f"{role}-{revision}", "labels": {ROLE_LABEL: role, REVISION_LABEL: revision}},
-        "spec": {"replicas": 1},
-        "status": {"readyReplicas": up, "availableReplicas": up},
-    }
+def spec_of(**fields):
+    return parse_section(Spec, {"model": "a/b", "router": {"replicas": 1}} | fields)
 
 
-def pod(container: dict, revision: str = "new") -> dict:
-    return {
-        "metadata": {"name": "p", "labels": {REVISION_LABEL: revision}},
-        "status": {"containerStatuses": [{"name": "worker", **container}]},
-    }
+def seen(up=(1, 1, 1), desired=(1, 1, 1), served=True, **fields):
+    spec = spec_of(**fields)
+    revisions = [
+        Revision(role, role, True, want, 0, want, n, n, served=served, needs_prefill=spec.needs_prefill)
+        for role, n, want in zip(ROLES, up, desired, strict=True)
+    ]
+    return Observation(spec, dict(zip(ROLES, desired, strict=True)), revisions)
 
 
-def seen(up: tuple[int, int, int] = (1, 1, 1), **spec: object) -> Observation:
-    found = [deployment(role, count) for role, count in zip(("prefill", "decode", "router"), up, strict=True)]
-    current = frozenset(d["metadata"]["name"] for d in found)
-    return Observation(parse_section(Spec, {"model": "a/b"} | spec), found, current=current)
+def rolling(**changes):
+    base = seen((1, 0, 1))
+    old = Revision("old", "decode", False, 1, 0, 1, 1, 1, served=True)
+    return replace(base, revisions=[*base.revisions, old], **changes)
 
 
-def summary(observation: Observation) -> tuple[str, set[str]]:
-    status = build_status(BODY, observation, "now")
-    assert [c["observedGeneration"] for c in status["conditions"]] == [3] * 4
-    return status["reason"], {c["type"] for c in status["conditions"] if c["status"] == "True"}
+def report(*pods, fault=None, **fields):
+    workers = [
+        WorkerReport(pod, pod, pod.split("-")[1], "f", True, 1, 1, 1, Load(uptime=1), fault) for pod in pods
+    ]
+    return RouterReport("router", workers=workers, handoff_fault=fault, **fields)
 
 
 @pytest.mark.parametrize(
@@ -47,56 +55,134 @@ def summary(observation: Observation) -> tuple[str, set[str]]:
         (seen((1, 1, 0)), "Starting", {"Progressing"}),
         (seen((0, 1, 1)), "Scaling", {"Ready", "Progressing"}),
         (seen((0, 1, 1), engine={"disaggregate": "always"}), "Starting", {"Progressing"}),
-        (seen(decode={"replicas": 0}), "Stopped", set()),
+        (seen((1, 0, 1), (1, 0, 1), decode={"replicas": 0}), "Stopped", set()),
+        (replace(seen(), probed=False), "Starting", set()),
+        (replace(seen(), reports=[report()]), "Starting", set()),
         (replace(seen(), unanswered="refused"), "ServiceUnreachable", set()),
-        (replace(seen(), spec=None, fault=Fault("InvalidSpec", "")), "InvalidSpec", {"Ready", "Degraded"}),
-        (replace(seen((1, 0, 0)), pods=[pod(CRASHED)]), "Crashing", {"Progressing", "Degraded"}),
+        (replace(seen(), unread="refused"), "RouterUnreachable", {"Ready", "Degraded"}),
+        (replace(seen(), spec=None, refusal=Fault("InvalidSpec", "")), "InvalidSpec", {"Ready", "Degraded"}),
+        (replace(seen((1, 0, 0)), faults={"decode": CRASH}), "Crashing", {"Progressing", "Degraded"}),
+        (replace(seen(), limit=Limit("AtMaxGpus", "")), "Ready", {"Ready", "ScalingLimited"}),
+        (replace(seen(), reports=[report("a-decode", fault="cut")]), "HandoffFailed", {"Ready", "Degraded"}),
+        (
+            replace(seen(), reports=[report("a-decode", fault="cut")], unanswered="503"),
+            "HandoffFailed",
+            {"Degraded"},
+        ),
+        (replace(seen((0, 0, 1), (0, 0, 1)), limit=Limit("AtMaxGpus", "")), "AtMaxGpus", {"ScalingLimited"}),
+        (seen((0, 0, 1), (0, 0, 1), **TO_ZERO), "ScaledToZero", {"Ready"}),
+        (seen((0, 0, 1), (0, 1, 1), **TO_ZERO), "Waking", {"Ready", "Progressing"}),
+        (seen((0, 0, 1), (0, 1, 1), served=False, **TO_ZERO), "Starting", {"Progressing"}),
+        (
+            replace(seen((0, 0, 1), (0, 1, 1), **TO_ZERO), faults={"decode": CRASH}),
+            "Crashing",
+            {"Progressing", "Degraded"},
+        ),
+        (rolling(faults={"old": CRASH}), "RollingOut", {"Ready", "Progressing"}),
+        (rolling(faults={"decode": CRASH}, plan=Plan({}, halted=True)), "Crashing", {"Ready", "Degraded"}),
+        (rolling(plan=Plan({}, blocked="no room")), "RolloutBlocked", {"Ready", "Degraded"}),
     ],
 )
-def test_ready_means_that_a_request_would_be_answered(
-    observation: Observation, reason: str, true: set
-) -> None:
-    assert summary(observation) == (reason, true)
-
-
-def test_an_old_revision_keeps_it_ready_and_only_the_new_ones_faults_count() -> None:
-    rolling = seen((1, 0, 1))
-    rolling = replace(rolling, deployments=[*rolling.deployments, deployment("decode", 1, "old")])
-    assert summary(replace(rolling, pods=[pod(CRASHED, "old")])) == ("RollingOut", {"Ready", "Progressing"})
-    assert summary(replace(rolling, pods=[pod(CRASHED)])) == (
-        "Crashing",
-        {"Ready", "Progressing", "Degraded"},
+def test_ready_means_that_a_request_would_be_answered(observation, reason, true):
+    status = build_status(BODY, observation, "now")
+    assert [c["observedGeneration"] for c in status["conditions"]] == [3] * 4
+    assert (status["reason"], {c["type"] for c in status["conditions"] if c["status"] == "True"}) == (
+        reason,
+        true,
     )
 
 
-def test_a_transition_time_moves_only_with_its_condition() -> None:
+def test_a_transition_time_moves_only_with_its_condition():
     body = BODY | {"status": build_status(BODY, seen((1, 0, 0)), "first")}
     assert build_status(body, seen((1, 0, 0)), "second") == body["status"]
-    times = {c["type"]: c["lastTransitionTime"] for c in build_status(body, seen(), "second")["conditions"]}
-    assert times == {
-        "Ready": "second",
-        "Progressing": "second",
-        "Degraded": "first",
-        "ScalingLimited": "first",
+    times = [c["lastTransitionTime"] for c in build_status(body, seen(), "second")["conditions"]]
+    assert times == ["second", "second", "first", "first"]
+
+
+def deployment(role, revision, replicas=1, **limits):
+    template = {"metadata": {}, "spec": {"containers": [{"resources": {"limits": limits}}]}}
+    metadata = {"name": f"chat-{role}-{revision}", "labels": {ROLE_LABEL: role}}
+    return {"metadata": metadata, "spec": {"replicas": replicas, "template": template}}
+
+
+def pod(role, revision, suffix="1", pending=None, **metadata):
+    labels = {SERVICE_LABEL: "chat", ROLE_LABEL: role, REVISION_LABEL: revision}
+    unplaced = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": pending}
+    return {
+        "metadata": {"name": f"chat-{role}-{revision}-{suffix}", "labels": labels, **metadata},
+        "spec": {"nodeName": None if pending else "node", "containers": []},
+        "status": {"conditions": [unplaced if pending else {"type": "Ready", "status": "True"}]},
     }
 
 
+def test_a_worker_serves_once_every_ready_router_has_it():
+    deployments = [deployment("decode", "b"), deployment("router", "b", 2)]
+    pods = [pod("decode", "b"), pod("router", "b", "1"), pod("router", "b", "2")]
+    has, lacks = report("chat-decode-b-1"), report()
+    for reports, serving in [([has, has], 1), ([has, lacks], 0), ([has], 0)]:
+        by_pod = {f"chat-router-b-{index + 1}": each for index, each in enumerate(reports)}
+        decode = take_census(deployments, ["chat-decode-b", "chat-router-b"], pods, by_pod).revisions[0]
+        assert (decode.ready, decode.serving, decode.served) == (1, serving, bool(serving))
+
+
+def test_terminating_and_surplus_pods_still_hold_their_gpus():
+    pods = [
+        pod("decode", "b", "1"),
+        pod("decode", "b", "2"),
+        pod("decode", "b", "3", deletionTimestamp="soon"),
+    ]
+    pods.append(pod("decode", "deleted", deletionTimestamp="soon"))
+    sliced = deployment("decode", "b", **{"nvidia.com/mig-1g.10gb": "2", "nvidia.com/rdma": "1"})
+    own, orphaned = take_census([sliced], ["chat-decode-b"], pods, {}).revisions
+    assert (own.gpus, own.ready, own.leaving, orphaned.leaving) == (2, 1, 2, 1)
+
+
 @pytest.mark.parametrize(
-    ("container", "fault"),
+    ("message", "cpu", "crowded"),
     [
-        (CRASHED, Fault("Crashing", "pod p: worker exited with status 1: KeyError: 1")),
-        (CRASHED | {"ready": True}, None),
-        ({"state": {"waiting": {"reason": "ContainerCreating"}}}, None),
-        ({"state": {"terminated": {"exitCode": 0}}}, None),
         (
-            {"state": {"waiting": {"reason": "ImagePullBackOff", "message": "denied"}}},
-            Fault("ImagePullFailed", "pod p: denied"),
+            "0/3 nodes are available: 1 node(s) had untolerated taint, 2 Insufficient cpu. preemption: no",
+            "6",
+            True,
         ),
-        (
-            {"state": {"terminated": {"exitCode": 78, "message": "INFO a\nerror: it is gated\nbye\n"}}},
-            Fault("Misconfigured", "pod p: it is gated"),
-        ),
+        ("0/1 nodes are available: 1 Too many pods.", "4", True),
+        ("0/1 nodes are available: 1 Insufficient cpu.", "4000", False),
+        ("0/1 nodes are available: 1 Insufficient nvidia.com/gpu.", "4", False),
+        ("0/1 nodes are available: 1 node(s) didn't match Pod's node affinity/selector.", "4", False),
     ],
 )
-def test_a_containers_state_names_its_fault(container: dict, fault: Fault | None) -> None:
-    assert pod_fault(pod(container)) == fault
+def test_a_pending_pod_asks_only_for_room_that_old_pods_could_give(message, cpu, crowded):
+    deployments = [
+        deployment("decode", "b", cpu=cpu, **{"nvidia.com/gpu": 1}),
+        deployment("decode", "a", cpu="4"),
+    ]
+    pods = [pod("decode", "b", pending=message), pod("decode", "a")]
+    new = take_census(deployments, ["chat-decode-b"], pods, {}).revisions[0]
+    assert ("chat-decode-a" in new.crowded_by, new.broken) == (crowded, not crowded)
+
+
+def test_a_full_quota_is_a_full_node():
+    new, old = (deployment("decode", revision, **{"nvidia.com/gpu": 1}) for revision in "ba")
+    message = "exceeded quota: gpus, requested: requests.nvidia.com/gpu=1, used: requests.nvidia.com/gpu=1"
+    new["status"] = {"conditions": [{"type": "ReplicaFailure", "status": "True", "message": message}]}
+    counted = take_census([new, old], ["chat-decode-b"], [pod("decode", "a")], {}).revisions[0]
+    assert ("chat-decode-a" in counted.crowded_by, counted.broken) == (True, 0)
+
+
+def test_lost_counts_are_rebuilt_from_the_middle_of_a_rollout():
+    revisions = [
+        Revision("new", "decode", True, 2, placed=2, ready=1, serving=1),
+        Revision("old", "decode", False, 2),
+        Revision("prefill", "prefill", True, 4),
+    ]
+    assert last_counts({}, revisions) == {"prefill": 4, "decode": 3}
+
+
+@pytest.mark.parametrize(("served", "decode", "reason"), [(False, 1, "ProvingRevision"), (True, 0, None)])
+def test_a_revision_may_sleep_only_once_it_has_served(served, decode, reason):
+    asleep = seen((0, 0, 1), (0, 0, 1), served, **TO_ZERO)
+    before = {"prefill": 0, "decode": 0}
+    counts, change, _ = next_counts(
+        asleep.spec, before, asleep.revisions, [report()], History(), 0, complete=True, blocked=False
+    )
+    assert (counts["decode"], change and change[0]) == (decode, reason)

@@ -58,3 +58,41 @@ def test_failures_back_off_and_success_asks_for_the_next_pass() -> None:
     drive(queue, scenario)
     gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
     assert all(gap > 0.9 * least for gap, least in zip(gaps, [0.02, 0.04, 0.08, 0.05], strict=True))
+
+
+def test_an_urgent_key_goes_first() -> None:
+    calls: asyncio.Queue[str] = asyncio.Queue()
+
+    async def scenario() -> None:
+        assert [await calls.get() for _ in range(3)] == ["waking", "a", "b"]
+
+    queue = WorkQueue(calls.put, concurrency=1)
+    for key in ("a", "b", "waking"):
+        queue.add(key)
+    queue.add("waking", urgent=True)
+    drive(queue, scenario)
+
+
+def test_a_pass_that_hangs_is_given_up_and_one_that_cannot_be_is_a_stall() -> None:
+    cancelled, release = asyncio.Event(), asyncio.Event()
+
+    async def handle(key: str) -> None:
+        try:
+            await release.wait()
+        except asyncio.CancelledError:
+            cancelled.set()
+            await release.wait()
+
+    async def scenario() -> None:
+        await asyncio.sleep(0.1)
+        assert not queue.stalled  # it is only idle
+        queue.add("key")
+        await cancelled.wait()
+        await asyncio.sleep(0.05)
+        assert queue.stalled
+        release.set()
+        await asyncio.sleep(0.01)
+        assert not queue.stalled
+
+    queue = WorkQueue(handle, timeout=0.05)
+    drive(queue, scenario)

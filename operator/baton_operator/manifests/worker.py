@@ -14,7 +14,7 @@ from baton_operator.values import Values
 GPU_RESOURCE = "nvidia.com/gpu"
 
 # Whole, shared and sliced GPUs. Network cards are under nvidia.com/ too.
-_GPU_PREFIXES = (GPU_RESOURCE, "nvidia.com/mig-")
+GPU_PREFIXES = (GPU_RESOURCE, "nvidia.com/mig-")
 _CACHE_PATH = "/var/cache/baton"
 _CLAIM_PATH = "/mnt/baton-model"
 _CACHE_FOLDERS = {
@@ -75,7 +75,7 @@ def worker_pod(resource: Resource, role: WorkerRole, values: Values, images: Map
 def _names_a_gpu(workers: Workers) -> bool:
     """Whether its own resources ask for one, such as a MIG slice."""
     limits = workers.resources.limits
-    return any(name.startswith(_GPU_PREFIXES) and str(count) != "0" for name, count in limits.items())
+    return any(name.startswith(GPU_PREFIXES) and str(count) != "0" for name, count in limits.items())
 
 
 def _gpus(workers: Workers, values: Values) -> int:

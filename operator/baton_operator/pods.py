@@ -1,0 +1,62 @@
+"""What a pod's object says of it."""
+
+from decimal import Decimal
+
+from kubernetes.utils import parse_quantity
+
+from baton_operator import names
+from baton_operator.manifests.worker import GPU_PREFIXES
+from baton_operator.names import Json
+
+
+def is_router(pod: Json) -> bool:
+    return names.label_of(pod, names.ROLE_LABEL) == "router"
+
+
+def is_placed(pod: Json) -> bool:
+    return bool(pod["spec"].get("nodeName"))
+
+
+def is_ready(pod: Json) -> bool:
+    conditions = pod.get("status", {}).get("conditions", [])
+    return any(c["type"] == "Ready" and c["status"] == "True" for c in conditions)
+
+
+def is_leaving(pod: Json) -> bool:
+    return "deletionTimestamp" in pod["metadata"]
+
+
+def has_ended(pod: Json, long_ago: str) -> bool:
+    """One whose grace period ended `long_ago` is on a node that has died, and may stay listed for ever."""
+    over = pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
+    return over or pod["metadata"].get("deletionTimestamp", long_ago) < long_ago
+
+
+def request(pod_spec: Json, resource: str) -> Decimal:
+    if resource == "pods":
+        return Decimal(1)
+    amounts = (_amounts(container).get(resource, 0) for container in pod_spec["containers"])
+    return sum(map(_quantity, amounts), Decimal(0))
+
+
+def gpus(pod_spec: Json) -> int:
+    """However they were asked for: by `gpus`, by `resources` or in a template."""
+    amounts = [item for container in pod_spec["containers"] for item in _amounts(container).items()]
+    return int(sum(_quantity(amount) for name, amount in amounts if str(name).startswith(GPU_PREFIXES)))
+
+
+def _amounts(container: Json) -> Json:
+    match container.get("resources"):
+        case dict(resources):
+            given = (resources.get(kind) for kind in ("limits", "requests"))
+            return {name: amount for part in given if isinstance(part, dict) for name, amount in part.items()}
+    return {}
+
+
+def _quantity(amount: object) -> Decimal:
+    """A template that the API server has yet to refuse can hold anything."""
+    try:
+        quantity = Decimal(parse_quantity(amount))
+    except (ValueError, ArithmeticError):
+        return Decimal(0)
+    return quantity if quantity.is_finite() else Decimal(0)

@@ -1,0 +1,218 @@
+"""One service of real pods goes through every kind of rollout, under load, and no request fails."""
+
+import json
+import subprocess
+import time
+from collections.abc import Iterator
+
+import pytest
+
+from tests.cluster.clients import MODEL_NAME, Clients
+from tests.cluster.driver import (
+    OPERATOR_NAMESPACE,
+    ROOT,
+    SERVICE_LABEL,
+    Cluster,
+    Refused,
+    condition,
+    eventually,
+    inference_service,
+)
+from tests.cluster.model import TinyModels
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
+
+NAME = "rolling"
+GPU = "nvidia.com/gpu"
+SLOW = 400  # seconds, for several pods to start one after another
+
+
+class Service:
+    """One prefill and one decode worker. Each holds a GPU that is only a number, and runs on the CPU."""
+
+    def __init__(self, cluster: Cluster, clients: Clients) -> None:
+        self.cluster, self.clients = cluster, clients
+        worker = {"name": "worker", "resources": {"limits": {GPU: 1}}}
+        worker["env"] = [{"name": "OMP_NUM_THREADS", "value": "1"}]
+        self.spec = {
+            "model": "pvc://models/tiny/one",
+            "servedModelName": MODEL_NAME,
+            "engine": {"maxTotalTokens": 8192},
+            "podTemplate": {"spec": {"containers": [worker]}},
+        }
+
+    def set_node_gpus(self, count: int | None) -> None:
+        amount = {GPU: None if count is None else str(count)}
+        status = {"status": {"capacity": amount, "allocatable": amount}}
+        self.cluster.patch("node/test-node", status, "--subresource=status")
+
+    def replace(self, **changes: object) -> None:
+        document = json.dumps(inference_service(NAME, **self.spec | changes))
+        self.cluster.kubectl("replace", "--filename=-", stdin=document)
+
+    def swap_model(self, **changes: object) -> str:
+        model = "two" if self.spec["model"].endswith("one") else "one"
+        self.spec["model"] = f"pvc://models/tiny/{model}"
+        self.replace(**changes)
+        return model
+
+    def settle(self) -> None:
+        self.cluster.await_reason(NAME, "Ready", SLOW)
+
+    def pods(self, *roles: str) -> set[str]:
+        return set().union(*(self.cluster.pod_names(NAME, role) for role in roles or [None]))
+
+
+@pytest.fixture(scope="module")
+def running(installed: Cluster, model_claim: str, tiny_models: TinyModels) -> Iterator[Service]:
+    if not installed.node_dir:
+        pytest.skip("it changes the node and cuts off the API server, so it needs the throwaway cluster")
+    with installed.reach(NAME) as url:
+        service = Service(installed, Clients(url, tiny_models))
+        service.set_node_gpus(4)
+        installed.apply(inference_service(NAME, **service.spec))
+        yield service
+    installed.kubectl("delete", f"baton/{NAME}", "--cascade=foreground")
+    service.set_node_gpus(None)
+
+
+@pytest.fixture
+def service(running: Service) -> Iterator[Service]:
+    """Ready, with room to spare. Each test begins its own load, so that a lost request is its failure."""
+    running.set_node_gpus(4)
+    running.replace()
+    running.settle()
+    running.clients.failures.clear()
+    yield running
+    running.cluster.describe()
+
+
+def workers_over_time(events: list[dict]) -> list[list[dict]]:
+    """After each event, the worker pods that exist."""
+    pods, states = {}, []
+    for event in events:
+        pods[event["object"]["metadata"]["name"]] = event["object"]
+        if event["type"] == "DELETED" or event["object"]["status"]["phase"] in ("Succeeded", "Failed"):
+            del pods[event["object"]["metadata"]["name"]]
+        states.append([pod for name, pod in pods.items() if "-router-" not in name])
+    return states
+
+
+def departures(events: list[dict]) -> list[str]:
+    """The pods that were told to stop, in order."""
+    leaving = (e["object"]["metadata"] for e in events if "deletionTimestamp" in e["object"]["metadata"])
+    return list(dict.fromkeys(metadata["name"] for metadata in leaving))
+
+
+def test_a_model_change_survives_operator_kills_and_mixes_no_weights(service: Service) -> None:
+    cluster, routers, old = service.cluster, service.pods("router"), service.pods("prefill", "decode")
+
+    def kill_operator() -> None:
+        cluster.kubectl(
+            "delete", "pods", "--all", "--force", "--grace-period=0", namespace=OPERATOR_NAMESPACE
+        )
+
+    def an_old_worker_has_gone() -> None:
+        assert old - service.pods()
+
+    with service.clients.asking(), cluster.recording(f"baton/{NAME}") as changes:
+        service.clients.await_more()
+        model = service.swap_model()
+        cluster.await_reason(NAME, "RollingOut")
+        kill_operator()
+        eventually(an_old_worker_has_gone, SLOW)
+        kill_operator()
+        service.settle()
+    assert service.clients.ask() == model
+    assert service.pods("router") == routers
+    assert not service.pods() & old
+    assert {condition(change["object"]["status"], "Ready")["status"] for change in changes} == {"True"}
+
+
+def test_a_failed_revision_halts_and_a_revert_restarts_nothing(service: Service) -> None:
+    cluster, before = service.cluster, service.pods()
+    # Peers are told an address at which no Mooncake listens.
+    astray = {"name": "worker", "env": [{"name": "BATON_POD_IP", "value": "127.0.0.2"}]}
+    failures = {
+        "ImagePullFailed": {"image": "localhost/Not-A-Reference"},
+        "InvalidSpec": {"podTemplate": {"spec": {"containers": [{"name": "wroker"}]}}},
+        "ModelNotFound": {"model": "pvc://models/tiny/absent", "servedModelName": "another"},
+        "HandoffFailed": {"prefill": {"podTemplate": {"spec": {"containers": [astray]}}}},
+    }
+    with service.clients.asking():
+        for reason, changes in failures.items():
+            service.replace(**changes)
+            status = cluster.await_reason(NAME, reason, SLOW)
+            assert [condition(status, kind)["status"] for kind in ("Ready", "Progressing")] == [
+                "True",
+                "False",
+            ]
+            service.clients.await_more()
+        service.replace()
+        service.settle()
+    assert service.pods() == before
+    assert cluster.get(f"baton/{NAME}")["status"]["images"] == {"runtimeCpu": cluster.runtime_image}
+
+
+@pytest.mark.parametrize("limit", ["node", "maxGpus"])
+def test_without_a_spare_gpu_prefill_goes_first_and_the_last_decode_worker_stays(
+    service: Service, limit: str
+) -> None:
+    cluster, (prefill,), (decode,) = service.cluster, service.pods("prefill"), service.pods("decode")
+    budget = {"autoscaling": {"maxGpus": 2}} if limit == "maxGpus" else {}
+    service.set_node_gpus(2 if limit == "node" else 4)
+
+    with service.clients.asking(), cluster.recording("pods", f"--selector={SERVICE_LABEL}={NAME}") as events:
+        service.replace(decode={"engine": {"contextLength": 2048}}, **budget)
+        status = cluster.await_reason(NAME, "RolloutBlocked")
+        assert "allowDowntime" in condition(status, "Degraded")["message"]
+        assert {prefill, decode} <= service.pods()
+        model = service.swap_model(**budget)
+        service.settle()
+    assert service.clients.ask() == model
+    assert [name for name in departures(events) if name in (prefill, decode)] == [prefill, decode]
+    if budget:
+        assert max(map(len, workers_over_time(events))) == 2
+
+
+def test_serving_goes_on_without_the_api_server(service: Service) -> None:
+    cluster, before, operator = service.cluster, service.pods(), service.cluster.operator_pod()
+
+    def api(state: str) -> None:
+        subprocess.run([ROOT / "scripts/cluster.sh", "api", state], check=True)
+
+    with service.clients.asking():
+        api("off")
+        try:
+            with pytest.raises(Refused):
+                service.pods()
+            time.sleep(5)
+            service.clients.await_more()
+        finally:
+            api("on")
+        service.replace(router={"replicas": 2})  # no pod changes, but the operator must answer it
+        service.settle()
+    assert service.pods() == before
+    assert cluster.operator_pod()["status"]["containerStatuses"] == operator["status"]["containerStatuses"]
+
+
+def test_an_upgrade_rolls_the_routers_and_restarts_no_worker(service: Service) -> None:
+    cluster, workers, routers = service.cluster, service.pods("prefill", "decode"), service.pods("router")
+    # The workers' image holds the operator and the router too, so it can stand for a newer control image.
+    newer = {"control": cluster.runtime_image, "runtimeCpu": "localhost/newer:2"}
+
+    def the_routers_are_new() -> None:
+        assert not service.pods("router") & routers
+
+    try:
+        with service.clients.asking():
+            cluster.install(images=newer)
+            eventually(the_routers_are_new, SLOW)
+            service.settle()
+        assert service.pods("prefill", "decode") == workers
+        restarts = [
+            p["status"]["containerStatuses"][0]["restartCount"] for p in cluster.children("pods", NAME)
+        ]
+        assert restarts == [0] * 4
+    finally:
+        cluster.install()
