@@ -1,10 +1,11 @@
 """How many workers the load needs, as a fraction.
 
-Each figure is one of the load, and stays the same when workers are added. So pods that are still warming
-are not asked for twice, and a count can be compared with those of minutes ago.
+Each figure is one of the load, and stays about the same when workers are added. So pods that are still
+warming are not asked for twice, and a need can be compared with those of minutes ago.
 """
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 
 from baton_operator.names import WORKER_ROLES, WorkerRole
 from baton_operator.scaling.history import MEMORY_SECONDS, History, Usage
@@ -16,17 +17,17 @@ SURGE_SECONDS = 10  # and one that the workers cannot even keep up with is belie
 LEAST_SECONDS = 4
 LEAD_SECONDS = 90  # a rising load is planned for this far ahead: half the mean's length, and a pod's start
 CLEARING_SECONDS = 60  # for a backlog
-LATE_SHARE, BARE_LATE_SHARE = 0.005, 0.05  # of the prompts, for `ttft`
-BUSIEST = 0.9  # a prefill worker
+
+BUSIEST = 0.95  # a prefill worker, however lax `ttft` is
+SATURATED = 0.9  # one that is busier than this makes requests wait
 FULLEST = 0.85  # a decode worker's KV pool, and its `maxRunningRequests`
-DEVIATIONS = 2.0
+DEVIATIONS = 1.5  # of the number of streams, that the decode workers have room for
 STEP_MARGIN = 0.85  # the mean step may use this much of what `tpot` leaves above an idle worker's step
 
 
 @dataclass(frozen=True)
 class Need:
-    workers: float  # with a reserve for chance, and for what comes while a pod starts
-    bare: float  # what would just have met the targets
+    workers: float
     evidence: str
     unreachable: str | None = None  # a target that an idle worker misses
 
@@ -36,43 +37,34 @@ def measure(spec: Spec, history: History) -> dict[WorkerRole, Need]:
     steady = min(STEADY_SECONDS, max(SURGE_SECONDS, seconds(spec.autoscaling.scale_down_delay)))
     usage, surge = history.usage(steady), history.usage(SURGE_SECONDS)
     if usage.seconds < LEAST_SECONDS:
-        return dict.fromkeys(WORKER_ROLES, Need(0, 0, "not measured yet"))
-    growth = _growth(history)
+        return dict.fromkeys(WORKER_ROLES, Need(0, "not measured yet"))
+    growth = 1 + max(0, trend(history))
     work, prefill = _prefill(spec, history, usage, surge, growth)
 
-    # What the prefill pool may not grow to take, the decode workers compute.
+    # Decode workers compute what the prefill pool may not grow to take, and what it has room for and is not
+    # sent, such as embeddings.
     own = 0 if spec.needs_prefill else max(0, work - BUSIEST * spec.prefill.most)
-    if (
-        _prefill_share(usage) < BUSIEST
-    ):  # and so do they what it has room for and does not get, such as embeddings
+    if _prefill_share(usage) < SATURATED:
         own = max(own, usage.mean("local_prefill_seconds"))
-    planned = _decode(spec, history, usage, growth, own, planned=True)
-    pressing = _decode(spec, history, surge, _unserved(history, surge), own, planned=False)
-    bare = _decode(spec, history, usage, _unserved(history, usage), own, planned=False)
-    decode = replace(
-        max(planned, pressing, key=lambda need: need.workers), bare=max(bare.workers, pressing.workers)
-    )
+    planned = _decode(spec, history, usage, growth, own, reserve=True)
+    pressing = _decode(spec, history, surge, _unserved(history, surge), own, reserve=False)
+    decode = max(planned, pressing, key=lambda need: need.workers)
     if not spec.prefill.most:
         missed = "; ".join(filter(None, [prefill.unreachable, decode.unreachable])) or None
-        decode = Need(
-            max(prefill.workers, decode.workers),
-            max(prefill.bare, decode.bare),
-            f"{decode.evidence}; {prefill.evidence}",
-            missed,
-        )
+        decode = Need(max(prefill.workers, decode.workers), f"{decode.evidence}; {prefill.evidence}", missed)
     return {"prefill": prefill, "decode": decode}
 
 
-def _growth(history: History) -> float:
-    """What the load will be multiplied by soon, if its rise is too large to be chance."""
+def trend(history: History) -> float:
+    """The share by which the load will soon have changed, as far as that is more than chance."""
     span = 2 * STEADY_SECONDS
     late, early = history.usage(span), history.usage(span, ago=span)
     if early.seconds < STEADY_SECONDS or not early.streams or not late.streams:
-        return 1
-    rate, before = late.streams / late.seconds, early.streams / early.seconds
-    chance = (_dispersion(history) * (rate / late.seconds + before / early.seconds)) ** 0.5
-    slope = max(0, rate - before - chance) / ((late.seconds + early.seconds) / 2)
-    return 1 + min(0.25, float(slope * LEAD_SECONDS / rate))
+        return 0
+    rate, before = late.mean("streams"), early.mean("streams")
+    chance = math.sqrt(_dispersion(history) * (rate / late.seconds + before / early.seconds))
+    change = math.copysign(max(0, abs(rate - before) - chance), rate - before)
+    return min(0.25, change / rate * LEAD_SECONDS / ((late.seconds + early.seconds) / 2))
 
 
 def _dispersion(history: History) -> float:
@@ -83,8 +75,7 @@ def _dispersion(history: History) -> float:
 
 def _prefill_share(usage: Usage) -> float:
     """How much of their time the prefill workers were busy. Where there is none, there is no room either."""
-    busy = usage.prefill_seconds - usage.local_prefill_seconds + usage.handoff_seconds
-    return busy / usage.prefill_workers if usage.prefill_workers else 1
+    return min(1, usage.pool_prefill_seconds / usage.prefill_workers) if usage.prefill_workers else 1
 
 
 def _turned_away(usage: Usage) -> float:
@@ -106,73 +97,79 @@ def _prefill(spec: Spec, history: History, usage: Usage, surge: Usage, growth: f
     ttft, times = seconds(spec.autoscaling.ttft), history.prompt_times
     target = ttft - history.solo_step_seconds
     count = sum(times.values())
-    speed = history.usage(MEMORY_SECONDS)
-    per_token = speed.prefill_seconds / max(1, speed.prefill_tokens)
-    per_prompt = sum(own * n for own, n in times.items()) / count if count else float("inf")
+    slow = sum(n for own, n in times.items() if own >= target)
+    past = history.usage(MEMORY_SECONDS)
+    busy = past.pool_prefill_seconds + past.local_prefill_seconds
+    rate = past.prefill_tokens / busy if busy > 0 else 0
+    per_prompt = sum(own * n for own, n in times.items()) / count if count else 0
 
     def backlog(ago: float) -> float:
-        """Seconds of work beyond what the target lets wait."""
+        """Seconds of work beyond a prompt under way on each worker, and what the target lets wait."""
         then = history.usage(0, ago)
         # A prompt's cached part is not known until its turn, so the tokens alone may overstate the work.
         unstarted = then.mean("running") + then.mean("waiting") - then.mean("stream_seconds")
-        queued = min(then.mean("queued_tokens") * per_token, max(1, unstarted) * per_prompt)
-        return max(0, queued - ttft * max(1, then.mean("prefill_workers") or then.mean("decode_workers")))
+        queued = min(then.mean("queued_tokens") / rate, unstarted * per_prompt) if rate else 0
+        workers = max(1, then.mean("prefill_workers") or then.mean("decode_workers"))
+        return max(0, queued - (per_prompt + ttft) * workers)
 
     queued = backlog(0)
 
     def arriving(usage: Usage) -> float:
-        done = usage.prefill_seconds + usage.handoff_seconds
+        # A long step is counted when it ends, so a window may hold more work than time.
+        done = _prefill_share(usage) * usage.prefill_workers
+        done += min(usage.local_prefill_seconds, usage.decode_workers)
         return max(0, done + queued - backlog(usage.seconds)) / usage.seconds * _turned_away(usage)
 
-    work = arriving(usage) * growth
-    dispersion = _dispersion(history)
-    planned = max(work / BUSIEST, workers_for(work, times, dispersion, target, LATE_SHARE))
-    bare = workers_for(work / growth, times, dispersion, target, BARE_LATE_SHARE)
+    planned = work = arriving(usage)
+    if slow < count:  # otherwise a reserve would help no request
+        work *= growth
+        planned = max(work / BUSIEST, workers_for(work, times, _dispersion(history), target))
     pressing = arriving(surge) + queued / CLEARING_SECONDS if queued else 0
     evidence = (
-        f"{usage.mean('prefill_tokens'):,.0f} uncached tokens/s at {1 / per_token if per_token else 0:,.0f} "
-        f"a worker, {history.usage(0).mean('queued_tokens'):,.0f} queued, {usage.refused:.0f} refused"
+        f"{usage.mean('prefill_tokens'):,.0f} uncached tokens/s at {rate:,.0f} a worker, "
+        f"{history.usage(0).mean('queued_tokens'):,.0f} queued, {usage.refused:.0f} requests refused"
     )
-    slow = sum(n for own, n in times.items() if own >= target)
     # Two thresholds, so that the condition does not blink.
     history.slow_prompts = slow > max(0.5, count * (0.03 if history.slow_prompts else 0.05))
-    missed = f"over 5% of the prompts take longer than ttft, {spec.autoscaling.ttft}, on an idle worker"
-    return work, Need(
-        max(planned, pressing), max(bare, pressing), evidence, missed if history.slow_prompts else None
+    missed = (
+        f"about 5% of the prompts or more take longer than ttft, {spec.autoscaling.ttft}, on an idle worker"
     )
+    return work, Need(max(planned, pressing), evidence, missed if history.slow_prompts else None)
 
 
-def _decode(spec: Spec, history: History, usage: Usage, factor: float, own: float, planned: bool) -> Need:
+def _decode(spec: Spec, history: History, usage: Usage, factor: float, own: float, reserve: bool) -> Need:
     """A step costs what it does for one request, `idle`, plus something for each further token.
 
     Those further costs add up to `work` seconds each second, however many workers share them. So n workers
     take idle / (1 - work / n) for a step. A request stays in proportion to that, and so does its KV.
+    `factor` multiplies the measured load, and `own` is the workers' worth of prompts that they compute.
     """
     tpot, idle = seconds(spec.autoscaling.tpot), history.solo_step_seconds
-    missed = None
-    if idle >= tpot and usage.stream_steps:
-        missed = f"an idle decode worker takes longer for a token than tpot, {spec.autoscaling.tpot}"
     step = usage.stream_seconds / usage.stream_steps if usage.stream_steps else idle
+    streams, running, serving = (usage.mean(name) for name in ("stream_seconds", "running", "decode_workers"))
     work = max(0, usage.decode_seconds - usage.decode_steps * idle) / usage.seconds * factor + own
-    streams, running = usage.mean("stream_seconds"), usage.mean("running")
-
-    # About this many requests share the workers at the target. The fewer, the more their number varies.
-    crowd = usage.mean("stream_steps") * min(tpot, 4 * step)
-    swing = 1 + min(0.5, DEVIATIONS / max(1, crowd) ** 0.5) if planned else 1
-    work *= swing
+    if reserve:
+        # About this many requests would share the workers. The fewer, the more their number varies.
+        crowd = usage.mean("stream_steps") * min(tpot, 4 * step)
+        work *= 1 + min(0.5, DEVIATIONS / math.sqrt(max(1, crowd)))
 
     held = max(usage.mean("kv_held"), usage.mean("rows_held"))
-    if usage.prefill_workers and _prefill_share(usage) > BUSIEST:
-        held *= min(1, streams / max(running, 1e-9))  # the rest wait for prefill, which is that pool's need
+    if usage.prefill_workers and running > streams and _prefill_share(usage) > SATURATED:
+        held *= streams / running  # the rest wait for prefill, which is that pool's need
     pace = min(1, idle / step) if step else 1
-    workers = work + factor * held * pace / (FULLEST if planned else 1)
+    workers = work + factor * held * pace / (FULLEST if reserve else 1)
     if idle < tpot:
-        allowed = idle + (STEP_MARGIN if planned else 1) * (tpot - idle)
+        allowed = idle + (STEP_MARGIN if reserve else 1) * (tpot - idle)
         # Once each request has a worker to itself, another worker does nothing.
         workers = max(workers, min(work / (1 - idle / allowed), factor * streams + own))
-    share = max(1, usage.mean("decode_workers"))
+    if held < serving / 2 and not usage.refused and (step < tpot / 3 or idle >= tpot):
+        # A fixed number of clients keeps `work` near the number of workers, however well they are served.
+        workers = min(workers, round(serving))
+
     evidence = (
         f"{running:.0f} requests running, {usage.mean('waiting'):.0f} waiting, {usage.refused:.0f} refused, "
-        f"KV {usage.mean('kv_held') / share:.0%} full, {1000 * step:.1f} ms a step and {1000 * idle:.1f} idle"
+        f"KV {usage.mean('kv_held') / max(1, serving):.0%} full, "
+        f"{1000 * step:.1f} ms a step and {1000 * idle:.1f} when idle"
     )
-    return Need(workers, workers, evidence, missed)
+    missed = f"an idle decode worker takes longer for a token than tpot, {spec.autoscaling.tpot}"
+    return Need(workers, evidence, missed if idle >= tpot and serving else None)

@@ -22,10 +22,9 @@ class Usage(Struct):
     """Sums over a stretch of time, and over all workers."""
 
     seconds: float = 0
-    prefill_seconds: float = 0  # wherever it ran
+    pool_prefill_seconds: float = 0  # on prefill workers, held-up handoffs included
     prefill_tokens: float = 0
-    local_prefill_seconds: float = 0  # the part that ran on decode workers
-    handoff_seconds: float = 0
+    local_prefill_seconds: float = 0  # on decode workers
     decode_seconds: float = 0
     decode_steps: float = 0
     stream_seconds: float = 0
@@ -84,8 +83,6 @@ class History:
         self.prompt_times: dict[float, float] = {}  # recent prompts, counted by their own seconds
         self.slow_prompts = False
         self.needs: dict[WorkerRole, Peak] = {role: Peak() for role in WORKER_ROLES}
-        self.bare_needs: dict[WorkerRole, Peak] = {role: Peak() for role in WORKER_ROLES}
-        self.grown_at = dict.fromkeys(WORKER_ROLES, -math.inf)
         self._read_at: float | None = None
         self._loads: dict[str, Load] = {}
         self._routers: dict[str, tuple[float, RouterReport]] = {}
@@ -154,11 +151,10 @@ class History:
 
 def _count(usage: Usage, worker: WorkerReport, before: Load, load: Load) -> None:
     prefill_seconds = load.prefill_seconds - before.prefill_seconds
-    usage.prefill_seconds += prefill_seconds
     usage.prefill_tokens += load.prefill_tokens - before.prefill_tokens
     if worker.role == "prefill":
-        usage.handoff_seconds += load.handoff_seconds - before.handoff_seconds
-        usage.prefill_workers += usage.seconds * worker.ready
+        usage.pool_prefill_seconds += prefill_seconds + load.handoff_seconds - before.handoff_seconds
+        usage.prefill_workers += usage.seconds
         return
     usage.local_prefill_seconds += prefill_seconds
     usage.decode_seconds += load.decode_seconds - before.decode_seconds
@@ -166,7 +162,7 @@ def _count(usage: Usage, worker: WorkerReport, before: Load, load: Load) -> None
     usage.stream_seconds += load.stream_seconds - before.stream_seconds
     usage.stream_steps += load.stream_steps - before.stream_steps
     usage.streams += load.streams - before.streams
-    usage.decode_workers += usage.seconds * worker.ready
+    usage.decode_workers += usage.seconds
     # A decode worker owns each request, so this has the prompts that wait at prefill workers too.
     usage.queued_tokens += usage.seconds * load.pending_tokens
     usage.running += usage.seconds * load.running

@@ -1,17 +1,21 @@
 """From what the load needs to the counts: bounds, delays, sleeping and waking."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
 from baton_operator.names import WORKER_ROLES, WorkerRole
 from baton_operator.scaling.budget import fit
 from baton_operator.scaling.decision import Change, Counts, Decision, Limit, Pool
-from baton_operator.scaling.demand import Need, measure
+from baton_operator.scaling.demand import SURGE_SECONDS, Need, measure, trend
 from baton_operator.scaling.history import GAP_SECONDS, History
 from baton_operator.spec import Spec, seconds
 from baton_runtime.load import RouterReport
 
 SHRINK_MARGIN = 1.05  # a load that sits on a boundary keeps the higher count
+# A load is falling if its peak since each of these moments, in delays ago, is this much above the one before.
+FALL_MARKS, FALL_STEP = (0.1, 0.35, 0.6, 0.85, 1.1), 1.03
+FALL_TREND = 0.02  # and if requests come less often, since the need alone is noisy
 PRESSURE_SECONDS = 30  # the roles' claims on a GPU, and the limit, go by their peaks over this long
 
 
@@ -39,7 +43,7 @@ def decide(
         history.known_at = now
     if _waking(spec, pools, history, now) or requested:
         history.active_at = now
-    settled = known and now - history.known_since >= delay
+    settled = known and now - history.known_since >= max(delay, SURGE_SECONDS)
     asleep = settled and now - history.active_at > delay
 
     needs = measure(spec, history)
@@ -47,17 +51,14 @@ def decide(
     recent: dict[WorkerRole, float] = {}
     for role in WORKER_ROLES:
         count, peak = pools[role].desired, history.needs[role]
-        peak.add(now, needs[role].workers if reports else 0, keep=max(delay, PRESSURE_SECONDS))
-        history.bare_needs[role].add(now, needs[role].bare if reports else 0, keep=delay)
+        peak.add(
+            now, needs[role].workers if reports else 0, keep=max(FALL_MARKS[-1] * delay, PRESSURE_SECONDS)
+        )
         recent[role] = 0 if asleep else peak.since(now - PRESSURE_SECONDS)
         if asleep:
             count = 0
-        elif settled and now - history.grown_at[role] >= delay:
-            # Fewer would have done for the whole delay, and of late they would also have left the reserve.
-            enough = max(
-                history.bare_needs[role].since(now - delay), SHRINK_MARGIN * peak.since(now - delay / 4)
-            )
-            count = min(count, max(1, math.ceil(enough)))
+        elif settled:
+            count = min(count, max(1, math.ceil(_enough(history, role, now, delay))))
         if requested:
             count = max(count, 1, math.ceil(needs[role].workers))
         wanted[role] = _within_range(spec, role, count)
@@ -65,10 +66,21 @@ def decide(
         wanted["prefill"] = _within_range(spec, "prefill", max(1, wanted["prefill"]))
 
     desired = fit(spec, pools, wanted, recent)
-    history.grown_at |= {role: now for role in WORKER_ROLES if desired[role] > pools[role].desired}
     limit = _limit(spec, pools, desired, wanted, recent, needs, blind and not known)
     held = sum(report.held for report in reports)
     return Decision(desired, _change(spec, pools, desired, needs, history, now, held, asleep), limit)
+
+
+def _enough(history: History, role: WorkerRole, now: float, delay: float) -> float:
+    """What to shrink to. A load that fell all through the delay does not wait anew for each worker."""
+    need = history.needs[role]
+    peaks = [need.since(now - mark * delay) for mark in FALL_MARKS]
+    if (
+        all(earlier > FALL_STEP * later for later, earlier in itertools.pairwise(peaks))
+        and trend(history) < -FALL_TREND
+    ):
+        return peaks[0]
+    return SHRINK_MARGIN * need.since(now - delay)
 
 
 def _within_range(spec: Spec, role: WorkerRole, count: int) -> int:
@@ -126,8 +138,7 @@ def _change(
     for role in changed:
         figure = f"the load needs {needs[role].workers:.1f}"
         if not grown:
-            peak = history.bare_needs[role].since(now - seconds(targets.scale_down_delay))
-            figure += f", and {peak:.1f} would have done for the last {targets.scale_down_delay}"
+            figure += f", and has been lower than before for {targets.scale_down_delay}"
         parts.append(f"{moves[role]}: {figure} ({needs[role].evidence})")
     message = "; ".join(parts)
     if not grown:

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping
 
+# The target is a p95, but the load is only an estimate and pods come late, so the aim is far above it.
+LATE_SHARE = 0.004
 # A prompt that takes almost all of the target alone would ask for a pool in which nothing ever waits.
-LEAST_PATIENCE = 0.25
+LEAST_PATIENCE = 0.1
 
 
-def workers_for(
-    work: float, times: Mapping[float, float], dispersion: float, target: float, late_share: float
-) -> float:
+def workers_for(work: float, times: Mapping[float, float], dispersion: float, target: float) -> float:
     """`work` is the workers that the prompts keep busy, and `times` counts the prompts by their own seconds.
 
     `dispersion` is the variance of the arrivals over their mean: 1 if they are independent, more in bursts.
@@ -20,8 +20,7 @@ def workers_for(
     if not work or not patience:
         return work
     mean = sum(own * n for own, n in times.items()) / count
-    # However long a prompt is, it blocks one worker, and others care only for the length of the target.
-    square = sum(own * min(own, target) * n for own, n in times.items()) / count
+    square = sum(own**2 * n for own, n in times.items()) / count
     lump = max(square / mean + (dispersion - 1) * mean, mean / 10)  # the work that comes at once, in seconds
     peakedness = max(1, (1 + dispersion) / 2)
 
@@ -31,9 +30,9 @@ def workers_for(
         return waits * sum(n * math.exp(-decay * seconds) for seconds, n in patience) / count
 
     low, high = work, 2 * work + 1
-    while late(high) > late_share:
+    while late(high) > LATE_SHARE:
         low, high = high, 2 * high
     for _ in range(8):
         middle = (low + high) / 2
-        low, high = (middle, high) if late(middle) > late_share else (low, middle)
+        low, high = (middle, high) if late(middle) > LATE_SHARE else (low, middle)
     return high
