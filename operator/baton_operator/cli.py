@@ -5,6 +5,8 @@ import asyncio
 import logging
 import os
 import sys
+from collections.abc import Callable
+from pathlib import Path
 
 import yaml
 
@@ -68,6 +70,43 @@ def build_parser() -> argparse.ArgumentParser:
     command.add_argument("--api-key", help=f"the service's key; {_KEY_HELP}")
 
     add("bench", "Load any OpenAI-compatible server, and report latency, throughput and goodput.")
+
+    command = add("simulate", "Replay a trace through a manifest's scaling, against a model of GPU workers.")
+    command.set_defaults(run=_simulate)
+    command.add_argument("file", metavar="FILE", help="a manifest; - is standard input")
+    command.add_argument("--name", help="the resource to simulate, when FILE has several")
+    command.add_argument(
+        "--trace", required=True, help="a file in Azure's or Mooncake's format, or ramp, steps or bursts"
+    )
+    command.add_argument(
+        "--scale",
+        type=_number(0.001, 10_000),
+        default=1.0,
+        metavar="N",
+        help="multiply the load (default: 1)",
+    )
+    for target in ("ttft", "tpot"):
+        command.add_argument(f"--{target}", metavar="DURATION", help=f"instead of spec.autoscaling.{target}")
+    command.add_argument("--seed", type=int, default=0, help="for a built-in or multiplied load (default: 0)")
+    command.add_argument(
+        "--pod-start",
+        type=_number(0, 3600),
+        default=60.0,
+        metavar="SECONDS",
+        help="how long a pod takes to become ready (default: 60)",
+    )
+    command.add_argument(
+        "--goal",
+        type=_number(50, 100),
+        default=99.0,
+        metavar="PERCENT",
+        help="tune the baselines for this much of what the largest layout attains (default: 99)",
+    )
+    command.add_argument(
+        "--no-baselines", action="store_true", help="run only Baton's policy, which is quick"
+    )
+    command.add_argument("--json", action="store_true", help="print JSON, with each decision")
+    command.add_argument("--plot", type=Path, metavar="FILE", help="draw load and replicas over time")
 
     command = add("operator", "Run the operator. The chart does this.")
     command.set_defaults(run=_operate)
@@ -164,6 +203,16 @@ def _status(flags: argparse.Namespace) -> None:
     os.execve(sys.executable, command, environment)
 
 
+def _simulate(flags: argparse.Namespace) -> None:
+    from baton_operator.simulation.command import simulate  # here, so that the operator does not load numpy
+
+    fields = _choose(flags.file, flags.name).model_dump(by_alias=True, exclude_unset=True)
+    targets = {name: value for name in ("ttft", "tpot") if (value := getattr(flags, name)) is not None}
+    spec = parse_section(Spec, fields | {"autoscaling": fields.get("autoscaling", {}) | targets}, "spec")
+    check_spec(spec, in_pods=False)
+    simulate(spec, flags)
+
+
 def _operate(flags: argparse.Namespace) -> None:
     # Here, so that a host that only serves needs neither kopf nor the Kubernetes client.
     from baton_operator.controller import run_operator
@@ -175,6 +224,15 @@ def _operate(flags: argparse.Namespace) -> None:
         asyncio.run(run_operator(read_values(flags.values), flags.namespace, flags.health_port))
     except NoCredentials as error:
         raise StartupError(str(error)) from None
+
+
+def _number(least: float, most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= float(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {least:g} to {most:g}")
+        return float(text)
+
+    return number
 
 
 def _port(text: str) -> int:
