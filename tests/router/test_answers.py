@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from baton_runtime.api.bodies import MAX_BODY_BYTES
 from baton_runtime.api.model import Model
+from baton_runtime.api.templates import ChatTemplate
 from tests.router.scripted import EOS, START, WORDS, ScriptedWorker, hold, word_files
 from tests.router.service import MODEL, events, until, words
 
@@ -171,6 +172,22 @@ async def test_others_are_answered_while_a_long_prompt_is_tokenized(service, mon
     assert await service.text() == words(11, 8)
     proceed.set()
     assert (await long).json()["usage"]["prompt_tokens"] == 3000
+
+
+async def test_a_slow_template_is_rendered_off_the_event_loop_even_for_a_short_chat(service, monkeypatch):
+    threads, render = [], ChatTemplate.render
+
+    def watched(*arguments, **options):
+        threads.append(threading.current_thread())
+        return render(*arguments, **options)
+
+    slow = "{% for _ in range(5000) %}{{ ''.strip() }}{% endfor %}t10"
+    await service.start(worker := ScriptedWorker(files=word_files(chat_template=slow)))
+    await service.sees(worker, ready=True)
+    monkeypatch.setattr(ChatTemplate, "render", watched)
+    messages = [{"role": "user", "content": "t1"}]
+    await service.client.chat.completions.create(model=MODEL, messages=messages, max_tokens=1)
+    assert threads and threading.current_thread() not in threads
 
 
 async def test_the_model_is_listed_even_with_no_worker(service):

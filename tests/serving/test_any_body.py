@@ -25,7 +25,14 @@ from tests.support.fleet import Fleet
 EXAMPLES = int(os.environ.get("BATON_FUZZ_EXAMPLES", 25))
 TEMPLATE = """{% for m in messages %}{{ m.role }}: {{ m.content }}
 {% endfor %}{{ '</think>' if enable_thinking is false }}"""
-GOOD = {"messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi", "input": "Hi", "tokens": [9]}
+GOOD = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}]},
+    "/v1/completions": {"prompt": "Hi"},
+    "/v1/responses": {"input": "Hi"},
+    "/v1/embeddings": {"input": "Hi"},
+    "/tokenize": {"prompt": "Hi"},
+    "/detokenize": {"tokens": [9]},
+}
 SCHEMA = {
     "type": "object",
     "properties": {"code": {"type": "string", "pattern": "^[a-z]{30}$"}, "pet": {"enum": ["猫", "dog"]}},
@@ -112,9 +119,8 @@ def test_no_generated_request_gets_a_5xx_or_harms_a_worker(fleet, path):
         if isinstance(case.body, dict):
             # One bad field hides the others, so a few at a time are also tried in a good request.
             few = rng.sample(sorted(case.body.items()), min(len(case.body), 3))
-            good = {name: value for name, value in GOOD.items() if name != "messages" or path != "/tokenize"}
-            bodies += [good | {name: value} for name, value in few]
-            bodies.append(good | dict(few))
+            bodies += [GOOD[path] | {name: value} for name, value in few]
+            bodies.append(GOOD[path] | dict(few))
         for case.body in bodies:
             reply = case.call(session=session, timeout=200)
             statuses[reply.status_code] += 1

@@ -1,6 +1,8 @@
 """Chat templates, in the Jinja dialect that Hugging Face checkpoints are written for."""
 
 import json
+import time
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -10,10 +12,11 @@ from jinja2.nodes import Name, Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from baton_runtime.api.errors import invalid
+from baton_runtime.api.errors import ApiError, invalid
 
 # The request decides these, so `chat_template_kwargs` may not.
 _RESERVED = ("messages", "tools")
+SLOW_SECONDS = 0.001
 
 
 class _GenerationTag(Extension):
@@ -61,6 +64,10 @@ class ChatTemplate:
             token = value.get("content") if isinstance(value, dict) else value
             if name.endswith("_token") and isinstance(token, str):
                 self._variables[name] = token
+        began = time.thread_time()
+        with suppress(ApiError):
+            self.render([{"role": "user", "content": "Hello."}], None, {})
+        self.is_slow = time.thread_time() - began > SLOW_SECONDS  # even for the shortest chat
 
     def render(
         self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, kwargs: dict[str, Any]

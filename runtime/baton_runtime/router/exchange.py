@@ -102,15 +102,14 @@ class Completions:
     ) -> bytes:
         """Returns the end of the answer unsent, so that the workers are released before that write."""
         with closing(self._dispatcher.admit()) as admission:
-            served, began = (
-                Served(self._model_name, admission.model, admission.context_lengths),
-                time.monotonic(),
-            )
+            began = time.monotonic()
+            served = Served(self._model_name, admission.model, admission.context_lengths)
             planning = partial(ENDPOINTS[record.route].plan, request, served)
             if request.may_need_grammar:
                 plan = await self._threads.grammar(planning)
             else:
-                plan = await self._threads.text(planning, size >= INLINE_PLAN_BYTES or request.is_costly)
+                heavy = size >= INLINE_PLAN_BYTES or request.is_costly or served.model.template.is_slow
+                plan = await self._threads.text(planning, heavy)
             record.choices, record.tokenized_at = len(plan.choices), time.monotonic()
             record.prompt_tokens = sum(len(choice.prompt) for choice in plan.choices if choice.opens_prompt)
             record.cached_tokens = record.completion_tokens = 0  # of a start on another pool
