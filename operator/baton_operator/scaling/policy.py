@@ -47,13 +47,12 @@ def decide(
     asleep = settled and now - history.active_at > delay
 
     needs = measure(spec, history)
+    keep = max(FALL_MARKS[-1] * delay, PRESSURE_SECONDS)
     wanted: Counts = {}
     recent: dict[WorkerRole, float] = {}
     for role in WORKER_ROLES:
         count, peak = pools[role].desired, history.needs[role]
-        peak.add(
-            now, needs[role].workers if reports else 0, keep=max(FALL_MARKS[-1] * delay, PRESSURE_SECONDS)
-        )
+        peak.add(now, needs[role].workers if reports else 0, keep)
         recent[role] = 0 if asleep else peak.since(now - PRESSURE_SECONDS)
         if asleep:
             count = 0
@@ -75,10 +74,8 @@ def _enough(history: History, role: WorkerRole, now: float, delay: float) -> flo
     """What to shrink to. A load that fell all through the delay does not wait anew for each worker."""
     need = history.needs[role]
     peaks = [need.since(now - mark * delay) for mark in FALL_MARKS]
-    if (
-        all(earlier > FALL_STEP * later for later, earlier in itertools.pairwise(peaks))
-        and trend(history) < -FALL_TREND
-    ):
+    falling = all(earlier > FALL_STEP * later for later, earlier in itertools.pairwise(peaks))
+    if falling and trend(history) < -FALL_TREND:
         return peaks[0]
     return SHRINK_MARGIN * need.since(now - delay)
 
@@ -128,8 +125,8 @@ def _change(
     if targets.max_gpus is not None and gpus > targets.max_gpus:
         return Change("FittedToSpec", f"{both}: {gpus} GPUs are more than maxGpus, {targets.max_gpus}")
     if asleep:
-        reason = "ScaledDown" if desired["decode"] else "ScaledToZero"
-        return Change(reason, f"{both}: no request for {now - history.active_at:.0f} s")  # type: ignore[arg-type]
+        message = f"{both}: no request for {now - history.active_at:.0f} s"
+        return Change("ScaledDown" if desired["decode"] else "ScaledToZero", message)
     if all(not before[role] and desired[role] == 1 for role in changed):
         return Change("WokeUp", f"{both}: requests have come, and the routers hold {held}")
 

@@ -1,7 +1,7 @@
 """A simulation's figures, as JSON and as text."""
 
 from baton_operator.names import Json
-from baton_operator.simulation.accuracy import throughput_errors
+from baton_operator.simulation.accuracy import left_out_errors, throughput_errors
 from baton_operator.simulation.comparison import Baselines, Run
 from baton_operator.simulation.costs import HARDWARE, errors
 from baton_operator.simulation.replay import Outcome, Scenario
@@ -25,6 +25,7 @@ def summarize(scenario: Scenario, run: Run, baselines: Baselines | None) -> Json
             "hardware": HARDWARE,
             "pod_start_s": scenario.pod_start,
             "worst_step_error": round(max(map(abs, errors(scenario.costs))), 4),
+            "worst_left_out_error": round(max(map(abs, left_out_errors())), 4),
             "throughput_errors": {name: round(e, 4) for name, e in throughput_errors(scenario.costs).items()},
         },
         "requests": len(scenario.requests),
