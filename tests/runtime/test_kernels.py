@@ -1,42 +1,20 @@
 """Each Triton kernel against its torch twin: on the GPU in bfloat16, or in the interpreter in float32."""
 
-import numpy as np
 import pytest
 import torch
 
-from baton_runtime.kernels.fused import FusedKernels
 from baton_runtime.kernels.onednn import OneDnnKernels
-from baton_runtime.kernels.plain import Kernels, Norm
-from baton_runtime.layers.attention.interface import AttentionShape, Layout, Sequences, SplitAttention
+from baton_runtime.kernels.plain import Norm
+from baton_runtime.layers.attention.interface import AttentionShape, SplitAttention
 from baton_runtime.layers.attention.plain import TorchAttention
 from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
 from tests.support.sampling import sampling_rows
-
-ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-DTYPE = torch.bfloat16 if ON_GPU else torch.float32
-TOLERANCE = 2e-2 if ON_GPU else 1e-4
-plain, fused = Kernels(), FusedKernels(DEVICE)
+from tests.support.twins import DEVICE, DTYPE, ON_GPU, assert_close, exact, fused, layout_of, plain, random
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def random(*shape, scale=1.0):
-    return (torch.randn(shape, device=DEVICE) * scale).to(DTYPE)
-
-
-def exact(value):
-    """The twin runs in float32, so the tolerance is the kernel's own error."""
-    if isinstance(value, Norm):
-        return Norm(value.weight.float(), value.eps)
-    return value.float().clone() if isinstance(value, torch.Tensor) else value
-
-
-def assert_close(ours, twin):
-    torch.testing.assert_close(ours.float(), twin, atol=TOLERANCE, rtol=TOLERANCE)
 
 
 @pytest.mark.parametrize(("tokens", "width"), [(1, 7), (3, 576), (5, 2049)])
@@ -65,6 +43,20 @@ def test_linear_of_one_token(height, inputs, parts):
     assert_close(fused.linear(x, weight, **extras), twin)
 
 
+@pytest.mark.parametrize("parts", ["", "norm bias", "norm gated", "bias add_to"])
+def test_linear_in_bfloat16_on_a_cpu_that_lacks_it(parts):
+    x, weight, kernels = (
+        torch.randn(9, 1100).bfloat16(),
+        (torch.randn(1000, 1100) / 33).bfloat16(),
+        OneDnnKernels(),
+    )
+    kernels._widens = True
+    extras = {"norm": Norm(x[0], 1e-2), "bias": x[1, :1000], "gated": True, "add_to": x[:, 100:].clone()}
+    extras = {name: extras[name] for name in parts.split()}
+    twin = plain.linear(exact(x), exact(weight), **{name: exact(value) for name, value in extras.items()})
+    torch.testing.assert_close(kernels.linear(x, weight, **extras), twin.bfloat16(), atol=0.05, rtol=0.02)
+
+
 @pytest.mark.parametrize("tokens", [1, 37])
 @pytest.mark.parametrize("parts", ["", "norm bias", "norm gated", "bias add_to"])
 def test_linear_on_onednn(tokens, parts):
@@ -75,12 +67,15 @@ def test_linear_on_onednn(tokens, parts):
     torch.testing.assert_close(OneDnnKernels().linear(x, weight, **extras), twin, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(9, 3, 64), (4, 4, 24), (16, 1, 128)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "rotary"),
+    [(9, 3, 64, 64), (4, 4, 24, 24), (16, 1, 128, 128), (9, 3, 128, 64), (2, 1, 24, 6)],
+)
 @pytest.mark.parametrize("normed", [False, True])
-def test_rotate_and_store(heads, kv_heads, width, normed):
+def test_rotate_and_store(heads, kv_heads, width, rotary, normed):
     qkv, cache = random(5, (heads + 2 * kv_heads) * width), random(2, 4, 3, kv_heads, width)
     norms = (Norm(random(width), 1e-2), Norm(random(width), 1e-2)) if normed else None
-    angles = torch.rand(20, width // 2, device=DEVICE) * 6
+    angles = torch.rand(20, rotary // 2, device=DEVICE) * 6
     positions, slots = torch.tensor([[0, 19, 4, 4, 7], [11, 0, 3, 5, 4]], dtype=torch.int32, device=DEVICE)
     where, twin_cache = (torch.cat([angles.cos(), angles.sin()], 1), positions, slots), exact(cache)
     twin = plain.rotate_and_store(exact(qkv), norms and tuple(map(exact, norms)), *where, *twin_cache)
@@ -130,20 +125,6 @@ def test_sampling_from_nan_logits_ends_inside_the_vocabulary():
         assert all(0 <= token < 100 for token in kernels.sample(logits, params, positions).tolist())
 
 
-def layout_of(counts, lengths, page_size, padding=0):
-    """With `padding`, as a graph has it: that many more sequences and tokens."""
-    lengths = np.array(lengths + [1] * padding)
-    needed = -(-lengths // page_size)
-    pages = np.random.default_rng(0).permutation(needed.sum())
-    arrays = [np.cumsum([0, *counts] + [0] * padding), np.cumsum([0, *needed]), lengths]
-    host = [array.astype(np.int32) for array in (*arrays, (lengths - 1) % page_size + 1, pages)]
-    device = Sequences(*(torch.from_numpy(array).to(DEVICE) for array in host))
-    decodes = counts.count(1)
-    return Layout(
-        Sequences(*host), device, decodes, len(counts) - decodes, sum(counts) + padding, padding > 0
-    )
-
-
 def assert_attends_like_torch(backend, shape, counts, lengths, padding=0, **variant):
     layout, tokens = layout_of(counts, lengths, shape.page_size, padding), sum(counts)
     q = random(layout.tokens, shape.heads + 2, shape.width, scale=2)[:, : shape.heads]
@@ -167,7 +148,7 @@ STEPS = {
     ids=["plain", "window", "soft-cap"],
 )
 def test_triton_attention(step, heads, variant):
-    shape = AttentionShape(*heads, 700, 200)
+    shape = AttentionShape(*heads, 700, 200, 0.1 if variant else None)
     halves = (half(shape, DTYPE, DEVICE, **variant) for half in (TritonExtend, TritonDecode))
     assert_attends_like_torch(SplitAttention(*halves), shape, *STEPS[step], **variant)
 
@@ -178,6 +159,6 @@ def test_triton_attention(step, heads, variant):
 def test_flashinfer_attention(step, heads):
     from baton_runtime.layers.attention.flashinfer import FlashInferDecode, FlashInferExtend
 
-    shape = AttentionShape(*heads, 700, 200)
+    shape = AttentionShape(*heads, 700, 200, 0.05 if heads[0] == 3 else None)
     halves = (half(shape, DTYPE, DEVICE) for half in (FlashInferExtend, FlashInferDecode))
     assert_attends_like_torch(SplitAttention(*halves), shape, *STEPS[step])

@@ -8,15 +8,13 @@ from pathlib import Path
 
 import torch
 
-from baton_runtime.engine.backends import choose_attention, choose_kernels
+from baton_runtime.engine.backends import choose_attention, place
 from baton_runtime.engine.devices import memory_limit
 from baton_runtime.engine.engine import Engine
 from baton_runtime.engine.graphs import Ladder
 from baton_runtime.engine.pool import token_bytes
-from baton_runtime.kernels.plain_experts import ExpertKernels
 from baton_runtime.layers.config import ModelConfig
-from baton_runtime.layers.dispatch import LocalDispatcher
-from baton_runtime.layers.linear import Placement
+from baton_runtime.layers.mixture import Mixture
 from baton_runtime.models.weights import destinations, load_model
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.scheduler.limits import Limits
@@ -40,10 +38,7 @@ def assemble(
     samples: bool,
 ) -> Engine:
     on_gpu = device.type == "cuda"
-    kernels = choose_kernels(device)
-    at = Placement(
-        device, _dtype(options, config, on_gpu), kernels, ExpertKernels(kernels), LocalDispatcher()
-    )
+    at = place(config, device, choose_dtype(options.dtype, config, on_gpu))
     limits = Limits(
         vocab_size=config.vocab_size,
         context_length=config.context_length,
@@ -60,15 +55,27 @@ def assemble(
         attention = choose_attention(options.attention_backend, config, limits, at)
         log.info("loading the weights onto %s as %s, for %s attention", device, at.dtype, attention.name)
         model = load_model(config, at, weights)
+        mixtures = [mlp for mlp in model.mlps if isinstance(mlp, Mixture)]
         if on_gpu:
+            if mixtures:
+                _compile_experts(
+                    mixtures[0], at.empty(limits.chunk_tokens + limits.max_running, config.hidden_size)
+                )
             Engine(model, at.kernels, attention, limits, device, samples).rehearse()
         weight_bytes = sum(tensor.nbytes for tensor in destinations(model).values())
         limits = _fit_pool(limits, weight_bytes, token_bytes(model.regions), options, device, share)
         engine = Engine(model, at.kernels, attention, limits, device, samples)
         if on_gpu:
-            decodes, extends = samples and attention.captures_decodes, attention.captures_extends
-            engine.capture_graphs(Ladder(limits, weight_bytes // config.num_hidden_layers, decodes, extends))
+            active = weight_bytes - sum(mixture.idle_bytes for mixture in mixtures)
+            engine.capture_graphs(Ladder(limits, active // config.num_hidden_layers, attention, samples))
     return engine
+
+
+@torch.inference_mode()
+def _compile_experts(mixture: Mixture, x: torch.Tensor) -> None:
+    """Each power of two has its own tiles, and a step that has no graph must not wait for the compiler."""
+    for power in reversed(range((len(x) - 1).bit_length() + 1)):
+        mixture(x[: 1 << power].zero_(), None)
 
 
 @contextmanager
@@ -82,12 +89,12 @@ def explaining_out_of_memory(device: torch.device) -> Iterator[None]:
         ) from None
 
 
-def _dtype(options: EngineOptions, config: ModelConfig, on_gpu: bool) -> torch.dtype:
+def choose_dtype(name: str, config: ModelConfig, on_gpu: bool) -> torch.dtype:
     automatic = "float32"
     if on_gpu:
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
         automatic = "bfloat16" if has_bfloat16 and config.dtype != "float16" else "float16"
-    dtype: torch.dtype = getattr(torch, automatic if options.dtype == "auto" else options.dtype)
+    dtype: torch.dtype = getattr(torch, automatic if name == "auto" else name)
     return dtype
 
 

@@ -1,11 +1,15 @@
 """Choosing the kernels for a device. Triton, which torch's CUDA builds bring, is imported only for a GPU."""
 
 import logging
+from functools import cache
 
 import torch
 
 from baton_runtime.kernels import onednn
 from baton_runtime.kernels.plain import Kernels
+from baton_runtime.kernels.plain_experts import ExpertKernels
+from baton_runtime.kernels.tables import read_table
+from baton_runtime.kernels.tiles import ExpertShape, Setting, fallback
 from baton_runtime.layers.attention.interface import (
     AttentionBackend,
     AttentionShape,
@@ -14,7 +18,8 @@ from baton_runtime.layers.attention.interface import (
 )
 from baton_runtime.layers.attention.plain import TorchAttention
 from baton_runtime.layers.attention.plain_latent import TorchLatentAttention
-from baton_runtime.layers.config import ModelConfig
+from baton_runtime.layers.config import MixtureConfig, ModelConfig
+from baton_runtime.layers.dispatch import LocalDispatcher
 from baton_runtime.layers.linear import Placement
 from baton_runtime.options import ConfigurationError
 from baton_runtime.scheduler.limits import Limits
@@ -22,33 +27,62 @@ from baton_runtime.scheduler.limits import Limits
 log = logging.getLogger(__name__)
 
 
-def choose_kernels(device: torch.device) -> Kernels:
-    if device.type != "cuda":
-        return onednn.OneDnnKernels() if onednn.is_available() else Kernels()
-    from baton_runtime.kernels.fused import FusedKernels
+def place(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Placement:
+    if device.type == "cuda":
+        return fused_placement(config, device, dtype, torch.cuda.get_device_name(device))
+    kernels = onednn.OneDnnKernels() if onednn.is_available() else Kernels()
+    return Placement(device, dtype, kernels, ExpertKernels(kernels), LocalDispatcher())
 
-    return FusedKernels(device)
+
+def fused_placement(config: ModelConfig, device: torch.device, dtype: torch.dtype, card: str) -> Placement:
+    from baton_runtime.kernels.fused import FusedKernels
+    from baton_runtime.kernels.fused_experts import FusedExpertKernels
+    from baton_runtime.kernels.launching import shared_bytes
+
+    kernels = FusedKernels(device)
+    if not config.mixture:
+        return Placement(device, dtype, kernels, ExpertKernels(kernels), LocalDispatcher())
+    shape, room = expert_shape(config, config.mixture), shared_bytes(device)
+    table = read_table(card, str(dtype).removeprefix("torch."), shape)
+    measured = {row.tokens: row for row in table.rows} if table else {}
+
+    @cache
+    def setting(tokens: int) -> Setting:
+        if row := measured.get(tokens):
+            if max(tile.shared_bytes(dtype.itemsize) for tile in (row.up, row.down)) <= room:
+                return row
+            log.warning(
+                "ignoring the tuning table's row for %d tokens: it needs too much shared memory", tokens
+            )
+        return fallback(shape, tokens, dtype.itemsize, room)
+
+    return Placement(device, dtype, kernels, FusedExpertKernels(kernels, device, setting), LocalDispatcher())
+
+
+def expert_shape(config: ModelConfig, mixture: MixtureConfig) -> ExpertShape:
+    rule = mixture.rule
+    return ExpertShape(rule.experts, rule.top_k, config.hidden_size, mixture.width, mixture.shared_width)
 
 
 def choose_attention(name: str, config: ModelConfig, limits: Limits, at: Placement) -> AttentionBackend:
+    if at.device.type != "cuda" and name not in ("auto", "torch"):
+        raise ConfigurationError(f"--attention-backend {name} needs a GPU")
+    return build_attention(name if at.device.type == "cuda" else "torch", config, limits, at)
+
+
+def build_attention(name: str, config: ModelConfig, limits: Limits, at: Placement) -> AttentionBackend:
     heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
     shape = AttentionShape(
         *heads, limits.page_size, limits.max_running, limits.chunk_tokens, config.score_scale
     )
-    if at.device.type != "cuda":
-        if name not in ("auto", "torch"):
-            raise ConfigurationError(f"--attention-backend {name} needs a GPU")
-        name = "torch"
-    if latent := config.latent:
-        widths = LatentShape(
-            latent.kv_lora_rank, latent.qk_nope_head_dim, config.rotary_dim, latent.v_head_dim
-        )
-        return TorchLatentAttention(shape, widths)
-    return _per_head(name, shape, at)
+    if not (latent := config.latent):
+        return _per_head(name, shape, at)
+    widths = LatentShape(latent.kv_lora_rank, latent.qk_nope_head_dim, config.rotary_dim, latent.v_head_dim)
+    return _latent(name, shape, widths, at)
 
 
 def _per_head(name: str, shape: AttentionShape, at: Placement) -> AttentionBackend:
-    """On a GPU, `auto` takes the faster kernel for each half: FlashInfer's extend and Triton's decode."""
+    """`auto` takes the faster kernel for each half: FlashInfer's extend and Triton's decode."""
     if name == "torch":
         return TorchAttention(shape)
     from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
@@ -61,9 +95,33 @@ def _per_head(name: str, shape: AttentionShape, at: Placement) -> AttentionBacke
 
         extend = FlashInferExtend(*given)
     except Exception as error:  # it is absent, does not suit the model, or could not compile its kernel
-        reason = " ".join(str(error).split())[:300]
         if name == "flashinfer":
-            raise ConfigurationError(f"--attention-backend flashinfer cannot be used: {reason}") from None
-        log.warning("prompts attend with Triton, which is slower, because FlashInfer failed: %s", reason)
+            raise ConfigurationError(
+                f"--attention-backend flashinfer cannot be used: {_brief(error)}"
+            ) from None
+        log.warning(
+            "prompts attend with Triton, which is slower, because FlashInfer failed: %s", _brief(error)
+        )
         return _per_head("triton", shape, at)
     return SplitAttention(extend, FlashInferDecode(*given) if name == "flashinfer" else TritonDecode(*given))
+
+
+def _latent(name: str, shape: AttentionShape, widths: LatentShape, at: Placement) -> AttentionBackend:
+    """`auto` is Triton, with which steps that have prompts can be graphs too."""
+    if name == "torch":
+        return TorchLatentAttention(shape, widths)
+    from baton_runtime.layers.attention.triton_latent import TritonAbsorbed, TritonLatentAttention
+
+    given = shape, widths, at.dtype, at.device
+    if name != "flashinfer":
+        return TritonLatentAttention(*given, TritonAbsorbed(*given))
+    try:
+        from baton_runtime.layers.attention.flashinfer_latent import FlashInferAbsorbed
+
+        return TritonLatentAttention(*given, FlashInferAbsorbed(*given))
+    except Exception as error:
+        raise ConfigurationError(f"--attention-backend flashinfer cannot be used: {_brief(error)}") from None
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from typing import NamedTuple
 
-from baton_runtime.layers.attention.interface import MAX_GRAPH_EXTENDS
+from baton_runtime.layers.attention.interface import MAX_GRAPH_EXTENDS, AttentionBackend
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.scheduler.step import Step
 
@@ -20,7 +20,10 @@ class Size(NamedTuple):
 
 
 class Ladder:
-    def __init__(self, limits: Limits, layer_bytes: int, decodes: bool, extends: bool) -> None:
+    def __init__(self, limits: Limits, layer_bytes: int, attention: AttentionBackend, samples: bool) -> None:
+        """`layer_bytes` are the weights that one token goes through in a layer."""
+        self._attention = attention
+        decodes, extends = samples and attention.captures_decodes, attention.captures_extends
         sequences = min(limits.max_running, MAX_SEQUENCES)
         tokens = min(
             limits.chunk_tokens + sequences, limits.context_length, int(LAUNCH_BOUND_WORK / layer_bytes)
@@ -44,9 +47,13 @@ class Ladder:
         extends = len(step.rows) - step.decodes
         sizes = self._extends if extends else self._decodes
         index = bisect_left(sizes, (len(step.tokens),))
-        if index < len(sizes) and len(step.rows) <= sizes[index].sequences and extends <= MAX_GRAPH_EXTENDS:
-            return sizes[index]
-        return None
+        if index == len(sizes) or len(step.rows) > sizes[index].sequences or extends > MAX_GRAPH_EXTENDS:
+            return None
+        if extends and not self._attention.fits_graph(
+            step.counts, step.ends, step.decodes, sizes[index].tokens
+        ):
+            return None
+        return sizes[index]
 
 
 def _up_to(top: int, rungs: tuple[int, ...]) -> list[int]:

@@ -52,6 +52,7 @@ def rotate_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
+    ROTARY: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     EARLY: tl.constexpr,
@@ -64,32 +65,39 @@ def rotate_and_store(
     in_half = columns < HALF
     inside = (heads < HEADS + KV_HEADS) & in_half
     is_query, is_key = inside & (heads < HEADS), inside & (heads >= HEADS)
-    angles = rotations + tl.load(positions + token).to(tl.int64) * WIDTH + columns
-    cos, sin = tl.load(angles, in_half), tl.load(angles + HALF, in_half)
+    angles = rotations + tl.load(positions + token).to(tl.int64) * ROTARY + columns
+    if ROTARY == WIDTH:
+        cos, sin = tl.load(angles, in_half), tl.load(angles + HALF, in_half)
+        apart: tl.constexpr = HALF
+    else:  # the values past ROTARY are paired up too, and turned by no angle
+        turns = columns < ROTARY // 2
+        cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + ROTARY // 2, turns, 0.0)
+        columns = tl.where(turns, columns, columns + ROTARY // 2)
+        apart = tl.where(turns, ROTARY // 2, HALF - ROTARY // 2)
     cached = (tl.load(slots + token).to(tl.int64) * KV_HEADS + heads - HEADS) * WIDTH + columns
     if q_gain is not None:
         low_gain = tl.where(is_query, tl.load(q_gain + columns, in_half), tl.load(k_gain + columns, in_half))
-        upper = HALF + columns
+        upper = apart + columns
         high_gain = tl.where(is_query, tl.load(q_gain + upper, in_half), tl.load(k_gain + upper, in_half))
 
     await_inputs(EARLY)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * WIDTH + columns
     low, high = (
         tl.load(source, inside, 0.0).to(tl.float32),
-        tl.load(source + HALF, inside, 0.0).to(tl.float32),
+        tl.load(source + apart, inside, 0.0).to(tl.float32),
     )
     value = source + KV_HEADS * WIDTH
-    value_low, value_high = tl.load(value, is_key), tl.load(value + HALF, is_key)
+    value_low, value_high = tl.load(value, is_key), tl.load(value + apart, is_key)
     if q_gain is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / WIDTH + eps)
         low, high = low * scale * low_gain.to(tl.float32), high * scale * high_gain.to(tl.float32)
     low, high = low * cos - high * sin, high * cos + low * sin
     tl.store(source, low, is_query)
-    tl.store(source + HALF, high, is_query)
+    tl.store(source + apart, high, is_query)
     tl.store(keys + cached, low, is_key)
-    tl.store(keys + cached + HALF, high, is_key)
+    tl.store(keys + cached + apart, high, is_key)
     tl.store(values + cached, value_low, is_key)
-    tl.store(values + cached + HALF, value_high, is_key)
+    tl.store(values + cached + apart, value_high, is_key)
 
 
 @triton.jit(do_not_specialize=["pool_slots"])
@@ -111,3 +119,71 @@ def copy_slots(
             tl.store(pool + columns, tl.load(packed + columns, columns < WIDTH), columns < WIDTH)
         else:
             tl.store(packed + columns, tl.load(pool + columns, columns < WIDTH), columns < WIDTH)
+
+
+@triton.jit
+def _rotate(
+    source: tl.tensor,
+    target: tl.tensor,
+    real: tl.tensor,
+    angles: tl.tensor,
+    ROTARY: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> None:
+    """`source`, `target` and `real` are [rows, 1]."""
+    HALF: tl.constexpr = ROTARY // 2
+    half = tl.arange(0, BLOCK_HALF)[None, :]
+    cos, sin = tl.load(angles + half, half < HALF), tl.load(angles + HALF + half, half < HALF)
+    if INTERLEAVED:
+        columns = tl.arange(0, 2 * BLOCK_HALF)[None, :]
+        x = tl.load(source + columns, real & (columns < ROTARY)).to(tl.float32)
+        low, high = tl.split(tl.reshape(x, (x.shape[0], BLOCK_HALF, 2)))
+        turned = tl.interleave(low * cos - high * sin, high * cos + low * sin)
+        tl.store(target + columns, turned, real & (columns < ROTARY))
+    else:
+        inside = real & (half < HALF)
+        low = tl.load(source + half, inside).to(tl.float32)
+        high = tl.load(source + HALF + half, inside).to(tl.float32)
+        tl.store(target + half, low * cos - high * sin, inside)
+        tl.store(target + HALF + half, high * cos + low * sin, inside)
+
+
+@triton.jit
+def rotate_and_store_latent(
+    queries: tl.tensor,
+    latents: tl.tensor,
+    gain: tl.tensor,
+    rotations: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    cache: tl.tensor,
+    eps: float,
+    QUERY_STRIDE: tl.constexpr,
+    LATENT_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    ROTARY: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A token's first program takes its latent, and the others some query heads each."""
+    token = tl.program_id(0).to(tl.int64)
+    angles = rotations + tl.load(positions + token).to(tl.int64) * ROTARY
+    cache += tl.load(slots + token).to(tl.int64) * (RANK + ROTARY)
+    await_inputs(EARLY)
+    if tl.program_id(1) == 0:
+        source, columns = latents + token * LATENT_STRIDE, tl.arange(0, BLOCK_RANK)
+        x = tl.load(source + columns, columns < RANK, 0.0).to(tl.float32)
+        gains = tl.load(gain + columns, columns < RANK).to(tl.float32)
+        key = tl.full((1, 1), RANK, tl.int32)
+        _rotate(source + key, cache + key, key > 0, angles, ROTARY, BLOCK_HALF, INTERLEAVED)
+        tl.store(cache + columns, x * tl.rsqrt(tl.sum(x * x) / RANK + eps) * gains, columns < RANK)
+    else:
+        heads = (tl.program_id(1) - 1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+        ends = queries + token * QUERY_STRIDE + heads * WIDTH + (WIDTH - ROTARY)
+        _rotate(ends, ends, heads < HEADS, angles, ROTARY, BLOCK_HALF, INTERLEAVED)

@@ -94,12 +94,31 @@ class FusedKernels(Kernels):
             HEADS=heads,
             KV_HEADS=kv_heads,
             WIDTH=width,
+            ROTARY=rotations.shape[1],
             BLOCK_HEADS=elementwise.HEADS_PER_PROGRAM,
             BLOCK_HALF=triton.next_power_of_2(width // 2),
             num_warps=2,
             **self._launch,
         )
         return qkv.view(tokens, -1, width)[:, :heads]
+
+    def rotate_and_store_latent(
+        self,
+        q: Tensor,
+        latents: Tensor,
+        norm: Norm,
+        rotations: Tensor,
+        interleaved: bool,
+        positions: Tensor,
+        slots: Tensor,
+        cache: Tensor,
+    ) -> None:
+        (tokens, heads, width), rank, rotary, block = q.shape, len(norm.weight), rotations.shape[1], 16
+        elementwise.rotate_and_store_latent[(tokens, 1 + triton.cdiv(heads, block))](
+            q, latents, norm.weight, rotations, positions, slots, cache, norm.eps,
+            q.stride(0), latents.stride(0), heads, width, rank, rotary, interleaved, block,
+            triton.next_power_of_2(rank), triton.next_power_of_2(rotary // 2), num_warps=2, **self._launch,
+        )  # fmt: skip
 
     def copy_slots(self, pool: Tensor, slots: Tensor, packed: Tensor, into_pool: bool) -> None:
         layers, count, width = packed.shape

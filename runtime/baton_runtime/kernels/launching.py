@@ -19,6 +19,18 @@ def launch_options(device: torch.device) -> dict[str, Any]:
     return {"EARLY": False}
 
 
+def processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+
+
+def shared_bytes(device: torch.device) -> int:
+    """The most shared memory that a program may have. The interpreter takes Hopper's tiles."""
+    if device.type != "cuda":
+        return 227 << 10
+    driver = triton.runtime.driver.active
+    return int(driver.utils.get_device_properties(driver.get_current_device())["max_shared_mem"])
+
+
 @triton.jit
 def await_inputs(EARLY: tl.constexpr) -> None:
     if EARLY:

@@ -13,6 +13,9 @@ from baton_runtime.kernels.plain import Kernels, Norm
 # that, and the number of tokens is rounded up so that a large one has a few dozen shapes.
 SIGNIFICANT_BITS = 3
 MIN_WEIGHTS = 1 << 16
+# Where oneDNN has no bfloat16, torch multiplies it a token at a time. Converting the weights is then quicker.
+MIN_WIDENED_TOKENS = 4
+WIDENED_WEIGHTS = 1 << 20  # at a time, so that they stay in the cache
 
 
 def is_available() -> bool:
@@ -20,6 +23,9 @@ def is_available() -> bool:
 
 
 class OneDnnKernels(Kernels):
+    def __init__(self) -> None:
+        self._widens = not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
     def linear(
         self,
         x: Tensor,
@@ -30,6 +36,8 @@ class OneDnnKernels(Kernels):
         gated: bool = False,
         add_to: Tensor | None = None,
     ) -> Tensor:
+        if self._widens and x.dtype == torch.bfloat16 and len(x) >= MIN_WIDENED_TOKENS:
+            return self._widened(x, weight, bias, norm, gated, add_to)
         if x.dtype != torch.float32 or weight.numel() < MIN_WEIGHTS:
             return super().linear(x, weight, bias, norm=norm, gated=gated, add_to=add_to)
         x = self.rms_norm(x, norm) if norm else x
@@ -40,3 +48,21 @@ class OneDnnKernels(Kernels):
         if add_to is not None:
             return add_to.add_(x)
         return self.silu_gate(x) if gated else x
+
+    def _widened(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        norm: Norm | None,
+        gated: bool,
+        add_to: Tensor | None,
+    ) -> Tensor:
+        wide = (self.rms_norm(x, norm) if norm else x).float()
+        pieces = weight.split(max(1, WIDENED_WEIGHTS // weight.shape[1]))
+        out = torch.cat([self.linear(wide, piece.float()) for piece in pieces], dim=1)
+        if bias is not None:
+            out += bias
+        if add_to is not None:
+            return add_to.add_(out)
+        return (self.silu_gate(out) if gated else out).to(x.dtype)

@@ -80,12 +80,17 @@ class ExpertKernels:
             experts, weights = experts.masked_fill(padding, NO_EXPERT), weights.masked_fill(padding, 0)
         return Routing(experts.int(), weights * rule.scale)
 
-    def run(self, x: Tensor, routing: Routing, weights: ExpertWeights) -> Outputs:
+    def beside(self, tokens: int, work: Callable[[], object]) -> Callable[[], object]:
+        """Start `work`, perhaps on a second stream. Call the function returned before using its results."""
+        work()
+        return lambda: None
+
+    def run(self, x: Tensor, routed: Routing, weights: ExpertWeights) -> Outputs:
         """x: [tokens, hidden]. Nothing is written until the result is called."""
-        chosen, order = routing.experts.flatten().sort(stable=True)
+        chosen, order = routed.experts.flatten().sort(stable=True)
         experts, counts = (part.tolist() for part in chosen.unique_consecutive(return_counts=True))
-        tokens = (order // routing.experts.shape[1]).split(counts)
-        shares = routing.weights.flatten()[order, None].split(counts)
+        tokens = (order // routed.experts.shape[1]).split(counts)
+        shares = routed.weights.flatten()[order, None].split(counts)
         sums, linear = torch.zeros_like(x, dtype=torch.float32), self._kernels.linear
         for expert, rows, share in zip(experts, tokens, shares, strict=True):
             if expert != NO_EXPERT:

@@ -1,6 +1,7 @@
 """The sparse second half of a layer: route, dispatch, run, combine."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from msgspec.structs import replace
@@ -80,12 +81,21 @@ class Mixture(nn.Module):
         if mixture.shared_width:
             self.shared = SharedExperts(f"{block}.{names.shared}", config, mixture, at)
 
+    @property
+    def idle_bytes(self) -> int:
+        """Of the experts that one token does not go through."""
+        rule = self.router.rule
+        return (
+            sum(stack.nbytes for stack in self.experts.weights) * (rule.experts - rule.top_k) // rule.experts
+        )
+
     def forward(self, x: Tensor, real: Tensor | None) -> Tensor:
         """x: [tokens, hidden], which the result is added to. `real` is as in `Batch`."""
         router = self.router
         normed, logits = self._kernels.score(x, self.input.norm, router.weight)
-        if self.shared:
-            self.shared(normed, x)
+        join = self._kernels.beside(len(x), partial(self.shared, normed, x)) if self.shared else None
         routing = self._kernels.route(logits, router.rule, router.correction, real)
         outputs = self.experts(*self._dispatcher.dispatch(normed, routing))
+        if join:
+            join()
         return self._dispatcher.combine(outputs, x)

@@ -1,6 +1,6 @@
 """What an attention backend is told of a step, and what it gives back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -41,12 +41,12 @@ class LatentShape(NamedTuple):
     rotary: int
     value: int
 
-    def expands(self, queries: int, keys: int, absorbed_cost: float = 1) -> bool:
+    def expands(self, queries: int, keys: int) -> bool:
         """Whether expanding takes fewer multiplications, for a sequence's last `queries`."""
         pairs = queries * (keys - (queries - 1) / 2)
         expanded = (keys - queries) * self.rank * (self.plain + self.value)
         expanded_pair, absorbed_pair = self.plain + self.rotary + self.value, 2 * self.rank + self.rotary
-        return queries > 1 and expanded + pairs * expanded_pair < pairs * absorbed_pair * absorbed_cost
+        return queries > 1 and expanded + pairs * expanded_pair < pairs * absorbed_pair
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +85,10 @@ class AttentionBackend(Protocol):
     captures_decodes: bool
     captures_extends: bool
 
+    def fits_graph(self, counts: Sequence[int], lengths: Sequence[int], decodes: int, tokens: int) -> bool:
+        """Whether a step with extends can run in the graph of `tokens`, given that its queries can."""
+        return True
+
     def plan(self, layout: Layout) -> Attend: ...
 
 
@@ -97,7 +101,7 @@ class AttentionKernel(Protocol):
     def plan(self, layout: Layout) -> AttendInto: ...
 
 
-class SplitAttention:
+class SplitAttention(AttentionBackend):
     """Decodes and extends go to different kernels, because an extend kernel pads one query to a tile."""
 
     captures_decodes = True

@@ -7,7 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton_runtime.layers.attention.interface import Attend, AttentionShape, Layout, Sequences
+from baton_runtime.layers.attention.interface import (
+    Attend,
+    AttentionBackend,
+    AttentionShape,
+    Layout,
+    Sequences,
+)
 
 MAX_SCORES = 1 << 22  # of one head at a time, which bounds the memory of a long context
 MAX_GATHERED_TOKENS = 1 << 15
@@ -21,7 +27,7 @@ class Group(NamedTuple):
     visible: Tensor  # [sequences, 1, queries, keys]
 
 
-class TorchAttention:
+class TorchAttention(AttentionBackend):
     name = "torch"
     captures_decodes = captures_extends = False
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton_runtime.kernels import attention
-from baton_runtime.kernels.launching import launch_options
+from baton_runtime.kernels.launching import launch_options, processors
 from baton_runtime.layers.attention.interface import AttendInto, AttentionShape, Layout
 
 PART_KEYS = 64  # a part of a decode is a multiple of this
@@ -37,7 +37,7 @@ class _Kernel:
     ) -> None:
         on_gpu = device.type == "cuda"
         self._shape, self._window, self._launch = shape, window, launch_options(device)
-        self._processors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 4
+        self._processors = processors(device)
         self._spare_parts = max(1, PARTS_PER_PROCESSOR * self._processors // shape.kv_heads)
         self._block_width = max(16, triton.next_power_of_2(shape.width))
         self._shrink = max(1, self._block_width * dtype.itemsize // 256)

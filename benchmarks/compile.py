@@ -1,0 +1,96 @@
+"""Compile a model's Triton kernels for a GPU that need not be there, and report what each takes of it.
+
+Usage: python benchmarks/compile.py MODEL [--capability 90] [--dtype bfloat16] [--tokens 1 64 8192]
+
+It runs steps on torch's meta device, so only config.json is read. It fails if a kernel would not fit.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from baton_runtime.checkpoint import Checkpoint
+from baton_runtime.kernels import launching
+from baton_runtime.models.catalog import read_config
+from baton_runtime.scheduler.limits import Limits
+from baton_runtime.scheduler.step import Step
+
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+LIMITS = {"pages": 1, "page_size": 16, "max_running": 256, "max_queued": 0, "chunk_tokens": 8192}
+
+
+def compile_instead_of_launching(capability: int) -> dict:
+    """Returns the kernels compiled so far. The kernels' modules must be imported after this."""
+    compiled, run = {}, triton.JITFunction.run
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+
+    def compile_only(function, *arguments, grid, warmup, **settings):
+        kernel = run(function, *arguments, grid=grid, warmup=True, **settings)
+        compiled.setdefault(kernel.hash, kernel)
+
+    triton.JITFunction.run = compile_only
+    launching.launch_options = lambda device: {"EARLY": capability >= 90, "launch_pdl": capability >= 90}
+    launching.shared_bytes = lambda device: SHARED_BYTES[capability]
+    launching.processors = lambda device: 132
+    return compiled
+
+
+def describe(kernel) -> str:
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", listing).groups()
+    products = Counter(re.findall(r"\b(HGMMA|HMMA)\b", listing))
+    return (
+        f"{kernel.name:24} {kernel.metadata.num_warps:2} warps {registers:>4} registers "
+        f"{spilled:>4} bytes spilled {kernel.metadata.shared / 1024:6.1f} KiB shared {' '.join(products)}"
+    )
+
+
+@torch.inference_mode()
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--capability", type=int, choices=SHARED_BYTES, default=90)
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 64, 256, 1024, 8192])
+    flags = parser.parse_args()
+    compiled, device = compile_instead_of_launching(flags.capability), torch.device("meta")
+    from baton_runtime.engine.backends import build_attention, fused_placement
+    from baton_runtime.engine.engine import Engine
+    from baton_runtime.models.decoder import Decoder
+
+    config = read_config(Checkpoint(flags.model, None).config, None)
+    limits = Limits(vocab_size=config.vocab_size, context_length=max(flags.tokens), **LIMITS)
+    at = fused_placement(config, device, getattr(torch, flags.dtype), "none")
+    engine = Engine(
+        Decoder(config, at), at.kernels, build_attention("triton", config, limits, at), limits, device, True
+    )
+    for tokens in flags.tokens:
+        decodes, known = tokens if tokens <= limits.max_running else 0, len(compiled)
+        counts = [1] * decodes or [tokens]
+        step = Step(list(range(len(counts))), counts, counts, [0] * tokens, decodes)
+        engine.forward(*engine._prepare(step, None), not decodes)
+        print(f"{'a decode' if decodes else 'a prefill'} of {tokens} tokens adds:")
+        for kernel in list(compiled.values())[known:]:
+            print("   ", describe(kernel), flush=True)
+    return any(kernel.metadata.shared > SHARED_BYTES[flags.capability] for kernel in compiled.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,167 @@
+"""The experts' two products in Triton. A pair is `token * TOP_K + choice`, and has a row between the two.
+
+`weight` is [experts, HEIGHT, INPUTS]. Every grid depends on the number of tokens alone, not on their routing.
+"""
+
+import triton
+import triton.language as tl
+
+from baton_runtime.kernels.launching import await_inputs
+
+BAND = tl.constexpr(8)  # tiles of tokens that go through the weights together, and so share them in L2
+
+
+@triton.jit
+def _beside_its_gate(rows: tl.tensor, HEIGHT: tl.constexpr) -> tl.tensor:
+    return rows // 2 + rows % 2 * (HEIGHT // 2)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def grouped(
+    source: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    tokens: int,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    INPUTS: tl.constexpr,
+    UP: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A tile of one expert's pairs. `UP` reads tokens instead of pairs, and applies the gate.
+
+    Each program finds its own tile from the counts. Those past the last tile do nothing.
+    """
+    ACROSS: tl.constexpr = (HEIGHT + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
+    every = tl.arange(0, BLOCK_EXPERTS)
+    await_inputs(EARLY)
+    programs = tl.cdiv(tl.load(counts + every, every < EXPERTS, 0), BLOCK_TOKENS) * ACROSS
+    passed = tl.cumsum(programs) <= tl.program_id(0)
+    expert = tl.sum(passed.to(tl.int32))
+    if expert < EXPERTS:
+        index, count = tl.program_id(0) - tl.sum(tl.where(passed, programs, 0)), tl.load(counts + expert)
+        band, place = index // (BAND * ACROSS) * BAND, index % (BAND * ACROSS)
+        tiles = tl.minimum(tl.cdiv(count, BLOCK_TOKENS) - band, BAND)
+        rows, across = (band + place % tiles) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS), place // tiles
+        pairs = tl.load(members + expert * tokens + rows, rows < count, 0).to(tl.int64)[:, None]
+        real, inputs = rows[:, None] < count, tl.arange(0, BLOCK_INPUTS)
+        outputs = tl.minimum(across * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS), HEIGHT - 1)
+        if UP:
+            outputs = _beside_its_gate(outputs, HEIGHT)
+        xs = source + (pairs // TOP_K if UP else pairs) * INPUTS + inputs[None, :]
+        ws = weight + expert.to(tl.int64) * (HEIGHT * INPUTS) + (outputs[None, :] * INPUTS + inputs[:, None])
+        sums = tl.zeros((BLOCK_TOKENS, BLOCK_OUTPUTS), tl.float32)
+        for start in range(0, INPUTS, BLOCK_INPUTS):
+            if INPUTS % BLOCK_INPUTS:
+                x = tl.load(xs + start, real & (inputs[None, :] < INPUTS - start), 0.0)
+                w = tl.load(ws + start, inputs[:, None] < INPUTS - start, 0.0)
+            else:
+                x, w = tl.load(xs + start, real, 0.0), tl.load(ws + start)
+            sums = tl.dot(x, w, sums, input_precision="ieee")
+        if UP:
+            gate, value = tl.split(tl.reshape(sums, (BLOCK_TOKENS, BLOCK_OUTPUTS // 2, 2)))
+            sums = gate * tl.sigmoid(gate) * value
+        WIDTH: tl.constexpr = HEIGHT // 2 if UP else HEIGHT
+        columns = across * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
+        tl.store(out + pairs * WIDTH + columns, sums, real & (columns < WIDTH))
+
+
+@triton.jit
+def combine(
+    source: tl.tensor,
+    experts: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    TOP_K: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Add a token's pairs to it by their weights. The row of a pair with no expert was never written."""
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < HIDDEN
+    await_inputs(EARLY)
+    sums = tl.load(out + token * HIDDEN + columns, inside).to(tl.float32)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        row = tl.load(source + pair * HIDDEN + columns, inside & (tl.load(experts + pair) >= 0), 0.0)
+        sums += row.to(tl.float32) * tl.load(shares + pair)
+    tl.store(out + token * HIDDEN + columns, sums, inside)
+
+
+@triton.jit
+def up_by_pair(
+    source: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    experts: tl.tensor,
+    TOP_K: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """For so few tokens that they share no expert: a few rows of one pair, with no grouping before it."""
+    pair, rows = tl.program_id(1), tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    rows = _beside_its_gate(tl.minimum(rows, HEIGHT - 1), HEIGHT)
+    columns = tl.arange(0, BLOCK_INPUTS)[None, :]
+    await_inputs(EARLY)
+    expert = tl.load(experts + pair).to(tl.int64)
+    if expert >= 0:
+        ws = weight + (expert * HEIGHT + rows[:, None]) * INPUTS + columns
+        xs = source + pair // TOP_K * INPUTS + columns
+        # A thread holds eight neighbours, so adding them up early costs no exchange and saves registers.
+        sums = tl.zeros((BLOCK_OUTPUTS, BLOCK_INPUTS // 8), tl.float32)
+        for start in range(0, INPUTS, BLOCK_INPUTS):
+            inside = start + columns < INPUTS
+            w = tl.load(ws + start, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
+            products = w * tl.load(xs + start, inside, 0.0).to(tl.float32)
+            sums += tl.sum(tl.reshape(products, (BLOCK_OUTPUTS, BLOCK_INPUTS // 8, 8)), 2)
+        gate, value = tl.split(tl.reshape(tl.sum(sums, 1), (BLOCK_OUTPUTS // 2, 2)))
+        outputs = tl.program_id(0) * (BLOCK_OUTPUTS // 2) + tl.arange(0, BLOCK_OUTPUTS // 2)
+        tl.store(out + pair * (HEIGHT // 2) + outputs, gate * tl.sigmoid(gate) * value, outputs < HEIGHT // 2)
+
+
+@triton.jit
+def down_by_token(
+    source: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    experts: tl.tensor,
+    shares: tl.tensor,
+    TOP_K: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """The same few rows of all of one token's experts, which are weighted and added to the token at once."""
+    token, outputs = tl.program_id(1), tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
+    choices, columns = tl.arange(0, BLOCK_K)[:, None, None], tl.arange(0, BLOCK_INPUTS)[None, None, :]
+    pairs, rows = token * TOP_K + choices, tl.minimum(outputs, HEIGHT - 1)[None, :, None]
+    await_inputs(EARLY)
+    chosen, share = (
+        tl.load(experts + pairs, choices < TOP_K, -1),
+        tl.load(shares + pairs, choices < TOP_K, 0.0),
+    )
+    out += token * HEIGHT + outputs
+    before = tl.load(out, outputs < HEIGHT).to(tl.float32)
+    weight += (chosen.to(tl.int64) * HEIGHT + rows) * INPUTS + columns
+    source += pairs * INPUTS + columns
+    sums = tl.zeros((BLOCK_K, BLOCK_OUTPUTS, BLOCK_INPUTS // 8), tl.float32)
+    for start in range(0, INPUTS, BLOCK_INPUTS):
+        inside = (chosen >= 0) & (start + columns < INPUTS)
+        w = tl.load(weight + start, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
+        products = w * (tl.load(source + start, inside, 0.0).to(tl.float32) * share)
+        sums += tl.sum(tl.reshape(products, (BLOCK_K, BLOCK_OUTPUTS, BLOCK_INPUTS // 8, 8)), 3)
+    tl.store(out, before + tl.sum(tl.sum(sums, 2), 0), outputs < HEIGHT)

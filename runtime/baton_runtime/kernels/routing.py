@@ -1,0 +1,140 @@
+"""Triton kernels that take tokens to their experts. A pair is `token * TOP_K + choice`."""
+
+import triton
+import triton.language as tl
+
+from baton_runtime.kernels.launching import await_inputs
+
+EXCLUDED = tl.constexpr(-(2**31) + 1)
+
+
+@triton.jit
+def score(
+    source: tl.tensor,
+    gain: tl.tensor,
+    router: tl.tensor,
+    normed: tl.tensor,
+    logits: tl.tensor,
+    eps: float,
+    EXPERTS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Some logits of one token. Each program norms the token for itself, which saves a kernel."""
+    token, rows = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    columns = tl.arange(0, BLOCK)[None, :]
+    inside = columns < HIDDEN
+    weight = tl.load(router + rows[:, None] * HIDDEN + columns, inside & (rows[:, None] < EXPERTS), 0.0)
+    gains = tl.load(gain + columns, inside, 0.0).to(tl.float32)
+    await_inputs(EARLY)
+    x = tl.load(source + token * HIDDEN + columns, inside, 0.0).to(tl.float32)
+    x = (x * tl.rsqrt(tl.sum(x * x) / HIDDEN + eps) * gains).to(weight.dtype)
+    tl.store(normed + token * HIDDEN + columns, x, inside & (tl.program_id(1) == 0))
+    tl.store(
+        logits + token * EXPERTS + rows, tl.sum(weight.to(tl.float32) * x.to(tl.float32), 1), rows < EXPERTS
+    )
+
+
+@triton.jit
+def _ordered(x: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    """Integers in the order of the floats. A warp finds their maximum in one instruction, and even NaNs have
+    an order, so a token's experts are always distinct and in range."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(valid, tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), EXCLUDED + 1), EXCLUDED)
+
+
+@triton.jit
+def _in_best_groups(
+    merits: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BEST_TWO: tl.constexpr
+) -> tl.tensor:
+    """merits: [groups, members], padded with -inf."""
+    groups, members = tl.arange(0, merits.shape[0]), tl.arange(0, merits.shape[1])[None, :]
+    standing = tl.max(merits, 1)
+    if BEST_TWO:
+        best = tl.min(tl.where(merits == standing[:, None], members, merits.shape[1]), 1)
+        standing += tl.max(tl.where(members == best[:, None], float("-inf"), merits), 1)
+    keys = _ordered(standing, groups < GROUPS)
+    tied_and_earlier = (keys[None, :] == keys[:, None]) & (groups[None, :] < groups[:, None])
+    ahead = tl.sum(((keys[None, :] > keys[:, None]) | tied_and_earlier).to(tl.int32), 1)
+    return tl.broadcast_to(ahead[:, None] < TOP_GROUPS, merits.shape)
+
+
+@triton.jit(do_not_specialize_on_alignment=["real"])
+def route(
+    logits: tl.tensor,
+    correction: tl.tensor,
+    real: tl.tensor,
+    out_experts: tl.tensor,
+    out_weights: tl.tensor,
+    scale: float,
+    GROUPS: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    BLOCK_MEMBERS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """One token's experts and weights, by `Rule`."""
+    BLOCK: tl.constexpr = BLOCK_GROUPS * BLOCK_MEMBERS
+    token, places = tl.program_id(0), tl.arange(0, BLOCK)
+    experts = places // BLOCK_MEMBERS * MEMBERS + places % BLOCK_MEMBERS
+    allowed = (places // BLOCK_MEMBERS < GROUPS) & (places % BLOCK_MEMBERS < MEMBERS)
+    await_inputs(EARLY)
+    x = tl.load(logits + token * (GROUPS * MEMBERS) + experts, allowed, float("-inf"))
+    if SIGMOID:
+        scores = tl.sigmoid(x)
+    else:
+        scores = tl.exp(x - tl.max(x))
+        scores /= tl.sum(scores)
+    merits = scores
+    if correction is not None:
+        merits += tl.load(correction + experts, allowed, 0.0)
+    if TOP_GROUPS < GROUPS:
+        grouped = tl.reshape(tl.where(allowed, merits, float("-inf")), (BLOCK_GROUPS, BLOCK_MEMBERS))
+        allowed &= tl.reshape(_in_best_groups(grouped, GROUPS, TOP_GROUPS, correction is not None), (BLOCK,))
+    keys, choices = _ordered(merits, allowed), tl.full((BLOCK,), TOP_K, tl.int32)
+    for choice in tl.static_range(TOP_K):
+        taken = places == tl.min(tl.where(keys == tl.max(keys), places, BLOCK))
+        keys, choices = tl.where(taken, EXCLUDED, keys), tl.where(taken, choice, choices)
+    chosen = choices < TOP_K
+    if RENORMALIZE:
+        scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
+    if real is not None:
+        is_real = token < tl.load(real)
+        experts, scores = tl.where(is_real, experts, -1), tl.where(is_real, scores, 0.0)
+    tl.store(out_experts + token * TOP_K + choices, experts, chosen)
+    tl.store(out_weights + token * TOP_K + choices, scores * scale, chosen)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def group(
+    experts: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    tokens: int,
+    TOP_K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """List one expert's pairs in its row of `members`, [experts, tokens], and count them.
+
+    A token chooses an expert at most once. So the rows need no sorting, no atomics and no clearing.
+    """
+    expert, choices = tl.program_id(0), tl.arange(0, BLOCK_K)[None, :]
+    count = tl.zeros((), tl.int32)
+    await_inputs(EARLY)
+    for start in range(0, tokens, BLOCK_TOKENS):
+        rows = start + tl.arange(0, BLOCK_TOKENS)[:, None]
+        pairs = rows * TOP_K + choices
+        chosen = tl.load(experts + pairs, (rows < tokens) & (choices < TOP_K), -1)
+        pair = tl.max(tl.where(chosen == expert, pairs, -1), 1)
+        found = (pair >= 0).to(tl.int32)
+        tl.store(members + expert * tokens + count + tl.cumsum(found) - 1, pair, pair >= 0)
+        count += tl.sum(found)
+    tl.store(counts + expert, count)

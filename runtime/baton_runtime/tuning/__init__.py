@@ -1,0 +1,1 @@
+"""`baton tune`: measuring the experts' tiles on this card."""

@@ -1,0 +1,5 @@
+import sys
+
+from baton_runtime.tuning.cli import main
+
+sys.exit(main())

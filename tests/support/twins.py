@@ -1,0 +1,43 @@
+"""Comparing a Triton kernel with its torch twin: on the GPU in bfloat16, or in the interpreter in float32."""
+
+import numpy as np
+import torch
+
+from baton_runtime.kernels.fused import FusedKernels
+from baton_runtime.kernels.plain import Kernels, Norm
+from baton_runtime.layers.attention.interface import Layout, Sequences
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+DTYPE = torch.bfloat16 if ON_GPU else torch.float32
+TOLERANCE = 2e-2 if ON_GPU else 1e-4
+plain, fused = Kernels(), FusedKernels(DEVICE)
+
+
+def random(*shape, scale=1.0):
+    return (torch.randn(shape, device=DEVICE) * scale).to(DTYPE)
+
+
+def exact(value):
+    """The twin runs in float32, so the tolerance is the kernel's own error."""
+    if isinstance(value, Norm):
+        return Norm(value.weight.float(), value.eps)
+    return value.float().clone() if isinstance(value, torch.Tensor) else value
+
+
+def assert_close(ours, twin, looser=1):
+    torch.testing.assert_close(ours.float(), twin, atol=TOLERANCE * looser, rtol=TOLERANCE * looser)
+
+
+def layout_of(counts, lengths, page_size, padding=0):
+    """With `padding`, as a graph has it: that many more sequences and tokens."""
+    lengths = np.array(lengths + [1] * padding)
+    needed = -(-lengths // page_size)
+    pages = np.random.default_rng(0).permutation(needed.sum())
+    arrays = [np.cumsum([0, *counts] + [0] * padding), np.cumsum([0, *needed]), lengths]
+    host = [array.astype(np.int32) for array in (*arrays, (lengths - 1) % page_size + 1, pages)]
+    device = Sequences(*(torch.from_numpy(array).to(DEVICE) for array in host))
+    decodes = counts.count(1)
+    return Layout(
+        Sequences(*host), device, decodes, len(counts) - decodes, sum(counts) + padding, padding > 0
+    )
