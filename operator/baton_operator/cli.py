@@ -70,6 +70,7 @@ def build_parser() -> argparse.ArgumentParser:
     command.add_argument("--api-key", help=f"the service's key; {_KEY_HELP}")
 
     add("bench", "Load any OpenAI-compatible server, and report latency, throughput and goodput.")
+    add("tune", "Measure the fastest tiles for a model's experts on this GPU.")
 
     command = add("simulate", "Replay a trace through a manifest's scaling, against a model of GPU workers.")
     command.set_defaults(run=_simulate)
@@ -122,6 +123,8 @@ def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments[:1] == ["bench"]:  # it has its own parser
         os.execv(sys.executable, [sys.executable, "-P", "-m", "baton_runtime.bench", *arguments[1:]])
+    if arguments[:1] == ["tune"]:
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "baton_runtime.tuning", *arguments[1:]])
     flags = build_parser().parse_args(arguments)
     try:
         flags.run(flags)

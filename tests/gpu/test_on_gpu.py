@@ -14,10 +14,11 @@ from baton_runtime.scheduler.scheduler import Scheduler
 from tests.support.checkpoints import ids_of, write_checkpoint
 from tests.support.deployment import Deployment
 from tests.support.engines import generate, load_engine, recorded_logits
+from tests.support.sparse import write_sparse
 
 pytestmark = pytest.mark.gpu
 
-MODELS = os.environ.get("BATON_TEST_MODELS", "seeded-64:seeded-128").split(":")
+MODELS = os.environ.get("BATON_TEST_MODELS", "seeded-64:seeded-128:seeded-latent").split(":")
 OPTIONS = {"chunked_prefill_size": 512, "max_total_tokens": 16384}
 LENGTHS = [1, 15, 17, 513, 1000, 2000]
 STEPS = 16
@@ -30,6 +31,7 @@ class Reference:
         self._models = [
             load(folder, dtype=dtype, device_map="cuda") for dtype in (torch.float32, torch.bfloat16)
         ]
+        self.latent = hasattr(self._models[0].config, "kv_lora_rank")
         rng = random.Random(0)
         self.prompts = [rng.choices(range(self._models[0].config.vocab_size), k=n) for n in LENGTHS]
 
@@ -56,6 +58,10 @@ class Reference:
 def reference(request, tmp_path_factory):
     if not request.param.startswith("seeded-"):
         return Reference(request.param)
+    if request.param == "seeded-latent":  # every expert is chosen, so that rounding cannot change the choice
+        shape = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+        shape |= {"hidden_size": 512, "head_dim": 64, "num_experts_per_tok": 12, "topk_group": 4}
+        return Reference(write_sparse(tmp_path_factory.mktemp("model"), "deepseek-v3", **shape))
     shape = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": int(request.param[7:])}
     return Reference(write_checkpoint(tmp_path_factory.mktemp("model"), hidden_size=576, **shape))
 
@@ -92,7 +98,9 @@ def test_served_tokens_are_the_best_in_float32_up_to_rounding(reference, transpo
         service.wait_ready(seconds=280)
         outputs = [ids_of(text) for text in service.complete_all(reference.prompts, STEPS)]
         rows = {row["role"]: row for row in service.settled()}
-    assert {row["attention_backend"] for row in rows.values()} == {"flashinfer+triton"}
+    assert {row["attention_backend"] for row in rows.values()} == {
+        "triton" if reference.latent else "flashinfer+triton"
+    }
     assert rows["decode"]["graph_steps"] >= STEPS - 1
     assert rows["decode"]["prefill_tokens"] == (len(LENGTHS) if transport else sum(LENGTHS))
     reference.assert_best_up_to_rounding(reference.prompts, outputs)

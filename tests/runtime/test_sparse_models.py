@@ -1,15 +1,19 @@
 """The families with experts or latent attention, on the plain path."""
 
+import gc
 import shutil
 from functools import cache
 
 import pytest
+import torch
 import transformers
 from safetensors import safe_open
 
+from baton_runtime.engine.engine import Engine
 from baton_runtime.options import ConfigurationError
 from baton_runtime.protocol import SamplingParams
 from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.scheduler.step import Step
 from tests.support.checkpoints import (
     GRANITE,
     assert_logits_match,
@@ -36,6 +40,33 @@ def test_logits_equal_those_of_transformers_in_chunks(checkpoint, name):
     assert_logits_match(
         checkpoint(name), prompts, *recorded_logits(checkpoint(name), prompts, 6, **OPTIONS)[1:]
     )
+
+
+@torch.inference_mode()
+def across_a_handoff(decode, prompt, steps):
+    """The output and its logits, when another engine with the same weights computes the prompt in chunks."""
+    limits, (*head, token) = decode.limits, prompt
+    prefill = Engine(decode.model, decode._kernels, decode.attention, limits, decode.device, samples=False)
+    sent = list(range(-(-(len(prompt) + steps) // limits.page_size)))
+    received = sent[::-1]
+    for start in range(0, len(head), limits.chunk_tokens):
+        chunk = head[start : start + limits.chunk_tokens]
+        end, packed = start + len(chunk), torch.empty(len(chunk) * decode.pool.token_bytes, dtype=torch.uint8)
+        prefill.launch(Step([0], [end], [len(chunk)], chunk, new_pages=[(0, 0, sent)]))()
+        prefill.pool.pack(sent, start, end, packed)
+        decode.pool.unpack(received, start, end, packed)
+    output, logits = [], []
+    for end in range(len(prompt), len(prompt) + steps):
+        step = Step([0], [end], [1], [token], 1, new_pages=[(0, 0, received)])
+        logits.append(decode.model.logits(decode.forward(*decode._prepare(step, None), False))[0])
+        output.append(token := int(logits[-1].argmax()))
+    return [output], [torch.stack(logits)]
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_logits_equal_those_of_transformers_across_a_handoff(checkpoint, name):
+    engine, prompts = load_engine(checkpoint(name), **OPTIONS), random_prompts(111)
+    assert_logits_match(checkpoint(name), prompts, *across_a_handoff(engine, prompts[0], 4))
 
 
 @pytest.mark.parametrize("name", SPARSE)
@@ -111,9 +142,13 @@ def test_the_real_granite_gives_the_logits_of_transformers():
         [{"role": "user", "content": "What is the capital of France?"}], add_generation_prompt=True
     )
     prompts = [chat["input_ids"], tokenizer.encode("def fibonacci(n):")]
-    outputs, logits = recorded_logits(GRANITE, prompts, 10, context_length=256, **OPTIONS)[1:]
+    engine, outputs, logits = recorded_logits(GRANITE, prompts, 10, context_length=256, **OPTIONS)
+    handed = across_a_handoff(engine, prompts[1], 3)
+    del engine
+    gc.collect()
     try:
         assert_logits_match(GRANITE, prompts, outputs, logits, atol=1e-3)
+        assert_logits_match(GRANITE, prompts[1:], *handed, atol=1e-3)
     finally:
         reference.cache_clear()  # 5 GB
     assert "Paris" in tokenizer.decode(outputs[0])

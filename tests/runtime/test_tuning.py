@@ -48,8 +48,8 @@ def folder(tmp_path, monkeypatch):
 
 
 def setting_of_worker(tokens):
-    config = {"architectures": ["Qwen3MoeForCausalLM"], "hidden_size": 2048, "num_experts": 128, "vocab_size": 9,
-              "num_experts_per_tok": 8, "moe_intermediate_size": 768, "intermediate_size": 9,
+    config = {"architectures": ["Qwen3MoeForCausalLM"], "hidden_size": 2048, "num_experts": 128,
+              "vocab_size": 9, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "intermediate_size": 9,
               "num_hidden_layers": 1, "num_attention_heads": 16, "max_position_embeddings": 9}  # fmt: skip
     with mock.patch("baton_runtime.kernels.launching.shared_bytes", lambda device: HOPPER):
         chosen = fused_placement(read_config(config, None), DEVICE, torch.bfloat16, CARD).experts._setting(
@@ -92,8 +92,8 @@ def test_tables_are_kept_in_the_cache_folder_by_default(folder, monkeypatch):
     assert read_table(CARD, "bfloat16", QWEN).triton == "3.6.0"
 
 
-@given(st.integers(1, 512), st.integers(1, 20), st.integers(1, 20000), st.integers(0, 15), st.sampled_from([2, 4]),
-       st.sampled_from([64 << 10, 99 << 10, HOPPER]))  # fmt: skip
+@given(st.integers(1, 512), st.integers(1, 20), st.integers(1, 20000), st.integers(0, 15),
+       st.sampled_from([2, 4]), st.sampled_from([64 << 10, 99 << 10, HOPPER]))  # fmt: skip
 def test_the_defaults_suit_any_shape_and_card(experts, top_k, width, power, itemsize, room):
     setting = fallback(ExpertShape(experts + top_k, top_k, width + 7, width, 0), 1 << power, itemsize, room)
     assert max(setting.up.shared_bytes(itemsize), setting.down.shared_bytes(itemsize)) <= room
