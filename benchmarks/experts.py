@@ -64,8 +64,8 @@ def print_load(name: str, chosen: torch.Tensor, experts: int) -> None:
     )
     totals = counts.sum(1)
     print(
-        f"{name}: a step of {chosen.shape[1]} reads {(counts > 0).sum(2).float().mean():.1f} of {experts} experts; "
-        f"the busiest has {(totals.amax(1) / totals.mean(1)).mean():.1f} times the mean"
+        f"{name}: a step of {chosen.shape[1]} reads {(counts > 0).sum(2).float().mean():.1f} of {experts} "
+        f"experts; the busiest has {(totals.amax(1) / totals.mean(1)).mean():.1f} times the mean"
     )
 
 
@@ -79,8 +79,8 @@ def print_shares(layers: list[Mixture], chosen: torch.Tensor, bandwidth: float, 
     read = sum(len(each.unique()) for each in chosen) * (up[0].nbytes + down[0].nbytes) / time / 1e6
     work = 2 * chosen.numel() * (up[0].numel() + down[0].numel()) / time / 1e6
     print(
-        f"{len(x):5} tokens: {time / len(layers):8.1f} us a layer, {read:.2f} TB/s ({read / bandwidth:.0%} of a "
-        f"copy's), {work:.0f} TFLOP/s ({work / peak:.0%} of {peak:.0f})"
+        f"{len(x):5} tokens: {time / len(layers):8.1f} us a layer, {read:.2f} TB/s "
+        f"({read / bandwidth:.0%} of a copy's), {work:.0f} TFLOP/s ({work / peak:.0%} of {peak:.0f})"
     )
 
 

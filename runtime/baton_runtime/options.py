@@ -74,7 +74,8 @@ class EngineOptions(BaseModel):
     attention_backend: Literal["auto", "flashinfer", "triton", "torch"] = Field(
         "auto",
         description="`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton for "
-        "decoding, or Triton for both where FlashInfer is absent or does not support the model.",
+        "decoding, or Triton for both where FlashInfer is absent or does not support the model. "
+        "For latent attention it is Triton.",
     )
     chat_template: str | None = Field(
         None,

@@ -175,8 +175,8 @@ spec:
                     minimum: 0
                   attentionBackend:
                     description: '`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton for
-                      decoding, or Triton for both where FlashInfer is absent or does not support the model. Default:
-                      `auto`.'
+                      decoding, or Triton for both where FlashInfer is absent or does not support the model. For
+                      latent attention it is Triton. Default: `auto`.'
                     enum:
                     - auto
                     - flashinfer
@@ -348,7 +348,7 @@ spec:
                       attentionBackend:
                         description: '`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton
                           for decoding, or Triton for both where FlashInfer is absent or does not support the model.
-                          Default: `auto`.'
+                          For latent attention it is Triton. Default: `auto`.'
                         enum:
                         - auto
                         - flashinfer
@@ -523,7 +523,7 @@ spec:
                       attentionBackend:
                         description: '`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton
                           for decoding, or Triton for both where FlashInfer is absent or does not support the model.
-                          Default: `auto`.'
+                          For latent attention it is Triton. Default: `auto`.'
                         enum:
                         - auto
                         - flashinfer
