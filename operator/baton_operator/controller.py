@@ -49,8 +49,10 @@ class Controller:
 
     def application(self) -> web.Application:
         async def health(_: web.Request) -> web.Response:
+            if not self._parts:
+                return web.Response(status=503, text="the reconcile loop has not started\n")
             # An API server that is down fails passes but does not stall them, and a restart would not help.
-            if self._parts and self._queue.stalled:
+            if self._queue.stalled:
                 return web.Response(status=503, text="the reconcile loop has stalled\n")
             return web.Response(text="ok\n")
 

@@ -136,6 +136,11 @@ def _fault(seen: Observation) -> Fault | None:
         return seen.faults[current[0].name]
     if handoffs := sorted(report.handoff_fault for report in seen.reports if report.handoff_fault):
         return Fault("HandoffFailed", handoffs[0])
+    # No handoff is even tried between these.
+    models = {w.fingerprint for report in seen.reports for w in report.workers if not w.load.draining}
+    if len(models) > 1 and all(revision.current for revision in seen.revisions):
+        advice = "pin modelRevision, and restart the workers"
+        return Fault("ModelsDiffer", f"workers have loaded different weights or KV formats; {advice}")
     if seen.unread and not seen.unanswered:
         return Fault("RouterUnreachable", seen.unread)
     return None

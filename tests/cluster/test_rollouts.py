@@ -175,6 +175,22 @@ def test_without_a_spare_gpu_prefill_goes_first_and_the_last_decode_worker_stays
         assert max(map(len, workers_over_time(events))) == 2
 
 
+def test_under_disaggregate_always_the_old_prefill_worker_outlasts_its_decode_worker(
+    service: Service,
+) -> None:
+    cluster = service.cluster
+    service.spec["engine"]["disaggregate"] = "always"  # it stays so: the tests that follow have room to spare
+    with service.clients.asking():
+        service.replace()
+        service.settle()
+        old = [*service.pods("decode"), *service.pods("prefill")]
+        with cluster.recording("pods", f"--selector={SERVICE_LABEL}={NAME}") as events:
+            model = service.swap_model()
+            service.settle()
+    assert service.clients.ask() == model
+    assert departures(events) == old
+
+
 def test_serving_goes_on_without_the_api_server(service: Service) -> None:
     cluster, before, operator = service.cluster, service.pods(), service.cluster.operator_pod()
 

@@ -55,40 +55,53 @@ def await_zero(cluster: Cluster) -> None:
     eventually(is_asleep)
 
 
-def test_zero_and_back(installed: Cluster, clients: Clients) -> None:
+def test_zero_and_back(installed: Cluster, clients: Clients, record_property) -> None:
     await_zero(installed)
     _, writes = installed.operator_calls()
     assert [model["id"] for model in clients.http.get("/v1/models").json()["data"]] == [MODEL_NAME]
     time.sleep(3)
     assert installed.operator_calls()[1] == writes
 
-    with installed.recording(f"baton/{NAME}") as changes, clients.asking():
-        clients.ask()
-        installed.await_reason(NAME, "Ready")
+    with installed.recording(f"baton/{NAME}") as changes:
+        asked_at = time.time()
+        with clients.asking():
+            clients.ask()
+            installed.await_reason(NAME, "Ready")
     statuses = [change["object"]["status"] for change in changes]
     assert {condition(status, "Ready")["status"] for status in statuses} == {"True"}
     assert "Waking" in {status["reason"] for status in statuses}
     assert "decode 0 -> 1" in installed.events(NAME, "WokeUp")[-1]
+    # An Event's name ends in its time, and it follows the write that starts the pod.
+    name = installed.kubectl("get", "events", "--field-selector=reason=WokeUp", "--output=name").split()[-1]
+    record_property("wake_seconds", int(name.rpartition(".")[2], 16) / 1e9 - asked_at)
 
 
 def test_it_grows_under_load_and_shrinks_during_long_streams(installed: Cluster, clients: Clients) -> None:
     def both_are_at_work() -> None:
-        assert [worker["running"] > 0 for worker in clients.workers()] == [True, True]
+        assert [w["running"] > 0 and not w["draining"] for w in clients.workers()] == [True, True]
 
     def one_drains_a_stream() -> None:
         assert any(worker["draining"] and worker["running"] for worker in clients.workers())
 
-    def desired() -> int:
-        return installed.get(f"baton/{NAME}")["status"]["decode"]["desired"]
+    def it_has_shrunk() -> None:
+        assert len(installed.pod_names(NAME, "decode")) == 1
 
-    with clients.asking(6, tokens=1000, pause=0):
-        with clients.asking(MAX_RUNNING, tokens=200, pause=0):
+    def allow(most: int) -> None:
+        installed.patch(f"baton/{NAME}", {"spec": {"decode": {"maxReplicas": most}}})
+
+    with clients.asking(1, tokens=1000, pause=0):
+        with clients.asking(MAX_RUNNING + 4, tokens=150, pause=0):
             eventually(both_are_at_work, SLOW)
             assert "decode 1 -> 2: the load needs" in installed.events(NAME, "ScaledUp")[-1]
             installed.patch(f"baton/{NAME}", {"status": None}, "--subresource=status")
             assert installed.await_reason(NAME, "Ready")["decode"]["desired"] == 2
-        eventually(one_drains_a_stream, SLOW)
-        assert desired() == 1
+
+            # Kubernetes chooses the pod, so this is the sure way to stop one in the middle of its streams.
+            allow(1)
+            eventually(one_drains_a_stream)
+            allow(2)
+            eventually(both_are_at_work, SLOW)
+        eventually(it_has_shrunk, SLOW)
     assert "decode 2 -> 1" in installed.events(NAME, "ScaledDown")[-1]
 
 

@@ -40,11 +40,14 @@ def rolling(**changes):
     return replace(base, revisions=[*base.revisions, old], **changes)
 
 
-def report(*pods, fault=None, **fields):
+def report(*pods, fault=None, model="f"):
     workers = [
-        WorkerReport(pod, pod, pod.split("-")[1], "f", True, 1, 1, 1, Load(uptime=1), fault) for pod in pods
+        WorkerReport(pod, pod, pod.split("-")[1], model, True, 1, 1, 1, Load(uptime=1), fault) for pod in pods
     ]
-    return RouterReport("router", workers=workers, handoff_fault=fault, **fields)
+    return RouterReport("router", workers=workers, handoff_fault=fault)
+
+
+TWO_MODELS = [report("a-decode"), report("a-prefill", model="g")]
 
 
 @pytest.mark.parametrize(
@@ -78,6 +81,8 @@ def report(*pods, fault=None, **fields):
             "Crashing",
             {"Progressing", "Degraded"},
         ),
+        (replace(seen(), reports=TWO_MODELS), "ModelsDiffer", {"Ready", "Degraded"}),
+        (rolling(reports=TWO_MODELS), "RollingOut", {"Ready", "Progressing"}),
         (rolling(faults={"old": CRASH}), "RollingOut", {"Ready", "Progressing"}),
         (rolling(faults={"decode": CRASH}, plan=Plan({}, halted=True)), "Crashing", {"Ready", "Degraded"}),
         (rolling(plan=Plan({}, blocked="no room")), "RolloutBlocked", {"Ready", "Degraded"}),
