@@ -191,6 +191,17 @@ def test_under_disaggregate_always_the_old_prefill_worker_outlasts_its_decode_wo
     assert departures(events) == old
 
 
+def test_a_new_secret_replaces_every_pod_although_old_routers_cannot_see_new_workers(
+    service: Service,
+) -> None:
+    before = service.pods()
+    service.cluster.kubectl("delete", f"secret/{NAME}-baton")
+    service.replace(rollout={"allowDowntime": False})  # any change of the spec makes the operator look
+    service.settle()
+    assert not service.pods() & before
+    assert service.spec["model"].endswith(service.clients.ask())
+
+
 def test_serving_goes_on_without_the_api_server(service: Service) -> None:
     cluster, before, operator = service.cluster, service.pods(), service.cluster.operator_pod()
 
