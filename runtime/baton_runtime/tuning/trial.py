@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from functools import cache
 from itertools import pairwise
 
 import torch
@@ -25,9 +26,15 @@ REPLAYS = 7
 MAX_ERROR = 0.02  # between two settings, which differ in rounding
 
 
+@cache
+def _stream() -> torch.cuda.Stream:
+    """Only one: torch hands streams out in turn, so a later one could be the shared experts' own."""
+    return torch.cuda.Stream()
+
+
 def microseconds(work: Callable[[], object]) -> float:
     """The median time of `work` as a CUDA graph, which is how steps run."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph, stream = torch.cuda.CUDAGraph(), _stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         work()  # kernels cannot be compiled during a capture

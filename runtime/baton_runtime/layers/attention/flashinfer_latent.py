@@ -3,6 +3,7 @@
 import flashinfer
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from baton_runtime.layers.attention.interface import AttentionShape, LatentShape, Layout
@@ -58,5 +59,5 @@ class FlashInferAbsorbed:
         return attend
 
 
-def _pinned(array: Ints) -> Tensor:
+def _pinned(array: NDArray[np.integer]) -> Tensor:
     return torch.from_numpy(array.astype(np.int32)).pin_memory()
