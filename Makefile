@@ -9,7 +9,7 @@ LINUX := $(filter Linux,$(shell uname -s))
 # After the user's own PATH, so that an installed Helm comes first.
 export PATH := $(PATH):$(CURDIR)/.venv/helm/bin
 
-.PHONY: run test lint test-cluster soak generate helm
+.PHONY: run test lint test-cluster test-clients soak generate helm
 
 # ARGS are more flags for `baton serve`, such as ARGS="--port 9000".
 run: .venv/run.stamp
@@ -17,10 +17,13 @@ run: .venv/run.stamp
 
 # ARGS are more arguments for pytest.
 test: .venv/dev.stamp
-	$(BIN)/python -m pytest -m "not cluster" $(ARGS)
+	$(BIN)/python -m pytest -m "not cluster and not clients" $(ARGS)
 
 test-cluster: .venv/dev.stamp
 	scripts/test-cluster.sh $(BIN)/python -m pytest -m cluster tests/cluster $(ARGS)
+
+test-clients: .venv/dev.stamp .venv/clients.stamp
+	PATH="$(CURDIR)/.venv/clients/bin:$$PATH" $(BIN)/python -m pytest -m clients tests/clients $(ARGS)
 
 soak: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.soak $(ARGS)
@@ -60,4 +63,10 @@ ifdef LINUX
 	$(BIN)/python -m pip show --quiet triton 2>/dev/null || $(INSTALL) --quiet triton==3.7.1
 endif
 	$(INSTALL) --quiet --group dev --editable ".$(if $(LINUX),[cpu])"
+	@touch $@
+
+# The harnesses need other versions than Baton pins, so they have an environment of their own.
+.venv/clients.stamp: tests/clients/requirements.txt | .venv/dev.stamp
+	$(BIN)/python -m venv --without-pip .venv/clients
+	$(BIN)/python -m pip --python .venv/clients/bin/python install --disable-pip-version-check --quiet -r $<
 	@touch $@

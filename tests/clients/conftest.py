@@ -1,0 +1,37 @@
+"""Real clients against real routers and workers. Every prompt crosses a handoff."""
+
+import openai
+import pytest
+
+from tests.api.vocabularies import SMOL
+from tests.support.deployment import Deployment
+
+
+@pytest.fixture(autouse=True)
+def _clients_talk_only_to_the_service(monkeypatch):
+    for name in ("LANGSMITH_TRACING", "LANGSMITH_TRACING_V2", "LANGCHAIN_TRACING_V2"):
+        monkeypatch.setenv(name, "false")
+    for name in ("HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK"):
+        monkeypatch.setenv(name, "1")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("OPENAI_API_KEY", "unused")
+
+
+@pytest.fixture(scope="package")
+def smol(tmp_path_factory):
+    options = {"disaggregate": "always", "transfer_backend": "local", "max_total_tokens": 4096}
+    with Deployment(tmp_path_factory.mktemp("smol"), SMOL, **options) as deployment:
+        deployment.add_worker("prefill")
+        deployment.add_worker("decode")
+        yield deployment.wait_ready(seconds=250)
+
+
+@pytest.fixture
+def client(smol):
+    with openai.OpenAI(base_url=f"{smol.url}/v1", max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
