@@ -151,6 +151,11 @@ def test_an_odd_or_broken_call_leaks_nothing_and_spares_the_next(body, calls):
     [
         ("granite", SAMPLES["granite"].replace("<|tool_call|>", "<tool_call>")),
         ("granite", json.dumps([{"name": name, "arguments": given} for name, given in CALLS], indent=4)),
+        (
+            "granite",
+            "<tool_call>" + json.dumps([{"arguments": given, "name": name} for name, given in CALLS]),
+        ),
+        ("glm45", SAMPLES["glm45"].replace("Zürich</arg_value>\n", "Zürich")),
         ("llama3", "<|python_tag|>" + SAMPLES["llama3"]),
         ("llama3", SAMPLES["llama3"].replace('{"name"', '{"type": "function", "name"')),
         ("glm45", SAMPLES["glm45"].replace("\n", "")),
@@ -166,6 +171,7 @@ def test_other_layouts_that_models_write(name, text):
     [
         ({"type": "string"}, "007", "007"),
         ({"type": "string"}, ' "a"\n', ' "a"\n'),
+        ({"type": "string"}, "a <tool_call>b</tool_call>", "a <tool_call>b</tool_call>"),
         ({"$ref": "#/$defs/Text"}, "true", "true"),
         ({"type": "string", "pattern": "^[0-9]+$"}, "12", "12"),
         ({"type": "string", "pattern": "^[0-9]+$"}, '"12"', "12"),

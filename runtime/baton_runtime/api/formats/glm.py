@@ -4,12 +4,13 @@ A string is written as it is and any other value as JSON, so only the tool's sch
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from baton_runtime.api.errors import invalid
-from baton_runtime.api.formats.cursor import Cursor, Malformed, Reading, discard
+from baton_runtime.api.formats.cursor import Cursor, Ended, Malformed, Reading, Sink, discard
 from baton_runtime.api.formats.lark import GAP, Lark, literal
 from baton_runtime.api.formats.schemas import ANNOTATIONS, alternatives, detached
 from baton_runtime.api.formats.syntax import Calls, Syntax, dumps
@@ -94,13 +95,24 @@ class Glm(Syntax):
         parts: list[str] = []
         if parameter.types == {"string"} and (parameter.any_text or parameter.only_values):
             calls.arguments('"')
-            yield from cursor.until(self.markers, lambda text: calls.arguments(dumps(text)[1:-1]))
+            yield from self._read_raw(cursor, lambda text: calls.arguments(dumps(text)[1:-1]))
             calls.arguments('"')
         elif "string" not in parameter.types and parameter.types and (yield from cursor.skip()) in "[{":
             yield from self.read_json(cursor, calls.arguments)
         else:
-            yield from cursor.until(self.markers, parts.append)
+            yield from self._read_raw(cursor, parts.append)
             calls.arguments(parameter.to_json("".join(parts)))
+
+    def _read_raw(self, cursor: Cursor, sink: Sink) -> Reading[None]:
+        if (yield from cursor.until(self.markers, sink)) == VALUE_END:
+            return
+        # Another marker is the value's own text only if the value is closed before the next one begins.
+        with cursor.held() as start:
+            with suppress(Ended):
+                if (yield from cursor.until((VALUE, VALUE_END), discard)) == VALUE_END:
+                    sink(cursor.text[start : cursor.at])
+                    return
+            cursor.at = start
 
     def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
         lines = []
