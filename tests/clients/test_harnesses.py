@@ -25,6 +25,10 @@ def run(folder, *command):
 
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/completions", "/v1/responses"])
 def test_guidellm_completes_a_run(smol, tmp_path, route):
+    def answered():
+        return smol.router.log.count(f'"route":"{route}","status":200,"outcome":"ok"')
+
+    before = answered()
     run(
         tmp_path,
         *("guidellm", "run", "--disable-progress"),
@@ -37,7 +41,9 @@ def test_guidellm_completes_a_run(smol, tmp_path, route):
     )
     requests = json.loads((tmp_path / "report.json").read_text())["benchmarks"][0]["requests"]
     assert requests["errored"] == []
-    assert [request["output_tokens"] for request in requests["successful"]] == [8] * 8
+    assert {request["output_tokens"] for request in requests["successful"]} == {8}
+    # On a busy machine guidellm can stop reading its own queue before the last result is in it.
+    assert answered() == before + 8
 
 
 def test_lm_eval_gets_the_log_likelihoods_of_its_own_backend(smol, tmp_path, monkeypatch):
