@@ -35,7 +35,8 @@ def test_an_answer_that_is_cut_off_says_so(client):
 
 
 def test_a_streamed_call_is_parsed_and_goes_back_with_its_result(client):
-    with client.chat.completions.stream(messages=asking(WEATHER), **ONE_CALL, **GREEDY) as stream:
+    asked = {"messages": asking(WEATHER), "stream_options": {"include_usage": True}}
+    with client.chat.completions.stream(**asked, **ONE_CALL, **GREEDY) as stream:
         first = stream.get_final_completion()
     (call,) = first.choices[0].message.tool_calls
     assert (first.choices[0].finish_reason, call.function.name) == ("tool_calls", "GetWeather")
