@@ -18,7 +18,7 @@ class Census:
     revisions: list[Revision]  # the newest first
     faults: dict[str, Fault]  # by revision
     unfit: bool  # `Goal.unfit`
-    rekeyed: bool  # `Goal.rekeyed`
+    blind: bool  # `Goal.blind`
     silent: list[str]  # the routers that take requests and give no report
 
 
@@ -40,8 +40,7 @@ def take_census(
 
     groups: dict[str, list[Json]] = {}
     for pod in pods:
-        labels = (names.SERVICE_LABEL, names.ROLE_LABEL, names.REVISION_LABEL)
-        groups.setdefault("-".join(label_of(pod, label) for label in labels), []).append(pod)
+        groups.setdefault(_revision_of(pod), []).append(pod)
 
     revisions, faults, cut_off = [], {}, set()
     for deployment in deployments:
@@ -62,8 +61,14 @@ def take_census(
 
     new_workers = [r for r in revisions if r.current and r.role != "router"]
     unfit = bool(cut_off) and cut_off <= {*new_workers} and all(r.ready for r in new_workers)
-    secrets = {_secret_of(d["spec"]["template"]) for d in deployments if name_of(d) in current}
-    return Census(revisions, faults, unfit, any(_secret_of(pod) not in secrets for pod in routers), silent)
+    blind = any(name_of(pod) in silent and _revision_of(pod) not in current for pod in routers)
+    return Census(revisions, faults, unfit, blind, silent)
+
+
+def _revision_of(pod: Json) -> str:
+    """The name of its Deployment."""
+    labels = (names.SERVICE_LABEL, names.ROLE_LABEL, names.REVISION_LABEL)
+    return "-".join(label_of(pod, label) for label in labels)
 
 
 def _count(
@@ -151,7 +156,3 @@ def _lacking(fault: Fault) -> set[str]:
     ):
         return set(re.findall(r"(?:requests\.|limits\.|count/)?([\w./-]+)=", asked[1]))
     return set()
-
-
-def _secret_of(pod: Json) -> str:
-    return annotation_of(pod, names.SECRET_ANNOTATION)

@@ -165,15 +165,13 @@ class Reconciler:
             spec.rollout.allow_downtime,
             busy=any(report.in_flight for report in reports),
             unfit=census.unfit,
-            rekeyed=census.rekeyed,
+            blind=census.blind,
             unsettled=now - self._departure_at < SETTLE_SECONDS,
             room=int(self._recorded(names.ROOM_ANNOTATION) or 0),
         )
         plan = plan_rollout(revisions, goal)
         self._blocked = bool(plan.blocked)
-        errors = [
-            routers.errors[pod] for pod in census.silent if pod in routers.errors and not census.rekeyed
-        ]
+        errors = [routers.errors[pod] for pod in census.silent if pod in routers.errors and not census.blind]
         seen = Observation(
             spec,
             desired,

@@ -50,7 +50,7 @@ class Goal:
     allow_downtime: bool = False
     busy: bool = False  # a request is under way
     unfit: bool = False  # the new workers start, but KV does not move between them
-    rekeyed: bool = False  # a router has an older secret, so it can never see the new workers
+    blind: bool = False  # an old router gives no report, as after a change of secret
     unsettled: bool = False  # a pod has just gone, and the scheduler may not have offered its room yet
     room: int = 0  # from the last plan
 
@@ -216,7 +216,7 @@ class _Step:
         serving = sum(self.usable(r) for r in self.workers if r.role == "decode")
         for revision in self.rolling:
             started = revision.placed if revision.crowded_by else revision.replicas
-            if serving and started > (revision.ready if self.goal.rekeyed else revision.serving):
+            if serving and started > (revision.ready if self.goal.blind else revision.serving):
                 return True, None
         # Room that was made and not taken shows that making more would not help.
         if starved.crowded_by and room - sum(r.placed * r.size for r in self.workers) >= starved.size:
@@ -241,11 +241,11 @@ class _Step:
         return serving - (self.usable(revision) == revision.replicas) > 0
 
     def roll_routers(self) -> None:
-        """They go last: a new one would put the new model's name on the old weights."""
+        """They go last, or the new model's name would stand on the old weights; unless workers await them."""
         self.retire("router")
         new, decode = self.new["router"], self.new["decode"]
         workers_roll = self.unproved() or any(r.replicas for r in self.workers if not r.current)
         old_serve = any(r.served and r.replicas > r.broken for r in self.old["router"])
         can_answer = decode.ready and (self.new["prefill"].ready or not decode.needs_prefill)
-        if new.replicas or not (workers_roll and old_serve) or (self.goal.rekeyed and can_answer):
+        if new.replicas or not (workers_roll and old_serve) or (self.goal.blind and can_answer):
             self.target[new.name] = self.goal.replicas["router"]

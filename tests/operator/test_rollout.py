@@ -208,6 +208,14 @@ def test_while_the_rollout_is_halted_the_old_revision_follows_the_load():
     assert step(OLD, failing, decode=3) == {"old": 3, "new": 1}
 
 
+def test_routers_go_before_the_old_workers_only_if_the_old_routers_cannot_report():
+    routers = [Revision("r2", "router", True), Revision("r1", "router", False, 1, 0, 1, 1, 1, served=True)]
+    revisions = [replace(NEW, ready=1), OLD, Revision("prefill", "prefill", True), *routers]
+    for blind in (False, True):
+        plan = plan_rollout(revisions, Goal({"prefill": 0, "decode": 1, "router": 1}, blind=blind))
+        assert [plan.replicas[name] for name in ("old", "r1", "r2")] == [1, 1, blind]
+
+
 def test_an_evicted_pod_is_not_replaced_beyond_the_budget_while_it_drains():
     evicted = replace(NEW, replicas=2, placed=2, ready=1, serving=1, leaving=1, draining=1)
     assert step(evicted, decode=2, max_gpus=2) == {"new": 1}
