@@ -65,7 +65,7 @@ class Service:
             self.desired, self.limit = decision.desired, decision.limit
         return self.counts
 
-    def _work(self, rate, prompts=0.0, local=0.0, kv=0.0, step=IDLE_STEP, prompt_seconds=0.01):
+    def _work(self, rate, prompts=0.0, local=0.0, kv=0.0, step=IDLE_STEP, prompt_seconds=0.01, batch=20):
         """`prompts` and `local` are workers' worth of prefill on each role, and `kv` is whole pools."""
         for role, workers in self.workers.items():
             for index, worker in enumerate(workers):
@@ -82,7 +82,7 @@ class Service:
                     prompt_times=times,
                 )
                 if role == "decode":
-                    streams = 20 * bool(rate)
+                    streams = batch * bool(rate)
                     load = replace(
                         load,
                         running=streams,
@@ -109,6 +109,10 @@ def test_each_role_grows_for_its_own_kind_of_work_and_says_its_numbers():
 def test_a_step_near_tpot_adds_a_worker_and_a_lax_target_does_not():
     assert Service(autoscaling={"tpot": "20ms"}).run(10, step=0.020) == (1, 2)
     assert Service(autoscaling={"tpot": "1s"}).run(100, step=0.100) == (1, 1)
+
+
+def test_a_lone_stream_on_each_worker_keeps_none_of_them_however_slow_its_steps():
+    assert Service((1, 3)).run(400, batch=1, step=4 * IDLE_STEP) == (1, 1)
 
 
 def test_a_tighter_ttft_takes_more_workers_for_the_same_prompts():

@@ -10,6 +10,8 @@ import httpx
 import psutil
 
 from baton_operator.names import API_VERSION, KIND
+from baton_runtime.load import bin_of, report_token
+from baton_runtime.options import SECRET_ENV
 from tests.operator.launch import launch, survivors
 from tests.support.checkpoints import greedy, ids_of, write_checkpoint
 
@@ -60,6 +62,21 @@ def test_it_grows_under_load_shrinks_during_streams_sleeps_and_wakes(tmp_path):
                     if leave.is_set():
                         return
             raise AssertionError("the stream was cut")
+
+        def loads():
+            token = report_token(served.descendants()[0].environ()[SECRET_ENV])
+            report = httpx.get(f"{served.url}/load", headers={"Authorization": f"Bearer {token}"}).json()
+            return {worker["role"]: worker["load"] for worker in report["workers"]}
+
+        # One prompt of several chunks is metered where it ran, and the routers' probes are not.
+        httpx.post(
+            url, json=request | {"prompt": [9] * 1500, "max_tokens": 4}, timeout=120
+        ).raise_for_status()
+        until(lambda: loads()["decode"]["stream_steps"] == 4 and loads()["prefill"]["prompt_times"], served)
+        prefill, decode = (loads()[role] for role in ("prefill", "decode"))
+        assert list(prefill["prompt_times"].items()) == [(str(bin_of(prefill["prefill_seconds"])), 1)]
+        assert (prefill["decode_seconds"], decode["prefill_seconds"], decode["streams"]) == (0, 0, 1)
+        assert decode["solo_step_seconds"] > 0 and 0 < decode["decode_seconds"] < decode["uptime"]
 
         crowd, pair = threading.Event(), threading.Event()
         with ThreadPoolExecutor(16) as pool:

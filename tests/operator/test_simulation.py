@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -137,6 +138,9 @@ def test_on_the_ramp_it_attains_99_percent_with_30_percent_fewer_gpu_hours_than_
     [resource] = read_resources(EXAMPLE)
     ramp = Scenario(resource.spec, loads.generate("ramp", 1, 0), COSTS, 60)
     outcome = replay.replay(ramp, Baton(ramp.spec), counts(2, 1))
+    for role in (1, 2):  # no worker goes within the delay after one came
+        moves = [(b[0], b[role] - a[role]) for a, b in pairwise(outcome.pods) if a[role] != b[role]]
+        assert all(later - at >= 300 for (at, up), (later, down) in pairwise(moves) if up > 0 > down)
     assert outcome.attainment >= 0.99 and outcome.gpu_seconds <= 0.7 * 8 * ramp.seconds
     peak = ramp._replace(requests=[r._replace(at=r.at - 1500) for r in ramp.requests if 1500 < r.at < 1800])
     for prefill in range(1, 7):  # so no seven would do

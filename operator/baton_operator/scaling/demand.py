@@ -147,7 +147,9 @@ def _decode(spec: Spec, history: History, usage: Usage, factor: float, own: floa
     tpot, idle = seconds(spec.autoscaling.tpot), history.solo_step_seconds
     step = usage.stream_seconds / usage.stream_steps if usage.stream_steps else idle
     streams, running, serving = (usage.mean(name) for name in ("stream_seconds", "running", "decode_workers"))
-    work = max(0, usage.decode_seconds - usage.decode_steps * idle) / usage.seconds * factor + own
+    # Whatever `idle` says, a step's first request takes at least its equal share. So lone ones are no `work`.
+    fixed = usage.decode_steps * max(idle, usage.decode_seconds / max(1, usage.stream_steps))
+    work = max(0, usage.decode_seconds - fixed) / usage.seconds * factor + own
     if reserve:
         # About this many requests would share the workers. The fewer, the more their number varies.
         crowd = usage.mean("stream_steps") * min(tpot, 4 * step)

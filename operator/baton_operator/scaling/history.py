@@ -83,6 +83,7 @@ class History:
         self.prompt_times: dict[float, float] = {}  # recent prompts, counted by their own seconds
         self.slow_prompts = False
         self.needs: dict[WorkerRole, Peak] = {role: Peak() for role in WORKER_ROLES}
+        self.grown_at = dict.fromkeys(WORKER_ROLES, -math.inf)
         self._read_at: float | None = None
         self._loads: dict[str, Load] = {}
         self._routers: dict[str, tuple[float, RouterReport]] = {}

@@ -12,6 +12,7 @@ from baton_operator.scaling.history import GAP_SECONDS, History
 from baton_operator.spec import Spec, seconds
 from baton_runtime.load import RouterReport
 
+SLIVER = 0.05  # of a worker, which the reserve in a need covers without another one
 SHRINK_MARGIN = 1.05  # a load that sits on a boundary keeps the higher count
 # A load is falling if its peak since each of these moments, in delays ago, is this much above the one before.
 FALL_MARKS, FALL_STEP = (0.1, 0.35, 0.6, 0.85, 1.1), 1.03
@@ -56,15 +57,16 @@ def decide(
         recent[role] = 0 if asleep else peak.since(now - PRESSURE_SECONDS)
         if asleep:
             count = 0
-        elif settled:
+        elif settled and now - history.grown_at[role] >= delay:
             count = min(count, max(1, math.ceil(_enough(history, role, now, delay))))
         if requested:
-            count = max(count, 1, math.ceil(needs[role].workers))
+            count = max(count, 1, math.ceil(needs[role].workers - SLIVER))
         wanted[role] = _within_range(spec, role, count)
     if spec.needs_prefill and wanted["decode"]:
         wanted["prefill"] = _within_range(spec, "prefill", max(1, wanted["prefill"]))
 
     desired = fit(spec, pools, wanted, recent)
+    history.grown_at |= {role: now for role in WORKER_ROLES if desired[role] > pools[role].desired}
     limit = _limit(spec, pools, desired, wanted, recent, needs, blind and not known)
     held = sum(report.held for report in reports)
     return Decision(desired, _change(spec, pools, desired, needs, history, now, held, asleep), limit)

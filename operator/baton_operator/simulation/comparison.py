@@ -10,6 +10,7 @@ from baton_operator.simulation.costs import pairs
 from baton_operator.simulation.policies import Baton, HpaTargets, Metric
 from baton_operator.simulation.replay import Outcome, Scenario, replay
 from baton_operator.simulation.tuning import Trial, largest_layout, rank, tune_hpa, tune_static
+from baton_operator.spec import Workers
 
 OPENING_SECONDS = 300
 ROOM = 3  # a search leaves out counts above this many times what is known to be about right
@@ -67,7 +68,8 @@ def _allowed(largest: Outcome, share: float) -> float:
 
 
 def _bounded(scenario: Scenario, about: Counts) -> Scenario:
-    spec, update = scenario.spec, {}
+    spec = scenario.spec
+    update: dict[str, Workers] = {}
     for role in WORKER_ROLES:
         workers = spec.workers(role)
         most = min(workers.most, max(workers.least, ROOM * about[role] + 1))

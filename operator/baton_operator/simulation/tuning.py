@@ -87,14 +87,14 @@ def _search(
         if point not in trials:
             trial = run(prefills[point[0]], decodes[point[1]], give_up)
             trials[point] = trial if len(trial.outcome.missed_at) <= give_up else None
-        return rank(trial.outcome, allowed) if (trial := trials[point]) else (math.inf,)
+        return rank(ended.outcome, allowed) if (ended := trials[point]) else (math.inf,)
 
     def leanest(count: int, point: Callable[[int], tuple[int, int]], misses: float) -> int:
         low, high = 0, count
         while high - low > 1:
             score(point(middle := (low + high) // 2))
-            trial = trials[point(middle)]
-            low, high = (middle, high) if trial and len(trial.outcome.missed_at) <= misses else (low, middle)
+            ended = trials[point(middle)]
+            low, high = (middle, high) if ended and len(ended.outcome.missed_at) <= misses else (low, middle)
         return low
 
     decode = leanest(len(decodes), lambda index: (0, index), (fewest + give_up) / 2)
