@@ -68,21 +68,23 @@ def test_it_grows_under_load_shrinks_during_streams_sleeps_and_wakes(tmp_path):
             report = httpx.get(f"{served.url}/load", headers={"Authorization": f"Bearer {token}"}).json()
             return {worker["role"]: worker["load"] for worker in report["workers"]}
 
-        # One prompt of several chunks is metered where it ran, and the routers' probes are not.
-        httpx.post(
-            url, json=request | {"prompt": [9] * 1500, "max_tokens": 4}, timeout=120
-        ).raise_for_status()
-        until(lambda: loads()["decode"]["stream_steps"] == 4 and loads()["prefill"]["prompt_times"], served)
-        prefill, decode = (loads()[role] for role in ("prefill", "decode"))
-        assert list(prefill["prompt_times"].items()) == [(str(bin_of(prefill["prefill_seconds"])), 1)]
-        assert (prefill["decode_seconds"], decode["prefill_seconds"], decode["streams"]) == (0, 0, 1)
-        assert decode["solo_step_seconds"] > 0 and 0 < decode["decode_seconds"] < decode["uptime"]
-
         crowd, pair = threading.Event(), threading.Event()
         with ThreadPoolExecutor(16) as pool:
             try:
                 streams = [pool.submit(stream, pair)]
-                until(lambda: decodes().get("decode-0", {}).get("running"), served)
+                until(lambda: len(now := loads()) == 2 and now["decode"]["streams"], served)
+
+                # A prompt of several chunks is metered once, where it ran, and the routers' probes are not.
+                long = request | {"prompt": [9] * 1500, "max_tokens": 4}
+                httpx.post(url, json=long, timeout=120).raise_for_status()
+                until(
+                    lambda: loads()["decode"]["streams"] == 2 and loads()["prefill"]["prompt_times"], served
+                )
+                prefill, decode = (loads()[role] for role in ("prefill", "decode"))
+                assert prefill["prompt_times"] == {str(bin_of(prefill["prefill_seconds"])): 1}
+                assert prefill["decode_seconds"] == 0 < decode["decode_seconds"] < decode["uptime"]
+                assert sum(decode["prompt_times"].values()) == 1  # the stream's, too short for a handoff
+
                 streams += [pool.submit(stream, crowd) for _ in range(14)]
                 served.await_output(
                     r"ScaledUp: decode 1 -> 2: the load needs \d.* requests running, \d+ waiting"
