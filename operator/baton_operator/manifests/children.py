@@ -43,11 +43,11 @@ def services(resource: Resource, images: Mapping[str, str]) -> list[Json]:
 
 
 def service_secret(resource: Resource, value: str) -> Json:
+    """Not immutable: a kubelet stops watching such a Secret, and would give new pods a deleted value."""
     return {
         "apiVersion": "v1",
         "kind": "Secret",
         "metadata": child_metadata(resource, names.secret_name(resource.name)),
-        "immutable": True,
         "data": {names.SECRET_KEY: base64.b64encode(value.encode()).decode()},
     }
 
