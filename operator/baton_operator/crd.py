@@ -63,14 +63,7 @@ def custom_resource_definition() -> Json:
 
 
 def _validation(rule: Rule) -> Json:
-    validation = {"rule": rule.cel, "message": rule.message, "fieldPath": f".{rule.field}"}
-    if not rule.spares_stored:
-        return validation
-    held_before = rule.cel.replace("self.", "oldSelf.value().")
-    return validation | {
-        "rule": f"({rule.cel}) || (oldSelf.hasValue() && !({held_before}))",
-        "optionalOldSelf": True,
-    }
+    return {"rule": rule.cel, "message": rule.message, "fieldPath": f".{rule.field}"}
 
 
 def structural_schema(model: type[BaseModel]) -> Json:

@@ -19,8 +19,6 @@ class Rule:
     cel: str  # `self` is the spec
     holds: Callable[[Spec], bool]
     pods_only: bool = False
-    # For a rule that is younger than its fields: an object that already breaks it can still be edited.
-    spares_stored: bool = False
 
 
 NAME_CEL = f"self.metadata.name.size() <= {MAX_NAME_LENGTH} && self.metadata.name.matches('{NAME_PATTERN}')"
@@ -162,7 +160,6 @@ RULES = (
             or spec.engine_of("decode").dtype != "auto"
         ),
         pods_only=True,
-        spares_stored=True,
     ),
     Rule(
         "prefill.replicas",

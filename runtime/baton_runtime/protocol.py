@@ -68,7 +68,6 @@ class WorkerInfo(Struct, frozen=True):
     max_running: int
     max_queued: int
     ranks: tuple[Rank, ...]
-    takes_probes: bool = False  # an older worker would close the link on a `Probe`
 
 
 class TokenizerFiles(Struct, frozen=True):

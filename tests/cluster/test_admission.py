@@ -1,6 +1,5 @@
 """What the API server takes and refuses at `kubectl apply`."""
 
-import contextlib
 import json
 from pathlib import Path
 
@@ -8,8 +7,8 @@ import pytest
 import yaml
 
 from baton_operator.cli import main
-from tests.cluster.driver import CRD, ROOT, Cluster, Refused, eventually, inference_service
-from tests.operator.specs import ACCEPTED, MIXED, MODEL, REFUSED
+from tests.cluster.driver import ROOT, Cluster, Refused, inference_service
+from tests.operator.specs import ACCEPTED, REFUSED
 
 pytestmark = pytest.mark.cluster
 
@@ -26,37 +25,6 @@ def test_a_good_spec_is_stored_with_no_defaults_added(installed: Cluster, spec: 
     document = json.dumps(inference_service("c" * 40, **spec))
     stored = installed.kubectl("create", "--filename=-", "--dry-run=server", "--output=json", stdin=document)
     assert json.loads(stored)["spec"] == spec
-
-
-def test_an_object_that_is_older_than_a_rule_can_still_be_edited(cluster: Cluster) -> None:
-    older = inference_service("older", **MODEL, **MIXED, router={"replicas": 0})
-    path = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/x-kubernetes-validations"
-    [version] = cluster.get(CRD)["spec"]["versions"]
-    rules = version["schema"]["openAPIV3Schema"]["properties"]["spec"]["x-kubernetes-validations"]
-
-    def enforce(rules: list[dict]) -> None:
-        patch = json.dumps([{"op": "replace", "path": path, "value": rules}])
-        cluster.kubectl("patch", CRD, "--type=json", f"--patch={patch}", "--field-manager=helm")
-
-    def takes(document: dict, *flags: str) -> bool:
-        with contextlib.suppress(Refused):
-            cluster.apply(document, *flags)
-            return True
-        return False
-
-    def becomes(expected: bool) -> None:
-        assert takes(older | {"metadata": {"name": "newer"}}, "--dry-run=server") == expected
-
-    try:
-        enforce([rule for rule in rules if not rule.get("optionalOldSelf")])
-        eventually(lambda: becomes(True))
-        cluster.apply(older)
-    finally:
-        enforce(rules)
-    eventually(lambda: becomes(False))
-    cluster.patch("baton/older", {"spec": {"decode": {"replicas": 2}}})
-    cluster.patch("baton/older", {"spec": {"engine": {"dtype": "float16"}}})
-    assert not takes(older | {"spec": older["spec"] | {"engine": {"dtype": "auto"}}})
 
 
 @pytest.mark.parametrize("name", ["c" * 41, "llama-3.1", "8b"])

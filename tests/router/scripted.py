@@ -173,6 +173,8 @@ class ScriptedWorker:
         elif isinstance(message, wire.Generate):
             self.jobs.append(Job(message, link))
             self._tasks.append(asyncio.ensure_future(self.script(self.jobs[-1])))
+        elif isinstance(message, wire.Probe):
+            link.send(wire.Outputs([wire.Output(message.id, [], "stop")]))
         elif isinstance(message, wire.Abort):
             for job in self.jobs:
                 job.aborted |= job.link is link and job.request.id == message.id

@@ -22,7 +22,7 @@ class Decode(ScriptedWorker):
     """Its probes, and its requests if it needs prefill, fail with the prefill workers in `cut`."""
 
     def __init__(self, *cut: ScriptedWorker, pod="d", code="handoff", **info) -> None:
-        super().__init__(self._answer, takes_probes=True, pod=pod, **info)
+        super().__init__(self._answer, pod=pod, **info)
         self.cut, self.code = set(cut), code
         self.probes: list[tuple[str, float]] = []
         self.unanswered: list[Job] | None = None  # if a list, probes go there
@@ -69,8 +69,8 @@ async def ready_is(service, code: int):
 
 
 async def test_each_new_worker_is_proved_once_against_a_peer_of_its_fingerprint(service):
-    stranger, old = prefill(fingerprint="weights-b"), ScriptedWorker()
-    await service.start(first := Decode(), stranger, old)
+    stranger = prefill(fingerprint="weights-b")
+    await service.start(first := Decode(), stranger)
     await service.sees(first, handoff="untried")
     later = [prefill(), prefill(), Decode(), Decode(), prefill()]
     for worker in later:
@@ -78,8 +78,7 @@ async def test_each_new_worker_is_proved_once_against_a_peer_of_its_fingerprint(
     await asyncio.sleep(0.1)
     tried = [address for worker in (first, later[2], later[3]) for address, _ in worker.probes]
     assert len(tried) == 5 and stranger.address not in tried
-    for unproved in (stranger, old):
-        await service.sees(unproved, handoff="untried")
+    await service.sees(stranger, handoff="untried")
     assert all(worker.ready for worker in (await report(service)).workers)
 
 

@@ -776,21 +776,13 @@ spec:
                 : (has(self.engine) && has(self.engine.transferProtocol)) ? self.engine.transferProtocol : "auto")'
               message: prefill and decode must have the same transferProtocol; set it once, in spec.engine
               fieldPath: .decode.engine.transferProtocol
-            - rule: '((((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+            - rule: '(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
                 && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || !(has(self.prefill) && has(self.prefill.gpus))
                 || !(has(self.decode) && has(self.decode.gpus)) || (self.prefill.gpus == 0) == (self.decode.gpus
                 == 0) || ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.dtype)) ? self.decode.engine.dtype
-                : (has(self.engine) && has(self.engine.dtype)) ? self.engine.dtype : "auto") != ''auto'') || (oldSelf.hasValue()
-                && !((((has(oldSelf.value().prefill) && has(oldSelf.value().prefill.maxReplicas)) ? oldSelf.value().prefill.maxReplicas
-                : (has(oldSelf.value().prefill) && has(oldSelf.value().prefill.replicas)) ? oldSelf.value().prefill.replicas
-                : 1) == 0) || !(has(oldSelf.value().prefill) && has(oldSelf.value().prefill.gpus)) || !(has(oldSelf.value().decode)
-                && has(oldSelf.value().decode.gpus)) || (oldSelf.value().prefill.gpus == 0) == (oldSelf.value().decode.gpus
-                == 0) || ((has(oldSelf.value().decode) && has(oldSelf.value().decode.engine) && has(oldSelf.value().decode.engine.dtype))
-                ? oldSelf.value().decode.engine.dtype : (has(oldSelf.value().engine) && has(oldSelf.value().engine.dtype))
-                ? oldSelf.value().engine.dtype : "auto") != ''auto''))'
+                : (has(self.engine) && has(self.engine.dtype)) ? self.engine.dtype : "auto") != ''auto'''
               message: must be set when only one role has a GPU, since auto would give the roles different KV formats
               fieldPath: .engine.dtype
-              optionalOldSelf: true
             - rule: '!(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
                 && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.decode) && has(self.decode.engine)
                 && has(self.decode.engine.disaggregate)) ? self.decode.engine.disaggregate : (has(self.engine) &&

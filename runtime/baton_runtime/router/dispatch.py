@@ -91,7 +91,7 @@ class Dispatcher:
         decodes = [worker for pool in self.pools().values() for worker in pool]
         if not decodes:
             return None if self.can_wake() else self.why_no_pool()
-        bound = [worker for worker in decodes if worker.info.needs_prefill and worker.info.takes_probes]
+        bound = [worker for worker in decodes if worker.info.needs_prefill]
         verdicts = {self.proofs.verdict(worker) for worker in bound}
         if len(bound) < len(decodes) or "works" in verdicts:
             return None

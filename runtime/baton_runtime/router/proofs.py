@@ -201,5 +201,4 @@ def _pairs_of(worker: RemoteWorker, others: list[RemoteWorker]) -> list[Pair]:
     """Those that a probe could try."""
     info = worker.info
     peers = [p for p in others if p.info.role != info.role and p.info.fingerprint == info.fingerprint]
-    pairs = [Pair(worker, peer) if info.role == "decode" else Pair(peer, worker) for peer in peers]
-    return [pair for pair in pairs if pair.decode.info.takes_probes]
+    return [Pair(worker, peer) if info.role == "decode" else Pair(peer, worker) for peer in peers]

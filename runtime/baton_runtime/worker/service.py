@@ -95,7 +95,6 @@ class Service:
             max_running=limits.max_running,
             max_queued=limits.max_queued,
             ranks=(Rank(engine.pool.regions, staging.endpoint),),
-            takes_probes=True,
         )
         staging.deliver = lambda callback: self._loop.call_soon_threadsafe(self._event(callback))
         self._transfers: Exports | Imports
