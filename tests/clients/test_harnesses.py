@@ -81,7 +81,6 @@ def test_lm_eval_gets_the_log_likelihoods_of_its_own_backend(smol, tmp_path, mon
         f"base_url={smol.url}/v1/completions,model={MODEL_NAME},tokenizer={SMOL},tokenizer_backend=huggingface",
     )
     own, own_greedy = scores("hf", f"pretrained={SMOL},dtype=float32")
-    print(f"largest difference: {max(abs(a - b) for a, b in zip(served, own, strict=True)):.1e}")
     assert len(own) == 12
     assert served == pytest.approx(own, abs=1e-3)
     assert served_greedy == own_greedy

@@ -110,7 +110,7 @@ class Llama3(JsonCalls):
 
 
 class Granite(JsonCalls):
-    """Granite 3. Its template asks for the first opener, and 3.1 writes the second, with the arguments first."""
+    """Granite 3. Its template asks for the first opener, and 3.1 writes the second."""
 
     openers, bare = ("<|tool_call|>", "<tool_call>"), "["
     inner = ("</tool_call>",)
