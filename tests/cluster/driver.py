@@ -80,8 +80,13 @@ class Cluster:
 
         return eventually(check, timeout)
 
+    def pods(self, service: str, role: str | None = None) -> list[dict]:
+        """Terminating ones too, until their containers have exited: the object lingers a moment longer."""
+        found = self.children("pods", service, role)
+        return [pod for pod in found if pod["status"]["phase"] not in ("Succeeded", "Failed")]
+
     def pod_names(self, service: str, role: str | None = None) -> set[str]:
-        return {pod["metadata"]["name"] for pod in self.children("pods", service, role)}
+        return {pod["metadata"]["name"] for pod in self.pods(service, role)}
 
     def events(self, service: str, reason: str) -> list[str]:
         selector = f"--field-selector=involvedObject.name={service},reason={reason}"

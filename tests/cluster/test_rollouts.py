@@ -237,9 +237,7 @@ def test_an_upgrade_rolls_the_routers_and_restarts_no_worker(service: Service) -
             eventually(the_routers_are_new, SLOW)
             service.settle()
         assert service.pods("prefill", "decode") == workers
-        restarts = [
-            p["status"]["containerStatuses"][0]["restartCount"] for p in cluster.children("pods", NAME)
-        ]
+        restarts = [p["status"]["containerStatuses"][0]["restartCount"] for p in cluster.pods(NAME)]
         assert restarts == [0] * 4
     finally:
         cluster.install()
