@@ -17,7 +17,7 @@ run: .venv/run.stamp
 
 # ARGS are more arguments for pytest.
 test: .venv/dev.stamp
-	$(BIN)/python -m pytest -m "not cluster and not clients" $(ARGS)
+	$(BIN)/python -m pytest -m "not cluster and not clients" --numprocesses auto --dist loadfile $(ARGS)
 
 test-cluster: .venv/dev.stamp
 	scripts/test-cluster.sh $(BIN)/python -m pytest -m cluster tests/cluster $(ARGS)

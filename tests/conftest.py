@@ -7,6 +7,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_xdist_auto_num_workers():
+    """Two, since many tests mostly wait and a few take half of a small machine's memory. A GPU takes one."""
+    import torch
+
+    if torch.cuda.is_available():
+        return 0
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads spin, and would starve the other process
+    return 2
+
+
 def pytest_configure(config):
     import torch
 
