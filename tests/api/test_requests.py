@@ -8,6 +8,7 @@ from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
 from baton_runtime import links
+from baton_runtime.api import bodies
 from baton_runtime.api.bodies import parse
 from baton_runtime.api.conversation import plain_messages
 from baton_runtime.api.embeddings import EmbeddingRequest
@@ -184,7 +185,12 @@ def test_any_body_is_refused_or_becomes_a_message_that_a_worker_can_decode():
 
 @pytest.mark.parametrize(
     ("item", "count", "named"),
-    [("[]", 60_000, "arrays"), ('""', 110_000, "strings"), ("1", 1_300_000, "values")],
+    [
+        ("[]", 60_000, "arrays"),
+        ('""', 110_000, "strings"),
+        ("1", 1_300_000, "values"),
+        ("9" * 501, 1, "digits"),
+    ],
 )
 def test_a_body_with_too_many_values_is_refused_before_it_is_built(item, count, named):
     with pytest.raises(ApiError, match=named) as refusal:
@@ -195,6 +201,15 @@ def test_a_body_with_too_many_values_is_refused_before_it_is_built(item, count, 
 def test_brackets_and_quotes_inside_a_text_are_no_values():
     text = '"[{,\\' * 400_000 + "," * 1_000_000
     assert parse(json.dumps({"prompt": text, "user": text}).encode(), CompletionRequest).prompt == text
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 64])
+def test_a_body_is_measured_alike_wherever_its_slices_end(monkeypatch, size):
+    monkeypatch.setattr(bodies, "SLICE_BYTES", size)
+    text = '\\"' + "[" * 200 + '\\\\"' + "1" * 600 + "\\"
+    assert parse(json.dumps({"prompt": text, "seed": 10**499}).encode(), CompletionRequest).prompt == text
+    with pytest.raises(ApiError, match="500 digits"):
+        parse(json.dumps({"prompt": text, "seed": 10**500}).encode(), CompletionRequest)
 
 
 def test_nesting_is_taken_up_to_its_limit():

@@ -18,10 +18,13 @@ MAX_STRINGS = 100_000
 MAX_CONTAINERS = 50_000
 MAX_VALUES = 1_200_000
 MAX_DEPTH = 100
+MAX_DIGITS = 500  # in a row; an integer's cost grows with their square
+SLICE_BYTES = 128 << 10  # other threads get the interpreter between these
 
 Neutral = dict[str, tuple[object, ...]]
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_DIGITS_ALIKE = bytes.maketrans(b"123456789", b"0" * 9)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -52,7 +55,7 @@ def parse(body: bytes, kind: type[B]) -> B:
     try:
         fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
         for name in fields.keys() & kind.unsupported.keys():
-            _require_neutral(name, msgspec.json.decode(fields[name]), kind.unsupported[name])
+            _require_neutral(name, fields[name], kind.unsupported[name])
         return msgspec.json.decode(body, type=kind)
     except msgspec.ValidationError as error:
         raise _name_the_field(str(error)) from None
@@ -64,23 +67,33 @@ def require_modest(text: bytes, param: str | None) -> None:
     """Measures JSON with byte operations alone, before anything is built."""
     if len(text) <= MAX_DEPTH:
         return
-    subject = f"`{param}`" if param else "the body"
-    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    if unescaped.count(b'"') > 2 * MAX_STRINGS:
-        excess = f"{MAX_STRINGS:,} strings"
-    elif (outside := b"".join(unescaped.split(b'"')[::2])).count(b",") > MAX_VALUES:
-        excess = f"{MAX_VALUES:,} values"
-    elif len(brackets := outside.translate(None, _NOT_BRACKETS)) > 2 * MAX_CONTAINERS:
-        excess = f"{MAX_CONTAINERS:,} arrays and objects"
-    elif max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_DEPTH:
-        excess = f"{MAX_DEPTH} levels of nesting"
-    else:
-        return
-    raise invalid(param, f"{subject} has more than {excess}", "too_many_values")
+    if excess := _excess(text):
+        subject = f"`{param}`" if param else "the body"
+        raise invalid(param, f"{subject} has more than {excess}", "too_many_values")
 
 
-def _require_neutral(name: str, value: object, neutral: tuple[object, ...]) -> None:
-    if value is not None and value not in neutral:
+def _excess(text: bytes) -> str | None:
+    quotes, commas, brackets, escape, tail = 0, 0, b"", b"", b""
+    for start in range(0, len(text), SLICE_BYTES):
+        part = (escape + text[start : start + SLICE_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" if part.endswith(b"\\") else b""
+        runs = part.replace(b'\\"', b"").split(b'"')
+        outside = b"".join(runs[quotes % 2 :: 2])  # of strings
+        tail = tail[-MAX_DIGITS:] + outside.translate(_DIGITS_ALIKE)
+        if (quotes := quotes + len(runs) - 1) > 2 * MAX_STRINGS:
+            return f"{MAX_STRINGS:,} strings"
+        if (commas := commas + outside.count(b",")) > MAX_VALUES:
+            return f"{MAX_VALUES:,} values"
+        if len(brackets := brackets + outside.translate(None, _NOT_BRACKETS)) > 2 * MAX_CONTAINERS:
+            return f"{MAX_CONTAINERS:,} arrays and objects"
+        if b"0" * (MAX_DIGITS + 1) in tail:
+            return f"{MAX_DIGITS} digits in a number"
+    depth = max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0)
+    return f"{MAX_DEPTH} levels of nesting" if depth > MAX_DEPTH else None
+
+
+def _require_neutral(name: str, given: msgspec.Raw, neutral: tuple[object, ...]) -> None:
+    if len(given) > SLICE_BYTES or msgspec.json.decode(given) not in (None, *neutral):
         choices = "".join(f" or set it to {msgspec.json.encode(choice).decode()}" for choice in neutral)
         raise invalid(name, f"`{name}` is not supported; leave it out{choices}", "unsupported_parameter")
 
@@ -98,11 +111,16 @@ def _name_the_field(complaint: str) -> ApiError:
 def _name_the_bad_value(body: bytes, complaint: str) -> ApiError:
     """Python's own decoder takes what clients' encoders let through, so it can tell where that is."""
     with suppress(ValueError):
-        fields = json.loads(body.decode(errors="surrogateescape"))
+        # A call into Python for each number lets other threads have the interpreter.
+        fields = json.loads(body.decode(errors="surrogateescape"), parse_int=_skip, parse_float=_skip)
         if isinstance(fields, dict) and (found := _find_bad_value(fields)):
             path = found[0].removeprefix(".")[:200].encode(errors="replace").decode()
             return invalid(path, f"`{path}` holds {found[1]}", "invalid_json")
     return invalid(None, f"the body is not valid JSON in UTF-8: {complaint}", "invalid_json")
+
+
+def _skip(number: str) -> None:
+    return None
 
 
 def _find_bad_value(value: object) -> tuple[str, str] | None:
