@@ -85,6 +85,28 @@ def test_others_finish_while_a_grammar_is_stuck_and_its_output_is_unchanged(engi
     assert waits and all(waits)
 
 
+@pytest.mark.parametrize("prompt", [[9], [9, 8, 7]])
+def test_the_model_does_not_run_while_its_only_request_waits_for_a_grammar(engine, monkeypatch, prompt):
+    expected = generate(engine, [prompt], under(REGEX))
+    compile_now, launch, forwards = grammars.Grammars._compile, engine.launch, []
+    released, before_release = threading.Event(), []
+
+    def counted_launch(step):
+        if not released.is_set():
+            before_release.append(len(forwards))
+        if len(before_release) == 10:
+            released.set()
+        return launch(step)
+
+    monkeypatch.setattr(
+        grammars.Grammars, "_compile", lambda *given: released.wait(60) and compile_now(*given)
+    )
+    monkeypatch.setattr(engine, "launch", counted_launch)
+    with engine.model.register_forward_hook(lambda *_: forwards.append(1)):
+        assert generate(engine, [prompt], under(REGEX)) == expected
+    assert before_release[-1] <= 1  # the prompt's own pass
+
+
 def test_a_broken_grammar_fails_its_own_request_only(engine, text):
     orders = [([9], [], under("start: /(/")), ([9], [5], under(REGEX)), ([9], [], under(REGEX))]
     broken, astray, fine = serve(engine, orders)

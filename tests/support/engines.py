@@ -20,10 +20,10 @@ from baton_runtime.worker.decode import Decodes
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 
 
-def load_engine(model, device="cpu", **options):
+def load_engine(model, device="cpu", samples=True, **options):
     options, checkpoint = EngineOptions(**options), Checkpoint(str(model), None)
     config = read_config(checkpoint.config, options.context_length)
-    return assemble(config, checkpoint.weight_files(), options, torch.device(device), 1, samples=True)
+    return assemble(config, checkpoint.weight_files(), options, torch.device(device), 1, samples)
 
 
 def generate(engine, prompts, params, scheduler=None):

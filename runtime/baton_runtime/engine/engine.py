@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -10,12 +11,13 @@ from torch import Tensor
 from baton_runtime.engine.graphs import Ladder, Size
 from baton_runtime.engine.inputs import Arrays, Inputs
 from baton_runtime.engine.pool import KVPool
-from baton_runtime.engine.readout import Readout
+from baton_runtime.engine.readout import BLOCK, Readout
 from baton_runtime.engine.shaping import Shaping, Turn, costliest_turn
 from baton_runtime.kernels.plain import Kernels
 from baton_runtime.layers.attention.interface import Attend, AttentionBackend, Layout
 from baton_runtime.layers.batch import Batch
 from baton_runtime.models.decoder import Decoder
+from baton_runtime.protocol import MAX_TOP_LOGPROBS
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.scheduler.step import LAST_SAMPLED, NO_TOKEN, Result, Step
 
@@ -50,6 +52,8 @@ class Engine:
         size = self._ladder.fit(step) if self._ladder and not step.scored else None
         due, readout = self.shaping.due(step), Readout()
         arrays, attend = self._prepare(step, size)
+        if self.shaping.holds_up(step):  # running the model for nobody would take the grammars' processors
+            return partial(Result, [NO_TOKEN] * len(step.rows))
         if size:
             graph, hidden, sampled = self._graphs[size]
             graph.replay()
@@ -106,6 +110,12 @@ class Engine:
             self.sample(hidden, arrays)
             if self._samples:
                 self._sample_shaped(hidden, arrays, costliest_turn(len(hidden), limits.vocab_size), Readout())
+        if limits.generates:  # also on a prefill worker, which needs logits for nothing else
+            largest.scored = [(len(counts) - 1, MAX_TOP_LOGPROBS, [0])]
+            largest.scored.append(
+                (counts.index(max(counts)), MAX_TOP_LOGPROBS, [0] * min(max(counts), BLOCK))
+            )
+            self._forward_scoring(largest, *self._prepare(largest, None), Readout())
         packed = torch.empty(self.pool.token_bytes, dtype=torch.uint8, device=self.device)
         for copy in (self.pool.pack, self.pool.unpack):
             copy([self.pool.scratch_page], 0, 1, packed)

@@ -7,9 +7,10 @@ few tokens, and no step waits for one that proves slow.
 
 import logging
 import os
+import re
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 import llguidance
 import numpy as np
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 # Most masks take under 0.1 ms. llguidance gives up on one after some tens of milliseconds.
 PATIENCE_SECONDS = 0.002
 PATIENCE_PER_MASK = 0.0002
+IDLE_SECONDS = 0.005  # how long a step with nothing else to do waits, and so may delay a new request
 TOKENS_APART = 8
 MAX_MASK_THREADS = 8
 BACKGROUND_NICENESS = 10
@@ -45,12 +47,24 @@ class Grammar:
         self.apart = 0  # for how many more tokens it has a job of its own
         self.slow = False
 
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline and not self.job.done()
+
     def is_ready(self) -> bool:
         if not self.job.done() and wait([self.job], max(0, self.deadline - time.monotonic())).not_done:
             return False
         if failure := self.job.exception():
             self.error = repr(failure)
         return True
+
+    @property
+    def reason(self) -> str:
+        """The error, without llguidance's advice on settings that no client has."""
+        return re.split(r"; either increase|\n<non-verbose", self.error)[0][:500]
+
+
+def any_ready(grammars: Sequence[Grammar]) -> bool:
+    return bool(wait({grammar.job for grammar in grammars}, IDLE_SECONDS, FIRST_COMPLETED).done)
 
 
 class Grammars:

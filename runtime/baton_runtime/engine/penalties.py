@@ -18,6 +18,7 @@ class Penalties:
 
     def __init__(self, params: SamplingParams, prompt: Sequence[int], output: Sequence[int]) -> None:
         self._params, self._biases = params, dict(params.logit_bias)
+        self._stops = frozenset(params.stop_token_ids)
         self._counts, self._length = Counter(output), len(output)
         self._counting = bool(
             params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
@@ -27,7 +28,7 @@ class Penalties:
         self.tokens = array("q", repeats)
         self.factors = array("f", [params.repetition_penalty]) * len(repeats)
         self.shifts = array("f", [0]) * len(repeats)
-        banned = params.stop_token_ids if self._length < params.min_tokens else ()
+        banned = self._stops if self._length < params.min_tokens else ()
         for token in (*self._biases, *banned, *(self._counts if self._counting else ())):
             self._update(token)
 
@@ -37,7 +38,7 @@ class Penalties:
         if self._counting:
             self._update(token)
         if self._length == self._params.min_tokens:
-            for stop in self._params.stop_token_ids:
+            for stop in self._stops:
                 self._update(stop)
 
     def _update(self, token: int) -> None:
@@ -50,5 +51,5 @@ class Penalties:
         if count := self._counts[token]:
             self.factors[place] = params.repetition_penalty
             shift -= params.presence_penalty + count * params.frequency_penalty
-        banned = self._length < params.min_tokens and token in params.stop_token_ids
+        banned = self._length < params.min_tokens and token in self._stops
         self.shifts[place] = BAN if banned else shift

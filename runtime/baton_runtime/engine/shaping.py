@@ -14,7 +14,7 @@ from llguidance.numpy import allocate_token_bitmask
 from torch import Tensor
 
 from baton_runtime.engine.devices import upload
-from baton_runtime.engine.grammars import Grammar, Grammars
+from baton_runtime.engine.grammars import Grammar, Grammars, any_ready
 from baton_runtime.engine.penalties import Penalties
 from baton_runtime.protocol import MAX_TOP_LOGPROBS, SamplingParams
 from baton_runtime.scheduler.step import Step
@@ -68,6 +68,19 @@ class Shaping:
         found = enumerate(zip(map(self._rows.get, step.rows), step.ends, strict=True))
         return {index: shaped for index, (shaped, end) in found if shaped and end == shaped.length}
 
+    def holds_up(self, step: Step) -> bool:
+        """Whether all of a step's sequences would sit it out, even after a moment's wait."""
+        late = []
+        for row, end, count in zip(step.rows, step.ends, step.counts, strict=True):
+            shaped = self._rows.get(row)
+            if not (shaped and shaped.grammar) or count > 1 or end < shaped.length:
+                return False
+            if end == shaped.length:  # beyond that, it was planned on top of a step that it sat out
+                if not shaped.grammar.is_late():
+                    return False
+                late.append(shaped.grammar)
+        return not any_ready(late)
+
     def expect(self, turn: Turn, sampled: Callable[[], list[int]]) -> None:
         """`sampled` waits for the tokens of the turn's step."""
         self._unseen = turn, sampled
@@ -91,7 +104,7 @@ class Shaping:
             if (grammar := shaped.grammar) and not grammar.is_ready():
                 turn.passing[index] = ""
             elif grammar and grammar.error:
-                turn.passing[index] = f"the output cannot follow its schema or regex: {grammar.error[:500]}"
+                turn.passing[index] = f"the output cannot follow its schema or regex: {grammar.reason}"
             else:
                 turn.sampling[index] = shaped
                 shaped.length += 1
