@@ -3,6 +3,8 @@
 Messages evolve by adding fields with defaults, at the end. `VERSION` changes only when that cannot work.
 """
 
+import struct
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
@@ -107,11 +109,19 @@ class SamplingParams(Struct, frozen=True):
     embed: bool = False  # report the normed hidden state of the prompt's last token
 
 
-class Score(Struct, frozen=True, array_like=True):
-    """Of the model's own distribution: before temperature, penalties, biases and grammar."""
+ALTERNATIVE = struct.Struct("<id")  # a token and its logprob
+
+
+class Score(Struct, frozen=True, array_like=True, gc=False):
+    """Of the model's own distribution: before temperature, penalties, biases and grammar. All are finite."""
 
     logprob: float
-    top: list[tuple[int, float]]  # token and logprob, likeliest first
+    packed: bytes = b""  # a long prompt has a million alternatives, too many objects for an event loop
+
+    @property
+    def top(self) -> Iterator[tuple[int, float]]:
+        """The alternatives, likeliest first."""
+        return ALTERNATIVE.iter_unpack(self.packed)
 
 
 class Failure(Struct, frozen=True):

@@ -11,10 +11,8 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tokenizers import Tokenizer, processors
 
-from baton_runtime.api.logprobs import IMPOSSIBLE
 from baton_runtime.api.model import Model
-from baton_runtime.protocol import Output, Score
-from tests.api.plans import USAGE, chat, completion, streamed, whole, word_model
+from tests.api.plans import chat, completion, streamed, whole, word_model
 from tests.api.vocabularies import smol_files, tokenizer_of
 from tests.router.scripted import word_files
 
@@ -171,10 +169,3 @@ def test_a_completion_keeps_special_tokens_on_request_and_holds_back_stops_for_m
         whole(completion(model, skip_special_tokens=False), tokens)["choices"][0]["text"] == "a<think>b. c. d"
     )
     assert whole(completion(model, stop=".", min_tokens=4), tokens)["choices"][0]["text"] == "ab. c"
-
-
-def test_a_logprob_of_minus_infinity_stays_a_number():
-    planned = completion(word_model(), logprobs=0)
-    delta = planned.choices[0].read(Output(0, [5], "length", scores=[Score(float("-inf"), [])]))
-    answer = Completion.model_validate_json(planned.reply.whole([delta], USAGE))
-    assert answer.choices[0].logprobs.token_logprobs == [IMPOSSIBLE]

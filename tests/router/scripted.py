@@ -52,7 +52,9 @@ def word_files(letter: str = "t", **changes) -> wire.TokenizerFiles:
 
 def score_of(token: int, alternatives: int) -> wire.Score:
     """Token 17 has the logprob -1.7, and the likeliest are always 900, 901 and so on."""
-    return wire.Score(-token / 10, [(900 + n, -n / 100) for n in range(alternatives)])
+    return wire.Score(
+        -token / 10, b"".join(wire.ALTERNATIVE.pack(900 + n, -n / 100) for n in range(alternatives))
+    )
 
 
 @dataclass

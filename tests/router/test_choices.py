@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton_runtime import protocol as wire
+from baton_runtime.router import delivery
 from tests.router.scripted import START, ScriptedWorker, count_on, hold, word_files
 from tests.router.service import MODEL, events, until, words
 
@@ -188,6 +189,41 @@ async def test_a_batch_whose_model_is_replaced_under_it_starts_afresh_and_mixes_
     answer = (await reply).json()
     assert [choice["text"] for choice in answer["choices"]] == ["u11 u12", "u21 u22"]
     assert answer["usage"]["completion_tokens"] == 4
+
+
+@pytest.mark.parametrize(("letter", "second"), [("t", "t21 t22"), ("u", "")])
+async def test_a_streams_unbegun_choices_go_on_with_a_new_model_or_fail_at_once(service, letter, second):
+    await service.start(old := ScriptedWorker(hold, max_running=1))
+    reply = service.post(prompt=[[10], [20]], max_tokens=2, stream=True)
+    (job,) = await settled(service, old, 1)
+    await service.add(ScriptedWorker(files=word_files(letter), fingerprint="weights-b"))
+    old.load = wire.Load(draining=True)
+    await service.sees(old, draining=True)
+    job.emit(2)
+    texts, chunks = ["", ""], events((await reply).text)
+    for chunk in chunks:
+        for choice in chunk.get("choices", ()):
+            texts[choice["index"]] += choice["text"]
+    assert texts == ["t11 t12", second]
+    assert chunks[-1].get("error", {}).get("code") == (None if second else "no_worker")
+
+
+async def test_a_whole_answer_with_too_many_logprobs_is_refused_and_its_stream_is_served(
+    service, monkeypatch
+):
+    monkeypatch.setattr(delivery, "MAX_WHOLE_SCORES", 4 * 6 * 3)
+    monkeypatch.setattr(delivery, "MAX_UNSENT_BYTES", 0)
+    monkeypatch.setattr(delivery, "HEAVY_SCORES", 5)
+    await service.start(worker := ScriptedWorker())
+    assert (await service.post(n=4, logprobs=2, max_tokens=6)).status_code == 200
+    error = (await service.post(n=4, logprobs=2, max_tokens=900)).json()["error"]
+    assert (error["code"], error["param"]) == ("too_many_values", "logprobs")
+    await until(lambda: not open_jobs(worker))
+    chunks = events((await service.post(n=4, logprobs=2, max_tokens=30, stream=True)).text)
+    for index in range(4):
+        own = [chunk["choices"][0] for chunk in chunks if chunk["choices"][0]["index"] == index]
+        values = [value for choice in own for value in choice["logprobs"]["token_logprobs"]]
+        assert values == [-token / 10 for token in range(11, 41)]
 
 
 async def test_embeddings_have_length_one_in_either_encoding_and_any_dimensions(service):

@@ -21,7 +21,7 @@ def next_token(kv, params):
 
 
 def scores_of(prompt):
-    return [Score(hash(pair), []) for pair in zip(kv_of(prompt), prompt[1:], strict=False)]
+    return [Score(hash(pair)) for pair in zip(kv_of(prompt), prompt[1:], strict=False)]
 
 
 def undisturbed(prompt, params, context_length):
@@ -93,7 +93,7 @@ class Device:
             self.write(self._tables[row], end - count, values[1:], request)
             if index in targets:
                 pairs = zip(values[1:], targets[index], strict=False)
-                notes[index] = Note(prompt_scores=[Score(hash(pair), []) for pair in pairs])
+                notes[index] = Note(prompt_scores=[Score(hash(pair)) for pair in pairs])
             assert request.shaped == (row in self._lengths)
             if end == self._lengths.get(row) and self._rng.random() < 0.2:
                 self._last_sampled[row] = -5

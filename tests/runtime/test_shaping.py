@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from baton_runtime.checkpoint import POOLING_CONFIG, Checkpoint
+from baton_runtime.engine.readout import BLOCK, LOWEST, Readout
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol import SamplingParams
 from tests.support.checkpoints import VOCAB, greedy, reference
@@ -110,6 +111,21 @@ def test_logprobs_are_the_models_own_whatever_the_cache_holds(engine, tiny_model
         assert (len(answer.tokens), answer.finish) == (max_tokens, "length")
         assert_scores(answer.prompt_scores, logits[:cut], prompt[1:], given.top_logprobs)
         assert_scores(answer.scores, logits[cut:-1], answer.tokens, given.top_logprobs)
+
+
+def test_a_prefill_worker_rehearses_scoring_since_only_that_needs_its_head(tiny_model):
+    engine, rows = load_engine(tiny_model, DEVICE, samples=False), []
+    with engine.model.head.register_forward_hook(lambda head, given, logits: rows.append(len(logits))):
+        engine.rehearse()
+    assert rows == [1, BLOCK]
+
+
+def test_a_logprob_that_is_not_finite_becomes_a_number():
+    logits, readout = torch.tensor([[0, -torch.inf], [0, torch.nan]]), Readout()
+    readout.prompt(0, logits, [1, 1], 2, lambda states: states)
+    impossible, broken = readout.notes()[0].prompt_scores
+    assert (impossible.logprob, list(impossible.top)) == (LOWEST, [(0, 0), (1, LOWEST)])
+    assert {broken.logprob, *(value for _, value in broken.top)} == {LOWEST}
 
 
 def test_an_embedding_is_the_last_hidden_state_even_of_a_full_context(engine, tiny_model):

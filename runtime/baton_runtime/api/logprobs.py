@@ -1,19 +1,19 @@
 """Log probabilities, in the shapes of the two completion routes."""
 
 import codecs
-import math
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Raw, Struct
+from msgspec.json import encode
 
 from baton_runtime.api.detokenize import Pieces
 from baton_runtime.api.formats import Content, Event
 from baton_runtime.api.model import Model
 from baton_runtime.protocol import Score
 
-IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
-
-class Scored(NamedTuple):
+class Scored(Struct, gc=False):
     token: int
     score: Score | None  # a prompt's first token has none
     offset: int  # of the character that it is part of, in the choice's text
@@ -21,41 +21,41 @@ class Scored(NamedTuple):
 
 
 class Speller:
-    """`pieces` made the text; `all_pieces` names the special tokens that it may have left out."""
+    """`pieces` made the text; `all_pieces` names the special tokens that it may have left out.
+
+    Tokens are encoded one by one, which takes less memory and lets other threads have the interpreter.
+    """
 
     def __init__(self, pieces: Pieces, all_pieces: Pieces) -> None:
         self._pieces, self._all_pieces = pieces, all_pieces
 
-    def for_chat(self, tokens: list[Scored]) -> list[dict[str, Any]]:
+    def for_chat(self, tokens: list[Scored]) -> list[Raw]:
         def entry(token: int, logprob: float, opens_text: bool) -> dict[str, Any]:
             piece = self._pieces.opening(token) if opens_text else self._pieces[token]
-            return {"token": self._name(token, opens_text), "logprob": _finite(logprob), "bytes": list(piece)}
+            return {"token": self._name(token, opens_text), "logprob": logprob, "bytes": list(piece)}
 
-        return [
-            {
-                **entry(token, score.logprob, opens_text),
-                "top_logprobs": [entry(*other, opens_text) for other in score.top],
-            }
-            for token, score, _, opens_text in tokens
-            if score
-        ]
+        def encoded(token: int, score: Score, opens_text: bool) -> Raw:
+            others = [entry(*other, opens_text) for other in score.top]
+            return Raw(encode({**entry(token, score.logprob, opens_text), "top_logprobs": others}))
+
+        return [encoded(scored.token, scored.score, scored.opens_text) for scored in tokens if scored.score]
 
     def for_completion(self, tokens: list[Scored]) -> dict[str, Any]:
         return {
             "tokens": [self._name(scored.token, scored.opens_text) for scored in tokens],
-            "token_logprobs": [scored.score and _finite(scored.score.logprob) for scored in tokens],
+            "token_logprobs": [scored.score and scored.score.logprob for scored in tokens],
             "top_logprobs": [self._alternatives(scored) for scored in tokens],
             "text_offset": [scored.offset for scored in tokens],
         }
 
-    def _alternatives(self, scored: Scored) -> dict[str, float] | None:
+    def _alternatives(self, scored: Scored) -> Raw | None:
         """The chosen token is always among them. Of two with the same name, the likelier stays."""
         if scored.score is None:
             return None
         named: dict[str, float] = {}
         for token, logprob in (*scored.score.top, (scored.token, scored.score.logprob)):
-            named.setdefault(self._name(token, scored.opens_text), _finite(logprob))
-        return named
+            named.setdefault(self._name(token, scored.opens_text), logprob)
+        return Raw(encode(named))
 
     def _name(self, token: int, opens_text: bool) -> str:
         piece = self._all_pieces.opening(token) if opens_text else self._all_pieces[token]
@@ -108,7 +108,3 @@ def place_prompt(prompt: list[int], scores: list[Score], text: str, model: Model
             more, used = codecs.utf_8_decode(partial + piece, "replace", False)
             offset, partial = offset + len(more), (partial + piece)[used:]
     return placed
-
-
-def _finite(logprob: float) -> float:
-    return logprob if math.isfinite(logprob) else IMPOSSIBLE

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baton_runtime.engine.devices import upload
 from baton_runtime.engine.shaping import Turn
-from baton_runtime.protocol import Score
+from baton_runtime.protocol import ALTERNATIVE, Score
 from baton_runtime.scheduler.step import Note
 
 BLOCK = 128  # positions whose logits exist at one time, however long the prompt
@@ -51,7 +51,7 @@ class Readout:
             notes[index].prompt_scores += scores()
         for block, scores in self._outputs:
             for (index, top), score in zip(block, scores(), strict=True):
-                notes[index].score = Score(score.logprob, score.top[:top])
+                notes[index].score = Score(score.logprob, score.packed[: top * ALTERNATIVE.size])
         for index, embedding in self._embeddings.items():
             notes[index].embedding = embedding.numpy().astype("<f4").tobytes()
         for index, error in self.errors.items():
@@ -67,6 +67,6 @@ def _score(logits: Tensor, tokens: Tensor, top: int) -> Callable[[], list[Score]
         tensor.to("cpu", non_blocking=True) for tensor in (values.clamp_(min=LOWEST), likeliest)
     )
     return lambda: [
-        Score(own, list(zip(ids, others, strict=True)))
+        Score(own, b"".join(map(ALTERNATIVE.pack, ids, others)))
         for (own, *others), ids in zip(values.tolist(), likeliest.tolist(), strict=True)
     ]

@@ -104,7 +104,8 @@ class Generation:
         # Attempts that a worker took on. Having been held counts as one, so that no 429 ends a long wait.
         accepted = int(self._follower or self._record.held_seconds is not None)
         deadline, backoff = time.monotonic() + RESUME_WAIT_SECONDS, FIRST_BACKOFF_SECONDS
-        last = "none has been tried"
+        last, total_tokens = "none has been tried", len(self._prompt) + self._params.max_tokens
+        fingerprint = self._admission.fingerprint
         while True:
             known = self._prompt + self._output
             digests = cache(partial(prefix_digests, known))
@@ -113,18 +114,21 @@ class Generation:
                 if time.monotonic() > deadline:
                     raise unavailable(f"no worker took this request within {RESUME_WAIT_SECONDS:g} s; {last}")
                 route = self._dispatcher.route(
-                    self._admission.fingerprint,
+                    fingerprint,
                     digests,
                     prompt_tokens=len(known),
-                    total_tokens=len(self._prompt) + self._params.max_tokens,
+                    total_tokens=total_tokens,
                     avoid=avoid,
                     refused=None if accepted else refused,
                 )
                 if not route:
                     pools = self._dispatcher.pools()
-                    sent = self._output or (self._follower and self._record.stream)
-                    if pools and self._admission.fingerprint not in pools and not sent:
-                        raise Stranded
+                    if pools and fingerprint not in pools and not self._output:
+                        if not (self._follower and self._record.stream):
+                            raise Stranded
+                        self._admission.move(pools, total_tokens)  # what was streamed cannot start afresh
+                        fingerprint = self._admission.fingerprint
+                        continue
                     if not pools and self._dispatcher.can_wake() and time.monotonic() < wake_by:
                         deadline = time.monotonic() + RESUME_WAIT_SECONDS
                     await self._dispatcher.wait_for_worker(MAX_BACKOFF_SECONDS)

@@ -119,6 +119,7 @@ def run(flags: argparse.Namespace, secret: str) -> int:
             write_address_file(flags.address_file, flags.host, port)
         log.info("router for %s listens on %s", flags.served_model_name, join_address(flags.host, port))
         gc.freeze()  # or every full collection walks all that was imported, and pauses every stream
+        sys.setswitchinterval(0.001)  # or the loop waits 5 ms for each busy thread, at every turn
         await router.serve(listener)
 
     uvloop.run(main())
