@@ -128,6 +128,7 @@ class Failure(Struct, frozen=True):
     """Why a request ended early.
 
     invalid       no worker of this kind can take it; the client must change it
+    grammar       its grammar failed, which only the real vocabulary could show
     overloaded    this worker's queue is full
     draining      this worker is leaving; another can go on
     prefill_lost  the prefill worker died or froze while it had the request
@@ -135,7 +136,7 @@ class Failure(Struct, frozen=True):
     mismatch      the two workers cannot pair, however often they try
     """
 
-    code: Literal["invalid", "overloaded", "draining", "prefill_lost", "handoff", "mismatch"]
+    code: Literal["invalid", "grammar", "overloaded", "draining", "prefill_lost", "handoff", "mismatch"]
     message: str
 
 

@@ -211,6 +211,8 @@ BAD = {"type": "object", "properties": {"a": {"type": "text"}}}
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"store": True}, "store"),
+        ({"stop": "."}, "stop"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"background": True}, "background"),
         ({"truncation": "auto"}, "truncation"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),

@@ -156,6 +156,15 @@ async def test_a_choice_that_fails_or_a_client_that_leaves_ends_all_the_work(ser
     assert len(worker.jobs) == 6
 
 
+async def test_a_grammar_that_fails_on_its_worker_is_a_400_that_names_its_field(service):
+    await service.start(worker := ScriptedWorker(hold))
+    reply = service.post(regex="a+", n=2)
+    (job,) = await settled(service, worker, 1)
+    job.fail("grammar")
+    error = (await reply).json()["error"]
+    assert ((await reply).status_code, error["code"], error["param"]) == (400, "invalid_schema", "regex")
+
+
 async def test_a_stop_string_ends_only_its_own_choice_and_frees_its_place(service):
     await service.start(worker := ScriptedWorker(max_running=1))
     answer = (await service.post(prompt=[[10], [20]], stop=" t13 ", max_tokens=500)).json()

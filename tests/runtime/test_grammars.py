@@ -110,6 +110,6 @@ def test_the_model_does_not_run_while_its_only_request_waits_for_a_grammar(engin
 def test_a_broken_grammar_fails_its_own_request_only(engine, text):
     orders = [([9], [], under("start: /(/")), ([9], [5], under(REGEX)), ([9], [], under(REGEX))]
     broken, astray, fine = serve(engine, orders)
-    assert (broken.tokens, broken.failure.code, astray.failure.code) == ([], "invalid", "invalid")
+    assert (broken.tokens, broken.failure.code, astray.failure.code) == ([], "grammar", "grammar")
     assert "unclosed group" in broken.failure.message
     assert re.fullmatch(PATTERN, text(fine.tokens))

@@ -37,8 +37,9 @@ class Body(Struct, kw_only=True):
     model: str | None = None
 
     @property
-    def may_need_grammar(self) -> bool:
-        return False
+    def grammar_field(self) -> str | None:
+        """The one that may need a grammar, if any does."""
+        return None
 
     @property
     def is_costly(self) -> bool:

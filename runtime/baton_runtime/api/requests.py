@@ -90,8 +90,10 @@ class GenerationRequest(Body, kw_only=True):
     stream_options: StreamOptions | None = None
 
     @property
-    def may_need_grammar(self) -> bool:
-        return self.regex is not None or bool(self.response_format and self.response_format.type != "text")
+    def grammar_field(self) -> str | None:
+        if self.regex is not None:
+            return "regex"
+        return "response_format" if self.response_format and self.response_format.type != "text" else None
 
     @property
     def is_costly(self) -> bool:
@@ -167,8 +169,8 @@ class ChatRequest(GenerationRequest, kw_only=True):
     reasoning_effort: Effort | None = None
 
     @property
-    def may_need_grammar(self) -> bool:
-        return bool(self.tools) or super().may_need_grammar
+    def grammar_field(self) -> str | None:
+        return super().grammar_field or ("tools" if self.tools else None)
 
     @property
     def is_costly(self) -> bool:

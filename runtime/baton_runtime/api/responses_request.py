@@ -67,6 +67,16 @@ class ResponseRequest(Body, kw_only=True):
         "truncation": ("disabled",),
         "context_management": ([],),
         "moderation": (),
+        # A chat's, which code that is moved to this route would lose without a word.
+        "n": (1,),
+        "stop": ([],),
+        "stop_token_ids": ([],),
+        "logit_bias": ({},),
+        "min_tokens": (0,),
+        "min_p": (0,),
+        "repetition_penalty": (1,),
+        "response_format": (),
+        "regex": (),
     }
 
     input: str | Annotated[list[Item], Meta(min_length=1)]
@@ -97,8 +107,10 @@ class ResponseRequest(Body, kw_only=True):
         return (self.text and self.text.format) or TextFormat("text")
 
     @property
-    def may_need_grammar(self) -> bool:
-        return bool(self.tools) or self.format.type != "text"
+    def grammar_field(self) -> str | None:
+        if self.format.type != "text":
+            return "text.format"
+        return "tools" if self.tools else None
 
     @property
     def is_costly(self) -> bool:

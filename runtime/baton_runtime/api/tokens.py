@@ -32,8 +32,8 @@ class TokenizeRequest(Body, kw_only=True):
     add_special_tokens: bool | None = None
 
     @property
-    def may_need_grammar(self) -> bool:
-        return bool(self.tools)
+    def grammar_field(self) -> str | None:
+        return "tools" if self.tools else None
 
     @property
     def is_costly(self) -> bool:

@@ -105,7 +105,7 @@ class Completions:
             began = time.monotonic()
             served = Served(self._model_name, admission.model, admission.context_lengths)
             planning = partial(ENDPOINTS[record.route].plan, request, served)
-            if request.may_need_grammar:
+            if request.grammar_field:
                 plan = await self._threads.grammar(planning)
             else:
                 heavy = size >= INLINE_PLAN_BYTES or request.is_costly or served.model.template.is_slow
@@ -117,8 +117,14 @@ class Completions:
             if not plan.choices:
                 return await delivery.whole(plan, [])
             batch = Batch(self._dispatcher, self._pacer, record, admission, plan.choices, setbacks)
-            with closing(batch):
+            try:
                 return await (delivery.stream if record.stream else delivery.collect)(plan, batch)
+            except ApiError as error:
+                if error.code == "invalid_schema":
+                    error.param = request.grammar_field
+                raise
+            finally:
+                batch.close()
 
 
 async def _read_body(scope: Scope, receive: Receive) -> bytes | None:

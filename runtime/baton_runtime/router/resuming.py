@@ -20,6 +20,8 @@ class Setbacks:
         """Raise the client's error if this is the end. `reached`: the worker may have seen the request."""
         if cause == "invalid":
             raise ApiError(400, "rejected_by_worker", message)
+        if cause == "grammar":
+            raise ApiError(400, "invalid_schema", message)
         if cause == "mismatch":
             raise ApiError(502, "worker_mismatch", message, headers=_FINAL)
         if cause == "handoff":

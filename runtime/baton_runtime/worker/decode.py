@@ -86,7 +86,7 @@ class Decodes:
             output = Output(job.order.id, request.tokens[-1:], request.finish)
             if note := request.note:
                 if note.error:
-                    self._drop(job, Failure("invalid", note.error))
+                    self._drop(job, Failure("grammar", note.error))
                     continue
                 output.scores, output.embedding = [note.score] if note.score else None, note.embedding
                 request.note = None
