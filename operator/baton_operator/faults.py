@@ -8,6 +8,15 @@ from baton_runtime.options import EXIT_MISCONFIGURED
 
 _IMAGE_REASONS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
 _CONTAINER_REASONS = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
+_MISSING_SECRET = r'secret "[^"]*" not found|find key \S+ in Secret|non-existent secret key'
+
+STALL = "stall"  # the key under which a pod carries the Event that says why it gets no containers
+STALL_REASONS = {
+    "FailedAttachVolume": "MountFailed",
+    "FailedMapVolume": "MountFailed",
+    "FailedMount": "MountFailed",
+    "FailedCreatePodSandBox": "ContainerFailed",
+}
 
 # A process's last line when it refuses to start. Only the first of these that matches counts.
 _REFUSALS = {
@@ -39,7 +48,10 @@ def pod_fault(pod: Json) -> Fault | None:
     if "deletionTimestamp" in pod["metadata"] or status.get("phase") in ("Failed", "Succeeded"):
         return None
     containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
-    fault = next(filter(None, [_scheduling_fault(status), *map(_container_fault, containers)]), None)
+    faults = [_scheduling_fault(status), *map(_container_fault, containers)]
+    if event := pod.get(STALL):
+        faults.append(_kubelet_fault(STALL_REASONS[event["reason"]], event.get("message", "")))
+    fault = next(filter(None, faults), None)
     return fault and Fault(fault.reason, f"pod {pod['metadata']['name']}: {fault.message}")
 
 
@@ -58,6 +70,10 @@ def _scheduling_fault(status: Json) -> Fault | None:
     return None
 
 
+def _kubelet_fault(reason: str, message: str) -> Fault:
+    return Fault("MissingSecret" if re.search(_MISSING_SECRET, message) else reason, message)
+
+
 def _container_fault(container: Json) -> Fault | None:
     if container.get("ready"):
         return None
@@ -67,8 +83,7 @@ def _container_fault(container: Json) -> Fault | None:
     if reason in _IMAGE_REASONS:
         return Fault("ImagePullFailed", message)
     if reason in _CONTAINER_REASONS:
-        missing = reason == "CreateContainerConfigError" and "secret" in message.lower()
-        return Fault("MissingSecret" if missing else "ContainerFailed", message)
+        return _kubelet_fault("ContainerFailed", message)
 
     # The last exit stands until the container is ready again, or REASON would flicker at every restart.
     ended = state.get("terminated") or container.get("lastState", {}).get("terminated")

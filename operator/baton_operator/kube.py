@@ -81,6 +81,11 @@ class Kube:
                 return
             query["continue"] = token
 
+    async def events_of(self, body: Json) -> list[Json]:
+        metadata = body["metadata"]
+        path, selector = _path("Event", metadata["namespace"]), f"involvedObject.uid={metadata['uid']}"
+        return list((await self._call("GET", path, fieldSelector=selector))["items"])
+
     async def create(self, child: Json) -> Json:
         path = _path(child["kind"], child["metadata"]["namespace"])
         return await self._call("POST", path, child, fieldManager=FIELD_MANAGER)

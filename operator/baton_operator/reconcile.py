@@ -24,6 +24,7 @@ from baton_operator.rollout import Goal, plan_rollout
 from baton_operator.routers import Routers
 from baton_operator.scaling import History
 from baton_operator.spec import Spec, SpecError
+from baton_operator.stalls import Stalls
 from baton_operator.status import Observation, build_status, has_range, timestamp
 from baton_operator.targets import standing_deployments, target_deployments
 from baton_operator.values import Values
@@ -57,6 +58,7 @@ class Reconciler:
         self._context, self._key = context, Key(body["metadata"]["namespace"], name_of(body))
         self._writer = Writer(context.kube, context.cache, body)
         self._routers = Routers(context.http, notify)
+        self._stalls = Stalls(context.kube.events_of)
         self._history = History()
         self._body = body
         self._pods: list[Json] = []
@@ -78,7 +80,7 @@ class Reconciler:
         if time.monotonic() >= self._retry_at:
             self._refusal = None
         self._body = body
-        self._observe_pods()
+        await self._observe_pods()
         try:
             resource = parse_resource(body)
         except SpecError as error:
@@ -208,11 +210,12 @@ class Reconciler:
         service = self._writer.owned("Service").get(names.workers_service_name(self._key.name))
         return names.annotation_of(service, annotation) if service else ""
 
-    def _observe_pods(self) -> None:
+    async def _observe_pods(self) -> None:
         before, long_ago = self._pods, timestamp(-60)
         self._pods = [p for p in self._context.cache.children("Pod", self._key) if not has_ended(p, long_ago)]
         if {name_of(p) for p in before if is_placed(p) and not is_router(p)} - {*map(name_of, self._pods)}:
             self._departure_at = time.monotonic()
+        self._pods = await self._stalls.explain(self._pods, time.monotonic())
 
     async def _refresh_secret(self, resource: Resource) -> None:
         """Secrets are not watched: that would need the right to list every Secret."""

@@ -42,9 +42,10 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [get, list, watch, create, patch]
-  - apiGroups: ["", events.k8s.io]
+  # Only a pod's Events say why its volumes do not mount.
+  - apiGroups: [""]
     resources: [events]
-    verbs: [create, patch]
+    verbs: [create, list]
   # For each service's own secret, by name. The operator can neither list nor change Secrets.
   - apiGroups: [""]
     resources: [secrets]

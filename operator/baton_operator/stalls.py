@@ -1,0 +1,51 @@
+"""Finds out why a placed pod gets no containers. The kubelet says that only in Events."""
+
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+
+from baton_operator.faults import STALL, STALL_REASONS
+from baton_operator.kube import ApiError
+from baton_operator.names import Json, name_of
+
+logger = logging.getLogger(__name__)
+
+ASK_SECONDS = 5
+
+
+class Stalls:
+    """Events are too many to watch, so it asks about one waiting pod in a pass, until an image is pulled."""
+
+    def __init__(self, events_of: Callable[[Json], Awaitable[list[Json]]]) -> None:
+        self._events_of = events_of
+        self._due: dict[str, float] = {}  # by pod: when to ask next
+        self._causes: dict[str, Json | None] = {}  # likewise
+
+    async def explain(self, pods: Sequence[Json], now: float) -> list[Json]:
+        """The same pods. One that is stalled carries its Event, for `pod_fault`."""
+        waiting = {name_of(pod): pod for pod in pods if _awaits_containers(pod)}
+        self._due = {name: self._due.get(name, now + ASK_SECONDS) for name in waiting}
+        self._causes = {name: self._causes.get(name) for name in waiting}
+        if waiting and self._due[name := min(waiting, key=self._due.__getitem__)] <= now:
+            await self._ask(waiting[name], now)
+        return [pod | {STALL: cause} if (cause := self._causes.get(name_of(pod))) else pod for pod in pods]
+
+    async def _ask(self, pod: Json, now: float) -> None:
+        name = name_of(pod)
+        self._due[name] = now + ASK_SECONDS
+        try:
+            events = await self._events_of(pod)
+        except ApiError as error:
+            logger.warning("the Events of the pod %s cannot be read: %s", name, error)
+            return
+        # Images come after volumes and the network, and a pull may take long.
+        if any(event.get("reason") in ("Pulling", "Pulled") for event in events):
+            self._due[name], events = float("inf"), []
+        causes = [event for event in events if event.get("reason") in STALL_REASONS]
+        self._causes[name] = max(causes, key=lambda event: event.get("lastTimestamp") or "", default=None)
+
+
+def _awaits_containers(pod: Json) -> bool:
+    status = pod.get("status", {})
+    containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
+    reasons = {container.get("state", {}).get("waiting", {}).get("reason") for container in containers}
+    return bool(reasons) and reasons <= {"ContainerCreating", "PodInitializing"}
