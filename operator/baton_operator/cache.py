@@ -48,14 +48,18 @@ class Cache:
         if _version(self._find(which) or body) <= _version(body):
             self._store(which, None)
 
-    async def refill(self, kind: str, listing: AsyncIterable[Json]) -> None:
-        """Takes a whole list for the truth: a watch that starts again says nothing of what went meanwhile."""
+    async def refill(self, kind: str, namespace: str, listing: AsyncIterable[Json]) -> None:
+        """Takes a whole list for the truth: a watch that starts again says nothing of what went meanwhile.
+
+        An empty `namespace` means all.
+        """
         touched = self._touched = set()
         try:
             listed = {_identify(kind, body): _trimmed(kind, body) async for body in listing}
         finally:
             self._touched = None
-        for which in {*listed, *(known for known in self._keys if known[0] == kind)}:
+        known = (which for which in self._keys if which[0] == kind and namespace in ("", which[1]))
+        for which in {*listed, *known}:
             if which not in touched:
                 self._store(which, listed.get(which))
             elif which in listed:

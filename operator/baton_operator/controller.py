@@ -5,9 +5,10 @@ while the operator is down.
 """
 
 import asyncio
+import itertools
 import logging
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
@@ -20,7 +21,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from baton_operator import metrics, names
 from baton_operator.cache import Cache
 from baton_operator.kube import KINDS, PAGE_SIZE, ApiError, Kube
-from baton_operator.names import Json, Key
+from baton_operator.names import Key
 from baton_operator.reconcile import Context, Reconciler
 from baton_operator.values import Values
 from baton_operator.workqueue import WorkQueue
@@ -106,22 +107,27 @@ class Controller:
 
     async def _relist(self) -> None:
         """Waits out any outage, and a CRD that is not served yet, as on a first install."""
-
-        async def listing(kind: str) -> AsyncIterator[Json]:
-            for namespace in self._namespaces or [""]:
-                async for body in self._kube.each(kind, namespace):
-                    yield body
-
         while True:
             try:
-                if await self._kube.serves_resource():  # kopf reads discovery only once
-                    for kind in (*_CHILDREN, names.KIND):
-                        await self._cache.refill(kind, listing(kind))
+                if not await self._kube.serves_resource():  # kopf reads discovery only once
+                    logger.info("waiting for the CRD %s.%s", names.PLURAL, names.GROUP)
+                elif any([await self._list(namespace) for namespace in self._namespaces or [""]]):
                     return
-                logger.info("waiting for the CRD %s.%s", names.PLURAL, names.GROUP)
             except _OUTAGES as error:
                 logger.warning("waiting for the API server: %r", error)
             await asyncio.sleep(2)
+
+    async def _list(self, namespace: str) -> bool:
+        """Whether it was allowed. A deleted namespace takes its Role along, and must not stop the others."""
+        try:
+            for kind in (*_CHILDREN, names.KIND):
+                await self._cache.refill(kind, namespace, self._kube.each(kind, namespace))
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            logger.warning("passing over %s: %s", namespace or "all namespaces", error)
+            return False
+        return True
 
     async def _keep_relisting(self) -> None:
         while True:
@@ -168,6 +174,8 @@ def _settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.scanning.disabled = True  # it would need cluster-wide rights over namespaces and CRDs
+    # Once these ran out, a watch that is refused in one namespace would end the process.
+    settings.networking.error_backoffs = itertools.repeat(5)
     settings.watching.server_timeout = 300
     settings.watching.client_timeout = 330
     settings.watching.chunk_size = PAGE_SIZE

@@ -50,7 +50,8 @@ class Cluster:
     def install(self, chart: Path = CHART, **values: Any) -> None:
         """Installs the chart, or upgrades it to exactly these values."""
         images = {"control": self.control_image, "runtimeCpu": self.runtime_image} | values.pop("images", {})
-        values = {"images": images, "defaults": {"gpus": 0}, "watchNamespaces": [NAMESPACE]} | values
+        watched = [OPERATOR_NAMESPACE, NAMESPACE]
+        values = {"images": images, "defaults": {"gpus": 0}, "watchNamespaces": watched} | values
         command = ["upgrade", "--install", RELEASE, str(chart), "--wait", "--timeout=2m"]
         self.helm(*command, *(f"--set-json={key}={json.dumps(value)}" for key, value in values.items()))
 
@@ -100,6 +101,9 @@ class Cluster:
         staying = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
         assert staying
         return staying[0]
+
+    def kill_operator(self) -> None:
+        self.kubectl("delete", "pods", "--all", "--force", "--grace-period=0", namespace=OPERATOR_NAMESPACE)
 
     def operator_page(self, path: str) -> str:
         pod = self.operator_pod()["metadata"]["name"]

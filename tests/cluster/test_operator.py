@@ -1,5 +1,6 @@
 """The operator and its chart, on resources that run no model."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -97,6 +98,7 @@ def test_each_failure_is_named_and_stalls_no_other_resource(cluster: Cluster) ->
         "Unschedulable": {"decode": {"resources": {"requests": {"cpu": 10_000}}}},
         "ImagePullFailed": {"image": "localhost/absent:1", **worker(imagePullPolicy="Never")},
         "MissingSecret": {"hfTokenSecretRef": {"name": "absent", "key": "token"}},
+        "MountFailed": worker(volumeMounts=[{"name": "extra", "mountPath": "/extra"}]),
         "MissingClaim": {"model": "pvc://absent/model"},
         "OutOfMemory": {"decode": {"resources": {"limits": {"memory": "24Mi"}}}},
         "PodsRefused": {"podTemplate": {"spec": {"hostPID": True}}},
@@ -105,6 +107,7 @@ def test_each_failure_is_named_and_stalls_no_other_resource(cluster: Cluster) ->
         "UnsupportedModel": {"model": "pvc://models/tiny/alien"},
         "ModelGated": worker(env=[{"name": "HF_ENDPOINT", "value": "http://127.0.0.1:8001"}]),
     }
+    cases["MountFailed"]["podTemplate"]["spec"]["volumes"] = [{"name": "extra", "configMap": {"name": "no"}}]
     cases["ModelGated"]["podTemplate"]["spec"] |= {"terminationGracePeriodSeconds": 1}
     cases["ModelGated"]["podTemplate"]["spec"]["containers"].append(
         {
@@ -136,6 +139,25 @@ def test_the_operator_has_no_rights_beyond_its_work(cluster: Cluster) -> None:
     ]:
         with pytest.raises(Refused):
             cluster.kubectl("auth", "can-i", account, verb, kind, namespace=namespace)
+
+
+def test_a_watched_namespace_that_refuses_the_operator_stalls_no_other(cluster: Cluster) -> None:
+    def there(*arguments: str, **document: object) -> str:
+        return cluster.kubectl(*arguments, stdin=json.dumps(document), namespace=OPERATOR_NAMESPACE)
+
+    binding = json.loads(there("get", f"rolebinding/{RELEASE}-operator", "--output=json"))
+    there("delete", f"rolebinding/{RELEASE}-operator")
+    try:
+        cluster.kill_operator()
+        there("create", "--filename=-", **inference_service("shut", **IDLE))
+        cluster.apply(inference_service("open", **IDLE))
+        cluster.await_reason("open", "Stopped", timeout=120)
+        assert there("get", "baton/shut", "--output=jsonpath={.status}") == ""
+    finally:
+        kept = {field: binding["metadata"][field] for field in ("name", "labels", "annotations")}
+        there("create", "--filename=-", **binding | {"metadata": kept})
+    there("wait", "--for=jsonpath={.status.reason}=Stopped", "baton/shut", "--timeout=1m")
+    there("delete", "baton/shut")
 
 
 def test_an_upgrade_renews_the_crd_and_keeps_the_workers_image(cluster: Cluster, tmp_path: Path) -> None:

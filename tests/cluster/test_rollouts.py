@@ -9,7 +9,6 @@ import pytest
 
 from tests.cluster.clients import MODEL_NAME, Clients
 from tests.cluster.driver import (
-    OPERATOR_NAMESPACE,
     ROOT,
     SERVICE_LABEL,
     Cluster,
@@ -107,11 +106,6 @@ def departures(events: list[dict]) -> list[str]:
 def test_a_model_change_survives_operator_kills_and_mixes_no_weights(service: Service) -> None:
     cluster, routers, old = service.cluster, service.pods("router"), service.pods("prefill", "decode")
 
-    def kill_operator() -> None:
-        cluster.kubectl(
-            "delete", "pods", "--all", "--force", "--grace-period=0", namespace=OPERATOR_NAMESPACE
-        )
-
     def an_old_worker_has_gone() -> None:
         assert old - service.pods()
 
@@ -119,9 +113,9 @@ def test_a_model_change_survives_operator_kills_and_mixes_no_weights(service: Se
         service.clients.await_more()
         model = service.swap_model()
         cluster.await_reason(NAME, "RollingOut")
-        kill_operator()
+        cluster.kill_operator()
         eventually(an_old_worker_has_gone, SLOW)
-        kill_operator()
+        cluster.kill_operator()
         service.settle()
     assert service.clients.ask() == model
     assert service.pods("router") == routers
@@ -173,6 +167,20 @@ def test_without_a_spare_gpu_prefill_goes_first_and_the_last_decode_worker_stays
     assert [name for name in departures(events) if name in (prefill, decode)] == [prefill, decode]
     if budget:
         assert max(map(len, workers_over_time(events))) == 2
+
+
+def test_allow_downtime_lets_the_last_decode_worker_go_and_ready_says_so(service: Service) -> None:
+    cluster, prefill, decode = service.cluster, service.pods("prefill"), service.pods("decode")
+    service.set_node_gpus(2)
+    service.spec["decode"] = {"engine": {"contextLength": 1024}}  # it stays so, which saves a rollout back
+    service.replace()
+    cluster.await_reason(NAME, "RolloutBlocked")
+    with cluster.recording(f"baton/{NAME}") as changes:
+        service.replace(rollout={"allowDowntime": True})
+        service.settle()
+    assert service.spec["model"].endswith(service.clients.ask())
+    assert service.pods("prefill") == prefill and not service.pods("decode") & decode
+    assert "False" in {condition(change["object"]["status"], "Ready")["status"] for change in changes}
 
 
 def test_under_disaggregate_always_the_old_prefill_worker_outlasts_its_decode_worker(

@@ -50,5 +50,17 @@ def test_a_list_mends_what_the_watch_missed_and_spares_what_came_meanwhile():
         cache.put("Service", service("created", 8))
         yield service("restored", 2)
 
-    asyncio.run(cache.refill("Service", listing()))
+    asyncio.run(cache.refill("Service", "apps", listing()))
     assert versions(cache) == {"created": 8, "restored": 2}
+
+
+def test_a_list_of_one_namespace_says_nothing_of_another():
+    async def nothing():
+        for body in ():
+            yield body
+
+    cache = Cache(lambda key: None)
+    cache.put("Service", service("a", 5))
+    for namespace, left in [("other", {"a": 5}), ("", {})]:
+        asyncio.run(cache.refill("Service", namespace, nothing()))
+        assert versions(cache) == left
