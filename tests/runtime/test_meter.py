@@ -3,10 +3,12 @@
 import asyncio
 import queue
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from baton_runtime.load import Load, bin_of, seconds_of
+from baton_runtime.worker import service
 from baton_runtime.worker.meter import Meter
 from baton_runtime.worker.runner import Runner
 
@@ -49,6 +51,22 @@ def test_the_solo_step_follows_lone_requests_but_not_batches_or_a_hiccup():
     for _ in range(20):
         meter.record(0.006, decodes=1)
     assert read(meter).solo_step_seconds == 0.006
+
+
+@pytest.mark.parametrize("stall", [0, 50])
+def test_the_first_solo_step_leaves_out_the_preparation_that_a_device_hides(stall, monkeypatch):
+    clock = SimpleNamespace(now=0, device=0, launches=0)
+
+    def launch(step):
+        """The host takes 1 to prepare a step and the device 4 to run it. Once, the host loses its core."""
+        clock.launches += 1
+        clock.now += 1 + stall * (clock.launches == 4)
+        clock.device = end = max(clock.device, clock.now) + 4
+        return lambda: setattr(clock, "now", max(clock.now, end))
+
+    monkeypatch.setattr(service, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    assert service.time_solo_step(SimpleNamespace(launch=launch)) == 4
+    assert clock.now == clock.device  # nothing is left in flight
 
 
 def test_two_steps_in_flight_do_not_count_the_same_time():

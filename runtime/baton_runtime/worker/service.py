@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import ParamSpec
 
 from baton_runtime.engine.engine import Engine
@@ -34,12 +35,17 @@ SOLO_TRIALS = 5
 
 def time_solo_step(engine: Engine) -> float:
     """What an idle worker takes for a token. Call it first, while every row is on the scratch page."""
-    times = []
-    for _ in range(SOLO_TRIALS):
-        began = time.monotonic()
-        engine.launch(Step([0], [1], [1], [0], decodes=1))()
-        times.append(time.monotonic() - began)
-    return min(times)
+    step, ends = Step([0], [1], [1], [0], decodes=1), []
+    wait = engine.launch(step)
+    for _ in range(SOLO_TRIALS + 1):
+        # As in serving, the next step is prepared while this one runs, so a GPU hides that time.
+        following = engine.launch(step)
+        wait()
+        ends.append(time.monotonic())
+        wait = following
+    wait()
+    # Not the shortest, which is too short if this thread saw the end before it late.
+    return sorted(later - earlier for earlier, later in pairwise(ends))[1]
 
 
 class Service:
