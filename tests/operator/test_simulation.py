@@ -165,6 +165,17 @@ def test_the_command_prints_the_same_figures_as_text_and_json_and_draws_them(tmp
         assert re.search(rf"{title} +{row['attainment']:.2%} +{row['gpu_hours']:.2f} ", text)
 
 
+def test_a_saving_is_told_with_what_it_costs_and_a_baseline_that_misses_the_goal_says_so(tmp_path, capsys):
+    """A jump that only a static layout is ready for."""
+    trace = tmp_path / "trace.csv"
+    rows = ["2024-01-01 00:00:00,10,2", *["2024-01-01 00:05:10,16000,2"] * 5]
+    trace.write_text("\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *rows]))
+    assert main(["simulate", EXAMPLE, f"--trace={trace}"]) == 0
+    text = capsys.readouterr().out
+    assert re.search(r"Static is .*% fewer GPU-hours, and attains [1-9][\d.]+ points less", text)
+    assert "No HPA-style setting that was tried attains that much" in text
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

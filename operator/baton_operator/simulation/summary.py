@@ -88,7 +88,11 @@ def _comparisons(summary: Json) -> list[str]:
 
     def against(other: Json) -> str:
         saved = 1 - baton["gpu_hours"] / max(other["gpu_hours"], 1e-4)
-        return f"Baton uses {abs(saved):.1%} {'fewer' if saved >= 0 else 'more'} GPU-hours"
+        ahead = 100 * (baton["attainment"] - other["attainment"])
+        return (
+            f"Baton uses {abs(saved):.1%} {'fewer' if saved >= 0 else 'more'} GPU-hours, "
+            f"and attains {abs(ahead):.2f} points {'more' if ahead >= 0 else 'less'}"
+        )
 
     prefill = f"{setting['prefill']:g} requests"
     if setting["prefill_metric"] == "busy":
@@ -102,6 +106,8 @@ def _comparisons(summary: Json) -> list[str]:
         f"Static is {layout(static['setting'])}: {against(static)}.",
         f"HPA-style aims at {aim}: {against(hpa)}.",
     ]
+    if hpa["attainment"] < summary["goal"]:
+        lines.append("No HPA-style setting that was tried attains that much, so this is the nearest.")
     equals = [row for row in hpa["other_settings"] if row["attainment"] >= baton["attainment"]]
     if hpa["attainment"] < baton["attainment"] and equals:
         hours = min(row["gpu_hours"] for row in equals)
