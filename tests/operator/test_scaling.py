@@ -125,6 +125,57 @@ def test_prefill_on_a_decode_worker_is_prefill_demand():
     assert Service((1, 4)).run(10, prompts=1, local=1.5)[0] == 3
 
 
+@pytest.mark.parametrize("step_seconds", [1, 6])
+def test_an_overloaded_prefill_pool_leaves_no_decode_demand_behind(step_seconds):
+    """Meanwhile decode computes what spills over, and the prompts that wait hold its KV."""
+    service, stamped = Service(prefill={"maxReplicas": 3}), {}
+
+    def overloaded(report):
+        *prefills, decode = report.workers
+        if service.now % step_seconds == 0 or not stamped:  # a step is counted when it ends
+            stamped.update({w.pod: replace(w, load=replace(w.load, pending_tokens=10**6)) for w in prefills})
+        waiting = replace(decode, load=replace(decode.load, running=200))
+        return [replace(report, workers=[*stamped.values(), waiting])]
+
+    service.run(1)
+    service.stuck = "warming"
+    assert service.run(60, prompts=1, local=0.6, kv=1, view=overloaded) == (2, 1)
+    service.stuck = None
+    assert service.run(60, prompts=1, kv=0.1) == (2, 1)
+
+
+def test_prompts_that_decode_computes_beside_an_idle_prefill_pool_are_its_own_demand():
+    assert Service().run(20, local=0.8, kv=0.6)[1] == 2
+
+
+def test_a_growing_queue_adds_a_prefill_worker_before_it_is_as_long_as_ttft():
+    service = Service((2, 1), autoscaling={"ttft": "2s"})
+    service.run(100, prompts=1.5)
+
+    def queueing(report):
+        """Each second, each of the two falls behind by 0.1 s, which is 4,000 tokens."""
+        *prefills, decode = report.workers
+        load = replace(decode.load, running=500, pending_tokens=8000 * round(service.now - 1100))
+        return [replace(report, workers=[*prefills, replace(decode, load=load)])]
+
+    assert service.run(14, prompts=2, view=queueing) == (3, 1)
+
+
+def test_a_rise_that_was_foreseen_and_did_not_come_keeps_no_worker():
+    service = Service()
+    service.run(130, rate=10, prompts=0.8)
+    service.run(110, rate=20, prompts=1.7)
+    assert service.reasons == ["ScaledUp"] * 2 and service.counts == (3, 1)
+    assert service.run(300, rate=20, prompts=1.7) == (2, 1)
+
+
+def test_no_worker_goes_that_the_rise_ahead_will_need():
+    service = Service((3, 1))
+    service.run(200, rate=10, prompts=0.8)
+    assert service.run(115, rate=20, prompts=1.55) == (3, 1)
+    assert service.changes == []
+
+
 def test_unified_serving_sizes_decode_for_the_prompts_too():
     assert Service((0, 2), prefill={"replicas": 0}).run(10, local=1.9) >= (0, 3)
 
@@ -197,6 +248,16 @@ def test_missing_load_data_holds_the_counts(blindness):
     assert service.run(20, rate=0) == (0, 0)
 
 
+def test_a_draining_worker_does_not_stand_in_for_one_that_is_not_heard():
+    def view(report):
+        *others, last = report.workers
+        return [replace(report, workers=[*others, replace(last, load=replace(last.load, draining=True))])]
+
+    service = Service((1, 3), autoscaling={"scaleDownDelay": "10s"})
+    assert service.run(40, view=view) == (1, 3)
+    assert service.limit.reason == "LoadUnknown"
+
+
 def test_a_worker_counts_once_however_many_routers_see_it_and_however_late():
     service, earlier = Service((3, 3)), []
 
@@ -250,6 +311,15 @@ def test_the_limit_names_max_replicas_until_the_load_falls():
     assert service.limit.reason == "AtMaxReplicas"
     service.run(100, kv=1)
     assert service.limit is None
+
+
+@pytest.mark.parametrize("bound", [{"prefill": {"maxReplicas": 2}}, {"autoscaling": {"maxGpus": 3}}])
+def test_no_limit_is_named_for_a_need_that_would_add_no_worker(bound):
+    service = Service((2, 1), **bound)
+    assert service.run(40, prompts=1.92) == (2, 1)
+    assert service.limit is None
+    service.run(70, prompts=2)
+    assert service.limit.reason in ("AtMaxReplicas", "AtMaxGpus")
 
 
 def test_at_max_gpus_they_move_to_the_role_that_needs_them_more_and_stay_there():

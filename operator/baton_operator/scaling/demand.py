@@ -17,9 +17,9 @@ SURGE_SECONDS = 10  # and one that the workers cannot even keep up with is belie
 LEAST_SECONDS = 4
 LEAD_SECONDS = 90  # a rising load is planned for this far ahead: half the mean's length, and a pod's start
 CLEARING_SECONDS = 60  # for a backlog
+CALM_WAIT = 0.25  # of `ttft`. A longer queue is a backlog: a pod must be asked for before requests are late.
 
 BUSIEST = 0.95  # a prefill worker, however lax `ttft` is
-SATURATED = 0.9  # one that is busier than this makes requests wait
 FULLEST = 0.85  # a decode worker's KV pool, and its `maxRunningRequests`
 DEVIATIONS = 1.5  # of the number of streams, that the decode workers have room for
 STEP_MARGIN = 0.85  # the mean step may use this much of what `tpot` leaves above an idle worker's step
@@ -32,20 +32,19 @@ class Need:
     unreachable: str | None = None  # a target that an idle worker misses
 
 
-def measure(spec: Spec, history: History) -> dict[WorkerRole, Need]:
+def measure(spec: Spec, history: History, growth: float = 1) -> dict[WorkerRole, Need]:
+    """For `growth` times the present load."""
     # Whoever sets a short delay wants the counts to follow closely.
     steady = min(STEADY_SECONDS, max(SURGE_SECONDS, seconds(spec.autoscaling.scale_down_delay)))
     usage, surge = history.usage(steady), history.usage(SURGE_SECONDS)
     if usage.seconds < LEAST_SECONDS:
         return dict.fromkeys(WORKER_ROLES, Need(0, "not measured yet"))
-    growth = 1 + max(0, trend(history))
     work, prefill = _prefill(spec, history, usage, surge, growth)
 
     # Decode workers compute what the prefill pool may not grow to take, and what it has room for and is not
     # sent, such as embeddings.
     own = 0 if spec.needs_prefill else max(0, work - BUSIEST * spec.prefill.most)
-    if _prefill_share(usage) < SATURATED:
-        own = max(own, usage.mean("local_prefill_seconds"))
+    own = max(own, usage.mean("unsent_prefill_seconds"))
     planned = _decode(spec, history, usage, growth, own, reserve=True)
     pressing = _decode(spec, history, surge, _unserved(history, surge), own, reserve=False)
     decode = max(planned, pressing, key=lambda need: need.workers)
@@ -71,11 +70,6 @@ def _dispersion(history: History) -> float:
     usage = history.usage(MEMORY_SECONDS)
     few = 20  # a handful of requests says little, so as many independent ones are added
     return (usage.unevenness + few) / (usage.requests + few)
-
-
-def _prefill_share(usage: Usage) -> float:
-    """How much of their time the prefill workers were busy. Where there is none, there is no room either."""
-    return min(1, usage.pool_prefill_seconds / usage.prefill_workers) if usage.prefill_workers else 1
 
 
 def _turned_away(usage: Usage) -> float:
@@ -104,19 +98,19 @@ def _prefill(spec: Spec, history: History, usage: Usage, surge: Usage, growth: f
     per_prompt = sum(own * n for own, n in times.items()) / count if count else 0
 
     def backlog(ago: float) -> float:
-        """Seconds of work beyond a prompt under way on each worker, and what the target lets wait."""
+        """Seconds of work beyond a prompt under way on each worker, and a short wait."""
         then = history.usage(0, ago)
         # A prompt's cached part is not known until its turn, so the tokens alone may overstate the work.
         unstarted = then.mean("running") + then.mean("waiting") - then.mean("stream_seconds")
         queued = min(then.mean("queued_tokens") / rate, unstarted * per_prompt) if rate else 0
         workers = max(1, then.mean("prefill_workers") or then.mean("decode_workers"))
-        return max(0, queued - (per_prompt + ttft) * workers)
+        return max(0, queued - (per_prompt + CALM_WAIT * ttft) * workers)
 
     queued = backlog(0)
 
     def arriving(usage: Usage) -> float:
         # A long step is counted when it ends, so a window may hold more work than time.
-        done = _prefill_share(usage) * usage.prefill_workers
+        done = min(usage.pool_prefill_seconds, usage.prefill_workers)
         done += min(usage.local_prefill_seconds, usage.decode_workers)
         return max(0, done + queued - backlog(usage.seconds)) / usage.seconds * _turned_away(usage)
 
@@ -155,10 +149,7 @@ def _decode(spec: Spec, history: History, usage: Usage, factor: float, own: floa
         crowd = usage.mean("stream_steps") * min(tpot, 4 * step)
         work *= 1 + min(0.5, DEVIATIONS / math.sqrt(max(1, crowd)))
 
-    held = max(usage.mean("kv_held"), usage.mean("rows_held"))
-    if usage.prefill_workers and running > streams and _prefill_share(usage) > SATURATED:
-        held *= streams / running  # the rest wait for prefill, which is that pool's need
-    pace = min(1, idle / step) if step else 1
+    held, pace = usage.mean("held"), min(1, idle / step) if step else 1
     workers = work + factor * held * pace / (FULLEST if reserve else 1)
     if idle < tpot:
         allowed = idle + (STEP_MARGIN if reserve else 1) * (tpot - idle)

@@ -15,6 +15,7 @@ from baton_runtime.load import Load, RouterReport, WorkerReport, seconds_of
 MEMORY_SECONDS = 300
 SLICE_SECONDS = 1.5  # calls that come faster share a slice, which bounds the memory
 PROMPT_MEMORY_SECONDS = 120
+SATURATED = 0.9  # a prefill pool that is busier than this makes requests wait
 GAP_SECONDS = 30  # without load data for longer, what came before says nothing of now
 
 
@@ -25,6 +26,7 @@ class Usage(Struct):
     pool_prefill_seconds: float = 0  # on prefill workers, held-up handoffs included
     prefill_tokens: float = 0
     local_prefill_seconds: float = 0  # on decode workers
+    unsent_prefill_seconds: float = 0  # of those, while the prefill pool had room
     decode_seconds: float = 0
     decode_steps: float = 0
     stream_seconds: float = 0
@@ -35,12 +37,14 @@ class Usage(Struct):
     refused: float = 0
     # States, each multiplied by the time that it lasted.
     prefill_workers: float = 0
+    busy_prefill_workers: float = 0
     decode_workers: float = 0
     queued_tokens: float = 0
     running: float = 0
     waiting: float = 0
     kv_held: float = 0  # in whole pools
     rows_held: float = 0  # in multiples of `maxRunningRequests`
+    held: float = 0  # the larger of those two, less what waited for a saturated prefill pool
 
     def mean(self, name: str) -> float:
         """A rate for each second, or a state's mean."""
@@ -134,6 +138,12 @@ class History:
         if before.seconds:  # the change from one slice to the next, so that a trend is not taken for bursts
             change = usage.mean("requests") - before.mean("requests")
             usage.unevenness = change**2 / (1 / usage.seconds + 1 / before.seconds) * usage.seconds
+        # Slice by slice, or what an overloaded prefill pool caused would be decode's need once it is over.
+        usage.held = max(usage.kv_held, usage.rows_held)
+        if usage.busy_prefill_workers < SATURATED * usage.prefill_workers:
+            usage.unsent_prefill_seconds = usage.local_prefill_seconds
+        elif usage.prefill_workers and usage.running > usage.stream_seconds:
+            usage.held *= usage.stream_seconds / usage.running
         totals.append(totals[-1] + usage)
         self._open = Usage()
         while totals[-1].seconds - totals[1].seconds > MEMORY_SECONDS:
@@ -152,9 +162,13 @@ class History:
 
 def _count(usage: Usage, worker: WorkerReport, before: Load, load: Load) -> None:
     prefill_seconds = load.prefill_seconds - before.prefill_seconds
-    usage.prefill_tokens += load.prefill_tokens - before.prefill_tokens
+    computed = load.prefill_tokens - before.prefill_tokens
+    usage.prefill_tokens += computed
     if worker.role == "prefill":
-        usage.pool_prefill_seconds += prefill_seconds + load.handoff_seconds - before.handoff_seconds
+        busy = prefill_seconds + load.handoff_seconds - before.handoff_seconds
+        usage.pool_prefill_seconds += busy
+        # A long step is counted only when it ends, but a queue that lasted shows that there was no pause.
+        usage.busy_prefill_workers += usage.seconds if before.pending_tokens > computed else busy
         usage.prefill_workers += usage.seconds
         return
     usage.local_prefill_seconds += prefill_seconds

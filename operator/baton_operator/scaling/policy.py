@@ -8,7 +8,7 @@ from baton_operator.names import WORKER_ROLES, WorkerRole
 from baton_operator.scaling.budget import fit
 from baton_operator.scaling.decision import Change, Counts, Decision, Limit, Pool
 from baton_operator.scaling.demand import SURGE_SECONDS, Need, measure, trend
-from baton_operator.scaling.history import GAP_SECONDS, History
+from baton_operator.scaling.history import GAP_SECONDS, History, Peak
 from baton_operator.spec import Spec, seconds
 from baton_runtime.load import RouterReport
 
@@ -47,18 +47,21 @@ def decide(
     settled = known and now - history.known_since >= max(delay, SURGE_SECONDS)
     asleep = settled and now - history.active_at > delay
 
-    needs = measure(spec, history)
+    present, rise = measure(spec, history), trend(history)
+    growth = 1 + max(0, rise)
+    needs = measure(spec, history, growth) if rise > 0 else present
     keep = max(FALL_MARKS[-1] * delay, PRESSURE_SECONDS)
     wanted: Counts = {}
     recent: dict[WorkerRole, float] = {}
     for role in WORKER_ROLES:
         count, peak = pools[role].desired, history.needs[role]
-        peak.add(now, needs[role].workers if reports else 0, keep)
-        recent[role] = 0 if asleep else peak.since(now - PRESSURE_SECONDS)
+        # Without the forecast: a rise that did not come is no reason to keep a worker, but one ahead is.
+        peak.add(now, present[role].workers if reports else 0, keep)
+        recent[role] = 0 if asleep else growth * peak.since(now - PRESSURE_SECONDS)
         if asleep:
             count = 0
         elif settled and now - history.grown_at[role] >= delay:
-            count = min(count, max(1, math.ceil(_enough(history, role, now, delay))))
+            count = min(count, max(1, math.ceil(growth * _enough(peak, rise, now, delay))))
         if requested:
             count = max(count, 1, math.ceil(needs[role].workers - SLIVER))
         wanted[role] = _within_range(spec, role, count)
@@ -72,12 +75,11 @@ def decide(
     return Decision(desired, _change(spec, pools, desired, needs, history, now, held, asleep), limit)
 
 
-def _enough(history: History, role: WorkerRole, now: float, delay: float) -> float:
+def _enough(need: Peak, rise: float, now: float, delay: float) -> float:
     """What to shrink to. A load that fell all through the delay does not wait anew for each worker."""
-    need = history.needs[role]
     peaks = [need.since(now - mark * delay) for mark in FALL_MARKS]
     falling = all(earlier > FALL_STEP * later for later, earlier in itertools.pairwise(peaks))
-    if falling and trend(history) < -FALL_TREND:
+    if falling and rise < -FALL_TREND:
         return peaks[0]
     return SHRINK_MARGIN * need.since(now - delay)
 
@@ -88,7 +90,7 @@ def _within_range(spec: Spec, role: WorkerRole, count: int) -> int:
 
 def _all_measured(pools: Mapping[WorkerRole, Pool], history: History) -> bool:
     """Whether each ready pod's load is in the reports."""
-    heard = [worker.role for worker in history.workers if worker.load.uptime]
+    heard = [worker.role for worker in history.workers if worker.load.uptime and not worker.load.draining]
     return all(heard.count(role) >= pools[role].ready for role in WORKER_ROLES)
 
 
@@ -166,7 +168,7 @@ def _limit(
         for role in WORKER_ROLES
         if desired[role] < wanted[role]
         or (
-            desired[role] < min(recent[role], spec.workers(role).most)
+            desired[role] < min(recent[role] - SLIVER, spec.workers(role).most)
             and budget is not None
             and gpus + pools[role].gpus > budget
         )
@@ -178,7 +180,7 @@ def _limit(
         return None
     if blind:
         return Limit("LoadUnknown", "a router or a ready worker does not report its load, so nothing shrinks")
-    if full := [role for role in ranged if desired[role] == spec.workers(role).most < recent[role]]:
+    if full := [role for role in ranged if desired[role] == spec.workers(role).most < recent[role] - SLIVER]:
         parts = (f"{role} needs more than its maxReplicas, {desired[role]}" for role in full)
         return Limit("AtMaxReplicas", "; ".join(parts))
     if missed := [text for role in ranged if (text := needs[role].unreachable)]:
