@@ -201,7 +201,7 @@ def condition(status: dict, kind: str) -> dict:
     return next(c for c in status["conditions"] if c["type"] == kind)
 
 
-def eventually(check: Callable[[], Any], timeout: float = 60) -> Any:
+def eventually(check: Callable[[], Any], timeout: float = 60, pause: float = 0.5) -> Any:
     """What `check` returns, once its assertions hold."""
     deadline = time.monotonic() + timeout
     while True:
@@ -210,4 +210,4 @@ def eventually(check: Callable[[], Any], timeout: float = 60) -> Any:
         except AssertionError:
             if time.monotonic() > deadline:
                 raise
-            time.sleep(0.5)
+            time.sleep(pause)

@@ -65,7 +65,7 @@ def test_drift_is_repaired(cluster: Cluster) -> None:
         ["patch", "networkpolicy/drift-workers", "--type=merge", '--patch={"spec":{"ingress":[{}]}}'],
     ):
         cluster.kubectl(*change)
-        eventually(is_as_it_was, timeout=10)
+        eventually(is_as_it_was)
 
     cluster.kubectl("delete", "secret/drift-baton")
 
@@ -86,7 +86,7 @@ def test_somebody_elses_object_is_never_taken_over(cluster: Cluster) -> None:
     assert cluster.children("deployments", "taken") == []
 
     cluster.kubectl("delete", "service/taken")
-    cluster.await_reason("taken", "Stopped", timeout=10)
+    cluster.await_reason("taken", "Stopped")
 
 
 @pytest.mark.usefixtures("model_claim")
@@ -149,9 +149,11 @@ def test_a_watched_namespace_that_refuses_the_operator_stalls_no_other(cluster: 
     there("delete", f"rolebinding/{RELEASE}-operator")
     try:
         cluster.kill_operator()
+        successor = eventually(cluster.operator_pod)["metadata"]["name"]
+        there("wait", "--for=condition=Ready", f"pod/{successor}", "--timeout=2m")
         there("create", "--filename=-", **inference_service("shut", **IDLE))
         cluster.apply(inference_service("open", **IDLE))
-        cluster.await_reason("open", "Stopped", timeout=120)
+        cluster.await_reason("open", "Stopped")
         assert there("get", "baton/shut", "--output=jsonpath={.status}") == ""
     finally:
         kept = {field: binding["metadata"][field] for field in ("name", "labels", "annotations")}

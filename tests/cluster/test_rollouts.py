@@ -4,6 +4,7 @@ import json
 import subprocess
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import pytest
 
@@ -133,17 +134,19 @@ def test_a_failed_revision_halts_and_a_revert_restarts_nothing(service: Service)
         "ModelNotFound": {"model": "pvc://models/tiny/absent", "servedModelName": "another"},
         "HandoffFailed": {"prefill": {"podTemplate": {"spec": {"containers": [astray]}}}},
     }
-    with service.clients.asking():
+
+    def has_halted(reason: str) -> None:
+        """Routers can find a handoff's fault before the kubelet finds the pod ready."""
+        assert condition(cluster.await_reason(NAME, reason, SLOW), "Progressing")["status"] == "False"
+
+    with service.clients.asking(), cluster.recording(f"baton/{NAME}") as seen:
         for reason, changes in failures.items():
             service.replace(**changes)
-            status = cluster.await_reason(NAME, reason, SLOW)
-            assert [condition(status, kind)["status"] for kind in ("Ready", "Progressing")] == [
-                "True",
-                "False",
-            ]
+            eventually(partial(has_halted, reason), SLOW)
             service.clients.await_more()
         service.replace()
         service.settle()
+    assert {condition(change["object"]["status"], "Ready")["status"] for change in seen} == {"True"}
     assert service.pods() == before
     assert cluster.get(f"baton/{NAME}")["status"]["images"] == {"runtimeCpu": cluster.runtime_image}
 

@@ -98,7 +98,7 @@ def test_it_grows_under_load_and_shrinks_during_long_streams(installed: Cluster,
 
             # Kubernetes chooses the pod, so this is the sure way to stop one in the middle of its streams.
             allow(1)
-            eventually(one_drains_a_stream)
+            eventually(one_drains_a_stream, pause=0.05)  # on a fast machine the drain is brief
             allow(2)
             eventually(both_are_at_work, SLOW)
         eventually(it_has_shrunk, SLOW)

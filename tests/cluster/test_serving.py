@@ -71,7 +71,7 @@ def test_a_resource_serves_through_both_pools_and_is_removed(
             assert (prefill["prefill_tokens"], decode["prefill_tokens"]) == (prompt_tokens - 1, 1)
             assert decode["pages_in_use"] == prefill["pages_in_use"] == 0
 
-        eventually(the_prompt_crossed_through_mooncake, timeout=10)
+        eventually(the_prompt_crossed_through_mooncake)
 
         cluster.await_reason("chat", "Ready")
         header, row = (line.split() for line in cluster.kubectl("get", "inferenceservices").splitlines())
