@@ -200,12 +200,11 @@ async def test_a_batch_whose_model_is_replaced_under_it_starts_afresh_and_mixes_
     assert answer["usage"]["completion_tokens"] == 4
 
 
-@pytest.mark.parametrize(("letter", "second"), [("t", "t21 t22"), ("u", "")])
-async def test_a_streams_unbegun_choices_go_on_with_a_new_model_or_fail_at_once(service, letter, second):
+async def test_a_stream_whose_model_is_replaced_before_all_choices_began_fails_and_mixes_none(service):
     await service.start(old := ScriptedWorker(hold, max_running=1))
     reply = service.post(prompt=[[10], [20]], max_tokens=2, stream=True)
     (job,) = await settled(service, old, 1)
-    await service.add(ScriptedWorker(files=word_files(letter), fingerprint="weights-b"))
+    await service.add(ScriptedWorker(fingerprint="weights-b"))
     old.load = wire.Load(draining=True)
     await service.sees(old, draining=True)
     job.emit(2)
@@ -213,8 +212,8 @@ async def test_a_streams_unbegun_choices_go_on_with_a_new_model_or_fail_at_once(
     for chunk in chunks:
         for choice in chunk.get("choices", ()):
             texts[choice["index"]] += choice["text"]
-    assert texts == ["t11 t12", second]
-    assert chunks[-1].get("error", {}).get("code") == (None if second else "no_worker")
+    assert texts == ["t11 t12", ""]
+    assert chunks[-1]["error"]["code"] == "no_worker"
 
 
 async def test_a_whole_answer_with_too_many_logprobs_is_refused_and_its_stream_is_served(

@@ -48,7 +48,6 @@ class Model:
         self.defaults = _sampling_defaults(json.loads(files.generation_config))
         self.eos = files.eos_token_ids
         self.vocab_size, self.pooling = vocab_size, files.pooling
-        self.vocabulary = hash((files.tokenizer, vocab_size, self.eos))  # equal where ids mean the same
 
     def pieces_with(self, kept: frozenset[int]) -> Pieces:
         if kept not in self._pieces_with:

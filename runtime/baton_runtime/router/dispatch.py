@@ -33,15 +33,6 @@ class Admission:
         self._open = open_admissions
         self._open.add(self)
 
-    def move(self, pools: dict[str, list[RemoteWorker]], total_tokens: int) -> None:
-        """Make choices that have not begun go to another pool, which must understand their tokens."""
-        for fingerprint, pool in pools.items():
-            fits = any(worker.info.context_length >= total_tokens for worker in pool)
-            if fits and pool[0].model.vocabulary == self.model.vocabulary:
-                self.fingerprint = fingerprint
-                return
-        raise unavailable("the model was replaced before all of this stream's choices had begun")
-
     def close(self) -> None:
         self._open.discard(self)
 

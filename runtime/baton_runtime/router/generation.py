@@ -124,11 +124,9 @@ class Generation:
                 if not route:
                     pools = self._dispatcher.pools()
                     if pools and fingerprint not in pools and not self._output:
-                        if not (self._follower and self._record.stream):
-                            raise Stranded
-                        self._admission.move(pools, total_tokens)  # what was streamed cannot start afresh
-                        fingerprint = self._admission.fingerprint
-                        continue
+                        if self._follower and self._record.stream:  # what was streamed cannot start afresh
+                            raise unavailable("the model was replaced before all of the choices had begun")
+                        raise Stranded
                     if not pools and self._dispatcher.can_wake() and time.monotonic() < wake_by:
                         deadline = time.monotonic() + RESUME_WAIT_SECONDS
                     await self._dispatcher.wait_for_worker(MAX_BACKOFF_SECONDS)
