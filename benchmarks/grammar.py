@@ -1,6 +1,6 @@
 """What a schema costs in decode throughput, and what a slow one costs its neighbours, through HTTP.
 
-Usage: python -m benchmarks.grammar [MODEL] [--streams 64] [--output 96] [--device cpu]
+Usage: python -m benchmarks.grammar [MODEL] [--streams 64] [--output 64] [--device cpu]
 """
 
 import argparse
@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.support.checkpoints import SMOLLM
 from tests.support.deployment import MODEL_NAME, Deployment
 
-ROUNDS = 5
+ROUNDS = 3
 PERSON = {
     "type": "object",
     "properties": {
@@ -64,7 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=SMOLLM)
     parser.add_argument("--streams", type=int, default=64)
-    parser.add_argument("--output", type=int, default=96)
+    parser.add_argument("--output", type=int, default=64)
     parser.add_argument("--device", default="cpu")
     flags = parser.parse_args()
     free, others = {"ignore_eos": True}, flags.streams - 1
