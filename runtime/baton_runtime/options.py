@@ -77,6 +77,31 @@ class EngineOptions(BaseModel):
         "decoding, or Triton for both where FlashInfer is absent or does not support the model. "
         "For latent attention it is Triton.",
     )
+    tp_size: int | None = Field(
+        None,
+        ge=1,
+        le=1024,
+        description="Ranks that share each layer. Default: a replica's GPUs divided by the pipeline's stages.",
+    )
+    pp_size: int = Field(1, ge=1, le=256, description="Pipeline stages, each with a run of the layers.")
+    attn_dp_size: int = Field(
+        1,
+        ge=1,
+        le=1024,
+        description="Lanes that a stage's ranks form for attention, each with its own requests and pages.",
+    )
+    ep_size: int | None = Field(
+        None,
+        ge=1,
+        le=1024,
+        description="Sets that a layer's experts are split into. Default: 1, or one for each rank of a stage "
+        "with an all-to-all backend.",
+    )
+    moe_a2a_backend: Literal["none", "torch", "deepep"] = Field(
+        "none",
+        description="How tokens reach their experts. With `none` every rank sees every token, and the results "
+        "are summed.",
+    )
     chat_template: str | None = Field(
         None,
         min_length=1,

@@ -183,6 +183,37 @@ spec:
                     - triton
                     - torch
                     type: string
+                  tpSize:
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                    description: 'Ranks that share each layer. Default: a replica''s GPUs divided by the pipeline''s
+                      stages.'
+                  ppSize:
+                    description: 'Pipeline stages, each with a run of the layers. Default: `1`.'
+                    maximum: 256
+                    minimum: 1
+                    type: integer
+                  attnDpSize:
+                    description: 'Lanes that a stage''s ranks form for attention, each with its own requests and
+                      pages. Default: `1`.'
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                  epSize:
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                    description: 'Sets that a layer''s experts are split into. Default: 1, or one for each rank
+                      of a stage with an all-to-all backend.'
+                  moeA2ABackend:
+                    description: 'How tokens reach their experts. With `none` every rank sees every token, and the
+                      results are summed. Default: `none`.'
+                    enum:
+                    - none
+                    - torch
+                    - deepep
+                    type: string
                   chatTemplate:
                     minLength: 1
                     type: string
@@ -354,6 +385,37 @@ spec:
                         - flashinfer
                         - triton
                         - torch
+                        type: string
+                      tpSize:
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                        description: 'Ranks that share each layer. Default: a replica''s GPUs divided by the pipeline''s
+                          stages.'
+                      ppSize:
+                        description: 'Pipeline stages, each with a run of the layers. Default: `1`.'
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                      attnDpSize:
+                        description: 'Lanes that a stage''s ranks form for attention, each with its own requests
+                          and pages. Default: `1`.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      epSize:
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                        description: 'Sets that a layer''s experts are split into. Default: 1, or one for each rank
+                          of a stage with an all-to-all backend.'
+                      moeA2ABackend:
+                        description: 'How tokens reach their experts. With `none` every rank sees every token, and
+                          the results are summed. Default: `none`.'
+                        enum:
+                        - none
+                        - torch
+                        - deepep
                         type: string
                       chatTemplate:
                         minLength: 1
@@ -529,6 +591,37 @@ spec:
                         - flashinfer
                         - triton
                         - torch
+                        type: string
+                      tpSize:
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                        description: 'Ranks that share each layer. Default: a replica''s GPUs divided by the pipeline''s
+                          stages.'
+                      ppSize:
+                        description: 'Pipeline stages, each with a run of the layers. Default: `1`.'
+                        maximum: 256
+                        minimum: 1
+                        type: integer
+                      attnDpSize:
+                        description: 'Lanes that a stage''s ranks form for attention, each with its own requests
+                          and pages. Default: `1`.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      epSize:
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                        description: 'Sets that a layer''s experts are split into. Default: 1, or one for each rank
+                          of a stage with an all-to-all backend.'
+                      moeA2ABackend:
+                        description: 'How tokens reach their experts. With `none` every rank sees every token, and
+                          the results are summed. Default: `none`.'
+                        enum:
+                        - none
+                        - torch
+                        - deepep
                         type: string
                       chatTemplate:
                         minLength: 1
