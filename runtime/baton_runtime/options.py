@@ -81,7 +81,7 @@ class EngineOptions(BaseModel):
         None,
         ge=1,
         le=1024,
-        description="Ranks that share each layer. Default: a replica's GPUs divided by the pipeline's stages.",
+        description="Ranks that share each layer. Default: a replica's GPUs divided by its stages.",
     )
     pp_size: int = Field(1, ge=1, le=256, description="Pipeline stages, each with a run of the layers.")
     attn_dp_size: int = Field(
@@ -99,8 +99,8 @@ class EngineOptions(BaseModel):
     )
     moe_a2a_backend: Literal["none", "torch", "deepep"] = Field(
         "none",
-        description="How tokens reach their experts. With `none` every rank sees every token, and the results "
-        "are summed.",
+        description="How tokens reach their experts. With `none` every rank sees every token, and the "
+        "results are summed.",
     )
     chat_template: str | None = Field(
         None,

@@ -1,4 +1,4 @@
-"""How a replica's ranks divide its work. Ranks count through a lane, then a stage's lanes, then the stages."""
+"""How a replica's ranks divide its work. Ranks count through a lane, then the lanes, then the stages."""
 
 from dataclasses import dataclass
 from typing import Self

@@ -187,8 +187,7 @@ spec:
                     maximum: 1024
                     minimum: 1
                     type: integer
-                    description: 'Ranks that share each layer. Default: a replica''s GPUs divided by the pipeline''s
-                      stages.'
+                    description: 'Ranks that share each layer. Default: a replica''s GPUs divided by its stages.'
                   ppSize:
                     description: 'Pipeline stages, each with a run of the layers. Default: `1`.'
                     maximum: 256
@@ -390,8 +389,7 @@ spec:
                         maximum: 1024
                         minimum: 1
                         type: integer
-                        description: 'Ranks that share each layer. Default: a replica''s GPUs divided by the pipeline''s
-                          stages.'
+                        description: 'Ranks that share each layer. Default: a replica''s GPUs divided by its stages.'
                       ppSize:
                         description: 'Pipeline stages, each with a run of the layers. Default: `1`.'
                         maximum: 256
@@ -596,8 +594,7 @@ spec:
                         maximum: 1024
                         minimum: 1
                         type: integer
-                        description: 'Ranks that share each layer. Default: a replica''s GPUs divided by the pipeline''s
-                          stages.'
+                        description: 'Ranks that share each layer. Default: a replica''s GPUs divided by its stages.'
                       ppSize:
                         description: 'Pipeline stages, each with a run of the layers. Default: `1`.'
                         maximum: 256
