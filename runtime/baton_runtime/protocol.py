@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Raw, Struct, field
 
 from baton_runtime.load import Load, Role
 
@@ -295,8 +295,30 @@ class Refused(Tagged):
     failure: Failure
 
 
+class Join(Tagged):
+    """A rank to its leader. `settings` are the flags on which a replica's ranks must agree."""
+
+    rank: int
+    leader: str  # the address that it was given
+    settings: dict[str, str]
+
+
+class Ask(Tagged):
+    """Leader to rank: an errand, as `errands.py` encodes it."""
+
+    id: int
+    kind: str
+    body: Raw
+
+
+class Reply(Tagged):
+    id: int
+    body: Raw
+
+
 Message = (
     Hello | Heartbeat | Goodbye
     | Subscribe | Report | Generate | Abort | Outputs | Probe
     | Prefill | Chunk | Confirm | Held | Renew | Release | Refused
+    | Join | Ask | Reply
 )  # fmt: skip

@@ -47,3 +47,8 @@ class Topology:
     @property
     def lane(self) -> int:
         return self.rank % self.tp // self.lane_size
+
+    def ranks_of(self, lane: int) -> list[int]:
+        """Those that hold a lane's KV, in every stage."""
+        firsts = range(lane * self.lane_size, self.ranks, self.tp)
+        return [first + offset for first in firsts for offset in range(self.lane_size)]
