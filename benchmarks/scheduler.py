@@ -26,7 +26,7 @@ def add(scheduler: Scheduler, prompt_tokens: int, max_tokens: int) -> None:
 def step(scheduler: Scheduler) -> None:
     planned = scheduler.schedule()
     assert planned
-    scheduler.commit(Result([7] * len(planned.rows)))
+    scheduler.commit([Result([7] * len(planned[0].rows))])
 
 
 def microseconds(requests: int, full_cache: bool) -> float:

@@ -63,13 +63,53 @@ def random_orders(rng, count, context_length):
 
 
 class Device:
-    """Checks at the time of each access, which may be long after the scheduler asked for it."""
+    """All lanes of a replica."""
 
     def __init__(self, scheduler):
-        self._scheduler, self._size = scheduler, scheduler.limits.page_size
-        self._memory = [[None] * self._size for _ in range(scheduler.limits.pages)]
+        self._scheduler, self._reported = scheduler, set()
+        self._lanes = [LaneDevice(lane, scheduler.limits, scheduler.stages) for lane in scheduler.lanes]
+
+    def run(self, steps):
+        return [lane.run(step) for lane, step in zip(self._lanes, steps, strict=True)]
+
+    def owner_of(self, pages):
+        owners = [request for request in self._scheduler.active if request.pages is pages]
+        assert owners, "a copy touches pages that were released"
+        return owners[0]
+
+    def read(self, pages, start, end, request):
+        return self._lanes[request.lane].read(pages, start, end, request)
+
+    def write(self, pages, start, values, request):
+        self._lanes[request.lane].write(pages, start, values, request)
+
+    def audit(self):
+        """The pages in use are those that requests hold, and a router would know the cache exactly."""
+        scheduler = self._scheduler
+        held = {(request.lane, page) for request in scheduler.active for page in request.pages + request.path}
+        assert scheduler.pages_in_use == len(held)
+        cached, evicted = scheduler.catalog.take_changes()
+        self._reported = self._reported.difference(evicted).union(cached)
+        assert sorted(self._reported) == sorted(scheduler.catalog.digests())
+        if cached or evicted:
+            assert self._reported == {digest for lane in self._lanes for digest in lane.cached_digests()}
+
+    def assert_idle(self):
+        self.audit()
+        scheduler, pages = self._scheduler, self._scheduler.limits.pages
+        assert (len(scheduler.active), len(scheduler.waiting), scheduler.pages_in_use) == (0, 0, 0)
+        for lane in scheduler.lanes:
+            assert sorted(lane.pages.allocate(pages)) == list(range(pages))
+
+
+class LaneDevice:
+    """Checks at the time of each access, which may be long after the scheduler asked for it."""
+
+    def __init__(self, lane, limits, stages):
+        self._lane, self._limits, self._stages, self._size = lane, limits, stages, limits.page_size
+        self._memory = [[None] * self._size for _ in range(limits.pages)]
         self._tables, self._params, self._last_sampled = {}, {}, {}
-        self._reported, self._sequences = set(), {}
+        self._sequences = {}
         self._lengths, self._rng = {}, random.Random(0)  # of the shaped rows
 
     def run(self, step):
@@ -77,16 +117,17 @@ class Device:
             self._tables[row] = self._tables.get(row, [])[:first] + pages
         self._params.update(step.new_params)
         assert set(step.counts[: step.decodes]) <= {1}
-        assert sum(step.counts[step.decodes :]) <= self._scheduler.limits.chunk_tokens
+        assert sum(step.counts[step.decodes :]) <= self._limits.chunk_tokens
         for row in step.unshaped:
             del self._lengths[row]
         self._lengths.update((row, len(prompt + output)) for row, _, prompt, output in step.shaped)
         fed, sampled, notes = iter(step.tokens), [], {}
         targets = {index: following for index, _, following in step.scored}
         for index, (row, end, count) in enumerate(zip(step.rows, step.ends, step.counts, strict=True)):
-            (request,) = [request for request in self._scheduler.active if request.row == row]
+            (request,) = [request for request in self._lane.active if request.row == row]
             tokens = [next(fed) for _ in range(count)]
             if tokens == [LAST_SAMPLED]:
+                assert self._stages == 1, "a pipeline's first stage does not have that token"
                 tokens = [self._last_sampled[row]]
             context = self.read(self._tables[row], 0, end - count, request)
             values = list(accumulate(tokens, lambda kv, token: hash((kv, token)), initial=[0, *context][-1]))
@@ -105,11 +146,6 @@ class Device:
                 sampled.append(self._last_sampled[row])
         return Result(sampled, notes)
 
-    def owner_of(self, pages):
-        owners = [request for request in self._scheduler.active if request.pages is pages]
-        assert owners, "a copy touches pages that were released"
-        return owners[0]
-
     def read(self, pages, start, end, request):
         assert pages == request.pages[: len(pages)], "a read of pages that were released"
         values = [self._memory[pages[at // self._size]][at % self._size] for at in range(start, end)]
@@ -120,32 +156,16 @@ class Device:
         touched = set(pages[start // self._size : (start + len(values) - 1) // self._size + 1])
         assert touched <= set(request.pages), "a write to a page that was released"
         assert touched.isdisjoint(request.path), "a write to a cached page"
-        for other in self._scheduler.active:
+        for other in self._lane.active:
             assert other is request or touched.isdisjoint(other.pages + other.path), "a page has two owners"
         for at, value in enumerate(values, start):
             self._memory[pages[at // self._size]][at % self._size] = value
         self._sequences[id(request.tokens)] = request.tokens
 
-    def audit(self):
-        """The pages in use are those that requests hold, and a router would know the cache exactly."""
-        pages = self._scheduler.pages
-        held = {page for request in self._scheduler.active for page in request.pages + request.path}
-        assert pages.in_use == len(held)
-        cached, evicted = pages.take_changes()
-        self._reported = self._reported.difference(evicted).union(cached)
-        assert sorted(self._reported) == sorted(pages.digests())
-        if not cached and not evicted:
-            return
-        present = set()
+    def cached_digests(self):
+        pages = self._lane.pages
         for tokens in self._sequences.values():
             path = pages.match(tokens, len(tokens))
             prefix = tokens[: len(path) * self._size]
             assert [kv for page in path for kv in self._memory[page]] == kv_of(prefix), "the cache is wrong"
-            present.update(prefix_digests(prefix, pages.block_tokens))
-        assert self._reported == present
-
-    def assert_idle(self):
-        self.audit()
-        scheduler = self._scheduler
-        assert (len(scheduler.active), len(scheduler.waiting), scheduler.pages.in_use) == (0, 0, 0)
-        assert sorted(scheduler.pages.allocate(scheduler.limits.pages)) == list(range(scheduler.limits.pages))
+            yield from prefix_digests(prefix, pages.block_tokens)

@@ -169,7 +169,7 @@ def test_a_probe_moves_kv_every_time_and_leaves_no_trace():
     assert f"{ADDRESSES[0]} failed while transferring: the read failed" in fails.failure.message
     assert (decode.transfers.bytes_received, prefill.transfers.bytes_sent) == (0, 0)
     for worker in (decode, prefill):
-        assert (worker.scheduler.prefill_tokens, worker.scheduler.pages.match([0, 0], 2)) == (0, [])
+        assert (worker.scheduler.prefill_tokens, worker.scheduler.lanes[0].pages.match([0, 0], 2)) == (0, [])
         worker.assert_idle()
 
 

@@ -14,9 +14,9 @@ from tests.runtime.device import VOCAB, Device, random_limits, random_orders, sc
 CONTEXT = 200
 
 
-def play(seed, seen):
+def play(seed, seen, lanes, stages):
     rng = random.Random(seed)
-    scheduler = Scheduler(random_limits(rng, CONTEXT))
+    scheduler = Scheduler(random_limits(rng, CONTEXT), lanes, stages)
     device, launched, finished = Device(scheduler), deque(), deque()
     orders, requests, aborted = list(random_orders(rng, 20, CONTEXT)), {}, set()
     abort_rate = rng.choice([0, 0.003, 0.02])
@@ -36,12 +36,13 @@ def play(seed, seen):
             aborted.add(victim := rng.choice(preempted or live))
             seen[victim.state] += 1
             scheduler.end(victim)
-        if scheduler.steps_in_flight < 2 and (step := scheduler.schedule()):
-            launched.append(step)
+        while rng.random() < 0.8 and (steps := scheduler.schedule()):
+            launched.append(steps)
+            seen["busy lanes", sum(bool(step.rows) for step in steps)] += 1
         if launched and rng.random() < 0.7:
             finished.append(device.run(launched.popleft()))
         if finished and rng.random() < 0.7:
-            seen["two in flight"] += scheduler.steps_in_flight == 2
+            seen["in flight", scheduler.steps_in_flight] += 1
             assert aborted.isdisjoint(scheduler.commit(finished.popleft()))
             device.audit()
     device.assert_idle()
@@ -58,16 +59,18 @@ def play(seed, seen):
     seen["preemptions"] += scheduler.preemptions
 
 
-def test_pages_have_one_owner_and_outputs_are_undisturbed_whatever_the_order_of_events():
+@pytest.mark.parametrize(("lanes", "stages", "seeds"), [(1, 1, 80), (3, 1, 20), (1, 4, 20), (2, 2, 20)])
+def test_pages_have_one_owner_and_outputs_are_undisturbed_whatever_the_order_of_events(lanes, stages, seeds):
     seen = Counter()
-    for seed in range(80):
+    for seed in range(seeds):
         print("seed", seed)
-        play(seed, seen)
+        play(seed, seen, lanes, stages)
     wanted = (
         State.WAITING,
         State.RUNNING,
         State.PREEMPTED,
-        "two in flight",
+        ("in flight", max(2, stages)),
+        *(("busy lanes", count + 1) for count in range(lanes)),
         "cache hits",
         "preemptions",
         "scored",

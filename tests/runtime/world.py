@@ -119,8 +119,8 @@ class Worker:
             self._advance([])
 
     def _advance(self, grown):
-        while self.scheduler.steps_in_flight < 2 and (step := self.scheduler.schedule()):
-            self._steps.append(step)
+        while steps := self.scheduler.schedule():
+            self._steps.append(steps)
             self.after(self.world.rng.uniform(0, 0.05), self._run_step)
         self.role.progress(grown)
 

@@ -48,9 +48,9 @@ def recorded_logits(model, prompts, steps, device="cpu", **options):
         logits = {Request.to_generate(prompt, [], SamplingParams(steps), length): [] for prompt in prompts}
         for request in logits:
             scheduler.add(request)
-        while step := scheduler.schedule():
-            for request in scheduler.commit(engine.launch(step)()):
-                logits[request].append(latest[step.rows.index(request.row)].clone())
+        while steps := scheduler.schedule():
+            for request in scheduler.commit([engine.launch(steps[0])()]):
+                logits[request].append(latest[steps[0].rows.index(request.row)].clone())
     outputs = [request.tokens[request.prompt_length :] for request in logits]
     return engine, outputs, [torch.stack(rows) for rows in logits.values()]
 
@@ -89,7 +89,7 @@ def serve(engine, orders, scheduler=None, on_finish=lambda: None):
     for number, (prompt, output, params) in enumerate(orders):
         decodes.receive(router, Generate(number, prompt, params, output, attempt=1))
     while scheduler.waiting or scheduler.active:
-        while len(waits) < 2 and (step := scheduler.schedule()):
-            waits.append(engine.launch(step))
-        decodes.progress(scheduler.commit(waits.pop(0)()))
+        while steps := scheduler.schedule():
+            waits.append(engine.launch(steps[0]))
+        decodes.progress(scheduler.commit([waits.pop(0)()]))
     return answers

@@ -1,6 +1,6 @@
 """KV pages, and the radix tree of cached prefixes over them."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
 from baton_runtime.digests import chain
@@ -11,6 +11,32 @@ MIN_BLOCK_TOKENS = 64
 Edge = tuple[int, ...]  # the parent page, then one page of tokens
 
 
+class Catalog:
+    """The digests of the prefixes that any of a replica's lanes has cached, for the routers."""
+
+    def __init__(self) -> None:
+        self._lanes: Counter[int] = Counter()
+        self._changes: dict[int, bool] = {}  # digest: whether it is cached now
+
+    def add(self, digest: int) -> None:
+        self._lanes[digest] += 1
+        self._changes[digest] = True
+
+    def remove(self, digest: int) -> None:
+        self._lanes[digest] -= 1
+        if not self._lanes[digest]:
+            del self._lanes[digest]
+            self._changes[digest] = False
+
+    def digests(self) -> list[int]:
+        return list(self._lanes)
+
+    def take_changes(self) -> tuple[list[int], list[int]]:
+        """The digests that were cached, and those that were evicted, since the last call."""
+        changes, self._changes = self._changes.items(), {}
+        return [d for d, cached in changes if cached], [d for d, cached in changes if not cached]
+
+
 class Pages:
     """Counts references to pages. One without any is free, or idle if the tree still lists it.
 
@@ -18,7 +44,7 @@ class Pages:
     whole path and lets go of it leaf first, so the page that has been idle longest is always a leaf.
     """
 
-    def __init__(self, total: int, page_size: int) -> None:
+    def __init__(self, total: int, page_size: int, catalog: Catalog) -> None:
         self.total = total
         self.page_size = page_size
         self._block_pages = self.needed_for(MIN_BLOCK_TOKENS)
@@ -29,7 +55,11 @@ class Pages:
         self._children: dict[Edge, int] = {}
         self._edges: dict[int, Edge] = {}
         self._digests: dict[int, int] = {}  # of the nodes that end a block
-        self._changes: dict[int, bool] = {}  # digest: whether it is cached now
+        self._catalog = catalog
+
+    @property
+    def unused(self) -> int:
+        return len(self._free)
 
     @property
     def available(self) -> int:
@@ -97,19 +127,11 @@ class Pages:
                         self._digests[path[index - self._block_pages]] if end > self.block_tokens else 0
                     )
                     self._digests[node] = chain(previous, tokens[end - self.block_tokens : end])
-                    self._changes[self._digests[node]] = True
-
-    def digests(self) -> list[int]:
-        return list(self._digests.values())
-
-    def take_changes(self) -> tuple[list[int], list[int]]:
-        """The digests that were cached, and those that were evicted, since the last call."""
-        changes, self._changes = self._changes.items(), {}
-        return [d for d, cached in changes if cached], [d for d, cached in changes if not cached]
+                    self._catalog.add(self._digests[node])
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)
         del self._children[self._edges.pop(page)]
         if (digest := self._digests.pop(page, None)) is not None:
-            self._changes[digest] = False
+            self._catalog.remove(digest)
         return page

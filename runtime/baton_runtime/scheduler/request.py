@@ -42,6 +42,7 @@ class Request:
     state: State = State.WAITING
     finish: Literal["stop", "length"] | None = None
     note: Note | None = None  # what came with its latest token
+    lane: int = 0  # whose row and pages it has, for as long as it has any
     row: int = -1  # its place in the engine's per-request tables
     pages: list[int] = field(default_factory=list)
     path: list[int] = field(default_factory=list)  # the prefix cache's nodes that it holds
@@ -49,6 +50,7 @@ class Request:
     cached: int = 0  # positions that the prefix cache supplied
     scheduled: int = 0  # positions whose KV is there, or will be after the steps in flight
     committed: int = 0  # positions whose KV is there
+    plain_until: int = 0  # before this position it decodes, in pages that the engine knows
     pins: int = 0  # steps and copies in flight that touch its pages
 
     @classmethod

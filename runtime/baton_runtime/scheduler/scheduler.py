@@ -1,39 +1,48 @@
-"""Continuous batching with chunked prefill and preemption."""
+"""Continuous batching with chunked prefill and preemption, over a replica's lanes and stages."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable
-from itertools import islice
+from collections.abc import Callable, Sequence
+from itertools import chain, repeat
 
+from baton_runtime.scheduler.lane import Draft, Lane
 from baton_runtime.scheduler.limits import Limits
-from baton_runtime.scheduler.pages import Pages
+from baton_runtime.scheduler.pages import Catalog
 from baton_runtime.scheduler.request import Request, State
-from baton_runtime.scheduler.step import LAST_SAMPLED, NO_TOKEN, Result, Step
+from baton_runtime.scheduler.step import NO_TOKEN, Note, Result, Step
+
+# In prompt tokens: how much more of a prompt a lane must have cached for each request more that it runs.
+REQUEST_COST = 64
 
 
 class Scheduler:
     """Emits steps, and takes their results in the same order. Several may be in flight.
 
-    `on_admit` sees each request as it gets its pages, also after a preemption. It may `suspend` or `end` it.
+    `limits` are each lane's, except that all share one queue: a request gets its lane with its pages.
+    `on_admit` sees each request as it gets them, also after a preemption. It may `suspend` or `end` it.
     """
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self.pages = Pages(limits.pages, limits.page_size)
+    def __init__(self, limits: Limits, lanes: int = 1, stages: int = 1) -> None:
+        self.limits, self.stages = limits, stages
+        self.catalog = Catalog()
+        self.lanes = [Lane(limits, self.catalog, self._released) for _ in range(lanes)]
         self.on_admit: Callable[[Request], None] = lambda request: None
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.active: dict[Request, None] = {}  # all that hold pages, oldest first
         self.prefill_tokens = 0
         self.generated_tokens = 0
-        self.preemptions = 0
-        self._free_rows = list(range(limits.max_running - 1, -1, -1))
-        self._leaving = 0  # active requests whose pages come back as soon as nothing pins them
-        self._refused: tuple[Request | None, int] = None, 0  # the queue's head, and the room too small for it
-        self._unshaped: list[int] = []
-        self._in_flight: deque[tuple[Step, list[Request]]] = deque()
+        self._in_flight: deque[list[Draft]] = deque()
 
     @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
+
+    @property
+    def preemptions(self) -> int:
+        return sum(lane.preemptions for lane in self.lanes)
+
+    @property
+    def pages_in_use(self) -> int:
+        return sum(lane.pages.in_use for lane in self.lanes)
 
     @property
     def is_full(self) -> bool:
@@ -41,14 +50,19 @@ class Scheduler:
         if len(self.waiting) < self.limits.max_queued:
             return False
         # A router gives an ended request's place away at once, while a step may still pin its row.
-        rows = len(self._free_rows) + sum(request.state is State.ENDED for request in self.active)
-        pages, admissible = self.pages.available, 0
-        for request in islice(self.waiting, rows):
-            if (pages := pages - self.pages.needed_for(len(request.tokens))) < 0:
-                break
-            admissible += 1
-        skips_the_queue = admissible < rows and pages > 0
-        return not skips_the_queue and len(self.waiting) - admissible >= self.limits.max_queued
+        rows = {n: len(n.free_rows) + sum(r.state is State.ENDED for r in n.active) for n in self.lanes}
+        pages = {lane: lane.pages.available for lane in self.lanes if rows[lane]}
+        queued = len(self.waiting)
+        for request in self.waiting:
+            lane = max(pages, key=pages.__getitem__, default=None)
+            if not lane or (needed := lane.pages.needed_for(len(request.tokens))) > pages[lane]:
+                return queued >= self.limits.max_queued
+            pages[lane] -= needed
+            rows[lane] -= 1
+            queued -= 1
+            if not rows[lane]:
+                del pages[lane]
+        return not self.limits.max_queued and not any(pages.values())
 
     def pending_tokens(self) -> int:
         live = (r for r in (*self.waiting, *self.active) if r.counted and r.state is not State.ENDED)
@@ -63,7 +77,7 @@ class Scheduler:
             del self.waiting[request]
             request.state = State.ENDED
         elif request.state is not State.ENDED:
-            self._leave(request, State.ENDED)
+            self.lanes[request.lane].leave(request, State.ENDED)
 
     def suspend(self, request: Request) -> None:
         """Schedule nothing for a request that was just admitted, because its KV comes from elsewhere."""
@@ -73,7 +87,7 @@ class Scheduler:
         """Go on with a suspended request, whose first `received` positions now have KV."""
         request.state = State.RUNNING
         request.scheduled = request.committed = received
-        self._cache(request)
+        self.lanes[request.lane].cache(request)
 
     def pin(self, request: Request) -> None:
         request.pins += 1
@@ -81,155 +95,109 @@ class Scheduler:
     def unpin(self, request: Request) -> None:
         request.pins -= 1
         if not request.pins and request.state in (State.PREEMPTED, State.ENDED):
-            self._release(request)
+            self.lanes[request.lane].release(request)
 
-    def schedule(self) -> Step | None:
-        step = Step()
-        members: list[Request] = []
-        prompts: list[Request] = []
-        starved = False
-        size = self.pages.page_size
-        for request in list(self.active):
-            position = request.scheduled
-            if request.state is not State.RUNNING or position == request.limit:
-                continue
-            if position + 1 < len(request.tokens):
-                prompts.append(request)
-            elif position < len(request.pages) * size or self._grow(request):
-                self._put(step, members, request, 1)
-            else:
-                starved = True
-        step.decodes = len(members)
-
-        budget = self.limits.chunk_tokens
-        unfinished = iter(prompts)
-        # Admitting only when there is budget left lets a request reuse what those before it computed.
-        may_admit = not starved or not self.active
-        while budget and (prompt := next(unfinished, None) or (self._admit() if may_admit else None)):
-            if prompt.state is State.RUNNING and (count := len(prompt.tokens) - prompt.scheduled):
-                self._put(step, members, prompt, min(count, budget))
-                budget -= step.counts[-1]
-        if len(step.tokens) == len(members):
-            step.decodes = len(members)
-        if not members:
+    def schedule(self) -> list[Step] | None:
+        """One step for each lane, some perhaps empty. None if there is no work, or enough is in flight."""
+        if len(self._in_flight) >= max(2, self.stages):  # without stages, one runs while the next is prepared
             return None
-        step.unshaped, self._unshaped = self._unshaped, []
-        self._in_flight.append((step, members))
-        return step
+        drafts = [lane.draft(self.stages) for lane in self.lanes]
+        while self.waiting and self._admit(next(iter(self.waiting)), drafts):
+            pass
+        if not any(draft.members for draft in drafts):
+            return None
+        self._in_flight.append(drafts)
+        return [draft.seal() for draft in drafts]
 
-    def commit(self, result: Result) -> list[Request]:
-        """Take the oldest step's result. Returns the requests that grew by one token, or ended without."""
-        step, members = self._in_flight.popleft()
-        sampled, notes, news = result.tokens, result.notes, []
-        for index, (request, end) in enumerate(zip(members, step.ends, strict=True)):
-            tokens, params = request.tokens, request.params
-            # A step goes past the tokens if it was planned on top of one that the request sat out.
-            if request.state is not State.ENDED and end <= len(tokens):
-                start = end - step.counts[index]
-                if notes:
-                    request.note = note = notes.get(index)
-                    if note and request.scoring:
-                        request.scoring.record(start, note.prompt_scores)
-                if params and end == len(tokens) and sampled[index] == NO_TOKEN:
-                    request.scheduled = end = end - 1
-                    if notes and request.note and request.note.error:
-                        news.append(request)
-                        self.end(request)
-                request.committed = end
-                if request.counted and (end - start > 1 or end <= request.prompt_length):
-                    self.prefill_tokens += max(0, min(end, request.prompt_length) - start)
-                    self._cache(request)
-                if params and end == len(tokens):
+    def commit(self, results: Sequence[Result]) -> list[Request]:
+        """Take the oldest step's results. Returns the requests that grew by one token, or ended without."""
+        news: list[Request] = []
+        for draft, result in zip(self._in_flight.popleft(), results, strict=True):
+            step, notes, plain = draft.step, result.notes, 0
+            sampled = chain(result.tokens, repeat(NO_TOKEN))  # a prefill worker has none
+            for index, (request, end, token) in enumerate(
+                zip(draft.members, step.ends, sampled, strict=False)
+            ):
+                tokens, params = request.tokens, request.params
+                if (  # all that `_commit` would do for a token in mid-stream, at a third of its cost
+                    request.prompt_length < end < request.plain_until
+                    and end == len(tokens)
+                    and index < step.decodes
+                    and token != NO_TOKEN
+                    and index not in notes
+                    and params is not None
+                    and token not in params.stop_token_ids
+                ):
+                    tokens.append(token)
+                    request.committed = end
+                    request.pins -= 1
                     news.append(request)
-                    if params.max_tokens:
-                        tokens.append(sampled[index])
-                        self.generated_tokens += 1
-                    if params.max_tokens and tokens[-1] in params.stop_token_ids:
-                        request.finish = "stop"
-                    elif end == request.limit:
-                        request.finish = "length"
-                    if request.finish:
-                        self.end(request)
-            self.unpin(request)
+                    plain += 1
+                    continue
+                # A step goes past the tokens if it was planned on top of one that the request sat out.
+                live = request.state is not State.ENDED and end <= len(tokens)
+                if live and self._commit(request, end - step.counts[index], end, token, notes.get(index)):
+                    news.append(request)
+                self.unpin(request)
+            self.generated_tokens += plain
         return news
 
-    def _put(self, step: Step, members: list[Request], request: Request, count: int) -> None:
-        start, row = request.scheduled, request.row
-        if request.pages_sent < len(request.pages):
-            if request.params and not request.pages_sent:
-                step.new_params.append((row, request.params))
-                if request.shaped:
-                    tokens, cut = request.tokens, request.prompt_length
-                    step.shaped.append((row, request.params, tokens[:cut], tokens[cut:]))
-            step.new_pages.append((row, request.pages_sent, request.pages[request.pages_sent :]))
-            request.pages_sent = len(request.pages)
-        request.scheduled = end = start + count
-        if request.scoring and (targets := request.scoring.targets[start:end]):
-            step.scored.append((len(members), request.scoring.top, targets))
-        request.pins += 1
-        members.append(request)
-        step.rows.append(row)
-        step.ends.append(end)
-        step.counts.append(count)
-        step.tokens += request.tokens[start:end] or (LAST_SAMPLED,)
-
-    def _admit(self) -> Request | None:
-        """Give the first waiting request pages for all the tokens that it has."""
-        if not self.waiting or not self._free_rows:
-            return None
-        request, pages = next(iter(self.waiting)), self.pages
-        # A spare page for each request that may grow keeps a newcomer from being preempted at once.
-        room = pages.available - (len(self.active) if request.params else 0)
-        if request is self._refused[0] and room <= self._refused[1]:
-            return None  # without walking its prefix again in every step
-        length = len(request.tokens)
-        path = pages.match(request.tokens, request.reusable)
-        missing = pages.needed_for(length) - len(path)
-        if missing + pages.count_idle(path) > room:
-            self._refused = request, room
-            return None
-        self._refused = None, 0
-        del self.waiting[request]
-        pages.hold(path + path)  # once as the path, once as the first of its pages
-        request.path, request.pages = path, path + pages.allocate(missing)
-        request.cached = request.scheduled = request.committed = len(path) * pages.page_size
-        request.row, request.state = self._free_rows.pop(), State.RUNNING
-        self.active[request] = None
-        self.on_admit(request)
-        return request
-
-    def _grow(self, request: Request) -> bool:
-        """Add a page, preempting the youngest request if none is left or about to come back."""
-        while not self.pages.available and not self._leaving and request.state is State.RUNNING:
-            victim = next(r for r in reversed(self.active) if r.state is State.RUNNING)
-            self.preemptions += 1
-            self._leave(victim, State.PREEMPTED)
-        if not self.pages.available or request.state is not State.RUNNING:
+    def _commit(self, request: Request, start: int, end: int, token: int, note: Note | None) -> bool:
+        """Positions [start, end) of a request are computed. Returns whether there is news of it."""
+        tokens, params, request.note = request.tokens, request.params, note
+        if note and request.scoring:
+            request.scoring.record(start, note.prompt_scores)
+        sat_out = params is not None and end == len(tokens) and token == NO_TOKEN
+        if sat_out:
+            request.scheduled = end = end - 1
+        request.committed = end
+        if request.counted and (end - start > 1 or end <= request.prompt_length):
+            self.prefill_tokens += max(0, min(end, request.prompt_length) - start)
+            self.lanes[request.lane].cache(request)
+        if sat_out and note and note.error:
+            self.end(request)
+            return True
+        if not params or end < len(tokens):
             return False
-        request.pages += self.pages.allocate(1)
+        if params.max_tokens:
+            tokens.append(token)
+            self.generated_tokens += 1
+        if params.max_tokens and token in params.stop_token_ids:
+            request.finish = "stop"
+        elif end == request.limit:
+            request.finish = "length"
+        if request.finish:
+            self.end(request)
         return True
 
-    def _cache(self, request: Request) -> None:
-        if request.counted:
-            self.pages.cache(request.path, request.tokens, request.pages, request.committed)
+    def _admit(self, request: Request, drafts: list[Draft]) -> bool:
+        """Put the queue's head in the lane where it has least to wait for, if any has room."""
+        unstarved = [
+            (n, draft) for n, draft in enumerate(drafts) if not (draft.starved and draft.lane.active)
+        ]
+        # Admitting only when there is budget left lets a request reuse what those before it computed.
+        if not any(draft.budget for _, draft in unstarved):
+            return False
+        offers = []
+        for number, draft in unstarved:
+            if (path := draft.lane.offer(request)) is not None:
+                load = draft.backlog + REQUEST_COST * len(draft.lane.active)
+                # Of idle lanes, the one with most unused pages evicts least.
+                offers.append(
+                    (load - len(path) * self.limits.page_size, -draft.lane.pages.unused, number, path)
+                )
+        if not offers:
+            return False
+        _, _, request.lane, path = min(offers)
+        del self.waiting[request]
+        self.lanes[request.lane].admit(request, path)
+        self.active[request] = None
+        self.on_admit(request)
+        drafts[request.lane].put_prompt(request)
+        return True
 
-    def _leave(self, request: Request, state: State) -> None:
-        self._leaving += request.state is not State.PREEMPTED
-        request.state = state
-        if not request.pins:
-            self._release(request)
-
-    def _release(self, request: Request) -> None:
-        self._cache(request)
-        self.pages.release(request.pages)
-        self.pages.release(reversed(request.path))
-        self._free_rows.append(request.row)
-        if request.shaped and request.pages_sent:
-            self._unshaped.append(request.row)
-        self._leaving -= 1
+    def _released(self, request: Request) -> None:
         del self.active[request]
-        request.pages, request.path = [], []
-        request.pages_sent = request.scheduled = request.committed = 0
         if request.state is State.PREEMPTED:
             request.state = State.WAITING
             self.waiting[request] = None

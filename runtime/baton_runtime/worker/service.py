@@ -28,7 +28,6 @@ from baton_runtime.worker.sources import Sources
 
 P = ParamSpec("P")
 
-STEPS_IN_FLIGHT = 2  # one runs while the next is prepared
 TICK_SECONDS = 0.25
 SOLO_TRIALS = 5
 
@@ -97,7 +96,7 @@ class Service:
             vocab_size=limits.vocab_size,
             page_size=limits.page_size,
             pages_total=limits.pages,
-            block_tokens=scheduler.pages.block_tokens,
+            block_tokens=scheduler.lanes[0].pages.block_tokens,
             max_running=limits.max_running,
             max_queued=limits.max_queued,
             ranks=(Rank(engine.pool.regions, staging.endpoint),),
@@ -152,7 +151,8 @@ class Service:
     def _advance(self, grown: list[Request]) -> None:
         self._advance_due = False
         scheduler = self._scheduler
-        while scheduler.steps_in_flight < STEPS_IN_FLIGHT and (step := scheduler.schedule()):
+        while steps := scheduler.schedule():
+            (step,) = steps
             self._runner.submit(partial(self._engine.launch, step), partial(self._step_done, step))
         self.role.progress(grown)
         self._meter_idling()
@@ -170,7 +170,7 @@ class Service:
     def _step_done(self, step: Step, result: Result, seconds: float) -> None:
         if any(request.counted for request in self._scheduler.active):  # not for probes alone
             self._meter_step(step, seconds)
-        self._advance(self._scheduler.commit(result))
+        self._advance(self._scheduler.commit([result]))
 
     def _meter_step(self, step: Step, seconds: float) -> None:
         # A prefill worker's step of single tokens has the shape of a decode step, and is none.
@@ -182,7 +182,7 @@ class Service:
     def _receive(self, link: Link, message: Message) -> None:
         if isinstance(message, Subscribe):
             self._subscribers.add(link)
-            link.send(Report(self._load(), self._scheduler.pages.digests()))
+            link.send(Report(self._load(), self._scheduler.catalog.digests()))
         else:
             self.role.receive(link, message)
 
@@ -196,7 +196,7 @@ class Service:
         self._report()
 
     def _report(self) -> None:
-        report = Report(self._load(), *self._scheduler.pages.take_changes())
+        report = Report(self._load(), *self._scheduler.catalog.take_changes())
         for link in self._subscribers:
             link.send(report)
 
@@ -206,7 +206,7 @@ class Service:
             draining=self.role.draining or self.hung,
             running=len(scheduler.active),
             waiting=len(scheduler.waiting),
-            pages_in_use=scheduler.pages.in_use,
+            pages_in_use=scheduler.pages_in_use,
             pending_tokens=scheduler.pending_tokens(),
             prefill_tokens=scheduler.prefill_tokens,
             generated_tokens=scheduler.generated_tokens,
