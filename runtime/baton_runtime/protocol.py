@@ -3,6 +3,7 @@
 Messages evolve by adding fields with defaults, at the end. `VERSION` changes only when that cannot work.
 """
 
+import re
 import struct
 from collections.abc import Iterator
 from typing import Annotated, Literal
@@ -31,7 +32,16 @@ class Region(Struct, frozen=True):
     layers: tuple[int, int]
     heads: tuple[int, int]
     width: int
-    dtype: str
+    dtype: str  # torch's name for it
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.layers[1] - self.layers[0], self.heads[1] - self.heads[0], self.width
+
+    @property
+    def token_bytes(self) -> int:
+        layers, heads, width = self.shape
+        return layers * heads * width * int(re.findall(r"\d+", self.dtype)[0]) // 8
 
 
 class Endpoint(Struct, frozen=True):
@@ -46,6 +56,8 @@ class Endpoint(Struct, frozen=True):
 class Rank(Struct, frozen=True):
     regions: tuple[Region, ...]
     staging: Endpoint | None  # None on decode workers: nobody reads from them
+    slot_tokens: Annotated[int, Meta(ge=1)]  # a staging slot has room for all `regions` of this many
+    lane: Count
 
 
 class WorkerInfo(Struct, frozen=True):
@@ -241,6 +253,8 @@ class Prefill(Tagged):
     tokens: list[Count]
     start: Count
     max_chunk_tokens: Annotated[int, Meta(ge=1)]
+    parts: tuple[tuple[Region, ...], ...]  # what each rank of the lane that computes it is to pack
+    token_bytes: Count  # what the sender's ranks then read for each token, together
     # The sender cannot compute it itself, so a full queue takes it too. Its own admission bounds these.
     required: bool = False
     probe: bool = False
@@ -249,13 +263,14 @@ class Prefill(Tagged):
 
 
 class Chunk(Tagged):
-    """Prefill to decode: the KV of positions [start, end) lies packed at `offset` in staging memory."""
+    """Prefill to decode: the KV of positions [start, end) lies packed in `slot` on the ranks of `lane`."""
 
     handoff: int
     lease: int
     start: Count
     end: Count
-    offset: Annotated[int, Meta(ge=0)]
+    lane: Count
+    slot: Count
     cached_tokens: int
     queue_seconds: float
     prefill_seconds: float

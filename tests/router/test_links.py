@@ -27,7 +27,7 @@ MESSAGES = [
     wire.Outputs(
         [wire.Output(1, [5], "stop", START), wire.Output(2, [], failure=wire.Failure("handoff", "x"))]
     ),
-    wire.Chunk(1, 2, 0, 16, 4096, 0, 0.1, 0.2),
+    wire.Chunk(1, 2, 0, 16, 1, 7, 0, 0.1, 0.2),
 ]
 
 LISTENING_PROCESS = f"""

@@ -11,6 +11,7 @@ from baton_runtime.protocol import Abort, Chunk, Confirm, Generate, Held, Prefil
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.transfer.ports import LEASE_SECONDS
 from tests.runtime.device import VOCAB, random_limits, random_orders, scores_of, undisturbed
+from tests.runtime.slots import LAYOUTS, ONE_RANK
 from tests.runtime.world import DecodeWorker, PrefillWorker, Weather, World
 
 CONTEXT, STORM_SECONDS = 220, 25
@@ -44,10 +45,12 @@ class Cluster:
 
     def _new_decode(self):
         options = {"disaggregate": self._disaggregate, "disaggregation_waiting_timeout": 12}
-        return DecodeWorker(self.world, random_limits(self.rng, CONTEXT), self.rng.choice([9, 64]), **options)
+        limits, slot_tokens = random_limits(self.rng, CONTEXT), self.rng.choice([9, 64])
+        return DecodeWorker(self.world, limits, slot_tokens, self.rng.choice(LAYOUTS), **options)
 
     def _new_prefill(self, address):
-        PrefillWorker(self.world, random_limits(self.rng, CONTEXT), self.rng.choice([16, 50]), address)
+        limits, slot_tokens = random_limits(self.rng, CONTEXT), self.rng.choice([16, 50])
+        PrefillWorker(self.world, limits, slot_tokens, address, self.rng.choice(LAYOUTS))
 
     def _attempt(self, prompt, params, output):
         decode, number = self.rng.choice(self.decodes), next(self._ids)
@@ -177,7 +180,7 @@ def test_a_late_copy_of_a_prefill_order_does_not_revive_a_lease_that_ended():
     world, inbox = World(random.Random(0)), Inbox()
     prefill = PrefillWorker(world, Limits(VOCAB, CONTEXT, 20, 16, 4, 4, 32), 8, ADDRESSES[0])
     for at in (0, LEASE_SECONDS + 2):
-        prefill.after(at, partial(prefill.role.receive, inbox, Prefill(0, [1] * 8, 0, 8)))
+        prefill.after(at, partial(prefill.role.receive, inbox, Prefill(0, [1] * 8, 0, 8, ONE_RANK, 4)))
     world.run(LEASE_SECONDS + 3)
     ended, live = (message.lease for message in inbox if isinstance(message, Chunk))
     for lease in (ended, live):

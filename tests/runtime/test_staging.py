@@ -1,39 +1,121 @@
+"""Real pools, slots and the `local` transport, with all ranks of both sides in this process."""
+
+import random
 from queue import SimpleQueue
 
+import pytest
 import torch
 
 from baton_runtime.engine.pool import KVPool
 from baton_runtime.kernels.plain import Kernels
-from baton_runtime.protocol import Region
+from baton_runtime.protocol import Chunk, Region
 from baton_runtime.transfer import staging
 from baton_runtime.transfer.local import LocalTransport
+from baton_runtime.transfer.replica import ReplicaStaging
 from baton_runtime.transfer.transport import TransferError
+from tests.support.layouts import random_layouts
 
-CPU = torch.device("cpu")
+CPU, PAGES = torch.device("cpu"), 12
 
 
-def test_late_bytes_miss_the_slot_and_too_many_failures_ask_for_a_restart(monkeypatch):
+@pytest.fixture(autouse=True)
+def small_slots(monkeypatch):
+    monkeypatch.setitem(staging.SLOT_BYTES, "cpu", 1 << 15)
+
+
+class Replica(ReplicaStaging):
+    def __init__(self, layout, page_size, exposed, transport=LocalTransport, lanes=1):
+        self.pools = [KVPool(regions, PAGES, page_size, CPU, Kernels()) for regions in layout * lanes]
+        slots = [staging.StagingSlots(pool, transport(CPU), exposed) for pool in self.pools]
+        self.restarts, self._callbacks = 0, SimpleQueue()
+        for each in slots:
+            each.deliver = self._callbacks.put
+        ranks = [each.describe(rank // len(layout)) for rank, each in enumerate(slots)]
+        super().__init__(ranks, page_size, lambda rank, *rest: slots[rank].serve(*rest), self._restart)
+
+    def _restart(self):
+        self.restarts += 1
+
+    def wait(self, start, *arguments):
+        """What `start` returns, and the arguments of its callback."""
+        results = []
+        returned = start(*arguments, lambda *result: results.append(result))
+        while not results:
+            self._callbacks.get(timeout=60)()
+        return returned, *results[0]
+
+    def cells(self, lane, pages):
+        """Yields the memory of each layer on each rank, and what these pages of it should hold."""
+        for rank in self.members[lane]:
+            for region in self.pools[rank].regions:
+                for layer, memory in enumerate(self.pools[rank].layers[region.name], region.layers[0]):
+                    seed = sum(region.name.encode()) * 100 + layer
+                    right = torch.randn(8, 100, region.width, generator=torch.Generator().manual_seed(seed))
+                    right = right[slice(*region.heads), : len(pages) * memory.shape[1]].transpose(0, 1)
+                    yield memory, right.to(memory.dtype).reshape(len(pages), *memory.shape[1:])
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_every_rank_gets_its_own_layers_and_heads_and_no_other_position_changes(seed):
+    rng = random.Random(seed)
+    source, destination = random_layouts(rng)
+    prefill = Replica(source, rng.choice([3, 4]), True, lanes=2)
+    decode = Replica(destination, rng.choice([3, 8]), False, lanes=2)
+    (their_lane, lane), (sent, received) = (
+        rng.choices([0, 1], k=2),
+        (rng.sample(range(PAGES), 8) for _ in "sr"),
+    )
+    for memory, right in prefill.cells(their_lane, sent):
+        memory[sent] = right
+    for memory, _ in decode.cells(lane, received):
+        memory.zero_()
+    span = range(start := rng.randrange(8), rng.randrange(start + 1, 25))
+    chunk = Chunk(0, 0, span.start, span.stop, their_lane, rng.randrange(8), 0, 0, 0)
+
+    feed, error = decode.wait(decode.open, prefill.ranks)
+    plan = [feed.next_plan() for _ in range(1 + seed % 3)][-1]
+    assert not error and feed.contains(chunk)
+    prefill.wait(prefill.pack, their_lane, chunk.slot, plan.packs, sent, span)
+    assert decode.wait(decode.read, feed, plan, chunk, lane, 5) == (None, None)
+    decode.wait(decode.unpack, lane, 5, plan.unpacks, received, span)
+
+    for memory, right in decode.cells(lane, received):
+        expected = torch.zeros_like(memory)
+        for position in span:
+            index, offset = divmod(position, memory.shape[1])
+            expected[received[index], offset] = right[index, offset]
+        assert torch.equal(memory, expected)
+
+
+def test_late_bytes_miss_the_slot_and_too_many_failures_of_one_rank_ask_for_a_restart(monkeypatch):
     monkeypatch.setattr(staging, "QUARANTINE_BYTES", 3 * staging.SLOT_BYTES["cpu"])
-    pool = KVPool((Region("k", (0, 1), (0, 1), 4, "uint8"),), 1, 2, CPU, Kernels())
-    restarts, results, abandoned = [], SimpleQueue(), []
-    slots = staging.StagingSlots(pool, LocalTransport(CPU), False, lambda: restarts.append(True))
-    slots.deliver = lambda callback: callback()
+    layout, abandoned = tuple((Region("k", (0, 1), (head, head + 1), 4, "uint8"),) for head in (0, 1)), []
 
-    def fail(offset, into):
-        abandoned.append(into)
-        raise TransferError("no answer")
+    class Flaky(LocalTransport):
+        broken = True
 
-    slots.read(fail, 0, 2, 0, results.put)
-    assert results.get() == "no answer"
-    slots.quarantine(0)
-    slots.read(lambda offset, into: into.fill_(7), 0, 2, 0, results.put)
-    assert results.get() is None
+        def open(self, endpoint):
+            def read(offset, into):
+                if Flaky.broken and endpoint == prefill.ranks[1].staging:
+                    abandoned.append(into)
+                    raise TransferError("no answer")
+                into.fill_(7)
+
+            return read
+
+    prefill, decode = Replica(layout, 2, True), Replica(layout, 2, False, Flaky)
+    feed, _ = decode.wait(decode.open, prefill.ranks)
+    plan = feed.next_plan()
+
+    def read(broken):
+        Flaky.broken = broken
+        return decode.wait(decode.read, feed, plan, Chunk(0, 0, 0, 2, 0, 0, 0, 0, 0), 0, 0)[1]
+
+    assert [read(broken=True), read(broken=False)] == ["no answer", None]
     abandoned[0].fill_(9)
-    slots.unpack(0, [0], 0, 2, lambda: results.put(None))
-    results.get()
-    assert pool.layers["k"][0][0].unique().tolist() == [7]
+    decode.wait(decode.unpack, 0, 0, plan.unpacks, [0], range(2))
+    assert [pool.layers["k"][0][0].unique().tolist() for pool in decode.pools] == [[7], [7]]
 
-    for wanted in ([], [True], [True]):
-        slots.quarantine(1)
-        assert restarts == wanted
-    assert slots.worn_out
+    for restarts in (0, 1, 1):
+        read(broken=True)
+        assert decode.restarts == decode.worn_out == restarts

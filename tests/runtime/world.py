@@ -14,6 +14,7 @@ from baton_runtime.transfer.imports import Imports
 from baton_runtime.transfer.ports import SLOTS
 from baton_runtime.worker.decode import Decodes
 from tests.runtime.device import Device
+from tests.runtime.slots import ONE_RANK, Staging
 
 TICK_SECONDS = 0.5
 
@@ -56,12 +57,10 @@ class World:
 class Worker:
     """The event loop and the staging slots of one process, as `worker.service` wires them."""
 
-    token_bytes = 1
-
-    def __init__(self, world, limits, slot_tokens):
-        self.world, self.slot_tokens, self.scheduler = world, slot_tokens, Scheduler(limits)
+    def __init__(self, world, limits, slot_tokens, layout):
+        self.world, self.scheduler = world, Scheduler(limits)
         self.device = Device(self.scheduler)
-        self.slots = [[None] * slot_tokens for _ in range(SLOTS)]
+        self.staging = Staging(self, layout, slot_tokens)
         self.alive, self.wires = True, []
         self._backlog, self._steps, self._results = None, deque(), deque()
         self._tick()
@@ -79,29 +78,10 @@ class Worker:
         for wire in self.wires:
             wire.cut()
 
-    def pack(self, slot, pages, start, end, done):
-        def copy():
-            self.slots[slot][: end - start] = self.device.read(pages, start, end, self.device.owner_of(pages))
-            self.after(0.001, done)
-
-        self.after(self.world.delay(), copy)
-
-    def unpack(self, slot, pages, start, end, done):
-        def copy():
-            request = self.device.owner_of(pages)
-            self.device.write(pages, start, self.slots[slot][: end - start], request)
-            self.device.read(pages, start, end, request)
-            self.after(0.001, done)
-
-        self.after(self.world.delay(), copy)
-
-    def quarantine(self, slot):
-        self.slots[slot] = [None] * self.slot_tokens
-
     def assert_idle(self):
         self.device.assert_idle()
         assert not self.role.busy
-        assert sorted(self.transfers.free_slots) == list(range(SLOTS))
+        assert all(sorted(free) == list(range(SLOTS)) for free in self.transfers.free_slots)
 
     def _thaw(self):
         backlog, self._backlog = self._backlog, None
@@ -130,17 +110,17 @@ class Worker:
 
 
 class PrefillWorker(Worker):
-    def __init__(self, world, limits, slot_tokens, address):
-        super().__init__(world, limits, slot_tokens)
-        self.role = self.transfers = Exports(self.scheduler, self, lambda: world.now)
+    def __init__(self, world, limits, slot_tokens, address, layout=ONE_RANK):
+        super().__init__(world, limits, slot_tokens, layout)
+        self.role = self.transfers = Exports(self.scheduler, self.staging, lambda: world.now)
         world.prefills[address] = self
 
 
 class DecodeWorker(Worker):
-    def __init__(self, world, limits, slot_tokens, **options):
-        super().__init__(world, limits, slot_tokens)
+    def __init__(self, world, limits, slot_tokens, layout=ONE_RANK, **options):
+        super().__init__(world, limits, slot_tokens, layout)
         options = EngineOptions(**options)
-        self.transfers = Imports(self.scheduler, self, self._connect, options, lambda: world.now)
+        self.transfers = Imports(self.scheduler, self.staging, self._connect, options, lambda: world.now)
         self.role = Decodes(
             self.scheduler, self.transfers, options.disaggregate == "always", lambda: world.now
         )
@@ -164,6 +144,7 @@ class Wire:
         self.decode, self.prefill, self.whole = decode, prefill, True
         self.source, self.peer = End(self, prefill), End(self, decode)
         self.source.opposite, self.peer.opposite = self.peer, self.source
+        self.source.feed = decode.staging.connect(prefill)
         decode.wires.append(self)
         prefill.wires.append(self)
 
@@ -191,21 +172,3 @@ class End:
 
     def close(self, reason):
         self._wire.cut()
-
-    def read(self, offset, tokens, slot, done):
-        """Takes whatever the peer's memory holds by then. The bytes of a failed read arrive all the same."""
-        world, decode, prefill = self._world, self._wire.decode, self._wire.prefill
-        into = decode.slots[slot]
-
-        def land():
-            index, first = divmod(offset, prefill.slot_tokens)
-            into[:tokens] = prefill.slots[index][first : first + tokens]
-
-        seconds = world.delay()
-        if world.chance("failed_read") or not prefill.alive:
-            decode.after(seconds, partial(done, "the read failed"))
-            for _ in range(20):
-                world.after(seconds + world.rng.expovariate(2), land)
-        else:
-            world.after(seconds, land)
-            decode.after(seconds, partial(done, None))

@@ -40,13 +40,10 @@ def launch(original, engine, step):
     return original(engine, step)
 
 
-@around(StagingSlots, "read")
-def read(original, staging, reader, *rest):
-    def held(offset, into):
-        hold("read")
-        reader(offset, into)
-
-    original(staging, held, *rest)
+@around(StagingSlots, "_read")
+def read(original, *arguments):
+    hold("read")
+    original(*arguments)
 
 
 @around(Scheduler, "end")

@@ -1,5 +1,7 @@
 """The memory behind the KV pages."""
 
+from math import gcd
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,18 +10,15 @@ from baton_runtime.kernels.plain import Kernels
 from baton_runtime.protocol import Region
 
 
-def _shape(region: Region) -> tuple[int, int, int]:
-    return len(range(*region.layers)), len(range(*region.heads)), region.width
-
-
 def token_bytes(regions: tuple[Region, ...]) -> int:
-    return sum(int(np.prod(_shape(region))) * getattr(torch, region.dtype).itemsize for region in regions)
+    return sum(region.token_bytes for region in regions)
 
 
 class KVPool:
     """One tensor of [layers, pages, page_size, heads, width] for each region.
 
-    Packed, a run of tokens is each region's [layers, tokens, heads, width] in turn, whatever the page size.
+    Packed, a run of tokens is each part's [layers, tokens, heads, width] in turn, whatever the page size. A
+    part is some layers and heads of a region, and by default the parts are the regions.
     """
 
     def __init__(
@@ -32,30 +31,53 @@ class KVPool:
         # GPU kernels read whole tiles, which must not hold NaNs. The CPU's memory stays untouched until used.
         create = torch.zeros if device.type == "cuda" else torch.empty
         self.layers: dict[str, tuple[Tensor, ...]] = {}
-        self._flat: list[Tensor] = []
+        self._memory: dict[str, tuple[Region, Tensor]] = {}
         for region in regions:
-            layers, heads, width = _shape(region)
+            layers, heads, width = region.shape
             dtype = getattr(torch, region.dtype)
             memory = create(layers, pages + 1, page_size, heads, width, dtype=dtype, device=device)
             self.layers[region.name] = memory.unbind()
-            self._flat.append(memory.view(layers, -1, heads * width))
+            self._memory[region.name] = region, memory
 
-    def pack(self, pages: list[int], start: int, end: int, packed: Tensor) -> None:
+    def pack(
+        self, pages: list[int], start: int, end: int, packed: Tensor, parts: tuple[Region, ...] = ()
+    ) -> None:
         """Gather positions [start, end) of a request with these pages into the bytes `packed`."""
         near = packed if packed.device == self.device else torch.empty_like(packed, device=self.device)
-        self._copy(pages, start, end, near, into_pool=False)
+        self._copy(pages, start, end, near, parts or self.regions, into_pool=False)
         if near is not packed:
             packed.copy_(near)
 
-    def unpack(self, pages: list[int], start: int, end: int, packed: Tensor) -> None:
-        self._copy(pages, start, end, packed.to(self.device), into_pool=True)
+    def unpack(
+        self, pages: list[int], start: int, end: int, packed: Tensor, parts: tuple[Region, ...] = ()
+    ) -> None:
+        self._copy(pages, start, end, packed.to(self.device), parts or self.regions, into_pool=True)
 
-    def _copy(self, pages: list[int], start: int, end: int, packed: Tensor, into_pool: bool) -> None:
+    def _copy(
+        self,
+        pages: list[int],
+        start: int,
+        end: int,
+        packed: Tensor,
+        parts: tuple[Region, ...],
+        into_pool: bool,
+    ) -> None:
         size, tokens = self.page_size, end - start
         touched = np.array(pages[start // size : (end - 1) // size + 1], dtype=np.int64)
-        slots = torch.from_numpy((touched[:, None] * size + np.arange(size)).ravel()[start % size :][:tokens])
-        parts = packed.split([len(flat) * tokens * flat.shape[2] * flat.itemsize for flat in self._flat])
-        for flat, part in zip(self._flat, parts, strict=True):
+        slots = (touched[:, None] * size + np.arange(size)).ravel()[start % size :][:tokens]
+        for part, piece in zip(
+            parts, packed.split([tokens * part.token_bytes for part in parts]), strict=True
+        ):
+            region, memory = self._memory[part.name]
+            low, high = (layer - region.layers[0] for layer in part.layers)
+            first, last = (head - region.heads[0] for head in part.heads)
+            # The kernel copies whole rows, so cut a token into the widest that the part does not split.
+            heads = memory.shape[3]
+            row = gcd(heads, first, last)
+            rows = (slots[:, None] * (heads // row) + np.arange(first // row, last // row)).ravel()
             self._kernels.copy_slots(
-                flat, slots, part.view(flat.dtype).view(len(flat), tokens, -1), into_pool
+                memory[low:high].view(high - low, -1, row * part.width),
+                torch.from_numpy(rows),
+                piece.view(memory.dtype).view(high - low, len(rows), -1),
+                into_pool,
             )

@@ -9,7 +9,9 @@ from itertools import count
 from baton_runtime.protocol import Chunk, Confirm, Failure, Held, Message, Prefill, Refused, Release, Renew
 from baton_runtime.scheduler.request import Request, Scoring, State, find_fault
 from baton_runtime.scheduler.scheduler import Scheduler
-from baton_runtime.transfer.ports import LEASE_SECONDS, SLOTS, SLOTS_PER_PEER, Peer, Staging
+from baton_runtime.transfer.plan import Layout, can_pack
+from baton_runtime.transfer.ports import LEASE_SECONDS, SLOTS, SLOTS_PER_PEER, Peer
+from baton_runtime.transfer.replica import ReplicaStaging
 
 LEASE_ENDED = Failure("handoff", f"its lease ended after {LEASE_SECONDS:g} s without renewal")
 
@@ -21,12 +23,14 @@ class Export:
     request: Request
     packed: int  # positions before this one need no more packing
     max_chunk_tokens: int
+    parts: Layout
+    token_bytes: int
     arrived_at: float
     renewed_at: float
     admitted_at: float = 0
     computed: int = 0  # positions that were committed at `computed_at`
     computed_at: float = 0
-    leases: dict[int, int] = field(default_factory=dict)  # lease: the slot of an announced chunk
+    leases: dict[int, Chunk] = field(default_factory=dict)  # of the announced chunks
 
 
 class Exports:
@@ -35,14 +39,14 @@ class Exports:
     So `Held` proves to a decode worker that the bytes it read before its `Confirm` were the announced ones.
     """
 
-    def __init__(self, scheduler: Scheduler, staging: Staging, clock: Callable[[], float]) -> None:
+    def __init__(self, scheduler: Scheduler, staging: ReplicaStaging, clock: Callable[[], float]) -> None:
         self.draining = False
         self.bytes_sent = 0
-        self.free_slots = list(range(SLOTS))
+        self.free_slots = [list(range(SLOTS)) for _ in staging.members]  # of each lane
         self._scheduler, self._staging, self._clock = scheduler, staging, clock
         self._exports: dict[tuple[Peer, int], Export] = {}
         self._by_request: dict[Request, Export] = {}
-        self._slots_of: Counter[Peer] = Counter()
+        self._slots_of: Counter[tuple[Peer, int]] = Counter()  # by peer and lane
         self._leases = count()
         scheduler.on_admit = self._admitted
 
@@ -95,8 +99,8 @@ class Exports:
                 export.computed, export.computed_at = request.committed, self._clock()
             while (
                 export.packed < request.committed
-                and self.free_slots
-                and self._slots_of[export.peer] < SLOTS_PER_PEER
+                and self.free_slots[request.lane]
+                and self._slots_of[export.peer, request.lane] < SLOTS_PER_PEER
             ):
                 self._pack(export)
             if export.packed == len(request.tokens):
@@ -113,7 +117,17 @@ class Exports:
         if message.scoring:
             request.scoring = Scoring(message.scoring[0], [*message.tokens[1:], message.scoring[1]])
         chunk_tokens = min(message.max_chunk_tokens, self._staging.slot_tokens)
-        export = Export(peer, message.handoff, request, message.start, chunk_tokens, now, now)
+        export = Export(
+            peer,
+            message.handoff,
+            request,
+            message.start,
+            chunk_tokens,
+            message.parts,
+            message.token_bytes,
+            now,
+            now,
+        )
         self._exports[peer, export.id] = self._by_request[request] = export
         self._scheduler.add(request)
 
@@ -125,6 +139,8 @@ class Exports:
             return Failure("invalid", "the prompt's last token is outside the vocabulary")
         if message.start >= len(message.tokens):
             return Failure("invalid", f"position {message.start} is past the prompt's end")
+        if not any(message.parts) or not can_pack(self._staging.layout, message.parts):
+            return Failure("mismatch", "its ranks do not hold the KV that was asked of them")
         if self.draining:
             return Failure("draining", "it is shutting down")
         if not message.required and self._scheduler.is_full:
@@ -137,42 +153,43 @@ class Exports:
     def _pack(self, export: Export) -> None:
         request, start = export.request, export.packed
         export.packed = end = min(request.committed, start + export.max_chunk_tokens)
-        slot = self.free_slots.pop()
-        self._slots_of[export.peer] += 1
+        self._slots_of[export.peer, request.lane] += 1
         self._scheduler.pin(request)
         chunk = Chunk(
             export.id,
             next(self._leases),
             start,
             end,
-            offset=slot * self._staging.slot_tokens * self._staging.token_bytes,
+            request.lane,
+            slot=self.free_slots[request.lane].pop(),
             cached_tokens=request.cached,
             queue_seconds=export.admitted_at - export.arrived_at,
             prefill_seconds=export.computed_at - export.admitted_at,
             scores=request.scoring.scores[start:end] if request.scoring else [],
         )
-        self._staging.pack(slot, request.pages, start, end, partial(self._announce, export, slot, chunk))
+        done = partial(self._announce, export, chunk)
+        self._staging.pack(chunk.lane, chunk.slot, export.parts, request.pages, range(start, end), done)
 
-    def _announce(self, export: Export, slot: int, chunk: Chunk) -> None:
+    def _announce(self, export: Export, chunk: Chunk) -> None:
         self._scheduler.unpin(export.request)
         if export.request not in self._by_request:
-            self._free(export.peer, slot)
+            self._free(export.peer, chunk)
             return
-        export.leases[chunk.lease] = slot
+        export.leases[chunk.lease] = chunk
         if export.request.counted:
-            self.bytes_sent += (chunk.end - chunk.start) * self._staging.token_bytes
+            self.bytes_sent += (chunk.end - chunk.start) * export.token_bytes
         export.peer.send(chunk)
 
-    def _free(self, peer: Peer, slot: int) -> None:
-        self.free_slots.append(slot)
-        self._slots_of[peer] -= 1
-        if not self._slots_of[peer]:
-            del self._slots_of[peer]
+    def _free(self, peer: Peer, chunk: Chunk) -> None:
+        self.free_slots[chunk.lane].append(chunk.slot)
+        self._slots_of[peer, chunk.lane] -= 1
+        if not self._slots_of[peer, chunk.lane]:
+            del self._slots_of[peer, chunk.lane]
 
     def _drop(self, export: Export, failure: Failure | None = None) -> None:
         del self._exports[export.peer, export.id], self._by_request[export.request]
         self._scheduler.end(export.request)
-        for slot in export.leases.values():
-            self._free(export.peer, slot)
+        for chunk in export.leases.values():
+            self._free(export.peer, chunk)
         if failure:
             export.peer.send(Refused(export.id, failure))

@@ -11,7 +11,9 @@ from baton_runtime.options import EngineOptions
 from baton_runtime.protocol import Chunk, Confirm, Failure, Held, Message, Prefill, Refused, Release, Renew
 from baton_runtime.scheduler.request import Request, State
 from baton_runtime.scheduler.scheduler import Scheduler
-from baton_runtime.transfer.ports import SLOTS, Source, Staging
+from baton_runtime.transfer.plan import Plan
+from baton_runtime.transfer.ports import SLOTS, Source
+from baton_runtime.transfer.replica import ReplicaStaging
 
 Connect = Callable[[str, Callable[[Source | Failure], None]], None]
 
@@ -20,6 +22,7 @@ Connect = Callable[[str, Callable[[Source | Failure], None]], None]
 class Handoff:
     id: int
     request: Request
+    lane: int  # a read may outlive the request's stay in it
     address: str
     on_settled: Callable[["Handoff"], None]
     progressed_at: float
@@ -28,6 +31,7 @@ class Handoff:
     state: Literal["bootstrapping", "waiting", "transferring", "done", "failed"] = "bootstrapping"
     failure: Failure | None = None
     source: Source | None = None
+    plan: Plan = field(init=False)  # set with `source`
     last_chunk: Chunk | None = None
     bytes: int = 0
     unconfirmed: dict[int, tuple[int, Chunk]] = field(default_factory=dict)  # lease: slot and chunk
@@ -40,7 +44,7 @@ class Handoff:
 
 
 class Imports:
-    """Only `unpack` writes to pages: from a slot whose read has returned, under a lease that held.
+    """Only `unpack` writes to pages: from a slot that every rank has filled, under a lease that held.
 
     A handoff pins its request until its last unpack is over, and only then calls `on_settled`.
     """
@@ -48,23 +52,25 @@ class Imports:
     def __init__(
         self,
         scheduler: Scheduler,
-        staging: Staging,
+        staging: ReplicaStaging,
         connect: Connect,
         options: EngineOptions,
         clock: Callable[[], float],
     ) -> None:
         self.bytes_received = 0
-        self.free_slots = list(range(SLOTS))
+        self.free_slots = [list(range(SLOTS)) for _ in staging.members]  # of each lane
         self._scheduler, self._staging, self._connect = scheduler, staging, connect
         self._options, self._clock = options, clock
         self._handoffs: dict[int, Handoff] = {}
-        self._unread: deque[tuple[Handoff, Source, Chunk]] = deque()
+        self._unread: list[deque[tuple[Handoff, Source, Chunk]]] = [deque() for _ in staging.members]
         self._ids = count()
 
     def start(self, request: Request, address: str, on_settled: Callable[[Handoff], None]) -> Handoff:
         """Fetch the KV that a request just admitted lacks, for all but its last token."""
         held = request.committed
-        handoff = Handoff(next(self._ids), request, address, on_settled, self._clock(), held, held)
+        handoff = Handoff(
+            next(self._ids), request, request.lane, address, on_settled, self._clock(), held, held
+        )
         self._handoffs[handoff.id] = handoff
         self._scheduler.suspend(request)
         self._scheduler.pin(request)
@@ -88,7 +94,8 @@ class Imports:
             slot, chunk = handoff.unconfirmed.pop(message.lease)
             handoff.unpacking += 1
             done = partial(self._unpacked, handoff, slot, chunk)
-            self._staging.unpack(slot, handoff.request.pages, chunk.start, chunk.end, done)
+            pages, span = handoff.request.pages, range(chunk.start, chunk.end)
+            self._staging.unpack(handoff.lane, slot, handoff.plan.unpacks, pages, span, done)
 
     def lost(self, source: Source, reason: str) -> None:
         for handoff in [h for h in self._handoffs.values() if h.source is source]:
@@ -115,8 +122,11 @@ class Imports:
             self._fail(handoff, source)
         elif not handoff.over:
             handoff.source, handoff.state, handoff.progressed_at = source, "waiting", self._clock()
-            request = handoff.request
-            order = Prefill(handoff.id, request.tokens[:-1], handoff.announced, self._staging.slot_tokens)
+            handoff.plan = plan = source.feed.next_plan()
+            request, most = handoff.request, self._staging.slot_tokens
+            order = Prefill(
+                handoff.id, request.tokens[:-1], handoff.announced, most, plan.packs, plan.token_bytes
+            )
             order.probe = not request.counted
             order.required = order.probe or self._options.disaggregate == "always"
             if request.scoring:
@@ -131,29 +141,31 @@ class Imports:
             reason = f"expected KV from position {handoff.announced}, got {chunk.start} to {chunk.end}"
             self._fail(handoff, Failure("handoff", reason))
             return
+        if not source.feed.contains(chunk):
+            self._fail(handoff, Failure("handoff", "a chunk lies outside its staging memory"))
+            return
         if scoring := handoff.request.scoring:
             if len(chunk.scores) != chunk.end - chunk.start:
                 self._fail(handoff, Failure("handoff", "a chunk came without its log-probabilities"))
                 return
             scoring.record(chunk.start, chunk.scores)
         handoff.state, handoff.announced, handoff.last_chunk = "transferring", chunk.end, chunk
-        self._unread.append((handoff, source, chunk))
-        self._read_more()
+        self._unread[handoff.lane].append((handoff, source, chunk))
+        self._read_more(handoff.lane)
 
-    def _read_more(self) -> None:
-        while self._unread and self.free_slots:
-            handoff, source, chunk = self._unread.popleft()
+    def _read_more(self, lane: int) -> None:
+        while self._unread[lane] and self.free_slots[lane]:
+            handoff, source, chunk = self._unread[lane].popleft()
             if not handoff.over:
-                slot = self.free_slots.pop()
+                slot = self.free_slots[lane].pop()
                 done = partial(self._was_read, handoff, source, slot, chunk)
-                source.read(chunk.offset, chunk.end - chunk.start, slot, done)
+                self._staging.read(source.feed, handoff.plan, chunk, lane, slot, done)
 
     def _was_read(self, handoff: Handoff, source: Source, slot: int, chunk: Chunk, error: str | None) -> None:
         if error:
-            self._staging.quarantine(slot)
             self._give_up(source, error)
         if handoff.over:
-            self._free(slot)
+            self._free(handoff.lane, slot)
         else:
             handoff.unconfirmed[chunk.lease] = slot, chunk
             source.send(Confirm(handoff.id, chunk.lease))
@@ -163,13 +175,13 @@ class Imports:
 
         Otherwise one prefill worker with a broken fabric would wear out every decode worker.
         """
-        self._unread = deque(entry for entry in self._unread if entry[1] is not source)
+        self._unread = [deque(entry for entry in lane if entry[1] is not source) for lane in self._unread]
         for handoff in [h for h in self._handoffs.values() if h.source is source]:
             self._fail(handoff, Failure("handoff", error))
         source.close(error)
 
     def _unpacked(self, handoff: Handoff, slot: int, chunk: Chunk) -> None:
-        size = (chunk.end - chunk.start) * self._staging.token_bytes
+        size = (chunk.end - chunk.start) * handoff.plan.token_bytes
         if handoff.request.counted:
             self.bytes_received += size
         handoff.bytes += size
@@ -178,15 +190,15 @@ class Imports:
         handoff.landed[chunk.start] = chunk.end
         while handoff.received in handoff.landed:
             handoff.received = handoff.landed.pop(handoff.received)
-        self._free(slot)
+        self._free(handoff.lane, slot)
         if handoff.over:
             self._settle(handoff)
         elif handoff.received == len(handoff.request.tokens) - 1:
             self._end(handoff, "done")
 
-    def _free(self, slot: int) -> None:
-        self.free_slots.append(slot)
-        self._read_more()
+    def _free(self, lane: int, slot: int) -> None:
+        self.free_slots[lane].append(slot)
+        self._read_more(lane)
 
     def _fail(self, handoff: Handoff, failure: Failure) -> None:
         if not handoff.over:
@@ -201,9 +213,8 @@ class Imports:
         del self._handoffs[handoff.id]
         if handoff.source:
             handoff.source.send(Release(handoff.id))
-            handoff.source = None  # the request may outlive the peer, whose memory the source may hold
         while handoff.unconfirmed:
-            self._free(handoff.unconfirmed.popitem()[1][0])
+            self._free(handoff.lane, handoff.unconfirmed.popitem()[1][0])
         self._settle(handoff)
 
     def _settle(self, handoff: Handoff) -> None:

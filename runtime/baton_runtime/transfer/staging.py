@@ -1,4 +1,4 @@
-"""The staging slots, and the threads that copy between them, the KV pool and peers."""
+"""One rank's staging slots, and the threads that copy between them, its KV pool and its peers."""
 
 import logging
 import os
@@ -9,7 +9,9 @@ from functools import partial
 import torch
 
 from baton_runtime.engine.pool import KVPool
-from baton_runtime.protocol import Endpoint
+from baton_runtime.protocol import Endpoint, Rank
+from baton_runtime.transfer.orders import Answer, Close, Open, Order, Pack, Read, Unpack
+from baton_runtime.transfer.plan import size_of
 from baton_runtime.transfer.ports import SLOTS
 from baton_runtime.transfer.transport import Reader, TransferError, Transport
 
@@ -22,85 +24,76 @@ QUARANTINE_BYTES = 1 << 30
 class StagingSlots:
     """Copies run beside the steps, on CUDA streams of their own: they touch no page that a step writes.
 
-    `deliver` hands a callback to the event loop. `on_worn_out` asks for a drain and a restart, the only way
-    to get quarantined memory back.
+    `deliver` hands a callback to the event loop.
     """
 
     deliver: Callable[[Callable[[], None]], object]
 
-    def __init__(
-        self, pool: KVPool, transport: Transport, exposed: bool, on_worn_out: Callable[[], object]
-    ) -> None:
-        self.transport = transport
-        self.token_bytes = pool.token_bytes
-        self.slot_tokens = max(1, SLOT_BYTES[pool.device.type] // pool.token_bytes)
-        self.endpoint: Endpoint | None = None
-        self.worn_out = False
-        self._pool, self._on_worn_out = pool, on_worn_out
-        size = self.slot_tokens * self.token_bytes
+    def __init__(self, pool: KVPool, transport: Transport, exposed: bool) -> None:
+        self.transport, self._pool = transport, pool
+        self._slot_tokens = max(1, SLOT_BYTES[pool.device.type] // pool.token_bytes)
+        self._endpoint: Endpoint | None = None
+        size = self._slot_tokens * pool.token_bytes
         if exposed:
-            memory, self.endpoint = transport.expose(SLOTS * size)
+            memory, self._endpoint = transport.expose(SLOTS * size)
             self._slots = list(memory.split(size))
         else:
             self._slots = [transport.allocate(size) for _ in range(SLOTS)]
         self._quarantined: list[torch.Tensor] = []
+        self._feeds: dict[int, dict[int, Reader]] = {}
         self._copier = ThreadPoolExecutor(1, "copy", self._start_thread)
         self._readers = ThreadPoolExecutor(SLOTS, "read", self._start_thread)
+        self._openers = ThreadPoolExecutor(SLOTS, "open", self._start_thread)
 
-    def open(self, endpoint: Endpoint) -> Reader:
-        return self.transport.open(endpoint)
+    def describe(self, lane: int) -> Rank:
+        return Rank(self._pool.regions, self._endpoint, self._slot_tokens, lane)
 
-    def pack(self, slot: int, pages: list[int], start: int, end: int, done: Callable[[], None]) -> None:
-        self._copy(self._pool.pack, slot, pages, start, end, done)
+    def serve(self, order: Order, done: Callable[[Answer], None]) -> None:
+        """Call it on the event loop, where `done` is called later."""
+        match order:
+            case Pack() | Unpack():
+                self._copier.submit(self._run, partial(self._copy, order), done)
+            case Read():
+                self._readers.submit(self._run, partial(self._read, order, self._feeds[order.feed]), done)
+            case Open():
+                readers = self._feeds[order.feed] = {}
+                self._openers.submit(self._run, partial(self._open, order, readers), done)
+            case Close():
+                del self._feeds[order.feed]
+                self.deliver(partial(done, Answer()))
 
-    def unpack(self, slot: int, pages: list[int], start: int, end: int, done: Callable[[], None]) -> None:
-        self._copy(self._pool.unpack, slot, pages, start, end, done)
+    def _copy(self, order: Pack | Unpack) -> Answer:
+        move = self._pool.pack if isinstance(order, Pack) else self._pool.unpack
+        packed = self._slots[order.slot][: (order.end - order.start) * size_of(order.parts)]
+        move(order.pages, order.start, order.end, packed, order.parts)
+        if self._pool.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+        return Answer()
 
-    def read(
-        self, reader: Reader, offset: int, tokens: int, slot: int, done: Callable[[str | None], None]
-    ) -> None:
-        into = self._slots[slot][: tokens * self.token_bytes]
-
-        def job() -> Callable[[], None]:
-            try:
-                reader(offset, into)
-            except TransferError as error:
-                return partial(done, str(error))
-            return partial(done, None)
-
-        self._readers.submit(self._run, job)
-
-    def quarantine(self, slot: int) -> None:
-        size = len(self._slots[slot])
-        self._quarantined.append(self._slots[slot])
-        self._slots[slot] = self.transport.allocate(size)
-        if len(self._quarantined) * size >= QUARANTINE_BYTES and not self.worn_out:
-            log.error("%d reads have failed, so this worker restarts", len(self._quarantined))
-            self.worn_out = True
-            self._on_worn_out()
-
-    def _copy(
-        self,
-        move: Callable[[list[int], int, int, torch.Tensor], None],
-        slot: int,
-        pages: list[int],
-        start: int,
-        end: int,
-        done: Callable[[], None],
-    ) -> None:
-        packed = self._slots[slot][: (end - start) * self.token_bytes]
-
-        def job() -> Callable[[], None]:
-            move(pages, start, end, packed)
-            if self._pool.device.type == "cuda":
-                torch.cuda.current_stream().synchronize()
-            return done
-
-        self._copier.submit(self._run, job)
-
-    def _run(self, job: Callable[[], Callable[[], None]]) -> None:
+    def _open(self, order: Open, readers: dict[int, Reader]) -> Answer:
         try:
-            self.deliver(job())
+            for rank, endpoint in order.endpoints.items():
+                readers[rank] = self.transport.open(endpoint)
+        except TransferError as error:
+            return Answer(str(error))
+        return Answer()
+
+    def _read(self, order: Read, readers: dict[int, Reader]) -> Answer:
+        """One piece after another, so that a frozen peer holds no more threads than it holds slots."""
+        slot, filled = self._slots[order.slot], 0
+        try:
+            for rank, offset, size in order.pieces:
+                readers[rank](offset, slot[filled : filled + size])
+                filled += size
+        except TransferError as error:
+            self._quarantined.append(slot)  # bytes of the failed read may still land in it
+            self._slots[order.slot] = self.transport.allocate(len(slot))
+            return Answer(str(error), worn_out=len(self._quarantined) * len(slot) >= QUARANTINE_BYTES)
+        return Answer()
+
+    def _run(self, job: Callable[[], Answer], done: Callable[[Answer], None]) -> None:
+        try:
+            self.deliver(partial(done, job()))
         except BaseException:  # the pages' contents are unknown, and routers resume the requests elsewhere
             log.exception("a KV copy failed")
             os._exit(1)

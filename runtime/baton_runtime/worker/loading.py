@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -31,7 +30,7 @@ class Loaded:
     fingerprint: str
 
 
-def load(flags: argparse.Namespace, options: EngineOptions, on_worn_out: Callable[[], object]) -> Loaded:
+def load(flags: argparse.Namespace, options: EngineOptions) -> Loaded:
     """Whatever can be refused quickly comes before the weights."""
     device = choose_device(flags.device)
     checkpoint = Checkpoint(flags.model, flags.model_revision)
@@ -43,7 +42,7 @@ def load(flags: argparse.Namespace, options: EngineOptions, on_worn_out: Callabl
     if flags.role == "decode":
         engine.shaping.grammars = Grammars(tokenizer, engine.limits)
     with explaining_out_of_memory(device):
-        staging = StagingSlots(engine.pool, transport, flags.role == "prefill", on_worn_out)
+        staging = StagingSlots(engine.pool, transport, flags.role == "prefill")
         if device.type == "cuda":
             engine.rehearse()  # again, now that all memory is taken: better to fail here than on a request
     return Loaded(engine, staging, tokenizer, checkpoint.fingerprint(weights, tokenizer, engine.pool.regions))

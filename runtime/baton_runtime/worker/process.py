@@ -55,7 +55,7 @@ async def _live(flags: argparse.Namespace, secret: str, options: EngineOptions) 
     def load() -> "Loaded":
         from baton_runtime.worker.loading import load  # torch takes seconds, and probes must be answered
 
-        return load(flags, options, lambda: loop.call_soon_threadsafe(leave.set))
+        return load(flags, options)
 
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, on_signal)
@@ -82,20 +82,19 @@ async def _live(flags: argparse.Namespace, secret: str, options: EngineOptions) 
         loaded.staging,
         runner,
         solo,
+        leave.set,
     )
     server.publish(service.info, loaded.tokenizer)
     gc.freeze()  # a full collection over torch's objects would stall every stream
     log.info("ready after %.1f s, with fingerprint %s", time.monotonic() - began, loaded.fingerprint)
 
     await leave.wait()
-    timeout = (
-        min(flags.drain_timeout, WORN_OUT_DRAIN_SECONDS) if loaded.staging.worn_out else flags.drain_timeout
-    )
+    timeout = min(flags.drain_timeout, WORN_OUT_DRAIN_SECONDS) if service.worn_out else flags.drain_timeout
     log.info("draining for up to %g s", timeout)
     await service.drain(timeout)
     await server.stop()
     await asyncio.sleep(0.2)  # ZMQ's own thread sends the last messages
-    return 1 if loaded.staging.worn_out or service.hung else 0
+    return 1 if service.worn_out or service.hung else 0
 
 
 def _exit_on_bug(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

@@ -14,12 +14,13 @@ from baton_runtime.engine.engine import Engine
 from baton_runtime.links import Link, Listener
 from baton_runtime.load import Load, Role
 from baton_runtime.options import POD_NAME_ENV, EngineOptions
-from baton_runtime.protocol import VERSION, Message, Rank, Report, Subscribe, WorkerInfo
+from baton_runtime.protocol import VERSION, Message, Report, Subscribe, WorkerInfo
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
 from baton_runtime.scheduler.step import Result, Step
 from baton_runtime.transfer.exports import Exports
 from baton_runtime.transfer.imports import Imports
+from baton_runtime.transfer.replica import ReplicaStaging
 from baton_runtime.transfer.staging import StagingSlots
 from baton_runtime.worker.decode import Decodes
 from baton_runtime.worker.meter import Meter
@@ -61,6 +62,7 @@ class Service:
         staging: StagingSlots,
         runner: Runner,
         solo_step_seconds: float,
+        on_worn_out: Callable[[], object],
     ) -> None:
         self._engine, self._runner = engine, runner
         self._watchdog_timeout = options.watchdog_timeout
@@ -99,30 +101,37 @@ class Service:
             block_tokens=scheduler.lanes[0].pages.block_tokens,
             max_running=limits.max_running,
             max_queued=limits.max_queued,
-            ranks=(Rank(engine.pool.regions, staging.endpoint),),
+            ranks=(staging.describe(0),),
         )
         staging.deliver = lambda callback: self._loop.call_soon_threadsafe(self._event(callback))
+        self._staging = ReplicaStaging(
+            self.info.ranks, limits.page_size, lambda _, order, done: staging.serve(order, done), on_worn_out
+        )
         self._transfers: Exports | Imports
         self.role: Exports | Decodes
         if role == "prefill":
-            self.role = self._transfers = Exports(scheduler, staging, time.monotonic)
+            self.role = self._transfers = Exports(scheduler, self._staging, time.monotonic)
         else:
             self._transfers = imports = Imports(
                 scheduler,
-                staging,
+                self._staging,
                 lambda address, done: sources.connect(address, self._event(done)),
                 options,
                 time.monotonic,
             )
             timeout = options.disaggregation_bootstrap_timeout
             on_message, on_lost = self._event(imports.receive), self._event(imports.lost)
-            sources = Sources(self.info, secret, staging, timeout, on_message, on_lost)
+            sources = Sources(self.info, secret, self._staging, timeout, on_message, on_lost)
             self.role = Decodes(scheduler, imports, self.info.needs_prefill, time.monotonic)
         self._tick()
 
     @property
     def hung(self) -> bool:
         return self._runner.step_seconds > self._watchdog_timeout
+
+    @property
+    def worn_out(self) -> bool:
+        return self._staging.worn_out
 
     async def drain(self, timeout: float) -> None:
         """Take nothing new, finish what is here, and at the deadline send the rest elsewhere."""

@@ -9,9 +9,9 @@ from baton_runtime import links
 from baton_runtime.addresses import split_address
 from baton_runtime.protocol import Failure, Message, WorkerInfo
 from baton_runtime.transfer import bootstrap
+from baton_runtime.transfer.plan import Uncovered
 from baton_runtime.transfer.ports import Source
-from baton_runtime.transfer.staging import StagingSlots
-from baton_runtime.transfer.transport import Reader, TransferError
+from baton_runtime.transfer.replica import Feed, ReplicaStaging
 
 log = logging.getLogger(__name__)
 
@@ -19,14 +19,10 @@ log = logging.getLogger(__name__)
 @dataclass(eq=False)
 class LinkedSource:
     link: links.Link
-    reader: Reader
-    staging: StagingSlots
+    feed: Feed
 
     def send(self, message: Message) -> None:
         self.link.send(message)
-
-    def read(self, offset: int, tokens: int, slot: int, done: Callable[[str | None], None]) -> None:
-        self.staging.read(self.reader, offset, tokens, slot, done)
 
     def close(self, reason: str) -> None:
         self.link.close(reason)
@@ -39,7 +35,7 @@ class Sources:
         self,
         info: WorkerInfo,
         secret: str,
-        staging: StagingSlots,
+        staging: ReplicaStaging,
         timeout: float,
         on_message: Callable[[Source, Message], None],
         on_lost: Callable[[Source, str], None],
@@ -61,7 +57,7 @@ class Sources:
     async def _attempt(self, address: str) -> LinkedSource | Failure:
         try:
             return await self._open(address)
-        except (bootstrap.BootstrapError, TransferError) as error:
+        except bootstrap.BootstrapError as error:
             del self._attempts[address]
             return Failure(
                 "mismatch" if isinstance(error, bootstrap.IncompatiblePeer) else "handoff", str(error)
@@ -70,18 +66,18 @@ class Sources:
     async def _open(self, address: str) -> LinkedSource:
         # Longer than the handoffs' own timeout, so that theirs, which names the option, comes first.
         peer, own = await bootstrap.look_up(address, self._secret, self._timeout + 1), self._info
-        if peer.role != "prefill" or not (endpoint := peer.ranks[0].staging):
+        if peer.role != "prefill" or not all(rank.staging for rank in peer.ranks):
             raise bootstrap.BootstrapError(f"{address} is now a {peer.role} worker")
         if peer.fingerprint != own.fingerprint:
             raise bootstrap.IncompatiblePeer(
                 f"its fingerprint is {peer.fingerprint} and this worker's is {own.fingerprint}: "
                 "their weights, tokenizers or KV formats differ"
             )
-        if endpoint.transport != own.transport:
+        if peer.transport != own.transport:
             raise bootstrap.IncompatiblePeer(
-                f"it transfers over {endpoint.transport} and this worker over {own.transport}"
+                f"it transfers over {peer.transport} and this worker over {own.transport}"
             )
-        reader = await asyncio.to_thread(self._staging.open, endpoint)
+        feed = await self._reach_ranks(peer)
         source: LinkedSource | None = None
 
         def received(link: links.Link, message: Message) -> None:
@@ -89,13 +85,12 @@ class Sources:
                 self._on_message(source, message)
 
         def closed(link: links.Link, reason: str) -> None:
-            nonlocal source
             if not source:
                 return
             log.info("lost prefill worker %s: %s", address, reason)
             del self._attempts[address]
             self._on_lost(source, reason)
-            source = None  # it refers to us through its link, and its reader may hold the peer's memory
+            self._staging.close(feed)
 
         link = links.dial(
             split_address(address)[0],
@@ -109,6 +104,18 @@ class Sources:
         # A worker that was never reached must not count as one that died with the request.
         await link.settled.wait()
         if link.closed:
+            self._staging.close(feed)
             raise bootstrap.BootstrapError(f"its message port {peer.message_port} cannot be reached")
-        source = LinkedSource(link, reader, self._staging)
+        source = LinkedSource(link, feed)
         return source
+
+    async def _reach_ranks(self, peer: WorkerInfo) -> Feed:
+        opened: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        try:
+            feed = self._staging.open(peer.ranks, opened.set_result)
+        except Uncovered as error:
+            raise bootstrap.IncompatiblePeer(str(error)) from None
+        if failure := await opened:
+            self._staging.close(feed)
+            raise bootstrap.BootstrapError(failure)
+        return feed

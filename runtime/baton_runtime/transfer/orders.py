@@ -1,0 +1,52 @@
+"""What a replica's leader asks of a rank's staging slots. Each has one `Answer`, and none carries KV."""
+
+from msgspec import Struct
+
+from baton_runtime.protocol import Endpoint, Region
+
+
+class Copy(Struct, tag=True):
+    """`parts` of the positions [start, end), which count from the first of `pages`."""
+
+    slot: int
+    parts: tuple[Region, ...]
+    pages: list[int]
+    start: int
+    end: int
+
+
+class Pack(Copy):
+    """From the pages into the slot."""
+
+
+class Unpack(Copy):
+    """From the slot into the pages."""
+
+
+class Open(Struct, tag=True):
+    """Get ready to read these ranks of a prefill worker, which later orders call `feed`."""
+
+    feed: int
+    endpoints: dict[int, Endpoint]
+
+
+class Read(Struct, tag=True):
+    """Fill the slot with these pieces. If one fails, the slot has new memory by the time of the answer."""
+
+    feed: int
+    slot: int
+    pieces: list[tuple[int, int, int]]  # the feed's rank, and the offset and size in its staging memory
+
+
+class Close(Struct, tag=True):
+    """Let go of a feed's memory, once the reads under way have returned."""
+
+    feed: int
+
+
+class Answer(Struct, frozen=True):
+    error: str | None = None  # only `Open` and `Read` can fail
+    worn_out: bool = False  # so much memory is in quarantine that the replica must restart
+
+
+Order = Pack | Unpack | Open | Read | Close

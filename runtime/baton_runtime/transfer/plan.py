@@ -1,0 +1,98 @@
+"""Which rank packs what, and which reads it, when KV goes from a lane of one layout to a lane of another.
+
+Ranks are counted within their lane. Offsets and sizes are bytes for each token, so a plan fits any chunk.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from baton_runtime.protocol import Region
+
+Parts = tuple[Region, ...]  # packed one after another
+Layout = tuple[Parts, ...]  # for each rank of a lane
+
+
+class Uncovered(Exception):
+    """The source does not have exactly what the destination needs."""
+
+
+class Span(NamedTuple):
+    source: int
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    packs: Layout  # what each source rank puts in its slot
+    reads: tuple[tuple[Span, ...], ...]  # how each destination rank fills its slot
+    unpacks: Layout  # and what that then holds
+    token_bytes: int  # of all reads
+
+
+def overlap(one: Region, other: Region) -> Region | None:
+    if (one.name, one.width, one.dtype) != (other.name, other.width, other.dtype):
+        return None
+    layers = max(one.layers[0], other.layers[0]), min(one.layers[1], other.layers[1])
+    heads = max(one.heads[0], other.heads[0]), min(one.heads[1], other.heads[1])
+    if layers[0] >= layers[1] or heads[0] >= heads[1]:
+        return None
+    return Region(one.name, layers, heads, one.width, one.dtype)
+
+
+def size_of(parts: Parts) -> int:
+    return sum(part.token_bytes for part in parts)
+
+
+@lru_cache(256)
+def can_pack(layout: Layout, packs: Layout) -> bool:
+    """Whether each rank has the parts that a peer asks of it, and room for them in a slot."""
+    return len(layout) == len(packs) and all(
+        all(any(overlap(region, part) == part for region in held) for part in parts)
+        and size_of(parts) <= size_of(held)
+        for held, parts in zip(layout, packs, strict=True)
+    )
+
+
+@lru_cache(256)
+def plan_reads(source: Layout, destination: Layout, turn: int) -> Plan:
+    """The source packs in the destination's shape, so that what one rank needs of another is one piece.
+
+    Ranks that hold the same region take its readers in turn, beginning with the `turn`th of them.
+    """
+    copies: dict[Region, tuple[int, ...]] = defaultdict(tuple)
+    for rank, regions in enumerate(source):
+        for region in regions:
+            copies[region] += (rank,)
+    readers: dict[tuple[int, ...], dict[int, int]] = defaultdict(dict)  # of these holders: each one's number
+    offsets: list[dict[Region, int]] = [{} for _ in source]
+    reads, unpacks = [], []
+    for rank, needs in enumerate(destination):
+        found: list[tuple[int, int, Region]] = []
+        for need in needs:
+            shares = [(part, holders) for held, holders in copies.items() if (part := overlap(held, need))]
+            if size_of(tuple(part for part, _ in shares)) != need.token_bytes:
+                raise Uncovered(f"its ranks do not hold {need} exactly once")
+            for part, holders in shares:
+                number = readers[holders].setdefault(rank, len(readers[holders]))
+                holder = holders[(turn + number) % len(holders)]
+                offset = offsets[holder].setdefault(part, size_of(tuple(offsets[holder])))
+                found.append((holder, offset, part))
+        # Each begins at another source, so that they do not all queue at the first.
+        found.sort(key=lambda entry: ((entry[0] - rank) % len(source), entry[1]))
+        reads.append(_joined([Span(holder, offset, part.token_bytes) for holder, offset, part in found]))
+        unpacks.append(tuple(part for *_, part in found))
+    total = sum(span.size for spans in reads for span in spans)
+    return Plan(tuple(map(tuple, offsets)), tuple(reads), tuple(unpacks), total)
+
+
+def _joined(spans: list[Span]) -> tuple[Span, ...]:
+    joined: list[Span] = []
+    for span in spans:
+        if joined and (joined[-1].source, joined[-1].offset + joined[-1].size) == (span.source, span.offset):
+            joined[-1] = joined[-1]._replace(size=joined[-1].size + span.size)
+        else:
+            joined.append(span)
+    return tuple(joined)

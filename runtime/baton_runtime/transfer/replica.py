@@ -1,0 +1,136 @@
+"""The staging slots of all a replica's ranks, as its leader drives them."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+
+from baton_runtime.protocol import Chunk, Rank
+from baton_runtime.transfer.orders import Answer, Close, Open, Order, Pack, Read, Unpack
+from baton_runtime.transfer.plan import Layout, Plan, Uncovered, overlap, plan_reads, size_of
+
+log = logging.getLogger(__name__)
+
+# Orders to one rank arrive in order. The answer comes on the event loop.
+Ask = Callable[[int, Order, Callable[[Answer], None]], None]
+Done = Callable[[str | None], None]  # gets the error, if any
+
+
+class Lanes:
+    """A replica's ranks by lane. A request's KV is in one lane's ranks, and all lanes divide it alike."""
+
+    def __init__(self, ranks: Sequence[Rank]) -> None:
+        self.ranks = ranks
+        self.members = [
+            [number for number, rank in enumerate(ranks) if rank.lane == lane]
+            for lane in range(len({rank.lane for rank in ranks}))
+        ]
+        layouts = {tuple(ranks[number].regions for number in lane) for lane in self.members}
+        if len(layouts) != 1:
+            raise Uncovered("its lanes do not all hold the same KV")
+        self.layout: Layout = layouts.pop()
+        self.slot_tokens = min(rank.slot_tokens for rank in ranks)
+
+
+class Feed(Lanes):
+    """A prefill worker's ranks, as a decode worker of layout `into` reads them."""
+
+    def __init__(self, number: int, ranks: Sequence[Rank], into: Layout) -> None:
+        super().__init__(ranks)
+        self.number, self._into, self._turns = number, into, count()
+        self.endpoints = {number: rank.staging for number, rank in enumerate(ranks) if rank.staging}
+        self.slot_bytes = [rank.slot_tokens * size_of(rank.regions) for rank in ranks]
+        self._slots = min(self.endpoints[rank].size // size for rank, size in enumerate(self.slot_bytes))
+        plan_reads(self.layout, into, 0)  # to fail now, if it must
+
+    def next_plan(self) -> Plan:
+        return plan_reads(self.layout, self._into, next(self._turns) % len(self.layout))
+
+    def contains(self, chunk: Chunk) -> bool:
+        fits = chunk.end - chunk.start <= self.slot_tokens
+        return fits and chunk.lane < len(self.members) and chunk.slot < self._slots
+
+
+class ReplicaStaging(Lanes):
+    """A lane's slot is the slot of that number on each of its ranks, and is busy until the last has answered.
+
+    `pages` are a request's, and `span` is positions in it. `on_worn_out` asks for a drain and a
+    restart, the only way to get quarantined memory back.
+    """
+
+    def __init__(
+        self, ranks: Sequence[Rank], page_size: int, ask: Ask, on_worn_out: Callable[[], object]
+    ) -> None:
+        super().__init__(ranks)
+        self.worn_out = False
+        self._page_size, self._ask, self._on_worn_out = page_size, ask, on_worn_out
+        self._feeds = count()
+
+    def pack(
+        self, lane: int, slot: int, parts: Layout, pages: list[int], span: range, done: Callable[[], None]
+    ) -> None:
+        self._copy(Pack, lane, slot, parts, pages, span, done)
+
+    def unpack(
+        self, lane: int, slot: int, parts: Layout, pages: list[int], span: range, done: Callable[[], None]
+    ) -> None:
+        self._copy(Unpack, lane, slot, parts, pages, span, done)
+
+    def open(self, ranks: Sequence[Rank], done: Done) -> Feed:
+        """Each of our ranks reaches those of a prefill worker that share KV with it. Always `close` it."""
+        feed, orders = Feed(next(self._feeds), ranks, self.layout), {}
+        for number, own in enumerate(self.ranks):
+            endpoints = {
+                rank: endpoint
+                for rank, endpoint in feed.endpoints.items()
+                if any(overlap(held, need) for held in ranks[rank].regions for need in own.regions)
+            }
+            orders[number] = Open(feed.number, endpoints)
+        self._ask_all(orders, done)
+        return feed
+
+    def close(self, feed: Feed) -> None:
+        self._ask_all(dict.fromkeys(range(len(self.ranks)), Close(feed.number)), lambda _: None)
+
+    def read(self, feed: Feed, plan: Plan, chunk: Chunk, lane: int, slot: int, done: Done) -> None:
+        tokens, sources, orders = chunk.end - chunk.start, feed.members[chunk.lane], {}
+        for rank, spans in zip(self.members[lane], plan.reads, strict=True):
+            pieces = [
+                (source := sources[member], chunk.slot * feed.slot_bytes[source] + at * tokens, size * tokens)
+                for member, at, size in spans
+            ]
+            orders[rank] = Read(feed.number, slot, pieces)
+        self._ask_all(orders, done)
+
+    def _copy(
+        self,
+        kind: type[Pack] | type[Unpack],
+        lane: int,
+        slot: int,
+        layout: Layout,
+        pages: list[int],
+        span: range,
+        done: Callable[[], None],
+    ) -> None:
+        first, start = divmod(span.start, self._page_size)
+        touched = pages[first : span[-1] // self._page_size + 1]
+        orders = {
+            rank: kind(slot, parts, touched, start, start + len(span))
+            for rank, parts in zip(self.members[lane], layout, strict=True)
+            if parts
+        }
+        self._ask_all(orders, lambda _: done())
+
+    def _ask_all(self, orders: Mapping[int, Order], done: Done) -> None:
+        answers: list[Answer] = []
+
+        def answered(answer: Answer) -> None:
+            answers.append(answer)
+            if answer.worn_out and not self.worn_out:
+                log.error("so many reads have failed that this worker restarts")
+                self.worn_out = True
+                self._on_worn_out()
+            if len(answers) == len(orders):
+                done(next((each.error for each in answers if each.error), None))
+
+        for rank, order in orders.items():
+            self._ask(rank, order, answered)

@@ -1,0 +1,104 @@
+"""Simulated ranks behind the real `ReplicaStaging`. A byte is a list item that names its layer and head."""
+
+from functools import partial
+
+from baton_runtime.protocol import Endpoint, Rank, Region
+from baton_runtime.transfer.orders import Answer, Open, Pack, Read, Unpack
+from baton_runtime.transfer.plan import size_of
+from baton_runtime.transfer.ports import SLOTS
+from baton_runtime.transfer.replica import ReplicaStaging
+
+
+def _layout(stages, heads):
+    return tuple((Region("k", layers, own, 1, "uint8"),) for layers in stages for own in heads)
+
+
+ONE_RANK = _layout([(0, 2)], [(0, 2)])
+LAYOUTS = [
+    ONE_RANK,
+    _layout([(0, 2)], [(0, 1), (1, 2)]),
+    _layout([(0, 1), (1, 2)], [(0, 2)]),
+    _layout([(0, 2)], [(0, 1), (0, 1), (1, 2), (1, 2)]),
+]
+
+
+def _packed(parts, values):
+    return [
+        (layer, head, value)
+        for part in parts
+        for layer in range(*part.layers)
+        for value in values
+        for head in range(*part.heads)
+    ]
+
+
+class Staging(ReplicaStaging):
+    """Each rank takes its own time for each order."""
+
+    def __init__(self, worker, layout, slot_tokens):
+        sizes = [slot_tokens * size_of(regions) for regions in layout]
+        ranks = [
+            Rank(regions, Endpoint("simulated", "", 0, SLOTS * size), slot_tokens, 0)
+            for regions, size in zip(layout, sizes, strict=True)
+        ]
+        super().__init__(ranks, worker.scheduler.limits.page_size, self._serve, lambda: None)
+        self._worker, self._world, self._prefills = worker, worker.world, {}
+        self.slots = [[[None] * size for _ in range(SLOTS)] for size in sizes]
+
+    def connect(self, prefill):
+        feed = self.open(prefill.staging.ranks, lambda error: None)
+        self._prefills[feed.number] = prefill
+        return feed
+
+    def _copy(self, kind, lane, slot, layout, pages, span, done):
+        self._copying = pages, span  # `Device` knows a request by its very list of pages
+        super()._copy(kind, lane, slot, layout, pages, span, done)
+
+    def _serve(self, rank, order, done):
+        match order:
+            case Pack() | Unpack():
+                copy = partial(
+                    self._pack if isinstance(order, Pack) else self._unpack, rank, order, *self._copying
+                )
+                finish = partial(self._worker.after, 0.001, partial(done, Answer()))
+                self._worker.after(self._world.delay(), lambda: (copy(), finish()))
+            case Read():
+                self._read(rank, order, done)
+            case Open():
+                done(Answer())
+
+    def _pack(self, rank, order, pages, span):
+        device = self._worker.device
+        packed = _packed(order.parts, device.read(pages, span.start, span.stop, device.owner_of(pages)))
+        self.slots[rank][order.slot][: len(packed)] = packed
+
+    def _unpack(self, rank, order, pages, span):
+        device, slot = self._worker.device, self.slots[rank][order.slot]
+        request, heads = device.owner_of(pages), order.parts[0].shape[1]
+        values = [value for *_, value in slot[: len(span) * heads : heads]]
+        packed = _packed(order.parts, values)
+        assert slot[: len(packed)] == packed, "the slot holds other layers, heads or tokens"
+        device.write(pages, span.start, values, request)
+        device.read(pages, span.start, span.stop, request)
+
+    def _read(self, rank, order, done):
+        """Takes whatever the peer's memory holds by then. The bytes of a failed read arrive all the same."""
+        world, prefill, into = self._world, self._prefills[order.feed], self.slots[rank][order.slot]
+
+        def land():
+            filled = 0
+            for source, offset, size in order.pieces:
+                slots = prefill.staging.slots[source]
+                index, first = divmod(offset, len(slots[0]))
+                into[filled : filled + size] = slots[index][first : first + size]
+                filled += size
+
+        seconds = world.delay()
+        if world.chance("failed_read") or not prefill.alive:
+            self.slots[rank][order.slot] = [None] * len(into)
+            self._worker.after(seconds, partial(done, Answer("the read failed")))
+            for _ in range(20):
+                world.after(seconds + world.rng.expovariate(2), land)
+        else:
+            world.after(seconds, land)
+            self._worker.after(seconds, partial(done, Answer()))
