@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 def pad_steps(engine):
     """Returns the steps that have run, with their sizes. A size's first plan runs all of its later steps."""
-    ladder, steps, captured = Ladder(engine.limits, 1, engine.attention, True), [], {}
+    ladder, steps, captured = Ladder(engine.limits, 1, engine.attention, True, True), [], {}
 
     @torch.inference_mode()
     def launch(step):
@@ -33,7 +33,7 @@ def pad_steps(engine):
             first = Step([engine.limits.max_running], [size.tokens], [size.tokens], [0] * size.tokens)
             captured[size] = engine._prepare(first if size.extends else Step(), size)
         engine._prepare(step, size)
-        tokens = engine._run(*captured[size], size.extends)[: len(step.rows)].tolist()
+        tokens = engine._run(*captured[size], size)[1][: len(step.rows)].tolist()
         return lambda: Result(tokens)
 
     engine.launch = launch
@@ -58,7 +58,7 @@ def test_a_sparse_model_gives_its_tokens_through_the_fused_kernels_and_pads_no_e
     model = write_sparse(tmp_path, name, **small, first_k_dense_replace=0)
     options = {"page_size": 4, "chunked_prefill_size": 9, "max_running_requests": 4, "max_total_tokens": 256}
     with (
-        mock.patch.object(assembly, "place", lambda *given: backends.fused_placement(*given, "none")),
+        mock.patch.object(assembly, "place", lambda *given: backends.fused_placement(*given[:3], "none")),
         mock.patch.object(assembly, "choose_attention", backends.build_attention),
     ):
         engine = load_engine(model, DEVICE, dtype="float32", attention_backend="triton", **options)
@@ -75,7 +75,7 @@ def test_a_sparse_model_gives_its_tokens_through_the_fused_kernels_and_pads_no_e
 
 
 def fit(attention, decodes, *counts, prefix=0):
-    ladder = Ladder(Limits(VOCAB, 32768, 100, 16, 256, 0, 8192), 500_000_000, attention, True)
+    ladder = Ladder(Limits(VOCAB, 32768, 100, 16, 256, 0, 8192), 500_000_000, attention, True, True)
     counts = [1] * decodes + list(counts)
     return ladder.fit(
         Step(list(range(len(counts))), [prefix + n for n in counts], counts, [0] * sum(counts), decodes)

@@ -13,10 +13,14 @@ from baton_runtime.engine.devices import memory_limit
 from baton_runtime.engine.engine import Engine
 from baton_runtime.engine.graphs import Ladder
 from baton_runtime.engine.pool import token_bytes
+from baton_runtime.engine.rank import RankEngine
+from baton_runtime.layers.attention.interface import AttentionBackend
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.mixture import Mixture
+from baton_runtime.models.layout import check_layout
 from baton_runtime.models.weights import destinations, load_model
 from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.parallel.groups import Groups
 from baton_runtime.scheduler.limits import Limits
 
 log = logging.getLogger(__name__)
@@ -26,6 +30,7 @@ GIB = 1 << 30
 # staging slots; on a CPU, the process itself and the slots.
 OVERHEAD_BYTES = {"cuda": 2 * GIB, "cpu": GIB}
 CUDA_CONTEXT_BYTES = 768 << 20
+MIN_LANE_CHUNK = 512
 CPU_POOL_CONTEXTS = 8  # more would mostly be prefix cache, in memory that a host has other uses for
 
 
@@ -36,9 +41,13 @@ def assemble(
     device: torch.device,
     share: float,
     samples: bool,
+    groups: Groups | None = None,
 ) -> Engine:
+    """`share` is this rank's of the device's memory. All ranks call it, and get the same limits."""
+    groups = groups or Groups()
+    check_layout(config, groups.topology)
     on_gpu = device.type == "cuda"
-    at = place(config, device, choose_dtype(options.dtype, config, on_gpu))
+    at = place(config, device, choose_dtype(options.dtype, config, on_gpu), groups)
     limits = Limits(
         vocab_size=config.vocab_size,
         context_length=config.context_length,
@@ -46,8 +55,7 @@ def assemble(
         page_size=options.page_size,
         max_running=options.max_running_requests or (256 if on_gpu else 64),
         max_queued=options.max_queued_requests,
-        # A prefill worker's are smaller, so that one chunk travels while the next is computed.
-        chunk_tokens=options.chunked_prefill_size or (512 if not on_gpu else 8192 if samples else 2048),
+        chunk_tokens=options.chunked_prefill_size or _default_chunk(on_gpu, samples, groups.topology.lanes),
     )
     with explaining_out_of_memory(device):
         if on_gpu:
@@ -56,19 +64,47 @@ def assemble(
         log.info("loading the weights onto %s as %s, for %s attention", device, at.dtype, attention.name)
         model = load_model(config, at, weights)
         mixtures = [mlp for mlp in model.mlps if isinstance(mlp, Mixture)]
+
+        def build(limits: Limits) -> Engine:
+            if groups.topology.ranks == 1:
+                return Engine(model, at.kernels, attention, limits, device, samples)
+            return RankEngine(model, at, attention, limits, config.hidden_size, samples)
+
         if on_gpu:
+            groups.replica.least([0])  # a step's collectives would not wait for a rank that is still loading
             if mixtures:
                 _compile_experts(
                     mixtures[0], at.empty(limits.chunk_tokens + limits.max_running, config.hidden_size)
                 )
-            Engine(model, at.kernels, attention, limits, device, samples).rehearse()
-        weight_bytes = sum(tensor.nbytes for tensor in destinations(model).values())
-        limits = _fit_pool(limits, weight_bytes, token_bytes(model.regions), options, device, share)
-        engine = Engine(model, at.kernels, attention, limits, device, samples)
+            build(limits).rehearse()
+        weight_bytes = sum(piece.target.nbytes for piece in destinations(model))
+        limits = _fit_pool(limits, weight_bytes, token_bytes(model.regions), options, device, share, groups)
+        engine = build(limits)
         if on_gpu:
             active = weight_bytes - sum(mixture.idle_bytes for mixture in mixtures)
-            engine.capture_graphs(Ladder(limits, active // config.num_hidden_layers, attention, samples))
+            engine.capture_graphs(_ladder(limits, active // len(model.mlps), attention, samples, groups))
     return engine
+
+
+def _default_chunk(on_gpu: bool, samples: bool, lanes: int) -> int:
+    """A prefill worker's are smaller, so that one chunk travels while the next is computed.
+
+    Lanes divide it, since an MLP takes the tokens of all of them at once.
+    """
+    return max(MIN_LANE_CHUNK, (512 if not on_gpu else 8192 if samples else 2048) // lanes)
+
+
+def _ladder(
+    limits: Limits, layer_bytes: int, attention: AttentionBackend, samples: bool, groups: Groups
+) -> Ladder:
+    """The same on all ranks, though their weights differ and one may have had to do without FlashInfer.
+
+    Lanes replay a graph all or none, and one with prompts cannot stand in for a lane that has no prompt.
+    """
+    decodes = groups.stage.capturable and attention.captures_decodes and samples
+    extends = groups.stage.capturable and attention.captures_extends and groups.topology.lanes == 1
+    layer_bytes, all_decodes, all_extends = groups.replica.least([layer_bytes, decodes, extends])
+    return Ladder(limits, layer_bytes, attention, bool(all_decodes), bool(all_extends))
 
 
 @torch.inference_mode()
@@ -99,7 +135,13 @@ def choose_dtype(name: str, config: ModelConfig, on_gpu: bool) -> torch.dtype:
 
 
 def _fit_pool(
-    limits: Limits, weights: int, size: int, options: EngineOptions, device: torch.device, share: float
+    limits: Limits,
+    weights: int,
+    size: int,
+    options: EngineOptions,
+    device: torch.device,
+    share: float,
+    groups: Groups,
 ) -> Limits:
     """`weights` is the model's bytes, and `size` a token's."""
     overhead = OVERHEAD_BYTES[device.type]
@@ -124,6 +166,7 @@ def _fit_pool(
             f"out of memory: no KV page fits beside {weights / GIB:.1f} GiB of weights in "
             f"{total * share / GIB:.1f} GiB on {device}. Give the worker more, or set --mem-fraction-static"
         )
+    (pages,) = groups.replica.least([pages])
     tokens = pages * limits.page_size
     log.info("the KV pool holds %d tokens in %.2f GiB", tokens, tokens * size / GIB)
     if tokens < limits.context_length:

@@ -1,6 +1,7 @@
 """Choosing the kernels for a device. Triton, which torch's CUDA builds bring, is imported only for a GPU."""
 
 import logging
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -18,20 +19,24 @@ from baton_runtime.layers.attention.interface import (
 )
 from baton_runtime.layers.attention.plain import TorchAttention
 from baton_runtime.layers.attention.plain_latent import TorchLatentAttention
+from baton_runtime.layers.blocks import kv_heads_of
 from baton_runtime.layers.config import MixtureConfig, ModelConfig
 from baton_runtime.layers.dispatch import LocalDispatcher
 from baton_runtime.layers.linear import Placement
 from baton_runtime.options import ConfigurationError
+from baton_runtime.parallel.groups import Groups
 from baton_runtime.scheduler.limits import Limits
 
 log = logging.getLogger(__name__)
 
 
-def place(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> Placement:
+def place(config: ModelConfig, device: torch.device, dtype: torch.dtype, groups: Groups) -> Placement:
     if device.type == "cuda":
-        return fused_placement(config, device, dtype, torch.cuda.get_device_name(device))
+        return replace(
+            fused_placement(config, device, dtype, torch.cuda.get_device_name(device)), groups=groups
+        )
     kernels = onednn.OneDnnKernels() if onednn.is_available() else Kernels()
-    return Placement(device, dtype, kernels, ExpertKernels(kernels), LocalDispatcher())
+    return Placement(device, dtype, kernels, ExpertKernels(kernels), LocalDispatcher(), groups)
 
 
 def fused_placement(config: ModelConfig, device: torch.device, dtype: torch.dtype, card: str) -> Placement:
@@ -71,7 +76,8 @@ def choose_attention(name: str, config: ModelConfig, limits: Limits, at: Placeme
 
 
 def build_attention(name: str, config: ModelConfig, limits: Limits, at: Placement) -> AttentionBackend:
-    heads = config.num_attention_heads, config.num_key_value_heads, config.head_dim
+    lane = at.groups.lane
+    heads = lane.cut(config.num_attention_heads).size, kv_heads_of(config, lane).size, config.head_dim
     shape = AttentionShape(
         *heads, limits.page_size, limits.max_running, limits.chunk_tokens, config.score_scale
     )

@@ -1,6 +1,6 @@
 """Running one step: upload, forward, sample."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -18,6 +18,7 @@ from baton_runtime.layers.attention.interface import Attend, AttentionBackend, L
 from baton_runtime.layers.batch import Batch
 from baton_runtime.models.decoder import Decoder
 from baton_runtime.protocol import MAX_TOP_LOGPROBS
+from baton_runtime.scheduler.lanes import Lanes
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.scheduler.step import LAST_SAMPLED, NO_TOKEN, Result, Step
 
@@ -35,7 +36,7 @@ class Engine:
         samples: bool,
     ) -> None:
         self.model, self.device, self.attention = model, device, attention
-        self.limits = replace(limits, generates=model.head is not None)
+        self.limits = replace(limits, generates=model.generates)
         self.pool = KVPool(model.regions, limits.pages, limits.page_size, device, kernels)
         self.shaping = Shaping(device)
         self.graph_steps = 0
@@ -44,10 +45,10 @@ class Engine:
         self._last_sampled = torch.zeros(limits.max_running + 1, dtype=torch.int32, device=device)
         self._uploaded = torch.cuda.Event() if device.type == "cuda" else None
         self._ladder: Ladder | None = None
-        self._graphs: dict[Size, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self._graphs: dict[Size, tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]] = {}
 
     @torch.inference_mode()
-    def launch(self, step: Step) -> Callable[[], Result]:
+    def launch(self, step: Step, lanes: Lanes | None = None) -> Callable[[], Result]:
         """Start a step. The function returned waits for it, and gives each sequence's next token."""
         size = self._ladder.fit(step) if self._ladder and not step.scored else None
         due, readout = self.shaping.due(step), Readout()
@@ -55,37 +56,23 @@ class Engine:
         if self.shaping.holds_up(step):  # running the model for nobody would take the grammars' processors
             return partial(Result, [NO_TOKEN] * len(step.rows))
         if size:
-            graph, hidden, sampled = self._graphs[size]
+            graph, (hidden, sampled) = self._graphs[size]
             graph.replay()
             self.graph_steps += 1
         elif step.scored:
-            hidden = self._forward_scoring(step, arrays, attend, readout)
+            hidden = self._score(step, self._forward(arrays, attend, None), arrays, readout)
         else:
             hidden = self.forward(arrays, attend, step.decodes < len(step.rows))
         turn = self.shaping.take_turn(due)
         if due:  # after a graph this samples again, which keeps the graphs free of all that few requests use
-            sampled = self._sample_shaped(hidden, arrays, turn, readout)
+            sampled = self._sample_shaped(hidden, self._logits(hidden), arrays, turn, readout)
         elif not size:
             sampled = self.sample(hidden, arrays)
-
-        tokens = self._fetch(sampled[: len(step.rows)])
-        if due:
-            self.shaping.expect(turn, tokens)
-            if self.device.type != "cuda":
-                self.shaping.catch_up()
-
-        def wait() -> Result:
-            result = Result(tokens(), readout.notes())
-            for index in turn.passing:
-                result.tokens[index] = NO_TOKEN
-            return result
-
-        return wait
+        return self._report(sampled[: len(step.rows)], turn, readout)
 
     def forward(self, arrays: Arrays[Tensor], attend: Attend, extends: bool) -> Tensor:
         """The hidden state of each sequence's last token: [sequences, hidden]."""
-        wanted = arrays.sequences.query_starts[1:] - 1 if extends else None
-        return self._forward(arrays, attend, wanted if self._samples else arrays.rows[:0])
+        return self._forward(arrays, attend, self._wanted(arrays, extends))
 
     def sample(self, hidden: Tensor, arrays: Arrays[Tensor]) -> Tensor:
         return self._draw(self._logits(hidden), arrays) if self._samples else arrays.rows[:0]
@@ -96,26 +83,8 @@ class Engine:
 
         That compiles the kernels, proves that the step fits, and leaves its memory with torch's allocator.
         """
-        limits, budget = self.limits, self.limits.chunk_tokens
-        counts: list[int] = []
-        while budget and len(counts) < limits.max_running:
-            counts.append(min(budget, limits.context_length))
-            budget -= counts[-1]
-        decodes = limits.max_running - len(counts)
-        counts = [1] * decodes + counts
-        largest = Step(list(range(len(counts))), counts, counts, [0] * sum(counts), decodes)
-        for step in (largest, Step([0], [1], [1], [0], 1)):  # one token has kernels of its own
-            arrays, attend = self._prepare(step, None)
-            hidden = self.forward(arrays, attend, step is largest)
-            self.sample(hidden, arrays)
-            if self._samples:
-                self._sample_shaped(hidden, arrays, costliest_turn(len(hidden), limits.vocab_size), Readout())
-        if limits.generates:  # also on a prefill worker, which needs logits for nothing else
-            largest.scored = [(len(counts) - 1, MAX_TOP_LOGPROBS, [0])]
-            largest.scored.append(
-                (counts.index(max(counts)), MAX_TOP_LOGPROBS, [0] * min(max(counts), BLOCK))
-            )
-            self._forward_scoring(largest, *self._prepare(largest, None), Readout())
+        for step in self._rehearsed_steps():
+            self._rehearse(step)
         packed = torch.empty(self.pool.token_bytes, dtype=torch.uint8, device=self.device)
         for copy in (self.pool.pack, self.pool.unpack):
             copy([self.pool.scratch_page], 0, 1, packed)
@@ -130,13 +99,11 @@ class Engine:
             for size in ladder.largest_first():  # so that the others fit in the first one's memory
                 step = Step([0], [size.tokens], [size.tokens], [0] * size.tokens) if size.extends else Step()
                 arrays, attend = self._prepare(step, size)
-                self._run(arrays, attend, size.extends)  # kernels cannot be compiled during a capture
+                self._run(arrays, attend, size)  # kernels cannot be compiled during a capture
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(memory, capture_error_mode="thread_local")
-                hidden = self.forward(arrays, attend, size.extends)
-                sampled = self.sample(hidden, arrays)
+                self._graphs[size] = graph, self._run(arrays, attend, size)
                 graph.capture_end()
-                self._graphs[size] = graph, hidden, sampled
         stream.synchronize()
         self._ladder = ladder
 
@@ -152,27 +119,65 @@ class Engine:
             self._uploaded.record()
         return arrays, attend
 
-    def _run(self, arrays: Arrays[Tensor], attend: Attend, extends: bool) -> Tensor:
-        return self.sample(self.forward(arrays, attend, extends), arrays)
+    def _rehearsed_steps(self) -> Iterator[Step]:
+        limits, budget = self.limits, self.limits.chunk_tokens
+        counts: list[int] = []
+        while budget and len(counts) < limits.max_running:
+            counts.append(min(budget, limits.context_length))
+            budget -= counts[-1]
+        decodes = limits.max_running - len(counts)
+        counts = [1] * decodes + counts
+        yield (largest := Step(list(range(len(counts))), counts, counts, [0] * sum(counts), decodes))
+        yield Step([0], [1], [1], [0], 1)  # one token has kernels of its own
+        if limits.generates:  # also on a prefill worker, which needs logits for nothing else
+            largest.scored = [
+                (len(counts) - 1, MAX_TOP_LOGPROBS, [0]),
+                (counts.index(max(counts)), MAX_TOP_LOGPROBS, [0] * min(max(counts), BLOCK)),
+            ]
+            yield largest
+
+    def _rehearse(self, step: Step) -> None:
+        arrays, attend = self._prepare(step, None)
+        if step.scored:
+            self._score(step, self._forward(arrays, attend, None), arrays, Readout())
+            return
+        hidden = self.forward(arrays, attend, step.decodes < len(step.rows))
+        self.sample(hidden, arrays)
+        if self._samples:
+            turn = costliest_turn(len(hidden), self.limits.vocab_size)
+            self._sample_shaped(hidden, self._logits(hidden), arrays, turn, Readout())
+
+    def _run(self, arrays: Arrays[Tensor], attend: Attend, size: Size) -> tuple[Tensor, ...]:
+        """What a graph holds."""
+        hidden = self.forward(arrays, attend, size.extends)
+        return hidden, self.sample(hidden, arrays)
+
+    def _wanted(self, arrays: Arrays[Tensor], extends: bool) -> Tensor | None:
+        if not self._samples:
+            return arrays.rows[:0]
+        return arrays.sequences.query_starts[1:] - 1 if extends else None
 
     def _forward(self, arrays: Arrays[Tensor], attend: Attend, wanted: Tensor | None) -> Tensor:
-        fed = arrays.tokens[: len(arrays.rows)]  # decodes come first, so their tokens and rows line up
-        torch.where(fed == LAST_SAMPLED, self._last_sampled[arrays.rows], fed, out=fed)
         real = arrays.sequences.query_starts[-1:]
         batch = Batch(arrays.positions, arrays.slots, wanted, self.pool.layers, attend, real)
-        hidden: Tensor = self.model(self.model.embed(arrays.tokens), batch)
+        hidden: Tensor = self.model(self._embed(arrays), batch)
         return hidden
 
-    def _forward_scoring(
-        self, step: Step, arrays: Arrays[Tensor], attend: Attend, readout: Readout
-    ) -> Tensor:
-        hidden, starts = self._forward(arrays, attend, None), [0, *accumulate(step.counts)]
+    def _embed(self, arrays: Arrays[Tensor]) -> Tensor:
+        fed = arrays.tokens[: len(arrays.rows)]  # decodes come first, so their tokens and rows line up
+        torch.where(fed == LAST_SAMPLED, self._last_sampled[arrays.rows], fed, out=fed)
+        return self.model.embed(arrays.tokens)
+
+    def _score(self, step: Step, hidden: Tensor, arrays: Arrays[Tensor], readout: Readout) -> Tensor:
+        """hidden: [tokens, hidden]. Returns that of each sequence's last token."""
+        starts = [0, *accumulate(step.counts)]
         for index, top, targets in step.scored:
             readout.prompt(index, hidden[starts[index] :][: len(targets)], targets, top, self._logits)
         return hidden[arrays.sequences.query_starts[1:] - 1]
 
-    def _sample_shaped(self, hidden: Tensor, arrays: Arrays[Tensor], turn: Turn, readout: Readout) -> Tensor:
-        logits = self._logits(hidden)
+    def _sample_shaped(
+        self, hidden: Tensor, logits: Tensor, arrays: Arrays[Tensor], turn: Turn, readout: Readout
+    ) -> Tensor:
         tokens = self._draw(self.shaping.apply(logits, turn), arrays)
         readout.outputs(turn, logits, tokens)
         readout.errors = {index: error for index, error in turn.passing.items() if error}
@@ -180,6 +185,21 @@ class Engine:
             if shaped.params.embed:
                 readout.embedding(index, self.model.normed(hidden[index : index + 1])[0])
         return tokens
+
+    def _report(self, sampled: Tensor, turn: Turn, readout: Readout) -> Callable[[], Result]:
+        tokens = self._fetch(sampled)
+        if turn.sampling or turn.passing:
+            self.shaping.expect(turn, tokens)
+            if self.device.type != "cuda":
+                self.shaping.catch_up()
+
+        def wait() -> Result:
+            result = Result(tokens(), readout.notes())
+            for index in turn.passing:
+                result.tokens[index] = NO_TOKEN
+            return result
+
+        return wait
 
     def _logits(self, hidden: Tensor) -> Tensor:
         if self.limits.generates:

@@ -20,10 +20,14 @@ class Size(NamedTuple):
 
 
 class Ladder:
-    def __init__(self, limits: Limits, layer_bytes: int, attention: AttentionBackend, samples: bool) -> None:
-        """`layer_bytes` are the weights that one token goes through in a layer."""
+    def __init__(
+        self, limits: Limits, layer_bytes: int, attention: AttentionBackend, decodes: bool, extends: bool
+    ) -> None:
+        """`layer_bytes` are the weights that one token goes through in a layer.
+
+        The last two say whether there are graphs for steps without prompts, and for those with.
+        """
         self._attention = attention
-        decodes, extends = samples and attention.captures_decodes, attention.captures_extends
         sequences = min(limits.max_running, MAX_SEQUENCES)
         tokens = min(
             limits.chunk_tokens + sequences, limits.context_length, int(LAUNCH_BOUND_WORK / layer_bytes)
@@ -42,6 +46,9 @@ class Ladder:
 
     def largest_first(self) -> list[Size]:
         return [*reversed(self._extends), *reversed(self._decodes)]
+
+    def fit_decodes(self, sequences: int) -> Size | None:
+        return next((size for size in self._decodes if size.sequences >= sequences), None)
 
     def fit(self, step: Step) -> Size | None:
         extends = len(step.rows) - step.decodes

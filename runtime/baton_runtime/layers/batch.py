@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from baton_runtime.layers.attention.interface import Attend
+from baton_runtime.parallel.spread import ALONE, Spread
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +14,7 @@ class Batch:
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens]: page * page_size + offset, where each token's KV goes
     wanted: Tensor | None  # the tokens whose hidden states are wanted; None is all
-    cache: Mapping[str, Sequence[Tensor]]  # by region and layer: [pages, page_size, heads, width]
+    cache: Mapping[str, Sequence[Tensor]]  # by region and the stage's layer: [pages, page_size, heads, width]
     attend: Attend
     real: Tensor | None = None  # [1]: how many tokens come before the padding; None is all
+    spread: Spread = ALONE

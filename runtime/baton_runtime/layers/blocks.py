@@ -1,10 +1,31 @@
-"""The two halves of a transformer layer. Each norms its input, and adds its result to it in place."""
+"""The two halves of a transformer layer. Each norms its input, and adds its result to it in place.
+
+In a group, the ranks' parts are summed before they meet the residual, so that it is rounded only once.
+"""
 
 from torch import Tensor, nn
 
 from baton_runtime.layers.batch import Batch
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.linear import Linear, Placement, RMSNorm
+from baton_runtime.parallel.groups import Cut, Group
+from baton_runtime.parallel.spread import Spread
+
+BLOCK = 128  # quantized weights have a scale for this many rows or columns
+
+
+def kv_heads_of(config: ModelConfig, lane: Group) -> Cut:
+    """Where there are fewer than ranks, neighbours hold the same one."""
+    parts = min(config.num_key_value_heads, lane.size)
+    return Cut.of(config.num_key_value_heads, parts, lane.rank * parts // lane.size)
+
+
+def width_of(whole: int, group: Group) -> Cut:
+    """A rank's part of an MLP's inside, in the largest blocks of which every rank gets one."""
+    block = BLOCK
+    while block > 1 and (whole % block or whole // block < group.size):
+        block //= 2
+    return group.cut(whole // block).times(block)
 
 
 class Attention(nn.Module):
@@ -14,7 +35,8 @@ class Attention(nn.Module):
         super().__init__()
         self._layer, self._rotations, self._kernels = layer, rotations, at.kernels
         name, hidden, width = f"{prefix}.self_attn", config.hidden_size, config.head_dim
-        q, kv = config.num_attention_heads * width, config.num_key_value_heads * width
+        self._lane = lane = at.groups.lane
+        q, kv = lane.cut(config.num_attention_heads).times(width), kv_heads_of(config, lane).times(width)
         parts = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
         self.input = RMSNorm(f"{prefix}.input_layernorm", hidden, config.rms_norm_eps, at)
         self.qkv = Linear(parts, hidden, at, config.qkv_bias)
@@ -37,8 +59,8 @@ class Attention(nn.Module):
         attended = batch.attend(q, keys, values).flatten(1)
         if wanted is not None:
             x, attended = x[wanted], attended[wanted]
-        if self._scale != 1:
-            return x.add_(self.out(attended), alpha=self._scale)
+        if self._scale != 1 or self._lane.size > 1:
+            return x.add_(self._lane.sum(self.out(attended)), alpha=self._scale)
         out: Tensor = self.out(attended, add_to=x)
         return out
 
@@ -46,12 +68,20 @@ class Attention(nn.Module):
 class GatedMLP(nn.Module):
     def __init__(self, prefix: str, config: ModelConfig, at: Placement) -> None:
         super().__init__()
-        name, hidden, inner = f"{prefix}.mlp", config.hidden_size, config.intermediate_size
+        self._kernels, self._groups = at.kernels, at.groups
+        name, hidden = f"{prefix}.mlp", config.hidden_size
+        inner = width_of(config.intermediate_size, at.groups.stage)
         self.input = RMSNorm(f"{prefix}.post_attention_layernorm", hidden, config.rms_norm_eps, at)
         self.up = Linear({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden, at, config.mlp_bias)
         self.down = Linear({f"{name}.down_proj": hidden}, inner, at, config.mlp_bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, spread: Spread) -> Tensor:
         """x: [tokens, hidden]"""
-        out: Tensor = self.down(self.up(x, norm=self.input.norm, gated=True), add_to=x)
+        if self._groups.across.size > 1:  # each lane norms only its own tokens
+            inner = self.up(spread.gather(self._kernels.rms_norm(x, self.input.norm)), gated=True)
+        else:
+            inner = self.up(x, norm=self.input.norm, gated=True)
+        if self._groups.stage.size > 1:
+            return x.add_(spread.reduce(self.down(inner)))
+        out: Tensor = self.down(inner, add_to=x)
         return out

@@ -5,12 +5,15 @@ from torch import Tensor, nn
 from baton_runtime.layers.batch import Batch
 from baton_runtime.layers.config import LatentConfig, ModelConfig
 from baton_runtime.layers.linear import Linear, Placement, RMSNorm
+from baton_runtime.parallel.groups import Cut
 
 # DeepSeek's code and transformers both leave these norms at their default, whatever `rms_norm_eps` says.
 LATENT_EPS = 1e-6
 
 
 class LatentAttention(nn.Module):
+    """The ranks of a lane divide the heads. Each computes and stores the whole latent."""
+
     def __init__(
         self,
         prefix: str,
@@ -22,25 +25,25 @@ class LatentAttention(nn.Module):
     ) -> None:
         super().__init__()
         self._layer, self._rotations, self._kernels = layer, rotations, at.kernels
-        self._heads, self._interleaved = config.num_attention_heads, latent.rope_interleave
+        self._lane, heads = at.groups.lane, at.groups.lane.cut(config.num_attention_heads)
+        self._heads, self._interleaved = heads.size, latent.rope_interleave
         name, hidden, rank = f"{prefix}.self_attn", config.hidden_size, latent.kv_lora_rank
-        queries, q_rank = self._heads * config.head_dim, latent.q_lora_rank
-        first = {f"{name}.q_a_proj": q_rank} if q_rank else {f"{name}.q_proj": queries}
+        queries, q_rank = heads.times(config.head_dim), latent.q_lora_rank
+        first: dict[str, int | Cut] = {f"{name}.q_a_proj": q_rank} if q_rank else {f"{name}.q_proj": queries}
         parts = first | {f"{name}.kv_a_proj_with_mqa": rank + config.rotary_dim}
-        self._widths = list(parts.values())
         self.input = RMSNorm(f"{prefix}.input_layernorm", hidden, config.rms_norm_eps, at)
         self.down = Linear(parts, hidden, at, config.qkv_bias)
         self.q_norm = RMSNorm(f"{name}.q_a_layernorm", q_rank, LATENT_EPS, at) if q_rank else None
         self.q_up = Linear({f"{name}.q_b_proj": queries}, q_rank, at) if q_rank else None
         self.kv_norm = RMSNorm(f"{name}.kv_a_layernorm", rank, LATENT_EPS, at)
-        expanded = self._heads * (latent.qk_nope_head_dim + latent.v_head_dim)
+        expanded = heads.times(latent.qk_nope_head_dim + latent.v_head_dim)
         self.kv_up = Linear({f"{name}.kv_b_proj": expanded}, rank, at)
-        self.out = Linear({f"{name}.o_proj": hidden}, self._heads * latent.v_head_dim, at, config.output_bias)
+        self.out = Linear({f"{name}.o_proj": hidden}, heads.times(latent.v_head_dim), at, config.output_bias)
 
     def forward(self, x: Tensor, batch: Batch, wanted: Tensor | None) -> Tensor:
         """x: [tokens, hidden]. Every token's latent is stored, and the `wanted` tokens go on."""
         cache = batch.cache["latent"][self._layer]
-        q, latents = self.down(x, norm=self.input.norm).split(self._widths, dim=1)
+        q, latents = self.down(x, norm=self.input.norm).split(self.down.heights, dim=1)
         if self.q_up and self.q_norm:
             q = self.q_up(q.contiguous(), norm=self.q_norm.norm)
         q = q.unflatten(1, (self._heads, -1))
@@ -59,5 +62,7 @@ class LatentAttention(nn.Module):
         attended = batch.attend(q, cache, self.kv_up.weight.unflatten(0, (self._heads, -1))).flatten(1)
         if wanted is not None:
             x, attended = x[wanted], attended[wanted]
+        if self._lane.size > 1:
+            return x.add_(self._lane.sum(self.out(attended)))
         out: Tensor = self.out(attended, add_to=x)
         return out

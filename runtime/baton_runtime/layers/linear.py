@@ -1,7 +1,8 @@
 """Modules that hold weights. Each says which tensors of a checkpoint go where."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from baton_runtime.kernels.plain import Kernels, Norm
 from baton_runtime.kernels.plain_experts import ExpertKernels
 from baton_runtime.layers.dispatch import Dispatcher
+from baton_runtime.parallel.groups import Cut, Groups
 
 
 @dataclass(frozen=True)
@@ -20,14 +22,24 @@ class Placement:
     kernels: Kernels
     experts: ExpertKernels
     dispatcher: Dispatcher
+    groups: Groups = field(default_factory=Groups)
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
 
+class Piece(NamedTuple):
+    """`target` gets the part `index` of the checkpoint's tensor `name`. Only that part is read."""
+
+    name: str
+    target: Tensor
+    shape: tuple[int, ...] | None = None  # of the whole tensor; None is the target's
+    index: tuple[int | slice, ...] = ()  # type: ignore[assignment]
+
+
 class Weighted(nn.Module):
-    def destinations(self) -> Iterator[tuple[str, Tensor]]:
-        """The name of each checkpoint tensor that it needs, and the view to copy it into."""
+    def destinations(self) -> Iterator[Piece]:
+        """What this rank needs of the checkpoint."""
         yield from ()
 
 
@@ -37,27 +49,41 @@ class RMSNorm(Weighted):
         self._name = name
         self.norm = Norm(at.empty(width), eps)
 
-    def destinations(self) -> Iterator[tuple[str, Tensor]]:
-        yield f"{self._name}.weight", self.norm.weight
+    def destinations(self) -> Iterator[Piece]:
+        yield Piece(f"{self._name}.weight", self.norm.weight)
 
 
 class Linear(Weighted):
-    """One product for several of the checkpoint's matrices, stacked by output. `parts` has their heights."""
+    """One product for several of the checkpoint's matrices, stacked by output. `parts` has their heights.
 
-    def __init__(self, parts: dict[str, int], inputs: int, at: Placement, bias: bool = False) -> None:
+    A rank may hold a cut of each height, or of the inputs. In the second case the caller sums the ranks'
+    results, so only the first has the bias.
+    """
+
+    def __init__(
+        self, parts: Mapping[str, int | Cut], inputs: int | Cut, at: Placement, bias: bool = False
+    ) -> None:
         super().__init__()
-        self._parts, self._kernels = parts, at.kernels
-        self.weight = at.empty(sum(parts.values()), inputs)
-        self.bias = at.empty(len(self.weight)) if bias else None
+        self._rows = {name: _as_cut(height) for name, height in parts.items()}
+        self._columns, self._kernels = _as_cut(inputs), at.kernels
+        self.heights = [rows.size for rows in self._rows.values()]
+        self.weight = at.empty(sum(self.heights), self._columns.size)
+        self.bias = at.empty(len(self.weight)) if bias and not self._columns.start else None
 
-    def destinations(self) -> Iterator[tuple[str, Tensor]]:
-        for kind, whole in (("weight", self.weight), ("bias", self.bias)):
-            if whole is not None:
-                views = whole.split(list(self._parts.values()))
-                yield from zip((f"{name}.{kind}" for name in self._parts), views, strict=True)
+    def destinations(self) -> Iterator[Piece]:
+        columns = self._columns
+        for (name, rows), view in zip(self._rows.items(), self.weight.split(self.heights), strict=True):
+            yield Piece(f"{name}.weight", view, (rows.whole, columns.whole), (rows.span, columns.span))
+        if self.bias is not None:
+            for (name, rows), view in zip(self._rows.items(), self.bias.split(self.heights), strict=True):
+                yield Piece(f"{name}.bias", view, (rows.whole,), (rows.span,))
 
     def forward(
         self, x: Tensor, norm: Norm | None = None, gated: bool = False, add_to: Tensor | None = None
     ) -> Tensor:
         """x: [tokens, inputs]. The rest is as in `Kernels.linear`."""
         return self._kernels.linear(x, self.weight, self.bias, norm=norm, gated=gated, add_to=add_to)
+
+
+def _as_cut(size: int | Cut) -> Cut:
+    return size if isinstance(size, Cut) else Cut.of(size)

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from baton_runtime.kernels.plain_experts import ExpertWeights, Outputs, Routing
 from baton_runtime.layers.config import MixtureConfig, ModelConfig
-from baton_runtime.layers.linear import Linear, Placement, RMSNorm, Weighted
+from baton_runtime.layers.linear import Linear, Piece, Placement, RMSNorm, Weighted
+from baton_runtime.parallel.spread import ALONE, Spread
 
 
 class Router(Weighted):
@@ -21,10 +22,10 @@ class Router(Weighted):
         # Corrections differ by less than bfloat16 can tell apart.
         self.correction = torch.empty(rule.experts, device=at.device) if rule.corrected else None
 
-    def destinations(self) -> Iterator[tuple[str, Tensor]]:
-        yield f"{self._name}.weight", self.weight
+    def destinations(self) -> Iterator[Piece]:
+        yield Piece(f"{self._name}.weight", self.weight)
         if self.correction is not None:
-            yield f"{self._name}.e_score_correction_bias", self.correction
+            yield Piece(f"{self._name}.e_score_correction_bias", self.correction)
 
 
 class Experts(Weighted):
@@ -37,14 +38,14 @@ class Experts(Weighted):
         count, width = len(self._held), mixture.width
         self.weights = ExpertWeights(at.empty(count, 2 * width, hidden), at.empty(count, hidden, width))
 
-    def destinations(self) -> Iterator[tuple[str, Tensor]]:
+    def destinations(self) -> Iterator[Piece]:
         names, (up, down) = self._names, self.weights
         for name, stack in zip((*names.up, names.down), (*up.chunk(len(names.up), 1), down), strict=True):
             tensor = f"{self._block}.{name}.weight"
             if "{}" in name:
-                yield from zip(map(tensor.format, self._held), stack, strict=True)
+                yield from map(Piece, map(tensor.format, self._held), stack)
             else:
-                yield tensor, stack
+                yield Piece(tensor, stack)
 
     def forward(self, x: Tensor, routing: Routing) -> Outputs:
         return self._kernels.run(x, routing, self.weights)
@@ -89,7 +90,7 @@ class Mixture(nn.Module):
             sum(stack.nbytes for stack in self.experts.weights) * (rule.experts - rule.top_k) // rule.experts
         )
 
-    def forward(self, x: Tensor, real: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, real: Tensor | None, spread: Spread = ALONE) -> Tensor:
         """x: [tokens, hidden], which the result is added to. `real` is as in `Batch`."""
         router = self.router
         normed, logits = self._kernels.score(x, self.input.norm, router.weight)

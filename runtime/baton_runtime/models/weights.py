@@ -1,16 +1,18 @@
 """Copying a checkpoint's tensors into a model."""
 
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import nn
 
 from baton_runtime.layers.config import ModelConfig
-from baton_runtime.layers.linear import Placement, Weighted
+from baton_runtime.layers.linear import Piece, Placement, Weighted
 from baton_runtime.models.decoder import Decoder
 from baton_runtime.options import ConfigurationError
+from baton_runtime.parallel.groups import Group
 
 THREADS = 8
 HEAD = "lm_head.weight"
@@ -18,8 +20,8 @@ HEAD = "lm_head.weight"
 DERIVED = ("rotary_emb.inv_freq", HEAD)
 
 
-def destinations(model: nn.Module) -> dict[str, Tensor]:
-    return {name: view for m in model.modules() if isinstance(m, Weighted) for name, view in m.destinations()}
+def destinations(model: nn.Module) -> list[Piece]:
+    return [piece for m in model.modules() if isinstance(m, Weighted) for piece in m.destinations()]
 
 
 def load_model(config: ModelConfig, at: Placement, files: list[Path]) -> Decoder:
@@ -27,25 +29,38 @@ def load_model(config: ModelConfig, at: Placement, files: list[Path]) -> Decoder
     bare = "embed_tokens.weight" in sources  # saved from the decoder alone, as embedding models are
     stored = {f"model.{name}" if bare and name != HEAD else name: name for name in sources}
     model = Decoder(config, at, stores_head=HEAD in stored or (config.needs_head and not bare))
-    wanted, layers = destinations(model), config.num_hidden_layers
+    pieces, layers = destinations(model), config.num_hidden_layers
+    wanted = {piece.name for piece in pieces}
     drafting = tuple(f"model.layers.{layers + i}." for i in range(config.num_nextn_predict_layers))
-    if missing := sorted(wanted.keys() - stored.keys()):
+    if missing := sorted(wanted - stored.keys()):
         raise ConfigurationError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
-    unused = stored.keys() - wanted.keys()
+    unused = _wanted_by_none(sorted(stored), wanted, at.groups.replica)
     if extra := sorted(stored[n] for n in unused if not n.endswith(DERIVED) and not n.startswith(drafting)):
         raise ConfigurationError(f"unsupported model: its architecture has no place for tensor {extra[0]}")
 
-    def copy(name: str, target: Tensor) -> None:
-        tensor = sources[name].get_tensor(name)
-        if tensor.shape != target.shape:
+    def copy(piece: Piece) -> None:
+        name, implied = stored[piece.name], list(piece.shape or piece.target.shape)
+        tensor = sources[name].get_tensor(
+            name
+        )  # a view of the mapped file, read only where it is touched
+        if list(tensor.shape) != implied:
             raise ConfigurationError(
-                f"tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(target.shape)}"
+                f"tensor {name} has shape {list(tensor.shape)}, but config.json implies {implied}"
             )
-        target.copy_(tensor)
+        piece.target.copy_(tensor[piece.index])
 
     with ThreadPoolExecutor(THREADS) as threads:
-        list(threads.map(copy, map(stored.__getitem__, wanted), wanted.values()))
+        list(threads.map(copy, pieces))
     return model
+
+
+def _wanted_by_none(names: list[str], wanted: set[str], replica: Group) -> list[str]:
+    """A rank cannot tell another's tensor from one that has no place, so they compare."""
+    digest = zlib.crc32(" ".join(names).encode())
+    if sum(replica.least([digest, -digest])):
+        raise ConfigurationError("the ranks of this replica have checkpoints with different tensors")
+    unwanted = replica.least([name not in wanted for name in names])
+    return [name for name, by_all in zip(names, unwanted, strict=True) if by_all]
 
 
 def _open(files: list[Path]) -> dict[str, Any]:

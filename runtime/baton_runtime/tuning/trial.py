@@ -61,7 +61,7 @@ class Trial:
         size = 0
         while size < MIN_BYTES and len(self._layers) < CALLS:
             self._layers.append(layer := Mixture("", config, mixture, self._at))
-            for tensor in destinations(layer).values():
+            for _, tensor, _, _ in destinations(layer):
                 size += tensor.normal_(0, tensor.shape[-1] ** -0.5 if tensor.dim() > 1 else 0.01).nbytes
             layer.input.norm.weight.fill_(1)
 

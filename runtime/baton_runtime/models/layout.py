@@ -1,0 +1,27 @@
+"""Which sizes of a replica a model can be divided by."""
+
+from baton_runtime.layers.config import ModelConfig
+from baton_runtime.options import ConfigurationError
+from baton_runtime.topology import Topology
+
+
+def check_layout(config: ModelConfig, topology: Topology) -> None:
+    """It needs only config.json, so it comes before the weights are fetched."""
+    heads, kv_heads, layers = config.num_attention_heads, config.num_key_value_heads, config.num_hidden_layers
+    if topology.stages > layers:
+        raise ConfigurationError(f"--pp-size {topology.stages} is more than the model's {layers} layers")
+    divisors = (size for size in range(1, heads + 1) if heads % size == 0)
+    sizes = [size for size in divisors if kv_heads % size == 0 or size % kv_heads == 0]
+    if topology.lane_size not in sizes:
+        given = f"--tp-size {topology.tp}"
+        if topology.lanes > 1:
+            given += f" with --attn-dp-size {topology.lanes}"
+        shared = f"{heads} attention heads" + ("" if config.latent else f" and {kv_heads} KV heads")
+        raise ConfigurationError(
+            f"{given} cannot divide the model's {shared} among {topology.lane_size} ranks. "
+            f"--tp-size divided by --attn-dp-size must be one of {', '.join(map(str, sizes))}"
+        )
+    if config.intermediate_size < topology.tp:
+        raise ConfigurationError(
+            f"--tp-size {topology.tp} is more than the model's intermediate_size {config.intermediate_size}"
+        )

@@ -1,0 +1,1 @@
+"""What the ranks of a replica do together: meeting, collectives, and passing activations on."""

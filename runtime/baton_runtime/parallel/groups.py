@@ -1,0 +1,90 @@
+"""The sets of ranks that one rank works with. A replica of one rank has them too, and they do nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from torch import Tensor
+
+from baton_runtime.topology import Topology
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from baton_runtime.parallel.pipe import Pipe
+
+
+class Cut(NamedTuple):
+    """The part from `start` up to `stop` of a dimension that is `whole` long."""
+
+    whole: int
+    start: int
+    stop: int
+
+    @classmethod
+    def of(cls, whole: int, parts: int = 1, index: int = 0) -> Self:
+        """Where `parts` does not divide it, the first ones are longer by one."""
+        size, rest = divmod(whole, parts)
+        return cls(whole, index * size + min(index, rest), (index + 1) * size + min(index + 1, rest))
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.stop)
+
+    def times(self, width: int) -> "Cut":
+        """The same cut, where each element is `width` values."""
+        return Cut(self.whole * width, self.start * width, self.stop * width)
+
+
+class Group:
+    """A rank alone. In a real group every member makes the same calls in the same order.
+
+    Tensors are contiguous, and are joined and split by their first dimension.
+    """
+
+    rank, size = 0, 1
+    capturable = True  # in a CUDA graph
+    handle: "ProcessGroup | None" = None
+
+    def cut(self, whole: int) -> Cut:
+        return Cut.of(whole, self.size, self.rank)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """All-reduce, in place."""
+        return x
+
+    def gather(self, x: Tensor) -> Tensor:
+        """All-gather, of equal shapes."""
+        return x
+
+    def sum_scatter(self, x: Tensor) -> Tensor:
+        """Reduce-scatter, into equal shapes."""
+        return x
+
+    def exchange(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """All-to-all: `sent[i]` rows go to rank i, and `received[i]` come from it."""
+        return x
+
+    def least(self, numbers: Sequence[int]) -> list[int]:
+        """The minimum of each over the members. The host waits for it."""
+        return list(numbers)
+
+
+@dataclass(frozen=True)
+class Groups:
+    topology: Topology = field(default_factory=Topology)
+    lane: Group = field(default_factory=Group)  # in this stage; they share the heads and the vocabulary
+    across: Group = field(default_factory=Group)  # the ranks at this one's place in each lane of the stage
+    stage: Group = field(default_factory=Group)  # they share the MLPs
+    replica: Group = field(default_factory=Group)  # on the host, and patient enough for loading weights
+    earlier: "Pipe | None" = None  # to the rank at this one's place in the stage before
+    later: "Pipe | None" = None
+
+    @property
+    def reports(self) -> bool:
+        """Whether this is the rank that samples for its lane."""
+        return self.topology.stage == self.topology.stages - 1 and self.lane.rank == 0

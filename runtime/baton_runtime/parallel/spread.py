@@ -1,0 +1,52 @@
+"""Bringing the tokens of all lanes together for a layer that the whole stage shares, and back."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from baton_runtime.parallel.groups import Groups
+
+
+class Spread:
+    """How many `rows` each lane has in one step. With one lane they may be left out, and change on the way.
+
+    Lanes are padded to the longest, gathered, and reduce-scattered. Where that would be mostly padding, as
+    when one lane of many has a prompt, their rows are laid end to end and all-reduced, which moves less.
+    """
+
+    def __init__(self, groups: Groups, rows: Sequence[int] = ()) -> None:
+        self._lane, self._across, self._rows = groups.lane, groups.across, rows
+        self._stage = groups.stage
+        self._packed = 2 * sum(rows) < len(rows) * max(rows, default=0)
+
+    def most(self, x: Tensor) -> int:
+        """The rows of the longest lane, where `x` is this one's."""
+        return max(self._rows) if self._across.size > 1 else len(x)
+
+    def gather(self, x: Tensor, fill: int = 0) -> Tensor:
+        """x: [this lane's rows, ...]. Returns the rows of all lanes, and perhaps some of `fill`."""
+        if self._across.size == 1:
+            return x
+        if self._packed:
+            everyone = x.new_zeros(sum(self._rows), *x.shape[1:])
+            self._own(everyone).copy_(x)
+            return self._across.sum(everyone)
+        if padding := max(self._rows) - len(x):
+            x = torch.cat([x, x.new_full((padding, *x.shape[1:]), fill)])
+        return self._across.gather(x.contiguous())
+
+    def reduce(self, partial: Tensor) -> Tensor:
+        """partial: rows as `gather` gave them, which are overwritten. Returns this lane's, over the stage."""
+        if self._across.size == 1:
+            return self._stage.sum(partial)
+        if self._packed:
+            return self._own(self._stage.sum(partial))
+        return self._lane.sum(self._across.sum_scatter(partial)[: self._rows[self._across.rank]])
+
+    def _own(self, packed: Tensor) -> Tensor:
+        lane = self._across.rank
+        return packed.narrow(0, sum(self._rows[:lane]), self._rows[lane])
+
+
+ALONE = Spread(Groups())
