@@ -70,7 +70,18 @@ def serve(engine, orders, scheduler=None, on_finish=lambda: None):
 
     Two steps are in flight, as in a worker.
     """
-    answers, scheduler, waits = [Answer() for _ in orders], scheduler or Scheduler(engine.limits), []
+
+    def launch(steps):
+        wait = engine.launch(steps[0])
+        return lambda: [wait()]
+
+    engine.shaping.due(Step(unshaped=list(range(engine.limits.max_running))))  # an earlier scheduler's
+    return converse(scheduler or Scheduler(engine.limits), launch, orders, on_finish)
+
+
+def converse(scheduler, launch, orders, on_finish=lambda: None):
+    """`launch` takes a step for each lane, and returns what waits for their results."""
+    answers, waits = [Answer() for _ in orders], []
 
     class Router:
         def send(self, outputs):
@@ -84,12 +95,11 @@ def serve(engine, orders, scheduler=None, on_finish=lambda: None):
                 if item.finish:
                     on_finish()
 
-    engine.shaping.due(Step(unshaped=list(range(engine.limits.max_running))))  # an earlier scheduler's
     decodes, router = Decodes(scheduler, None, False, time.monotonic), Router()
     for number, (prompt, output, params) in enumerate(orders):
         decodes.receive(router, Generate(number, prompt, params, output, attempt=1))
     while scheduler.waiting or scheduler.active:
         while steps := scheduler.schedule():
-            waits.append(engine.launch(steps[0]))
-        decodes.progress(scheduler.commit([waits.pop(0)()]))
+            waits.append(launch(steps))
+        decodes.progress(scheduler.commit(waits.pop(0)()))
     return answers

@@ -40,9 +40,7 @@ def load_model(config: ModelConfig, at: Placement, files: list[Path]) -> Decoder
 
     def copy(piece: Piece) -> None:
         name, implied = stored[piece.name], list(piece.shape or piece.target.shape)
-        tensor = sources[name].get_tensor(
-            name
-        )  # a view of the mapped file, read only where it is touched
+        tensor = sources[name].get_tensor(name)  # a view of the mapped file, read only where it is touched
         if list(tensor.shape) != implied:
             raise ConfigurationError(
                 f"tensor {name} has shape {list(tensor.shape)}, but config.json implies {implied}"
