@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
-from pydantic.alias_generators import to_snake
 
 from baton_operator.cli import build_parser
 from baton_operator.crd import custom_resource_definition, structural_schema
@@ -37,7 +36,8 @@ def reference() -> str:
     spec = structural_schema(Spec)
     roles = spec["properties"]["prefill"]
     engine = structural_schema(EngineOptions)["properties"]
-    options = [(f"`{n}`", f"`{flag_of(to_snake(n))}`", _type(s), s["description"]) for n, s in engine.items()]
+    flags = {field.alias: flag_of(name) for name, field in EngineOptions.model_fields.items()}
+    options = [(f"`{n}`", f"`{flags[n]}`", _type(s), s["description"]) for n, s in engine.items()]
     parts = [
         f"<!-- {NOTICE} -->",
         "# Reference",

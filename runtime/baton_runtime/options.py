@@ -99,6 +99,7 @@ class EngineOptions(BaseModel):
     )
     moe_a2a_backend: Literal["none", "torch", "deepep"] = Field(
         "none",
+        alias="moeA2aBackend",  # the generator would start a word after the digit
         description="How tokens reach their experts. With `none` every rank sees every token, and the "
         "results are summed.",
     )
