@@ -11,7 +11,7 @@ images:
   pullSecrets: []
 
 defaults:
-  # GPUs for a worker whose role sets none: 1, or 0 for the CPU.
+  # GPUs for each pod of a role that sets none. 0 is the CPU.
   gpus: 1
   # Merged into every worker's pod, before the resource's own templates.
   podTemplate: {}

@@ -101,7 +101,7 @@ def _trimmed(kind: str, body: Json) -> Json:
         {field: entry[field] for field in ("manager", "subresource") if field in entry}
         for entry in metadata.get("managedFields", [])
     ]
-    trimmed = {**body, "metadata": metadata}
+    trimmed = {**body, "kind": kind, "metadata": metadata}  # the items of a list have no kind
     if kind == "Pod":
         containers = [{"resources": c.get("resources", {})} for c in body["spec"]["containers"]]
         trimmed["spec"] = {"nodeName": body["spec"].get("nodeName"), "containers": containers}

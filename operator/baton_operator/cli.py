@@ -15,12 +15,14 @@ from baton_operator.documents import read_resources
 from baton_operator.local.child import StartupError
 from baton_operator.local.launcher import Listener, serve
 from baton_operator.manifests import children
+from baton_operator.manifests.group import stateful_set
 from baton_operator.manifests.guards import guards
 from baton_operator.manifests.worker import worker_images
 from baton_operator.resource import parse_section
 from baton_operator.rules import check_name, check_spec
 from baton_operator.spec import Spec, SpecError
 from baton_operator.values import read_values
+from baton_operator.workloads import count_of, is_grouped
 from baton_runtime.options import API_KEY_ENV, ConfigurationError, EngineOptions
 
 _KEY_HELP = f"default: ${API_KEY_ENV}, which unlike a flag is hidden from `ps`"
@@ -194,7 +196,9 @@ def _render(flags: argparse.Namespace) -> None:
         images = worker_images(resource.spec, values, in_use={})
         objects += guards(resource)
         objects += children.services(resource, images)
-        objects += children.deployments(resource, values, images).values()
+        for workload in children.workloads(resource, values, images).values():
+            groups = count_of(workload) if is_grouped(workload) else 0
+            objects += [workload, *(stateful_set(workload, number) for number in range(groups))]
         secret = names.secret_name(resource.name)
         notes.append(f"# The operator also makes the Secret {secret}, with a random `{names.SECRET_KEY}`.")
     print(*notes, yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False), sep="\n", end="")

@@ -24,11 +24,12 @@ from baton_operator.kube import KINDS, PAGE_SIZE, ApiError, Kube
 from baton_operator.names import Key
 from baton_operator.reconcile import Context, Reconciler
 from baton_operator.values import Values
+from baton_operator.workloads import WORKLOAD_KINDS
 from baton_operator.workqueue import WorkQueue
 
 logger = logging.getLogger(__name__)
 
-_CHILDREN = ("Deployment", "Service", "Pod", "PodDisruptionBudget", "NetworkPolicy")
+_CHILDREN = (*WORKLOAD_KINDS, "StatefulSet", "Service", "Pod", "PodDisruptionBudget", "NetworkPolicy")
 RELIST_SECONDS = 300
 _OUTAGES = (ApiError, aiohttp.ClientError, OSError)
 

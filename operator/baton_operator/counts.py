@@ -11,7 +11,7 @@ from baton_runtime.load import RouterReport
 
 
 def last_counts(status: Json, revisions: Sequence[Revision]) -> Counts:
-    """From the status, or else from the Deployments."""
+    """From the status, or else from the workloads."""
     counts: Counts = {}
     for role in WORKER_ROLES:
         own = [revision for revision in revisions if revision.role == role]

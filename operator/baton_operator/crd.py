@@ -2,8 +2,9 @@
 
 from pydantic import BaseModel
 
+from baton_operator.cel import Rule
 from baton_operator.names import GROUP, KIND, PLURAL, VERSION, Json
-from baton_operator.rules import NAME_CEL, NAME_MESSAGE, RULES, Rule
+from baton_operator.rules import NAME_CEL, NAME_MESSAGE, RULES
 from baton_operator.spec import Spec
 from baton_operator.status import Status
 

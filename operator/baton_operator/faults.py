@@ -1,4 +1,4 @@
-"""Names what is wrong with a pod or a Deployment, from its status."""
+"""Names what is wrong with a pod, a group or a Deployment, from its status."""
 
 import re
 from dataclasses import dataclass
@@ -10,12 +10,13 @@ _IMAGE_REASONS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "Inva
 _CONTAINER_REASONS = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
 _MISSING_SECRET = r'secret "[^"]*" not found|find key \S+ in Secret|non-existent secret key'
 
-STALL = "stall"  # the key under which a pod carries the Event that says why it gets no containers
+STALL = "stall"  # the key under which a pod or a StatefulSet carries the Event that says why it is stalled
 STALL_REASONS = {
     "FailedAttachVolume": "MountFailed",
     "FailedMapVolume": "MountFailed",
     "FailedMount": "MountFailed",
     "FailedCreatePodSandBox": "ContainerFailed",
+    "FailedCreate": "PodsRefused",
 }
 
 # A process's last line when it refuses to start. Only the first of these that matches counts.
@@ -40,6 +41,12 @@ def deployment_fault(deployment: Json) -> Fault | None:
         if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
             return Fault("PodsRefused", f"{deployment['metadata']['name']}: {condition.get('message', '')}")
     return None
+
+
+def group_fault(group: Json) -> Fault | None:
+    """The same for a StatefulSet, which has no condition for it."""
+    event = group.get(STALL)
+    return Fault(STALL_REASONS[event["reason"]], event.get("message", "")) if event else None
 
 
 def pod_fault(pod: Json) -> Fault | None:

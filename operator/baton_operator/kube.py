@@ -8,6 +8,7 @@ from kubernetes.aio import client, config
 
 from baton_operator import metrics, names
 from baton_operator.names import Json
+from baton_operator.workloads import WORKLOAD_KINDS, is_grouped, template_of, with_count
 
 FIELD_MANAGER = "baton"
 _TIMEOUT_SECONDS = 20
@@ -20,8 +21,10 @@ KINDS = {
     "NetworkPolicy": ("networking.k8s.io", "v1", "networkpolicies"),
     "Pod": ("", "v1", "pods"),
     "PodDisruptionBudget": ("policy", "v1", "poddisruptionbudgets"),
+    "PodTemplate": ("", "v1", "podtemplates"),
     "Secret": ("", "v1", "secrets"),
     "Service": ("", "v1", "services"),
+    "StatefulSet": ("apps", "v1", "statefulsets"),
     names.KIND: (names.GROUP, names.VERSION, names.PLURAL),
 }
 
@@ -95,13 +98,11 @@ class Kube:
         query = {"fieldManager": FIELD_MANAGER, "force": "true"} | ({"dryRun": "All"} if dry_run else {})
         return await self._call("PATCH", path, child, "application/apply-patch+yaml", **query)
 
-    async def scale(self, deployment: Json, replicas: int, annotations: Json) -> Json:
-        metadata = deployment["metadata"]
-        path = _path("Deployment", metadata["namespace"], metadata["name"])
-        patch = {
-            "metadata": {"uid": metadata["uid"], "annotations": annotations},
-            "spec": {"replicas": replicas},
-        }
+    async def scale(self, workload: Json, replicas: int, annotations: Json) -> Json:
+        kind, metadata = workload["kind"], workload["metadata"]
+        path = _path(kind, metadata["namespace"], metadata["name"])
+        patch = {"kind": kind, "metadata": {"uid": metadata["uid"], "annotations": annotations}}
+        patch = with_count(patch, replicas)
         return await self._call(
             "PATCH", path, patch, "application/merge-patch+json", fieldManager=FIELD_MANAGER
         )
@@ -115,12 +116,13 @@ class Kube:
         writers = {
             entry["manager"] for entry in metadata.get("managedFields", []) if "subresource" not in entry
         }
-        if writers <= {FIELD_MANAGER} or child["kind"] not in ("Service", "Deployment"):
+        if writers <= {FIELD_MANAGER} or child["kind"] not in ("Service", *WORKLOAD_KINDS):
             return
         if child["kind"] == "Service":
             change = {"path": "/spec/ports", "value": child["spec"]["ports"]}
         else:
-            change = {"path": "/spec/template/spec", "value": child["spec"]["template"]["spec"]}
+            path = "/template/spec" if is_grouped(child) else "/spec/template/spec"
+            change = {"path": path, "value": template_of(child)["spec"]}
         await self._edit(_path(child["kind"], metadata["namespace"], metadata["name"]), live, change)
 
     async def delete(self, kind: str, child: Json) -> None:

@@ -13,6 +13,9 @@ PLURAL = "inferenceservices"
 SERVICE_LABEL = f"{GROUP}/service"
 ROLE_LABEL = f"{GROUP}/role"
 REVISION_LABEL = f"{GROUP}/revision"
+REPLICA_LABEL = f"{GROUP}/replica"
+# Kubernetes numbers a group's pods with this. Other workers are given 0, so one selector finds all leaders.
+INDEX_LABEL = "apps.kubernetes.io/pod-index"
 # A Service's selector cannot say "prefill or decode", so both roles also share this label.
 COMPONENT_LABEL = "app.kubernetes.io/component"
 
@@ -21,8 +24,11 @@ SECRET_ANNOTATION = f"{GROUP}/secret-digest"
 INPUTS_ANNOTATION = f"{GROUP}/inputs-digest"
 SERVED_ANNOTATION = f"{GROUP}/served"
 ROOM_ANNOTATION = f"{GROUP}/rollout-room"
+COUNT_ANNOTATION = f"{GROUP}/groups"
+NODES_ANNOTATION = f"{GROUP}/nodes"
 
 PORT = 8000
+RENDEZVOUS_PORT = 8001
 SECRET_KEY = "secret"
 
 WorkerRole = Literal["prefill", "decode"]
@@ -32,6 +38,8 @@ POD_ROLES: tuple[PodRole, ...] = (*WORKER_ROLES, "router")
 
 # Children's names add a role and a revision, and must stay within a DNS label's 63 characters.
 MAX_NAME_LENGTH = 40
+# Kubernetes labels a StatefulSet's pods with its name and 11 characters more.
+_MAX_GROUP_NAME_LENGTH = 52
 NAME_PATTERN = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
 
 
@@ -60,6 +68,18 @@ def annotation_of(child: Json, annotation: str) -> str:
 
 def name_of(child: Json) -> str:
     return str(child["metadata"]["name"])
+
+
+def revision_of(child: Json) -> str:
+    """The name of the workload that a pod or a group comes from."""
+    return "-".join(label_of(child, label) for label in (SERVICE_LABEL, ROLE_LABEL, REVISION_LABEL))
+
+
+def group_name(workload: Json, number: int) -> str:
+    """A long service name is cut. The revision is a digest of all of it, so two services cannot clash."""
+    service = label_of(workload, SERVICE_LABEL)
+    ending = f"{name_of(workload).removeprefix(service)}-{number}"
+    return service[: _MAX_GROUP_NAME_LENGTH - len(ending)] + ending
 
 
 def workers_service_name(service: str) -> str:

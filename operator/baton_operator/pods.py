@@ -8,6 +8,9 @@ from baton_operator import names
 from baton_operator.manifests.worker import GPU_PREFIXES
 from baton_operator.names import Json
 
+# After the end of a pod's grace period.
+GONE_SECONDS = 60
+
 
 def is_router(pod: Json) -> bool:
     return names.label_of(pod, names.ROLE_LABEL) == "router"
@@ -18,8 +21,20 @@ def is_placed(pod: Json) -> bool:
 
 
 def is_ready(pod: Json) -> bool:
-    conditions = pod.get("status", {}).get("conditions", [])
-    return any(c["type"] == "Ready" and c["status"] == "True" for c in conditions)
+    return _holds(pod, "Ready")
+
+
+def is_stranded(pod: Json) -> bool:
+    """When a node falls silent, Kubernetes marks its pods as not ready, and leaves the rest as it was."""
+    return _holds(pod, "ContainersReady") and not is_ready(pod)
+
+
+def worker_run(pod: Json) -> tuple[str, int] | None:
+    """What tells this run of its worker from every other. None if the worker is not running."""
+    for container in pod.get("status", {}).get("containerStatuses", []):
+        if container["name"] == "worker" and "running" in container.get("state", {}):
+            return pod["metadata"]["uid"], container["restartCount"]
+    return None
 
 
 def is_leaving(pod: Json) -> bool:
@@ -43,6 +58,11 @@ def gpus(pod_spec: Json) -> int:
     """However they were asked for: by `gpus`, by `resources` or in a template."""
     amounts = [item for container in pod_spec["containers"] for item in _amounts(container).items()]
     return int(sum(_quantity(amount) for name, amount in amounts if str(name).startswith(GPU_PREFIXES)))
+
+
+def _holds(pod: Json, condition: str) -> bool:
+    conditions = pod.get("status", {}).get("conditions", [])
+    return any(c["type"] == condition and c["status"] == "True" for c in conditions)
 
 
 def _amounts(container: Json) -> Json:

@@ -13,21 +13,24 @@ from baton_operator.cache import Cache
 from baton_operator.census import Census, take_census
 from baton_operator.counts import last_counts, next_counts
 from baton_operator.faults import Fault, pod_fault
+from baton_operator.groups import Groups
 from baton_operator.kube import ApiError, Kube
 from baton_operator.manifests import children
 from baton_operator.manifests.guards import guards
 from baton_operator.manifests.worker import worker_images
 from baton_operator.names import Json, Key, PodRole, name_of
-from baton_operator.pods import has_ended, is_placed, is_router
+from baton_operator.pods import GONE_SECONDS, has_ended, is_placed, is_router
+from baton_operator.replicas import Replica, replicas_of
 from baton_operator.resource import Resource, parse_resource
 from baton_operator.rollout import Goal, plan_rollout
 from baton_operator.routers import Routers
 from baton_operator.scaling import History
-from baton_operator.spec import Spec, SpecError
+from baton_operator.spec import Spec, SpecError, seconds
 from baton_operator.stalls import Stalls
 from baton_operator.status import Observation, build_status, has_range, timestamp
-from baton_operator.targets import standing_deployments, target_deployments
+from baton_operator.targets import standing_workloads, target_workloads
 from baton_operator.values import Values
+from baton_operator.workloads import WORKLOAD_KINDS, with_count
 from baton_operator.writer import NameTaken, Writer
 
 # How often load is read and a pass is made: while it can change the counts, with fixed counts, and at zero.
@@ -62,6 +65,8 @@ class Reconciler:
         self._history = History()
         self._body = body
         self._pods: list[Json] = []
+        self._replicas: list[Replica] = []
+        self._groups = Groups()
         self._secret = self._secret_digest = ""
         self._secret_at = self._departure_at = self._retry_at = -math.inf
         self._refusal: Fault | None = None
@@ -77,6 +82,7 @@ class Reconciler:
         """Returns the seconds until the next pass, if nothing happens before."""
         if body["metadata"]["generation"] != self._body["metadata"]["generation"]:
             self._secret_at, self._retry_at, self._backoff = -math.inf, -math.inf, FIRST_RETRY_SECONDS
+            self._groups.retry_now()
         if time.monotonic() >= self._retry_at:
             self._refusal = None
         self._body = body
@@ -114,14 +120,15 @@ class Reconciler:
         if not self._informed:  # after a restart, silence must not be taken for news
             return None
 
-        live = self._writer.owned("Deployment")
+        live = self._writer.owned(*WORKLOAD_KINDS)
         in_use = self._status.get("images") or json.loads(self._recorded(names.IMAGES_ANNOTATION) or "{}")
         images = worker_images(resource.spec, self._context.values, in_use)
         targets = self._targets(resource, images, live)
-        absent = [
-            d | {"spec": d["spec"] | {"replicas": 0}} for name, d in targets.items() if name not in live
-        ]
-        census = take_census([*absent, *live.values()], targets, self._pods, self._routers.reports)
+        # Groups outlive a workload that somebody deletes.
+        groups = [replica.revision for replica in self._replicas if replica.group and not replica.leaving]
+        absent = [with_count(w, groups.count(name)) for name, w in targets.items() if name not in live]
+        workloads, reports = [*absent, *live.values()], self._routers.reports
+        census = take_census(workloads, targets, self._replicas, reports, self._groups.faults)
         seen, decision = self._decide(resource.spec, census)
         # A new image is in use only once it has taken over, so that reverting the spec reverts the image.
         rolling = any(r.role != "router" and not r.current for r in seen.revisions)
@@ -138,13 +145,13 @@ class Reconciler:
         return seen
 
     def _targets(self, resource: Resource, images: dict[str, str], live: dict[str, Json]) -> dict[str, Json]:
-        """The current Deployments, by name."""
+        """The current workloads, by name."""
         existing = [*live.values()]
         if not (self._refusal and self._refusal.reason == "InvalidSpec"):
-            found = target_deployments(resource, self._context.values, images, self._secret_digest, existing)
+            found = target_workloads(resource, self._context.values, images, self._secret_digest, existing)
             if not self._refusal or all(name_of(target) in live for target in found):
                 return {name_of(target): target for target in found}
-        return {name_of(target): target for target in standing_deployments(resource, existing)}
+        return {name_of(target): target for target in standing_workloads(resource, existing)}
 
     def _decide(self, spec: Spec, census: Census) -> tuple[Observation, tuple[str, str] | None]:
         now, routers, revisions = time.monotonic(), self._routers, census.revisions
@@ -195,27 +202,49 @@ class Reconciler:
             if seen.plan.room:
                 workers["metadata"]["annotations"][names.ROOM_ANNOTATION] = str(seen.plan.room)
             rendered = [target for target in targets.values() if "uid" not in target["metadata"]]
-            await self._writer.apply(
-                [*guards(resource, self._pods), front, workers, *rendered], seen.plan.replicas
-            )
+            protection = guards(resource, self._context.cache.children("Pod", self._key))
+            await self._writer.apply([*protection, front, workers, *rendered], seen.plan.replicas)
         try:
             await self._writer.scale(seen.revisions, seen.plan.replicas)
+            await self._regroup(resource.spec, seen)
+        except NameTaken as error:
+            return replace(seen, refusal=seen.refusal or Fault("NameTaken", str(error)))
         except ApiError as error:
             if error.status in _RACES:
                 raise
             return replace(seen, refusal=seen.refusal or Fault("ApplyFailed", str(error)))
         return seen
 
+    async def _regroup(self, spec: Spec, seen: Observation) -> None:
+        live, now = self._writer.owned("PodTemplate"), time.monotonic()
+        moves = self._groups.plan(
+            [revision for revision in seen.revisions if revision.name in live],
+            self._replicas,
+            seen.plan,
+            now,
+            timeout=seconds(spec.rollout.scheduling_timeout),
+            unsettled=now - self._departure_at < SETTLE_SECONDS,
+        )
+        for group, why in moves.remove:
+            await self._writer.remove_group(group)
+            if why:
+                await self._writer.record("GroupRemoved", f"{name_of(group)}: {why}", warning=True)
+        if moves.add:
+            await self._writer.add_group(live[moves.add])
+
     def _recorded(self, annotation: str) -> str:
         service = self._writer.owned("Service").get(names.workers_service_name(self._key.name))
         return names.annotation_of(service, annotation) if service else ""
 
     async def _observe_pods(self) -> None:
-        before, long_ago = self._pods, timestamp(-60)
+        before, long_ago = self._pods, timestamp(-GONE_SECONDS)
         self._pods = [p for p in self._context.cache.children("Pod", self._key) if not has_ended(p, long_ago)]
         if {name_of(p) for p in before if is_placed(p) and not is_router(p)} - {*map(name_of, self._pods)}:
             self._departure_at = time.monotonic()
-        self._pods = await self._stalls.explain(self._pods, time.monotonic())
+        groups, now = self._writer.owned("StatefulSet").values(), time.monotonic()
+        explained = await self._stalls.explain([*self._pods, *groups], now)
+        self._pods = explained[: len(self._pods)]
+        self._replicas = self._groups.review(replicas_of(self._pods, explained[len(self._pods) :]), now)
 
     async def _refresh_secret(self, resource: Resource) -> None:
         """Secrets are not watched: that would need the right to list every Secret."""
@@ -231,8 +260,8 @@ class Reconciler:
         self._routers.follow(self._pods, service, self._secret, self._period)
 
     def _unplanned(self, refusal: Fault) -> Observation:
-        live = self._writer.owned("Deployment")
-        revisions = take_census([*live.values()], live, self._pods, self._routers.reports).revisions
+        live = self._writer.owned(*WORKLOAD_KINDS)
+        revisions = take_census([*live.values()], live, self._replicas, self._routers.reports).revisions
         desired = {role: sum(r.replicas for r in revisions if r.role == role) for role in names.POD_ROLES}
         return Observation(None, desired, revisions, images=self._status.get("images", {}), refusal=refusal)
 

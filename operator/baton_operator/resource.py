@@ -13,7 +13,7 @@ from baton_operator.spec import Spec, SpecError
 M = TypeVar("M", bound=BaseModel)
 
 _TOP_LEVEL = ("apiVersion", "kind", "metadata", "spec", "status")
-# How alike two names must be: `sepc` is `spec`, but `tpSize` is not `pageSize`.
+# How alike two names must be: `sepc` is `spec`, but `nodeSize` is not `pageSize`.
 _MISSPELLING = 0.75
 
 

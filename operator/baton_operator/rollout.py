@@ -1,7 +1,8 @@
 """Plans the next step from the revisions that exist to those that the spec asks for. Counts in, counts out.
 
 Nothing is remembered but what `Plan` returns, so a revert or a restart is only another starting point.
-When a Deployment shrinks, Kubernetes removes its pending pods first, and then those that are not ready.
+When a revision shrinks, its pending pods go first, and then those that are not ready. A group counts as
+one pod here, which is placed or ready when all of its own are.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,13 +13,13 @@ from baton_operator.names import WORKER_ROLES, PodRole
 
 @dataclass(frozen=True)
 class Revision:
-    """One Deployment. `serving <= ready <= placed <= replicas`."""
+    """One workload. `serving <= ready <= placed <= replicas`."""
 
     name: str
     role: PodRole
     current: bool
     replicas: int = 0
-    gpus: int = 0  # for each pod
+    gpus: int = 0  # for each replica
     placed: int = 0  # on a node
     ready: int = 0
     serving: int = 0  # workers that every router has taken up, or routers that the Service has
@@ -29,6 +30,8 @@ class Revision:
     crowded_by: frozenset[str] = frozenset()  # revisions that use the room which its pending pods lack
     fingerprint: str | None = None  # None if no router has said
     needs_prefill: bool = False
+    nodes: int = 1
+    set_back: bool = False  # a group of it was removed for want of nodes
 
     @property
     def up(self) -> int:
@@ -37,7 +40,7 @@ class Revision:
 
     @property
     def size(self) -> int:
-        return max(self.gpus, 1)
+        return max(self.gpus, self.nodes)
 
     def pairs_with(self, other: "Revision") -> bool:
         return None in (self.fingerprint, other.fingerprint) or self.fingerprint == other.fingerprint
@@ -207,9 +210,11 @@ class _Step:
         holders = [r for r in old if (r.name in starved.crowded_by if starved.crowded_by else r.gpus)]
         for revision in holders:
             self.target[revision.name] = min(self.target[revision.name], revision.replicas - revision.broken)
-        if any(r.leaving or self.target[r.name] != r.replicas for r in (*old, *self.rolling)):
+        # What its own removed group gives back is already known not to be enough.
+        others = [r for r in (*old, *self.rolling) if not (r is starved and r.set_back)]
+        if any(r.leaving or self.target[r.name] != r.replicas for r in others):
             return True, None
-        if starved.crowded_by and self.goal.unsettled:
+        if starved.crowded_by and self.goal.unsettled and not starved.set_back:
             return True, None
 
         # The last pod to get room must serve first, so a revision that does not start takes no more.

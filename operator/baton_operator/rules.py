@@ -1,25 +1,15 @@
 """Rules across fields. Each is in CEL for the API server, and in Python for files that never reach one."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from pydantic.alias_generators import to_camel
 
+from baton_operator.cel import Rule, effective, first, has, least, most
 from baton_operator.names import MAX_NAME_LENGTH, NAME_PATTERN, WORKER_ROLES, WorkerRole
+from baton_operator.sizes import size_rules
 from baton_operator.spec import Spec, SpecError, Workers, seconds
-from baton_runtime.options import FINGERPRINT_OPTIONS, TRANSPORT_OPTIONS, EngineOptions
-
-
-@dataclass(frozen=True)
-class Rule:
-    field: str  # under `spec`
-    message: str
-    cel: str  # `self` is the spec
-    holds: Callable[[Spec], bool]
-    pods_only: bool = False
-
+from baton_runtime.options import FINGERPRINT_OPTIONS, TRANSPORT_OPTIONS
 
 NAME_CEL = f"self.metadata.name.size() <= {MAX_NAME_LENGTH} && self.metadata.name.matches('{NAME_PATTERN}')"
 NAME_MESSAGE = (
@@ -30,31 +20,7 @@ NAME_MESSAGE = (
 _CLAIM_PATTERN = "^pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?$"
 
 
-def _has(path: str) -> str:
-    parts = path.split(".")
-    return "(" + " && ".join(f"has(self.{'.'.join(parts[: n + 1])})" for n in range(len(parts))) + ")"
-
-
-def _first(*paths: str, default: object) -> str:
-    """In CEL, the first of these fields that is set."""
-    return "(" + "".join(f"{_has(path)} ? self.{path} : " for path in paths) + f"{json.dumps(default)})"
-
-
-def _least(role: WorkerRole) -> str:
-    return _first(f"{role}.replicas", f"{role}.minReplicas", default=1)
-
-
-def _most(role: WorkerRole) -> str:
-    return _first(f"{role}.maxReplicas", f"{role}.replicas", default=1)
-
-
-_NO_PREFILL = f"({_most('prefill')} == 0)"
-
-
-def _effective(role: WorkerRole, option: str) -> str:
-    """`Spec.engine_of` in CEL, for an option that holds text."""
-    name, default = to_camel(option), EngineOptions.model_fields[option].default or ""
-    return _first(f"{role}.engine.{name}", f"engine.{name}", default=default)
+_NO_PREFILL = f"({most('prefill')} == 0)"
 
 
 def _same_in_both_roles(option: str) -> Rule:
@@ -62,7 +28,7 @@ def _same_in_both_roles(option: str) -> Rule:
     return Rule(
         f"decode.engine.{name}",
         f"prefill and decode must have the same {name}; set it once, in spec.engine",
-        f"{_NO_PREFILL} || {_effective('prefill', option)} == {_effective('decode', option)}",
+        f"{_NO_PREFILL} || {effective('prefill', option)} == {effective('decode', option)}",
         lambda spec: (
             not spec.prefill.most
             or getattr(spec.engine_of("prefill"), option) == getattr(spec.engine_of("decode"), option)
@@ -74,7 +40,7 @@ def _of_role(role: WorkerRole) -> Iterator[Rule]:
     def rule(field: str, message: str, cel: str, holds: Callable[[Workers], bool]) -> Rule:
         return Rule(f"{role}.{field}", message, cel, lambda spec: holds(spec.workers(role)))
 
-    fixed, low, high = (_has(f"{role}.{field}") for field in ("replicas", "minReplicas", "maxReplicas"))
+    fixed, low, high = (has(f"{role}.{field}") for field in ("replicas", "minReplicas", "maxReplicas"))
     yield rule(
         "replicas",
         "is a fixed count and cannot go with minReplicas or maxReplicas; remove one or the other",
@@ -92,23 +58,18 @@ def _of_role(role: WorkerRole) -> Iterator[Rule]:
     yield rule(
         "minReplicas",
         "must not be above maxReplicas; unset, it is 1",
-        f"{fixed} || !{high} || {_least(role)} <= self.{role}.maxReplicas",
+        f"{fixed} || !{high} || {least(role)} <= self.{role}.maxReplicas",
         lambda workers: workers.replicas is not None or workers.least <= workers.most,
     )
-    yield rule(
-        "gpus",
-        "must be 0 or 1, since a worker is one rank and would leave more GPUs idle; add replicas instead",
-        f"{_first(f'{role}.gpus', default=1)} <= 1",
-        lambda workers: (workers.gpus or 0) <= 1,
-    )
 
 
-def _above_zero(target: str) -> Rule:
+def _above_zero(section: str, duration: str) -> Rule:
+    field = f"{section}.{to_camel(duration)}"
     return Rule(
-        f"autoscaling.{target}",
+        field,
         "must be above zero",
-        f"{_first(f'autoscaling.{target}', default='1s')}.matches('[1-9]')",
-        lambda spec: seconds(getattr(spec.autoscaling, target)) > 0,
+        f"{first(field, default='1s')}.matches('[1-9]')",
+        lambda spec: seconds(getattr(getattr(spec, section), duration)) > 0,
     )
 
 
@@ -116,18 +77,20 @@ def _fits_max_gpus() -> Rule:
     """The API server does not know the chart's `defaults.gpus`, so an unset `gpus` counts as 1."""
 
     def cel(role: WorkerRole, needed: str) -> str:
-        woken = f"{needed} && {_least(role)} == 0 && {_most(role)} > 0"
-        return f"({woken} ? 1 : {_least(role)}) * {_first(f'{role}.gpus', default=1)}"
+        woken = f"{needed} && {least(role)} == 0 && {most(role)} > 0"
+        each = " * ".join(first(f"{role}.{field}", default=1) for field in ("gpus", "nodes"))
+        return f"({woken} ? 1 : {least(role)}) * {each}"
 
     def gpus(workers: Workers, needed: bool) -> int:
-        return max(workers.least, needed and workers.most > 0) * (1 if workers.gpus is None else workers.gpus)
+        each = (1 if workers.gpus is None else workers.gpus) * workers.nodes
+        return max(workers.least, needed and workers.most > 0) * each
 
-    always = f"{_effective('decode', 'disaggregate')} == 'always'"
+    always = f"{effective('decode', 'disaggregate')} == 'always'"
     return Rule(
         "autoscaling.maxGpus",
         "must cover the fewest replicas of both roles, and at zero those that a request would start; "
-        "a role takes one GPU a replica unless it sets gpus: 0",
-        f"!{_has('autoscaling.maxGpus')}"
+        "a replica takes gpus times nodes, where an unset gpus counts as 1",
+        f"!{has('autoscaling.maxGpus')}"
         f" || {cel('decode', 'true')} + {cel('prefill', always)} <= self.autoscaling.maxGpus",
         lambda spec: (
             spec.autoscaling.max_gpus is None
@@ -144,15 +107,18 @@ RULES = (
         lambda spec: "://" not in spec.model or bool(re.fullmatch(_CLAIM_PATTERN, spec.model)),
     ),
     *(rule for role in WORKER_ROLES for rule in _of_role(role)),
-    *map(_above_zero, ("ttft", "tpot")),
+    *(rule for role in WORKER_ROLES for rule in size_rules(role)),
+    _above_zero("autoscaling", "ttft"),
+    _above_zero("autoscaling", "tpot"),
+    _above_zero("rollout", "scheduling_timeout"),
     _fits_max_gpus(),
     *map(_same_in_both_roles, FINGERPRINT_OPTIONS + TRANSPORT_OPTIONS),
     Rule(
         "engine.dtype",
         "must be set when only one role has a GPU, since auto would give the roles different KV formats",
-        f"{_NO_PREFILL} || !{_has('prefill.gpus')} || !{_has('decode.gpus')}"
+        f"{_NO_PREFILL} || !{has('prefill.gpus')} || !{has('decode.gpus')}"
         f" || (self.prefill.gpus == 0) == (self.decode.gpus == 0)"
-        f" || {_effective('decode', 'dtype')} != 'auto'",
+        f" || {effective('decode', 'dtype')} != 'auto'",
         lambda spec: (
             not spec.prefill.most
             or None in (spec.prefill.gpus, spec.decode.gpus)
@@ -164,13 +130,13 @@ RULES = (
     Rule(
         "prefill.replicas",
         "disaggregate: always needs at least one prefill replica",
-        f"!{_NO_PREFILL} || {_effective('decode', 'disaggregate')} != 'always'",
+        f"!{_NO_PREFILL} || {effective('decode', 'disaggregate')} != 'always'",
         lambda spec: bool(spec.prefill.most) or not spec.needs_prefill,
     ),
     Rule(
         "engine.transferBackend",
         "transferBackend: local cannot reach another pod; use auto or mooncake",
-        f"{_NO_PREFILL} || {_effective('decode', 'transfer_backend')} != 'local'",
+        f"{_NO_PREFILL} || {effective('decode', 'transfer_backend')} != 'local'",
         lambda spec: (
             not spec.prefill.most
             or all(spec.engine_of(role).transfer_backend != "local" for role in WORKER_ROLES)

@@ -17,7 +17,7 @@ _DURATION_PART = r"([0-9]{1,6}(\.[0-9]+)?)(ms|s|m|h)"
 Duration = Annotated[str, Field(pattern=f"^({_DURATION_PART})+$", max_length=32)]
 ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$", max_length=253)]
 Replicas = Annotated[int, Field(ge=0, le=10_000, strict=True)]
-Gpus = Annotated[int, Field(ge=0, le=1024, strict=True)]  # rules.py says why a worker has at most one
+Gpus = Annotated[int, Field(ge=0, le=1024, strict=True)]
 
 
 class SpecError(Exception):
@@ -61,7 +61,10 @@ class Workers(Section):
     )
     max_replicas: Replicas | None = Field(None, description="The most workers that scaling by load starts.")
     gpus: Gpus | None = Field(
-        None, description="GPUs for each pod: 1, or 0 for the CPU. Default: the chart's `defaults.gpus`."
+        None, description="GPUs for each pod, or 0 for the CPU. Default: the chart's `defaults.gpus`."
+    )
+    nodes: int = Field(
+        1, ge=1, le=256, strict=True, description="Pods in each replica, which start and stop as one group."
     )
     resources: Resources = Field(
         Resources.model_validate({}), description="Resources of the `worker` container."
@@ -110,6 +113,11 @@ class Rollout(Section):
         "1h",
         description="How long a worker may take to fetch and load the model before it is restarted, and "
         "how long a request waits for a service at zero replicas.",
+    )
+    scheduling_timeout: Duration = Field(
+        "2m",
+        description="How long a group may hold nodes for only some of its pods before it is removed, to be "
+        "tried again later.",
     )
 
 

@@ -28,8 +28,8 @@ class Condition(Section):
 
 
 class Pool(Section):
-    ready: int = Field(description="Ready pods, of any revision.")
-    desired: int = Field(description="Pods that it should have.")
+    ready: int = Field(description="Ready replicas, of any revision. A group counts as one.")
+    desired: int = Field(description="Replicas that it should have.")
     summary: str = Field(description="`ready/desired`.")
 
 

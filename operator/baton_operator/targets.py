@@ -1,4 +1,4 @@
-"""Which Deployment each role should be running."""
+"""Which workload each role should be running."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,28 +10,28 @@ from baton_operator.spec import Spec
 from baton_operator.values import Values
 
 
-def target_deployments(
+def target_workloads(
     resource: Resource, values: Values, images: Mapping[str, str], secret_digest: str, live: Sequence[Json]
 ) -> list[Json]:
     """Those that the spec renders to. Each is a live one instead where only the rendering has changed.
 
     So a newer operator that would write a worker's pod differently restarts no worker.
     """
-    targets = children.deployments(resource, values, images, secret_digest)
+    targets = children.workloads(resource, values, images, secret_digest)
     for role in names.WORKER_ROLES:
         inputs = children.digest([_inputs(resource.spec, role, values), dict(images), secret_digest])
-        targets[role]["metadata"]["annotations"] = {names.INPUTS_ANNOTATION: inputs}
+        targets[role]["metadata"].setdefault("annotations", {})[names.INPUTS_ANNOTATION] = inputs
         if name_of(targets[role]) not in map(name_of, live):
             same = (d for d in live if annotation_of(d, names.INPUTS_ANNOTATION) == inputs)
             targets[role] = next(same, targets[role])
     return [*targets.values()]
 
 
-def standing_deployments(resource: Resource, live: Sequence[Json]) -> list[Json]:
+def standing_workloads(resource: Resource, live: Sequence[Json]) -> list[Json]:
     """While the spec cannot be applied, the newest that have served go on scaling. `live` is newest first."""
     targets = []
     for role in names.POD_ROLES:
-        own = [deployment for deployment in live if label_of(deployment, names.ROLE_LABEL) == role]
+        own = [workload for workload in live if label_of(workload, names.ROLE_LABEL) == role]
         nothing = {
             "metadata": {"name": f"{resource.name}-{role}", "labels": {names.ROLE_LABEL: role}},
             "spec": {"replicas": 0, "template": {"metadata": {}, "spec": {"containers": []}}},
@@ -51,7 +51,9 @@ def _inputs(spec: Spec, role: WorkerRole, values: Values) -> Json:
         "role": role,
         "spec": spec.model_dump(mode="json", exclude_unset=True, exclude=unrelated),
         "workers": spec.workers(role).model_dump(mode="json", exclude_unset=True, exclude=counts),
-        "rollout": spec.rollout.model_dump(exclude_unset=True, exclude={"allow_downtime"}),
+        "rollout": spec.rollout.model_dump(
+            exclude_unset=True, exclude={"allow_downtime", "scheduling_timeout"}
+        ),
         "defaults": values.defaults.model_dump(mode="json", exclude_defaults=True),
         "pulling": [values.images.pull_policy, values.images.pull_secrets],
     }

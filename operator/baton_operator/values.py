@@ -20,7 +20,7 @@ class Images(Section):
 
 
 class Defaults(Section):
-    gpus: int = Field(default=1, ge=0, le=1, strict=True)
+    gpus: int = Field(default=1, ge=0, le=1024, strict=True)
     pod_template: Json = {}  # noqa: RUF012 (pydantic copies it)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import itertools
 import logging
 import secrets
 import time
@@ -11,10 +12,12 @@ from baton_operator import names
 from baton_operator.cache import Cache
 from baton_operator.kube import ApiError, Kube
 from baton_operator.manifests import children
+from baton_operator.manifests.group import stateful_set
 from baton_operator.names import Json, Key, name_of
 from baton_operator.resource import Resource
 from baton_operator.rollout import Revision
 from baton_operator.status import MAX_MESSAGE, timestamp
+from baton_operator.workloads import WORKLOAD_KINDS, count_of, is_grouped, template_of, with_count
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +33,10 @@ class Writer:
         self._key = Key(body["metadata"]["namespace"], name_of(body))
         self._applied: dict[tuple[str, str], tuple[str, str]] = {}  # what was sent, and what it gave
 
-    def owned(self, kind: str) -> dict[str, Json]:
+    def owned(self, *kinds: str) -> dict[str, Json]:
         """By name, the newest first."""
-        found = [c for c in self._cache.children(kind, self._key) if children.is_owned_by(c, self._body)]
+        labelled = (child for kind in kinds for child in self._cache.children(kind, self._key))
+        found = [child for child in labelled if children.is_owned_by(child, self._body)]
         found.sort(key=lambda child: child["metadata"]["creationTimestamp"], reverse=True)
         return {name_of(child): child for child in found}
 
@@ -44,7 +48,7 @@ class Writer:
         return value, children.digest(secret.get("data"))
 
     async def apply(self, wanted: Sequence[Json], replicas: Mapping[str, int]) -> None:
-        """Creates or repairs each. A Deployment that exists keeps its count, which is for `scale`."""
+        """Creates or repairs each. A workload that exists keeps its count, which is for `scale`."""
         owned = {kind: self.owned(kind) for kind in {child["kind"] for child in wanted}}
         ids = [(child["kind"], name_of(child)) for child in wanted]
         self._applied = {which: self._applied[which] for which in ids if which in self._applied}
@@ -59,39 +63,54 @@ class Writer:
         found.update(
             zip(unknown, await asyncio.gather(*(self._claim(stale[w]) for w in unknown)), strict=True)
         )
-        if owned.get("Deployment"):  # likewise, a rollout begins for all roles or for none
+        if self.owned(*WORKLOAD_KINDS):  # likewise, a rollout begins for all roles or for none
             for which in unknown:
                 await self._kube.apply(children.owned_by(stale[which], self._body), dry_run=True)
 
         for (kind, name), child in stale.items():
             if live := found[kind, name]:
                 await self._kube.undo_edits(child, live)
-            if kind == "Deployment":
-                count = live["spec"]["replicas"] if live else replicas[name]
-                child = child | {"spec": child["spec"] | {"replicas": count}}
+            if kind in WORKLOAD_KINDS:
+                child = with_count(child, count_of(live) if live else replicas[name])
             live = self._cache.put(kind, await self._kube.apply(children.owned_by(child, self._body)))
             self._applied[kind, name] = _essence(child), _essence(live)
 
     async def scale(self, revisions: Sequence[Revision], replicas: Mapping[str, int]) -> None:
-        """Sets the counts, and deletes the Deployments that have none. It may be cut short anywhere."""
-        live = self.owned("Deployment")
+        """Sets the counts, and deletes the workloads that have none. It may be cut short anywhere."""
+        live = self.owned(*WORKLOAD_KINDS)
         # Pending pods are withdrawn before old ones make room, or they would take it.
         for revision in sorted(
             revisions, key=lambda r: (replicas.get(r.name, 0) > r.replicas, not r.current)
         ):
-            if not (deployment := live.get(revision.name)):
+            if not (workload := live.get(revision.name)):
                 continue
             if (count := replicas.get(revision.name)) is None:
                 logger.info("%s: removing %s", self._key, revision.name)
-                await self._kube.delete("Deployment", deployment)
+                await self._kube.delete(workload["kind"], workload)
                 continue
-            unmarked = revision.served and not names.annotation_of(deployment, names.SERVED_ANNOTATION)
-            if count != deployment["spec"]["replicas"]:
+            unmarked = revision.served and not names.annotation_of(workload, names.SERVED_ANNOTATION)
+            if count != count_of(workload):
                 logger.info("%s: %s %d -> %d", self._key, revision.name, revision.replicas, count)
             elif not unmarked:
                 continue
             mark = {names.SERVED_ANNOTATION: "true"} if unmarked else {}
-            self._cache.put("Deployment", await self._kube.scale(deployment, count, mark))
+            self._cache.put(workload["kind"], await self._kube.scale(workload, count, mark))
+
+    async def remove_group(self, group: Json) -> None:
+        logger.info("%s: removing %s", self._key, name_of(group))
+        await self._kube.delete("StatefulSet", group)
+        self._cache.remove("StatefulSet", group)
+
+    async def add_group(self, workload: Json) -> None:
+        """Under the lowest number that is free. A pod on a dead node keeps its group's for ever."""
+        holders = (
+            child for kind in ("StatefulSet", "Pod") for child in self._cache.children(kind, self._key)
+        )
+        taken = {names.label_of(child, names.REPLICA_LABEL) for child in holders}
+        number = next(n for n in itertools.count() if names.group_name(workload, n) not in taken)
+        group = children.owned_by(stateful_set(workload, number), self._body)
+        logger.info("%s: adding %s", self._key, name_of(group))
+        self._cache.put("StatefulSet", await self._claim(group) or await self._kube.create(group))
 
     async def write_status(self, status: Json) -> None:
         self._cache.put(names.KIND, await self._kube.write_status(self._body, status))
@@ -133,6 +152,7 @@ def _essence(child: Json) -> str:
     annotations = {
         key: value
         for key, value in metadata.get("annotations", {}).items()
-        if key.startswith(names.GROUP) and key != names.SERVED_ANNOTATION
+        if key.startswith(names.GROUP) and key not in (names.SERVED_ANNOTATION, names.COUNT_ANNOTATION)
     }
-    return children.digest([metadata.get("labels"), annotations, child["spec"] | {"replicas": None}])
+    content = template_of(child) if is_grouped(child) else child["spec"] | {"replicas": None}
+    return children.digest([metadata.get("labels"), annotations, content])

@@ -129,7 +129,7 @@ class Cluster:
         """pytest shows this only for a test that failed."""
         for namespace, *command in [
             (NAMESPACE, "get", "events", "--field-selector=involvedObject.kind=InferenceService"),
-            (NAMESPACE, "get", "baton,deployments,pods"),
+            (NAMESPACE, "get", "baton,deployments,statefulsets,pods"),
             (NAMESPACE, "logs", f"--selector={SERVICE_LABEL}", "--prefix", "--tail=8"),
             (OPERATOR_NAMESPACE, "logs", f"deployment/{RELEASE}-operator", "--tail=40"),
         ]:

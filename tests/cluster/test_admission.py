@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from baton_operator.cli import main
+from baton_operator.workloads import WORKLOAD_KINDS, template_of
 from tests.cluster.driver import ROOT, Cluster, Refused, inference_service
 from tests.operator.specs import ACCEPTED, REFUSED
 
@@ -44,7 +45,7 @@ def test_an_example_and_its_pods_pass_the_restricted_profile(
 
     assert main(["render", path]) == 0
     children = list(yaml.safe_load_all(capsys.readouterr().out))
-    templates = [child["spec"]["template"] for child in children if child["kind"] == "Deployment"]
+    templates = [template_of(child) for child in children if child["kind"] in WORKLOAD_KINDS]
     assert len(templates) == 3
     # The profile is enforced on pods only, not on the Deployments that would make them.
     pods = [

@@ -25,7 +25,7 @@ def rendered(**values: object) -> list[dict]:
     [
         ({"watchNamespace": ["a"]}, "watchNamespace"),
         ({"watchNamespaces": ["a.b"]}, "watchNamespaces"),
-        ({"defaults": {"gpus": 2}}, "gpus"),
+        ({"defaults": {"gpus": -1}}, "gpus"),
         ({"podMonitor": {"enabled": True, "interval": "30"}}, "interval"),
         ({"dashboard": {"labels": {"grafana_dashboard": 1}}}, "grafana_dashboard"),
     ],

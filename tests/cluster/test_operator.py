@@ -134,6 +134,8 @@ def test_the_operator_has_no_rights_beyond_its_work(cluster: Cluster) -> None:
     for namespace, verb, kind in [
         (NAMESPACE, "list", "secrets"),
         (NAMESPACE, "create", "pods"),
+        (NAMESPACE, "delete", "pods"),
+        (NAMESPACE, "patch", "statefulsets"),
         (NAMESPACE, "delete", "inferenceservices"),
         ("default", "create", "deployments"),
     ]:

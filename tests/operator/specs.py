@@ -10,6 +10,10 @@ def budget(gpus: int, **spec: dict) -> dict:
     return MODEL | {"autoscaling": {"maxGpus": gpus}} | spec
 
 
+def decode(**fields: object) -> dict:
+    return MODEL | {"decode": fields}
+
+
 ACCEPTED = [
     MODEL,
     {"model": "pvc://models/llama/v1", "cache": {"claimName": "models"}},
@@ -35,6 +39,13 @@ ACCEPTED = [
     budget(2, prefill=FROM_ZERO, decode=FROM_ZERO, **ALWAYS),
     budget(0, prefill={"gpus": 0}, decode={"gpus": 0, "replicas": 9}),
     budget(0, prefill={"replicas": 0}, decode={"replicas": 0}),
+    budget(48, prefill={"gpus": 8, "nodes": 2}, decode={"gpus": 8, "nodes": 4}),
+    decode(gpus=8, nodes=4, engine={"ppSize": 2, "attnDpSize": 16, "epSize": 16, "moeA2aBackend": "deepep"}),
+    decode(gpus=4, engine={"tpSize": 2, "ppSize": 2, "epSize": 2}),
+    decode(gpus=0, engine={"ppSize": 2}),
+    decode(gpus=0, nodes=2, engine={"tpSize": 4, "epSize": 2}),
+    decode(nodes=2, engine={"attnDpSize": 16}),  # the chart may give it 8 GPUs a pod
+    MODEL | {"engine": {"tpSize": 8}, "prefill": {"replicas": 0, "gpus": 1}, "decode": {"gpus": 8}},
 ]
 
 # Each with the field that its error must name.
@@ -43,9 +54,19 @@ REFUSED = [
     ({"model": "s3://bucket/llama"}, "spec.model"),
     ({"model": "pvc:///llama"}, "spec.model"),
     (MODEL | {"decode": {"replicas": -1}}, "spec.decode.replicas"),
-    (MODEL | {"decode": {"gpus": 2}}, "spec.decode.gpus"),
-    (MODEL | {"prefill": {"gpus": 8}}, "spec.prefill.gpus"),
-    (MODEL | {"decode": {"nodes": 2}}, "spec.decode.nodes"),
+    (decode(nodes=0), "spec.decode.nodes"),
+    (decode(gpus=8, nodes=2, engine={"tpSize": 8}), "spec.decode.gpus"),
+    (decode(gpus=8, engine={"ppSize": 3}), "spec.decode.gpus"),
+    (decode(gpus=1, engine={"ppSize": 2}), "spec.decode.gpus"),
+    (MODEL | {"engine": {"tpSize": 2}, "prefill": {"gpus": 1}}, "spec.prefill.gpus"),
+    (decode(nodes=2, engine={"tpSize": 3}), "spec.decode.nodes"),
+    (decode(gpus=0, nodes=4, engine={"ppSize": 3}), "spec.decode.nodes"),
+    (decode(gpus=8, engine={"ppSize": 2, "attnDpSize": 8}), "spec.decode.engine.attnDpSize"),
+    (decode(engine={"tpSize": 4, "epSize": 3}), "spec.decode.engine.epSize"),
+    (decode(gpus=4, engine={"epSize": 2, "moeA2aBackend": "torch"}), "spec.decode.engine.epSize"),
+    (decode(gpus=0, nodes=2, engine={"moeA2aBackend": "deepep"}), "spec.decode.engine.moeA2aBackend"),
+    (MODEL | {"rollout": {"schedulingTimeout": "0s"}}, "spec.rollout.schedulingTimeout"),
+    (budget(47, prefill={"gpus": 8, "nodes": 2}, decode={"gpus": 8, "nodes": 4}), "spec.autoscaling.maxGpus"),
     (MODEL | {"decode": {"minReplicas": 1}}, "spec.decode.maxReplicas"),
     (MODEL | {"decode": {"minReplicas": 3, "maxReplicas": 2}}, "spec.decode.minReplicas"),
     (MODEL | {"prefill": {"maxReplicas": 0}}, "spec.prefill.minReplicas"),

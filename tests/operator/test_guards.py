@@ -35,7 +35,7 @@ def budgets(*pods: dict) -> dict[str, int]:
 def decode_pod(phase: str, created: str = LONG_AGO, ready: tuple = (), restarts: int = 0) -> dict:
     conditions = [{"type": "Ready", "status": ready[0], "lastTransitionTime": ready[1]}] if ready else []
     return {
-        "metadata": {"labels": LABELS["decode"], "creationTimestamp": created},
+        "metadata": {"name": "pod", "labels": LABELS["decode"], "creationTimestamp": created},
         "status": {
             "phase": phase,
             "conditions": conditions,

@@ -10,6 +10,7 @@ from baton_operator.manifests.worker import worker_images
 from baton_operator.resource import Resource, parse_section
 from baton_operator.spec import Spec, SpecError
 from baton_operator.values import Values
+from baton_operator.workloads import template_of
 from baton_runtime.__main__ import build_parser
 from baton_runtime.options import EngineOptions
 
@@ -20,11 +21,11 @@ def resource(**spec: Any) -> Resource:
 
 def deployments(values: dict | None = None, **spec: Any) -> dict:
     chart, subject = parse_section(Values, values or {}), resource(**spec)
-    return children.deployments(subject, chart, worker_images(subject.spec, chart, {}))
+    return children.workloads(subject, chart, worker_images(subject.spec, chart, {}))
 
 
 def pod(role: str = "decode", values: dict | None = None, **spec: Any) -> dict:
-    return deployments(values, **spec)[role]["spec"]["template"]["spec"]
+    return template_of(deployments(values, **spec)[role])["spec"]
 
 
 def container(role: str = "decode", values: dict | None = None, **spec: Any) -> dict:
@@ -39,9 +40,12 @@ def worker_patch(**fields: Any) -> dict:
     return {"spec": {"containers": [{"name": "worker", **fields}]}}
 
 
-def flags(of: dict) -> Any:
+def flags(of: dict, labels: dict | None = None) -> Any:
     """What the process parses, after the kubelet's expansion."""
     variables = {name: "10.0.0.7" if name == "BATON_POD_IP" else "expanded" for name in env(of)}
+    for key, value in (labels or {}).items():
+        source = {"fieldRef": {"fieldPath": f"metadata.labels['{key}']"}}
+        variables |= {name: value for name, entry in env(of).items() if entry.get("valueFrom") == source}
     expand = re.compile(r"\$\$|\$\((\w+)\)")
     words = [expand.sub(lambda m: variables.get(m[1], m[0]) if m[1] else "$", word) for word in of["args"]]
     return build_parser().parse_args(words)
@@ -141,6 +145,8 @@ def test_routers_hold_requests_only_where_scaling_would_start_a_worker(spec: dic
         ({"decode": {"replicas": 5}, "prefill": {"replicas": 0}, "router": {"replicas": 1}}, set()),
         ({"prefill": {"minReplicas": 0, "maxReplicas": 4}, "decode": {"maxReplicas": 9}}, set()),
         ({"autoscaling": {"ttft": "1s", "maxGpus": 4}, "rollout": {"allowDowntime": True}}, set()),
+        ({"decode": {"nodes": 1}, "rollout": {"schedulingTimeout": "1h"}}, set()),
+        ({"decode": {"nodes": 2}}, {"decode"}),
         ({"decode": {"minReplicas": 0, "maxReplicas": 2}}, {"router"}),
         ({"prefill": {"engine": {"chunkedPrefillSize": 64}}}, {"prefill"}),
         ({"image": "other:1"}, {"prefill", "decode"}),
@@ -232,6 +238,7 @@ def test_a_template_adds_replaces_and_deletes() -> None:
         ({"spec": {"containers": [{"image": "a"}]}}, r"containers\[0\] needs a name"),
         ({"spec": {"volumes": [{"name": "baton-cache", "emptyDir": {"medium": "Memory"}}]}}, "'baton-cache'"),
         ({"metadata": {"labels": {"serving.baton.dev/role": "router"}}}, "serving.baton.dev/role"),
+        ({"metadata": {"labels": {"apps.kubernetes.io/pod-index": "1"}}}, "pod-index"),
         ({"metadata": {"annotations": ["a"]}}, "annotations must be a mapping"),
         ({"nodeSelector": {"a": "b"}}, "has only metadata and spec"),
     ],

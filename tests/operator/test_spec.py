@@ -65,8 +65,8 @@ def test_a_misspelt_field_gets_the_nearest_name(spec: dict, nearest: str) -> Non
 
 
 def test_an_option_that_does_not_exist_is_not_taken_for_a_misspelling() -> None:
-    with pytest.raises(SpecError, match=r"spec\.engine\.tpSize: unknown field; the fields here are dtype"):
-        checked({"model": "a/b", "engine": {"tpSize": 2}})
+    with pytest.raises(SpecError, match=r"spec\.engine\.nodeSize: unknown field; the fields here are dtype"):
+        checked({"model": "a/b", "engine": {"nodeSize": 2}})
 
 
 def test_a_role_overrides_only_the_options_that_it_sets() -> None:

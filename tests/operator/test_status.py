@@ -8,6 +8,7 @@ from baton_operator.census import take_census
 from baton_operator.counts import last_counts, next_counts
 from baton_operator.faults import Fault
 from baton_operator.names import REVISION_LABEL, ROLE_LABEL, SERVICE_LABEL
+from baton_operator.replicas import replicas_of
 from baton_operator.resource import parse_section
 from baton_operator.rollout import Plan, Revision
 from baton_operator.scaling import History, Limit
@@ -126,7 +127,9 @@ def test_a_worker_serves_once_every_ready_router_has_it():
     has, lacks = report("chat-decode-b-1"), report()
     for reports, serving in [([has, has], 1), ([has, lacks], 0), ([has], 0)]:
         by_pod = {f"chat-router-b-{index + 1}": each for index, each in enumerate(reports)}
-        decode = take_census(deployments, ["chat-decode-b", "chat-router-b"], pods, by_pod).revisions[0]
+        decode = take_census(
+            deployments, ["chat-decode-b", "chat-router-b"], replicas_of(pods), by_pod
+        ).revisions[0]
         assert (decode.ready, decode.serving, decode.served) == (1, serving, bool(serving))
 
 
@@ -138,7 +141,7 @@ def test_terminating_and_surplus_pods_still_hold_their_gpus():
     ]
     pods.append(pod("decode", "deleted", deletionTimestamp="soon"))
     sliced = deployment("decode", "b", **{"nvidia.com/mig-1g.10gb": "2", "nvidia.com/rdma": "1"})
-    own, orphaned = take_census([sliced], ["chat-decode-b"], pods, {}).revisions
+    own, orphaned = take_census([sliced], ["chat-decode-b"], replicas_of(pods), {}).revisions
     assert (own.gpus, own.ready, own.leaving, orphaned.leaving) == (2, 1, 2, 1)
 
 
@@ -162,7 +165,7 @@ def test_a_pending_pod_asks_only_for_room_that_old_pods_could_give(message, cpu,
         deployment("decode", "a", cpu="4"),
     ]
     pods = [pod("decode", "b", pending=message), pod("decode", "a")]
-    new = take_census(deployments, ["chat-decode-b"], pods, {}).revisions[0]
+    new = take_census(deployments, ["chat-decode-b"], replicas_of(pods), {}).revisions[0]
     assert ("chat-decode-a" in new.crowded_by, new.broken) == (crowded, not crowded)
 
 
@@ -170,7 +173,7 @@ def test_a_full_quota_is_a_full_node():
     new, old = (deployment("decode", revision, **{"nvidia.com/gpu": 1}) for revision in "ba")
     message = "exceeded quota: gpus, requested: requests.nvidia.com/gpu=1, used: requests.nvidia.com/gpu=1"
     new["status"] = {"conditions": [{"type": "ReplicaFailure", "status": "True", "message": message}]}
-    counted = take_census([new, old], ["chat-decode-b"], [pod("decode", "a")], {}).revisions[0]
+    counted = take_census([new, old], ["chat-decode-b"], replicas_of([pod("decode", "a")]), {}).revisions[0]
     assert ("chat-decode-a" in counted.crowded_by, counted.broken) == (True, 0)
 
 

@@ -5,7 +5,7 @@ from baton_operator.manifests.worker import worker_images
 from baton_operator.names import name_of
 from baton_operator.resource import Resource, parse_section
 from baton_operator.spec import Spec
-from baton_operator.targets import target_deployments
+from baton_operator.targets import target_workloads
 from baton_operator.values import Values
 
 
@@ -14,9 +14,7 @@ def render(spec=(), values=(), secret="one", live=None):
     resource = Resource("chat", "apps", parse_section(Spec, {"model": "a/b", **dict(spec)}))
     chart = parse_section(Values, dict(values))
     arguments = resource, chart, worker_images(resource.spec, chart, {}), secret
-    return (
-        [*children.deployments(*arguments).values()] if live is None else target_deployments(*arguments, live)
-    )
+    return [*children.workloads(*arguments).values()] if live is None else target_workloads(*arguments, live)
 
 
 def test_an_operator_that_renders_differently_keeps_the_running_workers(monkeypatch):
@@ -41,6 +39,7 @@ def test_an_operator_that_renders_differently_keeps_the_running_workers(monkeypa
         {"spec": {"autoscaling": {"tpot": "1s", "maxGpus": 9}, "router": {"replicas": 0}}},
         {"spec": {"prefill": {"replicas": 0}}},
         {"spec": {"prefill": {"gpus": 0}}},
+        {"spec": {"decode": {"nodes": 2}, "rollout": {"schedulingTimeout": "1s"}}},
         {"spec": {"decode": {"podTemplate": {"spec": {"priorityClassName": "high"}}}}},
     ],
 )

@@ -205,7 +205,7 @@ spec:
                     type: integer
                     description: 'Sets that a layer''s experts are split into. Default: 1, or one for each rank
                       of a stage with an all-to-all backend.'
-                  moeA2ABackend:
+                  moeA2aBackend:
                     description: 'How tokens reach their experts. With `none` every rank sees every token, and the
                       results are summed. Default: `none`.'
                     enum:
@@ -311,7 +311,12 @@ spec:
                     maximum: 1024
                     minimum: 0
                     type: integer
-                    description: 'GPUs for each pod: 1, or 0 for the CPU. Default: the chart''s `defaults.gpus`.'
+                    description: 'GPUs for each pod, or 0 for the CPU. Default: the chart''s `defaults.gpus`.'
+                  nodes:
+                    description: 'Pods in each replica, which start and stop as one group. Default: `1`.'
+                    maximum: 256
+                    minimum: 1
+                    type: integer
                   resources:
                     properties:
                       requests:
@@ -407,7 +412,7 @@ spec:
                         type: integer
                         description: 'Sets that a layer''s experts are split into. Default: 1, or one for each rank
                           of a stage with an all-to-all backend.'
-                      moeA2ABackend:
+                      moeA2aBackend:
                         description: 'How tokens reach their experts. With `none` every rank sees every token, and
                           the results are summed. Default: `none`.'
                         enum:
@@ -516,7 +521,12 @@ spec:
                     maximum: 1024
                     minimum: 0
                     type: integer
-                    description: 'GPUs for each pod: 1, or 0 for the CPU. Default: the chart''s `defaults.gpus`.'
+                    description: 'GPUs for each pod, or 0 for the CPU. Default: the chart''s `defaults.gpus`.'
+                  nodes:
+                    description: 'Pods in each replica, which start and stop as one group. Default: `1`.'
+                    maximum: 256
+                    minimum: 1
+                    type: integer
                   resources:
                     properties:
                       requests:
@@ -612,7 +622,7 @@ spec:
                         type: integer
                         description: 'Sets that a layer''s experts are split into. Default: 1, or one for each rank
                           of a stage with an all-to-all backend.'
-                      moeA2ABackend:
+                      moeA2aBackend:
                         description: 'How tokens reach their experts. With `none` every rank sees every token, and
                           the results are summed. Default: `none`.'
                         enum:
@@ -754,6 +764,12 @@ spec:
                     maxLength: 32
                     pattern: ^(([0-9]{1,6}(\.[0-9]+)?)(ms|s|m|h))+$
                     type: string
+                  schedulingTimeout:
+                    description: 'How long a group may hold nodes for only some of its pods before it is removed,
+                      to be tried again later. Default: `2m`.'
+                    maxLength: 32
+                    pattern: ^(([0-9]{1,6}(\.[0-9]+)?)(ms|s|m|h))+$
+                    type: string
                 type: object
                 description: How pods start and stop.
             required:
@@ -776,9 +792,6 @@ spec:
                 && has(self.prefill.minReplicas)) ? self.prefill.minReplicas : 1) <= self.prefill.maxReplicas'
               message: must not be above maxReplicas; unset, it is 1
               fieldPath: .prefill.minReplicas
-            - rule: '((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus : 1) <= 1'
-              message: must be 0 or 1, since a worker is one rank and would leave more GPUs idle; add replicas instead
-              fieldPath: .prefill.gpus
             - rule: '!(has(self.decode) && has(self.decode.replicas)) || !((has(self.decode) && has(self.decode.minReplicas))
                 || (has(self.decode) && has(self.decode.maxReplicas)))'
               message: is a fixed count and cannot go with minReplicas or maxReplicas; remove one or the other
@@ -792,31 +805,216 @@ spec:
                 has(self.decode.minReplicas)) ? self.decode.minReplicas : 1) <= self.decode.maxReplicas'
               message: must not be above maxReplicas; unset, it is 1
               fieldPath: .decode.minReplicas
-            - rule: '((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : 1) <= 1'
-              message: must be 0 or 1, since a worker is one rank and would leave more GPUs idle; add replicas instead
+            - rule: '((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0 || (!(has(self.prefill) && has(self.prefill.gpus))
+                && ((has(self.prefill) && has(self.prefill.engine) && has(self.prefill.engine.tpSize)) ? self.prefill.engine.tpSize
+                : (has(self.engine) && has(self.engine.tpSize)) ? self.engine.tpSize : 0) == 0) || [((has(self.prefill)
+                && has(self.prefill.engine) && has(self.prefill.engine.tpSize)) ? self.prefill.engine.tpSize : (has(self.engine)
+                && has(self.engine.tpSize)) ? self.engine.tpSize : 0) > 0 ? ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.tpSize)) ? self.prefill.engine.tpSize : (has(self.engine) && has(self.engine.tpSize))
+                ? self.engine.tpSize : 0) : (((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus
+                : -1) > 0 ? ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus : -1) : 1) * ((has(self.prefill)
+                && has(self.prefill.nodes)) ? self.prefill.nodes : 1) / ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, ((has(self.prefill) && has(self.prefill.gpus))
+                ? self.prefill.gpus : -1) <= 0 || ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus
+                : -1) * ((has(self.prefill) && has(self.prefill.nodes)) ? self.prefill.nodes : 1) == tp * ((has(self.prefill)
+                && has(self.prefill.engine) && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine)
+                && has(self.engine.ppSize)) ? self.engine.ppSize : 1))'
+              message: gpus times nodes must equal tpSize times ppSize, so that each rank has one GPU
+              fieldPath: .prefill.gpus
+            - rule: '((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0 || (!(has(self.prefill) && has(self.prefill.gpus))
+                && ((has(self.prefill) && has(self.prefill.engine) && has(self.prefill.engine.tpSize)) ? self.prefill.engine.tpSize
+                : (has(self.engine) && has(self.engine.tpSize)) ? self.engine.tpSize : 0) == 0) || [((has(self.prefill)
+                && has(self.prefill.engine) && has(self.prefill.engine.tpSize)) ? self.prefill.engine.tpSize : (has(self.engine)
+                && has(self.engine.tpSize)) ? self.engine.tpSize : 0) > 0 ? ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.tpSize)) ? self.prefill.engine.tpSize : (has(self.engine) && has(self.engine.tpSize))
+                ? self.engine.tpSize : 0) : (((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus
+                : -1) > 0 ? ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus : -1) : 1) * ((has(self.prefill)
+                && has(self.prefill.nodes)) ? self.prefill.nodes : 1) / ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, tp * ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1) % ((has(self.prefill) && has(self.prefill.nodes)) ? self.prefill.nodes
+                : 1) == 0)'
+              message: must divide tpSize times ppSize, so that each pod has as many ranks
+              fieldPath: .prefill.nodes
+            - rule: '((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0 || (!(has(self.prefill) && has(self.prefill.gpus))
+                && ((has(self.prefill) && has(self.prefill.engine) && has(self.prefill.engine.tpSize)) ? self.prefill.engine.tpSize
+                : (has(self.engine) && has(self.engine.tpSize)) ? self.engine.tpSize : 0) == 0) || [((has(self.prefill)
+                && has(self.prefill.engine) && has(self.prefill.engine.tpSize)) ? self.prefill.engine.tpSize : (has(self.engine)
+                && has(self.engine.tpSize)) ? self.engine.tpSize : 0) > 0 ? ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.tpSize)) ? self.prefill.engine.tpSize : (has(self.engine) && has(self.engine.tpSize))
+                ? self.engine.tpSize : 0) : (((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus
+                : -1) > 0 ? ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus : -1) : 1) * ((has(self.prefill)
+                && has(self.prefill.nodes)) ? self.prefill.nodes : 1) / ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, tp % ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.attnDpSize)) ? self.prefill.engine.attnDpSize : (has(self.engine) &&
+                has(self.engine.attnDpSize)) ? self.engine.attnDpSize : 1) == 0)'
+              message: must divide tpSize, which by default is gpus times nodes, divided by ppSize
+              fieldPath: .prefill.engine.attnDpSize
+            - rule: '((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0 || (!(has(self.prefill) && has(self.prefill.gpus))
+                && ((has(self.prefill) && has(self.prefill.engine) && has(self.prefill.engine.tpSize)) ? self.prefill.engine.tpSize
+                : (has(self.engine) && has(self.engine.tpSize)) ? self.engine.tpSize : 0) == 0) || [((has(self.prefill)
+                && has(self.prefill.engine) && has(self.prefill.engine.tpSize)) ? self.prefill.engine.tpSize : (has(self.engine)
+                && has(self.engine.tpSize)) ? self.engine.tpSize : 0) > 0 ? ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.tpSize)) ? self.prefill.engine.tpSize : (has(self.engine) && has(self.engine.tpSize))
+                ? self.engine.tpSize : 0) : (((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus
+                : -1) > 0 ? ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus : -1) : 1) * ((has(self.prefill)
+                && has(self.prefill.nodes)) ? self.prefill.nodes : 1) / ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.epSize)) ? self.prefill.engine.epSize : (has(self.engine) && has(self.engine.epSize))
+                ? self.engine.epSize : 0) == 0 || (((has(self.prefill) && has(self.prefill.engine) && has(self.prefill.engine.moeA2aBackend))
+                ? self.prefill.engine.moeA2aBackend : (has(self.engine) && has(self.engine.moeA2aBackend)) ? self.engine.moeA2aBackend
+                : "none") == ''none'' ? tp % ((has(self.prefill) && has(self.prefill.engine) && has(self.prefill.engine.epSize))
+                ? self.prefill.engine.epSize : (has(self.engine) && has(self.engine.epSize)) ? self.engine.epSize
+                : 0) == 0 : tp == ((has(self.prefill) && has(self.prefill.engine) && has(self.prefill.engine.epSize))
+                ? self.prefill.engine.epSize : (has(self.engine) && has(self.engine.epSize)) ? self.engine.epSize
+                : 0)))'
+              message: must divide tpSize, which by default is gpus times nodes, divided by ppSize, and equal it
+                unless moeA2aBackend is none
+              fieldPath: .prefill.engine.epSize
+            - rule: '((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0 || (!(has(self.prefill) && has(self.prefill.gpus))
+                && ((has(self.prefill) && has(self.prefill.engine) && has(self.prefill.engine.tpSize)) ? self.prefill.engine.tpSize
+                : (has(self.engine) && has(self.engine.tpSize)) ? self.engine.tpSize : 0) == 0) || [((has(self.prefill)
+                && has(self.prefill.engine) && has(self.prefill.engine.tpSize)) ? self.prefill.engine.tpSize : (has(self.engine)
+                && has(self.engine.tpSize)) ? self.engine.tpSize : 0) > 0 ? ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.tpSize)) ? self.prefill.engine.tpSize : (has(self.engine) && has(self.engine.tpSize))
+                ? self.engine.tpSize : 0) : (((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus
+                : -1) > 0 ? ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus : -1) : 1) * ((has(self.prefill)
+                && has(self.prefill.nodes)) ? self.prefill.nodes : 1) / ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, ((has(self.prefill) && has(self.prefill.gpus))
+                ? self.prefill.gpus : -1) != 0 || ((has(self.prefill) && has(self.prefill.engine) && has(self.prefill.engine.moeA2aBackend))
+                ? self.prefill.engine.moeA2aBackend : (has(self.engine) && has(self.engine.moeA2aBackend)) ? self.engine.moeA2aBackend
+                : "none") != ''deepep'')'
+              message: deepep needs GPUs; on CPUs use torch
+              fieldPath: .prefill.engine.moeA2aBackend
+            - rule: '((has(self.decode) && has(self.decode.maxReplicas)) ? self.decode.maxReplicas : (has(self.decode)
+                && has(self.decode.replicas)) ? self.decode.replicas : 1) == 0 || (!(has(self.decode) && has(self.decode.gpus))
+                && ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.tpSize)) ? self.decode.engine.tpSize
+                : (has(self.engine) && has(self.engine.tpSize)) ? self.engine.tpSize : 0) == 0) || [((has(self.decode)
+                && has(self.decode.engine) && has(self.decode.engine.tpSize)) ? self.decode.engine.tpSize : (has(self.engine)
+                && has(self.engine.tpSize)) ? self.engine.tpSize : 0) > 0 ? ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.tpSize)) ? self.decode.engine.tpSize : (has(self.engine) && has(self.engine.tpSize))
+                ? self.engine.tpSize : 0) : (((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1)
+                > 0 ? ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1) : 1) * ((has(self.decode)
+                && has(self.decode.nodes)) ? self.decode.nodes : 1) / ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, ((has(self.decode) && has(self.decode.gpus))
+                ? self.decode.gpus : -1) <= 0 || ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus
+                : -1) * ((has(self.decode) && has(self.decode.nodes)) ? self.decode.nodes : 1) == tp * ((has(self.decode)
+                && has(self.decode.engine) && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine)
+                && has(self.engine.ppSize)) ? self.engine.ppSize : 1))'
+              message: gpus times nodes must equal tpSize times ppSize, so that each rank has one GPU
               fieldPath: .decode.gpus
+            - rule: '((has(self.decode) && has(self.decode.maxReplicas)) ? self.decode.maxReplicas : (has(self.decode)
+                && has(self.decode.replicas)) ? self.decode.replicas : 1) == 0 || (!(has(self.decode) && has(self.decode.gpus))
+                && ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.tpSize)) ? self.decode.engine.tpSize
+                : (has(self.engine) && has(self.engine.tpSize)) ? self.engine.tpSize : 0) == 0) || [((has(self.decode)
+                && has(self.decode.engine) && has(self.decode.engine.tpSize)) ? self.decode.engine.tpSize : (has(self.engine)
+                && has(self.engine.tpSize)) ? self.engine.tpSize : 0) > 0 ? ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.tpSize)) ? self.decode.engine.tpSize : (has(self.engine) && has(self.engine.tpSize))
+                ? self.engine.tpSize : 0) : (((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1)
+                > 0 ? ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1) : 1) * ((has(self.decode)
+                && has(self.decode.nodes)) ? self.decode.nodes : 1) / ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, tp * ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1) % ((has(self.decode) && has(self.decode.nodes)) ? self.decode.nodes :
+                1) == 0)'
+              message: must divide tpSize times ppSize, so that each pod has as many ranks
+              fieldPath: .decode.nodes
+            - rule: '((has(self.decode) && has(self.decode.maxReplicas)) ? self.decode.maxReplicas : (has(self.decode)
+                && has(self.decode.replicas)) ? self.decode.replicas : 1) == 0 || (!(has(self.decode) && has(self.decode.gpus))
+                && ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.tpSize)) ? self.decode.engine.tpSize
+                : (has(self.engine) && has(self.engine.tpSize)) ? self.engine.tpSize : 0) == 0) || [((has(self.decode)
+                && has(self.decode.engine) && has(self.decode.engine.tpSize)) ? self.decode.engine.tpSize : (has(self.engine)
+                && has(self.engine.tpSize)) ? self.engine.tpSize : 0) > 0 ? ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.tpSize)) ? self.decode.engine.tpSize : (has(self.engine) && has(self.engine.tpSize))
+                ? self.engine.tpSize : 0) : (((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1)
+                > 0 ? ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1) : 1) * ((has(self.decode)
+                && has(self.decode.nodes)) ? self.decode.nodes : 1) / ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, tp % ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.attnDpSize)) ? self.decode.engine.attnDpSize : (has(self.engine) && has(self.engine.attnDpSize))
+                ? self.engine.attnDpSize : 1) == 0)'
+              message: must divide tpSize, which by default is gpus times nodes, divided by ppSize
+              fieldPath: .decode.engine.attnDpSize
+            - rule: '((has(self.decode) && has(self.decode.maxReplicas)) ? self.decode.maxReplicas : (has(self.decode)
+                && has(self.decode.replicas)) ? self.decode.replicas : 1) == 0 || (!(has(self.decode) && has(self.decode.gpus))
+                && ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.tpSize)) ? self.decode.engine.tpSize
+                : (has(self.engine) && has(self.engine.tpSize)) ? self.engine.tpSize : 0) == 0) || [((has(self.decode)
+                && has(self.decode.engine) && has(self.decode.engine.tpSize)) ? self.decode.engine.tpSize : (has(self.engine)
+                && has(self.engine.tpSize)) ? self.engine.tpSize : 0) > 0 ? ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.tpSize)) ? self.decode.engine.tpSize : (has(self.engine) && has(self.engine.tpSize))
+                ? self.engine.tpSize : 0) : (((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1)
+                > 0 ? ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1) : 1) * ((has(self.decode)
+                && has(self.decode.nodes)) ? self.decode.nodes : 1) / ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.epSize)) ? self.decode.engine.epSize : (has(self.engine) && has(self.engine.epSize))
+                ? self.engine.epSize : 0) == 0 || (((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.moeA2aBackend))
+                ? self.decode.engine.moeA2aBackend : (has(self.engine) && has(self.engine.moeA2aBackend)) ? self.engine.moeA2aBackend
+                : "none") == ''none'' ? tp % ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.epSize))
+                ? self.decode.engine.epSize : (has(self.engine) && has(self.engine.epSize)) ? self.engine.epSize
+                : 0) == 0 : tp == ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.epSize))
+                ? self.decode.engine.epSize : (has(self.engine) && has(self.engine.epSize)) ? self.engine.epSize
+                : 0)))'
+              message: must divide tpSize, which by default is gpus times nodes, divided by ppSize, and equal it
+                unless moeA2aBackend is none
+              fieldPath: .decode.engine.epSize
+            - rule: '((has(self.decode) && has(self.decode.maxReplicas)) ? self.decode.maxReplicas : (has(self.decode)
+                && has(self.decode.replicas)) ? self.decode.replicas : 1) == 0 || (!(has(self.decode) && has(self.decode.gpus))
+                && ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.tpSize)) ? self.decode.engine.tpSize
+                : (has(self.engine) && has(self.engine.tpSize)) ? self.engine.tpSize : 0) == 0) || [((has(self.decode)
+                && has(self.decode.engine) && has(self.decode.engine.tpSize)) ? self.decode.engine.tpSize : (has(self.engine)
+                && has(self.engine.tpSize)) ? self.engine.tpSize : 0) > 0 ? ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.tpSize)) ? self.decode.engine.tpSize : (has(self.engine) && has(self.engine.tpSize))
+                ? self.engine.tpSize : 0) : (((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1)
+                > 0 ? ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1) : 1) * ((has(self.decode)
+                && has(self.decode.nodes)) ? self.decode.nodes : 1) / ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, ((has(self.decode) && has(self.decode.gpus))
+                ? self.decode.gpus : -1) != 0 || ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.moeA2aBackend))
+                ? self.decode.engine.moeA2aBackend : (has(self.engine) && has(self.engine.moeA2aBackend)) ? self.engine.moeA2aBackend
+                : "none") != ''deepep'')'
+              message: deepep needs GPUs; on CPUs use torch
+              fieldPath: .decode.engine.moeA2aBackend
             - rule: '((has(self.autoscaling) && has(self.autoscaling.ttft)) ? self.autoscaling.ttft : "1s").matches(''[1-9]'')'
               message: must be above zero
               fieldPath: .autoscaling.ttft
             - rule: '((has(self.autoscaling) && has(self.autoscaling.tpot)) ? self.autoscaling.tpot : "1s").matches(''[1-9]'')'
               message: must be above zero
               fieldPath: .autoscaling.tpot
+            - rule: '((has(self.rollout) && has(self.rollout.schedulingTimeout)) ? self.rollout.schedulingTimeout
+                : "1s").matches(''[1-9]'')'
+              message: must be above zero
+              fieldPath: .rollout.schedulingTimeout
             - rule: '!(has(self.autoscaling) && has(self.autoscaling.maxGpus)) || (true && ((has(self.decode) &&
                 has(self.decode.replicas)) ? self.decode.replicas : (has(self.decode) && has(self.decode.minReplicas))
                 ? self.decode.minReplicas : 1) == 0 && ((has(self.decode) && has(self.decode.maxReplicas)) ? self.decode.maxReplicas
                 : (has(self.decode) && has(self.decode.replicas)) ? self.decode.replicas : 1) > 0 ? 1 : ((has(self.decode)
                 && has(self.decode.replicas)) ? self.decode.replicas : (has(self.decode) && has(self.decode.minReplicas))
                 ? self.decode.minReplicas : 1)) * ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus
-                : 1) + (((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.disaggregate)) ?
-                self.decode.engine.disaggregate : (has(self.engine) && has(self.engine.disaggregate)) ? self.engine.disaggregate
-                : "auto") == ''always'' && ((has(self.prefill) && has(self.prefill.replicas)) ? self.prefill.replicas
-                : (has(self.prefill) && has(self.prefill.minReplicas)) ? self.prefill.minReplicas : 1) == 0 && ((has(self.prefill)
-                && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill) && has(self.prefill.replicas))
+                : 1) * ((has(self.decode) && has(self.decode.nodes)) ? self.decode.nodes : 1) + (((has(self.decode)
+                && has(self.decode.engine) && has(self.decode.engine.disaggregate)) ? self.decode.engine.disaggregate
+                : (has(self.engine) && has(self.engine.disaggregate)) ? self.engine.disaggregate : "auto") == ''always''
+                && ((has(self.prefill) && has(self.prefill.replicas)) ? self.prefill.replicas : (has(self.prefill)
+                && has(self.prefill.minReplicas)) ? self.prefill.minReplicas : 1) == 0 && ((has(self.prefill) &&
+                has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill) && has(self.prefill.replicas))
                 ? self.prefill.replicas : 1) > 0 ? 1 : ((has(self.prefill) && has(self.prefill.replicas)) ? self.prefill.replicas
                 : (has(self.prefill) && has(self.prefill.minReplicas)) ? self.prefill.minReplicas : 1)) * ((has(self.prefill)
-                && has(self.prefill.gpus)) ? self.prefill.gpus : 1) <= self.autoscaling.maxGpus'
-              message: 'must cover the fewest replicas of both roles, and at zero those that a request would start;
-                a role takes one GPU a replica unless it sets gpus: 0'
+                && has(self.prefill.gpus)) ? self.prefill.gpus : 1) * ((has(self.prefill) && has(self.prefill.nodes))
+                ? self.prefill.nodes : 1) <= self.autoscaling.maxGpus'
+              message: must cover the fewest replicas of both roles, and at zero those that a request would start;
+                a replica takes gpus times nodes, where an unset gpus counts as 1
               fieldPath: .autoscaling.maxGpus
             - rule: '(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
                 && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.prefill) && has(self.prefill.engine)
@@ -900,10 +1098,10 @@ spec:
               prefill:
                 properties:
                   ready:
-                    description: Ready pods, of any revision.
+                    description: Ready replicas, of any revision. A group counts as one.
                     type: integer
                   desired:
-                    description: Pods that it should have.
+                    description: Replicas that it should have.
                     type: integer
                   summary:
                     description: '`ready/desired`.'
@@ -917,10 +1115,10 @@ spec:
               decode:
                 properties:
                   ready:
-                    description: Ready pods, of any revision.
+                    description: Ready replicas, of any revision. A group counts as one.
                     type: integer
                   desired:
-                    description: Pods that it should have.
+                    description: Replicas that it should have.
                     type: integer
                   summary:
                     description: '`ready/desired`.'
@@ -934,10 +1132,10 @@ spec:
               router:
                 properties:
                   ready:
-                    description: Ready pods, of any revision.
+                    description: Ready replicas, of any revision. A group counts as one.
                     type: integer
                   desired:
-                    description: Pods that it should have.
+                    description: Replicas that it should have.
                     type: integer
                   summary:
                     description: '`ready/desired`.'

@@ -30,6 +30,13 @@ rules:
   - apiGroups: [apps]
     resources: [deployments]
     verbs: [get, list, watch, create, patch, delete]
+  # A revision with `nodes` above 1 is a PodTemplate, and each of its groups a StatefulSet that is never edited.
+  - apiGroups: [""]
+    resources: [podtemplates]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [apps]
+    resources: [statefulsets]
+    verbs: [get, list, watch, create, delete]
   - apiGroups: [""]
     resources: [services]
     verbs: [get, list, watch, create, patch]
@@ -42,7 +49,7 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [get, list, watch, create, patch]
-  # Only a pod's Events say why its volumes do not mount.
+  # Only Events say why a pod's volumes do not mount, or why a StatefulSet's pods are refused.
   - apiGroups: [""]
     resources: [events]
     verbs: [create, list]

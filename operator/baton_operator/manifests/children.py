@@ -1,4 +1,4 @@
-"""A resource's Deployments, Services and Secret."""
+"""A resource's workloads, Services and Secret."""
 
 import base64
 import hashlib
@@ -12,13 +12,14 @@ from baton_operator.manifests.worker import worker_pod
 from baton_operator.names import Json, PodRole
 from baton_operator.resource import Resource
 from baton_operator.values import Values
+from baton_operator.workloads import with_count
 
 # A pod counts as available this long after it is ready: time for routers to see a worker, and for
 # every node's kube-proxy to see a router.
 _SETTLE_SECONDS = 2
 
 
-def deployments(
+def workloads(
     resource: Resource, values: Values, images: Mapping[str, str], secret_digest: str | None = None
 ) -> dict[PodRole, Json]:
     """The current revision of each role."""
@@ -28,13 +29,14 @@ def deployments(
         # Pods with different secrets cannot talk, so a new secret must replace them all.
         for pod in pods.values():
             pod["metadata"].setdefault("annotations", {})[names.SECRET_ANNOTATION] = secret_digest
-    return {role: _deployment(resource, role, pod) for role, pod in pods.items()}
+    return {role: _workload(resource, role, pod) for role, pod in pods.items()}
 
 
 def services(resource: Resource, images: Mapping[str, str]) -> list[Json]:
-    """The Service for clients, and the headless one in which routers find workers."""
+    """The Service for clients, and the headless one in which routers and followers find leaders."""
     front = _service(resource, resource.name, "router")
     workers = _service(resource, names.workers_service_name(resource.name), "worker")
+    workers["spec"]["selector"][names.INDEX_LABEL] = "0"
     # Routers learn readiness from heartbeats, which are quicker than DNS and go on during a drain.
     workers["spec"] |= {"clusterIP": "None", "publishNotReadyAddresses": True}
     # A copy of `status.images`, from which lost status is rebuilt.
@@ -77,13 +79,16 @@ def child_metadata(resource: Resource, name: str) -> Json:
     return {"name": name, **namespace, "labels": service_labels(resource.name)}
 
 
-def _deployment(resource: Resource, role: PodRole, pod: Json) -> Json:
+def _workload(resource: Resource, role: PodRole, pod: Json) -> Json:
     # Through JSON, so that keys such as `8080:` in a file hash as the API server would store them.
     revision = digest(json.loads(json.dumps(pod)))
     selector = {names.SERVICE_LABEL: resource.name, names.ROLE_LABEL: role, names.REVISION_LABEL: revision}
     metadata = child_metadata(resource, f"{resource.name}-{role}-{revision}")
     metadata["labels"] |= selector
     pod["metadata"]["labels"] |= selector
+    if role != "router" and resource.spec.workers(role).nodes > 1:
+        template = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": metadata, "template": pod}
+        return with_count(template, resource.spec.replicas(role))
     return {
         "apiVersion": "apps/v1",
         "kind": "Deployment",

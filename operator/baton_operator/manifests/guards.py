@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 from baton_operator import names
 from baton_operator.manifests.children import child_metadata
 from baton_operator.names import Json, PodRole
+from baton_operator.pods import GONE_SECONDS, is_ready
+from baton_operator.replicas import replicas_of
 from baton_operator.resource import Resource
 
 # Long enough for a node to be added and an image pulled.
@@ -13,10 +15,13 @@ STUCK_SECONDS = 600
 
 
 def guards(resource: Resource, pods: Sequence[Json] = (), now: datetime | None = None) -> list[Json]:
-    """The NetworkPolicy, and a PodDisruptionBudget for each role. `pods` are the resource's live ones."""
+    """The NetworkPolicy, and a PodDisruptionBudget for each role. `pods` are all of the resource's."""
     now = now or datetime.now(UTC)
-    stuck = [names.label_of(pod, names.ROLE_LABEL) for pod in pods if _is_stuck(pod, now)]
-    return [_network_policy(resource), *(_budget(resource, r, stuck.count(r)) for r in names.POD_ROLES)]
+    budgets = [
+        _budget(resource, role, [pod for pod in pods if names.label_of(pod, names.ROLE_LABEL) == role], now)
+        for role in names.POD_ROLES
+    ]
+    return [_network_policy(resource), *budgets]
 
 
 def _network_policy(resource: Resource) -> Json:
@@ -37,21 +42,33 @@ def _network_policy(resource: Resource) -> Json:
     }
 
 
-def _budget(resource: Resource, role: PodRole, stuck: int) -> Json:
+def _budget(resource: Resource, role: PodRole, pods: Sequence[Json], now: datetime) -> Json:
     """One pod at a time, even if it is the only one: `minAvailable` would pin that pod to its node.
 
-    A pod that cannot start would use up the budget for ever, so the budget grows by each of those.
+    An evicted pod takes its group along, so that is also one group at a time. A replica that cannot start
+    would use up the budget for ever, so the budget grows by the pods that each of those lacks.
     """
+    stuck = [r for r in replicas_of(pods) if any(_is_stuck(pod, now) for pod in r.pods)]
+    selector: Json = {"matchLabels": {names.SERVICE_LABEL: resource.name, names.ROLE_LABEL: role}}
+    # Kubernetes allows no eviction while it counts a pod whose StatefulSet has gone, as on a dead node.
+    if abandoned := {names.label_of(p, names.REPLICA_LABEL) for p in pods if _is_abandoned(p, now)} - {""}:
+        others = {"key": names.REPLICA_LABEL, "operator": "NotIn", "values": sorted(abandoned)}
+        selector["matchExpressions"] = [others]
     return {
         "apiVersion": "policy/v1",
         "kind": "PodDisruptionBudget",
         "metadata": child_metadata(resource, f"{resource.name}-{role}"),
         "spec": {
-            "selector": {"matchLabels": {names.SERVICE_LABEL: resource.name, names.ROLE_LABEL: role}},
-            "maxUnavailable": 1 + stuck,
+            "selector": selector,
+            "maxUnavailable": 1 + sum(r.nodes - sum(map(is_ready, r.pods)) for r in stuck),
             "unhealthyPodEvictionPolicy": "AlwaysAllow",
         },
     }
+
+
+def _is_abandoned(pod: Json, now: datetime) -> bool:
+    deadline = pod["metadata"].get("deletionTimestamp")
+    return bool(deadline) and (now - datetime.fromisoformat(deadline)).total_seconds() > GONE_SECONDS
 
 
 def _is_stuck(pod: Json, now: datetime) -> bool:

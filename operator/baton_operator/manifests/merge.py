@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from baton_operator.names import COMPONENT_LABEL, GROUP, Json
+from baton_operator.names import COMPONENT_LABEL, GROUP, INDEX_LABEL, Json
 from baton_operator.spec import SpecError
 
 RESERVED_VOLUME_PREFIX = "baton-"
@@ -111,4 +111,5 @@ def _check(before: Json, after: Json, field: str) -> None:
 
 def _reserved_labels(template: Json) -> set[tuple[str, str]]:
     labels = template.get("metadata", {}).get("labels", {})
-    return {(k, str(v)) for k, v in labels.items() if k == COMPONENT_LABEL or str(k).startswith(f"{GROUP}/")}
+    borrowed = (COMPONENT_LABEL, INDEX_LABEL)
+    return {(k, str(v)) for k, v in labels.items() if k in borrowed or str(k).startswith(f"{GROUP}/")}

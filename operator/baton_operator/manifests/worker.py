@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping
 
 from baton_operator.commands import worker_arguments
+from baton_operator.manifests.group import join_group
 from baton_operator.manifests.merge import merge_template
 from baton_operator.manifests.pod import base_pod, field_variable, literal, probe, secret_variable
-from baton_operator.names import WORKER_ROLES, Json, WorkerRole
+from baton_operator.names import INDEX_LABEL, NODES_ANNOTATION, WORKER_ROLES, Json, WorkerRole
 from baton_operator.resource import Resource
+from baton_operator.sizes import check_sizes, devices, tp_size
 from baton_operator.spec import PVC_SCHEME, Spec, Workers, seconds
 from baton_operator.values import Values
 
@@ -38,7 +40,7 @@ def worker_images(spec: Spec, values: Values, in_use: Mapping[str, str]) -> dict
 
 
 def worker_pod(resource: Resource, role: WorkerRole, values: Values, images: Mapping[str, str]) -> Json:
-    spec, workers = resource.spec, resource.spec.workers(role)
+    spec, workers = _sized(resource.spec, role, values), resource.spec.workers(role)
     claim, model = _locate(spec.model)
     on_gpu = _on_gpu(workers, values)
     arguments = [
@@ -62,6 +64,13 @@ def worker_pod(resource: Resource, role: WorkerRole, values: Values, images: Map
     container["volumeMounts"] += mounts
     if on_gpu:
         pod["spec"]["tolerations"] = [{"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}]
+    if on_gpu and devices(spec.workers(role)) > 1:
+        # Otherwise NCCL's errors do not say their cause.
+        container["env"].append({"name": "NCCL_DEBUG", "value": "WARN"})
+    if workers.nodes > 1:
+        join_group(pod, resource.name, workers.nodes)
+    else:
+        pod["metadata"]["labels"][INDEX_LABEL] = "0"
 
     # From the most general to the most particular.
     pod = merge_template(pod, values.defaults.pod_template, "the chart's defaults.podTemplate")
@@ -69,7 +78,24 @@ def worker_pod(resource: Resource, role: WorkerRole, values: Values, images: Map
     if resources := _resources(workers, values):
         patch = {"spec": {"containers": [{"name": "worker", "resources": resources}]}}
         pod = merge_template(pod, patch, f"spec.{role}.resources")
-    return merge_template(pod, workers.pod_template, f"spec.{role}.podTemplate")
+    pod = merge_template(pod, workers.pod_template, f"spec.{role}.podTemplate")
+    if workers.nodes > 1:
+        pod["metadata"].setdefault("annotations", {})[NODES_ANNOTATION] = str(workers.nodes)
+    return pod
+
+
+def _sized(spec: Spec, role: WorkerRole, values: Values) -> Spec:
+    """With the role's `gpus`, and for several ranks its `tpSize`, filled in and checked."""
+    workers, engine = spec.workers(role), spec.engine_of(role)
+    gpus, source = _gpus(workers, values), "from the chart's defaults.gpus"
+    if not gpus and _names_a_gpu(workers):  # a process can use only one slice
+        whole = str(workers.resources.limits.get(GPU_RESOURCE, ""))
+        gpus, source = max(1, int(whole) if whole.isdecimal() else 1), "from its resources"
+    workers = workers.model_copy(update={"gpus": gpus})
+    check_sizes(spec.model_copy(update={role: workers}), role, source)
+    if (tp := tp_size(engine, devices(workers))) * engine.pp_size > 1:
+        workers = workers.model_copy(update={"engine": workers.engine.model_copy(update={"tp_size": tp})})
+    return spec.model_copy(update={role: workers})
 
 
 def _names_a_gpu(workers: Workers) -> bool:

@@ -12,6 +12,7 @@ from baton_operator.simulation.comparison import run_baselines, run_baton
 from baton_operator.simulation.costs import KV_TOKENS, fit
 from baton_operator.simulation.replay import Scenario
 from baton_operator.simulation.summary import describe, summarize
+from baton_operator.sizes import devices
 from baton_operator.spec import Spec, SpecError
 from baton_runtime.bench.traces import Request, TraceError, read_trace
 
@@ -55,6 +56,9 @@ def _say(text: str) -> None:
 def _check_layout(spec: Spec) -> None:
     if not spec.decode.most:
         raise SpecError("spec.decode allows no replica, so nothing would answer")
+    for role in WORKER_ROLES:
+        if spec.workers(role).most and (size := devices(spec.workers(role))) > 1:
+            raise SpecError(f"spec.{role} has replicas of {size} devices, but the model is of one GPU each")
     roles = [spec.workers(role) for role in WORKER_ROLES]
     fewest = sum(min(workers.most, max(1, workers.least)) for workers in roles)
     if (budget := spec.autoscaling.max_gpus) is not None and budget < fewest:

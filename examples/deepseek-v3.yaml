@@ -1,0 +1,56 @@
+# DeepSeek-V3 on six nodes of eight Hopper GPUs: prefill on two, decode on four, with DP attention and DeepEP.
+#
+# THIS HAS NEVER RUN. It passes `baton render` and the API server, and no more is known. Its sizes are
+# untuned. docs/groups.md says what the nodes need.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: deepseek-v3-cache
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests:
+      storage: 1Ti
+---
+apiVersion: serving.baton.dev/v1alpha1
+kind: InferenceService
+metadata:
+  name: deepseek-v3
+spec:
+  model: deepseek-ai/DeepSeek-V3
+  servedModelName: deepseek-v3
+  cache: {claimName: deepseek-v3-cache}  # or each pod fetches all the weights, whenever it is replaced
+  engine:
+    contextLength: 32768
+    moeA2aBackend: deepep  # and so each rank has its own share of the experts
+    transferProtocol: rdma
+  podTemplate:
+    spec:
+      nodeSelector:
+        example.com/fabric: infiniband  # your own label for the nodes of one fabric
+      containers:
+        - name: worker
+          env:
+            # The interface on which ranks find each other, for pods that have more than one.
+            - {name: NCCL_SOCKET_IFNAME, value: eth0}
+            - {name: GLOO_SOCKET_IFNAME, value: eth0}
+          resources:
+            requests: {cpu: 64, memory: 512Gi}
+            limits:
+              rdma/shared_ib: 1  # the name under which your RDMA device plugin offers all of a node's cards
+  prefill:
+    replicas: 1
+    nodes: 2
+    gpus: 8
+    engine:
+      attnDpSize: 16  # tpSize is all 16 GPUs, so each is a lane of its own
+  decode:
+    replicas: 1
+    nodes: 4
+    gpus: 8
+    engine:
+      attnDpSize: 32
+      maxRunningRequests: 64  # for each lane
+  rollout:
+    startupTimeout: 3h  # the first start downloads the weights
+    schedulingTimeout: 10m

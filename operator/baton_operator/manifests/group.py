@@ -1,0 +1,45 @@
+"""A replica of several pods: how they find each other, and their StatefulSet."""
+
+from baton_operator import names
+from baton_operator.manifests.pod import field_variable
+from baton_operator.names import Json
+from baton_operator.workloads import nodes_of, template_of
+
+_KILL_SECONDS = 5
+
+
+def join_group(pod: Json, service: str, nodes: int) -> None:
+    """Makes a worker's pod fit every place in every group, by taking the two from its labels."""
+    container = pod["spec"]["containers"][0]
+    container["env"] += [
+        field_variable("BATON_REPLICA", f"metadata.labels['{names.REPLICA_LABEL}']"),
+        field_variable("BATON_NODE_RANK", f"metadata.labels['{names.INDEX_LABEL}']"),
+    ]
+    container["args"] += [
+        f"--nnodes={nodes}",
+        "--node-rank=$(BATON_NODE_RANK)",
+        f"--dist-init-addr=$(BATON_REPLICA)-0.{names.workers_service_name(service)}:{names.RENDEZVOUS_PORT}",
+    ]
+    # A pod that fails a probe has nothing to drain, and its whole group waits for it.
+    for probe in ("startupProbe", "livenessProbe"):
+        container[probe]["terminationGracePeriodSeconds"] = _KILL_SECONDS
+
+
+def stateful_set(workload: Json, number: int) -> Json:
+    name, pod = names.group_name(workload, number), template_of(workload)
+    own = {names.REPLICA_LABEL: name}
+    place = {key: value for key, value in workload["metadata"].items() if key == "namespace"}
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "StatefulSet",
+        "metadata": {"name": name, **place, "labels": workload["metadata"]["labels"] | own},
+        "spec": {
+            "replicas": nodes_of(pod),
+            "podManagementPolicy": "Parallel",
+            # Kubernetes would roll an edit pod by pod, and stop the group once for each.
+            "updateStrategy": {"type": "OnDelete"},
+            "serviceName": names.workers_service_name(names.label_of(workload, names.SERVICE_LABEL)),
+            "selector": {"matchLabels": own},
+            "template": pod | {"metadata": pod["metadata"] | {"labels": pod["metadata"]["labels"] | own}},
+        },
+    }
