@@ -36,10 +36,11 @@ class Staging(ReplicaStaging):
     """Each rank takes its own time for each order."""
 
     def __init__(self, worker, layout, slot_tokens):
-        sizes = [slot_tokens * size_of(regions) for regions in layout]
+        lanes = len(worker.scheduler.lanes)
+        sizes = [slot_tokens * size_of(regions) for regions in layout for _ in range(lanes)]
         ranks = [
-            Rank(regions, Endpoint("simulated", "", 0, SLOTS * size), slot_tokens, 0)
-            for regions, size in zip(layout, sizes, strict=True)
+            Rank(layout[rank // lanes], Endpoint("simulated", "", 0, SLOTS * size), slot_tokens, rank % lanes)
+            for rank, size in enumerate(sizes)
         ]
         super().__init__(ranks, worker.scheduler.limits.page_size, self._serve, lambda: None)
         self._worker, self._world, self._prefills = worker, worker.world, {}
@@ -51,6 +52,7 @@ class Staging(ReplicaStaging):
         return feed
 
     def _copy(self, kind, lane, slot, layout, pages, span, done):
+        assert lane == self._worker.device.owner_of(pages).lane
         self._copying = pages, span  # `Device` knows a request by its very list of pages
         super()._copy(kind, lane, slot, layout, pages, span, done)
 

@@ -6,10 +6,21 @@ from functools import partial
 from itertools import count
 
 import pytest
+from msgspec.structs import replace
 
-from baton_runtime.protocol import Abort, Chunk, Confirm, Generate, Held, Prefill, Probe, SamplingParams
+from baton_runtime.protocol import (
+    Abort,
+    Chunk,
+    Confirm,
+    Generate,
+    Held,
+    Prefill,
+    Probe,
+    Region,
+    SamplingParams,
+)
 from baton_runtime.scheduler.limits import Limits
-from baton_runtime.transfer.ports import LEASE_SECONDS
+from baton_runtime.transfer.ports import LEASE_SECONDS, SLOTS
 from tests.runtime.device import VOCAB, random_limits, random_orders, scores_of, undisturbed
 from tests.runtime.slots import LAYOUTS, ONE_RANK
 from tests.runtime.world import DecodeWorker, PrefillWorker, Weather, World
@@ -43,14 +54,17 @@ class Cluster:
     def workers(self):
         return self.decodes + list(self.world.prefills.values())
 
+    def _new_shape(self):
+        return self.rng.choice(LAYOUTS), self.rng.choice([1, 2])
+
     def _new_decode(self):
         options = {"disaggregate": self._disaggregate, "disaggregation_waiting_timeout": 12}
         limits, slot_tokens = random_limits(self.rng, CONTEXT), self.rng.choice([9, 64])
-        return DecodeWorker(self.world, limits, slot_tokens, self.rng.choice(LAYOUTS), **options)
+        return DecodeWorker(self.world, limits, slot_tokens, *self._new_shape(), **options)
 
     def _new_prefill(self, address):
         limits, slot_tokens = random_limits(self.rng, CONTEXT), self.rng.choice([16, 50])
-        PrefillWorker(self.world, limits, slot_tokens, address, self.rng.choice(LAYOUTS))
+        PrefillWorker(self.world, limits, slot_tokens, address, *self._new_shape())
 
     def _attempt(self, prompt, params, output):
         decode, number = self.rng.choice(self.decodes), next(self._ids)
@@ -186,6 +200,39 @@ def test_a_late_copy_of_a_prefill_order_does_not_revive_a_lease_that_ended():
     for lease in (ended, live):
         prefill.role.receive(inbox, Confirm(0, lease))
     assert [message for message in inbox if isinstance(message, Held)] == [Held(0, live)]
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ((),),
+        ONE_RANK * 2,
+        (ONE_RANK[0] * 2,),
+        ((Region("k", (0, 3), (0, 1), 1, "uint8"),),),
+        ((Region("v", (0, 1), (0, 1), 1, "uint8"),),),
+    ],
+    ids=["nothing", "too many ranks", "more than a slot", "a layer too many", "another region"],
+)
+def test_an_order_for_kv_that_the_ranks_do_not_hold_is_refused(parts):
+    world, inbox = World(random.Random(0)), Inbox()
+    prefill = PrefillWorker(world, Limits(VOCAB, CONTEXT, 20, 16, 4, 4, 32), 8, ADDRESSES[0])
+    prefill.role.receive(inbox, Prefill(0, [1] * 8, 0, 8, parts, 4))
+    assert [message.failure.code for message in inbox] == ["mismatch"]
+    prefill.assert_idle()
+
+
+@pytest.mark.parametrize("wrong", [{"lane": 1}, {"slot": SLOTS}, {"end": 9}], ids=str)
+def test_a_chunk_outside_the_peers_slots_is_not_read(wrong):
+    world, limits, inbox = World(random.Random(0)), Limits(VOCAB, CONTEXT, 20, 16, 4, 4, 32), Inbox()
+    decode = DecodeWorker(world, limits, 16, disaggregate="always")
+    PrefillWorker(world, limits, 8, ADDRESSES[0])
+    receive = decode.transfers.receive
+    decode.transfers.receive = lambda source, chunk: receive(source, replace(chunk, **wrong))
+    order = Generate(0, [1] * 12, SamplingParams(1), prefill=ADDRESSES[0])
+    decode.after(0, partial(decode.role.receive, inbox, order))
+    world.run(1)
+    assert "outside its staging memory" in inbox[0].items[0].failure.message
+    decode.assert_idle()
 
 
 @pytest.mark.parametrize(

@@ -57,8 +57,11 @@ class World:
 class Worker:
     """The event loop and the staging slots of one process, as `worker.service` wires them."""
 
-    def __init__(self, world, limits, slot_tokens, layout):
-        self.world, self.scheduler = world, Scheduler(limits)
+    def __init__(self, world, limits, slot_tokens, layout, lanes):
+        self.world, self.scheduler = (
+            world,
+            Scheduler(limits, lanes, len({region.layers for (region,) in layout})),
+        )
         self.device = Device(self.scheduler)
         self.staging = Staging(self, layout, slot_tokens)
         self.alive, self.wires = True, []
@@ -110,15 +113,15 @@ class Worker:
 
 
 class PrefillWorker(Worker):
-    def __init__(self, world, limits, slot_tokens, address, layout=ONE_RANK):
-        super().__init__(world, limits, slot_tokens, layout)
+    def __init__(self, world, limits, slot_tokens, address, layout=ONE_RANK, lanes=1):
+        super().__init__(world, limits, slot_tokens, layout, lanes)
         self.role = self.transfers = Exports(self.scheduler, self.staging, lambda: world.now)
         world.prefills[address] = self
 
 
 class DecodeWorker(Worker):
-    def __init__(self, world, limits, slot_tokens, layout=ONE_RANK, **options):
-        super().__init__(world, limits, slot_tokens, layout)
+    def __init__(self, world, limits, slot_tokens, layout=ONE_RANK, lanes=1, **options):
+        super().__init__(world, limits, slot_tokens, layout, lanes)
         options = EngineOptions(**options)
         self.transfers = Imports(self.scheduler, self.staging, self._connect, options, lambda: world.now)
         self.role = Decodes(

@@ -43,7 +43,7 @@ def launch(original, engine, step):
 @around(StagingSlots, "_read")
 def read(original, *arguments):
     hold("read")
-    original(*arguments)
+    return original(*arguments)
 
 
 @around(Scheduler, "end")
