@@ -36,10 +36,20 @@ def build_parser() -> argparse.ArgumentParser:
     worker.add_argument("--model", required=True, help="a Hugging Face id or a folder")
     worker.add_argument("--model-revision", help="a branch, tag or commit of the Hugging Face model")
     worker.add_argument("--advertise-host", help="the IP address at which peers reach it; default: --host")
-    worker.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     worker.add_argument(
-        "--device-share", type=float, default=1, help="its share of the device's memory, from 0 to 1"
+        "--device", default="auto", help="auto, cpu, cuda or cuda:N; or a list of one for each rank here"
     )
+    worker.add_argument(
+        "--device-share",
+        type=float,
+        help="a rank's share of its device's memory, from 0 to 1; default: equal",
+    )
+    worker.add_argument("--nnodes", type=int, default=1, help="how many nodes share the replica's ranks")
+    worker.add_argument("--node-rank", type=int, default=0, help="which of them this is; node 0 leads")
+    worker.add_argument(
+        "--dist-init-addr", help="HOST:PORT at which node 0 awaits the others; the same on all"
+    )
+    worker.add_argument("--local-rank", type=int, default=0, help=argparse.SUPPRESS)
     EngineOptions.add_flags(worker)
 
     router.add_argument("--served-model-name", required=True)

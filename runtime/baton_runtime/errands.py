@@ -1,6 +1,7 @@
 """How a replica's leader asks a rank for something, and is called back."""
 
 import asyncio
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import count
@@ -25,9 +26,9 @@ class Errands:
     """
 
     def __init__(self) -> None:
-        self.links: dict[int, Link] = {}  # the leader's, by rank
+        self.links: dict[int, Link] = {}  # by rank; a follower has only the leader's
         self.after_reply: Callable[[], None] = lambda: None
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._handlers: dict[str, tuple[type, Callable[[Any, Done], None]]] = {}
         self._open: dict[int, tuple[Any, Done]] = {}
         self._ids = count()
@@ -39,7 +40,19 @@ class Errands:
 
     def ask(self, rank: int, errand: msgspec.Struct, returns: Any, done: Done) -> None:
         """`done` gets a value of the type `returns`: later, and on the event loop."""
-        self._ask(rank, errand, _encode(errand) if rank else b"", returns, done)
+        self.ask_each([rank], errand, returns, lambda _, value: done(value))
+
+    def ask_each(
+        self, ranks: Sequence[int], errand: msgspec.Struct, returns: Any, done: Callable[[int, Any], None]
+    ) -> None:
+        """`done` gets each rank with its value, as they come."""
+        kind, body = type(errand).__name__, msgspec.Raw(_encode(errand) if any(ranks) else b"")
+        for rank in ranks:
+            if rank:
+                self._open[number := next(self._ids)] = returns, partial(done, rank)
+                self.links[rank].send(Ask(number, kind, body))
+            else:
+                self._handle(kind, errand, partial(self._finish, partial(done, rank)))
 
     def ask_all(
         self, ranks: Sequence[int], errand: msgspec.Struct, returns: Any, done: Callable[[list[Any]], None]
@@ -52,9 +65,7 @@ class Errands:
             if len(values) == len(ranks):
                 done([values[rank] for rank in ranks])
 
-        body = _encode(errand) if any(ranks) else b""
-        for rank in ranks:
-            self._ask(rank, errand, body, returns, partial(collect, rank))
+        self.ask_each(ranks, errand, returns, collect)
 
     async def gather(self, ranks: Sequence[int], errand: msgspec.Struct, returns: Any) -> list[Any]:
         values: asyncio.Queue[list[Any]] = asyncio.Queue()
@@ -66,24 +77,21 @@ class Errands:
             returns, done = self._open.pop(message.id)
             self._finish(done, _decoder(returns).decode(message.body))
         elif isinstance(message, Ask):
-            kind, handler = self._handlers[message.kind]
+            errand = _decoder(self._handlers[message.kind][0]).decode(message.body)
+            self._handle(
+                message.kind, errand, lambda value: link.send(Reply(message.id, msgspec.Raw(_encode(value))))
+            )
 
-            def reply(value: Any) -> None:
-                self._loop.call_soon_threadsafe(link.send, Reply(message.id, msgspec.Raw(_encode(value))))
+    def _handle(self, kind: str, errand: msgspec.Struct, done: Done) -> None:
+        def reply(value: Any) -> None:
+            if returned and threading.get_ident() == self._thread:
+                done(value)
+            else:
+                self._loop.call_soon_threadsafe(done, value)
 
-            handler(_decoder(kind).decode(message.body), reply)
-
-    def _ask(self, rank: int, errand: msgspec.Struct, body: bytes, returns: Any, done: Done) -> None:
-        kind = type(errand).__name__
-        if rank:
-            self._open[number := next(self._ids)] = returns, done
-            self.links[rank].send(Ask(number, kind, msgspec.Raw(body)))
-        else:
-
-            def reply(value: Any) -> None:
-                self._loop.call_soon_threadsafe(self._finish, done, value)
-
-            self._handlers[kind][1](errand, reply)
+        returned = False
+        self._handlers[kind][1](errand, reply)
+        returned = True
 
     def _finish(self, done: Done, value: Any) -> None:
         done(value)

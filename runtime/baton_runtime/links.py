@@ -15,7 +15,7 @@ import msgspec
 import zmq
 from zmq.utils import z85
 
-from baton_runtime.addresses import join_address
+from baton_runtime.addresses import join_address, split_address
 from baton_runtime.protocol import VERSION, Goodbye, Heartbeat, Hello, Message
 
 log = logging.getLogger(__name__)
@@ -82,6 +82,7 @@ class Link:
     ) -> None:
         self.peer = peer  # its incarnation
         self.closed = False
+        self.patience = SILENT_HEARTBEATS
         self.heard_at: float | None = None  # on the monotonic clock; None until the peer has spoken
         self.settled = asyncio.Event()  # the peer's first heartbeat has come, or the link has closed
         self._incarnation = incarnation
@@ -130,8 +131,8 @@ class Link:
     def _beat(self) -> None:
         self._timer = self._loop.call_later(HEARTBEAT_SECONDS, self._beat)
         self._silence += 1
-        if self._silence > SILENT_HEARTBEATS:
-            self.close(f"no heartbeat for {SILENT_HEARTBEATS * HEARTBEAT_SECONDS:g} s")
+        if self._silence > self.patience:
+            self.close(f"no heartbeat for {self.patience * HEARTBEAT_SECONDS:g} s")
         else:
             self.send(Heartbeat())
 
@@ -234,16 +235,28 @@ def dial(
 
 
 class Listener:
-    """Accepts links on a free port."""
+    """Accepts links on `port`, or on a free one. Raises `OSError` if it cannot."""
 
     def __init__(
-        self, host: str, *, incarnation: str, secret: str, on_message: OnMessage, on_close: OnClose
+        self,
+        host: str,
+        port: int = 0,
+        *,
+        incarnation: str,
+        secret: str,
+        on_message: OnMessage,
+        on_close: OnClose,
     ) -> None:
         raw = _new_socket(zmq.ROUTER, host)
         raw.router_mandatory = True  # a send to a peer that has gone fails, which closes its link
         raw.curve_secretkey = _listener_key(secret, incarnation)
         raw.curve_server = True
-        self.port = raw.bind_to_random_port(f"tcp://[{host}]" if ":" in host else f"tcp://{host}")
+        try:
+            raw.bind(f"tcp://{join_address(host, port)}")
+        except zmq.ZMQError as error:
+            raw.close()
+            raise OSError(error.errno, zmq.strerror(error.errno)) from None
+        self.port = split_address(raw.getsockopt_string(zmq.LAST_ENDPOINT))[1]
         self._incarnation = incarnation
         self._on_message, self._on_close = on_message, on_close
         self._links: dict[bytes, Link] = {}

@@ -44,7 +44,7 @@ class Load(Struct):
     )
     prompt_times: dict[int, int] = field(default_factory=dict)  # prompts, by `bin_of` their own time
     decode_seconds: float = 0  # the rest of the steps' time
-    decode_steps: int = 0
+    decode_steps: float = 0  # steps that share a pipeline count as parts of one
     stream_seconds: float = 0  # the steps' time, once for each request that they gave a later token
     stream_steps: int = 0  # and the steps, counted likewise
     streams: int = 0  # requests that began to generate

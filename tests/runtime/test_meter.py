@@ -7,9 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from baton_runtime.errands import Errands
 from baton_runtime.load import Load, bin_of, seconds_of
-from baton_runtime.worker import service
+from baton_runtime.scheduler.step import Step
+from baton_runtime.topology import Topology
+from baton_runtime.worker import replica
 from baton_runtime.worker.meter import Meter
+from baton_runtime.worker.replica import Replica
 from baton_runtime.worker.runner import Runner
 
 
@@ -53,32 +57,55 @@ def test_the_solo_step_follows_lone_requests_but_not_batches_or_a_hiccup():
     assert read(meter).solo_step_seconds == 0.006
 
 
+def test_steps_that_share_a_pipeline_count_as_one_and_their_streams_wait_for_the_whole_passage():
+    meter = Meter(0.004)
+    for _ in range(100):
+        meter.record(0.002, decodes=1, passage=0.008)
+    load = read(meter)
+    assert (load.decode_seconds, load.decode_steps) == pytest.approx((0.2, 25))
+    assert load.stream_seconds / load.stream_steps == pytest.approx(0.008)
+    assert load.solo_step_seconds == 0.004
+
+
 @pytest.mark.parametrize("stall", [0, 50])
 def test_the_first_solo_step_leaves_out_the_preparation_that_a_device_hides(stall, monkeypatch):
-    clock = SimpleNamespace(now=0, device=0, launches=0)
+    clock = SimpleNamespace(host=0, device=0, launches=0)
 
-    def launch(step):
+    def launch(_, done):
         """The host takes 1 to prepare a step and the device 4 to run it. Once, the host loses its core."""
         clock.launches += 1
-        clock.now += 1 + stall * (clock.launches == 4)
-        clock.device = end = max(clock.device, clock.now) + 4
-        return lambda: setattr(clock, "now", max(clock.now, end))
+        clock.host += 1 + stall * (clock.launches == 4)
+        clock.device = max(clock.device, clock.host) + 4
+        running.put_nowait((clock.device, done))
 
-    monkeypatch.setattr(service, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    assert service.time_solo_step(SimpleNamespace(launch=launch)) == 4
-    assert clock.now == clock.device  # nothing is left in flight
+    async def run():
+        timing = asyncio.create_task(Replica(Topology(), Errands(), launch).time_solo_step())
+        while not timing.done():
+            for _ in range(5):  # until it has launched all that it will
+                await asyncio.sleep(0)
+            if not running.empty():
+                end, done = running.get()
+                clock.host = max(clock.host, end)
+                done(None)
+        return timing.result()
+
+    running = queue.SimpleQueue()
+    monkeypatch.setattr(replica, "time", SimpleNamespace(monotonic=lambda: clock.host))
+    assert asyncio.run(run()) == 4
+    assert clock.host == clock.device  # nothing is left in flight
 
 
 def test_two_steps_in_flight_do_not_count_the_same_time():
     async def run():
-        runner, device, taken = Runner(), queue.SimpleQueue(), asyncio.Queue()
+        runner, device, flights = Runner(), queue.SimpleQueue(), asyncio.Queue()
+        alone = Replica(Topology(), Errands(), lambda _, done: runner.submit(lambda: device.get, done))
         began = time.monotonic()
         for _ in range(2):
-            runner.submit(lambda: device.get, lambda _, seconds: taken.put_nowait(seconds))
+            alone.submit([Step()], flights.put_nowait)
         await asyncio.sleep(0.2)
         device.put(None)
         device.put(None)
-        first, second = await taken.get(), await taken.get()
+        first, second = [flight.ended - flight.began for flight in (await flights.get(), await flights.get())]
         assert first >= 0.19 and second >= 0
         assert first + second <= time.monotonic() - began
 

@@ -33,11 +33,11 @@ def around(owner, name):
 
 
 @around(Engine, "launch")
-def launch(original, engine, step):
+def launch(original, engine, step, *rest):
     if any(params.seed == POISON_SEED for _, params in step.new_params):
         os.kill(os.getpid(), signal.SIGKILL)
     hold("step")
-    return original(engine, step)
+    return original(engine, step, *rest)
 
 
 @around(StagingSlots, "_read")

@@ -20,6 +20,7 @@ LOOK_UP_SECONDS = 2.0
 TOKENIZER_SECONDS = 20.0
 RETRY_SECONDS = 0.25
 BROKEN_TOKENIZER_RETRY_SECONDS = 10.0
+FOLLOWER_RETRY_SECONDS = 2.0  # its address may pass to a new pod
 FIRST_LOOK_SECONDS = 5.0
 
 
@@ -83,6 +84,9 @@ class Registry:
             pause = RETRY_SECONDS
             try:
                 await self._hold_link(address)
+            except bootstrap.NotALeader:
+                self.problems.pop(address, None)
+                pause = FOLLOWER_RETRY_SECONDS
             except BootstrapError as error:
                 if self.problems.get(address) != str(error):
                     loud = isinstance(error, bootstrap.IncompatiblePeer | BrokenTokenizer)

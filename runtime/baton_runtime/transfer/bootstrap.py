@@ -21,6 +21,10 @@ class IncompatiblePeer(BootstrapError):
     """It belongs to another service or speaks another protocol."""
 
 
+class NotALeader(BootstrapError):
+    """It is a later node of a replica, which only that replica's leader speaks for."""
+
+
 def _authorization(secret: str) -> str:
     # Derived, because this crosses the network in clear and the links' keys come from the same secret.
     return "Bearer " + hmac.digest(secret.encode(), b"bootstrap", "sha256").hex()
@@ -38,6 +42,7 @@ class BootstrapServer:
         self._authorization = _authorization(secret).encode()
         self._probes = {"/health": unhealthy, "/ready": unready}
         self._documents: dict[str, bytes] = {}
+        self.follows = False
         app = web.Application()
         app.add_routes([web.get(path, self._probe) for path in self._probes])
         app.add_routes([web.get(path, self._document) for path in ("/bootstrap", "/tokenizer")])
@@ -64,6 +69,8 @@ class BootstrapServer:
         given = request.headers.get("Authorization", "").encode(errors="replace")
         if not hmac.compare_digest(given, self._authorization):
             return web.Response(status=401, text="the service secret differs")
+        if self.follows:
+            return web.Response(status=421, text="this is a follower: ask its leader")
         if not self._documents:
             return web.Response(status=503, text="the model is loading")
         if request.query.get("fingerprint", self._fingerprint) != self._fingerprint:
@@ -96,6 +103,8 @@ async def _fetch(address: str, path: str, secret: str, timeout: float, kind: typ
         raise BootstrapError(f"{address} cannot be reached: {error}") from None
     if reply.status == 401:
         raise IncompatiblePeer(f"{address} has another service secret")
+    if reply.status == 421:
+        raise NotALeader(f"{address} is a follower of another worker")
     if reply.status != 200:
         raise BootstrapError(f"{address} answered {reply.status}: {body[:200].decode(errors='replace')!r}")
     try:

@@ -2,7 +2,11 @@
 
 import argparse
 import logging
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import get_args
 
 import torch
 
@@ -11,13 +15,21 @@ from baton_runtime.engine.assembly import assemble, explaining_out_of_memory
 from baton_runtime.engine.devices import choose_device
 from baton_runtime.engine.engine import Engine
 from baton_runtime.engine.grammars import Grammars
+from baton_runtime.errands import Errands
 from baton_runtime.models.catalog import read_config
+from baton_runtime.models.layout import check_layout
 from baton_runtime.options import ConfigurationError, EngineOptions
-from baton_runtime.protocol import TokenizerFiles
+from baton_runtime.parallel.groups import Groups
+from baton_runtime.protocol import Rank, TokenizerFiles
+from baton_runtime.scheduler.step import Result
 from baton_runtime.transfer.local import LocalTransport
 from baton_runtime.transfer.mooncake import MooncakeTransport, import_engine
+from baton_runtime.transfer.orders import Order
 from baton_runtime.transfer.staging import StagingSlots
 from baton_runtime.transfer.transport import Transport
+from baton_runtime.worker.pod import Place
+from baton_runtime.worker.replica import Launch
+from baton_runtime.worker.runner import Runner
 
 log = logging.getLogger(__name__)
 
@@ -25,27 +37,59 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Loaded:
     engine: Engine
+    launch: Callable[[Launch, Callable[[Result], None]], None]
     staging: StagingSlots
+    rank: Rank
     tokenizer: TokenizerFiles
     fingerprint: str
 
 
-def load(flags: argparse.Namespace, options: EngineOptions) -> Loaded:
-    """Whatever can be refused quickly comes before the weights."""
-    device = choose_device(flags.device)
+def load(
+    flags: argparse.Namespace,
+    options: EngineOptions,
+    place: Place,
+    store: tuple[str, int] | None,
+    errands: Errands,
+    runner: Runner,
+) -> Loaded:
+    """One rank's part. Whatever can be refused quickly comes before the weights."""
+    device, share = _take_device(place, flags.device_share)
     checkpoint = Checkpoint(flags.model, flags.model_revision)
     config = read_config(checkpoint.config, options.context_length)
+    check_layout(config, place.topology)
     tokenizer = checkpoint.tokenizer_files(options)
     transport = _transport(options, flags.advertise_host or flags.host, device)
+    groups = Groups()
+    if store:
+        from baton_runtime.parallel.joining import join  # one rank needs nothing of torch.distributed
+
+        groups = join(place.topology, device, *store, options.watchdog_timeout)
     weights = checkpoint.weight_files()
-    engine = assemble(config, weights, options, device, flags.device_share, samples=flags.role == "decode")
-    if flags.role == "decode":
+    engine = assemble(config, weights, options, device, share, flags.role == "decode", groups)
+    if flags.role == "decode" and groups.reports:
         engine.shaping.grammars = Grammars(tokenizer, engine.limits)
     with explaining_out_of_memory(device):
         staging = StagingSlots(engine.pool, transport, flags.role == "prefill")
         if device.type == "cuda":
             engine.rehearse()  # again, now that all memory is taken: better to fail here than on a request
-    return Loaded(engine, staging, tokenizer, checkpoint.fingerprint(weights, tokenizer, engine.pool.regions))
+    for kind in get_args(Order):
+        errands.serve(kind, staging.serve)
+
+    def launch(errand: Launch, done: Callable[[Result], None]) -> None:
+        runner.submit(partial(engine.launch, errand.step, errand.lanes), done)
+
+    fingerprint = checkpoint.fingerprint(weights, tokenizer, engine.pool.regions)
+    return Loaded(engine, launch, staging, staging.describe(place.topology.lane), tokenizer, fingerprint)
+
+
+def _take_device(place: Place, share: float | None) -> tuple[torch.device, float]:
+    """Also gives the rank's share of the device's memory, and leaves the pod's other ranks their cores."""
+    several = place.local_ranks > 1
+    name, sharers = place.device(torch.cuda.device_count() if several and torch.cuda.is_available() else 0)
+    device = choose_device(name)
+    if several and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // place.local_ranks))
+    return device, share or 1 / sharers
 
 
 def _transport(options: EngineOptions, host: str, device: torch.device) -> Transport:

@@ -19,15 +19,26 @@ class Meter:
         self.streams = 0
         self.handoff_seconds = 0.0
         self._prefill_seconds = self._decode_seconds = self._stream_seconds = 0.0
-        self._decode_steps = self._stream_steps = 0
+        self._decode_steps, self._stream_steps = 0.0, 0
         self._last_decode_step: float | None = None
         self._solo: deque[float] = deque([solo_step_seconds] * SOLO_STEPS, SOLO_STEPS)
         self._prompts: Counter[int] = Counter()
         self._open: dict[tuple[int, int], float] = {}  # by row and end: what each prompt has taken so far
 
-    def record(self, seconds: float, decodes: int, prompts: Sequence[Span] = (), steps: int = 1) -> None:
-        """Count a step, or several equal ones, that had the device for `seconds` in all."""
-        decoding = seconds
+    def record(
+        self,
+        seconds: float,
+        decodes: int,
+        prompts: Sequence[Span] = (),
+        steps: int = 1,
+        passage: float | None = None,
+    ) -> None:
+        """Count a step, or several equal ones, that had the device for `seconds` in all.
+
+        In a pipeline its requests wait for its whole `passage`, which other steps share. Together they are
+        what one step is elsewhere, so each counts as its part of one.
+        """
+        decoding, waited = seconds, passage or seconds
         if prompts:
             tokens = sum(end - start for _, start, end in prompts)
             # The requests that ride along are charged what their step took without a prompt.
@@ -44,12 +55,12 @@ class Meter:
         else:
             self.close_prompts()
             self._last_decode_step = seconds / steps
-            if decodes == 1:
+            if decodes == 1 and waited == seconds:
                 self._solo.append(seconds / steps)
         if decodes:
             self._decode_seconds += decoding
-            self._decode_steps += steps
-            self._stream_seconds += decodes * seconds
+            self._decode_steps += seconds / passage if passage else steps
+            self._stream_seconds += decodes * waited
             self._stream_steps += decodes * steps
 
     def close_prompts(self) -> None:

@@ -6,46 +6,27 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
-from functools import partial
-from itertools import pairwise
 from typing import ParamSpec
 
-from baton_runtime.engine.engine import Engine
 from baton_runtime.links import Link, Listener
 from baton_runtime.load import Load, Role
 from baton_runtime.options import POD_NAME_ENV, EngineOptions
-from baton_runtime.protocol import VERSION, Message, Report, Subscribe, WorkerInfo
+from baton_runtime.protocol import VERSION, Message, Rank, Report, Subscribe, WorkerInfo
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
-from baton_runtime.scheduler.step import Result, Step
 from baton_runtime.transfer.exports import Exports
 from baton_runtime.transfer.imports import Imports
+from baton_runtime.transfer.orders import Answer
 from baton_runtime.transfer.replica import ReplicaStaging
-from baton_runtime.transfer.staging import StagingSlots
 from baton_runtime.worker.decode import Decodes
+from baton_runtime.worker.loading import Loaded
 from baton_runtime.worker.meter import Meter
-from baton_runtime.worker.runner import Runner
+from baton_runtime.worker.replica import Flight, Replica
 from baton_runtime.worker.sources import Sources
 
 P = ParamSpec("P")
 
 TICK_SECONDS = 0.25
-SOLO_TRIALS = 5
-
-
-def time_solo_step(engine: Engine) -> float:
-    """What an idle worker takes for a token. Call it first, while every row is on the scratch page."""
-    step, ends = Step([0], [1], [1], [0], decodes=1), []
-    wait = engine.launch(step)
-    for _ in range(SOLO_TRIALS + 1):
-        # As in serving, the next step is prepared while this one runs, so a GPU hides that time.
-        following = engine.launch(step)
-        wait()
-        ends.append(time.monotonic())
-        wait = following
-    wait()
-    # Not the shortest, which is too short if this thread saw the end before it late.
-    return sorted(later - earlier for earlier, later in pairwise(ends))[1]
 
 
 class Service:
@@ -57,17 +38,17 @@ class Service:
         host: str,
         secret: str,
         options: EngineOptions,
-        fingerprint: str,
-        engine: Engine,
-        staging: StagingSlots,
-        runner: Runner,
+        loaded: Loaded,
+        ranks: tuple[Rank, ...],
+        replica: Replica,
         solo_step_seconds: float,
         on_worn_out: Callable[[], object],
     ) -> None:
-        self._engine, self._runner = engine, runner
+        engine, topology = loaded.engine, replica.topology
+        self._engine, self._replica = engine, replica
         self._watchdog_timeout = options.watchdog_timeout
         self._loop = asyncio.get_running_loop()
-        self._scheduler = scheduler = Scheduler(engine.limits)
+        self._scheduler = scheduler = Scheduler(engine.limits, topology.lanes, topology.stages)
         self._subscribers: set[Link] = set()
         self._advance_due = False
         self._meter, self._born = Meter(solo_step_seconds), time.monotonic()
@@ -86,26 +67,29 @@ class Service:
             version=VERSION,
             incarnation=incarnation,
             role=role,
-            fingerprint=fingerprint,
+            fingerprint=loaded.fingerprint,
             message_port=self._listener.port,
             pod=os.environ.get(POD_NAME_ENV) or socket.gethostname(),
             pid=os.getpid(),
             device=str(engine.device),
             attention_backend=engine.attention.name,
-            transport=staging.transport.name,
+            transport=loaded.staging.transport.name,
             needs_prefill=role == "decode" and options.disaggregate == "always",
             context_length=limits.context_length,
             vocab_size=limits.vocab_size,
             page_size=limits.page_size,
-            pages_total=limits.pages,
+            pages_total=limits.pages * topology.lanes,
             block_tokens=scheduler.lanes[0].pages.block_tokens,
-            max_running=limits.max_running,
+            max_running=limits.max_running * topology.lanes,
             max_queued=limits.max_queued,
-            ranks=(staging.describe(0),),
+            ranks=ranks,
         )
-        staging.deliver = lambda callback: self._loop.call_soon_threadsafe(self._event(callback))
+        replica.errands.after_reply = self._event(lambda: None)
         self._staging = ReplicaStaging(
-            self.info.ranks, limits.page_size, lambda _, order, done: staging.serve(order, done), on_worn_out
+            ranks,
+            limits.page_size,
+            lambda rank, order, done: replica.errands.ask(rank, order, Answer, done),
+            on_worn_out,
         )
         self._transfers: Exports | Imports
         self.role: Exports | Decodes
@@ -127,7 +111,7 @@ class Service:
 
     @property
     def hung(self) -> bool:
-        return self._runner.step_seconds > self._watchdog_timeout
+        return self._replica.step_seconds > self._watchdog_timeout
 
     @property
     def worn_out(self) -> bool:
@@ -143,10 +127,13 @@ class Service:
         while self.role.busy and not self.hung and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         if self.hung:  # routers must count this as a death, or one request could hang every worker in turn
-            self._listener.close("a step hung (--watchdog-timeout)")
+            self.close("a step hung (--watchdog-timeout)")
         else:
             self.role.hand_over()
-            self._listener.close("the worker has shut down")
+            self.close("the worker has shut down")
+
+    def close(self, reason: str) -> None:
+        self._listener.close(reason)
 
     def _event(self, handler: Callable[P, None]) -> Callable[P, None]:
         def handle(*args: P.args, **kwargs: P.kwargs) -> None:
@@ -161,8 +148,7 @@ class Service:
         self._advance_due = False
         scheduler = self._scheduler
         while steps := scheduler.schedule():
-            (step,) = steps
-            self._runner.submit(partial(self._engine.launch, step), partial(self._step_done, step))
+            self._replica.submit(steps, self._step_done)
         self.role.progress(grown)
         self._meter_idling()
 
@@ -176,17 +162,23 @@ class Service:
         if idle:
             self._meter.close_prompts()
 
-    def _step_done(self, step: Step, result: Result, seconds: float) -> None:
+    def _step_done(self, flight: Flight) -> None:
         if any(request.counted for request in self._scheduler.active):  # not for probes alone
-            self._meter_step(step, seconds)
-        self._advance(self._scheduler.commit([result]))
+            self._meter_step(flight)
+        self._advance(self._scheduler.commit(self._replica.results(flight)))
 
-    def _meter_step(self, step: Step, seconds: float) -> None:
-        # A prefill worker's step of single tokens has the shape of a decode step, and is none.
-        decodes = 0 if self.info.role == "prefill" else step.decodes
-        spans = zip(step.rows[decodes:], step.ends[decodes:], step.counts[decodes:], strict=True)
-        self._meter.record(seconds, decodes, [(row, end - count, end) for row, end, count in spans])
-        self._meter.streams += len(step.new_params)
+    def _meter_step(self, flight: Flight) -> None:
+        decodes, prompts = 0, []
+        for lane, step in enumerate(flight.steps):
+            # A prefill worker's step of single tokens has the shape of a decode step, and is none.
+            first = 0 if self.info.role == "prefill" else step.decodes
+            spans = zip(step.rows[first:], step.ends[first:], step.counts[first:], strict=True)
+            rows_before = lane * self._scheduler.limits.max_running
+            prompts += [(rows_before + row, end - count, end) for row, end, count in spans]
+            decodes += first
+            self._meter.streams += len(step.new_params)
+        passage = flight.ended - flight.submitted if self._scheduler.stages > 1 else None
+        self._meter.record(flight.ended - flight.began, decodes, prompts, passage=passage)
 
     def _receive(self, link: Link, message: Message) -> None:
         if isinstance(message, Subscribe):

@@ -1,0 +1,126 @@
+"""What the process of any rank has: probes, signals, the pod's other ranks, and one way to end."""
+
+import argparse
+import asyncio
+import logging
+import os
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any
+
+from baton_runtime.addresses import write_address_file
+from baton_runtime.errands import Errands
+from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.transfer.bootstrap import BootstrapServer
+from baton_runtime.worker.pod import Place, Siblings
+from baton_runtime.worker.rendezvous import shared_settings
+from baton_runtime.worker.runner import Runner
+
+if TYPE_CHECKING:
+    from baton_runtime.worker.loading import Loaded
+
+log = logging.getLogger(__name__)
+
+FAREWELL_SECONDS = 0.2  # for ZMQ's own thread to send the last messages
+
+# An exit status; or an error that a restart cannot help; or how a rank was lost.
+Ending = int | ConfigurationError | str
+
+
+class Life(ABC):
+    def __init__(self, flags: argparse.Namespace, secret: str, options: EngineOptions, place: Place) -> None:
+        self.flags, self.secret, self.options, self.place = flags, secret, options, place
+        self.settings = shared_settings(flags, options, place.topology)
+        self.loop, self.runner, self.errands = asyncio.get_running_loop(), Runner(), Errands()
+        self.siblings = Siblings()
+        self.server = BootstrapServer(secret, self.unhealthy, self.unready)
+        self.serving = False
+        self.leave = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._endings: asyncio.Queue[Ending] = asyncio.Queue()
+
+    @abstractmethod
+    async def live(self) -> Ending: ...
+
+    @abstractmethod
+    async def part(self, ending: Ending) -> None:
+        """Tell the other ranks, who may not yet know."""
+
+    def unhealthy(self) -> str | None:
+        return None
+
+    def unready(self) -> str | None:
+        return "loading" if not self.serving else "draining" if self.leave.is_set() else self.unhealthy()
+
+    def end(self, ending: Ending) -> None:
+        """The first ending counts: the later ones are what it brings about."""
+        self._endings.put_nowait(ending)
+
+    def start(self, work: Coroutine[Any, Any, Ending | None]) -> None:
+        """Run it beside the rest. An ending that it returns or raises is the process's."""
+
+        async def run() -> None:
+            try:
+                if (ending := await work) is not None:
+                    self.end(ending)
+            except ConfigurationError as error:
+                self.end(error)
+            except Exception as error:
+                log.exception("the worker failed")
+                self.end(f"rank {self.place.topology.rank} failed: {error!r}")
+
+        self._tasks.append(asyncio.create_task(run()))
+
+    async def run(self) -> int:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self.loop.add_signal_handler(number, self._on_signal)
+        self.loop.set_exception_handler(_exit_on_bug)
+        if not self.place.local_rank:
+            await self._listen()
+        self.start(self.live())
+        ending = await self._endings.get()
+        for task in self._tasks:
+            task.cancel()
+        await self.part(ending)
+        self.siblings.kill()
+        if isinstance(ending, ConfigurationError):
+            raise ending
+        if isinstance(ending, str):
+            log.error("the replica stops: %s", ending)
+            return 1
+        return ending
+
+    async def load(self, store: tuple[str, int] | None) -> "Loaded":
+        """`store` is where the ranks form their groups, if there are several."""
+
+        def load() -> "Loaded":
+            from baton_runtime.worker.loading import load  # torch takes seconds, and probes must be answered
+
+            return load(self.flags, self.options, self.place, store, self.errands, self.runner)
+
+        loaded = await self.runner.call(load)
+        loaded.staging.deliver = self.loop.call_soon_threadsafe
+        return loaded
+
+    async def _listen(self) -> None:
+        flags = self.flags
+        try:
+            port = await self.server.start(flags.host, flags.port)
+        except OSError as error:
+            raise ConfigurationError(f"cannot listen on {flags.host} port {flags.port}: {error}") from None
+        if flags.address_file:
+            write_address_file(flags.address_file, flags.advertise_host or flags.host, port)
+
+    def _on_signal(self) -> None:
+        if self.serving:
+            self.leave.set()
+        else:
+            self.end(0)
+
+
+def _exit_on_bug(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A callback that raised may have left pages half accounted for. Routers resume the requests."""
+    log.error("%s", context["message"], exc_info=context.get("exception"))
+    if "handle" in context:
+        os._exit(1)

@@ -1,0 +1,187 @@
+"""How a replica's ranks find their leader, and what it tells them besides steps.
+
+Until all have joined, any of them may come and go. From then on, the loss of one ends them all. So each start
+of a replica is a new set of processes, and nothing of an earlier one can be mixed into it.
+"""
+
+import argparse
+import asyncio
+import logging
+import secrets
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec import Struct
+
+from baton_runtime import links
+from baton_runtime.addresses import split_address
+from baton_runtime.errands import Errands
+from baton_runtime.options import ConfigurationError, EngineOptions, flag_of
+from baton_runtime.protocol import Join, Message, Rank
+from baton_runtime.topology import Topology
+
+log = logging.getLogger(__name__)
+
+# A follower knows nothing yet of the leader's process, so every leader listens under one name.
+LEADER = "leader"
+RETRY_SECONDS = 0.25
+REMINDER_SECONDS = 30
+STOP_SECONDS = 2
+# Loading a library or a kernel can hold the GIL for long. A process that dies is noticed at once regardless.
+LOADING_HEARTBEATS = 240
+PER_NODE_OPTIONS = {"disaggregation_ib_device", "chat_template"}  # the fingerprint covers a template's text
+
+
+class Load(Struct):
+    """All have joined: meet at torch's store, and load. The answer is `Ready` or `Unfit`."""
+
+    store: tuple[str, int]
+
+
+class Ready(Struct, tag=True):
+    rank: Rank
+    fingerprint: str
+
+
+class Unfit(Struct, tag=True):
+    error: str  # of a `ConfigurationError`
+
+
+class Serve(Struct):
+    """The replica is ready. A rank answers only if it is told to leave, which makes the replica drain."""
+
+
+class Stop(Struct):
+    error: str | None  # of a `ConfigurationError`; None after a drain
+
+
+def shared_settings(flags: argparse.Namespace, options: EngineOptions, topology: Topology) -> dict[str, str]:
+    values = options.model_dump(exclude=PER_NODE_OPTIONS)
+    values |= {"tp_size": topology.tp, "ep_size": topology.ep, "role": flags.role, "nnodes": flags.nnodes}
+    return {flag_of(name): str(value) for name, value in values.items()}
+
+
+class Followers:
+    """The leader's side. `fail` gets what ends the replica: an error, or how a rank was lost."""
+
+    def __init__(
+        self,
+        ranks: int,
+        settings: dict[str, str],
+        errands: Errands,
+        fail: Callable[[ConfigurationError | str], None],
+    ) -> None:
+        self.ranks = range(1, ranks)
+        self.address = ""
+        self._settings, self._errands, self._fail = settings, errands, fail
+        self._complete = asyncio.Event()
+        self._listener: links.Listener | None = None
+
+    @property
+    def missing(self) -> str | None:
+        ranks = [str(rank) for rank in self.ranks if rank not in self._errands.links]
+        return f"waiting for rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}" if ranks else None
+
+    def listen(self, host: str, address: str | None, secret: str) -> None:
+        port = split_address(address)[1] if address else 0
+        try:
+            self._listener = links.Listener(
+                host, port, incarnation=LEADER, secret=secret, on_message=self._receive, on_close=self._closed
+            )
+        except OSError as error:
+            raise ConfigurationError(
+                f"--dist-init-addr: cannot listen on {host} port {port}: {error}"
+            ) from None
+        self.address = address or f"{host}:{self._listener.port}"
+
+    async def gather(self) -> None:
+        while self.missing:
+            try:
+                await asyncio.wait_for(self._complete.wait(), REMINDER_SECONDS)
+            except TimeoutError:
+                log.info("%s to join at %s", self.missing, self.address)
+
+    def serve(self, on_leaving: Callable[[], object]) -> None:
+        for rank, link in self._errands.links.items():
+            link.patience = links.SILENT_HEARTBEATS
+            self._errands.ask(rank, Serve(), None, lambda _: on_leaving())
+
+    async def stop(self, error: str | None) -> None:
+        if ranks := [rank for rank, link in self._errands.links.items() if not link.closed]:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._errands.gather(ranks, Stop(error), None), STOP_SECONDS)
+
+    def close(self, reason: str) -> None:
+        if self._listener:
+            self._listener.close(reason)
+
+    def _receive(self, link: links.Link, message: Message) -> None:
+        if isinstance(message, Join):
+            self._admit(link, message)
+        elif self._rank_of(link):
+            self._errands.receive(link, message)
+
+    def _admit(self, link: links.Link, join: Join) -> None:
+        joined = self._errands.links
+        if join.leader != self.address:  # a name can still resolve to an IP address that is now another pod's
+            link.close(f"this is the leader of --dist-init-addr {self.address}")
+        elif self._complete.is_set() or join.rank in joined:
+            link.close(f"an earlier start of this replica still has rank {join.rank}")
+        else:
+            joined[join.rank] = link
+            differences = [
+                f"{flag} is {join.settings.get(flag)} there and {own} on rank 0"
+                for flag, own in self._settings.items()
+                if join.settings.get(flag) != own
+            ]
+            if differences:
+                self._fail(ConfigurationError(f"rank {join.rank}: {'; '.join(differences)}"))
+            elif not self.missing:
+                self._complete.set()
+                for member in joined.values():
+                    member.patience = LOADING_HEARTBEATS
+
+    def _closed(self, link: links.Link, reason: str) -> None:
+        if rank := self._rank_of(link):
+            if self._complete.is_set():
+                self._fail(f"lost rank {rank}: {reason}")
+            else:
+                del self._errands.links[rank]
+
+    def _rank_of(self, link: links.Link) -> int | None:
+        return next((rank for rank, member in self._errands.links.items() if member is link), None)
+
+
+async def follow(join: Join, secret: str, errands: Errands, begun: asyncio.Event) -> str:
+    """The follower's side: take errands from whichever leader has `begun`. Returns why that one was lost."""
+    said = ""
+    while True:
+        reason = await _attend(join, secret, errands)
+        if begun.is_set():
+            return reason
+        if reason != said:
+            log.info("waiting for the leader at %s: %s", join.leader, said := reason)
+        await asyncio.sleep(RETRY_SECONDS)
+
+
+async def _attend(join: Join, secret: str, errands: Errands) -> str:
+    host, port = split_address(join.leader)
+    try:
+        # IPv4 first, as `localhost` is often both. Anew each time, because a new pod has a new address.
+        *_, address = min(await asyncio.to_thread(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM))
+    except (OSError, UnicodeError) as error:
+        return f"its name does not resolve: {error}"
+    closed: asyncio.Queue[str] = asyncio.Queue()
+    errands.links[0] = link = links.dial(
+        str(address[0]),
+        port,
+        peer=LEADER,
+        incarnation=secrets.token_hex(8),
+        secret=secret,
+        on_message=errands.receive,
+        on_close=lambda _, reason: closed.put_nowait(reason),
+    )
+    link.send(join)
+    reason = await closed.get()
+    return reason if link.heard_at else "it does not listen yet, or has another service secret"

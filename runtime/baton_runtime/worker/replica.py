@@ -1,0 +1,104 @@
+"""Running a step on every rank, and collecting what comes of it."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+
+from msgspec import Struct
+
+from baton_runtime.errands import Errands
+from baton_runtime.scheduler.lanes import Lanes
+from baton_runtime.scheduler.step import Result, Step
+from baton_runtime.topology import Topology
+
+SOLO_TRIALS = 5
+
+
+class Launch(Struct):
+    """A rank's own lane of a step. The answer is a `Result`, which counts only from the lane's reporter."""
+
+    step: Step
+    lanes: Lanes | None
+
+
+@dataclass(slots=True)
+class Flight:
+    """A step that some rank has yet to finish."""
+
+    steps: list[Step]
+    done: Callable[["Flight"], None]
+    submitted: float
+    began: float  # or when the step before it ended, if that was later: so no time counts twice
+    missing: set[int]  # ranks
+    ended: float = 0
+    results: dict[int, Result] = field(default_factory=dict)  # by rank
+
+
+class Replica:
+    """A step is over only when every rank has finished it, so that any of them may then copy its pages.
+
+    `launch` starts this rank's own part, and calls back from any thread.
+    """
+
+    def __init__(
+        self, topology: Topology, errands: Errands, launch: Callable[[Launch, Callable[[Result], None]], None]
+    ) -> None:
+        self.topology, self.errands, self._launch = topology, errands, launch
+        self._loop = asyncio.get_running_loop()
+        lanes = [topology.ranks_of(lane) for lane in range(topology.lanes)]
+        self._followers = [[rank for rank in ranks if rank] for ranks in lanes]
+        self._reporters = [ranks[-topology.lane_size] for ranks in lanes]
+        self._flights: deque[Flight] = deque()
+
+    @property
+    def step_seconds(self) -> float:
+        """How long the oldest step in flight has been running."""
+        return time.monotonic() - self._flights[0].began if self._flights else 0
+
+    @property
+    def late_ranks(self) -> list[int]:
+        return sorted(self._flights[0].missing) if self._flights else []
+
+    def submit(self, steps: list[Step], done: Callable[[Flight], None]) -> None:
+        """Steps end in the order of submitting."""
+        now, lanes = time.monotonic(), Lanes.of(steps) if len(steps) > 1 else None
+        self._flights.append(flight := Flight(steps, done, now, now, set(range(self.topology.ranks))))
+        for step, ranks in zip(steps, self._followers, strict=True):
+            if ranks:
+                self.errands.ask_each(ranks, Launch(step, lanes), Result, partial(self._finished, flight))
+        self._launch(Launch(steps[0], lanes), partial(self._finished_here, flight))
+
+    def results(self, flight: Flight) -> list[Result]:
+        return [flight.results[rank] for rank in self._reporters]
+
+    async def time_solo_step(self) -> float:
+        """What an idle replica takes for a token. Call it first, while every row is on the scratch page."""
+        steps = [Step([0], [1], [1], [0], decodes=1), *(Step() for _ in self._followers[1:])]
+        flights: asyncio.Queue[Flight] = asyncio.Queue()
+        # As in serving, the next step is prepared while this one runs, except where it needs the token.
+        ahead, ends = int(self.topology.stages == 1), []
+        for trial in range(SOLO_TRIALS + 1 + ahead):
+            self.submit(steps, flights.put_nowait)
+            if trial >= ahead:
+                ends.append((await flights.get()).ended)
+        if ahead:
+            await flights.get()
+        # Not the shortest, which is too short if the end before it was seen late.
+        return sorted(later - earlier for earlier, later in pairwise(ends))[1]
+
+    def _finished_here(self, flight: Flight, result: Result) -> None:
+        self._loop.call_soon_threadsafe(self._finished, flight, 0, result, time.monotonic())
+
+    def _finished(self, flight: Flight, rank: int, result: Result, at: float | None = None) -> None:
+        flight.missing.remove(rank)
+        flight.results[rank] = result
+        flight.ended = max(flight.ended, flight.began, at or time.monotonic())
+        if not flight.missing:
+            self._flights.popleft()
+            if self._flights:
+                self._flights[0].began = max(self._flights[0].began, flight.ended)
+            flight.done(flight)
