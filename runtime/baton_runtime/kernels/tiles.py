@@ -54,16 +54,18 @@ def fallback(shape: ExpertShape, tokens: int, itemsize: int, shared_bytes: int) 
     """By how many tokens an expert can expect. `shared_bytes` is the most that a program may have."""
     crowd = tokens * shape.top_k / shape.experts
     if tokens == 1 or (tokens <= 4 and crowd <= 0.25):
-        up = Tile(1, 4, dividing(shape.hidden, 2048), 4)
-        return Setting(up, Tile(1, 2, dividing(shape.width, 2048 // min(16, power_of_two(shape.top_k))), 4))
+        up = Tile(1, 4, dividing(shape.hidden, 1024), 4)
+        return Setting(up, Tile(1, 2, dividing(shape.width, 2048 // min(16, power_of_two(shape.top_k))), 8))
     if crowd <= 8:  # bound by reading the weights, so many small programs
         tile = Tile(16, 64, 128, 4, 4)
     elif crowd <= 16:
         tile = Tile(32, 128, 128, 4, 3)
     elif crowd <= 64:
-        tile = Tile(64, 128, 64, 4, 4)
-    else:
+        tile = Tile(64, 128, 64, 4, 3)
+    elif crowd <= 256:
         tile = Tile(128, 256, 64, 8, 4)
+    else:  # two fit on a processor, so one multiplies while the other stores
+        tile = Tile(128, 128, 64, 4, 3)
     if itemsize > 2:  # float32 is multiplied in registers
         tile = Tile(min(tile.tokens, 32), 64, 32, 4, 3)
     while tile.shared_bytes(itemsize) > shared_bytes:
