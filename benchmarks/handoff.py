@@ -9,7 +9,10 @@ import random
 import statistics
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from multiprocessing.connection import Connection
 
 import torch
@@ -20,6 +23,7 @@ from tests.support.deployment import Deployment
 
 PIECE_BYTES = 64 << 20
 PIECES = 32
+PROMPTS = 12
 LAYOUTS = ["unified", "local", "mooncake"]
 
 
@@ -31,26 +35,58 @@ def expose_pieces(pipe: Connection, device: str) -> None:
     pipe.recv()
 
 
-def raw_rate(device: str) -> float:
-    """Mooncake's best GB/s between two otherwise idle processes, with one read at a time or four."""
+@contextmanager
+def raw_reads(device: str) -> Iterator[Callable[[], float]]:
+    """What gives Mooncake's best GB/s between two idle processes, with one read at a time or four."""
     ours, theirs = multiprocessing.Pipe()
     peer = multiprocessing.get_context("spawn").Process(target=expose_pieces, args=(theirs, device))
     peer.start()
     transport = MooncakeTransport("127.0.0.1", torch.device(device), "tcp", None)
-    read, rates = transport.open(ours.recv()), []
     slots = [transport.allocate(PIECE_BYTES) for _ in range(SLOTS)]
-    for readers in (4, 1, 4):  # the first round also connects, and touches the memory
+    read = transport.open(ours.recv())
+
+    def rate(readers: int) -> float:
         with ThreadPoolExecutor(readers) as threads:
             began = time.perf_counter()
-            list(
-                threads.map(
-                    lambda index: read(index % SLOTS * PIECE_BYTES, slots[index % SLOTS]), range(PIECES)
-                )
-            )
-        rates.append(PIECES * PIECE_BYTES / (time.perf_counter() - began) / 1e9)
-    ours.send(None)
-    peer.join()
-    return max(rates)
+            list(threads.map(lambda i: read(i % SLOTS * PIECE_BYTES, slots[i % SLOTS]), range(PIECES)))
+        return PIECES * PIECE_BYTES / (time.perf_counter() - began) / 1e9
+
+    try:
+        rate(4)  # touches the memory
+        yield lambda: max(rate(1), rate(4))
+    finally:
+        ours.send(None)
+        peer.join()
+
+
+def prompt(tokens: int) -> list[int]:
+    return random.choices(range(10, 500), k=tokens)
+
+
+def first_token_ms(service: Deployment, tokens: int) -> float:
+    given, began = prompt(tokens), time.perf_counter()
+    service.complete(given, 1)
+    return 1000 * (time.perf_counter() - began)
+
+
+def handoff_rate(service: Deployment, tokens: int) -> float:
+    """GB/s of KV for several prompts at once, their prefill included."""
+    prompts = [prompt(tokens) for _ in range(PROMPTS)]
+    before, began = service.total("kv_bytes_received", "decode"), time.perf_counter()
+    service.complete_all(prompts, 1)
+    seconds = time.perf_counter() - began
+    return (service.total("kv_bytes_received", "decode") - before) / seconds / 1e9
+
+
+def compare(unit: str, measures: dict[str, Callable[[], float]], rounds: int) -> None:
+    """They take turns, because a card's clock and a host's memory drift. The first is the baseline."""
+    figures = [[measure() for measure in measures.values()] for _ in range(rounds)]
+    baseline = statistics.median(row[0] for row in figures)
+    for name, column in zip(measures, zip(*figures, strict=True), strict=True):
+        median, spread = statistics.median(column), f"{min(column):.2f} to {max(column):.2f}"
+        print(
+            f"{name}: {median:.2f} {unit}, {median / baseline:.1%}; {spread} in {rounds} rounds", flush=True
+        )
 
 
 def main() -> None:
@@ -58,41 +94,31 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS, help="all run at once")
     parser.add_argument("--chunked-prefill-size", type=int, help="of the prefill worker")
-    flags = parser.parse_args()
-
-    def prompt() -> list[int]:
-        return random.choices(range(10, 500), k=flags.tokens)
-
-    def first_token_ms(service: Deployment) -> float:
-        tokens, began = prompt(), time.perf_counter()
-        service.complete(tokens, 1)
-        return 1000 * (time.perf_counter() - began)
-
-    for layout in flags.layouts:
-        options = {
-            "max_total_tokens": 9 * flags.tokens,
-            "transfer_backend": layout.replace("unified", "local"),
-        }
-        with (
-            tempfile.TemporaryDirectory() as tmp,
-            Deployment(tmp, flags.model, flags.device, **options) as service,
-        ):
+    flags, services = parser.parse_args(), {}
+    with ExitStack() as stack:
+        for layout in flags.layouts:
+            options = {
+                "max_total_tokens": (4 if layout == "mooncake" else 2) * flags.tokens + 1024,
+                "transfer_backend": layout.replace("unified", "local"),
+            }
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            service = services[layout] = stack.enter_context(
+                Deployment(folder, flags.model, flags.device, **options)
+            )
             service.add_worker("decode", disaggregate="auto" if layout == "unified" else "always")
             if layout != "unified":
                 service.add_worker("prefill", chunked_prefill_size=flags.chunked_prefill_size)
+        raw = stack.enter_context(raw_reads(flags.device)) if "mooncake" in services else None
+        for service in services.values():
             service.wait_ready()
-            times = [first_token_ms(service) for _ in range(8)][1:]
-            print(f"{layout}: first token after {statistics.median(times):.1f} ms (median of 7)", flush=True)
-            if layout == "mooncake":
-                before, began = service.total("kv_bytes_received", "decode"), time.perf_counter()
-                service.complete_all([prompt() for _ in range(12)], 1)
-                seconds = time.perf_counter() - began
-                rate = (service.total("kv_bytes_received", "decode") - before) / seconds / 1e9
-                print(f"mooncake: {rate:.2f} GB/s of KV for 12 prompts at once, their prefill included")
-    if "mooncake" in flags.layouts:
-        print(f"mooncake: {raw_rate(flags.device):.2f} GB/s raw, in pieces of {PIECE_BYTES >> 20} MiB")
+            first_token_ms(service, flags.tokens)
+        times = {name: partial(first_token_ms, service, flags.tokens) for name, service in services.items()}
+        compare("ms to the first token", times, rounds=11)
+        if raw:
+            through = partial(handoff_rate, services["mooncake"], flags.tokens)
+            compare("GB/s", {"Mooncake alone": raw, "the handoff": through}, rounds=5)
 
 
 if __name__ == "__main__":
