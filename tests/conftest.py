@@ -29,6 +29,8 @@ def pytest_runtest_setup(item):
 
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if (marker := item.get_closest_marker("gpus")) and torch.cuda.device_count() < marker.args[0]:
+        pytest.skip(f"needs {marker.args[0]} CUDA GPUs")
 
 
 def forbid_skip(report):

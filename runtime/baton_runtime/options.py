@@ -60,8 +60,8 @@ class EngineOptions(BaseModel):
     chunked_prefill_size: int | None = Field(
         None,
         ge=1,
-        description="Most prompt tokens in one step. Default: 512 on a CPU; on a GPU, 8192 for decode "
-        "workers and 2048 for prefill workers.",
+        description="Most prompt tokens in one step of a lane. Default: 512 on a CPU; on a GPU, 8192 for "
+        "decode workers and 4096 for prefill workers, divided among the lanes down to 512.",
     )
     page_size: int = Field(16, ge=1, le=1024, description="Tokens in a KV page.")
     mem_fraction_static: float | None = Field(

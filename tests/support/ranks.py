@@ -20,7 +20,6 @@ import torch.distributed as dist
 from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.engine.assembly import assemble
 from baton_runtime.engine.devices import choose_device
-from baton_runtime.engine.grammars import Grammars
 from baton_runtime.models.catalog import read_config
 from baton_runtime.options import EngineOptions
 from baton_runtime.parallel.joining import join, open_rendezvous
@@ -33,7 +32,7 @@ from baton_runtime.topology import Topology
 from tests.support.engines import converse
 
 HOST = "127.0.0.1"
-PATIENCE = 120
+PATIENCE = 100
 
 
 class Member:
@@ -56,8 +55,6 @@ class Member:
         config = read_config(checkpoint.config, options.context_length)
         weights = checkpoint.weight_files()
         self.engine = engine = assemble(config, weights, options, self.device, share, samples, self.groups)
-        if self.groups.reports:
-            engine.shaping.grammars = Grammars(checkpoint.tokenizer_files(options), engine.limits)
         logits = engine.model.logits
 
         def recording(hidden):
@@ -157,8 +154,9 @@ class Ranks:
             self._rendezvous.append(rendezvous)  # NCCL's groups go on using theirs
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__])  # so torch is imported once
+        # Forks share one import of torch, but cannot use CUDA.
+        context = multiprocessing.get_context("forkserver" if self._devices[0] == "cpu" else "spawn")
+        multiprocessing.set_forkserver_preload([__name__])
         self._answers, self._rendezvous = defaultdict(deque), []
         for _ in self._devices:
             ours, theirs = context.Pipe()

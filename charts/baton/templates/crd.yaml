@@ -159,8 +159,8 @@ spec:
                   chunkedPrefillSize:
                     minimum: 1
                     type: integer
-                    description: 'Most prompt tokens in one step. Default: 512 on a CPU; on a GPU, 8192 for decode
-                      workers and 2048 for prefill workers.'
+                    description: 'Most prompt tokens in one step of a lane. Default: 512 on a CPU; on a GPU, 8192
+                      for decode workers and 4096 for prefill workers, divided among the lanes down to 512.'
                   pageSize:
                     description: 'Tokens in a KV page. Default: `16`.'
                     maximum: 1024
@@ -366,8 +366,9 @@ spec:
                       chunkedPrefillSize:
                         minimum: 1
                         type: integer
-                        description: 'Most prompt tokens in one step. Default: 512 on a CPU; on a GPU, 8192 for
-                          decode workers and 2048 for prefill workers.'
+                        description: 'Most prompt tokens in one step of a lane. Default: 512 on a CPU; on a GPU,
+                          8192 for decode workers and 4096 for prefill workers, divided among the lanes down to
+                          512.'
                       pageSize:
                         description: 'Tokens in a KV page. Default: `16`.'
                         maximum: 1024
@@ -576,8 +577,9 @@ spec:
                       chunkedPrefillSize:
                         minimum: 1
                         type: integer
-                        description: 'Most prompt tokens in one step. Default: 512 on a CPU; on a GPU, 8192 for
-                          decode workers and 2048 for prefill workers.'
+                        description: 'Most prompt tokens in one step of a lane. Default: 512 on a CPU; on a GPU,
+                          8192 for decode workers and 4096 for prefill workers, divided among the lanes down to
+                          512.'
                       pageSize:
                         description: 'Tokens in a KV page. Default: `16`.'
                         maximum: 1024

@@ -91,7 +91,7 @@ def _default_chunk(on_gpu: bool, samples: bool, lanes: int) -> int:
 
     Lanes divide it, since an MLP takes the tokens of all of them at once.
     """
-    return max(MIN_LANE_CHUNK, (512 if not on_gpu else 8192 if samples else 2048) // lanes)
+    return max(MIN_LANE_CHUNK, (512 if not on_gpu else 8192 if samples else 4096) // lanes)
 
 
 def _ladder(

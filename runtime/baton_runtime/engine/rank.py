@@ -69,8 +69,9 @@ class RankEngine(Engine):
             if tokens:
                 groups.earlier.receive(self._received[:tokens])
         if size:
-            graph, (hidden,) = self._graphs[size]
+            graph, outputs = self._graphs[size]
             graph.replay()
+            (hidden,) = outputs
             self.graph_steps += 1
         else:
             spread = Spread(groups, [max(1, count) for count in lanes.tokens])
@@ -117,10 +118,10 @@ class RankEngine(Engine):
         """With several lanes, all tokens go through the last layer: `Lanes` does not say which are wanted."""
         x = self._received[: len(arrays.tokens)] if self._groups.earlier else self._embed(arrays)
         early = wanted if self._groups.topology.lanes == 1 else None
-        x = self.model(
+        hidden: Tensor = self.model(
             x, Batch(arrays.positions, arrays.slots, early, self.pool.layers, attend, real, spread)
         )
-        return x if early is wanted else x[wanted]
+        return hidden if early is wanted else hidden[wanted]
 
     def _run(self, arrays: Arrays[Tensor], attend: Attend, size: Size) -> tuple[Tensor, ...]:
         spread = Spread(self._groups, [size.tokens] * self._groups.topology.lanes)

@@ -44,5 +44,5 @@ class Vocabulary(Weighted):
         logits = self._kernels.linear(hidden, self.weight, norm=norm)
         if self._lane.size == 1:
             return logits
-        parts = self._lane.gather(logits).unflatten(0, (self._lane.size, -1))
+        parts: Tensor = self._lane.gather(logits).unflatten(0, (self._lane.size, -1))
         return parts.transpose(0, 1).flatten(1)[:, : self._held.whole].contiguous()

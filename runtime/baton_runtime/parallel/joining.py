@@ -3,11 +3,11 @@
 import logging
 import os
 import socket
-from collections.abc import Iterable
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 
 from baton_runtime.parallel.collectives import DistributedGroup
 from baton_runtime.parallel.groups import Group, Groups
@@ -24,14 +24,12 @@ START_TIMEOUT = timedelta(hours=12)
 STEP_GRACE = timedelta(minutes=10)
 
 
-def open_rendezvous(host: str) -> dist.TCPStore:
+def open_rendezvous(host: str) -> TCPStore:
     """Rank 0 keeps it, and tells the others its `port`. Left alone, torch would listen everywhere."""
     family = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][0]
     listener = socket.create_server((host, 0), family=family)
     port = listener.getsockname()[1]
-    return dist.TCPStore(
-        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def join(topology: Topology, device: torch.device, host: str, port: int, step_seconds: float) -> Groups:
@@ -42,7 +40,7 @@ def join(topology: Topology, device: torch.device, host: str, port: int, step_se
     if interface := interface_towards(host, port):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-    store = dist.TCPStore(host, port, timeout=STEP_GRACE)
+    store = TCPStore(host, port, timeout=STEP_GRACE)
     store.set_timeout(START_TIMEOUT)
     backend = _choose_backend(store, topology, device)
     if not topology.rank:
@@ -53,7 +51,7 @@ def join(topology: Topology, device: torch.device, host: str, port: int, step_se
     return _form_groups(topology, backend, timedelta(seconds=step_seconds) + STEP_GRACE)
 
 
-def _choose_backend(store: dist.Store, topology: Topology, device: torch.device) -> str:
+def _choose_backend(store: Store, topology: Topology, device: torch.device) -> str:
     """NCCL, if every rank has a GPU to itself."""
     card = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu"
     store.set(f"card/{topology.rank}", card)
@@ -68,32 +66,24 @@ def _choose_backend(store: dist.Store, topology: Topology, device: torch.device)
 def _form_groups(topology: Topology, backend: str, timeout: timedelta) -> Groups:
     """torch has every rank name every group, in the same order."""
     tp, size, ranks = topology.tp, topology.lane_size, topology.ranks
-    formed: dict[tuple[int, ...], DistributedGroup] = {}
+    stages = [range(first, first + tp) for first in range(0, ranks, tp)]
+    lanes = [range(first, first + size) for first in range(0, ranks, size)]
+    across = [members[place::size] for members in stages for place in range(size)]
+    pairs = [range(sender, sender + tp + 1, tp) for sender in range(ranks - tp)]
+    formed: dict[range, DistributedGroup] = {}
+    for members in dict.fromkeys([*stages, *lanes, *across, *pairs]):  # equal sets are one group
+        handle = dist.new_group(list(members), timeout, backend) if len(members) > 1 else None
+        if handle and topology.rank in members:
+            formed[members] = DistributedGroup(handle)
 
-    def form(members: tuple[int, ...]) -> None:
-        if len(members) > 1 and members not in named:
-            named.add(members)
-            handle = dist.new_group(list(members), timeout, backend)
-            if topology.rank in members:
-                formed[members] = DistributedGroup(handle)
-
-    def own(sets: Iterable[range]) -> Group:
-        each = [tuple(members) for members in sets]
-        for members in each:
-            form(members)
-        return next((formed[members] for members in each if members in formed), Group())
+    def own(sets: list[range]) -> Group:
+        return next((formed[members] for members in sets if members in formed), Group())
 
     def pipe(sender: int) -> Pipe | None:
-        pair = formed.get((sender, sender + tp))
-        return Pipe(pair, depth=2 * topology.stages) if pair else None
+        pair = formed.get(range(sender, sender + tp + 1, tp))
+        return Pipe(pair, depth=topology.stages) if pair else None
 
-    named: set[tuple[int, ...]] = set()
-    stages = [range(first, first + tp) for first in range(0, ranks, tp)]
-    stage = own(stages)
-    lane = own(range(first, first + size) for first in range(0, ranks, size))
-    across = own(members[place::size] for members in stages for place in range(size))
-    for sender in range(ranks - tp):
-        form((sender, sender + tp))
     assert dist.group.WORLD
     replica = DistributedGroup(dist.group.WORLD)
-    return Groups(topology, lane, across, stage, replica, pipe(topology.rank - tp), pipe(topology.rank))
+    earlier, later = pipe(topology.rank - tp), pipe(topology.rank)
+    return Groups(topology, own(lanes), own(across), own(stages), replica, earlier, later)

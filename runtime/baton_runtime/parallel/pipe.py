@@ -19,12 +19,13 @@ class Pipe:
 
     def send(self, x: Tensor) -> None:
         """`x` may be overwritten as soon as this returns."""
-        if len(self._sending) == self._depth:
-            self._sending.popleft()[0].wait()
+        sending = self._sending
+        while sending and (len(sending) == self._depth or sending[0][0].is_completed()):
+            sending.popleft()[0].wait()
         copy = x.to(x.device if self._pair.capturable else "cpu", copy=True)
         work = dist.isend(copy, group=self._pair.handle, group_dst=1)
         assert work
-        self._sending.append((work, copy))
+        sending.append((work, copy))
 
     def receive(self, x: Tensor) -> None:
         near = x if self._pair.capturable or x.is_cpu else torch.empty_like(x, device="cpu")
