@@ -213,6 +213,33 @@ spec:
                     - torch
                     - deepep
                     type: string
+                  deepepMode:
+                    description: '`auto` is `low_latency` for a decode worker''s small steps, which can then be
+                      CUDA graphs, and `normal` for all others. Default: `auto`.'
+                    enum:
+                    - auto
+                    - normal
+                    - low_latency
+                    type: string
+                  moeDispatchDtype:
+                    description: 'Type in which an all-to-all backend sends tokens. `fp8` halves the bytes, and
+                      changes outputs slightly. `auto` is `fp8` only for experts that round their inputs so anyway.
+                      Default: `auto`.'
+                    enum:
+                    - auto
+                    - model
+                    - fp8
+                    type: string
+                  epNumRedundantExperts:
+                    description: 'Extra copies of a layer''s busiest experts, over all ranks. Rounded up until every
+                      rank holds equally many experts. Default: `0`.'
+                    minimum: 0
+                    type: integer
+                  eplbRebalanceNumIterations:
+                    description: 'Steps between two chances for a layer''s experts to move to less busy ranks. With
+                      0 they never move. Default: `1000`.'
+                    minimum: 0
+                    type: integer
                   chatTemplate:
                     minLength: 1
                     type: string
@@ -421,6 +448,33 @@ spec:
                         - torch
                         - deepep
                         type: string
+                      deepepMode:
+                        description: '`auto` is `low_latency` for a decode worker''s small steps, which can then
+                          be CUDA graphs, and `normal` for all others. Default: `auto`.'
+                        enum:
+                        - auto
+                        - normal
+                        - low_latency
+                        type: string
+                      moeDispatchDtype:
+                        description: 'Type in which an all-to-all backend sends tokens. `fp8` halves the bytes,
+                          and changes outputs slightly. `auto` is `fp8` only for experts that round their inputs
+                          so anyway. Default: `auto`.'
+                        enum:
+                        - auto
+                        - model
+                        - fp8
+                        type: string
+                      epNumRedundantExperts:
+                        description: 'Extra copies of a layer''s busiest experts, over all ranks. Rounded up until
+                          every rank holds equally many experts. Default: `0`.'
+                        minimum: 0
+                        type: integer
+                      eplbRebalanceNumIterations:
+                        description: 'Steps between two chances for a layer''s experts to move to less busy ranks.
+                          With 0 they never move. Default: `1000`.'
+                        minimum: 0
+                        type: integer
                       chatTemplate:
                         minLength: 1
                         type: string
@@ -632,6 +686,33 @@ spec:
                         - torch
                         - deepep
                         type: string
+                      deepepMode:
+                        description: '`auto` is `low_latency` for a decode worker''s small steps, which can then
+                          be CUDA graphs, and `normal` for all others. Default: `auto`.'
+                        enum:
+                        - auto
+                        - normal
+                        - low_latency
+                        type: string
+                      moeDispatchDtype:
+                        description: 'Type in which an all-to-all backend sends tokens. `fp8` halves the bytes,
+                          and changes outputs slightly. `auto` is `fp8` only for experts that round their inputs
+                          so anyway. Default: `auto`.'
+                        enum:
+                        - auto
+                        - model
+                        - fp8
+                        type: string
+                      epNumRedundantExperts:
+                        description: 'Extra copies of a layer''s busiest experts, over all ranks. Rounded up until
+                          every rank holds equally many experts. Default: `0`.'
+                        minimum: 0
+                        type: integer
+                      eplbRebalanceNumIterations:
+                        description: 'Steps between two chances for a layer''s experts to move to less busy ranks.
+                          With 0 they never move. Default: `1000`.'
+                        minimum: 0
+                        type: integer
                       chatTemplate:
                         minLength: 1
                         type: string

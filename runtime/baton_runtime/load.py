@@ -22,6 +22,14 @@ def seconds_of(bin: int) -> float:
     return float(2 ** (bin / _BINS_PER_DOUBLING))
 
 
+class ExpertBalance(Struct, frozen=True):
+    """Of a stage's sparse layers. Tokens are those between a layer's last two reviews, summed over layers."""
+
+    busiest: float = 0  # tokens of the rank that had most
+    mean: float = 0
+    moves: int = 0  # experts copied to another slot since the start
+
+
 class Load(Struct):
     """A worker's state now, and its counters since it started."""
 
@@ -36,6 +44,9 @@ class Load(Struct):
     graph_steps: int = 0  # steps that ran as a CUDA graph
     kv_bytes_received: int = 0
     kv_bytes_sent: int = 0
+    # The tokens of the rank whose experts lately had most, over the mean. 0 where that was not measured.
+    expert_imbalance: float = 0
+    expert_moves: int = 0  # experts copied to another slot
     # The rest is from `worker/meter.py`.
     uptime: float = 0  # seconds, when these were read
     prefill_seconds: float = 0  # the steps' time that went to prompts

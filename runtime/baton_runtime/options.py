@@ -103,6 +103,28 @@ class EngineOptions(BaseModel):
         description="How tokens reach their experts. With `none` every rank sees every token, and the "
         "results are summed.",
     )
+    deepep_mode: Literal["auto", "normal", "low_latency"] = Field(
+        "auto",
+        description="`auto` is `low_latency` for a decode worker's small steps, which can then be CUDA "
+        "graphs, and `normal` for all others.",
+    )
+    moe_dispatch_dtype: Literal["auto", "model", "fp8"] = Field(
+        "auto",
+        description="Type in which an all-to-all backend sends tokens. `fp8` halves the bytes, and changes "
+        "outputs slightly. `auto` is `fp8` only for experts that round their inputs so anyway.",
+    )
+    ep_num_redundant_experts: int = Field(
+        0,
+        ge=0,
+        description="Extra copies of a layer's busiest experts, over all ranks. Rounded up until every rank "
+        "holds equally many experts.",
+    )
+    eplb_rebalance_num_iterations: int = Field(
+        1000,
+        ge=0,
+        description="Steps between two chances for a layer's experts to move to less busy ranks. "
+        "With 0 they never move.",
+    )
     chat_template: str | None = Field(
         None,
         min_length=1,

@@ -48,6 +48,19 @@ class Topology:
     def lane(self) -> int:
         return self.rank % self.tp // self.lane_size
 
+    @property
+    def expert_slices(self) -> int:
+        """The neighbouring ranks that hold one of the `ep` sets of experts, each a slice of every expert."""
+        return self.tp // self.ep
+
+    @property
+    def expert_set(self) -> int:
+        return self.rank % self.tp // self.expert_slices
+
+    @property
+    def expert_slice(self) -> int:
+        return self.rank % self.expert_slices
+
     def ranks_of(self, lane: int) -> list[int]:
         """Those that hold a lane's KV, in every stage."""
         firsts = range(lane * self.lane_size, self.ranks, self.tp)

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import edit_config, write_checkpoint
@@ -68,6 +69,15 @@ def write_sparse(folder, name, **changes):
     edit_config(folder, drop=later, **published)
     if published.get("num_nextn_predict_layers"):
         _add_drafting_layer(Path(folder) / "model.safetensors", (settings | changes)["num_hidden_layers"])
+    return str(folder)
+
+
+def write_skewed(folder):
+    """A DeepSeek-V3 whose tokens favour the first of its 12 experts, which start out on one rank."""
+    file = Path(write_sparse(folder, "deepseek-v3")) / "model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    weights |= {name: 0.6 / torch.arange(1, 13) for name in weights if name.endswith("correction_bias")}
+    save_file(weights, file, {"format": "pt"})
     return str(folder)
 
 

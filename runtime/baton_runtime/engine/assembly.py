@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from baton_runtime.engine.backends import choose_attention, place
+from baton_runtime.engine.balancing import Balancer
 from baton_runtime.engine.devices import memory_limit
 from baton_runtime.engine.engine import Engine
 from baton_runtime.engine.graphs import Ladder
@@ -16,6 +17,8 @@ from baton_runtime.engine.pool import token_bytes
 from baton_runtime.engine.rank import RankEngine
 from baton_runtime.layers.attention.interface import AttentionBackend
 from baton_runtime.layers.config import ModelConfig
+from baton_runtime.layers.dispatchers.choice import choose_dispatcher
+from baton_runtime.layers.linear import Placement
 from baton_runtime.layers.mixture import Mixture
 from baton_runtime.models.layout import check_layout
 from baton_runtime.models.weights import destinations, load_model
@@ -58,6 +61,8 @@ def assemble(
         chunk_tokens=options.chunked_prefill_size or _default_chunk(on_gpu, samples, groups.topology.lanes),
     )
     with explaining_out_of_memory(device):
+        decodes = limits.max_running if samples else 0
+        at = replace(at, dispatcher=choose_dispatcher(config, options, at, decodes))
         if on_gpu:
             log.info("preparing kernels; the first start on a machine compiles them, which takes minutes")
         attention = choose_attention(options.attention_backend, config, limits, at)
@@ -65,24 +70,26 @@ def assemble(
         model = load_model(config, at, weights)
         mixtures = [mlp for mlp in model.mlps if isinstance(mlp, Mixture)]
 
+        balancer = None
+        if mixtures and groups.topology.ep > 1:
+            balancer = Balancer([m.experts for m in mixtures], groups, options.eplb_rebalance_num_iterations)
+
         def build(limits: Limits) -> Engine:
             if groups.topology.ranks == 1:
                 return Engine(model, at.kernels, attention, limits, device, samples)
-            return RankEngine(model, at, attention, limits, config.hidden_size, samples)
+            return RankEngine(model, at, attention, limits, config.hidden_size, samples, balancer)
 
         if on_gpu:
-            groups.replica.least([0])  # a step's collectives would not wait for a rank that is still loading
             if mixtures:
-                _compile_experts(
-                    mixtures[0], at.empty(limits.chunk_tokens + limits.max_running, config.hidden_size)
-                )
+                mixtures[0].rehearse(limits.chunk_tokens + limits.max_running)
+            groups.replica.least([0])  # a step's collectives would not wait for a rank that is still loading
             build(limits).rehearse()
         weight_bytes = sum(piece.target.nbytes for piece in destinations(model))
-        limits = _fit_pool(limits, weight_bytes, token_bytes(model.regions), options, device, share, groups)
+        limits = _fit_pool(limits, weight_bytes, token_bytes(model.regions), options, at, share)
         engine = build(limits)
         if on_gpu:
             active = weight_bytes - sum(mixture.idle_bytes for mixture in mixtures)
-            engine.capture_graphs(_ladder(limits, active // len(model.mlps), attention, samples, groups))
+            engine.capture_graphs(_ladder(limits, active // len(model.mlps), attention, samples, at))
     return engine
 
 
@@ -95,23 +102,19 @@ def _default_chunk(on_gpu: bool, samples: bool, lanes: int) -> int:
 
 
 def _ladder(
-    limits: Limits, layer_bytes: int, attention: AttentionBackend, samples: bool, groups: Groups
+    limits: Limits, layer_bytes: int, attention: AttentionBackend, samples: bool, at: Placement
 ) -> Ladder:
     """The same on all ranks, though their weights differ and one may have had to do without FlashInfer.
 
     Lanes replay a graph all or none, and one with prompts cannot stand in for a lane that has no prompt.
     """
+    groups = at.groups
     decodes = groups.stage.capturable and attention.captures_decodes and samples
     extends = groups.stage.capturable and attention.captures_extends and groups.topology.lanes == 1
-    layer_bytes, all_decodes, all_extends = groups.replica.least([layer_bytes, decodes, extends])
-    return Ladder(limits, layer_bytes, attention, bool(all_decodes), bool(all_extends))
-
-
-@torch.inference_mode()
-def _compile_experts(mixture: Mixture, x: torch.Tensor) -> None:
-    """Each power of two has its own tiles, and a step that has no graph must not wait for the compiler."""
-    for power in reversed(range((len(x) - 1).bit_length() + 1)):
-        mixture(x[: 1 << power].zero_(), None)
+    layer_bytes, all_decodes, all_extends, rows = groups.replica.least(
+        [layer_bytes, decodes, extends, at.dispatcher.graph_rows]
+    )
+    return Ladder(limits, layer_bytes, attention, bool(all_decodes), bool(all_extends), rows)
 
 
 @contextmanager
@@ -139,12 +142,12 @@ def _fit_pool(
     weights: int,
     size: int,
     options: EngineOptions,
-    device: torch.device,
+    at: Placement,
     share: float,
-    groups: Groups,
 ) -> Limits:
     """`weights` is the model's bytes, and `size` a token's."""
-    overhead = OVERHEAD_BYTES[device.type]
+    device, groups = at.device, at.groups
+    overhead = OVERHEAD_BYTES[device.type] + at.dispatcher.graph_bytes
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info()
         room = min(free, total * share - torch.cuda.memory_reserved() - CUDA_CONTEXT_BYTES) - overhead

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 import torch
+from msgspec import structs
 
 from baton_runtime.kernels import onednn
 from baton_runtime.kernels.plain import Kernels
@@ -32,6 +33,9 @@ log = logging.getLogger(__name__)
 
 def place(config: ModelConfig, device: torch.device, dtype: torch.dtype, groups: Groups) -> Placement:
     if device.type == "cuda":
+        if mixture := config.mixture:  # tiles are chosen for a rank's slice of an expert
+            sliced = structs.replace(mixture, width=mixture.width // groups.topology.expert_slices)
+            config = structs.replace(config, mixture=sliced)
         return replace(
             fused_placement(config, device, dtype, torch.cuda.get_device_name(device)), groups=groups
         )

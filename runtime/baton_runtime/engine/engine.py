@@ -8,6 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from baton_runtime.engine.balancing import Balancer
 from baton_runtime.engine.graphs import Ladder, Size
 from baton_runtime.engine.inputs import Arrays, Inputs
 from baton_runtime.engine.pool import KVPool
@@ -40,6 +41,7 @@ class Engine:
         self.pool = KVPool(model.regions, limits.pages, limits.page_size, device, kernels)
         self.shaping = Shaping(device)
         self.graph_steps = 0
+        self.balancer: Balancer | None = None  # where experts are divided among ranks
         self._kernels, self._samples = kernels, samples
         self._inputs = Inputs(limits, self.pool.scratch_page, device)
         self._last_sampled = torch.zeros(limits.max_running + 1, dtype=torch.int32, device=device)

@@ -1,5 +1,6 @@
 """Which steps run as CUDA graphs. A step is padded to the smallest graph that holds it."""
 
+import sys
 from bisect import bisect_left
 from typing import NamedTuple
 
@@ -21,16 +22,25 @@ class Size(NamedTuple):
 
 class Ladder:
     def __init__(
-        self, limits: Limits, layer_bytes: int, attention: AttentionBackend, decodes: bool, extends: bool
+        self,
+        limits: Limits,
+        layer_bytes: int,
+        attention: AttentionBackend,
+        decodes: bool,
+        extends: bool,
+        most_tokens: int = sys.maxsize,
     ) -> None:
         """`layer_bytes` are the weights that one token goes through in a layer.
 
-        The last two say whether there are graphs for steps without prompts, and for those with.
+        `decodes` and `extends` say whether there are graphs for steps without prompts, and for those with.
         """
         self._attention = attention
-        sequences = min(limits.max_running, MAX_SEQUENCES)
+        sequences = min(limits.max_running, MAX_SEQUENCES, most_tokens)
         tokens = min(
-            limits.chunk_tokens + sequences, limits.context_length, int(LAUNCH_BOUND_WORK / layer_bytes)
+            limits.chunk_tokens + sequences,
+            limits.context_length,
+            int(LAUNCH_BOUND_WORK / layer_bytes),
+            most_tokens,
         )
         decode_rungs = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, sequences, 32))
         extend_rungs = (
@@ -64,4 +74,4 @@ class Ladder:
 
 
 def _up_to(top: int, rungs: tuple[int, ...]) -> list[int]:
-    return [rung for rung in rungs if rung < top] + [top]
+    return [rung for rung in rungs if rung < top] + [top] * (top > 0)

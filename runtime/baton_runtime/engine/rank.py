@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from baton_runtime.engine.balancing import Balancer
 from baton_runtime.engine.engine import Engine
 from baton_runtime.engine.graphs import Size
 from baton_runtime.engine.inputs import Arrays
@@ -36,9 +37,11 @@ class RankEngine(Engine):
         limits: Limits,
         hidden_size: int,
         samples: bool,
+        balancer: Balancer | None = None,
     ) -> None:
         super().__init__(model, at.kernels, attention, limits, at.device, samples)
         self._groups = groups = at.groups
+        self._dispatcher, self.balancer = at.dispatcher, balancer
         most = limits.chunk_tokens + limits.max_running
         self._received = at.empty(most if groups.earlier else 0, hidden_size).zero_()
         self._zero = torch.zeros(1, dtype=torch.int32, device=at.device)
@@ -51,6 +54,8 @@ class RankEngine(Engine):
         lanes, topology = lanes or Lanes.of([step]), self._groups.topology
         assert len(lanes.tokens) == topology.lanes and lanes.tokens[topology.lane] == len(step.tokens)
         assert topology.stages == 1 or LAST_SAMPLED not in step.tokens, "that token is on the last stage"
+        if self.balancer:
+            self.balancer.before_step()
         return self._launch(step, lanes, self._fit(step, lanes), rehearsing=False)
 
     def _fit(self, step: Step, lanes: Lanes) -> Size | None:
@@ -70,6 +75,7 @@ class RankEngine(Engine):
                 groups.earlier.receive(self._received[:tokens])
         if size:
             graph, outputs = self._graphs[size]
+            self._dispatcher.settle()
             graph.replay()
             (hidden,) = outputs
             self.graph_steps += 1

@@ -47,6 +47,9 @@ class Routing(NamedTuple):
     experts: Tensor  # int32 [tokens, top_k]: a token's are distinct, or NO_EXPERT
     weights: Tensor  # float32 [tokens, top_k], with the rule's scale in them: nothing later applies it
 
+    def of(self, tokens: slice) -> "Routing":
+        return Routing(self.experts[tokens], self.weights[tokens])
+
 
 class ExpertWeights(NamedTuple):
     up: Tensor  # [experts, 2 * width, hidden], the gate and then the value

@@ -20,12 +20,12 @@ def kv_heads_of(config: ModelConfig, lane: Group) -> Cut:
     return Cut.of(config.num_key_value_heads, parts, lane.rank * parts // lane.size)
 
 
-def width_of(whole: int, group: Group) -> Cut:
+def width_of(whole: int, parts: int, index: int) -> Cut:
     """A rank's part of an MLP's inside, in the largest blocks of which every rank gets one."""
     block = BLOCK
-    while block > 1 and (whole % block or whole // block < group.size):
+    while block > 1 and (whole % block or whole // block < parts):
         block //= 2
-    return group.cut(whole // block).times(block)
+    return Cut.of(whole // block, parts, index).times(block)
 
 
 class Attention(nn.Module):
@@ -70,7 +70,7 @@ class GatedMLP(nn.Module):
         super().__init__()
         self._kernels, self._groups = at.kernels, at.groups
         name, hidden = f"{prefix}.mlp", config.hidden_size
-        inner = width_of(config.intermediate_size, at.groups.stage)
+        inner = width_of(config.intermediate_size, at.groups.stage.size, at.groups.stage.rank)
         self.input = RMSNorm(f"{prefix}.post_attention_layernorm", hidden, config.rms_norm_eps, at)
         self.up = Linear({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden, at, config.mlp_bias)
         self.down = Linear({f"{name}.down_proj": hidden}, inner, at, config.mlp_bias)

@@ -1,31 +1,58 @@
-"""Taking tokens to the rank that holds their experts, and bringing the results back."""
+"""Taking tokens to the ranks that hold their experts, and bringing the results back."""
 
-from typing import Protocol
+import sys
+from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
+from baton_runtime.kernels.plain_dispatch import DispatchKernels
 from baton_runtime.kernels.plain_experts import Outputs, Routing
+from baton_runtime.parallel.spread import Spread
+
+# This rank's experts, for tokens that are routed by position among them.
+Run = Callable[[Tensor, Routing], Outputs]
+
+# The experts' kernels take memory for every pair of a token and a choice, also if its expert is elsewhere.
+MOST_PAIRS = 1 << 16
 
 
-class Dispatcher(Protocol):
-    def held(self, experts: int) -> range:
-        """Which of a layer's experts this rank holds."""
+class Dispatcher:
+    """One serves all the layers of a rank."""
 
-    def dispatch(self, x: Tensor, routing: Routing) -> tuple[Tensor, Routing]:
-        """The tokens to run here, and their routing by position in `held`."""
+    graph_rows = sys.maxsize  # the most rows of a lane with which `run` can be in a graph
+    graph_bytes = 0  # what those graphs then need, beyond the usual
 
-    def combine(self, outputs: Outputs, add_to: Tensor) -> Tensor:
-        """Add the results of every rank for this rank's tokens to `add_to`: [tokens, hidden]."""
+    def __init__(self, slots: int = 0, kernels: DispatchKernels | None = None) -> None:
+        """`slots` is how many experts a layer has over all ranks, with the redundant ones."""
+        self.slots, self.kernels = slots, kernels or DispatchKernels()
+
+    def run(self, x: Tensor, routing: Routing, spread: Spread, experts: Run) -> Outputs:
+        """x: [the lane's rows, hidden], routed by slot. Every rank of the stage calls it.
+
+        The result adds this rank's part of their outputs. The lane's parts together are the whole.
+        """
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """Every rank of the stage calls it before it replays a graph."""
+
+    def arrivals(self, rows: int, top_k: int) -> list[tuple[int, int]]:
+        """The largest shapes of routing that `experts` may get, if no lane has more than `rows`."""
+        return [(rows, top_k)]
 
 
-class LocalDispatcher:
-    """One rank holds every expert, so nothing travels and the kernels add straight to the residual."""
+class LocalDispatcher(Dispatcher):
+    """One lane, whose ranks each hold every expert or a slice of it. Nothing travels."""
 
-    def held(self, experts: int) -> range:
-        return range(experts)
+    def run(self, x: Tensor, routing: Routing, spread: Spread, experts: Run) -> Outputs:
+        return experts(x, routing)
 
-    def dispatch(self, x: Tensor, routing: Routing) -> tuple[Tensor, Routing]:
-        return x, routing
 
-    def combine(self, outputs: Outputs, add_to: Tensor) -> Tensor:
-        return outputs(add_to)
+def summed(experts: Run, x: Tensor, routing: Routing) -> Tensor:
+    """Each token's weighted sum of its experts here. There may be no tokens, or very many."""
+    sums, most = torch.zeros_like(x), MOST_PAIRS // routing.experts.shape[1]
+    for start in range(0, len(x), most):
+        some = slice(start, start + most)
+        experts(x[some], routing.of(some))(sums[some])
+    return sums

@@ -7,8 +7,11 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from baton_runtime.kernels.plain_experts import ExpertWeights, Outputs, Routing
+from baton_runtime.kernels.plain_experts import NO_EXPERT, Routing
+from baton_runtime.layers.blocks import width_of
 from baton_runtime.layers.config import MixtureConfig, ModelConfig
+from baton_runtime.layers.dispatch import summed
+from baton_runtime.layers.experts import Experts
 from baton_runtime.layers.linear import Linear, Piece, Placement, RMSNorm, Weighted
 from baton_runtime.parallel.spread import ALONE, Spread
 
@@ -28,35 +31,13 @@ class Router(Weighted):
             yield Piece(f"{self._name}.e_score_correction_bias", self.correction)
 
 
-class Experts(Weighted):
-    """The routed experts that this rank holds."""
-
-    def __init__(self, block: str, hidden: int, mixture: MixtureConfig, at: Placement) -> None:
-        super().__init__()
-        self._block, self._names, self._kernels = block, mixture.names, at.experts
-        self._held = at.dispatcher.held(mixture.rule.experts)
-        count, width = len(self._held), mixture.width
-        self.weights = ExpertWeights(at.empty(count, 2 * width, hidden), at.empty(count, hidden, width))
-
-    def destinations(self) -> Iterator[Piece]:
-        names, (up, down) = self._names, self.weights
-        for name, stack in zip((*names.up, names.down), (*up.chunk(len(names.up), 1), down), strict=True):
-            tensor = f"{self._block}.{name}.weight"
-            if "{}" in name:
-                yield from map(Piece, map(tensor.format, self._held), stack)
-            else:
-                yield Piece(tensor, stack)
-
-    def forward(self, x: Tensor, routing: Routing) -> Outputs:
-        return self._kernels.run(x, routing, self.weights)
-
-
 class SharedExperts(nn.Module):
-    """One MLP that every token goes through."""
+    """One MLP that every token goes through. A lane's ranks divide it, so no token travels for it."""
 
     def __init__(self, name: str, config: ModelConfig, mixture: MixtureConfig, at: Placement) -> None:
         super().__init__()
-        hidden, width, bias = config.hidden_size, mixture.shared_width, config.mlp_bias
+        hidden, bias, lane = config.hidden_size, config.mlp_bias, at.groups.lane
+        width = width_of(mixture.shared_width, lane.size, lane.rank)
         self.up = Linear({f"{name}.gate_proj": width, f"{name}.up_proj": width}, hidden, at, bias)
         self.down = Linear({f"{name}.down_proj": hidden}, width, at, bias)
         self.gate = Linear({f"{name}_gate": 1}, hidden, at) if mixture.shared_gate else None
@@ -72,7 +53,7 @@ class SharedExperts(nn.Module):
 class Mixture(nn.Module):
     def __init__(self, prefix: str, config: ModelConfig, mixture: MixtureConfig, at: Placement) -> None:
         super().__init__()
-        self._kernels, self._dispatcher = at.experts, at.dispatcher
+        self._kernels, self.dispatcher, self._lane = at.experts, at.dispatcher, at.groups.lane
         names, hidden = mixture.names, config.hidden_size
         block = f"{prefix}.{names.block}"
         self.input = RMSNorm(f"{prefix}.post_attention_layernorm", hidden, config.rms_norm_eps, at)
@@ -92,11 +73,42 @@ class Mixture(nn.Module):
 
     def forward(self, x: Tensor, real: Tensor | None, spread: Spread = ALONE) -> Tensor:
         """x: [tokens, hidden], which the result is added to. `real` is as in `Batch`."""
-        router = self.router
+        router, slots = self.router, self.experts.slots
         normed, logits = self._kernels.score(x, self.input.norm, router.weight)
-        join = self._kernels.beside(len(x), partial(self.shared, normed, x)) if self.shared else None
+        part = x if self._lane.size == 1 else torch.zeros_like(x)
+        join = self._kernels.beside(len(x), partial(self.shared, normed, part)) if self.shared else None
         routing = self._kernels.route(logits, router.rule, router.correction, real)
-        outputs = self.experts(*self._dispatcher.dispatch(normed, routing))
+        if slots:
+            routing = slots.assign(routing)
+        outputs = self.dispatcher.run(normed, routing, spread, self.experts)
         if join:
             join()
-        return self._dispatcher.combine(outputs, x)
+        return outputs(x) if part is x else x.add_(self._lane.sum(outputs(part)))
+
+    @torch.inference_mode()
+    def rehearse(self, rows: int) -> None:
+        """Compile what steps of up to `rows` tokens a lane need, and take their memory. No collectives.
+
+        Each power of two has its own tiles, and a step that has no graph must not wait for the compiler.
+        """
+        router, hidden = self.router, self.router.weight.shape[1]
+        for tokens in _halving(rows):
+            x = router.weight.new_zeros(tokens, hidden)
+            normed, logits = self._kernels.score(x, self.input.norm, router.weight)
+            self._kernels.route(logits, router.rule, router.correction, None)
+            if self.shared:
+                self.shared(normed, x)
+        for most, top_k in self.dispatcher.arrivals(rows, router.rule.top_k):
+            for tokens in _halving(most):
+                x = router.weight.new_zeros(tokens, hidden)
+                nowhere = x.new_full((tokens, top_k), NO_EXPERT, dtype=torch.int32)
+                routing = Routing(nowhere, torch.zeros_like(nowhere, dtype=torch.float32))
+                if tokens > rows:
+                    summed(self.experts, x, routing)
+                else:
+                    self.experts(x, routing)(x)
+
+
+def _halving(most: int) -> list[int]:
+    """`most`, and the powers of two below it."""
+    return [most, *(1 << power for power in reversed(range((most - 1).bit_length())))]

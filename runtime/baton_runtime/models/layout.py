@@ -25,3 +25,14 @@ def check_layout(config: ModelConfig, topology: Topology) -> None:
         raise ConfigurationError(
             f"--tp-size {topology.tp} is more than the model's intermediate_size {config.intermediate_size}"
         )
+    if mixture := config.mixture:
+        if mixture.width < topology.expert_slices:
+            raise ConfigurationError(
+                f"--tp-size {topology.tp} with --ep-size {topology.ep} cuts each expert into more slices "
+                f"than its width of {mixture.width}. Raise --ep-size"
+            )
+        if 0 < mixture.shared_width < topology.lane_size:
+            raise ConfigurationError(
+                f"the shared experts' width of {mixture.shared_width} is less than a lane's "
+                f"{topology.lane_size} ranks. Raise --attn-dp-size"
+            )

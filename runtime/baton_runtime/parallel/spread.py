@@ -42,7 +42,13 @@ class Spread:
             return self._stage.sum(partial)
         if self._packed:
             return self._own(self._stage.sum(partial))
-        return self._lane.sum(self._across.sum_scatter(partial)[: self._rows[self._across.rank]])
+        return self._lane.sum(self.scatter(partial))
+
+    def scatter(self, partial: Tensor) -> Tensor:
+        """As `reduce`, but the sum over this lane's ranks is left to the caller."""
+        if self._packed:
+            return self._own(self._across.sum(partial))
+        return self._across.sum_scatter(partial)[: self._rows[self._across.rank]]
 
     def _own(self, packed: Tensor) -> Tensor:
         lane = self._across.rank

@@ -37,6 +37,12 @@ class _Workers(Collector):
             for role in get_args(Role):
                 family.add_metric([role], sum(worker[field] for worker in workers if worker["role"] == role))
             yield family
+        meaning = "Tokens of the busiest rank's experts over the mean, in the worker where that is highest."
+        family = GaugeMetricFamily("baton_worker_expert_imbalance", meaning, labels=["role"])
+        for role in get_args(Role):
+            if worst := max((w["expert_imbalance"] for w in workers if w["role"] == role), default=0):
+                family.add_metric([role], worst)
+        yield family
 
 
 class Metrics:

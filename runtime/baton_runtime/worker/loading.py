@@ -16,6 +16,7 @@ from baton_runtime.engine.devices import choose_device
 from baton_runtime.engine.engine import Engine
 from baton_runtime.engine.grammars import Grammars
 from baton_runtime.errands import Errands
+from baton_runtime.load import ExpertBalance
 from baton_runtime.models.catalog import read_config
 from baton_runtime.models.layout import check_layout
 from baton_runtime.options import ConfigurationError, EngineOptions
@@ -27,6 +28,7 @@ from baton_runtime.transfer.mooncake import MooncakeTransport, import_engine
 from baton_runtime.transfer.orders import Order
 from baton_runtime.transfer.staging import StagingSlots
 from baton_runtime.transfer.transport import Transport
+from baton_runtime.worker.balance import ReadBalance
 from baton_runtime.worker.pod import Place
 from baton_runtime.worker.replica import Launch
 from baton_runtime.worker.runner import Runner
@@ -74,6 +76,9 @@ def load(
             engine.rehearse()  # again, now that all memory is taken: better to fail here than on a request
     for kind in get_args(Order):
         errands.serve(kind, staging.serve)
+    errands.serve(
+        ReadBalance, lambda _, reply: reply(engine.balancer.balance if engine.balancer else ExpertBalance())
+    )
 
     def launch(errand: Launch, done: Callable[[Result], None]) -> None:
         runner.submit(partial(engine.launch, errand.step, errand.lanes), done)

@@ -18,6 +18,7 @@ from baton_runtime.transfer.exports import Exports
 from baton_runtime.transfer.imports import Imports
 from baton_runtime.transfer.orders import Answer
 from baton_runtime.transfer.replica import ReplicaStaging
+from baton_runtime.worker.balance import BalanceReader
 from baton_runtime.worker.decode import Decodes
 from baton_runtime.worker.loading import Loaded
 from baton_runtime.worker.meter import Meter
@@ -53,6 +54,7 @@ class Service:
         self._advance_due = False
         self._meter, self._born = Meter(solo_step_seconds), time.monotonic()
         self._graph_steps_before = engine.graph_steps
+        self._balance = BalanceReader(replica.errands, topology)
         self._held_up_since: float | None = None
         incarnation = secrets.token_hex(8)
         self._listener = Listener(
@@ -194,6 +196,7 @@ class Service:
     def _tick(self) -> None:
         self._loop.call_later(TICK_SECONDS, self._tick)
         self._event(self.role.tick)()
+        self._balance.refresh()
         self._report()
 
     def _report(self) -> None:
@@ -216,4 +219,4 @@ class Service:
             kv_bytes_received=transfers.bytes_received if isinstance(transfers, Imports) else 0,
             kv_bytes_sent=transfers.bytes_sent if isinstance(transfers, Exports) else 0,
         )
-        return self._meter.stamp(load, time.monotonic() - self._born)
+        return self._meter.stamp(self._balance.stamp(load), time.monotonic() - self._born)

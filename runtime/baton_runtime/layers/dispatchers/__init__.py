@@ -1,0 +1,1 @@
+"""The ways in which tokens reach experts on other ranks."""

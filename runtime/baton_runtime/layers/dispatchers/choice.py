@@ -1,0 +1,80 @@
+"""From the options to a dispatcher."""
+
+import logging
+import socket
+import zlib
+
+import torch
+
+from baton_runtime.kernels.plain_dispatch import FP8_GROUP, DispatchKernels
+from baton_runtime.layers.config import MixtureConfig, ModelConfig
+from baton_runtime.layers.dispatch import Dispatcher, LocalDispatcher
+from baton_runtime.layers.dispatchers.all_reduce import AllReduceDispatcher
+from baton_runtime.layers.dispatchers.all_to_all import TorchDispatcher
+from baton_runtime.layers.dispatchers.deepep import DeepEPDispatcher
+from baton_runtime.layers.dispatchers.deepep_limits import Shape, choose_modes, import_deepep
+from baton_runtime.layers.linear import Placement
+from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.topology import Topology
+
+log = logging.getLogger(__name__)
+
+
+def choose_dispatcher(config: ModelConfig, options: EngineOptions, at: Placement, decodes: int) -> Dispatcher:
+    """Every rank calls it. `decodes` is the most requests that a lane decodes at once: 0 on a prefill worker.
+
+    The options for experts are no error where none travel, because both roles may be given the same.
+    """
+    groups, topology, backend = at.groups, at.groups.topology, options.moe_a2a_backend
+    if not (mixture := config.mixture) or topology.ep == topology.lanes == 1:
+        return LocalDispatcher()
+    slots, kernels = _count_slots(mixture, options.ep_num_redundant_experts, topology), _kernels(at.device)
+    if backend == "none":
+        if options.moe_dispatch_dtype == "fp8":
+            raise ConfigurationError("--moe-dispatch-dtype fp8 needs --moe-a2a-backend torch or deepep")
+        return AllReduceDispatcher(slots, kernels, groups, at.device)
+    fp8 = _sends_fp8(options.moe_dispatch_dtype, config, at.device)
+    if backend == "torch":
+        return TorchDispatcher(slots, kernels, groups, fp8)
+    library = import_deepep(at.device)
+    if at.dtype != torch.bfloat16:
+        raise ConfigurationError("--moe-a2a-backend deepep needs --dtype bfloat16")
+    host = torch.tensor([zlib.crc32(socket.gethostname().encode())], device=at.device)
+    shape = Shape(config.hidden_size, mixture.rule.top_k, slots, groups.stage.gather(host).tolist())
+    modes = choose_modes(options.deepep_mode, shape, -(-decodes // topology.lane_size))
+    log.info("connecting DeepEP: normal mode %s, low-latency mode up to %d tokens a rank", *modes)
+    return DeepEPDispatcher(slots, kernels, groups, fp8, library, modes, config.hidden_size, at.device)
+
+
+def _count_slots(mixture: MixtureConfig, redundant: int, topology: Topology) -> int:
+    """Rounded up, so that every rank has equally many. A rank has no use for an expert twice."""
+    experts, sets = mixture.rule.experts, topology.ep
+    if sets > 1 and redundant > experts * (sets - 1):
+        raise ConfigurationError(
+            f"--ep-num-redundant-experts {redundant} is more than the {experts * (sets - 1)} that would put "
+            f"all {experts} experts in each of --ep-size {sets} sets"
+        )
+    slots = min(experts, -(-(experts + redundant) // sets)) * sets
+    if slots - experts != redundant:
+        log.info("a layer has %d redundant experts, to suit --ep-size %d", slots - experts, sets)
+    return slots
+
+
+def _sends_fp8(name: str, config: ModelConfig, device: torch.device) -> bool:
+    if name != "fp8":
+        return False
+    if config.hidden_size % FP8_GROUP:
+        raise ConfigurationError(
+            f"--moe-dispatch-dtype fp8 needs a hidden size that {FP8_GROUP} divides, not {config.hidden_size}"
+        )
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise ConfigurationError("--moe-dispatch-dtype fp8 needs an Ada, Hopper or later GPU")
+    return True
+
+
+def _kernels(device: torch.device) -> DispatchKernels:
+    if device.type != "cuda":
+        return DispatchKernels()
+    from baton_runtime.kernels.dispatch import FusedDispatchKernels
+
+    return FusedDispatchKernels(device)

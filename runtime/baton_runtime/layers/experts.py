@@ -1,0 +1,56 @@
+"""A rank's routed experts: all of a layer's or those in its slots, whole or a slice of each."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from baton_runtime.kernels.plain_experts import ExpertWeights, Outputs, Routing
+from baton_runtime.layers.blocks import width_of
+from baton_runtime.layers.config import MixtureConfig
+from baton_runtime.layers.linear import Piece, Placement, Weighted
+from baton_runtime.layers.slots import Slots
+
+
+class Experts(Weighted):
+    def __init__(self, block: str, hidden: int, mixture: MixtureConfig, at: Placement) -> None:
+        super().__init__()
+        self._block, self._names, self._kernels = block, mixture.names, at.experts
+        self._count, self._hidden, topology = mixture.rule.experts, hidden, at.groups.topology
+        self._inner = width_of(mixture.width, topology.expert_slices, topology.expert_slice)
+        self.slots = None
+        if topology.ep > 1:
+            self.slots = Slots(self._count, at.dispatcher.slots, at.dispatcher.kernels, topology, at.device)
+        count, width = len(self.held), self._inner.size
+        self.weights = ExpertWeights(at.empty(count, 2 * width, hidden), at.empty(count, hidden, width))
+
+    @property
+    def held(self) -> list[int]:
+        return [self.slots.held[slot] for slot in self.slots.own] if self.slots else list(range(self._count))
+
+    def stacks(self) -> list[Tensor]:
+        """All that must move with an expert. Each is contiguous, with an entry for each of `held`."""
+        return list(self.weights)
+
+    def destinations(self) -> Iterator[Piece]:
+        names, (up, down), inner, hidden = self._names, self.weights, self._inner, self._hidden
+        fused = len(names.up) == 1  # then the value follows the gate in one tensor
+        for half, stack in enumerate(up.chunk(2, 1)):
+            first, height = (half * inner.whole, 2 * inner.whole) if fused else (0, inner.whole)
+            rows = slice(first + inner.start, first + inner.stop)
+            yield from self._pieces(names.up[-half], stack, (height, hidden), (rows, slice(0, hidden)))
+        yield from self._pieces(names.down, down, (hidden, inner.whole), (slice(0, hidden), inner.span))
+
+    def forward(self, x: Tensor, routing: Routing) -> Outputs:
+        """x: [tokens, hidden], routed by position in `held`."""
+        return self._kernels.run(x, routing, self.weights)
+
+    def _pieces(
+        self, name: str, stack: Tensor, shape: tuple[int, int], part: tuple[slice, slice]
+    ) -> Iterator[Piece]:
+        """`shape` and `part` are those of one expert's matrix."""
+        tensor = f"{self._block}.{name}.weight"
+        for expert, target in zip(self.held, stack, strict=True):
+            if "{}" in name:
+                yield Piece(tensor.format(expert), target, shape, part)
+            else:
+                yield Piece(tensor, target, (self._count, *shape), (expert, *part))

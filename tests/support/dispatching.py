@@ -1,0 +1,46 @@
+"""What the tests of experts run on each rank."""
+
+import torch
+
+from baton_runtime.engine import balancing
+from baton_runtime.layers.mixture import Mixture
+
+
+def mixtures(model):
+    return [mlp for mlp in model.mlps if isinstance(mlp, Mixture)]
+
+
+def holdings(engine):
+    """For each sparse layer: the expert in each slot here, with the bytes of its weights."""
+    layers = [mixture.experts for mixture in mixtures(engine.model)]
+    return [
+        [
+            (expert, b"".join(_bytes(stack[place]) for stack in layer.stacks()))
+            for place, expert in enumerate(layer.held)
+        ]
+        for layer in layers
+    ]
+
+
+def _bytes(tensor):
+    return tensor.view(torch.uint8).cpu().numpy().tobytes()
+
+
+def balance(engine):
+    return engine.balancer and engine.balancer.balance
+
+
+def counted(engine):
+    """The tokens of each slot of each layer, since its last review."""
+    return [mixture.experts.slots.directory.tokens.tolist() for mixture in mixtures(engine.model)]
+
+
+def move_in_pieces_of(_, size):
+    balancing.TRANSIT_BYTES = size
+
+
+def shift_experts(engine, by):
+    """Every expert goes `by` slots further, whatever the load."""
+    for mixture in mixtures(engine.model):
+        held = mixture.experts.slots.held
+        engine.balancer.rearrange(mixture.experts, held[-by:] + held[:-by])
