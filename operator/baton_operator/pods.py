@@ -2,8 +2,6 @@
 
 from decimal import Decimal
 
-from kubernetes.utils import parse_quantity
-
 from baton_operator import names
 from baton_operator.manifests.worker import GPU_PREFIXES
 from baton_operator.names import Json
@@ -75,6 +73,8 @@ def _amounts(container: Json) -> Json:
 
 def _quantity(amount: object) -> Decimal:
     """A template that the API server has yet to refuse can hold anything."""
+    from kubernetes.utils import parse_quantity  # `baton serve` runs without the client
+
     try:
         quantity = Decimal(parse_quantity(amount))
     except (ValueError, ArithmeticError):
