@@ -14,8 +14,7 @@ SERVICE_LABEL = f"{GROUP}/service"
 ROLE_LABEL = f"{GROUP}/role"
 REVISION_LABEL = f"{GROUP}/revision"
 REPLICA_LABEL = f"{GROUP}/replica"
-# Kubernetes numbers a group's pods with this. Other workers are given 0, so one selector finds all leaders.
-INDEX_LABEL = "apps.kubernetes.io/pod-index"
+INDEX_LABEL = "apps.kubernetes.io/pod-index"  # Kubernetes numbers a group's pods with it
 # A Service's selector cannot say "prefill or decode", so both roles also share this label.
 COMPONENT_LABEL = "app.kubernetes.io/component"
 

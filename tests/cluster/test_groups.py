@@ -67,10 +67,6 @@ def test_a_group_serves_as_one_worker_that_routers_find_by_its_leader(
     decodes = [worker for worker in clients.workers() if worker["role"] == "decode"]
     assert {worker["pod"] for worker in decodes} == leaders
     assert sum(worker["kv_bytes_received"] for worker in decodes) > 0
-    [listed] = [s for s in installed.children("endpointslices", NAME) if "-workers-" in name_of(s)]
-    assert {e["targetRef"]["name"] for e in listed["endpoints"]} == leaders | installed.pod_names(
-        NAME, "prefill"
-    )
 
 
 def test_a_group_that_loses_its_follower_restarts_whole_and_no_request_fails(

@@ -49,7 +49,7 @@ def test_sizes_that_do_not_fit_the_charts_gpus_are_refused_with_the_numbers():
         deployments(decode={"engine": {"tpSize": 2}})
 
 
-def test_a_groups_pods_meet_at_their_leader_which_alone_is_found_by_routers():
+def test_a_groups_pods_meet_at_their_leader_under_the_workers_service():
     workload = deployments(decode={"nodes": 3})["decode"]
     _, workers = children.services(resource(), {})
     for group in (stateful_set(workload, 0), stateful_set(workload, 1)):
@@ -58,8 +58,13 @@ def test_a_groups_pods_meet_at_their_leader_which_alone_is_found_by_routers():
         assert [(given.nnodes, given.node_rank) for _, given in pods] == [(3, 0), (3, 1), (3, 2)]
         assert {given.dist_init_addr for _, given in pods} == {f"{name}-0.chat-workers:8001"}
         assert {labels[names.REPLICA_LABEL] for labels, _ in pods} == {name}
-        found = [workers["spec"]["selector"].items() <= labels.items() for labels, _ in pods]
-        assert found == [True, False, False]
+        assert all(workers["spec"]["selector"].items() <= labels.items() for labels, _ in pods)
+
+
+def test_the_workers_service_still_selects_the_pods_that_an_earlier_operator_made():
+    """An upgrade keeps those pods, so a label that only new pods have would hide them from the routers."""
+    selector = children.services(resource(), {})[1]["spec"]["selector"]
+    assert selector == {"serving.baton.dev/service": "chat", "app.kubernetes.io/component": "worker"}
 
 
 def test_the_longest_service_names_give_groups_names_that_fit_and_differ():

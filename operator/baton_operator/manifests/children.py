@@ -33,10 +33,9 @@ def workloads(
 
 
 def services(resource: Resource, images: Mapping[str, str]) -> list[Json]:
-    """The Service for clients, and the headless one in which routers and followers find leaders."""
+    """The Service for clients, and the headless one where routers find workers and followers their leader."""
     front = _service(resource, resource.name, "router")
     workers = _service(resource, names.workers_service_name(resource.name), "worker")
-    workers["spec"]["selector"][names.INDEX_LABEL] = "0"
     # Routers learn readiness from heartbeats, which are quicker than DNS and go on during a drain.
     workers["spec"] |= {"clusterIP": "None", "publishNotReadyAddresses": True}
     # A copy of `status.images`, from which lost status is rebuilt.

@@ -7,7 +7,7 @@ from baton_operator.commands import worker_arguments
 from baton_operator.manifests.group import join_group
 from baton_operator.manifests.merge import merge_template
 from baton_operator.manifests.pod import base_pod, field_variable, literal, probe, secret_variable
-from baton_operator.names import INDEX_LABEL, NODES_ANNOTATION, WORKER_ROLES, Json, WorkerRole
+from baton_operator.names import NODES_ANNOTATION, WORKER_ROLES, Json, WorkerRole
 from baton_operator.resource import Resource
 from baton_operator.sizes import check_sizes, devices, tp_size
 from baton_operator.spec import PVC_SCHEME, Spec, Workers, seconds
@@ -69,8 +69,6 @@ def worker_pod(resource: Resource, role: WorkerRole, values: Values, images: Map
         container["env"].append({"name": "NCCL_DEBUG", "value": "WARN"})
     if workers.nodes > 1:
         join_group(pod, resource.name, workers.nodes)
-    else:
-        pod["metadata"]["labels"][INDEX_LABEL] = "0"
 
     # From the most general to the most particular.
     pod = merge_template(pod, values.defaults.pod_template, "the chart's defaults.podTemplate")
