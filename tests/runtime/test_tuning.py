@@ -120,6 +120,15 @@ def test_the_search_climbs_to_the_fastest_setting_of_either_form(tokens, goal):
     assert len(tried) == len(set(tried)) < 120
 
 
+@pytest.mark.parametrize("product", ["up", "down"])
+def test_a_large_step_is_never_tried_without_grouping(product):
+    """That would launch a program for each of 65,536 pairs along an axis that holds 65,535."""
+    search, tried = Search(QWEN, 2, HOPPER), []
+    hint = replace(search.default(64), **{product: getattr(search.default(1), product)})
+    search.best(8192, lambda setting: tried.append(setting) or 1.0, hint)
+    assert min(getattr(setting, product).tokens for setting in tried) >= 16
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     small = {"hidden_size": 16, "moe_intermediate_size": 4, "shared_expert_intermediate_size": 4}

@@ -27,7 +27,7 @@ class Search:
     def best(
         self, tokens: int, measure: Callable[[Setting], float], hint: Setting | None
     ) -> tuple[Setting, float]:
-        """`measure` gives a time, or infinity for a setting that fails. `hint` won at a nearby size."""
+        """`measure` gives a time, or infinity for a setting that fails. `hint` won at a smaller size."""
         measure, best = cache(measure), self.default(tokens)
 
         def take_best(candidates: list[Setting]) -> bool:
@@ -40,6 +40,8 @@ class Search:
         starts = [replace(hint, overlap=False)] if hint else []
         if tokens <= MOST_TOKENS_UNGROUPED:  # no move leads from one form of kernel to the other
             starts += [self.default(1), self.default(MOST_TOKENS_UNGROUPED)]
+        else:  # the hint may be from a far smaller size, and ungrouped kernels cannot launch the largest
+            starts = [start for start in starts if min(start.up.tokens, start.down.tokens) > 1]
         take_best(starts)
         for product in ("up", "down"):
             while take_best([replace(best, **{product: t}) for t in self._neighbours(best, product, tokens)]):
