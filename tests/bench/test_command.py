@@ -173,6 +173,9 @@ def test_the_url_may_be_a_base_or_a_route(server, bench, path):
         ("--prefix-tokens 2000", "2000 is more than --prompt-tokens 1024"),
         ("--extra-body []", "'[]' is not a JSON object"),
         ("""--extra-body '{"stream": false}'""", "sets stream itself"),
+        ("""--extra-body '{"n": 4}'""", "TPOT is that of one answer"),
+        ("--prompt-tokens 1000000000000", "'1000000000000' is more than 100,000,000"),
+        ("--warmup 99999999999999999999", "is more than 100,000,000"),
     ],
 )
 def test_flags_that_cannot_work_are_refused(server, command, flags, message):

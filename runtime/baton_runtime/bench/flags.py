@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from baton_runtime.bench.results import PromptFormat, Settings
+from baton_runtime.bench.traces import MAX_TOKENS
 from baton_runtime.options import API_KEY_ENV
 
 _CONCURRENCY = 16
@@ -86,8 +87,10 @@ def _run_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
 
-    def count(group: argparse._ArgumentGroup, flag: str, summary: str, least: int = 1) -> None:
-        group.add_argument(flag, metavar="N", type=_at_least(least), help=summary)
+    def count(
+        group: argparse._ArgumentGroup, flag: str, summary: str, least: int = 1, most: float = MAX_TOKENS
+    ) -> None:
+        group.add_argument(flag, metavar="N", type=_between(least, most), help=summary)
 
     group = parser.add_argument_group("server")
     group.add_argument("url", metavar="URL", type=_base_url, help="such as http://127.0.0.1:8000")
@@ -112,7 +115,8 @@ def _run_parser() -> argparse.ArgumentParser:
         group, "--requests", f"default: {_REQUESTS}, or 4 times the concurrency if more, or the whole trace"
     )
     count(group, "--warmup", "unmeasured requests to send first (default: the concurrency, or 1)", least=0)
-    count(group, "--seed", "repeat a run's times and prompts, which may be cached (default: random)", least=0)
+    summary = "repeat a run's times and prompts, which may be cached (default: random)"
+    count(group, "--seed", summary, least=0, most=math.inf)
 
     group = parser.add_argument_group("requests")
     count(group, "--prompt-tokens", f"with the prefix (default: {_SHAPE['prompt_tokens']})")
@@ -158,10 +162,12 @@ def _base_url(text: str) -> str:
     return f"{url.scheme}://{url.netloc}{path}" + ("" if re.search(r"/v[0-9]", path) else "/v1")
 
 
-def _at_least(least: int) -> Callable[[str], int]:
+def _between(least: int, most: float) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) < least:
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more")
+        if int(text) > most:
+            raise argparse.ArgumentTypeError(f"{text!r} is more than {most:,}")
         return int(text)
 
     return parse
@@ -190,4 +196,6 @@ def _extra_body(text: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object: {error}") from None
     if own := sorted(fields.keys() & {"model", "prompt", "messages", "max_tokens", "stream"}):
         raise argparse.ArgumentTypeError(f"the benchmark sets {', '.join(own)} itself")
+    if fields.get("n") not in (None, 1):
+        raise argparse.ArgumentTypeError("n must be 1: TPOT is that of one answer, and `usage` counts all")
     return fields
