@@ -59,6 +59,25 @@ def test_workers_take_the_cards_in_turn_and_share_what_they_must() -> None:
     assert placed(Machine(0, 1)) == [("cpu", 0.5, 1), ("cpu", 0.5, 1)]
 
 
+def test_each_rank_gets_a_card_and_shares_only_when_there_are_too_few() -> None:
+    roles = {"prefill": {"engine": {"ppSize": 2}}, "decode": {"gpus": 2, "nodes": 2}}
+    assert placed(Machine(8, 12), **roles) == [("cuda:0,cuda:1", 1, 2), ("cuda:2,cuda:3,cuda:4,cuda:5", 1, 2)]
+    assert placed(Machine(4, 6), **roles) == [
+        ("cuda:0,cuda:1", 0.5, 1),
+        ("cuda:2,cuda:3,cuda:0,cuda:1", 0.5, 1),
+    ]
+    alone = {"prefill": {"replicas": 0}, "engine": {"tpSize": 2}}
+    assert placed(Machine(1, 4), **alone) == [("cuda:0,cuda:0", 0.5, 2)]
+    assert placed(Machine(0, 4), **alone) == [("cpu,cpu", 0.5, 2)]
+
+
+def test_a_replica_takes_different_cards_before_two_places_on_one() -> None:
+    spec = parse_section(Spec, {"model": "a/b", "prefill": {"replicas": 2}, "decode": {"gpus": 2}})
+    layout = Layout(spec, "a/b", Machine(2, 8))
+    assert [slot.device for slot in layout.free_seat("decode", [(layout.slots[1],)])] == ["cuda:0", "cuda:1"]
+    assert layout.free_seat("decode", [tuple(layout.slots[1:])]) is None
+
+
 def test_the_cpu_is_divided_for_the_most_workers_that_may_run() -> None:
     decode = {"minReplicas": 0, "maxReplicas": 3}
     assert placed(Machine(0, 8), decode=decode) == [("cpu", 0.25, 2), ("cpu", 0.25, 2)]
@@ -71,11 +90,12 @@ def test_scaling_takes_only_free_cards(cards: int, max_gpus: int | None, seats: 
     roles = {"prefill": {"maxReplicas": 4}, "decode": {"maxReplicas": 8}}
     spec = parse_section(Spec, {"model": "a/b", "autoscaling": {"maxGpus": max_gpus}} | roles)
     layout = Layout(spec, "a/b", Machine(cards, 8))
-    assert len(layout.seats) == seats
+    assert len(layout.slots) == seats
     assert layout.spec.autoscaling.max_gpus == min(max(cards, 2), max_gpus or cards + 1)
-    assert {seat.share for seat in layout.seats} == {1 if cards > 1 else 0.5}
-    assert layout.free_seat("decode", layout.seats) is None
-    assert layout.free_seat("decode", layout.seats[1:]) == layout.seats[0]
+    assert {slot.share for slot in layout.slots} == {1 if cards > 1 else 0.5}
+    taken = [(slot,) for slot in layout.slots]
+    assert layout.free_seat("decode", taken) is None
+    assert layout.free_seat("decode", taken[1:]) == taken[0]
 
 
 def test_a_budget_of_one_gpu_starts_decode_or_is_refused() -> None:

@@ -11,10 +11,12 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 from tests.cluster.model import model_folder
 from tests.operator.launch import Launch, launch, survivors
+from tests.support.deployment import wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 BATON = [sys.executable, "-m", "baton_operator"]
@@ -74,6 +76,18 @@ def test_a_manifest_is_served_restarted_and_drained(tmp_path: Path) -> None:
         assert done == "data: [DONE]"
         assert served.process.wait(20) == 0
         assert survivors(children, timeout=0) == []
+
+
+def test_a_replica_that_loses_a_rank_is_restarted_whole(tmp_path: Path, tiny_model: str) -> None:
+    with launch([*BATON, "serve", tiny_model, "--tp-size=2", "--port=0"], tmp_path) as served:
+        served.await_ready()
+        text, leader = run_curl(served), psutil.Process(workers(served)["decode"]["pid"])
+        [follower] = leader.children()
+        follower.kill()
+        served.await_output(r"the replica stops: .*rank 1(?s:.*)decode-0 exited with status 1; restarting")
+        wait_until(lambda: workers(served), "it serves again")
+        assert survivors([leader, follower], timeout=0) == []
+        assert run_curl(served) == text
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -1,4 +1,4 @@
-"""One router or worker process, started again when it dies."""
+"""One router or worker process, started again when it dies. A worker's other ranks go with it."""
 
 import asyncio
 import contextlib

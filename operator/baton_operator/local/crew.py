@@ -110,8 +110,8 @@ class Crew:
 
     def _start(self, role: WorkerRole, seat: Seat) -> None:
         name = next(name for index in itertools.count() if (name := f"{role}-{index}") not in self.names)
-        # A worker that has the host to itself picks its own thread count.
-        threads = {"OMP_NUM_THREADS": str(self._layout.threads)} if len(self._layout.seats) > 1 else {}
+        # A rank that has the host to itself picks its own thread count.
+        threads = {"OMP_NUM_THREADS": str(self._layout.threads)} if len(self._layout.slots) > 1 else {}
         environment = {**threads, **self._environment, POD_NAME_ENV: name}
         child = Child(name, self._layout.arguments(role, seat), environment, self._folder)
         member = _Member(role, seat, child, asyncio.create_task(child.supervise(self.started)))

@@ -9,13 +9,19 @@ from pydantic.alias_generators import to_camel
 from baton_operator.commands import worker_arguments
 from baton_operator.local.machine import Machine
 from baton_operator.names import WORKER_ROLES, WorkerRole
+from baton_operator.sizes import devices, tp_size
 from baton_operator.spec import Spec, SpecError
 
 
-class Seat(NamedTuple):
+class Slot(NamedTuple):
+    """Room for one rank."""
+
     number: int
     device: str
     share: float  # of the device's memory
+
+
+Seat = tuple[Slot, ...]  # a worker's: one slot for each of its ranks
 
 
 class Layout:
@@ -25,14 +31,19 @@ class Layout:
         if not spec.decode.most:
             raise SpecError("spec.decode.replicas is 0, so nothing would answer")
         self._model = model
-        self.gpus = {role: int(machine.gpus > 0 and spec.workers(role).gpus != 0) for role in WORKER_ROLES}
+        self._tp = {r: tp_size(spec.engine_of(r), devices(spec.workers(r))) for r in WORKER_ROLES}
+        self._ranks = {role: self._tp[role] * spec.engine_of(role).pp_size for role in WORKER_ROLES}
+        self.gpus = {
+            role: self._ranks[role] if machine.gpus and spec.workers(role).gpus != 0 else 0
+            for role in WORKER_ROLES
+        }
         # Even a role that may sleep starts with a worker, so that a model that cannot work fails at once.
         self.first = {
             role: min(spec.workers(role).most, max(1, spec.workers(role).least)) for role in WORKER_ROLES
         }
         self.scales = any(spec.workers(role).least < spec.workers(role).most for role in WORKER_ROLES)
 
-        # A second worker on a card adds no capacity, so scaling takes only cards that are free.
+        # A second rank on a card adds no capacity, so scaling takes only cards that are free.
         budget = max(machine.gpus, sum(self.first[role] * self.gpus[role] for role in WORKER_ROLES))
         if spec.autoscaling.max_gpus is not None:
             budget = min(budget, spec.autoscaling.max_gpus)
@@ -46,21 +57,32 @@ class Layout:
                 f"spec.autoscaling.maxGpus is {budget}, but the fewest workers take {needed} GPUs"
             )
 
-        on_gpus = sum(spec.workers(role).most for role in WORKER_ROLES if self.gpus[role])
-        on_cpu = sum(spec.workers(role).most for role in WORKER_ROLES if not self.gpus[role])
+        on_gpus = sum(spec.workers(role).most * self.gpus[role] for role in WORKER_ROLES)
+        on_cpu = sum(spec.workers(role).most * self._ranks[role] for role in WORKER_ROLES) - on_gpus
         self.held_back = on_gpus > budget and budget != spec.autoscaling.max_gpus  # by the host's cards
-        devices = [f"cuda:{index % machine.gpus}" for index in range(min(on_gpus, budget))] + ["cpu"] * on_cpu
-        sharers = Counter(devices)
-        self.seats = [Seat(number, device, 1 / sharers[device]) for number, device in enumerate(devices)]
-        self.threads = max(1, machine.cores // len(devices))
+        names = [f"cuda:{index % machine.gpus}" for index in range(min(on_gpus, budget))] + ["cpu"] * on_cpu
+        sharers = Counter(names)
+        self.slots = [Slot(number, device, 1 / sharers[device]) for number, device in enumerate(names)]
+        self.threads = max(1, machine.cores // len(names))
 
     def free_seat(self, role: WorkerRole, taken: Collection[Seat]) -> Seat | None:
-        fitting = (seat for seat in self.seats if (seat.device != "cpu") == bool(self.gpus[role]))
-        return next((seat for seat in fitting if seat not in taken), None)
+        """On as many different cards as are free, since NCCL needs one for each rank."""
+        used = {slot for seat in taken for slot in seat}
+        free = [s for s in self.slots if (s.device != "cpu") == bool(self.gpus[role]) and s not in used]
+        if len(free) < self._ranks[role]:
+            return None
+        earlier = {
+            slot: sum(other.device == slot.device for other in free[:at]) for at, slot in enumerate(free)
+        }
+        return tuple(sorted(free, key=earlier.__getitem__)[: self._ranks[role]])
 
     def arguments(self, role: WorkerRole, seat: Seat) -> list[str]:
-        arguments = worker_arguments(self.spec, role, self._model, "local")
-        return [*arguments, f"--device={seat.device}", f"--device-share={seat.share:g}"]
+        return [
+            *worker_arguments(self.spec, role, self._model, "local"),
+            f"--tp-size={self._tp[role]}",
+            f"--device={','.join(slot.device for slot in seat)}",
+            f"--device-share={min(slot.share for slot in seat):g}",
+        ]
 
 
 def ignored_fields(spec: Spec, machine: Machine) -> list[str]:
@@ -76,7 +98,9 @@ def ignored_fields(spec: Spec, machine: Machine) -> list[str]:
     for role in WORKER_ROLES:
         workers = spec.workers(role)
         if workers.gpus and not machine.gpus:
-            ignored.append(f"spec.{role}.gpus (this host has no GPU)")
+            ignored.append(f"spec.{role}.gpus (this host has no GPU, so the ranks run on the CPU)")
+        if workers.nodes > 1:
+            ignored.append(f"spec.{role}.nodes (the ranks of all run on this host)")
         if workers.resources.requests or workers.resources.limits:
             ignored.append(f"spec.{role}.resources")
         if workers.pod_template:
@@ -87,6 +111,8 @@ def ignored_fields(spec: Spec, machine: Machine) -> list[str]:
         ignored.append("spec.router.podTemplate")
     if "startup_timeout" in spec.rollout.model_fields_set and not spec.scales_to_zero:
         ignored.append("spec.rollout.startupTimeout")
+    if "scheduling_timeout" in spec.rollout.model_fields_set:
+        ignored.append("spec.rollout.schedulingTimeout")
     if spec.rollout.allow_downtime:
         ignored.append("spec.rollout.allowDowntime")
     if spec.autoscaling.max_gpus is not None and (

@@ -106,7 +106,7 @@ class RemoteWorker(View):
         self._link.close(reason)
 
     def describe(self) -> dict[str, Any]:
-        info = {name: value for name, value in asdict(self.info).items() if name != "ranks"}
+        info = asdict(self.info) | {"ranks": len(self.info.ranks)}
         state = {"address": self.address, "ready": self.ready, "quiet": self.quiet}
         return {**info, **state, **asdict(self.load)}
 

@@ -31,6 +31,7 @@ _COLUMNS: dict[str, Callable[[Worker], object]] = {
     "STATE": _state,
     "ADDRESS": lambda worker: worker["address"],
     "DEVICE": lambda worker: worker["device"],
+    "RANKS": lambda worker: worker["ranks"],
     "TRANSPORT": lambda worker: worker["transport"],
     "HANDOFF": lambda worker: worker.get("handoff", "untried"),
     "RUNNING": lambda worker: worker["running"],
