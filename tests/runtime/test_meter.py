@@ -97,7 +97,7 @@ def test_the_first_solo_step_leaves_out_the_preparation_that_a_device_hides(stal
 
 def test_two_steps_in_flight_do_not_count_the_same_time():
     async def run():
-        runner, device, flights = Runner(), queue.SimpleQueue(), asyncio.Queue()
+        runner, device, flights = Runner(print), queue.SimpleQueue(), asyncio.Queue()
         alone = Replica(Topology(), Errands(), lambda _, done: runner.submit(lambda: device.get, done))
         began = time.monotonic()
         for _ in range(2):

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FAREWELL_SECONDS = 0.2  # for ZMQ's own thread to send the last messages
+# A lost rank fails the others' collectives too. They hold that error back, and report the loss instead.
+BLAME_SECONDS = 0.3
 
 # An exit status; or an error that a restart cannot help; or how a rank was lost.
 Ending = int | ConfigurationError | str
@@ -32,7 +34,8 @@ class Life(ABC):
     def __init__(self, flags: argparse.Namespace, secret: str, options: EngineOptions, place: Place) -> None:
         self.flags, self.secret, self.options, self.place = flags, secret, options, place
         self.settings = shared_settings(flags, options, place.topology)
-        self.loop, self.runner, self.errands = asyncio.get_running_loop(), Runner(), Errands()
+        self.loop, self.errands = asyncio.get_running_loop(), Errands()
+        self.runner = Runner(self._on_engine_error)
         self.siblings = Siblings()
         self.server = BootstrapServer(secret, self.unhealthy, self.unready)
         self.serving = False
@@ -111,6 +114,16 @@ class Life(ABC):
             raise ConfigurationError(f"cannot listen on {flags.host} port {flags.port}: {error}") from None
         if flags.address_file:
             write_address_file(flags.address_file, flags.advertise_host or flags.host, port)
+
+    def _on_engine_error(self, error: Exception) -> None:
+        async def blame() -> None:
+            await asyncio.sleep(BLAME_SECONDS)
+            raise error
+
+        if self.place.topology.ranks == 1:
+            log.error("the engine failed", exc_info=error)
+            os._exit(1)
+        self.loop.call_soon_threadsafe(self.start, blame())
 
     def _on_signal(self) -> None:
         if self.serving:

@@ -56,6 +56,8 @@ def load(
 ) -> Loaded:
     """One rank's part. Whatever can be refused quickly comes before the weights."""
     device, share = _take_device(place, flags.device_share)
+    if device.type == "cuda":  # or waiting for a step would take half a GiB of GPU 0, for a context there
+        runner.prepare_waiter(partial(torch.cuda.set_device, device))
     checkpoint = Checkpoint(flags.model, flags.model_revision)
     config = read_config(checkpoint.config, options.context_length)
     check_layout(config, place.topology)

@@ -1,29 +1,26 @@
 """The threads that run the engine, so that the event loop never waits for a step."""
 
 import asyncio
-import logging
-import os
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-log = logging.getLogger(__name__)
-
 T = TypeVar("T")
 
 
-def _start_thread(name: str) -> Callable[[Callable[[], object]], None]:
-    """It runs jobs in order. A job that raises ends the process: the device's state is unknown."""
+def _start_thread(name: str, fail: Callable[[Exception], object]) -> Callable[[Callable[[], object]], None]:
+    """It runs jobs in order, and none after one that raises: the device's state is unknown."""
     jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
 
     def run() -> None:
         try:
             while True:
                 jobs.get()()
-        except BaseException:
-            log.exception("the engine failed")
-            os._exit(1)
+        except Exception as error:
+            fail(error)
+        except BaseException as error:  # such as a panic in a Rust library
+            fail(RuntimeError(repr(error)).with_traceback(error.__traceback__))
 
     threading.Thread(target=run, name=name, daemon=True).start()
     return jobs.put
@@ -33,11 +30,16 @@ class Runner:
     """One thread launches steps and another waits for them, so the next is launched while the last runs.
 
     The launching thread has the CUDA device and the CPU threads that the steps use. `put` gives it any job.
+    `fail` gets a job's error, on that job's thread, and must end the process.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, fail: Callable[[Exception], object]) -> None:
         self._loop = asyncio.get_running_loop()
-        self.put, self._put_wait = _start_thread("launch"), _start_thread("wait")
+        self.put, self._put_wait = _start_thread("launch", fail), _start_thread("wait", fail)
+
+    def prepare_waiter(self, job: Callable[[], object]) -> None:
+        """Run on the waiting thread, before the steps that are submitted later."""
+        self._put_wait(job)
 
     async def call(self, function: Callable[[], T]) -> T:
         """Run on the launching thread."""
