@@ -118,7 +118,7 @@ def test_shaped_requests_get_what_one_process_gives_them_though_masks_are_late(r
     orders = [(p, [], wish) for p, wish in zip(random_prompts(3, 9, 30, 27, 2, 2), wishes, strict=True)]
     shards.follow_grammars(alone := load_engine(model, **OPTIONS))
     replica = ranks.load(model, **LAYOUTS[layout], **OPTIONS)
-    replica.inspect(shards.follow_grammars, 0.1)
+    replica.inspect(shards.follow_grammars_late)
     for ours, expected in zip(map(gist, replica.serve(orders)), map(gist, serve(alone, orders)), strict=True):
         assert ours[0] == expected[0]
         assert ours[1] == pytest.approx(expected[1], abs=1e-3)

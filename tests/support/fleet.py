@@ -92,7 +92,8 @@ class Answer:
 
 class Fleet(Deployment):
     def __init__(self, folder, model, **options):
-        super().__init__(folder, model, transfer_backend="mooncake", chunked_prefill_size=CHUNK, **options)
+        defaults = {"transfer_backend": "mooncake", "chunked_prefill_size": CHUNK}
+        super().__init__(folder, model, **defaults | options)
         self.model, self.decodes, self.prefills = model, [], []
         self.trap_folder = Path(folder, "traps")
         self.trap_folder.mkdir()

@@ -1,7 +1,7 @@
 """What tests of divided models run inside the ranks."""
 
 import os
-import time
+import threading
 from types import SimpleNamespace
 
 import torch
@@ -66,11 +66,28 @@ def byte_tokenizer():
     return TokenizerFiles(tokenizer.to_str(), "{}", "{}", None, (256,))
 
 
-def follow_grammars(engine, lateness=0):
-    """Each mask after a request's first takes `lateness` more seconds."""
-    grammars = engine.shaping.grammars = Grammars(byte_tokenizer(), engine.limits)
+def follow_grammars(engine):
+    engine.shaping.grammars = Grammars(byte_tokenizer(), engine.limits)
+
+
+def follow_grammars_late(engine):
+    """The mask after a request's first token is ready only three steps later."""
+    follow_grammars(engine)
+    grammars, launch, launched = engine.shaping.grammars, engine.launch, threading.Condition()
     together = grammars._step_together
-    grammars._step_together = lambda *given: time.sleep(lateness) or together(*given)
+
+    def late(*given):
+        with launched:
+            for _ in range(3):
+                launched.wait(60)
+        together(*given)
+
+    def announced(*given):
+        with launched:
+            launched.notify_all()
+        return launch(*given)
+
+    grammars._step_together, engine.launch = late, announced
 
 
 def imitate_graphs(engine):

@@ -1,6 +1,7 @@
 """`python -m baton_runtime`, with traps patched in.
 
 step      holds the engine before a step
+fault     makes a step raise
 read      holds a transfer thread before it reads a chunk
 end       counts the requests that the scheduler is told to stop
 Renew     and every other message's name: drops that message as it arrives
@@ -15,6 +16,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from baton_runtime.engine.engine import Engine
+from baton_runtime.engine.rank import RankEngine
 from baton_runtime.scheduler.scheduler import Scheduler
 from baton_runtime.transfer import bootstrap
 from baton_runtime.transfer.exports import Exports
@@ -33,9 +35,12 @@ def around(owner, name):
 
 
 @around(Engine, "launch")
+@around(RankEngine, "launch")
 def launch(original, engine, step, *rest):
     if any(params.seed == POISON_SEED for _, params in step.new_params):
         os.kill(os.getpid(), signal.SIGKILL)
+    if caught("fault"):
+        raise RuntimeError("the device has failed")
     hold("step")
     return original(engine, step, *rest)
 
