@@ -17,7 +17,7 @@ kind: InferenceService
 metadata:
   name: deepseek-v3
 spec:
-  model: deepseek-ai/DeepSeek-V3
+  model: deepseek-ai/DeepSeek-V3  # its weights are FP8, and stay so on the GPUs
   servedModelName: deepseek-v3
   cache: {claimName: deepseek-v3-cache}  # or each pod fetches all the weights, whenever it is replaced
   engine:
@@ -30,12 +30,8 @@ spec:
         example.com/fabric: infiniband  # your own label for the nodes of one fabric
       containers:
         - name: worker
-          env:
-            # The interface on which ranks find each other, for pods that have more than one.
-            - {name: NCCL_SOCKET_IFNAME, value: eth0}
-            - {name: GLOO_SOCKET_IFNAME, value: eth0}
           resources:
-            requests: {cpu: 64, memory: 512Gi}
+            requests: {cpu: 64, memory: 512Gi}  # /dev/shm counts in it
             limits:
               rdma/shared_ib: 1  # the name under which your RDMA device plugin offers all of a node's cards
   prefill:
@@ -44,13 +40,15 @@ spec:
     gpus: 8
     engine:
       attnDpSize: 16  # tpSize is all 16 GPUs, so each is a lane of its own
+      chunkedPrefillSize: 1024  # for each lane
   decode:
     replicas: 1
     nodes: 4
     gpus: 8
     engine:
       attnDpSize: 32
-      maxRunningRequests: 64  # for each lane
+      maxRunningRequests: 64  # for each lane, and within what DeepEP's low-latency mode sends at once
+      epNumRedundantExperts: 32  # one for each rank, beside its 8 of the 256
   rollout:
     startupTimeout: 3h  # the first start downloads the weights
     schedulingTimeout: 10m
