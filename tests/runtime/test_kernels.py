@@ -86,7 +86,7 @@ def test_rotate_and_store(heads, kv_heads, width, rotary, normed):
 @pytest.mark.parametrize("width", [3, 192, 4100])
 @pytest.mark.parametrize("into_pool", [False, True])
 def test_copy_slots(width, into_pool):
-    pool, packed, slots = random(3, 11, width), random(3, 4, width), torch.tensor([10, 0, 4, 5])
+    pool, packed, slots = random(3, 11, width), random(3, 4, width), torch.tensor([10, 0, 4, 5]).to(DEVICE)
     twins = pool.clone(), packed.clone()
     fused.copy_slots(pool, slots, packed, into_pool)
     plain.copy_slots(twins[0], slots, twins[1], into_pool)

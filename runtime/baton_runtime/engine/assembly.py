@@ -29,9 +29,9 @@ from baton_runtime.scheduler.limits import Limits
 log = logging.getLogger(__name__)
 
 GIB = 1 << 30
-# What a worker needs beyond its weights, its pool and its largest step. On a GPU that is the graphs and the
-# staging slots; on a CPU, the process itself and the slots.
-OVERHEAD_BYTES = {"cuda": 2 * GIB, "cpu": GIB}
+# What a worker needs beyond its weights, its pool, its staging slots and its largest step. On a GPU that is
+# the graphs; on a CPU, the process itself.
+OVERHEAD_BYTES = {"cuda": 1536 << 20, "cpu": 896 << 20}
 CUDA_CONTEXT_BYTES = 768 << 20
 MIN_LANE_CHUNK = 512
 CPU_POOL_CONTEXTS = 8  # more would mostly be prefix cache, in memory that a host has other uses for
@@ -45,8 +45,12 @@ def assemble(
     share: float,
     samples: bool,
     groups: Groups | None = None,
+    reserved: int = 0,
 ) -> Engine:
-    """`share` is this rank's of the device's memory. All ranks call it, and get the same limits."""
+    """`share` is this rank's of the device's memory, of which the caller will take `reserved` bytes.
+
+    All ranks call it, and get the same limits.
+    """
     groups = groups or Groups()
     check_layout(config, groups.topology)
     on_gpu = device.type == "cuda"
@@ -85,7 +89,7 @@ def assemble(
             groups.replica.least([0])  # a step's collectives would not wait for a rank that is still loading
             build(limits).rehearse()
         weight_bytes = sum(piece.target.nbytes for piece in destinations(model))
-        limits = _fit_pool(limits, weight_bytes, token_bytes(model.regions), options, at, share)
+        limits = _fit_pool(limits, weight_bytes, reserved, token_bytes(model.regions), options, at, share)
         engine = build(limits)
         if on_gpu:
             active = weight_bytes - sum(mixture.idle_bytes for mixture in mixtures)
@@ -140,6 +144,7 @@ def choose_dtype(name: str, config: ModelConfig, on_gpu: bool) -> torch.dtype:
 def _fit_pool(
     limits: Limits,
     weights: int,
+    reserved: int,
     size: int,
     options: EngineOptions,
     at: Placement,
@@ -147,7 +152,7 @@ def _fit_pool(
 ) -> Limits:
     """`weights` is the model's bytes, and `size` a token's."""
     device, groups = at.device, at.groups
-    overhead = OVERHEAD_BYTES[device.type] + at.dispatcher.graph_bytes
+    overhead = OVERHEAD_BYTES[device.type] + at.dispatcher.graph_bytes + reserved
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info()
         room = min(free, total * share - torch.cuda.memory_reserved() - CUDA_CONTEXT_BYTES) - overhead

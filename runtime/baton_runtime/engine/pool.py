@@ -42,16 +42,20 @@ class KVPool:
     def pack(
         self, pages: list[int], start: int, end: int, packed: Tensor, parts: tuple[Region, ...] = ()
     ) -> None:
-        """Gather positions [start, end) of a request with these pages into the bytes `packed`."""
+        """Gather positions [start, end) of a request with these pages into the bytes `packed`.
+
+        On a GPU, this and `unpack` only start the copy, on the current stream.
+        """
         near = packed if packed.device == self.device else torch.empty_like(packed, device=self.device)
         self._copy(pages, start, end, near, parts or self.regions, into_pool=False)
         if near is not packed:
-            packed.copy_(near)
+            packed.copy_(near, non_blocking=True)
 
     def unpack(
         self, pages: list[int], start: int, end: int, packed: Tensor, parts: tuple[Region, ...] = ()
     ) -> None:
-        self._copy(pages, start, end, packed.to(self.device), parts or self.regions, into_pool=True)
+        near = packed.to(self.device, non_blocking=True)
+        self._copy(pages, start, end, near, parts or self.regions, into_pool=True)
 
     def _copy(
         self,
@@ -65,6 +69,7 @@ class KVPool:
         size, tokens = self.page_size, end - start
         touched = np.array(pages[start // size : (end - 1) // size + 1], dtype=np.int64)
         slots = (touched[:, None] * size + np.arange(size)).ravel()[start % size :][:tokens]
+        uploaded: dict[tuple[int, int, int], Tensor] = {}  # keys and values have the same rows
         for part, piece in zip(
             parts, packed.split([tokens * part.token_bytes for part in parts]), strict=True
         ):
@@ -74,10 +79,15 @@ class KVPool:
             # The kernel copies whole rows, so cut a token into the widest that the part does not split.
             heads = memory.shape[3]
             row = gcd(heads, first, last)
-            rows = (slots[:, None] * (heads // row) + np.arange(first // row, last // row)).ravel()
+            if (rows := uploaded.get((heads, first, last))) is None:
+                numbers = slots[:, None] * (heads // row) + np.arange(first // row, last // row)
+                rows = uploaded[heads, first, last] = self._upload(torch.from_numpy(numbers.ravel()))
             self._kernels.copy_slots(
                 memory[low:high].view(high - low, -1, row * part.width),
-                torch.from_numpy(rows),
+                rows,
                 piece.view(memory.dtype).view(high - low, len(rows), -1),
                 into_pool,
             )
+
+    def _upload(self, rows: Tensor) -> Tensor:
+        return rows.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else rows

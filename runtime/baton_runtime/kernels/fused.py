@@ -122,8 +122,6 @@ class FusedKernels(Kernels):
 
     def copy_slots(self, pool: Tensor, slots: Tensor, packed: Tensor, into_pool: bool) -> None:
         layers, count, width = packed.shape
-        if pool.is_cuda:
-            slots = slots.pin_memory().to(pool.device, non_blocking=True)
         block = min(2048, triton.next_power_of_2(width))
         elementwise.copy_slots[(count, layers)](pool, slots, packed, pool.shape[1], width, block, into_pool)
 

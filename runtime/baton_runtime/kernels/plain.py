@@ -105,11 +105,11 @@ class Kernels:
         cache.flatten(0, 2)[slots] = torch.cat([self.rms_norm(latents[:, :rank], norm), turned[:, -1]], dim=1)
 
     def copy_slots(self, pool: Tensor, slots: Tensor, packed: Tensor, into_pool: bool) -> None:
-        """pool: [layers, all slots, width]; packed: [layers, len(slots), width]; slots: host int64."""
+        """pool: [layers, all slots, width]; packed: [layers, len(slots), width]; slots: int64."""
         if into_pool:
-            pool.index_copy_(1, slots.to(pool.device), packed)
+            pool.index_copy_(1, slots, packed)
         else:
-            torch.index_select(pool, 1, slots.to(pool.device), out=packed)
+            torch.index_select(pool, 1, slots, out=packed)
 
     def sample(self, logits: Tensor, params: Tensor, positions: Tensor) -> Tensor:
         """logits: [sequences, vocabulary]; params: [sequences, SAMPLING_COLUMNS]. Returns int32 tokens.

@@ -83,11 +83,13 @@ class Scheduler:
         """Schedule nothing for a request that was just admitted, because its KV comes from elsewhere."""
         request.state = State.RECEIVING
 
-    def resume(self, request: Request, received: int) -> None:
-        """Go on with a suspended request, whose first `received` positions now have KV."""
-        request.state = State.RUNNING
+    def fill(self, request: Request, received: int) -> None:
+        """The first `received` positions of a suspended request now have KV."""
         request.scheduled = request.committed = received
         self.lanes[request.lane].cache(request)
+
+    def resume(self, request: Request) -> None:
+        request.state = State.RUNNING
 
     def pin(self, request: Request) -> None:
         request.pins += 1

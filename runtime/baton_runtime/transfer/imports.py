@@ -190,6 +190,8 @@ class Imports:
         handoff.landed[chunk.start] = chunk.end
         while handoff.received in handoff.landed:
             handoff.received = handoff.landed.pop(handoff.received)
+        if handoff.request.state is State.RECEIVING:  # now, so that little is left to cache after the last
+            self._scheduler.fill(handoff.request, handoff.received)
         self._free(handoff.lane, slot)
         if handoff.over:
             self._settle(handoff)
@@ -222,6 +224,6 @@ class Imports:
             return
         request = handoff.request
         if request.state is State.RECEIVING:
-            self._scheduler.resume(request, handoff.received)
+            self._scheduler.resume(request)
             handoff.on_settled(handoff)
         self._scheduler.unpin(request)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,9 @@ SETTINGS = {
     "MC_LOG_LEVEL": "WARNING",
 }
 SCRATCH_BYTES = 64
+# Reads from one peer share its bandwidth. If all its slots were read at once they would end together, and
+# nothing would move while they are filled again. Each read also spins a core.
+READS_PER_PEER = 2
 
 
 def import_engine() -> Any:
@@ -81,13 +85,20 @@ class MooncakeTransport:
         return self._register(torch.empty(size, dtype=torch.uint8, pin_memory=on_gpu))
 
     def open(self, endpoint: Endpoint) -> Reader:
+        address, turns, failure = endpoint.address, threading.Semaphore(READS_PER_PEER), 0
+
         def read(offset: int, into: torch.Tensor) -> None:
+            nonlocal failure
             source = endpoint.base + offset
-            with self._handshakes.applied_to(endpoint.address):
-                status = self._engine.transfer_sync_read(endpoint.address, into.data_ptr(), source, len(into))
+            with turns, self._handshakes.applied_to(address):
+                # Those that queued behind a failed read must not each wait for a frozen peer in turn.
+                status = failure or self._engine.transfer_sync_read(
+                    address, into.data_ptr(), source, len(into)
+                )
+                failure = failure or status
             if status:
                 raise TransferError(
-                    f"Mooncake's {self._protocol} read from {endpoint.address} failed with status {status}"
+                    f"Mooncake's {self._protocol} read from {address} failed with status {status}"
                 )
 
         # The first read from a peer blocks those from all others until the peer answers. Better now, when it

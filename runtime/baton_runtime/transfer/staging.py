@@ -2,8 +2,10 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -18,7 +20,17 @@ from baton_runtime.transfer.transport import Reader, TransferError, Transport
 log = logging.getLogger(__name__)
 
 SLOT_BYTES = {"cpu": 16 << 20, "cuda": 64 << 20}
+# Workers on one card take turns on it, and each round of slots costs turns. A small card cannot spare this.
+LARGE_SLOT_BYTES, LARGE_SLOTS_FROM = 128 << 20, 32 << 30
 QUARANTINE_BYTES = 1 << 30
+
+
+def choose_slot_bytes(transport: Transport, device: torch.device, share: float) -> int:
+    """`share` is this rank's of the device's memory."""
+    copies_on_gpu = device.type == "cuda" and transport.name == "local"
+    if copies_on_gpu and torch.cuda.get_device_properties(device).total_memory * share >= LARGE_SLOTS_FROM:
+        return LARGE_SLOT_BYTES
+    return SLOT_BYTES[device.type]
 
 
 class StagingSlots:
@@ -29,9 +41,9 @@ class StagingSlots:
 
     deliver: Callable[[Callable[[], None]], object]
 
-    def __init__(self, pool: KVPool, transport: Transport, exposed: bool) -> None:
+    def __init__(self, pool: KVPool, transport: Transport, exposed: bool, slot_bytes: int) -> None:
         self.transport, self._pool = transport, pool
-        self._slot_tokens = max(1, SLOT_BYTES[pool.device.type] // pool.token_bytes)
+        self._slot_tokens = max(1, slot_bytes // pool.token_bytes)
         self._endpoint: Endpoint | None = None
         size = self._slot_tokens * pool.token_bytes
         if exposed:
@@ -41,6 +53,7 @@ class StagingSlots:
             self._slots = [transport.allocate(size) for _ in range(SLOTS)]
         self._quarantined: list[torch.Tensor] = []
         self._feeds: dict[int, dict[int, Reader]] = {}
+        self._copies: deque[tuple[Pack | Unpack, Callable[[Answer], None]]] = deque()
         self._copier = ThreadPoolExecutor(1, "copy", self._start_thread)
         self._readers = ThreadPoolExecutor(SLOTS, "read", self._start_thread)
         self._openers = ThreadPoolExecutor(SLOTS, "open", self._start_thread)
@@ -52,7 +65,8 @@ class StagingSlots:
         """Call it on the event loop, where `done` is called later."""
         match order:
             case Pack() | Unpack():
-                self._copier.submit(self._run, partial(self._copy, order), done)
+                self._copies.append((order, done))
+                self._copier.submit(self._copy_queued)
             case Read():
                 self._readers.submit(self._run, partial(self._read, order, self._feeds[order.feed]), done)
             case Open():
@@ -62,13 +76,22 @@ class StagingSlots:
                 del self._feeds[order.feed]
                 self.deliver(partial(done, Answer()))
 
-    def _copy(self, order: Pack | Unpack) -> Answer:
-        move = self._pool.pack if isinstance(order, Pack) else self._pool.unpack
-        packed = self._slots[order.slot][: (order.end - order.start) * size_of(order.parts)]
-        move(order.pages, order.start, order.end, packed, order.parts)
-        if self._pool.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
-        return Answer()
+    def _copy_queued(self) -> None:
+        """Waits for a GPU only when nothing is queued: a wait can cost another process's whole time slice."""
+        on_gpu, started = self._pool.device.type == "cuda", []
+        with _fatal_errors():
+            while self._copies:
+                order, done = self._copies.popleft()
+                move = self._pool.pack if isinstance(order, Pack) else self._pool.unpack
+                packed = self._slots[order.slot][: (order.end - order.start) * size_of(order.parts)]
+                move(order.pages, order.start, order.end, packed, order.parts)
+                started.append(done)
+                if on_gpu and self._copies:
+                    continue
+                if on_gpu:
+                    torch.cuda.current_stream().synchronize()
+                while started:
+                    self.deliver(partial(started.pop(0), Answer()))
 
     def _open(self, order: Open, readers: dict[int, Reader]) -> Answer:
         try:
@@ -92,13 +115,19 @@ class StagingSlots:
         return Answer()
 
     def _run(self, job: Callable[[], Answer], done: Callable[[Answer], None]) -> None:
-        try:
+        with _fatal_errors():
             self.deliver(partial(done, job()))
-        except BaseException:  # the pages' contents are unknown, and routers resume the requests elsewhere
-            log.exception("a KV copy failed")
-            os._exit(1)
 
     def _start_thread(self) -> None:
         if self._pool.device.type == "cuda":
             torch.cuda.set_device(self._pool.device)
             torch.cuda.set_stream(torch.cuda.Stream(priority=-1))
+
+
+@contextmanager
+def _fatal_errors() -> Iterator[None]:
+    try:
+        yield
+    except BaseException:  # the pages' contents are unknown, and routers resume the requests elsewhere
+        log.exception("a KV copy failed")
+        os._exit(1)

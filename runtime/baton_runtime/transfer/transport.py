@@ -8,6 +8,7 @@ import torch
 from baton_runtime.protocol import Endpoint
 
 # Fills a byte tensor from the peer's memory at an offset. It blocks, and may be called from many threads.
+# Once it has failed, open another.
 Reader = Callable[[int, torch.Tensor], None]
 
 

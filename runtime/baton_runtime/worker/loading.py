@@ -26,7 +26,8 @@ from baton_runtime.scheduler.step import Result
 from baton_runtime.transfer.local import LocalTransport
 from baton_runtime.transfer.mooncake import MooncakeTransport, import_engine
 from baton_runtime.transfer.orders import Order
-from baton_runtime.transfer.staging import StagingSlots
+from baton_runtime.transfer.ports import SLOTS
+from baton_runtime.transfer.staging import StagingSlots, choose_slot_bytes
 from baton_runtime.transfer.transport import Transport
 from baton_runtime.worker.balance import ReadBalance
 from baton_runtime.worker.pod import Place
@@ -69,11 +70,13 @@ def load(
 
         groups = join(place.topology, device, *store, options.watchdog_timeout)
     weights = checkpoint.weight_files()
-    engine = assemble(config, weights, options, device, share, flags.role == "decode", groups)
+    slot_bytes = choose_slot_bytes(transport, device, share)
+    reserved = SLOTS * slot_bytes
+    engine = assemble(config, weights, options, device, share, flags.role == "decode", groups, reserved)
     if flags.role == "decode" and groups.reports:
         engine.shaping.grammars = Grammars(tokenizer, engine.limits)
     with explaining_out_of_memory(device):
-        staging = StagingSlots(engine.pool, transport, flags.role == "prefill")
+        staging = StagingSlots(engine.pool, transport, flags.role == "prefill", slot_bytes)
         if device.type == "cuda":
             engine.rehearse()  # again, now that all memory is taken: better to fail here than on a request
     for kind in get_args(Order):
