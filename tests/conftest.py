@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -31,18 +32,23 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
     if (marker := item.get_closest_marker("gpus")) and torch.cuda.device_count() < marker.args[0]:
         pytest.skip(f"needs {marker.args[0]} CUDA GPUs")
+    if item.get_closest_marker("rdma") and not any(Path("/dev/infiniband").glob("uverbs*")):
+        pytest.skip("needs an RDMA device")
 
 
 def forbid_skip(report):
     """With BATON_FORBID_SKIPS=1, a missing dependency cannot make a run look green."""
     if report.skipped and os.environ.get("BATON_FORBID_SKIPS") == "1":
-        report.outcome, report.longrepr = "failed", f"only GPU tests may be skipped: {report.longrepr}"
+        report.outcome, report.longrepr = (
+            "failed",
+            f"only GPU and RDMA tests may be skipped: {report.longrepr}",
+        )
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if not item.get_closest_marker("gpu"):
+    if not any(map(item.get_closest_marker, ("gpu", "rdma"))):
         forbid_skip(report)
     return report
 

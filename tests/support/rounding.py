@@ -28,6 +28,17 @@ def write_wide(folders, name):
 
 
 @torch.inference_mode()
+def assert_greedy_up_to_rounding(model, prompt, tokens):
+    """Two logits may each be off by twice as much as transformers' in bfloat16. Wrong KV costs about 4."""
+    exact, theirs = (
+        version(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=len(tokens)).logits[0].float()
+        for version in (reference(model), copy.deepcopy(reference(model)).bfloat16())
+    )
+    shortfalls = exact.amax(1) - exact[range(len(tokens)), tokens]
+    assert shortfalls.max() <= 4 * (theirs - exact).abs().max(), (len(prompt), tokens, shortfalls)
+
+
+@torch.inference_mode()
 def assert_as_close_as_transformers(ranks, model, **layout):
     """Returns how many steps each rank ran as graphs."""
     replica, prompts = ranks.load(model, **layout, **OPTIONS), random_prompts(1, 17, 150)
