@@ -55,7 +55,7 @@ def describe(kernel) -> str:
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
         listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", listing).groups()
-    products = Counter(re.findall(r"\b(HGMMA|HMMA)\b", listing))
+    products = Counter(re.findall(r"\b([HQI]G?MMA)\b", listing))
     return (
         f"{kernel.name:24} {kernel.metadata.num_warps:2} warps {registers:>4} registers "
         f"{spilled:>4} bytes spilled {kernel.metadata.shared / 1024:6.1f} KiB shared {' '.join(products)}"

@@ -17,8 +17,10 @@ log = logging.getLogger(__name__)
 
 WEIGHT_INDEX = "model.safetensors.index.json"
 POOLING_CONFIG = "1_Pooling/config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 SMALL_FILES = [
     "config.json",
+    MODELOPT_CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -52,6 +54,8 @@ class Checkpoint:
         if not (self._folder / "config.json").is_file():
             raise ConfigurationError(f"model {model!r} has no config.json")
         self.config = self._json("config.json")
+        if isinstance(modelopt := self._json(MODELOPT_CONFIG).get("quantization"), dict):
+            self.config["quantization_config"] = modelopt | {"quant_method": "modelopt"}
 
     def tokenizer_files(self, options: EngineOptions) -> TokenizerFiles:
         if not (tokenizer := self._text("tokenizer.json")):
@@ -95,14 +99,19 @@ class Checkpoint:
                 )
         return files
 
-    def fingerprint(self, weights: list[Path], tokenizer: TokenizerFiles, regions: tuple[Region, ...]) -> str:
+    def fingerprint(
+        self, weights: list[Path], tokenizer: TokenizerFiles, regions: tuple[Region, ...], *more: object
+    ) -> str:
         """Equal for workers that can exchange KV and continue each other's requests.
 
         Hashing whole weights would double the time to start, so it takes a few pieces of every tensor.
+        `more` is what else decides the KV, and that the checkpoint does not say.
         """
         config = {key: value for key, value in self.config.items() if key != "transformers_version"}
         formats = [(region.name, region.width, region.dtype) for region in regions]
-        digest = hashlib.sha256(msgspec.json.encode([config, tokenizer, formats], order="sorted"))
+        digest = hashlib.sha256(
+            msgspec.json.encode([config, tokenizer, formats, *filter(None, more)], order="sorted")
+        )
         samples = {name: sample for file in weights for name, sample in _sample_tensors(file).items()}
         digest.update(msgspec.msgpack.encode(samples, order="sorted"))
         return digest.hexdigest()[:16]

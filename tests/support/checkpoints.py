@@ -64,6 +64,18 @@ def assert_logits_match(model, prompts, outputs, logits, atol=2e-4):
         assert output == theirs.argmax(-1).tolist()
 
 
+@torch.inference_mode()
+def relative_errors(model, prompts, outputs, logits):
+    """Of each step's logits, for an engine that rounds more than transformers does."""
+    theirs = torch.cat(
+        [
+            reference(model)(torch.tensor([prompt + output[:-1]])).logits[0, len(prompt) - 1 :]
+            for prompt, output in zip(prompts, outputs, strict=True)
+        ]
+    )
+    return (torch.cat(logits).cpu() - theirs).norm(dim=1) / theirs.norm(dim=1)
+
+
 @cache
 def reference(model):
     return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()

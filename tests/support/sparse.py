@@ -81,6 +81,16 @@ def write_skewed(folder):
     return str(folder)
 
 
+def write_in_whole_blocks(folder):
+    """A DeepSeek-V3 that two ranks can divide between blocks of 128. Its latent ends in part of one."""
+    attention = {"q_lora_rank": 128, "kv_lora_rank": 128, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32,
+                 "head_dim": 32, "v_head_dim": 64}  # fmt: skip
+    experts = {"n_routed_experts": 4, "n_shared_experts": 1, "n_group": 1, "topk_group": 1,
+               "num_experts_per_tok": 2, "moe_intermediate_size": 256}  # fmt: skip
+    shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+    return write_sparse(folder, "deepseek-v3", **attention, **experts, **shape)
+
+
 def _add_drafting_layer(file, layer):
     weights, last = load_file(shutil.move(file, file.with_suffix(".old"))), f"layers.{layer - 1}."
     extra = {name.replace(last, f"layers.{layer}."): t.clone() for name, t in weights.items() if last in name}

@@ -138,6 +138,13 @@ spec:
                     - float16
                     - float32
                     type: string
+                  quantization:
+                    description: '`auto` runs the weights as the checkpoint has them, quantized or not. `fp8` also
+                      quantizes those of a 16-bit checkpoint as they are loaded. Default: `auto`.'
+                    enum:
+                    - auto
+                    - fp8
+                    type: string
                   contextLength:
                     minimum: 2
                     type: integer
@@ -370,6 +377,13 @@ spec:
                         - bfloat16
                         - float16
                         - float32
+                        type: string
+                      quantization:
+                        description: '`auto` runs the weights as the checkpoint has them, quantized or not. `fp8`
+                          also quantizes those of a 16-bit checkpoint as they are loaded. Default: `auto`.'
+                        enum:
+                        - auto
+                        - fp8
                         type: string
                       contextLength:
                         minimum: 2
@@ -608,6 +622,13 @@ spec:
                         - bfloat16
                         - float16
                         - float32
+                        type: string
+                      quantization:
+                        description: '`auto` runs the weights as the checkpoint has them, quantized or not. `fp8`
+                          also quantizes those of a 16-bit checkpoint as they are loaded. Default: `auto`.'
+                        enum:
+                        - auto
+                        - fp8
                         type: string
                       contextLength:
                         minimum: 2
@@ -1107,6 +1128,14 @@ spec:
                 "auto")'
               message: prefill and decode must have the same dtype; set it once, in spec.engine
               fieldPath: .decode.engine.dtype
+            - rule: '(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.quantization)) ? self.prefill.engine.quantization : (has(self.engine)
+                && has(self.engine.quantization)) ? self.engine.quantization : "auto") == ((has(self.decode) &&
+                has(self.decode.engine) && has(self.decode.engine.quantization)) ? self.decode.engine.quantization
+                : (has(self.engine) && has(self.engine.quantization)) ? self.engine.quantization : "auto")'
+              message: prefill and decode must have the same quantization; set it once, in spec.engine
+              fieldPath: .decode.engine.quantization
             - rule: '(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
                 && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.prefill) && has(self.prefill.engine)
                 && has(self.prefill.engine.chatTemplate)) ? self.prefill.engine.chatTemplate : (has(self.engine)

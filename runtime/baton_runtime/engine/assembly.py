@@ -21,6 +21,7 @@ from baton_runtime.layers.dispatchers.choice import choose_dispatcher
 from baton_runtime.layers.linear import Placement
 from baton_runtime.layers.mixture import Mixture
 from baton_runtime.models.layout import check_layout
+from baton_runtime.models.quantization import settle_quantization
 from baton_runtime.models.weights import destinations, load_model
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.parallel.groups import Groups
@@ -52,6 +53,7 @@ def assemble(
     All ranks call it, and get the same limits.
     """
     groups = groups or Groups()
+    config = settle_quantization(config, options.quantization, device)
     check_layout(config, groups.topology)
     on_gpu = device.type == "cuda"
     at = place(config, device, choose_dtype(options.dtype, config, on_gpu), groups)

@@ -48,7 +48,11 @@ def fused_placement(config: ModelConfig, device: torch.device, dtype: torch.dtyp
     from baton_runtime.kernels.fused_experts import FusedExpertKernels
     from baton_runtime.kernels.launching import shared_bytes
 
-    kernels = FusedKernels(device)
+    kernels, experts = FusedKernels(device), FusedExpertKernels
+    if config.quantization:
+        from baton_runtime.kernels.fused_quantized import FusedQuantizedExperts, FusedQuantizedKernels
+
+        kernels, experts = FusedQuantizedKernels(device), FusedQuantizedExperts
     if not config.mixture:
         return Placement(device, dtype, kernels, ExpertKernels(kernels), LocalDispatcher())
     shape, room = expert_shape(config, config.mixture), shared_bytes(device)
@@ -65,7 +69,7 @@ def fused_placement(config: ModelConfig, device: torch.device, dtype: torch.dtyp
             )
         return fallback(shape, tokens, dtype.itemsize, room)
 
-    return Placement(device, dtype, kernels, FusedExpertKernels(kernels, device, setting), LocalDispatcher())
+    return Placement(device, dtype, kernels, experts(kernels, device, setting), LocalDispatcher())
 
 
 def expert_shape(config: ModelConfig, mixture: MixtureConfig) -> ExpertShape:

@@ -1,6 +1,7 @@
 """The operations of `ExpertKernels` in Triton. None waits for the device, so all can be captured."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 import triton
@@ -61,21 +62,21 @@ class FusedExpertKernels(ExpertKernels):
 
     def run(self, x: Tensor, routed: Routing, weights: ExpertWeights) -> Outputs:
         (tokens, top_k), (count, hidden, width) = routed.experts.shape, weights.down.shape
-        setting = self._setting(power_of_two(tokens))
+        (ups, downs), setting = cast("tuple[Tensor, Tensor]", weights), self._setting(power_of_two(tokens))
         up, down, inner = setting.up, setting.down, x.new_empty(tokens * top_k, width)
         if max(up.tokens, down.tokens) > 1:
             groups = self._group(routed.experts, count)
         if up.tokens > 1:
-            self._product(x, weights.up, inner, groups, up, is_up=True)
+            self._product(x, ups, inner, groups, up, is_up=True)
         else:
             experts.up_by_pair[(triton.cdiv(2 * width, up.outputs), len(inner))](
-                x, weights.up, inner, routed.experts, top_k, 2 * width, hidden, up.outputs, up.inputs,
+                x, ups, inner, routed.experts, top_k, 2 * width, hidden, up.outputs, up.inputs,
                 num_warps=up.warps, **self._launch,
             )  # fmt: skip
         if down.tokens == 1:
-            return lambda add_to: self._down_by_token(inner, weights.down, routed, down, add_to)
+            return lambda add_to: self._down_by_token(inner, downs, routed, down, add_to)
         outputs = x.new_empty(len(inner), hidden)
-        self._product(inner, weights.down, outputs, groups, down, is_up=False)
+        self._product(inner, downs, outputs, groups, down, is_up=False)
         return lambda add_to: self._combine(outputs, routed, add_to)
 
     def _group(self, chosen: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -1,10 +1,13 @@
 """Every operation in plain torch. This is the CPU path, and the reference for the fused kernels."""
 
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from baton_runtime.kernels.quantized import Matrix, Quantized
 
 # The columns of a row of sampling parameters. All are int32; the first two hold a float32's bits.
 TEMPERATURE, TOP_P, TOP_K, SEED_LOW, SEED_HIGH = range(SAMPLING_COLUMNS := 5)
@@ -48,6 +51,22 @@ class Kernels:
             return (add_to if bias is None else add_to.add_(bias)).addmm_(x, weight.T)
         x = F.linear(x, weight, bias)
         return self.silu_gate(x) if gated else x
+
+    def quantized_linear(
+        self,
+        x: Tensor,
+        weight: Quantized,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        """Rounding the activations would gain nothing here, so only a GPU does."""
+        return self.linear(x, weight.dequantize().to(x.dtype), bias, norm=norm, gated=gated, add_to=add_to)
+
+    def linear_for(self, weight: Matrix) -> Callable[..., Tensor]:
+        return self.quantized_linear if isinstance(weight, Quantized) else self.linear
 
     def rotate_and_store(
         self,

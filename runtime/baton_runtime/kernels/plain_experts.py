@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from torch import Tensor
 
 from baton_runtime.kernels.plain import Kernels, Norm
+from baton_runtime.kernels.quantized import Matrix
 
 Size = Annotated[int, Meta(gt=0)]
 
@@ -52,8 +53,8 @@ class Routing(NamedTuple):
 
 
 class ExpertWeights(NamedTuple):
-    up: Tensor  # [experts, 2 * width, hidden], the gate and then the value
-    down: Tensor  # [experts, hidden, width]
+    up: Matrix  # [experts, 2 * width, hidden], the gate and then the value
+    down: Matrix  # [experts, hidden, width]
 
 
 class ExpertKernels:
@@ -94,7 +95,7 @@ class ExpertKernels:
         experts, counts = (part.tolist() for part in chosen.unique_consecutive(return_counts=True))
         tokens = (order // routed.experts.shape[1]).split(counts)
         shares = routed.weights.flatten()[order, None].split(counts)
-        sums, linear = torch.zeros_like(x, dtype=torch.float32), self._kernels.linear
+        sums, linear = torch.zeros_like(x, dtype=torch.float32), self._kernels.linear_for(weights.up)
         for expert, rows, share in zip(experts, tokens, shares, strict=True):
             if expert != NO_EXPERT:
                 inner = linear(x.index_select(0, rows), weights.up[expert], gated=True)

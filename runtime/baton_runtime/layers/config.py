@@ -1,6 +1,6 @@
 """A model's shape, under the names of its config.json where the families agree on them."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -42,6 +42,18 @@ class LatentConfig(Struct, frozen=True, kw_only=True):
     rope_interleave: bool = True
 
 
+class Quantization(Struct, frozen=True, kw_only=True):
+    method: Literal["fp8", "awq", "blockwise_int8", "w4afp8"]
+    block: tuple[Size, Size] | None = None  # the outputs and inputs that share a scale
+    rounds: bool = True  # activations too
+    at_start: bool = False  # the checkpoint itself is not quantized
+
+    @property
+    def fp8_group(self) -> int | None:
+        """How many of a token's values share a scale, if a GPU rounds them to FP8 in groups."""
+        return self.block[1] if self.block and self.rounds and self.method in ("fp8", "w4afp8") else None
+
+
 class ModelConfig(Struct, frozen=True, kw_only=True):
     vocab_size: Size
     hidden_size: Size
@@ -68,3 +80,4 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     logit_divisor: float = 1.0
     mixture: MixtureConfig | None = None
     latent: LatentConfig | None = None
+    quantization: Quantization | None = None

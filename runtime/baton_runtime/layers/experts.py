@@ -1,10 +1,11 @@
 """A rank's routed experts: all of a layer's or those in its slots, whole or a slice of each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
 from baton_runtime.kernels.plain_experts import ExpertWeights, Outputs, Routing
+from baton_runtime.kernels.quantized import Matrix, tensors_of
 from baton_runtime.layers.blocks import width_of
 from baton_runtime.layers.config import MixtureConfig
 from baton_runtime.layers.linear import Piece, Placement, Weighted
@@ -21,7 +22,12 @@ class Experts(Weighted):
         if topology.ep > 1:
             self.slots = Slots(self._count, at.dispatcher.slots, at.dispatcher.kernels, topology, at.device)
         count, width = len(self.held), self._inner.size
-        self.weights = ExpertWeights(at.empty(count, 2 * width, hidden), at.empty(count, hidden, width))
+        # Any expert may come to lie in any slot, so all of a layer's share one scheme.
+        matrices = *self._names.up, self._names.down
+        scheme = at.scheme([f"{block}.{name.format(e)}" for e in range(self._count) for name in matrices])
+        self.weights = ExpertWeights(
+            at.matrix(scheme, [width, width], hidden, count), at.matrix(scheme, [hidden], width, count)
+        )
 
     @property
     def held(self) -> list[int]:
@@ -29,12 +35,13 @@ class Experts(Weighted):
 
     def stacks(self) -> list[Tensor]:
         """All that must move with an expert. Each is contiguous, with an entry for each of `held`."""
-        return list(self.weights)
+        return [tensor for stack in self.weights for tensor in tensors_of(stack)]
 
     def destinations(self) -> Iterator[Piece]:
         names, (up, down), inner, hidden = self._names, self.weights, self._inner, self._hidden
         fused = len(names.up) == 1  # then the value follows the gate in one tensor
-        for half, stack in enumerate(up.chunk(2, 1)):
+        halves: Sequence[Matrix] = up.chunk(2, 1)
+        for half, stack in enumerate(halves):
             first, height = (half * inner.whole, 2 * inner.whole) if fused else (0, inner.whole)
             rows = slice(first + inner.start, first + inner.stop)
             yield from self._pieces(names.up[-half], stack, (height, hidden), (rows, slice(0, hidden)))
@@ -45,11 +52,12 @@ class Experts(Weighted):
         return self._kernels.run(x, routing, self.weights)
 
     def _pieces(
-        self, name: str, stack: Tensor, shape: tuple[int, int], part: tuple[slice, slice]
+        self, name: str, stack: Matrix, shape: tuple[int, int], part: tuple[slice, slice]
     ) -> Iterator[Piece]:
         """`shape` and `part` are those of one expert's matrix."""
         tensor = f"{self._block}.{name}.weight"
-        for expert, target in zip(self.held, stack, strict=True):
+        for place, expert in enumerate(self.held):
+            target = stack[place]
             if "{}" in name:
                 yield Piece(tensor.format(expert), target, shape, part)
             else:

@@ -1,5 +1,7 @@
 """Multi-head latent attention: a token's keys and values are all made from one short cached vector."""
 
+from typing import cast
+
 from torch import Tensor, nn
 
 from baton_runtime.layers.batch import Batch
@@ -37,7 +39,9 @@ class LatentAttention(nn.Module):
         self.q_up = Linear({f"{name}.q_b_proj": queries}, q_rank, at) if q_rank else None
         self.kv_norm = RMSNorm(f"{name}.kv_a_layernorm", rank, LATENT_EPS, at)
         expanded = heads.times(latent.qk_nope_head_dim + latent.v_head_dim)
-        self.kv_up = Linear({f"{name}.kv_b_proj": expanded}, rank, at)
+        self.kv_up = Linear({f"{name}.kv_b_proj": expanded}, rank, at, quantized=False)
+        # Absorbing it into the queries multiplies by its transpose, across the groups of its scales.
+        self._expansion = cast(Tensor, self.kv_up.weight).unflatten(0, (self._heads, -1))
         self.out = Linear({f"{name}.o_proj": hidden}, heads.times(latent.v_head_dim), at, config.output_bias)
 
     def forward(self, x: Tensor, batch: Batch, wanted: Tensor | None) -> Tensor:
@@ -59,7 +63,7 @@ class LatentAttention(nn.Module):
         )
         if wanted is not None and not len(wanted):
             return x[:0]
-        attended = batch.attend(q, cache, self.kv_up.weight.unflatten(0, (self._heads, -1))).flatten(1)
+        attended = batch.attend(q, cache, self._expansion).flatten(1)
         if wanted is not None:
             x, attended = x[wanted], attended[wanted]
         if self._lane.size > 1:

@@ -1,6 +1,7 @@
 """Modules that hold weights. Each says which tensors of a checkpoint go where."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from baton_runtime.kernels.plain import Kernels, Norm
 from baton_runtime.kernels.plain_experts import ExpertKernels
+from baton_runtime.kernels.quantized import Matrix, Quantized, Scheme
 from baton_runtime.layers.dispatch import Dispatcher
 from baton_runtime.parallel.groups import Cut, Groups
 
@@ -23,16 +25,25 @@ class Placement:
     experts: ExpertKernels
     dispatcher: Dispatcher
     groups: Groups = field(default_factory=Groups)
+    # How the checkpoint's matrices of these names, which one product takes, are quantized.
+    scheme: Callable[[Iterable[str]], Scheme | None] = lambda names: None
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def matrix(self, scheme: Scheme | None, heights: list[int], inputs: int, *stack: int) -> Matrix:
+        """Room for matrices of `heights`, one above the other. No scale is shared between two."""
+        if not scheme:
+            return self.empty(*stack, sum(heights), inputs)
+        scheme = scheme._replace(rows=math.gcd(scheme.rows, *heights))
+        return Quantized.empty((*stack, sum(heights), inputs), scheme, self.device)
 
 
 class Piece(NamedTuple):
     """`target` gets the part `index` of the checkpoint's tensor `name`. Only that part is read."""
 
     name: str
-    target: Tensor
+    target: Matrix
     shape: tuple[int, ...] | None = None  # of the whole tensor; None is the target's
     index: tuple[int | slice, ...] = ()  # type: ignore[assignment]
 
@@ -57,17 +68,23 @@ class Linear(Weighted):
     """One product for several of the checkpoint's matrices, stacked by output. `parts` has their heights.
 
     A rank may hold a cut of each height, or of the inputs. In the second case the caller sums the ranks'
-    results, so only the first has the bias.
+    results, so only the first has the bias. If not `quantized`, the weight is always a plain tensor.
     """
 
     def __init__(
-        self, parts: Mapping[str, int | Cut], inputs: int | Cut, at: Placement, bias: bool = False
+        self,
+        parts: Mapping[str, int | Cut],
+        inputs: int | Cut,
+        at: Placement,
+        bias: bool = False,
+        quantized: bool = True,
     ) -> None:
         super().__init__()
         self._rows = {name: _as_cut(height) for name, height in parts.items()}
-        self._columns, self._kernels = _as_cut(inputs), at.kernels
+        self._columns = _as_cut(inputs)
         self.heights = [rows.size for rows in self._rows.values()]
-        self.weight = at.empty(sum(self.heights), self._columns.size)
+        self.weight = at.matrix(at.scheme(parts) if quantized else None, self.heights, self._columns.size)
+        self._product = at.kernels.linear_for(self.weight)
         self.bias = at.empty(len(self.weight)) if bias and not self._columns.start else None
 
     def destinations(self) -> Iterator[Piece]:
@@ -82,7 +99,7 @@ class Linear(Weighted):
         self, x: Tensor, norm: Norm | None = None, gated: bool = False, add_to: Tensor | None = None
     ) -> Tensor:
         """x: [tokens, inputs]. The rest is as in `Kernels.linear`."""
-        return self._kernels.linear(x, self.weight, self.bias, norm=norm, gated=gated, add_to=add_to)
+        return self._product(x, self.weight, self.bias, norm=norm, gated=gated, add_to=add_to)
 
 
 def _as_cut(size: int | Cut) -> Cut:

@@ -40,7 +40,7 @@ class SharedExperts(nn.Module):
         width = width_of(mixture.shared_width, lane.size, lane.rank)
         self.up = Linear({f"{name}.gate_proj": width, f"{name}.up_proj": width}, hidden, at, bias)
         self.down = Linear({f"{name}.down_proj": hidden}, width, at, bias)
-        self.gate = Linear({f"{name}_gate": 1}, hidden, at) if mixture.shared_gate else None
+        self.gate = Linear({f"{name}_gate": 1}, hidden, at, quantized=False) if mixture.shared_gate else None
 
     def forward(self, x: Tensor, add_to: Tensor) -> None:
         inner = self.up(x, gated=True)

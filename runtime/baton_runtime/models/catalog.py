@@ -8,6 +8,7 @@ import torch
 from baton_runtime.layers.config import Config, ModelConfig
 from baton_runtime.layers.rope import SCALINGS, rotation_table
 from baton_runtime.models import deepseek, glm, granite, llama, qwen
+from baton_runtime.models.quantization import read_quantization
 from baton_runtime.options import ConfigurationError
 
 # Each gives what its architecture's code implies, and its config.json does not say or names otherwise.
@@ -36,8 +37,8 @@ def read_config(raw: Config, context_length: int | None) -> ModelConfig:
         raise ConfigurationError(
             f"unsupported model: architecture {architectures[0]!r}. Baton runs {', '.join(FAMILIES)}"
         )
-    if quantization := config.get("quantization_config"):
-        raise ConfigurationError(f"unsupported model: {quantization.get('quant_method')!r} quantization")
+    stated = config.get("quantization_config")
+    config["quantization"] = read_quantization(stated) if stated else None
     if config.get("hidden_act", "silu") != "silu":
         raise ConfigurationError(f"unsupported model: activation {config['hidden_act']!r}")
     if config.get("use_sliding_window") and config.get("sliding_window"):

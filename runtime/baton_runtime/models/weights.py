@@ -2,15 +2,18 @@
 
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import torch
 from safetensors import SafetensorError, safe_open
-from torch import nn
+from torch import Tensor, nn
 
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.linear import Piece, Placement, Weighted
 from baton_runtime.models.decoder import Decoder
+from baton_runtime.models.packed import PackedWeights, plain, shaped
 from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.groups import Group
 
@@ -28,27 +31,37 @@ def load_model(config: ModelConfig, at: Placement, files: list[Path]) -> Decoder
     sources = _open(files)
     bare = "embed_tokens.weight" in sources  # saved from the decoder alone, as embedding models are
     stored = {f"model.{name}" if bare and name != HEAD else name: name for name in sources}
+
+    def tensor(name: str) -> Tensor:
+        """A view of the mapped file, read only where it is touched."""
+        return cast(Tensor, sources[stored[name]].get_tensor(stored[name]))
+
+    packed = config.quantization and PackedWeights(config.quantization, stored, tensor)
+    names = packed.matrices() if packed else sorted(stored)
+    at = replace(at, scheme=packed.scheme) if packed else at
     model = Decoder(config, at, stores_head=HEAD in stored or (config.needs_head and not bare))
     pieces, layers = destinations(model), config.num_hidden_layers
     wanted = {piece.name for piece in pieces}
     drafting = tuple(f"model.layers.{layers + i}." for i in range(config.num_nextn_predict_layers))
-    if missing := sorted(wanted - stored.keys()):
+    if missing := sorted(wanted.difference(names)):
         raise ConfigurationError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
-    unused = _wanted_by_none(sorted(stored), wanted, at.groups.replica)
-    if extra := sorted(stored[n] for n in unused if not n.endswith(DERIVED) and not n.startswith(drafting)):
+    unused = _wanted_by_none(names, wanted, at.groups.replica)
+    if extra := sorted(
+        stored.get(n, n) for n in unused if not n.endswith(DERIVED) and not n.startswith(drafting)
+    ):
         raise ConfigurationError(f"unsupported model: its architecture has no place for tensor {extra[0]}")
 
     def copy(piece: Piece) -> None:
-        name, implied = stored[piece.name], list(piece.shape or piece.target.shape)
-        tensor = sources[name].get_tensor(name)  # a view of the mapped file, read only where it is touched
-        if list(tensor.shape) != implied:
-            raise ConfigurationError(
-                f"tensor {name} has shape {list(tensor.shape)}, but config.json implies {implied}"
+        if not (packed and packed.load(piece)):
+            name, target = stored[piece.name], cast(Tensor, piece.target)
+            target.copy_(
+                plain(name, shaped(name, tensor(piece.name), piece.shape or target.shape))[piece.index]
             )
-        piece.target.copy_(tensor[piece.index])
 
     with ThreadPoolExecutor(THREADS) as threads:
         list(threads.map(copy, pieces))
+    if packed:
+        torch.cuda.empty_cache()  # of what unpacking took, which the KV pool can use
     return model
 
 

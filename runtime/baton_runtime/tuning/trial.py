@@ -62,6 +62,7 @@ class Trial:
         while size < MIN_BYTES and len(self._layers) < CALLS:
             self._layers.append(layer := Mixture("", config, mixture, self._at))
             for _, tensor, _, _ in destinations(layer):
+                assert isinstance(tensor, torch.Tensor)
                 size += tensor.normal_(0, tensor.shape[-1] ** -0.5 if tensor.dim() > 1 else 0.01).nbytes
             layer.input.norm.weight.fill_(1)
 

@@ -19,6 +19,7 @@ from baton_runtime.errands import Errands
 from baton_runtime.load import ExpertBalance
 from baton_runtime.models.catalog import read_config
 from baton_runtime.models.layout import check_layout
+from baton_runtime.models.quantization import settle_quantization
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.parallel.groups import Groups
 from baton_runtime.protocol import Rank, TokenizerFiles
@@ -61,6 +62,7 @@ def load(
         runner.prepare_waiter(partial(torch.cuda.set_device, device))
     checkpoint = Checkpoint(flags.model, flags.model_revision)
     config = read_config(checkpoint.config, options.context_length)
+    config = settle_quantization(config, options.quantization, device)
     check_layout(config, place.topology)
     tokenizer = checkpoint.tokenizer_files(options)
     transport = _transport(options, flags.advertise_host or flags.host, device)
@@ -88,7 +90,7 @@ def load(
     def launch(errand: Launch, done: Callable[[Result], None]) -> None:
         runner.submit(partial(engine.launch, errand.step, errand.lanes), done)
 
-    fingerprint = checkpoint.fingerprint(weights, tokenizer, engine.pool.regions)
+    fingerprint = checkpoint.fingerprint(weights, tokenizer, engine.pool.regions, config.quantization)
     return Loaded(engine, launch, staging, staging.describe(place.topology.lane), tokenizer, fingerprint)
 
 

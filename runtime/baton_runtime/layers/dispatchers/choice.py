@@ -62,7 +62,9 @@ def _count_slots(mixture: MixtureConfig, redundant: int, topology: Topology) -> 
 
 def _sends_fp8(name: str, config: ModelConfig, device: torch.device) -> bool:
     if name != "fp8":
-        return False
+        quantization, fits = config.quantization, config.hidden_size % FP8_GROUP == 0
+        rounded = quantization is not None and quantization.fp8_group == FP8_GROUP
+        return name == "auto" and rounded and fits and device.type == "cuda"  # a CPU rounds no activations
     if config.hidden_size % FP8_GROUP:
         raise ConfigurationError(
             f"--moe-dispatch-dtype fp8 needs a hidden size that {FP8_GROUP} divides, not {config.hidden_size}"
