@@ -5,10 +5,13 @@ from functools import cache
 import pytest
 import torch
 
+from baton_runtime.layers.dispatchers.deepep_limits import Modes
 from baton_runtime.options import ConfigurationError
 from baton_runtime.protocol import SamplingParams
+from tests.support import exchanges
+from tests.support.balancing import assert_balancing_changes_no_token
 from tests.support.checkpoints import assert_logits_match, random_prompts
-from tests.support.dispatching import balance, counted, holdings, move_in_pieces_of, shift_experts
+from tests.support.dispatching import counted, holdings, move_in_pieces_of, shift_experts
 from tests.support.ranks import Ranks
 from tests.support.sparse import SPARSE, write_skewed, write_sparse
 
@@ -92,20 +95,19 @@ def test_only_real_tokens_are_counted_and_copies_share_theirs(ranks, skewed):
         assert slots[0] > 30 and abs(slots[0] - slots[12]) < 12  # both hold the first expert
 
 
-def test_a_skewed_load_is_evened_out_while_serving_and_no_token_changes(ranks, skewed):
-    options = (
-        OPTIONS | LAYOUTS["ep4-dp2-torch"] | {"chunked_prefill_size": 256, "ep_num_redundant_experts": 4}
-    )
-    prompts, params = random_prompts(*[250] * 20), SamplingParams(1)
-    replica = ranks.load(skewed, eplb_rebalance_num_iterations=0, **options)
-    expected = replica.generate(prompts, params)
-    by_rank = torch.tensor(replica.inspect(counted)).sum(0).view(2, 4, -1).sum(2).float()
-    assert by_rank.amax(1).sum() > 1.2 * by_rank.mean(1).sum()
+def test_a_skewed_load_is_evened_out_in_mid_generation_and_no_token_changes(ranks, skewed):
+    first, last = assert_balancing_changes_no_token(ranks, skewed, **LAYOUTS["ep4-dp2-torch"])
+    assert first.busiest > 1.2 * first.mean and last.busiest <= 1.1 * last.mean
 
-    replica = ranks.load(skewed, eplb_rebalance_num_iterations=4, **options)
-    assert replica.generate(prompts, params) == expected
-    (measured,) = set(replica.inspect(balance))
-    assert measured.moves and measured.busiest <= 1.1 * measured.mean
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("modes", [None, Modes(True, 0), Modes(False, 4), Modes(True, 4)], ids=str)
+def test_an_all_to_all_gives_the_sums_of_the_experts_in_one_place(ranks, modes, fp8):
+    """A lane has two ranks, so with one row one of them has none. Over 8 rows are past the cap."""
+    calls = [([1, 8], "even"), ([19, 3], "even"), ([2, 1], "first"), ([9, 9], "first"), ([1, 1], "none")]
+    setting = "cpu", 256, modes and "tests.support.slow_deepep", modes
+    found = ranks.run(exchanges.errors, LAYOUTS["ep4-dp2-torch"], setting, fp8, calls)
+    assert max(map(max, found)) < 0.015, found
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,14 @@ def _bytes(tensor):
     return tensor.view(torch.uint8).cpu().numpy().tobytes()
 
 
-def balance(engine):
-    return engine.balancer and engine.balancer.balance
+def record_balances(engine):
+    balancer, before_step, engine.balances = engine.balancer, engine.balancer.before_step, []
+    balancer.before_step = lambda: before_step() or engine.balances.append(balancer.balance)
+
+
+def balances(engine):
+    """At the start of each step."""
+    return engine.balances
 
 
 def counted(engine):

@@ -88,6 +88,8 @@ def combine(
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < HIDDEN
     await_inputs(EARLY)
+    if TOP_K == 1:  # as after a low-latency dispatch, where most rows are room that stayed empty
+        inside &= tl.load(experts + token) >= 0
     sums = tl.load(out + token * HIDDEN + columns, inside).to(tl.float32)
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice

@@ -40,6 +40,7 @@ def join(topology: Topology, device: torch.device, host: str, port: int, step_se
     if interface := interface_towards(host, port):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        os.environ.setdefault("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", interface)  # for DeepEP
     store = TCPStore(host, port, timeout=STEP_GRACE)
     store.set_timeout(START_TIMEOUT)
     backend = _choose_backend(store, topology, device)

@@ -12,7 +12,7 @@ from baton_runtime.kernels.plain_dispatch import DispatchKernels
 from baton_runtime.kernels.plain_experts import NO_EXPERT, Routing
 from baton_runtime.layers.dispatch import Run, summed
 from baton_runtime.layers.dispatchers.all_to_all import AllToAllDispatcher
-from baton_runtime.layers.dispatchers.deepep_limits import Modes
+from baton_runtime.layers.dispatchers.deepep_limits import NODE, Modes
 from baton_runtime.parallel.groups import Group, Groups
 
 HANDSHAKE_BYTES = 1024
@@ -64,6 +64,8 @@ class DeepEPDispatcher(AllToAllDispatcher):
     def _exchange_normally(self, x: Tensor, routing: Routing, experts: Run) -> Tensor:
         """A token arrives once at a rank, with its places among that rank's slots. Combining only sums."""
         buffer, self._dirty = self._buffer, True
+        if self._stage.size <= NODE:  # there DeepEP waits for late ranks with the GIL, which stops heartbeats
+            self._stage.least([0])
         by_rank, by_node, by_slot, is_for_rank, _ = buffer.get_dispatch_layout(routing.experts, self.slots)
         rows, places, weights, _, handle, _ = buffer.dispatch(
             self.kernels.compress(x) if self.fp8 else x,
@@ -86,10 +88,8 @@ class DeepEPDispatcher(AllToAllDispatcher):
             x, routing.experts, self._cap, self.slots, use_fp8=self.fp8
         )
         packed, scales = packed if self.fp8 else (packed, None)
-        shape, (rows, places, results) = (
-            packed.shape,
-            self.kernels.unpack(packed, scales, counts, pairs, x.dtype),
-        )
+        shape = packed.shape
+        rows, places, results = self.kernels.unpack(packed, scales, counts, pairs, x.dtype)
         del packed  # each of these may take a gigabyte
         experts(rows, Routing(places, torch.ones_like(places, dtype=torch.float32)))(results)
         del rows

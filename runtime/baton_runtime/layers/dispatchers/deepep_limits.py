@@ -17,7 +17,7 @@ NORMAL_RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
 LOW_LATENCY_HIDDEN = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
 LOW_LATENCY_CAPS = (128, 256)  # tokens that a rank sends at once. Its buffers grow with them
 LOW_LATENCY_TOP_K, NORMAL_TOP_K = 11, 32
-MOST_SLOTS = 1024
+MOST_SLOTS, NODE_RANK_SLOTS = 1024, 128
 
 
 class Shape(NamedTuple):
@@ -67,6 +67,8 @@ def _against_normal(shape: Shape) -> str | None:
         return f"needs a stage's ranks in one pod, or {NODE} in each, not {ranks} in {len(set(shape.hosts))}"
     if shape.hidden % 256 or shape.hidden >= 8192:
         return f"needs a hidden size below 8192 that 256 divides, not {shape.hidden}"
+    if ranks <= NODE and shape.slots > NODE_RANK_SLOTS * ranks:
+        return f"takes at most {NODE_RANK_SLOTS} experts on a rank, not {shape.slots // ranks}"
     return _too_many(shape, NORMAL_TOP_K)
 
 
