@@ -167,6 +167,7 @@ def test_the_url_may_be_a_base_or_a_route(server, bench, path):
         ("--rate nan", "'nan' is not a number above 0"),
         ("--requests 0", "'0' is not a whole number of 1 or more"),
         ("--rate 1 --concurrency 2", "not allowed with"),
+        ("--model \udcff", "must be UTF-8"),
         ("--speed 2", "--speed needs --trace"),
         ("--prefixes 2", "--prefixes needs --prefix-tokens"),
         ("--trace t.csv --output-tokens 5", "--output-tokens does not go with --trace"),

@@ -25,6 +25,8 @@ _DURATION_PART = r"([0-9]+(?:\.[0-9]+)?)(ms|s|m|h)"
 
 def parse_run(arguments: list[str]) -> argparse.Namespace:
     parser = _run_parser()
+    if any("\ud800" <= character <= "\udfff" for argument in arguments for character in argument):
+        parser.error("the arguments must be UTF-8, since they go into requests and results")
     flags = parser.parse_args(arguments)
     flags.api_key = (flags.api_key or os.environ.get(API_KEY_ENV, "")).strip()
     if not (flags.api_key.isascii() and flags.api_key.isprintable()):

@@ -19,9 +19,11 @@ def plot(paths: Sequence[Path], output: Path) -> None:
     names = [path.stem for path in paths]
     if len(set(names)) < len(names):
         names = [str(path.with_suffix("")) for path in paths]
+    if (kind := output.suffix[1:].lower() or "png") not in ("png", "svg", "pdf"):
+        raise ResultError(f"cannot write {output}: the name must end in .png, .svg or .pdf")
     picture = draw(names, [read_result(path) for path in paths])
     try:
-        picture.savefig(output, dpi=130, format=output.suffix[1:] or "png")
+        picture.savefig(output, dpi=130, format=kind)
     except (OSError, ValueError) as error:
         raise ResultError(f"cannot write {output}: {getattr(error, 'strerror', error)}") from None
 
