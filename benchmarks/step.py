@@ -11,7 +11,9 @@ import torch
 from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.engine.assembly import assemble
 from baton_runtime.engine.engine import Engine
+from baton_runtime.layers.mixture import Mixture
 from baton_runtime.models.catalog import read_config
+from baton_runtime.models.weights import destinations
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol import SamplingParams
 from baton_runtime.scheduler.step import Step
@@ -69,18 +71,30 @@ def copy_bandwidth() -> float:
     return 40 * source.nbytes / (time.perf_counter() - began) / 1e12
 
 
+def bytes_read(engine: Engine, length: int) -> int:
+    """By one stream's step: each weight that the token goes through, and its KV."""
+    model = engine.model
+    weights = sum(piece.target.nbytes for piece in destinations(model))
+    unused = sum(mlp.idle_bytes for mlp in model.mlps if isinstance(mlp, Mixture))
+    if model.table is not model.head:
+        unused += model.table.weight.nbytes
+    return weights - unused + length * engine.pool.token_bytes
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--profile", action="store_true", help="list each step's costliest kernels")
     EngineOptions.add_flags(parser)
     flags = parser.parse_args()
-    print(f"a copy moves {copy_bandwidth():.2f} TB/s")
+    print(f"a copy moves {(bandwidth := copy_bandwidth()):.2f} TB/s")
     torch.cuda.empty_cache()
     options, checkpoint = EngineOptions.from_flags(flags), Checkpoint(flags.model, None)
     config = read_config(checkpoint.config, options.context_length)
     engine = assemble(config, checkpoint.weight_files(), options, torch.device("cuda:0"), 1, samples=True)
     print(f"{flags.model} on {torch.cuda.get_device_name()}, with {engine.attention.name} attention")
+    read = bytes_read(engine, CASES[0][1])
+    print(f"one stream reads {read / 1e9:.2f} GB a token, so its floor is {read / bandwidth / 1e9:.2f} ms")
     for sequences, length, count in reversed(CASES):  # prefills first, so that decodes read real KV
         step = step_of(engine, sequences, length, count, GREEDY)
         whole, launch = milliseconds(engine, step, 30 if count == 1 else 3)
