@@ -77,6 +77,19 @@ def test_experts(layer, load, tokens):
     assert_runs_like_torch(kernels, routing_for(load, tokens, shape.experts, shape.top_k), weights)
 
 
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_experts_whose_weights_lie_beyond_32_bits_of_index(tokens):
+    shape, last = ExpertShape(160, 8, 7168, 2048, 0), random_weights(8, 7168, 2048)  # DeepSeek-V3's experts
+    weights = ExpertWeights(*(part.new_zeros(shape.experts, *part.shape[1:]) for part in last))
+    for whole, part in zip(weights, last, strict=True):
+        whole[-8:] = part
+    routing, (x, out) = routing_for("even", tokens, 8, 8), random(2, tokens, shape.hidden)
+    expected = twin.run(exact(x), routing, ExpertWeights(*map(exact, last)))(exact(out))
+    kernels = fused_with(fallback(shape, tokens, 2, shared_bytes(DEVICE)))
+    moved = Routing(routing.experts + shape.experts - 8, routing.weights)
+    assert_close(kernels.run(x, moved, weights)(out), expected)
+
+
 @pytest.mark.parametrize("tokens", [1, 64, 1025])
 def test_a_graph_of_the_experts_follows_any_later_routing(layer, tokens):
     shape, kernels, weights = layer

@@ -159,6 +159,18 @@ def test_a_setting_that_gives_wrong_results_is_never_the_fastest(model, monkeypa
     assert measure(setting) == math.inf
 
 
+def test_the_command_tunes_the_slice_that_a_rank_holds(model, monkeypatch, capsys):
+    monkeypatch.setattr(cli, "tune", tune := mock.Mock())
+    monkeypatch.setattr(cli, "choose_device", torch.device)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A card")
+    assert cli.main([model, "--tp-size=4", "--ep-size=2"]) == 0
+    assert tune.call_args.args[1].width == 2
+    assert cli.main([model, "--tp-size=4", "--ep-size=3"]) == 1
+    assert "--ep-size 3" in capsys.readouterr().err
+
+
 def test_the_command_says_why_it_cannot_tune(model, tiny_model, capsys):
     assert cli.main([model, "--device=cpu"]) == 1
     assert "needs a GPU" in capsys.readouterr().err

@@ -27,20 +27,25 @@ from baton_runtime.layers.linear import Placement
 from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.groups import Groups
 from baton_runtime.scheduler.limits import Limits
+from baton_runtime.topology import Topology
 
 log = logging.getLogger(__name__)
 
 
 def place(config: ModelConfig, device: torch.device, dtype: torch.dtype, groups: Groups) -> Placement:
     if device.type == "cuda":
-        if mixture := config.mixture:  # tiles are chosen for a rank's slice of an expert
-            sliced = structs.replace(mixture, width=mixture.width // groups.topology.expert_slices)
-            config = structs.replace(config, mixture=sliced)
-        return replace(
-            fused_placement(config, device, dtype, torch.cuda.get_device_name(device)), groups=groups
-        )
+        sliced, card = with_sliced_experts(config, groups.topology), torch.cuda.get_device_name(device)
+        return replace(fused_placement(sliced, device, dtype, card), groups=groups)
     kernels = onednn.OneDnnKernels() if onednn.is_available() else Kernels()
     return Placement(device, dtype, kernels, ExpertKernels(kernels), LocalDispatcher(), groups)
+
+
+def with_sliced_experts(config: ModelConfig, topology: Topology) -> ModelConfig:
+    """What tiles are chosen for: a rank's slice of each expert."""
+    if not (mixture := config.mixture):
+        return config
+    sliced = structs.replace(mixture, width=mixture.width // topology.expert_slices)
+    return structs.replace(config, mixture=sliced)
 
 
 def fused_placement(config: ModelConfig, device: torch.device, dtype: torch.dtype, card: str) -> Placement:

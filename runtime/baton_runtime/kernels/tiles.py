@@ -31,7 +31,8 @@ class Tile(Struct, frozen=True):
     def __post_init__(self) -> None:
         sides = self.tokens, self.outputs, self.inputs
         large_enough = min(sides) >= 16 or (self.tokens == 1 and self.outputs >= 2 and self.inputs >= 8)
-        if any(n & (n - 1) for n in (*sides, self.warps)) or not large_enough or self.warps > 32:
+        small_enough = self.warps <= 32 and (self.tokens > 1 or self.outputs * self.inputs <= 1 << 15)
+        if any(n & (n - 1) for n in (*sides, self.warps)) or not large_enough or not small_enough:
             raise ValueError(f"no kernel has a tile of {sides} with {self.warps} warps")
 
     def shared_bytes(self, itemsize: int) -> int:

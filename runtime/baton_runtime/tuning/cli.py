@@ -9,12 +9,14 @@ from msgspec.structs import asdict
 
 from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.engine.assembly import choose_dtype, explaining_out_of_memory
-from baton_runtime.engine.backends import expert_shape
+from baton_runtime.engine.backends import expert_shape, with_sliced_experts
 from baton_runtime.engine.devices import choose_device
 from baton_runtime.kernels.tables import FOLDER_ENV, VERSION, Row, Table, read_table, table_path, write_table
 from baton_runtime.layers.config import MixtureConfig, ModelConfig
 from baton_runtime.models.catalog import read_config
+from baton_runtime.models.layout import check_layout
 from baton_runtime.options import ConfigurationError
+from baton_runtime.topology import Topology
 from baton_runtime.tuning.search import Search
 
 TOKENS = [1 << power for power in range(15)]
@@ -37,6 +39,10 @@ def build_parser() -> argparse.ArgumentParser:
         default="auto",
         help="as for the workers",
     )
+    for flag in ("--tp-size", "--ep-size"):
+        parser.add_argument(
+            flag, type=int, default=1, metavar="N", help="as for the workers, if they slice their experts"
+        )
     parser.add_argument("--device", default="cuda", help="cuda or cuda:N")
     parser.add_argument(
         "--tokens", type=int, nargs="+", choices=TOKENS, default=TOKENS, metavar="N",
@@ -49,6 +55,7 @@ def main(arguments: list[str] | None = None) -> int:
     flags = build_parser().parse_args(arguments)
     try:
         config = read_config(Checkpoint(flags.model, flags.model_revision).config, None)
+        config = with_sliced_experts(config, _topology(config, flags.tp_size, flags.ep_size))
         if not config.mixture:
             raise ConfigurationError(f"model {flags.model!r} has no experts, so there is nothing to tune")
         if not torch.cuda.is_available() or (device := choose_device(flags.device)).type != "cuda":
@@ -62,6 +69,14 @@ def main(arguments: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _topology(config: ModelConfig, tp: int, ep: int) -> Topology:
+    if min(tp, ep) < 1 or tp % ep:
+        raise ConfigurationError(f"--ep-size {ep} must be positive, and divide a positive --tp-size {tp}")
+    topology = Topology(tp=tp, lanes=tp, ep=ep)  # lanes make no difference to the experts
+    check_layout(config, topology)
+    return topology
 
 
 def tune(
@@ -94,5 +109,6 @@ def tune(
                 version=VERSION, card=card, dtype=name, shape=shape, triton=triton.__version__, rows=ordered
             )
         )
-        print(f"{tokens:6} {measure(default):10.1f} {time:10.1f}", flush=True)
+        note = "  shared experts on a second stream" if best.overlap else ""
+        print(f"{tokens:6} {measure(default):10.1f} {time:10.1f}{note}", flush=True)
     print(f"wrote {path}; workers read it when they start")
