@@ -1,7 +1,7 @@
 # Targets:
 #   control      the operator and the router; no torch
 #   runtime-cpu  workers without a GPU
-#   runtime      workers with an NVIDIA GPU
+#   runtime      workers with an NVIDIA GPU; it compiles DeepEP
 #
 # Baton's own wheel goes in last, so a change of source reinstalls no dependency.
 
@@ -70,7 +70,24 @@ ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/cuda/lib64
 COPY --from=requirements /requirements /requirements
 RUN python3 -m venv /opt/baton && pip install -r /requirements/cuda.txt
 
+FROM runtime-dependencies AS deepep
+RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends git libibverbs-dev
+# DeepEP 1.2.1, of October 2025. layers/dispatchers/deepep_limits.py has this version's limits.
+ARG DEEPEP_COMMIT=73b6ea4a439ba03a695563f9fd242c8e4b02b37c
+# Hopper and Blackwell.
+ARG DEEPEP_ARCHITECTURES="9.0;10.0"
+WORKDIR /deepep
+RUN git init -q . && git fetch --depth=1 https://github.com/deepseek-ai/DeepEP.git "$DEEPEP_COMMIT" \
+    && git checkout -q FETCH_HEAD
+# It must link the NVSHMEM that torch loads. Finding none, it would quietly build without RDMA and low latency.
+# NVSHMEM's headers include CCCL's, which CUDA 13 keeps where g++ does not look.
+RUN python -c "import nvidia.nvshmem" \
+    && CPATH=$CUDA_HOME/include/cccl TORCH_CUDA_ARCH_LIST="$DEEPEP_ARCHITECTURES" \
+      pip wheel --no-build-isolation --no-deps --wheel-dir /deepep-wheel .
+
 FROM runtime-dependencies AS runtime
+COPY --from=deepep /deepep-wheel /deepep-wheel
+RUN pip install --no-deps /deepep-wheel/*.whl
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-deps /wheel/*.whl
 USER 65532:65532
