@@ -5,9 +5,10 @@ import torch
 
 from baton_runtime.kernels.dispatch import FusedDispatchKernels
 from baton_runtime.kernels.plain_dispatch import DispatchKernels
+from baton_runtime.kernels.tiles import Setting, Tile
 from baton_runtime.layers.slots import Slots
 from baton_runtime.topology import Topology
-from tests.support.experts import routing_for
+from tests.support.experts import assert_runs_like_torch, fused_with, random_weights, routing_for
 from tests.support.twins import DEVICE, DTYPE, ON_GPU, assert_close, random
 
 twin, fused = DispatchKernels(), FusedDispatchKernels(DEVICE)
@@ -57,3 +58,8 @@ def test_the_rows_that_arrived_are_unpacked_and_go_back_to_their_places(counts, 
     for kernels, room in zip((fused, twin), rooms, strict=True):
         kernels.pack(theirs.x, counts, room)
     assert torch.equal(*rooms)
+
+
+def test_unpacked_rows_go_through_one_expert_each_and_empty_ones_through_none():
+    kernels = fused_with(Setting(*[Tile(16, 32, 32, 4, 2)] * 2))
+    assert_runs_like_torch(kernels, routing_for("padded", 20, 3, 1), random_weights(3, 64, 32))
