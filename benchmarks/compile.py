@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -19,7 +20,10 @@ from triton.backends.compiler import GPUTarget
 
 from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.kernels import launching
+from baton_runtime.kernels.quantized import KVScales
 from baton_runtime.models.catalog import read_config
+from baton_runtime.models.quantization import settle_quantization
+from baton_runtime.options import EngineOptions
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.scheduler.step import Step
 
@@ -69,6 +73,7 @@ def main() -> int:
     parser.add_argument("--capability", type=int, choices=SHARED_BYTES, default=90)
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 64, 256, 1024, 8192])
+    parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8_e4m3"], default="auto")
     flags = parser.parse_args()
     compiled, device = compile_instead_of_launching(flags.capability), torch.device("meta")
     from baton_runtime.engine.backends import build_attention, fused_placement
@@ -76,8 +81,10 @@ def main() -> int:
     from baton_runtime.models.decoder import Decoder
 
     config = read_config(Checkpoint(flags.model, None).config, None)
+    config = settle_quantization(config, EngineOptions(kv_cache_dtype=flags.kv_cache_dtype), device)
     limits = Limits(vocab_size=config.vocab_size, context_length=max(flags.tokens), **LIMITS)
     at = fused_placement(config, device, getattr(torch, flags.dtype), "none")
+    at = replace(at, kv_scales=lambda name: KVScales() if config.fp8_kv else None)
     engine = Engine(
         Decoder(config, at), at.kernels, build_attention("triton", config, limits, at), limits, device, True
     )

@@ -130,8 +130,9 @@ spec:
                 description: Engine options for both worker roles.
                 properties:
                   dtype:
-                    description: 'Type of the weights and the KV cache. `auto` is float32 on a CPU; on a GPU it
-                      is bfloat16, or float16 for a float16 checkpoint or a GPU older than Ampere. Default: `auto`.'
+                    description: 'Type of activations, and of weights and KV that are not quantized. `auto` is float32
+                      on a CPU; on a GPU it is bfloat16, or float16 for a float16 checkpoint or a GPU older than
+                      Ampere. Default: `auto`.'
                     enum:
                     - auto
                     - bfloat16
@@ -144,6 +145,13 @@ spec:
                     enum:
                     - auto
                     - fp8
+                    type: string
+                  kvCacheDtype:
+                    description: '`auto` is `dtype`. `fp8_e4m3` stores a byte for each value, in the cache and in
+                      the handoff, with the checkpoint''s scales if it has any. Default: `auto`.'
+                    enum:
+                    - auto
+                    - fp8_e4m3
                     type: string
                   contextLength:
                     minimum: 2
@@ -369,9 +377,9 @@ spec:
                     description: Engine options for this role. Only those set here override `spec.engine`.
                     properties:
                       dtype:
-                        description: 'Type of the weights and the KV cache. `auto` is float32 on a CPU; on a GPU
-                          it is bfloat16, or float16 for a float16 checkpoint or a GPU older than Ampere. Default:
-                          `auto`.'
+                        description: 'Type of activations, and of weights and KV that are not quantized. `auto`
+                          is float32 on a CPU; on a GPU it is bfloat16, or float16 for a float16 checkpoint or a
+                          GPU older than Ampere. Default: `auto`.'
                         enum:
                         - auto
                         - bfloat16
@@ -384,6 +392,13 @@ spec:
                         enum:
                         - auto
                         - fp8
+                        type: string
+                      kvCacheDtype:
+                        description: '`auto` is `dtype`. `fp8_e4m3` stores a byte for each value, in the cache and
+                          in the handoff, with the checkpoint''s scales if it has any. Default: `auto`.'
+                        enum:
+                        - auto
+                        - fp8_e4m3
                         type: string
                       contextLength:
                         minimum: 2
@@ -614,9 +629,9 @@ spec:
                     description: Engine options for this role. Only those set here override `spec.engine`.
                     properties:
                       dtype:
-                        description: 'Type of the weights and the KV cache. `auto` is float32 on a CPU; on a GPU
-                          it is bfloat16, or float16 for a float16 checkpoint or a GPU older than Ampere. Default:
-                          `auto`.'
+                        description: 'Type of activations, and of weights and KV that are not quantized. `auto`
+                          is float32 on a CPU; on a GPU it is bfloat16, or float16 for a float16 checkpoint or a
+                          GPU older than Ampere. Default: `auto`.'
                         enum:
                         - auto
                         - bfloat16
@@ -629,6 +644,13 @@ spec:
                         enum:
                         - auto
                         - fp8
+                        type: string
+                      kvCacheDtype:
+                        description: '`auto` is `dtype`. `fp8_e4m3` stores a byte for each value, in the cache and
+                          in the handoff, with the checkpoint''s scales if it has any. Default: `auto`.'
+                        enum:
+                        - auto
+                        - fp8_e4m3
                         type: string
                       contextLength:
                         minimum: 2
@@ -1136,6 +1158,14 @@ spec:
                 : (has(self.engine) && has(self.engine.quantization)) ? self.engine.quantization : "auto")'
               message: prefill and decode must have the same quantization; set it once, in spec.engine
               fieldPath: .decode.engine.quantization
+            - rule: '(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.kvCacheDtype)) ? self.prefill.engine.kvCacheDtype : (has(self.engine)
+                && has(self.engine.kvCacheDtype)) ? self.engine.kvCacheDtype : "auto") == ((has(self.decode) &&
+                has(self.decode.engine) && has(self.decode.engine.kvCacheDtype)) ? self.decode.engine.kvCacheDtype
+                : (has(self.engine) && has(self.engine.kvCacheDtype)) ? self.engine.kvCacheDtype : "auto")'
+              message: prefill and decode must have the same kvCacheDtype; set it once, in spec.engine
+              fieldPath: .decode.engine.kvCacheDtype
             - rule: '(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
                 && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.prefill) && has(self.prefill.engine)
                 && has(self.prefill.engine.chatTemplate)) ? self.prefill.engine.chatTemplate : (has(self.engine)

@@ -17,7 +17,14 @@ POD_NAME_ENV = "BATON_POD_NAME"
 EXIT_MISCONFIGURED = 78
 
 # Options that enter the model's fingerprint: prefill and decode pair only if they agree on them.
-FINGERPRINT_OPTIONS = ("dtype", "quantization", "chat_template", "tool_call_parser", "reasoning_parser")
+FINGERPRINT_OPTIONS = (
+    "dtype",
+    "quantization",
+    "kv_cache_dtype",
+    "chat_template",
+    "tool_call_parser",
+    "reasoning_parser",
+)
 # Options that describe the way between the roles, and so must also be the same on both.
 TRANSPORT_OPTIONS = ("transfer_backend", "transfer_protocol")
 
@@ -39,13 +46,18 @@ class EngineOptions(BaseModel):
 
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto",
-        description="Type of the weights and the KV cache. `auto` is float32 on a CPU; on a GPU it is "
-        "bfloat16, or float16 for a float16 checkpoint or a GPU older than Ampere.",
+        description="Type of activations, and of weights and KV that are not quantized. `auto` is float32 "
+        "on a CPU; on a GPU it is bfloat16, or float16 for a float16 checkpoint or a GPU older than Ampere.",
     )
     quantization: Literal["auto", "fp8"] = Field(
         "auto",
         description="`auto` runs the weights as the checkpoint has them, quantized or not. `fp8` also "
         "quantizes those of a 16-bit checkpoint as they are loaded.",
+    )
+    kv_cache_dtype: Literal["auto", "fp8_e4m3"] = Field(
+        "auto",
+        description="`auto` is `dtype`. `fp8_e4m3` stores a byte for each value, in the cache and in the "
+        "handoff, with the checkpoint's scales if it has any.",
     )
     context_length: int | None = Field(
         None, ge=2, description="Most tokens in a prompt and its output together. Default: the model's own."

@@ -13,6 +13,7 @@ from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.layers.attention.interface import Layout, Sequences
 from baton_runtime.layers.batch import Batch
 from baton_runtime.models.catalog import read_config
+from baton_runtime.models.quantization import settle_quantization
 from baton_runtime.options import ConfigurationError, EngineOptions
 from tests.support.checkpoints import (
     SMOLLM,
@@ -150,7 +151,10 @@ def test_a_missing_folder_is_not_looked_up_on_the_hub(tmp_path):
 def fingerprint(model, template=None, **options):
     checkpoint, regions = Checkpoint(model, None), load_engine(model, **options).pool.regions
     tokenizer = checkpoint.tokenizer_files(EngineOptions(chat_template=template))
-    return checkpoint.fingerprint(checkpoint.weight_files(), tokenizer, regions)
+    config = settle_quantization(
+        read_config(checkpoint.config, None), EngineOptions(**options), torch.device("cpu")
+    )
+    return checkpoint.fingerprint(checkpoint.weight_files(), tokenizer, regions, config.quantization)
 
 
 def test_the_fingerprint_follows_weights_format_and_template_but_not_layout(tiny_model, copy, tmp_path):
@@ -163,8 +167,9 @@ def test_the_fingerprint_follows_weights_format_and_template_but_not_layout(tiny
         fingerprint(copy),
         fingerprint(tiny_model, dtype="bfloat16"),
         fingerprint(tiny_model, "{{ 1 }}"),
+        fingerprint(tiny_model, quantization="fp8"),
     ]
-    assert len({original, *others}) == 4
+    assert len({original, *others}) == 5
 
 
 def test_a_cached_model_starts_while_the_hub_is_silent():

@@ -65,11 +65,16 @@ def assert_logits_match(model, prompts, outputs, logits, atol=2e-4):
 
 
 @torch.inference_mode()
-def relative_errors(model, prompts, outputs, logits):
-    """Of each step's logits, for an engine that rounds more than transformers does."""
+def relative_errors(model, prompts, outputs, logits, cache=lambda: None):
+    """Of each step's logits, for an engine that rounds more than transformers does.
+
+    The cache goes by position, because transformers has renamed that argument.
+    """
     theirs = torch.cat(
         [
-            reference(model)(torch.tensor([prompt + output[:-1]])).logits[0, len(prompt) - 1 :]
+            reference(model)(torch.tensor([prompt + output[:-1]]), None, None, cache()).logits[
+                0, len(prompt) - 1 :
+            ]
             for prompt, output in zip(prompts, outputs, strict=True)
         ]
     )

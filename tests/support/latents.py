@@ -7,7 +7,7 @@ from tests.support.twins import DEVICE, DTYPE, assert_close, exact, layout_of, r
 
 
 def assert_attends_like_torch(
-    heads, widths, page_size, chunk, counts, lengths, padding=0, kernel=TritonAbsorbed
+    heads, widths, page_size, chunk, counts, lengths, padding=0, kernel=TritonAbsorbed, stored=DTYPE
 ):
     shape = AttentionShape(heads, 1, widths.plain + widths.rotary, page_size, len(counts), chunk, 0.09)
     given, layout, tokens = (
@@ -16,7 +16,7 @@ def assert_attends_like_torch(
         sum(counts),
     )
     q = random(layout.tokens, heads + 3, shape.width, scale=2)[:, :heads]
-    cache = random(len(layout.host.pages), page_size, 1, widths.rank + widths.rotary)
+    cache = random(len(layout.host.pages), page_size, 1, widths.rank + widths.rotary).to(stored)
     expansion = random(heads, widths.plain + widths.value, widths.rank, scale=widths.rank**-0.5)
     twin = TorchLatentAttention(shape, widths).plan(layout)(exact(q), exact(cache), exact(expansion))
     ours = TritonLatentAttention(*given, kernel(*given)).plan(layout)(q, cache, expansion)

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 PROJECTION = re.compile(r"(.*\.(\w+_proj|kv_a_proj_with_mqa|w[123]))\.weight")
+EXPERT = ".experts."
 FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 FP8_BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
 
@@ -52,7 +53,7 @@ def int8_blocks(name, weight, block):
 
 def w4afp8(name, weight, block):
     """As TensorRT-LLM's quantize_mixed_precision_moe.py packs them."""
-    if ".experts." not in name:
+    if EXPERT not in name:
         return fp8_blocks(name, weight, 128)
     numbers, scales, meant = symmetric(weight, 1, 128, 7, torch.int8)
     return {"weight": numbers[:, ::2] & 15 | numbers[:, 1::2] << 4, "weight_scale_inv": scales}, meant

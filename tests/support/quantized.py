@@ -2,8 +2,6 @@
 
 import numpy as np
 import torch
-import triton.language as tl
-from triton.runtime import interpreter
 
 from baton_runtime.kernels.fused_quantized import FusedQuantizedExperts, FusedQuantizedKernels
 from baton_runtime.kernels.plain import Kernels, Norm
@@ -30,16 +28,6 @@ class RoundingKernels(Kernels):
         if scheme.activations:
             x = quantize(x, scheme._replace(weights=scheme.activations)).dequantize().to(x.dtype)
         return super().quantized_linear(x, weight, bias, **after)
-
-
-def convert_float(data, source, target, rounding, original=interpreter._convert_float):
-    """The interpreter loses the carry when it rounds to FP8, which halves 1.97. A GPU rounds like torch."""
-    if (source, target) != (tl.float32, tl.float8e4nv):
-        return original(data, source, target, rounding)
-    return torch.from_numpy(np.array(data)).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
-
-
-interpreter._convert_float = convert_float
 
 
 def random_matrix(scheme, *shape):

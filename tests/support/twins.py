@@ -2,6 +2,8 @@
 
 import numpy as np
 import torch
+import triton.language as tl
+from triton.runtime import interpreter
 
 from baton_runtime.kernels.fused import FusedKernels
 from baton_runtime.kernels.plain import Kernels, Norm
@@ -12,6 +14,16 @@ DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 TOLERANCE = 2e-2 if ON_GPU else 1e-4
 plain, fused = Kernels(), FusedKernels(DEVICE)
+
+
+def convert_float(data, source, target, rounding, original=interpreter._convert_float):
+    """The interpreter loses the carry when it rounds to FP8, which halves 1.97. A GPU rounds like torch."""
+    if (source, target) != (tl.float32, tl.float8e4nv):
+        return original(data, source, target, rounding)
+    return torch.from_numpy(np.array(data)).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+
+interpreter._convert_float = convert_float
 
 
 def random(*shape, scale=1.0):

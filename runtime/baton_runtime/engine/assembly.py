@@ -53,7 +53,7 @@ def assemble(
     All ranks call it, and get the same limits.
     """
     groups = groups or Groups()
-    config = settle_quantization(config, options.quantization, device)
+    config = settle_quantization(config, options, device)
     check_layout(config, groups.topology)
     on_gpu = device.type == "cuda"
     at = place(config, device, choose_dtype(options.dtype, config, on_gpu), groups)

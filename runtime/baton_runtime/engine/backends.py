@@ -89,6 +89,12 @@ def choose_attention(name: str, config: ModelConfig, limits: Limits, at: Placeme
 
 
 def build_attention(name: str, config: ModelConfig, limits: Limits, at: Placement) -> AttentionBackend:
+    if config.fp8_kv and name != "torch":
+        if name == "flashinfer":
+            raise ConfigurationError(
+                "--attention-backend flashinfer cannot be used with --kv-cache-dtype fp8_e4m3; use triton"
+            )
+        name = "triton"
     lane = at.groups.lane
     heads = lane.cut(config.num_attention_heads).size, kv_heads_of(config, lane).size, config.head_dim
     shape = AttentionShape(

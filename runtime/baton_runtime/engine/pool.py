@@ -37,7 +37,8 @@ class KVPool:
             dtype = getattr(torch, region.dtype)
             memory = create(layers, pages + 1, page_size, heads, width, dtype=dtype, device=device)
             self.layers[region.name] = memory.unbind()
-            self._memory[region.name] = region, memory
+            # Torch cannot copy FP8 by index.
+            self._memory[region.name] = region, memory.view(torch.uint8) if dtype.itemsize == 1 else memory
 
     def pack(
         self, pages: list[int], start: int, end: int, packed: Tensor, parts: tuple[Region, ...] = ()

@@ -41,8 +41,8 @@ def _accumulate(
         real = tl.minimum(at, end - 1)
         slots = tl.load(pages + real // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + real % PAGE_SIZE
         offsets = slots[:, None] * (KV_HEADS * WIDTH) + columns
-        k = tl.load(keys + offsets, columns < WIDTH, 0.0)
-        v = tl.load(values + offsets, columns < WIDTH, 0.0)
+        k = tl.load(keys + offsets, columns < WIDTH, 0.0).to(q.dtype)
+        v = tl.load(values + offsets, columns < WIDTH, 0.0).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if CAP > 0:
             scores = CAP * LOG2_E * (2 * tl.sigmoid(scores * (2 * SCALE / CAP)) - 1)

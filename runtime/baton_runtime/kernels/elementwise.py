@@ -4,8 +4,10 @@ import triton
 import triton.language as tl
 
 from baton_runtime.kernels.launching import await_inputs
+from baton_runtime.kernels.quantized import LARGEST
 
 HEADS_PER_PROGRAM = 8
+LARGEST_FP8 = tl.constexpr(LARGEST["fp8"])
 
 
 @triton.jit
@@ -39,6 +41,14 @@ def silu_gate(
 
 
 @triton.jit
+def _cached(x: tl.tensor, scale: float | None) -> tl.tensor:
+    """What is stored for `x`. Only an FP8 cache has a scale."""
+    if scale is not None:
+        x = tl.clamp(x.to(tl.float32) * (1 / scale), -LARGEST_FP8, LARGEST_FP8)
+    return x
+
+
+@triton.jit
 def rotate_and_store(
     qkv: tl.tensor,
     q_gain: tl.tensor,
@@ -49,6 +59,8 @@ def rotate_and_store(
     keys: tl.tensor,
     values: tl.tensor,
     eps: float,
+    key_scale: float | None,
+    value_scale: float | None,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -94,10 +106,10 @@ def rotate_and_store(
     low, high = low * cos - high * sin, high * cos + low * sin
     tl.store(source, low, is_query)
     tl.store(source + apart, high, is_query)
-    tl.store(keys + cached, low, is_key)
-    tl.store(keys + cached + apart, high, is_key)
-    tl.store(values + cached, value_low, is_key)
-    tl.store(values + cached + apart, value_high, is_key)
+    tl.store(keys + cached, _cached(low, key_scale), is_key)
+    tl.store(keys + cached + apart, _cached(high, key_scale), is_key)
+    tl.store(values + cached, _cached(value_low, value_scale), is_key)
+    tl.store(values + cached + apart, _cached(value_high, value_scale), is_key)
 
 
 @triton.jit(do_not_specialize=["pool_slots"])
@@ -127,6 +139,7 @@ def _rotate(
     target: tl.tensor,
     real: tl.tensor,
     angles: tl.tensor,
+    scale: float | None,
     ROTARY: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     INTERLEAVED: tl.constexpr,
@@ -140,13 +153,13 @@ def _rotate(
         x = tl.load(source + columns, real & (columns < ROTARY)).to(tl.float32)
         low, high = tl.split(tl.reshape(x, (x.shape[0], BLOCK_HALF, 2)))
         turned = tl.interleave(low * cos - high * sin, high * cos + low * sin)
-        tl.store(target + columns, turned, real & (columns < ROTARY))
+        tl.store(target + columns, _cached(turned, scale), real & (columns < ROTARY))
     else:
         inside = real & (half < HALF)
         low = tl.load(source + half, inside).to(tl.float32)
         high = tl.load(source + HALF + half, inside).to(tl.float32)
-        tl.store(target + half, low * cos - high * sin, inside)
-        tl.store(target + HALF + half, high * cos + low * sin, inside)
+        tl.store(target + half, _cached(low * cos - high * sin, scale), inside)
+        tl.store(target + HALF + half, _cached(high * cos + low * sin, scale), inside)
 
 
 @triton.jit
@@ -159,6 +172,7 @@ def rotate_and_store_latent(
     slots: tl.tensor,
     cache: tl.tensor,
     eps: float,
+    scale: float | None,
     QUERY_STRIDE: tl.constexpr,
     LATENT_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -181,9 +195,11 @@ def rotate_and_store_latent(
         x = tl.load(source + columns, columns < RANK, 0.0).to(tl.float32)
         gains = tl.load(gain + columns, columns < RANK).to(tl.float32)
         key = tl.full((1, 1), RANK, tl.int32)
-        _rotate(source + key, cache + key, key > 0, angles, ROTARY, BLOCK_HALF, INTERLEAVED)
-        tl.store(cache + columns, x * tl.rsqrt(tl.sum(x * x) / RANK + eps) * gains, columns < RANK)
+        _rotate(source + key, cache + key, key > 0, angles, scale, ROTARY, BLOCK_HALF, INTERLEAVED)
+        tl.store(
+            cache + columns, _cached(x * tl.rsqrt(tl.sum(x * x) / RANK + eps) * gains, scale), columns < RANK
+        )
     else:
         heads = (tl.program_id(1) - 1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
         ends = queries + token * QUERY_STRIDE + heads * WIDTH + (WIDTH - ROTARY)
-        _rotate(ends, ends, heads < HEADS, angles, ROTARY, BLOCK_HALF, INTERLEAVED)
+        _rotate(ends, ends, heads < HEADS, angles, None, ROTARY, BLOCK_HALF, INTERLEAVED)

@@ -7,6 +7,7 @@ from torch import Tensor
 from baton_runtime.kernels import elementwise, matvec, sampling
 from baton_runtime.kernels.launching import launch_options
 from baton_runtime.kernels.plain import SAMPLING_COLUMNS, Kernels, Norm
+from baton_runtime.kernels.quantized import KVScales
 
 
 class FusedKernels(Kernels):
@@ -78,6 +79,7 @@ class FusedKernels(Kernels):
         slots: Tensor,
         keys: Tensor,
         values: Tensor,
+        scales: KVScales | None = None,
     ) -> Tensor:
         tokens, (kv_heads, width) = len(qkv), keys.shape[2:]
         heads = qkv.shape[1] // width - 2 * kv_heads
@@ -91,6 +93,8 @@ class FusedKernels(Kernels):
             keys,
             values,
             norms[0].eps if norms else 0.0,
+            scales.keys if scales else None,
+            scales.values if scales else None,
             HEADS=heads,
             KV_HEADS=kv_heads,
             WIDTH=width,
@@ -112,12 +116,14 @@ class FusedKernels(Kernels):
         positions: Tensor,
         slots: Tensor,
         cache: Tensor,
+        scales: KVScales | None = None,
     ) -> None:
         (tokens, heads, width), rank, rotary, block = q.shape, len(norm.weight), rotations.shape[1], 16
         elementwise.rotate_and_store_latent[(tokens, 1 + triton.cdiv(heads, block))](
             q, latents, norm.weight, rotations, positions, slots, cache, norm.eps,
-            q.stride(0), latents.stride(0), heads, width, rank, rotary, interleaved, block,
-            triton.next_power_of_2(rank), triton.next_power_of_2(rotary // 2), num_warps=2, **self._launch,
+            scales.keys if scales else None, q.stride(0), latents.stride(0), heads, width, rank, rotary,
+            interleaved, block, triton.next_power_of_2(rank), triton.next_power_of_2(rotary // 2),
+            num_warps=2, **self._launch,
         )  # fmt: skip
 
     def copy_slots(self, pool: Tensor, slots: Tensor, packed: Tensor, into_pool: bool) -> None:

@@ -70,8 +70,8 @@ def absorbed(
             at = start + tl.arange(0, BLOCK_KEYS)
             slots = held.to(tl.int64) * PAGE_SIZE + at % PAGE_SIZE
             held = tl.load(pages + (at + BLOCK_KEYS) // PAGE_SIZE, at + BLOCK_KEYS < end, 0)
-            latents = _load(cache + slots * (RANK + ROTARY), at < end, RANK)
-            k_rotary = _load(cache + slots * (RANK + ROTARY) + RANK, at < end, ROTARY)
+            latents = _load(cache + slots * (RANK + ROTARY), at < end, RANK).to(q.dtype)
+            k_rotary = _load(cache + slots * (RANK + ROTARY) + RANK, at < end, ROTARY).to(q.dtype)
             scores = tl.dot(
                 latents, q, tl.dot(k_rotary, q_rotary, input_precision="ieee"), input_precision="ieee"
             )

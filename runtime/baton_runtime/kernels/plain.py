@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton_runtime.kernels.quantized import Matrix, Quantized
+from baton_runtime.kernels.quantized import KVScales, Matrix, Quantized, write_rows
 
 # The columns of a row of sampling parameters. All are int32; the first two hold a float32's bits.
 TEMPERATURE, TOP_P, TOP_K, SEED_LOW, SEED_HIGH = range(SAMPLING_COLUMNS := 5)
@@ -77,12 +77,13 @@ class Kernels:
         slots: Tensor,
         keys: Tensor,
         values: Tensor,
+        scales: KVScales | None = None,
     ) -> Tensor:
         """Norm and rotate queries and keys, write keys and values to their slots, and return the queries.
 
         qkv: [tokens, (heads + 2 * kv_heads) * width], which may be overwritten
         rotations: [max positions, rotary], cosines then sines, for the first `rotary` values of a head
-        keys, values: [pages, page_size, kv_heads, width]
+        keys, values: [pages, page_size, kv_heads, width], in FP8 if there are `scales`
         """
         kv_heads, width = keys.shape[2:]
         heads = qkv.view(len(qkv), -1, width)
@@ -93,8 +94,8 @@ class Kernels:
         half = cos.shape[-1]
         low, high, rest = torch.cat([q, k], dim=1).split([half, half, width - 2 * half], dim=-1)
         turned = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(qkv.dtype)
-        keys.flatten(0, 1)[slots] = turned[:, -kv_heads:]
-        values.flatten(0, 1)[slots] = v
+        write_rows(keys.flatten(0, 1), slots, turned[:, -kv_heads:], scales.keys if scales else None)
+        write_rows(values.flatten(0, 1), slots, v, scales.values if scales else None)
         return turned[:, :-kv_heads]
 
     def rotate_and_store_latent(
@@ -107,11 +108,12 @@ class Kernels:
         positions: Tensor,
         slots: Tensor,
         cache: Tensor,
+        scales: KVScales | None = None,
     ) -> None:
         """Rotate the end of each query in place. Norm each latent, rotate its key, and store both.
 
         q: [tokens, heads, plain + rotary]; latents: [tokens, rank + rotary]. Their rows may have gaps.
-        cache: [pages, page_size, 1, rank + rotary]
+        cache: [pages, page_size, 1, rank + rotary], in FP8 if there are `scales`
         `interleaved` pairs neighbours, instead of the two halves.
         """
         rank, rotary = len(norm.weight), rotations.shape[1]
@@ -121,7 +123,8 @@ class Kernels:
         pairs = torch.stack([low * cos - high * sin, high * cos + low * sin], dim=3 if interleaved else 2)
         turned = pairs.flatten(2).to(q.dtype)
         q[..., -rotary:] = turned[:, :-1]
-        cache.flatten(0, 2)[slots] = torch.cat([self.rms_norm(latents[:, :rank], norm), turned[:, -1]], dim=1)
+        rows = torch.cat([self.rms_norm(latents[:, :rank], norm), turned[:, -1]], dim=1)
+        write_rows(cache.flatten(0, 2), slots, rows, scales.keys if scales else None)
 
     def copy_slots(self, pool: Tensor, slots: Tensor, packed: Tensor, into_pool: bool) -> None:
         """pool: [layers, all slots, width]; packed: [layers, len(slots), width]; slots: int64."""

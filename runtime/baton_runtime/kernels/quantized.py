@@ -104,6 +104,13 @@ class Quantized:
 Matrix = Tensor | Quantized
 
 
+class KVScales(NamedTuple):
+    """What a layer's FP8 keys and values are multiplied by. A latent is both, so they are equal."""
+
+    keys: float = 1.0
+    values: float = 1.0
+
+
 def tensors_of(matrix: Matrix) -> list[Tensor]:
     return [matrix.values, matrix.scales] if isinstance(matrix, Quantized) else [matrix]
 
@@ -115,6 +122,21 @@ def quantize(x: Tensor, scheme: Scheme) -> Quantized:
     scaled = (groups / scales[..., None]).flatten(-2)[..., : x.shape[-1]]
     values = (scaled.round() if scheme.weights == "int8" else scaled).to(STORAGE[scheme.weights])
     return Quantized(values, scales, scheme._replace(rows=1))
+
+
+def write_rows(cache: Tensor, slots: Tensor, rows: Tensor, scale: float | None) -> None:
+    """cache: [slots, ...], in FP8 if there is a `scale`. What is too large for that is clamped."""
+    if scale:
+        rounded = (rows.float() / scale).clamp(-LARGEST["fp8"], LARGEST["fp8"]).to(cache.dtype)
+        cache, rows = cache.view(torch.uint8), rounded.view(torch.uint8)
+    cache[slots] = rows
+
+
+def read_rows(cache: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
+    """cache: [slots, ...]. FP8 rows come without their scale."""
+    if cache.dtype == dtype:
+        return cache.index_select(0, slots)
+    return cache.view(torch.uint8).index_select(0, slots).view(cache.dtype).to(dtype)
 
 
 def pack(nibbles: Tensor, scales: Tensor, zeros: Tensor | int, scheme: Scheme) -> Quantized:

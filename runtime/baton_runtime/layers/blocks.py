@@ -5,6 +5,7 @@ In a group, the ranks' parts are summed before they meet the residual, so that i
 
 from torch import Tensor, nn
 
+from baton_runtime.layers.attention.interface import attend_scaled
 from baton_runtime.layers.batch import Batch
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.linear import Linear, Placement, RMSNorm
@@ -41,7 +42,7 @@ class Attention(nn.Module):
         self.input = RMSNorm(f"{prefix}.input_layernorm", hidden, config.rms_norm_eps, at)
         self.qkv = Linear(parts, hidden, at, config.qkv_bias)
         self.out = Linear({f"{name}.o_proj": hidden}, q, at, config.output_bias)
-        self._scale, self._head_norms = config.residual_scale, None
+        self._scale, self._head_norms, self._kv_scales = config.residual_scale, None, at.kv_scales(name)
         if config.qk_norm:
             self.q = RMSNorm(f"{name}.q_norm", width, config.rms_norm_eps, at)
             self.k = RMSNorm(f"{name}.k_norm", width, config.rms_norm_eps, at)
@@ -52,11 +53,21 @@ class Attention(nn.Module):
         keys, values = batch.cache["k"][self._layer], batch.cache["v"][self._layer]
         qkv = self.qkv(x, norm=self.input.norm)
         q = self._kernels.rotate_and_store(
-            qkv, self._head_norms, self._rotations, batch.positions, batch.slots, keys, values
+            qkv,
+            self._head_norms,
+            self._rotations,
+            batch.positions,
+            batch.slots,
+            keys,
+            values,
+            self._kv_scales,
         )
         if wanted is not None and not len(wanted):
             return x[:0]
-        attended = batch.attend(q, keys, values).flatten(1)
+        if self._kv_scales:
+            attended = attend_scaled(batch.attend, self._kv_scales, q, keys, values).flatten(1)
+        else:
+            attended = batch.attend(q, keys, values).flatten(1)
         if wanted is not None:
             x, attended = x[wanted], attended[wanted]
         if self._scale != 1 or self._lane.size > 1:

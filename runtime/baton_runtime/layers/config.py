@@ -81,3 +81,4 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     mixture: MixtureConfig | None = None
     latent: LatentConfig | None = None
     quantization: Quantization | None = None
+    fp8_kv: bool = False

@@ -4,6 +4,8 @@ from typing import cast
 
 from torch import Tensor, nn
 
+from baton_runtime.kernels.quantized import KVScales
+from baton_runtime.layers.attention.interface import attend_scaled
 from baton_runtime.layers.batch import Batch
 from baton_runtime.layers.config import LatentConfig, ModelConfig
 from baton_runtime.layers.linear import Linear, Placement, RMSNorm
@@ -43,6 +45,8 @@ class LatentAttention(nn.Module):
         # Absorbing it into the queries multiplies by its transpose, across the groups of its scales.
         self._expansion = cast(Tensor, self.kv_up.weight).unflatten(0, (self._heads, -1))
         self.out = Linear({f"{name}.o_proj": hidden}, heads.times(latent.v_head_dim), at, config.output_bias)
+        stated = at.kv_scales(name)
+        self._kv_scales = KVScales(max(stated), max(stated)) if stated else None
 
     def forward(self, x: Tensor, batch: Batch, wanted: Tensor | None) -> Tensor:
         """x: [tokens, hidden]. Every token's latent is stored, and the `wanted` tokens go on."""
@@ -60,10 +64,14 @@ class LatentAttention(nn.Module):
             batch.positions,
             batch.slots,
             cache,
+            self._kv_scales,
         )
         if wanted is not None and not len(wanted):
             return x[:0]
-        attended = batch.attend(q, cache, self._expansion).flatten(1)
+        if self._kv_scales:
+            attended = attend_scaled(batch.attend, self._kv_scales, q, cache, self._expansion).flatten(1)
+        else:
+            attended = batch.attend(q, cache, self._expansion).flatten(1)
         if wanted is not None:
             x, attended = x[wanted], attended[wanted]
         if self._lane.size > 1:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from baton_runtime.kernels.plain import Kernels, Norm
 from baton_runtime.kernels.plain_experts import ExpertKernels
-from baton_runtime.kernels.quantized import Matrix, Quantized, Scheme
+from baton_runtime.kernels.quantized import KVScales, Matrix, Quantized, Scheme
 from baton_runtime.layers.dispatch import Dispatcher
 from baton_runtime.parallel.groups import Cut, Groups
 
@@ -27,6 +27,8 @@ class Placement:
     groups: Groups = field(default_factory=Groups)
     # How the checkpoint's matrices of these names, which one product takes, are quantized.
     scheme: Callable[[Iterable[str]], Scheme | None] = lambda names: None
+    # Of the attention module of this name, if the cache is in FP8.
+    kv_scales: Callable[[str], KVScales | None] = lambda name: None
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)

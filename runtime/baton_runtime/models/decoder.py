@@ -48,7 +48,7 @@ class Decoder(nn.Module):
         if last and self.generates:
             self.head = self.table if tied else Vocabulary("lm_head", vocab, hidden, at)
         heads = kv_heads_of(config, at.groups.lane)
-        dtype = str(at.dtype).removeprefix("torch.")
+        dtype = "float8_e4m3fn" if config.fp8_kv else str(at.dtype).removeprefix("torch.")
         widths = (
             {"latent": latent.kv_lora_rank + config.rotary_dim}
             if latent

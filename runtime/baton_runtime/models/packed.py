@@ -15,8 +15,6 @@ from baton_runtime.options import ConfigurationError
 log = logging.getLogger(__name__)
 
 SCALES = ("weight_scale_inv", "weight_scale", "scales")  # whatever the name, a weight is multiplied by it
-# Activations are scaled as they come, which no fixed scale betters, and the KV cache is not quantized.
-UNUSED = ("input_scale", "output_scale", "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale")
 AWQ_SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)  # of the eight neighbouring outputs in a word
 BLOCKS_AT_ONCE = 16  # of 128 rows: unpacking takes many times the memory of its result
 
@@ -35,7 +33,7 @@ class PackedWeights:
             module, _, kind = name.rpartition(".")
             if kind in ("qweight", "qzeros", *SCALES) and self._is_quantized(module):
                 found.add(f"{module}.weight")
-            elif kind not in UNUSED:
+            else:
                 found.add(name)
         return sorted(found)
 

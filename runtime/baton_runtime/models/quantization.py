@@ -12,18 +12,22 @@ from msgspec.structs import replace
 
 from baton_runtime.kernels.quantized import GROUPS
 from baton_runtime.layers.config import Config, ModelConfig, Quantization
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import ConfigurationError, EngineOptions
 
 # ModelOpt's names for FP8, and whether each has blocks.
 MODELOPT_FP8 = {"FP8": False, "FP8_PER_CHANNEL_PER_TOKEN": False, "FP8_PB_WO": True, "FP8_BLOCK_SCALES": True}
+# Where these makers say how the weights are quantized, if they are.
+WEIGHT_KEYS = {"modelopt": "quant_algo", "compressed-tensors": "config_groups"}
 CAPABILITIES = {"fp8": (8, 9), "w4afp8": (8, 9), "awq": (8, 0), "blockwise_int8": (8, 0)}
 
 
-def read_quantization(config: Config) -> Quantization:
-    """`config` is a `quantization_config`."""
+def read_quantization(config: Config) -> Quantization | None:
+    """`config` is a `quantization_config`. One that is only for the KV cache gives None."""
     try:
         config = {key: value for key, value in config.items() if value is not None}
         method = _expect("quantization", config.get("quant_method"), *READERS)
+        if method in WEIGHT_KEYS and not config.get(WEIGHT_KEYS[method]):
+            return None
         quantization = msgspec.convert(READERS[method](config), Quantization)
     except (msgspec.ValidationError, AttributeError, KeyError, TypeError) as error:
         raise ConfigurationError(f"the model's quantization config is not valid: {error!r}") from None
@@ -32,22 +36,29 @@ def read_quantization(config: Config) -> Quantization:
     return quantization
 
 
-def settle_quantization(config: ModelConfig, option: str, device: torch.device) -> ModelConfig:
-    """Applies --quantization, and refuses a GPU that lacks the tensor cores."""
-    if option == "fp8" and not config.quantization:
-        config = replace(config, quantization=Quantization(method="fp8", at_start=True))
-    if not config.quantization:
-        return config
-    method = config.quantization.method
-    if option not in ("auto", method):
-        raise ConfigurationError(f"--quantization {option} does not suit a checkpoint that is in {method}")
-    if device.type == "cuda" and (has := torch.cuda.get_device_capability(device)) < CAPABILITIES[method]:
-        needs = CAPABILITIES[method]
+def settle_quantization(config: ModelConfig, options: EngineOptions, device: torch.device) -> ModelConfig:
+    """Applies --quantization and --kv-cache-dtype, and refuses a GPU that lacks what they need."""
+    option, quantization, fp8_kv = options.quantization, config.quantization, options.kv_cache_dtype != "auto"
+    if option == "fp8" and not quantization:
+        quantization = Quantization(method="fp8", at_start=True)
+    if quantization:
+        method = quantization.method
+        if option not in ("auto", method):
+            raise ConfigurationError(
+                f"--quantization {option} does not suit a checkpoint that is in {method}"
+            )
+        _check_capability(f"a model in {method}", CAPABILITIES[method], device)
+    if fp8_kv:
+        _check_capability(f"--kv-cache-dtype {options.kv_cache_dtype}", CAPABILITIES["fp8"], device)
+    return replace(config, quantization=quantization, fp8_kv=fp8_kv)
+
+
+def _check_capability(what: str, needs: tuple[int, int], device: torch.device) -> None:
+    if device.type == "cuda" and (has := torch.cuda.get_device_capability(device)) < needs:
         raise ConfigurationError(
-            f"unsupported model: {method} needs a GPU of compute capability {needs[0]}.{needs[1]} or more, "
+            f"{what} needs a GPU of compute capability {needs[0]}.{needs[1]} or more, "
             f"and {torch.cuda.get_device_name(device)} has {has[0]}.{has[1]}"
         )
-    return config
 
 
 def _expect(what: str, value: object, *known: object) -> str:

@@ -3,6 +3,7 @@
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.linear import Piece, Placement, Weighted
 from baton_runtime.models.decoder import Decoder
+from baton_runtime.models.kv_scales import read_kv_scales
 from baton_runtime.models.packed import PackedWeights, plain, shaped
 from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.groups import Group
@@ -21,6 +23,8 @@ THREADS = 8
 HEAD = "lm_head.weight"
 # Some checkpoints store what can be derived: RoPE's frequencies, and a head that is tied to the embeddings.
 DERIVED = ("rotary_emb.inv_freq", HEAD)
+# Fixed scales of activations. Only an FP8 cache uses some: products find better ones as they run.
+CALIBRATED = (".input_scale", ".output_scale", ".q_scale", ".prob_scale", ".k_scale", ".v_scale", ".kv_scale")
 
 
 def destinations(model: nn.Module) -> list[Piece]:
@@ -39,6 +43,8 @@ def load_model(config: ModelConfig, at: Placement, files: list[Path]) -> Decoder
     packed = config.quantization and PackedWeights(config.quantization, stored, tensor)
     names = packed.matrices() if packed else sorted(stored)
     at = replace(at, scheme=packed.scheme) if packed else at
+    if config.fp8_kv:
+        at = replace(at, kv_scales=partial(read_kv_scales, stored, tensor))
     model = Decoder(config, at, stores_head=HEAD in stored or (config.needs_head and not bare))
     pieces, layers = destinations(model), config.num_hidden_layers
     wanted = {piece.name for piece in pieces}
@@ -47,7 +53,9 @@ def load_model(config: ModelConfig, at: Placement, files: list[Path]) -> Decoder
         raise ConfigurationError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
     unused = _wanted_by_none(names, wanted, at.groups.replica)
     if extra := sorted(
-        stored.get(n, n) for n in unused if not n.endswith(DERIVED) and not n.startswith(drafting)
+        stored.get(n, n)
+        for n in unused
+        if not n.endswith(DERIVED + CALIBRATED) and not n.startswith(drafting)
     ):
         raise ConfigurationError(f"unsupported model: its architecture has no place for tensor {extra[0]}")
 

@@ -62,7 +62,7 @@ def load(
         runner.prepare_waiter(partial(torch.cuda.set_device, device))
     checkpoint = Checkpoint(flags.model, flags.model_revision)
     config = read_config(checkpoint.config, options.context_length)
-    config = settle_quantization(config, options.quantization, device)
+    config = settle_quantization(config, options, device)
     check_layout(config, place.topology)
     tokenizer = checkpoint.tokenizer_files(options)
     transport = _transport(options, flags.advertise_host or flags.host, device)

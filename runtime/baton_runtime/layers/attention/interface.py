@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from baton_runtime.kernels.quantized import KVScales
+
 Array = TypeVar("Array", NDArray[np.int32], Tensor)
 
 # queries [tokens, heads, width], keys and values [pages, page_size, kv_heads, width] -> like the queries
@@ -17,6 +19,12 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 AttendInto = Callable[[Tensor, Tensor, Tensor, Tensor], object]
 
 MAX_GRAPH_EXTENDS = 64  # in one step that runs as a CUDA graph
+
+
+def attend_scaled(attend: Attend, scales: KVScales, q: Tensor, *cached: Tensor) -> Tensor:
+    """Attention is linear in keys and in values, so no kernel needs the scales of an FP8 cache."""
+    out = attend(q if scales.keys == 1 else q.mul_(scales.keys), *cached)
+    return out if scales.values == 1 else out.mul_(scales.values)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton_runtime.kernels.quantized import read_rows
 from baton_runtime.layers.attention.interface import (
     Attend,
     AttentionBackend,
@@ -71,7 +72,7 @@ def _attend(groups: list[Group], scale: float, cap: float, q: Tensor, keys: Tens
     kv_heads, width = keys.shape[2:]
     for queries, slots, visible in groups:
         k, v = (
-            cache.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
+            read_rows(cache.flatten(0, 1), slots.flatten(), q.dtype).unflatten(0, slots.shape).transpose(1, 2)
             for cache in (keys, values)
         )
         if queries.shape[1] == 1:  # the heads that share a KV head act as its queries

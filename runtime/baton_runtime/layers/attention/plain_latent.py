@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton_runtime.kernels.quantized import read_rows
 from baton_runtime.layers.attention.interface import Attend, AttentionShape, LatentShape, Layout
 from baton_runtime.layers.attention.plain import Group, TorchAttention
 
@@ -22,7 +23,8 @@ class TorchLatentAttention(TorchAttention):
         latent, out = self._latent, q.new_empty(*q.shape[:2], self._latent.value)
         for queries, slots, visible in groups:
             form = self._expanded if latent.expands(*visible.shape[2:]) else self._absorbed
-            out[queries] = form(q[queries], cache.flatten(0, 2)[slots], expansion, visible)
+            cached = read_rows(cache.flatten(0, 2), slots.flatten(), q.dtype).unflatten(0, slots.shape)
+            out[queries] = form(q[queries], cached, expansion, visible)
         return out
 
     def _expanded(self, q: Tensor, cached: Tensor, expansion: Tensor, visible: Tensor) -> Tensor:

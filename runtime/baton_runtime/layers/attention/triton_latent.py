@@ -12,6 +12,7 @@ from torch import Tensor
 from baton_runtime.kernels import attention, latent
 from baton_runtime.kernels.launching import launch_options, processors, shared_bytes
 from baton_runtime.kernels.projection import project
+from baton_runtime.kernels.quantized import read_rows
 from baton_runtime.layers.attention.interface import (
     MAX_GRAPH_EXTENDS,
     Attend,
@@ -191,7 +192,7 @@ class TritonLatentAttention:
         def attend(q: Tensor, cache: Tensor, expansion: Tensor, out: Tensor) -> None:
             totals = q.new_empty(q.shape[:2], dtype=torch.float32)
             for slots, tiles in work:
-                latents = cache.flatten(0, 2).index_select(0, slots)
+                latents = read_rows(cache.flatten(0, 2), slots, q.dtype)
                 keys = F.linear(latents[:, : self._widths.rank], expansion.flatten(0, 1))
                 latent.expanded[(len(tiles) * shape.heads,)](
                     q, keys, latents, out, totals, tiles, q.stride(0), **self._constants
