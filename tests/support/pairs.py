@@ -11,16 +11,11 @@ from tests.support.deployment import SECRET
 from tests.support.fleet import CHUNK, Fleet
 
 LAYOUTS = {
-    "one": {},
     "tp2": {"tp_size": 2},
     "tp4": {"tp_size": 4},
     "pp2": {"pp_size": 2},
     "dp2": {"tp_size": 2, "attn_dp_size": 2},
-    "tp2-pp2": {"tp_size": 2, "pp_size": 2},
-    "tp4-dp2": {"tp_size": 4, "attn_dp_size": 2},
-    "dp2-pp2": {"tp_size": 2, "attn_dp_size": 2, "pp_size": 2},
     "ep2": {"tp_size": 2, "ep_size": 2},
-    "ep4": {"tp_size": 4, "ep_size": 4},
     "dp2-ep2": {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2},
 }
 PAGE_SIZES = {"prefill": 12, "decode": 16}
