@@ -53,6 +53,8 @@ FROM runtime-cpu-dependencies AS runtime-cpu
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-deps /wheel/*.whl
 USER 65532:65532
+# That user has no passwd entry, and caches need a home and a name. The operator's pods set their own.
+ENV HOME=/tmp USER=baton
 CMD ["python", "-m", "baton_runtime", "worker", "--help"]
 
 FROM ${CUDA_IMAGE} AS runtime-dependencies
@@ -91,4 +93,6 @@ RUN pip install --no-deps /deepep-wheel/*.whl
 COPY --from=wheel /wheel /wheel
 RUN pip install --no-deps /wheel/*.whl
 USER 65532:65532
+# That user has no passwd entry, and caches need a home and a name. The operator's pods set their own.
+ENV HOME=/tmp USER=baton
 CMD ["python", "-m", "baton_runtime", "worker", "--help"]
