@@ -255,7 +255,7 @@ class Listener:
             raw.bind(f"tcp://{join_address(host, port)}")
         except zmq.ZMQError as error:
             raw.close()
-            raise OSError(error.errno, zmq.strerror(error.errno)) from None
+            raise OSError(error.errno, error.strerror) from None
         self.port = split_address(raw.getsockopt_string(zmq.LAST_ENDPOINT))[1]
         self._incarnation = incarnation
         self._on_message, self._on_close = on_message, on_close

@@ -15,7 +15,7 @@ from baton_runtime.worker.rendezvous import STOP_SECONDS, Followers, Load, Ready
 from baton_runtime.worker.replica import Replica
 
 if TYPE_CHECKING:
-    from torch.distributed import TCPStore
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     from baton_runtime.worker.loading import Loaded
     from baton_runtime.worker.service import Service

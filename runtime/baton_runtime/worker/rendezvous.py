@@ -102,7 +102,7 @@ class Followers:
             except TimeoutError:
                 log.info("%s to join at %s", self.missing, self.address)
 
-    def serve(self, on_leaving: Callable[[], object]) -> None:
+    def serve(self, on_leaving: Callable[[], None]) -> None:
         for rank, link in self._errands.links.items():
             link.patience = links.SILENT_HEARTBEATS
             self._errands.ask(rank, Serve(), None, lambda _: on_leaving())
