@@ -25,9 +25,10 @@ def symmetric(weight, rows, columns, largest, dtype):
     """Returns the numbers, a scale for each block, and what they stand for."""
     height, width = weight.shape
     blocks = F.pad(weight, (0, -width % columns, 0, -height % rows)).unflatten(1, (-1, columns))
-    scales = blocks.unflatten(0, (-1, rows)).abs().amax((1, 3)) / largest
+    scales = blocks.unflatten(0, (-1, rows)).abs().amax((1, 3)) * (1 / largest)
     spread = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[:height, :width]
-    numbers = (weight / spread if dtype.is_floating_point else (weight / spread).round()).to(dtype)
+    scaled = weight * spread.reciprocal()
+    numbers = (scaled if dtype.is_floating_point else scaled.round()).to(dtype)
     return numbers, scales, numbers.float() * spread
 
 

@@ -116,10 +116,13 @@ def tensors_of(matrix: Matrix) -> list[Tensor]:
 
 
 def quantize(x: Tensor, scheme: Scheme) -> Quantized:
-    """x: [..., rows, inputs], to the nearest 8-bit numbers, with a scale for each row and group."""
+    """x: [..., rows, inputs], to the nearest 8-bit numbers, with a scale for each row and group.
+
+    16-bit values often lie halfway between two of those, so the kernel does the very same arithmetic.
+    """
     groups = _grouped(x.float(), scheme.group)
-    scales = groups.abs().amax(-1).clamp(min=LEAST_RANGE) / LARGEST[scheme.weights]
-    scaled = (groups / scales[..., None]).flatten(-2)[..., : x.shape[-1]]
+    scales = groups.abs().amax(-1).clamp(min=LEAST_RANGE) * (1 / LARGEST[scheme.weights])
+    scaled = (groups * scales.reciprocal()[..., None]).flatten(-2)[..., : x.shape[-1]]
     values = (scaled.round() if scheme.weights == "int8" else scaled).to(STORAGE[scheme.weights])
     return Quantized(values, scales, scheme._replace(rows=1))
 

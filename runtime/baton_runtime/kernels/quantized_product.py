@@ -33,8 +33,8 @@ def round_tokens(
         x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(gain + columns, columns < WIDTH, 0.0).to(
             tl.float32
         )
-    scale = tl.maximum(tl.max(tl.abs(x), 1), LEAST_RANGE) / LARGEST
-    x *= (1 / scale)[:, None]
+    scale = tl.maximum(tl.max(tl.abs(x), 1), LEAST_RANGE) * (1 / LARGEST)
+    x *= tl.div_rn(1.0, scale)[:, None]
     if out.dtype.element_ty == tl.int8:
         x = tl.floor(x + 0.5)
     tl.store(out + token * WIDTH + columns, x, columns < WIDTH)
