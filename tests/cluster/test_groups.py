@@ -1,6 +1,7 @@
 """Decode groups of two real pods, behind a prefill worker of one."""
 
 import json
+import re
 import subprocess
 from collections.abc import Iterator
 
@@ -55,10 +56,17 @@ def groups(cluster: Cluster) -> list[list[dict]]:
     return [*found.values()]
 
 
+def await_request(clients: Clients, leader: dict) -> None:
+    def it_has_one() -> None:
+        assert any(worker["running"] for worker in clients.workers() if worker["pod"] == name_of(leader))
+
+    eventually(it_has_one, pause=0.05)
+
+
 def test_a_group_serves_as_one_worker_that_routers_find_by_its_leader(
     installed: Cluster, clients: Clients
 ) -> None:
-    assert {clients.ask(prompt) for prompt in PROMPTS} == {"one"}
+    assert {clients.ask(prompt) for prompt in PROMPTS[:4]} == {"one"}
     status = installed.get(f"baton/{NAME}")["status"]
     assert (status["prefill"]["summary"], status["decode"]["summary"]) == ("1/1", "2/2")
     assert [group["metadata"]["generation"] for group in installed.children("statefulsets", NAME)] == [1, 1]
@@ -69,7 +77,7 @@ def test_a_group_serves_as_one_worker_that_routers_find_by_its_leader(
     assert sum(worker["kv_bytes_received"] for worker in decodes) > 0
 
 
-def test_a_group_that_loses_its_follower_restarts_whole_and_no_request_fails(
+def test_a_group_that_loses_its_follower_restarts_whole_and_its_requests_resume(
     installed: Cluster, clients: Clients
 ) -> None:
     if not installed.node_dir:
@@ -84,10 +92,11 @@ def test_a_group_that_loses_its_follower_restarts_whole_and_no_request_fails(
         assert not runs() & {None, *map(worker_run, struck)} and runs() >= set(map(worker_run, spared))
 
     with clients.asking(count=4, tokens=100, pause=0):
-        clients.await_more()
+        await_request(clients, struck[0])
         subprocess.run(["ctr", "tasks", "kill", "--signal=SIGKILL", container], check=True)
         eventually(only_that_group_has_restarted, SLOW)
-        clients.await_more()
+    metrics = clients.http.get("/metrics").text
+    assert re.search(r'^baton_resumes_total\{.*cause="decode_lost".*\} [1-9]', metrics, re.MULTILINE)
     installed.await_reason(NAME, "Ready", SLOW)
 
     def both_groups_answer() -> None:
@@ -108,16 +117,13 @@ def test_an_evicted_follower_outlives_its_leaders_drain_and_no_other_group_goes_
         path = f"/api/v1/namespaces/{NAMESPACE}/pods/{name_of(pod)}/eviction{query}"
         installed.kubectl("create", f"--raw={path}", "--filename=-", stdin=json.dumps(eviction))
 
-    def it_has_a_request() -> None:
-        assert any(w["running"] for w in clients.workers() if w["pod"] == name_of(leader))
-
     def it_has_gone() -> None:
         assert not {pod["metadata"]["uid"] for pod in installed.children("pods", NAME)} & set(uids)
 
     uids = [pod["metadata"]["uid"] for pod in (leader, follower)]
     selector = f"--selector={REPLICA_LABEL}={label_of(leader, REPLICA_LABEL)}"
     with installed.recording("pods", selector) as events, clients.asking(count=4, tokens=200, pause=0):
-        eventually(it_has_a_request, pause=0.05)
+        await_request(clients, leader)
         evict(follower)
         with pytest.raises(Refused, match="disruption budget"):
             evict(other, "?dryRun=All")

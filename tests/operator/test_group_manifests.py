@@ -5,6 +5,7 @@ import yaml
 
 from baton_operator import names
 from baton_operator.cli import main
+from baton_operator.groups import RESTART_SECONDS
 from baton_operator.manifests import children
 from baton_operator.manifests.group import stateful_set
 from baton_operator.manifests.worker import worker_images
@@ -65,6 +66,13 @@ def test_the_workers_service_still_selects_the_pods_that_an_earlier_operator_mad
     """An upgrade keeps those pods, so a label that only new pods have would hide them from the routers."""
     selector = children.services(resource(), {})[1]["spec"]["selector"]
     assert selector == {"serving.baton.dev/service": "chat", "app.kubernetes.io/component": "worker"}
+
+
+def test_a_frozen_pod_is_killed_before_the_operator_would_replace_its_group():
+    probe = container(decode={"nodes": 2})["livenessProbe"]
+    noticed = probe["periodSeconds"] + probe["timeoutSeconds"] * probe["failureThreshold"]
+    assert probe["periodSeconds"] <= probe["timeoutSeconds"]
+    assert noticed + probe["terminationGracePeriodSeconds"] < RESTART_SECONDS
 
 
 def test_the_longest_service_names_give_groups_names_that_fit_and_differ():

@@ -20,6 +20,9 @@ def join_group(pod: Json, service: str, nodes: int) -> None:
         "--node-rank=$(BATON_NODE_RANK)",
         f"--dist-init-addr=$(BATON_REPLICA)-0.{names.workers_service_name(service)}:{names.RENDEZVOUS_PORT}",
     ]
+    # The others have given up a frozen pod after 6 s. The kubelet must kill it before the operator replaces
+    # its group: a deleted pod is no longer probed, and would hold its GPUs for all of the drain timeout.
+    container["livenessProbe"] |= {"periodSeconds": 2, "timeoutSeconds": 4, "failureThreshold": 3}
     # A pod that fails a probe has nothing to drain, and its whole group waits for it.
     for probe in ("startupProbe", "livenessProbe"):
         container[probe]["terminationGracePeriodSeconds"] = _KILL_SECONDS
