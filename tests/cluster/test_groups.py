@@ -100,11 +100,11 @@ def test_a_group_that_loses_its_follower_restarts_whole_and_its_requests_resume(
     installed.await_reason(NAME, "Ready", SLOW)
 
     def both_groups_answer() -> None:
-        clients.ask()
         decodes = [worker for worker in clients.workers() if worker["role"] == "decode"]
         assert [worker["prefill_tokens"] > 0 for worker in decodes] == [True, True]
 
-    eventually(both_groups_answer, pause=0.1)
+    with clients.asking(count=4, pause=0):  # one client alone would stay where its prefix is cached
+        eventually(both_groups_answer, pause=0.1)
 
 
 def test_an_evicted_follower_outlives_its_leaders_drain_and_no_other_group_goes_meanwhile(
