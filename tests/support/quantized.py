@@ -24,10 +24,13 @@ class RoundingKernels(Kernels):
     """Rounds activations as a GPU does for a step of several tokens."""
 
     def quantized_linear(self, x, weight, bias=None, *, norm=None, **after):
-        x, scheme = self.rms_norm(x, norm) if norm else x, weight.scheme
-        if scheme.activations:
-            x = quantize(x, scheme._replace(weights=scheme.activations)).dequantize().to(x.dtype)
-        return super().quantized_linear(x, weight, bias, **after)
+        if not (scheme := weight.scheme).activations:
+            return super().quantized_linear(x, weight, bias, norm=norm, **after)
+        gained = x.float() * norm.weight if norm else x
+        rounded = quantize(gained, scheme._replace(weights=scheme.activations)).dequantize()
+        if norm:
+            rounded *= torch.rsqrt(x.float().square().mean(-1, keepdim=True) + norm.eps)
+        return super().quantized_linear(rounded.to(x.dtype), weight, bias, **after)
 
 
 def random_matrix(scheme, *shape):
@@ -54,7 +57,9 @@ def assert_near(ours, twin, tolerance):
     """By each token's error as a whole: an activation on the edge may be rounded either way."""
     errors = (ours.float() - twin).norm(dim=1) / twin.norm(dim=1)
     worst = int(errors.nan_to_num(9).argmax())
-    assert errors[worst] < tolerance, f"token {worst} of {len(twin)}: {ours[worst, :8]} for {twin[worst, :8]}"
+    assert errors[worst] < tolerance, (
+        f"token {worst} of {len(twin)} errs by {errors[worst]:.4f}: {ours[worst, :8]} for {twin[worst, :8]}"
+    )
 
 
 def assert_multiplies_like_torch(weight, tokens, bias=False, norm=False, gated=False, add=False):

@@ -23,22 +23,25 @@ def round_tokens(
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Norm a token if there is a `gain`, and quantize it."""
+    """Norm a token if there is a `gain`, and quantize it.
+
+    The norm goes into the scales, so that its last bits decide no rounding.
+    """
     GROUPS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
     token, groups = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK // GROUP)
     columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
     await_inputs(EARLY)
     x = tl.load(source + token * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+    norm = 1.0
     if gain is not None:
-        x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(gain + columns, columns < WIDTH, 0.0).to(
-            tl.float32
-        )
+        norm = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+        x *= tl.load(gain + columns, columns < WIDTH, 0.0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(x), 1), LEAST_RANGE) * (1 / LARGEST)
     x *= tl.div_rn(1.0, scale)[:, None]
     if out.dtype.element_ty == tl.int8:
         x = tl.floor(x + 0.5)
     tl.store(out + token * WIDTH + columns, x, columns < WIDTH)
-    tl.store(scales + token * GROUPS + groups, scale, groups < GROUPS)
+    tl.store(scales + token * GROUPS + groups, scale * norm, groups < GROUPS)
 
 
 @triton.jit
