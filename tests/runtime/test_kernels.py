@@ -23,6 +23,7 @@ def test_norm_and_gate(tokens, width):
     assert_close(fused.rms_norm(x, norm), plain.rms_norm(exact(x), exact(norm)))
     x = random(tokens, 2 * width)
     assert_close(fused.silu_gate(x), plain.silu_gate(exact(x)))
+    assert_close(fused.gelu_gate(x), plain.gelu_gate(exact(x)))
 
 
 @pytest.mark.parametrize(
@@ -71,15 +72,17 @@ def test_linear_on_onednn(tokens, parts):
     ("heads", "kv_heads", "width", "rotary"),
     [(9, 3, 64, 64), (4, 4, 24, 24), (16, 1, 128, 128), (9, 3, 128, 64), (2, 1, 24, 6)],
 )
-@pytest.mark.parametrize("normed", [False, True])
-def test_rotate_and_store(heads, kv_heads, width, rotary, normed):
+@pytest.mark.parametrize(("normed", "interleaved"), [(False, False), (True, False), (True, True)])
+def test_rotate_and_store(heads, kv_heads, width, rotary, normed, interleaved):
     qkv, cache = random(5, (heads + 2 * kv_heads) * width), random(2, 4, 3, kv_heads, width)
     norms = (Norm(random(width), 1e-2), Norm(random(width), 1e-2)) if normed else None
     angles = torch.rand(20, rotary // 2, device=DEVICE) * 6
     positions, slots = torch.tensor([[0, 19, 4, 4, 7], [11, 0, 3, 5, 4]], dtype=torch.int32, device=DEVICE)
     where, twin_cache = (torch.cat([angles.cos(), angles.sin()], 1), positions, slots), exact(cache)
-    twin = plain.rotate_and_store(exact(qkv), norms and tuple(map(exact, norms)), *where, *twin_cache)
-    assert_close(fused.rotate_and_store(qkv, norms, *where, *cache), twin)
+    twin = plain.rotate_and_store(
+        exact(qkv), norms and tuple(map(exact, norms)), *where, *twin_cache, None, interleaved
+    )
+    assert_close(fused.rotate_and_store(qkv, norms, *where, *cache, None, interleaved), twin)
     assert_close(cache, twin_cache)
 
 
@@ -125,11 +128,11 @@ def test_sampling_from_nan_logits_ends_inside_the_vocabulary():
         assert all(0 <= token < 100 for token in kernels.sample(logits, params, positions).tolist())
 
 
-def assert_attends_like_torch(backend, shape, counts, lengths, padding=0, **variant):
+def assert_attends_like_torch(backend, shape, counts, lengths, padding=0):
     layout, tokens = layout_of(counts, lengths, shape.page_size, padding), sum(counts)
     q = random(layout.tokens, shape.heads + 2, shape.width, scale=2)[:, : shape.heads]
     keys, values = random(2, len(layout.host.pages), shape.page_size, shape.kv_heads, shape.width)
-    twin = TorchAttention(shape, **variant).plan(layout)(exact(q), exact(keys), exact(values))
+    twin = TorchAttention(shape).plan(layout)(exact(q), exact(keys), exact(values))
     assert_close(backend.plan(layout)(q, keys, values)[:tokens], twin[:tokens])
 
 
@@ -144,13 +147,18 @@ STEPS = {
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize(
     ("heads", "variant"),
-    [((6, 2, 64, 16), {}), ((3, 3, 24, 5), {"window": 50}), ((2, 1, 128, 1), {"soft_cap": 3.0})],
-    ids=["plain", "window", "soft-cap"],
+    [
+        ((6, 2, 64, 16), {}),
+        ((3, 3, 24, 5), {"window": 50}),
+        ((2, 1, 128, 1), {"cap": 3.0}),
+        ((2, 1, 16, 5), {"window": 48, "chunked": True}),
+    ],
+    ids=["plain", "window", "soft-cap", "chunks"],
 )
 def test_triton_attention(step, heads, variant):
-    shape = AttentionShape(*heads, 700, 200, 0.1 if variant else None)
-    halves = (half(shape, DTYPE, DEVICE, **variant) for half in (TritonExtend, TritonDecode))
-    assert_attends_like_torch(SplitAttention(*halves), shape, *STEPS[step], **variant)
+    shape = AttentionShape(*heads, 700, 200, 0.1 if variant else None, **variant)
+    halves = (half(shape, DTYPE, DEVICE) for half in (TritonExtend, TritonDecode))
+    assert_attends_like_torch(SplitAttention(*halves), shape, *STEPS[step])
 
 
 @pytest.mark.gpu

@@ -123,7 +123,6 @@ def test_the_cache_holds_only_the_latent(checkpoint):
         ("deepseek-v3", {"n_group": 5}, "12 experts do not form 2 of 5 groups"),
         ("deepseek-v3", {"num_experts_per_tok": 7}, "cannot have 7 of 6 experts"),
         ("deepseek-v3", {"num_nextn_predict_layers": 0}, "no place for tensor model.layers.3"),
-        ("mixtral", {"sliding_window": 128}, "sliding-window"),
         ("qwen3-moe", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("qwen3-moe", {"num_experts": None}, "lacks 'num_experts'"),
     ],

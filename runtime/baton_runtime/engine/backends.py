@@ -13,6 +13,7 @@ from baton_runtime.kernels.plain_experts import ExpertKernels
 from baton_runtime.kernels.tables import read_table
 from baton_runtime.kernels.tiles import ExpertShape, Setting, fallback
 from baton_runtime.layers.attention.interface import (
+    AlternatingAttention,
     AttentionBackend,
     AttentionShape,
     LatentShape,
@@ -98,8 +99,18 @@ def build_attention(name: str, config: ModelConfig, limits: Limits, at: Placemen
     lane = at.groups.lane
     heads = lane.cut(config.num_attention_heads).size, kv_heads_of(config, lane).size, config.head_dim
     shape = AttentionShape(
-        *heads, limits.page_size, limits.max_running, limits.chunk_tokens, config.score_scale
+        *heads,
+        limits.page_size,
+        limits.max_running,
+        limits.chunk_tokens,
+        config.score_scale,
+        cap=config.score_cap,
     )
+    if (window := config.window) and (layers := config.windowed_layers):
+        windowed = _per_head(name, replace(shape, window=window.size, chunked=window.chunked), at)
+        if len(layers) == config.num_hidden_layers:
+            return windowed
+        return AlternatingAttention(_per_head(name, shape, at), windowed)
     if not (latent := config.latent):
         return _per_head(name, shape, at)
     widths = LatentShape(latent.kv_lora_rank, latent.qk_nope_head_dim, config.rotary_dim, latent.v_head_dim)
@@ -113,7 +124,9 @@ def _per_head(name: str, shape: AttentionShape, at: Placement) -> AttentionBacke
     from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
 
     given = shape, at.dtype, at.device
-    if name == "triton":
+    if name == "flashinfer" and (shape.window or shape.cap):
+        log.warning("layers with a window or a cap on their scores attend with Triton, not FlashInfer")
+    if name == "triton" or shape.window or shape.cap:
         return SplitAttention(TritonExtend(*given), TritonDecode(*given))
     try:
         from baton_runtime.layers.attention.flashinfer import FlashInferDecode, FlashInferExtend

@@ -1,7 +1,7 @@
 """Paged causal attention in Triton. Scores are kept in base 2.
 
 A sequence's keys lie in `pages[page_starts[sequence]:]`; `keys` and `values` are [slots, KV_HEADS, WIDTH].
-A WINDOW or a CAP of 0 is none.
+A WINDOW or a CAP of 0 is none. A CHUNKED window begins at a multiple of its size.
 """
 
 import triton
@@ -12,6 +12,12 @@ from baton_runtime.kernels.launching import await_inputs
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Finite, so that a row that sees nothing in a tile gives no NaN.
 NO_SCORE = tl.constexpr(-1e30)
+
+
+@triton.jit
+def _earliest(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
+    """The first key that a query sees."""
+    return position // WINDOW * WINDOW if CHUNKED else tl.maximum(position - WINDOW + 1, 0)
 
 
 @triton.jit
@@ -28,6 +34,7 @@ def _accumulate(
     WIDTH: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -51,7 +58,7 @@ def _accumulate(
         if MASKED:
             visible = (at[None, :] <= positions[:, None]) & (at[None, :] < end)
             if WINDOW:
-                visible &= at[None, :] > positions[:, None] - WINDOW
+                visible &= at[None, :] >= _earliest(positions, WINDOW, CHUNKED)[:, None]
             scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         fade, shares = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
@@ -84,6 +91,7 @@ def decode(
     WIDTH: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
@@ -110,7 +118,7 @@ def decode(
         sums, peak, weight = _accumulate(
             q, positions, _nothing_seen(BLOCK_HEADS, BLOCK_WIDTH), keys + kv_head * WIDTH,
             values + kv_head * WIDTH, pages, begin, end,
-            KV_HEADS, WIDTH, PAGE_SIZE, WINDOW, SCALE, CAP, BLOCK_KEYS, True,
+            KV_HEADS, WIDTH, PAGE_SIZE, WINDOW, CHUNKED, SCALE, CAP, BLOCK_KEYS, True,
         )  # fmt: skip
         result = sums / weight[:, None]
         if alone:
@@ -173,6 +181,7 @@ def extend(
     WIDTH: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
@@ -196,16 +205,16 @@ def extend(
         pages += tl.load(page_starts + sequence)
         state = _nothing_seen(BLOCK_QUERIES, BLOCK_WIDTH)
         if WINDOW:
-            masked_from = tl.maximum(lowest - WINDOW + 1, 0)
+            masked_from = _earliest(lowest, WINDOW, CHUNKED)
         else:
             masked_from = lowest // BLOCK_KEYS * BLOCK_KEYS
             state = _accumulate(
                 q, positions, state, keys + shift, values + shift, pages, 0, masked_from,
-                KV_HEADS, WIDTH, PAGE_SIZE, WINDOW, SCALE, CAP, BLOCK_KEYS, False,
+                KV_HEADS, WIDTH, PAGE_SIZE, WINDOW, CHUNKED, SCALE, CAP, BLOCK_KEYS, False,
             )  # fmt: skip
         sums, _, weight = _accumulate(
             q, positions, state, keys + shift, values + shift, pages,
             masked_from, tl.minimum(lowest + BLOCK_QUERIES, length),
-            KV_HEADS, WIDTH, PAGE_SIZE, WINDOW, SCALE, CAP, BLOCK_KEYS, True,
+            KV_HEADS, WIDTH, PAGE_SIZE, WINDOW, CHUNKED, SCALE, CAP, BLOCK_KEYS, True,
         )  # fmt: skip
         tl.store(out + (tokens * HEADS + head) * WIDTH + columns, sums / weight[:, None], inside)

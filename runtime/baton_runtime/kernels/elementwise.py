@@ -7,6 +7,7 @@ from baton_runtime.kernels.launching import await_inputs
 from baton_runtime.kernels.quantized import LARGEST
 
 HEADS_PER_PROGRAM = 8
+GELU_SLOPE = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi), as (1 + tanh(x)) / 2 is sigmoid(2 * x)
 LARGEST_FP8 = tl.constexpr(LARGEST["fp8"])
 
 
@@ -41,6 +42,19 @@ def silu_gate(
 
 
 @triton.jit
+def gelu_gate(
+    source: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    await_inputs(EARLY)
+    gate = tl.load(source + 2 * row + columns, inside).to(tl.float32)
+    value = tl.load(source + 2 * row + WIDTH + columns, inside).to(tl.float32)
+    opening = tl.sigmoid(GELU_SLOPE * (gate + 0.044715 * gate * gate * gate))
+    tl.store(out + row + columns, gate * opening * value, inside)
+
+
+@triton.jit
 def _cached(x: tl.tensor, scale: float | None) -> tl.tensor:
     """What is stored for `x`. Only an FP8 cache has a scale."""
     if scale is not None:
@@ -65,6 +79,7 @@ def rotate_and_store(
     KV_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROTARY: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     EARLY: tl.constexpr,
@@ -78,14 +93,17 @@ def rotate_and_store(
     inside = (heads < HEADS + KV_HEADS) & in_half
     is_query, is_key = inside & (heads < HEADS), inside & (heads >= HEADS)
     angles = rotations + tl.load(positions + token).to(tl.int64) * ROTARY + columns
-    if ROTARY == WIDTH:
+    if ROTARY == WIDTH and not INTERLEAVED:
         cos, sin = tl.load(angles, in_half), tl.load(angles + HALF, in_half)
         apart: tl.constexpr = HALF
     else:  # the values past ROTARY are paired up too, and turned by no angle
         turns = columns < ROTARY // 2
         cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + ROTARY // 2, turns, 0.0)
-        columns = tl.where(turns, columns, columns + ROTARY // 2)
-        apart = tl.where(turns, ROTARY // 2, HALF - ROTARY // 2)
+        if INTERLEAVED:
+            columns, apart = 2 * columns, 1
+        else:
+            columns = tl.where(turns, columns, columns + ROTARY // 2)
+            apart = tl.where(turns, ROTARY // 2, HALF - ROTARY // 2)
     cached = (tl.load(slots + token).to(tl.int64) * KV_HEADS + heads - HEADS) * WIDTH + columns
     if q_gain is not None:
         low_gain = tl.where(is_query, tl.load(q_gain + columns, in_half), tl.load(k_gain + columns, in_half))

@@ -37,6 +37,12 @@ class FusedKernels(Kernels):
         elementwise.silu_gate[(tokens, triton.cdiv(width, block))](x, out, width, block, **self._launch)
         return out
 
+    def gelu_gate(self, x: Tensor) -> Tensor:
+        tokens, width, block = len(x), x.shape[1] // 2, 1024
+        out = x.new_empty(tokens, width)
+        elementwise.gelu_gate[(tokens, triton.cdiv(width, block))](x, out, width, block, **self._launch)
+        return out
+
     def linear(
         self,
         x: Tensor,
@@ -80,6 +86,7 @@ class FusedKernels(Kernels):
         keys: Tensor,
         values: Tensor,
         scales: KVScales | None = None,
+        interleaved: bool = False,
     ) -> Tensor:
         tokens, (kv_heads, width) = len(qkv), keys.shape[2:]
         heads = qkv.shape[1] // width - 2 * kv_heads
@@ -99,6 +106,7 @@ class FusedKernels(Kernels):
             KV_HEADS=kv_heads,
             WIDTH=width,
             ROTARY=rotations.shape[1],
+            INTERLEAVED=interleaved,
             BLOCK_HEADS=elementwise.HEADS_PER_PROGRAM,
             BLOCK_HALF=triton.next_power_of_2(width // 2),
             num_warps=2,

@@ -31,6 +31,10 @@ class Kernels:
         gate, value = x.chunk(2, dim=-1)
         return F.silu(gate) * value
 
+    def gelu_gate(self, x: Tensor) -> Tensor:
+        gate, value = x.chunk(2, dim=-1)
+        return F.gelu(gate, approximate="tanh") * value
+
     def linear(
         self,
         x: Tensor,
@@ -78,12 +82,14 @@ class Kernels:
         keys: Tensor,
         values: Tensor,
         scales: KVScales | None = None,
+        interleaved: bool = False,
     ) -> Tensor:
         """Norm and rotate queries and keys, write keys and values to their slots, and return the queries.
 
         qkv: [tokens, (heads + 2 * kv_heads) * width], which may be overwritten
         rotations: [max positions, rotary], cosines then sines, for the first `rotary` values of a head
         keys, values: [pages, page_size, kv_heads, width], in FP8 if there are `scales`
+        `interleaved` pairs neighbours, instead of the two halves of those values.
         """
         kv_heads, width = keys.shape[2:]
         heads = qkv.view(len(qkv), -1, width)
@@ -91,9 +97,10 @@ class Kernels:
         if norms:
             q, k = self.rms_norm(q, norms[0]), self.rms_norm(k, norms[1])
         cos, sin = rotations[positions, None].chunk(2, dim=-1)
-        half = cos.shape[-1]
-        low, high, rest = torch.cat([q, k], dim=1).split([half, half, width - 2 * half], dim=-1)
-        turned = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(qkv.dtype)
+        turned, half = torch.cat([q, k], dim=1), cos.shape[-1]
+        rotary = turned[..., : 2 * half]
+        low, high = (rotary[..., ::2], rotary[..., 1::2]) if interleaved else rotary.chunk(2, dim=-1)
+        low[:], high[:] = low * cos - high * sin, high * cos + low * sin
         write_rows(keys.flatten(0, 1), slots, turned[:, -kv_heads:], scales.keys if scales else None)
         write_rows(values.flatten(0, 1), slots, v, scales.values if scales else None)
         return turned[:, :-kv_heads]

@@ -3,12 +3,17 @@
 In a group, the ranks' parts are summed before they meet the residual, so that it is rounded only once.
 """
 
+from typing import cast
+
+import torch
 from torch import Tensor, nn
 
-from baton_runtime.layers.attention.interface import attend_scaled
+from baton_runtime.kernels.plain import Norm
+from baton_runtime.layers.attention.interface import Alternate, attend_scaled
 from baton_runtime.layers.batch import Batch
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.linear import Linear, Placement, RMSNorm
+from baton_runtime.layers.rope import query_growth, unturned_table
 from baton_runtime.parallel.groups import Cut, Group
 from baton_runtime.parallel.spread import Spread
 
@@ -29,9 +34,15 @@ def width_of(whole: int, parts: int, index: int) -> Cut:
     return Cut.of(whole // block, parts, index).times(block)
 
 
+def norm_of(name: str, config: ModelConfig, at: Placement) -> RMSNorm:
+    return RMSNorm(name, config.hidden_size, config.rms_norm_eps, at, config.norm_offset)
+
+
 class Attention(nn.Module):
+    """`layer` counts within the stage, and `number` within the model."""
+
     def __init__(
-        self, prefix: str, layer: int, config: ModelConfig, rotations: Tensor, at: Placement
+        self, prefix: str, layer: int, number: int, config: ModelConfig, rotations: Tensor, at: Placement
     ) -> None:
         super().__init__()
         self._layer, self._rotations, self._kernels = layer, rotations, at.kernels
@@ -39,11 +50,21 @@ class Attention(nn.Module):
         self._lane = lane = at.groups.lane
         q, kv = lane.cut(config.num_attention_heads).times(width), kv_heads_of(config, lane).times(width)
         parts = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-        self.input = RMSNorm(f"{prefix}.input_layernorm", hidden, config.rms_norm_eps, at)
-        self.qkv = Linear(parts, hidden, at, config.qkv_bias)
+        names, windowed = config.layer_names, config.windowed_layers
+        self.input = norm_of(f"{prefix}.input_layernorm", config, at)
+        self.qkv = Linear(parts, hidden, at, config.qkv_bias, joined=names.qkv and f"{name}.{names.qkv}")
         self.out = Linear({f"{name}.o_proj": hidden}, q, at, config.output_bias)
         self._scale, self._head_norms, self._kv_scales = config.residual_scale, None, at.kv_scales(name)
-        if config.qk_norm:
+        result = names.attention_result_norm
+        self.result = norm_of(f"{prefix}.{result}", config, at) if result else None
+        self._alternate = number in windowed and len(windowed) < config.num_hidden_layers
+        self._neighbours, self._growth = config.rotates_neighbours, None
+        if (unrotated := config.unrotated) and number in unrotated.layers:
+            self._rotations = unturned_table(len(rotations), at.device)
+            self._growth = query_growth(unrotated.growth, unrotated.period, len(rotations), at.device)
+        elif config.qk_norm and not config.qk_norm_weights:
+            self._head_norms = (ones := Norm(torch.ones_like(at.empty(width)), config.rms_norm_eps)), ones
+        elif config.qk_norm:
             self.q = RMSNorm(f"{name}.q_norm", width, config.rms_norm_eps, at)
             self.k = RMSNorm(f"{name}.k_norm", width, config.rms_norm_eps, at)
             self._head_norms = self.q.norm, self.k.norm
@@ -61,15 +82,21 @@ class Attention(nn.Module):
             keys,
             values,
             self._kv_scales,
+            self._neighbours,
         )
         if wanted is not None and not len(wanted):
             return x[:0]
+        if self._growth is not None:
+            q.mul_(self._growth[batch.positions, None, None])
+        attend = cast(Alternate, batch.attend).windowed if self._alternate else batch.attend
         if self._kv_scales:
-            attended = attend_scaled(batch.attend, self._kv_scales, q, keys, values).flatten(1)
+            attended = attend_scaled(attend, self._kv_scales, q, keys, values).flatten(1)
         else:
-            attended = batch.attend(q, keys, values).flatten(1)
+            attended = attend(q, keys, values).flatten(1)
         if wanted is not None:
             x, attended = x[wanted], attended[wanted]
+        if self.result:
+            return x.add_(self._kernels.rms_norm(self._lane.sum(self.out(attended)), self.result.norm))
         if self._scale != 1 or self._lane.size > 1:
             return x.add_(self._lane.sum(self.out(attended)), alpha=self._scale)
         out: Tensor = self.out(attended, add_to=x)
@@ -80,18 +107,26 @@ class GatedMLP(nn.Module):
     def __init__(self, prefix: str, config: ModelConfig, at: Placement) -> None:
         super().__init__()
         self._kernels, self._groups = at.kernels, at.groups
-        name, hidden = f"{prefix}.mlp", config.hidden_size
+        names, hidden, bias = config.layer_names, config.hidden_size, config.mlp_bias
+        name, self._silu = f"{prefix}.{names.mlp}", config.hidden_act == "silu"
         inner = width_of(config.intermediate_size, at.groups.stage.size, at.groups.stage.rank)
-        self.input = RMSNorm(f"{prefix}.post_attention_layernorm", hidden, config.rms_norm_eps, at)
-        self.up = Linear({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden, at, config.mlp_bias)
-        self.down = Linear({f"{name}.down_proj": hidden}, inner, at, config.mlp_bias)
+        parts = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        self.input = norm_of(f"{prefix}.{names.mlp_norm}", config, at)
+        self.up = Linear(parts, hidden, at, bias, joined=names.gate_up and f"{name}.{names.gate_up}")
+        self.down = Linear({f"{name}.down_proj": hidden}, inner, at, bias)
+        result = names.mlp_result_norm
+        self.result = norm_of(f"{prefix}.{result}", config, at) if result else None
 
     def forward(self, x: Tensor, spread: Spread) -> Tensor:
         """x: [tokens, hidden]"""
         if self._groups.across.size > 1:  # each lane norms only its own tokens
-            inner = self.up(spread.gather(self._kernels.rms_norm(x, self.input.norm)), gated=True)
+            inner = self.up(spread.gather(self._kernels.rms_norm(x, self.input.norm)), gated=self._silu)
         else:
-            inner = self.up(x, norm=self.input.norm, gated=True)
+            inner = self.up(x, norm=self.input.norm, gated=self._silu)
+        if not self._silu:
+            inner = self._kernels.gelu_gate(inner)
+        if self.result:
+            return x.add_(self._kernels.rms_norm(spread.reduce(self.down(inner)), self.result.norm))
         if self._groups.stage.size > 1:
             return x.add_(spread.reduce(self.down(inner)))
         out: Tensor = self.down(inner, add_to=x)

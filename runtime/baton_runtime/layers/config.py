@@ -10,6 +10,17 @@ Config = dict[str, Any]  # as in a config.json
 Count = Annotated[int, Meta(ge=0)]
 
 
+class LayerNames(Struct, frozen=True, kw_only=True):
+    """What a checkpoint calls the parts of a layer. Without a name, it has no such tensor."""
+
+    mlp: str = "mlp"
+    mlp_norm: str = "post_attention_layernorm"
+    attention_result_norm: str | None = None  # of what a half adds to the residual
+    mlp_result_norm: str | None = None
+    qkv: str | None = None  # one matrix for the three
+    gate_up: str | None = None
+
+
 class ExpertNames(Struct, frozen=True, kw_only=True):
     """Where a checkpoint keeps a sparse layer's matrices. `{}` is an expert's number.
 
@@ -29,6 +40,7 @@ class MixtureConfig(Struct, frozen=True, kw_only=True):
     width: Size  # inside one expert
     shared_width: Count = 0
     shared_gate: bool = False
+    weighs_inputs: bool = False  # a routing weight multiplies what enters the expert, not what leaves it
     names: ExpertNames = ExpertNames()
 
 
@@ -40,6 +52,22 @@ class LatentConfig(Struct, frozen=True, kw_only=True):
     qk_nope_head_dim: Size
     v_head_dim: Size
     rope_interleave: bool = True
+
+
+class Window(Struct, frozen=True, kw_only=True):
+    """In `layers`, a query sees the last `size` keys or, if `chunked`, those in its own run of `size`."""
+
+    layers: tuple[int, ...]
+    size: Size
+    chunked: bool = False
+
+
+class Unrotated(Struct, frozen=True, kw_only=True):
+    """Layers without RoPE or head norms. Their queries gain `growth` * log(1 + `period`s passed)."""
+
+    layers: tuple[int, ...]
+    growth: float
+    period: Size
 
 
 class Quantization(Struct, frozen=True, kw_only=True):
@@ -74,6 +102,16 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    qk_norm_weights: bool = True
+    norm_offset: float = 0.0  # added to the weights of norms
+    hidden_act: Literal["silu", "gelu_pytorch_tanh"] = "silu"
+    rotates_neighbours: bool = False  # or else value i is paired with i + rotary_dim / 2
+    score_cap: Annotated[float, Meta(ge=0)] = 0.0  # scores become cap * tanh(score / cap); 0 is no cap
+    logit_cap: Annotated[float, Meta(ge=0)] = 0.0
+    window: Window | None = None
+    unrotated: Unrotated | None = None
+    text_prefix: str = ""  # of the decoder's tensors, where the checkpoint has others that are not used
+    layer_names: LayerNames = LayerNames()
     score_scale: float | None = None  # None is head_dim ** -0.5
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of what each half of a layer adds
@@ -82,3 +120,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     latent: LatentConfig | None = None
     quantization: Quantization | None = None
     fp8_kv: bool = False
+
+    @property
+    def windowed_layers(self) -> tuple[int, ...]:
+        """A window that holds the whole context is none."""
+        return self.window.layers if self.window and self.window.size < self.context_length else ()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -55,15 +56,22 @@ class Weighted(nn.Module):
         """What this rank needs of the checkpoint."""
         yield from ()
 
+    def settle(self) -> None:
+        """Called once, when the destinations are filled."""
+
 
 class RMSNorm(Weighted):
-    def __init__(self, name: str, width: int, eps: float, at: Placement) -> None:
+    def __init__(self, name: str, width: int, eps: float, at: Placement, offset: float = 0.0) -> None:
         super().__init__()
-        self._name = name
+        self._name, self._offset = name, offset
         self.norm = Norm(at.empty(width), eps)
 
     def destinations(self) -> Iterator[Piece]:
         yield Piece(f"{self._name}.weight", self.norm.weight)
+
+    def settle(self) -> None:
+        if self._offset:
+            self.norm.weight.add_(self._offset)
 
 
 class Linear(Weighted):
@@ -71,6 +79,7 @@ class Linear(Weighted):
 
     A rank may hold a cut of each height, or of the inputs. In the second case the caller sums the ranks'
     results, so only the first has the bias. If not `quantized`, the weight is always a plain tensor.
+    `joined` names the matrix that has all the parts, if the checkpoint stacks them too.
     """
 
     def __init__(
@@ -80,21 +89,25 @@ class Linear(Weighted):
         at: Placement,
         bias: bool = False,
         quantized: bool = True,
+        joined: str | None = None,
     ) -> None:
         super().__init__()
-        self._rows = {name: _as_cut(height) for name, height in parts.items()}
-        self._columns = _as_cut(inputs)
-        self.heights = [rows.size for rows in self._rows.values()]
-        self.weight = at.matrix(at.scheme(parts) if quantized else None, self.heights, self._columns.size)
+        self.rows = [(name, _as_cut(height)) for name, height in parts.items()]
+        if joined:
+            self.rows = [(joined, rows) for rows in _stacked([rows for _, rows in self.rows])]
+        self.columns = _as_cut(inputs)
+        self.heights = [rows.size for _, rows in self.rows]
+        scheme = at.scheme([name for name, _ in self.rows]) if quantized else None
+        self.weight = at.matrix(scheme, self.heights, self.columns.size)
         self._product = at.kernels.linear_for(self.weight)
-        self.bias = at.empty(len(self.weight)) if bias and not self._columns.start else None
+        self.bias = at.empty(len(self.weight)) if bias and not self.columns.start else None
 
     def destinations(self) -> Iterator[Piece]:
-        columns = self._columns
-        for (name, rows), view in zip(self._rows.items(), self.weight.split(self.heights), strict=True):
+        columns = self.columns
+        for (name, rows), view in zip(self.rows, self.weight.split(self.heights), strict=True):
             yield Piece(f"{name}.weight", view, (rows.whole, columns.whole), (rows.span, columns.span))
         if self.bias is not None:
-            for (name, rows), view in zip(self._rows.items(), self.bias.split(self.heights), strict=True):
+            for (name, rows), view in zip(self.rows, self.bias.split(self.heights), strict=True):
                 yield Piece(f"{name}.bias", view, (rows.whole,), (rows.span,))
 
     def forward(
@@ -102,6 +115,12 @@ class Linear(Weighted):
     ) -> Tensor:
         """x: [tokens, inputs]. The rest is as in `Kernels.linear`."""
         return self._product(x, self.weight, self.bias, norm=norm, gated=gated, add_to=add_to)
+
+
+def _stacked(cuts: list[Cut]) -> list[Cut]:
+    """The same cuts, of one matrix that has their wholes one above the other."""
+    *tops, whole = accumulate((cut.whole for cut in cuts), initial=0)
+    return [Cut(whole, top + cut.start, top + cut.stop) for top, cut in zip(tops, cuts, strict=True)]
 
 
 def _as_cut(size: int | Cut) -> Cut:

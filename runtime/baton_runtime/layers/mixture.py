@@ -7,10 +7,10 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from baton_runtime.kernels.plain_experts import NO_EXPERT, Routing
+from baton_runtime.kernels.plain_experts import NO_EXPERT, Outputs, Routing
 from baton_runtime.layers.blocks import width_of
 from baton_runtime.layers.config import MixtureConfig, ModelConfig
-from baton_runtime.layers.dispatch import summed
+from baton_runtime.layers.dispatch import Run, summed
 from baton_runtime.layers.experts import Experts
 from baton_runtime.layers.linear import Linear, Piece, Placement, RMSNorm, Weighted
 from baton_runtime.parallel.spread import ALONE, Spread
@@ -59,7 +59,7 @@ class Mixture(nn.Module):
         self.input = RMSNorm(f"{prefix}.post_attention_layernorm", hidden, config.rms_norm_eps, at)
         self.router = Router(f"{block}.{names.router}", config, mixture, at)
         self.experts = Experts(block, hidden, mixture, at)
-        self.shared = None
+        self.shared, self._weighs_inputs = None, mixture.weighs_inputs
         if mixture.shared_width:
             self.shared = SharedExperts(f"{block}.{names.shared}", config, mixture, at)
 
@@ -80,10 +80,19 @@ class Mixture(nn.Module):
         routing = self._kernels.route(logits, router.rule, router.correction, real)
         if slots:
             routing = slots.assign(routing)
-        outputs = self.dispatcher.run(normed, routing, spread, self.experts)
+        run = self._run_weighted if self._weighs_inputs else self.dispatcher.run
+        outputs = run(normed, routing, spread, self.experts)
         if join:
             join()
         return outputs(x) if part is x else x.add_(self._lane.sum(outputs(part)))
+
+    def _run_weighted(self, x: Tensor, routing: Routing, spread: Spread, experts: Run) -> Outputs:
+        """Each choice has an input of its own, so each is a dispatch. Published models make only one."""
+        sums = torch.zeros_like(x)
+        for chosen, weights in zip(routing.experts.split(1, 1), routing.weights.split(1, 1), strict=True):
+            alone = Routing(chosen.contiguous(), weights.new_ones(len(x), 1))
+            self.dispatcher.run((x * weights).to(x.dtype), alone, spread, experts)(sums)
+        return lambda add_to: add_to.add_(sums)
 
     @torch.inference_mode()
     def rehearse(self, rows: int) -> None:
@@ -98,7 +107,7 @@ class Mixture(nn.Module):
             self._kernels.route(logits, router.rule, router.correction, None)
             if self.shared:
                 self.shared(normed, x)
-        for most, top_k in self.dispatcher.arrivals(rows, router.rule.top_k):
+        for most, top_k in self.dispatcher.arrivals(rows, 1 if self._weighs_inputs else router.rule.top_k):
             for tokens in _halving(most):
                 x = router.weight.new_zeros(tokens, hidden)
                 nowhere = x.new_full((tokens, top_k), NO_EXPERT, dtype=torch.int32)

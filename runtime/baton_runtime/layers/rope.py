@@ -1,4 +1,4 @@
-"""Rotary position embeddings: plain, linear, Llama 3's and YaRN."""
+"""Rotary position embeddings: plain, linear, Llama 3's, YaRN and LongRoPE."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -45,10 +45,23 @@ def _yarn(rope: Mapping[str, Any], frequencies: Tensor) -> tuple[Tensor, float]:
     return torch.lerp(frequencies, frequencies / factor, stretched), scale
 
 
+def _longrope(rope: Mapping[str, Any], frequencies: Tensor) -> tuple[Tensor, float]:
+    """Each pair has a stretch of its own, from one list for long sequences and another for short ones."""
+    key, original = (
+        "long_factor" if rope["long"] else "short_factor",
+        rope["original_max_position_embeddings"],
+    )
+    if len(rope[key]) != len(frequencies):
+        raise TypeError(f"{key} has {len(rope[key])} entries for {len(frequencies)} pairs")
+    amplitude = math.sqrt(1 + math.log(max(rope["factor"], 1)) / math.log(original))
+    return frequencies / torch.tensor(rope[key], device="cpu"), rope.get("attention_factor") or amplitude
+
+
 SCALINGS: dict[str, Scaling] = {
     "default": lambda rope, frequencies: (frequencies, 1.0),
     "linear": lambda rope, frequencies: (frequencies / rope["factor"], 1.0),
     "llama3": _llama3,
+    "longrope": _longrope,
     "yarn": _yarn,
 }
 
@@ -59,3 +72,13 @@ def rotation_table(rope: Mapping[str, Any], width: int, length: int, device: tor
     frequencies, amplitude = SCALINGS[rope["rope_type"]](rope, plain)
     angles = torch.arange(length, device=device).float()[:, None] * frequencies.to(device)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude
+
+
+def unturned_table(length: int, device: torch.device) -> Tensor:
+    """A table that turns one pair by no angle."""
+    return torch.tensor([1.0, 0.0], device=device).repeat(length, 1)
+
+
+def query_growth(growth: float, period: int, length: int, device: torch.device) -> Tensor:
+    """float32 [length]: what each position's query is multiplied by."""
+    return (torch.arange(1, length + 1, device=device) // period).float().log1p() * growth + 1

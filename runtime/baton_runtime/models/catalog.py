@@ -7,7 +7,7 @@ import torch
 
 from baton_runtime.layers.config import Config, ModelConfig
 from baton_runtime.layers.rope import SCALINGS, rotation_table
-from baton_runtime.models import deepseek, glm, granite, llama, qwen
+from baton_runtime.models import deepseek, gemma, glm, granite, llama, llama4, phi, qwen
 from baton_runtime.models.quantization import read_quantization
 from baton_runtime.options import ConfigurationError
 
@@ -15,10 +15,18 @@ from baton_runtime.options import ConfigurationError
 FAMILIES: dict[str, Callable[[Config], Config]] = {
     "DeepseekV2ForCausalLM": deepseek.deepseek_v2,
     "DeepseekV3ForCausalLM": deepseek.deepseek_v3,
+    "Gemma2ForCausalLM": gemma.gemma2,
+    "GlmForCausalLM": glm.glm,
+    "Glm4ForCausalLM": glm.glm4,
     "Glm4MoeForCausalLM": glm.glm4_moe,
     "GraniteMoeForCausalLM": granite.granite_moe,
     "LlamaForCausalLM": llama.llama,
+    "Llama4ForCausalLM": llama4.llama4,
+    "Llama4ForConditionalGeneration": llama4.llama4_with_vision,
+    "MinistralForCausalLM": llama.mistral,
+    "MistralForCausalLM": llama.mistral,
     "MixtralForCausalLM": llama.mixtral,
+    "Phi3ForCausalLM": phi.phi3,
     "Qwen2ForCausalLM": qwen.qwen2,
     "Qwen2MoeForCausalLM": qwen.qwen2_moe,
     "Qwen3ForCausalLM": qwen.qwen3,
@@ -26,12 +34,19 @@ FAMILIES: dict[str, Callable[[Config], Config]] = {
 }
 # The same decoders without a head, which is how embedding models are saved.
 HEADLESS = {name.replace("ForCausalLM", "Model"): family for name, family in FAMILIES.items()}
+# Null turns these off, while leaving one out means its family's default.
+SWITCHES = (
+    "sliding_window",
+    "attention_chunk_size",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+)
 
 
 def read_config(raw: Config, context_length: int | None) -> ModelConfig:
     """Refuses by name whatever would otherwise give wrong text."""
-    config = {key: value for key, value in raw.items() if value is not None}
-    architectures = config.get("architectures") or [config.get("model_type")]
+    config = _stated(raw) | (_stated(text) if isinstance(text := raw.get("text_config"), dict) else {})
+    architectures = raw.get("architectures") or [raw.get("model_type")]
     known = FAMILIES | HEADLESS
     if not (name := next((name for name in architectures if name in known), None)):
         raise ConfigurationError(
@@ -39,13 +54,16 @@ def read_config(raw: Config, context_length: int | None) -> ModelConfig:
         )
     stated = config.get("quantization_config")
     config["quantization"] = read_quantization(stated) if stated else None
-    if config.get("hidden_act", "silu") != "silu":
-        raise ConfigurationError(f"unsupported model: activation {config['hidden_act']!r}")
     if config.get("use_sliding_window") and config.get("sliding_window"):
         raise ConfigurationError("unsupported model: sliding-window attention (use_sliding_window)")
     try:
         config |= known[name](config)
+        activation = config.get("hidden_act", "silu")
+        if activation != "silu" and (activation != "gelu_pytorch_tanh" or "mixture" in config):
+            raise ConfigurationError(f"unsupported model: activation {activation!r}")
         rope, longest = _rope(config)
+        if rope["rope_type"] == "longrope":
+            rope["long"] = (context_length or longest) > rope["original_max_position_embeddings"]
         if context_length and context_length > longest:
             raise ConfigurationError(f"--context-length {context_length} is more than the model's {longest}")
         width = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
@@ -66,6 +84,11 @@ def read_config(raw: Config, context_length: int | None) -> ModelConfig:
     return model
 
 
+def _stated(raw: Config) -> Config:
+    off = {key: 0 for key in SWITCHES if key in raw}
+    return off | {key: value for key, value in raw.items() if value is not None}
+
+
 def _rope(config: Config) -> tuple[Config, int]:
     """The RoPE parameters, from transformers 4's keys or 5's, and the longest context that they allow."""
     longest = config["max_position_embeddings"]
@@ -83,6 +106,10 @@ def _rope(config: Config) -> tuple[Config, int]:
     partial = rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1
     if partial and "rotary_dim" not in config:  # only a family that has it says what it means
         raise ConfigurationError("unsupported model: partial_rotary_factor")
+    if kind == "longrope":
+        key = "original_max_position_embeddings"
+        rope[key] = config.get(key, rope[key])  # Phi-3 has it outside, and that one counts
+        rope["factor"] = rope.get("factor") or longest / rope[key]
     if kind == "yarn":  # Qwen's model cards turn YaRN on without raising max_position_embeddings
         rope["factor"] = rope.get("factor") or longest / rope["original_max_position_embeddings"]
         longest = max(longest, int(rope["factor"] * rope["original_max_position_embeddings"]))

@@ -3,10 +3,10 @@
 from torch import Tensor, nn
 
 from baton_runtime.layers.batch import Batch
-from baton_runtime.layers.blocks import Attention, GatedMLP, kv_heads_of
+from baton_runtime.layers.blocks import Attention, GatedMLP, kv_heads_of, norm_of
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.latent import LatentAttention
-from baton_runtime.layers.linear import Placement, RMSNorm
+from baton_runtime.layers.linear import Placement
 from baton_runtime.layers.mixture import Mixture
 from baton_runtime.layers.rope import rotation_table
 from baton_runtime.layers.vocabulary import Vocabulary
@@ -36,14 +36,14 @@ class Decoder(nn.Module):
         self.attentions = nn.ModuleList(
             LatentAttention(p, i, config, latent, rotations, at)
             if latent
-            else Attention(p, i, config, rotations, at)
+            else Attention(p, i, layers.start + i, config, rotations, at)
             for i, p in enumerate(prefixes.values())
         )
         self.mlps = nn.ModuleList(
             Mixture(p, config, mixture, at) if mixture and i in mixture.layers else GatedMLP(p, config, at)
             for i, p in prefixes.items()
         )
-        self.final = RMSNorm("model.norm", hidden, config.rms_norm_eps, at) if last else None
+        self.final = norm_of("model.norm", config, at) if last else None
         self.head = None
         if last and self.generates:
             self.head = self.table if tied else Vocabulary("lm_head", vocab, hidden, at)
@@ -81,4 +81,6 @@ class Decoder(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         assert self.head and self.final, "a rank without a head has no logits"
         logits: Tensor = self.head(hidden, self.final.norm)
+        if cap := self._config.logit_cap:
+            return logits.float().div_(cap).tanh_().mul_(cap).to(logits.dtype)
         return logits if self._config.logit_divisor == 1 else logits.div_(self._config.logit_divisor)

@@ -1,6 +1,7 @@
 """Copying a checkpoint's tensors into a model."""
 
 import zlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -15,6 +16,7 @@ from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.linear import Piece, Placement, Weighted
 from baton_runtime.models.decoder import Decoder
 from baton_runtime.models.kv_scales import read_kv_scales
+from baton_runtime.models.llama4 import is_stack, unstacked
 from baton_runtime.models.packed import PackedWeights, plain, shaped
 from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.groups import Group
@@ -35,13 +37,20 @@ def load_model(config: ModelConfig, at: Placement, files: list[Path]) -> Decoder
     sources = _open(files)
     bare = "embed_tokens.weight" in sources  # saved from the decoder alone, as embedding models are
     stored = {f"model.{name}" if bare and name != HEAD else name: name for name in sources}
+    if prefix := config.text_prefix:
+        stored = {name.removeprefix(prefix): name for name in sources if name.startswith(prefix)}
+    views: dict[str, Callable[[], Tensor]] = {}
 
     def tensor(name: str) -> Tensor:
         """A view of the mapped file, read only where it is touched."""
-        return cast(Tensor, sources[stored[name]].get_tensor(stored[name]))
+        return (
+            views[name]() if name in views else cast(Tensor, sources[stored[name]].get_tensor(stored[name]))
+        )
 
-    packed = config.quantization and PackedWeights(config.quantization, stored, tensor)
-    names = packed.matrices() if packed else sorted(stored)
+    views |= unstacked(stored, tensor)
+    present = {name for name in stored if not is_stack(name)}.union(views)
+    packed = config.quantization and PackedWeights(config.quantization, present, tensor)
+    names = packed.matrices() if packed else sorted(present)
     at = replace(at, scheme=packed.scheme) if packed else at
     if config.fp8_kv:
         at = replace(at, kv_scales=partial(read_kv_scales, stored, tensor))
@@ -61,13 +70,16 @@ def load_model(config: ModelConfig, at: Placement, files: list[Path]) -> Decoder
 
     def copy(piece: Piece) -> None:
         if not (packed and packed.load(piece)):
-            name, target = stored[piece.name], cast(Tensor, piece.target)
+            name, target = stored.get(piece.name, piece.name), cast(Tensor, piece.target)
             target.copy_(
                 plain(name, shaped(name, tensor(piece.name), piece.shape or target.shape))[piece.index]
             )
 
     with ThreadPoolExecutor(THREADS) as threads:
         list(threads.map(copy, pieces))
+    for module in model.modules():
+        if isinstance(module, Weighted):
+            module.settle()
     if packed:
         torch.cuda.empty_cache()  # of what unpacking took, which the KV pool can use
     return model

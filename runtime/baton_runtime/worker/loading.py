@@ -90,7 +90,8 @@ def load(
     def launch(errand: Launch, done: Callable[[Result], None]) -> None:
         runner.submit(partial(engine.launch, errand.step, errand.lanes), done)
 
-    fingerprint = checkpoint.fingerprint(weights, tokenizer, engine.pool.regions, config.quantization)
+    deciding = config.quantization, config.rope_parameters.get("long")
+    fingerprint = checkpoint.fingerprint(weights, tokenizer, engine.pool.regions, *deciding)
     return Loaded(engine, launch, staging, staging.describe(place.topology.lane), tokenizer, fingerprint)
 
 

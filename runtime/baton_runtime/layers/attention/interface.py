@@ -36,6 +36,9 @@ class AttentionShape:
     max_sequences: int
     max_tokens: int
     scale: float | None = None  # of the scores; None is width ** -0.5
+    window: int = 0  # how many keys a query sees; 0 is all
+    chunked: bool = False  # the window begins at a multiple of its size, and does not slide
+    cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is no cap
 
 
 class LatentShape(NamedTuple):
@@ -131,3 +134,28 @@ class SplitAttention(AttentionBackend):
             return out
 
         return attend
+
+
+class Alternate(NamedTuple):
+    """An `Attend` for the layers that see everything, which carries the one for those with a window."""
+
+    whole: Attend
+    windowed: Attend
+
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return self.whole(q, keys, values)
+
+
+class AlternatingAttention(AttentionBackend):
+    """For a model that has a window in only some of its layers."""
+
+    def __init__(self, whole: AttentionBackend, windowed: AttentionBackend) -> None:
+        self.name = (
+            whole.name if whole.name == windowed.name else f"{whole.name} and windowed {windowed.name}"
+        )
+        self.captures_decodes = whole.captures_decodes and windowed.captures_decodes
+        self.captures_extends = whole.captures_extends and windowed.captures_extends
+        self._whole, self._windowed = whole, windowed
+
+    def plan(self, layout: Layout) -> Attend:
+        return Alternate(self._whole.plan(layout), self._windowed.plan(layout))

@@ -32,12 +32,12 @@ class TorchAttention(AttentionBackend):
     name = "torch"
     captures_decodes = captures_extends = False
 
-    def __init__(self, shape: AttentionShape, window: int = 0, soft_cap: float = 0) -> None:
-        self._page_size, self._window, self._soft_cap = shape.page_size, window, soft_cap
+    def __init__(self, shape: AttentionShape) -> None:
+        self._shape = shape
         self._scale = shape.scale or shape.width**-0.5
 
     def plan(self, layout: Layout) -> Attend:
-        return partial(_attend, self._groups(layout), self._scale, self._soft_cap)
+        return partial(_attend, self._groups(layout), self._scale, self._shape.cap)
 
     def _groups(self, layout: Layout) -> list[Group]:
         host, device, decodes = layout.host, layout.device, layout.decodes
@@ -55,16 +55,22 @@ class TorchAttention(AttentionBackend):
         return groups
 
     def _group(self, sequences: Sequences[Tensor], members: list[int], first: int, end: int) -> Group:
-        device, size = sequences.lengths.device, self._page_size
+        device, size = sequences.lengths.device, self._shape.page_size
         chosen = torch.tensor(members, device=device)[:, None]
         queries = sequences.query_starts[chosen] + torch.arange(first, end, device=device)
         positions = sequences.lengths[chosen] - (sequences.query_starts[chosen + 1] - queries)
-        keys = torch.arange(int(positions.max()) + 1, device=device)
+        earliest = torch.zeros_like(positions)
+        if window := self._shape.window:
+            earliest = (
+                positions // window * window if self._shape.chunked else (positions - window + 1).relu()
+            )
+        keys = torch.arange(int(earliest.min()), int(positions.max()) + 1, device=device)
         # Padding repeats a real key, because unwritten memory may hold NaNs that no mask removes.
         real = keys.minimum(positions[:, -1:])
         slots = sequences.pages[sequences.page_starts[chosen] + real // size].long() * size + real % size
-        behind = (positions[..., None] - keys)[:, None]
-        return Group(queries, slots, (behind >= 0) & (behind < self._window) if self._window else behind >= 0)
+        return Group(
+            queries, slots, ((keys >= earliest[..., None]) & (keys <= positions[..., None]))[:, None]
+        )
 
 
 def _attend(groups: list[Group], scale: float, cap: float, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -22,21 +22,12 @@ def decode_tile(crowd: float) -> dict[str, int]:
 
 
 class _Kernel:
-    """`window` is how many keys a query sees, and `soft_cap` bounds its scores; 0 turns each off."""
-
     name = "triton"
     in_mixed_graphs = True
 
-    def __init__(
-        self,
-        shape: AttentionShape,
-        dtype: torch.dtype,
-        device: torch.device,
-        window: int = 0,
-        soft_cap: float = 0,
-    ) -> None:
+    def __init__(self, shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> None:
         on_gpu = device.type == "cuda"
-        self._shape, self._window, self._launch = shape, window, launch_options(device)
+        self._shape, self._launch = shape, launch_options(device)
         self._processors = processors(device)
         self._spare_parts = max(1, PARTS_PER_PROCESSOR * self._processors // shape.kv_heads)
         self._block_width = max(16, triton.next_power_of_2(shape.width))
@@ -46,9 +37,10 @@ class _Kernel:
             "KV_HEADS": shape.kv_heads,
             "WIDTH": shape.width,
             "PAGE_SIZE": shape.page_size,
-            "WINDOW": window,
+            "WINDOW": shape.window,
+            "CHUNKED": shape.chunked,
             "SCALE": shape.scale or shape.width**-0.5,
-            "CAP": soft_cap,
+            "CAP": shape.cap,
             "BLOCK_WIDTH": self._block_width,
         }
         size = 5 * (shape.max_sequences + self._spare_parts) + shape.max_tokens
@@ -97,7 +89,9 @@ class TritonDecode(_Kernel):
 
     def _split(self, lengths: NDArray[np.int32], capacity: int, parts: int) -> None:
         """Upload a row for each part, unused ones included, and then where each sequence's rows start."""
-        seen = np.minimum(lengths, self._window) if self._window else lengths
+        seen = lengths
+        if window := self._shape.window:
+            seen = (lengths - 1) % window + 1 if self._shape.chunked else np.minimum(lengths, window)
         size = max(1, -(-int(seen.sum()) // (self._spare_parts * PART_KEYS))) * PART_KEYS
         counts = -(-seen // size)
         ends = counts.cumsum()

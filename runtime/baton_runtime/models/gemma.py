@@ -1,0 +1,29 @@
+"""Gemma 2: a window in every other layer, capped scores and logits, and norms on both sides of each half."""
+
+from baton_runtime.layers.config import Config, LayerNames
+from baton_runtime.models.llama import llama, window_of
+from baton_runtime.options import ConfigurationError
+
+NAMES = LayerNames(
+    attention_result_norm="post_attention_layernorm",
+    mlp_norm="pre_feedforward_layernorm",
+    mlp_result_norm="post_feedforward_layernorm",
+)
+
+
+def gemma2(config: Config) -> Config:
+    if config.get("use_bidirectional_attention"):
+        raise ConfigurationError("unsupported model: use_bidirectional_attention")
+    every_other = range(0, config["num_hidden_layers"], 2)
+    return llama(config) | {
+        "head_dim": config.get("head_dim", 256),
+        "hidden_act": config.get("hidden_activation", "gelu_pytorch_tanh"),
+        "tie_word_embeddings": config.get("tie_word_embeddings", True),
+        "embedding_scale": config["hidden_size"] ** 0.5,
+        "norm_offset": 1.0,
+        "score_scale": config.get("query_pre_attn_scalar", 256) ** -0.5,
+        "score_cap": config.get("attn_logit_softcapping", 50.0),
+        "logit_cap": config.get("final_logit_softcapping", 30.0),
+        "window": window_of(config, config.get("sliding_window", 4096), every_other),
+        "layer_names": NAMES,
+    }

@@ -1,0 +1,65 @@
+"""Windows, chunks and caps at the sizes of real heads, and whole seeded models in graphs."""
+
+import pytest
+import torch
+
+from baton_runtime.kernels.plain import Norm
+from baton_runtime.layers.attention.interface import AttentionShape, SplitAttention
+from baton_runtime.layers.attention.plain import TorchAttention
+from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
+from tests.support.checkpoints import random_prompts, relative_errors
+from tests.support.engines import recorded_logits
+from tests.support.families import write_family
+from tests.support.twins import DEVICE, DTYPE, assert_close, exact, fused, layout_of, plain, random
+
+pytestmark = pytest.mark.gpu
+
+SHAPES = {
+    "gemma2": AttentionShape(16, 8, 256, 16, 64, 2048, window=4096, cap=5.0),
+    "phi3": AttentionShape(32, 32, 96, 16, 64, 2048, window=2047),
+    "llama4": AttentionShape(40, 8, 128, 16, 64, 2048, window=2048, chunked=True),
+}
+OPTIONS = {"chunked_prefill_size": 50, "context_length": 512, "max_total_tokens": 2048}
+PROMPTS = random_prompts(1, 17, 38, 200)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_attention(name):
+    torch.manual_seed(0)
+    shape, layout = SHAPES[name], layout_of([1, 1, 1, 1, 300, 700], [3, 2048, 2049, 5000, 4200, 700], 16)
+    q = random(layout.tokens, shape.heads, shape.width, scale=2)
+    keys, values = random(2, len(layout.host.pages), 16, shape.kv_heads, shape.width)
+    backend = SplitAttention(TritonExtend(shape, DTYPE, DEVICE), TritonDecode(shape, DTYPE, DEVICE))
+    twin = TorchAttention(shape).plan(layout)(exact(q), exact(keys), exact(values))
+    assert_close(backend.plan(layout)(q, keys, values), twin)
+
+
+@pytest.mark.parametrize("rotary", [64, 128])
+def test_rotating_neighbours(rotary):
+    torch.manual_seed(0)
+    qkv, cache, norm = random(5, 36 * 128), random(2, 4, 3, 2, 128), Norm(random(128), 1e-2)
+    angles, places = torch.rand(5, rotary // 2, device=DEVICE) * 6, torch.arange(5, device=DEVICE).int()
+    where, twin_cache = (torch.cat([angles.cos(), angles.sin()], 1), places, places), exact(cache)
+    twin = plain.rotate_and_store(exact(qkv), (exact(norm),) * 2, *where, *twin_cache, None, True)
+    assert_close(fused.rotate_and_store(qkv, (norm, norm), *where, *cache, None, True), twin)
+    assert_close(cache, twin_cache)
+
+
+def assert_close_in_graphs(model, median, **options):
+    engine, *recorded = recorded_logits(model, PROMPTS, 6, "cuda:0", **OPTIONS, **options)
+    errors = relative_errors(model, PROMPTS, *recorded)
+    print(engine.attention.name, "median", errors.median(), "largest", errors.max())
+    assert engine.graph_steps >= 5
+    assert errors.isfinite().all() and errors.median() < median, errors
+    return errors
+
+
+@pytest.mark.parametrize("name", ["gemma2", "glm4", "phi3", "llama4-scout"])
+def test_a_whole_model_in_float32(tmp_path, name):
+    errors = assert_close_in_graphs(write_family(tmp_path, name), 1e-3, dtype="float32")
+    assert errors.max() < 1e-2, errors
+
+
+def test_chunks_in_triton_beside_whole_layers_in_flashinfer(tmp_path):
+    model = write_family(tmp_path, "llama4-scout", head_dim=128)
+    assert_close_in_graphs(model, 0.08, dtype="bfloat16")

@@ -1,0 +1,77 @@
+"""Families with windows, caps or joined matrices, against transformers."""
+
+from functools import cache
+
+import pytest
+
+from baton_runtime.checkpoint import Checkpoint
+from baton_runtime.models.catalog import read_config
+from baton_runtime.protocol import SamplingParams
+from baton_runtime.scheduler.scheduler import Scheduler
+from tests.support.checkpoints import assert_logits_match, greedy, random_prompts, relative_errors
+from tests.support.engines import generate, load_engine, recorded_logits
+from tests.support.families import FAMILIES, wrap_as_meta_does, write_family
+from tests.support.ranks import Ranks
+
+OPTIONS = {"chunked_prefill_size": 27, "page_size": 8, "max_total_tokens": 1024}
+PROMPTS = random_prompts(1, 17, 38, 90)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return cache(lambda name: write_family(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with Ranks(2) as processes:
+        yield processes
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits_in_chunks_and_tokens_after_a_cached_prefix_equal_those_of_transformers(checkpoint, name):
+    model, prompts = checkpoint(name), PROMPTS[-1:] if "longrope" in name else PROMPTS
+    engine, *recorded = recorded_logits(model, prompts, 6, **OPTIONS)
+    assert_logits_match(model, prompts, *recorded)
+
+    scheduler, longer = Scheduler(engine.limits), [*PROMPTS[-1][:75], 5, 6]
+    for prompt in (PROMPTS[-1], longer):
+        assert generate(engine, [prompt], SamplingParams(5), scheduler) == [greedy(model, prompt, 5)]
+    assert scheduler.prefill_tokens == 90 + 5
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        *((name, {"tp_size": 2}) for name in ("gemma2", "glm4", "phi3", "mistral", "llama4-scout")),
+        ("gemma2", {"tp_size": 2, "attn_dp_size": 2}),
+        ("llama4-mixed", {"pp_size": 2}),
+        ("llama4-mixed", {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2, "moe_a2a_backend": "torch"}),
+    ],
+    ids=str,
+)
+def test_two_ranks_give_the_logits_of_transformers(ranks, checkpoint, name, layout):
+    model, prompts = checkpoint(name), PROMPTS[1:3]
+    replica = ranks.load(model, **layout, **OPTIONS, max_running_requests=4)
+    assert_logits_match(model, prompts, *replica.recorded_logits(prompts, 4))
+
+
+@pytest.mark.parametrize("name", ["gemma2", "glm4", "phi3", "llama4-scout"])
+@pytest.mark.parametrize("option", [{"quantization": "fp8"}, {"kv_cache_dtype": "fp8_e4m3"}], ids=str)
+def test_fp8_only_rounds(checkpoint, name, option):
+    _, *recorded = recorded_logits(checkpoint(name), PROMPTS, 4, **OPTIONS, **option)
+    assert 1e-3 < relative_errors(checkpoint(name), PROMPTS, *recorded).median() < 0.25
+
+
+def test_llama4_loads_from_beside_its_vision_tower(checkpoint, tmp_path):
+    text = checkpoint("llama4-scout")
+    engine = load_engine(wrap_as_meta_does(text, tmp_path), **OPTIONS)
+    assert generate(engine, PROMPTS[-1:], SamplingParams(5)) == [greedy(text, PROMPTS[-1], 5)]
+
+
+def test_a_null_window_is_none_and_an_absent_one_is_the_default(checkpoint):
+    config = Checkpoint(checkpoint("mistral"), None).config | {"max_position_embeddings": 8192}
+    assert read_config(config | {"sliding_window": None}, None).window is None
+    del config["sliding_window"]
+    assert read_config(config, None).windowed_layers == (0, 1)
+    assert read_config(config, 4096).windowed_layers == ()
