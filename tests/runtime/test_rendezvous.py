@@ -83,6 +83,21 @@ def test_until_all_have_joined_any_may_come_and_go(address):
     run(scene)
 
 
+def test_a_rank_that_gives_up_on_a_leader_that_is_still_importing_joins_again(address):
+    async def scene():
+        with Leader(address) as leader:
+            impatient, _ = Member("impatient", 1, address), Member("patient", 2, address)
+            await until(lambda: not leader.followers.missing)
+            link = leader.errands.links[1]
+            impatient.errands.links[0].close("no heartbeat for 6 s")
+            await until(lambda: link.closed)
+            await asyncio.sleep(0)
+            assert leader.endings.empty()
+            assert await leader.roll_call() == ["patient", "impatient"]
+
+    run(scene)
+
+
 def test_a_loss_then_ends_them_all_and_a_replacement_waits_for_the_next_leader(address, caplog):
     async def scene():
         with Leader(address) as leader:

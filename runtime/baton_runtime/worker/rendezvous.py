@@ -1,7 +1,7 @@
 """How a replica's ranks find their leader, and what it tells them besides steps.
 
-Until all have joined, any of them may come and go. From then on, the loss of one ends them all. So each start
-of a replica is a new set of processes, and nothing of an earlier one can be mixed into it.
+Until they are told to load, any of them may come and go. From then on, the loss of one ends them all. So each
+start of a replica is a new set of processes, and nothing of an earlier one can be mixed into it.
 """
 
 import argparse
@@ -75,12 +75,13 @@ class Followers:
         self.ranks = range(1, ranks)
         self.address = ""
         self._settings, self._errands, self._fail = settings, errands, fail
-        self._complete = asyncio.Event()
+        self._complete, self._gathered = asyncio.Event(), False
         self._listener: links.Listener | None = None
 
     @property
     def missing(self) -> str | None:
-        ranks = [str(rank) for rank in self.ranks if rank not in self._errands.links]
+        joined = self._errands.links
+        ranks = [str(rank) for rank in self.ranks if rank not in joined or joined[rank].closed]
         return f"waiting for rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}" if ranks else None
 
     def listen(self, host: str, address: str | None, secret: str) -> None:
@@ -96,11 +97,16 @@ class Followers:
         self.address = address or f"{host}:{self._listener.port}"
 
     async def gather(self) -> None:
+        """Send `Load` next. Until a follower has that, it gives up on a silent leader, and dials again."""
         while self.missing:
+            self._complete.clear()
             try:
                 await asyncio.wait_for(self._complete.wait(), REMINDER_SECONDS)
             except TimeoutError:
                 log.info("%s to join at %s", self.missing, self.address)
+        self._gathered = True
+        for link in self._errands.links.values():
+            link.patience = LOADING_HEARTBEATS
 
     def serve(self, on_leaving: Callable[[], None]) -> None:
         for rank, link in self._errands.links.items():
@@ -126,7 +132,7 @@ class Followers:
         joined = self._errands.links
         if join.leader != self.address:  # a name can still resolve to an IP address that is now another pod's
             link.close(f"this is the leader of --dist-init-addr {self.address}")
-        elif self._complete.is_set() or join.rank in joined:
+        elif self._gathered or join.rank in joined:
             link.close(f"an earlier start of this replica still has rank {join.rank}")
         else:
             joined[join.rank] = link
@@ -139,12 +145,10 @@ class Followers:
                 self._fail(ConfigurationError(f"rank {join.rank}: {'; '.join(differences)}"))
             elif not self.missing:
                 self._complete.set()
-                for member in joined.values():
-                    member.patience = LOADING_HEARTBEATS
 
     def _closed(self, link: links.Link, reason: str) -> None:
         if rank := self._rank_of(link):
-            if self._complete.is_set():
+            if self._gathered:
                 self._fail(f"lost rank {rank}: {reason}")
             else:
                 del self._errands.links[rank]
