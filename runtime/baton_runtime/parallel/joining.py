@@ -41,6 +41,9 @@ def join(topology: Topology, device: torch.device, host: str, port: int, step_se
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         os.environ.setdefault("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", interface)  # for DeepEP
+    # NCCL would take an algorithm's buffers when a message first has the size for it, after the KV pool has
+    # taken what was free.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     store = TCPStore(host, port, timeout=STEP_GRACE)
     store.set_timeout(START_TIMEOUT)
     backend = _choose_backend(store, topology, device)
