@@ -8,7 +8,7 @@ import torch
 from baton_runtime.layers.dispatchers.deepep_limits import Modes
 from baton_runtime.options import ConfigurationError
 from baton_runtime.protocol import SamplingParams
-from tests.support import exchanges
+from tests.support import exchanges, shards
 from tests.support.balancing import assert_balancing_changes_no_token
 from tests.support.checkpoints import assert_logits_match, random_prompts
 from tests.support.dispatching import counted, holdings, move_in_pieces_of, shift_experts
@@ -85,6 +85,11 @@ def test_a_move_in_many_pieces_takes_each_rank_its_own_slice_of_unequal_width(ra
             assert dict(after[rank][layer] + after[rank + 2][layer]) == dict(
                 before[rank][layer] + before[rank + 2][layer]
             )
+
+
+def test_only_the_group_that_is_patient_for_hours_waits_for_a_rank_with_slow_storage(ranks, checkpoint):
+    found = ranks.run(shards.collectives_after_each_wait, LAYOUTS["ep2-sliced"], checkpoint("deepseek-v3"))
+    assert found == [["replica", "replica"]] * 4
 
 
 def test_only_real_tokens_are_counted_and_copies_share_theirs(ranks, skewed):

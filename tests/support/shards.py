@@ -2,13 +2,16 @@
 
 import os
 import threading
+from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton_runtime.checkpoint import Checkpoint
+from baton_runtime.engine import assembly
 from baton_runtime.engine.assembly import assemble
 from baton_runtime.engine.grammars import Grammars
 from baton_runtime.engine.graphs import Ladder
@@ -37,6 +40,25 @@ def refusal(groups, models):
 
 def pages_with_unequal_memory(groups, model):
     return load(groups, model, page_size=1, max_total_tokens=64 - groups.topology.rank).limits.pages
+
+
+def collectives_after_each_wait(groups, model):
+    """Which group is the first to meet after the download, and after the weights were copied."""
+    events = ["download"]
+
+    def noting(name, function):
+        return lambda *given: (function(*given), events.append(name))[0]
+
+    with ExitStack() as patches:
+        for owner, method, name in [
+            (groups.replica, "least", "replica"),
+            *((groups.stage, method, "stage") for method in ("least", "gather", "exchange")),
+            (assembly, "choose_dispatcher", "stage"),  # DeepEP's would connect
+            (assembly, "load_model", "copy"),
+        ]:
+            patches.enter_context(patch.object(owner, method, noting(name, getattr(owner, method))))
+        load(groups, model, max_total_tokens=64)
+    return [events[events.index(wait) + 1] for wait in ("download", "copy")]
 
 
 def rehearse(engine):

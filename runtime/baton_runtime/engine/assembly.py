@@ -67,6 +67,7 @@ def assemble(
         chunk_tokens=options.chunked_prefill_size or _default_chunk(on_gpu, samples, groups.topology.lanes),
     )
     with explaining_out_of_memory(device):
+        groups.replica.meet()  # no other group would wait long for a rank that is still downloading
         decodes = limits.max_running if samples else 0
         at = replace(at, dispatcher=choose_dispatcher(config, options, at, decodes))
         if on_gpu:
@@ -75,6 +76,9 @@ def assemble(
         log.info("loading the weights onto %s as %s, for %s attention", device, at.dtype, attention.name)
         model = load_model(config, at, weights)
         mixtures = [mlp for mlp in model.mlps if isinstance(mlp, Mixture)]
+        if on_gpu and mixtures:
+            mixtures[0].rehearse(limits.chunk_tokens + limits.max_running)
+        groups.replica.meet()  # nor for one that is still loading or compiling
 
         balancer = None
         if mixtures and groups.topology.ep > 1:
@@ -86,9 +90,6 @@ def assemble(
             return RankEngine(model, at, attention, limits, config.hidden_size, samples, balancer)
 
         if on_gpu:
-            if mixtures:
-                mixtures[0].rehearse(limits.chunk_tokens + limits.max_running)
-            groups.replica.least([0])  # a step's collectives would not wait for a rank that is still loading
             build(limits).rehearse()
         weight_bytes = sum(piece.target.nbytes for piece in destinations(model))
         limits = _fit_pool(limits, weight_bytes, reserved, token_bytes(model.regions), options, at, share)

@@ -73,6 +73,10 @@ class Group:
         """The minimum of each over the members. The host waits for it."""
         return list(numbers)
 
+    def meet(self) -> None:
+        """Wait for all members."""
+        self.least([0])
+
 
 @dataclass(frozen=True)
 class Groups:

@@ -65,7 +65,7 @@ class DeepEPDispatcher(AllToAllDispatcher):
         """A token arrives once at a rank, with its places among that rank's slots. Combining only sums."""
         buffer, self._dirty = self._buffer, True
         if self._stage.size <= NODE:  # there DeepEP waits for late ranks with the GIL, which stops heartbeats
-            self._stage.least([0])
+            self._stage.meet()
         by_rank, by_node, by_slot, is_for_rank, _ = buffer.get_dispatch_layout(routing.experts, self.slots)
         rows, places, weights, _, handle, _ = buffer.dispatch(
             self.kernels.compress(x) if self.fp8 else x,
