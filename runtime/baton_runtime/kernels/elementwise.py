@@ -50,7 +50,7 @@ def gelu_gate(
     await_inputs(EARLY)
     gate = tl.load(source + 2 * row + columns, inside).to(tl.float32)
     value = tl.load(source + 2 * row + WIDTH + columns, inside).to(tl.float32)
-    opening = tl.sigmoid(GELU_SLOPE * (gate + 0.044715 * gate * gate * gate))
+    opening = tl.sigmoid((gate + 0.044715 * gate * gate * gate) * GELU_SLOPE)
     tl.store(out + row + columns, gate * opening * value, inside)
 
 
