@@ -132,9 +132,10 @@ def test_in_float32_a_family_gives_the_logits_of_transformers(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["deepseek-v2", "qwen2-moe"])
-def test_shared_experts_on_a_second_stream_change_nothing(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_shared_experts_stream_changes_nothing(name, overlap, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "baton_runtime.engine.backends.fallback", lambda *a: replace(fallback(*a), overlap=True)
+        "baton_runtime.engine.backends.fallback", lambda *a: replace(fallback(*a), overlap=overlap)
     )
     assert_float32_matches_transformers(write_sparse(tmp_path, name))
 

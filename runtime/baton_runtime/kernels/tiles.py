@@ -54,9 +54,11 @@ def power_of_two(count: int) -> int:
 def fallback(shape: ExpertShape, tokens: int, itemsize: int, shared_bytes: int) -> Setting:
     """By how many tokens an expert can expect. `shared_bytes` is the most that a program may have."""
     crowd = tokens * shape.top_k / shape.experts
+    overlap = shape.shared_width > 0 and tokens <= 128  # a larger step fills the card without it
     if tokens == 1 or (tokens <= 4 and crowd <= 0.25):
         up = Tile(1, 4, dividing(shape.hidden, 1024), 4)
-        return Setting(up, Tile(1, 2, dividing(shape.width, 2048 // min(16, power_of_two(shape.top_k))), 8))
+        down = Tile(1, 2, dividing(shape.width, 2048 // min(16, power_of_two(shape.top_k))), 8)
+        return Setting(up, down, overlap)
     if crowd <= 8:  # bound by reading the weights, so many small programs
         tile = Tile(16, 64, 128, 4, 4)
     elif crowd <= 16:
@@ -71,7 +73,7 @@ def fallback(shape: ExpertShape, tokens: int, itemsize: int, shared_bytes: int) 
         tile = Tile(min(tile.tokens, 32), 64, 32, 4, 3)
     while tile.shared_bytes(itemsize) > shared_bytes:
         tile = replace(tile, stages=3) if tile.stages > 3 else replace(tile, outputs=tile.outputs // 2)
-    return Setting(tile, tile)
+    return Setting(tile, tile, overlap)
 
 
 def dividing(length: int, most: int) -> int:

@@ -37,7 +37,7 @@ class Search:
                 best = winner
             return improves
 
-        starts = [replace(hint, overlap=False)] if hint else []
+        starts = [replace(hint, overlap=best.overlap)] if hint else []
         if tokens <= MOST_TOKENS_UNGROUPED:  # no move leads from one form of kernel to the other
             starts += [self.default(1), self.default(MOST_TOKENS_UNGROUPED)]
         else:  # the hint may be from a far smaller size, and ungrouped kernels cannot launch the largest
@@ -47,7 +47,7 @@ class Search:
             while take_best([replace(best, **{product: t}) for t in self._neighbours(best, product, tokens)]):
                 pass
         if self.shape.shared_width:
-            take_best([replace(best, overlap=True)])
+            take_best([replace(best, overlap=not best.overlap)])
         return best, measure(best)
 
     def _neighbours(self, setting: Setting, product: str, tokens: int) -> Iterator[Tile]:
