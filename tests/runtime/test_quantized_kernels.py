@@ -36,6 +36,10 @@ def test_long_rows_are_taken_in_parts_and_added_to_the_residual(name, tokens):
     assert_multiplies_like_torch(weight, tokens, bias=True, add=True)
 
 
+def test_a_matrix_that_ends_in_part_of_a_block_is_dequantized_without_gaps():
+    assert random_matrix(SCHEMES["fp8-blocks"], 4, 200).dequantize().stride() == (200, 1)
+
+
 def test_many_tokens_meet_expanded_4_bit_weights():
     assert_multiplies_like_torch(random_matrix(Scheme("int4", None, 1, 64), 21, 192), 600, add=True)
 

@@ -95,7 +95,8 @@ class Quantized:
         *_, outputs, inputs = self.shape
         scales = self.scales.repeat_interleave(self.scheme.rows, -2)[..., :outputs, :, None]
         if self.scheme.weights != "int4":
-            return _grouped(self.values.float(), self.scheme.group).mul_(scales).flatten(-2)[..., :inputs]
+            padded = _grouped(self.values.float(), self.scheme.group).mul_(scales).flatten(-2)
+            return padded[..., :inputs].contiguous()  # oneDNN takes hundreds of times as long with gaps
         words, bits = self.values.unflatten(-1, (scales.shape[-2], 1, -1)), scales.view(torch.int32)
         nibbles = (words >> _shifts(words.device) & 15).flatten(-2)
         return torch.mul(nibbles - (bits & 15), (bits & -16).view(torch.float32)).flatten(-2)
