@@ -58,6 +58,12 @@ def build_parser() -> argparse.ArgumentParser:
     command.add_argument("--model-revision", help="a branch, tag or commit of the Hugging Face model")
     command.add_argument("--served-model-name", help="the name that clients send (default: the model)")
     command.add_argument("--api-key", help=f"the key that clients must send; {_KEY_HELP}")
+    command.add_argument(
+        "--allowed-image-host",
+        action="append",
+        metavar="HOST",
+        help="NAME or NAME:PORT, from which requests' images may be fetched; repeatable (default: none)",
+    )
     command.add_argument("--exit-with-parent", action="store_true", help="stop when the parent process ends")
     EngineOptions.add_flags(command)
 
@@ -153,6 +159,8 @@ def spec_to_serve(flags: argparse.Namespace) -> Spec:
         "servedModelName": flags.served_model_name,
     }
     spec |= {field: value for field, value in given.items() if value is not None}
+    if flags.allowed_image_host:
+        spec.setdefault("router", {})["allowedImageHosts"] = flags.allowed_image_host
     engine = EngineOptions.from_flags(flags).model_dump(by_alias=True, exclude_unset=True)
     for role in names.WORKER_ROLES:
         workers = spec.setdefault(role, {})

@@ -20,7 +20,7 @@ def router_arguments(spec: Spec, workers: str) -> list[str]:
     arguments = ["router", f"--served-model-name={spec.served_name}", f"--workers={workers}", _drain(spec)]
     if spec.scales_to_zero:
         arguments.append(f"--hold-timeout={seconds(spec.rollout.startup_timeout):g}")
-    return arguments
+    return arguments + [f"--allowed-image-host={host}" for host in spec.router.allowed_image_hosts]
 
 
 def _drain(spec: Spec) -> str:

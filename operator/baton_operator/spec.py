@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from baton_operator.names import Json, PodRole, WorkerRole
-from baton_runtime.options import EngineOptions
+from baton_runtime.options import HOST_PATTERN, EngineOptions
 
 PVC_SCHEME = "pvc://"
 
@@ -86,6 +86,11 @@ class Workers(Section):
 
 class Router(Section):
     replicas: Replicas = Field(2, description="Number of routers.")
+    allowed_image_hosts: list[Annotated[str, Field(pattern=HOST_PATTERN, max_length=260)]] = Field(
+        [],
+        max_length=64,
+        description="Hosts from which requests' images may be fetched, each `NAME` or `NAME:PORT`.",
+    )
     pod_template: Json = Field({}, description="Merged into the routers' pods. Their container is `router`.")
 
 

@@ -65,6 +65,12 @@ def build_parser() -> argparse.ArgumentParser:
         default=0,
         help="seconds that a request may wait for a first worker to be started; 0 refuses it at once",
     )
+    router.add_argument(
+        "--allowed-image-host",
+        action="append",
+        default=[],
+        help="NAME or NAME:PORT, from which requests' images may be fetched; repeatable",
+    )
     return parser
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from baton_runtime.imaging import read_image_rules
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.protocol import Region, TokenizerFiles
 
@@ -26,6 +27,9 @@ SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "modules.json",
     POOLING_CONFIG,
     WEIGHT_INDEX,
@@ -56,6 +60,9 @@ class Checkpoint:
         self.config = self._json("config.json")
         if isinstance(modelopt := self._json(MODELOPT_CONFIG).get("quantization"), dict):
             self.config["quantization_config"] = modelopt | {"quant_method": "modelopt"}
+        if "vision_config" in self.config:  # transformers 5 nests what 4 kept in a file of its own
+            nested = self._json("processor_config.json").get("image_processor")
+            self.config["image_processor"] = nested or self._json("preprocessor_config.json")
 
     def tokenizer_files(self, options: EngineOptions) -> TokenizerFiles:
         if not (tokenizer := self._text("tokenizer.json")):
@@ -64,7 +71,8 @@ class Checkpoint:
             )
         config = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
         generation = self._json("generation_config.json")
-        template = self._text("chat_template.jinja") or config.get("chat_template")
+        stated = self._json("chat_template.json") or config  # the first is a processor's
+        template = self._text("chat_template.jinja") or stated.get("chat_template")
         if isinstance(template, list):
             template = next((t["template"] for t in template if t["name"] == "default"), None)
         eos: set[int] = set()
@@ -84,6 +92,7 @@ class Checkpoint:
             options.tool_call_parser,
             options.reasoning_parser,
             self._pooling(),
+            images=read_image_rules(self.config),
         )
 
     def weight_files(self) -> list[Path]:

@@ -1,8 +1,25 @@
 """Names for prompt prefixes, by which workers tell routers what they have cached."""
 
+import struct
 from array import array
 from collections.abc import Sequence
-from hashlib import blake2b
+from hashlib import blake2b, shake_128
+
+from baton_runtime.imaging import Image
+
+_WITH_SIGN = bytes(range(128, 256)) * 2
+
+
+def keyed(tokens: list[int], images: Sequence[Image]) -> list[int]:
+    """What a prefix cache knows these tokens by. An image's become negative numbers drawn from its digest."""
+    if not images:
+        return tokens
+    keys = tokens.copy()
+    for image in images:
+        drawn = bytearray(shake_128(image.digest).digest(4 * image.tokens))
+        drawn[3::4] = drawn[3::4].translate(_WITH_SIGN)
+        keys[image.start : image.end] = struct.unpack(f"<{image.tokens}i", drawn)
+    return keys
 
 
 def chain(previous: int, block: Sequence[int]) -> int:

@@ -16,6 +16,9 @@ POD_NAME_ENV = "BATON_POD_NAME"
 # The exit status of a process that a restart cannot help (EX_CONFIG). Its last line says why.
 EXIT_MISCONFIGURED = 78
 
+# A host from which a router may fetch images: a name or an address, perhaps with a port.
+HOST_PATTERN = r"^([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?$"
+
 # Options that enter the model's fingerprint: prefill and decode pair only if they agree on them.
 FINGERPRINT_OPTIONS = (
     "dtype",

@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct, field
 
+from baton_runtime.imaging import Image, ImageRules
 from baton_runtime.load import Load, Role
 
 VERSION = 1
@@ -96,6 +97,7 @@ class TokenizerFiles(Struct, frozen=True):
     tool_call_parser: str = "auto"  # the option
     reasoning_parser: str = "auto"  # the option
     pooling: str = "lasttoken"  # the mode in sentence-transformers' 1_Pooling/config.json
+    images: ImageRules | None = None  # None for a model that takes only text
 
 
 # Parts of messages
@@ -221,6 +223,7 @@ class Generate(Tagged):
     attempt: Count = 0  # above 0: the service has already accepted it, so a full queue takes it too
     prefill: str | None = None  # host:port of the suggested prefill worker's bootstrap server
     prefill_swamped: bool = False  # under `disaggregate: auto`, better not to go there
+    images: tuple[Image, ...] = ()  # in the prompt's order
 
 
 class Abort(Tagged):
@@ -260,6 +263,7 @@ class Prefill(Tagged):
     probe: bool = False
     # To score the prompt: the number of alternatives, and the token that follows `tokens`.
     scoring: tuple[TopCount, Count] | None = None
+    images: tuple[Image, ...] = ()
 
 
 class Chunk(Tagged):

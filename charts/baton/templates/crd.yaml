@@ -842,6 +842,14 @@ spec:
                     maximum: 10000
                     minimum: 0
                     type: integer
+                  allowedImageHosts:
+                    description: Hosts from which requests' images may be fetched, each `NAME` or `NAME:PORT`.
+                    items:
+                      maxLength: 260
+                      pattern: ^([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?$
+                      type: string
+                    maxItems: 64
+                    type: array
                   podTemplate:
                     description: Merged into the routers' pods. Their container is `router`.
                     type: object

@@ -5,7 +5,7 @@ import math
 import re
 from contextlib import suppress
 from itertools import accumulate
-from typing import ClassVar, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -28,6 +28,14 @@ _DIGITS_ALIKE = bytes.maketrans(b"123456789", b"0" * 9)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+class Picture(NamedTuple):
+    """An image as a request gives it, in the field `param`."""
+
+    url: str
+    low_detail: bool
+    param: str
+
+
 class Body(Struct, kw_only=True):
     """In every field, null means unset. A field that is not named is ignored."""
 
@@ -45,6 +53,9 @@ class Body(Struct, kw_only=True):
     def is_costly(self) -> bool:
         """Whether planning it can take long although it is small."""
         return False
+
+    def pictures(self) -> list[Picture]:
+        return []
 
 
 B = TypeVar("B", bound=Body)

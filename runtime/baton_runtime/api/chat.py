@@ -10,6 +10,7 @@ from baton_runtime.api.constraints import wanted_by
 from baton_runtime.api.conversation import plain_messages
 from baton_runtime.api.errors import invalid
 from baton_runtime.api.formats import Turn
+from baton_runtime.api.images.prompt import illustrate
 from baton_runtime.api.model import Model
 from baton_runtime.api.replies import Plan, Served
 from baton_runtime.api.requests import ChatRequest
@@ -27,16 +28,22 @@ def chat_choices(request: ChatRequest, served: Served) -> list[Choice]:
     if request.top_logprobs and not request.logprobs:
         raise invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true")
     turn = chat_turn(request, model)
-    prompt = model.prompt(turn.prompt, "messages", max(served.context_lengths), add_special_tokens=False)
+    longest = max(served.context_lengths)
+    tokenize = partial(model.prompt, param="messages", context_length=longest, add_special_tokens=False)
+    prompt, images = illustrate(turn.prompt, request.messages, served, longest, tokenize)
     top = (request.top_logprobs or 0) if request.logprobs else None
     (each,) = sampling_params(request, served, [prompt], grammar=turn.grammar, top_logprobs=top)
-    return [ChatChoice(index, prompt, params, request, model, turn) for index, params in enumerate(each)]
+    choices: list[Choice] = [ChatChoice(n, prompt, own, request, model, turn) for n, own in enumerate(each)]
+    for choice in choices:
+        choice.images = images
+    return choices
 
 
 def chat_turn(request: ChatRequest, model: Model) -> Turn:
     variables = _effort_variables(request.reasoning_effort, model) | (request.chat_template_kwargs or {})
     render = partial(model.template.render, kwargs=variables)
-    return model.formats.turn(plain_messages(request.messages), render, wanted_by(request))
+    messages = plain_messages(request.messages, sees=model.image_rules is not None)
+    return model.formats.turn(messages, render, wanted_by(request))
 
 
 def _effort_variables(effort: str | None, model: Model) -> dict[str, Any]:

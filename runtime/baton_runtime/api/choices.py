@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
+from baton_runtime.imaging import Image
 from baton_runtime.protocol import Output, SamplingParams
 
 
@@ -25,6 +26,8 @@ class Delta:
 
 class Choice(ABC):
     """Choices with the same prompt are neighbours, and the first of them `opens_prompt`."""
+
+    images: tuple[Image, ...] = ()
 
     def __init__(self, index: int, prompt: list[int], params: SamplingParams, opens_prompt: bool) -> None:
         self.index, self.prompt, self.params, self.opens_prompt = index, prompt, params, opens_prompt

@@ -48,6 +48,8 @@ class Model:
         self.defaults = _sampling_defaults(json.loads(files.generation_config))
         self.eos = files.eos_token_ids
         self.vocab_size, self.pooling = vocab_size, files.pooling
+        self.image_rules = rules = files.images
+        self.image_placeholder: str = (rules and self._tokenizer.id_to_token(rules.token)) or "<image>"
 
     def pieces_with(self, kept: frozenset[int]) -> Pieces:
         if kept not in self._pieces_with:

@@ -1,7 +1,7 @@
 """What a route is to the router: a type of body, and a function from one to a `Plan`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from baton_runtime.api.bodies import Body
@@ -52,6 +52,7 @@ class Served(NamedTuple):
     name: str
     model: Model
     context_lengths: Collection[int]  # of the workers, which differ while a change of it rolls out
+    fetched: Mapping[str, bytes] = {}  # the request's remote images, by URL
 
 
 class Plan(NamedTuple):

@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from baton_runtime.api.bodies import Body, Neutral
-from baton_runtime.api.conversation import ChatMessage, Tool
+from baton_runtime.api.bodies import Body, Neutral, Picture
+from baton_runtime.api.conversation import ChatMessage, Tool, pictures_in
 from baton_runtime.protocol import TopCount
 
 MAX_N = 128
@@ -175,3 +175,6 @@ class ChatRequest(GenerationRequest, kw_only=True):
     @property
     def is_costly(self) -> bool:
         return bool(self.chat_template_kwargs) or super().is_costly
+
+    def pictures(self) -> list[Picture]:
+        return pictures_in(self.messages)

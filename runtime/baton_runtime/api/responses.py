@@ -34,7 +34,7 @@ _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "t
 
 
 def plan_response(request: ResponseRequest, served: Served) -> Plan:
-    conversation, form = _Conversation(request), request.format
+    conversation, form = _Conversation(request, served.model.image_rules is not None), request.format
     schema = _given(form.schema, "text.format.schema") if form.type == "json_schema" else None
     chat = ChatRequest(
         messages=conversation.messages,
@@ -56,9 +56,10 @@ def plan_response(request: ResponseRequest, served: Served) -> Plan:
 class _Conversation:
     """A turn of the assistant is several items, and one message of a chat."""
 
-    def __init__(self, request: ResponseRequest) -> None:
+    def __init__(self, request: ResponseRequest, sees: bool) -> None:
+        self._sees = sees
         self.messages: list[ChatMessage] = []
-        self.origins: dict[str, str] = {}  # from a chat's name for a call's arguments to this route's
+        self.origins: dict[str, str] = {}  # from a chat's name for a field to this route's
         if request.instructions:
             self.messages.append(ChatMessage("system", request.instructions))
         given = request.input
@@ -68,7 +69,10 @@ class _Conversation:
             raise invalid("input", "`input` holds no message")
 
     def _add(self, item: Item, where: str) -> None:
-        if item.type in (None, "message"):
+        if item.type in (None, "message") and item.role == "user" and isinstance(item.content, list):
+            parts = [self._part(part, n, f"{where}.content[{n}]") for n, part in enumerate(item.content)]
+            self.messages.append(ChatMessage("user", parts))
+        elif item.type in (None, "message"):
             role, content = _given(item.role, f"{where}.role"), _text(item.content, f"{where}.content")
             if role == "assistant":
                 turn = self._turn()
@@ -97,6 +101,13 @@ class _Conversation:
                 where, item.type or "", "messages, function calls, their outputs and reasoning"
             )
 
+    def _part(self, part: ContentPart, index: int, where: str) -> ContentPart:
+        """Of the user's message that is about to be added."""
+        if part.type != "input_image" or not self._sees:
+            return ContentPart("text", _text_of(part, where))
+        self.origins[f"messages[{len(self.messages)}].content[{index}].image_url"] = f"{where}.image_url"
+        return ContentPart("image_url", image_url=part.image_url, detail=part.detail)
+
     def _turn(self) -> ChatMessage:
         if not self.messages or self.messages[-1].role != "assistant":
             self.messages.append(ChatMessage("assistant"))
@@ -110,13 +121,15 @@ def _joined(earlier: object, text: str) -> str:
 def _text(content: str | list[ContentPart] | None, where: str) -> str:
     if not isinstance(content, list):
         return _given(content, where)
-    texts = []
-    for index, part in enumerate(content):
-        if part.type not in (*_TEXT_PARTS, "refusal"):
-            raise _unsupported(f"{where}[{index}]", part.type, "parts of text")
-        field = "refusal" if part.type == "refusal" else "text"
-        texts.append(_given(getattr(part, field), f"{where}[{index}].{field}"))
-    return "\n".join(texts)
+    return "\n".join(_text_of(part, f"{where}[{index}]") for index, part in enumerate(content))
+
+
+def _text_of(part: ContentPart, where: str) -> str:
+    if part.type not in (*_TEXT_PARTS, "refusal"):
+        raise _unsupported(where, part.type, "parts of text")
+    field = "refusal" if part.type == "refusal" else "text"
+    text: str = _given(getattr(part, field), f"{where}.{field}")
+    return text
 
 
 def _tool(tool: FlatTool, where: str) -> Tool:

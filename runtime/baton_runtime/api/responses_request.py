@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from baton_runtime.api.bodies import Body, Neutral
-from baton_runtime.api.conversation import ContentPart
+from baton_runtime.api.bodies import Body, Neutral, Picture
+from baton_runtime.api.conversation import ContentPart, pictures_among
 from baton_runtime.api.requests import Effort, Fraction, Penalty
 from baton_runtime.protocol import TopCount
 
@@ -115,3 +115,11 @@ class ResponseRequest(Body, kw_only=True):
     @property
     def is_costly(self) -> bool:
         return bool(self.chat_template_kwargs)
+
+    def pictures(self) -> list[Picture]:
+        return [
+            picture
+            for index, item in enumerate(self.input if isinstance(self.input, list) else ())
+            if item.role == "user"
+            for picture in pictures_among(item.content, "input_image", f"input[{index}].content")
+        ]

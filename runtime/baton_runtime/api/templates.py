@@ -17,6 +17,8 @@ from baton_runtime.api.errors import ApiError, invalid
 # The request decides these, so `chat_template_kwargs` may not.
 _RESERVED = ("messages", "tools")
 SLOW_SECONDS = 0.001
+# Where an image goes in a message's text. No request can hold it, since it is a lone surrogate.
+IMAGE_MARK = "\ud800"
 
 
 class _GenerationTag(Extension):
@@ -64,6 +66,10 @@ class ChatTemplate:
             token = value.get("content") if isinstance(value, dict) else value
             if name.endswith("_token") and isinstance(token, str):
                 self._variables[name] = token
+        self._wants_parts: set[str] = set()  # the roles whose text it shows only in a list of parts
+        for role in ("user", "system", "assistant", "tool"):
+            if not self._shows(role, "probe_text") and self._shows(role, _as_parts("probe_text")):
+                self._wants_parts.add(role)
         began = time.thread_time()
         with suppress(ApiError):
             self.render([{"role": "user", "content": "Hello."}], None, {})
@@ -78,8 +84,38 @@ class ChatTemplate:
         for name in _RESERVED:
             if name in kwargs:
                 raise invalid("chat_template_kwargs", f"`chat_template_kwargs` may not set `{name}`")
+        messages = list(map(self._in_its_form, messages))
         try:
             return self._template.render({**self._variables, **kwargs, "messages": messages, "tools": tools})
         except Exception as error:  # a template is a program, and can raise anything
             message = f"the model's chat template refused these messages: {str(error)[:500]}"
             raise invalid("messages", message, "chat_template_error") from None
+
+    def _in_its_form(self, message: dict[str, Any]) -> dict[str, Any]:
+        content = message.get("content")
+        if isinstance(content, str) and (message["role"] in self._wants_parts or IMAGE_MARK in content):
+            return {**message, "content": _as_parts(content)}
+        return message
+
+    def _shows(self, role: str, content: object) -> bool:
+        """Whether the text appears, and not as a list that Python printed."""
+        question, answer = ({"role": each, "content": "Hello."} for each in ("user", "assistant"))
+        before = {"assistant": [question], "tool": [question, answer]}.get(role, [])
+        after = [question] if role in ("system", "assistant") else []
+        if self._template:
+            messages = [*map(self._in_its_form, before), {"role": role, "content": content}]
+            messages += map(self._in_its_form, after)
+            with suppress(Exception):
+                text = self._template.render({**self._variables, "messages": messages, "tools": None})
+                return "probe_text" in text and "'probe_text'" not in text
+        return False
+
+
+def _as_parts(content: str) -> list[dict[str, str]]:
+    parts = []
+    for number, text in enumerate(content.split(IMAGE_MARK)):
+        if number:
+            parts.append({"type": "image"})
+        if text or not content:
+            parts.append({"type": "text", "text": text})
+    return parts

@@ -5,11 +5,12 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta
 from msgspec.json import encode
 
-from baton_runtime.api.bodies import Body, Neutral
+from baton_runtime.api.bodies import Body, Neutral, Picture
 from baton_runtime.api.chat import chat_turn
 from baton_runtime.api.choices import Delta
-from baton_runtime.api.conversation import ChatMessage, Tool
+from baton_runtime.api.conversation import ChatMessage, Tool, pictures_in
 from baton_runtime.api.errors import invalid
+from baton_runtime.api.images.prompt import illustrate
 from baton_runtime.api.replies import Plan, Reply, Served, Usage
 from baton_runtime.api.requests import ChatRequest
 
@@ -39,6 +40,9 @@ class TokenizeRequest(Body, kw_only=True):
     def is_costly(self) -> bool:
         return self.messages is not None
 
+    def pictures(self) -> list[Picture]:
+        return pictures_in(self.messages or [])
+
 
 class DetokenizeRequest(Body, kw_only=True):
     tokens: list[int]
@@ -57,9 +61,14 @@ def plan_tokenize(request: TokenizeRequest, served: Served) -> Plan:
     else:
         raise invalid("prompt", "one of `prompt` and `messages` is required, and not both")
     limit = max(MAX_COUNTED_TOKENS, *served.context_lengths)
-    ids = model.encode(text, limit, add_special_tokens=special)
-    if ids is None or len(ids) > limit:
-        raise invalid(param, f"`{param}` has more than {limit:,} tokens; split it", "too_many_values")
+
+    def tokenize(text: str) -> list[int]:
+        ids = model.encode(text, limit, add_special_tokens=special)
+        if ids is None or len(ids) > limit:
+            raise invalid(param, f"`{param}` has more than {limit:,} tokens; split it", "too_many_values")
+        return ids
+
+    ids, _ = illustrate(text, request.messages or [], served, limit, tokenize)
     return Plan([], _Known({"tokens": ids, "count": len(ids), "max_model_len": context_length}))
 
 

@@ -65,6 +65,7 @@ def assemble(
         max_running=options.max_running_requests or (256 if on_gpu else 64),
         max_queued=options.max_queued_requests,
         chunk_tokens=options.chunked_prefill_size or _default_chunk(on_gpu, samples, groups.topology.lanes),
+        images=config.vision.rules if config.vision else None,
     )
     with explaining_out_of_memory(device):
         groups.replica.meet()  # no other group would wait long for a rank that is still downloading
@@ -96,6 +97,7 @@ def assemble(
         engine = build(limits)
         if on_gpu:
             active = weight_bytes - sum(mixture.idle_bytes for mixture in mixtures)
+            active -= sum(piece.target.nbytes for piece in destinations(model.tower)) if model.tower else 0
             engine.capture_graphs(_ladder(limits, active // len(model.mlps), attention, samples, at))
     return engine
 

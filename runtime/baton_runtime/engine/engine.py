@@ -14,6 +14,7 @@ from baton_runtime.engine.inputs import Arrays, Inputs
 from baton_runtime.engine.pool import KVPool
 from baton_runtime.engine.readout import BLOCK, Readout
 from baton_runtime.engine.shaping import Shaping, Turn, costliest_turn
+from baton_runtime.engine.sight import Sight
 from baton_runtime.kernels.plain import Kernels
 from baton_runtime.layers.attention.interface import Attend, AttentionBackend, Layout
 from baton_runtime.layers.batch import Batch
@@ -42,6 +43,7 @@ class Engine:
         self.shaping = Shaping(device)
         self.graph_steps = 0
         self.balancer: Balancer | None = None  # where experts are divided among ranks
+        self.sight = Sight(model, model.vision, limits, device) if model.vision else None
         self._kernels, self._samples = kernels, samples
         self._inputs = Inputs(limits, self.pool.scratch_page, device)
         self._last_sampled = torch.zeros(limits.max_running + 1, dtype=torch.int32, device=device)
@@ -87,6 +89,8 @@ class Engine:
         """
         for step in self._rehearsed_steps():
             self._rehearse(step)
+        if self.sight:
+            self.sight.rehearse()
         packed = torch.empty(self.pool.token_bytes, dtype=torch.uint8, device=self.device)
         for copy in (self.pool.pack, self.pool.unpack):
             copy([self.pool.scratch_page], 0, 1, packed)
@@ -119,6 +123,8 @@ class Engine:
         attend = self.attention.plan(layout)
         if self._uploaded:
             self._uploaded.record()
+        if self.sight:
+            self.sight.prepare(step, arrays.positions)
         return arrays, attend
 
     def _rehearsed_steps(self) -> Iterator[Step]:
@@ -168,7 +174,8 @@ class Engine:
     def _embed(self, arrays: Arrays[Tensor]) -> Tensor:
         fed = arrays.tokens[: len(arrays.rows)]  # decodes come first, so their tokens and rows line up
         torch.where(fed == LAST_SAMPLED, self._last_sampled[arrays.rows], fed, out=fed)
-        return self.model.embed(arrays.tokens)
+        x = self.model.embed(arrays.tokens)
+        return self.sight.overlay(x) if self.sight else x
 
     def _score(self, step: Step, hidden: Tensor, arrays: Arrays[Tensor], readout: Readout) -> Tensor:
         """hidden: [tokens, hidden]. Returns that of each sequence's last token."""

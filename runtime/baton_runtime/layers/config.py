@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from baton_runtime.kernels.plain_experts import Rule, Size
+from baton_runtime.layers.vision.config import VisionConfig
 
 Config = dict[str, Any]  # as in a config.json
 Count = Annotated[int, Meta(ge=0)]
@@ -118,6 +119,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     logit_divisor: float = 1.0
     mixture: MixtureConfig | None = None
     latent: LatentConfig | None = None
+    vision: VisionConfig | None = None
     quantization: Quantization | None = None
     fp8_kv: bool = False
 

@@ -7,7 +7,7 @@ import torch
 
 from baton_runtime.layers.config import Config, ModelConfig
 from baton_runtime.layers.rope import SCALINGS, rotation_table
-from baton_runtime.models import deepseek, gemma, glm, granite, llama, llama4, phi, qwen
+from baton_runtime.models import deepseek, gemma, glm, granite, llama, llama4, phi, qwen, vision
 from baton_runtime.models.quantization import read_quantization
 from baton_runtime.options import ConfigurationError
 
@@ -32,6 +32,13 @@ FAMILIES: dict[str, Callable[[Config], Config]] = {
     "Qwen3ForCausalLM": qwen.qwen3,
     "Qwen3MoeForCausalLM": qwen.qwen3_moe,
 }
+# These read config.json as it is, since its `text_config` repeats keys of the top with other meanings.
+VISION: dict[str, Callable[[Config], Config]] = {
+    "Idefics3ForConditionalGeneration": vision.idefics3,
+    "Qwen2VLForConditionalGeneration": vision.qwen2_vl,
+    "Qwen2_5_VLForConditionalGeneration": vision.qwen2_5_vl,
+    "SmolVLMForConditionalGeneration": vision.idefics3,
+}
 # The same decoders without a head, which is how embedding models are saved.
 HEADLESS = {name.replace("ForCausalLM", "Model"): family for name, family in FAMILIES.items()}
 # Null turns these off, while leaving one out means its family's default.
@@ -47,17 +54,17 @@ def read_config(raw: Config, context_length: int | None) -> ModelConfig:
     """Refuses by name whatever would otherwise give wrong text."""
     config = _stated(raw) | (_stated(text) if isinstance(text := raw.get("text_config"), dict) else {})
     architectures = raw.get("architectures") or [raw.get("model_type")]
-    known = FAMILIES | HEADLESS
+    known = FAMILIES | VISION | HEADLESS
     if not (name := next((name for name in architectures if name in known), None)):
         raise ConfigurationError(
-            f"unsupported model: architecture {architectures[0]!r}. Baton runs {', '.join(FAMILIES)}"
+            f"unsupported model: architecture {architectures[0]!r}. Baton runs {', '.join(FAMILIES | VISION)}"
         )
     stated = config.get("quantization_config")
     config["quantization"] = read_quantization(stated) if stated else None
     if config.get("use_sliding_window") and config.get("sliding_window"):
         raise ConfigurationError("unsupported model: sliding-window attention (use_sliding_window)")
     try:
-        config |= known[name](config)
+        config |= known[name](_stated(raw) if name in VISION else config)
         activation = config.get("hidden_act", "silu")
         if activation != "silu" and (activation != "gelu_pytorch_tanh" or "mixture" in config):
             raise ConfigurationError(f"unsupported model: activation {activation!r}")
@@ -71,7 +78,7 @@ def read_config(raw: Config, context_length: int | None) -> ModelConfig:
             "num_key_value_heads": config["num_attention_heads"],
             "head_dim": width,
             "rotary_dim": width,
-            "needs_head": name in FAMILIES,
+            "needs_head": name in FAMILIES | VISION,
             "dtype": config.get("torch_dtype"),
         }
         derived = {"rope_parameters": rope, "context_length": context_length or longest}

@@ -9,6 +9,7 @@ from baton_runtime.layers.latent import LatentAttention
 from baton_runtime.layers.linear import Placement
 from baton_runtime.layers.mixture import Mixture
 from baton_runtime.layers.rope import rotation_table
+from baton_runtime.layers.vision.tower import Tower
 from baton_runtime.layers.vocabulary import Vocabulary
 from baton_runtime.parallel.groups import Cut
 from baton_runtime.protocol import Region
@@ -24,7 +25,7 @@ class Decoder(nn.Module):
         super().__init__()
         self._config, self._kernels = config, at.kernels
         hidden, vocab, latent, mixture = config.hidden_size, config.vocab_size, config.latent, config.mixture
-        rotations = rotation_table(
+        self.rotations = rotations = rotation_table(
             config.rope_parameters, config.rotary_dim, config.context_length, at.device
         )
         topology, tied = at.groups.topology, config.tie_word_embeddings
@@ -33,6 +34,8 @@ class Decoder(nn.Module):
         first, last = layers.start == 0, layers.stop == layers.whole
         self.generates = tied or stores_head
         self.table = Vocabulary("model.embed_tokens", vocab, hidden, at) if first or (last and tied) else None
+        self.vision = config.vision
+        self.tower = Tower(config.vision, hidden, at) if config.vision and first else None
         self.attentions = nn.ModuleList(
             LatentAttention(p, i, config, latent, rotations, at)
             if latent

@@ -18,6 +18,7 @@ from baton_runtime.models.decoder import Decoder
 from baton_runtime.models.kv_scales import read_kv_scales
 from baton_runtime.models.llama4 import is_stack, unstacked
 from baton_runtime.models.packed import PackedWeights, plain, shaped
+from baton_runtime.models.vision import plain_name
 from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.groups import Group
 
@@ -39,6 +40,8 @@ def load_model(config: ModelConfig, at: Placement, files: list[Path]) -> Decoder
     stored = {f"model.{name}" if bare and name != HEAD else name: name for name in sources}
     if prefix := config.text_prefix:
         stored = {name.removeprefix(prefix): name for name in sources if name.startswith(prefix)}
+    if config.vision:
+        stored = {plain_name(name): name for name in sources}
     views: dict[str, Callable[[], Tensor]] = {}
 
     def tensor(name: str) -> Tensor:

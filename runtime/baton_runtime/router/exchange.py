@@ -16,6 +16,7 @@ from baton_runtime.api.replies import Served
 from baton_runtime.router.batch import Batch
 from baton_runtime.router.delivery import Delivery
 from baton_runtime.router.dispatch import Dispatcher, unavailable
+from baton_runtime.router.fetching import Fetcher
 from baton_runtime.router.generation import Stranded
 from baton_runtime.router.pacing import Pacer
 from baton_runtime.router.record import Record
@@ -41,8 +42,8 @@ def unknown_model(asked: str, served: str) -> ApiError:
 class Completions:
     """The ASGI application of every route in `ENDPOINTS`."""
 
-    def __init__(self, dispatcher: Dispatcher, model_name: str) -> None:
-        self._dispatcher, self._model_name = dispatcher, model_name
+    def __init__(self, dispatcher: Dispatcher, model_name: str, fetcher: Fetcher | None = None) -> None:
+        self._dispatcher, self._model_name, self._fetcher = dispatcher, model_name, fetcher
         self._pacer = Pacer()
         self._threads = Threads()
         self._answers: set[asyncio.Task[None]] = set()
@@ -104,8 +105,13 @@ class Completions:
         with closing(self._dispatcher.admit()) as admission:
             began = time.monotonic()
             served = Served(self._model_name, admission.model, admission.context_lengths)
+            pictures = served.model.image_rules and request.pictures()
+            if pictures and self._fetcher:
+                served = served._replace(fetched=await self._fetcher.fetch(pictures))
             planning = partial(ENDPOINTS[record.route].plan, request, served)
-            if request.grammar_field:
+            if pictures:
+                plan = await self._threads.images(planning)
+            elif request.grammar_field:
                 plan = await self._threads.grammar(planning)
             else:
                 heavy = size >= INLINE_PLAN_BYTES or request.is_costly or served.model.template.is_slow

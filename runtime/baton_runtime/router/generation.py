@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 from baton_runtime.api.choices import Choice
-from baton_runtime.digests import prefix_digests
+from baton_runtime.digests import keyed, prefix_digests
 from baton_runtime.protocol import Generate, Output
 from baton_runtime.router.dispatch import Admission, Dispatcher, Route, unavailable
 from baton_runtime.router.record import Record
@@ -107,7 +107,7 @@ class Generation:
         last, total_tokens = "none has been tried", len(self._prompt) + self._params.max_tokens
         fingerprint = self._admission.fingerprint
         while True:
-            known = self._prompt + self._output
+            known = keyed(self._prompt + self._output, self.choice.images)
             digests = cache(partial(prefix_digests, known))
             route, wake_by = None, time.monotonic() + self._dispatcher.hold_timeout
             while not route:
@@ -170,6 +170,7 @@ class Generation:
             attempt=number,
             prefill=prefill.address if prefill else None,
             prefill_swamped=bool(prefill and prefill.swamped),
+            images=self.choice.images,
         )
         self._record.placed(decode.info.pod, prefill.info.pod if prefill else None)
         self._ended = self._loop.create_future()

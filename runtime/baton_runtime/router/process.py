@@ -21,6 +21,7 @@ from baton_runtime.router.app import build_app
 from baton_runtime.router.discovery import Source, parse_source
 from baton_runtime.router.dispatch import Dispatcher
 from baton_runtime.router.exchange import Completions
+from baton_runtime.router.fetching import Fetcher
 from baton_runtime.router.gate import Gate, request_log
 from baton_runtime.router.metrics import Metrics
 from baton_runtime.router.registry import Registry
@@ -48,14 +49,20 @@ class _Server(uvicorn.Server):
 
 class Router:
     def __init__(
-        self, model_name: str, sources: Sequence[Source], secret: str, api_key: str, hold_timeout: float = 0
+        self,
+        model_name: str,
+        sources: Sequence[Source],
+        secret: str,
+        api_key: str,
+        hold_timeout: float = 0,
+        fetcher: Fetcher | None = None,
     ) -> None:
         self._leaving = False
         self._registry = Registry(sources, secret)
         dispatcher, metrics = Dispatcher(self._registry, hold_timeout), Metrics(self._registry)
         self._demand, self._proofs = dispatcher.demand, dispatcher.proofs
         metrics.held.set_function(lambda: self._demand.held)
-        self._completions = Completions(dispatcher, model_name)
+        self._completions = Completions(dispatcher, model_name, fetcher)
         app = build_app(model_name, self._completions, dispatcher, metrics, lambda: self._leaving)
         config = uvicorn.Config(
             Gate(app, metrics, self._demand, api_key=api_key, secret=secret, leaving=lambda: self._leaving),
@@ -99,6 +106,7 @@ def run(flags: argparse.Namespace, secret: str) -> int:
         raise ConfigurationError(
             f"the API key (${API_KEY_ENV}) is blank; leave it unset to serve without one"
         )
+    fetcher = Fetcher(flags.allowed_image_host) if flags.allowed_image_host else None
     listener = _listen(flags.host, flags.port)
     # Prompts are tokenized one to a thread, so the library's own pool, one thread a core, would only idle.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -109,7 +117,7 @@ def run(flags: argparse.Namespace, secret: str) -> int:
     request_log.propagate = False
 
     async def main() -> None:
-        router = Router(flags.served_model_name, sources, secret, api_key, flags.hold_timeout)
+        router = Router(flags.served_model_name, sources, secret, api_key, flags.hold_timeout, fetcher)
         lag = ENDPOINT_LAG_SECONDS if any(text.startswith("dns:") for text in flags.workers) else 0
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, router.leave, lag, flags.drain_timeout)

@@ -7,6 +7,7 @@ from baton_runtime.scheduler.limits import Limits
 from baton_runtime.scheduler.pages import Catalog, Pages
 from baton_runtime.scheduler.request import Request, State
 from baton_runtime.scheduler.step import LAST_SAMPLED, Step
+from baton_runtime.scheduler.views import views_of
 
 
 @dataclass(slots=True)
@@ -54,6 +55,8 @@ class Draft:
             if len(self.step.tokens) == len(self.members):
                 self.step.decodes = len(self.members)
             self.step.unshaped, self.lane.unshaped = self.lane.unshaped, []
+            if self.lane.sees:
+                self.step.views = views_of(self.step, self.members)
         return self.step
 
 
@@ -66,6 +69,7 @@ class Lane:
         self.free_rows = list(range(limits.max_running - 1, -1, -1))
         self.unshaped: list[int] = []
         self.preemptions = 0
+        self.sees = limits.images is not None
         self._chunk_tokens, self._on_release = limits.chunk_tokens, on_release
         self._leaving = 0  # active requests whose pages come back as soon as nothing pins them
         self._refused: tuple[Request | None, int] = None, 0  # the queue's head, and the room too small for it
@@ -105,7 +109,7 @@ class Lane:
         room = pages.available - (len(self.active) if request.params else 0)
         if not self.free_rows or (request is self._refused[0] and room <= self._refused[1]):
             return None  # without walking its prefix again in every step
-        path = pages.match(request.tokens, request.reusable)
+        path = pages.match(request.keys, request.reusable)
         fits = pages.needed_for(len(request.tokens)) - len(path) + pages.count_idle(path) <= room
         self._refused = (None, 0) if fits else (request, room)
         return path if fits else None
@@ -122,7 +126,7 @@ class Lane:
 
     def cache(self, request: Request) -> None:
         if request.counted:
-            self.pages.cache(request.path, request.tokens, request.pages, request.committed)
+            self.pages.cache(request.path, request.keys, request.pages, request.committed)
 
     def leave(self, request: Request, state: State) -> None:
         self._leaving += request.state is not State.PREEMPTED

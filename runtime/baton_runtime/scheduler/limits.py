@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from baton_runtime.imaging import ImageRules
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -13,3 +15,4 @@ class Limits:
     max_queued: int
     chunk_tokens: int
     generates: bool = True  # False for a model without a head, which only embeds
+    images: ImageRules | None = None

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
+from baton_runtime.digests import keyed
+from baton_runtime.imaging import Image
 from baton_runtime.protocol import SamplingParams, Score
 from baton_runtime.scheduler.step import Note
 
@@ -38,6 +40,7 @@ class Request:
     shaped: bool = False  # it needs more of the engine than the sampling kernel
     scoring: Scoring | None = None
     counted: bool = True  # False for a probe, which leaves no trace in counters or in the prefix cache
+    images: tuple[Image, ...] = ()
 
     state: State = State.WAITING
     finish: Literal["stop", "length"] | None = None
@@ -67,6 +70,15 @@ class Request:
     @classmethod
     def to_prefill(cls, tokens: list[int]) -> "Request":
         return cls(tokens, len(tokens), None, limit=len(tokens))
+
+    @property
+    def keys(self) -> list[int]:
+        """What the prefix cache knows its tokens by."""
+        return keyed(self.tokens, self.images)
+
+    @property
+    def needs_encoder(self) -> bool:
+        return bool(self.images) and self.images[-1].end > self.committed
 
     @property
     def reusable(self) -> int:

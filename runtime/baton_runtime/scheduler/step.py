@@ -2,12 +2,16 @@
 
 from msgspec import Struct, field
 
+from baton_runtime.imaging import Image
 from baton_runtime.protocol import SamplingParams, Score
 
 # Stands for the token that the same row sampled last, which may not have left the device yet.
 LAST_SAMPLED = -1
 # In a result: the sequence sits this step out, so its last position must be computed again.
 NO_TOKEN = -2
+
+# A sequence's index, the sum of the `shift`s of the images that it is past, and those that it computes now.
+View = tuple[int, int, list[Image]]
 
 
 class Step(Struct):
@@ -29,6 +33,7 @@ class Step(Struct):
     shaped: list[tuple[int, SamplingParams, list[int], list[int]]] = field(default_factory=list)
     # A sequence's index, the number of alternatives to report, and the tokens that follow its positions.
     scored: list[tuple[int, int, list[int]]] = field(default_factory=list)
+    views: list[View] = field(default_factory=list)  # of the sequences that have images
 
 
 class Note(Struct):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 
+from baton_runtime.imaging import find_misfit
 from baton_runtime.protocol import Chunk, Confirm, Failure, Held, Message, Prefill, Refused, Release, Renew
 from baton_runtime.scheduler.request import Request, Scoring, State, find_fault
 from baton_runtime.scheduler.scheduler import Scheduler
@@ -113,7 +114,7 @@ class Exports:
             peer.send(Refused(message.handoff, failure))
             return
         request, now = Request.to_prefill(message.tokens), self._clock()
-        request.counted = not message.probe
+        request.counted, request.images = not message.probe, message.images
         if message.scoring:
             request.scoring = Scoring(message.scoring[0], [*message.tokens[1:], message.scoring[1]])
         chunk_tokens = min(message.max_chunk_tokens, self._staging.slot_tokens)
@@ -134,6 +135,8 @@ class Exports:
     def _refusal(self, message: Prefill) -> Failure | None:
         limits = self._scheduler.limits
         if fault := find_fault(message.tokens, limits.context_length, limits.vocab_size):
+            return Failure("invalid", fault)
+        if fault := find_misfit(message.images, limits.images, len(message.tokens)):
             return Failure("invalid", fault)
         if message.scoring and message.scoring[1] >= limits.vocab_size:
             return Failure("invalid", "the prompt's last token is outside the vocabulary")

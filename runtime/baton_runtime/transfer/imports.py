@@ -127,7 +127,7 @@ class Imports:
             order = Prefill(
                 handoff.id, request.tokens[:-1], handoff.announced, most, plan.packs, plan.token_bytes
             )
-            order.probe = not request.counted
+            order.probe, order.images = not request.counted, request.images
             order.required = order.probe or self._options.disaggregate == "always"
             if request.scoring:
                 order.scoring = request.scoring.top, request.tokens[-1]

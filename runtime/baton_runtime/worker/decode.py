@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from baton_runtime.imaging import find_misfit
 from baton_runtime.protocol import (
     Abort,
     Failure,
@@ -103,7 +104,7 @@ class Decodes:
             return
         limits = self._scheduler.limits
         request = Request.to_generate(order.prompt, order.output, order.params, limits.context_length)
-        request.counted = not probe
+        request.counted, request.images = not probe, order.images
         if fault := self._fault(order.params, request):
             failure = Failure("invalid", fault)
         elif self.draining:
@@ -123,6 +124,7 @@ class Decodes:
             return "this model has no language-model head, so it serves only /v1/embeddings"
         named = (*params.stop_token_ids, *(token for token, _ in params.logit_bias))
         fault = find_fault(request.tokens, request.limit, limits.vocab_size)
+        fault = fault or find_misfit(request.images, limits.images, request.prompt_length - 1)
         return fault or find_unknown(named, limits.vocab_size)
 
     def _admitted(self, request: Request) -> None:
@@ -136,7 +138,7 @@ class Decodes:
             self._drop(job, Failure("handoff", "no prefill worker is ready, and disaggregate is `always`"))
         elif not address:
             job.local_reason = "no_prefill"
-        elif not forced and missing < MIN_HANDOFF_TOKENS:
+        elif not forced and missing < MIN_HANDOFF_TOKENS and not request.needs_encoder:
             job.local_reason = "cheaper"
         elif not forced and job.order.prefill_swamped:
             job.local_reason = "swamped"

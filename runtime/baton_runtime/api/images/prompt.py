@@ -1,0 +1,77 @@
+"""Putting a chat's pictures into its prompt."""
+
+from collections.abc import Callable
+from hashlib import sha256
+
+from baton_runtime.api.bodies import Picture
+from baton_runtime.api.conversation import ChatMessage, pictures_in
+from baton_runtime.api.errors import invalid
+from baton_runtime.api.images import files, scaling
+from baton_runtime.api.model import too_long
+from baton_runtime.api.replies import Served
+from baton_runtime.imaging import Image, ImageRules
+
+# Of one request: as it sent them, which bounds the work, and as scaled, which must fit in one message.
+MAX_SENT_PIXELS = 144_000_000
+MAX_SCALED_PIXELS = 48_000_000
+
+_Piece = tuple[int, int, bytes, bytes]  # an `Image` without its start
+
+
+def illustrate(
+    text: str, messages: list[ChatMessage], served: Served, limit: int, tokenize: Callable[[str], list[int]]
+) -> tuple[list[int], tuple[Image, ...]]:
+    """`text` has the model's placeholder where each picture goes. They may take `limit` tokens together."""
+    rules, placeholder = served.model.image_rules, served.model.image_placeholder
+    if not rules or not (pictures := pictures_in(messages)):
+        return tokenize(text), ()
+    files.require_few(len(pictures), "messages")
+    if (found := text.count(placeholder)) != len(pictures):
+        cause = f"the text may not hold {placeholder}" if found > len(pictures) else "it drops the others"
+        fact = f"the chat template made room for {found} images, and `messages` has {len(pictures)}"
+        raise invalid("messages", f"{fact}: {cause}")
+    sources = [files.read_url(picture.url, picture.param, served.fetched) for picture in pictures]
+    _require_room(pictures, sources, rules, limit)
+
+    first, *between = text.split(placeholder)
+    texts, pieces = [first], list[_Piece]()
+    for picture, source, after in zip(pictures, sources, between, strict=True):
+        decoded = files.decode(source, picture.param)
+        layout = scaling.lay_out(decoded.size, rules, picture.low_detail)
+        texts += scaling.spell(layout, rules, placeholder), after
+        for piece in scaling.cut(decoded, layout, rules):
+            pixels, digest = piece.tobytes(), sha256(b"%d %d " % piece.size)
+            digest.update(pixels)
+            pieces.append((piece.height // rules.cell, piece.width // rules.cell, digest.digest(), pixels))
+    return _spread(tokenize("".join(texts)), pieces, rules.token)
+
+
+def _require_room(pictures: list[Picture], sources: list[bytes], rules: ImageRules, limit: int) -> None:
+    sent = tokens = 0
+    for picture, source in zip(pictures, sources, strict=True):
+        size = files.measure(source, picture.param)
+        sent += size[0] * size[1]
+        tokens += scaling.lay_out(size, rules, picture.low_detail).tokens(rules.cell)
+    if tokens > limit:
+        raise too_long("messages", f"the images in `messages` take {tokens} tokens", limit)
+    for pixels, most, state in (
+        (sent, MAX_SENT_PIXELS, "together"),
+        (tokens * rules.cell**2, MAX_SCALED_PIXELS, "once scaled for the model"),
+    ):
+        if pixels > most:
+            fact = f"the images in `messages` have {pixels:,} pixels {state}"
+            raise invalid("messages", f"{fact}, and a request may have {most:,}", "image_too_large")
+
+
+def _spread(short: list[int], pieces: list[_Piece], token: int) -> tuple[list[int], tuple[Image, ...]]:
+    """Each piece has one token in `short`, and gets one for each of its cells."""
+    if short.count(token) != len(pieces):
+        raise invalid("messages", "the text of `messages` holds the model's token for images")
+    prompt, images, done = list[int](), [], 0
+    for piece in pieces:
+        place = short.index(token, done)
+        prompt += short[done:place]
+        images.append(Image(len(prompt), *piece))
+        prompt += [token] * images[-1].tokens
+        done = place + 1
+    return prompt + short[done:], tuple(images)

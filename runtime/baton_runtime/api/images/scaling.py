@@ -1,0 +1,86 @@
+"""The sizes that a model was trained on. Each step rounds as transformers' processors do."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from PIL import Image
+
+from baton_runtime.imaging import Grid, ImageRules, Tiles
+
+Size = tuple[int, int]  # width and height
+LOW_DETAIL_PIXELS = 512 * 512
+MAX_TILED_EDGE = 4096
+FENCE, WHOLE = "<fake_token_around_image>", "<global-img>"
+
+
+class Layout(NamedTuple):
+    """The picture is scaled to each of `sizes` in turn, cut into `tiles`, and then scaled to `whole`."""
+
+    sizes: list[Size]
+    tiles: Size
+    whole: Size
+
+    def tokens(self, cell: int) -> int:
+        return (self.tiles[0] * self.tiles[1] + 1) * (self.whole[0] // cell) * (self.whole[1] // cell)
+
+
+def lay_out(size: Size, rules: ImageRules, low_detail: bool) -> Layout:
+    if isinstance(sizing := rules.sizing, Grid):
+        return Layout([], (0, 0), _in_cells(size, sizing, rules.cell, low_detail))
+    side = sizing.side
+    long, short = _with_edge(size, sizing.longest_edge)
+    short = max(short + short % 2, 1)
+    scaled = _turned_like(size, long, short)
+    if max(scaled) > MAX_TILED_EDGE:
+        scaled = _turned_like(scaled, *_with_edge(scaled, MAX_TILED_EDGE))
+    if low_detail or not sizing.split:
+        return Layout([scaled], (0, 0), (side, side))
+    long, short = _with_edge(scaled, -(-max(scaled) // side) * side)
+    across, down = _turned_like(scaled, long // side, max(-(-short // side), 1))
+    tiles = (across, down) if across * down > 1 else (0, 0)
+    return Layout([scaled, (across * side, down * side)], tiles, (side, side))
+
+
+def cut(picture: Image.Image, layout: Layout, rules: ImageRules) -> Iterator[Image.Image]:
+    """What the encoder sees, in the prompt's order. It has no use for what is left of whole cells."""
+    for size in layout.sizes:
+        picture = picture.resize(size, rules.resample)
+    (across, down), (width, height) = layout.tiles, layout.whole
+    used_width, used_height = width - width % rules.cell, height - height % rules.cell
+    for top in range(0, down * height, height):
+        for left in range(0, across * width, width):
+            yield picture.crop((left, top, left + used_width, top + used_height))
+    yield picture.resize(layout.whole, rules.resample).crop((0, 0, used_width, used_height))
+
+
+def spell(layout: Layout, rules: ImageRules, placeholder: str) -> str:
+    """The picture's text in a prompt, with one placeholder for each piece that `cut` gives."""
+    if not isinstance(rules.sizing, Tiles):
+        return placeholder
+    across, down = layout.tiles
+    rows = [
+        "".join(f"{FENCE}<row_{row + 1}_col_{column + 1}>{placeholder}" for column in range(across)) + "\n"
+        for row in range(down)
+    ]
+    return "".join(rows) + "\n" * bool(rows) + f"{FENCE}{WHOLE}{placeholder}{FENCE}"
+
+
+def _in_cells(size: Size, grid: Grid, cell: int, low_detail: bool) -> Size:
+    most = min(grid.max_pixels, max(LOW_DETAIL_PIXELS, grid.min_pixels)) if low_detail else grid.max_pixels
+    cells, area = [round(side / cell) for side in size], size[0] * size[1]
+    if cells[0] * cells[1] * cell**2 > most:
+        cells = [max(math.floor(side / math.sqrt(area / most) / cell), 1) for side in size]
+    elif cells[0] * cells[1] * cell**2 < grid.min_pixels:
+        cells = [math.ceil(side * math.sqrt(grid.min_pixels / area) / cell) for side in size]
+    return cells[0] * cell, cells[1] * cell
+
+
+def _with_edge(size: Size, long: int) -> tuple[int, int]:
+    """The long and the short side, in the same proportion."""
+    aspect = size[0] / size[1]
+    return long, int(long / aspect if aspect >= 1 else long * aspect)
+
+
+def _turned_like(size: Size, long: int, short: int) -> Size:
+    return (long, short) if size[0] >= size[1] else (short, long)

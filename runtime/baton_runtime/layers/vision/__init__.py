@@ -1,0 +1,1 @@
+"""The encoder that turns images into a decoder's embeddings."""

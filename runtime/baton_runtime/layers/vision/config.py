@@ -1,0 +1,48 @@
+"""An image encoder's shape, and where a checkpoint keeps its tensors."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from baton_runtime.imaging import ImageRules, Positive
+
+
+class TowerNames(Struct, frozen=True, kw_only=True):
+    """Those from `norms` to `down` are inside a `layer`, where `{}` is its number."""
+
+    patches: str
+    places: str | None = None  # learned embeddings of a patch's place; without them, queries and keys turn
+    layer: str
+    norms: tuple[str, str]
+    qkv: tuple[str, ...]  # three, or one for all
+    out: str
+    up: tuple[str, ...]  # one, or a gate and a value
+    down: str
+    final: str
+    projection: tuple[str, ...]  # from a cell's patches to its token, with a GELU between two
+
+
+class VisionConfig(Struct, frozen=True, kw_only=True):
+    rules: ImageRules
+    names: TowerNames
+    depth: Positive
+    width: Positive
+    heads: Positive
+    inner: Positive  # the MLP's width
+    patch: Positive  # its side in pixels
+    frames: int = 0  # that a patch spans in a model that also takes video, for which an image is repeated
+    activation: Literal["silu", "gelu", "gelu_pytorch_tanh", "quick_gelu"]
+    rms_norm: bool = False
+    eps: float = 1e-6
+    patch_bias: bool = False
+    projection_bias: bool = False
+    rope_theta: float = 10000.0
+    window: int = 0  # its side in cells. All but the `whole` layers attend within one.
+    whole: tuple[int, ...] = ()
+    # M-RoPE: how many of the decoder's rotary pairs follow a token's time, its row and its column.
+    sections: tuple[int, int, int] | None = None
+
+    @property
+    def merge(self) -> int:
+        """A cell's side in patches."""
+        return self.rules.cell // self.patch

@@ -1,0 +1,148 @@
+"""The vision transformer that every family's encoder is. Each rank of the first stage holds all of it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from baton_runtime.imaging import Image
+from baton_runtime.kernels.plain import Norm
+from baton_runtime.layers.linear import Linear, Piece, Placement, Weighted
+from baton_runtime.layers.vision.attention import AttendPacked, within
+from baton_runtime.layers.vision.config import VisionConfig
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: (x * 1.702).sigmoid_().mul_(x),
+}
+
+
+class Stored(Weighted):
+    """A weight of any shape, perhaps with a bias for its first dimension."""
+
+    def __init__(self, name: str, shape: Sequence[int], bias: bool, at: Placement) -> None:
+        super().__init__()
+        self._name, self.weight = name, at.empty(*shape)
+        self.bias = at.empty(shape[0]) if bias else None
+
+    def destinations(self) -> Iterator[Piece]:
+        yield Piece(f"{self._name}.weight", self.weight)
+        if self.bias is not None:
+            yield Piece(f"{self._name}.bias", self.bias)
+
+
+class TowerNorm(Stored):
+    def __init__(self, name: str, config: VisionConfig, at: Placement) -> None:
+        super().__init__(name, [config.width], not config.rms_norm, at)
+        self._eps, self._kernels = config.eps, at.kernels
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.bias is None:
+            return self._kernels.rms_norm(x, Norm(self.weight, self._eps))
+        return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self._eps)
+
+
+class Layer(nn.Module):
+    def __init__(self, prefix: str, config: VisionConfig, at: Placement) -> None:
+        super().__init__()
+        names, width = config.names, config.width
+
+        def linear(parts: Sequence[str], height: int, inputs: int) -> Linear:
+            return Linear({f"{prefix}.{part}": height for part in parts}, inputs, at, True, quantized=False)
+
+        self.before, self.between = (TowerNorm(f"{prefix}.{name}", config, at) for name in names.norms)
+        self.qkv = linear(names.qkv, 3 * width // len(names.qkv), width)
+        self.out = linear([names.out], width, width)
+        self.up = linear(names.up, config.inner, width)
+        self.down = linear([names.down], width, config.inner)
+        self._heads, self._gated = config.heads, len(names.up) == 2
+        self._activation = ACTIVATIONS[config.activation]
+
+    def forward(self, x: Tensor, attend: AttendPacked, rotations: Tensor | None) -> Tensor:
+        """x: [patches, width]"""
+        qkv = self.qkv(self.before(x)).view(len(x), 3, self._heads, -1)
+        x = x.add_(self.out(attend(qkv, rotations).flatten(1)))
+        inner = self.up(self.between(x), gated=self._gated)
+        return x.add_(self.down(inner if self._gated else self._activation(inner)))
+
+
+class Tower(nn.Module):
+    """The patches of a cell stay together, and so do the cells of a window."""
+
+    def __init__(self, config: VisionConfig, hidden: int, at: Placement) -> None:
+        super().__init__()
+        self._config, self._at = config, at
+        names, width, rules = config.names, config.width, config.rules
+        kernel = [config.frames] * bool(config.frames) + [config.patch] * 2
+        self.patches = Stored(names.patches, [width, 3, *kernel], config.patch_bias, at)
+        self.places = None
+        if names.places:
+            self.places = Stored(names.places, [rules.largest * config.merge**2, width], False, at)
+        self.layers = nn.ModuleList(Layer(names.layer.format(i), config, at) for i in range(config.depth))
+        self.final = TowerNorm(names.final, config, at)
+        merged = width * config.merge**2
+        heights = [merged] * (len(names.projection) - 1) + [hidden]
+        self.projection = nn.ModuleList(
+            Linear({name: height}, merged, at, config.projection_bias, quantized=False)
+            for name, height in zip(names.projection, heights, strict=True)
+        )
+        self._mean, self._std = torch.tensor([rules.mean, rules.std], device=at.device)[..., None, None]
+        half = width // config.heads // 2
+        self._frequencies = (1 / config.rope_theta ** (torch.arange(0, half, 2) / half)).to(at.device)
+
+    def forward(self, images: Sequence[Image]) -> Sequence[Tensor]:
+        """Each image's embeddings, row by row: [tokens, hidden]."""
+        config, device, area = self._config, self._at.device, self._config.merge**2
+        orders, windows = zip(*(_by_window(image, config.window) for image in images), strict=True)
+        pairs = list(zip(images, orders, strict=True))
+        x = torch.cat([self._embed(image, self._upload(order)) for image, order in pairs])
+        places = self._upload(np.concatenate([_places(i, order, config.merge) for i, order in pairs]))
+        rotations = None
+        if self.places:
+            x += self.places.weight[places[:, 0] * (images[0].columns * config.merge) + places[:, 1]]
+        else:
+            angles = (places[:, :, None] * self._frequencies).flatten(1)
+            rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
+        whole = within([image.tokens * area for image in images], device)
+        near = within((np.concatenate(windows) * area).tolist(), device) if config.window else whole
+        for number, layer in enumerate(self.layers):
+            x = layer(x, whole if number in config.whole else near, rotations)
+        x = self.final(x).view(len(x) // area, -1)
+        for number, linear in enumerate(self.projection):
+            x = linear(F.gelu(x) if number else x)
+        parts = x.split([image.tokens for image in images])
+        return [part[self._upload(order.argsort())] for part, order in zip(parts, orders, strict=True)]
+
+    def _embed(self, image: Image, order: Tensor) -> Tensor:
+        config, merge, patch = self._config, self._config.merge, self._config.patch
+        pixels = self._upload(np.frombuffer(image.pixels, np.uint8).copy())
+        cells = pixels.view(image.rows, merge, patch, image.columns, merge, patch, 3)
+        patches = cells.permute(0, 3, 1, 4, 6, 2, 5).flatten(0, 1)[order].flatten(0, 2)
+        values = (patches * config.rules.scale).sub_(self._mean).div_(self._std).to(self._at.dtype)
+        frames = values[:, :, None].expand(-1, -1, config.frames or 1, -1, -1)
+        return F.linear(frames.flatten(1), self.patches.weight.flatten(1), self.patches.bias)
+
+    def _upload(self, array: NDArray[np.integer]) -> Tensor:
+        return torch.from_numpy(array).to(self._at.device, non_blocking=True)
+
+
+def _by_window(image: Image, side: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The cells' numbers, one window after another, and how many each window has. 0 is one window."""
+    side = side or max(image.rows, image.columns)
+    row, column = np.divmod(np.arange(image.tokens), image.columns)
+    window = row // side * -(-image.columns // side) + column // side
+    return window.argsort(kind="stable"), np.bincount(window)
+
+
+def _places(image: Image, order: NDArray[np.intp], merge: int) -> NDArray[np.intp]:
+    """The row and column of each patch of these cells: [patches, 2]."""
+    cells = np.stack(np.divmod(order, image.columns), axis=1)
+    inside = np.stack(np.divmod(np.arange(merge**2), merge), axis=1)
+    places: NDArray[np.intp] = (cells[:, None] * merge + inside).reshape(-1, 2)
+    return places

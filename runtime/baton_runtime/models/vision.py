@@ -1,0 +1,134 @@
+"""Qwen2-VL, Qwen2.5-VL and Idefics3, which SmolVLM is: a text family with an image encoder."""
+
+from baton_runtime.imaging import read_image_rules
+from baton_runtime.layers.config import Config
+from baton_runtime.layers.vision.config import TowerNames
+from baton_runtime.models.llama import llama
+from baton_runtime.models.qwen import qwen2
+from baton_runtime.options import ConfigurationError
+
+# A checkpoint's prefixes, and what Baton calls them. transformers has saved Qwen's in two ways.
+PREFIXES = {"model.language_model.": "model.", "model.text_model.": "model.", "model.visual.": "visual."}
+# What transformers leaves out of a `text_config`, when it equals the default.
+LLAMA_DEFAULTS = {
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+    "vocab_size": 32000,
+}
+
+
+def plain_name(name: str) -> str:
+    prefix = next(filter(name.startswith, PREFIXES), "")
+    return PREFIXES.get(prefix, "") + name.removeprefix(prefix)
+
+
+def qwen2_vl(config: Config) -> Config:
+    vision = config["vision_config"]
+    width = vision.get("embed_dim", 1280)
+    tower = {
+        "names": _qwen_names(("mlp.fc1",), "mlp.fc2"),
+        "width": width,
+        "inner": int(width * vision.get("mlp_ratio", 4)),
+        "activation": vision.get("hidden_act", "quick_gelu"),
+    }
+    return _qwen(config, tower)
+
+
+def qwen2_5_vl(config: Config) -> Config:
+    vision = config["vision_config"]
+    if (activation := vision.get("hidden_act", "silu")) != "silu":
+        raise ConfigurationError(f"unsupported model: activation {activation!r} in its image encoder")
+    cell = vision.get("patch_size", 14) * vision.get("spatial_merge_size", 2)
+    tower = {
+        "names": _qwen_names(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj"),
+        "width": vision.get("hidden_size", 3584),
+        "inner": vision.get("intermediate_size", 3420),
+        "activation": activation,
+        "rms_norm": True,
+        "window": vision.get("window_size", 112) // cell,
+        "whole": vision.get("fullatt_block_indexes", (7, 15, 23, 31)),
+    }
+    return _qwen(config, tower)
+
+
+def idefics3(config: Config) -> Config:
+    text, vision = LLAMA_DEFAULTS | _text_of(config), config["vision_config"]
+    if (kind := text.get("model_type", "llama")) != "llama":
+        raise ConfigurationError(f"unsupported model: Idefics3 with a text model of type {kind!r}")
+    names = TowerNames(
+        patches="model.vision_model.embeddings.patch_embedding",
+        places="model.vision_model.embeddings.position_embedding",
+        layer="model.vision_model.encoder.layers.{}",
+        norms=("layer_norm1", "layer_norm2"),
+        qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        out="self_attn.out_proj",
+        up=("mlp.fc1",),
+        down="mlp.fc2",
+        final="model.vision_model.post_layernorm",
+        projection=("model.connector.modality_projection.proj",),
+    )
+    tower = {
+        "rules": read_image_rules(config),
+        "names": names,
+        "depth": vision.get("num_hidden_layers", 12),
+        "width": vision.get("hidden_size", 1152),
+        "heads": vision.get("num_attention_heads", 16),
+        "inner": vision.get("intermediate_size", 3072),
+        "patch": vision.get("patch_size", 32),
+        "activation": vision.get("hidden_act", "gelu_pytorch_tanh"),
+        "eps": vision.get("layer_norm_eps", 1e-6),
+        "patch_bias": True,
+    }
+    tied = config.get("tie_word_embeddings", False)
+    return text | llama(text) | {"tie_word_embeddings": tied, "vision": tower}
+
+
+def _qwen(config: Config, tower: Config) -> Config:
+    """transformers 4 has the text model's keys at the top, and calls plain frequencies `mrope`."""
+    text, vision = config | _text_of(config), config["vision_config"]
+    rope = {"rope_theta": text.get("rope_theta", 1e6)} | text.get("rope_parameters", {})
+    rope |= text.get("rope_scaling", {})
+    kind = rope.get("rope_type") or rope.get("type", "default")
+    rope["rope_type"] = "default" if kind == "mrope" else kind
+    sections = rope.get("mrope_section", (16, 24, 24))
+    pairs = text.get("head_dim", text["hidden_size"] // text["num_attention_heads"]) // 2
+    if sum(sections) != pairs:
+        raise ConfigurationError(f"the model's mrope_section {sections} is not its heads' {pairs} pairs")
+    tower |= {
+        "rules": read_image_rules(config),
+        "depth": vision.get("depth", 32),
+        "heads": vision.get("num_heads", 16),
+        "patch": vision.get("patch_size", 14),
+        "frames": vision.get("temporal_patch_size", 2),
+        "projection_bias": True,
+        "rope_theta": (vision.get("rope_parameters") or {}).get("rope_theta", 10000.0),
+        "sections": sections,
+    }
+    own = {
+        "rms_norm_eps": text.get("rms_norm_eps", 1e-5),
+        "tie_word_embeddings": any(each.get("tie_word_embeddings") for each in (config, text)),
+        "rope_scaling": rope,
+        "vision": tower,
+    }
+    return text | qwen2(text) | own
+
+
+def _qwen_names(up: tuple[str, ...], down: str) -> TowerNames:
+    return TowerNames(
+        patches="visual.patch_embed.proj",
+        layer="visual.blocks.{}",
+        norms=("norm1", "norm2"),
+        qkv=("attn.qkv",),
+        out="attn.proj",
+        up=up,
+        down=down,
+        final="visual.merger.ln_q",
+        projection=("visual.merger.mlp.0", "visual.merger.mlp.2"),
+    )
+
+
+def _text_of(config: Config) -> Config:
+    return {key: value for key, value in config.get("text_config", {}).items() if value is not None}
