@@ -17,6 +17,7 @@ from baton_runtime.protocol import Region, TokenizerFiles
 log = logging.getLogger(__name__)
 
 WEIGHT_INDEX = "model.safetensors.index.json"
+TORCH_WEIGHTS = "pytorch_model.bin"
 POOLING_CONFIG = "1_Pooling/config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 SMALL_FILES = [
@@ -140,6 +141,19 @@ class Checkpoint:
         modes = [key.removeprefix("pooling_mode_") for key, on in config.items() if "mode_" in key and on]
         pooling = str(config.get("pooling_mode") or "+".join(modes) or "lasttoken")
         return f"{pooling}+dense" if '.Dense"' in (self._text("modules.json") or "") else pooling
+
+    def head_files(self) -> list[Path]:
+        """Those of a drafting head, which may have been published only as torch's own file."""
+        try:
+            return self.weight_files()
+        except ConfigurationError:
+            if self._on_hub and not (self._folder / TORCH_WEIGHTS).is_file():
+                self._download(self._folder.name, [TORCH_WEIGHTS])
+            if not (self._folder / TORCH_WEIGHTS).is_file():
+                raise ConfigurationError(
+                    f"model {self._model!r} has neither model.safetensors nor {TORCH_WEIGHTS}"
+                ) from None
+            return [self._folder / TORCH_WEIGHTS]
 
     def _cached_if_offline(self, revision: str | None) -> Path | None:
         """The Hub's client would wait for ever on a proxy that accepts and never answers."""

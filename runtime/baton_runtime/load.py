@@ -42,6 +42,8 @@ class Load(Struct):
     generated_tokens: int = 0
     preemptions: int = 0
     graph_steps: int = 0  # steps that ran as a CUDA graph
+    draft_tokens: int = 0  # verified
+    accepted_draft_tokens: int = 0
     kv_bytes_received: int = 0
     kv_bytes_sent: int = 0
     # The tokens of the rank whose experts lately had most, over the mean. 0 where that was not measured.

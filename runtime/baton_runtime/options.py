@@ -27,6 +27,8 @@ FINGERPRINT_OPTIONS = (
     "chat_template",
     "tool_call_parser",
     "reasoning_parser",
+    "speculative_algorithm",
+    "speculative_draft_model_path",
 )
 # Options that describe the way between the roles, and so must also be the same on both.
 TRANSPORT_OPTIONS = ("transfer_backend", "transfer_protocol")
@@ -144,6 +146,23 @@ class EngineOptions(BaseModel):
         ge=0,
         description="Steps between two chances for a layer's experts to move to less busy ranks. "
         "With 0 they never move.",
+    )
+    speculative_algorithm: Literal["NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN"] = Field(
+        "NONE",
+        description="Where drafts come from: the request's own text, a small model, an EAGLE head, or the "
+        "model's multi-token prediction layer. Drafts never change the output.",
+    )
+    speculative_draft_model_path: str | None = Field(
+        None,
+        min_length=1,
+        description="For `STANDALONE`, `EAGLE` and `EAGLE3`: a Hugging Face id, or a folder on the workers.",
+    )
+    speculative_num_steps: int = Field(
+        4,
+        ge=1,
+        le=16,
+        description="Most drafts that a step verifies for one request. A worker uses fewer, or none, when "
+        "that is faster.",
     )
     chat_template: str | None = Field(
         None,

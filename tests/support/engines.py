@@ -14,6 +14,7 @@ from baton_runtime.options import EngineOptions
 from baton_runtime.protocol import Failure, Generate, SamplingParams
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.scheduler.speculation import scheduler_for
 from baton_runtime.scheduler.step import Step
 from baton_runtime.worker.decode import Decodes
 
@@ -76,7 +77,7 @@ def serve(engine, orders, scheduler=None, on_finish=lambda: None):
         return lambda: [wait()]
 
     engine.shaping.due(Step(unshaped=list(range(engine.limits.max_running))))  # an earlier scheduler's
-    return converse(scheduler or Scheduler(engine.limits), launch, orders, on_finish)
+    return converse(scheduler or scheduler_for(engine.limits), launch, orders, on_finish)
 
 
 def converse(scheduler, launch, orders, on_finish=lambda: None):

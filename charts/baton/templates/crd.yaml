@@ -255,6 +255,28 @@ spec:
                       0 they never move. Default: `1000`.'
                     minimum: 0
                     type: integer
+                  speculativeAlgorithm:
+                    description: 'Where drafts come from: the request''s own text, a small model, an EAGLE head,
+                      or the model''s multi-token prediction layer. Drafts never change the output. Default: `NONE`.'
+                    enum:
+                    - NONE
+                    - NGRAM
+                    - STANDALONE
+                    - EAGLE
+                    - EAGLE3
+                    - NEXTN
+                    type: string
+                  speculativeDraftModelPath:
+                    minLength: 1
+                    type: string
+                    description: 'For `STANDALONE`, `EAGLE` and `EAGLE3`: a Hugging Face id, or a folder on the
+                      workers.'
+                  speculativeNumSteps:
+                    description: 'Most drafts that a step verifies for one request. A worker uses fewer, or none,
+                      when that is faster. Default: `4`.'
+                    maximum: 16
+                    minimum: 1
+                    type: integer
                   chatTemplate:
                     minLength: 1
                     type: string
@@ -503,6 +525,29 @@ spec:
                         description: 'Steps between two chances for a layer''s experts to move to less busy ranks.
                           With 0 they never move. Default: `1000`.'
                         minimum: 0
+                        type: integer
+                      speculativeAlgorithm:
+                        description: 'Where drafts come from: the request''s own text, a small model, an EAGLE head,
+                          or the model''s multi-token prediction layer. Drafts never change the output. Default:
+                          `NONE`.'
+                        enum:
+                        - NONE
+                        - NGRAM
+                        - STANDALONE
+                        - EAGLE
+                        - EAGLE3
+                        - NEXTN
+                        type: string
+                      speculativeDraftModelPath:
+                        minLength: 1
+                        type: string
+                        description: 'For `STANDALONE`, `EAGLE` and `EAGLE3`: a Hugging Face id, or a folder on
+                          the workers.'
+                      speculativeNumSteps:
+                        description: 'Most drafts that a step verifies for one request. A worker uses fewer, or
+                          none, when that is faster. Default: `4`.'
+                        maximum: 16
+                        minimum: 1
                         type: integer
                       chatTemplate:
                         minLength: 1
@@ -755,6 +800,29 @@ spec:
                         description: 'Steps between two chances for a layer''s experts to move to less busy ranks.
                           With 0 they never move. Default: `1000`.'
                         minimum: 0
+                        type: integer
+                      speculativeAlgorithm:
+                        description: 'Where drafts come from: the request''s own text, a small model, an EAGLE head,
+                          or the model''s multi-token prediction layer. Drafts never change the output. Default:
+                          `NONE`.'
+                        enum:
+                        - NONE
+                        - NGRAM
+                        - STANDALONE
+                        - EAGLE
+                        - EAGLE3
+                        - NEXTN
+                        type: string
+                      speculativeDraftModelPath:
+                        minLength: 1
+                        type: string
+                        description: 'For `STANDALONE`, `EAGLE` and `EAGLE3`: a Hugging Face id, or a folder on
+                          the workers.'
+                      speculativeNumSteps:
+                        description: 'Most drafts that a step verifies for one request. A worker uses fewer, or
+                          none, when that is faster. Default: `4`.'
+                        maximum: 16
+                        minimum: 1
                         type: integer
                       chatTemplate:
                         minLength: 1
@@ -1198,6 +1266,24 @@ spec:
                 : (has(self.engine) && has(self.engine.reasoningParser)) ? self.engine.reasoningParser : "auto")'
               message: prefill and decode must have the same reasoningParser; set it once, in spec.engine
               fieldPath: .decode.engine.reasoningParser
+            - rule: '(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.speculativeAlgorithm)) ? self.prefill.engine.speculativeAlgorithm : (has(self.engine)
+                && has(self.engine.speculativeAlgorithm)) ? self.engine.speculativeAlgorithm : "NONE") == ((has(self.decode)
+                && has(self.decode.engine) && has(self.decode.engine.speculativeAlgorithm)) ? self.decode.engine.speculativeAlgorithm
+                : (has(self.engine) && has(self.engine.speculativeAlgorithm)) ? self.engine.speculativeAlgorithm
+                : "NONE")'
+              message: prefill and decode must have the same speculativeAlgorithm; set it once, in spec.engine
+              fieldPath: .decode.engine.speculativeAlgorithm
+            - rule: '(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.speculativeDraftModelPath)) ? self.prefill.engine.speculativeDraftModelPath
+                : (has(self.engine) && has(self.engine.speculativeDraftModelPath)) ? self.engine.speculativeDraftModelPath
+                : "") == ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.speculativeDraftModelPath))
+                ? self.decode.engine.speculativeDraftModelPath : (has(self.engine) && has(self.engine.speculativeDraftModelPath))
+                ? self.engine.speculativeDraftModelPath : "")'
+              message: prefill and decode must have the same speculativeDraftModelPath; set it once, in spec.engine
+              fieldPath: .decode.engine.speculativeDraftModelPath
             - rule: '(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
                 && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.prefill) && has(self.prefill.engine)
                 && has(self.prefill.engine.transferBackend)) ? self.prefill.engine.transferBackend : (has(self.engine)

@@ -15,6 +15,7 @@ from baton_runtime.engine.engine import Engine
 from baton_runtime.engine.graphs import Ladder
 from baton_runtime.engine.pool import token_bytes
 from baton_runtime.engine.rank import RankEngine
+from baton_runtime.engine.speculation.setup import check_speculation, load_speculation
 from baton_runtime.layers.attention.interface import AttentionBackend
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.dispatchers.choice import choose_dispatcher
@@ -55,6 +56,7 @@ def assemble(
     groups = groups or Groups()
     config = settle_quantization(config, options, device)
     check_layout(config, groups.topology)
+    check_speculation(config, options)
     on_gpu = device.type == "cuda"
     at = place(config, device, choose_dtype(options.dtype, config, on_gpu), groups)
     limits = Limits(
@@ -76,6 +78,9 @@ def assemble(
         attention = choose_attention(options.attention_backend, config, limits, at)
         log.info("loading the weights onto %s as %s, for %s attention", device, at.dtype, attention.name)
         model = load_model(config, at, weights)
+        speculation = load_speculation(config, options, model, weights, at, attention, limits)
+        if speculation and samples:
+            limits = replace(limits, drafts=options.speculative_num_steps)
         mixtures = [mlp for mlp in model.mlps if isinstance(mlp, Mixture)]
         if on_gpu and mixtures:
             mixtures[0].rehearse(limits.chunk_tokens + limits.max_running)
@@ -86,6 +91,8 @@ def assemble(
             balancer = Balancer([m.experts for m in mixtures], groups, options.eplb_rebalance_num_iterations)
 
         def build(limits: Limits) -> Engine:
+            if speculation:
+                return speculation.engine(model, at, attention, limits, config.hidden_size, samples, balancer)
             if groups.topology.ranks == 1:
                 return Engine(model, at.kernels, attention, limits, device, samples)
             return RankEngine(model, at, attention, limits, config.hidden_size, samples, balancer)
@@ -93,7 +100,8 @@ def assemble(
         if on_gpu:
             build(limits).rehearse()
         weight_bytes = sum(piece.target.nbytes for piece in destinations(model))
-        limits = _fit_pool(limits, weight_bytes, reserved, token_bytes(model.regions), options, at, share)
+        all_bytes = weight_bytes + (speculation.weight_bytes if speculation else 0)
+        limits = _fit_pool(limits, all_bytes, reserved, token_bytes(model.regions), options, at, share)
         engine = build(limits)
         if on_gpu:
             active = weight_bytes - sum(mixture.idle_bytes for mixture in mixtures)

@@ -96,6 +96,19 @@ def build_attention(name: str, config: ModelConfig, limits: Limits, at: Placemen
                 "--attention-backend flashinfer cannot be used with --kv-cache-dtype fp8_e4m3; use triton"
             )
         name = "triton"
+    shape, latent = attention_shapes(config, limits, at)
+    if (window := config.window) and (layers := config.windowed_layers):
+        windowed = _per_head(name, replace(shape, window=window.size, chunked=window.chunked), at)
+        if len(layers) == config.num_hidden_layers:
+            return windowed
+        return AlternatingAttention(_per_head(name, shape, at), windowed)
+    return _latent(name, shape, latent, at) if latent else _per_head(name, shape, at)
+
+
+def attention_shapes(
+    config: ModelConfig, limits: Limits, at: Placement
+) -> tuple[AttentionShape, LatentShape | None]:
+    """Of a layer without a window."""
     lane = at.groups.lane
     heads = lane.cut(config.num_attention_heads).size, kv_heads_of(config, lane).size, config.head_dim
     shape = AttentionShape(
@@ -106,15 +119,11 @@ def build_attention(name: str, config: ModelConfig, limits: Limits, at: Placemen
         config.score_scale,
         cap=config.score_cap,
     )
-    if (window := config.window) and (layers := config.windowed_layers):
-        windowed = _per_head(name, replace(shape, window=window.size, chunked=window.chunked), at)
-        if len(layers) == config.num_hidden_layers:
-            return windowed
-        return AlternatingAttention(_per_head(name, shape, at), windowed)
     if not (latent := config.latent):
-        return _per_head(name, shape, at)
-    widths = LatentShape(latent.kv_lora_rank, latent.qk_nope_head_dim, config.rotary_dim, latent.v_head_dim)
-    return _latent(name, shape, widths, at)
+        return shape, None
+    return shape, LatentShape(
+        latent.kv_lora_rank, latent.qk_nope_head_dim, config.rotary_dim, latent.v_head_dim
+    )
 
 
 def _per_head(name: str, shape: AttentionShape, at: Placement) -> AttentionBackend:

@@ -42,6 +42,7 @@ class Engine:
         self.pool = KVPool(model.regions, limits.pages, limits.page_size, device, kernels)
         self.shaping = Shaping(device)
         self.graph_steps = 0
+        self.draft_digest = ""  # of a drafter whose KV is in the pool, and whose weights are not the model's
         self.balancer: Balancer | None = None  # where experts are divided among ranks
         self.sight = Sight(model, model.vision, limits, device) if model.vision else None
         self._kernels, self._samples = kernels, samples
@@ -168,7 +169,11 @@ class Engine:
     def _forward(self, arrays: Arrays[Tensor], attend: Attend, wanted: Tensor | None) -> Tensor:
         real = arrays.sequences.query_starts[-1:]
         batch = Batch(arrays.positions, arrays.slots, wanted, self.pool.layers, attend, real)
-        hidden: Tensor = self.model(self._embed(arrays), batch)
+        return self._decode(self._embed(arrays), batch, arrays)
+
+    def _decode(self, x: Tensor, batch: Batch, arrays: Arrays[Tensor]) -> Tensor:
+        """Every ordinary step reaches the model here, which is where a drafter follows it."""
+        hidden: Tensor = self.model(x, batch)
         return hidden
 
     def _embed(self, arrays: Arrays[Tensor]) -> Tensor:

@@ -124,8 +124,8 @@ class RankEngine(Engine):
         """With several lanes, all tokens go through the last layer: `Lanes` does not say which are wanted."""
         x = self._received[: len(arrays.tokens)] if self._groups.earlier else self._embed(arrays)
         early = wanted if self._groups.topology.lanes == 1 else None
-        hidden: Tensor = self.model(
-            x, Batch(arrays.positions, arrays.slots, early, self.pool.layers, attend, real, spread)
+        hidden = self._decode(
+            x, Batch(arrays.positions, arrays.slots, early, self.pool.layers, attend, real, spread), arrays
         )
         return hidden if early is wanted else hidden[wanted]
 

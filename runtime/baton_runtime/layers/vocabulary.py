@@ -39,7 +39,7 @@ class Vocabulary(Weighted):
         held = rows.clamp(0, len(self.weight) - 1)
         return self._lane.sum(F.embedding(held, self.weight).masked_fill_((held != rows)[:, None], 0))
 
-    def forward(self, hidden: Tensor, norm: Norm) -> Tensor:
+    def forward(self, hidden: Tensor, norm: Norm | None) -> Tensor:
         """hidden: [rows, hidden]. Returns the logits of all tokens."""
         logits = self._kernels.linear(hidden, self.weight, norm=norm)
         if self._lane.size == 1:

@@ -5,7 +5,7 @@ from typing import get_args
 
 import prometheus_client as prometheus
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from baton_runtime.load import Role
@@ -23,7 +23,7 @@ class _Workers(Collector):
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         workers = [worker.describe() for worker in self._registry.workers]
         for name, field, meaning in (
             ("baton_workers_ready", "ready", "Workers that take new requests."),
@@ -43,6 +43,15 @@ class _Workers(Collector):
             if worst := max((w["expert_imbalance"] for w in workers if w["role"] == role), default=0):
                 family.add_metric([role], worst)
         yield family
+        for field, meaning in (
+            ("draft_tokens", "Drafts that a worker has verified."),
+            ("accepted_draft_tokens", "Those of them that it accepted."),
+        ):
+            counter = CounterMetricFamily(f"baton_worker_{field}", meaning, labels=["incarnation"])
+            for worker in workers:
+                if worker["draft_tokens"]:
+                    counter.add_metric([worker["incarnation"]], worker[field])
+            yield counter
 
 
 class Metrics:

@@ -16,3 +16,4 @@ class Limits:
     chunk_tokens: int
     generates: bool = True  # False for a model without a head, which only embeds
     images: ImageRules | None = None
+    drafts: int = 0  # the most that a step verifies for one request

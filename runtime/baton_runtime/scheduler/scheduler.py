@@ -30,6 +30,7 @@ class Scheduler:
         self.active: dict[Request, None] = {}  # all that hold pages, oldest first
         self.prefill_tokens = 0
         self.generated_tokens = 0
+        self.draft_tokens = self.accepted_draft_tokens = 0
         self._in_flight: deque[list[Draft]] = deque()
 
     @property

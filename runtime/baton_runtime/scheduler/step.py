@@ -14,6 +14,19 @@ NO_TOKEN = -2
 View = tuple[int, int, list[Image]]
 
 
+class Chain(Struct):
+    """Makes a step verify `depth` drafts after each sequence's one token.
+
+    A sequence starts where its row's last such step got to, and `ends` only bounds it. The result's tokens
+    are every sequence's first, then every second, and so on, with NO_TOKEN after a sequence's last.
+    """
+
+    depth: int
+    # A row that starts elsewhere, its position, and those tokens just before it that the device lacks.
+    starts: list[tuple[int, int, list[int]]] = field(default_factory=list)
+    shaped: list[int] = field(default_factory=list)  # the sequences' indices
+
+
 class Step(Struct):
     """Sequence i computes `counts[i]` positions of row `rows[i]`, up to but excluding `ends[i]`.
 
@@ -34,6 +47,7 @@ class Step(Struct):
     # A sequence's index, the number of alternatives to report, and the tokens that follow its positions.
     scored: list[tuple[int, int, list[int]]] = field(default_factory=list)
     views: list[View] = field(default_factory=list)  # of the sequences that have images
+    chain: Chain | None = None
 
 
 class Note(Struct):

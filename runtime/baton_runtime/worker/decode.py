@@ -79,12 +79,12 @@ class Decodes:
             self._drop(job, DRAINING)
 
     def progress(self, changed: list[Request]) -> None:
-        """Send each router one message with the new token of each of its requests."""
+        """Send each router one message with the new tokens of each of its requests."""
         news: dict[Peer, list[Output]] = {}
         for request in changed:
             if not (job := self._by_request.get(request)):
                 continue
-            output = Output(job.order.id, request.tokens[-1:], request.finish)
+            output = Output(job.order.id, request.tokens[-request.grown :], request.finish)
             if note := request.note:
                 if note.error:
                     self._drop(job, Failure("grammar", note.error))

@@ -15,6 +15,7 @@ from baton_runtime.engine.assembly import assemble, explaining_out_of_memory
 from baton_runtime.engine.devices import choose_device
 from baton_runtime.engine.engine import Engine
 from baton_runtime.engine.grammars import Grammars
+from baton_runtime.engine.speculation.setup import check_speculation
 from baton_runtime.errands import Errands
 from baton_runtime.load import ExpertBalance
 from baton_runtime.models.catalog import read_config
@@ -64,6 +65,7 @@ def load(
     config = read_config(checkpoint.config, options.context_length)
     config = settle_quantization(config, options, device)
     check_layout(config, place.topology)
+    check_speculation(config, options)
     tokenizer = checkpoint.tokenizer_files(options)
     transport = _transport(options, flags.advertise_host or flags.host, device)
     groups = Groups()
@@ -90,7 +92,7 @@ def load(
     def launch(errand: Launch, done: Callable[[Result], None]) -> None:
         runner.submit(partial(engine.launch, errand.step, errand.lanes), done)
 
-    deciding = config.quantization, config.rope_parameters.get("long")
+    deciding = config.quantization, config.rope_parameters.get("long"), engine.draft_digest
     fingerprint = checkpoint.fingerprint(weights, tokenizer, engine.pool.regions, *deciding)
     return Loaded(engine, launch, staging, staging.describe(place.topology.lane), tokenizer, fingerprint)
 

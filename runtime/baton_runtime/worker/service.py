@@ -13,7 +13,7 @@ from baton_runtime.load import Load, Role
 from baton_runtime.options import POD_NAME_ENV, EngineOptions
 from baton_runtime.protocol import VERSION, Message, Rank, Report, Subscribe, WorkerInfo
 from baton_runtime.scheduler.request import Request
-from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.scheduler.speculation import scheduler_for
 from baton_runtime.transfer.exports import Exports
 from baton_runtime.transfer.imports import Imports
 from baton_runtime.transfer.orders import Answer
@@ -49,7 +49,7 @@ class Service:
         self._engine, self._replica = engine, replica
         self._watchdog_timeout = options.watchdog_timeout
         self._loop = asyncio.get_running_loop()
-        self._scheduler = scheduler = Scheduler(engine.limits, topology.lanes, topology.stages)
+        self._scheduler = scheduler = scheduler_for(engine.limits, topology.lanes, topology.stages)
         self._subscribers: set[Link] = set()
         self._advance_due = False
         self._meter, self._born = Meter(solo_step_seconds), time.monotonic()
@@ -215,6 +215,8 @@ class Service:
             prefill_tokens=scheduler.prefill_tokens,
             generated_tokens=scheduler.generated_tokens,
             preemptions=scheduler.preemptions,
+            draft_tokens=scheduler.draft_tokens,
+            accepted_draft_tokens=scheduler.accepted_draft_tokens,
             graph_steps=self._engine.graph_steps - self._graph_steps_before,
             kv_bytes_received=transfers.bytes_received if isinstance(transfers, Imports) else 0,
             kv_bytes_sent=transfers.bytes_sent if isinstance(transfers, Exports) else 0,

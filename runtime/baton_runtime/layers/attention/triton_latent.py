@@ -87,9 +87,9 @@ class TritonAbsorbed:
         self._heads, self._launch, self._upload = shape.heads, launch_options(device), _Uploads(device)
         cramped = _is_cramped(dtype, device)
         tile = ABSORBED_TILES[cramped] if cramped or shape.heads <= 16 else MANY_HEADS_TILE
-        self._across = triton.cdiv(shape.heads, tile["BLOCK_HEADS"])
-        self._spare = max(1, PARTS_PER_PROCESSOR * processors(device) // self._across)
-        self._constants = _constants(shape, widths) | tile | {"PAGE_SIZE": shape.page_size}
+        self.across = triton.cdiv(shape.heads, tile["BLOCK_HEADS"])
+        self._spare = max(1, PARTS_PER_PROCESSOR * processors(device) // self.across)
+        self.constants = _constants(shape, widths) | tile | {"PAGE_SIZE": shape.page_size}
 
     def plan(self, layout: Layout, members: Ints, rows: int) -> AttendAbsorbed:
         work, starts = parts_of(layout.host, members, self._spare)
@@ -100,9 +100,9 @@ class TritonAbsorbed:
             out, (_, heads, rank) = torch.empty_like(absorbed), absorbed.shape
             outs = q.new_empty(2 * self._spare, heads, rank, dtype=torch.float32)
             scores = outs.new_empty(len(outs), heads)
-            latent.absorbed[(len(parts) * self._across,)](
+            latent.absorbed[(len(parts) * self.across,)](
                 absorbed, q, cache, out, outs, scores, parts, layout.device.pages, q.stride(0),
-                **self._constants, **self._launch,
+                **self.constants, **self._launch,
             )  # fmt: skip
             together, at_once = (1, 32) if rows <= 8 else (4, 4)
             attention.merge[(rows, triton.cdiv(heads, together))](

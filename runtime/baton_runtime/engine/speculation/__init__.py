@@ -1,0 +1,1 @@
+"""Speculative decoding: one verifier, and the drafters behind it."""

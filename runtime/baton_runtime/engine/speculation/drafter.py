@@ -1,0 +1,67 @@
+"""What the verifier asks of a source of drafts. Whatever it proposes, the output is the model's own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from baton_runtime.engine.inputs import Arrays
+from baton_runtime.layers.attention.chains import Chains
+from baton_runtime.layers.attention.interface import AttentionBackend, Sequences
+from baton_runtime.layers.batch import Batch
+from baton_runtime.parallel.spread import Spread
+from baton_runtime.scheduler.step import Step
+
+DRAFT = "draft_"  # begins the names of a drafter's KV regions
+
+
+@dataclass(frozen=True)
+class Round:
+    """A step that verifies, as the device sees it. A sequence's first place is its last token's."""
+
+    rows: Tensor  # [sequences]
+    last: Tensor  # [sequences]: tokens
+    positions: Tensor  # [sequences, depth + 1]. Those beyond a sequence's pages repeat the last inside.
+    slots: Tensor  # likewise, and those are on the scratch page
+    sequences: Sequences[Tensor]
+    real: Tensor  # [1]: how many sequences come before the padding
+    spread: Callable[[int], Spread]  # for so many tokens of each sequence
+    # The tokens after these logits [sequences, vocabulary] at these positions, with the requests' own noise.
+    draw: Callable[[Tensor, Tensor], Tensor]
+
+    @property
+    def depth(self) -> int:
+        return self.positions.shape[1] - 1
+
+    def place(self, index: int, first: int = 0) -> tuple[Chains, Tensor, Tensor]:
+        """One place of every sequence, with its positions and slots."""
+        positions, slots = (
+            each[:, index].clone(memory_format=torch.contiguous_format)
+            for each in (self.positions, self.slots)
+        )
+        return Chains(positions[:, None], self.sequences, first), positions, slots
+
+
+class Drafter:
+    """One for each engine. All that it does on the device can be captured in a graph, except `prepare`."""
+
+    cache: dict[str, tuple[Tensor, ...]]  # its own regions of the pool, by their names without DRAFT
+
+    def beside(self, attention: AttentionBackend) -> AttentionBackend:
+        """The backend that is to plan ordinary steps."""
+        return attention
+
+    def prepare(self, step: Step) -> None:
+        """Before every step."""
+
+    def follow(self, run: Callable[[Batch], Tensor], batch: Batch, arrays: Arrays[Tensor]) -> Tensor:
+        """`run` the model for an ordinary step, and keep up with it."""
+        return run(batch)
+
+    def propose(self, round: Round) -> Tensor:
+        """The drafts: [sequences, depth], int32."""
+        raise NotImplementedError
+
+    def settle(self, round: Round, fed: Tensor, hidden: Tensor, kept: Tensor) -> None:
+        """fed: [sequences, depth + 1], of which each one's first `kept` hold; hidden: [tokens, hidden]"""

@@ -1,0 +1,119 @@
+"""Drafters that are models. Their KV is in the pool, so it is cached and handed over with the rest."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton_runtime.engine.devices import upload
+from baton_runtime.engine.inputs import Arrays
+from baton_runtime.engine.speculation.drafter import Drafter, Round
+from baton_runtime.layers.attention.chains import PlanChains
+from baton_runtime.layers.attention.interface import Attend, AttentionBackend, Layout
+from baton_runtime.layers.batch import Batch
+from baton_runtime.models.decoder import Decoder
+from baton_runtime.models.heads import Head
+from baton_runtime.scheduler.step import Step
+
+
+def _unused(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    raise AssertionError("a pass that only stores one layer's KV attends to nothing")
+
+
+class HeadDrafter(Drafter):
+    """EAGLE, EAGLE3 and NEXTN. `states` has room for each row's latest.
+
+    A request that starts from cached or received KV has none yet, so that one position is made from zeros.
+    """
+
+    def __init__(self, head: Head, model: Decoder, plan: PlanChains, states: Tensor) -> None:
+        self._head, self._model, self._plan, self._states = head, model, plan, states
+
+    def prepare(self, step: Step) -> None:
+        if new := [row for row, first, _ in step.new_pages if not first]:
+            self._states.index_fill_(0, upload(np.array(new), self._states.device), 0)
+
+    def follow(self, run: Callable[[Batch], Tensor], batch: Batch, arrays: Arrays[Tensor]) -> Tensor:
+        hidden, starts = run(replace(batch, wanted=None)), arrays.sequences.query_starts
+        before = F.pad(self._head.states(self._model, hidden), (0, 0, 1, 0))
+        latest = before[starts[1:]]
+        before[starts[:-1]] = self._states[arrays.rows]
+        self._states[arrays.rows] = latest
+        self._store(arrays.tokens, before[:-1], batch.positions, batch.slots)
+        return hidden if batch.wanted is None else hidden[batch.wanted]
+
+    def propose(self, round: Round) -> Tensor:
+        tokens, states = [round.last], self._states[round.rows]
+        for place in range(round.depth):
+            chains, positions, slots = round.place(place, first=1)
+            batch = Batch(positions, slots, None, self.cache, self._plan(chains), round.real, round.spread(1))
+            states = self._head(self._model, tokens[-1], states, batch)
+            tokens.append(round.draw(self._head.logits(self._model, states), positions))
+        return torch.stack(tokens[1:], 1)
+
+    def settle(self, round: Round, fed: Tensor, hidden: Tensor, kept: Tensor) -> None:
+        """The KV that came of guessed states is replaced."""
+        states = self._head.states(self._model, hidden).unflatten(0, fed.shape)
+        before = torch.cat([self._states[round.rows, None], states], 1)
+        self._states[round.rows] = before[torch.arange(len(kept), device=kept.device), kept]
+        self._store(
+            fed.flatten(), before[:, :-1].flatten(0, 1), round.positions.flatten(), round.slots.flatten()
+        )
+
+    def _store(self, tokens: Tensor, before: Tensor, positions: Tensor, slots: Tensor) -> None:
+        self._head(self._model, tokens, before, Batch(positions, slots, tokens[:0], self.cache, _unused))
+
+
+class _Beside(AttentionBackend):
+    """Plans a step for the draft model too."""
+
+    def __init__(self, own: AttentionBackend, draft: AttentionBackend) -> None:
+        self.name, self._own, self._draft = own.name, own, draft
+        self.captures_decodes = own.captures_decodes and draft.captures_decodes
+        self.captures_extends = own.captures_extends and draft.captures_extends
+
+    def fits_graph(self, counts: Sequence[int], lengths: Sequence[int], decodes: int, tokens: int) -> bool:
+        return self._own.fits_graph(counts, lengths, decodes, tokens)
+
+    def plan(self, layout: Layout) -> Attend:
+        self.draft_attend = self._draft.plan(layout)
+        return self._own.plan(layout)
+
+
+class Standalone(Drafter):
+    """A small model with the same tokenizer. Its vocabulary of `own` ids may be padded to another size."""
+
+    def __init__(
+        self, draft: Decoder, attention: AttentionBackend, plan: PlanChains, own: int, ids: int
+    ) -> None:
+        self._draft, self._attention, self._plan, self._own, self._ids = draft, attention, plan, own, ids
+
+    def beside(self, attention: AttentionBackend) -> AttentionBackend:
+        self._both = _Beside(attention, self._attention)
+        return self._both
+
+    def follow(self, run: Callable[[Batch], Tensor], batch: Batch, arrays: Arrays[Tensor]) -> Tensor:
+        own = Batch(batch.positions, batch.slots, arrays.rows[:0], self.cache, self._both.draft_attend)
+        self._run(arrays.tokens, own)
+        return run(batch)
+
+    def propose(self, round: Round) -> Tensor:
+        tokens = [round.last]
+        for place in range(round.depth + 1):  # the last draft needs its KV too, in case it holds
+            chains, positions, slots = round.place(place)
+            wanted = slots[:0] if place == round.depth else None
+            hidden = self._run(tokens[-1], Batch(positions, slots, wanted, self.cache, self._plan(chains)))
+            if wanted is None:
+                logits = self._draft.logits(hidden)
+                if self._own != self._ids:
+                    logits = F.pad(logits, (0, self._ids - self._own), value=-torch.inf).contiguous()
+                tokens.append(round.draw(logits, positions))
+        return torch.stack(tokens[1:], 1)
+
+    def _run(self, tokens: Tensor, batch: Batch) -> Tensor:
+        known = tokens.clamp(max=self._own - 1) if self._own < self._ids else tokens
+        hidden: Tensor = self._draft(self._draft.embed(known), batch)
+        return hidden

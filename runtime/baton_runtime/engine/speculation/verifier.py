@@ -1,0 +1,197 @@
+"""Verifying drafts.
+
+The model samples at every place of a chain exactly as it would there in a plain step, and a draft holds if it
+is that very token. So the output does not depend on the drafts, whether it is sampled or greedy.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton_runtime.engine.devices import upload
+from baton_runtime.engine.engine import Engine
+from baton_runtime.engine.graphs import Ladder, Size
+from baton_runtime.engine.inputs import Arrays
+from baton_runtime.engine.rank import RankEngine
+from baton_runtime.engine.readout import Readout
+from baton_runtime.engine.shaping import Turn
+from baton_runtime.engine.speculation.drafter import DRAFT, Drafter, Round
+from baton_runtime.layers.attention.chains import Chains, PlanChains
+from baton_runtime.layers.attention.interface import Attend
+from baton_runtime.layers.batch import Batch
+from baton_runtime.layers.linear import Placement
+from baton_runtime.parallel.spread import Spread
+from baton_runtime.scheduler.lanes import Lanes
+from baton_runtime.scheduler.pace import BATCHES, batch_for, depths_for
+from baton_runtime.scheduler.step import LAST_SAMPLED, NO_TOKEN, Chain, Result, Step
+
+
+class Verdict(NamedTuple):
+    tokens: Tensor  # [depth + 1, sequences], with NO_TOKEN after those that hold
+    hidden: Tensor  # [sequences, hidden], at each one's first place
+
+
+class Verifier(Engine):
+    """An engine that also takes steps with a `chain`, once it has been given a drafter."""
+
+    def speculate(self, drafter: Drafter, plan: PlanChains, at: Placement) -> None:
+        self._drafter, self._plan, self._at = drafter, plan, at
+        drafter.cache = {
+            n.removeprefix(DRAFT): kv for n, kv in self.pool.layers.items() if n.startswith(DRAFT)
+        }
+        self._next_position = torch.zeros_like(self._last_sampled)  # of each row
+        self._chain_graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Verdict]] = {}
+
+    @torch.inference_mode()
+    def launch(self, step: Step, lanes: Lanes | None = None) -> Callable[[], Result]:
+        if not (chain := step.chain):
+            return super().launch(step, lanes)
+        if self.balancer:
+            self.balancer.before_step()
+        counts = lanes.tokens if lanes else [len(step.rows)]
+        due = self.shaping.due(step) if self._at.groups.reports else {}
+        batch = batch_for(max(counts)) or 0
+        if captured := self._chain_graphs.get((batch, chain.depth)):
+            arrays, (graph, verdict) = self._upload(step, self._padded(batch)), captured
+            self._at.dispatcher.settle()
+            graph.replay()
+            self.graph_steps += 1
+        else:  # an idle lane verifies on the scratch page, so that no collective is empty
+            arrays = self._upload(step, max(1, len(step.rows)))
+            verdict = self._verify(arrays, chain.depth, [max(1, count) for count in counts])
+        turn, readout = self.shaping.take_turn(due), Readout()
+        if chain.shaped:
+            self._sample_again(verdict, arrays, chain, turn, readout)
+        return self._report(verdict.tokens[:, : len(step.rows)].flatten(), turn, readout)
+
+    @torch.inference_mode()
+    def rehearse(self) -> None:
+        super().rehearse()
+        if sizes := self._sizes():
+            self._verify_nothing(*sizes[0])()
+
+    @torch.inference_mode()
+    def capture_graphs(self, ladder: Ladder) -> None:
+        super().capture_graphs(ladder)
+        if not ladder.fit_decodes(1):
+            return
+        (most,) = self._at.groups.replica.least([self._at.dispatcher.graph_rows])
+        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for batch, depth in self._sizes():
+                if self._padded(batch) * (depth + 1) <= most:
+                    run = self._verify_nothing(batch, depth)
+                    run()  # kernels cannot be compiled during a capture
+                    graph = torch.cuda.CUDAGraph()
+                    graph.capture_begin(memory, capture_error_mode="thread_local")
+                    self._chain_graphs[batch, depth] = graph, run()
+                    graph.capture_end()
+        stream.synchronize()
+
+    def _sizes(self) -> list[tuple[int, int]]:
+        """Every batch and depth that the scheduler may choose, the largest first."""
+        top, most = batch_for(self.limits.max_running) or BATCHES[-1], self.limits.drafts
+        sizes = [
+            (batch, depth) for batch in BATCHES if most and batch <= top for depth in depths_for(most, batch)
+        ]
+        return sorted(sizes, key=lambda size: -size[0] * (size[1] + 1))
+
+    def _padded(self, batch: int) -> int:
+        return min(batch, self.limits.max_running)
+
+    def _verify_nothing(self, batch: int, depth: int) -> Callable[[], Verdict]:
+        sequences = self._padded(batch)
+        arrays = self._upload(Step(chain=Chain(depth)), sequences)
+        return partial(self._verify, arrays, depth, [sequences] * self._at.groups.topology.lanes)
+
+    def _prepare(self, step: Step, graph: Size | None) -> tuple[Arrays[Tensor], Attend]:
+        self._drafter.prepare(step)
+        return super()._prepare(step, graph)
+
+    def _decode(self, x: Tensor, batch: Batch, arrays: Arrays[Tensor]) -> Tensor:
+        return self._drafter.follow(partial(self.model, x), batch, arrays)
+
+    def _upload(self, step: Step, sequences: int) -> Arrays[Tensor]:
+        if self._uploaded:
+            self._uploaded.synchronize()
+        _, arrays = self._inputs.upload(step, sequences, sequences)
+        if self._uploaded:
+            self._uploaded.record()
+        if step.chain and step.chain.starts:
+            known = np.array([start[:2] for start in step.chain.starts], np.int32)
+            rows, positions = upload(known, self.device).unbind(1)
+            self._next_position[rows] = positions
+        self._drafter.prepare(step)
+        return arrays
+
+    def _verify(self, arrays: Arrays[Tensor], depth: int, counts: list[int]) -> Verdict:
+        """What a graph holds. `counts` are each lane's sequences."""
+        rows, sequences, size, width = arrays.rows, arrays.sequences, self.limits.page_size, depth + 1
+        starts, ceilings = self._next_position[rows], sequences.lengths[:, None]
+        unbounded = starts[:, None] + torch.arange(width, dtype=torch.int32, device=self.device)
+        inside, positions = unbounded < ceilings, unbounded.minimum(ceilings - 1)
+        slots = (
+            sequences.pages[sequences.page_starts[:-1, None] + positions // size] * size + positions % size
+        )
+        round = Round(
+            rows,
+            torch.where(arrays.tokens == LAST_SAMPLED, self._last_sampled[rows], arrays.tokens),
+            positions,
+            torch.where(inside, slots, self.pool.scratch_page * size),
+            sequences,
+            sequences.query_starts[-1:],
+            lambda each: Spread(self._at.groups, [count * each for count in counts]),
+            partial(self._draw_after, arrays.sampling),
+        )
+        drafts = self._drafter.propose(round)
+        fed = torch.cat([round.last[:, None], drafts], 1)
+        attend, real = self._plan(Chains(positions, sequences)), round.real * width
+        batch = Batch(
+            positions.flatten(),
+            round.slots.flatten(),
+            None,
+            self.pool.layers,
+            attend,
+            real,
+            round.spread(width),
+        )
+        hidden = self.model(self.model.embed(fed.flatten()), batch)
+        sampling = arrays.sampling[:, None].expand(-1, width, -1).contiguous().flatten(0, 1)
+        sampled = self._draw_after(sampling, self.model.logits(hidden), batch.positions).view(-1, width)
+        inside[:, 1:] &= drafts == sampled[:, :-1]
+        holds = inside.cumprod(1, dtype=torch.int32)
+        kept = holds.sum(1, dtype=torch.int32)
+        self._next_position[rows] = starts + kept
+        self._last_sampled[rows] = sampled.gather(1, (kept - 1).clamp(min=0).long()[:, None])[:, 0]
+        self._drafter.settle(round, fed, hidden, kept)
+        return Verdict(torch.where(holds > 0, sampled, NO_TOKEN).T.contiguous(), hidden[::width])
+
+    def _draw_after(self, sampling: Tensor, logits: Tensor, positions: Tensor) -> Tensor:
+        return self._agreed(self._kernels.sample(logits, sampling, positions + 1))
+
+    def _agreed(self, tokens: Tensor) -> Tensor:
+        """The tokens of the rank that reports, so that no difference in rounding can part a lane's ranks."""
+        groups = self._at.groups
+        return groups.lane.sum(tokens if groups.reports else tokens.zero_())
+
+    def _sample_again(
+        self, verdict: Verdict, arrays: Arrays[Tensor], chain: Chain, turn: Turn, readout: Readout
+    ) -> None:
+        """Shaped requests have no drafts, so only their one token changes."""
+        logits = self.model.logits(verdict.hidden.contiguous())
+        tokens = self._kernels.sample(
+            self.shaping.apply(logits, turn), arrays.sampling, arrays.sequences.lengths
+        )
+        readout.outputs(turn, logits, tokens := self._agreed(tokens))
+        readout.errors = {index: error for index, error in turn.passing.items() if error}
+        shaped = upload(np.array(chain.shaped), self.device)
+        verdict.tokens[0, shaped] = self._last_sampled[arrays.rows[shaped]] = tokens[shaped]
+
+
+class RankVerifier(Verifier, RankEngine):
+    pass

@@ -1,0 +1,163 @@
+"""Drafting heads: one layer that guesses the next token from a token and the model's state before it.
+
+A head's KV at a position is made from that position's token and the state of the one before, so a page
+depends only on the tokens up to its end. Position 0 has no state before it, and no query sees it.
+"""
+
+from collections.abc import Collection
+
+import torch
+from msgspec import structs
+from torch import Tensor, nn
+
+from baton_runtime.layers.batch import Batch
+from baton_runtime.layers.blocks import Attention, GatedMLP
+from baton_runtime.layers.config import ModelConfig
+from baton_runtime.layers.latent import LatentAttention
+from baton_runtime.layers.linear import Linear, Placement, RMSNorm
+from baton_runtime.layers.mixture import Mixture
+from baton_runtime.layers.rope import rotation_table
+from baton_runtime.layers.vocabulary import Vocabulary
+from baton_runtime.models.decoder import Decoder
+from baton_runtime.parallel.spread import ALONE
+from baton_runtime.protocol import Region
+
+
+class Head(nn.Module):
+    """`model` is an argument and no member, so that its weights are not taken for the head's."""
+
+    regions: tuple[Region, ...]
+
+    def states(self, model: Decoder, hidden: Tensor) -> Tensor:
+        """What the head takes of the model's latest pass, whose result is `hidden` [tokens, hidden]."""
+        return model.normed(hidden)
+
+    def forward(self, model: Decoder, tokens: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        """Returns its guess of the next states. If the batch wants no token, it only stores KV."""
+        raise NotImplementedError
+
+    def logits(self, model: Decoder, states: Tensor) -> Tensor:
+        assert model.head
+        logits: Tensor = model.head(states, None)
+        return logits
+
+
+class NextN(Head):
+    """The first multi-token prediction layer of DeepSeek-V3 and GLM-4-MoE, divided as the others are.
+
+    Its copies of the embeddings and of the output head are the model's own, and are not loaded.
+    """
+
+    def __init__(self, config: ModelConfig, regions: tuple[Region, ...], at: Placement) -> None:
+        super().__init__()
+        assert config.mixture
+        number, hidden, self._kernels = config.num_hidden_layers, config.hidden_size, at.kernels
+        prefix, rotations = f"model.layers.{number}", _rotations(config, at)
+        self.token_norm, self.state_norm, self.final = (
+            RMSNorm(f"{prefix}.{name}", hidden, config.rms_norm_eps, at)
+            for name in ("enorm", "hnorm", "shared_head.norm")
+        )
+        self.join = Linear({f"{prefix}.eh_proj": hidden}, 2 * hidden, at, quantized=False)
+        self.attention = (
+            LatentAttention(prefix, 0, config, config.latent, rotations, at)
+            if config.latent
+            else Attention(prefix, 0, number, config, rotations, at)
+        )
+        self.mlp = Mixture(prefix, config, config.mixture, at)
+        self.regions = tuple(structs.replace(region, layers=(0, 1)) for region in regions)
+
+    def forward(self, model: Decoder, tokens: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        norm = self._kernels.rms_norm
+        both = norm(model.embed(tokens), self.token_norm.norm), norm(states, self.state_norm.norm)
+        x: Tensor = self.attention(self.join(torch.cat(both, 1)), batch, batch.wanted)
+        return norm(self.mlp(x, batch.real, batch.spread), self.final.norm) if len(x) else x
+
+
+class _Layer(nn.Module):
+    """A Llama layer whose attention reads something other than its normed residual."""
+
+    def __init__(self, prefix: str, inputs: int, config: ModelConfig, names: Collection[str], at: Placement):
+        super().__init__()
+        self._kernels, self._rotations = at.kernels, _rotations(config, at)
+        name, width, kv_heads = f"{prefix}.self_attn", config.head_dim, config.num_key_value_heads
+        q, kv = config.num_attention_heads * width, kv_heads * width
+        parts = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+        self.qkv = Linear(parts, inputs, at, f"{name}.q_proj.bias" in names)
+        self.out = Linear({f"{name}.o_proj": config.hidden_size}, q, at, f"{name}.o_proj.bias" in names)
+        self.mlp = GatedMLP(prefix, config, at)
+        dtype = str(at.dtype).removeprefix("torch.")
+        self.regions = tuple(Region(name, (0, 1), (0, kv_heads), width, dtype) for name in "kv")
+
+    def forward(self, inputs: Tensor, residual: Tensor, batch: Batch) -> Tensor:
+        (keys,), (values,) = batch.cache["k"], batch.cache["v"]
+        q = self._kernels.rotate_and_store(
+            self.qkv(inputs), None, self._rotations, batch.positions, batch.slots, keys, values
+        )
+        if batch.wanted is not None:
+            return residual[:0]
+        out: Tensor = self.mlp(self.out(batch.attend(q, keys, values).flatten(1)).add_(residual), ALONE)
+        return out
+
+
+class Eagle(Head):
+    """EAGLE and EAGLE-2, which share the model's embeddings and output head. Every rank has all of it."""
+
+    def __init__(self, config: ModelConfig, names: Collection[str], at: Placement) -> None:
+        super().__init__()
+        hidden = config.hidden_size
+        self.join = Linear({"fc": hidden}, 2 * hidden, at, "fc.bias" in names)
+        self.layer = _Layer("layers.0", hidden, config, names, at)
+        self.regions = self.layer.regions
+
+    def forward(self, model: Decoder, tokens: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        x = self.join(torch.cat([model.embed(tokens), states], 1))
+        out: Tensor = self.layer(x, x, batch)
+        return out
+
+
+class Eagle3(Head):
+    """It reads what enters three of the model's layers, and may have a smaller vocabulary of its own."""
+
+    def __init__(
+        self, config: ModelConfig, target: ModelConfig, vocabulary: int, names: Collection[str], at: Placement
+    ) -> None:
+        super().__init__()
+        hidden, self._kernels, self._tokens = config.hidden_size, at.kernels, target.vocab_size
+        self.token_norm, self.state_norm, self.final = (
+            RMSNorm(name, hidden, config.rms_norm_eps, at)
+            for name in ("midlayer.input_layernorm", "midlayer.hidden_norm", "norm")
+        )
+        self.join = Linear({"fc": hidden}, 3 * target.hidden_size, at)
+        self.layer = _Layer("midlayer", 2 * hidden, config, names, at)
+        own = "embed_tokens.weight" in names or hidden != target.hidden_size
+        self.table = Vocabulary("embed_tokens", config.vocab_size, hidden, at) if own else None
+        self.head = Vocabulary("lm_head", vocabulary, hidden, at)
+        self.token_ids = torch.arange(vocabulary, device=at.device)  # the model's, of each of its own
+        self.regions = self.layer.regions
+        self._tapped: list[Tensor] = []
+
+    def tap(self, model: Decoder, layers: list[int]) -> None:
+        for layer in layers:
+            model.attentions[layer].register_forward_pre_hook(
+                lambda _, given: self._tapped.append(given[0].clone())
+            )
+
+    def states(self, model: Decoder, hidden: Tensor) -> Tensor:
+        tapped, self._tapped = self._tapped, []
+        states: Tensor = self.join(torch.cat(tapped, 1))
+        return states
+
+    def forward(self, model: Decoder, tokens: Tensor, states: Tensor, batch: Batch) -> Tensor:
+        norm, embedded = self._kernels.rms_norm, (self.table or model).embed(tokens)
+        both = norm(embedded, self.token_norm.norm), norm(states, self.state_norm.norm)
+        out: Tensor = self.layer(torch.cat(both, 1), states, batch)
+        return out
+
+    def logits(self, model: Decoder, states: Tensor) -> Tensor:
+        """By the model's token ids, because the noise of sampling goes by those."""
+        own: Tensor = self.head(states, self.final.norm)
+        return own.new_full((len(own), self._tokens), -torch.inf).index_copy_(1, self.token_ids, own)
+
+
+def _rotations(config: ModelConfig, at: Placement) -> Tensor:
+    return rotation_table(config.rope_parameters, config.rotary_dim, config.context_length, at.device)

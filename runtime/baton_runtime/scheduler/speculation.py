@@ -1,0 +1,170 @@
+"""Scheduling steps that verify drafts.
+
+How far such a step gets is known only on the device, which starts the next one from there. So while one is in
+flight, `Request.scheduled` is an upper bound. An ordinary step needs exact positions, and waits for it.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from baton_runtime.scheduler.lane import Draft, Lane
+from baton_runtime.scheduler.limits import Limits
+from baton_runtime.scheduler.pace import Choice, Pace, batch_for
+from baton_runtime.scheduler.request import Request, State
+from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.scheduler.step import LAST_SAMPLED, NO_TOKEN, Chain, Result, Step
+
+
+def scheduler_for(limits: Limits, lanes: int = 1, stages: int = 1) -> Scheduler:
+    return SpeculativeScheduler(limits, lanes) if limits.drafts else Scheduler(limits, lanes, stages)
+
+
+class _Launch(NamedTuple):
+    choice: Choice | None  # None for a step that could not have had drafts
+    at: float
+    steady: bool
+
+
+class SpeculativeScheduler(Scheduler):
+    def __init__(self, limits: Limits, lanes: int = 1, clock: Callable[[], float] = time.monotonic) -> None:
+        super().__init__(limits, lanes)
+        self.pace, self._clock = Pace(limits.drafts), clock
+        self._launches: deque[_Launch] = deque()
+        self._committed_at = 0.0
+        self._ahead: dict[Request, int] = {}  # by how many positions the latest step in flight may get on
+        self._told: dict[Request, int] = {}  # how many of its tokens the device has
+        self._grown: list[Request] = []
+
+    def schedule(self) -> list[Step] | None:
+        if len(self._in_flight) >= 2:
+            return None
+        members, choice = self._decoding(), None
+        last = self._launches[-1].choice if self._launches else None
+        if members and (batch := batch_for(max(map(len, members)))):
+            drafting = sum(not request.shaped for lane in members for request in lane)
+            choice = self.pace.choose(batch, sum(map(len, members)), drafting) if drafting else None
+        if members and choice and choice.depth and not self._make_room(members, choice.depth):
+            choice = None
+        if members and choice and choice.depth:
+            steps = self._verify(members, choice.depth)
+        elif (last and last.depth) or not (steps := super().schedule() or []):
+            return None
+        if choice:
+            self.pace.launched(choice)
+        steady = bool(choice and last and choice[:2] == last[:2])
+        self._launches.append(_Launch(choice, self._clock(), steady))
+        return steps
+
+    def commit(self, results: Sequence[Result]) -> list[Request]:
+        (choice, launched_at, steady), now = self._launches.popleft(), self._clock()
+        for request in self._grown:
+            request.grown = 1
+        runs: list[tuple[int, int]] = []
+        if choice and choice.depth:
+            news = self._grown = self._commit_chains(results, runs)
+        else:
+            news, self._grown = super().commit(results), []
+        if choice:
+            self.pace.record(choice, max(1e-9, now - max(launched_at, self._committed_at)), steady, runs)
+        self._committed_at = now
+        return news
+
+    def _decoding(self) -> list[list[Request]] | None:
+        """Each lane's requests that need a further token, or None if there is a prompt to compute."""
+        head = next(iter(self.waiting), None)
+        if head and any(lane.offer(head) is not None for lane in self.lanes):
+            return None
+        members: list[list[Request]] = [[] for _ in self.lanes]
+        for request in self.active:
+            if request.state is not State.RUNNING:
+                continue
+            position = request.committed + 1 if request in self._ahead else request.scheduled
+            if position < max(request.prompt_length, len(request.tokens) - 1) or not request.pages_sent:
+                return None
+            if position < request.limit:
+                members[request.lane].append(request)
+        return members if any(members) else None
+
+    def _make_room(self, members: list[list[Request]], depth: int) -> bool:
+        """Drafts preempt nobody: without pages for them, the step is an ordinary one."""
+        for lane, requests in zip(self.lanes, members, strict=True):
+            pages = lane.pages
+            lacking = [max(0, pages.needed_for(_ceiling(r, depth)) - len(r.pages)) for r in requests]
+            if sum(lacking) > pages.available:
+                return False
+            for request, count in zip(requests, lacking, strict=True):
+                request.pages += pages.allocate(count)
+        return True
+
+    def _verify(self, members: list[list[Request]], depth: int) -> list[Step]:
+        ahead: dict[Request, int] = {}
+        drafts = [self._chain(*each, depth, ahead) for each in zip(self.lanes, members, strict=True)]
+        self._ahead = ahead
+        self._in_flight.append(drafts)
+        return [draft.seal() for draft in drafts]
+
+    def _chain(self, lane: Lane, requests: list[Request], depth: int, ahead: dict[Request, int]) -> Draft:
+        draft, chain = Draft(lane, 0), Chain(depth)
+        step, step.chain = draft.step, chain
+        for index, request in enumerate(requests):
+            start, ceiling = request.scheduled, _ceiling(request, depth)
+            token = request.tokens[start] if start < len(request.tokens) else LAST_SAMPLED
+            if request.shaped:
+                chain.shaped.append(index)
+                chain.starts.append((request.row, start, []))
+            else:
+                ahead[request] = depth + 1
+                if request not in self._ahead:
+                    chain.starts.append(
+                        (request.row, start, request.tokens[self._told.get(request, 0) : start])
+                    )
+                    self._told[request] = start
+            request.scheduled = ceiling - 1
+            draft.put(request, 1)
+            step.tokens[-1] = token
+        return draft
+
+    def _commit_chains(self, results: Sequence[Result], runs: list[tuple[int, int]]) -> list[Request]:
+        news, drafts = [], self._in_flight.popleft()
+        if not self._in_flight:
+            self._ahead = {}
+        for draft, result in zip(drafts, results, strict=True):
+            for index, (request, end) in enumerate(zip(draft.members, draft.step.ends, strict=True)):
+                run = result.tokens[index :: len(draft.members)]
+                if request.state is State.ENDED:
+                    pass
+                elif not request.shaped:
+                    runs.append(self._commit_run(request, run, end))
+                    news.append(request)
+                elif end <= len(request.tokens) and self._commit(
+                    request, end - 1, end, run[0], result.notes.get(index)
+                ):
+                    news.append(request)
+                self.unpin(request)
+        return news
+
+    def _commit_run(self, request: Request, run: list[int], ceiling: int) -> tuple[int, int]:
+        """Returns how many drafts it had room for, and how many were accepted."""
+        start = request.committed
+        for token in run:
+            if token == NO_TOKEN or request.finish:
+                break
+            self._commit(request, request.committed, request.committed + 1, token, None)
+            request.grown = len(request.tokens) - 1 - start
+        request.scheduled = min(request.scheduled, request.committed + self._ahead.get(request, 0))
+        self._told[request] = request.committed
+        drafts = request.grown - 1 if request.finish else min(len(run), ceiling - start) - 1
+        self.draft_tokens += drafts
+        self.accepted_draft_tokens += request.grown - 1
+        return drafts, request.grown - 1
+
+    def _released(self, request: Request) -> None:
+        self._told.pop(request, None)
+        super()._released(request)
+
+
+def _ceiling(request: Request, depth: int) -> int:
+    """A shaped request's next logits depend on its last token, which only the host can apply."""
+    return min(request.scheduled + (1 if request.shaped else depth + 1), request.limit)

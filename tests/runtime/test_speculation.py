@@ -1,0 +1,261 @@
+"""Speculating engines give the tokens of plain ones, and their drafters draft what their papers say."""
+
+import shutil
+from collections import Counter
+from functools import cache
+from unittest import mock
+
+import pytest
+import torch
+
+from baton_runtime.checkpoint import Checkpoint
+from baton_runtime.engine.grammars import Grammars
+from baton_runtime.engine.speculation import lookup
+from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.protocol import SamplingParams
+from tests.support.checkpoints import SMOLLM, edit_config, greedy, random_prompts, reference, write_checkpoint
+from tests.support.engines import DEVICE, generate, load_engine, serve
+from tests.support.heads import COUNT, PROMPTS, write_drafter
+from tests.support.ranks import Ranks
+from tests.support.speculation import paced
+
+HEADS = ["EAGLE", "EAGLE3", "NEXTN:deepseek-v3", "NEXTN:glm4-moe"]
+SMALL = {"page_size": 4, "chunked_prefill_size": 7, "max_total_tokens": 512, "max_running_requests": 8}
+
+
+@pytest.fixture(scope="module")
+def case(tmp_path_factory):
+    return cache(lambda name: write_drafter(tmp_path_factory.mktemp("case"), name))
+
+
+@pytest.fixture(scope="module")
+def engines(case):
+    """With and without speculation."""
+
+    @cache
+    def both(name):
+        model, options, _ = case(name)
+        return load_engine(model, **SMALL, **options), load_engine(model, **SMALL)
+
+    return both
+
+
+@pytest.mark.parametrize("name", ["NGRAM", "STANDALONE", *HEADS])
+def test_drafts_change_no_answer(engines, name):
+    engine, plain = engines(name)
+    settings = [
+        SamplingParams(COUNT),
+        SamplingParams(COUNT - 5, 0.3, top_k=20, top_p=0.9, seed=3),
+        SamplingParams(13, 1.0, seed=4, repetition_penalty=1.5, top_logprobs=2),
+        SamplingParams(1),
+        SamplingParams(2),
+    ]
+    orders = [(prompt, [], params) for prompt, params in zip(PROMPTS * 2, settings, strict=False)]
+    expected, answers = serve(plain, orders), serve(engine, orders, scheduler := paced(engine.limits))
+    assert [(a.tokens, a.finish) for a in answers] == [(a.tokens, a.finish) for a in expected]
+    assert [s.logprob for s in answers[2].scores] == pytest.approx(
+        [s.logprob for s in expected[2].scores], abs=1e-4
+    )
+    assert scheduler.draft_tokens and not scheduler.pages_in_use
+    assert scheduler.generated_tokens == sum(len(answer.tokens) for answer in answers)
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_a_trained_head_drafts_as_its_reference_does_and_is_accepted(case, engines, name):
+    (model, _, head), (engine, _), seen = case(name), engines(name), []
+    propose = engine._drafter.propose
+
+    def recording(round):
+        drafts = propose(round)
+        seen.append((int(round.positions[0, 0]), drafts[0].tolist()))
+        return drafts
+
+    with mock.patch.object(engine._drafter, "propose", recording):
+        (output,) = generate(engine, PROMPTS[:1], SamplingParams(COUNT), scheduler := paced(engine.limits))
+    assert output == greedy(model, PROMPTS[0], COUNT)
+    assert scheduler.pace.first_accepted > 0.6  # chance is 1 in 512
+    text = PROMPTS[0] + output
+    inside = [(last, drafts) for last, drafts in seen if last + len(drafts) < len(text) - 1]
+    assert len(inside) > 3
+    assert inside == [(last, head.drafts(text[: last + 1], len(drafts))) for last, drafts in inside]
+
+
+def test_a_draft_model_shares_the_noise_and_its_kv_is_cached_with_the_prefix(engines):
+    (engine, _), (prompt,) = engines("STANDALONE"), random_prompts(40)
+    scheduler = paced(engine.limits)
+    (first,) = generate(engine, [prompt], SamplingParams(30, 1.0, seed=1), scheduler)
+    generate(engine, [[*prompt, *first, 5]], SamplingParams(30, 1.0, seed=2), scheduler)
+    assert scheduler.prefill_tokens < len(prompt) + 8
+    assert scheduler.accepted_draft_tokens == scheduler.draft_tokens > 30
+
+
+def test_a_request_stops_and_resumes_anywhere_in_an_accepted_run(engines):
+    engine, plain = engines("STANDALONE")
+    (whole,) = generate(plain, PROMPTS[:1], params := SamplingParams(12, 1.0, seed=7))
+    stopping = [(PROMPTS[0], [], SamplingParams(12, 1.0, seed=7, stop_token_ids=(token,))) for token in whole]
+    answers = serve(engine, stopping, paced(engine.limits, 4))
+    assert [(a.tokens, a.finish) for a in answers] == [(whole[: whole.index(t) + 1], "stop") for t in whole]
+    resumed = serve(engine, [(PROMPTS[0], whole[:n], params) for n in range(12)], paced(engine.limits, 4))
+    assert [answer.tokens for answer in resumed] == [whole[n:] for n in range(12)]
+
+
+def test_preempted_requests_go_on_alike(case, engines):
+    model, options, _ = case("STANDALONE")
+    engine = load_engine(model, **SMALL | {"max_total_tokens": 64}, **options)
+    params, scheduler = SamplingParams(40, 1.0, seed=1), paced(engine.limits, 4)
+    assert generate(engine, PROMPTS, params, scheduler) == generate(engines("STANDALONE")[1], PROMPTS, params)
+    assert scheduler.preemptions and scheduler.accepted_draft_tokens == scheduler.draft_tokens > 0
+
+
+def test_sampled_tokens_have_the_models_distribution_although_the_drafts_do_not(tmp_path):
+    model, draft = (write_checkpoint(tmp_path / str(seed), seed=seed, vocab_size=4) for seed in (0, 1))
+    engine = load_engine(model, speculative_algorithm="STANDALONE", speculative_draft_model_path=draft)
+    orders = [([1, 2], [], SamplingParams(3, 2.0, seed=seed)) for seed in range(600)]
+    answers = serve(engine, orders, scheduler := paced(engine.limits, 2))
+    counts = Counter(tuple(answer.tokens[1:]) for answer in answers)
+    assert 0.2 < scheduler.pace.first_accepted < 0.9 and scheduler.draft_tokens > 500
+    outputs = torch.cartesian_prod(*[torch.arange(4)] * 3)
+    logits = reference(model)(torch.cat([torch.tensor([[1, 2]] * 64), outputs], 1)).logits[:, 1:4].detach()
+    expected = 600 * (logits / 2).softmax(-1).gather(2, outputs[..., None]).prod(1).view(4, 4, 4).sum(0)
+    found = torch.tensor([[counts[second, third] for third in range(4)] for second in range(4)])
+    assert ((found - expected) ** 2 / expected).sum() < 37.7  # chi-squared with 15 degrees, at 0.001
+
+
+def test_a_grammar_holds_beside_requests_that_have_drafts(tmp_path):
+    model = write_checkpoint(tmp_path, vocab_size=49152)
+    options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": model}
+    engine = load_engine(model, **SMALL, **options)
+    engine.shaping.grammars = Grammars(
+        Checkpoint(SMOLLM, None).tokenizer_files(EngineOptions()), engine.limits
+    )
+    bound = SamplingParams(20, 1.0, stop_token_ids=(2,), grammar="start: /[a-f]{9}-[0-9]{4}/")
+    orders = [([9], [], bound), ([9], [], SamplingParams(40))]
+    answers = serve(engine, orders, scheduler := paced(engine.limits, 2))
+    assert answers == serve(engine, orders, paced(engine.limits, 0))
+    assert answers[0].finish == "stop" and scheduler.accepted_draft_tokens > 20
+
+
+def test_ngram_drafts_what_followed_the_longest_match_also_in_a_cached_prompt(engines):
+    (engine, _), seen = engines("NGRAM"), []
+    propose, scheduler = engine._drafter.propose, paced(engine.limits)
+
+    def recording(round):
+        seen.append((int(round.positions[0, 0]), (drafts := propose(round))[0].tolist()))
+        return drafts
+
+    def expected(text, depth):
+        def length(end):
+            return next(n for n in range(9) if n == 8 or n > end or text[end - n] != text[-1 - n])
+
+        end, text = max(range(len(text) - 1), key=lambda end: (length(end), end)), list(text)
+        for place in range(depth):
+            text.append(text[end + 1 + place])
+        return text[-depth:]
+
+    prompt = list(range(0, 512, 2))
+    for seed in (0, 1):
+        seen.clear()
+        with mock.patch.object(engine._drafter, "propose", recording):
+            text = prompt + generate(engine, [prompt], SamplingParams(40, 0.5, seed=seed), scheduler)[0]
+        inside = [(last, drafts) for last, drafts in seen if last < len(text) - 2]
+        assert len(inside) > 20
+        assert inside == [(last, expected(text[: last + 1], len(drafts))) for last, drafts in inside]
+
+
+def test_the_fused_lookup_finds_what_its_twin_does():
+    history = torch.randint(3, (6, 2500), generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+    history[5, 30], history[4] = 9, 1
+    rows, lasts = torch.tensor([[5, 4, 3, 2, 1, 0], [30, 20, 0, 1, 100, 2499]], dtype=torch.int32)
+    fused = lookup.find_matches_fused(*(each.to(DEVICE) for each in (history, rows, lasts.clone())))
+    assert fused.tolist() == lookup.find_matches(history, rows, lasts).tolist()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("latent", [False, True])
+@pytest.mark.parametrize("first", [0, 1])
+def test_fused_attention_to_chains_is_its_twins(latent, first):
+    from baton_runtime.engine.speculation.setup import _plan
+    from baton_runtime.layers.attention.chains import Chains
+    from baton_runtime.layers.attention.interface import AttentionShape, LatentShape, Sequences
+
+    torch.manual_seed(0)
+    at = mock.Mock(dtype=torch.float32, device=torch.device(DEVICE))
+    positions = torch.tensor([[0, 0, 0], [62, 63, 64], [150, 151, 151]], dtype=torch.int32, device=DEVICE)
+    starts = torch.tensor([0, 1, 6, 16], dtype=torch.int32, device=DEVICE)
+    chains = Chains(
+        positions, Sequences(None, starts, None, None, torch.randperm(16).int().to(DEVICE)), first
+    )
+    if latent:
+        shapes, widths = [AttentionShape(2, 1, 24, 16, 3, 9)], LatentShape(32, 16, 8, 20)
+        given = [torch.randn(size, device=DEVICE) / 2 for size in ((9, 2, 24), (16, 16, 1, 40), (2, 36, 32))]
+    else:
+        kinds = {}, {"window": 70, "cap": 2.0}, {"window": 64, "chunked": True}
+        shapes, widths = [AttentionShape(6, 2, 24, 16, 3, 9, **kind) for kind in kinds], None
+        given = [torch.randn(size, device=DEVICE) for size in ((9, 6, 24), (16, 16, 2, 24), (16, 16, 2, 24))]
+    for shape in shapes:
+        fused, plain = (_plan(shape, widths, at, fused)(chains)(*given) for fused in (True, False))
+        torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["STANDALONE", "NEXTN:deepseek-v3"])
+def test_padding_to_a_graphs_size_changes_neither_tokens_nor_drafts(case, engines, name):
+    model, options, _ = case(name)
+    engine, unpadded = load_engine(model, **SMALL, **options), engines(name)[0]
+    with torch.inference_mode():
+        for depth in (1, 2, 4):
+            run, verdict = (run := engine._verify_nothing(4, depth)), run()
+
+            def replay(run=run, verdict=verdict):
+                verdict.tokens.copy_(run().tokens)
+
+            engine._chain_graphs[4, depth] = mock.Mock(replay=replay), verdict
+    ours, theirs, params = paced(engine.limits), paced(engine.limits), SamplingParams(COUNT)
+    assert generate(engine, PROMPTS, params, ours) == generate(unpadded, PROMPTS, params, theirs)
+    assert engine.graph_steps and ours.pace.runs == theirs.pace.runs
+
+
+def test_ranks_give_the_tokens_and_the_acceptance_of_one(case, engines):
+    orders = [(prompt, [], SamplingParams(COUNT - 6 * n)) for n, prompt in enumerate(PROMPTS)]
+    orders.append((PROMPTS[0], [], SamplingParams(9, 1.0, presence_penalty=1)))
+    with Ranks(2) as ranks:
+        for name, layout in [
+            ("EAGLE3", {}),
+            ("STANDALONE", {"attn_dp_size": 2}),
+            ("NEXTN:deepseek-v3", {}),
+            ("NEXTN:deepseek-v3", {"attn_dp_size": 2, "moe_a2a_backend": "torch"}),
+        ]:
+            model, options, _ = case(name)
+            replica = ranks.load(model, tp_size=2, **layout, **SMALL, **options)
+            scheduler = paced(replica.limits, lanes=replica.topology.lanes)
+            assert replica.serve(orders, scheduler) == serve(engines(name)[1], orders), (name, layout)
+            assert scheduler.pace.first_accepted > 0.6, (name, layout)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "draft", "change", "error"),
+    [
+        ("EAGLE", None, {}, "EAGLE needs --speculative-draft-model-path"),
+        ("NONE", "EAGLE", {}, "NONE takes no --speculative-draft-model-path"),
+        ("NEXTN", None, {}, "needs a model with num_nextn_predict_layers"),
+        ("EAGLE", "EAGLE3", {}, "checkpoint lacks, such as layers.0."),
+        ("EAGLE", "EAGLE", {"vocab_size": 500}, "has a vocabulary of 500"),
+        ("EAGLE", "EAGLE", {"num_hidden_layers": 2}, "is no EAGLE head"),
+        (
+            "EAGLE3",
+            "EAGLE3",
+            {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 6]}},
+            "not of .1, 2, 7",
+        ),
+    ],
+)
+def test_a_drafter_that_does_not_suit_is_refused_by_name(case, tmp_path, algorithm, draft, change, error):
+    if draft:
+        draft = str(shutil.copytree(case(draft)[1]["speculative_draft_model_path"], tmp_path / "draft"))
+        edit_config(draft, **change)
+    with pytest.raises(ConfigurationError, match=error):
+        load_engine(case("EAGLE3")[0], speculative_algorithm=algorithm, speculative_draft_model_path=draft)
+
+
+def test_a_pipeline_is_refused(tiny_model):
+    with pytest.raises(ConfigurationError, match="NGRAM cannot be used with --pp-size 2"):
+        load_engine(tiny_model, speculative_algorithm="NGRAM", pp_size=2)

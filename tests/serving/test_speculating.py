@@ -1,0 +1,25 @@
+"""Speculation through HTTP, a router and a handoff."""
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.checkpoints import greedy, ids_of, random_prompts
+from tests.support.deployment import Deployment
+
+
+def test_draft_kv_crosses_the_handoff_and_acceptance_is_a_metric(tiny_model, tmp_path):
+    """The model drafts for itself, so a draft fails only if its KV is wrong."""
+    options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": tiny_model}
+    with Deployment(tmp_path, tiny_model, disaggregate="always", **options) as service:
+        service.add_worker("prefill", page_size=12, chunked_prefill_size=64)
+        service.add_worker("decode")
+        service.wait_ready()
+        prompts = random_prompts(150, 33)
+        outputs = [ids_of(text) for text in service.complete_all(prompts, 60)]
+        assert outputs == [greedy(tiny_model, prompt, 60) for prompt in prompts]
+        assert ids_of("".join(service.stream(prompts[0], 60))) == outputs[0]
+        (row,) = (row for row in service.settled() if row["role"] == "decode")
+        assert row["kv_bytes_received"] >= (149 + 32) * 2 * 512
+        assert row["accepted_draft_tokens"] == row["draft_tokens"] > 0
+        families = text_string_to_metric_families(service.http.get(f"{service.url}/metrics").text)
+        values = {sample.name: sample.value for family in families for sample in family.samples}
+        assert values["baton_worker_accepted_draft_tokens_total"] == row["draft_tokens"]
