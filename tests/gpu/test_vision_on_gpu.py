@@ -1,0 +1,75 @@
+"""Images on a GPU: the fused attention at real sizes, whole models in graphs, and a handoff."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from baton_runtime.kernels.packed_attention import FusedSegments
+from baton_runtime.layers.vision.attention import Segments
+from tests.support.checkpoints import ids_of
+from tests.support.deployment import MODEL_NAME, Deployment
+from tests.support.pictures import FAMILIES, chats, recorded_logits, reference_logits, write_vision
+from tests.support.twins import DEVICE, assert_close, exact, random
+
+pytestmark = pytest.mark.gpu
+
+COUNT = 8
+OPTIONS = {"max_total_tokens": 4096, "chunked_prefill_size": 48}
+
+
+@pytest.fixture(scope="module")
+def seeded(tmp_path_factory):
+    """The encoder's heads are 80 wide, as Qwen's are."""
+    shape = {"hidden_size": 512, "head_dim": 128, "intermediate_size": 512}
+    return cache(lambda family: write_vision(tmp_path_factory.mktemp(family), family, 160, **shape))
+
+
+@pytest.mark.parametrize(
+    ("heads", "width", "turns", "lengths"),
+    [
+        pytest.param(16, 80, True, [4100, 4, 1372], id="qwen-whole"),
+        pytest.param(16, 80, True, [64, 64, 48, 16, 4] * 40, id="qwen-windows"),
+        pytest.param(12, 64, False, [1024] * 5, id="smolvlm-256m"),
+        pytest.param(16, 72, False, [729] * 5, id="smolvlm-2b"),
+    ],
+)
+def test_packed_attention_equals_its_twin(heads, width, turns, lengths):
+    torch.manual_seed(0)
+    qkv = random(sum(lengths), 3, heads, width, scale=1.5)
+    angles = torch.randn(sum(lengths), width // 2, device=DEVICE)
+    rotations = torch.cat([angles.cos(), angles.sin()], dim=1) if turns else None
+    twin = Segments(lengths)(exact(qkv), rotations)
+    assert_close(FusedSegments(lengths, DEVICE)(qkv, rotations), twin, looser=2)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_are_as_close_as_transformers_in_bfloat16(seeded, family):
+    model = seeded(family)
+    engine, outputs, logits = recorded_logits(model, chats(), COUNT, "cuda:0", **OPTIONS)
+    assert engine.graph_steps >= COUNT
+    for number, (chat, output, ours) in enumerate(zip(chats(), outputs, logits, strict=True)):
+        exactly = reference_logits(model, chat, output)
+        rounded = reference_logits(model, chat, output, torch.bfloat16)
+        error, theirs = (((each - exactly).norm() / exactly.norm()).item() for each in (ours, rounded))
+        print(f"{family}, chat {number}: relative error {error:.4f}, transformers' {theirs:.4f}")
+        assert error < 2 * theirs
+
+
+def test_an_answer_across_a_handoff_is_greedy_up_to_rounding(seeded, tmp_path):
+    model = seeded("Qwen2_5_VL")
+    options = OPTIONS | {"max_running_requests": 4, "transfer_backend": "local", "disaggregate": "always"}
+    with Deployment(tmp_path, model, "cuda:0", **options) as service:
+        service.add_worker("prefill")
+        service.add_worker("decode")
+        service.wait_ready()
+        for chat in chats():
+            body = {"model": MODEL_NAME, "messages": chat, "max_tokens": COUNT, "temperature": 0}
+            reply = service.http.post(f"{service.url}/v1/chat/completions", json=body | {"ignore_eos": True})
+            assert reply.status_code == 200, reply.text
+            output = ids_of(reply.json()["choices"][0]["message"]["content"])
+            exactly = reference_logits(model, chat, output)
+            rounding = (reference_logits(model, chat, output, torch.bfloat16) - exactly).abs().max()
+            behind = exactly.max(1).values - exactly[range(COUNT), output]
+            assert behind.max() <= 2 * rounding, (output, behind, rounding)
+        assert service.total("kv_bytes_received", "decode")
