@@ -46,12 +46,12 @@ class Service:
         self.workers: list[ScriptedWorker] = []
         self.router: Router | None = None
 
-    async def start(self, *workers: ScriptedWorker, api_key: str = "", sources=None, hold_timeout=0) -> None:
+    async def start(self, *workers: ScriptedWorker, api_key: str = "", sources=None, **settings) -> None:
         for worker in workers:
             await self.add(worker)
         listener = socket.create_server(("127.0.0.1", 0))
         self.port = listener.getsockname()[1]
-        self.router = Router(MODEL, sources or [Folder(str(self.folder))], SECRET, api_key, hold_timeout)
+        self.router = Router(MODEL, sources or [Folder(str(self.folder))], SECRET, api_key, **settings)
         self.serving = asyncio.create_task(self.router.serve(listener))
         self.connect(api_key)
 

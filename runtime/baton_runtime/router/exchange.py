@@ -15,7 +15,7 @@ from baton_runtime.api.errors import ApiError
 from baton_runtime.api.replies import Served
 from baton_runtime.router.batch import Batch
 from baton_runtime.router.delivery import Delivery
-from baton_runtime.router.dispatch import Dispatcher, unavailable
+from baton_runtime.router.dispatch import Dispatcher, overloaded, unavailable
 from baton_runtime.router.fetching import Fetcher
 from baton_runtime.router.generation import Stranded
 from baton_runtime.router.pacing import Pacer
@@ -26,6 +26,8 @@ from baton_runtime.router.threads import Threads
 # Below these sizes of a body, the work takes less time than handing it to a thread.
 INLINE_PARSE_BYTES = 128 << 10
 INLINE_PLAN_BYTES = 2048
+# A request keeps its scaled images to the end, for a resume, and a small file can scale to many MiB.
+MAX_HELD_IMAGE_BYTES = 2 << 30
 
 
 def error_response(error: ApiError, scope: Scope) -> Response:
@@ -45,6 +47,7 @@ class Completions:
     def __init__(self, dispatcher: Dispatcher, model_name: str, fetcher: Fetcher | None = None) -> None:
         self._dispatcher, self._model_name, self._fetcher = dispatcher, model_name, fetcher
         self._pacer = Pacer()
+        self._image_bytes = 0
         self._threads = Threads()
         self._answers: set[asyncio.Task[None]] = set()
 
@@ -122,7 +125,11 @@ class Completions:
             record.tokenize_seconds = record.tokenized_at - began
             if not plan.choices:
                 return await delivery.whole(plan, [])
+            image_bytes = sum(len(image.pixels) for image in plan.choices[0].images) if pictures else 0
+            if self._image_bytes + image_bytes > MAX_HELD_IMAGE_BYTES:
+                raise overloaded("this router holds as many images as it may")
             batch = Batch(self._dispatcher, self._pacer, record, admission, plan.choices, setbacks)
+            self._image_bytes += image_bytes
             try:
                 return await (delivery.stream if record.stream else delivery.collect)(plan, batch)
             except ApiError as error:
@@ -130,6 +137,7 @@ class Completions:
                     error.param = request.grammar_field
                 raise
             finally:
+                self._image_bytes -= image_bytes
                 batch.close()
 
 

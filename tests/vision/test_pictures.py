@@ -1,0 +1,194 @@
+"""From a request's image to pixels and tokens, with no worker."""
+
+import base64
+import struct
+import zlib
+from unittest import mock
+from urllib.parse import quote
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from transformers.models.idefics3 import image_processing_pil_idefics3 as idefics
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+from baton_runtime.api.errors import ApiError
+from baton_runtime.api.images import files
+from baton_runtime.api.images.scaling import lay_out
+from baton_runtime.api.templates import ChatTemplate
+from baton_runtime.imaging import find_misfit
+from tests.api.plans import chat, word_model
+from tests.support.pictures import (
+    IMAGE,
+    SMOLVLM,
+    ask,
+    data_url,
+    file_of,
+    noise,
+    planned,
+    reference_inputs,
+    served,
+)
+
+PICTURE = noise(84, 56)
+PARAM = "messages[0].content[0].image_url"
+
+
+@pytest.fixture(scope="module")
+def model(seeded):
+    return seeded("Qwen2VL")
+
+
+def pixels_of(model, file):
+    (image,) = planned(model, ask(file)).images
+    return np.frombuffer(image.pixels, np.uint8).reshape(image.rows * 28, image.columns * 28, 3).astype(int)
+
+
+def refusal(model, messages):
+    with pytest.raises(ApiError) as caught:
+        planned(model, messages)
+    assert caught.value.status == 400
+    return caught.value
+
+
+def header_only(width, height):
+    """A PNG that claims this size."""
+    file, header = file_of(PICTURE), b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
+
+
+@pytest.mark.parametrize("size", [(640, 480), (333, 1000), (7, 7)])
+def test_smolvlm_gets_the_tokens_and_pixels_of_transformers(size):
+    messages = [{"role": "system", "content": [{"type": "text", "text": "Be brief."}]}]
+    messages += ask("Look:", noise(*size), "\nWhat is it?")
+    ours, theirs = planned(SMOLVLM, messages), reference_inputs(SMOLVLM, messages)
+    assert ours.prompt == theirs["input_ids"][0].tolist()
+    tiles = (theirs["pixel_values"][0] * 127.5 + 127.5).round().byte().permute(0, 2, 3, 1)
+    assert [image.pixels for image in ours.images] == [tile.numpy().tobytes() for tile in tiles]
+
+
+@settings(max_examples=200)
+@given(st.integers(30, 6000), st.integers(30, 6000))
+def test_sizes_are_those_of_transformers(seeded, width, height):
+    grid, tiles = (served(each).model.image_rules for each in (seeded("Qwen2VL"), SMOLVLM))
+    assert lay_out((width, height), grid, False).whole[::-1] == smart_resize(height, width, 28, 3136, 78400)
+    scaled = idefics.get_resize_output_image_size(np.broadcast_to(0, (3, height, width)), 2048)
+    assert lay_out((width, height), tiles, False).sizes[0][::-1] == scaled
+
+
+@pytest.mark.parametrize(("kind", "error"), [("PNG", 0), ("JPEG", 20), ("WEBP", 20)])
+def test_each_format_is_turned_upright(model, kind, error):
+    (exif := Image.Exif())[0x0112] = 6
+    file = file_of(PICTURE.transpose(Image.Transpose.ROTATE_90), kind, exif=exif, quality=95)
+    assert np.abs(pixels_of(model, file) - np.array(PICTURE)).mean() <= error
+
+
+def test_grey_becomes_colour_and_what_is_transparent_becomes_white(model):
+    grey = np.array(PICTURE.convert("L"))
+    for each in (grey, grey.astype(np.uint16) * 257):
+        assert np.abs(pixels_of(model, file_of(Image.fromarray(each))) - grey[..., None]).max() <= 1
+    for mode, colour, seen in (("RGBA", (255, 0, 0, 51), [255, 204, 204]), ("LA", (0, 0), [255] * 3)):
+        assert (pixels_of(model, file_of(Image.new(mode, (56, 56), colour))) == seen).all()
+    assert (pixels_of(model, file_of(Image.new("P", (56, 56)), transparency=0)) == 255).all()
+    assert (pixels_of(model, file_of(Image.new("CMYK", (56, 56), (0, 0, 0, 255)), "JPEG")) == 0).all()
+
+
+def test_base64_may_be_wrapped_escaped_or_unpadded(monkeypatch):
+    monkeypatch.setattr(files, "SLICE_CHARACTERS", 7)
+    file = bytes(range(256))
+    wrapped = base64.encodebytes(file).decode()
+    for text in (wrapped, quote(wrapped, safe=""), wrapped.rstrip("=\n")):
+        assert files.read_url(f"DATA:image/png;charset=utf-8;base64,{text}", "url", {}) == file
+
+
+@pytest.mark.parametrize(
+    ("url", "code", "cause"),
+    [
+        (data_url(b"plain words"), "invalid_image", "no PNG, JPEG or WebP"),
+        (data_url(b""), "invalid_image", "no PNG, JPEG or WebP"),
+        (data_url(file_of(PICTURE, "BMP")), "invalid_image", "no PNG, JPEG or WebP"),
+        (data_url(file_of(PICTURE)[:-300]), "invalid_image", "broken"),
+        (data_url(file_of(PICTURE, "JPEG")[:-300]), "invalid_image", "broken"),
+        (data_url(file_of(PICTURE, "WEBP")[:-300]), "invalid_image", "broken"),
+        (data_url(file_of(noise(402, 2))), "invalid_image", "402 by 2"),
+        ("data:image/png;base64,é!!!", "invalid_image", "base64"),
+        ("data:image/png;base64,A", "invalid_image", "base64"),
+        ("data:image/png,text", "invalid_image", "must begin"),
+        ("http://127.0.0.1:1/a.png", "image_url_not_allowed", "allowedImageHosts"),
+        ("file:///a.png", "image_url_not_allowed", "no data URL"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_image_is_refused_by_name(model, url, code, cause):
+    error = refusal(model, [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}])
+    assert (error.param, error.code) == (PARAM, code) and cause in error.message
+
+
+@settings(max_examples=60)
+@given(
+    st.sampled_from(files.FORMATS), st.lists(st.tuples(st.integers(0, 200), st.integers(0, 255)), max_size=4)
+)
+def test_a_damaged_file_is_an_image_or_a_400(model, kind, changes):
+    file = bytearray(file_of(PICTURE, kind))
+    for place, value in changes:
+        file[place] = value
+    try:
+        choice = planned(model, ask(bytes(file), " t5"))
+    except ApiError as error:
+        assert error.status == 400
+    else:
+        assert find_misfit(choice.images, served(model).model.image_rules, len(choice.prompt)) is None
+
+
+@pytest.mark.parametrize(
+    ("parts", "code"),
+    [
+        ([header_only(6001, 6000)], "image_too_large"),
+        ([header_only(60000, 60000)], "image_too_large"),
+        ([header_only(6000, 6000)] * 5, "image_too_large"),
+        ([file_of(PICTURE) + bytes(10 << 20)], "image_too_large"),
+        ([PICTURE] * 33, "too_many_images"),
+        ([PICTURE] * 6, "context_length_exceeded"),
+    ],
+    ids=["pixels", "bomb", "pixels-together", "bytes", "count", "tokens"],
+)
+def test_limits_are_checked_before_any_image_is_decoded(model, parts, code):
+    with mock.patch.object(files, "decode", side_effect=AssertionError):
+        error = refusal(SMOLVLM if code == "context_length_exceeded" else model, ask(PICTURE, *parts))
+    assert error.code == code
+
+
+def test_text_cannot_pose_as_an_image(model):
+    assert IMAGE in refusal(model, ask(PICTURE, IMAGE)).message
+    assert not planned(model, ask(IMAGE)).images
+
+
+def test_a_text_model_says_that_it_takes_no_images():
+    with pytest.raises(ApiError, match="this model takes only 'text'"):
+        chat(word_model(), messages=ask(PICTURE))
+
+
+def test_a_worker_refuses_images_that_do_not_fit(model):
+    rules, (image,) = served(model).model.image_rules, planned(model, ask(PICTURE)).images
+    assert find_misfit([image], rules, image.end) is None
+    assert "takes no images" in find_misfit([image], None, 100)
+    assert "overlaps" in find_misfit([image, image], rules, 100)
+    assert "overlaps" in find_misfit([image], rules, image.end - 1)
+    assert "size" in find_misfit([image], served(SMOLVLM).model.image_rules, 100)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{{ m.content }}",
+        "{% for part in m.content %}{{ part.text }}{% endfor %}",
+        "{{ m.content[0]['text'] }}",
+        "{% if m.role == 'system' %}{{ m.content }}{% else %}{{ m.content[0].text }}{% endif %}",
+    ],
+)
+def test_a_template_gets_text_in_the_form_that_it_shows(body):
+    template = ChatTemplate("{% for m in messages %}" + body + ";{% endfor %}", {})
+    messages = [{"role": role, "content": role} for role in ("system", "user", "assistant", "tool")]
+    assert template.render(messages, None, {}) == "system;user;assistant;tool;"

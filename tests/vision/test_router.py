@@ -1,0 +1,169 @@
+"""A real router that fetches images from servers on loopback, in front of a scripted worker."""
+
+import asyncio
+import threading
+from unittest import mock
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from baton_operator.cli import build_parser, spec_to_serve
+from baton_operator.commands import router_arguments
+from baton_runtime import __main__ as runtime
+from baton_runtime.api.bodies import Picture
+from baton_runtime.api.errors import ApiError
+from baton_runtime.api.images import files
+from baton_runtime.checkpoint import Checkpoint
+from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.router import exchange, fetching
+from baton_runtime.router.fetching import Fetcher
+from tests.router.conftest import anyio_backend, service  # noqa: F401
+from tests.router.scripted import ScriptedWorker, count_on, hold
+from tests.router.service import until
+from tests.support.pictures import ask, data_url, file_of, noise, planned
+
+pytestmark = pytest.mark.anyio
+
+FILE = file_of(noise(84, 56))
+
+
+class Host:
+    def __init__(self):
+        self.asked = []
+        app = web.Application()
+        app.router.add_get("/{name}", self._answer)
+        self.server = TestServer(app, host="127.0.0.1")
+
+    @property
+    def name(self):
+        return f"127.0.0.1:{self.server.port}"
+
+    async def _answer(self, request):
+        self.asked.append(name := request.match_info["name"])
+        if name in ("away", "circle"):
+            return web.Response(status=302, headers={"Location": request.query.get("to", "circle")})
+        if name in ("endless", "silent"):
+            await (reply := web.StreamResponse()).prepare(request)
+            while True:
+                await (reply.write(bytes(1 << 20)) if name == "endless" else asyncio.sleep(60))
+        return web.Response(body=FILE) if name == "a.png" else web.Response(status=404)
+
+
+@pytest.fixture
+async def hosts():
+    """The router may ask the first."""
+    allowed, other = Host(), Host()
+    async with allowed.server, other.server:
+        yield allowed, other
+
+
+@pytest.fixture
+async def worker(service, seeded, hosts):  # noqa: F811
+    worker = ScriptedWorker(files=Checkpoint(seeded("Qwen2VL"), None).tokenizer_files(EngineOptions()))
+    await service.start(worker, fetcher=Fetcher([hosts[0].name]))
+    await service.sees(worker, ready=True)
+    return worker
+
+
+@pytest.fixture
+def show(service, worker):  # noqa: F811
+    def post(*urls):
+        content = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        body = {"messages": [{"role": "user", "content": content}], "max_tokens": 2}
+        return asyncio.create_task(service.http.post("/v1/chat/completions", json=body))
+
+    return post
+
+
+async def assert_refused(reply, code, cause=""):
+    reply = await reply
+    error = reply.json()["error"]
+    assert (reply.status_code, error["code"]) == (400, code) and cause in error["message"], error
+
+
+async def test_an_allowed_host_is_asked_once_for_each_url(show, worker, hosts, seeded):
+    base = f"http://{hosts[0].name}"
+    reply = await show(f"{base}/a.png", data_url(FILE), f"{base}/away?to=/a.png", f"{base}/a.png")
+    assert reply.status_code == 200, reply.text
+    assert worker.jobs[0].request.images == planned(seeded("Qwen2VL"), ask(*[FILE] * 4)).images
+    assert sorted(hosts[0].asked) == ["a.png", "a.png", "away"]
+
+
+async def test_no_other_host_is_asked_even_by_a_redirect(show, hosts):
+    allowed, other = hosts
+    for url in (
+        f"http://{other.name}/a.png",
+        f"http://localhost:{allowed.server.port}/a.png",
+        f"http://{allowed.name}@{other.name}/a.png",
+        f"ftp://{allowed.name}/a.png",
+        "http://[",
+        "a.png",
+    ):
+        await assert_refused(show(url), "image_url_not_allowed")
+    assert not allowed.asked
+    for target in (f"http://{other.name}/a.png", f"//{other.name}/a.png", "file:///a.png"):
+        await assert_refused(
+            show(f"http://{allowed.name}/away?to={target}"), "image_url_not_allowed", "redirects"
+        )
+    assert not other.asked
+
+
+async def test_a_host_without_a_port_allows_no_other_port(hosts):
+    with pytest.raises(ApiError, match="allowedImageHosts"):
+        await Fetcher(["127.0.0.1"]).fetch([Picture(f"http://{hosts[0].name}/a.png", False, "m[0]")])
+    assert not hosts[0].asked
+
+
+async def test_a_host_that_fails_gives_a_400(show, hosts, monkeypatch):
+    base = f"http://{hosts[0].name}"
+    await assert_refused(show(f"{base}/missing"), "image_fetch_failed", "404")
+    await assert_refused(show(f"{base}/circle"), "image_fetch_failed", "more than 3 times")
+    await assert_refused(show(f"{base}/endless"), "image_too_large", "10 MiB")
+    monkeypatch.setattr(fetching, "MAX_FETCHED_BYTES", len(FILE))
+    await assert_refused(show(f"{base}/a.png?1", f"{base}/a.png?2"), "image_too_large", "`messages`")
+    monkeypatch.setattr(fetching, "FETCH_SECONDS", 0.1)
+    await assert_refused(show(f"{base}/silent"), "image_fetch_failed", "0.1 s")
+    await hosts[0].server.close()
+    monkeypatch.undo()
+    await assert_refused(show(f"{base}/a.png"), "image_fetch_failed", "connection")
+
+
+async def test_others_are_answered_while_images_are_fetched_and_decoded(service, show, hosts):  # noqa: F811
+    decode, decoding, go_on = files.decode, threading.Semaphore(0), threading.Event()
+
+    def slowly(*arguments):
+        decoding.release()
+        go_on.wait(30)
+        return decode(*arguments)
+
+    with mock.patch.object(files, "decode", slowly):
+        fetched, decoded = show(f"http://{hosts[0].name}/silent"), [show(data_url(FILE)) for _ in range(5)]
+        await until(lambda: hosts[0].asked and decoding.acquire(blocking=False))
+        assert await service.text(prompt="t10 " * 1000, max_tokens=2) == "t11 t12"
+        assert not any(reply.done() for reply in decoded)
+        go_on.set()
+        assert {reply.status_code for reply in await asyncio.gather(*decoded)} == {200}
+    fetched.cancel()
+
+
+async def test_a_router_holds_only_so_many_pixels(show, worker, monkeypatch):
+    monkeypatch.setattr(exchange, "MAX_HELD_IMAGE_BYTES", 84 * 56 * 3)
+    worker.script, first = hold, show(data_url(FILE))
+    (job,) = await until(lambda: worker.jobs)
+    assert (await show(data_url(FILE))).status_code == 429
+    worker.script = count_on
+    job.emit(2)
+    assert [(await first).status_code, (await show(data_url(FILE))).status_code] == [200, 200]
+
+
+def test_the_allowed_hosts_reach_the_router():
+    names = ["images.example", "[::1]:9000"]
+    spec = spec_to_serve(
+        build_parser().parse_args(["serve", "a/b", *(f"--allowed-image-host={n}" for n in names)])
+    )
+    assert runtime.build_parser().parse_args(router_arguments(spec, "dir:x")).allowed_image_host == names
+    Fetcher(names)
+    for bad in ("https://images.example", "*.example", "images.example:99999"):
+        with pytest.raises(ConfigurationError, match="neither NAME nor NAME:PORT"):
+            Fetcher([bad])
