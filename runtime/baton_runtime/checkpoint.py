@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 HUB_SECONDS = 10
 SAMPLES_PER_TENSOR = 4
 SAMPLE_BYTES = 1024
+SAMPLING_THREADS = 16  # other ranks' tensors are not in the page cache, and a network's disk answers late
 
 
 class _Vocabulary(msgspec.Struct):
@@ -122,7 +124,8 @@ class Checkpoint:
         digest = hashlib.sha256(
             msgspec.json.encode([config, tokenizer, formats, *filter(None, more)], order="sorted")
         )
-        samples = {name: sample for file in weights for name, sample in _sample_tensors(file).items()}
+        with ThreadPoolExecutor(SAMPLING_THREADS) as threads:
+            samples = dict(pair for found in threads.map(_sample_tensors, weights) for pair in found.items())
         digest.update(msgspec.msgpack.encode(samples, order="sorted"))
         return digest.hexdigest()[:16]
 
