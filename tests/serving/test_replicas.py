@@ -41,13 +41,14 @@ def write_spelling_checkpoint(folder):
 
 
 class Nodes(Fleet):
-    def add_replica(self, *follower_flags, **options):
-        """The first processes of its two nodes. The follower starts first."""
+    def add_replica(self, *follower_flags, late_leader=False, **options):
+        """The first processes of its two nodes."""
         with socket.create_server(("127.0.0.1", 0)) as free:
             flags = "--nnodes=2", f"--dist-init-addr=localhost:{free.getsockname()[1]}"
         follower = self.add_worker("decode", *flags, "--node-rank=1", *follower_flags, **options)
-        wait_until(lambda: "waiting for the leader" in follower.log, "the follower waits")
-        assert [self.probe(follower, path).status_code for path in ("/health", "/ready")] == [200, 503]
+        if late_leader:
+            wait_until(lambda: "waiting for the leader" in follower.log, "the follower waits")
+            assert [self.probe(follower, path).status_code for path in ("/health", "/ready")] == [200, 503]
         return self.add_worker("decode", *flags, **options), follower
 
     def expected(self, prompt, count, **fields):
@@ -74,7 +75,7 @@ def _fleet(tmp_path_factory):
     with Nodes(tmp_path_factory.mktemp("replicas"), model, transfer_backend="local") as fleet:
         sizes = {"tp_size": 2, "attn_dp_size": 2, "pp_size": 2}
         fleet.leader, fleet.follower = fleet.add_replica(
-            **sizes, max_total_tokens=LANE_TOKENS, max_running_requests=LANE_ROWS
+            late_leader=True, **sizes, max_total_tokens=LANE_TOKENS, max_running_requests=LANE_ROWS
         )
         yield fleet
 
