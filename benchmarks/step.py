@@ -1,6 +1,6 @@
 """Time single steps on a GPU, with no scheduler or HTTP around them.
 
-Usage: python benchmarks/step.py MODEL [--attention-backend NAME] [--profile]
+Usage: python benchmarks/step.py MODEL [--attention-backend NAME] [--profile] [--speculative-algorithm NGRAM]
 """
 
 import argparse
@@ -16,7 +16,8 @@ from baton_runtime.models.catalog import read_config
 from baton_runtime.models.weights import destinations
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol import SamplingParams
-from baton_runtime.scheduler.step import Step
+from baton_runtime.scheduler.pace import depths_for
+from baton_runtime.scheduler.step import LAST_SAMPLED, Chain, Step
 
 GREEDY = SamplingParams(1)
 SAMPLED = {
@@ -26,6 +27,7 @@ SAMPLED = {
 # sequences, their length, the tokens that each computes
 CASES = [(1, 1152, 1), (8, 1152, 1), (64, 1152, 1), (256, 256, 1), (1, 128, 128), (1, 1024, 1024),
          (8, 1024, 1024), (1, 8192, 8192)]  # fmt: skip
+VERIFIED = [(1, 1152), (1, 7168), (8, 1152), (32, 1152)]
 
 
 def step_of(engine: Engine, sequences: int, length: int, count: int, params: SamplingParams) -> Step:
@@ -38,6 +40,26 @@ def step_of(engine: Engine, sequences: int, length: int, count: int, params: Sam
     engine.launch(step)()
     step.new_pages, step.new_params = [], []
     return step
+
+
+def chain_of(engine: Engine, sequences: int, length: int, depth: int) -> Step:
+    """A step that drafts and verifies, which has run once from `length`. It has room for 40 more."""
+    step = step_of(engine, sequences, length + 41 * (depth + 1), 1, GREEDY)
+    known = torch.randint(engine.limits.vocab_size, (length - 1,)).tolist()
+    step.chain = Chain(depth, [(row, length - 1, known) for row in step.rows])
+    engine.launch(step)()
+    step.chain, step.tokens = Chain(depth), [LAST_SAMPLED] * sequences
+    return step
+
+
+def print_verifying(engine: Engine) -> None:
+    for sequences, length in VERIFIED:
+        plain, _ = milliseconds(engine, step_of(engine, sequences, length, 1, GREEDY), 30)
+        line = f"{sequences:4} of {length:4} tokens: {plain:.3f} ms plain"
+        for depth in depths_for(engine.limits.drafts, sequences):
+            whole, launch = milliseconds(engine, chain_of(engine, sequences, length, depth), 30)
+            line += f"; {depth} drafts {whole:.3f} ({whole / plain:.2f} times, launch {launch:.2f})"
+        print(line, flush=True)
 
 
 def milliseconds(engine: Engine, step: Step, repeats: int) -> tuple[float, float]:
@@ -104,6 +126,11 @@ def main() -> None:
                 sampled, _ = milliseconds(engine, step_of(engine, sequences, length, count, params), 30)
                 line += f", {sampled:.3f} with {name}"
         print(line, flush=True)
+    if drafts := engine.limits.drafts:
+        print_verifying(engine)
+        if flags.profile:
+            print(f"1 x {drafts} drafts:")
+            print_kernels(engine, chain_of(engine, *VERIFIED[0], drafts))
     for case in CASES if flags.profile else ():  # last, because the profiler slows all later launches
         print("{0} x {2} of {1} tokens:".format(*case))
         print_kernels(engine, step_of(engine, *case, GREEDY))

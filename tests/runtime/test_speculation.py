@@ -99,6 +99,31 @@ def test_a_request_stops_and_resumes_anywhere_in_an_accepted_run(engines):
     assert [answer.tokens for answer in resumed] == [whole[n:] for n in range(12)]
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "options"),
+    [
+        ("Gemma2", {"sliding_window": 6, "query_pre_attn_scalar": 16, "attn_logit_softcapping": 2.0}, {}),
+        ("Qwen3", {}, {"kv_cache_dtype": "fp8_e4m3", "quantization": "fp8"}),
+    ],
+)
+def test_windows_and_quantization_hold_in_a_chain(tmp_path, family, changes, options):
+    model, params = write_checkpoint(tmp_path, family, **changes), SamplingParams(COUNT, 1.0)
+    drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": model}
+    engine = load_engine(model, **SMALL, **options, **drafting)
+    outputs = generate(engine, PROMPTS, params, scheduler := paced(engine.limits))
+    assert outputs == generate(engine, PROMPTS, params, paced(engine.limits, 0))
+    assert scheduler.pace.first_accepted > 0.6
+
+
+@pytest.mark.parametrize("vocab_size", [400, 600])
+def test_a_draft_models_vocabulary_may_be_padded_otherwise(case, engines, tmp_path, vocab_size):
+    draft, params = write_checkpoint(tmp_path, vocab_size=vocab_size), SamplingParams(COUNT, 2.0)
+    options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": draft}
+    engine = load_engine(case("NGRAM")[0], **options)
+    outputs = generate(engine, PROMPTS, params, scheduler := paced(engine.limits))
+    assert outputs == generate(engines("NGRAM")[1], PROMPTS, params) and scheduler.accepted_draft_tokens
+
+
 def test_preempted_requests_go_on_alike(case, engines):
     model, options, _ = case("STANDALONE")
     engine = load_engine(model, **SMALL | {"max_total_tokens": 64}, **options)

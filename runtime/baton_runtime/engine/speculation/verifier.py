@@ -142,7 +142,7 @@ class Verifier(Engine):
             rows,
             torch.where(arrays.tokens == LAST_SAMPLED, self._last_sampled[rows], arrays.tokens),
             positions,
-            torch.where(inside, slots, self.pool.scratch_page * size),
+            slots.masked_fill_(~inside, self.pool.scratch_page * size),
             sequences,
             sequences.query_starts[-1:],
             lambda each: Spread(self._at.groups, [count * each for count in counts]),
@@ -169,7 +169,7 @@ class Verifier(Engine):
         self._next_position[rows] = starts + kept
         self._last_sampled[rows] = sampled.gather(1, (kept - 1).clamp(min=0).long()[:, None])[:, 0]
         self._drafter.settle(round, fed, hidden, kept)
-        return Verdict(torch.where(holds > 0, sampled, NO_TOKEN).T.contiguous(), hidden[::width])
+        return Verdict(sampled.masked_fill_(holds == 0, NO_TOKEN).T.contiguous(), hidden[::width])
 
     def _draw_after(self, sampling: Tensor, logits: Tensor, positions: Tensor) -> Tensor:
         return self._agreed(self._kernels.sample(logits, sampling, positions + 1))

@@ -82,7 +82,7 @@ def _latent_work(chains: Chains, parts: int) -> tuple[Tensor, Tensor]:
     counts = (positions - low) // size + 1
     ends, begins = counts.cumsum(0), low + numbers * size
     page_starts = chains.sequences.page_starts[tokens // queries]
-    part_rows = torch.where(counts > 1, ends - counts + numbers, -1)
+    part_rows = (ends - counts + numbers).masked_fill_(counts == 1, -1)
     columns = tokens, tokens, page_starts, begins, (begins + size).minimum(positions + 1), part_rows
     work = torch.stack([column.int().expand_as(begins) for column in columns], 2).flatten(0, 1)
     return work, torch.cat([ends.new_zeros(1), ends[:, 0]]).int()

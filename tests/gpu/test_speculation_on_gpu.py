@@ -1,0 +1,51 @@
+"""Steps that verify drafts, as CUDA graphs with the Triton kernels."""
+
+import pytest
+import torch
+
+from baton_runtime.protocol import SamplingParams
+from tests.support.checkpoints import greedy, random_prompts, reference, write_checkpoint
+from tests.support.engines import generate, load_engine, serve
+from tests.support.heads import COUNT, PROMPTS, write_drafter
+from tests.support.speculation import paced
+
+pytestmark = pytest.mark.gpu
+
+SMALL = {
+    "max_total_tokens": 8192,
+    "max_running_requests": 4,
+    "context_length": 2048,
+    "chunked_prefill_size": 16,
+}
+
+
+@pytest.mark.parametrize("name", ["NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN:deepseek-v3"])
+def test_graphs_give_the_tokens_of_plain_steps_and_accept_good_drafts(name, tmp_path):
+    model, options, _ = write_drafter(tmp_path, name)
+    engine = load_engine(model, "cuda:0", dtype="float32", attention_backend="triton", **SMALL, **options)
+    engine.rehearse()
+    outputs = generate(engine, PROMPTS, SamplingParams(COUNT), scheduler := paced(engine.limits))
+    print(f"{name}: depths {scheduler.pace.depths}, runs {scheduler.pace.runs}")
+    assert outputs == [greedy(model, prompt, COUNT) for prompt in PROMPTS]
+    assert engine.graph_steps >= scheduler.pace.depths.total() > scheduler.pace.depths[0]
+    if name != "NGRAM":
+        assert scheduler.pace.first_accepted > (0.99 if name == "STANDALONE" else 0.6)
+
+    shaped = SamplingParams(15, 1.0, seed=2, repetition_penalty=1.5)
+    orders = [(PROMPTS[0], [], SamplingParams(20, 0.8, top_p=0.9, seed=1)), (PROMPTS[1], [], shaped)]
+    assert serve(engine, orders, paced(engine.limits)) == serve(engine, orders, paced(engine.limits, 0))
+
+
+def test_bfloat16_over_long_prefixes_gives_the_best_tokens_up_to_rounding(tmp_path):
+    shape = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
+    model, prompts = write_checkpoint(tmp_path, **shape), random_prompts(1, 65, 1900)
+    options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": model}
+    engine = load_engine(model, "cuda:0", **SMALL | {"chunked_prefill_size": 256}, **options)
+    outputs = generate(engine, prompts, SamplingParams(60), scheduler := paced(engine.limits))
+    print(f"accepted {scheduler.accepted_draft_tokens} of {scheduler.draft_tokens}")
+    for prompt, output in zip(prompts, outputs, strict=True):
+        with torch.inference_mode():
+            exact = reference(model)(torch.tensor([prompt + output[:-1]])).logits[0, len(prompt) - 1 :]
+        shortfall = exact.amax(1) - exact[range(len(output)), output]
+        assert shortfall.max() < 0.3, shortfall  # a token from wrong KV is about 4 below the best
+    assert scheduler.pace.first_accepted > 0.8
