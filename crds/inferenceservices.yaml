@@ -74,6 +74,27 @@ spec:
                 minLength: 1
                 type: string
                 description: 'The name that clients send as `model`. Default: the value of `model`.'
+              adapters:
+                description: LoRA adapters of the model, which every worker loads.
+                items:
+                  properties:
+                    name:
+                      description: What clients send as `model` to use it.
+                      maxLength: 253
+                      pattern: ^[A-Za-z0-9][-A-Za-z0-9._/:]*$
+                      type: string
+                    source:
+                      description: 'PEFT''s files: a Hugging Face id with an optional `@revision`, `pvc://claim/path`,
+                        or a `/path` in the workers'' file system.'
+                      maxLength: 1024
+                      pattern: ^(pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|[^:]+)$
+                      type: string
+                  required:
+                  - name
+                  - source
+                  type: object
+                maxItems: 64
+                type: array
               hfTokenSecretRef:
                 properties:
                   name:
@@ -981,6 +1002,10 @@ spec:
             - rule: '!self.model.contains(''://'') || self.model.matches(''^pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?$'')'
               message: must be a Hugging Face id, pvc://claim/path or /path
               fieldPath: .model
+            - rule: '!has(self.adapters) || self.adapters.all(a, self.adapters.exists_one(b, b.name == a.name) &&
+                a.name != (has(self.servedModelName) ? self.servedModelName : self.model))'
+              message: must each have a name of their own, which is not the served model's
+              fieldPath: .adapters
             - rule: '!(has(self.prefill) && has(self.prefill.replicas)) || !((has(self.prefill) && has(self.prefill.minReplicas))
                 || (has(self.prefill) && has(self.prefill.maxReplicas)))'
               message: is a fixed count and cannot go with minReplicas or maxReplicas; remove one or the other

@@ -23,7 +23,13 @@ from baton_operator.rules import check_name, check_spec
 from baton_operator.spec import Spec, SpecError
 from baton_operator.values import read_values
 from baton_operator.workloads import count_of, is_grouped
-from baton_runtime.options import API_KEY_ENV, ConfigurationError, EngineOptions
+from baton_runtime.options import (
+    API_KEY_ENV,
+    ConfigurationError,
+    EngineOptions,
+    add_lora_flag,
+    read_lora_flags,
+)
 
 _KEY_HELP = f"default: ${API_KEY_ENV}, which unlike a flag is hidden from `ps`"
 
@@ -65,6 +71,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="NAME or NAME:PORT, from which requests' images may be fetched; repeatable (default: none)",
     )
     command.add_argument("--exit-with-parent", action="store_true", help="stop when the parent process ends")
+    add_lora_flag(command)
     EngineOptions.add_flags(command)
 
     command = add("render", "Print the Kubernetes objects that the operator would make from a manifest.")
@@ -161,6 +168,9 @@ def spec_to_serve(flags: argparse.Namespace) -> Spec:
     spec |= {field: value for field, value in given.items() if value is not None}
     if flags.allowed_image_host:
         spec.setdefault("router", {})["allowedImageHosts"] = flags.allowed_image_host
+    if sources := read_lora_flags(flags.lora):
+        kept = [adapter for adapter in spec.get("adapters", []) if adapter["name"] not in sources]
+        spec["adapters"] = kept + [{"name": name, "source": source} for name, source in sources.items()]
     engine = EngineOptions.from_flags(flags).model_dump(by_alias=True, exclude_unset=True)
     for role in names.WORKER_ROLES:
         workers = spec.setdefault(role, {})

@@ -13,11 +13,21 @@ def worker_arguments(spec: Spec, role: WorkerRole, model: str, transport: str) -
     if engine.transfer_backend == "auto":
         engine = engine.model_copy(update={"transfer_backend": transport})
     revision = [f"--model-revision={spec.model_revision}"] if spec.model_revision else []
-    return ["worker", f"--role={role}", f"--model={model}", *revision, _drain(spec), *engine.to_flags()]
+    adapters = sorted(f"--lora={adapter.name}={adapter.source}" for adapter in spec.adapters)
+    return [
+        "worker",
+        f"--role={role}",
+        f"--model={model}",
+        *revision,
+        *adapters,
+        _drain(spec),
+        *engine.to_flags(),
+    ]
 
 
 def router_arguments(spec: Spec, workers: str) -> list[str]:
     arguments = ["router", f"--served-model-name={spec.served_name}", f"--workers={workers}", _drain(spec)]
+    arguments += sorted(f"--served-adapter-name={adapter.name}" for adapter in spec.adapters)
     if spec.scales_to_zero:
         arguments.append(f"--hold-timeout={seconds(spec.rollout.startup_timeout):g}")
     return arguments + [f"--allowed-image-host={host}" for host in spec.router.allowed_image_hosts]

@@ -106,6 +106,13 @@ RULES = (
         f"!self.model.contains('://') || self.model.matches('{_CLAIM_PATTERN}')",
         lambda spec: "://" not in spec.model or bool(re.fullmatch(_CLAIM_PATTERN, spec.model)),
     ),
+    Rule(
+        "adapters",
+        "must each have a name of their own, which is not the served model's",
+        "!has(self.adapters) || self.adapters.all(a, self.adapters.exists_one(b, b.name == a.name)"
+        " && a.name != (has(self.servedModelName) ? self.servedModelName : self.model))",
+        lambda spec: len({spec.served_name, *(a.name for a in spec.adapters)}) > len(spec.adapters),
+    ),
     *(rule for role in WORKER_ROLES for rule in _of_role(role)),
     *(rule for role in WORKER_ROLES for rule in size_rules(role)),
     _above_zero("autoscaling", "ttft"),

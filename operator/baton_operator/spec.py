@@ -1,13 +1,14 @@
 """The `InferenceService` spec: the one source of the CRD's schema and of the reference page."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from baton_operator.names import Json, PodRole, WorkerRole
-from baton_runtime.options import HOST_PATTERN, EngineOptions
+from baton_runtime.options import ADAPTER_NAME, HOST_PATTERN, MAX_ADAPTERS, EngineOptions
 
 PVC_SCHEME = "pvc://"
 
@@ -37,6 +38,18 @@ class Section(BaseModel):
 class SecretRef(Section):
     name: ObjectName = Field(description="A Secret in the resource's namespace.")
     key: str = Field(pattern=r"^[-._a-zA-Z0-9]+$", max_length=253, description="The key in that Secret.")
+
+
+class Adapter(Section):
+    name: str = Field(
+        pattern=ADAPTER_NAME, max_length=253, description="What clients send as `model` to use it."
+    )
+    source: str = Field(
+        pattern=r"^(pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|[^:]+)$",
+        max_length=1024,
+        description="PEFT's files: a Hugging Face id with an optional `@revision`, `pvc://claim/path`, "
+        "or a `/path` in the workers' file system.",
+    )
 
 
 class Cache(Section):
@@ -146,6 +159,9 @@ class Spec(Section):
         max_length=1024,
         description="The name that clients send as `model`. Default: the value of `model`.",
     )
+    adapters: list[Adapter] = Field(
+        [], max_length=MAX_ADAPTERS, description="LoRA adapters of the model, which every worker loads."
+    )
     hf_token_secret_ref: SecretRef | None = Field(
         None, description="A Hugging Face token, for gated and private models."
     )
@@ -191,6 +207,13 @@ class Spec(Section):
         """Whether scaling may leave nothing that can answer, and start it again for a request."""
         needed = [self.decode, self.prefill] if self.needs_prefill else [self.decode]
         return all(role.most for role in needed) and not all(role.least for role in needed)
+
+    def with_sources(self, locate: Callable[[str], str]) -> "Spec":
+        """With each adapter's source as a worker will find it."""
+        adapters = [
+            adapter.model_copy(update={"source": locate(adapter.source)}) for adapter in self.adapters
+        ]
+        return self.model_copy(update={"adapters": adapters})
 
     def workers(self, role: WorkerRole) -> Workers:
         return self.prefill if role == "prefill" else self.decode

@@ -13,6 +13,7 @@ from baton_runtime.options import (
     SECRET_ENV,
     ConfigurationError,
     EngineOptions,
+    add_lora_flag,
 )
 
 
@@ -50,9 +51,16 @@ def build_parser() -> argparse.ArgumentParser:
         "--dist-init-addr", help="HOST:PORT at which node 0 awaits the others; the same on all"
     )
     worker.add_argument("--local-rank", type=int, default=0, help=argparse.SUPPRESS)
+    add_lora_flag(worker)
     EngineOptions.add_flags(worker)
 
     router.add_argument("--served-model-name", required=True)
+    router.add_argument(
+        "--served-adapter-name",
+        action="append",
+        default=[],
+        help="an adapter to list, and to wait for, even while no worker has it; repeatable",
+    )
     router.add_argument(
         "--workers",
         action="append",

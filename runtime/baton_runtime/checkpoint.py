@@ -50,6 +50,8 @@ class _Vocabulary(msgspec.Struct):
 class Checkpoint:
     """Opening one fetches only its small files, so a model can be refused before its weights are."""
 
+    CONFIG, WEIGHTS, FIRST_FILES = "config.json", "model.safetensors", SMALL_FILES
+
     def __init__(self, model: str, revision: str | None) -> None:
         self._model = model
         self._folder = Path(model).expanduser()
@@ -57,10 +59,10 @@ class Checkpoint:
         if self._on_hub:
             if not HUB_ID.fullmatch(model):
                 raise ConfigurationError(f"model {model!r} was not found: there is no such folder")
-            self._folder = self._cached_if_offline(revision) or self._download(revision, SMALL_FILES)
-        if not (self._folder / "config.json").is_file():
-            raise ConfigurationError(f"model {model!r} has no config.json")
-        self.config = self._json("config.json")
+            self._folder = self._cached_if_offline(revision) or self._download(revision, self.FIRST_FILES)
+        if not (self._folder / self.CONFIG).is_file():
+            raise ConfigurationError(f"model {model!r} has no {self.CONFIG}")
+        self.config = self._json(self.CONFIG)
         if isinstance(modelopt := self._json(MODELOPT_CONFIG).get("quantization"), dict):
             self.config["quantization_config"] = modelopt | {"quant_method": "modelopt"}
         if "vision_config" in self.config:  # transformers 5 nests what 4 kept in a file of its own
@@ -99,7 +101,7 @@ class Checkpoint:
         )
 
     def weight_files(self) -> list[Path]:
-        names = sorted(set(self._json(WEIGHT_INDEX).get("weight_map", {}).values())) or ["model.safetensors"]
+        names = sorted(set(self._json(WEIGHT_INDEX).get("weight_map", {}).values())) or [self.WEIGHTS]
         files = [self._folder / name for name in names]
         if self._on_hub and not all(file.is_file() for file in files):
             log.info("downloading the weights of %s", self._model)
@@ -163,7 +165,7 @@ class Checkpoint:
         from huggingface_hub import model_info, try_to_load_from_cache
 
         with suppress(ValueError):  # not a valid id, which `_download` reports
-            cached = try_to_load_from_cache(self._model, "config.json", revision=revision)
+            cached = try_to_load_from_cache(self._model, self.CONFIG, revision=revision)
             if isinstance(cached, str):
                 try:
                     model_info(self._model, revision=revision, timeout=HUB_SECONDS)

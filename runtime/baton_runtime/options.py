@@ -4,6 +4,8 @@
 """
 
 import argparse
+import re
+from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -32,6 +34,9 @@ FINGERPRINT_OPTIONS = (
 )
 # Options that describe the way between the roles, and so must also be the same on both.
 TRANSPORT_OPTIONS = ("transfer_backend", "transfer_protocol")
+
+MAX_ADAPTERS = 64
+ADAPTER_NAME = r"^[A-Za-z0-9][-A-Za-z0-9._/:]*$"
 
 
 class ConfigurationError(Exception):
@@ -243,3 +248,30 @@ class EngineOptions(BaseModel):
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def add_lora_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--lora",
+        action="append",
+        default=[],
+        metavar="NAME=SOURCE",
+        help="serve the PEFT adapter in this folder or Hugging Face repository as the model NAME; repeatable",
+    )
+
+
+def read_lora_flags(given: Iterable[str]) -> dict[str, str]:
+    """Each adapter's source, in the order of their names."""
+    sources: dict[str, str] = {}
+    for text in given:
+        name, _, source = text.partition("=")
+        if not (source and re.fullmatch(ADAPTER_NAME, name)):
+            raise ConfigurationError(
+                f"--lora {text!r} is not NAME=SOURCE, with a name of letters, digits and - . _ / :"
+            )
+        if name in sources:
+            raise ConfigurationError(f"--lora names {name!r} twice")
+        sources[name] = source
+    if len(sources) > MAX_ADAPTERS:
+        raise ConfigurationError(f"--lora names {len(sources)} adapters, and a worker takes {MAX_ADAPTERS}")
+    return dict(sorted(sources.items()))

@@ -12,6 +12,7 @@ from msgspec import Meta, Raw, Struct, field
 
 from baton_runtime.imaging import Image, ImageRules
 from baton_runtime.load import Load, Role
+from baton_runtime.variants import Variant
 
 VERSION = 1
 
@@ -83,6 +84,8 @@ class WorkerInfo(Struct, frozen=True):
     max_running: int
     max_queued: int
     ranks: tuple[Rank, ...]
+    adapters: tuple[str, ...] = ()
+    rope_switch: int = 0  # as in `variant_of`
 
 
 class TokenizerFiles(Struct, frozen=True):
@@ -121,6 +124,7 @@ class SamplingParams(Struct, frozen=True):
     top_logprobs: TopCount | None = None  # report a `Score` for each token, with this many alternatives
     prompt_logprobs: TopCount | None = None  # the same for the prompt, whose first token has none
     embed: bool = False  # report the normed hidden state of the prompt's last token
+    adapter: Count = 0  # in `WorkerInfo.adapters`, from 1; 0 is the base model
 
 
 ALTERNATIVE = struct.Struct("<id")  # a token and its logprob
@@ -264,6 +268,7 @@ class Prefill(Tagged):
     # To score the prompt: the number of alternatives, and the token that follows `tokens`.
     scoring: tuple[TopCount, Count] | None = None
     images: tuple[Image, ...] = ()
+    variant: Variant = 0
 
 
 class Chunk(Tagged):

@@ -14,8 +14,13 @@ def decode(**fields: object) -> dict:
     return MODEL | {"decode": fields}
 
 
+def adapters(*names: str, source: str = "a/c") -> dict:
+    return MODEL | {"adapters": [{"name": name, "source": source} for name in names]}
+
+
 ACCEPTED = [
     MODEL,
+    adapters("sql", "team/chat-v1.2", source="pvc://adapters/one"),
     {"model": "pvc://models/llama/v1", "cache": {"claimName": "models"}},
     {"model": "/models/llama", "rollout": {"drainTimeout": "1h30m", "startupTimeout": "0.5h"}},
     MODEL | {"engine": {"dtype": "float16"}, "decode": {"engine": {"dtype": "float16", "pageSize": 32}}},
@@ -50,6 +55,8 @@ ACCEPTED = [
 
 # Each with the field that its error must name.
 REFUSED = [
+    (adapters("sql", "sql"), "spec.adapters"),
+    (adapters("a/b"), "spec.adapters"),
     ({"modelRevision": "main"}, "spec.model"),
     ({"model": "s3://bucket/llama"}, "spec.model"),
     ({"model": "pvc:///llama"}, "spec.model"),

@@ -246,3 +246,29 @@ def test_a_template_adds_replaces_and_deletes() -> None:
 def test_a_template_that_would_break_the_pod_is_refused(template: dict, message: str) -> None:
     with pytest.raises(SpecError, match=rf"spec\.decode\.podTemplate.*{message}"):
         deployments(decode={"podTemplate": template})
+
+
+def test_adapters_reach_every_process_and_each_claim_is_one_volume():
+    sources = {"sql": "pvc://tuned/sql", "chat": "pvc://tuned/chat", "old": "pvc://models/a", "hub": "a/c@v1"}
+    spec = {"model": "pvc://models/base", "adapters": [{"name": n, "source": s} for n, s in sources.items()]}
+    worker = container(**spec)
+    assert build_parser().parse_args(worker["args"]).lora == [
+        "chat=/mnt/baton-adapters/tuned/chat",
+        "hub=a/c@v1",
+        "old=/mnt/baton-adapters/models/a",
+        "sql=/mnt/baton-adapters/tuned/sql",
+    ]
+    volumes = [volume for volume in pod(**spec)["volumes"] if "persistentVolumeClaim" in volume]
+    claims = {volume["name"]: volume["persistentVolumeClaim"]["claimName"] for volume in volumes}
+    assert sorted(claims.values()) == ["models", "tuned"]
+    mounted = {mount["mountPath"]: claims.get(mount["name"]) for mount in worker["volumeMounts"]}
+    assert [mounted[f"/mnt/baton-adapters/{claim}"] for claim in ("models", "tuned")] == ["models", "tuned"]
+    assert build_parser().parse_args(container("router", **spec)["args"]).served_adapter_name == sorted(
+        sources
+    )
+
+
+@pytest.mark.parametrize(("field", "value"), [("name", "a=b"), ("source", "s3://bucket/sql")])
+def test_an_adapter_that_no_flag_could_name_is_refused(field, value):
+    with pytest.raises(SpecError, match=f"spec.adapters.0.{field}"):
+        resource(adapters=[{"name": "sql", "source": "a/c"} | {field: value}])

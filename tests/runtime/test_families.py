@@ -9,8 +9,8 @@ from baton_runtime.models.catalog import read_config
 from baton_runtime.protocol import SamplingParams
 from baton_runtime.scheduler.scheduler import Scheduler
 from tests.support.checkpoints import assert_logits_match, greedy, random_prompts, relative_errors
-from tests.support.engines import generate, load_engine, recorded_logits
-from tests.support.families import FAMILIES, wrap_as_meta_does, write_family
+from tests.support.engines import across_a_handoff, generate, load_engine, recorded_logits
+from tests.support.families import FAMILIES, SWITCH, uncached, wrap_as_meta_does, write_family
 from tests.support.ranks import Ranks
 
 OPTIONS = {"chunked_prefill_size": 27, "page_size": 8, "max_total_tokens": 1024}
@@ -29,10 +29,11 @@ def ranks():
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_logits_in_chunks_and_tokens_after_a_cached_prefix_equal_those_of_transformers(checkpoint, name):
-    model, prompts = checkpoint(name), PROMPTS[-1:] if "longrope" in name else PROMPTS
-    engine, *recorded = recorded_logits(model, prompts, 6, **OPTIONS)
-    assert_logits_match(model, prompts, *recorded)
+def test_chunks_a_handoff_and_a_cached_prefix_all_equal_transformers(checkpoint, name):
+    model = checkpoint(name)
+    engine, *recorded = recorded_logits(model, PROMPTS, 6, **OPTIONS)
+    assert_logits_match(model, PROMPTS, *recorded)
+    assert_logits_match(model, PROMPTS[2:3], *across_a_handoff(engine, PROMPTS[2], 4))
 
     scheduler, longer = Scheduler(engine.limits), [*PROMPTS[-1][:75], 5, 6]
     for prompt in (PROMPTS[-1], longer):
@@ -61,6 +62,18 @@ def test_two_ranks_give_the_logits_of_transformers(ranks, checkpoint, name, layo
 def test_fp8_only_rounds(checkpoint, name, option):
     _, *recorded = recorded_logits(checkpoint(name), PROMPTS, 4, **OPTIONS, **option)
     assert 1e-3 < relative_errors(checkpoint(name), PROMPTS, *recorded).median() < 0.25
+
+
+def test_longrope_switches_where_transformers_does_and_shares_no_prefix_across_the_switch(checkpoint):
+    model = checkpoint("phi3-longrope")
+    engine = load_engine(model, **OPTIONS)
+    scheduler = Scheduler(engine.limits)
+    for length, count in [(SWITCH - 4, 5), (SWITCH - 4, 9), (SWITCH, 3), (SWITCH + 1, 3), (40, 3)]:
+        prompt = PROMPTS[-1][:length]
+        assert generate(engine, [prompt], SamplingParams(count), scheduler) == [
+            uncached(model, prompt, count)
+        ]
+    assert scheduler.prefill_tokens < 2 * SWITCH + 40  # each variant's prefix was computed once
 
 
 def test_llama4_loads_from_beside_its_vision_tower(checkpoint, tmp_path):

@@ -9,11 +9,9 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from baton_runtime.engine.engine import Engine
 from baton_runtime.options import ConfigurationError
 from baton_runtime.protocol import SamplingParams
 from baton_runtime.scheduler.scheduler import Scheduler
-from baton_runtime.scheduler.step import Step
 from tests.support.checkpoints import (
     GRANITE,
     assert_logits_match,
@@ -23,7 +21,7 @@ from tests.support.checkpoints import (
     reference,
     write_checkpoint,
 )
-from tests.support.engines import generate, load_engine, recorded_logits
+from tests.support.engines import across_a_handoff, generate, load_engine, recorded_logits
 from tests.support.sparse import LATENT, SPARSE, write_sparse
 
 OPTIONS = {"chunked_prefill_size": 50, "page_size": 8}
@@ -43,26 +41,6 @@ def test_logits_equal_those_of_transformers_in_chunks(checkpoint, name):
 
 
 @torch.inference_mode()
-def across_a_handoff(decode, prompt, steps):
-    """The output and its logits, when another engine with the same weights computes the prompt in chunks."""
-    limits, (*head, token) = decode.limits, prompt
-    prefill = Engine(decode.model, decode._kernels, decode.attention, limits, decode.device, samples=False)
-    sent = list(range(-(-(len(prompt) + steps) // limits.page_size)))
-    received = sent[::-1]
-    for start in range(0, len(head), limits.chunk_tokens):
-        chunk = head[start : start + limits.chunk_tokens]
-        end, packed = start + len(chunk), torch.empty(len(chunk) * decode.pool.token_bytes, dtype=torch.uint8)
-        prefill.launch(Step([0], [end], [len(chunk)], chunk, new_pages=[(0, 0, sent)]))()
-        prefill.pool.pack(sent, start, end, packed)
-        decode.pool.unpack(received, start, end, packed)
-    output, logits = [], []
-    for end in range(len(prompt), len(prompt) + steps):
-        step = Step([0], [end], [1], [token], 1, new_pages=[(0, 0, received)])
-        logits.append(decode.model.logits(decode.forward(*decode._prepare(step, None), False))[0])
-        output.append(token := int(logits[-1].argmax()))
-    return [output], [torch.stack(logits)]
-
-
 @pytest.mark.parametrize("name", SPARSE)
 def test_logits_equal_those_of_transformers_across_a_handoff(checkpoint, name):
     engine, prompts = load_engine(checkpoint(name), **OPTIONS), random_prompts(111)

@@ -10,6 +10,7 @@ from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.engine.assembly import assemble
 from baton_runtime.engine.engine import Engine
 from baton_runtime.models.catalog import read_config
+from baton_runtime.models.peft import Adapter
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol import Failure, Generate, SamplingParams
 from baton_runtime.scheduler.request import Request
@@ -21,10 +22,13 @@ from baton_runtime.worker.decode import Decodes
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 
 
-def load_engine(model, device="cpu", samples=True, **options):
+def load_engine(model, device="cpu", samples=True, adapters=(), **options):
     options, checkpoint = EngineOptions(**options), Checkpoint(str(model), None)
     config = read_config(checkpoint.config, options.context_length)
-    return assemble(config, checkpoint.weight_files(), options, torch.device(device), 1, samples)
+    loaded = [Adapter(str(number), str(source)) for number, source in enumerate(adapters, 1)]
+    return assemble(
+        config, checkpoint.weight_files(), options, torch.device(device), 1, samples, adapters=loaded
+    )
 
 
 def generate(engine, prompts, params, scheduler=None):
@@ -34,8 +38,11 @@ def generate(engine, prompts, params, scheduler=None):
     ]
 
 
-def recorded_logits(model, prompts, steps, device="cpu", **options):
-    """Generate greedily. Returns the engine, the outputs, and each one's logits as [steps, vocabulary]."""
+def recorded_logits(model, prompts, steps, device="cpu", chosen=None, **options):
+    """Generate greedily, with the adapter `chosen` for each prompt.
+
+    Returns the engine, the outputs, and each one's logits as [steps, vocabulary].
+    """
     vocab, sample = Checkpoint(str(model), None).config["vocab_size"], Engine.sample
     latest = torch.zeros(len(prompts), vocab, device=device)
 
@@ -46,7 +53,12 @@ def recorded_logits(model, prompts, steps, device="cpu", **options):
     with mock.patch.object(Engine, "sample", recording):
         engine = load_engine(model, device, max_running_requests=len(prompts), **options)
         scheduler, length = Scheduler(engine.limits), engine.limits.context_length
-        logits = {Request.to_generate(prompt, [], SamplingParams(steps), length): [] for prompt in prompts}
+        logits = {
+            Request.to_generate(
+                prompt, [], SamplingParams(steps, adapter=adapter), length, engine.limits.rope_switch
+            ): []
+            for prompt, adapter in zip(prompts, chosen or [0] * len(prompts), strict=True)
+        }
         for request in logits:
             scheduler.add(request)
         while steps := scheduler.schedule():
@@ -104,3 +116,23 @@ def converse(scheduler, launch, orders, on_finish=lambda: None):
             waits.append(launch(steps))
         decodes.progress(scheduler.commit(waits.pop(0)()))
     return answers
+
+
+def across_a_handoff(decode, prompt, steps):
+    """The output and its logits, when another engine with the same weights computes the prompt in chunks."""
+    limits, (*head, token) = decode.limits, prompt
+    prefill = Engine(decode.model, decode._kernels, decode.attention, limits, decode.device, samples=False)
+    sent = list(range(-(-(len(prompt) + steps) // limits.page_size)))
+    received = sent[::-1]
+    for start in range(0, len(head), limits.chunk_tokens):
+        chunk = head[start : start + limits.chunk_tokens]
+        end, packed = start + len(chunk), torch.empty(len(chunk) * decode.pool.token_bytes, dtype=torch.uint8)
+        prefill.launch(Step([0], [end], [len(chunk)], chunk, new_pages=[(0, 0, sent)]))()
+        prefill.pool.pack(sent, start, end, packed)
+        decode.pool.unpack(received, start, end, packed)
+    output, logits = [], []
+    for end in range(len(prompt), len(prompt) + steps):
+        step = Step([0], [end], [1], [token], 1, new_pages=[(0, 0, received)])
+        logits.append(decode.model.logits(decode.forward(*decode._prepare(step, None), False))[0])
+        output.append(token := int(logits[-1].argmax()))
+    return [output], [torch.stack(logits)]

@@ -3,9 +3,10 @@
 import json
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import edit_config, write_checkpoint
+from tests.support.checkpoints import edit_config, reference, write_checkpoint
 
 SWITCH = 64  # Phi-3's original context
 LONGROPE = {
@@ -44,6 +45,15 @@ def write_family(folder, name, **more):
             original_max_position_embeddings=SWITCH,
         )
     return model
+
+
+@torch.inference_mode()
+def uncached(model, prompt, count):
+    """Greedy tokens, each from a pass over the whole sequence. `model` is a folder, or is loaded."""
+    tokens, loaded = list(prompt), reference(model) if isinstance(model, str) else model
+    for _ in range(count):
+        tokens.append(int(loaded(torch.tensor([tokens])).logits[0, -1].argmax()))
+    return tokens[len(prompt) :]
 
 
 def wrap_as_meta_does(text_model, folder):

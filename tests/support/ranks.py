@@ -21,6 +21,7 @@ from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.engine.assembly import assemble
 from baton_runtime.engine.devices import choose_device
 from baton_runtime.models.catalog import read_config
+from baton_runtime.models.peft import Adapter
 from baton_runtime.options import EngineOptions
 from baton_runtime.parallel.joining import join, open_rendezvous
 from baton_runtime.protocol import SamplingParams
@@ -50,11 +51,14 @@ class Member:
     def run(self, function, given):
         return function(self.groups, *given)
 
-    def load(self, model, options, samples):
+    def load(self, model, options, samples, sources):
+        adapters = [Adapter(str(number), source) for number, source in enumerate(sources, 1)]
         checkpoint, share = Checkpoint(model, None), 1 / self.groups.topology.ranks
         config = read_config(checkpoint.config, options.context_length)
         weights = checkpoint.weight_files()
-        self.engine = engine = assemble(config, weights, options, self.device, share, samples, self.groups)
+        self.engine = engine = assemble(
+            config, weights, options, self.device, share, samples, self.groups, adapters=adapters
+        )
         logits = engine.model.logits
 
         def recording(hidden):
@@ -108,11 +112,11 @@ class Ranks:
         self._join(Topology.of(EngineOptions(**layout)))
         return self.call("run", function, given)
 
-    def load(self, model, samples=True, **options):
+    def load(self, model, samples=True, adapters=(), **options):
         """The replica lasts until the next `load` or `run`."""
         options = EngineOptions(**options)
         self._join(Topology.of(options))
-        limits = self.call("load", str(model), options, samples)
+        limits = self.call("load", str(model), options, samples, adapters)
         assert len(set(limits)) == 1, limits
         return Replica(self, self._topology, limits[0])
 
@@ -204,11 +208,15 @@ class Replica:
     def generate(self, prompts, params, scheduler=None):
         return [answer.tokens for answer in self.serve([(p, [], params) for p in prompts], scheduler)]
 
-    def recorded_logits(self, prompts, count, scheduler=None):
+    def recorded_logits(self, prompts, count, scheduler=None, chosen=None):
         """Generate greedily. Returns the outputs, and each one's logits as [count, vocabulary]."""
         scheduler, flying, latest = scheduler or self.scheduler(), deque(), []
-        params, length = SamplingParams(count), self.limits.context_length
-        logits = {Request.to_generate(prompt, [], params, length): [] for prompt in prompts}
+        logits = {
+            Request.to_generate(
+                prompt, [], SamplingParams(count, adapter=adapter), self.limits.context_length
+            ): []
+            for prompt, adapter in zip(prompts, chosen or [0] * len(prompts), strict=True)
+        }
         for request in logits:
             scheduler.add(request)
         while scheduler.waiting or scheduler.active:

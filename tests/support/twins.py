@@ -6,7 +6,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from baton_runtime.kernels.fused import FusedKernels
-from baton_runtime.kernels.plain import Kernels, Norm
+from baton_runtime.kernels.plain import Kernels, LowRank, Norm
 from baton_runtime.layers.attention.interface import Layout, Sequences
 
 ON_GPU = torch.cuda.is_available()
@@ -53,3 +53,16 @@ def layout_of(counts, lengths, page_size, padding=0):
     return Layout(
         Sequences(*host), device, decodes, len(counts) - decodes, sum(counts) + padding, padding > 0
     )
+
+
+def assert_adapts_like_torch(tokens, inputs, heights, rank, gated, adapters=5):
+    """Runs of tokens share an adapter at first, as in prompts, and later each has its own, or none."""
+    torch.manual_seed(0)
+    x, y = random(tokens, inputs), random(tokens, sum(heights))
+    down = random(adapters, len(heights), rank, inputs, scale=inputs**-0.5)
+    up = random(adapters, sum(heights), rank, scale=rank**-0.5 / 2)
+    chosen = torch.randint(adapters + 1, (tokens,), dtype=torch.int32, device=DEVICE)
+    chosen[: tokens // 2], chosen[: tokens // 4] = adapters, 0
+    chosen[-1] = 1
+    twin = plain.add_low_rank(exact(y), exact(x), LowRank(exact(down), exact(up), heights), chosen, gated)
+    assert_close(fused.add_low_rank(y, x, LowRank(down, up, heights), chosen, gated), twin, looser=2)

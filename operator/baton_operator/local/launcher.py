@@ -37,7 +37,7 @@ async def serve(spec: Spec, listener: Listener, exit_with_parent: bool) -> None:
     """Returns once told to stop, with every child gone."""
     parent = os.getppid() if exit_with_parent else None
     machine = inspect_machine()
-    layout = Layout(spec, _locate(spec.model), machine)
+    layout = Layout(spec.with_sources(_locate_adapter), _locate(spec.model), machine)
     address = _check_port(listener.host, listener.port)
     if ignored := ignored_fields(spec, machine):
         say("baton", f"ignoring {', '.join(ignored)}")
@@ -154,6 +154,12 @@ def curl_line(url: str, model: str, needs_key: bool) -> str:
     key = f' -H "Authorization: Bearer ${API_KEY_ENV}"' if needs_key else ""
     target = shlex.quote(f"{url}/v1/completions")
     return f"curl {target} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}"
+
+
+def _locate_adapter(source: str) -> str:
+    if source.startswith(PVC_SCHEME):
+        raise SpecError(f"spec.adapters: {source} exists only in a cluster; name a folder with --lora")
+    return _locate(source)
 
 
 def _locate(model: str) -> str:

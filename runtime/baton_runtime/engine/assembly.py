@@ -1,7 +1,7 @@
 """Building an engine: types, kernels, weights, and a KV pool that fits what is left."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,9 @@ from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.dispatchers.choice import choose_dispatcher
 from baton_runtime.layers.linear import Placement
 from baton_runtime.layers.mixture import Mixture
+from baton_runtime.models.adapting import adapt
 from baton_runtime.models.layout import check_layout
+from baton_runtime.models.peft import Adapter
 from baton_runtime.models.quantization import settle_quantization
 from baton_runtime.models.weights import destinations, load_model
 from baton_runtime.options import ConfigurationError, EngineOptions
@@ -48,6 +50,7 @@ def assemble(
     samples: bool,
     groups: Groups | None = None,
     reserved: int = 0,
+    adapters: Sequence[Adapter] = (),
 ) -> Engine:
     """`share` is this rank's of the device's memory, of which the caller will take `reserved` bytes.
 
@@ -66,6 +69,8 @@ def assemble(
         page_size=options.page_size,
         max_running=options.max_running_requests or (256 if on_gpu else 64),
         max_queued=options.max_queued_requests,
+        adapters=tuple(adapter.name for adapter in adapters),
+        rope_switch=config.rope_switch,
         chunk_tokens=options.chunked_prefill_size or _default_chunk(on_gpu, samples, groups.topology.lanes),
         images=config.vision.rules if config.vision else None,
     )
@@ -81,6 +86,7 @@ def assemble(
         speculation = load_speculation(config, options, model, weights, at, attention, limits)
         if speculation and samples:
             limits = replace(limits, drafts=options.speculative_num_steps)
+        adapter_bytes = adapt(model, adapters, at) if adapters else 0
         mixtures = [mlp for mlp in model.mlps if isinstance(mlp, Mixture)]
         if on_gpu and mixtures:
             mixtures[0].rehearse(limits.chunk_tokens + limits.max_running)
@@ -100,7 +106,7 @@ def assemble(
         if on_gpu:
             build(limits).rehearse()
         weight_bytes = sum(piece.target.nbytes for piece in destinations(model))
-        all_bytes = weight_bytes + (speculation.weight_bytes if speculation else 0)
+        all_bytes = weight_bytes + adapter_bytes + (speculation.weight_bytes if speculation else 0)
         limits = _fit_pool(limits, all_bytes, reserved, token_bytes(model.regions), options, at, share)
         engine = build(limits)
         if on_gpu:

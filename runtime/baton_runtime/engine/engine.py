@@ -15,10 +15,12 @@ from baton_runtime.engine.pool import KVPool
 from baton_runtime.engine.readout import BLOCK, Readout
 from baton_runtime.engine.shaping import Shaping, Turn, costliest_turn
 from baton_runtime.engine.sight import Sight
+from baton_runtime.engine.variants import Variants
 from baton_runtime.kernels.plain import Kernels
 from baton_runtime.layers.attention.interface import Attend, AttentionBackend, Layout
 from baton_runtime.layers.batch import Batch
 from baton_runtime.models.decoder import Decoder
+from baton_runtime.parallel.spread import ALONE, Spread
 from baton_runtime.protocol import MAX_TOP_LOGPROBS
 from baton_runtime.scheduler.lanes import Lanes
 from baton_runtime.scheduler.limits import Limits
@@ -47,6 +49,7 @@ class Engine:
         self.sight = Sight(model, model.vision, limits, device) if model.vision else None
         self._kernels, self._samples = kernels, samples
         self._inputs = Inputs(limits, self.pool.scratch_page, device)
+        self._variants = Variants(limits, device) if limits.adapters or limits.rope_switch else None
         self._last_sampled = torch.zeros(limits.max_running + 1, dtype=torch.int32, device=device)
         self._uploaded = torch.cuda.Event() if device.type == "cuda" else None
         self._ladder: Ladder | None = None
@@ -119,6 +122,8 @@ class Engine:
             self._uploaded.synchronize()  # long past, unless more than two steps are in flight
         tokens, sequences = graph[:2] if graph else (len(step.tokens), len(step.rows))
         host, arrays = self._inputs.upload(step, tokens, sequences)
+        if self._variants:
+            self._variants.upload(step, tokens)
         extends = len(step.rows) - step.decodes
         layout = Layout(host.sequences, arrays.sequences, step.decodes, extends, tokens, graph is not None)
         attend = self.attention.plan(layout)
@@ -168,8 +173,18 @@ class Engine:
 
     def _forward(self, arrays: Arrays[Tensor], attend: Attend, wanted: Tensor | None) -> Tensor:
         real = arrays.sequences.query_starts[-1:]
-        batch = Batch(arrays.positions, arrays.slots, wanted, self.pool.layers, attend, real)
-        return self._decode(self._embed(arrays), batch, arrays)
+        return self._decode(self._embed(arrays), self._batch(arrays, attend, wanted, real), arrays)
+
+    def _batch(
+        self,
+        arrays: Arrays[Tensor],
+        attend: Attend,
+        wanted: Tensor | None,
+        real: Tensor,
+        spread: Spread = ALONE,
+    ) -> Batch:
+        variants = self._variants.of(len(arrays.tokens)) if self._variants else None
+        return Batch(arrays.positions, arrays.slots, wanted, self.pool.layers, attend, real, spread, variants)
 
     def _decode(self, x: Tensor, batch: Batch, arrays: Arrays[Tensor]) -> Tensor:
         """Every ordinary step reaches the model here, which is where a drafter follows it."""

@@ -17,7 +17,6 @@ from baton_runtime.engine.inputs import Arrays
 from baton_runtime.engine.readout import Readout
 from baton_runtime.engine.shaping import Shaped, Turn, costliest_turn
 from baton_runtime.layers.attention.interface import Attend, AttentionBackend
-from baton_runtime.layers.batch import Batch
 from baton_runtime.layers.linear import Placement
 from baton_runtime.models.decoder import Decoder
 from baton_runtime.parallel.spread import Spread
@@ -124,9 +123,7 @@ class RankEngine(Engine):
         """With several lanes, all tokens go through the last layer: `Lanes` does not say which are wanted."""
         x = self._received[: len(arrays.tokens)] if self._groups.earlier else self._embed(arrays)
         early = wanted if self._groups.topology.lanes == 1 else None
-        hidden = self._decode(
-            x, Batch(arrays.positions, arrays.slots, early, self.pool.layers, attend, real, spread), arrays
-        )
+        hidden = self._decode(x, self._batch(arrays, attend, early, real, spread), arrays)
         return hidden if early is wanted else hidden[wanted]
 
     def _run(self, arrays: Arrays[Tensor], attend: Attend, size: Size) -> tuple[Tensor, ...]:

@@ -4,9 +4,9 @@ import torch
 import triton
 from torch import Tensor
 
-from baton_runtime.kernels import elementwise, matvec, sampling
+from baton_runtime.kernels import elementwise, low_rank, matvec, sampling
 from baton_runtime.kernels.launching import launch_options
-from baton_runtime.kernels.plain import SAMPLING_COLUMNS, Kernels, Norm
+from baton_runtime.kernels.plain import SAMPLING_COLUMNS, Kernels, LowRank, Norm
 from baton_runtime.kernels.quantized import KVScales
 
 
@@ -75,6 +75,9 @@ class FusedKernels(Kernels):
             **self._launch,
         )
         return out
+
+    def add_low_rank(self, y: Tensor, x: Tensor, update: LowRank, adapters: Tensor, gated: bool) -> Tensor:
+        return low_rank.add_low_rank(y, x, update, adapters, gated, self._launch)
 
     def rotate_and_store(
         self,

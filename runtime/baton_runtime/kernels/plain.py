@@ -20,6 +20,17 @@ class Norm(NamedTuple):
     eps: float
 
 
+class LowRank(NamedTuple):
+    """Every adapter's update of a product that has up to three parts, whose outputs number `heights`.
+
+    Ranks are padded with zeros to one multiple of 16, and an adapter that leaves a part alone has only zeros.
+    """
+
+    down: Tensor  # [adapters, parts, rank, inputs]
+    up: Tensor  # [adapters, outputs, rank], with the adapter's scale in it
+    heights: list[int]
+
+
 class Kernels:
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         """x: [..., width]"""
@@ -71,6 +82,17 @@ class Kernels:
 
     def linear_for(self, weight: Matrix) -> Callable[..., Tensor]:
         return self.quantized_linear if isinstance(weight, Quantized) else self.linear
+
+    def add_low_rank(self, y: Tensor, x: Tensor, update: LowRank, adapters: Tensor, gated: bool) -> Tensor:
+        """y: [tokens, outputs], the base product of x: [tokens, inputs]. It is updated in place.
+
+        adapters: int32 [tokens], which count from 1; 0 is none. `gated` applies `silu_gate` to the result.
+        """
+        for adapter in filter(None, adapters.unique().tolist()):
+            rows = (adapters == adapter).nonzero()[:, 0]
+            inners, ups = x[rows] @ update.down[adapter - 1].mT, update.up[adapter - 1].split(update.heights)
+            y.index_add_(0, rows, torch.cat([inner @ up.T for inner, up in zip(inners, ups, strict=True)], 1))
+        return self.silu_gate(y) if gated else y
 
     def rotate_and_store(
         self,

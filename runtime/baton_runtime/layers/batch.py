@@ -18,3 +18,8 @@ class Batch:
     attend: Attend
     real: Tensor | None = None  # [1]: how many tokens come before the padding; None is all
     spread: Spread = ALONE
+    variants: Tensor | None = None  # int32 [tokens], if the model has any. The decoder takes them apart.
+    adapters: Tensor | None = None  # int32 [tokens]: each token's, from 1, or 0; None if the model has none
+
+    def adapters_of(self, tokens: Tensor | None) -> Tensor | None:
+        return self.adapters if self.adapters is None or tokens is None else self.adapters[tokens]

@@ -72,7 +72,8 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, batch: Batch, wanted: Tensor | None) -> Tensor:
         """x: [tokens, hidden]. Every token's KV is stored, and the `wanted` tokens go on."""
         keys, values = batch.cache["k"][self._layer], batch.cache["v"][self._layer]
-        qkv = self.qkv(x, norm=self.input.norm)
+        adapters = batch.adapters
+        qkv = self.qkv(x, norm=self.input.norm, adapters=adapters)
         q = self._kernels.rotate_and_store(
             qkv,
             self._head_norms,
@@ -94,13 +95,14 @@ class Attention(nn.Module):
         else:
             attended = attend(q, keys, values).flatten(1)
         if wanted is not None:
-            x, attended = x[wanted], attended[wanted]
-        if self.result:
-            return x.add_(self._kernels.rms_norm(self._lane.sum(self.out(attended)), self.result.norm))
-        if self._scale != 1 or self._lane.size > 1:
-            return x.add_(self._lane.sum(self.out(attended)), alpha=self._scale)
-        out: Tensor = self.out(attended, add_to=x)
-        return out
+            x, attended, adapters = x[wanted], attended[wanted], batch.adapters_of(wanted)
+        if not (self.result or self._scale != 1 or self._lane.size > 1):
+            out: Tensor = self.out(attended, add_to=x, adapters=adapters)
+            return out
+        out = self._lane.sum(self.out(attended, adapters=adapters))
+        return x.add_(
+            self._kernels.rms_norm(out, self.result.norm) if self.result else out, alpha=self._scale
+        )
 
 
 class GatedMLP(nn.Module):
@@ -117,17 +119,18 @@ class GatedMLP(nn.Module):
         result = names.mlp_result_norm
         self.result = norm_of(f"{prefix}.{result}", config, at) if result else None
 
-    def forward(self, x: Tensor, spread: Spread) -> Tensor:
-        """x: [tokens, hidden]"""
+    def forward(self, x: Tensor, spread: Spread, adapters: Tensor | None = None) -> Tensor:
+        """x: [tokens, hidden]. `adapters` is as in `Batch`."""
         if self._groups.across.size > 1:  # each lane norms only its own tokens
-            inner = self.up(spread.gather(self._kernels.rms_norm(x, self.input.norm)), gated=self._silu)
+            adapters = None if adapters is None else spread.gather(adapters)
+            normed = spread.gather(self._kernels.rms_norm(x, self.input.norm))
+            inner = self.up(normed, gated=self._silu, adapters=adapters)
         else:
-            inner = self.up(x, norm=self.input.norm, gated=self._silu)
+            inner = self.up(x, norm=self.input.norm, gated=self._silu, adapters=adapters)
         if not self._silu:
             inner = self._kernels.gelu_gate(inner)
-        if self.result:
-            return x.add_(self._kernels.rms_norm(spread.reduce(self.down(inner)), self.result.norm))
-        if self._groups.stage.size > 1:
-            return x.add_(spread.reduce(self.down(inner)))
-        out: Tensor = self.down(inner, add_to=x)
-        return out
+        if not (self.result or self._groups.stage.size > 1):
+            out: Tensor = self.down(inner, add_to=x, adapters=adapters)
+            return out
+        out = spread.reduce(self.down(inner, adapters=adapters))
+        return x.add_(self._kernels.rms_norm(out, self.result.norm) if self.result else out)

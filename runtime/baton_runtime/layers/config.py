@@ -124,6 +124,16 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     fp8_kv: bool = False
 
     @property
+    def rope_switch(self) -> int:
+        """The longest sequence that turns by LongRoPE's short factors, if the context allows longer ones."""
+        longest: int = self.rope_parameters["original_max_position_embeddings"]
+        return (
+            longest
+            if self.rope_parameters["rope_type"] == "longrope" and longest < self.context_length
+            else 0
+        )
+
+    @property
     def windowed_layers(self) -> tuple[int, ...]:
         """A window that holds the whole context is none."""
         return self.window.layers if self.window and self.window.size < self.context_length else ()

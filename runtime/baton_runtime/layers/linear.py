@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from baton_runtime.kernels.plain import Kernels, Norm
+from baton_runtime.kernels.plain import Kernels, LowRank, Norm
 from baton_runtime.kernels.plain_experts import ExpertKernels
 from baton_runtime.kernels.quantized import KVScales, Matrix, Quantized, Scheme
 from baton_runtime.layers.dispatch import Dispatcher
@@ -100,6 +100,8 @@ class Linear(Weighted):
         scheme = at.scheme([name for name, _ in self.rows]) if quantized else None
         self.weight = at.matrix(scheme, self.heights, self.columns.size)
         self._product = at.kernels.linear_for(self.weight)
+        self._kernels = at.kernels
+        self.update: LowRank | None = None  # if any adapter changes this product
         self.bias = at.empty(len(self.weight)) if bias and not self.columns.start else None
 
     def destinations(self) -> Iterator[Piece]:
@@ -111,10 +113,20 @@ class Linear(Weighted):
                 yield Piece(f"{name}.bias", view, (rows.whole,), (rows.span,))
 
     def forward(
-        self, x: Tensor, norm: Norm | None = None, gated: bool = False, add_to: Tensor | None = None
+        self,
+        x: Tensor,
+        norm: Norm | None = None,
+        gated: bool = False,
+        add_to: Tensor | None = None,
+        adapters: Tensor | None = None,
     ) -> Tensor:
-        """x: [tokens, inputs]. The rest is as in `Kernels.linear`."""
-        return self._product(x, self.weight, self.bias, norm=norm, gated=gated, add_to=add_to)
+        """x: [tokens, inputs]. `adapters` is as in `Batch`, and the rest as in `Kernels.linear`."""
+        if adapters is None or not self.update:
+            return self._product(x, self.weight, self.bias, norm=norm, gated=gated, add_to=add_to)
+        if norm:
+            x = self._kernels.rms_norm(x, norm)
+        base = self._product(x, self.weight, self.bias, add_to=add_to)
+        return self._kernels.add_low_rank(base, x, self.update, adapters, gated)
 
 
 def _stacked(cuts: list[Cut]) -> list[Cut]:

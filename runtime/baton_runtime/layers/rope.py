@@ -48,7 +48,7 @@ def _yarn(rope: Mapping[str, Any], frequencies: Tensor) -> tuple[Tensor, float]:
 def _longrope(rope: Mapping[str, Any], frequencies: Tensor) -> tuple[Tensor, float]:
     """Each pair has a stretch of its own, from one list for long sequences and another for short ones."""
     key, original = (
-        "long_factor" if rope["long"] else "short_factor",
+        "long_factor" if rope.get("long") else "short_factor",
         rope["original_max_position_embeddings"],
     )
     if len(rope[key]) != len(frequencies):

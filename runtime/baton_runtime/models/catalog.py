@@ -69,8 +69,6 @@ def read_config(raw: Config, context_length: int | None) -> ModelConfig:
         if activation != "silu" and (activation != "gelu_pytorch_tanh" or "mixture" in config):
             raise ConfigurationError(f"unsupported model: activation {activation!r}")
         rope, longest = _rope(config)
-        if rope["rope_type"] == "longrope":
-            rope["long"] = (context_length or longest) > rope["original_max_position_embeddings"]
         if context_length and context_length > longest:
             raise ConfigurationError(f"--context-length {context_length} is more than the model's {longest}")
         width = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
@@ -84,6 +82,7 @@ def read_config(raw: Config, context_length: int | None) -> ModelConfig:
         derived = {"rope_parameters": rope, "context_length": context_length or longest}
         model = msgspec.convert(defaults | config | derived, ModelConfig)
         rotation_table(rope, model.rotary_dim, 1, torch.device("cpu"))  # finds missing RoPE parameters now
+        rotation_table(rope | {"long": True}, model.rotary_dim, 1, torch.device("cpu"))
     except KeyError as error:
         raise ConfigurationError(f"the model's config.json lacks {error}") from None
     except (msgspec.ValidationError, TypeError, ZeroDivisionError) as error:

@@ -1,5 +1,8 @@
 """The decoder that every family is: layers of attention, each followed by an MLP or a mixture of experts."""
 
+from dataclasses import replace
+
+import torch
 from torch import Tensor, nn
 
 from baton_runtime.layers.batch import Batch
@@ -13,6 +16,7 @@ from baton_runtime.layers.vision.tower import Tower
 from baton_runtime.layers.vocabulary import Vocabulary
 from baton_runtime.parallel.groups import Cut
 from baton_runtime.protocol import Region
+from baton_runtime.variants import ADAPTER, LONG
 
 
 class Decoder(nn.Module):
@@ -28,6 +32,11 @@ class Decoder(nn.Module):
         self.rotations = rotations = rotation_table(
             config.rope_parameters, config.rotary_dim, config.context_length, at.device
         )
+        if switch := config.rope_switch:
+            long = config.rope_parameters | {"long": True}
+            rotations = torch.cat(
+                [rotations[:switch], rotation_table(long, config.rotary_dim, len(rotations), at.device)]
+            )
         topology, tied = at.groups.topology, config.tie_word_embeddings
         layers = Cut.of(config.num_hidden_layers, topology.stages, topology.stage)
         prefixes = {layer: f"model.layers.{layer}" for layer in range(layers.start, layers.stop)}
@@ -68,14 +77,28 @@ class Decoder(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         """x: [tokens, hidden] embeddings or an earlier stage's states, overwritten. Returns the wanted."""
+        if batch.variants is not None:
+            batch = self._varied(batch, batch.variants)
         last, spread = self.attentions[-1], batch.spread
         for attention, mlp in zip(self.attentions, self.mlps, strict=True):
             wanted = batch.wanted if attention is last else None
             x = attention(x, batch, wanted)
             if len(x):  # what pads `wanted` repeats a real token
                 real = batch.real if wanted is None else None
-                x = mlp(x, real, spread) if isinstance(mlp, Mixture) else mlp(x, spread)
+                x = (
+                    mlp(x, real, spread)
+                    if isinstance(mlp, Mixture)
+                    else mlp(x, spread, batch.adapters_of(wanted))
+                )
         return x
+
+    def _varied(self, batch: Batch, variants: Tensor) -> Batch:
+        """The rotations of long sequences follow those of short ones in one table."""
+        if switch := self._config.rope_switch:
+            return replace(
+                batch, positions=batch.positions + variants // LONG * switch, adapters=variants & ADAPTER
+            )
+        return replace(batch, adapters=variants)
 
     def normed(self, hidden: Tensor) -> Tensor:
         assert self.final, "only the last stage has the final norm"

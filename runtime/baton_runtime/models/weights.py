@@ -63,7 +63,7 @@ def load_model(config: ModelConfig, at: Placement, files: list[Path]) -> Decoder
     drafting = tuple(f"model.layers.{layers + i}." for i in range(config.num_nextn_predict_layers))
     if missing := sorted(wanted.difference(names)):
         raise ConfigurationError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
-    unused = _wanted_by_none(names, wanted, at.groups.replica)
+    unused = wanted_by_none(names, wanted, at.groups.replica)
     if extra := sorted(
         stored.get(n, n)
         for n in unused
@@ -88,7 +88,7 @@ def load_model(config: ModelConfig, at: Placement, files: list[Path]) -> Decoder
     return model
 
 
-def _wanted_by_none(names: list[str], wanted: set[str], replica: Group) -> list[str]:
+def wanted_by_none(names: list[str], wanted: set[str], replica: Group) -> list[str]:
     """A rank cannot tell another's tensor from one that has no place, so they compare."""
     digest = zlib.crc32(" ".join(names).encode())
     if sum(replica.least([digest, -digest])):

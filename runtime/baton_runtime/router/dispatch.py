@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ class Admission:
 
     def __init__(self, pool: list[RemoteWorker], open_admissions: set["Admission"]) -> None:
         self.fingerprint, self.model = pool[0].info.fingerprint, pool[0].model
+        self.adapters, self.rope_switch = pool[0].info.adapters, max(w.info.rope_switch for w in pool)
         self.context_lengths = {worker.info.context_length for worker in pool}
         self._open = open_admissions
         self._open.add(self)
@@ -48,7 +49,8 @@ def unavailable(reason: str, code: str = "no_worker") -> ApiError:
 class Dispatcher:
     """With `hold_timeout` above 0, somebody starts workers when `demand` shows a held request."""
 
-    def __init__(self, registry: Registry, hold_timeout: float = 0) -> None:
+    def __init__(self, registry: Registry, hold_timeout: float = 0, adapters: Iterable[str] = ()) -> None:
+        self._adapters = set(adapters)
         self.registry = registry
         self.demand = Demand()
         self.proofs = Proofs(registry)
@@ -68,6 +70,10 @@ class Dispatcher:
             if info.role == "decode" and (not info.needs_prefill or info.fingerprint in prefilled):
                 pools.setdefault(info.fingerprint, []).append(worker)
         return pools
+
+    def adapters(self) -> list[str]:
+        """Those that the router was told of, and those that any worker has."""
+        return sorted(self._adapters.union(*(worker.info.adapters for worker in self.registry.workers)))
 
     def why_no_pool(self) -> ApiError:
         ready = [worker.info for worker in self.registry.workers if worker.ready]
@@ -158,11 +164,13 @@ class Dispatcher:
             for fingerprint, pool in pools.items()
         }
 
-    def admit(self) -> Admission:
-        """Choose a pool that has room for a new request."""
+    def admit(self, adapter: str | None = None) -> Admission:
+        """Choose a pool that has room for a new request. During a rollout, only some may have its adapter."""
         pools = self._best_pools()
         if not pools:
             raise self.why_no_pool()
+        if adapter and not (pools := {key: p for key, p in pools.items() if adapter in p[0].info.adapters}):
+            raise unavailable(f"no ready worker has the adapter {adapter!r}")
         room = self._room_in(pools)
         weights = {
             # A pool that has gone quiet is a last resort.

@@ -6,6 +6,7 @@ from collections.abc import Coroutine
 from contextlib import closing, suppress
 from functools import partial
 
+from msgspec.structs import replace
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -36,8 +37,8 @@ def error_response(error: ApiError, scope: Scope) -> Response:
     return Response(error.body(), error.status, error.headers, "application/json")
 
 
-def unknown_model(asked: str, served: str) -> ApiError:
-    message = f"the model {asked[:200]!r} does not exist; this service has {served!r}"
+def unknown_model(asked: str, *served: str) -> ApiError:
+    message = f"the model {asked[:200]!r} does not exist; this service has {', '.join(map(repr, served))}"
     return ApiError(404, "model_not_found", message, param="model")
 
 
@@ -92,7 +93,9 @@ class Completions:
         request = await self._threads.text(parsing, len(body) >= INLINE_PARSE_BYTES)
         record.stream = bool(getattr(request, "stream", False))
         if request.model and request.model != self._model_name:
-            raise unknown_model(request.model, self._model_name)
+            await self._dispatcher.registry.looked.wait()
+            if request.model not in (adapters := self._dispatcher.adapters()):
+                raise unknown_model(request.model, self._model_name, *adapters)
 
         record.held_seconds = await self._dispatcher.awake(len(body))
         setbacks, ending = Setbacks(), None
@@ -105,9 +108,10 @@ class Completions:
         self, request: Body, size: int, record: Record, setbacks: Setbacks, delivery: Delivery
     ) -> bytes:
         """Returns the end of the answer unsent, so that the workers are released before that write."""
-        with closing(self._dispatcher.admit()) as admission:
+        adapter = request.model if request.model != self._model_name else None
+        with closing(self._dispatcher.admit(adapter)) as admission:
             began = time.monotonic()
-            served = Served(self._model_name, admission.model, admission.context_lengths)
+            served = Served(adapter or self._model_name, admission.model, admission.context_lengths)
             pictures = served.model.image_rules and request.pictures()
             if pictures and self._fetcher:
                 served = served._replace(fetched=await self._fetcher.fetch(pictures))
@@ -119,6 +123,8 @@ class Completions:
             else:
                 heavy = size >= INLINE_PLAN_BYTES or request.is_costly or served.model.template.is_slow
                 plan = await self._threads.text(planning, heavy)
+            for choice in plan.choices if adapter else ():
+                choice.params = replace(choice.params, adapter=admission.adapters.index(adapter) + 1)
             record.choices, record.tokenized_at = len(plan.choices), time.monotonic()
             record.prompt_tokens = sum(len(choice.prompt) for choice in plan.choices if choice.opens_prompt)
             record.cached_tokens = record.completion_tokens = 0  # of a start on another pool

@@ -12,6 +12,7 @@ from baton_runtime.router.dispatch import Admission, Dispatcher, Route, unavaila
 from baton_runtime.router.record import Record
 from baton_runtime.router.remote import RemoteWorker
 from baton_runtime.router.resuming import Setbacks
+from baton_runtime.variants import marked, variant_of
 
 RESUME_WAIT_SECONDS = 120.0  # long enough for a worker to restart
 FIRST_BACKOFF_SECONDS = 0.02
@@ -108,7 +109,8 @@ class Generation:
         fingerprint = self._admission.fingerprint
         while True:
             known = keyed(self._prompt + self._output, self.choice.images)
-            digests = cache(partial(prefix_digests, known))
+            variant = variant_of(self._params.adapter, len(known), self._admission.rope_switch)
+            digests = cache(partial(prefix_digests, marked(known, variant)))
             route, wake_by = None, time.monotonic() + self._dispatcher.hold_timeout
             while not route:
                 if time.monotonic() > deadline:

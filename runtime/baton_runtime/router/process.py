@@ -56,10 +56,11 @@ class Router:
         api_key: str,
         hold_timeout: float = 0,
         fetcher: Fetcher | None = None,
+        adapters: Sequence[str] = (),
     ) -> None:
         self._leaving = False
         self._registry = Registry(sources, secret)
-        dispatcher, metrics = Dispatcher(self._registry, hold_timeout), Metrics(self._registry)
+        dispatcher, metrics = Dispatcher(self._registry, hold_timeout, adapters), Metrics(self._registry)
         self._demand, self._proofs = dispatcher.demand, dispatcher.proofs
         metrics.held.set_function(lambda: self._demand.held)
         self._completions = Completions(dispatcher, model_name, fetcher)
@@ -117,7 +118,15 @@ def run(flags: argparse.Namespace, secret: str) -> int:
     request_log.propagate = False
 
     async def main() -> None:
-        router = Router(flags.served_model_name, sources, secret, api_key, flags.hold_timeout, fetcher)
+        router = Router(
+            flags.served_model_name,
+            sources,
+            secret,
+            api_key,
+            flags.hold_timeout,
+            fetcher,
+            flags.served_adapter_name,
+        )
         lag = ENDPOINT_LAG_SECONDS if any(text.startswith("dns:") for text in flags.workers) else 0
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, router.leave, lag, flags.drain_timeout)

@@ -30,21 +30,23 @@ def add_api_routes(app: FastAPI, model_name: str, completions: Completions, disp
     for path in ENDPOINTS:
         app.router.routes.append(Route(path, completions, methods=["POST"]))
 
-    async def card() -> dict[str, Any]:
+    async def cards() -> dict[str, dict[str, Any]]:
         await dispatcher.registry.looked.wait()  # not `awake`: a listing starts no worker
         lengths = [worker.info.context_length for pool in dispatcher.pools().values() for worker in pool]
         model = {"id": model_name, "object": "model", "created": created, "owned_by": "baton"}
-        return {**model, "max_model_len": min(lengths, default=None)}
+        base = {**model, "max_model_len": min(lengths, default=None)}
+        names = [name for name in dispatcher.adapters() if name != model_name]
+        return {model_name: base} | {name: {**base, "id": name, "parent": model_name} for name in names}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [await card()]})
+        return json_response({"object": "list", "data": list((await cards()).values())})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        if name != model_name:
-            raise unknown_model(name, model_name)
-        return json_response(await card())
+        if name not in (known := await cards()):
+            raise unknown_model(name, *known)
+        return json_response(known[name])
 
     @app.get("/openapi.json")
     async def openapi() -> Response:

@@ -36,6 +36,8 @@ class Draft:
                 if request.shaped:
                     tokens, cut = request.tokens, request.prompt_length
                     step.shaped.append((row, request.params, tokens[:cut], tokens[cut:]))
+            if request.variant and not request.pages_sent:
+                step.variants.append((row, request.variant))
             step.new_pages.append((row, request.pages_sent, request.pages[request.pages_sent :]))
             request.pages_sent = len(request.pages)
         request.scheduled = end = start + count

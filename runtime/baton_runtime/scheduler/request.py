@@ -9,6 +9,7 @@ from baton_runtime.digests import keyed
 from baton_runtime.imaging import Image
 from baton_runtime.protocol import SamplingParams, Score
 from baton_runtime.scheduler.step import Note
+from baton_runtime.variants import marked, variant_of
 
 
 class State(Enum):
@@ -41,6 +42,7 @@ class Request:
     scoring: Scoring | None = None
     counted: bool = True  # False for a probe, which leaves no trace in counters or in the prefix cache
     images: tuple[Image, ...] = ()
+    variant: int = 0  # see variants.py
 
     state: State = State.WAITING
     finish: Literal["stop", "length"] | None = None
@@ -59,11 +61,19 @@ class Request:
 
     @classmethod
     def to_generate(
-        cls, prompt: list[int], output: list[int], params: SamplingParams, context_length: int
+        cls,
+        prompt: list[int],
+        output: list[int],
+        params: SamplingParams,
+        context_length: int,
+        rope_switch: int = 0,
     ) -> "Request":
         length = min(len(prompt) + params.max_tokens, context_length)
         limit = length - 1 if params.max_tokens else length
         request = cls(prompt + output, len(prompt), params, limit, _is_shaped(params))
+        request.variant = variant_of(params.adapter, len(request.tokens), rope_switch)
+        if len(request.tokens) <= rope_switch < limit:  # it must then be computed again, as a long one
+            request.limit = rope_switch
         if params.prompt_logprobs is not None and not output:
             request.scoring = Scoring(params.prompt_logprobs, prompt[1:])
         return request
@@ -75,7 +85,7 @@ class Request:
     @property
     def keys(self) -> list[int]:
         """What the prefix cache knows its tokens by."""
-        return keyed(self.tokens, self.images)
+        return marked(keyed(self.tokens, self.images), self.variant)
 
     @property
     def needs_encoder(self) -> bool:

@@ -41,6 +41,7 @@ class Step(Struct):
     decodes: int = 0
     new_pages: list[tuple[int, int, list[int]]] = field(default_factory=list)  # row, first index, pages
     new_params: list[tuple[int, SamplingParams]] = field(default_factory=list)
+    variants: list[tuple[int, int]] = field(default_factory=list)  # the row of each new request that has one
     # Rows that no longer hold a `Request.shaped`, and those that newly do, with its prompt and output.
     unshaped: list[int] = field(default_factory=list)
     shaped: list[tuple[int, SamplingParams, list[int], list[int]]] = field(default_factory=list)

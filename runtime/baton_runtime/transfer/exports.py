@@ -13,6 +13,7 @@ from baton_runtime.scheduler.scheduler import Scheduler
 from baton_runtime.transfer.plan import Layout, can_pack
 from baton_runtime.transfer.ports import LEASE_SECONDS, SLOTS, SLOTS_PER_PEER, Peer
 from baton_runtime.transfer.replica import ReplicaStaging
+from baton_runtime.variants import ADAPTER, LONG
 
 LEASE_ENDED = Failure("handoff", f"its lease ended after {LEASE_SECONDS:g} s without renewal")
 
@@ -115,6 +116,7 @@ class Exports:
             return
         request, now = Request.to_prefill(message.tokens), self._clock()
         request.counted, request.images = not message.probe, message.images
+        request.variant = message.variant
         if message.scoring:
             request.scoring = Scoring(message.scoring[0], [*message.tokens[1:], message.scoring[1]])
         chunk_tokens = min(message.max_chunk_tokens, self._staging.slot_tokens)
@@ -140,6 +142,10 @@ class Exports:
             return Failure("invalid", fault)
         if message.scoring and message.scoring[1] >= limits.vocab_size:
             return Failure("invalid", "the prompt's last token is outside the vocabulary")
+        if message.variant & ADAPTER > len(limits.adapters) or (
+            message.variant & LONG and not limits.rope_switch
+        ):
+            return Failure("invalid", "it lacks that adapter, or its context ends before LongRoPE's switch")
         if message.start >= len(message.tokens):
             return Failure("invalid", f"position {message.start} is past the prompt's end")
         if not any(message.parts) or not can_pack(self._staging.layout, message.parts):

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from msgspec.structs import replace
+
 from baton_runtime.imaging import find_misfit
 from baton_runtime.protocol import (
     Abort,
@@ -81,6 +83,7 @@ class Decodes:
     def progress(self, changed: list[Request]) -> None:
         """Send each router one message with the new tokens of each of its requests."""
         news: dict[Peer, list[Output]] = {}
+        switching: list[Job] = []
         for request in changed:
             if not (job := self._by_request.get(request)):
                 continue
@@ -95,15 +98,29 @@ class Decodes:
                 self._start(job, output)
             news.setdefault(job.router, []).append(output)
             if request.finish:
+                if self._is_at_switch(job):
+                    output.finish = None
+                    switching.append(job)
                 self._drop(job)
         for router, outputs in news.items():
             router.send(Outputs(outputs))
+        for job in switching:  # like a resume, since none of its KV suits the long factors
+            so_far = job.request.tokens[job.request.prompt_length :]
+            self._begin(job.router, replace(job.order, output=so_far, attempt=job.order.attempt + 1))
+
+    def _is_at_switch(self, job: Job) -> bool:
+        """Whether it ended only because its sequence has outgrown LongRoPE's short factors."""
+        request, limits = job.request, self._scheduler.limits
+        wanted = min(request.prompt_length + job.order.params.max_tokens, limits.context_length)
+        return request.finish == "length" and 0 < limits.rope_switch < len(request.tokens) < wanted
 
     def _begin(self, router: Peer, order: Generate, probe: bool = False) -> None:
         if (router, order.id) in self._jobs:
             return
         limits = self._scheduler.limits
-        request = Request.to_generate(order.prompt, order.output, order.params, limits.context_length)
+        request = Request.to_generate(
+            order.prompt, order.output, order.params, limits.context_length, limits.rope_switch
+        )
         request.counted, request.images = not probe, order.images
         if fault := self._fault(order.params, request):
             failure = Failure("invalid", fault)
@@ -122,6 +139,8 @@ class Decodes:
         limits = self._scheduler.limits
         if not limits.generates and (params.max_tokens or params.prompt_logprobs is not None):
             return "this model has no language-model head, so it serves only /v1/embeddings"
+        if params.adapter > len(limits.adapters):
+            return f"it has no adapter number {params.adapter}"
         named = (*params.stop_token_ids, *(token for token, _ in params.logit_bias))
         fault = find_fault(request.tokens, request.limit, limits.vocab_size)
         fault = fault or find_misfit(request.images, limits.images, request.prompt_length - 1)

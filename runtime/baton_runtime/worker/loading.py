@@ -20,8 +20,9 @@ from baton_runtime.errands import Errands
 from baton_runtime.load import ExpertBalance
 from baton_runtime.models.catalog import read_config
 from baton_runtime.models.layout import check_layout
+from baton_runtime.models.peft import Adapter
 from baton_runtime.models.quantization import settle_quantization
-from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.options import ConfigurationError, EngineOptions, read_lora_flags
 from baton_runtime.parallel.groups import Groups
 from baton_runtime.protocol import Rank, TokenizerFiles
 from baton_runtime.scheduler.step import Result
@@ -67,6 +68,7 @@ def load(
     check_layout(config, place.topology)
     check_speculation(config, options)
     tokenizer = checkpoint.tokenizer_files(options)
+    adapters = [Adapter(*given) for given in read_lora_flags(flags.lora).items()]
     transport = _transport(options, flags.advertise_host or flags.host, device)
     groups = Groups()
     if store:
@@ -76,7 +78,9 @@ def load(
     weights = checkpoint.weight_files()
     slot_bytes = choose_slot_bytes(transport, device, share)
     reserved = SLOTS * slot_bytes
-    engine = assemble(config, weights, options, device, share, flags.role == "decode", groups, reserved)
+    engine = assemble(
+        config, weights, options, device, share, flags.role == "decode", groups, reserved, adapters
+    )
     if flags.role == "decode" and groups.reports:
         engine.shaping.grammars = Grammars(tokenizer, engine.limits)
     with explaining_out_of_memory(device):
@@ -92,7 +96,11 @@ def load(
     def launch(errand: Launch, done: Callable[[Result], None]) -> None:
         runner.submit(partial(engine.launch, errand.step, errand.lanes), done)
 
-    deciding = config.quantization, config.rope_parameters.get("long"), engine.draft_digest
+    deciding = (
+        config.quantization,
+        {adapter.name: adapter.digest for adapter in adapters},
+        engine.draft_digest,
+    )
     fingerprint = checkpoint.fingerprint(weights, tokenizer, engine.pool.regions, *deciding)
     return Loaded(engine, launch, staging, staging.describe(place.topology.lane), tokenizer, fingerprint)
 

@@ -17,7 +17,7 @@ from msgspec import Struct
 from baton_runtime import links
 from baton_runtime.addresses import split_address
 from baton_runtime.errands import Errands
-from baton_runtime.options import ConfigurationError, EngineOptions, flag_of
+from baton_runtime.options import ConfigurationError, EngineOptions, flag_of, read_lora_flags
 from baton_runtime.protocol import Join, Message, Rank
 from baton_runtime.topology import Topology
 
@@ -59,6 +59,7 @@ class Stop(Struct):
 def shared_settings(flags: argparse.Namespace, options: EngineOptions, topology: Topology) -> dict[str, str]:
     values = options.model_dump(exclude=PER_NODE_OPTIONS)
     values |= {"tp_size": topology.tp, "ep_size": topology.ep, "role": flags.role, "nnodes": flags.nnodes}
+    values["lora"] = list(read_lora_flags(flags.lora))
     return {flag_of(name): str(value) for name, value in values.items()}
 
 

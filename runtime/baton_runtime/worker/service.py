@@ -85,6 +85,8 @@ class Service:
             max_running=limits.max_running * topology.lanes,
             max_queued=limits.max_queued,
             ranks=ranks,
+            adapters=limits.adapters,
+            rope_switch=limits.rope_switch,
         )
         replica.errands.after_reply = self._event(lambda: None)
         self._staging = ReplicaStaging(

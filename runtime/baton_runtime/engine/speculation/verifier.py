@@ -120,6 +120,8 @@ class Verifier(Engine):
         if self._uploaded:
             self._uploaded.synchronize()
         _, arrays = self._inputs.upload(step, sequences, sequences)
+        if self._variants:
+            self._variants.upload(step, sequences)
         if self._uploaded:
             self._uploaded.record()
         if step.chain and step.chain.starts:
@@ -159,6 +161,7 @@ class Verifier(Engine):
             attend,
             real,
             round.spread(width),
+            self._variants.of(len(rows))[:, None].repeat(1, width).flatten() if self._variants else None,
         )
         hidden = self.model(self.model.embed(fed.flatten()), batch)
         sampling = arrays.sampling[:, None].expand(-1, width, -1).contiguous().flatten(0, 1)

@@ -136,7 +136,8 @@ class SplitAttention(AttentionBackend):
         return attend
 
 
-class Alternate(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Alternate:
     """An `Attend` for the layers that see everything, which carries the one for those with a window."""
 
     whole: Attend

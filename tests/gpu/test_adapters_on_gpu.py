@@ -1,0 +1,55 @@
+"""LoRA's kernels at the sizes of an 8B model, and mixed batches in graphs against the CPU's logits."""
+
+import pytest
+import torch
+
+from baton_runtime.checkpoint import Checkpoint
+from baton_runtime.models.catalog import read_config
+from benchmarks.adapters import write_random_adapter
+from tests.support.checkpoints import random_prompts, write_checkpoint
+from tests.support.engines import recorded_logits
+from tests.support.twins import assert_adapts_like_torch
+
+pytestmark = pytest.mark.gpu
+
+# inputs, heights, rank, gated
+PRODUCTS = {
+    "qkv": (4096, [4096, 1024, 1024], 16, False),
+    "gate-up": (4096, [14336, 14336], 16, True),
+    "down": (14336, [4096], 16, False),
+    "ragged-high-rank": (1000, [700, 700], 128, True),
+}
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 1500])
+@pytest.mark.parametrize("product", PRODUCTS)
+def test_the_kernels_equal_their_twin(product, tokens):
+    assert_adapts_like_torch(tokens, *PRODUCTS[product], adapters=8)
+
+
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [({"dtype": "float32"}, 1e-3), ({"dtype": "bfloat16", "quantization": "fp8"}, 0.25)],
+    ids=str,
+)
+def test_a_mixed_batch_in_graphs_follows_the_cpu(tmp_path, options, most):
+    model = write_checkpoint(tmp_path / "model", hidden_size=128, intermediate_size=256, head_dim=32)
+    config = read_config(Checkpoint(model, None).config, None)
+    adapters = [write_random_adapter(tmp_path / str(rank), config, rank, size=1) for rank in (4, 16, 24)]
+    shared = {
+        "chunked_prefill_size": 50,
+        "context_length": 256,
+        "max_total_tokens": 2048,
+        "adapters": adapters,
+    }
+    prompts, chosen = random_prompts(30, 9, 1, 120, 12), [1, 0, 3, 2, 1]
+    engine, outputs, logits = recorded_logits(model, prompts, 5, "cuda:0", chosen, **shared, **options)
+    assert engine.graph_steps >= 5
+
+    forced = [
+        prompt + output[:step] for prompt, output in zip(prompts, outputs, strict=True) for step in range(5)
+    ]
+    each = [adapter for adapter in chosen for _ in range(5)]
+    twins = torch.cat(recorded_logits(model, forced, 1, "cpu", each, **shared)[2])
+    errors = (torch.cat(logits).cpu() - twins).norm(dim=1) / twins.norm(dim=1)
+    assert errors.max() < 2 * most and errors.median() < most, errors

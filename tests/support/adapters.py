@@ -1,0 +1,36 @@
+"""Seeded LoRA adapters, which PEFT writes and is the reference for."""
+
+from functools import cache
+
+import peft
+import torch
+import transformers
+
+from tests.support.checkpoints import reference
+
+EVERYWHERE = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"}
+
+
+def _fresh(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+
+def write_adapter(folder, model, seed, **settings):
+    torch.manual_seed(seed)
+    adapted = peft.get_peft_model(_fresh(model), peft.LoraConfig(init_lora_weights=False, **settings))
+    adapted.save_pretrained(folder)
+    return str(folder)
+
+
+@cache
+def with_adapter(model, adapter):
+    return peft.PeftModel.from_pretrained(_fresh(model), adapter).eval() if adapter else reference(model)
+
+
+@torch.inference_mode()
+def assert_logits_match_peft(model, adapters, chosen, prompts, outputs, logits):
+    for number, prompt, output, ours in zip(chosen, prompts, outputs, logits, strict=True):
+        adapted = with_adapter(model, [None, *adapters][number])
+        theirs = adapted(torch.tensor([prompt + output[:-1]])).logits[0, len(prompt) - 1 :]
+        torch.testing.assert_close(ours, theirs, atol=3e-4, rtol=0)
+        assert output == theirs.argmax(-1).tolist()
