@@ -160,6 +160,11 @@ def test_limits_are_checked_before_any_image_is_decoded(model, parts, code):
     assert error.code == code
 
 
+def test_choices_may_not_multiply_large_images():
+    with pytest.raises(ApiError, match="`n` is 128, and with images this large it may be 81"):
+        chat(served(SMOLVLM).model, [4096], messages=ask(noise(200, 100)), n=128)
+
+
 def test_text_cannot_pose_as_an_image(model):
     assert IMAGE in refusal(model, ask(PICTURE, IMAGE)).message
     assert not planned(model, ask(IMAGE)).images

@@ -131,7 +131,7 @@ class Completions:
             record.tokenize_seconds = record.tokenized_at - began
             if not plan.choices:
                 return await delivery.whole(plan, [])
-            image_bytes = sum(len(image.pixels) for image in plan.choices[0].images) if pictures else 0
+            image_bytes = sum(len(i.pixels) for c in plan.choices for i in c.images) if pictures else 0
             if self._image_bytes + image_bytes > MAX_HELD_IMAGE_BYTES:
                 raise overloaded("this router holds as many images as it may")
             batch = Batch(self._dispatcher, self._pacer, record, admission, plan.choices, setbacks)

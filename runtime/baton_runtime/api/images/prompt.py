@@ -14,6 +14,7 @@ from baton_runtime.imaging import Image, ImageRules
 # Of one request: as it sent them, which bounds the work, and as scaled, which must fit in one message.
 MAX_SENT_PIXELS = 144_000_000
 MAX_SCALED_PIXELS = 48_000_000
+MAX_COPIED_PIXELS = 192_000_000  # each choice takes its own copy to a worker
 
 _Piece = tuple[int, int, bytes, bytes]  # an `Image` without its start
 
@@ -44,6 +45,14 @@ def illustrate(
             digest.update(pixels)
             pieces.append((piece.height // rules.cell, piece.width // rules.cell, digest.digest(), pixels))
     return _spread(tokenize("".join(texts)), pieces, rules.token)
+
+
+def require_few_copies(images: tuple[Image, ...], choices: int) -> None:
+    if (pixels := sum(len(image.pixels) // 3 for image in images)) * choices > MAX_COPIED_PIXELS:
+        most = MAX_COPIED_PIXELS // pixels
+        raise invalid(
+            "n", f"`n` is {choices}, and with images this large it may be {most}", "image_too_large"
+        )
 
 
 def _require_room(pictures: list[Picture], sources: list[bytes], rules: ImageRules, limit: int) -> None:
