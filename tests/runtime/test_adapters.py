@@ -19,6 +19,7 @@ from tests.support.checkpoints import random_prompts
 from tests.support.engines import generate, load_engine, recorded_logits, serve
 from tests.support.families import uncached, write_family
 from tests.support.ranks import Ranks
+from tests.support.shards import imitate_graphs
 from tests.support.twins import assert_adapts_like_torch
 
 OPTIONS = {"chunked_prefill_size": 27, "page_size": 8, "max_total_tokens": 1024}
@@ -99,6 +100,8 @@ def test_divided_models_give_the_logits_of_peft(tiny_model, adapters, tmp_path):
     with Ranks(2) as ranks:
         for model, loras, layout in [*cases, (gemma, own, {"tp_size": 2, "attn_dp_size": 2})]:
             replica = ranks.load(model, adapters=loras, max_running_requests=8, **layout, **OPTIONS)
+            if layout == {"tp_size": 2}:
+                replica.inspect(imitate_graphs)
             recorded = replica.recorded_logits(PROMPTS, 3, chosen=CHOSEN)
             assert_logits_match_peft(model, loras, CHOSEN, PROMPTS, *recorded)
 

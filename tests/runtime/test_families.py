@@ -11,6 +11,7 @@ from baton_runtime.scheduler.scheduler import Scheduler
 from tests.support.checkpoints import assert_logits_match, greedy, random_prompts, relative_errors
 from tests.support.engines import across_a_handoff, generate, load_engine, recorded_logits
 from tests.support.families import FAMILIES, SWITCH, uncached, wrap_as_meta_does, write_family
+from tests.support.packers import write_quantized
 from tests.support.ranks import Ranks
 
 OPTIONS = {"chunked_prefill_size": 27, "page_size": 8, "max_total_tokens": 1024}
@@ -62,6 +63,17 @@ def test_two_ranks_give_the_logits_of_transformers(ranks, checkpoint, name, layo
 def test_fp8_only_rounds(checkpoint, name, option):
     _, *recorded = recorded_logits(checkpoint(name), PROMPTS, 4, **OPTIONS, **option)
     assert 1e-3 < relative_errors(checkpoint(name), PROMPTS, *recorded).median() < 0.25
+
+
+@pytest.mark.parametrize(("name", "form"), [("phi3", "awq"), ("phi3", "fp8-blocks"), ("glm4", "fp8-tensor")])
+def test_ranks_read_their_parts_of_joined_quantized_matrices(ranks, tmp_path, name, form):
+    source, plain = (
+        write_family(tmp_path / "source", name, intermediate_size=128, head_dim=32),
+        str(tmp_path / "plain"),
+    )
+    packed = write_quantized(source, tmp_path / "packed", form, block=32, dequantized=plain)
+    replica = ranks.load(packed, tp_size=2, **OPTIONS)
+    assert_logits_match(plain, PROMPTS[2:3], *replica.recorded_logits(PROMPTS[2:3], 3))
 
 
 def test_longrope_switches_where_transformers_does_and_shares_no_prefix_across_the_switch(checkpoint):
