@@ -53,7 +53,7 @@ def test_logits_are_as_close_as_transformers_in_bfloat16(seeded, family):
         rounded = reference_logits(model, chat, output, torch.bfloat16)
         error, theirs = (((each - exactly).norm() / exactly.norm()).item() for each in (ours, rounded))
         print(f"{family}, chat {number}: relative error {error:.4f}, transformers' {theirs:.4f}")
-        assert error < 2 * theirs
+        assert error < min(2 * theirs, 0.06)  # under transformers 5.17, Idefics3 alone is off by 0.1
 
 
 def test_an_answer_across_a_handoff_is_greedy_up_to_rounding(seeded, tmp_path):
