@@ -57,3 +57,13 @@ def test_a_router_lists_an_adapter_that_it_awaits_but_does_not_answer_with_anoth
     assert deployment.http.get(f"{url}/models/next").status_code == 200
     reply = deployment.http.post(f"{url}/completions", json={"model": "next", "prompt": [3]})
     assert reply.status_code == 503 and "adapter 'next'" in reply.text
+
+
+def test_a_worker_with_other_adapters_has_another_fingerprint_and_gets_only_its_own(served):
+    (deployment, references), (prompt,) = served, random_prompts(9)
+    other = deployment.add_worker("decode", disaggregate="auto")
+    deployment.wait_ready()
+    assert len({row["fingerprint"] for row in deployment.workers()}) == 2
+    texts = deployment.complete_all([prompt] * 8, 2, model="a")
+    assert list(map(ids_of, texts)) == [uncached(references["a"], prompt, 2)] * 8
+    other.kill()
