@@ -65,10 +65,8 @@ def fallback(shape: ExpertShape, tokens: int, itemsize: int, shared_bytes: int) 
         tile = Tile(32, 128, 128, 4, 3)
     elif crowd <= 64:
         tile = Tile(64, 128, 64, 4, 3)
-    elif crowd <= 256:
-        tile = Tile(128, 256, 64, 8, 4)
-    else:  # two fit on a processor, so one multiplies while the other stores
-        tile = Tile(128, 128, 64, 4, 3)
+    else:
+        tile = Tile(128, 256, 64, 8, 4 if crowd <= 256 else 3)
     if itemsize > 2:  # float32 is multiplied in registers
         tile = Tile(min(tile.tokens, 32), 64, 32, 4, 3)
     while tile.shared_bytes(itemsize) > shared_bytes:
