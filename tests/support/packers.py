@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
+from baton_runtime.checkpoint import WEIGHT_INDEX
+
 PROJECTION = re.compile(r"(.*\.(\w+_proj|kv_a_proj_with_mqa|w[123]))\.weight")
 EXPERT = ".experts."
 FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
@@ -105,6 +107,7 @@ def write_quantized(source, target, form, block=128, skip=(), dequantized=None):
     for folder in filter(None, (target, dequantized)):
         others = shutil.ignore_patterns("*.safetensors*")
         shutil.copytree(source, folder, ignore=others, dirs_exist_ok=True)
+    homes = {}
     for file in source.glob("*.safetensors"):
         packed, plain = {}, {}
         for name, tensor in load_file(file).items():
@@ -116,8 +119,13 @@ def write_quantized(source, target, form, block=128, skip=(), dequantized=None):
             if dequantized:
                 plain[name] = tensor.float().contiguous().cpu()
         save_file(packed, target / file.name, {"format": "pt"})
+        homes |= dict.fromkeys(packed, file.name)
         if dequantized:
             save_file(plain, Path(dequantized) / file.name, {"format": "pt"})
+    if (index := source / WEIGHT_INDEX).exists():
+        (target / WEIGHT_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+        if dequantized:
+            shutil.copy(index, dequantized)
     if form == "w4afp8":
         stated = {"quantization": {"quant_algo": "MIXED_PRECISION", "kv_cache_quant_algo": None}}
         (target / "hf_quant_config.json").write_text(json.dumps(stated))
