@@ -221,6 +221,18 @@ def test_an_order_for_kv_that_the_ranks_do_not_hold_is_refused(parts):
     prefill.assert_idle()
 
 
+@pytest.mark.parametrize(("lanes", "computed"), [(1, 12), (2, 1)])
+def test_only_a_worker_without_lanes_computes_a_short_prompt_itself(lanes, computed):
+    world, limits, inbox = World(random.Random(0)), Limits(VOCAB, CONTEXT, 20, 16, 4, 4, 32), Inbox()
+    decode = DecodeWorker(world, limits, 16, lanes=lanes)
+    PrefillWorker(world, limits, 8, ADDRESSES[0])
+    order = Generate(0, [1] * 12, SamplingParams(1), prefill=ADDRESSES[0])
+    decode.after(0, partial(decode.role.receive, inbox, order))
+    world.run(1)
+    assert decode.scheduler.prefill_tokens == computed
+    decode.assert_idle()
+
+
 @pytest.mark.parametrize("wrong", [{"lane": 1}, {"slot": SLOTS}, {"end": 9}], ids=str)
 def test_a_chunk_outside_the_peers_slots_is_not_read(wrong):
     world, limits, inbox = World(random.Random(0)), Limits(VOCAB, CONTEXT, 20, 16, 4, 4, 32), Inbox()

@@ -15,7 +15,7 @@ Ask = Callable[[int, Order, Callable[[Answer], None]], None]
 Done = Callable[[str | None], None]  # gets the error, if any
 
 
-class Lanes:
+class Roster:
     """A replica's ranks by lane. A request's KV is in one lane's ranks, and all lanes divide it alike."""
 
     def __init__(self, ranks: Sequence[Rank]) -> None:
@@ -31,7 +31,7 @@ class Lanes:
         self.slot_tokens = min(rank.slot_tokens for rank in ranks)
 
 
-class Feed(Lanes):
+class Feed(Roster):
     """A prefill worker's ranks, as a decode worker of layout `into` reads them."""
 
     def __init__(self, number: int, ranks: Sequence[Rank], into: Layout) -> None:
@@ -50,7 +50,7 @@ class Feed(Lanes):
         return fits and chunk.lane < len(self.members) and chunk.slot < self._slots
 
 
-class ReplicaStaging(Lanes):
+class ReplicaStaging(Roster):
     """A lane's slot is the slot of that number on each of its ranks, and is busy until the last has answered.
 
     `pages` are a request's, and `span` is positions in it. `on_worn_out` asks for a drain and a

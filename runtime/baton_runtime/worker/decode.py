@@ -52,6 +52,8 @@ class Decodes:
         self.draining = False
         self._scheduler, self._imports, self._clock = scheduler, imports, clock
         self._needs_prefill = needs_prefill
+        # A prompt of any length takes all lanes out of their CUDA graphs.
+        self._least_handoff = MIN_HANDOFF_TOKENS if len(scheduler.lanes) == 1 else 1
         self._jobs: dict[tuple[Peer, int], Job] = {}
         self._by_request: dict[Request, Job] = {}
         scheduler.on_admit = self._admitted
@@ -157,7 +159,7 @@ class Decodes:
             self._drop(job, Failure("handoff", "no prefill worker is ready, and disaggregate is `always`"))
         elif not address:
             job.local_reason = "no_prefill"
-        elif not forced and missing < MIN_HANDOFF_TOKENS and not request.needs_encoder:
+        elif not forced and missing < self._least_handoff and not request.needs_encoder:
             job.local_reason = "cheaper"
         elif not forced and job.order.prefill_swamped:
             job.local_reason = "swamped"
