@@ -4,27 +4,24 @@ from functools import cache
 
 import peft
 import torch
-import transformers
 
-from tests.support.checkpoints import reference
+from tests.support.checkpoints import load_reference, reference
 
 EVERYWHERE = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"}
 
 
-def _fresh(model):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-
-
 def write_adapter(folder, model, seed, **settings):
     torch.manual_seed(seed)
-    adapted = peft.get_peft_model(_fresh(model), peft.LoraConfig(init_lora_weights=False, **settings))
+    adapted = peft.get_peft_model(load_reference(model), peft.LoraConfig(init_lora_weights=False, **settings))
     adapted.save_pretrained(folder)
     return str(folder)
 
 
 @cache
 def with_adapter(model, adapter):
-    return peft.PeftModel.from_pretrained(_fresh(model), adapter).eval() if adapter else reference(model)
+    return (
+        peft.PeftModel.from_pretrained(load_reference(model), adapter).eval() if adapter else reference(model)
+    )
 
 
 @torch.inference_mode()

@@ -83,7 +83,14 @@ def relative_errors(model, prompts, outputs, logits, cache=lambda: None):
 
 @cache
 def reference(model):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    return load_reference(model)
+
+
+def load_reference(model):
+    """Some releases of transformers attend with SDPA even to a model with a cap on scores, and so drop it."""
+    capped = getattr(transformers.AutoConfig.from_pretrained(model), "attn_logit_softcapping", None)
+    attention = {"attn_implementation": "eager"} if capped else {}
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **attention).eval()
 
 
 @torch.inference_mode()

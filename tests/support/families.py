@@ -36,6 +36,10 @@ FAMILIES = {
 def write_family(folder, name, **more):
     family, changes = FAMILIES[name]
     model = write_checkpoint(folder, family, pad_token_id=0, **changes | more)
+    if name == "gemma2":  # or its scaled and tied embeddings would make it repeat its last token for ever
+        weights = load_file(file := Path(model, "model.safetensors"))
+        weights["model.norm.weight"] = weights["model.norm.weight"] - 2
+        save_file({key: tensor.clone() for key, tensor in weights.items()}, file, {"format": "pt"})
     if name == "phi3-longrope":
         edit_config(
             model,
