@@ -1,6 +1,6 @@
 """Throughput with requests spread evenly over LoRA adapters, beside that of a server that has none.
 
-Usage: python benchmarks/adapters.py MODEL [--adapters 8] [--rank 16] [flags of `baton serve`]
+Usage: python -m benchmarks.adapters MODEL [--adapters 8] [--rank 16] [flags of `baton serve`]
 
 The adapters are random, on all seven matrices of each layer of a Llama or a Qwen. The load is `chat`: 64
 streams, 192 requests, 1,024 tokens in and 256 out.
@@ -10,12 +10,8 @@ import argparse
 import asyncio
 import json
 import random
-import socket
-import subprocess
-import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
@@ -25,6 +21,7 @@ from safetensors.torch import save_file
 from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.models.catalog import read_config
+from benchmarks.start import serving
 
 
 def write_random_adapter(folder: Path, config: ModelConfig, rank: int, size: float = 0.1) -> str:
@@ -79,37 +76,15 @@ async def load(
     return count * output / (time.perf_counter() - began)
 
 
-async def measure(flags: argparse.Namespace, more: list[str], names: list[str]) -> float:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [
-        "serve",
-        flags.model,
-        f"--port={port}",
-        "--served-model-name=base",
-        "--exit-with-parent",
-        *more,
-    ]
-    with tempfile.TemporaryFile("w+") as log:
-        server = subprocess.Popen([sys.executable, "-m", "baton_operator", *command], stdout=log, stderr=log)
-        try:
-            connector = aiohttp.TCPConnector(limit=0)
-            async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=connector) as http:
-                while server.poll() is None:
-                    with suppress(aiohttp.ClientError):
-                        async with http.get("/ready") as reply:
-                            if reply.ok:
-                                break
-                    await asyncio.sleep(0.2)
-                await load(http, names, flags, flags.streams, 8)
-                return await load(http, names, flags, 3 * flags.streams, flags.output_tokens)
-        except Exception:
-            log.seek(0)
-            print(log.read()[-4000:], file=sys.stderr)
-            raise
-        finally:
-            server.terminate()
-            server.wait()
+async def warm_load(url: str, names: list[str], flags: argparse.Namespace) -> float:
+    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http:
+        await load(http, names, flags, flags.streams, 8)
+        return await load(http, names, flags, 3 * flags.streams, flags.output_tokens)
+
+
+def measure(flags: argparse.Namespace, more: list[str], names: list[str]) -> float:
+    with serving(flags.model, more) as (url, *_):
+        return asyncio.run(warm_load(url, names, flags))
 
 
 def main() -> None:
@@ -120,12 +95,12 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     flags, more = parser.parse_known_args()
     config = read_config(Checkpoint(flags.model, None).config, None)
-    base = asyncio.run(measure(flags, more, ["base"]))
+    base = measure(flags, more, [flags.model])
     print(f"without adapters: {base:.0f} tokens/s", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         names = [f"adapter-{number}" for number in range(flags.adapters)]
         more += [f"--lora={n}={write_random_adapter(Path(folder, n), config, flags.rank)}" for n in names]
-        mixed = asyncio.run(measure(flags, more, names))
+        mixed = measure(flags, more, names)
     print(f"{flags.adapters} adapters of rank {flags.rank}: {mixed:.0f} tokens/s, {mixed / base:.1%} of that")
 
 

@@ -26,9 +26,9 @@ def serving(model: str, flags: list[str]) -> Iterator[tuple[str, float, str]]:
     with socket.create_server(("127.0.0.1", 0)) as vacant:
         port = vacant.getsockname()[1]
     url, body = f"http://127.0.0.1:{port}", {"model": model, "prompt": [10, 11], "max_tokens": 1}
-    command = [sys.executable, "-m", "baton_operator", "serve", model, f"--port={port}", *flags]
+    command = [sys.executable, "-m", "baton_operator", "serve", model, f"--port={port}", "--exit-with-parent"]
     with tempfile.NamedTemporaryFile() as log, httpx.Client(timeout=600, trust_env=False) as http:
-        began, server = time.perf_counter(), subprocess.Popen(command, stdout=log, stderr=log)
+        began, server = time.perf_counter(), subprocess.Popen(command + flags, stdout=log, stderr=log)
         try:
             while server.poll() is None:
                 with suppress(httpx.TransportError):

@@ -9,7 +9,7 @@ import signal
 import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -36,8 +36,9 @@ RESUME_SECONDS, NOTICE_SECONDS = 3, 10
 _engine = cache(load_engine)
 
 
-async def order_directly(decode, order):
-    """A worker's first word on an order that no router has checked."""
+@asynccontextmanager
+async def replies_to(decode, orders):
+    """A queue of what a worker says to orders that no router has checked, or of why the link closed."""
     info, replies = await look_up(decode.address, SECRET, 30), asyncio.Queue()
     link = links.dial(
         "127.0.0.1",
@@ -46,13 +47,20 @@ async def order_directly(decode, order):
         incarnation="test",
         secret=SECRET,
         on_message=lambda _, message: replies.put_nowait(message),
-        on_close=lambda *_: None,
+        on_close=lambda _, reason: replies.put_nowait(reason),
     )
-    link.send(order)
+    for order in orders:
+        link.send(order)
     try:
-        return (await asyncio.wait_for(replies.get(), 30)).items[0]
+        yield replies
     finally:
         link.close("done")
+
+
+async def order_directly(decode, order):
+    """A worker's first word on an order."""
+    async with replies_to(decode, [order]) as replies:
+        return (await asyncio.wait_for(replies.get(), 30)).items[0]
 
 
 class Answer:

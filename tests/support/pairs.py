@@ -4,11 +4,8 @@ import asyncio
 import json
 from pathlib import Path
 
-from baton_runtime import links
 from baton_runtime.protocol import Generate, SamplingParams
-from baton_runtime.transfer.bootstrap import look_up
-from tests.support.deployment import SECRET
-from tests.support.fleet import CHUNK, Fleet
+from tests.support.fleet import CHUNK, Fleet, replies_to
 
 LAYOUTS = {
     "tp2": {"tp_size": 2},
@@ -24,28 +21,14 @@ OUTPUT_TOKENS = 6
 
 async def _generate(decode, orders):
     """The outputs for each order, without a router to choose the workers."""
-    info, replies = await look_up(decode.address, SECRET, 30), asyncio.Queue()
-    link = links.dial(
-        "127.0.0.1",
-        info.message_port,
-        peer=info.incarnation,
-        incarnation="test",
-        secret=SECRET,
-        on_message=lambda _, message: replies.put_nowait(message),
-        on_close=lambda _, reason: replies.put_nowait(reason),
-    )
     outputs = [[] for _ in orders]
-    for order in orders:
-        link.send(order)
-    try:
+    async with replies_to(decode, orders) as replies:
         while not all(items and items[-1].finish for items in outputs):
             reply = await asyncio.wait_for(replies.get(), 120)
             assert not isinstance(reply, str), f"{reply}\n{decode.log}"
             for item in reply.items:
                 assert not item.failure, item.failure
                 outputs[item.id].append(item)
-    finally:
-        link.close("done")
     return outputs
 
 
