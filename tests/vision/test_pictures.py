@@ -1,6 +1,7 @@
 """From a request's image to pixels and tokens, with no worker."""
 
 import base64
+import io
 import struct
 import zlib
 from unittest import mock
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 from transformers.models.idefics3 import image_processing_pil_idefics3 as idefics
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
@@ -83,6 +84,19 @@ def test_each_format_is_turned_upright(model, kind, error):
     (exif := Image.Exif())[0x0112] = 6
     file = file_of(PICTURE.transpose(Image.Transpose.ROTATE_90), kind, exif=exif, quality=95)
     assert np.abs(pixels_of(model, file) - np.array(PICTURE)).mean() <= error
+
+
+@pytest.mark.parametrize("kind", files.FORMATS)
+def test_an_orientation_is_followed_and_damaged_exif_is_passed_over(kind):
+    text_as_resolution = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    for number in range(10):
+        head, orientation = b"Exif\0\0II*\0\x08\0\0\0", struct.pack("<HHII", 0x0112, 3, 1, number)
+        sound = file_of(PICTURE, kind, exif=head + b"\1\0" + orientation + bytes(4))
+        damaged = file_of(PICTURE, kind, exif=head + b"\2\0" + orientation + text_as_resolution + bytes(4))
+        assert np.array_equal(
+            files.decode(damaged, PARAM), ImageOps.exif_transpose(Image.open(io.BytesIO(sound)))
+        )
+    assert files.decode(file_of(PICTURE, kind, exif=b"Exif\0\0garbage"), PARAM).size == PICTURE.size
 
 
 def test_grey_becomes_colour_and_what_is_transparent_becomes_white(model):
@@ -161,7 +175,10 @@ def test_limits_are_checked_before_any_image_is_decoded(model, parts, code):
 
 
 def test_choices_may_not_multiply_large_images():
-    with pytest.raises(ApiError, match="`n` is 128, and with images this large it may be 81"):
+    with (
+        mock.patch.object(files, "decode", side_effect=AssertionError),
+        pytest.raises(ApiError, match="`n` is 128, and with images this large it may be 81"),
+    ):
         chat(served(SMOLVLM).model, [4096], messages=ask(noise(200, 100)), n=128)
 
 

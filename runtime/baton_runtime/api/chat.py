@@ -10,7 +10,7 @@ from baton_runtime.api.constraints import wanted_by
 from baton_runtime.api.conversation import plain_messages
 from baton_runtime.api.errors import invalid
 from baton_runtime.api.formats import Turn
-from baton_runtime.api.images.prompt import illustrate, require_few_copies
+from baton_runtime.api.images.prompt import illustrate
 from baton_runtime.api.model import Model
 from baton_runtime.api.replies import Plan, Served
 from baton_runtime.api.requests import ChatRequest
@@ -30,8 +30,7 @@ def chat_choices(request: ChatRequest, served: Served) -> list[Choice]:
     turn = chat_turn(request, model)
     longest = max(served.context_lengths)
     tokenize = partial(model.prompt, param="messages", context_length=longest, add_special_tokens=False)
-    prompt, images = illustrate(turn.prompt, request.messages, served, longest, tokenize)
-    require_few_copies(images, request.n or 1)
+    prompt, images = illustrate(turn.prompt, request.messages, served, longest, tokenize, request.n or 1)
     top = (request.top_logprobs or 0) if request.logprobs else None
     (each,) = sampling_params(request, served, [prompt], grammar=turn.grammar, top_logprobs=top)
     choices: list[Choice] = [ChatChoice(n, prompt, own, request, model, turn) for n, own in enumerate(each)]

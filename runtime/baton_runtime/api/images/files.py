@@ -3,10 +3,10 @@
 import binascii
 import io
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.parse import unquote
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from baton_runtime.api.errors import ApiError, invalid
 
@@ -16,6 +16,15 @@ MAX_FILE_BYTES = 10 << 20
 MAX_PIXELS = 36_000_000
 MAX_ASPECT = 200
 SLICE_CHARACTERS = 256 << 10  # other threads get the interpreter between these
+UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def is_data_url(url: str) -> bool:
@@ -77,13 +86,21 @@ def decode(file: bytes, param: str) -> Image.Image:
     """Upright, in RGB, and on white where it is transparent. Of an animation, the first frame."""
     with _opened(file, param) as opened:
         opened.load()
-        image: Image.Image = ImageOps.exif_transpose(opened)
+        image = _upright(opened)
         if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip to white
             image = image.point(lambda value: value / 257).convert("L")
             image.info.pop("transparency", None)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also writes the EXIF back, which fails on any tag of the wrong type."""
+    turn = None
+    with suppress(Exception):  # damaged metadata spoils no pixels
+        turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image.copy() if turn is None else image.transpose(turn)
 
 
 def _too_many_pixels(param: str) -> ApiError:

@@ -20,7 +20,12 @@ _Piece = tuple[int, int, bytes, bytes]  # an `Image` without its start
 
 
 def illustrate(
-    text: str, messages: list[ChatMessage], served: Served, limit: int, tokenize: Callable[[str], list[int]]
+    text: str,
+    messages: list[ChatMessage],
+    served: Served,
+    limit: int,
+    tokenize: Callable[[str], list[int]],
+    choices: int = 1,
 ) -> tuple[list[int], tuple[Image, ...]]:
     """`text` has the model's placeholder where each picture goes. They may take `limit` tokens together."""
     rules, placeholder = served.model.image_rules, served.model.image_placeholder
@@ -32,7 +37,7 @@ def illustrate(
         fact = f"the chat template made room for {found} images, and `messages` has {len(pictures)}"
         raise invalid("messages", f"{fact}: {cause}")
     sources = [files.read_url(picture.url, picture.param, served.fetched) for picture in pictures]
-    _require_room(pictures, sources, rules, limit)
+    _require_room(pictures, sources, rules, limit, choices)
 
     first, *between = text.split(placeholder)
     texts, pieces = [first], list[_Piece]()
@@ -47,15 +52,9 @@ def illustrate(
     return _spread(tokenize("".join(texts)), pieces, rules.token)
 
 
-def require_few_copies(images: tuple[Image, ...], choices: int) -> None:
-    if (pixels := sum(len(image.pixels) // 3 for image in images)) * choices > MAX_COPIED_PIXELS:
-        most = MAX_COPIED_PIXELS // pixels
-        raise invalid(
-            "n", f"`n` is {choices}, and with images this large it may be {most}", "image_too_large"
-        )
-
-
-def _require_room(pictures: list[Picture], sources: list[bytes], rules: ImageRules, limit: int) -> None:
+def _require_room(
+    pictures: list[Picture], sources: list[bytes], rules: ImageRules, limit: int, choices: int
+) -> None:
     sent = tokens = 0
     for picture, source in zip(pictures, sources, strict=True):
         size = files.measure(source, picture.param)
@@ -63,13 +62,17 @@ def _require_room(pictures: list[Picture], sources: list[bytes], rules: ImageRul
         tokens += scaling.lay_out(size, rules, picture.low_detail).tokens(rules.cell)
     if tokens > limit:
         raise too_long("messages", f"the images in `messages` take {tokens} tokens", limit)
+    scaled = tokens * rules.cell**2
     for pixels, most, state in (
         (sent, MAX_SENT_PIXELS, "together"),
-        (tokens * rules.cell**2, MAX_SCALED_PIXELS, "once scaled for the model"),
+        (scaled, MAX_SCALED_PIXELS, "once scaled for the model"),
     ):
         if pixels > most:
             fact = f"the images in `messages` have {pixels:,} pixels {state}"
             raise invalid("messages", f"{fact}, and a request may have {most:,}", "image_too_large")
+    if choices > (most := MAX_COPIED_PIXELS // scaled):
+        message = f"`n` is {choices}, and with images this large it may be {most}"
+        raise invalid("n", message, "image_too_large")
 
 
 def _spread(short: list[int], pieces: list[_Piece], token: int) -> tuple[list[int], tuple[Image, ...]]:
