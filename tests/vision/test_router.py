@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from unittest import mock
+from urllib.parse import quote
 
 import pytest
 from aiohttp import web
@@ -30,7 +31,7 @@ FILE = file_of(noise(84, 56))
 
 class Host:
     def __init__(self):
-        self.asked = []
+        self.asked, self.targets = [], []
         app = web.Application()
         app.router.add_get("/{name}", self._answer)
         self.server = TestServer(app, host="127.0.0.1")
@@ -41,6 +42,7 @@ class Host:
 
     async def _answer(self, request):
         self.asked.append(name := request.match_info["name"])
+        self.targets.append(request.raw_path)
         if name in ("away", "circle"):
             return web.Response(status=302, headers={"Location": request.query.get("to", "circle")})
         if name in ("endless", "silent"):
@@ -88,6 +90,15 @@ async def test_an_allowed_host_is_asked_once_for_each_url(show, worker, hosts, s
     assert reply.status_code == 200, reply.text
     assert worker.jobs[0].request.images == planned(seeded("Qwen2VL"), ask(*[FILE] * 4)).images
     assert sorted(hosts[0].asked) == ["a.png", "a.png", "away"]
+
+
+async def test_a_signed_url_reaches_its_host_as_it_was_written(show, hosts):
+    base, signed = f"http://{hosts[0].name}", "/a%2Epng?key=K%2F1&until=12%3a00&sum=%7E%2B"
+    for url in (base + signed, f"{base}/away?to={quote(signed, safe='')}"):
+        assert (await show(url)).status_code == 200
+        assert hosts[0].targets[-1] == signed
+    assert (await show(f"{base}/a.png?name=é")).status_code == 200
+    assert hosts[0].targets[-1] == "/a.png?name=%C3%A9"
 
 
 async def test_no_other_host_is_asked_even_by_a_redirect(show, hosts):

@@ -19,6 +19,7 @@ MAX_REDIRECTS = 3
 MAX_URL_CHARACTERS = 8192
 REDIRECTS = (301, 302, 303, 307, 308)
 HEADERS = {"Accept": "image/png, image/jpeg, image/webp", "Accept-Encoding": "identity"}
+_ESCAPED = re.compile(r"([-\w.~:/?#\[\]@!$&'()*+,;=]|%[0-9A-Fa-f]{2})*", re.ASCII)
 
 
 class Fetcher:
@@ -77,7 +78,7 @@ class Fetcher:
     def _checked(self, text: str, referrer: URL | None, param: str) -> URL:
         with suppress(ValueError):
             if len(text) <= MAX_URL_CHARACTERS:
-                url = referrer.join(URL(text)) if referrer else URL(text)
+                url = referrer.join(_parse_url(text)) if referrer else _parse_url(text)
                 ports = {url.port, None} if url.is_default_port() else {url.port}
                 listed = any((url.raw_host, port) in self._allowed for port in ports)
                 if listed and url.scheme in ("http", "https"):
@@ -103,6 +104,21 @@ async def _read(reply: aiohttp.ClientResponse, param: str, count: Callable[[int]
 
 def _failed(param: str, cause: str) -> ApiError:
     return invalid(param, f"`{param}` could not be fetched: {cause}", "image_fetch_failed")
+
+
+def _parse_url(text: str) -> URL:
+    """A signature covers the path and query as they are written, and yarl would respell their escapes."""
+    url = URL(text)
+    if not _ESCAPED.fullmatch(text):
+        return url
+    given = URL(text, encoded=True)
+    return URL.build(
+        scheme=url.scheme,
+        authority=url.raw_authority,
+        path=given.raw_path,
+        query_string=given.raw_query_string,
+        encoded=True,
+    )
 
 
 def _parse_host(text: str) -> tuple[str | None, int | None]:
