@@ -159,6 +159,7 @@ def test_the_curl_line_survives_any_model_name() -> None:
     [
         (["absent.yaml"], "cannot read absent.yaml"),
         (["./absent"], "no model folder at /"),
+        (["a/b", "--lora=sql=./absent"], "no adapter folder at /"),
         (["pvc://models/llama"], "--model"),
         (["a/b", "--decode=0"], "nothing would answer"),
         (["a/b", "--disaggregate=always"], "needs at least one prefill"),

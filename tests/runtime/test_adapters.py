@@ -145,6 +145,12 @@ def test_tensors_that_would_give_wrong_text_are_refused_by_name(tiny_model, copy
         load_engine(tiny_model, adapters=[copy], **OPTIONS)
 
 
+def test_a_merged_model_in_the_same_folder_is_passed_over(adapters, copy):
+    shards = {"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}
+    (copy / "model.safetensors.index.json").write_text(json.dumps(shards))
+    assert Adapter("a", str(copy)).digest == Adapter("a", adapters[0]).digest
+
+
 def test_the_digest_follows_scale_and_weights_but_not_the_folder(adapters, copy):
     digests = [Adapter("a", str(folder)).digest for folder in (adapters[0], copy)]
     configure(copy, lora_alpha=7)

@@ -159,17 +159,17 @@ def curl_line(url: str, model: str, needs_key: bool) -> str:
 def _locate_adapter(source: str) -> str:
     if source.startswith(PVC_SCHEME):
         raise SpecError(f"spec.adapters: {source} exists only in a cluster; name a folder with --lora")
-    return _locate(source)
+    return _locate(source, "adapter")
 
 
-def _locate(model: str) -> str:
+def _locate(model: str, kind: str = "model") -> str:
     if model.startswith(PVC_SCHEME):
         raise SpecError(f"spec.model: {model} exists only in a cluster; name a folder with --model")
     folder = os.path.expanduser(model)
     if os.path.isdir(folder):
         return os.path.abspath(folder)
     if model.startswith(("/", ".", "~")):
-        raise SpecError(f"there is no model folder at {os.path.abspath(folder)}")
+        raise SpecError(f"there is no {kind} folder at {os.path.abspath(folder)}")
     return model
 
 

@@ -59,6 +59,10 @@ class _Files(Checkpoint):
     CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
     FIRST_FILES = [CONFIG]  # noqa: RUF012
 
+    def _json(self, name: str) -> dict[str, Any]:
+        """A merged model may share the folder, and its index of weights is not the adapter's."""
+        return super()._json(name) if name == self.CONFIG else {}
+
 
 class Adapter:
     """`source` is a folder or a Hugging Face id[@revision]. `updates` are by the matrix that they change."""
