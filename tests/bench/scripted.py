@@ -31,7 +31,7 @@ class Server:
 
     def __init__(self):
         self.script = lambda number, body: answer(body)
-        self.models, self.key = ["scripted"], None
+        self.models, self.adapters, self.key = ["scripted"], [], None
         self.bodies, self.routes, self.times = [], [], []
         self.in_flight = self.peak = 0
         app = web.Application(client_max_size=1 << 24, middlewares=[self._authorize])
@@ -58,7 +58,8 @@ class Server:
         return await handler(request)
 
     async def _models(self, request):
-        return web.json_response({"data": [{"id": name} for name in self.models]})
+        adapters = [{"id": name, "parent": self.models[0]} for name in self.adapters]
+        return web.json_response({"data": adapters + [{"id": name} for name in self.models]})
 
     async def _generate(self, request):
         body = await request.json()

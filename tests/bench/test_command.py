@@ -148,6 +148,12 @@ def test_the_key_comes_from_the_flag_or_the_environment_and_is_never_printed(ser
     assert "refused the API key" in command(f"{line} --api-key other", status=1).err
 
 
+def test_the_default_model_is_not_one_of_its_adapters(server, command):
+    server.adapters = ["sql"]
+    command(f"{server.url} --requests 1 --warmup 0")
+    assert {body["model"] for body in server.bodies} == {"scripted"}
+
+
 def test_one_of_several_models_must_be_named(server, command):
     server.models = ["a", "b"]
     assert "lists a, b; name one with --model" in command(server.url, status=1).err

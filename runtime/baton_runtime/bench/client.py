@@ -56,7 +56,9 @@ class Client:
             async with self._http.get(url, allow_redirects=False) as reply:
                 if reply.status != 200:
                     raise ServerError(f"{url} answered {reply.status}: {await self._refusal(reply)}")
-                names = [str(model["id"]) for model in json.loads(await reply.read())["data"]]
+                cards = json.loads(await reply.read())["data"]
+                listed = {str(card["id"]): card.get("parent") for card in cards}
+                names = [name for name, parent in listed.items() if parent not in listed]  # no adapters
         except (aiohttp.ClientError, OSError) as error:
             raise ServerError(f"cannot reach {url}: {self._failure(error).detail}") from None
         except (ValueError, LookupError, TypeError):
