@@ -88,7 +88,8 @@ def _commands() -> Iterator[str]:
         yield f"### baton {name}"
         yield command.description
         rows = ((f"`{(a.option_strings or [a.metavar])[0]}`", a.help) for a in actions)
-        yield _table(("Argument", "Meaning"), rows) if actions else f"See [its own page]({name}.md)."
+        page = "models.md#tuning" if name == "tune" else f"{name}.md"
+        yield _table(("Argument", "Meaning"), rows) if actions else f"See [its own page]({page})."
 
 
 def _table(header: tuple[str, ...], rows: Iterator[tuple[str, ...]]) -> str:
