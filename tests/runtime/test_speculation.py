@@ -12,12 +12,15 @@ import torch
 from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.engine.grammars import Grammars
 from baton_runtime.engine.speculation import lookup
+from baton_runtime.engine.speculation.setup import check_speculation
+from baton_runtime.models.catalog import read_config
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.protocol import SamplingParams
 from baton_runtime.scheduler.request import Request
 from tests.support.checkpoints import SMOLLM, edit_config, greedy, random_prompts, reference, write_checkpoint
 from tests.support.engines import DEVICE, generate, load_engine, serve
 from tests.support.heads import COUNT, PROMPTS, write_drafter
+from tests.support.packers import write_quantized
 from tests.support.ranks import Ranks
 from tests.support.speculation import paced
 
@@ -80,6 +83,21 @@ def test_a_trained_head_drafts_as_its_reference_does_and_is_accepted(case, engin
     inside = [(last, drafts) for last, drafts in seen if last + len(drafts) < len(text) - 1]
     assert len(inside) > 3
     assert inside == [(last, head.drafts(text[: last + 1], len(drafts))) for last, drafts in inside]
+
+
+@pytest.mark.parametrize("name", HEADS[2:])
+def test_a_quantized_nextn_layer_drafts_as_its_dequantized_copy_does(case, tmp_path, name):
+    model, options, _ = case(name)
+    packed = write_quantized(model, tmp_path / "packed", "fp8-blocks", 32, dequantized=tmp_path / "plain")
+
+    def drafts_of(folder):
+        engine, seen = load_engine(folder, **SMALL, **options), []
+        propose = engine._drafter.propose
+        engine._drafter.propose = lambda round: seen.append(drafts := propose(round)) or drafts
+        generate(engine, PROMPTS[:1], SamplingParams(8), paced(engine.limits, 4))
+        return torch.cat(seen).tolist()
+
+    assert drafts_of(packed) == drafts_of(tmp_path / "plain")
 
 
 def test_a_draft_model_shares_the_noise_and_its_kv_is_cached_with_the_prefix(engines):
@@ -292,6 +310,8 @@ def test_ranks_give_the_tokens_and_the_acceptance_of_one(case, engines):
         ("EAGLE", "EAGLE3", {}, "checkpoint lacks, such as layers.0."),
         ("EAGLE", "EAGLE", {"vocab_size": 500}, "has a vocabulary of 500"),
         ("EAGLE", "EAGLE", {"num_hidden_layers": 2}, "is no EAGLE head"),
+        ("EAGLE3", "EAGLE3", {"speculators_model_type": "eagle3"}, "a head with speculators_model_type"),
+        ("EAGLE3", "EAGLE3", {"norm_before_residual": True}, "a head with norm_before_residual"),
         (
             "EAGLE3",
             "EAGLE3",
@@ -306,6 +326,12 @@ def test_a_drafter_that_does_not_suit_is_refused_by_name(case, tmp_path, algorit
         edit_config(draft, **change)
     with pytest.raises(ConfigurationError, match=error):
         load_engine(case("EAGLE3")[0], speculative_algorithm=algorithm, speculative_draft_model_path=draft)
+
+
+def test_a_missing_draft_model_is_refused_by_its_flag_before_any_weights(tiny_model, tmp_path):
+    options = EngineOptions(speculative_algorithm="EAGLE", speculative_draft_model_path=str(tmp_path / "no"))
+    with pytest.raises(ConfigurationError, match=r"^model .* not found.*--speculative-draft-model-path"):
+        check_speculation(read_config(Checkpoint(tiny_model, None).config, None), options)
 
 
 def test_a_pipeline_is_refused(tiny_model):

@@ -16,7 +16,7 @@ from baton_runtime.engine.speculation.lookup import Lookup
 from baton_runtime.engine.speculation.verifier import RankVerifier, Verifier
 from baton_runtime.layers.attention.chains import PlanChains, plan_plain
 from baton_runtime.layers.attention.interface import Alternate, AttentionBackend, AttentionShape, LatentShape
-from baton_runtime.layers.config import Config, ModelConfig
+from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.linear import Placement
 from baton_runtime.models.catalog import read_config
 from baton_runtime.models.decoder import Decoder
@@ -28,6 +28,8 @@ from baton_runtime.parallel.groups import Groups
 from baton_runtime.scheduler.limits import Limits
 
 VOCABULARY_PADDING = 1024  # by how much the sizes of one family differ
+# A head whose config sets one of these computes otherwise, or has other names, than those in models/heads.py.
+OTHER_HEADS = ("speculators_model_type", "norm_before_residual")
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Speculation:
 
 
 def check_speculation(config: ModelConfig, options: EngineOptions) -> None:
-    """It needs only config.json, so it comes before the weights are fetched."""
+    """It needs only the config.json of each model, so it comes before the weights are fetched."""
     algorithm, path = options.speculative_algorithm, options.speculative_draft_model_path
     flag, needs_path = f"--speculative-algorithm {algorithm}", algorithm in ("STANDALONE", "EAGLE", "EAGLE3")
     if needs_path != bool(path):
@@ -74,6 +76,8 @@ def check_speculation(config: ModelConfig, options: EngineOptions) -> None:
         raise ConfigurationError(f"{flag} cannot be used with a model that takes images")
     if algorithm == "NEXTN" and not config.num_nextn_predict_layers:
         raise ConfigurationError(f"{flag} needs a model with num_nextn_predict_layers, such as DeepSeek-V3")
+    if path:
+        _open_draft(options, config)
 
 
 def load_speculation(
@@ -99,8 +103,8 @@ def load_speculation(
     if algorithm == "NEXTN":
         head = load_nextn(config, model, open_tensors(weights), at)
         return Speculation(_head_drafter(head, model, plan, config, at), plan, _adopt(head, model))
-    checkpoint = Checkpoint(options.speculative_draft_model_path or "", None)
-    raw, own = checkpoint.config, _draft_config(algorithm, checkpoint.config, config)
+    checkpoint, own = _open_draft(options, config)
+    raw = checkpoint.config
     alone = place(own, at.device, at.dtype, Groups())  # every rank has the whole drafter
     own_plan = chain_attention(own, limits, alone, fused)
     if algorithm == "STANDALONE":
@@ -121,13 +125,17 @@ def load_speculation(
     )
 
 
-def _draft_config(algorithm: str, raw: Config, target: ModelConfig) -> ModelConfig:
+def _open_draft(options: EngineOptions, target: ModelConfig) -> tuple[Checkpoint, ModelConfig]:
     """A head is a Llama layer, whatever its config calls it. Every drafter goes as far as the model does."""
-    head = algorithm != "STANDALONE"
+    head = (algorithm := options.speculative_algorithm) != "STANDALONE"
     try:
+        checkpoint = Checkpoint(options.speculative_draft_model_path or "", None)
+        raw = checkpoint.config
+        if key := next(filter(raw.get, OTHER_HEADS), None):
+            raise ConfigurationError(f"unsupported model: a head with {key}")
         config = read_config(raw | {"architectures": ["LlamaForCausalLM"]} if head else raw, None)
-    except ConfigurationError as error:
-        raise ConfigurationError(f"--speculative-draft-model-path: {error}") from None
+    except ConfigurationError as error:  # the operator knows a fault by its first words
+        raise ConfigurationError(f"{error} (--speculative-draft-model-path)") from None
     fault = None
     if abs(config.vocab_size - target.vocab_size) > (0 if head else VOCABULARY_PADDING):
         fault = f"has a vocabulary of {config.vocab_size}, and the model one of {target.vocab_size}"
@@ -137,7 +145,7 @@ def _draft_config(algorithm: str, raw: Config, target: ModelConfig) -> ModelConf
         fault = "must be a dense text model with a language-model head"
     if fault:
         raise ConfigurationError(f"--speculative-draft-model-path: the draft model {fault}")
-    return structs.replace(config, context_length=target.context_length)
+    return checkpoint, structs.replace(config, context_length=target.context_length)
 
 
 def _adopt(drafter: Head | Decoder, model: Decoder) -> int:
