@@ -935,7 +935,7 @@ spec:
                     description: Hosts from which requests' images may be fetched, each `NAME` or `NAME:PORT`.
                     items:
                       maxLength: 260
-                      pattern: ^([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?$
+                      pattern: ^([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:([0-9]{1,4}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?$
                       type: string
                     maxItems: 64
                     type: array

@@ -19,7 +19,8 @@ POD_NAME_ENV = "BATON_POD_NAME"
 EXIT_MISCONFIGURED = 78
 
 # A host from which a router may fetch images: a name or an address, perhaps with a port.
-HOST_PATTERN = r"^([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?$"
+_PORT = "[0-9]{1,4}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]"
+HOST_PATTERN = rf"^([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:({_PORT}))?$"
 
 # Options that enter the model's fingerprint: prefill and decode pair only if they agree on them.
 FINGERPRINT_OPTIONS = (

@@ -1,6 +1,7 @@
 """A real router that fetches images from servers on loopback, in front of a scripted worker."""
 
 import asyncio
+import re
 import threading
 from unittest import mock
 from urllib.parse import quote
@@ -16,8 +17,8 @@ from baton_runtime.api.bodies import Picture
 from baton_runtime.api.errors import ApiError
 from baton_runtime.api.images import files
 from baton_runtime.checkpoint import Checkpoint
-from baton_runtime.options import ConfigurationError, EngineOptions
-from baton_runtime.router import exchange, fetching
+from baton_runtime.options import HOST_PATTERN, ConfigurationError, EngineOptions
+from baton_runtime.router import fetching, room
 from baton_runtime.router.fetching import Fetcher
 from tests.router.conftest import anyio_backend, service  # noqa: F401
 from tests.router.scripted import ScriptedWorker, count_on, hold
@@ -122,7 +123,7 @@ async def test_no_other_host_is_asked_even_by_a_redirect(show, hosts):
 
 async def test_a_host_without_a_port_allows_no_other_port(hosts):
     with pytest.raises(ApiError, match="allowedImageHosts"):
-        await Fetcher(["127.0.0.1"]).fetch([Picture(f"http://{hosts[0].name}/a.png", False, "m[0]")])
+        await Fetcher(["127.0.0.1"]).fetch([Picture(f"http://{hosts[0].name}/a.png", False, "m[0]")], print)
     assert not hosts[0].asked
 
 
@@ -158,14 +159,22 @@ async def test_others_are_answered_while_images_are_fetched_and_decoded(service,
     fetched.cancel()
 
 
-async def test_a_router_holds_only_so_many_pixels(show, worker, monkeypatch):
-    monkeypatch.setattr(exchange, "MAX_HELD_IMAGE_BYTES", 84 * 56 * 3)
-    worker.script, first = hold, show(data_url(FILE))
+@pytest.mark.parametrize("remote", [False, True])
+async def test_a_router_holds_only_so_many_files_and_pixels(show, worker, hosts, monkeypatch, remote):
+    url = f"http://{hosts[0].name}/a.png" if remote else data_url(FILE)
+    file, pixels = len(FILE) if remote else 2 * len(url), 84 * 56 * 3
+    monkeypatch.setattr(room, "MAX_HELD_BYTES", 2 * (file + pixels) - 1)  # two fit if either is not counted
+    worker.script, first = hold, show(url)
     (job,) = await until(lambda: worker.jobs)
-    assert (await show(data_url(FILE))).status_code == 429
+    assert (await show(url)).status_code == 429
     worker.script = count_on
     job.emit(2)
-    assert [(await first).status_code, (await show(data_url(FILE))).status_code] == [200, 200]
+    assert [(await first).status_code, (await show(url)).status_code] == [200, 200]
+
+
+@pytest.mark.parametrize(("port", "exists"), [(443, True), (59999, True), (65535, True), (65536, False)])
+def test_an_allowed_host_needs_a_port_that_exists(port, exists):
+    assert bool(re.fullmatch(HOST_PATTERN, f"images.example:{port}")) == exists
 
 
 def test_the_allowed_hosts_reach_the_router():

@@ -16,19 +16,18 @@ from baton_runtime.api.errors import ApiError
 from baton_runtime.api.replies import Served
 from baton_runtime.router.batch import Batch
 from baton_runtime.router.delivery import Delivery
-from baton_runtime.router.dispatch import Dispatcher, overloaded, unavailable
+from baton_runtime.router.dispatch import Dispatcher, unavailable
 from baton_runtime.router.fetching import Fetcher
 from baton_runtime.router.generation import Stranded
 from baton_runtime.router.pacing import Pacer
 from baton_runtime.router.record import Record
 from baton_runtime.router.resuming import Setbacks
+from baton_runtime.router.room import ImageRoom
 from baton_runtime.router.threads import Threads
 
 # Below these sizes of a body, the work takes less time than handing it to a thread.
 INLINE_PARSE_BYTES = 128 << 10
 INLINE_PLAN_BYTES = 2048
-# A request keeps its scaled images to the end, for a resume, and a small file can scale to many MiB.
-MAX_HELD_IMAGE_BYTES = 2 << 30
 
 
 def error_response(error: ApiError, scope: Scope) -> Response:
@@ -48,7 +47,7 @@ class Completions:
     def __init__(self, dispatcher: Dispatcher, model_name: str, fetcher: Fetcher | None = None) -> None:
         self._dispatcher, self._model_name, self._fetcher = dispatcher, model_name, fetcher
         self._pacer = Pacer()
-        self._image_bytes = 0
+        self._room = ImageRoom()
         self._threads = Threads()
         self._answers: set[asyncio.Task[None]] = set()
 
@@ -109,12 +108,14 @@ class Completions:
     ) -> bytes:
         """Returns the end of the answer unsent, so that the workers are released before that write."""
         adapter = request.model if request.model != self._model_name else None
-        with closing(self._dispatcher.admit(adapter)) as admission:
+        with closing(self._dispatcher.admit(adapter)) as admission, self._room.share() as hold:
             began = time.monotonic()
             served = Served(adapter or self._model_name, admission.model, admission.context_lengths)
             pictures = served.model.image_rules and request.pictures()
+            if pictures:
+                hold(2 * size)  # the body, and the data URLs parsed from it
             if pictures and self._fetcher:
-                served = served._replace(fetched=await self._fetcher.fetch(pictures))
+                served = served._replace(fetched=await self._fetcher.fetch(pictures, hold))
             planning = partial(ENDPOINTS[record.route].plan, request, served)
             if pictures:
                 plan = await self._threads.images(planning)
@@ -131,11 +132,9 @@ class Completions:
             record.tokenize_seconds = record.tokenized_at - began
             if not plan.choices:
                 return await delivery.whole(plan, [])
-            image_bytes = sum(len(i.pixels) for c in plan.choices for i in c.images) if pictures else 0
-            if self._image_bytes + image_bytes > MAX_HELD_IMAGE_BYTES:
-                raise overloaded("this router holds as many images as it may")
+            if pictures:
+                hold(sum(len(image.pixels) for choice in plan.choices for image in choice.images))
             batch = Batch(self._dispatcher, self._pacer, record, admission, plan.choices, setbacks)
-            self._image_bytes += image_bytes
             try:
                 return await (delivery.stream if record.stream else delivery.collect)(plan, batch)
             except ApiError as error:
@@ -143,7 +142,6 @@ class Completions:
                     error.param = request.grammar_field
                 raise
             finally:
-                self._image_bytes -= image_bytes
                 batch.close()
 
 

@@ -28,8 +28,8 @@ class Fetcher:
     def __init__(self, hosts: Iterable[str]) -> None:
         self._allowed = set(map(_parse_host, hosts))
 
-    async def fetch(self, pictures: list[Picture]) -> dict[str, bytes]:
-        """The files by their URL."""
+    async def fetch(self, pictures: list[Picture], hold: Callable[[int], None]) -> dict[str, bytes]:
+        """The files by their URL. `hold` is told of their bytes as they arrive."""
         param = pictures[0].param.partition("[")[0]
         require_few(len(pictures), param)
         remote = {picture.url: picture.param for picture in pictures if not is_data_url(picture.url)}
@@ -43,6 +43,7 @@ class Fetcher:
             if (total := total + size) > MAX_FETCHED_BYTES:
                 message = f"the images that `{param}` names have more than {MAX_FETCHED_BYTES >> 20} MiB"
                 raise invalid(param, message, "image_too_large")
+            hold(size)
 
         timeout, jar = aiohttp.ClientTimeout(), aiohttp.DummyCookieJar()
         deadline = asyncio.get_running_loop().time() + FETCH_SECONDS
