@@ -5,7 +5,6 @@ import shutil
 from functools import cache
 
 import pytest
-import torch
 import transformers
 from safetensors import safe_open
 
@@ -40,7 +39,6 @@ def test_logits_equal_those_of_transformers_in_chunks(checkpoint, name):
     )
 
 
-@torch.inference_mode()
 @pytest.mark.parametrize("name", SPARSE)
 def test_logits_equal_those_of_transformers_across_a_handoff(checkpoint, name):
     engine, prompts = load_engine(checkpoint(name), **OPTIONS), random_prompts(111)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton_runtime.worker.service import STEPS_IN_FLIGHT
+from baton_runtime.scheduler.scheduler import STEPS_IN_FLIGHT
 from tests.support.deployment import wait_until
 from tests.support.fleet import CHUNK, SEEDED
 

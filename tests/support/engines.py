@@ -118,6 +118,7 @@ def converse(scheduler, launch, orders, on_finish=lambda: None):
     return answers
 
 
+@torch.inference_mode()
 def across_a_handoff(decode, prompt, steps):
     """The output and its logits, when another engine with the same weights computes the prompt in chunks."""
     limits, (*head, token) = decode.limits, prompt

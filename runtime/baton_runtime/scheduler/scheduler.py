@@ -13,6 +13,8 @@ from baton_runtime.scheduler.step import NO_TOKEN, Note, Result, Step
 # In prompt tokens: how much more of a prompt a lane must have cached for each request more that it runs.
 REQUEST_COST = 64
 
+STEPS_IN_FLIGHT = 2  # without stages: one runs while the next is prepared
+
 
 class Scheduler:
     """Emits steps, and takes their results in the same order. Several may be in flight.
@@ -102,7 +104,7 @@ class Scheduler:
 
     def schedule(self) -> list[Step] | None:
         """One step for each lane, some perhaps empty. None if there is no work, or enough is in flight."""
-        if len(self._in_flight) >= max(2, self.stages):  # without stages, one runs while the next is prepared
+        if len(self._in_flight) >= max(STEPS_IN_FLIGHT, self.stages):
             return None
         drafts = [lane.draft(self.stages) for lane in self.lanes]
         while self.waiting and self._admit(next(iter(self.waiting)), drafts):
