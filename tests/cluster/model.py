@@ -23,9 +23,10 @@ class TinyModels:
 
 
 def write_tiny_models(folder: Path) -> TinyModels:
-    """`one` and `two` differ in weights and tokenizer. Baton cannot run `alien`."""
+    """`one` and `two` differ in weights and tokenizer. `adapter` is for `one`. Baton cannot run `alien`."""
     from tokenizers import Tokenizer
 
+    from tests.support.adapters import EVERYWHERE, write_adapter
     from tests.support.checkpoints import VOCAB, greedy, write_checkpoint
 
     answers = {}
@@ -37,6 +38,7 @@ def write_tiny_models(folder: Path) -> TinyModels:
         file.write_text(json.dumps(document))
         words = Tokenizer.from_file(str(file))
         answers[name] = {p: words.decode(greedy(model, words.encode(p).ids, TOKENS)).split() for p in PROMPTS}
+    write_adapter(folder / "adapter", str(folder / "one"), 0, **EVERYWHERE)
     (folder / "alien").mkdir()
     (folder / "alien/config.json").write_text('{"architectures": ["AlienForCausalLM"]}')
     return TinyModels(folder, answers)
