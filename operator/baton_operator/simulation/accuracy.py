@@ -19,9 +19,9 @@ class Workload(NamedTuple):
 # From docs/performance.md: closed loops through HTTP, against one worker.
 MEASURED_WORKLOADS = {
     "single": Workload(1, 3, 1024, 256, 232),
-    "chat": Workload(64, 192, 1024, 256, 5002),
-    "wide": Workload(256, 512, 128, 256, 19796),
-    "prefill": Workload(8, 24, 8192, 1, 38449),
+    "chat": Workload(64, 192, 1024, 256, 4984),
+    "wide": Workload(256, 512, 128, 256, 20017),
+    "prefill": Workload(8, 24, 8192, 1, 38654),
 }
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 HARDWARE = "Llama 3 8B in bfloat16 on one H200"
-# These and the steps are from docs/performance.md.
-KV_TOKENS = int(120.9 * 2**30) // (128 * 1024)
-_HANDOFFS = (1024, 0.035 - 0.029), (8192, 0.244 - 0.221)  # what the `local` transport adds to a first token
+# These and the steps are from docs/performance.md. The short handoff is from the `single` workload.
+KV_TOKENS = int(120.3 * 2**30) // (128 * 1024)
+_HANDOFFS = (1024, 0.035 - 0.029), (8192, 0.244 - 0.217)  # what the `local` transport adds to a first token
 
 
 class Work(NamedTuple):
@@ -24,13 +24,13 @@ def pairs(start: int, end: int) -> float:
 
 MEASURED_STEPS = (
     (Work(1, 1152, 0), 4.22e-3),
-    (Work(8, 8 * 1152, 0), 4.83e-3),
-    (Work(64, 64 * 1152, 0), 7.17e-3),
-    (Work(256, 256 * 256, 0), 9.31e-3),
+    (Work(8, 8 * 1152, 0), 4.81e-3),
+    (Work(64, 64 * 1152, 0), 7.24e-3),
+    (Work(256, 256 * 256, 0), 9.04e-3),
     (Work(128, 0, pairs(0, 128)), 5.5e-3),
-    (Work(1024, 0, pairs(0, 1024)), 23.4e-3),
-    (Work(8192, 0, 8 * pairs(0, 1024)), 184e-3),
-    (Work(8192, 0, pairs(0, 8192)), 209e-3),
+    (Work(1024, 0, pairs(0, 1024)), 22.9e-3),
+    (Work(8192, 0, 8 * pairs(0, 1024)), 182e-3),
+    (Work(8192, 0, pairs(0, 8192)), 206e-3),
 )
 
 

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 FAREWELL_SECONDS = 0.2  # for ZMQ's own thread to send the last messages
 # A lost rank fails the others' collectives too. They hold that error back, and report the loss instead.
-BLAME_SECONDS = 0.3
+BLAME_SECONDS = 2  # on a busy host the closed link can be that much later than the failed collective
 
 # An exit status; or an error that a restart cannot help; or how a rank was lost.
 Ending = int | ConfigurationError | str
