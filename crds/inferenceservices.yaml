@@ -87,7 +87,7 @@ spec:
                       description: 'PEFT''s files: a Hugging Face id with an optional `@revision`, `pvc://claim/path`,
                         or a `/path` in the workers'' file system.'
                       maxLength: 1024
-                      pattern: ^(pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|[^:]+)$
+                      pattern: ^(pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|/.*|[^:]+)$
                       type: string
                   required:
                   - name
@@ -288,10 +288,11 @@ spec:
                     - NEXTN
                     type: string
                   speculativeDraftModelPath:
-                    minLength: 1
+                    maxLength: 1024
+                    pattern: ^(pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|/.*|[^:]+)$
                     type: string
-                    description: 'For `STANDALONE`, `EAGLE` and `EAGLE3`: a Hugging Face id, or a folder on the
-                      workers.'
+                    description: 'For `STANDALONE`, `EAGLE` and `EAGLE3`: a Hugging Face id with an optional `@revision`,
+                      `pvc://claim/path`, or a `/path` in the workers'' file system.'
                   speculativeNumSteps:
                     description: 'Most drafts that a step verifies for one request. A worker uses fewer, or none,
                       when that is faster. Default: `4`.'
@@ -560,10 +561,11 @@ spec:
                         - NEXTN
                         type: string
                       speculativeDraftModelPath:
-                        minLength: 1
+                        maxLength: 1024
+                        pattern: ^(pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|/.*|[^:]+)$
                         type: string
-                        description: 'For `STANDALONE`, `EAGLE` and `EAGLE3`: a Hugging Face id, or a folder on
-                          the workers.'
+                        description: 'For `STANDALONE`, `EAGLE` and `EAGLE3`: a Hugging Face id with an optional
+                          `@revision`, `pvc://claim/path`, or a `/path` in the workers'' file system.'
                       speculativeNumSteps:
                         description: 'Most drafts that a step verifies for one request. A worker uses fewer, or
                           none, when that is faster. Default: `4`.'
@@ -835,10 +837,11 @@ spec:
                         - NEXTN
                         type: string
                       speculativeDraftModelPath:
-                        minLength: 1
+                        maxLength: 1024
+                        pattern: ^(pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|/.*|[^:]+)$
                         type: string
-                        description: 'For `STANDALONE`, `EAGLE` and `EAGLE3`: a Hugging Face id, or a folder on
-                          the workers.'
+                        description: 'For `STANDALONE`, `EAGLE` and `EAGLE3`: a Hugging Face id with an optional
+                          `@revision`, `pvc://claim/path`, or a `/path` in the workers'' file system.'
                       speculativeNumSteps:
                         description: 'Most drafts that a step verifies for one request. A worker uses fewer, or
                           none, when that is faster. Default: `4`.'
@@ -1006,6 +1009,15 @@ spec:
                 a.name != (has(self.servedModelName) ? self.servedModelName : self.model))'
               message: must each have a name of their own, which is not the served model's
               fieldPath: .adapters
+            - rule: '(((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.speculativeAlgorithm))
+                ? self.decode.engine.speculativeAlgorithm : (has(self.engine) && has(self.engine.speculativeAlgorithm))
+                ? self.engine.speculativeAlgorithm : "NONE") in [''STANDALONE'', ''EAGLE'', ''EAGLE3'']) == (((has(self.decode)
+                && has(self.decode.engine) && has(self.decode.engine.speculativeDraftModelPath)) ? self.decode.engine.speculativeDraftModelPath
+                : (has(self.engine) && has(self.engine.speculativeDraftModelPath)) ? self.engine.speculativeDraftModelPath
+                : "") != '''')'
+              message: is required when speculativeAlgorithm is one of STANDALONE, EAGLE, EAGLE3, and cannot go
+                with another
+              fieldPath: .engine.speculativeDraftModelPath
             - rule: '!(has(self.prefill) && has(self.prefill.replicas)) || !((has(self.prefill) && has(self.prefill.minReplicas))
                 || (has(self.prefill) && has(self.prefill.maxReplicas)))'
               message: is a fixed count and cannot go with minReplicas or maxReplicas; remove one or the other

@@ -9,7 +9,7 @@ from baton_operator.cel import Rule, effective, first, has, least, most
 from baton_operator.names import MAX_NAME_LENGTH, NAME_PATTERN, WORKER_ROLES, WorkerRole
 from baton_operator.sizes import size_rules
 from baton_operator.spec import Spec, SpecError, Workers, seconds
-from baton_runtime.options import FINGERPRINT_OPTIONS, TRANSPORT_OPTIONS
+from baton_runtime.options import FINGERPRINT_OPTIONS, NEED_DRAFT_MODEL, TRANSPORT_OPTIONS, EngineOptions
 
 NAME_CEL = f"self.metadata.name.size() <= {MAX_NAME_LENGTH} && self.metadata.name.matches('{NAME_PATTERN}')"
 NAME_MESSAGE = (
@@ -99,6 +99,22 @@ def _fits_max_gpus() -> Rule:
     )
 
 
+def _draft_model_suits_algorithm() -> Rule:
+    """Of the decode workers. Another rule makes the prefill workers agree."""
+
+    def holds(engine: EngineOptions) -> bool:
+        return (engine.speculative_algorithm in NEED_DRAFT_MODEL) == bool(engine.speculative_draft_model_path)
+
+    return Rule(
+        "engine.speculativeDraftModelPath",
+        f"is required when speculativeAlgorithm is one of {', '.join(NEED_DRAFT_MODEL)}, "
+        "and cannot go with another",
+        f"({effective('decode', 'speculative_algorithm')} in {list(NEED_DRAFT_MODEL)})"
+        f" == ({effective('decode', 'speculative_draft_model_path')} != '')",
+        lambda spec: holds(spec.engine_of("decode")),
+    )
+
+
 RULES = (
     Rule(
         "model",
@@ -113,6 +129,7 @@ RULES = (
         " && a.name != (has(self.servedModelName) ? self.servedModelName : self.model))",
         lambda spec: len({spec.served_name, *(a.name for a in spec.adapters)}) > len(spec.adapters),
     ),
+    _draft_model_suits_algorithm(),
     *(rule for role in WORKER_ROLES for rule in _of_role(role)),
     *(rule for role in WORKER_ROLES for rule in size_rules(role)),
     _above_zero("autoscaling", "ttft"),

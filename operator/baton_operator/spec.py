@@ -2,13 +2,20 @@
 
 import re
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
-from baton_operator.names import Json, PodRole, WorkerRole
-from baton_runtime.options import ADAPTER_NAME, HOST_PATTERN, MAX_ADAPTERS, EngineOptions
+from baton_operator.names import WORKER_ROLES, Json, PodRole, WorkerRole
+from baton_runtime.options import (
+    ADAPTER_NAME,
+    HOST_PATTERN,
+    MAX_ADAPTERS,
+    SOURCE_FORMS,
+    SOURCE_PATTERN,
+    EngineOptions,
+)
 
 PVC_SCHEME = "pvc://"
 
@@ -17,6 +24,7 @@ _DURATION_PART = r"([0-9]{1,6}(\.[0-9]+)?)(ms|s|m|h)"
 
 Duration = Annotated[str, Field(pattern=f"^({_DURATION_PART})+$", max_length=32)]
 ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$", max_length=253)]
+SourceKind = Literal["model", "adapter", "draft model"]
 Replicas = Annotated[int, Field(ge=0, le=10_000, strict=True)]
 Gpus = Annotated[int, Field(ge=0, le=1024, strict=True)]
 
@@ -44,12 +52,7 @@ class Adapter(Section):
     name: str = Field(
         pattern=ADAPTER_NAME, max_length=253, description="What clients send as `model` to use it."
     )
-    source: str = Field(
-        pattern=r"^(pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|[^:]+)$",
-        max_length=1024,
-        description="PEFT's files: a Hugging Face id with an optional `@revision`, `pvc://claim/path`, "
-        "or a `/path` in the workers' file system.",
-    )
+    source: str = Field(pattern=SOURCE_PATTERN, max_length=1024, description=f"PEFT's files: {SOURCE_FORMS}.")
 
 
 class Cache(Section):
@@ -208,12 +211,21 @@ class Spec(Section):
         needed = [self.decode, self.prefill] if self.needs_prefill else [self.decode]
         return all(role.most for role in needed) and not all(role.least for role in needed)
 
-    def with_sources(self, locate: Callable[[str], str]) -> "Spec":
-        """With each adapter's source as a worker will find it."""
-        adapters = [
-            adapter.model_copy(update={"source": locate(adapter.source)}) for adapter in self.adapters
-        ]
-        return self.model_copy(update={"adapters": adapters})
+    def sources(self, role: WorkerRole) -> list[str]:
+        """Of what the role's workers load beside the model."""
+        draft = self.engine_of(role).speculative_draft_model_path
+        return [adapter.source for adapter in self.adapters] + ([draft] if draft else [])
+
+    def with_sources(self, locate: Callable[[str, SourceKind], str]) -> "Spec":
+        """With those sources as a worker will find them."""
+        adapters = [a.model_copy(update={"source": locate(a.source, "adapter")}) for a in self.adapters]
+        roles = {}
+        for role in WORKER_ROLES:
+            if draft := self.engine_of(role).speculative_draft_model_path:
+                workers, found = self.workers(role), locate(draft, "draft model")
+                engine = workers.engine.model_copy(update={"speculative_draft_model_path": found})
+                roles[role] = workers.model_copy(update={"engine": engine})
+        return self.model_copy(update={"adapters": adapters, **roles})
 
     def workers(self, role: WorkerRole) -> Workers:
         return self.prefill if role == "prefill" else self.decode

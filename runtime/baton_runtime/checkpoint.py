@@ -7,7 +7,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -68,6 +68,14 @@ class Checkpoint:
         if "vision_config" in self.config:  # transformers 5 nests what 4 kept in a file of its own
             nested = self._json("processor_config.json").get("image_processor")
             self.config["image_processor"] = nested or self._json("preprocessor_config.json")
+
+    @classmethod
+    def from_source(cls, source: str) -> Self:
+        """A folder, whose name may have an @ too, or a Hugging Face id with an optional @revision."""
+        name, _, revision = source.partition("@")
+        if HUB_ID.fullmatch(name) and not Path(source).is_dir():
+            return cls(name, revision or None)
+        return cls(source, None)
 
     def tokenizer_files(self, options: EngineOptions) -> TokenizerFiles:
         if not (tokenizer := self._text("tokenizer.json")):

@@ -36,8 +36,17 @@ FINGERPRINT_OPTIONS = (
 # Options that describe the way between the roles, and so must also be the same on both.
 TRANSPORT_OPTIONS = ("transfer_backend", "transfer_protocol")
 
+NEED_DRAFT_MODEL = ("STANDALONE", "EAGLE", "EAGLE3")
+
 MAX_ADAPTERS = 64
 ADAPTER_NAME = r"^[A-Za-z0-9][-A-Za-z0-9._/:]*$"
+
+# Where an adapter or a draft model comes from. The operator turns a claim's address into a path.
+SOURCE_PATTERN = r"^(pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|/.*|[^:]+)$"
+SOURCE_FORMS = (
+    "a Hugging Face id with an optional `@revision`, `pvc://claim/path`, or a `/path` in the workers' "
+    "file system"
+)
 
 
 class ConfigurationError(Exception):
@@ -160,8 +169,9 @@ class EngineOptions(BaseModel):
     )
     speculative_draft_model_path: str | None = Field(
         None,
-        min_length=1,
-        description="For `STANDALONE`, `EAGLE` and `EAGLE3`: a Hugging Face id, or a folder on the workers.",
+        pattern=SOURCE_PATTERN,
+        max_length=1024,
+        description=f"For `STANDALONE`, `EAGLE` and `EAGLE3`: {SOURCE_FORMS}.",
     )
     speculative_num_steps: int = Field(
         4,

@@ -18,8 +18,16 @@ def adapters(*names: str, source: str = "a/c") -> dict:
     return MODEL | {"adapters": [{"name": name, "source": source} for name in names]}
 
 
+def drafting(algorithm: str, source: str) -> dict:
+    return MODEL | {"engine": {"speculativeAlgorithm": algorithm, "speculativeDraftModelPath": source}}
+
+
 ACCEPTED = [
     MODEL,
+    drafting("EAGLE3", "pvc://heads/eagle3"),
+    drafting("STANDALONE", "a/c@refs/pr/1"),
+    drafting("EAGLE", "/heads/2026-01-01T10:00"),
+    MODEL | {"engine": {"speculativeAlgorithm": "NGRAM"}},
     adapters("sql", "team/chat-v1.2", source="pvc://adapters/one"),
     {"model": "pvc://models/llama/v1", "cache": {"claimName": "models"}},
     {"model": "/models/llama", "rollout": {"drainTimeout": "1h30m", "startupTimeout": "0.5h"}},
@@ -57,6 +65,10 @@ ACCEPTED = [
 REFUSED = [
     (adapters("sql", "sql"), "spec.adapters"),
     (adapters("a/b"), "spec.adapters"),
+    (drafting("EAGLE3", "s3://bucket/head"), "spec.engine.speculativeDraftModelPath"),
+    (drafting("EAGLE3", "pvc:///head"), "spec.engine.speculativeDraftModelPath"),
+    (drafting("NGRAM", "a/c"), "spec.engine.speculativeDraftModelPath"),
+    (MODEL | {"engine": {"speculativeAlgorithm": "EAGLE3"}}, "spec.engine.speculativeDraftModelPath"),
     ({"modelRevision": "main"}, "spec.model"),
     ({"model": "s3://bucket/llama"}, "spec.model"),
     ({"model": "pvc:///llama"}, "spec.model"),

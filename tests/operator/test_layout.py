@@ -18,6 +18,7 @@ from baton_operator.spec import Spec, SpecError
 from baton_runtime.__main__ import build_parser as runtime_parser
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+EAGLE = "--speculative-algorithm=EAGLE"
 LISTING = """\
 GPU 0: NVIDIA H100 (UUID: GPU-aaaa)
 GPU 1: NVIDIA H100 (UUID: GPU-bbbb)
@@ -161,6 +162,12 @@ def test_the_curl_line_survives_any_model_name() -> None:
         (["./absent"], "no model folder at /"),
         (["a/b", "--lora=sql=./absent"], "no adapter folder at /"),
         (["pvc://models/llama"], "--model"),
+        (["a/b", EAGLE, "--speculative-draft-model-path=./absent"], "no draft model folder at /"),
+        (
+            ["a/b", EAGLE, "--speculative-draft-model-path=pvc://a/b"],
+            "folder with --speculative-draft-model-path",
+        ),
+        (["a/b", EAGLE], "speculativeDraftModelPath: is required"),
         (["a/b", "--decode=0"], "nothing would answer"),
         (["a/b", "--disaggregate=always"], "needs at least one prefill"),
         (["a/b", "--page-size=0"], "--page-size 0"),

@@ -13,6 +13,7 @@ from baton_operator.values import Values
 from baton_operator.workloads import template_of
 from baton_runtime.__main__ import build_parser
 from baton_runtime.options import EngineOptions
+from tests.operator.specs import drafting
 
 
 def resource(**spec: Any) -> Resource:
@@ -253,16 +254,16 @@ def test_adapters_reach_every_process_and_each_claim_is_one_volume():
     spec = {"model": "pvc://models/base", "adapters": [{"name": n, "source": s} for n, s in sources.items()]}
     worker = container(**spec)
     assert build_parser().parse_args(worker["args"]).lora == [
-        "chat=/mnt/baton-adapters/tuned/chat",
+        "chat=/mnt/baton-sources/tuned/chat",
         "hub=a/c@v1",
-        "old=/mnt/baton-adapters/models/a",
-        "sql=/mnt/baton-adapters/tuned/sql",
+        "old=/mnt/baton-sources/models/a",
+        "sql=/mnt/baton-sources/tuned/sql",
     ]
     volumes = [volume for volume in pod(**spec)["volumes"] if "persistentVolumeClaim" in volume]
     claims = {volume["name"]: volume["persistentVolumeClaim"]["claimName"] for volume in volumes}
     assert sorted(claims.values()) == ["models", "tuned"]
     mounted = {mount["mountPath"]: claims.get(mount["name"]) for mount in worker["volumeMounts"]}
-    assert [mounted[f"/mnt/baton-adapters/{claim}"] for claim in ("models", "tuned")] == ["models", "tuned"]
+    assert [mounted[f"/mnt/baton-sources/{claim}"] for claim in ("models", "tuned")] == ["models", "tuned"]
     assert build_parser().parse_args(container("router", **spec)["args"]).served_adapter_name == sorted(
         sources
     )
@@ -272,3 +273,30 @@ def test_adapters_reach_every_process_and_each_claim_is_one_volume():
 def test_an_adapter_that_no_flag_could_name_is_refused(field, value):
     with pytest.raises(SpecError, match=f"spec.adapters.0.{field}"):
         resource(adapters=[{"name": "sql", "source": "a/c"} | {field: value}])
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+@pytest.mark.parametrize("claim", ["heads", "models", "cache"])
+def test_a_draft_model_on_a_claim_is_mounted_whether_or_not_that_claim_has_another_use(role, claim):
+    spec = drafting("EAGLE3", f"pvc://{claim}/v1") | {
+        "model": "pvc://models/a",
+        "cache": {"claimName": "cache"},
+    }
+    worker, path = container(role, **spec), f"/mnt/baton-sources/{claim}"
+    assert flags(worker).speculative_draft_model_path == f"{path}/v1"
+    (mount,) = (mount for mount in worker["volumeMounts"] if mount["mountPath"] == path)
+    claims = [
+        (v["name"], v.get("persistentVolumeClaim", {}).get("claimName")) for v in pod(role, **spec)["volumes"]
+    ]
+    assert mount["readOnly"] and [name for name, own in claims if own == claim] == [mount["name"]]
+
+
+def test_another_revision_of_the_draft_model_rolls_both_roles_and_no_router():
+    old, new = (deployments(**drafting("EAGLE3", f"a/c@{revision}")) for revision in ("v1", "v2"))
+    assert {role for role in old if old[role]["metadata"]["name"] != new[role]["metadata"]["name"]} == {
+        "prefill",
+        "decode",
+    }
+    assert (
+        flags(template_of(new["prefill"])["spec"]["containers"][0]).speculative_draft_model_path == "a/c@v2"
+    )

@@ -334,6 +334,21 @@ def test_a_missing_draft_model_is_refused_by_its_flag_before_any_weights(tiny_mo
         check_speculation(read_config(Checkpoint(tiny_model, None).config, None), options)
 
 
+def test_a_draft_model_is_fetched_at_its_revision_and_a_folder_may_have_an_at_sign(
+    tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny_model, "small@v1")
+    with mock.patch("huggingface_hub.snapshot_download", return_value=tiny_model) as download:
+        for source in ("small@v1", "team/small@refs/pr/1"):
+            load_engine(
+                tiny_model, **SMALL, speculative_algorithm="STANDALONE", speculative_draft_model_path=source
+            )
+    assert {(*call.args, call.kwargs["revision"]) for call in download.mock_calls} == {
+        ("team/small", "refs/pr/1")
+    }
+
+
 def test_a_pipeline_is_refused(tiny_model):
     with pytest.raises(ConfigurationError, match="NGRAM cannot be used with --pp-size 2"):
         load_engine(tiny_model, speculative_algorithm="NGRAM", pp_size=2)

@@ -20,7 +20,7 @@ from baton_operator.local.child import EXIT_SECONDS, Child, StartupError, say
 from baton_operator.local.crew import Crew
 from baton_operator.local.layout import Layout, ignored_fields
 from baton_operator.local.machine import inspect_machine
-from baton_operator.spec import PVC_SCHEME, Spec, SpecError, seconds
+from baton_operator.spec import PVC_SCHEME, SourceKind, Spec, SpecError, seconds
 from baton_runtime.options import API_KEY_ENV, SECRET_ENV
 
 _REMINDER_SECONDS = 15
@@ -37,7 +37,7 @@ async def serve(spec: Spec, listener: Listener, exit_with_parent: bool) -> None:
     """Returns once told to stop, with every child gone."""
     parent = os.getppid() if exit_with_parent else None
     machine = inspect_machine()
-    layout = Layout(spec.with_sources(_locate_adapter), _locate(spec.model), machine)
+    layout = Layout(spec.with_sources(_locate), _locate(spec.model, "model"), machine)
     address = _check_port(listener.host, listener.port)
     if ignored := ignored_fields(spec, machine):
         say("baton", f"ignoring {', '.join(ignored)}")
@@ -156,21 +156,20 @@ def curl_line(url: str, model: str, needs_key: bool) -> str:
     return f"curl {target} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}"
 
 
-def _locate_adapter(source: str) -> str:
+def _locate(source: str, kind: SourceKind) -> str:
     if source.startswith(PVC_SCHEME):
-        raise SpecError(f"spec.adapters: {source} exists only in a cluster; name a folder with --lora")
-    return _locate(source, "adapter")
-
-
-def _locate(model: str, kind: str = "model") -> str:
-    if model.startswith(PVC_SCHEME):
-        raise SpecError(f"spec.model: {model} exists only in a cluster; name a folder with --model")
-    folder = os.path.expanduser(model)
+        field, flag = {
+            "model": ("model", "--model"),
+            "adapter": ("adapters", "--lora"),
+            "draft model": ("engine.speculativeDraftModelPath", "--speculative-draft-model-path"),
+        }[kind]
+        raise SpecError(f"spec.{field}: {source} exists only in a cluster; name a folder with {flag}")
+    folder = os.path.expanduser(source)
     if os.path.isdir(folder):
         return os.path.abspath(folder)
-    if model.startswith(("/", ".", "~")):
+    if source.startswith(("/", ".", "~")):
         raise SpecError(f"there is no {kind} folder at {os.path.abspath(folder)}")
-    return model
+    return source
 
 
 def _check_port(host: str, port: int) -> str:

@@ -10,7 +10,7 @@ from baton_operator.manifests.pod import base_pod, field_variable, literal, prob
 from baton_operator.names import NODES_ANNOTATION, WORKER_ROLES, Json, WorkerRole
 from baton_operator.resource import Resource
 from baton_operator.sizes import check_sizes, devices, tp_size
-from baton_operator.spec import PVC_SCHEME, Spec, Workers, seconds
+from baton_operator.spec import PVC_SCHEME, SourceKind, Spec, Workers, seconds
 from baton_operator.values import Values
 
 GPU_RESOURCE = "nvidia.com/gpu"
@@ -19,7 +19,7 @@ GPU_RESOURCE = "nvidia.com/gpu"
 GPU_PREFIXES = (GPU_RESOURCE, "nvidia.com/mig-")
 _CACHE_PATH = "/var/cache/baton"
 _CLAIM_PATH = "/mnt/baton-model"
-_ADAPTERS_PATH = "/mnt/baton-adapters"
+_SOURCES_PATH = "/mnt/baton-sources"
 _CACHE_FOLDERS = {
     "HF_HOME": "huggingface",
     "TRITON_CACHE_DIR": "triton",
@@ -45,7 +45,7 @@ def worker_pod(resource: Resource, role: WorkerRole, values: Values, images: Map
     claim, model = _locate(spec.model)
     on_gpu = _on_gpu(workers, values)
     arguments = [
-        *map(literal, worker_arguments(spec.with_sources(_locate_adapter), role, model, "mooncake")),
+        *map(literal, worker_arguments(spec.with_sources(_locate_source), role, model, "mooncake")),
         f"--device={'cuda' if on_gpu else 'cpu'}",
         "--advertise-host=$(BATON_POD_IP)",
     ]
@@ -61,7 +61,7 @@ def worker_pod(resource: Resource, role: WorkerRole, values: Values, images: Map
     container["startupProbe"] = probe("/ready", _STARTUP_PERIOD, failures=min(max(attempts, 1), 2**31 - 1))
 
     volumes, mounts = _storage(claim, spec.cache.claim_name if spec.cache else None)
-    _mount_adapters(spec, volumes, mounts)
+    _mount_sources(spec.sources(role), volumes, mounts)
     pod["spec"]["volumes"] += volumes
     container["volumeMounts"] += mounts
     if on_gpu:
@@ -137,21 +137,21 @@ def _locate(model: str) -> tuple[str | None, str]:
     return claim, f"{_CLAIM_PATH}/{path}".rstrip("/")
 
 
-def _locate_adapter(source: str) -> str:
-    return f"{_ADAPTERS_PATH}/{source.removeprefix(PVC_SCHEME)}" if source.startswith(PVC_SCHEME) else source
+def _locate_source(source: str, _: SourceKind) -> str:
+    return f"{_SOURCES_PATH}/{source.removeprefix(PVC_SCHEME)}" if source.startswith(PVC_SCHEME) else source
 
 
-def _mount_adapters(spec: Spec, volumes: list[Json], mounts: list[Json]) -> None:
+def _mount_sources(sources: list[str], volumes: list[Json], mounts: list[Json]) -> None:
     """A claim that already is a volume is only mounted again."""
     named = {
         v["persistentVolumeClaim"]["claimName"]: v["name"] for v in volumes if "persistentVolumeClaim" in v
     }
-    claims = {claim for adapter in spec.adapters if (claim := _locate(adapter.source)[0])}
+    claims = {claim for source in sources if (claim := _locate(source)[0])}
     for number, claim in enumerate(sorted(claims)):
-        name = named.get(claim, f"baton-adapters-{number}")
+        name = named.get(claim, f"baton-sources-{number}")
         if claim not in named:
             volumes.append({"name": name, "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
-        mounts.append({"name": name, "mountPath": f"{_ADAPTERS_PATH}/{claim}", "readOnly": True})
+        mounts.append({"name": name, "mountPath": f"{_SOURCES_PATH}/{claim}", "readOnly": True})
 
 
 def _storage(model_claim: str | None, cache_claim: str | None) -> tuple[list[Json], list[Json]]:

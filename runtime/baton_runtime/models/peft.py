@@ -4,14 +4,13 @@ import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from baton_runtime.checkpoint import HUB_ID, Checkpoint
+from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.options import ConfigurationError
 
 Rank = Annotated[int, msgspec.Meta(ge=1, le=512)]
@@ -70,7 +69,7 @@ class Adapter:
     def __init__(self, name: str, source: str) -> None:
         self.name = name
         with self.blamed():
-            files = _Files(*_with_revision(source))
+            files = _Files.from_source(source)
             settings, (path,) = _settings(files.config), files.weight_files()
             try:
                 self.updates = dict(_updates(safe_open(path, "pt"), settings))
@@ -87,13 +86,6 @@ class Adapter:
             yield
         except ConfigurationError as error:
             raise ConfigurationError(f"adapter {self.name!r}: {error}") from None
-
-
-def _with_revision(source: str) -> tuple[str, str | None]:
-    name, _, revision = source.partition("@")
-    return (
-        (name, revision or None) if HUB_ID.fullmatch(name) and not Path(source).is_dir() else (source, None)
-    )
 
 
 def _settings(config: dict[str, Any]) -> Settings:

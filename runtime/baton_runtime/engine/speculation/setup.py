@@ -23,7 +23,7 @@ from baton_runtime.models.decoder import Decoder
 from baton_runtime.models.head_weights import load_eagle, load_eagle3, load_nextn, open_tensors
 from baton_runtime.models.heads import Head
 from baton_runtime.models.weights import destinations, load_model
-from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.options import NEED_DRAFT_MODEL, ConfigurationError, EngineOptions
 from baton_runtime.parallel.groups import Groups
 from baton_runtime.scheduler.limits import Limits
 
@@ -63,7 +63,7 @@ class Speculation:
 def check_speculation(config: ModelConfig, options: EngineOptions) -> None:
     """It needs only the config.json of each model, so it comes before the weights are fetched."""
     algorithm, path = options.speculative_algorithm, options.speculative_draft_model_path
-    flag, needs_path = f"--speculative-algorithm {algorithm}", algorithm in ("STANDALONE", "EAGLE", "EAGLE3")
+    flag, needs_path = f"--speculative-algorithm {algorithm}", algorithm in NEED_DRAFT_MODEL
     if needs_path != bool(path):
         raise ConfigurationError(
             f"{flag} {'needs' if needs_path else 'takes no'} --speculative-draft-model-path"
@@ -129,7 +129,7 @@ def _open_draft(options: EngineOptions, target: ModelConfig) -> tuple[Checkpoint
     """A head is a Llama layer, whatever its config calls it. Every drafter goes as far as the model does."""
     head = (algorithm := options.speculative_algorithm) != "STANDALONE"
     try:
-        checkpoint = Checkpoint(options.speculative_draft_model_path or "", None)
+        checkpoint = Checkpoint.from_source(options.speculative_draft_model_path or "")
         raw = checkpoint.config
         if key := next(filter(raw.get, OTHER_HEADS), None):
             raise ConfigurationError(f"unsupported model: a head with {key}")
