@@ -1,6 +1,7 @@
 """Taking tokens to the ranks that hold their experts, and bringing the results back."""
 
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import torch
@@ -17,7 +18,7 @@ Run = Callable[[Tensor, Routing], Outputs]
 MOST_PAIRS = 1 << 16
 
 
-class Dispatcher:
+class Dispatcher(ABC):
     """One serves all the layers of a rank."""
 
     graph_rows = sys.maxsize  # the most rows of a lane with which `run` can be in a graph
@@ -27,14 +28,14 @@ class Dispatcher:
         """`slots` is how many experts a layer has over all ranks, with the redundant ones."""
         self.slots, self.kernels = slots, kernels or DispatchKernels()
 
+    @abstractmethod
     def run(self, x: Tensor, routing: Routing, spread: Spread, experts: Run) -> Outputs:
         """x: [the lane's rows, hidden], routed by slot. Every rank of the stage calls it.
 
         The result adds this rank's part of their outputs. The lane's parts together are the whole.
         """
-        raise NotImplementedError
 
-    def settle(self) -> None:
+    def settle(self) -> None:  # noqa: B027
         """Every rank of the stage calls it before it replays a graph."""
 
     def arrivals(self, rows: int, top_k: int) -> list[tuple[int, int]]:

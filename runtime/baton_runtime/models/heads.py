@@ -4,6 +4,7 @@ A head's KV at a position is made from that position's token and the state of th
 depends only on the tokens up to its end. Position 0 has no state before it, and no query sees it.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection
 
 import torch
@@ -23,7 +24,7 @@ from baton_runtime.parallel.spread import ALONE
 from baton_runtime.protocol import Region
 
 
-class Head(nn.Module):
+class Head(nn.Module, ABC):
     """`model` is an argument and no member, so that its weights are not taken for the head's."""
 
     regions: tuple[Region, ...]
@@ -32,9 +33,9 @@ class Head(nn.Module):
         """What the head takes of the model's latest pass, whose result is `hidden` [tokens, hidden]."""
         return model.normed(hidden)
 
+    @abstractmethod
     def forward(self, model: Decoder, tokens: Tensor, states: Tensor, batch: Batch) -> Tensor:
         """Returns its guess of the next states. If the batch wants no token, it only stores KV."""
-        raise NotImplementedError
 
     def logits(self, model: Decoder, states: Tensor) -> Tensor:
         assert model.head

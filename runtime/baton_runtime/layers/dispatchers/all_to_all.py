@@ -1,5 +1,7 @@
 """Dispatchers that send a token only to the ranks with its experts, and `--moe-a2a-backend torch`."""
 
+from abc import abstractmethod
+
 import torch
 from torch import Tensor
 
@@ -33,9 +35,9 @@ class AllToAllDispatcher(Dispatcher):
     def arrivals(self, rows: int, top_k: int) -> list[tuple[int, int]]:
         return [(self._part(rows) * self._stage.size, top_k)]
 
+    @abstractmethod
     def exchange(self, x: Tensor, routing: Routing, most: int, experts: Run) -> Tensor:
         """The experts' weighted sum for each row of `x`, which may have none. No rank has over `most`."""
-        raise NotImplementedError
 
     def _part(self, rows: int) -> int:
         return -(-rows // self._lane.size)
