@@ -63,3 +63,8 @@ def test_a_whole_model_in_float32(tmp_path, name):
 def test_chunks_in_triton_beside_whole_layers_in_flashinfer(tmp_path):
     model = write_family(tmp_path, "llama4-scout", head_dim=128)
     assert_close_in_graphs(model, 0.08, dtype="bfloat16")
+
+
+@pytest.mark.parametrize(("options", "median"), [({}, 0.08), ({"quantization": "fp8"}, 0.3)], ids=str)
+def test_gemmas_float32_norms_beside_bfloat16_activations(tmp_path, options, median):
+    assert_close_in_graphs(write_family(tmp_path, "gemma2"), median, dtype="bfloat16", **options)

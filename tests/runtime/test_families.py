@@ -3,8 +3,11 @@
 from functools import cache
 
 import pytest
+import torch
+import transformers
 
 from baton_runtime.checkpoint import Checkpoint
+from baton_runtime.kernels.plain import Kernels
 from baton_runtime.models.catalog import read_config
 from baton_runtime.protocol import SamplingParams
 from baton_runtime.scheduler.scheduler import Scheduler
@@ -86,6 +89,18 @@ def test_longrope_switches_where_transformers_does_and_shares_no_prefix_across_t
             uncached(model, prompt, count)
         ]
     assert scheduler.prefill_tokens < 2 * SWITCH + 40  # each variant's prefix was computed once
+
+
+@pytest.mark.parametrize("name", ["gemma2", "mistral"])
+def test_a_norm_in_bfloat16_rounds_where_transformers_does(checkpoint, tmp_path, name):
+    """Gemma's adds 1 to its weight, and multiplies, in float32."""
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(name), dtype=torch.bfloat16)
+    theirs.save_pretrained(tmp_path)
+    ours = load_engine(tmp_path, dtype="bfloat16", **OPTIONS).model
+    x = torch.randn(9, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    norm = ours.mlps[0].input.norm
+    own = getattr(theirs.model.layers[0], ours._config.layer_names.mlp_norm)
+    torch.testing.assert_close(Kernels().rms_norm(x, norm), own(x).detach(), atol=0, rtol=0)
 
 
 def test_llama4_loads_from_beside_its_vision_tower(checkpoint, tmp_path):

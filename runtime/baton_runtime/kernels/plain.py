@@ -16,7 +16,7 @@ Word = TypeVar("Word", int, Tensor)
 
 
 class Norm(NamedTuple):
-    weight: Tensor
+    weight: Tensor  # of the activations' type, or float32
     eps: float
 
 
@@ -35,7 +35,8 @@ class Kernels:
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         """x: [..., width]"""
         wide = x.float()
-        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)).to(x.dtype) * norm.weight
+        unit = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)
+        return (unit.to(norm.weight.dtype) * norm.weight).to(x.dtype)
 
     def silu_gate(self, x: Tensor) -> Tensor:
         """x: [tokens, 2 * width], the gate and then the value."""

@@ -61,10 +61,12 @@ class Weighted(nn.Module):
 
 
 class RMSNorm(Weighted):
+    """With an `offset` the weight is float32, since the sum in 16 bits would lose a small weight's digits."""
+
     def __init__(self, name: str, width: int, eps: float, at: Placement, offset: float = 0.0) -> None:
         super().__init__()
         self._name, self._offset = name, offset
-        self.norm = Norm(at.empty(width), eps)
+        self.norm = Norm(at.empty(width).to(torch.float32 if offset else at.dtype), eps)
 
     def destinations(self) -> Iterator[Piece]:
         yield Piece(f"{self._name}.weight", self.norm.weight)
