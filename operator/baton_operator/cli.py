@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -130,7 +131,9 @@ def build_parser() -> argparse.ArgumentParser:
     command.add_argument(
         "--namespace", action="append", default=[], help="a namespace to watch; repeatable (default: all)"
     )
-    command.add_argument("--health-port", type=_port, help="a port on which to answer /health")
+    command.add_argument(
+        "--health-port", type=_port, metavar="PORT", help="a port on which to answer /health and /metrics"
+    )
     return parser
 
 
@@ -203,6 +206,14 @@ def _serve(flags: argparse.Namespace) -> None:
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: object) -> bool:
         return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """kubectl takes `355671e2` and `09` for numbers and `y` for true, which PyYAML would leave bare."""
+        quoted = re.match(r"[-+._]*[0-9]|[yYnN]$", text)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style="'" if quoted else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def _render(flags: argparse.Namespace) -> None:

@@ -84,7 +84,9 @@ def _structural(node: Json, definitions: Json) -> Json:
     node.pop("title", None)
     # A default in the schema would be stored, and a stored `decode.engine.dtype` overrides `engine.dtype`.
     if isinstance(default := node.pop("default", None), str | int | float) and "description" in node:
-        node["description"] += f" Default: `{default}`."
+        node["description"] += (
+            f" Default: `{str(default).lower() if isinstance(default, bool) else default}`."
+        )
     for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if exclusive in node:
             node |= {bound: node[exclusive], exclusive: True}

@@ -2,12 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    disable_created_metrics,
+)
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from baton_operator.names import POD_ROLES, Json
 
+disable_created_metrics()  # type: ignore[no-untyped-call]
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
 
@@ -38,8 +47,8 @@ class StatusCollector(Collector):
             return GaugeMetricFamily(name, meaning, labels=["resource_namespace", "resource", *labels])
 
         conditions = family("baton_operator_condition", "1 if the condition is true.", "type", "reason")
-        desired = family("baton_operator_desired_replicas", "Pods that a role should have.", "role")
-        ready = family("baton_operator_ready_replicas", "A role's ready pods.", "role")
+        desired = family("baton_operator_desired_replicas", "Replicas that a role should have.", "role")
+        ready = family("baton_operator_ready_replicas", "A role's ready replicas.", "role")
         for body in self._resources():
             if status := body.get("status"):
                 own = [body["metadata"]["namespace"], body["metadata"]["name"]]

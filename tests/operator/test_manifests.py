@@ -1,10 +1,14 @@
 """The objects that a spec becomes."""
 
+import json
 import re
 from typing import Any
 
 import pytest
+import yaml
 
+from baton_operator import names
+from baton_operator.cli import main
 from baton_operator.manifests import children
 from baton_operator.manifests.worker import worker_images
 from baton_operator.resource import Resource, parse_section
@@ -300,3 +304,13 @@ def test_another_revision_of_the_draft_model_rolls_both_roles_and_no_router():
     assert (
         flags(template_of(new["prefill"])["spec"]["containers"][0]).speculative_draft_model_path == "a/c@v2"
     )
+
+
+@pytest.mark.parametrize("text", ["355671e2", "09123456", "-1e3", ".5e1", "0o17", "1_0e2", "y", "N", "1\n2"])
+def test_render_quotes_text_that_kubectl_would_take_for_a_number_or_a_boolean(tmp_path, capsys, text):
+    spec = {"model": "a/b", "podTemplate": {"metadata": {"annotations": {"note": text}}}}
+    document = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": {"name": "a"}, "spec": spec}
+    (path := tmp_path / "a.json").write_text(json.dumps(document))
+    assert main(["render", str(path)]) == 0
+    scalars = [token for token in yaml.scan(capsys.readouterr().out) if isinstance(token, yaml.ScalarToken)]
+    assert {token.plain for token in scalars if token.value == text} == {False}

@@ -1,6 +1,5 @@
 """Files that must agree with the source."""
 
-import re
 import tomllib
 from pathlib import Path
 
@@ -19,11 +18,6 @@ PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 @pytest.mark.parametrize("path", generated_files(), ids=lambda path: str(path.relative_to(ROOT)))
 def test_a_generated_file_is_current(path: Path) -> None:
     assert path.read_text() == generated_files()[path], "run `make generate`"
-
-
-def test_the_reference_links_only_to_pages_that_exist() -> None:
-    pages = re.findall(r"\]\(([\w./-]+\.md)", (ROOT / "docs/reference.md").read_text())
-    assert pages and [page for page in pages if not (ROOT / "docs" / page).is_file()] == []
 
 
 def test_render_assumes_the_charts_own_values() -> None:

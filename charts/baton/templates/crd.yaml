@@ -976,7 +976,7 @@ spec:
                 properties:
                   allowDowntime:
                     description: 'Whether a rollout without a spare GPU may stop the last serving decode worker.
-                      Default: `False`.'
+                      Default: `false`.'
                     type: boolean
                   drainTimeout:
                     description: 'How long a pod that is told to stop may take to finish its requests. Default:
