@@ -3,6 +3,7 @@
 import random
 import shutil
 from collections import Counter
+from contextlib import contextmanager
 from functools import cache
 from unittest import mock
 
@@ -10,14 +11,13 @@ import pytest
 import torch
 
 from baton_runtime.checkpoint import Checkpoint
-from baton_runtime.engine.grammars import Grammars
 from baton_runtime.engine.speculation import lookup
 from baton_runtime.engine.speculation.setup import check_speculation
 from baton_runtime.models.catalog import read_config
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.protocol import SamplingParams
 from baton_runtime.scheduler.request import Request
-from tests.support.checkpoints import SMOLLM, edit_config, greedy, random_prompts, reference, write_checkpoint
+from tests.support.checkpoints import edit_config, greedy, random_prompts, reference, write_checkpoint
 from tests.support.engines import DEVICE, generate, load_engine, serve
 from tests.support.heads import COUNT, PROMPTS, write_drafter
 from tests.support.packers import write_quantized
@@ -45,6 +45,25 @@ def engines(case):
     return both
 
 
+@contextmanager
+def recording_drafts(engine):
+    """The first sequence's position and drafts, in each step."""
+    propose, seen = engine._drafter.propose, []
+
+    def recording(round):
+        seen.append((int(round.positions[0, 0]), (drafts := propose(round))[0].tolist()))
+        return drafts
+
+    with mock.patch.object(engine._drafter, "propose", recording):
+        yield seen
+
+
+def assert_drafted_by(head, text, seen):
+    inside = [(last, drafts) for last, drafts in seen if last + len(drafts) < len(text) - 1]
+    assert len(inside) > 3
+    assert inside == [(last, head.drafts(text[: last + 1], len(drafts))) for last, drafts in inside]
+
+
 @pytest.mark.parametrize("name", ["NGRAM", "STANDALONE", *HEADS])
 def test_drafts_change_no_answer(engines, name):
     engine, plain = engines(name)
@@ -67,22 +86,20 @@ def test_drafts_change_no_answer(engines, name):
 
 @pytest.mark.parametrize("name", HEADS)
 def test_a_trained_head_drafts_as_its_reference_does_and_is_accepted(case, engines, name):
-    (model, _, head), (engine, _), seen = case(name), engines(name), []
-    propose = engine._drafter.propose
-
-    def recording(round):
-        drafts = propose(round)
-        seen.append((int(round.positions[0, 0]), drafts[0].tolist()))
-        return drafts
-
-    with mock.patch.object(engine._drafter, "propose", recording):
+    (model, _, head), (engine, _) = case(name), engines(name)
+    with recording_drafts(engine) as seen:
         (output,) = generate(engine, PROMPTS[:1], SamplingParams(COUNT), scheduler := paced(engine.limits))
     assert output == greedy(model, PROMPTS[0], COUNT)
     assert scheduler.pace.first_accepted > 0.6  # chance is 1 in 512
-    text = PROMPTS[0] + output
-    inside = [(last, drafts) for last, drafts in seen if last + len(drafts) < len(text) - 1]
-    assert len(inside) > 3
-    assert inside == [(last, head.drafts(text[: last + 1], len(drafts))) for last, drafts in inside]
+    assert_drafted_by(head, PROMPTS[0] + output, seen)
+
+
+def test_a_head_goes_on_from_where_shaping_ends_a_run(case, engines):
+    (model, _, head), (engine, _) = case("EAGLE"), engines("EAGLE")
+    params = SamplingParams(COUNT, logit_bias=((greedy(model, PROMPTS[0], COUNT)[3], -100),))
+    with recording_drafts(engine) as seen:
+        (output,) = generate(engine, PROMPTS[:1], params, paced(engine.limits, 4))
+    assert_drafted_by(head, PROMPTS[0] + output, seen)
 
 
 @pytest.mark.parametrize("name", HEADS[2:])
@@ -159,7 +176,7 @@ def test_requests_may_come_and_be_aborted_at_any_step(case, engines):
     while len(requests) < 30 or scheduler.active or scheduler.waiting:
         if len(requests) < 30 and rng.random() < 0.15:
             params = SamplingParams(
-                rng.randint(1, 30), 1.0, seed=len(requests), min_p=rng.choice([0, 0, 0.1])
+                rng.randint(1, 30), 1.0, seed=len(requests), top_logprobs=rng.choice([None, None, 1])
             )
             requests.append(Request.to_generate(rng.choice(PROMPTS)[: rng.randint(1, 9)], [], params, 80))
             scheduler.add(requests[-1])
@@ -191,27 +208,9 @@ def test_sampled_tokens_have_the_models_distribution_although_the_drafts_do_not(
     assert ((found - expected) ** 2 / expected).sum() < 37.7  # chi-squared with 15 degrees, at 0.001
 
 
-def test_a_grammar_holds_beside_requests_that_have_drafts(tmp_path):
-    model = write_checkpoint(tmp_path, vocab_size=49152)
-    options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": model}
-    engine = load_engine(model, **SMALL, **options)
-    engine.shaping.grammars = Grammars(
-        Checkpoint(SMOLLM, None).tokenizer_files(EngineOptions()), engine.limits
-    )
-    bound = SamplingParams(20, 1.0, stop_token_ids=(2,), grammar="start: /[a-f]{9}-[0-9]{4}/")
-    orders = [([9], [], bound), ([9], [], SamplingParams(40))]
-    answers = serve(engine, orders, scheduler := paced(engine.limits, 2))
-    assert answers == serve(engine, orders, paced(engine.limits, 0))
-    assert answers[0].finish == "stop" and scheduler.accepted_draft_tokens > 20
-
-
 def test_ngram_drafts_what_followed_the_longest_match_also_in_a_cached_prompt(engines):
-    (engine, _), seen = engines("NGRAM"), []
-    propose, scheduler = engine._drafter.propose, paced(engine.limits)
-
-    def recording(round):
-        seen.append((int(round.positions[0, 0]), (drafts := propose(round))[0].tolist()))
-        return drafts
+    engine, _ = engines("NGRAM")
+    scheduler = paced(engine.limits)
 
     def expected(text, depth):
         def length(end):
@@ -224,8 +223,7 @@ def test_ngram_drafts_what_followed_the_longest_match_also_in_a_cached_prompt(en
 
     prompt = list(range(0, 512, 2))
     for seed in (0, 1):
-        seen.clear()
-        with mock.patch.object(engine._drafter, "propose", recording):
+        with recording_drafts(engine) as seen:
             text = prompt + generate(engine, [prompt], SamplingParams(40, 0.5, seed=seed), scheduler)[0]
         inside = [(last, drafts) for last, drafts in seen if last < len(text) - 2]
         assert len(inside) > 20
@@ -276,11 +274,14 @@ def test_padding_to_a_graphs_size_changes_neither_tokens_nor_drafts(case, engine
             run, verdict = (run := engine._verify_nothing(4, depth)), run()
 
             def replay(run=run, verdict=verdict):
-                verdict.tokens.copy_(run().tokens)
+                for old, new in zip(verdict, run(), strict=True):
+                    if old is not None:
+                        old.copy_(new)
 
             engine._chain_graphs[4, depth] = mock.Mock(replay=replay), verdict
-    ours, theirs, params = paced(engine.limits), paced(engine.limits), SamplingParams(COUNT)
-    assert generate(engine, PROMPTS, params, ours) == generate(unpadded, PROMPTS, params, theirs)
+    ours, theirs = paced(engine.limits), paced(engine.limits)
+    orders = [(p, [], SamplingParams(COUNT, presence_penalty=n % 2)) for n, p in enumerate(PROMPTS)]
+    assert serve(engine, orders, ours) == serve(unpadded, orders, theirs)
     assert engine.graph_steps and ours.pace.runs == theirs.pace.runs
 
 

@@ -14,8 +14,8 @@ class FixedPace(Pace):
         self._cycle = cycle(depths)
         self._depth, self.runs, self.depths = next(self._cycle), [], Counter()
 
-    def choose(self, batch, sequences, drafting):
-        return Choice(self._depth, batch, sequences, drafting)
+    def choose(self, load, sequences):
+        return Choice(self._depth, load, sequences)
 
     def launched(self, choice):
         self.depths[choice.depth] += 1

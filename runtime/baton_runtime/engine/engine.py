@@ -209,7 +209,7 @@ class Engine:
     ) -> Tensor:
         tokens = self._draw(self.shaping.apply(logits, turn), arrays)
         readout.outputs(turn, logits, tokens)
-        readout.errors = {index: error for index, error in turn.passing.items() if error}
+        readout.errors = turn.errors
         for index, shaped in turn.sampling.items():
             if shaped.params.embed:
                 readout.embedding(index, self.model.normed(hidden[index : index + 1])[0])

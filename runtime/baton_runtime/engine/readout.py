@@ -51,7 +51,7 @@ class Readout:
             notes[index].prompt_scores += scores()
         for block, scores in self._outputs:
             for (index, top), score in zip(block, scores(), strict=True):
-                notes[index].score = Score(score.logprob, score.packed[: top * ALTERNATIVE.size])
+                notes[index].scores.append(Score(score.logprob, score.packed[: top * ALTERNATIVE.size]))
         for index, embedding in self._embeddings.items():
             notes[index].embedding = embedding.numpy().astype("<f4").tobytes()
         for index, error in self.errors.items():

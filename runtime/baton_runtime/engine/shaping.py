@@ -35,6 +35,10 @@ class Turn:
     sampling: dict[int, Shaped] = field(default_factory=dict)
     passing: dict[int, str] = field(default_factory=dict)  # they get no token; with an error, never again
 
+    @property
+    def errors(self) -> dict[int, str]:
+        return {index: error for index, error in self.passing.items() if error}
+
 
 def costliest_turn(sequences: int, vocab_size: int) -> Turn:
     """One that uses all there is, for a rehearsal."""
@@ -66,6 +70,8 @@ class Shaping:
         if not self._rows:
             return {}
         found = enumerate(zip(map(self._rows.get, step.rows), step.ends, strict=True))
+        if step.chain:  # whose ends are only bounds
+            return {index: shaped for index, (shaped, end) in found if shaped and end >= shaped.length}
         return {index: shaped for index, (shaped, end) in found if shaped and end == shaped.length}
 
     def holds_up(self, step: Step) -> bool:
@@ -75,7 +81,7 @@ class Shaping:
             shaped = self._rows.get(row)
             if not (shaped and shaped.grammar) or count > 1 or end < shaped.length:
                 return False
-            if end == shaped.length:  # beyond that, it was planned on top of a step that it sat out
+            if step.chain or end == shaped.length:  # or else it was planned on top of a step that it sat out
                 if not shaped.grammar.is_late():
                     return False
                 late.append(shaped.grammar)
@@ -86,11 +92,13 @@ class Shaping:
         self._unseen = turn, sampled
 
     def catch_up(self) -> None:
-        """Wait for the last turn's tokens, and start on the masks that follow them."""
-        if not self._unseen:
-            return
-        (turn, sampled), self._unseen = self._unseen, None
-        tokens = sampled()
+        """Wait for the last turn's tokens."""
+        if self._unseen:
+            (turn, sampled), self._unseen = self._unseen, None
+            self.advance(turn, sampled())
+
+    def advance(self, turn: Turn, tokens: list[int]) -> None:
+        """Count a turn's tokens, and start on the masks that follow them."""
         moves = [(shaped.grammar, tokens[index]) for index, shaped in turn.sampling.items() if shaped.grammar]
         if self.grammars and moves:
             self.grammars.advance(moves)

@@ -25,46 +25,52 @@ def batch_for(sequences: int) -> int | None:
     return BATCHES[bisect_left(BATCHES, sequences)] if sequences <= BATCHES[-1] else None
 
 
+class Load(NamedTuple):
+    """What decides how long a step takes, beside its depth."""
+
+    batch: int
+    shaped: bool  # some request is, so the host has a part in the step
+
+
 class Choice(NamedTuple):
     depth: int  # 0 is a plain step
-    batch: int
+    load: Load
     sequences: int
-    drafting: int  # of them
     best_rate: float = 0  # in a trial: the tokens a second that it forgoes
 
 
 class Pace:
     def __init__(self, most: int) -> None:
         self._depths = {batch: [0, *depths_for(most, batch)] for batch in BATCHES}
-        self._seconds: dict[tuple[int, int], float] = {}  # by batch and depth
-        self._timed_at: dict[tuple[int, int], int] = {}
+        self._seconds: dict[tuple[Load, int], float] = {}  # by load and depth
+        self._timed_at: dict[tuple[Load, int], int] = {}
         self._steps = 0
         # For each place in a chain: how often all before it were accepted, and how often it was too.
         self._reached, self._accepted = [0.0] * most, [0.0] * most
         self._debt = 0.0  # seconds
         self._trial: list[int] = []  # the depths of its remaining steps
 
-    def choose(self, batch: int, sequences: int, drafting: int) -> Choice:
+    def choose(self, load: Load, sequences: int) -> Choice:
         """What seems best now. A trial goes on only once `launched` has heard of its step."""
-        depths = self._depths[batch]
-        if (batch, 0) not in self._seconds:
-            return Choice(0, batch, sequences, drafting)
+        depths = self._depths[load.batch]
+        if (load, 0) not in self._seconds:
+            return Choice(0, load, sequences)
         rates, gain, chance = {}, 0.0, 1.0
         for depth in range(depths[-1] + 1):
-            if seconds := self._seconds.get((batch, depth)):
-                rates[depth] = (sequences + drafting * gain) / seconds
+            if seconds := self._seconds.get((load, depth)):
+                rates[depth] = sequences * (1 + gain) / seconds
             if depth < depths[-1]:
                 chance *= self._accepted[depth] / self._reached[depth] if self._reached[depth] else 0
                 gain += chance
         best = max(rates, key=rates.__getitem__)
         if not self._trial and not self._debt and len(depths) > 1:
             others = (depth for depth in reversed(depths) if depth != best)
-            stalest = min(others, key=lambda depth: self._timed_at.get((batch, depth), 0))
+            stalest = min(others, key=lambda depth: self._timed_at.get((load, depth), 0))
             self._trial = [-1] + [stalest] * TRIAL_STEPS  # the way back is part of its cost
         if not self._trial:
-            return Choice(best, batch, sequences, drafting)
+            return Choice(best, load, sequences)
         depth = self._trial[-1] if self._trial[-1] in depths else best
-        return Choice(depth, batch, sequences, drafting, rates[best])
+        return Choice(depth, load, sequences, rates[best])
 
     def launched(self, choice: Choice) -> None:
         if choice.best_rate:
@@ -74,7 +80,7 @@ class Pace:
         """A step is `steady` if it followed its like. A run is a sequence's drafts, and those accepted."""
         self._steps += 1
         if steady:
-            key = choice.batch, choice.depth
+            key = choice.load, choice.depth
             known = self._seconds.get(key, seconds)
             # One stall must not count against a depth for long, or for it by making the plain step look slow.
             self._seconds[key] = known + TIMING_WEIGHT * (min(seconds, 1.5 * known) - known)

@@ -46,7 +46,7 @@ class Request:
 
     state: State = State.WAITING
     finish: Literal["stop", "length"] | None = None
-    note: Note | None = None  # what came with its latest token
+    note: Note | None = None  # what came with its latest tokens
     grown: int = 1  # how many tokens its latest step gave it
     lane: int = 0  # whose row and pages it has, for as long as it has any
     row: int = -1  # its place in the engine's per-request tables

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from baton_runtime.scheduler.lane import Draft, Lane
 from baton_runtime.scheduler.limits import Limits
-from baton_runtime.scheduler.pace import Choice, Pace, batch_for
+from baton_runtime.scheduler.pace import Choice, Load, Pace, batch_for
 from baton_runtime.scheduler.request import Request, State
 from baton_runtime.scheduler.scheduler import Scheduler
-from baton_runtime.scheduler.step import LAST_SAMPLED, NO_TOKEN, Chain, Result, Step
+from baton_runtime.scheduler.step import LAST_SAMPLED, NO_TOKEN, Chain, Note, Result, Step
 
 
 def scheduler_for(limits: Limits, lanes: int = 1, stages: int = 1) -> Scheduler:
@@ -43,11 +43,13 @@ class SpeculativeScheduler(Scheduler):
         members, choice = self._decoding(), None
         last = self._launches[-1].choice if self._launches else None
         if members and (batch := batch_for(max(map(len, members)))):
-            drafting = sum(not request.shaped for lane in members for request in lane)
-            choice = self.pace.choose(batch, sum(map(len, members)), drafting) if drafting else None
+            shaped = any(request.shaped for lane in members for request in lane)
+            choice = self.pace.choose(Load(batch, shaped), sum(map(len, members)))
         if members and choice and choice.depth and not self._make_room(members, choice.depth):
             choice = None
         if members and choice and choice.depth:
+            if self._launches and not (last and last.depth) and _may_sit_out(members):
+                return None  # the chain must be told where the ordinary step leaves them
             steps = self._verify(members, choice.depth)
         elif (last and last.depth) or not (steps := super().schedule() or []):
             return None
@@ -66,7 +68,7 @@ class SpeculativeScheduler(Scheduler):
             news = self._grown = self._commit_chains(results, runs)
         else:
             news, self._grown = super().commit(results), []
-        if choice:
+        if choice and news:  # a step that all sat out may not have run
             self.pace.record(choice, max(1e-9, now - max(launched_at, self._committed_at)), steady, runs)
         self._committed_at = now
         return news
@@ -111,16 +113,12 @@ class SpeculativeScheduler(Scheduler):
         for index, request in enumerate(requests):
             start, ceiling = request.scheduled, _ceiling(request, depth)
             token = request.tokens[start] if start < len(request.tokens) else LAST_SAMPLED
+            ahead[request] = depth + 1
             if request.shaped:
                 chain.shaped.append(index)
-                chain.starts.append((request.row, start, []))
-            else:
-                ahead[request] = depth + 1
-                if request not in self._ahead:
-                    chain.starts.append(
-                        (request.row, start, request.tokens[self._told.get(request, 0) : start])
-                    )
-                    self._told[request] = start
+            if request not in self._ahead:
+                chain.starts.append((request.row, start, request.tokens[self._told.get(request, 0) : start]))
+                self._told[request] = start
             request.scheduled = ceiling - 1
             draft.put(request, 1)
             step.tokens[-1] = token
@@ -133,32 +131,36 @@ class SpeculativeScheduler(Scheduler):
         for draft, result in zip(drafts, results, strict=True):
             for index, (request, end) in enumerate(zip(draft.members, draft.step.ends, strict=True)):
                 run = result.tokens[index :: len(draft.members)]
-                if request.state is State.ENDED:
-                    pass
-                elif not request.shaped:
-                    runs.append(self._commit_run(request, run, end))
-                    news.append(request)
-                elif end <= len(request.tokens) and self._commit(
-                    request, end - 1, end, run[0], result.notes.get(index)
+                if request.state is not State.ENDED and self._commit_run(
+                    request, run, result.notes.get(index)
                 ):
                     news.append(request)
+                    if run[0] != NO_TOKEN:
+                        runs.append(self._count_run(request, len(run), end))
                 self.unpin(request)
         return news
 
-    def _commit_run(self, request: Request, run: list[int], ceiling: int) -> tuple[int, int]:
-        """Returns how many drafts it had room for, and how many were accepted."""
+    def _commit_run(self, request: Request, run: list[int], note: Note | None) -> bool:
+        """Returns whether there is news of the request."""
         start = request.committed
+        if note and note.error:
+            return self._commit(request, start, start + 1, NO_TOKEN, note)
         for token in run:
             if token == NO_TOKEN or request.finish:
                 break
-            self._commit(request, request.committed, request.committed + 1, token, None)
-            request.grown = len(request.tokens) - 1 - start
+            self._commit(request, request.committed, request.committed + 1, token, note)
+            request.grown = request.committed - start
         request.scheduled = min(request.scheduled, request.committed + self._ahead.get(request, 0))
         self._told[request] = request.committed
-        drafts = request.grown - 1 if request.finish else min(len(run), ceiling - start) - 1
+        return request.committed > start
+
+    def _count_run(self, request: Request, places: int, ceiling: int) -> tuple[int, int]:
+        """Returns how many drafts the run just committed had room for, and how many were accepted."""
+        accepted = request.grown - 1
+        drafts = accepted if request.finish else min(places - 1, ceiling - request.committed + accepted)
         self.draft_tokens += drafts
-        self.accepted_draft_tokens += request.grown - 1
-        return drafts, request.grown - 1
+        self.accepted_draft_tokens += accepted
+        return drafts, accepted
 
     def _released(self, request: Request) -> None:
         self._told.pop(request, None)
@@ -166,5 +168,8 @@ class SpeculativeScheduler(Scheduler):
 
 
 def _ceiling(request: Request, depth: int) -> int:
-    """A shaped request's next logits depend on its last token, which only the host can apply."""
-    return min(request.scheduled + (1 if request.shaped else depth + 1), request.limit)
+    return min(request.scheduled + depth + 1, request.limit)
+
+
+def _may_sit_out(members: list[list[Request]]) -> bool:
+    return any(r.params and r.params.grammar is not None for lane in members for r in lane)

@@ -18,7 +18,8 @@ class Chain(Struct):
     """Makes a step verify `depth` drafts after each sequence's one token.
 
     A sequence starts where its row's last such step got to, and `ends` only bounds it. The result's tokens
-    are every sequence's first, then every second, and so on, with NO_TOKEN after a sequence's last.
+    are every sequence's first, then every second, and so on, with NO_TOKEN after a sequence's last. One that
+    sits the step out has none, and stays where it is.
     """
 
     depth: int
@@ -52,7 +53,7 @@ class Step(Struct):
 
 
 class Note(Struct):
-    score: Score | None = None
+    scores: list[Score] = field(default_factory=list)  # of the tokens that the step sampled
     prompt_scores: list[Score] = field(default_factory=list)
     embedding: bytes | None = None
     error: str = ""  # the request cannot go on

@@ -94,7 +94,7 @@ class Decodes:
                 if note.error:
                     self._drop(job, Failure("grammar", note.error))
                     continue
-                output.scores, output.embedding = [note.score] if note.score else None, note.embedding
+                output.scores, output.embedding = note.scores[: request.grown] or None, note.embedding
                 request.note = None
             if not job.started:
                 self._start(job, output)

@@ -1,5 +1,6 @@
 """What the verifier asks of a source of drafts. Whatever it proposes, the output is the model's own."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -43,7 +44,7 @@ class Round:
         return Chains(positions[:, None], self.sequences, first), positions, slots
 
 
-class Drafter:
+class Drafter(ABC):
     """One for each engine. All that it does on the device can be captured in a graph, except `prepare`."""
 
     cache: dict[str, tuple[Tensor, ...]]  # its own regions of the pool, by their names without DRAFT
@@ -54,14 +55,23 @@ class Drafter:
 
     def prepare(self, step: Step) -> None:
         """Before every step."""
+        return
 
     def follow(self, run: Callable[[Batch], Tensor], batch: Batch, arrays: Arrays[Tensor]) -> Tensor:
         """`run` the model for an ordinary step, and keep up with it."""
         return run(batch)
 
+    @abstractmethod
     def propose(self, round: Round) -> Tensor:
         """The drafts: [sequences, depth], int32."""
-        raise NotImplementedError
 
-    def settle(self, round: Round, fed: Tensor, hidden: Tensor, kept: Tensor) -> None:
-        """fed: [sequences, depth + 1], of which each one's first `kept` hold; hidden: [tokens, hidden]"""
+    def settle(self, round: Round, fed: Tensor, hidden: Tensor) -> Tensor | None:
+        """The model has computed `hidden` [tokens, hidden] from `fed` [sequences, depth + 1].
+
+        Returns what a sequence would go on from, by how many of those hold: [sequences, depth + 2, ...].
+        """
+        return None
+
+    def keep(self, rows: Tensor, states: Tensor) -> None:
+        """These rows go on from these of `settle`'s states. A later call overrules an earlier one."""
+        return

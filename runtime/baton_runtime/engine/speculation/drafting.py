@@ -54,14 +54,17 @@ class HeadDrafter(Drafter):
             tokens.append(round.draw(self._head.logits(self._model, states), positions))
         return torch.stack(tokens[1:], 1)
 
-    def settle(self, round: Round, fed: Tensor, hidden: Tensor, kept: Tensor) -> None:
+    def settle(self, round: Round, fed: Tensor, hidden: Tensor) -> Tensor:
         """The KV that came of guessed states is replaced."""
         states = self._head.states(self._model, hidden).unflatten(0, fed.shape)
         before = torch.cat([self._states[round.rows, None], states], 1)
-        self._states[round.rows] = before[torch.arange(len(kept), device=kept.device), kept]
         self._store(
             fed.flatten(), before[:, :-1].flatten(0, 1), round.positions.flatten(), round.slots.flatten()
         )
+        return before
+
+    def keep(self, rows: Tensor, states: Tensor) -> None:
+        self._states[rows] = states
 
     def _store(self, tokens: Tensor, before: Tensor, positions: Tensor, slots: Tensor) -> None:
         self._head(self._model, tokens, before, Batch(positions, slots, tokens[:0], self.cache, _unused))

@@ -61,5 +61,5 @@ class Lookup(Drafter):
         offsets = torch.arange(round.depth, device=ends.device) % (lasts - ends).clamp(min=1)
         return self._history[round.rows[:, None], (ends + 1 + offsets).minimum(lasts)]
 
-    def settle(self, round: Round, fed: Tensor, hidden: Tensor, kept: Tensor) -> None:
+    def settle(self, round: Round, fed: Tensor, hidden: Tensor) -> None:
         self._history[round.rows[:, None], round.positions] = fed

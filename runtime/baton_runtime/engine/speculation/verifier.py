@@ -18,8 +18,9 @@ from baton_runtime.engine.graphs import Ladder, Size
 from baton_runtime.engine.inputs import Arrays
 from baton_runtime.engine.rank import RankEngine
 from baton_runtime.engine.readout import Readout
-from baton_runtime.engine.shaping import Turn
+from baton_runtime.engine.shaping import Shaped
 from baton_runtime.engine.speculation.drafter import DRAFT, Drafter, Round
+from baton_runtime.engine.speculation.shaped_chains import sample_in_turn
 from baton_runtime.layers.attention.chains import Chains, PlanChains
 from baton_runtime.layers.attention.interface import Attend
 from baton_runtime.layers.batch import Batch
@@ -32,7 +33,11 @@ from baton_runtime.scheduler.step import LAST_SAMPLED, NO_TOKEN, Chain, Result, 
 
 class Verdict(NamedTuple):
     tokens: Tensor  # [depth + 1, sequences], with NO_TOKEN after those that hold
-    hidden: Tensor  # [sequences, hidden], at each one's first place
+    # The rest serves to judge shaped requests again.
+    starts: Tensor  # [sequences]: positions
+    fed: Tensor  # [sequences, depth + 1]: the last token, and the drafts
+    hidden: Tensor  # [sequences, depth + 1, hidden]
+    states: Tensor | None  # see `Drafter.settle`
 
 
 class Verifier(Engine):
@@ -55,18 +60,24 @@ class Verifier(Engine):
         counts = lanes.tokens if lanes else [len(step.rows)]
         due = self.shaping.due(step) if self._at.groups.reports else {}
         batch = batch_for(max(counts)) or 0
-        if captured := self._chain_graphs.get((batch, chain.depth)):
-            arrays, (graph, verdict) = self._upload(step, self._padded(batch)), captured
+        captured = self._chain_graphs.get((batch, chain.depth))
+        # An idle lane verifies on the scratch page, so that no collective is empty.
+        arrays = self._upload(step, self._padded(batch) if captured else max(1, len(step.rows)))
+        if chain.shaped and self._at.groups.topology.ranks == 1 and self.shaping.holds_up(step):
+            self._last_sampled[arrays.rows] = self._last_tokens(arrays)
+            return partial(Result, [NO_TOKEN] * len(step.rows))
+        if captured:
+            graph, verdict = captured
             self._at.dispatcher.settle()
             graph.replay()
             self.graph_steps += 1
-        else:  # an idle lane verifies on the scratch page, so that no collective is empty
-            arrays = self._upload(step, max(1, len(step.rows)))
+        else:
             verdict = self._verify(arrays, chain.depth, [max(1, count) for count in counts])
-        turn, readout = self.shaping.take_turn(due), Readout()
+        readout = Readout()
         if chain.shaped:
-            self._sample_again(verdict, arrays, chain, turn, readout)
-        return self._report(verdict.tokens[:, : len(step.rows)].flatten(), turn, readout)
+            self._judge_again(verdict, arrays, step, chain.shaped, due, readout)
+        tokens = self._fetch(verdict.tokens[:, : len(step.rows)].flatten())
+        return lambda: Result(tokens(), {chain.shaped[n]: note for n, note in readout.notes().items()})
 
     @torch.inference_mode()
     def rehearse(self) -> None:
@@ -142,7 +153,7 @@ class Verifier(Engine):
         )
         round = Round(
             rows,
-            torch.where(arrays.tokens == LAST_SAMPLED, self._last_sampled[rows], arrays.tokens),
+            self._last_tokens(arrays),
             positions,
             slots.masked_fill_(~inside, self.pool.scratch_page * size),
             sequences,
@@ -169,10 +180,22 @@ class Verifier(Engine):
         inside[:, 1:] &= drafts == sampled[:, :-1]
         holds = inside.cumprod(1, dtype=torch.int32)
         kept = holds.sum(1, dtype=torch.int32)
+        states = self._drafter.settle(round, fed, hidden)
+        last = sampled.gather(1, (kept - 1).clamp(min=0).long()[:, None])[:, 0]
+        self._move_on(rows, starts, kept, last, states)
+        tokens = sampled.masked_fill_(holds == 0, NO_TOKEN).T.contiguous()
+        return Verdict(tokens, starts, fed, hidden.unflatten(0, fed.shape), states)
+
+    def _last_tokens(self, arrays: Arrays[Tensor]) -> Tensor:
+        return torch.where(arrays.tokens == LAST_SAMPLED, self._last_sampled[arrays.rows], arrays.tokens)
+
+    def _move_on(
+        self, rows: Tensor, starts: Tensor, kept: Tensor, last: Tensor, states: Tensor | None
+    ) -> None:
         self._next_position[rows] = starts + kept
-        self._last_sampled[rows] = sampled.gather(1, (kept - 1).clamp(min=0).long()[:, None])[:, 0]
-        self._drafter.settle(round, fed, hidden, kept)
-        return Verdict(sampled.masked_fill_(holds == 0, NO_TOKEN).T.contiguous(), hidden[::width])
+        self._last_sampled[rows] = last
+        if states is not None:
+            self._drafter.keep(rows, states[torch.arange(len(kept), device=self.device), kept])
 
     def _draw_after(self, sampling: Tensor, logits: Tensor, positions: Tensor) -> Tensor:
         return self._agreed(self._kernels.sample(logits, sampling, positions + 1))
@@ -182,18 +205,37 @@ class Verifier(Engine):
         groups = self._at.groups
         return groups.lane.sum(tokens if groups.reports else tokens.zero_())
 
-    def _sample_again(
-        self, verdict: Verdict, arrays: Arrays[Tensor], chain: Chain, turn: Turn, readout: Readout
+    def _judge_again(
+        self,
+        verdict: Verdict,
+        arrays: Arrays[Tensor],
+        step: Step,
+        indices: list[int],
+        due: dict[int, Shaped],
+        readout: Readout,
     ) -> None:
-        """Shaped requests have no drafts, so only their one token changes."""
-        logits = self.model.logits(verdict.hidden.contiguous())
-        tokens = self._kernels.sample(
-            self.shaping.apply(logits, turn), arrays.sampling, arrays.sequences.lengths
+        """Overrule the verdict on the shaped sequences, which `readout` numbers by their place in `indices`.
+
+        Only the rank that reports has any `due`, and the others hear from it once, however far it gets.
+        """
+        shaped = upload(np.array(indices), self.device)
+        rows, sampling, starts, fed = (
+            each[shaped] for each in (arrays.rows, arrays.sampling, verdict.starts, verdict.fed)
         )
-        readout.outputs(turn, logits, tokens := self._agreed(tokens))
-        readout.errors = {index: error for index, error in turn.passing.items() if error}
-        shaped = upload(np.array(chain.shaped), self.device)
-        verdict.tokens[0, shaped] = self._last_sampled[arrays.rows[shaped]] = tokens[shaped]
+        states = None if verdict.states is None else verdict.states[shaped]
+        runs = sample_in_turn(
+            self.shaping,
+            {number: due[index] for number, index in enumerate(indices) if index in due},
+            self.model.logits(verdict.hidden[shaped].flatten(0, 1)).unflatten(0, fed.shape),
+            fed[:, 1:],
+            [step.ends[index] for index in indices],
+            lambda logits, place: self._kernels.sample(logits, sampling, starts + (place + 1)),
+            readout,
+        )
+        verdict.tokens[:, shaped] = tokens = self._agreed(upload(runs, self.device))
+        kept = (tokens != NO_TOKEN).sum(0, dtype=torch.int32)
+        last = torch.cat([fed.T[:1], tokens]).gather(0, kept.long()[None])[0]
+        self._move_on(rows, starts, kept, last, states)
 
 
 class RankVerifier(Verifier, RankEngine):
