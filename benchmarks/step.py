@@ -115,6 +115,9 @@ def main() -> None:
     config = read_config(checkpoint.config, options.context_length)
     engine = assemble(config, checkpoint.weight_files(), options, torch.device("cuda:0"), 1, samples=True)
     print(f"{flags.model} on {torch.cuda.get_device_name()}, with {engine.attention.name} attention")
+    pool = sum(layer.nbytes for layers in engine.pool.layers.values() for layer in layers)
+    held = torch.cuda.memory_allocated() - pool
+    print(f"the weights and all other tensors but the KV pool take {held / 1e9:.2f} GB")
     read = bytes_read(engine, CASES[0][1])
     print(f"one stream reads {read / 1e9:.2f} GB a token, so its floor is {read / bandwidth / 1e9:.2f} ms")
     for sequences, length, count in reversed(CASES):  # prefills first, so that decodes read real KV

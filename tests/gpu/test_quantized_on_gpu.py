@@ -47,7 +47,7 @@ def test_a_linear(name, layer, tokens):
     assert_multiplies_like_torch(matrix_of(SCHEMES[name], *shape), tokens, **parts)
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 64, 255, 2049])
+@pytest.mark.parametrize("tokens", [1, 3, 64, 255, 500, 2049])
 @pytest.mark.parametrize("load", ["even", "hot", "padded"])
 @pytest.mark.parametrize("name", SCHEMES)
 def test_experts(name, load, tokens):

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from baton_runtime.kernels import quantized_product
 from baton_runtime.kernels.quantized import Scheme
 from tests.support.experts import routing_for
 from tests.support.quantized import (
@@ -48,6 +49,28 @@ def test_many_tokens_meet_expanded_4_bit_weights():
 def test_experts_in_tiles(name):
     weights = random_experts(SCHEMES[name], 3, 256, 128)
     assert_experts_run_like_torch(weights, routing_for("padded", 9, 3, 2), rounds=True)
+
+
+@pytest.fixture
+def only_by_blocks(monkeypatch):
+    monkeypatch.delattr(quantized_product, "product")
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "parts"),
+    [
+        ("fp8-blocks", (512, 256), {"norm": True, "gated": True}),
+        ("int8-blocks", (256, 256), {}),
+        ("fp8-blocks", (128, 1024), {"add": True}),  # which is cut along its inputs
+    ],
+)
+def test_many_tokens_meet_a_linear_in_whole_blocks(only_by_blocks, name, shape, parts):
+    assert_multiplies_like_torch(random_matrix(SCHEMES[name], *shape), 70, bias=True, **parts)
+
+
+def test_many_tokens_meet_experts_in_tiles_of_two_blocks(only_by_blocks):
+    weights = random_experts(SCHEMES["fp8-blocks"], 3, 256, 256)
+    assert_experts_run_like_torch(weights, routing_for("padded", 100, 3, 2), rounds=True)
 
 
 @pytest.mark.parametrize("scheme", [Scheme("fp8", "fp8", 32, 32), Scheme("int4", "fp8", 1, 32)])

@@ -30,27 +30,20 @@ def rms_norm(
 
 
 @triton.jit
-def silu_gate(
-    source: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+def apply_gate(
+    source: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    GELU: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     await_inputs(EARLY)
     gate = tl.load(source + 2 * row + columns, inside).to(tl.float32)
     value = tl.load(source + 2 * row + WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + row + columns, gate * tl.sigmoid(gate) * value, inside)
-
-
-@triton.jit
-def gelu_gate(
-    source: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
-) -> None:
-    row, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    await_inputs(EARLY)
-    gate = tl.load(source + 2 * row + columns, inside).to(tl.float32)
-    value = tl.load(source + 2 * row + WIDTH + columns, inside).to(tl.float32)
-    opening = tl.sigmoid((gate + 0.044715 * gate * gate * gate) * GELU_SLOPE)
+    opening = tl.sigmoid((gate + 0.044715 * gate * gate * gate) * GELU_SLOPE if GELU else gate)
     tl.store(out + row + columns, gate * opening * value, inside)
 
 

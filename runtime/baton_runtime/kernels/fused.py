@@ -32,15 +32,17 @@ class FusedKernels(Kernels):
         return out
 
     def silu_gate(self, x: Tensor) -> Tensor:
-        tokens, width, block = len(x), x.shape[1] // 2, 1024
-        out = x.new_empty(tokens, width)
-        elementwise.silu_gate[(tokens, triton.cdiv(width, block))](x, out, width, block, **self._launch)
-        return out
+        return self._gate(x, gelu=False)
 
     def gelu_gate(self, x: Tensor) -> Tensor:
+        return self._gate(x, gelu=True)
+
+    def _gate(self, x: Tensor, gelu: bool) -> Tensor:
         tokens, width, block = len(x), x.shape[1] // 2, 1024
         out = x.new_empty(tokens, width)
-        elementwise.gelu_gate[(tokens, triton.cdiv(width, block))](x, out, width, block, **self._launch)
+        elementwise.apply_gate[(tokens, triton.cdiv(width, block))](
+            x, out, width, gelu, block, **self._launch
+        )
         return out
 
     def linear(

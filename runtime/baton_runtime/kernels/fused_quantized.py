@@ -1,65 +1,31 @@
-"""Linears and experts with quantized weights on a GPU: which kernel takes a product, and in what tiles."""
+"""Linears and experts with quantized weights on a GPU: which kernel takes a product."""
 
-import math
 from collections.abc import Callable, Hashable
-from functools import cache
 
 import torch
 import triton
 from torch import Tensor
 
 from baton_runtime.kernels import quantized_matvec, quantized_product
+from baton_runtime.kernels.block_product import block_product
 from baton_runtime.kernels.fused import FusedKernels
 from baton_runtime.kernels.fused_experts import FusedExpertKernels
 from baton_runtime.kernels.launching import processors, shared_bytes
 from baton_runtime.kernels.plain import Kernels, Norm
 from baton_runtime.kernels.plain_experts import ExpertWeights, Outputs, Routing
 from baton_runtime.kernels.quantized import LARGEST, STORAGE, Quantized, Scheme
+from baton_runtime.kernels.quantized_tiles import (
+    SIZES,
+    expert_tile,
+    in_blocks,
+    matvec_tile,
+    product_tile,
+    splits_for,
+)
 from baton_runtime.kernels.tiles import Setting, Tile, power_of_two
 
-# The numbers of tokens that have kernels of their own. The last stands for all that are larger.
-SIZES = (1, 16, 32, 64, 128, 256, 512, 1024)
-MOST_SPLITS = 8
-MATVEC_ROWS, MATVEC_REGISTERS = 8, 96
 # From these many tokens torch multiplies: FP8 with a scale for each row, and a 16-bit copy of 4-bit weights.
 SCALED_MM_TOKENS, EXPANDING_TOKENS = 129, 513
-
-
-@cache
-def matvec_tile(height: int, inputs: int, scheme: Scheme) -> tuple[int, int, int]:
-    """Rows, stored elements of each in a tile, and warps. A thread has one run of every row of a tile.
-
-    More rows share the work on the token, and more tiles that of adding up the threads. Both take registers.
-    """
-    run, registers = (4, 8) if scheme.weights == "int4" else (8, 2)
-    rows = math.gcd(height, MATVEC_ROWS if height >= 2048 and inputs <= 8192 else MATVEC_ROWS // 2)
-    tiles = max(1, MATVEC_REGISTERS // (rows * (registers + (scheme.group > 0))))
-    warps = min(16, power_of_two(triton.cdiv(inputs // scheme.packing, 32 * run * tiles)))
-    return rows, 32 * warps * run, warps
-
-
-@cache
-def product_tile(tokens: int, scheme: Scheme, itemsize: int, room: int) -> Tile:
-    """`tokens` is a power of two, `itemsize` that of the activations, and `room` the shared memory."""
-    if tokens <= 16:  # bound by reading the weights, so many small programs
-        across, outputs, warps = 16, 64, 4
-    elif tokens <= 64 or scheme.group or itemsize > 1:  # a group's sums need registers of their own
-        across, outputs, warps = min(tokens, 64), 128, 4
-    else:
-        across, outputs, warps = 256 if tokens >= SIZES[-1] and room > 200 << 10 else 128, 128, 8
-    inputs = scheme.group or 128
-    stage = inputs * (across * itemsize + outputs)
-    return Tile(across, outputs, inputs, warps, max(1, min(4, room // stage)))
-
-
-@cache
-def splits_for(tokens: int, height: int, inputs: int, tile: Tile, processors: int) -> int:
-    """A product with too few tiles to occupy the GPU is also cut along its inputs."""
-    outputs, blocks, splits = height * tokens // tile.tokens, triton.cdiv(inputs, tile.inputs), 1
-    most = min(MOST_SPLITS, blocks // 4) if tokens < SIZES[-1] else 1
-    while 2 * splits <= most and blocks % (2 * splits) == 0 and outputs * splits < 96 * processors:
-        splits *= 2
-    return splits
 
 
 class FusedQuantizedKernels(FusedKernels):
@@ -117,7 +83,7 @@ class FusedQuantizedKernels(FusedKernels):
         if tokens == 1:
             return self.matvec(x, weight, out, bias, norm, gated, add)
         size = min(max(16, power_of_two(tokens)), SIZES[-1])
-        tile = self.tile(size, scheme, x)
+        tile = product_tile(size, scheme, x.itemsize, self._room)
         splits = 1 if gated else splits_for(size, height, inputs, tile, self._processors)
         if splits == 1:
             return self.product(x, weight, out, tile, bias, norm, gated, add)
@@ -127,9 +93,6 @@ class FusedQuantizedKernels(FusedKernels):
             parts, out, tokens, height, splits, add, block, **self._launch
         )
         return out
-
-    def tile(self, tokens: int, scheme: Scheme, x: Tensor) -> Tile:
-        return product_tile(tokens, scheme, 1 if scheme.activations else x.itemsize, self._room)
 
     def round(self, x: Tensor, scheme: Scheme, norm: Norm | None) -> tuple[Tensor, Tensor]:
         """The twin is `quantize`."""
@@ -187,10 +150,12 @@ class FusedQuantizedKernels(FusedKernels):
         # Each expert's last tile may be ragged.
         tiles = (rows + min(count, rows) * (tile.tokens - 1)) // tile.tokens
         splits = len(out) if out.dim() == 3 else 1
-        quantized_product.product[(tiles * triton.cdiv(height, tile.outputs), splits)](
+        by_blocks = in_blocks(weight, tile, gated)
+        kernel, more = (block_product, ()) if by_blocks else (quantized_product.product, (scheme.group > 0,))
+        kernel[(tiles * triton.cdiv(height, tile.outputs), splits)](
             x, scales, weight.values, weight.scales, bias, *groups or (None, None), out, tokens, count,
-            rows // len(x), height, inputs, scheme.rows, scheme.group > 0, gated, add, splits,
-            power_of_two(count), tile.tokens, tile.outputs, tile.inputs, tile.stages,
+            rows // len(x), height, inputs, scheme.rows, gated, add, splits, power_of_two(count), tile.tokens,
+            tile.outputs, tile.inputs, tile.stages, *more,
             num_warps=tile.warps, num_stages=tile.stages, **self._launch,
         )  # fmt: skip
         return out
@@ -210,7 +175,7 @@ class FusedQuantizedExperts(FusedExpertKernels):
 
     def __init__(self, kernels: Kernels, device: torch.device, setting: Callable[[int], Setting]) -> None:
         super().__init__(kernels, device, setting)
-        self._products = FusedQuantizedKernels(device)
+        self._products, self._room = FusedQuantizedKernels(device), shared_bytes(device)
 
     def run(self, x: Tensor, routed: Routing, weights: ExpertWeights) -> Outputs:
         up, down = weights
@@ -224,8 +189,7 @@ class FusedQuantizedExperts(FusedExpertKernels):
             products.matvec(inner, down, outputs, experts=routed.experts)
         else:
             groups = self._group(routed.experts, count)
-            # A tile should hold an expert that has twice the mean.
-            tile = products.tile(min(max(16, power_of_two(int(2 * crowd) or 1)), 128), up.scheme, x)
-            products.product(x, up, inner, tile, gated=True, groups=groups)
-            products.product(inner, down, outputs, tile, groups=groups)
+            for source, weight, out, gated in (x, up, inner, True), (inner, down, outputs, False):
+                tile = expert_tile(crowd, weight.shape[1], weight.scheme, x.itemsize, self._room)
+                products.product(source, weight, out, tile, gated=gated, groups=groups)
         return lambda add_to: self._combine(outputs, routed, add_to)

@@ -1,4 +1,4 @@
-"""A quantized matrix times many tokens, on tensor cores: one kernel for all schemes, linears and experts."""
+"""A quantized matrix times many tokens, on tensor cores, for any scheme, linears and experts."""
 
 import triton
 import triton.language as tl
@@ -70,6 +70,45 @@ def _unpack(words: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return numbers, (bits & -16).to(tl.float32, bitcast=True)
 
 
+@triton.jit
+def find_expert(
+    counts: tl.tensor,
+    ACROSS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's expert, and its place among that one's programs. Spare ones are past the last expert."""
+    expert, index = 0, tl.program_id(0)
+    if counts is not None:
+        every = tl.arange(0, BLOCK_EXPERTS)
+        programs = tl.cdiv(tl.load(counts + every, every < EXPERTS, 0), BLOCK_TOKENS) * ACROSS
+        passed = tl.cumsum(programs) <= index
+        expert, index = tl.sum(passed.to(tl.int32)), index - tl.sum(tl.where(passed, programs, 0))
+    return expert, index
+
+
+@triton.jit
+def find_tile(
+    members: tl.tensor,
+    counts: tl.tensor,
+    expert: tl.tensor,
+    index: tl.tensor,
+    tokens: int,
+    ACROSS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The rows of `out` that a program has, which of them are real, and its run of the outputs."""
+    count = tokens if counts is None else tl.load(counts + expert)
+    band, place = index // (BAND * ACROSS) * BAND, index % (BAND * ACROSS)
+    tiles = tl.minimum(tl.cdiv(count, BLOCK_TOKENS) - band, BAND)
+    pairs = (band + place % tiles) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+    real = pairs < count
+    if members is not None:
+        pairs = tl.load(members + expert * tokens + pairs, real, 0)
+    return pairs, real, place // tiles
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def product(
     source: tl.tensor,
@@ -86,7 +125,6 @@ def product(
     HEIGHT: tl.constexpr,
     INPUTS: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
-    GROUPED: tl.constexpr,
     GATED: tl.constexpr,
     ADD: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -95,6 +133,7 @@ def product(
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
     STAGES: tl.constexpr,
+    GROUPED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """`members` and `counts` are as in `experts.grouped`, and `SHARERS` rows of `out` have one of `source`.
@@ -108,21 +147,10 @@ def product(
     ACROSS: tl.constexpr = (OUTPUTS + KEPT - 1) // KEPT
     BLOCKS: tl.constexpr = (INPUTS + BLOCK_INPUTS - 1) // BLOCK_INPUTS
     await_inputs(EARLY)
-    index, count, expert = tl.program_id(0), tokens, 0
-    if members is not None:
-        every = tl.arange(0, BLOCK_EXPERTS)
-        programs = tl.cdiv(tl.load(counts + every, every < EXPERTS, 0), BLOCK_TOKENS) * ACROSS
-        passed = tl.cumsum(programs) <= index
-        expert = tl.sum(passed.to(tl.int32))
-        if expert >= EXPERTS:
-            return
-        index, count = index - tl.sum(tl.where(passed, programs, 0)), tl.load(counts + expert)
-    band, place = index // (BAND * ACROSS) * BAND, index % (BAND * ACROSS)
-    tiles = tl.minimum(tl.cdiv(count, BLOCK_TOKENS) - band, BAND)
-    pairs, across = (band + place % tiles) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS), place // tiles
-    real = pairs < count
-    if members is not None:
-        pairs = tl.load(members + expert * tokens + pairs, real, 0)
+    expert, index = find_expert(counts, ACROSS, EXPERTS, BLOCK_EXPERTS, BLOCK_TOKENS)
+    if expert >= EXPERTS:
+        return
+    pairs, real, across = find_tile(members, counts, expert, index, tokens, ACROSS, BLOCK_TOKENS)
     lanes, inputs = tl.arange(0, BLOCK_OUTPUTS), tl.arange(0, BLOCK_INPUTS)[None, :]
     if GATED:  # a thread holds rows that are eight apart, and so both a gate and its value
         rows = tl.minimum(across * KEPT + lanes // 16 * 8 + lanes % 8, OUTPUTS - 1) + lanes // 8 % 2 * OUTPUTS

@@ -1,0 +1,79 @@
+"""How the quantized kernels cut up their work. The tiles for blocks come from a sweep on an H200."""
+
+import math
+from functools import cache
+
+import triton
+
+from baton_runtime.kernels.quantized import Quantized, Scheme
+from baton_runtime.kernels.tiles import Tile, power_of_two
+
+# The numbers of tokens that have kernels of their own. The last stands for all that are larger.
+SIZES = (1, 16, 32, 64, 128, 256, 512, 1024)
+MOST_SPLITS = 8
+MATVEC_ROWS, MATVEC_REGISTERS = 8, 96
+
+
+@cache
+def matvec_tile(height: int, inputs: int, scheme: Scheme) -> tuple[int, int, int]:
+    """Rows, stored elements of each in a tile, and warps. A thread has one run of every row of a tile.
+
+    More rows share the work on the token, and more tiles that of adding up the threads. Both take registers.
+    """
+    run, registers = (4, 8) if scheme.weights == "int4" else (8, 2)
+    rows = math.gcd(height, MATVEC_ROWS if height >= 2048 and inputs <= 8192 else MATVEC_ROWS // 2)
+    tiles = max(1, MATVEC_REGISTERS // (rows * (registers + (scheme.group > 0))))
+    warps = min(16, power_of_two(triton.cdiv(inputs // scheme.packing, 32 * run * tiles)))
+    return rows, 32 * warps * run, warps
+
+
+@cache
+def product_tile(tokens: int, scheme: Scheme, itemsize: int, room: int) -> Tile:
+    """`tokens` is a power of two, `itemsize` is before any rounding, and `room` is the shared memory."""
+    if tokens <= 16:  # bound by reading the weights, so many small programs
+        return _tile(16, 64, 4, 4, scheme, itemsize, room)
+    if tokens <= 64 or scheme.group or not scheme.activations:  # a group's sums need registers of their own
+        return _tile(min(tokens, 64), 128, 4, 3 if _has_blocks(scheme) else 4, scheme, itemsize, room)
+    return _tile(256 if tokens >= SIZES[-1] and room > 200 << 10 else 128, 128, 8, 4, scheme, itemsize, room)
+
+
+@cache
+def expert_tile(crowd: float, height: int, scheme: Scheme, itemsize: int, room: int) -> Tile:
+    """`crowd` is the tokens that an expert can expect. A tile should hold one that has twice as many."""
+    tokens = min(max(16, power_of_two(int(2 * crowd) or 1)), 128)
+    if not _has_blocks(scheme):
+        return product_tile(tokens, scheme, itemsize, room)
+    if crowd <= 32:
+        return _tile(min(tokens, 32), 128, 4, 3, scheme, itemsize, room)
+    if crowd <= 128 and height % 256 == 0:
+        return _tile(64, 256, 8, 4, scheme, itemsize, room)
+    return _tile(64, 128, 4, 4, scheme, itemsize, room)
+
+
+def in_blocks(weight: Quantized, tile: Tile, gated: bool) -> bool:
+    """Whether `block_product` can take this product. Hopper wants 64 rows of its left operand."""
+    (height, inputs), scheme = weight.shape[-2:], weight.scheme
+    whole = height % tile.outputs == inputs % tile.inputs == 0
+    return _has_blocks(scheme) and tile.tokens >= 64 and whole and not (gated and height // 2 % scheme.rows)
+
+
+def _has_blocks(scheme: Scheme) -> bool:
+    return scheme.weights == scheme.activations and scheme.group > 0 and scheme.rows == 128
+
+
+def _tile(
+    tokens: int, outputs: int, warps: int, stages: int, scheme: Scheme, itemsize: int, room: int
+) -> Tile:
+    inputs = scheme.group or 128
+    stage = inputs * (tokens * (1 if scheme.activations else itemsize) + outputs)
+    return Tile(tokens, outputs, inputs, warps, max(1, min(stages, room // stage)))
+
+
+@cache
+def splits_for(tokens: int, height: int, inputs: int, tile: Tile, processors: int) -> int:
+    """A product with too few tiles to occupy the GPU is also cut along its inputs."""
+    outputs, blocks, splits = height * tokens // tile.tokens, triton.cdiv(inputs, tile.inputs), 1
+    most = min(MOST_SPLITS, blocks // 4) if tokens < SIZES[-1] else 1
+    while 2 * splits <= most and blocks % (2 * splits) == 0 and outputs * splits < 96 * processors:
+        splits *= 2
+    return splits
