@@ -219,7 +219,7 @@ class Spec(Section):
     def with_sources(self, locate: Callable[[str, SourceKind], str]) -> "Spec":
         """With those sources as a worker will find them."""
         adapters = [a.model_copy(update={"source": locate(a.source, "adapter")}) for a in self.adapters]
-        roles = {}
+        roles: Json = {}
         for role in WORKER_ROLES:
             if draft := self.engine_of(role).speculative_draft_model_path:
                 workers, found = self.workers(role), locate(draft, "draft model")

@@ -8,6 +8,7 @@ from tests.support.checkpoints import greedy, random_prompts, reference, write_c
 from tests.support.engines import generate, load_engine, serve
 from tests.support.heads import COUNT, PROMPTS, write_drafter
 from tests.support.speculation import paced
+from tests.support.speculators import FOLDER, HEADS, assert_drafts_as_its_maker_does, load_with_head
 
 pytestmark = pytest.mark.gpu
 
@@ -49,3 +50,10 @@ def test_bfloat16_over_long_prefixes_gives_the_best_tokens_up_to_rounding(tmp_pa
         shortfall = exact.amax(1) - exact[range(len(output)), output]
         assert shortfall.max() < 0.3, shortfall  # a token from wrong KV is about 4 below the best
     assert scheduler.pace.first_accepted > 0.8
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_a_head_that_speculators_wrote_gives_its_logits_with_the_fused_kernels(name):
+    engine = load_with_head(FOLDER / name, device="cuda:0", dtype="float32", attention_backend="triton")
+    engine._chain_graphs.clear()  # they have been captured, but a replay shows no logits
+    assert_drafts_as_its_maker_does(engine, name, atol=0.05)

@@ -3,12 +3,14 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from safetensors.torch import load_file, save_file
 
 from baton_runtime.digests import prefix_digests
 from baton_runtime.models.peft import Adapter
+from baton_runtime.models.weights import Loader
 from baton_runtime.options import ConfigurationError, read_lora_flags
 from baton_runtime.protocol import SamplingParams
 from baton_runtime.scheduler.scheduler import Scheduler
@@ -139,10 +141,13 @@ def test_settings_that_would_give_wrong_text_are_refused_by_name(copy, changes, 
         (lambda tensors: {}, "no tensors"),
     ],
 )
-def test_tensors_that_would_give_wrong_text_are_refused_by_name(tiny_model, copy, change, named):
+def test_tensors_that_would_give_wrong_text_are_refused_before_the_models_are_read(
+    tiny_model, copy, change, named
+):
     rewrite(copy, change)
-    with pytest.raises(ConfigurationError, match=named):
+    with mock.patch.object(Loader, "fill") as fill, pytest.raises(ConfigurationError, match=named):
         load_engine(tiny_model, adapters=[copy], **OPTIONS)
+    fill.assert_not_called()
 
 
 def test_a_merged_model_in_the_same_folder_is_passed_over(adapters, copy):

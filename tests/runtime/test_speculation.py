@@ -308,11 +308,9 @@ def test_ranks_give_the_tokens_and_the_acceptance_of_one(case, engines):
         ("EAGLE", None, {}, "EAGLE needs --speculative-draft-model-path"),
         ("NONE", "EAGLE", {}, "NONE takes no --speculative-draft-model-path"),
         ("NEXTN", None, {}, "needs a model with num_nextn_predict_layers"),
-        ("EAGLE", "EAGLE3", {}, "checkpoint lacks, such as layers.0."),
+        ("EAGLE", "EAGLE3", {}, "checkpoint lacks 8 tensors, such as layers.0."),
         ("EAGLE", "EAGLE", {"vocab_size": 500}, "has a vocabulary of 500"),
         ("EAGLE", "EAGLE", {"num_hidden_layers": 2}, "is no EAGLE head"),
-        ("EAGLE3", "EAGLE3", {"speculators_model_type": "eagle3"}, "a head with speculators_model_type"),
-        ("EAGLE3", "EAGLE3", {"norm_before_residual": True}, "a head with norm_before_residual"),
         (
             "EAGLE3",
             "EAGLE3",
@@ -332,7 +330,9 @@ def test_a_drafter_that_does_not_suit_is_refused_by_name(case, tmp_path, algorit
 def test_a_missing_draft_model_is_refused_by_its_flag_before_any_weights(tiny_model, tmp_path):
     options = EngineOptions(speculative_algorithm="EAGLE", speculative_draft_model_path=str(tmp_path / "no"))
     with pytest.raises(ConfigurationError, match=r"^model .* not found.*--speculative-draft-model-path"):
-        check_speculation(read_config(Checkpoint(tiny_model, None).config, None), options)
+        check_speculation(
+            read_config(Checkpoint(tiny_model, None).config, None), options, torch.device("cpu")
+        )
 
 
 def test_a_draft_model_is_fetched_at_its_revision_and_a_folder_may_have_an_at_sign(

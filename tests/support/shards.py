@@ -16,7 +16,7 @@ from baton_runtime.engine.assembly import assemble
 from baton_runtime.engine.grammars import Grammars
 from baton_runtime.engine.graphs import Ladder
 from baton_runtime.models.catalog import read_config
-from baton_runtime.models.weights import destinations
+from baton_runtime.models.weights import Loader, destinations
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.parallel.collectives import DistributedGroup
 from baton_runtime.parallel.groups import Group, Groups
@@ -54,7 +54,7 @@ def collectives_after_each_wait(groups, model):
             (groups.replica, "least", "replica"),
             *((groups.stage, method, "stage") for method in ("least", "gather", "exchange")),
             (assembly, "choose_dispatcher", "stage"),  # DeepEP's would connect
-            (assembly, "load_model", "copy"),
+            (Loader, "fill", "copy"),
         ]:
             patches.enter_context(patch.object(owner, method, noting(name, getattr(owner, method))))
         load(groups, model, max_total_tokens=64)

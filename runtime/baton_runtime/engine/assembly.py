@@ -25,7 +25,7 @@ from baton_runtime.models.adapting import adapt
 from baton_runtime.models.layout import check_layout
 from baton_runtime.models.peft import Adapter
 from baton_runtime.models.quantization import settle_quantization
-from baton_runtime.models.weights import destinations, load_model
+from baton_runtime.models.weights import build_model, destinations
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.parallel.groups import Groups
 from baton_runtime.scheduler.limits import Limits
@@ -59,7 +59,8 @@ def assemble(
     groups = groups or Groups()
     config = settle_quantization(config, options, device)
     check_layout(config, groups.topology)
-    check_speculation(config, options)
+    if draft := check_speculation(config, options, device):
+        draft.weight_files()  # fetched before the ranks meet
     on_gpu = device.type == "cuda"
     at = place(config, device, choose_dtype(options.dtype, config, on_gpu), groups)
     limits = Limits(
@@ -81,12 +82,15 @@ def assemble(
         if on_gpu:
             log.info("preparing kernels; the first start on a machine compiles them, which takes minutes")
         attention = choose_attention(options.attention_backend, config, limits, at)
-        log.info("loading the weights onto %s as %s, for %s attention", device, at.dtype, attention.name)
-        model = load_model(config, at, weights)
-        speculation = load_speculation(config, options, model, weights, at, attention, limits)
+        model, loader = build_model(config, at, weights)
+        algorithm = options.speculative_algorithm
+        speculation = load_speculation(config, algorithm, draft, model, loader, at, attention, limits)
         if speculation and samples:
             limits = replace(limits, drafts=options.speculative_num_steps)
         adapter_bytes = adapt(model, adapters, at) if adapters else 0
+        log.info("loading the weights onto %s as %s, for %s attention", device, at.dtype, attention.name)
+        loader.fill(model)  # it takes longest, so a wrong drafter or adapter has been refused by now
+        del loader  # which holds the files mapped
         mixtures = [mlp for mlp in model.mlps if isinstance(mlp, Mixture)]
         if on_gpu and mixtures:
             mixtures[0].rehearse(limits.chunk_tokens + limits.max_running)

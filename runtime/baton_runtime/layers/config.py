@@ -127,11 +127,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     def rope_switch(self) -> int:
         """The longest sequence that turns by LongRoPE's short factors, if the context allows longer ones."""
         longest: int = self.rope_parameters["original_max_position_embeddings"]
-        return (
-            longest
-            if self.rope_parameters["rope_type"] == "longrope" and longest < self.context_length
-            else 0
-        )
+        both = self.rope_parameters["rope_type"] == "longrope" and not self.rope_parameters.get("long")
+        return longest if both and longest < self.context_length else 0
 
     @property
     def windowed_layers(self) -> tuple[int, ...]:

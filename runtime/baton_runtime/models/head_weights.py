@@ -3,8 +3,6 @@
 import hashlib
 import pickle
 from collections.abc import Callable, Collection
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -14,14 +12,21 @@ from torch import Tensor
 from baton_runtime.layers.config import Config, ModelConfig
 from baton_runtime.layers.linear import Placement
 from baton_runtime.models.decoder import Decoder
+from baton_runtime.models.head_config import Eagle3Config
 from baton_runtime.models.heads import Eagle, Eagle3, Head, NextN
-from baton_runtime.models.kv_scales import read_kv_scales
-from baton_runtime.models.packed import PackedWeights, plain, shaped
-from baton_runtime.models.weights import _open, destinations
+from baton_runtime.models.packed import shaped
+from baton_runtime.models.weights import Loader, open_files
 from baton_runtime.options import ConfigurationError
 
 # An EAGLE head may store copies of the model's tensors, and what can be derived.
-UNREAD = ("embed_tokens.weight", "lm_head.weight", "rotary_emb.inv_freq", "d2t", "t2d")
+UNREAD = (
+    "embed_tokens.weight",
+    "lm_head.weight",
+    "verifier_norm.weight",
+    "rotary_emb.inv_freq",
+    "d2t",
+    "t2d",
+)
 
 
 class Stored(NamedTuple):
@@ -41,7 +46,7 @@ class Stored(NamedTuple):
 def open_tensors(files: list[Path]) -> Stored:
     """Most EAGLE heads are published only as a pickle. Nothing but tensors is taken from one."""
     if files[0].suffix != ".bin":
-        sources = _open(files)
+        sources = open_files(files)
         return Stored(sources, lambda name: cast(Tensor, sources[name].get_tensor(name)))
     try:
         tensors = torch.load(files[0], "cpu", weights_only=True, mmap=True)
@@ -52,73 +57,37 @@ def open_tensors(files: list[Path]) -> Stored:
     return Stored(tensors, lambda name: tensors[name].detach())
 
 
-def load_nextn(config: ModelConfig, model: Decoder, stored: Stored, at: Placement) -> Head:
-    names = {name: name for name in stored.names}
-    packed = PackedWeights(config.quantization, names, stored.tensor) if config.quantization else None
-    at = replace(at, scheme=packed.scheme) if packed else at
-    if config.fp8_kv:
-        at = replace(at, kv_scales=partial(read_kv_scales, names, stored.tensor))
-    _fill(head := NextN(config, model.regions, at), "NEXTN", stored, packed)
+def load_nextn(config: ModelConfig, model: Decoder, loader: Loader, at: Placement) -> Head:
+    """`loader` is the model's."""
+    loader.check(head := NextN(config, model.regions, loader.placement(at, config.fp8_kv)))
+    loader.fill(head)
     return head
 
 
-def load_eagle(config: ModelConfig, target: ModelConfig, stored: Stored, at: Placement) -> Head:
-    if config.hidden_size != target.hidden_size:
-        raise ConfigurationError(
-            f"the EAGLE head has hidden_size {config.hidden_size}, and the model {target.hidden_size}"
-        )
-    _fill_whole(head := Eagle(config, stored.names, at), "EAGLE", stored)
+def load_eagle(config: ModelConfig, stored: Stored, at: Placement) -> Head:
+    _fill(head := Eagle(config, stored.names, at), "EAGLE", stored)
     return head
 
 
 def load_eagle3(
-    raw: Config, config: ModelConfig, target: ModelConfig, model: Decoder, stored: Stored, at: Placement
+    config: ModelConfig, own: Eagle3Config, target: ModelConfig, model: Decoder, stored: Stored, at: Placement
 ) -> Head:
-    layers, vocabulary = tapped_layers(raw, target), raw.get("draft_vocab_size") or config.vocab_size
-    _fill_whole(head := Eagle3(config, target, vocabulary, stored.names, at), "EAGLE3", stored)
+    _fill(head := Eagle3(config, own, target, stored.names, at), "EAGLE3", stored)
     if "d2t" in stored.names:  # what to add to each of its ids
-        head.token_ids += shaped("d2t", stored.tensor("d2t"), (vocabulary,)).to(at.device, torch.long)
-    elif vocabulary != target.vocab_size:
+        head.token_ids += shaped("d2t", stored.tensor("d2t"), (own.draft_vocab_size,)).to(
+            at.device, torch.long
+        )
+    elif own.draft_vocab_size != target.vocab_size:
         raise ConfigurationError("the EAGLE3 head has a draft_vocab_size of its own, and lacks tensor d2t")
     if head.token_ids.min() < 0 or head.token_ids.max() >= target.vocab_size:
         raise ConfigurationError("the EAGLE3 head's d2t leads outside the model's vocabulary")
-    head.tap(model, layers)
+    head.tap(model)
     return head
 
 
-def tapped_layers(raw: Config, target: ModelConfig) -> list[int]:
-    """The layers whose inputs an EAGLE3 head reads. Its config names those whose outputs they are."""
-    count, named = (
-        target.num_hidden_layers,
-        (raw.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids"),
-    )
-    layers = sorted({layer + 1 for layer in named} if named else {2, count // 2, count - 3})
-    if len(layers) != 3 or layers[0] < 0 or layers[-1] >= count:
-        raise ConfigurationError(
-            f"an EAGLE3 head reads the inputs of three of the model's {count} layers, not of {layers}"
-        )
-    return layers
-
-
-def _fill_whole(head: Head, algorithm: str, stored: Stored) -> None:
-    _fill(head, algorithm, stored)
-    unused = set(stored.names).difference(piece.name for piece in destinations(head))
+def _fill(head: Head, algorithm: str, stored: Stored) -> None:
+    loader = Loader({name: name for name in stored.names}, stored.tensor)
+    unused = set(stored.names) - loader.check(head)
     if extra := sorted(name for name in unused if not name.endswith(UNREAD)):
-        raise ConfigurationError(f"unsupported draft model: {algorithm} has no place for tensor {extra[0]}")
-
-
-def _fill(head: Head, algorithm: str, stored: Stored, packed: PackedWeights | None = None) -> None:
-    pieces = destinations(head)
-    if missing := sorted(
-        {piece.name for piece in pieces}.difference(packed.matrices() if packed else stored.names)
-    ):
-        raise ConfigurationError(
-            f"--speculative-algorithm {algorithm} needs {len(missing)} tensors that the checkpoint lacks, "
-            f"such as {missing[0]}"
-        )
-    for piece in pieces:
-        if not (packed and packed.load(piece)):
-            name, target = piece.name, cast(Tensor, piece.target)
-            target.copy_(
-                plain(name, shaped(name, stored.tensor(name), piece.shape or target.shape))[piece.index]
-            )
+        raise ConfigurationError(f"unsupported model: an {algorithm} head has no place for tensor {extra[0]}")
+    loader.fill(head)

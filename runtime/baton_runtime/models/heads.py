@@ -6,6 +6,7 @@ depends only on the tokens up to its end. Position 0 has no state before it, and
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
+from typing import cast
 
 import torch
 from msgspec import structs
@@ -20,6 +21,7 @@ from baton_runtime.layers.mixture import Mixture
 from baton_runtime.layers.rope import rotation_table
 from baton_runtime.layers.vocabulary import Vocabulary
 from baton_runtime.models.decoder import Decoder
+from baton_runtime.models.head_config import Eagle3Config
 from baton_runtime.parallel.spread import ALONE
 from baton_runtime.protocol import Region
 
@@ -75,7 +77,7 @@ class NextN(Head):
 
 
 class _Layer(nn.Module):
-    """A Llama layer whose attention reads something other than its normed residual."""
+    """A Llama or Qwen3 layer whose attention reads something other than its normed residual."""
 
     def __init__(self, prefix: str, inputs: int, config: ModelConfig, names: Collection[str], at: Placement):
         super().__init__()
@@ -85,14 +87,17 @@ class _Layer(nn.Module):
         parts = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
         self.qkv = Linear(parts, inputs, at, f"{name}.q_proj.bias" in names)
         self.out = Linear({f"{name}.o_proj": config.hidden_size}, q, at, f"{name}.o_proj.bias" in names)
-        self.mlp = GatedMLP(prefix, config, at)
+        self.mlp, self._head_norms = GatedMLP(prefix, config, at), None
+        if config.qk_norm:
+            self.q, self.k = (RMSNorm(f"{name}.{of}_norm", width, config.rms_norm_eps, at) for of in "qk")
+            self._head_norms = self.q.norm, self.k.norm
         dtype = str(at.dtype).removeprefix("torch.")
         self.regions = tuple(Region(name, (0, 1), (0, kv_heads), width, dtype) for name in "kv")
 
     def forward(self, inputs: Tensor, residual: Tensor, batch: Batch) -> Tensor:
         (keys,), (values,) = batch.cache["k"], batch.cache["v"]
         q = self._kernels.rotate_and_store(
-            self.qkv(inputs), None, self._rotations, batch.positions, batch.slots, keys, values
+            self.qkv(inputs), self._head_norms, self._rotations, batch.positions, batch.slots, keys, values
         )
         if batch.wanted is not None:
             return residual[:0]
@@ -117,46 +122,65 @@ class Eagle(Head):
 
 
 class Eagle3(Head):
-    """It reads what enters three of the model's layers, and may have a smaller vocabulary of its own."""
+    """It reads what enters a few of the model's layers, and may have a smaller vocabulary of its own."""
 
     def __init__(
-        self, config: ModelConfig, target: ModelConfig, vocabulary: int, names: Collection[str], at: Placement
+        self,
+        config: ModelConfig,
+        own: Eagle3Config,
+        target: ModelConfig,
+        names: Collection[str],
+        at: Placement,
     ) -> None:
         super().__init__()
-        hidden, self._kernels, self._tokens = config.hidden_size, at.kernels, target.vocab_size
+        self._own, self._kernels, self._tokens = own, at.kernels, target.vocab_size
+        hidden, eps, read = config.hidden_size, config.rms_norm_eps, len(own.taps) * target.hidden_size
+        prefix = "layers.0" if "layers.0.hidden_norm.weight" in names else "midlayer"
         self.token_norm, self.state_norm, self.final = (
-            RMSNorm(name, hidden, config.rms_norm_eps, at)
-            for name in ("midlayer.input_layernorm", "midlayer.hidden_norm", "norm")
+            RMSNorm(name, hidden, eps, at)
+            for name in (f"{prefix}.input_layernorm", f"{prefix}.hidden_norm", "norm")
         )
-        self.join = Linear({"fc": hidden}, 3 * target.hidden_size, at)
-        self.layer = _Layer("midlayer", 2 * hidden, config, names, at)
-        own = "embed_tokens.weight" in names or hidden != target.hidden_size
-        self.table = Vocabulary("embed_tokens", config.vocab_size, hidden, at) if own else None
-        self.head = Vocabulary("lm_head", vocabulary, hidden, at)
-        self.token_ids = torch.arange(vocabulary, device=at.device)  # the model's, of each of its own
+        self.tap_norms = nn.ModuleList(
+            RMSNorm(f"fc_norm.{tap}", target.hidden_size, eps, at)
+            for tap in range(len(own.taps))
+            if own.fc_norm
+        )
+        self.join_norm = RMSNorm("input_norm", read, eps, at) if own.norm_before_fc else None
+        self.join = Linear({"fc": hidden}, read, at)
+        self.layer = _Layer(prefix, 2 * hidden, config, names, at)
+        embeds = "embed_tokens.weight" in names or hidden != target.hidden_size
+        self.table = Vocabulary("embed_tokens", config.vocab_size, hidden, at) if embeds else None
+        self.head = Vocabulary("lm_head", own.draft_vocab_size, hidden, at)
+        self.token_ids = torch.arange(
+            own.draft_vocab_size, device=at.device
+        )  # the model's, of each of its own
         self.regions = self.layer.regions
         self._tapped: list[Tensor] = []
 
-    def tap(self, model: Decoder, layers: list[int]) -> None:
-        for layer in layers:
+    def tap(self, model: Decoder) -> None:
+        for layer in self._own.taps:
             model.attentions[layer].register_forward_pre_hook(
                 lambda _, given: self._tapped.append(given[0].clone())
             )
 
     def states(self, model: Decoder, hidden: Tensor) -> Tensor:
         tapped, self._tapped = self._tapped, []
-        states: Tensor = self.join(torch.cat(tapped, 1))
+        for tap, own in enumerate(self.tap_norms):
+            tapped[tap] = self._kernels.rms_norm(tapped[tap], cast(RMSNorm, own).norm)
+        states: Tensor = self.join(torch.cat(tapped, 1), self.join_norm.norm if self.join_norm else None)
         return states
 
     def forward(self, model: Decoder, tokens: Tensor, states: Tensor, batch: Batch) -> Tensor:
         norm, embedded = self._kernels.rms_norm, (self.table or model).embed(tokens)
         both = norm(embedded, self.token_norm.norm), norm(states, self.state_norm.norm)
-        out: Tensor = self.layer(torch.cat(both, 1), states, batch)
-        return out
+        out: Tensor = self.layer(
+            torch.cat(both, 1), both[1] if self._own.norm_before_residual else states, batch
+        )
+        return norm(out, self.final.norm) if self._own.norm_output and len(out) else out
 
     def logits(self, model: Decoder, states: Tensor) -> Tensor:
         """By the model's token ids, because the noise of sampling goes by those."""
-        own: Tensor = self.head(states, self.final.norm)
+        own: Tensor = self.head(states, None if self._own.norm_output else self.final.norm)
         return own.new_full((len(own), self._tokens), -torch.inf).index_copy_(1, self.token_ids, own)
 
 

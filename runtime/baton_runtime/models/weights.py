@@ -1,7 +1,7 @@
 """Copying a checkpoint's tensors into a model."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from baton_runtime.layers.config import ModelConfig
+from baton_runtime.layers.config import ModelConfig, Quantization
 from baton_runtime.layers.linear import Piece, Placement, Weighted
 from baton_runtime.models.decoder import Decoder
 from baton_runtime.models.kv_scales import read_kv_scales
@@ -34,8 +34,50 @@ def destinations(model: nn.Module) -> list[Piece]:
     return [piece for m in model.modules() if isinstance(m, Weighted) for piece in m.destinations()]
 
 
-def load_model(config: ModelConfig, at: Placement, files: list[Path]) -> Decoder:
-    sources = _open(files)
+class Loader:
+    """Fills modules with a checkpoint's tensors. `stored` has the checkpoint's own name for each of ours."""
+
+    def __init__(
+        self,
+        stored: Mapping[str, str],
+        tensor: Callable[[str], Tensor],
+        quantization: Quantization | None = None,
+    ) -> None:
+        self._stored, self._tensor = stored, tensor
+        self._packed = quantization and PackedWeights(quantization, stored, tensor)
+        self.names = self._packed.matrices() if self._packed else sorted(stored)
+
+    def placement(self, at: Placement, fp8_kv: bool) -> Placement:
+        """For building the modules that it is to fill."""
+        at = replace(at, scheme=self._packed.scheme) if self._packed else at
+        return replace(at, kv_scales=partial(read_kv_scales, self._stored, self._tensor)) if fp8_kv else at
+
+    def check(self, module: nn.Module) -> set[str]:
+        """Returns the names that it wants. No tensor is read."""
+        wanted = {piece.name for piece in destinations(module)}
+        if missing := sorted(wanted.difference(self.names)):
+            raise ConfigurationError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
+        return wanted
+
+    def fill(self, module: nn.Module) -> None:
+        with ThreadPoolExecutor(THREADS) as threads:
+            list(threads.map(self._copy, destinations(module)))
+        for part in module.modules():
+            if isinstance(part, Weighted):
+                part.settle()
+        if self._packed:
+            torch.cuda.empty_cache()  # of what unpacking took, which the KV pool can use
+
+    def _copy(self, piece: Piece) -> None:
+        if not (self._packed and self._packed.load(piece)):
+            name, target = self._stored[piece.name], cast(Tensor, piece.target)
+            whole = shaped(name, self._tensor(piece.name), piece.shape or target.shape)
+            target.copy_(plain(name, whole)[piece.index])
+
+
+def build_model(config: ModelConfig, at: Placement, files: list[Path]) -> tuple[Decoder, Loader]:
+    """The model has room for its weights, and the loader has yet to fill it."""
+    sources = open_files(files)
     bare = "embed_tokens.weight" in sources  # saved from the decoder alone, as embedding models are
     stored = {f"model.{name}" if bare and name != HEAD else name: name for name in sources}
     if prefix := config.text_prefix:
@@ -51,41 +93,21 @@ def load_model(config: ModelConfig, at: Placement, files: list[Path]) -> Decoder
         )
 
     views |= unstacked(stored, tensor)
-    present = {name for name in stored if not is_stack(name)}.union(views)
-    packed = config.quantization and PackedWeights(config.quantization, present, tensor)
-    names = packed.matrices() if packed else sorted(present)
-    at = replace(at, scheme=packed.scheme) if packed else at
-    if config.fp8_kv:
-        at = replace(at, kv_scales=partial(read_kv_scales, stored, tensor))
-    model = Decoder(config, at, stores_head=HEAD in stored or (config.needs_head and not bare))
-    pieces, layers = destinations(model), config.num_hidden_layers
-    wanted = {piece.name for piece in pieces}
+    present = {name: own for name, own in stored.items() if not is_stack(name)} | {
+        name: name for name in views
+    }
+    loader, layers = Loader(present, tensor, config.quantization), config.num_hidden_layers
+    stores_head = HEAD in stored or (config.needs_head and not bare)
+    model = Decoder(config, loader.placement(at, config.fp8_kv), stores_head)
     drafting = tuple(f"model.layers.{layers + i}." for i in range(config.num_nextn_predict_layers))
-    if missing := sorted(wanted.difference(names)):
-        raise ConfigurationError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
-    unused = wanted_by_none(names, wanted, at.groups.replica)
+    unused = wanted_by_none(loader.names, loader.check(model), at.groups.replica)
     if extra := sorted(
         stored.get(n, n)
         for n in unused
         if not n.endswith(DERIVED + CALIBRATED) and not n.startswith(drafting)
     ):
         raise ConfigurationError(f"unsupported model: its architecture has no place for tensor {extra[0]}")
-
-    def copy(piece: Piece) -> None:
-        if not (packed and packed.load(piece)):
-            name, target = stored.get(piece.name, piece.name), cast(Tensor, piece.target)
-            target.copy_(
-                plain(name, shaped(name, tensor(piece.name), piece.shape or target.shape))[piece.index]
-            )
-
-    with ThreadPoolExecutor(THREADS) as threads:
-        list(threads.map(copy, pieces))
-    for module in model.modules():
-        if isinstance(module, Weighted):
-            module.settle()
-    if packed:
-        torch.cuda.empty_cache()  # of what unpacking took, which the KV pool can use
-    return model
+    return model, loader
 
 
 def wanted_by_none(names: list[str], wanted: set[str], replica: Group) -> list[str]:
@@ -97,7 +119,7 @@ def wanted_by_none(names: list[str], wanted: set[str], replica: Group) -> list[s
     return [name for name, by_all in zip(names, unwanted, strict=True) if by_all]
 
 
-def _open(files: list[Path]) -> dict[str, Any]:
+def open_files(files: list[Path]) -> dict[str, Any]:
     """The open file of each tensor."""
     sources = {}
     for file in files:

@@ -66,7 +66,7 @@ def load(
     config = read_config(checkpoint.config, options.context_length)
     config = settle_quantization(config, options, device)
     check_layout(config, place.topology)
-    check_speculation(config, options)
+    check_speculation(config, options, device)
     tokenizer = checkpoint.tokenizer_files(options)
     adapters = [Adapter(*given) for given in read_lora_flags(flags.lora).items()]
     transport = _transport(options, flags.advertise_host or flags.host, device)

@@ -30,6 +30,7 @@ class Round:
     spread: Callable[[int], Spread]  # for so many tokens of each sequence
     # The tokens after these logits [sequences, vocabulary] at these positions, with the requests' own noise.
     draw: Callable[[Tensor, Tensor], Tensor]
+    variants: Tensor | None  # [sequences], if the model has any
 
     @property
     def depth(self) -> int:

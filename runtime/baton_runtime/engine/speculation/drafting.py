@@ -100,7 +100,7 @@ class Standalone(Drafter):
 
     def follow(self, run: Callable[[Batch], Tensor], batch: Batch, arrays: Arrays[Tensor]) -> Tensor:
         own = Batch(batch.positions, batch.slots, arrays.rows[:0], self.cache, self._both.draft_attend)
-        self._run(arrays.tokens, own)
+        self._run(arrays.tokens, replace(own, variants=batch.variants))
         return run(batch)
 
     def propose(self, round: Round) -> Tensor:
@@ -108,7 +108,8 @@ class Standalone(Drafter):
         for place in range(round.depth + 1):  # the last draft needs its KV too, in case it holds
             chains, positions, slots = round.place(place)
             wanted = slots[:0] if place == round.depth else None
-            hidden = self._run(tokens[-1], Batch(positions, slots, wanted, self.cache, self._plan(chains)))
+            batch = Batch(positions, slots, wanted, self.cache, self._plan(chains), variants=round.variants)
+            hidden = self._run(tokens[-1], batch)
             if wanted is None:
                 logits = self._draft.logits(hidden)
                 if self._own != self._ids:

@@ -1,10 +1,12 @@
 """From the options to a drafter, and what it changes about an engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import torch
 from msgspec import structs
 
 from baton_runtime.checkpoint import Checkpoint
@@ -20,16 +22,30 @@ from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.linear import Placement
 from baton_runtime.models.catalog import read_config
 from baton_runtime.models.decoder import Decoder
+from baton_runtime.models.head_config import Eagle3Config, read_head
 from baton_runtime.models.head_weights import load_eagle, load_eagle3, load_nextn, open_tensors
 from baton_runtime.models.heads import Head
-from baton_runtime.models.weights import destinations, load_model
+from baton_runtime.models.quantization import settle_quantization
+from baton_runtime.models.weights import Loader, build_model, destinations
 from baton_runtime.options import NEED_DRAFT_MODEL, ConfigurationError, EngineOptions
 from baton_runtime.parallel.groups import Groups
 from baton_runtime.scheduler.limits import Limits
 
 VOCABULARY_PADDING = 1024  # by how much the sizes of one family differ
-# A head whose config sets one of these computes otherwise, or has other names, than those in models/heads.py.
-OTHER_HEADS = ("speculators_model_type", "norm_before_residual")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A draft model whose config suits the model's. It goes as far as the model does."""
+
+    checkpoint: Checkpoint
+    config: ModelConfig
+    is_head: bool
+    eagle3: Eagle3Config | None
+
+    def weight_files(self) -> list[Path]:
+        with _blamed():
+            return self.checkpoint.head_files() if self.is_head else self.checkpoint.weight_files()
 
 
 @dataclass(frozen=True)
@@ -60,7 +76,7 @@ class Speculation:
         return engine
 
 
-def check_speculation(config: ModelConfig, options: EngineOptions) -> None:
+def check_speculation(config: ModelConfig, options: EngineOptions, device: torch.device) -> Draft | None:
     """It needs only the config.json of each model, so it comes before the weights are fetched."""
     algorithm, path = options.speculative_algorithm, options.speculative_draft_model_path
     flag, needs_path = f"--speculative-algorithm {algorithm}", algorithm in NEED_DRAFT_MODEL
@@ -69,28 +85,29 @@ def check_speculation(config: ModelConfig, options: EngineOptions) -> None:
             f"{flag} {'needs' if needs_path else 'takes no'} --speculative-draft-model-path"
         )
     if algorithm == "NONE":
-        return
+        return None
     if options.pp_size > 1:
         raise ConfigurationError(f"{flag} cannot be used with --pp-size {options.pp_size}")
     if config.vision:
         raise ConfigurationError(f"{flag} cannot be used with a model that takes images")
     if algorithm == "NEXTN" and not config.num_nextn_predict_layers:
         raise ConfigurationError(f"{flag} needs a model with num_nextn_predict_layers, such as DeepSeek-V3")
-    if path:
-        _open_draft(options, config)
+    with _blamed():
+        return _open_draft(path, algorithm, config, device) if path else None
 
 
 def load_speculation(
     config: ModelConfig,
-    options: EngineOptions,
+    algorithm: str,
+    draft: Draft | None,
     model: Decoder,
-    weights: list[Path],
+    loader: Loader,
     at: Placement,
     attention: AttentionBackend,
     limits: Limits,
 ) -> Speculation | None:
-    """Adds the drafter's KV regions to the model's."""
-    if (algorithm := options.speculative_algorithm) == "NONE":
+    """Adds the drafter's KV regions to the model's, whose weights it does not read."""
+    if algorithm == "NONE":
         return None
     if not model.generates:
         raise ConfigurationError(
@@ -100,52 +117,64 @@ def load_speculation(
     plan = chain_attention(config, limits, at, fused)
     if algorithm == "NGRAM":
         return Speculation(partial(Lookup, device=at.device), plan)
-    if algorithm == "NEXTN":
-        head = load_nextn(config, model, open_tensors(weights), at)
+    if not draft:
+        with _blamed("--speculative-algorithm NEXTN"):
+            head = load_nextn(config, model, loader, at)
         return Speculation(_head_drafter(head, model, plan, config, at), plan, _adopt(head, model))
-    checkpoint, own = _open_draft(options, config)
-    raw = checkpoint.config
+    own, files = draft.config, draft.weight_files()
     alone = place(own, at.device, at.dtype, Groups())  # every rank has the whole drafter
     own_plan = chain_attention(own, limits, alone, fused)
-    if algorithm == "STANDALONE":
-        draft = load_model(own, alone, files := checkpoint.weight_files())
-        backend = build_attention("triton" if fused else "torch", own, limits, alone)
-        sizes = own.vocab_size, config.vocab_size
-        digest = open_tensors(files).digest(raw)
-        return Speculation(
-            lambda _: Standalone(draft, backend, own_plan, *sizes), plan, _adopt(draft, model), digest
-        )
-    stored = open_tensors(checkpoint.head_files())
-    if algorithm == "EAGLE":
-        head = load_eagle(own, config, stored, alone)
-    else:
-        head = load_eagle3(raw, own, config, model, stored, alone)
-    return Speculation(
-        _head_drafter(head, model, own_plan, own, at), plan, _adopt(head, model), stored.digest(raw)
-    )
+    with _blamed():
+        stored = open_tensors(files)
+        digest = stored.digest(draft.checkpoint.config)
+        if not draft.is_head:
+            small, own_loader = build_model(own, alone, files)
+            own_loader.fill(small)
+            backend = build_attention("triton" if fused else "torch", own, limits, alone)
+            sizes = own.vocab_size, config.vocab_size
+            return Speculation(
+                lambda _: Standalone(small, backend, own_plan, *sizes), plan, _adopt(small, model), digest
+            )
+        if draft.eagle3:
+            head = load_eagle3(own, draft.eagle3, config, model, stored, alone)
+        else:
+            head = load_eagle(own, stored, alone)
+    return Speculation(_head_drafter(head, model, own_plan, own, at), plan, _adopt(head, model), digest)
 
 
-def _open_draft(options: EngineOptions, target: ModelConfig) -> tuple[Checkpoint, ModelConfig]:
-    """A head is a Llama layer, whatever its config calls it. Every drafter goes as far as the model does."""
-    head = (algorithm := options.speculative_algorithm) != "STANDALONE"
+@contextmanager
+def _blamed(flag: str = "--speculative-draft-model-path") -> Iterator[None]:
     try:
-        checkpoint = Checkpoint.from_source(options.speculative_draft_model_path or "")
-        raw = checkpoint.config
-        if key := next(filter(raw.get, OTHER_HEADS), None):
-            raise ConfigurationError(f"unsupported model: a head with {key}")
-        config = read_config(raw | {"architectures": ["LlamaForCausalLM"]} if head else raw, None)
+        yield
     except ConfigurationError as error:  # the operator knows a fault by its first words
-        raise ConfigurationError(f"{error} (--speculative-draft-model-path)") from None
+        raise ConfigurationError(f"{error} ({flag})") from None
+
+
+def _open_draft(source: str, algorithm: str, target: ModelConfig, device: torch.device) -> Draft:
+    checkpoint, eagle3 = Checkpoint.from_source(source), None
+    if head := algorithm != "STANDALONE":
+        config, eagle3 = read_head(checkpoint.config, algorithm, target)
+    else:
+        config = _switching_with(target, read_config(checkpoint.config, None))
     fault = None
     if abs(config.vocab_size - target.vocab_size) > (0 if head else VOCABULARY_PADDING):
         fault = f"has a vocabulary of {config.vocab_size}, and the model one of {target.vocab_size}"
     elif head and (config.num_hidden_layers != 1 or config.quantization):
-        fault = f"is no {algorithm} head, which has one layer and is not quantized"
+        fault = f"is no {algorithm} head, which has num_hidden_layers 1 and no quantization_config"
     elif config.mixture or config.latent or config.vision or not config.needs_head:
         fault = "must be a dense text model with a language-model head"
     if fault:
-        raise ConfigurationError(f"--speculative-draft-model-path: the draft model {fault}")
-    return checkpoint, structs.replace(config, context_length=target.context_length)
+        raise ConfigurationError(f"the draft model {fault}")
+    as_stored = EngineOptions.model_validate({})
+    return Draft(checkpoint, settle_quantization(config, as_stored, device), head, eagle3)
+
+
+def _switching_with(target: ModelConfig, own: ModelConfig) -> ModelConfig:
+    """Pages are of the model's variants, so LongRoPE switches where the model's does, or is always long."""
+    own = structs.replace(own, context_length=target.context_length)
+    if own.rope_switch in (0, target.rope_switch):
+        return own
+    return structs.replace(own, rope_parameters=own.rope_parameters | {"long": True})
 
 
 def _adopt(drafter: Head | Decoder, model: Decoder) -> int:

@@ -160,6 +160,7 @@ class Verifier(Engine):
             sequences.query_starts[-1:],
             lambda each: Spread(self._at.groups, [count * each for count in counts]),
             partial(self._draw_after, arrays.sampling),
+            self._variants.of(len(rows)) if self._variants else None,
         )
         drafts = self._drafter.propose(round)
         fed = torch.cat([round.last[:, None], drafts], 1)
@@ -172,7 +173,7 @@ class Verifier(Engine):
             attend,
             real,
             round.spread(width),
-            self._variants.of(len(rows))[:, None].repeat(1, width).flatten() if self._variants else None,
+            None if round.variants is None else round.variants[:, None].repeat(1, width).flatten(),
         )
         hidden = self.model(self.model.embed(fed.flatten()), batch)
         sampling = arrays.sampling[:, None].expand(-1, width, -1).contiguous().flatten(0, 1)
