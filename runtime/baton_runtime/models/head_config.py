@@ -68,8 +68,13 @@ def _check_switches(stated: Config, algorithm: str, target: ModelConfig) -> None
         only |= {key: False for key, value in stated.items() if value is True and key not in known}
     for key, value in only.items():
         if stated.get(key, value) != value:
+            remedy = (
+                f"Baton runs only {value!r}"
+                if value is not None
+                else "Of that format, Baton runs only EAGLE3"
+            )
             raise ConfigurationError(
-                f"unsupported model: a head with {key} {stated[key]!r}, as this model's {algorithm} head"
+                f"unsupported model: an {algorithm} head with {key} {stated[key]!r}. {remedy}"
             )
 
 
