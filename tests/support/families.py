@@ -21,6 +21,8 @@ FAMILIES = {
                           "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
     "glm": ("Glm", {}),
     "glm4": ("Glm4", {}),
+    "granite": ("Granite", {"attention_multiplier": 0.2, "embedding_multiplier": 3.0,
+                            "residual_multiplier": 0.5, "logits_scaling": 2.0}),
     "phi3": ("Phi3", {"sliding_window": 20}),
     "phi3-longrope": ("Phi3", {"tie_word_embeddings": True}),
     "mistral": ("Mistral", {"sliding_window": 20}),

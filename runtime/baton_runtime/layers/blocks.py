@@ -118,6 +118,8 @@ class GatedMLP(nn.Module):
         self.down = Linear({f"{name}.down_proj": hidden}, inner, at, bias)
         result = names.mlp_result_norm
         self.result = norm_of(f"{prefix}.{result}", config, at) if result else None
+        self._scale = config.residual_scale
+        self._adds_as_it_is = not result and self._scale == 1 and at.groups.stage.size == 1
 
     def forward(self, x: Tensor, spread: Spread, adapters: Tensor | None = None) -> Tensor:
         """x: [tokens, hidden]. `adapters` is as in `Batch`."""
@@ -129,8 +131,10 @@ class GatedMLP(nn.Module):
             inner = self.up(x, norm=self.input.norm, gated=self._silu, adapters=adapters)
         if not self._silu:
             inner = self._kernels.gelu_gate(inner)
-        if not (self.result or self._groups.stage.size > 1):
+        if self._adds_as_it_is:
             out: Tensor = self.down(inner, add_to=x, adapters=adapters)
             return out
         out = spread.reduce(self.down(inner, adapters=adapters))
-        return x.add_(self._kernels.rms_norm(out, self.result.norm) if self.result else out)
+        return x.add_(
+            self._kernels.rms_norm(out, self.result.norm) if self.result else out, alpha=self._scale
+        )

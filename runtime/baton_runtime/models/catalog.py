@@ -19,6 +19,7 @@ FAMILIES: dict[str, Callable[[Config], Config]] = {
     "GlmForCausalLM": glm.glm,
     "Glm4ForCausalLM": glm.glm4,
     "Glm4MoeForCausalLM": glm.glm4_moe,
+    "GraniteForCausalLM": granite.granite,
     "GraniteMoeForCausalLM": granite.granite_moe,
     "LlamaForCausalLM": llama.llama,
     "Llama4ForCausalLM": llama4.llama4,

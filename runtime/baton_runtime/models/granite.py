@@ -1,4 +1,4 @@
-"""Granite-MoE: Mixtral's layers with four scale factors, and one tensor for all of a layer's experts."""
+"""Granite: Llama's layers with four scale factors. Granite-MoE has a layer's experts in one tensor."""
 
 from baton_runtime.layers.config import Config, ExpertNames
 from baton_runtime.models.llama import experts_in_every_layer, llama
@@ -8,11 +8,14 @@ NAMES = ExpertNames(
 )
 
 
-def granite_moe(config: Config) -> Config:
+def granite(config: Config) -> Config:
     return llama(config) | {
         "score_scale": config.get("attention_multiplier", 1.0),
         "embedding_scale": config.get("embedding_multiplier", 1.0),
         "residual_scale": config.get("residual_multiplier", 1.0),
         "logit_divisor": config.get("logits_scaling", 1.0),
-        "mixture": experts_in_every_layer(config, NAMES),
     }
+
+
+def granite_moe(config: Config) -> Config:
+    return granite(config) | {"mixture": experts_in_every_layer(config, NAMES)}
