@@ -22,7 +22,7 @@ from tests.support.engines import DEVICE, generate, load_engine, serve
 from tests.support.heads import COUNT, PROMPTS, write_drafter
 from tests.support.packers import write_quantized
 from tests.support.ranks import Ranks
-from tests.support.speculation import paced
+from tests.support.speculation import FixedPace, paced
 
 HEADS = ["EAGLE", "EAGLE3", "NEXTN:deepseek-v3", "NEXTN:glm4-moe"]
 SMALL = {"page_size": 4, "chunked_prefill_size": 7, "max_total_tokens": 512, "max_running_requests": 8}
@@ -124,6 +124,30 @@ def test_a_draft_model_shares_the_noise_and_its_kv_is_cached_with_the_prefix(eng
     generate(engine, [[*prompt, *first, 5]], SamplingParams(30, 1.0, seed=2), scheduler)
     assert scheduler.prefill_tokens < len(prompt) + 8
     assert scheduler.accepted_draft_tokens == scheduler.draft_tokens > 30
+
+
+def spoil_draft_kv(engine):
+    for layers in engine._drafter.cache.values():
+        for layer in layers:
+            layer.fill_(torch.nan)
+
+
+def test_a_draft_model_rests_in_plain_steps_and_catches_up_also_on_cached_pages(engines):
+    (engine, plain), passes = engines("STANDALONE"), []
+    scheduler, params = paced(engine.limits, 0), SamplingParams(30, 1.0, top_k=9, top_p=0.9, seed=1)
+    spoil_draft_kv(engine)
+    with engine._drafter._draft.register_forward_hook(lambda *_: passes.append(1)):
+        (first,) = generate(engine, PROMPTS[:1], params, scheduler)
+    assert len(passes) == 2  # the prompt's chunks
+    prompts = [[*PROMPTS[0], *first, 5]]
+    for catching_up in (True, False):
+        scheduler.pace = FixedPace([4])
+        drafts, accepted = scheduler.draft_tokens, scheduler.accepted_draft_tokens
+        assert generate(engine, prompts, params, scheduler) == generate(plain, prompts, params)
+        assert scheduler.pace.runs and all(drafts == held for drafts, held in scheduler.pace.runs)
+        failed = scheduler.draft_tokens - drafts - (scheduler.accepted_draft_tokens - accepted)
+        assert bool(failed) == catching_up  # which takes several steps, whose drafts do not count
+    assert scheduler.prefill_tokens < 20
 
 
 def test_a_request_stops_and_resumes_anywhere_in_an_accepted_run(engines):

@@ -11,6 +11,7 @@ CHANGING = (4, 4, 4, 0, 0, 1, 2, 4, 0, 2)
 
 class FixedPace(Pace):
     def __init__(self, depths):
+        super().__init__(max(depths))
         self._cycle = cycle(depths)
         self._depth, self.runs, self.depths = next(self._cycle), [], Counter()
 
@@ -21,7 +22,7 @@ class FixedPace(Pace):
         self.depths[choice.depth] += 1
         self._depth = next(self._cycle)
 
-    def record(self, choice, seconds, steady, runs):
+    def record(self, choice, start, seconds, tokens, runs):
         self.runs += runs
 
     @property

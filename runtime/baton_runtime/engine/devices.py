@@ -3,7 +3,9 @@
 import math
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +13,9 @@ import torch
 from baton_runtime.options import ConfigurationError
 
 CGROUP = Path("/sys/fs/cgroup")
+
+T = TypeVar("T")
+Memory = Any  # what `torch.cuda.graph_pool_handle` returns, whose type is private
 
 
 def choose_device(name: str) -> torch.device:
@@ -35,6 +40,16 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """From pinned memory, or the host would wait for all that the device has yet to do."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def capture(run: Callable[[], T], memory: Memory) -> tuple[torch.cuda.CUDAGraph, T]:
+    """A graph of `run` on the current stream, and where its replays leave their results."""
+    run()  # kernels cannot be compiled during a capture
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(memory, capture_error_mode="thread_local")
+    results = run()
+    graph.capture_end()
+    return graph, results
 
 
 def _numbers(root: Path, *names: str) -> list[int]:

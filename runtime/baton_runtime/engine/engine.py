@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from baton_runtime.engine.balancing import Balancer
+from baton_runtime.engine.devices import Memory, capture
 from baton_runtime.engine.graphs import Ladder, Size
 from baton_runtime.engine.inputs import Arrays, Inputs
 from baton_runtime.engine.pool import KVPool
@@ -25,6 +26,8 @@ from baton_runtime.protocol import MAX_TOP_LOGPROBS
 from baton_runtime.scheduler.lanes import Lanes
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.scheduler.step import LAST_SAMPLED, NO_TOKEN, Result, Step
+
+Graph = tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]  # with its outputs
 
 
 class Engine:
@@ -53,7 +56,7 @@ class Engine:
         self._last_sampled = torch.zeros(limits.max_running + 1, dtype=torch.int32, device=device)
         self._uploaded = torch.cuda.Event() if device.type == "cuda" else None
         self._ladder: Ladder | None = None
-        self._graphs: dict[Size, tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]] = {}
+        self._graphs: dict[Size, Graph] = {}
 
     @torch.inference_mode()
     def launch(self, step: Step, lanes: Lanes | None = None) -> Callable[[], Result]:
@@ -64,7 +67,7 @@ class Engine:
         if self.shaping.holds_up(step):  # running the model for nobody would take the grammars' processors
             return partial(Result, [NO_TOKEN] * len(step.rows))
         if size:
-            graph, (hidden, sampled) = self._graphs[size]
+            graph, (hidden, sampled) = self._graph_for(step, size)
             graph.replay()
             self.graph_steps += 1
         elif step.scored:
@@ -108,14 +111,15 @@ class Engine:
         with torch.cuda.stream(stream):
             for size in ladder.largest_first():  # so that the others fit in the first one's memory
                 step = Step([0], [size.tokens], [size.tokens], [0] * size.tokens) if size.extends else Step()
-                arrays, attend = self._prepare(step, size)
-                self._run(arrays, attend, size)  # kernels cannot be compiled during a capture
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(memory, capture_error_mode="thread_local")
-                self._graphs[size] = graph, self._run(arrays, attend, size)
-                graph.capture_end()
+                self._capture(step, size, memory)
         stream.synchronize()
         self._ladder = ladder
+
+    def _capture(self, step: Step, size: Size, memory: Memory) -> None:
+        self._graphs[size] = capture(partial(self._run, *self._prepare(step, size), size), memory)
+
+    def _graph_for(self, step: Step, size: Size) -> Graph:
+        return self._graphs[size]
 
     def _prepare(self, step: Step, graph: Size | None) -> tuple[Arrays[Tensor], Attend]:
         if self._uploaded:

@@ -6,6 +6,7 @@ is late, or a rounding that differs, cannot send them different ways.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -45,7 +46,7 @@ class RankEngine(Engine):
         self._received = at.empty(most if groups.earlier else 0, hidden_size).zero_()
         self._zero = torch.zeros(1, dtype=torch.int32, device=at.device)
         # An idle lane computes a token on the scratch page, so that no kernel or collective is ever empty.
-        self._stand_in = Step([limits.max_running], [1], [1], [0], decodes=1)
+        self._stand_in = partial(Step, [limits.max_running], [1], [1], [0], decodes=1)
 
     @torch.inference_mode()
     def launch(self, step: Step, lanes: Lanes | None = None) -> Callable[[], Result]:
@@ -67,13 +68,13 @@ class RankEngine(Engine):
     def _launch(self, step: Step, lanes: Lanes, size: Size | None, rehearsing: bool) -> Callable[[], Result]:
         groups, tokens = self._groups, len(step.tokens)
         due = self.shaping.due(step) if groups.reports else {}
-        arrays, attend = self._prepare(step if tokens or size else self._stand_in, size)
+        arrays, attend = self._prepare(step if tokens or size else self._stand_in(rests=step.rests), size)
         if groups.earlier:
             self._received[tokens : len(arrays.tokens)] = 0  # or padding would grow from step to step
             if tokens:
                 groups.earlier.receive(self._received[:tokens])
         if size:
-            graph, outputs = self._graphs[size]
+            graph, outputs = self._graph_for(step, size)
             self._dispatcher.settle()
             graph.replay()
             (hidden,) = outputs

@@ -70,6 +70,7 @@ class Lane:
         self.active: dict[Request, None] = {}  # all that hold pages, oldest first
         self.free_rows = list(range(limits.max_running - 1, -1, -1))
         self.unshaped: list[int] = []
+        self.undrafted: set[int] = set()  # says of each cached page whether it lacks the drafter's KV
         self.preemptions = 0
         self.sees = limits.images is not None
         self._chunk_tokens, self._on_release = limits.chunk_tokens, on_release
@@ -123,12 +124,21 @@ class Lane:
         request.path = path
         request.pages = path + pages.allocate(pages.needed_for(len(request.tokens)) - len(path))
         request.cached = request.scheduled = request.committed = len(path) * pages.page_size
+        gaps = (index * pages.page_size for index, page in enumerate(path) if page in self.undrafted)
+        request.undrafted = next(gaps, None) if self.undrafted else None
         request.row, request.state = self.free_rows.pop(), State.RUNNING
         self.active[request] = None
 
     def cache(self, request: Request) -> None:
-        if request.counted:
-            self.pages.cache(request.path, request.keys, request.pages, request.committed)
+        if not request.counted:
+            return
+        known = len(request.path)
+        self.pages.cache(request.path, request.keys, request.pages, request.committed)
+        if self.undrafted:
+            self.undrafted.difference_update(request.pages[known : len(request.path)])
+        if request.undrafted is not None:
+            first = max(known, request.undrafted // self.pages.page_size)
+            self.undrafted.update(request.pages[first : len(request.path)])
 
     def leave(self, request: Request, state: State) -> None:
         self._leaving += request.state is not State.PREEMPTED

@@ -17,5 +17,6 @@ class Limits:
     generates: bool = True  # False for a model without a head, which only embeds
     images: ImageRules | None = None
     drafts: int = 0  # the most that a step verifies for one request
+    drafter_rests: bool = False  # plain steps may leave it out, since it can catch up from the tokens alone
     adapters: tuple[str, ...] = ()
     rope_switch: int = 0  # a sequence of more tokens is of the LONG variant; 0 is never

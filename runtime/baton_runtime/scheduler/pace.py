@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 # Steps are timed, and padded to graphs, by these numbers of sequences in a lane.
@@ -13,6 +14,8 @@ TRIAL_STEPS = 4
 LEAST_TRIAL_LOSS = 0.1  # what a trial's steps are charged even if they lose nothing, to keep trials apart
 MEMORY = 0.95  # what remains of earlier acceptance after a step
 TIMING_WEIGHT = 0.25
+BREAK_WEIGHT = 0.02
+HOPELESS = 0.1  # while fewer first drafts hold, only the cheapest trial is made
 
 
 def depths_for(most: int, batch: int) -> list[int]:
@@ -39,15 +42,30 @@ class Choice(NamedTuple):
     best_rate: float = 0  # in a trial: the tokens a second that it forgoes
 
 
+class Start(Enum):
+    """How a step began, which decides what its time says."""
+
+    STEADY = auto()  # after its like
+    STALLED = auto()  # a plain step that had to wait for a verifying one
+    CATCHING_UP = auto()  # with KV that the drafter had left out
+    OTHER = auto()
+
+
 class Pace:
+    """While it is `resting`, only a trial brings drafts back, so trials' share bounds what changes cost."""
+
     def __init__(self, most: int) -> None:
+        self.resting = False
         self._depths = {batch: [0, *depths_for(most, batch)] for batch in BATCHES}
         self._seconds: dict[tuple[Load, int], float] = {}  # by load and depth
         self._timed_at: dict[tuple[Load, int], int] = {}
+        self._stalls: dict[Load, float] = {}  # seconds
+        self._breaks = 0.0  # the share of steps that an ordinary one must follow, as for a prompt
         self._steps = 0
         # For each place in a chain: how often all before it were accepted, and how often it was too.
         self._reached, self._accepted = [0.0] * most, [0.0] * most
-        self._debt = 0.0  # seconds
+        self._debt = 0.0  # seconds, which hold up the next trial
+        self._outlay = 0.0  # seconds of catching up that drafts have yet to win back
         self._trial: list[int] = []  # the depths of its remaining steps
 
     def choose(self, load: Load, sequences: int) -> Choice:
@@ -55,43 +73,78 @@ class Pace:
         depths = self._depths[load.batch]
         if (load, 0) not in self._seconds:
             return Choice(0, load, sequences)
-        rates, gain, chance = {}, 0.0, 1.0
-        for depth in range(depths[-1] + 1):
-            if seconds := self._seconds.get((load, depth)):
-                rates[depth] = sequences * (1 + gain) / seconds
-            if depth < depths[-1]:
-                chance *= self._accepted[depth] / self._reached[depth] if self._reached[depth] else 0
-                gain += chance
+        rates = self._rates(load, sequences)
         best = max(rates, key=rates.__getitem__)
+        usual = 0 if self.resting else best
         if not self._trial and not self._debt and len(depths) > 1:
-            others = (depth for depth in reversed(depths) if depth != best)
-            stalest = min(others, key=lambda depth: self._timed_at.get((load, depth), 0))
-            self._trial = [-1] + [stalest] * TRIAL_STEPS  # the way back is part of its cost
+            tried = best if best != usual else self._least_known(load, best)
+            self._trial = [-1] + [tried] * TRIAL_STEPS  # the way back is part of its cost
         if not self._trial:
-            return Choice(best, load, sequences)
-        depth = self._trial[-1] if self._trial[-1] in depths else best
-        return Choice(depth, load, sequences, rates[best])
+            return Choice(usual, load, sequences)
+        return Choice(self._trial[-1] if self._trial[-1] in depths else best, load, sequences, rates[usual])
 
     def launched(self, choice: Choice) -> None:
+        self.resting = not choice.depth and (self.resting or not choice.best_rate)
+        self._breaks *= 1 - BREAK_WEIGHT
         if choice.best_rate:
             self._trial.pop()
 
-    def record(self, choice: Choice, seconds: float, steady: bool, runs: Sequence[tuple[int, int]]) -> None:
-        """A step is `steady` if it followed its like. A run is a sequence's drafts, and those accepted."""
+    def interrupted(self, choice: Choice) -> None:
+        """The step after this one could not have drafts."""
+        self._breaks += BREAK_WEIGHT
+        if choice.depth and choice.best_rate:
+            self._debt += self._stall(choice.load)
+
+    def record(
+        self, choice: Choice, start: Start, seconds: float, tokens: int, runs: Sequence[tuple[int, int]]
+    ) -> None:
+        """A run is a sequence's drafts, and those accepted."""
         self._steps += 1
-        if steady:
-            key = choice.load, choice.depth
-            known = self._seconds.get(key, seconds)
-            # One stall must not count against a depth for long, or for it by making the plain step look slow.
+        key = choice.load, choice.depth
+        known = self._seconds.get(key, seconds)
+        if start is Start.STEADY:
+            # A hiccup must not count against a depth for long, or for it by making the plain step look slow.
             self._seconds[key] = known + TIMING_WEIGHT * (min(seconds, 1.5 * known) - known)
             if seconds < known / 2:
                 self._seconds[key] = seconds
             self._timed_at[key] = self._steps
+        elif start is Start.STALLED and key in self._seconds:
+            stall = min(max(0.0, seconds - known), known)
+            earlier = self._stalls.get(choice.load, stall)
+            self._stalls[choice.load] = earlier + TIMING_WEIGHT * (stall - earlier)
+        self._account(choice, start, seconds, tokens)
         for place in range(choice.depth):
             if reached := sum(accepted >= place < drafts for drafts, accepted in runs):
                 self._reached[place] = MEMORY * self._reached[place] + reached
                 self._accepted[place] = MEMORY * self._accepted[place] + sum(n > place for _, n in runs)
+
+    def _account(self, choice: Choice, start: Start, seconds: float, tokens: int) -> None:
         if choice.best_rate:
-            tokens = choice.sequences + sum(accepted for _, accepted in runs)
             self._debt += max(seconds - tokens / choice.best_rate, LEAST_TRIAL_LOSS * seconds)
+        elif not choice.depth:
+            self._debt, self._outlay = self._debt + self._outlay, 0
+        elif self._outlay or start is Start.CATCHING_UP:
+            plainly = tokens / choice.sequences * self._seconds[choice.load, 0]
+            self._outlay = max(0.0, self._outlay + seconds - plainly)
         self._debt = max(0.0, self._debt - TRIAL_SHARE * seconds)
+
+    def _rates(self, load: Load, sequences: int) -> dict[int, float]:
+        """Tokens a second, by the depths that have been timed."""
+        rates, tokens, chance = {0: sequences / self._seconds[load, 0]}, 1.0, 1.0
+        waits = self._breaks * self._stall(load)
+        for place in range(self._depths[load.batch][-1]):
+            chance *= self._accepted[place] / self._reached[place] if self._reached[place] else 0
+            tokens += chance
+            if seconds := self._seconds.get((load, place + 1)):
+                rates[place + 1] = sequences * tokens / (seconds + waits)
+        return rates
+
+    def _stall(self, load: Load) -> float:
+        """A prompt's own cannot be told from its time. Until a plain step has had one, assume the worst."""
+        return self._stalls.get(load, self._seconds[load, 0])
+
+    def _least_known(self, load: Load, best: int) -> int:
+        if not best and self._accepted[0] < HOPELESS * self._reached[0]:
+            return 1
+        others = (depth for depth in reversed(self._depths[load.batch]) if depth != best)
+        return min(others, key=lambda depth: self._timed_at.get((load, depth), 0))

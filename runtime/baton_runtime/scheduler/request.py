@@ -56,6 +56,7 @@ class Request:
     cached: int = 0  # positions that the prefix cache supplied
     scheduled: int = 0  # positions whose KV is there, or will be after the steps in flight
     committed: int = 0  # positions whose KV is there
+    undrafted: int | None = None  # from this position on, the drafter's KV is missing or wrong
     plain_until: int = 0  # before this position it decodes, in pages that the engine knows
     pins: int = 0  # steps and copies in flight that touch its pages
 

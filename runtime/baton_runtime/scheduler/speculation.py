@@ -9,9 +9,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from baton_runtime.scheduler.catch_up import catch_up, rest
 from baton_runtime.scheduler.lane import Draft, Lane
 from baton_runtime.scheduler.limits import Limits
-from baton_runtime.scheduler.pace import Choice, Load, Pace, batch_for
+from baton_runtime.scheduler.pace import Choice, Load, Pace, Start, batch_for
 from baton_runtime.scheduler.request import Request, State
 from baton_runtime.scheduler.scheduler import Scheduler
 from baton_runtime.scheduler.step import LAST_SAMPLED, NO_TOKEN, Chain, Note, Result, Step
@@ -24,7 +25,7 @@ def scheduler_for(limits: Limits, lanes: int = 1, stages: int = 1) -> Scheduler:
 class _Launch(NamedTuple):
     choice: Choice | None  # None for a step that could not have had drafts
     at: float
-    steady: bool
+    start: Start
 
 
 class SpeculativeScheduler(Scheduler):
@@ -32,6 +33,7 @@ class SpeculativeScheduler(Scheduler):
         super().__init__(limits, lanes)
         self.pace, self._clock = Pace(limits.drafts), clock
         self._launches: deque[_Launch] = deque()
+        self._last: Choice | None = None  # of the latest step, in flight or not
         self._committed_at = 0.0
         self._ahead: dict[Request, int] = {}  # by how many positions the latest step in flight may get on
         self._told: dict[Request, int] = {}  # how many of its tokens the device has
@@ -40,38 +42,64 @@ class SpeculativeScheduler(Scheduler):
     def schedule(self) -> list[Step] | None:
         if len(self._in_flight) >= 2:
             return None
-        members, choice = self._decoding(), None
-        last = self._launches[-1].choice if self._launches else None
-        if members and (batch := batch_for(max(map(len, members)))):
-            shaped = any(request.shaped for lane in members for request in lane)
-            choice = self.pace.choose(Load(batch, shaped), sum(map(len, members)))
-        if members and choice and choice.depth and not self._make_room(members, choice.depth):
-            choice = None
+        members, last = self._decoding(), self._last
+        choice = self._choose(members) if members else None
+        verifying = bool(self._in_flight and last and last.depth)
         if members and choice and choice.depth:
-            if self._launches and not (last and last.depth) and _may_sit_out(members):
-                return None  # the chain must be told where the ordinary step leaves them
-            steps = self._verify(members, choice.depth)
-        elif (last and last.depth) or not (steps := super().schedule() or []):
+            steps = self._verify(members, choice, verifying)
+        elif verifying:
+            return None
+        else:
+            steps = self._plain(choice, decoding=bool(members))
+        if not steps:
             return None
         if choice:
             self.pace.launched(choice)
-        steady = bool(choice and last and choice[:2] == last[:2])
-        self._launches.append(_Launch(choice, self._clock(), steady))
+        elif last:
+            self.pace.interrupted(last)
+        self._launches.append(_Launch(choice, self._clock(), self._start_of(steps, choice)))
+        self._last = choice
         return steps
 
     def commit(self, results: Sequence[Result]) -> list[Request]:
-        (choice, launched_at, steady), now = self._launches.popleft(), self._clock()
+        (choice, launched_at, start), now = self._launches.popleft(), self._clock()
         for request in self._grown:
             request.grown = 1
         runs: list[tuple[int, int]] = []
+        generated = self.generated_tokens
         if choice and choice.depth:
             news = self._grown = self._commit_chains(results, runs)
         else:
             news, self._grown = super().commit(results), []
         if choice and news:  # a step that all sat out may not have run
-            self.pace.record(choice, max(1e-9, now - max(launched_at, self._committed_at)), steady, runs)
+            seconds = max(1e-9, now - max(launched_at, self._committed_at))
+            self.pace.record(choice, start, seconds, self.generated_tokens - generated, runs)
         self._committed_at = now
         return news
+
+    def _choose(self, members: list[list[Request]]) -> Choice | None:
+        if not (batch := batch_for(max(map(len, members)))):
+            return None
+        shaped = any(request.shaped for lane in members for request in lane)
+        choice = self.pace.choose(Load(batch, shaped), sum(map(len, members)))
+        return choice if not choice.depth or self._make_room(members, choice.depth) else None
+
+    def _start_of(self, steps: list[Step], choice: Choice | None) -> Start:
+        if any(step.chain and step.chain.catch_up for step in steps):
+            return Start.CATCHING_UP
+        if not choice or not (last := self._last):
+            return Start.OTHER
+        if last.depth and not choice.depth:
+            return Start.STALLED
+        return Start.STEADY if self._launches and choice[:2] == last[:2] else Start.OTHER
+
+    def _plain(self, choice: Choice | None, decoding: bool) -> list[Step] | None:
+        if decoding and not choice:  # the batch is too large for drafts, or the pages are too few
+            self.pace.resting = True
+        steps = super().schedule()
+        if steps and self.limits.drafter_rests and (choice or self.pace.resting):
+            rest(self._in_flight[-1])
+        return steps
 
     def _decoding(self) -> list[list[Request]] | None:
         """Each lane's requests that need a further token, or None if there is a prompt to compute."""
@@ -100,9 +128,15 @@ class SpeculativeScheduler(Scheduler):
                 request.pages += pages.allocate(count)
         return True
 
-    def _verify(self, members: list[list[Request]], depth: int) -> list[Step]:
+    def _verify(self, members: list[list[Request]], choice: Choice, verifying: bool) -> list[Step] | None:
+        """None if it must wait for the step in flight, which is `verifying` or ordinary."""
+        if verifying:  # a trial catches up only once, and judges by the requests that this completes
+            if not choice.best_rate and any(r.undrafted is not None for lane in members for r in lane):
+                return None
+        elif self._in_flight and _may_sit_out(members):
+            return None
         ahead: dict[Request, int] = {}
-        drafts = [self._chain(*each, depth, ahead) for each in zip(self.lanes, members, strict=True)]
+        drafts = [self._chain(*each, choice.depth, ahead) for each in zip(self.lanes, members, strict=True)]
         self._ahead = ahead
         self._in_flight.append(drafts)
         return [draft.seal() for draft in drafts]
@@ -110,6 +144,8 @@ class SpeculativeScheduler(Scheduler):
     def _chain(self, lane: Lane, requests: list[Request], depth: int, ahead: dict[Request, int]) -> Draft:
         draft, chain = Draft(lane, 0), Chain(depth)
         step, step.chain = draft.step, chain
+        if not self._ahead:
+            chain.catch_up = catch_up(lane, requests, self.limits.chunk_tokens + len(requests))
         for index, request in enumerate(requests):
             start, ceiling = request.scheduled, _ceiling(request, depth)
             token = request.tokens[start] if start < len(request.tokens) else LAST_SAMPLED
@@ -136,7 +172,7 @@ class SpeculativeScheduler(Scheduler):
                 ):
                     news.append(request)
                     if run[0] != NO_TOKEN:
-                        runs.append(self._count_run(request, len(run), end))
+                        self._count_run(request, len(run), end, runs)
                 self.unpin(request)
         return news
 
@@ -154,13 +190,14 @@ class SpeculativeScheduler(Scheduler):
         self._told[request] = request.committed
         return request.committed > start
 
-    def _count_run(self, request: Request, places: int, ceiling: int) -> tuple[int, int]:
-        """Returns how many drafts the run just committed had room for, and how many were accepted."""
+    def _count_run(self, request: Request, places: int, ceiling: int, runs: list[tuple[int, int]]) -> None:
+        """How many drafts the run just committed had room for, and how many were accepted."""
         accepted = request.grown - 1
         drafts = accepted if request.finish else min(places - 1, ceiling - request.committed + accepted)
         self.draft_tokens += drafts
         self.accepted_draft_tokens += accepted
-        return drafts, accepted
+        if request.undrafted is None:
+            runs.append((drafts, accepted))
 
     def _released(self, request: Request) -> None:
         self._told.pop(request, None)
@@ -172,4 +209,5 @@ def _ceiling(request: Request, depth: int) -> int:
 
 
 def _may_sit_out(members: list[list[Request]]) -> bool:
+    """Then a chain could not be told where an ordinary step in flight leaves them."""
     return any(r.params and r.params.grammar is not None for lane in members for r in lane)

@@ -26,6 +26,7 @@ class Chain(Struct):
     # A row that starts elsewhere, its position, and those tokens just before it that the device lacks.
     starts: list[tuple[int, int, list[int]]] = field(default_factory=list)
     shaped: list[int] = field(default_factory=list)  # the sequences' indices
+    catch_up: "Step | None" = None  # positions that the drafter alone computes first
 
 
 class Step(Struct):
@@ -50,6 +51,7 @@ class Step(Struct):
     scored: list[tuple[int, int, list[int]]] = field(default_factory=list)
     views: list[View] = field(default_factory=list)  # of the sequences that have images
     chain: Chain | None = None
+    rests: bool = False  # the drafter leaves this step out, which only decodes
 
 
 class Note(Struct):

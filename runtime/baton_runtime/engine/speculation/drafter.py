@@ -49,6 +49,7 @@ class Drafter(ABC):
     """One for each engine. All that it does on the device can be captured in a graph, except `prepare`."""
 
     cache: dict[str, tuple[Tensor, ...]]  # its own regions of the pool, by their names without DRAFT
+    rests = False  # it heeds `Step.rests`, and can `catch_up`
 
     def beside(self, attention: AttentionBackend) -> AttentionBackend:
         """The backend that is to plan ordinary steps."""
@@ -61,6 +62,10 @@ class Drafter(ABC):
     def follow(self, run: Callable[[Batch], Tensor], batch: Batch, arrays: Arrays[Tensor]) -> Tensor:
         """`run` the model for an ordinary step, and keep up with it."""
         return run(batch)
+
+    def catch_up(self, arrays: Arrays[Tensor], variants: Tensor | None) -> None:
+        """Compute the KV of a step that has been planned, and that the model does not run."""
+        return
 
     @abstractmethod
     def propose(self, round: Round) -> Tensor:

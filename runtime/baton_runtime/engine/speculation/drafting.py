@@ -71,7 +71,9 @@ class HeadDrafter(Drafter):
 
 
 class _Beside(AttentionBackend):
-    """Plans a step for the draft model too."""
+    """Plans a step for the draft model too, unless that is `resting`."""
+
+    resting = False
 
     def __init__(self, own: AttentionBackend, draft: AttentionBackend) -> None:
         self.name, self._own, self._draft = own.name, own, draft
@@ -82,12 +84,15 @@ class _Beside(AttentionBackend):
         return self._own.fits_graph(counts, lengths, decodes, tokens)
 
     def plan(self, layout: Layout) -> Attend:
-        self.draft_attend = self._draft.plan(layout)
+        if not self.resting:
+            self.draft_attend = self._draft.plan(layout)
         return self._own.plan(layout)
 
 
 class Standalone(Drafter):
     """A small model with the same tokenizer. Its vocabulary of `own` ids may be padded to another size."""
+
+    rests = True
 
     def __init__(
         self, draft: Decoder, attention: AttentionBackend, plan: PlanChains, own: int, ids: int
@@ -98,10 +103,17 @@ class Standalone(Drafter):
         self._both = _Beside(attention, self._attention)
         return self._both
 
+    def prepare(self, step: Step) -> None:
+        self._both.resting = step.rests
+
     def follow(self, run: Callable[[Batch], Tensor], batch: Batch, arrays: Arrays[Tensor]) -> Tensor:
-        own = Batch(batch.positions, batch.slots, arrays.rows[:0], self.cache, self._both.draft_attend)
-        self._run(arrays.tokens, replace(own, variants=batch.variants))
+        if not self._both.resting:
+            self.catch_up(arrays, batch.variants)
         return run(batch)
+
+    def catch_up(self, arrays: Arrays[Tensor], variants: Tensor | None) -> None:
+        own = Batch(arrays.positions, arrays.slots, arrays.rows[:0], self.cache, self._both.draft_attend)
+        self._run(arrays.tokens, replace(own, variants=variants))
 
     def propose(self, round: Round) -> Tensor:
         tokens = [round.last]

@@ -5,6 +5,7 @@ is that very token. So the output does not depend on the drafts, whether it is s
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton_runtime.engine.devices import upload
-from baton_runtime.engine.engine import Engine
+from baton_runtime.engine.devices import Memory, capture, upload
+from baton_runtime.engine.engine import Engine, Graph
 from baton_runtime.engine.graphs import Ladder, Size
 from baton_runtime.engine.inputs import Arrays
 from baton_runtime.engine.rank import RankEngine
@@ -49,6 +50,8 @@ class Verifier(Engine):
             n.removeprefix(DRAFT): kv for n, kv in self.pool.layers.items() if n.startswith(DRAFT)
         }
         self._next_position = torch.zeros_like(self._last_sampled)  # of each row
+        self.limits = replace(self.limits, drafter_rests=drafter.rests)
+        self._resting_graphs: dict[Size, Graph] = {}
         self._chain_graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Verdict]] = {}
 
     @torch.inference_mode()
@@ -60,6 +63,9 @@ class Verifier(Engine):
         counts = lanes.tokens if lanes else [len(step.rows)]
         due = self.shaping.due(step) if self._at.groups.reports else {}
         batch = batch_for(max(counts)) or 0
+        if chain.catch_up:
+            missed, _ = self._prepare(chain.catch_up, None)
+            self._drafter.catch_up(missed, self._variants.of(len(missed.tokens)) if self._variants else None)
         captured = self._chain_graphs.get((batch, chain.depth))
         # An idle lane verifies on the scratch page, so that no collective is empty.
         arrays = self._upload(step, self._padded(batch) if captured else max(1, len(step.rows)))
@@ -96,13 +102,17 @@ class Verifier(Engine):
         with torch.cuda.stream(stream):
             for batch, depth in self._sizes():
                 if self._padded(batch) * (depth + 1) <= most:
-                    run = self._verify_nothing(batch, depth)
-                    run()  # kernels cannot be compiled during a capture
-                    graph = torch.cuda.CUDAGraph()
-                    graph.capture_begin(memory, capture_error_mode="thread_local")
-                    self._chain_graphs[batch, depth] = graph, run()
-                    graph.capture_end()
+                    self._chain_graphs[batch, depth] = capture(self._verify_nothing(batch, depth), memory)
         stream.synchronize()
+
+    def _capture(self, step: Step, size: Size, memory: Memory) -> None:
+        super()._capture(step, size, memory)
+        if self._drafter.rests and not size.extends:
+            run = partial(self._run, *self._prepare(Step(rests=True), size), size)
+            self._resting_graphs[size] = capture(run, memory)
+
+    def _graph_for(self, step: Step, size: Size) -> Graph:
+        return (self._resting_graphs if step.rests else self._graphs)[size]
 
     def _sizes(self) -> list[tuple[int, int]]:
         """Every batch and depth that the scheduler may choose, the largest first."""

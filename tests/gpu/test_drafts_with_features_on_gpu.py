@@ -1,0 +1,92 @@
+"""Drafts beside other features, in CUDA graphs: shaped requests, FP8 and adapters."""
+
+from functools import cache
+
+import pytest
+
+from baton_runtime.checkpoint import Checkpoint
+from baton_runtime.engine import grammars
+from baton_runtime.models.catalog import read_config
+from baton_runtime.protocol import SamplingParams
+from benchmarks.adapters import write_random_adapter
+from tests.support.checkpoints import random_prompts, write_checkpoint
+from tests.support.engines import DEVICE, load_engine, serve
+from tests.support.shaped_drafts import FEATURES, VOCAB, assert_alike, follow_grammars, orders_with
+from tests.support.speculation import paced
+
+pytestmark = pytest.mark.gpu
+
+SMALL = {
+    "max_total_tokens": 2048,
+    "max_running_requests": 4,
+    "context_length": 256,
+    "chunked_prefill_size": 16,
+}
+WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
+
+
+def drafting(model, algorithm="STANDALONE", **options):
+    path = model if algorithm == "STANDALONE" else None
+    options |= {"speculative_algorithm": algorithm, "speculative_draft_model_path": path}
+    return load_engine(model, DEVICE, attention_backend="triton", **SMALL, **options)
+
+
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    model = write_checkpoint(tmp_path_factory.mktemp("letters"), vocab_size=VOCAB)
+    return cache(lambda algorithm: follow_grammars(drafting(model, algorithm, dtype="float32")))
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE"])
+def test_shaped_requests_get_drafts_and_the_answers_of_plain_steps(engines, monkeypatch, algorithm, feature):
+    monkeypatch.setattr(grammars, "PATIENCE_SECONDS", 10)
+    engine, orders = engines(algorithm), orders_with(FEATURES[feature]) + orders_with({})[:1]
+    expected, before = serve(engine, orders, paced(engine.limits, 0)), engine.graph_steps
+    assert_alike(serve(engine, orders, scheduler := paced(engine.limits)), expected)
+    assert scheduler.accepted_draft_tokens > 0
+    assert engine.graph_steps - before >= scheduler.pace.depths.total()
+
+
+def test_a_draft_model_rests_in_graphs_and_catches_up(engines):
+    engine, orders = engines("STANDALONE"), orders_with({})[:1]
+    for layers in engine._drafter.cache.values():
+        for layer in layers:
+            layer.zero_()
+    expected = serve(engine, orders, paced(engine.limits, 0))
+    keys = engine._drafter.cache["k"][0][: engine.pool.scratch_page]
+    assert int(keys.flatten(2).any(2).sum()) == len(orders[0][0])
+    assert serve(engine, orders, scheduler := paced(engine.limits, *[0] * 8, 4, 4, 4, 4)) == expected
+    assert scheduler.accepted_draft_tokens == scheduler.draft_tokens > 8
+
+
+@pytest.mark.parametrize(
+    ("options", "adapter", "tolerance"),
+    [
+        ({"dtype": "float32"}, 1, 0.01),
+        ({"dtype": "bfloat16", "quantization": "fp8"}, 0, 1.0),
+        ({"dtype": "bfloat16", "kv_cache_dtype": "fp8_e4m3"}, 0, 1.0),
+        ({"dtype": "bfloat16", "quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}, 1, 1.0),
+    ],
+    ids=["adapter", "fp8-weights", "fp8-kv", "all"],
+)
+def test_chains_give_the_best_tokens_of_plain_steps_up_to_rounding(tmp_path, options, adapter, tolerance):
+    """Rounding may part two outputs, so a plain step judges each token after those that came before it."""
+    model = write_checkpoint(tmp_path / "model", **WIDE)
+    config = read_config(Checkpoint(model, None).config, None)
+    adapters = [write_random_adapter(tmp_path / "adapter", config, 8, size=0.5)] * adapter
+    engine, prompts = drafting(model, adapters=adapters, **options), random_prompts(30, 9, 1)
+    chosen = [adapter, 0, adapter]
+    orders = [(p, [], SamplingParams(24, adapter=a)) for p, a in zip(prompts, chosen, strict=True)]
+    answers = serve(engine, orders, scheduler := paced(engine.limits))
+    print(f"accepted {scheduler.accepted_draft_tokens} of {scheduler.draft_tokens}")
+    assert engine.graph_steps >= scheduler.pace.depths.total() and scheduler.accepted_draft_tokens
+    for prompt, own, answer in zip(prompts, chosen, answers, strict=True):
+        params = SamplingParams(1, adapter=own, top_logprobs=20)
+        forced = [(prompt + answer.tokens[:place], [], params) for place in range(24)]
+        tops = [dict(judged.scores[0].top) for judged in serve(engine, forced, paced(engine.limits, 0))]
+        shortfall = [max(top.values()) - top.get(t, -99) for top, t in zip(tops, answer.tokens, strict=True)]
+        assert max(shortfall) <= tolerance, shortfall  # a token from wrong KV is about 4 below the best
+    if adapter:
+        (base,) = serve(engine, [(prompts[0], [], SamplingParams(24))], paced(engine.limits))
+        assert base.tokens != answers[0].tokens
