@@ -1,7 +1,10 @@
 """Speculation through HTTP, a router and a handoff."""
 
+import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
+from baton_runtime.scheduler.step import Chain, Step
+from baton_runtime.worker.replica import Launch
 from tests.support.checkpoints import greedy, ids_of, random_prompts
 from tests.support.deployment import Deployment
 
@@ -23,3 +26,8 @@ def test_draft_kv_crosses_the_handoff_and_acceptance_is_a_metric(tiny_model, tmp
         families = text_string_to_metric_families(service.http.get(f"{service.url}/metrics").text)
         values = {sample.name: sample.value for family in families for sample in family.samples}
         assert values["baton_worker_accepted_draft_tokens_total"] == row["draft_tokens"]
+
+
+def test_what_a_drafter_must_catch_up_on_reaches_other_ranks():
+    launch = Launch(Step([0], [9], [1], [5], chain=Chain(2, catch_up=Step([0], [6], [2], [3, 4]))), None)
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(launch), type=Launch) == launch

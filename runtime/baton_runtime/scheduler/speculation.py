@@ -166,10 +166,8 @@ class SpeculativeScheduler(Scheduler):
             self._ahead = {}
         for draft, result in zip(drafts, results, strict=True):
             for index, (request, end) in enumerate(zip(draft.members, draft.step.ends, strict=True)):
-                run = result.tokens[index :: len(draft.members)]
-                if request.state is not State.ENDED and self._commit_run(
-                    request, run, result.notes.get(index)
-                ):
+                run, note = result.tokens[index :: len(draft.members)], result.notes.get(index)
+                if request.state is not State.ENDED and self._commit_run(request, run, note):
                     news.append(request)
                     if run[0] != NO_TOKEN:
                         self._count_run(request, len(run), end, runs)
@@ -191,7 +189,7 @@ class SpeculativeScheduler(Scheduler):
         return request.committed > start
 
     def _count_run(self, request: Request, places: int, ceiling: int, runs: list[tuple[int, int]]) -> None:
-        """How many drafts the run just committed had room for, and how many were accepted."""
+        """Drafts from KV with a gap say nothing of the drafter, so the pace does not hear of them."""
         accepted = request.grown - 1
         drafts = accepted if request.finish else min(places - 1, ceiling - request.committed + accepted)
         self.draft_tokens += drafts
