@@ -41,6 +41,11 @@ def test_a_matrix_that_ends_in_part_of_a_block_is_dequantized_without_gaps():
     assert random_matrix(SCHEMES["fp8-blocks"], 4, 200).dequantize().stride() == (200, 1)
 
 
+@pytest.mark.parametrize("name", ["awq", "awq-32"])
+def test_a_wide_tile_of_tokens_meets_4_bit_weights_that_are_scaled_first(name):
+    assert_multiplies_like_torch(random_matrix(EVERY[name], 48, 256), 70, bias=True, norm=True, gated=True)
+
+
 def test_many_tokens_meet_expanded_4_bit_weights():
     assert_multiplies_like_torch(random_matrix(Scheme("int4", None, 1, 64), 21, 192), 600, add=True)
 
@@ -68,9 +73,9 @@ def test_many_tokens_meet_a_linear_in_whole_blocks(only_by_blocks, name, shape, 
     assert_multiplies_like_torch(random_matrix(SCHEMES[name], *shape), 70, bias=True, **parts)
 
 
-def test_many_tokens_meet_experts_in_tiles_of_two_blocks(only_by_blocks):
-    weights = random_experts(SCHEMES["fp8-blocks"], 3, 256, 256)
-    assert_experts_run_like_torch(weights, routing_for("padded", 100, 3, 2), rounds=True)
+def test_many_tokens_meet_experts_in_whole_blocks(only_by_blocks):
+    weights = random_experts(SCHEMES["fp8-blocks"], 3, 256, 128)
+    assert_experts_run_like_torch(weights, routing_for("padded", 50, 3, 2), rounds=True)
 
 
 @pytest.mark.parametrize("scheme", [Scheme("fp8", "fp8", 32, 32), Scheme("int4", "fp8", 1, 32)])

@@ -33,7 +33,7 @@ def block_product(
     STAGES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """As `quantized_product.product`, for a matrix of whole tiles, each in one or two blocks of outputs.
+    """As `quantized_product.product`, for a matrix of whole tiles, each within one block of outputs.
 
     The tokens are the left operand here. A thread then has few of them, so scaling a sum and adding it is
     one instruction, where `product` takes two and a scale for nearly every register.
@@ -48,21 +48,21 @@ def block_product(
     pairs, real, across = find_tile(members, counts, expert, index, tokens, OUTPUTS // KEPT, BLOCK_TOKENS)
     lanes, inputs = tl.arange(0, BLOCK_OUTPUTS), tl.arange(0, BLOCK_INPUTS)
     rows = across * KEPT + (lanes // 2 + lanes % 2 * OUTPUTS if GATED else lanes)
-    read = tl.where(real, pairs // SHARERS, 0).to(tl.int64)
+    read = (pairs // SHARERS).to(tl.int64)
     source += read[:, None] * INPUTS + inputs[None, :]
     source_scales += read * BLOCKS
     values += tl.cast(expert, tl.int64) * (HEIGHT * INPUTS) + (rows[None, :] * INPUTS + inputs[:, None])
     scales += (expert * HEIGHT + across * KEPT) // SCALE_ROWS * BLOCKS
-    second_scales = scales + (OUTPUTS // SCALE_ROWS if GATED else 1) * BLOCKS
-    in_second = (lanes % 2 == 1 if GATED else lanes >= SCALE_ROWS)[None, :]
     sums = tl.zeros((BLOCK_TOKENS, BLOCK_OUTPUTS), tl.float32)
     for step in tl.range(BLOCKS // SPLITS, num_stages=STAGES):
         block = step if SPLITS == 1 else tl.program_id(1) * (BLOCKS // SPLITS) + step
-        part = tl.dot(tl.load(source + block * BLOCK_INPUTS), tl.load(values + block * BLOCK_INPUTS))
-        by_token = tl.load(source_scales + block)[:, None]
+        x = tl.load(source + block * BLOCK_INPUTS, real[:, None], 0.0)
+        part = tl.dot(x, tl.load(values + block * BLOCK_INPUTS))
+        by_token = tl.load(source_scales + block, real, 0.0)[:, None]
         scale = by_token * tl.load(scales + block)
-        if GATED or KEPT > SCALE_ROWS:
-            scale = tl.where(in_second, by_token * tl.load(second_scales + block), scale)
+        if GATED:  # a gate's value lies in another block
+            of_values = by_token * tl.load(scales + OUTPUTS // SCALE_ROWS * BLOCKS + block)
+            scale = tl.where(lanes[None, :] % 2 == 1, of_values, scale)
         sums += part.to(tl.float32) * scale
     if bias is not None:
         sums += tl.where(tl.program_id(1) == 0, tl.load(bias + rows).to(tl.float32), 0.0)[None, :]

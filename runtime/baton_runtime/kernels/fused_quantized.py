@@ -189,7 +189,7 @@ class FusedQuantizedExperts(FusedExpertKernels):
             products.matvec(inner, down, outputs, experts=routed.experts)
         else:
             groups = self._group(routed.experts, count)
-            for source, weight, out, gated in (x, up, inner, True), (inner, down, outputs, False):
-                tile = expert_tile(crowd, weight.shape[1], weight.scheme, x.itemsize, self._room)
-                products.product(source, weight, out, tile, gated=gated, groups=groups)
+            tile = expert_tile(crowd, up.scheme, x.itemsize, self._room)
+            products.product(x, up, inner, tile, gated=True, groups=groups)
+            products.product(inner, down, outputs, tile, groups=groups)
         return lambda add_to: self._combine(outputs, routed, add_to)

@@ -170,7 +170,10 @@ def product(
         else:
             x = tl.load(source + start, real[:, None], 0.0)
             w = tl.load(values + block * (BLOCK_INPUTS // PACKING))
-        if GROUPED:
+        if PACKING == 8 and source_scales is None and BLOCK_TOKENS >= 64:  # then a group needs no sums
+            w, scale = _unpack(w, tl.load(scales + block))
+            sums = tl.dot((w * scale[:, None]).to(x.dtype), x.T, sums, input_precision="ieee")
+        elif GROUPED:
             scale = tl.load(scales + block)
             if PACKING == 8:
                 w, scale = _unpack(w, scale)

@@ -1,7 +1,7 @@
-"""How the quantized kernels cut up their work. The tiles for blocks come from a sweep on an H200."""
+"""How the quantized kernels cut up their work. Tiles for blocks and AWQ come from sweeps on an H200."""
 
 import math
-from functools import cache
+from functools import cache, partial
 
 import triton
 
@@ -30,42 +30,52 @@ def matvec_tile(height: int, inputs: int, scheme: Scheme) -> tuple[int, int, int
 @cache
 def product_tile(tokens: int, scheme: Scheme, itemsize: int, room: int) -> Tile:
     """`tokens` is a power of two, `itemsize` is before any rounding, and `room` is the shared memory."""
+    fit, roomy = partial(_tile, scheme, itemsize, room), room > 200 << 10
     if tokens <= 16:  # bound by reading the weights, so many small programs
-        return _tile(16, 64, 4, 4, scheme, itemsize, room)
+        return fit(16, 64, 4, 4)
+    if _has_blocks(scheme) and tokens >= 64:
+        return fit(64, 64, 4, 6) if tokens <= 256 else fit(64, 128, 4, 3)
+    if _is_awq(scheme, itemsize) and tokens >= 64:
+        return fit(64, 64, 4, 4) if tokens == 64 else fit(min(tokens, 256 if roomy else 128), 128, 8, 4)
     if tokens <= 64 or scheme.group or not scheme.activations:  # a group's sums need registers of their own
-        return _tile(min(tokens, 64), 128, 4, 3 if _has_blocks(scheme) else 4, scheme, itemsize, room)
-    return _tile(256 if tokens >= SIZES[-1] and room > 200 << 10 else 128, 128, 8, 4, scheme, itemsize, room)
+        return fit(min(tokens, 64), 128, 4, 4)
+    return fit(256 if tokens >= SIZES[-1] and roomy else 128, 128, 8, 4)
 
 
 @cache
-def expert_tile(crowd: float, height: int, scheme: Scheme, itemsize: int, room: int) -> Tile:
+def expert_tile(crowd: float, scheme: Scheme, itemsize: int, room: int) -> Tile:
     """`crowd` is the tokens that an expert can expect. A tile should hold one that has twice as many."""
-    tokens = min(max(16, power_of_two(int(2 * crowd) or 1)), 128)
-    if not _has_blocks(scheme):
-        return product_tile(tokens, scheme, itemsize, room)
-    if crowd <= 32:
-        return _tile(min(tokens, 32), 128, 4, 3, scheme, itemsize, room)
-    if crowd <= 128 and height % 256 == 0:
-        return _tile(64, 256, 8, 4, scheme, itemsize, room)
-    return _tile(64, 128, 4, 4, scheme, itemsize, room)
+    tokens = max(16, power_of_two(int(2 * crowd) or 1))
+    if _has_blocks(scheme):
+        return _tile(scheme, itemsize, room, min(tokens, 64), 128, 4, 4 if tokens >= 64 else 3)
+    if _is_awq(scheme, itemsize) and tokens >= 64:
+        wide = product_tile(256, scheme, itemsize, room)
+        return wide if crowd >= 256 else _tile(scheme, itemsize, room, 64, 128, 4, 4)
+    return product_tile(min(tokens, 128), scheme, itemsize, room)
 
 
 def in_blocks(weight: Quantized, tile: Tile, gated: bool) -> bool:
     """Whether `block_product` can take this product. Hopper wants 64 rows of its left operand."""
     (height, inputs), scheme = weight.shape[-2:], weight.scheme
-    whole = height % tile.outputs == inputs % tile.inputs == 0
-    return _has_blocks(scheme) and tile.tokens >= 64 and whole and not (gated and height // 2 % scheme.rows)
+    whole = height % (2 * scheme.rows if gated else scheme.rows) == inputs % tile.inputs == 0
+    return _has_blocks(scheme) and tile.tokens >= 64 and whole
 
 
 def _has_blocks(scheme: Scheme) -> bool:
     return scheme.weights == scheme.activations and scheme.group > 0 and scheme.rows == 128
 
 
+def _is_awq(scheme: Scheme, itemsize: int) -> bool:
+    """And on tensor cores, which float32 is not."""
+    return scheme.weights == "int4" and not scheme.activations and itemsize == 2
+
+
 def _tile(
-    tokens: int, outputs: int, warps: int, stages: int, scheme: Scheme, itemsize: int, room: int
+    scheme: Scheme, itemsize: int, room: int, tokens: int, outputs: int, warps: int, stages: int
 ) -> Tile:
-    inputs = scheme.group or 128
-    stage = inputs * (tokens * (1 if scheme.activations else itemsize) + outputs)
+    """With as many of those stages as fit."""
+    inputs, weights = scheme.group or 128, outputs // 2 if scheme.weights == "int4" else outputs
+    stage = inputs * (tokens * (1 if scheme.activations else itemsize) + weights)
     return Tile(tokens, outputs, inputs, warps, max(1, min(stages, room // stage)))
 
 
