@@ -1,8 +1,8 @@
 """What speculation costs when its drafts are useless: tokens a second through the scheduler and the engine.
 
-Usage: python benchmarks/useless_drafts.py MODEL DRAFT [--device cpu] [ENGINE FLAGS]
+Usage: python benchmarks/useless_drafts.py MODEL [ALGORITHM=DRAFT ...] [--device cpu] [ENGINE FLAGS]
 
-Give it two models with random weights and one vocabulary. Each run has a new scheduler.
+Give it a model and drafters with random weights. NGRAM is always measured. Each run has a new scheduler.
 """
 
 import argparse
@@ -63,7 +63,7 @@ def measure(engine: Engine, batch: int, prompt: int, output: int) -> Run:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("draft")
+    parser.add_argument("drafters", nargs="*", metavar="ALGORITHM=DRAFT")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 64])
     parser.add_argument("--prompt", type=int, default=256, help="tokens")
@@ -85,9 +85,9 @@ def main() -> None:
 
     print(f"{flags.model} on {torch.cuda.get_device_name() if device.type == 'cuda' else 'a CPU'}")
     plain: dict[int, Run] = {}
-    for algorithm, path in [("NONE", None), ("NGRAM", None), ("STANDALONE", flags.draft)]:
-        began = time.perf_counter()
-        drafting = {"speculative_algorithm": algorithm, "speculative_draft_model_path": path}
+    for drafter in ["NONE", "NGRAM", *flags.drafters]:
+        began, (algorithm, _, path) = time.perf_counter(), drafter.partition("=")
+        drafting = {"speculative_algorithm": algorithm, "speculative_draft_model_path": path or None}
         own = EngineOptions.from_flags(flags).model_copy(update=sizes | drafting)
         with mock.patch.object(assembly, "build_model", build_once):
             engine = assembly.assemble(config, checkpoint.weight_files(), own, device, 1, samples=True)
