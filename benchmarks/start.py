@@ -6,6 +6,7 @@ The flags go to `baton serve`. The GPU should be idle. Only a second start finds
 """
 
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -43,14 +44,18 @@ def serving(model: str, flags: list[str]) -> Iterator[tuple[str, float, str]]:
 
 
 def report(model: str, seconds: float, log: str) -> None:
+    print(f"{model}: first token after {seconds:.1f} s")
+    if not shutil.which("nvidia-smi"):
+        return
     query = ["nvidia-smi", "--id=0", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     total = int(subprocess.check_output(query)) << 20
     free = (total - sum(file.stat().st_size for file in Path(model).glob("*.safetensors"))) / GIB
     pool = float(re.findall(r"the KV pool holds \d+ tokens in ([\d.]+) GiB", log)[0])
-    print(f"{model}: first token after {seconds:.1f} s")
     print(f"the KV pool has {pool:.1f} GiB, {pool / free:.1%} of the {free:.1f} that the weights leave")
 
 
 if __name__ == "__main__":
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
+        sys.exit(__doc__)
     with serving(sys.argv[1], sys.argv[2:]) as (_, *started):
         report(sys.argv[1], *started)
