@@ -17,7 +17,7 @@ from baton_runtime.protocol import SamplingParams
 from tests.support.checkpoints import edit_config, random_prompts
 from tests.support.engines import generate, load_engine
 from tests.support.families import SWITCH, write_family
-from tests.support.speculation import paced
+from tests.support.speculation import assert_cached_draft_kv_is_the_models, paced
 from tests.support.speculators import FOLDER, HEADS, MODEL, assert_drafts_as_its_maker_does, load_with_head
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -130,6 +130,8 @@ def test_a_draft_model_with_longrope_turns_as_the_model_does(tmp_path):
     edit_config(other_switch, original_max_position_embeddings=SWITCH // 2, rope_scaling=rope)
     for target, draft in [(model, model), (always_long, other_switch)]:
         options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(draft)}
-        engine = load_engine(target, max_total_tokens=256, **options)
-        generate(engine, [prompt, prompt[:9]], SamplingParams(16, 1.0), scheduler := paced(engine.limits))
+        engine = load_engine(target, max_total_tokens=256, page_size=4, **options)
+        scheduler = paced(engine.limits, 0, 0, 4)
+        generate(engine, [prompt, prompt[:9]], SamplingParams(16, 1.0), scheduler)
         assert scheduler.accepted_draft_tokens == scheduler.draft_tokens > 10
+        assert_cached_draft_kv_is_the_models(engine, scheduler.lanes[0])

@@ -2,7 +2,6 @@
 
 import random
 from functools import cache
-from unittest import mock
 
 import pytest
 
@@ -17,6 +16,7 @@ from tests.support.shaped_drafts import (
     assert_alike,
     follow_grammars,
     follow_patiently,
+    masks_late_by_chance,
     orders_with,
 )
 from tests.support.speculation import paced
@@ -111,13 +111,8 @@ def test_preempted_requests_go_on_alike(model, expected):
 @pytest.mark.parametrize("others", [0, 1])
 @pytest.mark.parametrize("algorithm", DRAFTERS)
 def test_masks_may_be_late_at_any_place(engines, algorithm, others):
-    engine, rng, is_ready = engines(algorithm), random.Random(0), grammars.Grammar.is_ready
-    orders = orders_with(FEATURES["all"])[1:3] + orders_with({})[:others]
-    with (
-        mock.patch.object(grammars.Grammar, "is_ready", lambda own: is_ready(own) and rng.random() < 0.6),
-        mock.patch.object(grammars.Grammar, "is_late", lambda _: rng.random() < 0.5),
-        mock.patch("baton_runtime.engine.shaping.any_ready", lambda _: False),
-    ):
+    engine, orders = engines(algorithm), orders_with(FEATURES["all"])[1:3] + orders_with({})[:others]
+    with masks_late_by_chance(random.Random(0)):
         answers = serve(engine, orders, scheduler := paced(engine.limits))
     assert_alike(answers, serve(engines("NONE"), orders))
     assert scheduler.accepted_draft_tokens and not scheduler.pages_in_use

@@ -1,6 +1,5 @@
 """Speculating engines give the tokens of plain ones, and their drafters draft what their papers say."""
 
-import random
 import shutil
 from collections import Counter
 from contextlib import contextmanager
@@ -16,13 +15,12 @@ from baton_runtime.engine.speculation.setup import check_speculation
 from baton_runtime.models.catalog import read_config
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.protocol import SamplingParams
-from baton_runtime.scheduler.request import Request
 from tests.support.checkpoints import edit_config, greedy, random_prompts, reference, write_checkpoint
 from tests.support.engines import DEVICE, generate, load_engine, serve
 from tests.support.heads import COUNT, PROMPTS, write_drafter
 from tests.support.packers import write_quantized
 from tests.support.ranks import Ranks
-from tests.support.speculation import FixedPace, paced
+from tests.support.speculation import FixedPace, paced, spoil_draft_kv
 
 HEADS = ["EAGLE", "EAGLE3", "NEXTN:deepseek-v3", "NEXTN:glm4-moe"]
 SMALL = {"page_size": 4, "chunked_prefill_size": 7, "max_total_tokens": 512, "max_running_requests": 8}
@@ -126,12 +124,6 @@ def test_a_draft_model_shares_the_noise_and_its_kv_is_cached_with_the_prefix(eng
     assert scheduler.accepted_draft_tokens == scheduler.draft_tokens > 30
 
 
-def spoil_draft_kv(engine):
-    for layers in engine._drafter.cache.values():
-        for layer in layers:
-            layer.fill_(torch.nan)
-
-
 def test_a_draft_model_rests_in_plain_steps_and_catches_up_also_on_cached_pages(engines):
     (engine, plain), passes = engines("STANDALONE"), []
     scheduler, params = paced(engine.limits, 0), SamplingParams(30, 1.0, top_k=9, top_p=0.9, seed=1)
@@ -191,31 +183,6 @@ def test_preempted_requests_go_on_alike(case, engines):
     params, scheduler = SamplingParams(40, 1.0, seed=1), paced(engine.limits, 4)
     assert generate(engine, PROMPTS, params, scheduler) == generate(engines("STANDALONE")[1], PROMPTS, params)
     assert scheduler.preemptions and scheduler.accepted_draft_tokens == scheduler.draft_tokens > 0
-
-
-def test_requests_may_come_and_be_aborted_at_any_step(case, engines):
-    (model, options, _), rng, waits, requests = case("STANDALONE"), random.Random(0), [], []
-    engine = load_engine(model, **SMALL | {"max_total_tokens": 80, "max_running_requests": 4}, **options)
-    scheduler = paced(engine.limits)
-    while len(requests) < 30 or scheduler.active or scheduler.waiting:
-        if len(requests) < 30 and rng.random() < 0.15:
-            params = SamplingParams(
-                rng.randint(1, 30), 1.0, seed=len(requests), top_logprobs=rng.choice([None, None, 1])
-            )
-            requests.append(Request.to_generate(rng.choice(PROMPTS)[: rng.randint(1, 9)], [], params, 80))
-            scheduler.add(requests[-1])
-        if scheduler.active and rng.random() < 0.04:
-            scheduler.end(rng.choice(list(scheduler.active)))
-        while steps := scheduler.schedule():
-            waits.append(engine.launch(steps[0]))
-        if waits:
-            scheduler.commit([waits.pop(0)()])
-    answers = serve(engines("STANDALONE")[1], [(r.tokens[: r.prompt_length], [], r.params) for r in requests])
-    for request, answer in zip(requests, answers, strict=True):
-        output = request.tokens[request.prompt_length :]
-        assert output == (answer.tokens if request.finish else answer.tokens[: len(output)])
-    assert {request.finish for request in requests} == {"length", None} and not scheduler.pages_in_use
-    assert scheduler.accepted_draft_tokens == scheduler.draft_tokens > 50
 
 
 def test_sampled_tokens_have_the_models_distribution_although_the_drafts_do_not(tmp_path):

@@ -92,23 +92,28 @@ def serve(engine, orders, scheduler=None, on_finish=lambda: None):
     return converse(scheduler or scheduler_for(engine.limits), launch, orders, on_finish)
 
 
+class Router:
+    """Gathers a decode worker's outputs in `answers`, by the requests' ids."""
+
+    def __init__(self, answers, on_finish=lambda: None):
+        self._answers, self._on_finish = answers, on_finish
+
+    def send(self, outputs):
+        for item in outputs.items:
+            answer = self._answers[item.id]
+            answer.tokens += item.tokens
+            answer.scores += item.scores or []
+            answer.finish, answer.failure = item.finish, item.failure
+            if item.start:
+                answer.prompt_scores, answer.embedding = item.prompt_scores, item.embedding
+            if item.finish:
+                self._on_finish()
+
+
 def converse(scheduler, launch, orders, on_finish=lambda: None):
     """`launch` takes a step for each lane, and returns what waits for their results."""
     answers, waits = [Answer() for _ in orders], []
-
-    class Router:
-        def send(self, outputs):
-            for item in outputs.items:
-                answer = answers[item.id]
-                answer.tokens += item.tokens
-                answer.scores += item.scores or []
-                answer.finish, answer.failure = item.finish, item.failure
-                if item.start:
-                    answer.prompt_scores, answer.embedding = item.prompt_scores, item.embedding
-                if item.finish:
-                    on_finish()
-
-    decodes, router = Decodes(scheduler, None, False, time.monotonic), Router()
+    decodes, router = Decodes(scheduler, None, False, time.monotonic), Router(answers, on_finish)
     for number, (prompt, output, params) in enumerate(orders):
         decodes.receive(router, Generate(number, prompt, params, output, attempt=1))
     while scheduler.waiting or scheduler.active:

@@ -1,5 +1,8 @@
 """Shaped requests for a model of so few tokens that even NGRAM often guesses the next."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -43,6 +46,17 @@ def follow_patiently(engine):
     """For a rank, whose process ends with the test."""
     grammars.PATIENCE_SECONDS = 60
     follow_grammars(engine)
+
+
+@contextmanager
+def masks_late_by_chance(rng):
+    is_ready = grammars.Grammar.is_ready
+    with (
+        mock.patch.object(grammars.Grammar, "is_ready", lambda own: is_ready(own) and rng.random() < 0.6),
+        mock.patch.object(grammars.Grammar, "is_late", lambda _: rng.random() < 0.5),
+        mock.patch("baton_runtime.engine.shaping.any_ready", lambda _: False),
+    ):
+        yield
 
 
 def assert_alike(answers, expected):

@@ -1,7 +1,9 @@
-"""A speculating scheduler whose depths a test chooses."""
+"""A speculating scheduler whose depths a test chooses, and a look at a draft model's KV."""
 
 from collections import Counter
 from itertools import cycle
+
+import torch
 
 from baton_runtime.scheduler.pace import Choice, Pace
 from baton_runtime.scheduler.speculation import SpeculativeScheduler
@@ -35,3 +37,18 @@ def paced(limits, *depths, lanes=1):
     scheduler = SpeculativeScheduler(limits, lanes)
     scheduler.pace = FixedPace(depths or CHANGING)
     return scheduler
+
+
+def spoil_draft_kv(engine):
+    for layers in engine._drafter.cache.values():
+        for layer in layers:
+            layer.fill_(torch.nan)
+
+
+def assert_cached_draft_kv_is_the_models(engine, lane):
+    """For a model that drafts for itself. Only the pages that are known to lack it may differ."""
+    pages = sorted(lane.pages._edges.keys() - lane.undrafted)
+    assert pages
+    for name, layers in engine._drafter.cache.items():
+        for own, models in zip(layers, engine.pool.layers[name], strict=True):
+            torch.testing.assert_close(own[pages], models[pages], atol=1e-4, rtol=0)
