@@ -9,7 +9,7 @@ from typing import NamedTuple
 BATCHES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
 MAX_VERIFIED_TOKENS = 512  # a step this large is bound by arithmetic, so a draft costs as much as a token
 
-TRIAL_SHARE = 0.02  # of the time may be lost to trying depths that do not seem best
+TRIAL_SHARE = 0.01  # of the time may be lost to trying depths that do not seem best
 TRIAL_STEPS = 4
 LEAST_TRIAL_LOSS = 0.1  # what a trial's steps are charged even if they lose nothing, to keep trials apart
 MEMORY = 0.95  # what remains of earlier acceptance after a step
