@@ -10,6 +10,7 @@ BATCHES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
 MAX_VERIFIED_TOKENS = 512  # a step this large is bound by arithmetic, so a draft costs as much as a token
 
 TRIAL_SHARE = 0.01  # of the time may be lost to trying depths that do not seem best
+RESTED_TRIAL_SHARE = 0.02  # a drafter that rests must catch up for each trial, and costs nothing between them
 TRIAL_STEPS = 4
 LEAST_TRIAL_LOSS = 0.1  # what a trial's steps are charged even if they lose nothing, to keep trials apart
 MEMORY = 0.95  # what remains of earlier acceptance after a step
@@ -54,8 +55,9 @@ class Start(Enum):
 class Pace:
     """While it is `resting`, only a trial brings drafts back, so trials' share bounds what changes cost."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, drafter_rests: bool = False) -> None:
         self.resting = False
+        self._share = RESTED_TRIAL_SHARE if drafter_rests else TRIAL_SHARE
         self._depths = {batch: [0, *depths_for(most, batch)] for batch in BATCHES}
         self._seconds: dict[tuple[Load, int], float] = {}  # by load and depth
         self._timed_at: dict[tuple[Load, int], int] = {}
@@ -126,7 +128,7 @@ class Pace:
         elif self._outlay or start is Start.CATCHING_UP:
             plainly = tokens / choice.sequences * self._seconds[choice.load, 0]
             self._outlay = max(0.0, self._outlay + seconds - plainly)
-        self._debt = max(0.0, self._debt - TRIAL_SHARE * seconds)
+        self._debt = max(0.0, self._debt - self._share * seconds)
 
     def _rates(self, load: Load, sequences: int) -> dict[int, float]:
         """Tokens a second, by the depths that have been timed."""

@@ -31,7 +31,7 @@ class _Launch(NamedTuple):
 class SpeculativeScheduler(Scheduler):
     def __init__(self, limits: Limits, lanes: int = 1, clock: Callable[[], float] = time.monotonic) -> None:
         super().__init__(limits, lanes)
-        self.pace, self._clock = Pace(limits.drafts), clock
+        self.pace, self._clock = Pace(limits.drafts, limits.drafter_rests), clock
         self._launches: deque[_Launch] = deque()
         self._last: Choice | None = None  # of the latest step, in flight or not
         self._committed_at = 0.0
