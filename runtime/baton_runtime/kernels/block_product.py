@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from baton_runtime.kernels.experts import find_expert, find_tile
 from baton_runtime.kernels.launching import await_inputs
-from baton_runtime.kernels.quantized_product import find_expert, find_tile
 
 
 @triton.jit(do_not_specialize=["tokens"])

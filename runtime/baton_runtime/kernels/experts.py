@@ -16,6 +16,45 @@ def _beside_its_gate(rows: tl.tensor, HEIGHT: tl.constexpr) -> tl.tensor:
     return rows // 2 + rows % 2 * (HEIGHT // 2)
 
 
+@triton.jit
+def find_expert(
+    counts: tl.tensor,
+    ACROSS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's expert, and its place among that one's programs. Spare ones are past the last expert."""
+    expert, index = 0, tl.program_id(0)
+    if counts is not None:
+        every = tl.arange(0, BLOCK_EXPERTS)
+        programs = tl.cdiv(tl.load(counts + every, every < EXPERTS, 0), BLOCK_TOKENS) * ACROSS
+        passed = tl.cumsum(programs) <= index
+        expert, index = tl.sum(passed.to(tl.int32)), index - tl.sum(tl.where(passed, programs, 0))
+    return expert, index
+
+
+@triton.jit
+def find_tile(
+    members: tl.tensor,
+    counts: tl.tensor,
+    expert: tl.tensor,
+    index: tl.tensor,
+    tokens: int,
+    ACROSS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The rows of `out` that a program has, which of them are real, and its run of the outputs."""
+    count = tokens if counts is None else tl.load(counts + expert)
+    band, place = index // (BAND * ACROSS) * BAND, index % (BAND * ACROSS)
+    tiles = tl.minimum(tl.cdiv(count, BLOCK_TOKENS) - band, BAND)
+    pairs = (band + place % tiles) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+    real = pairs < count
+    if members is not None:
+        pairs = tl.load(members + expert * tokens + pairs, real, 0)
+    return pairs, real, place // tiles
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def grouped(
     source: tl.tensor,
@@ -40,18 +79,11 @@ def grouped(
     Each program finds its own tile from the counts. Those past the last tile do nothing.
     """
     ACROSS: tl.constexpr = (HEIGHT + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
-    every = tl.arange(0, BLOCK_EXPERTS)
     await_inputs(EARLY)
-    programs = tl.cdiv(tl.load(counts + every, every < EXPERTS, 0), BLOCK_TOKENS) * ACROSS
-    passed = tl.cumsum(programs) <= tl.program_id(0)
-    expert = tl.sum(passed.to(tl.int32))
+    expert, index = find_expert(counts, ACROSS, EXPERTS, BLOCK_EXPERTS, BLOCK_TOKENS)
     if expert < EXPERTS:
-        index, count = tl.program_id(0) - tl.sum(tl.where(passed, programs, 0)), tl.load(counts + expert)
-        band, place = index // (BAND * ACROSS) * BAND, index % (BAND * ACROSS)
-        tiles = tl.minimum(tl.cdiv(count, BLOCK_TOKENS) - band, BAND)
-        rows, across = (band + place % tiles) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS), place // tiles
-        pairs = tl.load(members + expert * tokens + rows, rows < count, 0).to(tl.int64)[:, None]
-        real, inputs = rows[:, None] < count, tl.arange(0, BLOCK_INPUTS)
+        pairs, real, across = find_tile(members, counts, expert, index, tokens, ACROSS, BLOCK_TOKENS)
+        pairs, real, inputs = pairs.to(tl.int64)[:, None], real[:, None], tl.arange(0, BLOCK_INPUTS)
         outputs = tl.minimum(across * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS), HEIGHT - 1)
         if UP:
             outputs = _beside_its_gate(outputs, HEIGHT)

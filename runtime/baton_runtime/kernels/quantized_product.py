@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from baton_runtime.kernels import quantized
-from baton_runtime.kernels.experts import BAND
+from baton_runtime.kernels.experts import find_expert, find_tile
 from baton_runtime.kernels.launching import await_inputs
 
 LEAST_RANGE = tl.constexpr(quantized.LEAST_RANGE)
@@ -68,45 +68,6 @@ def _unpack(words: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
         tl.permute(tl.join(even, odd), (0, 2, 3, 4, 1)), (words.shape[0], 8 * words.shape[1])
     )
     return numbers, (bits & -16).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def find_expert(
-    counts: tl.tensor,
-    ACROSS: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    BLOCK_EXPERTS: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """This program's expert, and its place among that one's programs. Spare ones are past the last expert."""
-    expert, index = 0, tl.program_id(0)
-    if counts is not None:
-        every = tl.arange(0, BLOCK_EXPERTS)
-        programs = tl.cdiv(tl.load(counts + every, every < EXPERTS, 0), BLOCK_TOKENS) * ACROSS
-        passed = tl.cumsum(programs) <= index
-        expert, index = tl.sum(passed.to(tl.int32)), index - tl.sum(tl.where(passed, programs, 0))
-    return expert, index
-
-
-@triton.jit
-def find_tile(
-    members: tl.tensor,
-    counts: tl.tensor,
-    expert: tl.tensor,
-    index: tl.tensor,
-    tokens: int,
-    ACROSS: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The rows of `out` that a program has, which of them are real, and its run of the outputs."""
-    count = tokens if counts is None else tl.load(counts + expert)
-    band, place = index // (BAND * ACROSS) * BAND, index % (BAND * ACROSS)
-    tiles = tl.minimum(tl.cdiv(count, BLOCK_TOKENS) - band, BAND)
-    pairs = (band + place % tiles) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
-    real = pairs < count
-    if members is not None:
-        pairs = tl.load(members + expert * tokens + pairs, real, 0)
-    return pairs, real, place // tiles
 
 
 @triton.jit(do_not_specialize=["tokens"])
