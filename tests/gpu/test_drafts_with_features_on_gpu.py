@@ -12,7 +12,7 @@ from benchmarks.adapters import write_random_adapter
 from tests.support.checkpoints import random_prompts, write_checkpoint
 from tests.support.engines import DEVICE, load_engine, serve
 from tests.support.shaped_drafts import FEATURES, VOCAB, assert_alike, follow_grammars, orders_with
-from tests.support.speculation import paced
+from tests.support.speculation import drafting_for_itself, paced
 
 pytestmark = pytest.mark.gpu
 
@@ -26,8 +26,7 @@ WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
 
 
 def drafting(model, algorithm="STANDALONE", **options):
-    path = model if algorithm == "STANDALONE" else None
-    options |= {"speculative_algorithm": algorithm, "speculative_draft_model_path": path}
+    options |= drafting_for_itself(algorithm, model)
     return load_engine(model, DEVICE, attention_backend="triton", **SMALL, **options)
 
 

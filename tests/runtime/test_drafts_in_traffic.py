@@ -12,7 +12,13 @@ from baton_runtime.worker.decode import Decodes
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import Answer, Router, generate, load_engine, serve
 from tests.support.shaped_drafts import FEATURES, VOCAB, assert_alike, follow_grammars, masks_late_by_chance
-from tests.support.speculation import FixedPace, assert_cached_draft_kv_is_the_models, paced, spoil_draft_kv
+from tests.support.speculation import (
+    FixedPace,
+    assert_cached_draft_kv_is_the_models,
+    drafting_for_itself,
+    paced,
+    spoil_draft_kv,
+)
 
 TIGHT = {"page_size": 4, "chunked_prefill_size": 8, "max_total_tokens": 64, "max_running_requests": 4}
 BREAKING = {"grammar": "start: /[a-f]{6}[yz]/"}  # no token has those letters
@@ -68,15 +74,14 @@ def see_tokens_late(engine):
 @pytest.mark.parametrize(("algorithm", "seed"), [("NGRAM", 0), ("STANDALONE", 1)])
 def test_answers_are_those_of_plain_steps_and_no_page_is_lost(model, monkeypatch, algorithm, seed):
     monkeypatch.setattr(grammars, "PATIENCE_SECONDS", 60)
-    rng, draft = random.Random(seed), model if algorithm == "STANDALONE" else None
-    options = {"speculative_algorithm": algorithm, "speculative_draft_model_path": draft}
+    rng, options = random.Random(seed), drafting_for_itself(algorithm, model)
     see_tokens_late(engine := follow_grammars(load_engine(model, **TIGHT, **options)))
     spoil_draft_kv(engine)
     depths = [depth for depth in (0, 0, 1, 2, 4) * 4 for depth in [depth] * rng.choice([1, 2, 9])]
     scheduler = paced(engine.limits, *depths)
 
     def check_the_cache():
-        if draft and scheduler.generated_tokens > 50:
+        if algorithm == "STANDALONE" and scheduler.generated_tokens > 50:
             assert_cached_draft_kv_is_the_models(engine, scheduler.lanes[0])
 
     with masks_late_by_chance(rng):
@@ -93,7 +98,7 @@ def test_answers_are_those_of_plain_steps_and_no_page_is_lost(model, monkeypatch
 
 
 def test_a_page_that_is_used_again_no_longer_counts_as_lacking_draft_kv(model):
-    options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": model}
+    options = drafting_for_itself("STANDALONE", model)
     engine = load_engine(model, **TIGHT | {"max_total_tokens": 24}, **options)
     (lane,) = (scheduler := paced(engine.limits, 0)).lanes
     generate(engine, [[1]], SamplingParams(21), scheduler)

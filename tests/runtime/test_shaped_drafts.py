@@ -19,7 +19,7 @@ from tests.support.shaped_drafts import (
     masks_late_by_chance,
     orders_with,
 )
-from tests.support.speculation import paced
+from tests.support.speculation import drafting_for_itself, paced
 
 SMALL = {"page_size": 4, "chunked_prefill_size": 16, "max_total_tokens": 512, "max_running_requests": 8}
 DRAFTERS = ["NGRAM", "STANDALONE"]
@@ -31,8 +31,7 @@ def model(tmp_path_factory):
 
 
 def options_for(algorithm, model):
-    path = model if algorithm == "STANDALONE" else None
-    return SMALL | {"speculative_algorithm": algorithm, "speculative_draft_model_path": path}
+    return SMALL | drafting_for_itself(algorithm, model)
 
 
 @pytest.fixture(scope="module")

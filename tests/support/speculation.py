@@ -39,6 +39,12 @@ def paced(limits, *depths, lanes=1):
     return scheduler
 
 
+def drafting_for_itself(algorithm, model):
+    """Engine options. With STANDALONE, the model is its own draft model."""
+    path = model if algorithm == "STANDALONE" else None
+    return {"speculative_algorithm": algorithm, "speculative_draft_model_path": path}
+
+
 def spoil_draft_kv(engine):
     for layers in engine._drafter.cache.values():
         for layer in layers:
