@@ -106,6 +106,34 @@ async def test_the_metrics_show_stages_tokens_and_transfers(service):
     assert await metric("baton_local_prefills_total", reason="no_prefill") == 1
 
 
+@pytest.mark.parametrize(
+    ("fields", "code"), [({}, 200), ({"stream": True}, 200), ({"best_of": 2}, 400)], ids=str
+)
+async def test_a_request_is_counted_by_the_time_that_its_client_has_the_answer(service, fields, code):
+    await service.start(ScriptedWorker())
+    reader, writer = await asyncio.open_connection("127.0.0.1", service.port)
+    body = json.dumps({"prompt": [10], "max_tokens": 8, **fields})
+    # No scrape can come sooner than one that is pipelined behind the request.
+    writer.write(f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+    writer.write(b"GET /metrics HTTP/1.1\r\nConnection: close\r\n\r\n")
+    lines = (await reader.read()).decode().splitlines()
+    writer.close()
+    (counted,) = [line for line in lines if line.startswith("baton_requests_total")]
+    assert counted.endswith(f'status="{code}"}} 1.0')
+    assert "baton_requests_in_flight 0.0" in lines
+    assert await service.metric("baton_requests_total") == 1
+    assert await service.metric("baton_requests_in_flight") == 0
+
+
+async def test_a_fault_in_the_router_is_counted_once_as_its_own(service, monkeypatch):
+    await service.start(ScriptedWorker())
+    monkeypatch.setattr("baton_runtime.router.exchange.Batch", None)
+    service.http.headers["Connection"] = "close"  # as uvicorn does after a fault, unannounced
+    assert (await service.post()).status_code == 500
+    assert await service.metric("baton_requests_total", status="500", outcome="internal_error") == 1
+    assert await service.metric("baton_requests_in_flight") == 0
+
+
 async def test_workers_lists_the_contracts_fields(service):
     await service.start(worker := ScriptedWorker())
     assert (await service.listed(worker)).keys() >= {

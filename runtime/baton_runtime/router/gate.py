@@ -64,17 +64,37 @@ class Gate:
         if path == "/workers":  # no part of the API's traffic
             await self._api(scope, receive, send_with_id)
             return
+        await self._serve_counted(record, scope, receive, send_with_id)
+
+    async def _serve_counted(self, record: Record, scope: Scope, receive: Receive, send: Send) -> None:
+        """Counts a request in the same turn of the loop as its last write, so no later scrape misses it."""
+        counted = False
+
+        def count() -> None:
+            nonlocal counted
+            if not counted:
+                counted = True
+                self._metrics.in_flight.dec()
+                self._metrics.ended(record)
+                self._demand.refused += record.status == 429
+                request_log.info("%s", record.log_line())
+
+        async def send_last(message: Message) -> None:
+            await send(message)
+            count()
+
+        def send_any(message: Message) -> Awaitable[None]:
+            goes_on = message.get("more_body") or message["type"] == "http.response.start"
+            return send(message) if goes_on else send_last(message)
+
         self._metrics.in_flight.inc()
         try:
-            await self._api(scope, receive, send_with_id)
+            await self._api(scope, receive, send_any)
         except Exception:
             record.outcome = "internal_error"
             raise
         finally:
-            self._metrics.in_flight.dec()
-            self._metrics.ended(record)
-            self._demand.refused += record.status == 429
-            request_log.info("%s", record.log_line())
+            count()
 
 
 class _Locked:
