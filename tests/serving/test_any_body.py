@@ -87,11 +87,13 @@ def test_formatted_answers_and_calls_go_on_unchanged_when_their_worker_dies(flee
         "parallel_tool_calls": False,
     }
     forms = [form | brief for form in forms]
-    (decode,) = fleet.decodes
+    (prefill,), (decode,) = fleet.prefills, fleet.decodes
     resumes = fleet.metric("baton_resumes_total", cause="decode_lost")
     with ThreadPoolExecutor() as threads:
-        pending, _, _ = fleet.catch_one([decode], "step", lambda: threads.map(ask, forms), skip=25)
+        # A decode worker that is held admits nothing, so all three first wait there for their KV.
+        pending, _, trap = fleet.catch_one([prefill], "step", lambda: threads.map(ask, forms))
         wait_until(lambda: fleet.row(decode)["running"] == 3, "all three are on the worker")
+        fleet.catch_one([decode], "step", trap.release, skip=25)
         decode.restart()
         by_regex, by_schema, by_call = answers = list(pending)
     assert fleet.metric("baton_resumes_total", cause="decode_lost") == resumes + 3
