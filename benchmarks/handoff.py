@@ -97,6 +97,8 @@ def main() -> None:
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS, help="all run at once")
     parser.add_argument("--chunked-prefill-size", type=int, help="of the prefill worker")
     flags, services = parser.parse_args(), {}
+    if flags.device.startswith("cuda") and not torch.cuda.is_available():
+        raise SystemExit("error: torch sees no CUDA GPU; give --device cpu")
     with ExitStack() as stack:
         for layout in flags.layouts:
             options = {

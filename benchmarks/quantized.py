@@ -106,6 +106,8 @@ def in_parallel(function: Callable, cases: Iterable) -> list:
 
 
 def main() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("error: this benchmark needs a CUDA GPU")
     rows = [(layer, scheme) for layer in (*LINEARS, "experts") for scheme in COMPARED[layer.split("-")[0]]]
     in_parallel(compile_case, [Case(*row, tokens) for row in rows for tokens in TOKENS])
     print(f"microseconds on {torch.cuda.get_device_name()}, and the speed as a multiple of bfloat16's")

@@ -109,6 +109,8 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="list each step's costliest kernels")
     EngineOptions.add_flags(parser)
     flags = parser.parse_args()
+    if not torch.cuda.is_available():
+        raise SystemExit("error: this benchmark needs a CUDA GPU")
     print(f"a copy moves {(bandwidth := copy_bandwidth()):.2f} TB/s")
     torch.cuda.empty_cache()
     options, checkpoint = EngineOptions.from_flags(flags), Checkpoint(flags.model, None)
