@@ -126,9 +126,9 @@ def test_failures_are_counted_by_cause_and_miss_the_targets(server, bench):
 
 def test_a_silent_server_times_out(server, command):
     server.script = lambda *_: [TOKEN, 60]
-    printed = command(f"{server.url} --requests 2 --warmup 0 --timeout 100ms --model scripted", status=1).out
+    printed = command(f"{server.url} --requests 2 --warmup 0 --timeout 2s --model scripted", status=1).out
     assert "0 succeeded, 2 failed" in printed
-    assert "2 timeout: the server sent nothing for 0.1 s" in printed
+    assert "2 timeout: the server sent nothing for 2 s" in printed
 
 
 def test_a_closed_port_is_named_before_the_run(command):

@@ -157,6 +157,7 @@ class ScriptedWorker:
         """Say nothing more, heartbeats included, and hear nothing."""
         for link in self.links:
             link.send = link.receive = lambda _: None
+            link._write = lambda _: True  # or it would still say goodbye
 
     def report(self, cached=(), evicted=()) -> None:
         running = self.load.running + sum(not job.done and not job.aborted for job in self.jobs)

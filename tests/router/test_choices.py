@@ -146,6 +146,9 @@ async def test_a_choice_that_fails_or_a_client_that_leaves_ends_all_the_work(ser
     (await settled(service, worker, 3))[2].fail("invalid", "not this one")
     assert (await reply).json()["error"]["message"].endswith("not this one")
     await until(lambda: not open_jobs(worker))
+    # A report that crossed the aborts makes their slots look taken, so wait for a later one.
+    worker.load.generated_tokens = 1
+    await service.sees(worker, generated_tokens=1)
 
     client = await service.bare_request(n=8, stream=True)
     (await settled(service, worker, 1))[0].emit()

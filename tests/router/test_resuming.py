@@ -113,8 +113,9 @@ async def test_workers_that_were_silent_before_a_request_was_sent_did_not_die_of
     monkeypatch.setattr(remote, "QUIET_SECONDS", 60)
     await service.start(first := ScriptedWorker(), second := ScriptedWorker())
     await service.sees(second, ready=True)
-    first.freeze()
-    second.freeze()
+    for worker in first, second:
+        worker.freeze()
+        (service.folder / str(worker.port)).unlink()  # it would answer on a new link
     await asyncio.sleep(0.2)
     reply = service.post()
     await service.sees(first)

@@ -62,15 +62,10 @@ def test_a_request_that_is_left_in_the_queue_is_never_computed(couple, stream):
     trap = couple.trap(decode, "step")
     running = [couple.ask(SEEDED, couple.new_prompt(20)) for _ in range(2)]
     asked = couple.counter(prefill, "Prefill")
-
-    def held():
-        row = couple.row(decode)
-        return row["running"] + row["waiting"]
-
-    wait_until(lambda: held() == 2, "both are there")
+    wait_until(lambda: couple.requests_on(decode) == 2, "both are there")
     with couple.ask_without_reading(couple.new_prompt(), LONG_OUTPUT, stream=stream):
-        wait_until(lambda: held() == 3, "it waits")
-    wait_until(lambda: held() == 2, "it has left the queue", 30)
+        wait_until(lambda: couple.requests_on(decode) == 3, "it waits")
+    wait_until(lambda: couple.requests_on(decode) == 2, "it has left the queue", 30)
     trap.release()
     for answer in running:
         answer.assert_undisturbed()

@@ -92,8 +92,9 @@ def test_every_kind_of_request_goes_on_unchanged_when_its_worker_dies(couple):
         first, _, _ = couple.catch_one(
             [decode], "step", lambda: threads.submit(answer, couple, *requests[0]), 20
         )
+        wait_until(lambda: couple.requests_on(decode) == 2, "two choices are on the worker")
         second = threads.submit(answer, couple, *requests[1])
-        wait_until(lambda: couple.row(decode)["waiting"], "the embedding is on the worker")
+        wait_until(lambda: couple.requests_on(decode) == 3, "the embedding is on the worker")
         decode.restart()
         choices, vectors = first.result()["choices"], second.result()["data"]
     assert couple.metric("baton_resumes_total", cause="decode_lost") == resumes + 3

@@ -43,7 +43,8 @@ def write_spelling_checkpoint(folder):
 class Nodes(Fleet):
     def add_replica(self, *follower_flags, late_leader=False, **options):
         """The first processes of its two nodes."""
-        with socket.create_server(("127.0.0.1", 0)) as free:
+        with socket.create_server(("127.0.0.1", 0)) as free, socket.create_connection(free.getsockname()):
+            free.accept()[0].close()  # for a minute, the kernel gives this port only to one who names it
             flags = "--nnodes=2", f"--dist-init-addr=localhost:{free.getsockname()[1]}"
         follower = self.add_worker("decode", *flags, "--node-rank=1", *follower_flags, **options)
         if late_leader:
@@ -109,7 +110,7 @@ def test_preemption_changes_no_token(fleet):
     with ThreadPoolExecutor(1) as thread:  # held, so that all are there before any ends
         trap = fleet.trap(fleet.leader, "step")
         checked = thread.submit(fleet.assert_exact, [fleet.new_prompt(40) for _ in range(8)], 60)
-        wait_until(lambda: sum(map(fleet.row(fleet.leader).get, ("running", "waiting"))) == 8, "all are in")
+        wait_until(lambda: fleet.requests_on(fleet.leader) == 8, "all are in")
         trap.release()
         checked.result()
     assert fleet.total("preemptions", "decode") > before

@@ -133,6 +133,10 @@ class Deployment:
         """What the router says of a worker, or None."""
         return next((row for row in self.workers() if row["pid"] == worker.pid), None)
 
+    def requests_on(self, worker):
+        row = self.row(worker)
+        return row["running"] + row["waiting"]
+
     def wait_ready(self, *workers, seconds=120):
         def ready(worker):
             assert worker.alive, worker.log
@@ -144,13 +148,21 @@ class Deployment:
 
     def settled(self, seconds=30):
         """The workers' rows, from reports made after this call and once no page is in use."""
-        time.sleep(0.6)
+        for _ in range(2):  # the first may have been on its way
+            self._wait_for_reports(seconds)
 
         def idle():
             rows = self.workers()
             return not any(row["pages_in_use"] or row["running"] or row["waiting"] for row in rows) and rows
 
         return wait_until(idle, "no page is in use", seconds)
+
+    def _wait_for_reports(self, seconds):
+        def reports():
+            return {(row["incarnation"], row["uptime"]) for row in self.workers()}
+
+        old = reports()
+        wait_until(lambda: old.isdisjoint(reports()), "every worker has reported", seconds)
 
     def total(self, field, role):
         return sum(row[field] for row in self.settled() if row["role"] == role)
