@@ -90,6 +90,9 @@ def _die_when_stdin_closes() -> None:
 
 
 def main() -> int:
+    # There is nothing to drain until the router or worker sets its own handler. A pod starts with it blocked.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     flags = build_parser().parse_args()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S")
     logging.getLogger("baton_runtime").setLevel(logging.INFO)

@@ -1,7 +1,12 @@
 """The objects that a spec becomes."""
 
 import json
+import os
 import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -16,8 +21,9 @@ from baton_operator.spec import Spec, SpecError
 from baton_operator.values import Values
 from baton_operator.workloads import template_of
 from baton_runtime.__main__ import build_parser
-from baton_runtime.options import EngineOptions
+from baton_runtime.options import SECRET_ENV, EngineOptions
 from tests.operator.specs import drafting
+from tests.support.deployment import wait_until
 
 
 def resource(**spec: Any) -> Resource:
@@ -314,3 +320,22 @@ def test_render_quotes_text_that_kubectl_would_take_for_a_number_or_a_boolean(tm
     assert main(["render", str(path)]) == 0
     scalars = [token for token in yaml.scan(capsys.readouterr().out) if isinstance(token, yaml.ScalarToken)]
     assert {token.plain for token in scalars if token.value == text} == {False}
+
+
+@pytest.mark.parametrize("role", ["router", "decode"])
+def test_a_pod_that_is_deleted_as_it_starts_handles_the_signal(role: str) -> None:
+    """Here an unhandled signal would kill it. In a container, where it is PID 1, it would be dropped."""
+    command = [sys.executable if word == "python" else word for word in container(role)["command"]]
+    flags = {
+        "router": "router --served-model-name=m --workers=dir:.",
+        "decode": "worker --role=decode --model=.",
+    }
+    environment = os.environ | {SECRET_ENV: "secret"}
+    with subprocess.Popen([*command, *flags[role].split(), "--port=0"], env=environment) as process:
+        try:
+            program = Path(f"/proc/{process.pid}/exe")
+            wait_until(lambda: program.samefile(sys.executable), "Python starts")
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(30) == 0
+        finally:
+            process.kill()

@@ -49,7 +49,8 @@ def base_pod(resource: Resource, role: PodRole, image: str, arguments: list[str]
         "name": names.component_of(role),
         "image": image,
         "imagePullPolicy": images.pull_policy,
-        "command": ["python", "-m", "baton_runtime"],
+        # PID 1 loses a signal that it has no handler for yet, unless it is blocked. The runtime unblocks it.
+        "command": ["env", "--block-signal=TERM", "python", "-m", "baton_runtime"],
         "args": [*arguments, "--host=0.0.0.0", f"--port={names.PORT}"],
         "ports": [{"name": "http", "containerPort": names.PORT}],
         "env": [
