@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from baton_runtime.protocol import Generate, SamplingParams
+from baton_runtime.protocol import Generate, Probe, SamplingParams
 from tests.support.deployment import SECRET, wait_until
-from tests.support.fleet import PROMPT_TOKENS, order_directly
+from tests.support.fleet import PROMPT_TOKENS, order_directly, replies_to
 
 LOCAL = "baton_local_prefills_total"
 
@@ -37,6 +37,22 @@ def test_a_swamped_prefill_worker_is_passed_by_unless_disaggregate_is_always(nam
     order = Generate(0, fleet.new_prompt(), SamplingParams(1), prefill=address, prefill_swamped=True)
     start = asyncio.run(order_directly(fleet.decodes[0], order)).start
     assert (start.local_reason, start.kv_bytes > 0) == (reason, reason is None)
+
+
+def test_a_probe_beside_a_prompt_is_not_metered_as_one(couple):
+    (prefill,), (decode,) = couple.prefills, couple.decodes
+
+    def prompts():
+        return sum(sum(row["prompt_times"].values()) for row in couple.settled())
+
+    async def send_both():
+        order = Generate(0, couple.new_prompt(), SamplingParams(1), prefill=prefill.address)
+        async with replies_to(decode, [order, Probe(1, prefill.address)]) as replies:
+            return [(await asyncio.wait_for(replies.get(), 30)).items[0].finish for _ in range(2)]
+
+    before = prompts()
+    assert sorted(asyncio.run(send_both())) == ["length", "stop"]
+    assert prompts() == before + 1
 
 
 def test_a_chats_next_turn_goes_where_the_last_was_and_moves_only_what_is_new(quartet):

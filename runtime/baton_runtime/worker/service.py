@@ -167,20 +167,22 @@ class Service:
             self._meter.close_prompts()
 
     def _step_done(self, flight: Flight) -> None:
-        if any(request.counted for request in self._scheduler.active):  # not for probes alone
-            self._meter_step(flight)
+        self._meter_step(flight)
         self._advance(self._scheduler.commit(self._replica.results(flight)))
 
     def _meter_step(self, flight: Flight) -> None:
-        decodes, prompts = 0, []
+        decodes, prompts, rows = 0, [], self._scheduler.limits.max_running
         for lane, step in enumerate(flight.steps):
             # A prefill worker's step of single tokens has the shape of a decode step, and is none.
             first = 0 if self.info.role == "prefill" else step.decodes
             spans = zip(step.rows[first:], step.ends[first:], step.counts[first:], strict=True)
-            rows_before = lane * self._scheduler.limits.max_running
-            prompts += [(rows_before + row, end - count, end) for row, end, count in spans]
+            prompts += [(lane * rows + row, end - count, end) for row, end, count in spans]
             decodes += first
             self._meter.streams += len(step.new_params)
+        if self.info.role == "prefill":  # the only one that runs steps for probes
+            probes = {r.lane * rows + r.row for r in self._scheduler.active if not r.counted}
+            if not (prompts := [span for span in prompts if span[0] not in probes]):
+                return
         passage = flight.ended - flight.submitted if self._scheduler.stages > 1 else None
         self._meter.record(flight.ended - flight.began, decodes, prompts, passage=passage)
 
