@@ -26,7 +26,7 @@ def wheel(folder: Path) -> str:
 def git_url(folder: Path) -> str:
     """A repository of the package as it is now, committed or not."""
     for name in ("operator", "runtime"):
-        shutil.copytree(ROOT / name, folder / name)
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
