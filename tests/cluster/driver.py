@@ -83,8 +83,7 @@ class Cluster:
 
     def pods(self, service: str, role: str | None = None) -> list[dict]:
         """Terminating ones too, until their containers have exited: the object lingers a moment longer."""
-        found = self.children("pods", service, role)
-        return [pod for pod in found if pod["status"]["phase"] not in ("Succeeded", "Failed")]
+        return [pod for pod in self.children("pods", service, role) if not has_exited(pod)]
 
     def pod_names(self, service: str, role: str | None = None) -> set[str]:
         return {pod["metadata"]["name"] for pod in self.pods(service, role)}
@@ -138,7 +137,10 @@ class Cluster:
 
     @contextlib.contextmanager
     def recording(self, target: str, *flags: str) -> Iterator[list[dict]]:
-        """A list that at the end holds every watch event, so that no state slips between two looks."""
+        """A list that at the end holds every watch event, so that no state slips between two looks.
+
+        Like `pods`, it leaves out those that had already exited.
+        """
         command = ["kubectl", f"--kubeconfig={self.kubeconfig}", f"--namespace={NAMESPACE}", "get", target]
         command += [*flags, "--watch", "--output-watch-events", "--output=json"]
         events: list[dict] = []
@@ -152,7 +154,10 @@ class Cluster:
                 watch.terminate()
             watch.wait()
             log.seek(0)
-            events += [json.loads(line) for line in log if line.endswith(b"\n")]
+            seen = [json.loads(line) for line in log if line.endswith(b"\n")]
+        listed = (event["object"] for event in seen if event["type"] == "ADDED")
+        lingering = {pod["metadata"]["uid"] for pod in listed if has_exited(pod)}
+        events += [event for event in seen if event["object"]["metadata"]["uid"] not in lingering]
 
     @contextlib.contextmanager
     def reach(self, service: str) -> Iterator[str]:
@@ -195,6 +200,10 @@ def inference_service(name: str, **spec: Any) -> dict:
         "metadata": {"name": name},
         "spec": spec,
     }
+
+
+def has_exited(pod: dict) -> bool:
+    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
 
 
 def condition(status: dict, kind: str) -> dict:

@@ -16,6 +16,7 @@ from tests.cluster.driver import (
     Refused,
     condition,
     eventually,
+    has_exited,
     inference_service,
 )
 from tests.cluster.model import TinyModels
@@ -92,7 +93,7 @@ def workers_over_time(events: list[dict]) -> list[list[dict]]:
     pods, states = {}, []
     for event in events:
         pods[event["object"]["metadata"]["name"]] = event["object"]
-        if event["type"] == "DELETED" or event["object"]["status"]["phase"] in ("Succeeded", "Failed"):
+        if event["type"] == "DELETED" or has_exited(event["object"]):
             del pods[event["object"]["metadata"]["name"]]
         states.append([pod for name, pod in pods.items() if "-router-" not in name])
     return states
