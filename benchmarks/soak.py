@@ -127,7 +127,7 @@ class Soak:
                 answered.acquire()
             self._strike()
         self.outcomes.update(future.result() for future in futures)
-        self._service.wait_ready()
+        self._service.wait_ready(*self._workers)  # it fails with the log of one that has exited
 
     def _strike(self) -> None:
         kill = self._rng.random() < 0.5

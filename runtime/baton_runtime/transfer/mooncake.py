@@ -11,7 +11,7 @@ import torch
 from baton_runtime.addresses import join_address
 from baton_runtime.options import ConfigurationError
 from baton_runtime.protocol import Endpoint
-from baton_runtime.transfer.handshakes import HandshakeLimit
+from baton_runtime.transfer.read_limits import ReadLimits
 from baton_runtime.transfer.transport import Reader, TransferError
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class MooncakeTransport:
                 f"Mooncake did not start over {self._protocol} on {host}: status {status}"
             )
         self._address = join_address(host, self._engine.get_rpc_port())
-        self._handshakes = HandshakeLimit()
+        self._limits = ReadLimits(over_tcp=self._protocol == "tcp")
         self._scratch = self._register(torch.empty(SCRATCH_BYTES, dtype=torch.uint8))
         log.info("Mooncake listens at %s over %s", self._address, self._protocol)
 
@@ -90,7 +90,7 @@ class MooncakeTransport:
         def read(offset: int, into: torch.Tensor) -> None:
             nonlocal failure
             source = endpoint.base + offset
-            with turns, self._handshakes.applied_to(address):
+            with turns, self._limits.applied_to(address):
                 # Those that queued behind a failed read must not each wait for a frozen peer in turn.
                 status = failure or self._engine.transfer_sync_read(
                     address, into.data_ptr(), source, len(into)

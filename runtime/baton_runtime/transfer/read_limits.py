@@ -1,9 +1,13 @@
-"""A time limit on Mooncake's handshakes.
+"""The time limits that Mooncake's reads lack.
 
-Every read begins with one. A frozen peer's kernel still accepts the connection, and Mooncake then waits a
-minute for the answer. It has no setting for that and no way to cancel, so this shuts its socket down.
+Every read begins with a handshake. A frozen peer's kernel still accepts the connection, and Mooncake then
+waits a minute for the answer. It has no setting for that and no way to cancel, so this shuts its socket down.
+
+Its TCP thread can also loop for ever in a broken queue of timers. From then on no read returns or times out,
+so this ends the process.
 """
 
+import logging
 import os
 import socket
 import threading
@@ -13,16 +17,20 @@ from contextlib import contextmanager, suppress
 
 from baton_runtime.addresses import split_address
 
+log = logging.getLogger(__name__)
+
 HANDSHAKE_SECONDS = 4.0
+STUCK_SECONDS = 60.0  # a working engine gives a read up after 30
 SCAN_SECONDS = 0.5
 
 Address = tuple[str, int]
 
 
-class HandshakeLimit:
-    def __init__(self) -> None:
+class ReadLimits:
+    def __init__(self, over_tcp: bool) -> None:
+        self._over_tcp = over_tcp
         self._reads: dict[object, tuple[Address, float]] = {}  # under way: the peer, and since when
-        threading.Thread(target=self._watch, name="handshakes", daemon=True).start()
+        threading.Thread(target=self._watch, name="read limits", daemon=True).start()
 
     @contextmanager
     def applied_to(self, address: str) -> Iterator[None]:
@@ -34,10 +42,15 @@ class HandshakeLimit:
             del self._reads[key]
 
     def _watch(self) -> None:
-        # Counted in scans and for each connection: neither a long read nor our own pause ends a handshake.
-        scans: dict[int, int] = {}
+        # Counted in scans, so that our own pause ends nothing. A long read has a connection of its own.
+        scans: dict[int, int] = {}  # by connection
+        ages: dict[object, int] = {}  # by read
         while True:
             time.sleep(SCAN_SECONDS)
+            ages = {read: ages.get(read, 0) + 1 for read in self._reads.copy()}
+            if self._over_tcp and max(ages.values(), default=0) * SCAN_SECONDS > STUCK_SECONDS:
+                log.error("Mooncake has been stuck in a read for %g s, so this worker exits", STUCK_SECONDS)
+                os._exit(1)  # routers resume its requests
             recent = time.monotonic() - SCAN_SECONDS
             slow = {peer for peer, began in self._reads.copy().values() if began < recent}
             before, scans = scans, {}
