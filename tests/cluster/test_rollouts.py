@@ -48,8 +48,9 @@ class Service:
         self.cluster.patch("node/test-node", status, "--subresource=status")
 
     def replace(self, **changes: object) -> None:
-        document = json.dumps(inference_service(NAME, **self.spec | changes))
-        self.cluster.kubectl("replace", "--filename=-", stdin=document)
+        """In one request: `kubectl replace` reads first, and fails if the operator then writes the status."""
+        patch = [{"op": "replace", "path": "/spec", "value": self.spec | changes}]
+        self.cluster.kubectl("patch", f"baton/{NAME}", "--type=json", f"--patch={json.dumps(patch)}")
 
     def swap_model(self, **changes: object) -> str:
         model = "two" if self.spec["model"].endswith("one") else "one"
