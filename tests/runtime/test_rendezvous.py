@@ -3,10 +3,12 @@
 import asyncio
 import re
 import socket
+from contextlib import suppress
 
 import pytest
 
 from baton_runtime.__main__ import build_parser
+from baton_runtime.addresses import split_address
 from baton_runtime.errands import Errands
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.protocol import Join
@@ -62,6 +64,13 @@ async def until(condition):
         await asyncio.sleep(0.01)
 
 
+def is_free(address):
+    """ZMQ's own thread gives a port up, some time after the close."""
+    with suppress(OSError), socket.create_server(("127.0.0.1", split_address(address)[1])):
+        return True
+    return False
+
+
 def run(scene):
     asyncio.run(asyncio.wait_for(scene(), 30))
 
@@ -71,7 +80,7 @@ def test_until_all_have_joined_any_may_come_and_go(address):
         Member("patient", 1, address)
         with Leader(address) as earlier:
             await until(lambda: earlier.followers.missing == "waiting for rank 2")
-        await asyncio.sleep(0.2)  # ZMQ's own thread gives the port up
+        await until(lambda: is_free(address))
         with Leader(address) as leader:
             await until(lambda: leader.followers.missing == "waiting for rank 2")
             leader.errands.links[1].close("a hiccup")
@@ -108,7 +117,7 @@ def test_a_loss_then_ends_them_all_and_a_replacement_waits_for_the_next_leader(a
             first.die()
             assert await leader.endings.get() == "lost rank 1: it has died"
         assert await second.following == "it has gone"
-        await asyncio.sleep(0.2)
+        await until(lambda: is_free(address))
         with Leader(address) as leader:
             Member("new", 2, address)
             assert await leader.roll_call() == ["new", "new"]
