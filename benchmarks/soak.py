@@ -127,11 +127,6 @@ class Soak:
                 answered.acquire()
             self._strike()
         self.outcomes.update(future.result() for future in futures)
-        for worker in self._workers:
-            if not worker.alive:  # the one known reason, after which a kubelet would restart it too
-                assert "Mooncake has been stuck" in worker.log.splitlines()[-1], worker.log
-                self.faults["stuck in Mooncake"] += 1
-                worker.restart()
         self._service.wait_ready()
 
     def _strike(self) -> None:

@@ -1,8 +1,6 @@
 """Real pools, slots and the `local` transport, with all ranks of both sides in this process."""
 
 import random
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
 import pytest
@@ -13,10 +11,8 @@ from baton_runtime.kernels.plain import Kernels
 from baton_runtime.protocol import Chunk, Region
 from baton_runtime.transfer import staging
 from baton_runtime.transfer.local import LocalTransport
-from baton_runtime.transfer.mooncake import MooncakeTransport
 from baton_runtime.transfer.replica import ReplicaStaging
 from baton_runtime.transfer.transport import TransferError
-from tests.support.deployment import require_mooncake, wait_until
 from tests.support.layouts import random_layouts
 
 CPU, PAGES, SLOT_BYTES = torch.device("cpu"), 12, 1 << 15
@@ -118,24 +114,3 @@ def test_late_bytes_miss_the_slot_and_too_many_failures_of_one_rank_ask_for_a_re
     for restarts in (0, 1, 1):
         read(broken=True)
         assert decode.restarts == decode.worn_out == restarts
-
-
-def test_mooncake_reads_a_peer_two_at_a_time_and_those_behind_a_failure_do_not_try(monkeypatch):
-    require_mooncake()
-    transport, entered, thaw = MooncakeTransport("127.0.0.1", CPU, "tcp", None), [], threading.Event()
-    _memory, endpoint = transport.expose(64)
-    read = transport.open(endpoint)
-
-    class FrozenPeer:
-        def transfer_sync_read(self, *arguments):
-            entered.append(arguments)
-            thaw.wait(60)
-            return -1
-
-    monkeypatch.setattr(transport, "_engine", FrozenPeer())
-    with ThreadPoolExecutor(4) as threads:
-        reads = [threads.submit(read, 0, torch.empty(8, dtype=torch.uint8)) for _ in range(4)]
-        wait_until(lambda: len(entered) >= 2 and all(each.running() for each in reads), "all have begun")
-        thaw.set()
-    assert [type(each.exception()) for each in reads] == [TransferError] * 4
-    assert len(entered) == 2

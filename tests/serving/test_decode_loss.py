@@ -53,13 +53,6 @@ def test_with_no_other_worker_the_stream_waits_for_the_restart_at_the_same_addre
     couple.assert_hands_off()
 
 
-def test_a_worker_whose_mooncake_is_stuck_exits_and_its_request_goes_on(quartet):
-    answer, worker, _ = quartet.catch_one(quartet.decodes, "stuck", lambda: quartet.ask(SEEDED), skip=3)
-    assert worker.child.wait(30) == 1
-    assert "Mooncake has been stuck in a read" in worker.log.splitlines()[-1]
-    answer.assert_undisturbed()
-
-
 def test_a_request_that_kills_its_worker_twice_gets_an_error_and_kills_no_third(quartet):
     reply = quartet.post(quartet.new_prompt(), 10, temperature=1.0, seed=POISON_SEED)
     assert (reply.status_code, reply.json()["error"]["code"]) == (500, "workers_died")

@@ -3,7 +3,6 @@
 step      holds the engine before a step
 fault     makes a step raise
 read      holds a transfer thread before it reads a chunk
-stuck     makes a read never return, as when Mooncake's TCP thread hangs
 end       counts the requests that the scheduler is told to stop
 Renew     and every other message's name: drops that message as it arrives
 """
@@ -12,8 +11,6 @@ import json
 import os
 import runpy
 import signal
-import threading
-from contextlib import contextmanager
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -21,7 +18,7 @@ from msgspec.structs import replace
 from baton_runtime.engine.engine import Engine
 from baton_runtime.engine.rank import RankEngine
 from baton_runtime.scheduler.scheduler import Scheduler
-from baton_runtime.transfer import bootstrap, read_limits
+from baton_runtime.transfer import bootstrap
 from baton_runtime.transfer.exports import Exports
 from baton_runtime.transfer.imports import Imports
 from baton_runtime.transfer.staging import StagingSlots
@@ -52,16 +49,6 @@ def launch(original, engine, step, *rest):
 def read(original, *arguments):
     hold("read")
     return original(*arguments)
-
-
-@around(read_limits.ReadLimits, "applied_to")
-@contextmanager
-def applied_to(original, *arguments):
-    with original(*arguments):
-        if caught("stuck"):
-            read_limits.STUCK_SECONDS = 2
-            threading.Event().wait()
-        yield
 
 
 @around(Scheduler, "end")

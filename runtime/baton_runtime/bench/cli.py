@@ -2,8 +2,6 @@
 
 import argparse
 import asyncio
-import contextlib
-import resource
 import signal
 import sys
 from collections.abc import Sequence
@@ -20,6 +18,7 @@ from baton_runtime.bench.results import Result, ResultError, Settings, as_json
 from baton_runtime.bench.summary import summarise
 from baton_runtime.bench.table import table
 from baton_runtime.bench.traces import Request, TraceError, read_trace
+from baton_runtime.descriptors import raise_descriptor_limit
 
 EXIT_INTERRUPTED = 130
 
@@ -42,9 +41,7 @@ def main(arguments: list[str]) -> int:
 
 def _run(flags: argparse.Namespace) -> int:
     trace = workload.replayed(read_trace(flags.trace)[: flags.requests], flags.speed) if flags.trace else []
-    # Each request in flight is a socket, and the usual soft limit is 1,024.
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_descriptor_limit()  # each request in flight takes one
     result = uvloop.run(_measure(flags, trace))
     print(as_json(result) if flags.json else table(result), flush=True)
     if flags.json and sys.stderr.isatty() and not sys.stdout.isatty():

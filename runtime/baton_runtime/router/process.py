@@ -5,17 +5,17 @@ import asyncio
 import gc
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import uvicorn
 import uvloop
 
 from baton_runtime.addresses import join_address, write_address_file
+from baton_runtime.descriptors import raise_descriptor_limit
 from baton_runtime.options import API_KEY_ENV, ConfigurationError
 from baton_runtime.router.app import build_app
 from baton_runtime.router.discovery import Source, parse_source
@@ -111,9 +111,7 @@ def run(flags: argparse.Namespace, secret: str) -> int:
     listener = _listen(flags.host, flags.port)
     # Prompts are tokenized one to a thread, so the library's own pool, one thread a core, would only idle.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    with suppress(ValueError, OSError):  # each client takes a descriptor, and the usual soft limit is 1,024
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    raise_descriptor_limit()  # each client takes one
     request_log.addHandler(logging.StreamHandler(sys.stdout))
     request_log.propagate = False
 

@@ -8,14 +8,20 @@ from typing import Any
 
 import torch
 
-from baton_runtime.addresses import join_address
+from baton_runtime.addresses import join_address, split_address
+from baton_runtime.descriptors import raise_descriptor_limit
 from baton_runtime.options import ConfigurationError
 from baton_runtime.protocol import Endpoint
+from baton_runtime.transfer.peer_engines import tend
 from baton_runtime.transfer.read_limits import ReadLimits
 from baton_runtime.transfer.transport import Reader, TransferError
 
 log = logging.getLogger(__name__)
 
+SCRATCH_BYTES = 64
+# Reads from one peer share its bandwidth. If all its slots were read at once they would end together, and
+# nothing would move while they are filled again. Each read also spins a core.
+READS_PER_PEER = 2
 # Mooncake takes its settings from the environment. The user's own win.
 SETTINGS = {
     "MC_DISABLE_METACACHE": "1",  # or a peer that restarted with another data port stays unreachable
@@ -23,13 +29,10 @@ SETTINGS = {
     "MC_TCP_STATUS_TIMEOUT_SEC": "5",
     "MC_TCP_PROGRESS_TIMEOUT_SEC": "5",
     "MC_HANDSHAKE_CONNECT_TIMEOUT": "5",
-    "MC_TCP_ENABLE_CONNECTION_POOL": "0",  # the pool never closes its connections to a peer that has died
+    "MC_TCP_ENABLE_CONNECTION_POOL": "1",  # see peer_engines.py
+    "MC_TCP_LANES_PER_PEER": str(READS_PER_PEER),
     "MC_LOG_LEVEL": "WARNING",
 }
-SCRATCH_BYTES = 64
-# Reads from one peer share its bandwidth. If all its slots were read at once they would end together, and
-# nothing would move while they are filled again. Each read also spins a core.
-READS_PER_PEER = 2
 
 
 def import_engine() -> Any:
@@ -56,17 +59,14 @@ class MooncakeTransport:
                 "Give the worker one, or use tcp"
             )
         self._protocol = "rdma" if has_rdma and protocol != "tcp" else "tcp"
-        self._device = device
+        self._host, self._device, self._rdma_devices = host, device, rdma_devices or ""
         os.environ["MC_FORCE_HCA" if self._protocol == "rdma" else "MC_FORCE_TCP"] = "1"
         if ":" in host:
             os.environ["MC_USE_IPV6"] = "1"
-        self._engine = import_engine()()
-        if status := self._engine.initialize(host, "P2PHANDSHAKE", self._protocol, rdma_devices or ""):
-            raise ConfigurationError(
-                f"Mooncake did not start over {self._protocol} on {host}: status {status}"
-            )
+        raise_descriptor_limit()  # an engine for each peer
+        self._engine = self._start_engine(ConfigurationError)
         self._address = join_address(host, self._engine.get_rpc_port())
-        self._limits = ReadLimits(over_tcp=self._protocol == "tcp")
+        self._limits = ReadLimits()
         self._scratch = self._register(torch.empty(SCRATCH_BYTES, dtype=torch.uint8))
         log.info("Mooncake listens at %s over %s", self._address, self._protocol)
 
@@ -86,25 +86,32 @@ class MooncakeTransport:
 
     def open(self, endpoint: Endpoint) -> Reader:
         address, turns, failure = endpoint.address, threading.Semaphore(READS_PER_PEER), 0
+        engine = self._start_engine(TransferError) if self._protocol == "tcp" else self._engine
 
         def read(offset: int, into: torch.Tensor) -> None:
             nonlocal failure
             source = endpoint.base + offset
             with turns, self._limits.applied_to(address):
                 # Those that queued behind a failed read must not each wait for a frozen peer in turn.
-                status = failure or self._engine.transfer_sync_read(
-                    address, into.data_ptr(), source, len(into)
-                )
+                status = failure or engine.transfer_sync_read(address, into.data_ptr(), source, len(into))
                 failure = failure or status
             if status:
                 raise TransferError(
                     f"Mooncake's {self._protocol} read from {address} failed with status {status}"
                 )
 
-        # The first read from a peer blocks those from all others until the peer answers. Better now, when it
-        # has just answered its look-up, than with the first chunk, when it may have frozen.
+        if engine is not self._engine:
+            tend(engine, split_address(address)[0], read)
+        # A way that is broken then costs no slot. And a shared engine's first read from a peer blocks all
+        # others until it answers: better now, when it has just answered its look-up, than with a chunk.
         read(0, self._scratch)
         return read
+
+    def _start_engine(self, failure: type[Exception]) -> Any:
+        engine = import_engine()()
+        if status := engine.initialize(self._host, "P2PHANDSHAKE", self._protocol, self._rdma_devices):
+            raise failure(f"Mooncake did not start over {self._protocol} on {self._host}: status {status}")
+        return engine
 
     def _register(self, memory: torch.Tensor) -> torch.Tensor:
         if status := self._engine.register_memory(memory.data_ptr(), len(memory)):

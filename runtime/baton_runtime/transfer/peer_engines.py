@@ -1,0 +1,54 @@
+"""The upkeep of a Mooncake engine that reads from one peer over TCP.
+
+Mooncake must pool its connections. Otherwise a read starts on the caller's thread, which races with the
+engine's own on a timer, and the engine hangs for good or crashes. But a pool neither closes the connections
+to a peer that has gone nor notices that one was cut. So each reader has an engine, and they go with it.
+"""
+
+import socket
+import struct
+import threading
+import time
+import weakref
+from contextlib import suppress
+from typing import Any
+
+from baton_runtime.descriptors import connections, open_sockets
+
+KEEPALIVE_SECONDS = 60  # firewalls forget an idle connection, some within six minutes
+ACCEPT_SECONDS = 1.0  # how long the engine's listener waits before it looks whether it should stop
+
+
+def tend(engine: Any, peer_host: str, reader: object) -> None:
+    """Keeps `engine` for as long as `reader` lives."""
+    released = threading.Event()
+    weakref.finalize(reader, released.set).atexit = False
+    threading.Thread(
+        target=_tend, args=(engine, peer_host, released), name="peer engine", daemon=True
+    ).start()
+
+
+def _tend(engine: Any, peer_host: str, released: threading.Event) -> None:
+    while not released.wait(KEEPALIVE_SECONDS):  # the pool connects when it likes
+        _keep_alive(peer_host)
+    # The engine's destructor waits for the listener and holds the GIL meanwhile, which stalls every stream.
+    _hurry_listener(engine.get_rpc_port())
+    time.sleep(ACCEPT_SECONDS * 1.1)
+
+
+def _keep_alive(peer_host: str) -> None:
+    for connection, (host, _) in connections():
+        if host == peer_host:
+            with suppress(OSError):
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_SECONDS)
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+
+
+def _hurry_listener(port: int) -> None:
+    """From its next wait on."""
+    for each in open_sockets():
+        with suppress(OSError):
+            if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) and each.getsockname()[1:2] == (
+                port,
+            ):
+                each.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 1000))  # 1 ms

@@ -1,0 +1,102 @@
+"""Real Mooncake over TCP, with the peer in this process."""
+
+import gc
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+from baton_runtime.addresses import split_address
+from baton_runtime.descriptors import connections
+from baton_runtime.transfer import peer_engines
+from baton_runtime.transfer.mooncake import MooncakeTransport
+from baton_runtime.transfer.transport import TransferError
+from tests.support.deployment import require_mooncake, wait_until
+
+
+def listening_ports():
+    return {each.laddr.port for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+
+
+class Peer:
+    def __init__(self):
+        before = listening_ports()
+        self._transport = MooncakeTransport("127.0.0.1", torch.device("cpu"), "tcp", None)
+        self._memory, self._endpoint = self._transport.expose(256)
+        self._memory.copy_(torch.arange(256))
+        (self._data_port,) = listening_ports() - before - {split_address(self._endpoint.address)[1]}
+
+    def open(self):
+        return self._transport.open(self._endpoint)
+
+    def each_connection(self, act=socket.socket.getsockname):
+        """What `act` gives for each of the readers' connections to the data port."""
+        return {act(each) for each, (_, port) in connections() if port == self._data_port}
+
+
+@pytest.fixture
+def peer():
+    require_mooncake()
+    yield Peer()
+    gc.collect()  # a failed read's traceback holds its reader
+    wait_until(
+        lambda: all(each.name != "peer engine" for each in threading.enumerate()), "the engines have gone"
+    )
+
+
+def read_some(read):
+    read(7, into := torch.zeros(3, dtype=torch.uint8))
+    return into.tolist()
+
+
+def test_reads_share_their_connection_because_mooncake_can_hang_on_a_new_one(peer):
+    read = peer.open()
+    (first,) = peer.each_connection()
+    assert [read_some(read) for _ in range(20)] == [[7, 8, 9]] * 20
+    assert first in peer.each_connection()
+
+
+def test_the_sockets_of_a_reader_go_with_it(peer):
+    before, read = listening_ports(), peer.open()
+    assert peer.each_connection()
+    del read
+    wait_until(lambda: not peer.each_connection() and listening_ports() <= before, "they are closed")
+
+
+def test_a_connection_that_was_cut_while_idle_does_not_fail_the_next_reader(peer):
+    earlier = peer.open()
+    peer.each_connection(lambda each: each.shutdown(socket.SHUT_RDWR))
+    assert read_some(peer.open()) == [7, 8, 9]
+    with pytest.raises(TransferError, match="tcp read from"):
+        read_some(earlier)
+
+
+def test_an_idle_connection_is_kept_alive(peer, monkeypatch):
+    def probes_after(connection):
+        probes = connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        return probes and connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE)
+
+    monkeypatch.setattr(peer_engines, "KEEPALIVE_SECONDS", 1)
+    read = peer.open()
+    wait_until(lambda: peer.each_connection(probes_after) == {1}, "it sends probes")
+    assert read_some(read) == [7, 8, 9]
+
+
+def test_a_peer_is_read_two_at_a_time_and_those_behind_a_failure_do_not_try(peer, monkeypatch):
+    read, entered, thaw = peer.open(), [], threading.Event()
+
+    def frozen(*arguments):
+        entered.append(arguments)
+        thaw.wait(60)
+        return -1
+
+    monkeypatch.setattr("mooncake.engine.TransferEngine.transfer_sync_read", frozen)
+    with ThreadPoolExecutor(4) as threads:
+        reads = [threads.submit(read_some, read) for _ in range(4)]
+        wait_until(lambda: len(entered) >= 2 and all(each.running() for each in reads), "all have begun")
+        thaw.set()
+    assert [type(each.exception()) for each in reads] == [TransferError] * 4
+    assert len(entered) == 2
