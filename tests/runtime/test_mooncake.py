@@ -1,18 +1,24 @@
 """Real Mooncake over TCP, with the peer in this process."""
 
 import gc
+import itertools
+import select
 import socket
+import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 
 from baton_runtime.addresses import split_address
-from baton_runtime.descriptors import connections
-from baton_runtime.transfer import peer_engines
+from baton_runtime.descriptors import connections, open_sockets
+from baton_runtime.transfer import mooncake, peer_engines
 from baton_runtime.transfer.mooncake import MooncakeTransport
+from baton_runtime.transfer.peer_engines import tend
 from baton_runtime.transfer.transport import TransferError
 from tests.support.deployment import require_mooncake, wait_until
 
@@ -64,6 +70,55 @@ def test_the_sockets_of_a_reader_go_with_it(peer):
     assert peer.each_connection()
     del read
     wait_until(lambda: not peer.each_connection() and listening_ports() <= before, "they are closed")
+
+
+def test_an_engine_is_not_left_waiting_for_clients_when_it_is_destroyed(peer, monkeypatch):
+    """Its destructor would wait as long, and hold the GIL."""
+
+    def seconds_for_a_client():
+        for each in open_sockets():
+            with suppress(OSError):
+                if each.getsockname()[1:2] == (port,) and each.getsockopt(
+                    socket.SOL_SOCKET, socket.SO_ACCEPTCONN
+                ):
+                    whole, micro = struct.unpack(
+                        "ll", each.getsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, 16)
+                    )
+                    return whole + micro / 1e6
+
+    ports, waits = [], []
+    monkeypatch.setattr(
+        mooncake, "tend", lambda *given: (ports.append(given[0].get_rpc_port()), tend(*given))
+    )
+    read, (port,) = peer.open(), ports
+    wait_until(lambda: seconds_for_a_client() == peer_engines.ACCEPT_SECONDS, "it listens")
+    with socket.create_connection(("127.0.0.1", port)) as scanner:
+        wait_until(lambda: scanner.getsockname() in {far for _, far in connections()}, "it is accepted")
+
+        def sleep(_):
+            waits.append((seconds_for_a_client(), select.select([scanner], [], [], 2)[0]))
+
+        monkeypatch.setattr(peer_engines, "time", SimpleNamespace(sleep=sleep))
+        del read
+        ((seconds, hung_up),) = wait_until(lambda: waits, "it is about to be destroyed")
+    assert seconds <= 0.01 and hung_up
+
+
+@pytest.mark.parametrize("losses", [2, 3])
+def test_a_port_that_another_rank_takes_first_costs_at_most_the_link(peer, monkeypatch, losses):
+    initialize, tries = mooncake.import_engine().initialize, itertools.count()
+
+    def racing(*arguments):
+        if next(tries) < losses:
+            raise RuntimeError("bind: Address already in use")
+        return initialize(*arguments)
+
+    monkeypatch.setattr(mooncake.import_engine(), "initialize", racing)
+    if losses < 3:
+        assert read_some(peer.open()) == [7, 8, 9]
+    else:
+        with pytest.raises(TransferError, match=r"did not start over tcp.*already in use"):
+            peer.open()
 
 
 def test_a_connection_that_was_cut_while_idle_does_not_fail_the_next_reader(peer):

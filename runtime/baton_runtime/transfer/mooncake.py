@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from baton_runtime.addresses import join_address, split_address
-from baton_runtime.descriptors import raise_descriptor_limit
 from baton_runtime.options import ConfigurationError
 from baton_runtime.protocol import Endpoint
 from baton_runtime.transfer.peer_engines import tend
@@ -19,6 +18,7 @@ from baton_runtime.transfer.transport import Reader, TransferError
 log = logging.getLogger(__name__)
 
 SCRATCH_BYTES = 64
+START_TRIES = 3  # an engine finds a free port and binds it later, so another rank may take it first
 # Reads from one peer share its bandwidth. If all its slots were read at once they would end together, and
 # nothing would move while they are filled again. Each read also spins a core.
 READS_PER_PEER = 2
@@ -63,7 +63,6 @@ class MooncakeTransport:
         os.environ["MC_FORCE_HCA" if self._protocol == "rdma" else "MC_FORCE_TCP"] = "1"
         if ":" in host:
             os.environ["MC_USE_IPV6"] = "1"
-        raise_descriptor_limit()  # an engine for each peer
         self._engine = self._start_engine(ConfigurationError)
         self._address = join_address(host, self._engine.get_rpc_port())
         self._limits = ReadLimits()
@@ -108,10 +107,18 @@ class MooncakeTransport:
         return read
 
     def _start_engine(self, failure: type[Exception]) -> Any:
-        engine = import_engine()()
-        if status := engine.initialize(self._host, "P2PHANDSHAKE", self._protocol, self._rdma_devices):
-            raise failure(f"Mooncake did not start over {self._protocol} on {self._host}: status {status}")
-        return engine
+        for _ in range(START_TRIES):
+            engine = import_engine()()
+            try:
+                status = engine.initialize(self._host, "P2PHANDSHAKE", self._protocol, self._rdma_devices)
+            except RuntimeError as error:
+                cause = str(error)
+                continue
+            if not status:
+                return engine
+            cause = f"status {status}"
+            break
+        raise failure(f"Mooncake did not start over {self._protocol} on {self._host}: {cause}")
 
     def _register(self, memory: torch.Tensor) -> torch.Tensor:
         if status := self._engine.register_memory(memory.data_ptr(), len(memory)):

@@ -34,6 +34,7 @@ def _tend(engine: Any, peer_host: str, released: threading.Event) -> None:
     # The engine's destructor waits for the listener and holds the GIL meanwhile, which stalls every stream.
     _hurry_listener(engine.get_rpc_port())
     time.sleep(ACCEPT_SECONDS * 1.1)
+    _hurry_listener(engine.get_rpc_port())  # a port scanner may have come meanwhile
 
 
 def _keep_alive(peer_host: str) -> None:
@@ -45,10 +46,12 @@ def _keep_alive(peer_host: str) -> None:
 
 
 def _hurry_listener(port: int) -> None:
-    """From its next wait on."""
+    """Shortens its next waits for a client, and ends its wait for one that says nothing."""
     for each in open_sockets():
         with suppress(OSError):
-            if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) and each.getsockname()[1:2] == (
-                port,
-            ):
+            if each.getsockname()[1:2] != (port,):
+                continue
+            if each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
                 each.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 1000))  # 1 ms
+            else:
+                each.shutdown(socket.SHUT_RDWR)
