@@ -94,9 +94,10 @@ def test_an_engine_is_not_left_waiting_for_clients_when_it_is_destroyed(peer, mo
     wait_until(lambda: seconds_for_a_client() == peer_engines.ACCEPT_SECONDS, "it listens")
     with socket.create_connection(("127.0.0.1", port)) as scanner:
         wait_until(lambda: scanner.getsockname() in {far for _, far in connections()}, "it is accepted")
+        (ends := select.poll()).register(scanner, select.POLLIN)
 
         def sleep(_):
-            waits.append((seconds_for_a_client(), select.select([scanner], [], [], 2)[0]))
+            waits.append((seconds_for_a_client(), ends.poll(2000)))
 
         monkeypatch.setattr(peer_engines, "time", SimpleNamespace(sleep=sleep))
         del read
