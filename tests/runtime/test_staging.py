@@ -1,6 +1,8 @@
 """Real pools, slots and the `local` transport, with all ranks of both sides in this process."""
 
+import os
 import random
+from pathlib import Path
 from queue import SimpleQueue
 
 import pytest
@@ -114,3 +116,20 @@ def test_late_bytes_miss_the_slot_and_too_many_failures_of_one_rank_ask_for_a_re
     for restarts in (0, 1, 1):
         read(broken=True)
         assert decode.restarts == decode.worn_out == restarts
+
+
+def test_shared_memory_is_freed_when_its_owner_and_its_reader_have_dropped_it():
+    transport = LocalTransport(CPU)
+    memory, endpoint = transport.expose(SLOT_BYTES)
+    read, into, name = transport.open(endpoint), transport.allocate(4), endpoint.address.split()[-1]
+
+    def is_held():
+        files = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+        return any(name in each for each in [*files, Path("/proc/self/maps").read_text()])
+
+    memory.fill_(7)
+    del memory
+    read(0, into)
+    assert into.tolist() == [7] * 4 and is_held()
+    del read
+    assert not is_held()

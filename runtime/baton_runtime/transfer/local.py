@@ -42,7 +42,9 @@ class LocalTransport:
         name = f"baton-{secrets.token_hex(8)}"
         descriptor = os.memfd_create(name)
         os.ftruncate(descriptor, size)
-        memory = torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
+        mapping = mmap.mmap(descriptor, size)
+        weakref.finalize(mapping, os.close, descriptor)
+        memory = torch.frombuffer(mapping, dtype=torch.uint8)
         return memory, Endpoint(self.name, f"file {os.getpid()} {descriptor} {name}", 0, size)
 
     def allocate(self, size: int) -> torch.Tensor:
