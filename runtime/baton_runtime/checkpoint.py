@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import msgspec
+from tokenizers import Tokenizer
 
 from baton_runtime.imaging import read_image_rules
 from baton_runtime.options import ConfigurationError, EngineOptions
@@ -108,6 +109,14 @@ class Checkpoint:
             images=read_image_rules(self.config),
         )
 
+    def vocabulary(self) -> dict[str, int]:
+        """The id of each token. It is empty without a tokenizer.json."""
+        text = self._text("tokenizer.json")
+        try:
+            return dict(Tokenizer.from_str(text).get_vocab()) if text else {}
+        except Exception as error:  # the library raises nothing narrower
+            raise self._invalid_tokenizer(error) from None
+
     def weight_files(self) -> list[Path]:
         names = sorted(set(self._json(WEIGHT_INDEX).get("weight_map", {}).values())) or [self.WEIGHTS]
         files = [self._folder / name for name in names]
@@ -143,10 +152,11 @@ class Checkpoint:
         try:
             added = msgspec.json.decode(tokenizer, type=_Vocabulary).added_tokens
         except msgspec.DecodeError as error:
-            raise ConfigurationError(
-                f"tokenizer.json of model {self._model!r} is not valid: {error}"
-            ) from None
+            raise self._invalid_tokenizer(error) from None
         return [token["id"] for token in added if token.get("content") == word]
+
+    def _invalid_tokenizer(self, error: Exception) -> ConfigurationError:
+        return ConfigurationError(f"tokenizer.json of model {self._model!r} is not valid: {error}")
 
     def _pooling(self) -> str:
         """How sentence-transformers would make an embedding. Its releases spell that in two ways."""

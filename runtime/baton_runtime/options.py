@@ -165,7 +165,7 @@ class EngineOptions(BaseModel):
     speculative_algorithm: Literal["NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN"] = Field(
         "NONE",
         description="Where drafts come from: the request's own text, a small model, an EAGLE head, or the "
-        "model's multi-token prediction layer. Drafts never change the output.",
+        "model's multi-token prediction layer. Drafts change the output only through rounding.",
     )
     speculative_draft_model_path: str | None = Field(
         None,

@@ -6,6 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.engine.speculation.setup import check_speculation
@@ -14,7 +16,7 @@ from baton_runtime.models.head_config import read_head
 from baton_runtime.models.weights import Loader
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.protocol import SamplingParams
-from tests.support.checkpoints import edit_config, random_prompts
+from tests.support.checkpoints import VOCAB, edit_config, random_prompts
 from tests.support.engines import generate, load_engine
 from tests.support.families import SWITCH, write_family
 from tests.support.speculation import assert_cached_draft_kv_is_the_models, paced
@@ -118,6 +120,27 @@ def test_a_quantized_draft_model_needs_a_gpu_that_can_run_it():
         pytest.raises(ConfigurationError, match=r"fp8 needs .* A100 has 8.0 .--speculative-draft"),
     ):
         check_speculation(TARGET, options, torch.device("cuda"))
+
+
+def test_a_draft_model_may_rename_a_few_tokens_or_have_no_tokenizer_but_not_another(tiny_model, tmp_path):
+    model, folder = Checkpoint(tiny_model, None), shutil.copytree(tiny_model, tmp_path / "draft")
+    options = EngineOptions(speculative_algorithm="STANDALONE", speculative_draft_model_path=str(folder))
+    draft = check_speculation(read_config(model.config, None), options, torch.device("cpu"))
+    file = folder / "tokenizer.json"
+
+    def check(words):
+        Tokenizer(WordLevel({word: id for id, word in enumerate(words)}, "t0")).save(str(file))
+        draft.check_tokenizer(model)
+
+    words = [f"t{id}" for id in range(VOCAB)]
+    check([*words[:-2], "<think>", "</think>"])
+    with pytest.raises(ConfigurationError, match=r"510 of its 512 tokens, such as 't511'.*--speculative"):
+        check(words[:2] + words[:1:-1])
+    file.write_text("{}")
+    with pytest.raises(ConfigurationError, match=r"tokenizer.json of .* not valid.*--speculative"):
+        draft.check_tokenizer(model)
+    file.unlink()
+    draft.check_tokenizer(model)
 
 
 def test_a_draft_model_with_longrope_turns_as_the_model_does(tmp_path):

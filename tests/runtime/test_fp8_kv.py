@@ -96,7 +96,7 @@ def test_scales_are_found_where_each_maker_puts_them():
     assert scales_in({}) == (1, 1)
 
 
-@pytest.mark.parametrize("scale", [0, -1, torch.inf, torch.nan])
+@pytest.mark.parametrize("scale", [0, -1, torch.inf, torch.nan, []])
 def test_a_scale_that_cannot_be_one_is_refused(scale):
     with pytest.raises(ConfigurationError, match=r"self_attn\.v_scale is .* cannot scale"):
         scales_in({f"{ATTENTION}.v_scale": torch.tensor(scale)})

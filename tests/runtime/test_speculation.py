@@ -15,6 +15,7 @@ from baton_runtime.engine.speculation.setup import check_speculation
 from baton_runtime.models.catalog import read_config
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.protocol import SamplingParams
+from baton_runtime.scheduler.step import Step
 from tests.support.checkpoints import edit_config, greedy, random_prompts, reference, write_checkpoint
 from tests.support.engines import DEVICE, generate, load_engine, serve
 from tests.support.heads import COUNT, PROMPTS, write_drafter
@@ -90,6 +91,20 @@ def test_a_trained_head_drafts_as_its_reference_does_and_is_accepted(case, engin
     assert output == greedy(model, PROMPTS[0], COUNT)
     assert scheduler.pace.first_accepted > 0.6  # chance is 1 in 512
     assert_drafted_by(head, PROMPTS[0] + output, seen)
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_a_head_gets_from_a_prefill_worker_the_kv_that_it_would_compute_itself(case, name):
+    (model, options, _), prompt = case(name), PROMPTS[0][:8]
+    prefill, decode = (load_engine(model, samples=samples, **SMALL, **options) for samples in (False, True))
+    for engine in (prefill, decode):
+        spoil_draft_kv(engine)
+        engine.launch(Step([0], [5], [5], prompt[:5], new_pages=[(0, 0, [0, 1])]))()
+        engine.launch(Step([0], [8], [3], prompt[5:]))()
+    prefill.pool.pack([0, 1], 0, 8, packed := torch.empty(8 * prefill.pool.token_bytes, dtype=torch.uint8))
+    decode.pool.unpack([3, 2], 0, 8, packed)
+    for (layer,) in decode._drafter.cache.values():
+        torch.testing.assert_close(layer[[3, 2]], layer[[0, 1]])
 
 
 def test_a_head_goes_on_from_where_shaping_ends_a_run(case, engines):
@@ -339,6 +354,12 @@ def test_a_draft_model_is_fetched_at_its_revision_and_a_folder_may_have_an_at_si
     assert {(*call.args, call.kwargs["revision"]) for call in download.mock_calls} == {
         ("team/small", "refs/pr/1")
     }
+
+
+def test_nextn_is_refused_for_a_dense_model_that_announces_such_a_layer(tiny_model, tmp_path):
+    edit_config(model := shutil.copytree(tiny_model, tmp_path / "model"), num_nextn_predict_layers=1)
+    with pytest.raises(ConfigurationError, match="num_nextn_predict_layers and experts"):
+        load_engine(model, speculative_algorithm="NEXTN")
 
 
 def test_a_pipeline_is_refused(tiny_model):

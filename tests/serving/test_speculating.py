@@ -7,6 +7,7 @@ from baton_runtime.scheduler.step import Chain, Step
 from baton_runtime.worker.replica import Launch
 from tests.support.checkpoints import greedy, ids_of, random_prompts
 from tests.support.deployment import Deployment
+from tests.support.heads import COUNT, PROMPTS, write_drafter
 
 
 def test_draft_kv_crosses_the_handoff_and_acceptance_is_a_metric(tiny_model, tmp_path):
@@ -26,6 +27,25 @@ def test_draft_kv_crosses_the_handoff_and_acceptance_is_a_metric(tiny_model, tmp
         families = text_string_to_metric_families(service.http.get(f"{service.url}/metrics").text)
         values = {sample.name: sample.value for family in families for sample in family.samples}
         assert values["baton_worker_accepted_draft_tokens_total"] == row["draft_tokens"]
+
+
+def test_a_heads_kv_crosses_the_handoff_and_a_stop_string_ends_a_run(tmp_path):
+    """The head was trained on these answers, for the first draft of a chain."""
+    model, options, _ = write_drafter(tmp_path, "EAGLE3")
+    with Deployment(tmp_path, model, disaggregate="always", speculative_num_steps=1, **options) as service:
+        service.add_worker("prefill")
+        service.add_worker("decode")
+        service.wait_ready()
+        for prompt in PROMPTS:
+            expected = greedy(model, prompt, COUNT)
+            assert ids_of(text := service.complete(prompt, COUNT)) == expected
+            for end in range(2, 7):
+                stop = " t{} t{}".format(*expected[end : end + 2])
+                assert service.complete(prompt, COUNT, stop=stop) == text.partition(stop)[0]
+        (row,) = (row for row in service.settled() if row["role"] == "decode")
+        requests, layer_bytes = 6 * len(PROMPTS), 256
+        assert row["kv_bytes_received"] == requests * (len(prompt) - 1) * (7 + 1) * layer_bytes
+        assert row["accepted_draft_tokens"] > 0.9 * row["draft_tokens"] > 0
 
 
 def test_what_a_drafter_must_catch_up_on_reaches_other_ranks():

@@ -278,7 +278,8 @@ spec:
                     type: integer
                   speculativeAlgorithm:
                     description: 'Where drafts come from: the request''s own text, a small model, an EAGLE head,
-                      or the model''s multi-token prediction layer. Drafts never change the output. Default: `NONE`.'
+                      or the model''s multi-token prediction layer. Drafts change the output only through rounding.
+                      Default: `NONE`.'
                     enum:
                     - NONE
                     - NGRAM
@@ -550,8 +551,8 @@ spec:
                         type: integer
                       speculativeAlgorithm:
                         description: 'Where drafts come from: the request''s own text, a small model, an EAGLE head,
-                          or the model''s multi-token prediction layer. Drafts never change the output. Default:
-                          `NONE`.'
+                          or the model''s multi-token prediction layer. Drafts change the output only through rounding.
+                          Default: `NONE`.'
                         enum:
                         - NONE
                         - NGRAM
@@ -826,8 +827,8 @@ spec:
                         type: integer
                       speculativeAlgorithm:
                         description: 'Where drafts come from: the request''s own text, a small model, an EAGLE head,
-                          or the model''s multi-token prediction layer. Drafts never change the output. Default:
-                          `NONE`.'
+                          or the model''s multi-token prediction layer. Drafts change the output only through rounding.
+                          Default: `NONE`.'
                         enum:
                         - NONE
                         - NGRAM

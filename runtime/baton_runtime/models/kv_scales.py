@@ -18,7 +18,8 @@ def read_kv_scales(names: Collection[str], tensor: Callable[[str], Tensor], atte
     def read(letter: str) -> float | None:
         for name in (f"{attention}.{name.format(letter)}" for name in NAMES):
             if name in names:
-                if not 0 < (scale := float(tensor(name).float().max())) < math.inf:
+                scales = tensor(name).float()
+                if not 0 < (scale := float(scales.max()) if scales.numel() else math.nan) < math.inf:
                     raise ConfigurationError(f"tensor {name} is {scale}, which cannot scale a KV cache")
                 return scale
         return None

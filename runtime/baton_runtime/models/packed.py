@@ -131,7 +131,7 @@ class PackedWeights:
             words = _scaled(rows, 8)
             nibbles = self._shaped(f"{module}.qweight", (inputs, outputs // 8), torch.int32)[columns, words]
             zeros = self._shaped(f"{module}.qzeros", (blocks[1], outputs // 8), torch.int32)[groups, words]
-            scales = self._shaped(name, blocks[::-1])[groups, rows].to(device).T
+            scales = _finite(name, self._shaped(name, blocks[::-1])[groups, rows]).to(device).T
             return pack(_unpack_awq(nibbles.to(device)), scales, _unpack_awq(zeros.to(device)), scheme)
         if not (scales := self._tensor(name)).is_floating_point():  # such as the bits of an exponent
             raise ConfigurationError(f"unsupported model: tensor {name} is {scales.dtype}")
@@ -141,7 +141,7 @@ class PackedWeights:
             size for size in blocks if size > 1
         ):  # ModelOpt adds axes of one
             self._shaped(name, blocks)
-        scales = scales.reshape(blocks)[_scaled(rows, scheme.rows), groups].to(device).float()
+        scales = _finite(name, scales.reshape(blocks)[_scaled(rows, scheme.rows), groups].float()).to(device)
         if scheme.weights != "int4":
             return Quantized(
                 self._shaped(f"{module}.weight", shape)[rows, columns].to(device), scales, scheme
@@ -172,6 +172,12 @@ def plain(name: str, tensor: Tensor) -> Tensor:
     if tensor.itemsize == 1 or not tensor.is_floating_point():
         raise ConfigurationError(f"unsupported model: tensor {name} is {tensor.dtype}, and has no scales")
     return tensor
+
+
+def _finite(name: str, scales: Tensor) -> Tensor:
+    if not scales.isfinite().all():
+        raise ConfigurationError(f"tensor {name} holds NaN or infinity, which cannot scale a weight")
+    return scales
 
 
 def _check_cut(module: str, what: str, cut: slice, whole: int, block: int) -> None:

@@ -5,13 +5,14 @@ every maker matches its list by other rules, against the names of its own module
 """
 
 from collections.abc import Callable
+from typing import TypedDict
 
 import msgspec
 import torch
 from msgspec.structs import replace
 
 from baton_runtime.kernels.quantized import GROUPS
-from baton_runtime.layers.config import Config, ModelConfig, Quantization
+from baton_runtime.layers.config import Config, ModelConfig, Quantization, Size
 from baton_runtime.options import ConfigurationError, EngineOptions
 
 # ModelOpt's names for FP8, and whether each has blocks.
@@ -21,16 +22,42 @@ WEIGHT_KEYS = {"modelopt": "quant_algo", "compressed-tensors": "config_groups"}
 CAPABILITIES = {"fp8": (8, 9), "w4afp8": (8, 9), "awq": (8, 0), "blockwise_int8": (8, 0)}
 
 
-def read_quantization(config: Config) -> Quantization | None:
-    """`config` is a `quantization_config`. One that is only for the KV cache gives None."""
+class _Numbers(TypedDict, total=False):
+    block_structure: tuple[Size, Size] | None
+
+
+class _Group(TypedDict, total=False):
+    weights: _Numbers | None
+    input_activations: _Numbers | None
+
+
+class _Layer(TypedDict, total=False):
+    group_size: int | None
+
+
+class _Stated(_Layer, total=False):
+    """The types that the readers rely on, so that a wrong one is reported under its own key."""
+
+    weight_block_size: tuple[Size, Size]
+    config_groups: dict[str, _Group]
+    sparsity_config: Config
+    quantized_layers: dict[str, _Layer]
+
+
+def read_quantization(stated: object) -> Quantization | None:
+    """`stated` is a `quantization_config`. One that is only for the KV cache gives None."""
+    invalid = "the model's quantization config is not valid"
     try:
-        config = {key: value for key, value in config.items() if value is not None}
+        config = {key: value for key, value in msgspec.convert(stated, Config).items() if value is not None}
         method = _expect("quantization", config.get("quant_method"), *READERS)
         if method in WEIGHT_KEYS and not config.get(WEIGHT_KEYS[method]):
             return None
+        msgspec.convert(config, _Stated)
         quantization = msgspec.convert(READERS[method](config), Quantization)
-    except (msgspec.ValidationError, AttributeError, KeyError, TypeError) as error:
-        raise ConfigurationError(f"the model's quantization config is not valid: {error!r}") from None
+    except msgspec.ValidationError as error:
+        raise ConfigurationError(f"{invalid}: {error}") from None
+    except KeyError as error:
+        raise ConfigurationError(f"{invalid}: it lacks {error}") from None
     if quantization.block:
         _expect(f"{method} with inputs in groups of", quantization.block[1], *GROUPS)
     return quantization

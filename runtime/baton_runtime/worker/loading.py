@@ -66,8 +66,9 @@ def load(
     config = read_config(checkpoint.config, options.context_length)
     config = settle_quantization(config, options, device)
     check_layout(config, place.topology)
-    check_speculation(config, options, device)
     tokenizer = checkpoint.tokenizer_files(options)
+    if draft := check_speculation(config, options, device):
+        draft.check_tokenizer(checkpoint)
     adapters = [Adapter(*given) for given in read_lora_flags(flags.lora).items()]
     transport = _transport(options, flags.advertise_host or flags.host, device)
     groups = Groups()

@@ -32,6 +32,7 @@ from baton_runtime.parallel.groups import Groups
 from baton_runtime.scheduler.limits import Limits
 
 VOCABULARY_PADDING = 1024  # by how much the sizes of one family differ
+RENAMED_TOKENS = 0.05  # the share that may differ within a family, whose fine-tunes rename reserved ones
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,19 @@ class Draft:
     def weight_files(self) -> list[Path]:
         with _blamed():
             return self.checkpoint.head_files() if self.is_head else self.checkpoint.weight_files()
+
+    def check_tokenizer(self, model: Checkpoint) -> None:
+        """Another family's vocabulary can have the same size. Its drafts would cost, and never hold."""
+        with _blamed():
+            own = {} if self.is_head else self.checkpoint.vocabulary()
+        theirs = model.vocabulary() if own else {}
+        others = [token for token in own if theirs.get(token) != own[token]]
+        if len(others) > RENAMED_TOKENS * len(own):
+            with _blamed():
+                raise ConfigurationError(
+                    f"the draft model has another tokenizer: {len(others)} of its {len(own)} tokens, "
+                    f"such as {min(others, key=own.__getitem__)!r}, do not have the model's ids"
+                )
 
 
 @dataclass(frozen=True)
@@ -90,8 +104,10 @@ def check_speculation(config: ModelConfig, options: EngineOptions, device: torch
         raise ConfigurationError(f"{flag} cannot be used with --pp-size {options.pp_size}")
     if config.vision:
         raise ConfigurationError(f"{flag} cannot be used with a model that takes images")
-    if algorithm == "NEXTN" and not config.num_nextn_predict_layers:
-        raise ConfigurationError(f"{flag} needs a model with num_nextn_predict_layers, such as DeepSeek-V3")
+    if algorithm == "NEXTN" and not (config.num_nextn_predict_layers and config.mixture):
+        raise ConfigurationError(
+            f"{flag} needs a model with num_nextn_predict_layers and experts, such as DeepSeek-V3"
+        )
     with _blamed():
         return _open_draft(path, algorithm, config, device) if path else None
 
