@@ -60,6 +60,16 @@ def test_logits_equal_those_of_transformers(name, tmp_path):
     assert_matches_transformers(write_checkpoint(tmp_path, family, **changes))
 
 
+def test_a_tied_config_shares_a_stored_head_only_if_it_equals_the_embeddings(copy):
+    edit_config(copy, tie_word_embeddings=True)
+    assert_matches_transformers(copy)
+    tensors = {name: tensor.clone() for name, tensor in load_file(Path(copy) / "model.safetensors").items()}
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].double()
+    save_file(tensors, Path(copy) / "model.safetensors")
+    model = load_engine(copy).model
+    assert model.head is model.table
+
+
 def test_yarn_turned_on_as_qwen_documents_it_extends_the_context(copy):
     scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
     edit_config(copy, drop=["rope_parameters"], rope_theta=1e6, rope_scaling=scaling)

@@ -11,8 +11,9 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
+from baton_runtime.kernels.plain_experts import Size
 from baton_runtime.kernels.quantized import GROUPS
-from baton_runtime.layers.config import Config, ModelConfig, Quantization, Size
+from baton_runtime.layers.config import Config, ModelConfig, Quantization
 from baton_runtime.options import ConfigurationError, EngineOptions
 
 # ModelOpt's names for FP8, and whether each has blocks.

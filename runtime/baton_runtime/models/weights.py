@@ -1,5 +1,6 @@
 """Copying a checkpoint's tensors into a model."""
 
+import logging
 import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
+from msgspec import structs
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
@@ -22,8 +24,10 @@ from baton_runtime.models.vision import plain_name
 from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.groups import Group
 
+log = logging.getLogger(__name__)
+
 THREADS = 8
-HEAD = "lm_head.weight"
+HEAD, TABLE = "lm_head.weight", "model.embed_tokens.weight"
 # Some checkpoints store what can be derived: RoPE's frequencies, and a head that is tied to the embeddings.
 DERIVED = ("rotary_emb.inv_freq", HEAD)
 # Fixed scales of activations. Only an FP8 cache uses some: products find better ones as they run.
@@ -97,6 +101,9 @@ def build_model(config: ModelConfig, at: Placement, files: list[Path]) -> tuple[
         name: name for name in views
     }
     loader, layers = Loader(present, tensor, config.quantization), config.num_hidden_layers
+    if config.tie_word_embeddings and {HEAD, TABLE} <= stored.keys() and _differ(tensor(HEAD), tensor(TABLE)):
+        log.warning("%s differs from the embeddings, so it is used despite tie_word_embeddings", HEAD)
+        config = structs.replace(config, tie_word_embeddings=False)
     stores_head = HEAD in stored or (config.needs_head and not bare)
     model = Decoder(config, loader.placement(at, config.fp8_kv), stores_head)
     drafting = tuple(f"model.layers.{layers + i}." for i in range(config.num_nextn_predict_layers))
@@ -108,6 +115,12 @@ def build_model(config: ModelConfig, at: Placement, files: list[Path]) -> tuple[
     ):
         raise ConfigurationError(f"unsupported model: its architecture has no place for tensor {extra[0]}")
     return model, loader
+
+
+def _differ(head: Tensor, table: Tensor) -> bool:
+    """A merged adapter may have trained the head and left the config tied. A quantized head is a copy."""
+    comparable = all(each.is_floating_point() and each.itemsize > 1 for each in (head, table))
+    return comparable and not torch.equal(head, table)
 
 
 def wanted_by_none(names: list[str], wanted: set[str], replica: Group) -> list[str]:
