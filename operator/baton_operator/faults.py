@@ -24,7 +24,7 @@ _REFUSALS = {
     "UnsupportedModel": r"unsupported model|model '.*' has no (tokenizer\.json|\S+; only safetensors)",
     "ModelDownloadFailed": r"model '.*' could not be downloaded",
     "ModelGated": r"model '.*' is gated",
-    "ModelNotFound": r"model '.*' (was not found|has no config\.json)",
+    "ModelNotFound": r"model '.*' (was not found|has no (adapter_)?config\.json)",
     "OutOfMemory": r"out of memory",
 }
 
@@ -102,9 +102,9 @@ def _container_fault(container: Json) -> Fault | None:
     if ended["exitCode"] == EXIT_MISCONFIGURED:
         errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
         error = (errors or lines or ["see its log"])[-1]
-        return Fault(
-            next((r for r, text in _REFUSALS.items() if re.match(text, error)), "Misconfigured"), error
-        )
+        cause = re.sub(r"^adapter '\S+': ", "", error)
+        reasons = (reason for reason, text in _REFUSALS.items() if re.match(text, cause))
+        return Fault(next(reasons, "Misconfigured"), error)
     last_words = f": {lines[-1]}" if lines else ""
     starved = re.match(r": (torch\.\S*OutOfMemoryError|MemoryError|.*can't allocate memory)", last_words)
     return Fault(

@@ -58,6 +58,8 @@ class Checkpoint:
         self._folder = Path(model).expanduser()
         self._on_hub = not self._folder.is_dir()
         if self._on_hub:
+            if self._folder.is_file():
+                raise ConfigurationError(f"model {model!r} was not found: it is a file; name its folder")
             if not HUB_ID.fullmatch(model):
                 raise ConfigurationError(f"model {model!r} was not found: there is no such folder")
             self._folder = self._cached_if_offline(revision) or self._download(revision, self.FIRST_FILES)

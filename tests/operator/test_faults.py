@@ -8,6 +8,7 @@ import pytest
 from baton_operator.faults import Fault, is_restarting, pod_fault
 from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.models.catalog import read_config
+from baton_runtime.models.peft import Adapter
 from baton_runtime.options import ConfigurationError, EngineOptions
 from tests.operator.gated_hub import Gate
 
@@ -60,12 +61,34 @@ def reason_for(error):
     return pod_fault(pod(exited(78, f"error: {error}\n"))).reason
 
 
-def test_the_runtimes_own_words_about_a_folder_give_the_reason(tmp_path):
-    def reason(action):
-        with pytest.raises(ConfigurationError) as refusal:
-            action()
-        return reason_for(refusal.value)
+def reason(action):
+    with pytest.raises(ConfigurationError) as refusal:
+        action()
+    return reason_for(refusal.value)
 
+
+def test_an_adapters_source_gives_the_same_reasons_as_a_models(tmp_path):
+    def load():
+        Adapter("team/sql:v2", str(tmp_path / "sql"))
+
+    assert reason(load) == "ModelNotFound"
+    (tmp_path / "sql").mkdir()
+    assert reason(load) == "ModelNotFound"
+    (tmp_path / "sql/adapter_config.json").write_text("{}")
+    assert reason(load) == "UnsupportedModel"
+    (tmp_path / "sql/adapter_config.json").write_text('{"use_dora": true}')
+    assert reason(load) == "Misconfigured"
+
+
+def test_a_file_is_not_taken_for_an_id_on_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "adapter_model.safetensors").touch()
+    with pytest.raises(ConfigurationError, match="it is a file; name its folder") as refusal:
+        Adapter("sql", "adapter_model.safetensors")
+    assert reason_for(refusal.value) == "ModelNotFound"
+
+
+def test_the_runtimes_own_words_about_a_folder_give_the_reason(tmp_path):
     assert reason(lambda: Checkpoint(str(tmp_path / "absent"), None)) == "ModelNotFound"
     assert reason(lambda: Checkpoint(str(tmp_path), None)) == "ModelNotFound"
     (tmp_path / "config.json").write_text('{"architectures": ["AlienForCausalLM"]}')

@@ -33,6 +33,13 @@ def help_of(*command):
     return subprocess.check_output([sys.executable, "-m", "baton_operator", *command, "--help"], text=True)
 
 
+def listed_in(page, cell, package):
+    """The names in a column of the page's tables that the source still has."""
+    cells = re.findall(cell, (ROOT / "docs" / page).read_text(), re.MULTILINE)
+    source = "".join(file.read_text() for file in (ROOT / package).rglob("*.py"))
+    return [name for name in re.findall(r"`(\w+)`", "".join(cells)) if f'"{name}"' in source]
+
+
 def present_names():
     for version in yaml.safe_load((ROOT / "crds/inferenceservices.yaml").read_text())["spec"]["versions"]:
         yield f"version {version['name']}"
@@ -46,6 +53,10 @@ def present_names():
     for page in "observability.md", "troubleshooting.md":  # test_docs.py holds these to what is exported
         text = (ROOT / "docs" / page).read_text()
         yield from (f"metric {name}" for name in re.findall(r"`(baton_\w+)`", text))
+    yield from (
+        f"status {name}" for name in listed_in("troubleshooting.md", r"^\| (`[A-Z].*?) \|", "operator")
+    )
+    yield from (f"error {name}" for name in listed_in("api.md", r"^\| [45]\d\d[^|]* \| (.*?) \|", "runtime"))
 
 
 def test_no_public_name_is_lost_and_each_new_one_is_listed():

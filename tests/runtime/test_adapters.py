@@ -113,6 +113,7 @@ def test_divided_models_give_the_logits_of_peft(tiny_model, adapters, tmp_path):
     [
         ({"peft_type": "IA3"}, "peft_type 'IA3'"),
         ({"use_dora": True}, "use_dora"),
+        ({"velora_config": {"num_groups": 4}}, "velora_config"),
         ({"bias": "all"}, "bias 'all'"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"init_lora_weights": "pissa"}, "pissa"),
@@ -148,6 +149,11 @@ def test_tensors_that_would_give_wrong_text_are_refused_before_the_models_are_re
     with mock.patch.object(Loader, "fill") as fill, pytest.raises(ConfigurationError, match=named):
         load_engine(tiny_model, adapters=[copy], **OPTIONS)
     fill.assert_not_called()
+
+
+def test_the_way_an_adapter_was_started_may_be_in_any_case_as_in_peft(adapters, copy):
+    configure(copy, init_lora_weights="Gaussian")
+    assert Adapter("a", str(copy)).digest == Adapter("a", adapters[0]).digest
 
 
 def test_a_merged_model_in_the_same_folder_is_passed_over(adapters, copy):

@@ -48,7 +48,7 @@ def test_chunks_a_handoff_and_a_cached_prefix_all_equal_transformers(checkpoint,
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        *((name, {"tp_size": 2}) for name in ("gemma2", "glm4", "phi3", "mistral", "llama4-scout")),
+        *((name, {"tp_size": 2}) for name in FAMILIES),
         ("gemma2", {"tp_size": 2, "attn_dp_size": 2}),
         ("llama4-mixed", {"pp_size": 2}),
         ("llama4-mixed", {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2, "moe_a2a_backend": "torch"}),

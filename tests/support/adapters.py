@@ -1,9 +1,11 @@
 """Seeded LoRA adapters, which PEFT writes and is the reference for."""
 
+import shutil
 from functools import cache
 
 import peft
 import torch
+import transformers
 
 from tests.support.checkpoints import load_reference, reference
 
@@ -14,6 +16,16 @@ def write_adapter(folder, model, seed, **settings):
     torch.manual_seed(seed)
     adapted = peft.get_peft_model(load_reference(model), peft.LoraConfig(init_lora_weights=False, **settings))
     adapted.save_pretrained(folder)
+    return str(folder)
+
+
+def write_merged(folder, adapter, model):
+    """Writes an adapter for a vision model's decoder, and the model into which PEFT has merged it."""
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(init_lora_weights=False, target_modules=".*(language_model|text_model).*_proj")
+    adapted = peft.get_peft_model(transformers.AutoModelForImageTextToText.from_pretrained(model), settings)
+    adapted.save_pretrained(adapter)
+    adapted.merge_and_unload().save_pretrained(shutil.copytree(model, folder))
     return str(folder)
 
 

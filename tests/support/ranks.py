@@ -211,10 +211,9 @@ class Replica:
     def recorded_logits(self, prompts, count, scheduler=None, chosen=None):
         """Generate greedily. Returns the outputs, and each one's logits as [count, vocabulary]."""
         scheduler, flying, latest = scheduler or self.scheduler(), deque(), []
+        length, switch = self.limits.context_length, self.limits.rope_switch
         logits = {
-            Request.to_generate(
-                prompt, [], SamplingParams(count, adapter=adapter), self.limits.context_length
-            ): []
+            Request.to_generate(prompt, [], SamplingParams(count, adapter=adapter), length, switch): []
             for prompt, adapter in zip(prompts, chosen or [0] * len(prompts), strict=True)
         }
         for request in logits:

@@ -45,7 +45,7 @@ def test_logits_are_transformers_and_each_image_is_encoded_once(seeded, family, 
 
 
 @pytest.mark.parametrize("page_size", [1, 16])
-@pytest.mark.parametrize("family", ["Qwen2_5_VL", "Idefics3"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_prefix_cache_tells_images_apart_and_keeps_positions(seeded, family, page_size):
     model, picture = seeded(family), noise(200, 190)
     engine = load_engine(model, page_size=page_size)

@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.adapters import write_merged
 from tests.support.checkpoints import ids_of
-from tests.support.deployment import MODEL_NAME, wait_until
+from tests.support.deployment import MODEL_NAME, Deployment, wait_until
 from tests.support.fleet import Fleet
 from tests.support.pictures import ask, chats, data_url, file_of, noise, planned, reference_answer
 
@@ -41,6 +42,21 @@ def test_even_a_short_prompt_with_an_image_is_computed_by_prefill(fleet):
     assert fleet.metric("baton_kv_transfers_total") >= len(asked)
     # No more than each choice's last token, and the page before it.
     assert fleet.total("prefill_tokens", "decode") <= len(asked) * (2 + 16)
+
+
+@pytest.mark.parametrize("family", ["Qwen2VL", "Idefics3"])
+def test_images_and_an_adapter_cross_a_handoff_from_two_ranks(seeded, tmp_path, family):
+    model, adapter, chat = seeded(family), tmp_path / "adapter", chats()[0]
+    merged = write_merged(tmp_path / "merged", adapter, model)
+    expected = [reference_answer(each, chat, COUNT)[0] for each in (model, merged)]
+    assert expected[0] != expected[1]
+    options = {"transfer_backend": "local", "chunked_prefill_size": 16, "disaggregate": "always"}
+    with Deployment(tmp_path, model, **options) as service:
+        service.add_worker("prefill", f"--lora=tuned={adapter}", tp_size=2)
+        service.add_worker("decode", f"--lora=tuned={adapter}")
+        service.wait_ready()
+        for name in (MODEL_NAME, "tuned") * 2:  # the second round is cached
+            assert answer(service, chat, model=name) == [expected[name == "tuned"]]
 
 
 def test_responses_and_tokenize_take_images(fleet):

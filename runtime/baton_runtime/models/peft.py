@@ -33,9 +33,11 @@ UNSUPPORTED = (
     "alora_invocation_tokens",
     "arrow_config",
     "kasa_config",
+    "velora_config",
+    "monteclora_config",
 )
 # The other ways to start an adapter, such as PiSSA's, also change the base weights.
-HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+HARMLESS_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class Settings(msgspec.Struct):
@@ -90,9 +92,9 @@ class Adapter:
 
 def _settings(config: dict[str, Any]) -> Settings:
     config = {key: value for key, value in config.items() if value is not None}
-    allowed = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": HARMLESS_STARTS}
+    allowed = {"peft_type": ("lora",), "bias": ("none",), "init_lora_weights": HARMLESS_STARTS}
     for key, value in config.items():
-        if (key in UNSUPPORTED and value) or (key in allowed and value not in allowed[key]):
+        if (key in UNSUPPORTED and value) or (key in allowed and str(value).lower() not in allowed[key]):
             raise ConfigurationError(f"{key} {value!r} is not supported")
     try:
         return msgspec.convert(config, Settings)
@@ -106,7 +108,7 @@ def _updates(file: Any, settings: Settings) -> Iterator[tuple[str, Update]]:
     for name in sorted(names):
         if not (found := TENSOR.fullmatch(name)):
             raise ConfigurationError(
-                f"tensor {name} is not supported: only the decoder's layers can be adapted"
+                f"tensor {name} is not supported: Baton takes only lora_A and lora_B of the decoder's layers"
             )
         path = found["path"]
         pair = [f"base_model.model.{path}.lora_{side}.weight" for side in "AB"]

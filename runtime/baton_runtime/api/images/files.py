@@ -113,7 +113,8 @@ def _opened(file: bytes, param: str) -> Iterator[Image.Image]:
         with Image.open(io.BytesIO(file), formats=FORMATS) as image:
             yield image
     except UnidentifiedImageError:
-        raise invalid(param, f"`{param}` is no PNG, JPEG or WebP image", "invalid_image") from None
+        message = f"`{param}` is no PNG, JPEG or WebP image, or its header is damaged"
+        raise invalid(param, message, "invalid_image") from None
     except Image.DecompressionBombError:
         raise _too_many_pixels(param) from None
     except Exception as error:  # Pillow's readers have no common error
