@@ -195,6 +195,16 @@ def test_a_tensor_that_does_not_suit_its_format_is_refused_by_name(tmp_path, mak
         load_engine(file.parent, **OPTIONS)
 
 
+def test_a_quantized_head_is_used_although_the_config_is_tied(tmp_path):
+    file = shutil.copytree(MAKERS / "transformers-blocks", tmp_path / "model") / "model.safetensors"
+    edit_config(file.parent, tie_word_embeddings=True)
+    weights = load_file(MAKERS / "transformers-blocks" / file.name)
+    ones = torch.ones_like(weights["model.embed_tokens.weight"])
+    head = {"lm_head.weight": ones.to(torch.float8_e4m3fn), "lm_head.weight_scale_inv": torch.tensor(0.5)}
+    save_file(weights | head, file)
+    assert load_engine(file.parent, **OPTIONS).model.head.weight.unique().tolist() == [0.5]
+
+
 def test_quantized_tensors_without_metadata_and_an_option_that_contradicts_it_are_refused(tmp_path):
     edit_config(shutil.copytree(MAKERS / "transformers-blocks", tmp_path / "m"), drop=["quantization_config"])
     for option in ("auto", "fp8"):

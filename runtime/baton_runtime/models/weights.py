@@ -118,9 +118,9 @@ def build_model(config: ModelConfig, at: Placement, files: list[Path]) -> tuple[
 
 
 def _differ(head: Tensor, table: Tensor) -> bool:
-    """A merged adapter may have trained the head and left the config tied. A quantized head is a copy."""
-    comparable = all(each.is_floating_point() and each.itemsize > 1 for each in (head, table))
-    return comparable and not torch.equal(head, table)
+    """A merged adapter may have trained the head and left the config tied."""
+    quantized = 1 in (head.itemsize, table.itemsize)
+    return quantized or not torch.equal(head, table)
 
 
 def wanted_by_none(names: list[str], wanted: set[str], replica: Group) -> list[str]:
