@@ -112,6 +112,7 @@ def test_divided_models_give_the_logits_of_peft(tiny_model, adapters, tmp_path):
     ("changes", "named"),
     [
         ({"peft_type": "IA3"}, "peft_type 'IA3'"),
+        ({"peft_type": "lora"}, "peft_type 'lora'"),
         ({"use_dora": True}, "use_dora"),
         ({"velora_config": {"num_groups": 4}}, "velora_config"),
         ({"bias": "all"}, "bias 'all'"),

@@ -37,7 +37,7 @@ UNSUPPORTED = (
     "monteclora_config",
 )
 # The other ways to start an adapter, such as PiSSA's, also change the base weights.
-HARMLESS_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class Settings(msgspec.Struct):
@@ -92,9 +92,11 @@ class Adapter:
 
 def _settings(config: dict[str, Any]) -> Settings:
     config = {key: value for key, value in config.items() if value is not None}
-    allowed = {"peft_type": ("lora",), "bias": ("none",), "init_lora_weights": HARMLESS_STARTS}
+    if isinstance(start := config.get("init_lora_weights"), str):
+        config["init_lora_weights"] = start.lower()
+    allowed = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": HARMLESS_STARTS}
     for key, value in config.items():
-        if (key in UNSUPPORTED and value) or (key in allowed and str(value).lower() not in allowed[key]):
+        if (key in UNSUPPORTED and value) or (key in allowed and value not in allowed[key]):
             raise ConfigurationError(f"{key} {value!r} is not supported")
     try:
         return msgspec.convert(config, Settings)
