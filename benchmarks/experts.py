@@ -20,6 +20,7 @@ from baton_runtime.kernels.plain_experts import Routing
 from baton_runtime.layers.mixture import Mixture
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol import SamplingParams
+from baton_runtime.tokenizer_files import read_tokenizer_files
 from baton_runtime.tuning.trial import microseconds
 from benchmarks.step import copy_bandwidth
 from tests.support.engines import generate, load_engine
@@ -101,7 +102,7 @@ def main() -> None:
         parser.error("the model has no experts")
     rng, start, experts = random.Random(0), flags.prompt_tokens, layers[0].router.rule.experts
     prompts = [rng.choices(range(engine.limits.vocab_size), k=start) for _ in range(flags.streams)]
-    tokenizer = Tokenizer.from_str(Checkpoint(flags.model, None).tokenizer_files(options).tokenizer)
+    tokenizer = Tokenizer.from_str(read_tokenizer_files(Checkpoint(flags.model, None), options).tokenizer)
     outputs = {url: ask(url, tokenizer, prompts, flags.output_tokens) for url in flags.server}
     outputs["this engine"] = generate(engine, prompts, SamplingParams(flags.output_tokens))
     for name, texts in outputs.items():

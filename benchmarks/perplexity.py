@@ -18,6 +18,7 @@ from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.kernels import onednn
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol import SamplingParams
+from baton_runtime.tokenizer_files import read_tokenizer_files
 from tests.support import packers
 from tests.support.checkpoints import SMOLLM
 from tests.support.engines import load_engine, serve
@@ -43,7 +44,7 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=256)
     flags, checkpoint = parser.parse_args(), Checkpoint(SMOLLM, None)
     source = checkpoint.weight_files()[0].parent
-    tokenizer = Tokenizer.from_str(checkpoint.tokenizer_files(EngineOptions()).tokenizer)
+    tokenizer = Tokenizer.from_str(read_tokenizer_files(checkpoint, EngineOptions()).tokenizer)
     texts = (tokenizer.encode(" ".join(topics[name].split())).ids for name in sorted(topics))
     passages = [ids[: flags.length] for ids in texts if len(ids) >= flags.length][: flags.passages]
     plain = losses(source, passages)

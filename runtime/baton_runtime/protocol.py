@@ -86,6 +86,7 @@ class WorkerInfo(Struct, frozen=True):
     ranks: tuple[Rank, ...]
     adapters: tuple[str, ...] = ()
     rope_switch: int = 0  # as in `variant_of`
+    salts_cache: bool = False  # it honours `SamplingParams.cache_salt`, which 0.1.0 would ignore
 
 
 class TokenizerFiles(Struct, frozen=True):
@@ -125,6 +126,7 @@ class SamplingParams(Struct, frozen=True):
     prompt_logprobs: TopCount | None = None  # the same for the prompt, whose first token has none
     embed: bool = False  # report the normed hidden state of the prompt's last token
     adapter: Count = 0  # in `WorkerInfo.adapters`, from 1; 0 is the base model
+    cache_salt: bytes = b""  # a SHA-256 digest; only requests with the same one share cached KV
 
 
 ALTERNATIVE = struct.Struct("<id")  # a token and its logprob
@@ -152,9 +154,12 @@ class Failure(Struct, frozen=True):
     prefill_lost  the prefill worker died or froze while it had the request
     handoff       the KV did not arrive for another reason; another prefill worker may do better
     mismatch      the two workers cannot pair, however often they try
+    non_finite    the model gave NaN or infinity for this request
     """
 
-    code: Literal["invalid", "grammar", "overloaded", "draining", "prefill_lost", "handoff", "mismatch"]
+    code: Literal[
+        "invalid", "grammar", "overloaded", "draining", "prefill_lost", "handoff", "mismatch", "non_finite"
+    ]
     message: str
 
 
@@ -269,6 +274,7 @@ class Prefill(Tagged):
     scoring: tuple[TopCount, Count] | None = None
     images: tuple[Image, ...] = ()
     variant: Variant = 0
+    cache_salt: bytes = b""
 
 
 class Chunk(Tagged):

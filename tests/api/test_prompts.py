@@ -10,6 +10,7 @@ from baton_runtime.api.errors import ApiError
 from baton_runtime.api.model import Model
 from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.options import EngineOptions
+from baton_runtime.tokenizer_files import read_tokenizer_files
 from tests.api.plans import chat, completion, word_model
 from tests.api.vocabularies import smol_files, smol_folder
 from tests.router.scripted import WORDS, word_files
@@ -195,7 +196,7 @@ def test_the_tokenizers_own_end_of_sequence_stops_too(word, tmp_path):
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 2}))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": word}))
-    model = Model(Checkpoint(str(tmp_path), None).tokenizer_files(EngineOptions()), WORDS)
+    model = Model(read_tokenizer_files(Checkpoint(str(tmp_path), None), EngineOptions()), WORDS)
     assert params(completion(model)).stop_token_ids == (2, 9)
 
 

@@ -10,6 +10,7 @@ from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.models.catalog import read_config
 from baton_runtime.models.peft import Adapter
 from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.tokenizer_files import read_tokenizer_files
 from tests.operator.gated_hub import Gate
 
 CRASHED = {"lastState": {"terminated": {"exitCode": 1, "message": "Traceback\nKeyError: 1\n"}}}
@@ -94,7 +95,7 @@ def test_the_runtimes_own_words_about_a_folder_give_the_reason(tmp_path):
     (tmp_path / "config.json").write_text('{"architectures": ["AlienForCausalLM"]}')
     checkpoint = Checkpoint(str(tmp_path), None)
     assert reason(lambda: read_config(checkpoint.config, None)) == "UnsupportedModel"
-    assert reason(lambda: checkpoint.tokenizer_files(EngineOptions())) == "UnsupportedModel"
+    assert reason(lambda: read_tokenizer_files(checkpoint, EngineOptions())) == "UnsupportedModel"
     assert reason(checkpoint.weight_files) == "UnsupportedModel"
 
 

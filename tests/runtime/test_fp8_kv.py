@@ -11,12 +11,14 @@ from safetensors.torch import load_file
 
 from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.engine.backends import build_attention
+from baton_runtime.fingerprint import fingerprint_of
 from baton_runtime.layers.attention.interface import AttentionShape, LatentShape
 from baton_runtime.models.catalog import read_config
 from baton_runtime.models.kv_scales import read_kv_scales
 from baton_runtime.models.quantization import settle_quantization
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.scheduler.step import Step
+from baton_runtime.tokenizer_files import read_tokenizer_files
 from tests.support import fp8_kv
 from tests.support.checkpoints import assert_logits_match, edit_config, random_prompts, relative_errors
 from tests.support.engines import load_engine, recorded_logits
@@ -80,8 +82,10 @@ def test_a_handoff_takes_a_byte_for_each_value_between_workers_with_their_own_fi
         for sent, received in zip(layers, receiver.pool.layers[name], strict=True):
             assert sent.float().flatten(0, 1)[:7].equal(received.float()[[5, 2, 3]].flatten(0, 1)[:7])
     stored = Checkpoint(model, None)
-    files = stored.weight_files(), stored.tokenizer_files(EngineOptions())
-    assert stored.fingerprint(*files, sender.pool.regions) != stored.fingerprint(*files, wide.pool.regions)
+    files = stored.weight_files(), read_tokenizer_files(stored, EngineOptions())
+    assert fingerprint_of(stored, *files, sender.pool.regions) != fingerprint_of(
+        stored, *files, wide.pool.regions
+    )
 
 
 def scales_in(tensors):

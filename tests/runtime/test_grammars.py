@@ -11,6 +11,7 @@ from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.engine import grammars
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol import SamplingParams
+from baton_runtime.tokenizer_files import read_tokenizer_files
 from tests.support.checkpoints import SMOLLM, write_checkpoint
 from tests.support.engines import DEVICE, generate, load_engine, serve
 
@@ -28,7 +29,7 @@ SCHEMA = {
 
 @pytest.fixture(scope="module")
 def files():
-    return Checkpoint(SMOLLM, None).tokenizer_files(EngineOptions())
+    return read_tokenizer_files(Checkpoint(SMOLLM, None), EngineOptions())
 
 
 @pytest.fixture(scope="module")

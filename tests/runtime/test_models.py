@@ -10,11 +10,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton_runtime.checkpoint import Checkpoint
+from baton_runtime.fingerprint import fingerprint_of
 from baton_runtime.layers.attention.interface import Layout, Sequences
 from baton_runtime.layers.batch import Batch
 from baton_runtime.models.catalog import read_config
 from baton_runtime.models.quantization import settle_quantization
 from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.tokenizer_files import read_tokenizer_files
 from tests.support.checkpoints import (
     SMOLLM,
     assert_logits_match,
@@ -160,11 +162,11 @@ def test_a_missing_folder_is_not_looked_up_on_the_hub(tmp_path):
 
 def fingerprint(model, template=None, **options):
     checkpoint, regions = Checkpoint(model, None), load_engine(model, **options).pool.regions
-    tokenizer = checkpoint.tokenizer_files(EngineOptions(chat_template=template))
+    tokenizer = read_tokenizer_files(checkpoint, EngineOptions(chat_template=template))
     config = settle_quantization(
         read_config(checkpoint.config, None), EngineOptions(**options), torch.device("cpu")
     )
-    return checkpoint.fingerprint(checkpoint.weight_files(), tokenizer, regions, config.quantization)
+    return fingerprint_of(checkpoint, checkpoint.weight_files(), tokenizer, regions, config.quantization)
 
 
 def test_the_fingerprint_follows_weights_format_and_template_but_not_layout(tiny_model, copy, tmp_path):

@@ -14,6 +14,7 @@ from baton_runtime.checkpoint import POOLING_CONFIG, Checkpoint
 from baton_runtime.engine.readout import BLOCK, LOWEST, Readout
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol import SamplingParams
+from baton_runtime.tokenizer_files import read_tokenizer_files
 from tests.support.checkpoints import VOCAB, greedy, reference
 from tests.support.engines import DEVICE, generate, load_engine, serve
 
@@ -162,7 +163,7 @@ def test_a_checkpoint_says_how_it_pools(tiny_model, tmp_path, files, pooling):
     (tmp_path / POOLING_CONFIG).parent.mkdir()
     for name, content in files.items():
         (tmp_path / name).write_text(json.dumps(content))
-    assert Checkpoint(str(tmp_path), None).tokenizer_files(EngineOptions()).pooling == pooling
+    assert read_tokenizer_files(Checkpoint(str(tmp_path), None), EngineOptions()).pooling == pooling
 
 
 @pytest.mark.parametrize("settings", [{"logit_bias": ((VOCAB, 1.0),)}, {"stop_token_ids": (VOCAB,)}])

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton_runtime.checkpoint import Checkpoint
+from baton_runtime.fingerprint import fingerprint_of
 from baton_runtime.models.catalog import read_config
 from baton_runtime.models.layout import check_layout
 from baton_runtime.options import ConfigurationError, EngineOptions
@@ -142,9 +143,9 @@ def test_a_prefill_rank_holds_the_kv_that_its_regions_name(ranks, checkpoint, na
     replica = ranks.load(model, samples=False, **LAYOUTS[layout], **OPTIONS)
     replica.launch([step])()
     stored, files = Checkpoint(model, None), shards.byte_tokenizer()
-    fingerprint = stored.fingerprint(stored.weight_files(), files, whole.pool.regions)
+    fingerprint = fingerprint_of(stored, stored.weight_files(), files, whole.pool.regions)
     for held, place in zip(replica.inspect(shards.first_pages, 2), places, strict=True):
-        assert stored.fingerprint(stored.weight_files(), files, tuple(held)) == fingerprint
+        assert fingerprint_of(stored, stored.weight_files(), files, tuple(held)) == fingerprint
         for (region, kv), everything in zip(held.items(), shards.first_pages(whole, 2).values(), strict=True):
             assert (region.layers, region.heads) == place
             torch.testing.assert_close(kv, everything[slice(*region.layers), :, :, slice(*region.heads)])

@@ -24,6 +24,7 @@ from baton_runtime.options import EngineOptions
 from baton_runtime.protocol import SamplingParams
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.tokenizer_files import read_tokenizer_files
 from tests.support.checkpoints import SHAPE, VOCAB
 from tests.support.engines import load_engine
 
@@ -113,7 +114,7 @@ def write_vision(folder, family, tower_width=32, **changes):
 def served(model):
     checkpoint = Checkpoint(model, None)
     vocab = checkpoint.config["text_config"]["vocab_size"]
-    return Served("model", Model(checkpoint.tokenizer_files(EngineOptions()), vocab), [4096])
+    return Served("model", Model(read_tokenizer_files(checkpoint, EngineOptions()), vocab), [4096])
 
 
 def planned(model, messages):
@@ -161,7 +162,7 @@ def _idefics_processor(model):
 def reference_inputs(model, messages, **settings):
     """Qwen's whole processor needs torchvision for videos, so its image processor's counts are used here."""
     pictures, checkpoint = pictures_of(messages), Checkpoint(model, None)
-    template = checkpoint.tokenizer_files(EngineOptions()).chat_template
+    template = read_tokenizer_files(checkpoint, EngineOptions()).chat_template
     theirs = json.loads(json.dumps(messages).replace('"type": "image_url"', '"type": "image"'))
     is_qwen = "qwen" in checkpoint.config["model_type"]
     tokenizer = _tokenizer(model)

@@ -20,6 +20,7 @@ from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.options import HOST_PATTERN, ConfigurationError, EngineOptions
 from baton_runtime.router import fetching, room
 from baton_runtime.router.fetching import Fetcher
+from baton_runtime.tokenizer_files import read_tokenizer_files
 from tests.router.conftest import anyio_backend, service  # noqa: F401
 from tests.router.scripted import ScriptedWorker, count_on, hold
 from tests.router.service import until
@@ -63,7 +64,7 @@ async def hosts():
 
 @pytest.fixture
 async def worker(service, seeded, hosts):  # noqa: F811
-    worker = ScriptedWorker(files=Checkpoint(seeded("Qwen2VL"), None).tokenizer_files(EngineOptions()))
+    worker = ScriptedWorker(files=read_tokenizer_files(Checkpoint(seeded("Qwen2VL"), None), EngineOptions()))
     await service.start(worker, fetcher=Fetcher([hosts[0].name]))
     await service.sees(worker, ready=True)
     return worker

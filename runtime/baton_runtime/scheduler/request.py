@@ -43,6 +43,7 @@ class Request:
     counted: bool = True  # False for a probe, which leaves no trace in counters or in the prefix cache
     images: tuple[Image, ...] = ()
     variant: int = 0  # see variants.py
+    cache_salt: bytes = b""
 
     state: State = State.WAITING
     finish: Literal["stop", "length"] | None = None

@@ -116,7 +116,7 @@ class Exports:
             return
         request, now = Request.to_prefill(message.tokens), self._clock()
         request.counted, request.images = not message.probe, message.images
-        request.variant = message.variant
+        request.variant, request.cache_salt = message.variant, message.cache_salt
         if message.scoring:
             request.scoring = Scoring(message.scoring[0], [*message.tokens[1:], message.scoring[1]])
         chunk_tokens = min(message.max_chunk_tokens, self._staging.slot_tokens)

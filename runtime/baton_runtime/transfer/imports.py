@@ -128,7 +128,7 @@ class Imports:
                 handoff.id, request.tokens[:-1], handoff.announced, most, plan.packs, plan.token_bytes
             )
             order.probe, order.images = not request.counted, request.images
-            order.variant = request.variant
+            order.variant, order.cache_salt = request.variant, request.cache_salt
             order.required = order.probe or self._options.disaggregate == "always"
             if request.scoring:
                 order.scoring = request.scoring.top, request.tokens[-1]

@@ -17,6 +17,7 @@ from baton_runtime.engine.engine import Engine
 from baton_runtime.engine.grammars import Grammars
 from baton_runtime.engine.speculation.setup import check_speculation
 from baton_runtime.errands import Errands
+from baton_runtime.fingerprint import fingerprint_of
 from baton_runtime.load import ExpertBalance
 from baton_runtime.models.catalog import read_config
 from baton_runtime.models.layout import check_layout
@@ -26,6 +27,7 @@ from baton_runtime.options import ConfigurationError, EngineOptions, read_lora_f
 from baton_runtime.parallel.groups import Groups
 from baton_runtime.protocol import Rank, TokenizerFiles
 from baton_runtime.scheduler.step import Result
+from baton_runtime.tokenizer_files import read_tokenizer_files
 from baton_runtime.transfer.local import LocalTransport
 from baton_runtime.transfer.mooncake import MooncakeTransport, import_engine
 from baton_runtime.transfer.orders import Order
@@ -66,7 +68,7 @@ def load(
     config = read_config(checkpoint.config, options.context_length)
     config = settle_quantization(config, options, device)
     check_layout(config, place.topology)
-    tokenizer = checkpoint.tokenizer_files(options)
+    tokenizer = read_tokenizer_files(checkpoint, options)
     if draft := check_speculation(config, options, device):
         draft.check_tokenizer(checkpoint)
     adapters = [Adapter(*given) for given in read_lora_flags(flags.lora).items()]
@@ -102,7 +104,7 @@ def load(
         {adapter.name: adapter.digest for adapter in adapters},
         engine.draft_digest,
     )
-    fingerprint = checkpoint.fingerprint(weights, tokenizer, engine.pool.regions, *deciding)
+    fingerprint = fingerprint_of(checkpoint, weights, tokenizer, engine.pool.regions, *deciding)
     return Loaded(engine, launch, staging, staging.describe(place.topology.lane), tokenizer, fingerprint)
 
 

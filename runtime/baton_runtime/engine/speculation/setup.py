@@ -30,6 +30,7 @@ from baton_runtime.models.weights import Loader, build_model, destinations
 from baton_runtime.options import NEED_DRAFT_MODEL, ConfigurationError, EngineOptions
 from baton_runtime.parallel.groups import Groups
 from baton_runtime.scheduler.limits import Limits
+from baton_runtime.tokenizer_files import read_vocabulary
 
 VOCABULARY_PADDING = 1024  # by how much the sizes of one family differ
 RENAMED_TOKENS = 0.05  # the share that may differ within a family, whose fine-tunes rename reserved ones
@@ -51,8 +52,8 @@ class Draft:
     def check_tokenizer(self, model: Checkpoint) -> None:
         """Another family's vocabulary can have the same size. Its drafts would cost, and never hold."""
         with _blamed():
-            own = {} if self.is_head else self.checkpoint.vocabulary()
-        theirs = model.vocabulary() if own else {}
+            own = {} if self.is_head else read_vocabulary(self.checkpoint)
+        theirs = read_vocabulary(model) if own else {}
         others = [token for token in own if theirs.get(token) != own[token]]
         if len(others) > RENAMED_TOKENS * len(own):
             with _blamed():
