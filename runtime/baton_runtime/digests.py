@@ -22,9 +22,17 @@ def keyed(tokens: list[int], images: Sequence[Image]) -> list[int]:
     return keys
 
 
+def salted(keys: list[int], salt: bytes) -> list[int]:
+    """Every prefix has the first key, so with the whole salt above its 32 bits, no two salts share one."""
+    return [keys[0] + (int.from_bytes(salt) << 32), *keys[1:]] if salt else keys
+
+
 def chain(previous: int, block: Sequence[int]) -> int:
     """The digest of a prefix, from its last block and the digest of what precedes it (0 for nothing)."""
-    data = previous.to_bytes(8) + array("i", block).tobytes()
+    data = previous.to_bytes(8)
+    if salt := (block[0] + 2**31) >> 32:
+        data, block = data + hex(salt).encode(), [block[0] - (salt << 32), *block[1:]]
+    data += array("i", block).tobytes()
     return int.from_bytes(blake2b(data, digest_size=8).digest())
 
 

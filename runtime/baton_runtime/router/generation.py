@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 from baton_runtime.api.choices import Choice
-from baton_runtime.digests import keyed, prefix_digests
+from baton_runtime.digests import keyed, prefix_digests, salted
 from baton_runtime.protocol import Generate, Output
 from baton_runtime.router.dispatch import Admission, Dispatcher, Route, unavailable
 from baton_runtime.router.record import Record
@@ -110,7 +110,7 @@ class Generation:
         while True:
             known = keyed(self._prompt + self._output, self.choice.images)
             variant = variant_of(self._params.adapter, len(known), self._admission.rope_switch)
-            digests = cache(partial(prefix_digests, marked(known, variant)))
+            digests = cache(partial(prefix_digests, salted(marked(known, variant), self._params.cache_salt)))
             route, wake_by = None, time.monotonic() + self._dispatcher.hold_timeout
             while not route:
                 if time.monotonic() > deadline:

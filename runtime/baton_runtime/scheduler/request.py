@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
-from baton_runtime.digests import keyed
+from baton_runtime.digests import keyed, salted
 from baton_runtime.imaging import Image
 from baton_runtime.protocol import SamplingParams, Score
 from baton_runtime.scheduler.step import Note
@@ -74,6 +74,7 @@ class Request:
         limit = length - 1 if params.max_tokens else length
         request = cls(prompt + output, len(prompt), params, limit, _is_shaped(params))
         request.variant = variant_of(params.adapter, len(request.tokens), rope_switch)
+        request.cache_salt = params.cache_salt
         if len(request.tokens) <= rope_switch < limit:  # it must then be computed again, as a long one
             request.limit = rope_switch
         if params.prompt_logprobs is not None and not output:
@@ -87,7 +88,7 @@ class Request:
     @property
     def keys(self) -> list[int]:
         """What the prefix cache knows its tokens by."""
-        return marked(keyed(self.tokens, self.images), self.variant)
+        return salted(marked(keyed(self.tokens, self.images), self.variant), self.cache_salt)
 
     @property
     def needs_encoder(self) -> bool:

@@ -87,6 +87,7 @@ class Service:
             ranks=ranks,
             adapters=limits.adapters,
             rope_switch=limits.rope_switch,
+            salts_cache=True,
         )
         replica.errands.after_reply = self._event(lambda: None)
         self._staging = ReplicaStaging(
