@@ -21,6 +21,10 @@ class IncompatiblePeer(BootstrapError):
     """It belongs to another service or speaks another protocol."""
 
 
+class StillLoading(BootstrapError):
+    """Its process runs, and has not loaded the model yet."""
+
+
 class NotALeader(BootstrapError):
     """It is a later node of a replica, which only that replica's leader speaks for."""
 
@@ -105,6 +109,8 @@ async def _fetch(address: str, path: str, secret: str, timeout: float, kind: typ
         raise IncompatiblePeer(f"{address} has another service secret")
     if reply.status == 421:
         raise NotALeader(f"{address} is a follower of another worker")
+    if reply.status == 503:
+        raise StillLoading(f"{address} is loading its model")
     if reply.status != 200:
         raise BootstrapError(f"{address} answered {reply.status}: {body[:200].decode(errors='replace')!r}")
     try:
