@@ -110,7 +110,7 @@ async def _fetch(address: str, path: str, secret: str, timeout: float, kind: typ
     if reply.status == 421:
         raise NotALeader(f"{address} is a follower of another worker")
     if reply.status == 503:
-        raise StillLoading(f"{address} is loading its model")
+        raise StillLoading(f"{address} says that the model is loading")
     if reply.status != 200:
         raise BootstrapError(f"{address} answered {reply.status}: {body[:200].decode(errors='replace')!r}")
     try:
