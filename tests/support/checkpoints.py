@@ -30,11 +30,7 @@ def write_checkpoint(folder, family="Qwen3", seed=0, shard_size="1GB", **changes
     """Weights are large enough that every token depends on the whole context. Token 17 is the word "t17"."""
     torch.manual_seed(seed)
     config = getattr(transformers, f"{family}Config")(**SHAPE | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    corrections = [(name, b) for name, b in model.named_buffers() if name.endswith("correction_bias")]
-    for name, weight in [*model.named_parameters(), *corrections]:
-        spread = 0.3 if weight.dim() == 1 else 1.5 / weight.shape[-1] ** 0.5
-        weight.data.normal_(1 if "norm" in name else 0, spread)
+    model = seed_weights(transformers.AutoModelForCausalLM.from_config(config))
     model.save_pretrained(folder, max_shard_size=shard_size)
     words = Tokenizer(models.WordLevel({f"t{i}": i for i in range(VOCAB)}, "t0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -43,6 +39,14 @@ def write_checkpoint(folder, family="Qwen3", seed=0, shard_size="1GB", **changes
         folder
     )
     return str(folder)
+
+
+def seed_weights(model):
+    corrections = [(name, b) for name, b in model.named_buffers() if name.endswith("correction_bias")]
+    for name, weight in [*model.named_parameters(), *corrections]:
+        spread = 0.3 if weight.dim() == 1 else 1.5 / weight.shape[-1] ** 0.5
+        weight.data.normal_(1 if "norm" in name else 0, spread)
+    return model
 
 
 def edit_config(folder, drop=(), **changes):
