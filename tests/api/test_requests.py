@@ -2,6 +2,7 @@
 
 import json
 import random
+from hashlib import sha256
 
 import pytest
 from openai.types import completion_create_params, embedding_create_params
@@ -156,6 +157,19 @@ def test_a_bad_value_is_refused_by_its_path(fields, param):
 )
 def test_a_malformed_body_is_refused(data):
     assert json.loads(refusal(data).body())["error"]["type"] == "invalid_request_error"
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, "/v1/responses", "/v1/embeddings"])
+def test_a_cache_salt_reaches_the_workers_as_its_digest(path):
+    def salt(**fields):
+        own = {"prompt": None} if path == "/v1/responses" else {"prompt": ["t5", "t6"], "n": 2}
+        (digest,) = {choice.params.cache_salt for choice in planned(body(**own, **fields), path).choices}
+        return digest
+
+    assert salt() == salt(cache_salt="") == b""
+    assert salt(cache_salt="ab") == salt(extra_key="ab") == sha256(b"ab").digest()
+    pairs = [("ab", None), ("a", None), ("a", "b"), ("b", "a"), ("a", "bc"), ("ab", "c")]
+    assert len({salt(cache_salt=one, extra_key=other) for one, other in pairs}) == len(pairs)
 
 
 def test_the_developer_role_and_text_parts_become_what_templates_know():

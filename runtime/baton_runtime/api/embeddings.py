@@ -7,16 +7,16 @@ import numpy as np
 from msgspec import Meta, Raw
 from msgspec.json import encode
 
-from baton_runtime.api.bodies import Body, Neutral
+from baton_runtime.api.bodies import Neutral
 from baton_runtime.api.choices import Choice, Delta
 from baton_runtime.api.errors import ApiError, invalid
 from baton_runtime.api.model import as_batch
 from baton_runtime.api.replies import Plan, Reply, Served, Usage
-from baton_runtime.api.requests import Prompts, is_batch
+from baton_runtime.api.requests import Prompts, WorkerRequest, is_batch
 from baton_runtime.protocol import Output, SamplingParams
 
 
-class EmbeddingRequest(Body, kw_only=True):
+class EmbeddingRequest(WorkerRequest, kw_only=True):
     unsupported: ClassVar[Neutral] = {"truncate_prompt_tokens": (), "normalize": (True,)}
 
     input: Prompts
@@ -40,16 +40,17 @@ def plan_embeddings(request: EmbeddingRequest, served: Served) -> Plan:
         raise invalid(where, f"`{where}` is an empty text")
     special = request.add_special_tokens is not False
     prompts = model.prompts(batch, "input", max(served.context_lengths), add_special_tokens=special)
-    choices: list[Choice] = [_Input(index, ids, request.dimensions) for index, ids in enumerate(prompts)]
+    choices: list[Choice] = [_Input(index, ids, request) for index, ids in enumerate(prompts)]
     return Plan(choices, _Vectors(served.name, request.encoding_format == "base64"))
 
 
 class _Input(Choice):
     """Its one event is the vector."""
 
-    def __init__(self, index: int, prompt: list[int], dimensions: int | None) -> None:
-        super().__init__(index, prompt, SamplingParams(0, embed=True), opens_prompt=True)
-        self._dimensions = dimensions
+    def __init__(self, index: int, prompt: list[int], request: EmbeddingRequest) -> None:
+        params = SamplingParams(0, embed=True, cache_salt=request.salt_digest)
+        super().__init__(index, prompt, params, opens_prompt=True)
+        self._dimensions = request.dimensions
 
     def read(self, output: Output) -> Delta:
         vector = np.frombuffer(output.embedding or b"", "<f4").astype(np.float64)

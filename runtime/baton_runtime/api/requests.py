@@ -1,5 +1,6 @@
 """The bodies of `/v1/completions` and `/v1/chat/completions`."""
 
+from hashlib import sha256
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
@@ -13,6 +14,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 1024
 MAX_BIASES = 1024
+MAX_SALT_CHARACTERS = 1024
 
 # The spellings of other servers are here too, since their clients would otherwise get a free answer.
 _UNSUPPORTED: Neutral = {
@@ -38,6 +40,7 @@ Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
+Salt = Annotated[str, Meta(max_length=MAX_SALT_CHARACTERS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # A text, a list of token ids, or a list of either.
 Prompts = str | list[int | str | list[int]]
@@ -66,7 +69,20 @@ class ResponseFormat(Struct):
     json_schema: NamedSchema | None = None
 
 
-class GenerationRequest(Body, kw_only=True):
+class WorkerRequest(Body, kw_only=True):
+    """One whose prompts a worker computes, and may cache."""
+
+    cache_salt: Salt | None = None
+    extra_key: Salt | None = None  # SGLang's
+
+    @property
+    def salt_digest(self) -> bytes:
+        """Empty without a salt. No text holds the byte between the two."""
+        salts = [salt.encode() for salt in (self.cache_salt, self.extra_key) if salt]
+        return sha256(b"\xff".join(salts)).digest() if salts else b""
+
+
+class GenerationRequest(WorkerRequest, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     min_tokens: Annotated[int, Meta(ge=0)] | None = None

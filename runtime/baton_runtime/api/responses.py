@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _SHARED = (
     *("temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty", "ignore_eos"),
-    *("top_logprobs", "parallel_tool_calls", "chat_template_kwargs"),
+    *("top_logprobs", "parallel_tool_calls", "chat_template_kwargs", "cache_salt", "extra_key"),
 )
 _RENAMED = {
     "max_tokens": "max_output_tokens",

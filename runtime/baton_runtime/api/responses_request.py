@@ -4,9 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from baton_runtime.api.bodies import Body, Neutral, Picture
+from baton_runtime.api.bodies import Neutral, Picture
 from baton_runtime.api.conversation import ContentPart, pictures_among
-from baton_runtime.api.requests import Effort, Fraction, Penalty
+from baton_runtime.api.requests import Effort, Fraction, Penalty, WorkerRequest
 from baton_runtime.protocol import TopCount
 
 LOGPROBS = "message.output_text.logprobs"
@@ -57,7 +57,7 @@ class Reasoning(Struct):
     summary: Literal["auto"] | None = None  # the thinking comes whole
 
 
-class ResponseRequest(Body, kw_only=True):
+class ResponseRequest(WorkerRequest, kw_only=True):
     unsupported: ClassVar[Neutral] = {
         "previous_response_id": (),
         "conversation": (),

@@ -57,6 +57,7 @@ def _shared(request: GenerationRequest, model: Model, fixed: dict[str, Any]) -> 
         frequency_penalty=setting("frequency_penalty", 0),
         repetition_penalty=setting("repetition_penalty", 1),
         logit_bias=tuple(biases.items()),
+        cache_salt=request.salt_digest,
         **fixed,
     )
 
