@@ -1,6 +1,7 @@
-"""What the handoff costs: the time to first token through it, and the rate at which Mooncake carries it.
+"""What the handoff costs: its checksums, the time to first token through it, and Mooncake's rate.
 
 Usage: python -m benchmarks.handoff MODEL [--device cuda] [--tokens 8192]
+       python -m benchmarks.handoff [--device cuda]    (only the checksums)
 """
 
 import argparse
@@ -17,14 +18,19 @@ from multiprocessing.connection import Connection
 
 import torch
 
+from baton_runtime.engine.pool import KVPool
+from baton_runtime.kernels.plain import Kernels
+from baton_runtime.protocol import Region
 from baton_runtime.transfer.mooncake import MooncakeTransport
 from baton_runtime.transfer.ports import SLOTS
+from baton_runtime.transfer.staging import SLOT_BYTES
 from tests.support.deployment import Deployment
 
 PIECE_BYTES = 64 << 20
 PIECES = 32
 PROMPTS = 12
 LAYOUTS = ["unified", "local", "mooncake"]
+REGIONS = tuple(Region(name, (0, 32), (0, 8), 128, "bfloat16") for name in "kv")  # Llama 3 8B's
 
 
 def expose_pieces(pipe: Connection, device: str) -> None:
@@ -59,6 +65,37 @@ def raw_reads(device: str) -> Iterator[Callable[[], float]]:
         peer.join()
 
 
+def compare_checksums(device: torch.device) -> None:
+    """Packing and unpacking one slot, and the four checksums within that, with launches and the wait."""
+    kernels, size = Kernels(), SLOT_BYTES[device.type]
+    if device.type == "cuda":
+        from baton_runtime.kernels.fused import FusedKernels
+
+        kernels = FusedKernels(device)
+    tokens = size // sum(region.token_bytes for region in REGIONS)
+    pool, pages = KVPool(REGIONS, tokens // 16, 16, device, kernels), list(range(tokens // 16))
+    slot = torch.zeros(size, dtype=torch.uint8, device=device)
+
+    def milliseconds(work: Callable[[], torch.Tensor]) -> float:
+        began = time.perf_counter()
+        for _ in range(PIECES):
+            work()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return 1000 * (time.perf_counter() - began) / PIECES
+
+    def checksums() -> torch.Tensor:
+        return torch.stack([kernels.checksum(part) for part in slot.chunk(2)]).to("cpu", non_blocking=True)
+
+    copies = [partial(move, pages, 0, tokens, slot) for move in (pool.unpack, pool.pack)]
+    measures = {
+        "pack and unpack": lambda: sum(map(milliseconds, copies)),
+        "their checksums": lambda: 2 * milliseconds(checksums),
+    }
+    measures["pack and unpack"]()  # compiles
+    compare(f"ms for {size >> 20} MiB", measures, rounds=5)
+
+
 def prompt(tokens: int) -> list[int]:
     return random.choices(range(10, 500), k=tokens)
 
@@ -91,7 +128,7 @@ def compare(unit: str, measures: dict[str, Callable[[], float]], rounds: int) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    parser.add_argument("model", nargs="?")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS, help="all run at once")
@@ -99,6 +136,9 @@ def main() -> None:
     flags, services = parser.parse_args(), {}
     if flags.device.startswith("cuda") and not torch.cuda.is_available():
         raise SystemExit("error: torch sees no CUDA GPU; give --device cpu")
+    compare_checksums(torch.device(flags.device))
+    if not flags.model:
+        return
     with ExitStack() as stack:
         for layout in flags.layouts:
             options = {

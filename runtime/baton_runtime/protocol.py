@@ -290,6 +290,7 @@ class Chunk(Tagged):
     queue_seconds: float
     prefill_seconds: float
     scores: list[Score] = field(default_factory=list)  # if asked for: of the token after each position
+    checksums: tuple[tuple[int, ...], ...] = ()  # of each of `Prefill.parts`, as it was packed
 
 
 class Confirm(Tagged):

@@ -1,6 +1,7 @@
 """Simulated ranks behind the real `ReplicaStaging`. A byte is a list item that names its layer and head."""
 
 from functools import partial
+from itertools import accumulate, pairwise
 
 from baton_runtime.protocol import Endpoint, Rank, Region
 from baton_runtime.transfer.orders import Answer, Open, Pack, Read, Unpack
@@ -13,6 +14,7 @@ def _layout(stages, heads):
     return tuple((Region("k", layers, own, 1, "uint8"),) for layers in stages for own in heads)
 
 
+GARBLED = object()
 ONE_RANK = _layout([(0, 2)], [(0, 2)])
 LAYOUTS = [
     ONE_RANK,
@@ -30,6 +32,11 @@ def _packed(parts, values):
         for value in values
         for head in range(*part.heads)
     ]
+
+
+def _checksums(order, slot):
+    ends = accumulate((order.end - order.start) * part.token_bytes for part in order.parts)
+    return tuple(hash(tuple(slot[start:end])) for start, end in pairwise([0, *ends]))
 
 
 class Staging(ReplicaStaging):
@@ -51,19 +58,19 @@ class Staging(ReplicaStaging):
         self._prefills[feed.number] = prefill
         return feed
 
-    def _copy(self, kind, lane, slot, layout, pages, span, done):
-        assert lane == self._worker.device.owner_of(pages).lane
+    def _locate(self, pages, span):
         self._copying = pages, span  # `Device` knows a request by its very list of pages
-        super()._copy(kind, lane, slot, layout, pages, span, done)
+        return super()._locate(pages, span)
 
     def _serve(self, rank, order, done):
         match order:
             case Pack() | Unpack():
+                assert self.ranks[rank].lane == self._worker.device.owner_of(self._copying[0]).lane
                 copy = partial(
                     self._pack if isinstance(order, Pack) else self._unpack, rank, order, *self._copying
                 )
-                finish = partial(self._worker.after, 0.001, partial(done, Answer()))
-                self._worker.after(self._world.delay(), lambda: (copy(), finish()))
+                after = self._worker.after
+                after(self._world.delay(), lambda: after(0.001, partial(done, copy())))
             case Read():
                 self._read(rank, order, done)
             case Open():
@@ -73,15 +80,20 @@ class Staging(ReplicaStaging):
         device = self._worker.device
         packed = _packed(order.parts, device.read(pages, span.start, span.stop, device.owner_of(pages)))
         self.slots[rank][order.slot][: len(packed)] = packed
+        return Answer(checksums=_checksums(order, packed))
 
     def _unpack(self, rank, order, pages, span):
         device, slot = self._worker.device, self.slots[rank][order.slot]
+        if _checksums(order, slot) != order.checksums:
+            assert GARBLED in slot, "only the weather may change a chunk whose lease held"
+            return Answer("the KV differs")
         request, heads = device.owner_of(pages), order.parts[0].shape[1]
         values = [value for *_, value in slot[: len(span) * heads : heads]]
         packed = _packed(order.parts, values)
         assert slot[: len(packed)] == packed, "the slot holds other layers, heads or tokens"
         device.write(pages, span.start, values, request)
         device.read(pages, span.start, span.stop, request)
+        return Answer()
 
     def _read(self, rank, order, done):
         """Takes whatever the peer's memory holds by then. The bytes of a failed read arrive all the same."""
@@ -94,6 +106,8 @@ class Staging(ReplicaStaging):
                 index, first = divmod(offset, len(slots[0]))
                 into[filled : filled + size] = slots[index][first : first + size]
                 filled += size
+            if world.chance("corruption"):
+                into[world.rng.randrange(filled)] = GARBLED
 
         seconds = world.delay()
         if world.chance("failed_read") or not prefill.alive:

@@ -29,9 +29,9 @@ CONTEXT, STORM_SECONDS = 220, 25
 ADDRESSES = ["10.0.0.1:8000", "10.0.0.2:8000"]
 WEATHERS = {
     "reordered": Weather(lateness=0.1, duplication=0.2),
-    "lossy": Weather(loss=0.05, failed_read=0.1),
+    "lossy": Weather(loss=0.05, failed_read=0.1, corruption=0.05),
     "unrenewed": Weather(lateness=0.05, lease_loss=1),
-    "everything": Weather(loss=0.03, duplication=0.1, lateness=0.05, failed_read=0.05),
+    "everything": Weather(loss=0.03, duplication=0.1, lateness=0.05, failed_read=0.05, corruption=0.03),
 }
 
 
@@ -233,8 +233,36 @@ def test_only_a_worker_without_lanes_computes_a_short_prompt_itself(lanes, compu
     decode.assert_idle()
 
 
-@pytest.mark.parametrize("wrong", [{"lane": 1}, {"slot": SLOTS}, {"end": 9}], ids=str)
-def test_a_chunk_outside_the_peers_slots_is_not_read(wrong):
+@pytest.mark.parametrize("disaggregate", ["always", "auto"])
+def test_a_corrupt_chunk_fails_the_handoff_and_only_what_came_before_it_is_cached(disaggregate):
+    world, limits, inbox = World(random.Random(0)), Limits(VOCAB, CONTEXT, 20, 16, 4, 4, 32), Inbox()
+    decode = DecodeWorker(world, limits, 16, LAYOUTS[1], disaggregate=disaggregate)
+    PrefillWorker(world, limits, 16, ADDRESSES[0])
+    reads = count()
+    world.chance = lambda mishap: mishap == "corruption" and next(reads) == 5  # a rank's, of the third chunk
+    order = Generate(0, [1] * 200, SamplingParams(1), prefill=ADDRESSES[0])
+    decode.after(0, partial(decode.role.receive, inbox, order))
+    world.run(5)
+    (output,) = inbox[0].items
+    if disaggregate == "always":
+        assert output.failure.code == "handoff"
+        assert "in positions 32 to 48, the KV differs" in output.failure.message
+        assert len(decode.scheduler.lanes[0].pages.match(order.prompt, 200)) == 2
+    else:
+        assert output.tokens == undisturbed(order.prompt, order.params, CONTEXT)
+        assert (output.start.local_reason, decode.scheduler.prefill_tokens) == ("handoff_failed", 200 - 32)
+    decode.assert_idle()
+
+
+@pytest.mark.parametrize(
+    ("wrong", "fault"),
+    [
+        *((wrong, "outside its staging memory") for wrong in ({"lane": 1}, {"slot": SLOTS}, {"end": 9})),
+        ({"checksums": ()}, "without its checksums"),
+    ],
+    ids=str,
+)
+def test_a_chunk_outside_the_peers_slots_or_without_checksums_is_not_read(wrong, fault):
     world, limits, inbox = World(random.Random(0)), Limits(VOCAB, CONTEXT, 20, 16, 4, 4, 32), Inbox()
     decode = DecodeWorker(world, limits, 16, disaggregate="always")
     PrefillWorker(world, limits, 8, ADDRESSES[0])
@@ -243,7 +271,7 @@ def test_a_chunk_outside_the_peers_slots_is_not_read(wrong):
     order = Generate(0, [1] * 12, SamplingParams(1), prefill=ADDRESSES[0])
     decode.after(0, partial(decode.role.receive, inbox, order))
     world.run(1)
-    assert "outside its staging memory" in inbox[0].items[0].failure.message
+    assert fault in inbox[0].items[0].failure.message
     decode.assert_idle()
 
 

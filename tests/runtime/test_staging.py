@@ -3,53 +3,16 @@
 import os
 import random
 from pathlib import Path
-from queue import SimpleQueue
 
 import pytest
 import torch
 
-from baton_runtime.engine.pool import KVPool
-from baton_runtime.kernels.plain import Kernels
 from baton_runtime.protocol import Chunk, Region
 from baton_runtime.transfer import staging
 from baton_runtime.transfer.local import LocalTransport
-from baton_runtime.transfer.replica import ReplicaStaging
 from baton_runtime.transfer.transport import TransferError
 from tests.support.layouts import random_layouts
-
-CPU, PAGES, SLOT_BYTES = torch.device("cpu"), 12, 1 << 15
-
-
-class Replica(ReplicaStaging):
-    def __init__(self, layout, page_size, exposed, transport=LocalTransport, lanes=1):
-        self.pools = [KVPool(regions, PAGES, page_size, CPU, Kernels()) for regions in layout * lanes]
-        slots = [staging.StagingSlots(pool, transport(CPU), exposed, SLOT_BYTES) for pool in self.pools]
-        self.restarts, self._callbacks = 0, SimpleQueue()
-        for each in slots:
-            each.deliver = self._callbacks.put
-        ranks = [each.describe(rank // len(layout)) for rank, each in enumerate(slots)]
-        super().__init__(ranks, page_size, lambda rank, *rest: slots[rank].serve(*rest), self._restart)
-
-    def _restart(self):
-        self.restarts += 1
-
-    def wait(self, start, *arguments):
-        """What `start` returns, and the arguments of its callback."""
-        results = []
-        returned = start(*arguments, lambda *result: results.append(result))
-        while not results:
-            self._callbacks.get(timeout=60)()
-        return returned, *results[0]
-
-    def cells(self, lane, pages):
-        """Yields the memory of each layer on each rank, and what these pages of it should hold."""
-        for rank in self.members[lane]:
-            for region in self.pools[rank].regions:
-                for layer, memory in enumerate(self.pools[rank].layers[region.name], region.layers[0]):
-                    seed = sum(region.name.encode()) * 100 + layer
-                    right = torch.randn(8, 100, region.width, generator=torch.Generator().manual_seed(seed))
-                    right = right[slice(*region.heads), : len(pages) * memory.shape[1]].transpose(0, 1)
-                    yield memory, right.to(memory.dtype).reshape(len(pages), *memory.shape[1:])
+from tests.support.staging import CPU, FP8, PAGES, SLOT_BYTES, Replica, assert_damage_is_caught
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -72,9 +35,9 @@ def test_every_rank_gets_its_own_layers_and_heads_and_no_other_position_changes(
     feed, error = decode.wait(decode.open, prefill.ranks)
     plan = [feed.next_plan() for _ in range(1 + seed % 3)][-1]
     assert not error and feed.contains(chunk)
-    prefill.wait(prefill.pack, their_lane, chunk.slot, plan.packs, sent, span)
+    _, chunk.checksums = prefill.wait(prefill.pack, their_lane, chunk.slot, plan.packs, sent, span)
     assert decode.wait(decode.read, feed, plan, chunk, lane, 5) == (None, None)
-    decode.wait(decode.unpack, lane, 5, plan.unpacks, received, span)
+    assert decode.wait(decode.unpack, plan, chunk, lane, 5, received) == (None, None)
 
     for memory, right in decode.cells(lane, received):
         expected = torch.zeros_like(memory)
@@ -82,6 +45,13 @@ def test_every_rank_gets_its_own_layers_and_heads_and_no_other_position_changes(
             index, offset = divmod(position, memory.shape[1])
             expected[received[index], offset] = right[index, offset]
         assert torch.equal(memory, expected)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_kv_that_differs_from_what_was_packed_is_refused_and_does_not_stay_in_the_pages(seed):
+    rng = random.Random(seed)
+    source, destination = random_layouts(rng, None if seed % 4 else FP8)
+    assert_damage_is_caught(Replica(source, 4, True), Replica(destination, 3, False), rng)
 
 
 def test_late_bytes_miss_the_slot_and_too_many_failures_of_one_rank_ask_for_a_restart(monkeypatch):
@@ -102,15 +72,18 @@ def test_late_bytes_miss_the_slot_and_too_many_failures_of_one_rank_ask_for_a_re
 
     prefill, decode = Replica(layout, 2, True), Replica(layout, 2, False, Flaky)
     feed, _ = decode.wait(decode.open, prefill.ranks)
-    plan = feed.next_plan()
+    plan, chunk = feed.next_plan(), Chunk(0, 0, 0, 2, 0, 0, 0, 0, 0)
+    for pool in prefill.pools:
+        pool.layers["k"][0].fill_(7)
+    _, chunk.checksums = prefill.wait(prefill.pack, 0, 0, plan.packs, [0], range(2))
 
     def read(broken):
         Flaky.broken = broken
-        return decode.wait(decode.read, feed, plan, Chunk(0, 0, 0, 2, 0, 0, 0, 0, 0), 0, 0)[1]
+        return decode.wait(decode.read, feed, plan, chunk, 0, 0)[1]
 
     assert [read(broken=True), read(broken=False)] == ["no answer", None]
     abandoned[0].fill_(9)
-    decode.wait(decode.unpack, 0, 0, plan.unpacks, [0], range(2))
+    decode.wait(decode.unpack, plan, chunk, 0, 0, [0])
     assert [pool.layers["k"][0][0].unique().tolist() for pool in decode.pools] == [[7], [7]]
 
     for restarts in (0, 1, 1):

@@ -27,6 +27,7 @@ class Weather:
     duplication: float = 0
     lateness: float = 0  # a message, a read or a copy takes seconds, and others overtake it
     failed_read: float = 0
+    corruption: float = 0  # a read succeeds, with a wrong byte
     lease_loss: float = 0  # of renewals and refusals only, so that leases end and decode does not know
 
 

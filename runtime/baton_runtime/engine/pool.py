@@ -42,21 +42,23 @@ class KVPool:
 
     def pack(
         self, pages: list[int], start: int, end: int, packed: Tensor, parts: tuple[Region, ...] = ()
-    ) -> None:
+    ) -> Tensor:
         """Gather positions [start, end) of a request with these pages into the bytes `packed`.
 
-        On a GPU, this and `unpack` only start the copy, on the current stream.
+        This and `unpack` return each part's checksum, in the host's memory. On a GPU they only start the
+        work, on the current stream, so wait for that before reading the checksums.
         """
         near = packed if packed.device == self.device else torch.empty_like(packed, device=self.device)
-        self._copy(pages, start, end, near, parts or self.regions, into_pool=False)
+        checksums = self._copy(pages, start, end, near, parts or self.regions, into_pool=False)
         if near is not packed:
             packed.copy_(near, non_blocking=True)
+        return checksums
 
     def unpack(
         self, pages: list[int], start: int, end: int, packed: Tensor, parts: tuple[Region, ...] = ()
-    ) -> None:
+    ) -> Tensor:
         near = packed.to(self.device, non_blocking=True)
-        self._copy(pages, start, end, near, parts or self.regions, into_pool=True)
+        return self._copy(pages, start, end, near, parts or self.regions, into_pool=True)
 
     def _copy(
         self,
@@ -66,14 +68,13 @@ class KVPool:
         packed: Tensor,
         parts: tuple[Region, ...],
         into_pool: bool,
-    ) -> None:
+    ) -> Tensor:
         size, tokens = self.page_size, end - start
         touched = np.array(pages[start // size : (end - 1) // size + 1], dtype=np.int64)
         slots = (touched[:, None] * size + np.arange(size)).ravel()[start % size :][:tokens]
         uploaded: dict[tuple[int, int, int], Tensor] = {}  # keys and values have the same rows
-        for part, piece in zip(
-            parts, packed.split([tokens * part.token_bytes for part in parts]), strict=True
-        ):
+        pieces = packed.split([tokens * part.token_bytes for part in parts])
+        for part, piece in zip(parts, pieces, strict=True):
             region, memory = self._memory[part.name]
             low, high = (layer - region.layers[0] for layer in part.layers)
             first, last = (head - region.heads[0] for head in part.heads)
@@ -89,6 +90,7 @@ class KVPool:
                 piece.view(memory.dtype).view(high - low, len(rows), -1),
                 into_pool,
             )
+        return torch.stack([self._kernels.checksum(piece) for piece in pieces]).to("cpu", non_blocking=True)
 
     def _upload(self, rows: Tensor) -> Tensor:
         return rows.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else rows

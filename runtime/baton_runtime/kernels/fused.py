@@ -5,6 +5,7 @@ import triton
 from torch import Tensor
 
 from baton_runtime.kernels import elementwise, low_rank, matvec, sampling
+from baton_runtime.kernels.checksum import fused_checksum
 from baton_runtime.kernels.launching import launch_options
 from baton_runtime.kernels.plain import SAMPLING_COLUMNS, Kernels, LowRank, Norm
 from baton_runtime.kernels.quantized import KVScales
@@ -143,6 +144,9 @@ class FusedKernels(Kernels):
         layers, count, width = packed.shape
         block = min(2048, triton.next_power_of_2(width))
         elementwise.copy_slots[(count, layers)](pool, slots, packed, pool.shape[1], width, block, into_pool)
+
+    def checksum(self, data: Tensor) -> Tensor:
+        return fused_checksum(data)
 
     def sample(self, logits: Tensor, params: Tensor, positions: Tensor) -> Tensor:
         sequences, vocab = logits.shape

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton_runtime.kernels.plain_checksum import plain_checksum
 from baton_runtime.kernels.quantized import KVScales, Matrix, Quantized, write_rows
 
 # The columns of a row of sampling parameters. All are int32; the first two hold a float32's bits.
@@ -162,6 +163,10 @@ class Kernels:
             pool.index_copy_(1, slots, packed)
         else:
             torch.index_select(pool, 1, slots, out=packed)
+
+    def checksum(self, data: Tensor) -> Tensor:
+        """data: [bytes], uint8. Returns an int64 scalar, the same on every device."""
+        return plain_checksum(data)
 
     def sample(self, logits: Tensor, params: Tensor, positions: Tensor) -> Tensor:
         """logits: [sequences, vocabulary]; params: [sequences, SAMPLING_COLUMNS]. Returns int32 tokens.

@@ -10,7 +10,7 @@ from baton_runtime.imaging import find_misfit
 from baton_runtime.protocol import Chunk, Confirm, Failure, Held, Message, Prefill, Refused, Release, Renew
 from baton_runtime.scheduler.request import Request, Scoring, State, find_fault
 from baton_runtime.scheduler.scheduler import Scheduler
-from baton_runtime.transfer.plan import Layout, can_pack
+from baton_runtime.transfer.plan import Checksums, Layout, can_pack
 from baton_runtime.transfer.ports import LEASE_SECONDS, SLOTS, SLOTS_PER_PEER, Peer
 from baton_runtime.transfer.replica import ReplicaStaging
 from baton_runtime.variants import ADAPTER, LONG
@@ -179,7 +179,8 @@ class Exports:
         done = partial(self._announce, export, chunk)
         self._staging.pack(chunk.lane, chunk.slot, export.parts, request.pages, range(start, end), done)
 
-    def _announce(self, export: Export, chunk: Chunk) -> None:
+    def _announce(self, export: Export, chunk: Chunk, checksums: Checksums) -> None:
+        chunk.checksums = checksums
         self._scheduler.unpin(export.request)
         if export.request not in self._by_request:
             self._free(export.peer, chunk)

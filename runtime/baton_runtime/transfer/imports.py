@@ -45,6 +45,7 @@ class Handoff:
 
 class Imports:
     """Only `unpack` writes to pages: from a slot that every rank has filled, under a lease that held.
+    Positions count as received, and reach the prefix cache, only if their checksums were right on every rank.
 
     A handoff pins its request until its last unpack is over, and only then calls `on_settled`.
     """
@@ -93,9 +94,8 @@ class Imports:
         elif message.lease in handoff.unconfirmed:
             slot, chunk = handoff.unconfirmed.pop(message.lease)
             handoff.unpacking += 1
-            done = partial(self._unpacked, handoff, slot, chunk)
-            pages, span = handoff.request.pages, range(chunk.start, chunk.end)
-            self._staging.unpack(handoff.lane, slot, handoff.plan.unpacks, pages, span, done)
+            done = partial(self._unpacked, handoff, source, slot, chunk)
+            self._staging.unpack(handoff.plan, chunk, handoff.lane, slot, handoff.request.pages, done)
 
     def lost(self, source: Source, reason: str) -> None:
         for handoff in [h for h in self._handoffs.values() if h.source is source]:
@@ -145,6 +145,9 @@ class Imports:
         if not source.feed.contains(chunk):
             self._fail(handoff, Failure("handoff", "a chunk lies outside its staging memory"))
             return
+        if list(map(len, chunk.checksums)) != list(map(len, handoff.plan.packs)):
+            self._fail(handoff, Failure("handoff", "a chunk came without its checksums"))
+            return
         if scoring := handoff.request.scoring:
             if len(chunk.scores) != chunk.end - chunk.start:
                 self._fail(handoff, Failure("handoff", "a chunk came without its log-probabilities"))
@@ -174,30 +177,37 @@ class Imports:
     def _give_up(self, source: Source, error: str) -> None:
         """Each failed read costs a slot's memory, so read no more until a new connection has proved the way.
 
-        Otherwise one prefill worker with a broken fabric would wear out every decode worker.
+        Otherwise one prefill worker with a broken fabric would wear out every decode worker. Wrong bytes
+        cost no slot, but the connection that brought them may be out of step.
         """
         self._unread = [deque(entry for entry in lane if entry[1] is not source) for lane in self._unread]
         for handoff in [h for h in self._handoffs.values() if h.source is source]:
             self._fail(handoff, Failure("handoff", error))
         source.close(error)
 
-    def _unpacked(self, handoff: Handoff, slot: int, chunk: Chunk) -> None:
+    def _unpacked(self, handoff: Handoff, source: Source, slot: int, chunk: Chunk, error: str | None) -> None:
+        if error:
+            self._give_up(source, f"in positions {chunk.start} to {chunk.end}, {error}")
+        else:
+            self._accept(handoff, chunk)
+        handoff.unpacking -= 1
+        self._free(handoff.lane, slot)
+        if handoff.over:
+            self._settle(handoff)
+        elif handoff.received == len(handoff.request.tokens) - 1:
+            self._end(handoff, "done")
+
+    def _accept(self, handoff: Handoff, chunk: Chunk) -> None:
         size = (chunk.end - chunk.start) * handoff.plan.token_bytes
         if handoff.request.counted:
             self.bytes_received += size
         handoff.bytes += size
-        handoff.unpacking -= 1
         handoff.progressed_at = self._clock()
         handoff.landed[chunk.start] = chunk.end
         while handoff.received in handoff.landed:
             handoff.received = handoff.landed.pop(handoff.received)
         if handoff.request.state is State.RECEIVING:  # now, so that little is left to cache after the last
             self._scheduler.fill(handoff.request, handoff.received)
-        self._free(handoff.lane, slot)
-        if handoff.over:
-            self._settle(handoff)
-        elif handoff.received == len(handoff.request.tokens) - 1:
-            self._end(handoff, "done")
 
     def _free(self, lane: int, slot: int) -> None:
         self.free_slots[lane].append(slot)

@@ -20,7 +20,9 @@ class Pack(Copy):
 
 
 class Unpack(Copy):
-    """From the slot into the pages."""
+    """From the slot into the pages. If the parts' checksums are not these, the positions get zeros."""
+
+    checksums: tuple[int, ...]
 
 
 class Open(Struct, tag=True):
@@ -45,8 +47,9 @@ class Close(Struct, tag=True):
 
 
 class Answer(Struct, frozen=True):
-    error: str | None = None  # only `Open` and `Read` can fail
+    error: str | None = None  # only `Open`, `Read` and `Unpack` can fail
     worn_out: bool = False  # so much memory is in quarantine that the replica must restart
+    checksums: tuple[int, ...] = ()  # of the parts of a `Pack`
 
 
 Order = Pack | Unpack | Open | Read | Close

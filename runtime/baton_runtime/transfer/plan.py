@@ -12,6 +12,7 @@ from baton_runtime.protocol import Region
 
 Parts = tuple[Region, ...]  # packed one after another
 Layout = tuple[Parts, ...]  # for each rank of a lane
+Checksums = tuple[tuple[int, ...], ...]  # for each part of a layout
 
 
 class Uncovered(Exception):
@@ -30,6 +31,11 @@ class Plan:
     reads: tuple[tuple[Span, ...], ...]  # how each destination rank fills its slot
     unpacks: Layout  # and what that then holds
     token_bytes: int  # of all reads
+    origins: tuple[tuple[tuple[int, int], ...], ...]  # where each part of `unpacks` is in `packs`
+
+    def expected(self, packed: Checksums) -> Checksums:
+        """The checksums of `unpacks`, from those of `packs`."""
+        return tuple(tuple(packed[rank][index] for rank, index in parts) for parts in self.origins)
 
 
 def overlap(one: Region, other: Region) -> Region | None:
@@ -68,7 +74,7 @@ def plan_reads(source: Layout, destination: Layout, turn: int) -> Plan:
             copies[region] += (rank,)
     readers: dict[tuple[int, ...], dict[int, int]] = defaultdict(dict)  # of these holders: each one's number
     offsets: list[dict[Region, int]] = [{} for _ in source]
-    reads, unpacks = [], []
+    reads, unpacks, origins = [], [], []
     for rank, needs in enumerate(destination):
         found: list[tuple[int, int, Region]] = []
         for need in needs:
@@ -84,8 +90,9 @@ def plan_reads(source: Layout, destination: Layout, turn: int) -> Plan:
         found.sort(key=lambda entry: ((entry[0] - rank) % len(source), entry[1]))
         reads.append(_joined([Span(holder, offset, part.token_bytes) for holder, offset, part in found]))
         unpacks.append(tuple(part for *_, part in found))
+        origins.append(tuple((holder, list(offsets[holder]).index(part)) for holder, _, part in found))
     total = sum(span.size for spans in reads for span in spans)
-    return Plan(tuple(map(tuple, offsets)), tuple(reads), tuple(unpacks), total)
+    return Plan(tuple(map(tuple, offsets)), tuple(reads), tuple(unpacks), total, tuple(origins))
 
 
 def _joined(spans: list[Span]) -> tuple[Span, ...]:

@@ -2,17 +2,19 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import count
 
 from baton_runtime.protocol import Chunk, Rank
 from baton_runtime.transfer.orders import Answer, Close, Open, Order, Pack, Read, Unpack
-from baton_runtime.transfer.plan import Layout, Plan, Uncovered, overlap, plan_reads, size_of
+from baton_runtime.transfer.plan import Checksums, Layout, Plan, Uncovered, overlap, plan_reads, size_of
 
 log = logging.getLogger(__name__)
 
 # Orders to one rank arrive in order. The answer comes on the event loop.
 Ask = Callable[[int, Order, Callable[[Answer], None]], None]
 Done = Callable[[str | None], None]  # gets the error, if any
+Answers = dict[int, Answer]  # by rank
 
 
 class Roster:
@@ -66,14 +68,32 @@ class ReplicaStaging(Roster):
         self._feeds = count()
 
     def pack(
-        self, lane: int, slot: int, parts: Layout, pages: list[int], span: range, done: Callable[[], None]
+        self,
+        lane: int,
+        slot: int,
+        layout: Layout,
+        pages: list[int],
+        span: range,
+        done: Callable[[Checksums], None],
     ) -> None:
-        self._copy(Pack, lane, slot, parts, pages, span, done)
+        def packed(answers: Answers) -> None:
+            done(tuple(answers[rank].checksums if rank in answers else () for rank in self.members[lane]))
 
-    def unpack(
-        self, lane: int, slot: int, parts: Layout, pages: list[int], span: range, done: Callable[[], None]
-    ) -> None:
-        self._copy(Unpack, lane, slot, parts, pages, span, done)
+        place = self._locate(pages, span)
+        orders = {
+            rank: Pack(slot, parts, *place)
+            for rank, parts in zip(self.members[lane], layout, strict=True)
+            if parts
+        }
+        self._gather(orders, packed)
+
+    def unpack(self, plan: Plan, chunk: Chunk, lane: int, slot: int, pages: list[int], done: Done) -> None:
+        """After an error, the chunk's positions hold no usable KV."""
+        place = self._locate(pages, range(chunk.start, chunk.end))
+        shares = zip(self.members[lane], plan.unpacks, plan.expected(chunk.checksums), strict=True)
+        self._ask_all(
+            {rank: Unpack(slot, parts, *place, checksums) for rank, parts, checksums in shares if parts}, done
+        )
 
     def open(self, ranks: Sequence[Rank], done: Done) -> Feed:
         """Each of our ranks reaches those of a prefill worker that share KV with it. Always `close` it."""
@@ -101,36 +121,25 @@ class ReplicaStaging(Roster):
             orders[rank] = Read(feed.number, slot, pieces)
         self._ask_all(orders, done)
 
-    def _copy(
-        self,
-        kind: type[Pack] | type[Unpack],
-        lane: int,
-        slot: int,
-        layout: Layout,
-        pages: list[int],
-        span: range,
-        done: Callable[[], None],
-    ) -> None:
+    def _locate(self, pages: list[int], span: range) -> tuple[list[int], int, int]:
+        """The pages that `span` touches, and its start and end as counted from the first of them."""
         first, start = divmod(span.start, self._page_size)
-        touched = pages[first : span[-1] // self._page_size + 1]
-        orders = {
-            rank: kind(slot, parts, touched, start, start + len(span))
-            for rank, parts in zip(self.members[lane], layout, strict=True)
-            if parts
-        }
-        self._ask_all(orders, lambda _: done())
+        return pages[first : span[-1] // self._page_size + 1], start, start + len(span)
 
     def _ask_all(self, orders: Mapping[int, Order], done: Done) -> None:
-        answers: list[Answer] = []
+        self._gather(orders, lambda answers: done(next((a.error for a in answers.values() if a.error), None)))
 
-        def answered(answer: Answer) -> None:
-            answers.append(answer)
+    def _gather(self, orders: Mapping[int, Order], done: Callable[[Answers], None]) -> None:
+        answers: Answers = {}
+
+        def answered(rank: int, answer: Answer) -> None:
+            answers[rank] = answer
             if answer.worn_out and not self.worn_out:
                 log.error("so many reads have failed that this worker restarts")
                 self.worn_out = True
                 self._on_worn_out()
             if len(answers) == len(orders):
-                done(next((each.error for each in answers if each.error), None))
+                done(answers)
 
         for rank, order in orders.items():
-            self._ask(rank, order, answered)
+            self._ask(rank, order, partial(answered, rank))

@@ -82,16 +82,33 @@ class StagingSlots:
         with _fatal_errors():
             while self._copies:
                 order, done = self._copies.popleft()
-                move = self._pool.pack if isinstance(order, Pack) else self._pool.unpack
-                packed = self._slots[order.slot][: (order.end - order.start) * size_of(order.parts)]
-                move(order.pages, order.start, order.end, packed, order.parts)
-                started.append(done)
+                started.append((order, self._copy(order), done))
                 if on_gpu and self._copies:
                     continue
-                if on_gpu:
-                    torch.cuda.current_stream().synchronize()
+                self._wait_for_copies()
                 while started:
-                    self.deliver(partial(started.pop(0), Answer()))
+                    order, checksums, done = started.pop(0)
+                    self.deliver(partial(done, self._judge(order, tuple(checksums.tolist()))))
+
+    def _copy(self, order: Pack | Unpack) -> torch.Tensor:
+        move = self._pool.pack if isinstance(order, Pack) else self._pool.unpack
+        packed = self._slots[order.slot][: (order.end - order.start) * size_of(order.parts)]
+        return move(order.pages, order.start, order.end, packed, order.parts)
+
+    def _wait_for_copies(self) -> None:
+        if self._pool.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+
+    def _judge(self, order: Pack | Unpack, checksums: tuple[int, ...]) -> Answer:
+        if isinstance(order, Pack):
+            return Answer(checksums=checksums)
+        if checksums == order.checksums:
+            return Answer()
+        # Attention reads whole tiles, so a NaN that stayed in these pages could reach their next request.
+        self._slots[order.slot].zero_()
+        self._copy(order)
+        self._wait_for_copies()
+        return Answer("the KV that arrived differs from what was packed")
 
     def _open(self, order: Open, readers: dict[int, Reader]) -> Answer:
         try:
