@@ -82,10 +82,8 @@ def test_a_handoff_takes_a_byte_for_each_value_between_workers_with_their_own_fi
         for sent, received in zip(layers, receiver.pool.layers[name], strict=True):
             assert sent.float().flatten(0, 1)[:7].equal(received.float()[[5, 2, 3]].flatten(0, 1)[:7])
     stored = Checkpoint(model, None)
-    files = stored.weight_files(), read_tokenizer_files(stored, EngineOptions())
-    assert fingerprint_of(stored, *files, sender.pool.regions) != fingerprint_of(
-        stored, *files, wide.pool.regions
-    )
+    rest = stored.config, sender.weight_hash, read_tokenizer_files(stored, EngineOptions())
+    assert fingerprint_of(*rest, sender.pool.regions) != fingerprint_of(*rest, wide.pool.regions)
 
 
 def scales_in(tensors):

@@ -161,12 +161,14 @@ def test_a_missing_folder_is_not_looked_up_on_the_hub(tmp_path):
 
 
 def fingerprint(model, template=None, **options):
-    checkpoint, regions = Checkpoint(model, None), load_engine(model, **options).pool.regions
+    checkpoint, engine = Checkpoint(model, None), load_engine(model, **options)
     tokenizer = read_tokenizer_files(checkpoint, EngineOptions(chat_template=template))
     config = settle_quantization(
         read_config(checkpoint.config, None), EngineOptions(**options), torch.device("cpu")
     )
-    return fingerprint_of(checkpoint, checkpoint.weight_files(), tokenizer, regions, config.quantization)
+    return fingerprint_of(
+        checkpoint.config, engine.weight_hash, tokenizer, engine.pool.regions, config.quantization
+    )
 
 
 def test_the_fingerprint_follows_weights_format_and_template_but_not_layout(tiny_model, copy, tmp_path):

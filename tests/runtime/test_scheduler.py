@@ -5,6 +5,7 @@ from collections import Counter, deque
 
 import pytest
 
+from baton_runtime.digests import prefix_digests
 from baton_runtime.protocol import SamplingParams
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.scheduler.request import Request, State
@@ -105,3 +106,15 @@ def test_an_ended_requests_place_is_free_while_a_step_still_pins_it():
     scheduler.schedule()
     scheduler.end(next(iter(scheduler.active)))
     assert accepted_of_a_burst(scheduler) == 1
+
+
+def test_a_prefix_is_shared_only_under_the_same_salt_to_its_last_bit():
+    scheduler = Scheduler(Limits(VOCAB, CONTEXT, 100, 16, 2, 1, 512))
+    device, salts, requests = Device(scheduler), [b"", b"\x01" + bytes(31), b"\x01" + bytes(30) + b"\x01"], []
+    for salt in salts * 2:
+        requests.append(Request.to_generate([1] * 70, [], SamplingParams(1, cache_salt=salt), CONTEXT))
+        scheduler.add(requests[-1])
+        while steps := scheduler.schedule():
+            scheduler.commit(device.run(steps))
+    assert [request.cached for request in requests] == [0, 0, 0, 64, 64, 64]
+    assert sorted(scheduler.catalog.digests()) == sorted(prefix_digests(r.keys, 64)[0] for r in requests[:3])

@@ -12,6 +12,7 @@ import transformers
 
 from baton_runtime.checkpoint import POOLING_CONFIG, Checkpoint
 from baton_runtime.engine.readout import BLOCK, LOWEST, Readout
+from baton_runtime.non_finite import NON_FINITE
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol import SamplingParams
 from baton_runtime.tokenizer_files import read_tokenizer_files
@@ -121,12 +122,13 @@ def test_a_prefill_worker_rehearses_scoring_since_only_that_needs_its_head(tiny_
     assert rows == [1, BLOCK]
 
 
-def test_a_logprob_that_is_not_finite_becomes_a_number():
+def test_an_impossible_token_has_a_finite_logprob_and_nan_fails_the_request():
     logits, readout = torch.tensor([[0, -torch.inf], [0, torch.nan]]), Readout()
-    readout.prompt(0, logits, [1, 1], 2, lambda states: states)
-    impossible, broken = readout.notes()[0].prompt_scores
+    for index in range(2):
+        readout.prompt(index, logits[index, None], [1], 2, lambda states: states)
+    (impossible,) = readout.notes()[0].prompt_scores
     assert (impossible.logprob, list(impossible.top)) == (LOWEST, [(0, 0), (1, LOWEST)])
-    assert {broken.logprob, *(value for _, value in broken.top)} == {LOWEST}
+    assert [note.failure for note in readout.notes().values()] == [None, NON_FINITE]
 
 
 def test_an_embedding_is_the_last_hidden_state_even_of_a_full_context(engine, tiny_model):

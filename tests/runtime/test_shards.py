@@ -13,6 +13,7 @@ from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.fingerprint import fingerprint_of
 from baton_runtime.models.catalog import read_config
 from baton_runtime.models.layout import check_layout
+from baton_runtime.non_finite import NON_FINITE
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.protocol import SamplingParams
 from baton_runtime.scheduler.lanes import Lanes
@@ -20,6 +21,7 @@ from baton_runtime.scheduler.step import Step
 from baton_runtime.topology import Topology
 from tests.support import shards
 from tests.support.checkpoints import assert_logits_match, greedy, random_prompts, write_checkpoint
+from tests.support.damage import BAD_TOKEN, edited, with_bad_token
 from tests.support.engines import load_engine, serve
 from tests.support.ranks import Ranks
 from tests.support.sparse import SPARSE, write_sparse
@@ -142,10 +144,11 @@ def test_a_prefill_rank_holds_the_kv_that_its_regions_name(ranks, checkpoint, na
     whole.launch(step)()
     replica = ranks.load(model, samples=False, **LAYOUTS[layout], **OPTIONS)
     replica.launch([step])()
-    stored, files = Checkpoint(model, None), shards.byte_tokenizer()
-    fingerprint = fingerprint_of(stored, stored.weight_files(), files, whole.pool.regions)
+    assert set(replica.inspect(getattr, "weight_hash")) == {whole.weight_hash}
+    rest = Checkpoint(model, None).config, whole.weight_hash, shards.byte_tokenizer()
+    fingerprint = fingerprint_of(*rest, whole.pool.regions)
     for held, place in zip(replica.inspect(shards.first_pages, 2), places, strict=True):
-        assert fingerprint_of(stored, stored.weight_files(), files, tuple(held)) == fingerprint
+        assert fingerprint_of(*rest, tuple(held)) == fingerprint
         for (region, kv), everything in zip(held.items(), shards.first_pages(whole, 2).values(), strict=True):
             assert (region.layers, region.heads) == place
             torch.testing.assert_close(kv, everything[slice(*region.layers), :, :, slice(*region.heads)])
@@ -205,3 +208,20 @@ def test_a_tensor_that_no_rank_takes_is_refused_and_so_are_unequal_checkpoints(r
     save_file(load_file(Path(model) / file.name) | {extra: torch.zeros(1)}, file)
     for models, named in [([file.parent] * 2, extra), ([file.parent, model], "different tensors")]:
         assert all(named in error for error in ranks.run(shards.refusal, {"pp_size": 2}, models))
+
+
+def test_ranks_whose_copies_differ_in_one_value_are_refused(ranks, checkpoint, tmp_path):
+    model, name = checkpoint("qwen3"), "model.layers.1.mlp.up_proj.weight"
+    other = edited(model, tmp_path / "other", name, (50, 9), 1)
+    for refusal in ranks.run(shards.refusal, {"tp_size": 2}, [model, other]):
+        assert f"differ among the ranks of this replica, in {name}" in refusal
+
+
+@pytest.mark.parametrize("layout", ["tp2-pp2", "tp2-dp2"])
+def test_nan_fails_only_its_own_request_across_ranks(ranks, checkpoint, tmp_path, layout):
+    model, sound = with_bad_token(checkpoint("qwen3"), tmp_path / "model"), [1, 2, 3]
+    prompts = [[BAD_TOKEN, *sound], [BAD_TOKEN], sound]
+    replica = ranks.load(model, **LAYOUTS[layout], **OPTIONS)
+    answers = replica.serve([(prompt, [], SamplingParams(4)) for prompt in prompts])
+    assert [answer.failure for answer in answers] == [NON_FINITE, NON_FINITE, None]
+    assert answers[2].tokens == greedy(checkpoint("qwen3"), sound, 4)

@@ -4,7 +4,10 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from baton_runtime.options import API_KEY_ENV, EXIT_MISCONFIGURED, SECRET_ENV
+from tests.support.damage import edited
 
 
 def last_words(*flags, **environment):
@@ -25,6 +28,12 @@ def test_an_unsupported_architecture_is_refused_by_name_before_its_weights_are_f
     assert "GPT2LMHeadModel" in last_words("--model=openai-community/gpt2", HF_HUB_CACHE=str(tmp_path))
     assert any(tmp_path.rglob("config.json"))
     assert sum(file.lstat().st_size for file in tmp_path.rglob("*")) < 10 << 20
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_finite_weights_that_give_infinite_logits_never_become_ready(tiny_model, tmp_path, role):
+    model = edited(tiny_model, tmp_path / "model", "model.norm.weight", ..., 3e38)
+    assert "non-finite logits" in last_words(f"--model={model}", f"--role={role}", "--device=cpu")
 
 
 def test_a_blank_api_key_does_not_open_the_service():

@@ -12,6 +12,7 @@ from baton_runtime.engine.backends import choose_attention, place
 from baton_runtime.engine.balancing import Balancer
 from baton_runtime.engine.devices import memory_limit
 from baton_runtime.engine.engine import Engine
+from baton_runtime.engine.finiteness import check_weights
 from baton_runtime.engine.graphs import Ladder
 from baton_runtime.engine.pool import token_bytes
 from baton_runtime.engine.rank import RankEngine
@@ -25,6 +26,8 @@ from baton_runtime.models.adapting import adapt
 from baton_runtime.models.layout import check_layout
 from baton_runtime.models.peft import Adapter
 from baton_runtime.models.quantization import settle_quantization
+from baton_runtime.models.tensor_files import TensorFiles
+from baton_runtime.models.weight_hash import WeightHash
 from baton_runtime.models.weights import build_model, destinations
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.parallel.groups import Groups
@@ -82,7 +85,8 @@ def assemble(
         if on_gpu:
             log.info("preparing kernels; the first start on a machine compiles them, which takes minutes")
         attention = choose_attention(options.attention_backend, config, limits, at)
-        model, loader = build_model(config, at, weights)
+        stored = TensorFiles(weights)
+        model, loader = build_model(config, at, stored)
         algorithm = options.speculative_algorithm
         speculation = load_speculation(config, algorithm, draft, model, loader, at, attention, limits)
         if speculation and samples:
@@ -90,11 +94,12 @@ def assemble(
         adapter_bytes = adapt(model, adapters, at) if adapters else 0
         log.info("loading the weights onto %s as %s, for %s attention", device, at.dtype, attention.name)
         loader.fill(model)  # it takes longest, so a wrong drafter or adapter has been refused by now
-        del loader  # which holds the files mapped
+        check_weights(model)
         mixtures = [mlp for mlp in model.mlps if isinstance(mlp, Mixture)]
         if on_gpu and mixtures:
             mixtures[0].rehearse(limits.chunk_tokens + limits.max_running)
         groups.replica.meet()  # nor for one that is still loading or compiling
+        weight_hash = WeightHash(stored, groups.replica)
 
         balancer = None
         if mixtures and groups.topology.ep > 1:
@@ -117,6 +122,7 @@ def assemble(
             active = weight_bytes - sum(mixture.idle_bytes for mixture in mixtures)
             active -= sum(piece.target.nbytes for piece in destinations(model.tower)) if model.tower else 0
             engine.capture_graphs(_ladder(limits, active // len(model.mlps), attention, samples, at))
+    engine.weight_hash = weight_hash.result() + (speculation.digest if speculation else "")
     return engine
 
 

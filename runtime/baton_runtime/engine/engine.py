@@ -18,6 +18,7 @@ from baton_runtime.engine.shaping import Shaping, Turn, costliest_turn
 from baton_runtime.engine.sight import Sight
 from baton_runtime.engine.variants import Variants
 from baton_runtime.kernels.plain import Kernels
+from baton_runtime.kernels.quantized import read_rows
 from baton_runtime.layers.attention.interface import Attend, AttentionBackend, Layout
 from baton_runtime.layers.batch import Batch
 from baton_runtime.models.decoder import Decoder
@@ -47,7 +48,7 @@ class Engine:
         self.pool = KVPool(model.regions, limits.pages, limits.page_size, device, kernels)
         self.shaping = Shaping(device)
         self.graph_steps = 0
-        self.draft_digest = ""  # of a drafter whose KV is in the pool, and whose weights are not the model's
+        self.weight_hash = ""  # of the model's checkpoint and its drafter's, set by whoever loaded them
         self.balancer: Balancer | None = None  # where experts are divided among ranks
         self.sight = Sight(model, model.vision, limits, device) if model.vision else None
         self._kernels, self._samples = kernels, samples
@@ -74,6 +75,7 @@ class Engine:
             hidden = self._score(step, self._forward(arrays, attend, None), arrays, readout)
         else:
             hidden = self.forward(arrays, attend, step.decodes < len(step.rows))
+        self._check_keys(step, arrays, readout)
         turn = self.shaping.take_turn(due)
         if due:  # after a graph this samples again, which keeps the graphs free of all that few requests use
             sampled = self._sample_shaped(hidden, self._logits(hidden), arrays, turn, readout)
@@ -197,9 +199,19 @@ class Engine:
 
     def _embed(self, arrays: Arrays[Tensor]) -> Tensor:
         fed = arrays.tokens[: len(arrays.rows)]  # decodes come first, so their tokens and rows line up
-        torch.where(fed == LAST_SAMPLED, self._last_sampled[arrays.rows], fed, out=fed)
+        self._last_tokens(fed, arrays.rows, out=fed)
         x = self.model.embed(arrays.tokens)
         return self.sight.overlay(x) if self.sight else x
+
+    def _last_tokens(self, fed: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
+        """The step after a NON_FINITE_TOKEN is already in flight, and must embed some real token."""
+        return torch.where(fed == LAST_SAMPLED, self._last_sampled[rows].relu_(), fed, out=out)
+
+    def _check_keys(self, step: Step, arrays: Arrays[Tensor], readout: Readout) -> None:
+        """Only where a position has no logits, which would show the same."""
+        if step.decodes < len(step.rows) or not self._samples:
+            keys, slots = self.pool.layers[self.pool.regions[0].name][-1], arrays.slots[: len(step.tokens)]
+            readout.keys(read_rows(keys.flatten(0, 1), slots, torch.float32), step.counts)
 
     def _score(self, step: Step, hidden: Tensor, arrays: Arrays[Tensor], readout: Readout) -> Tensor:
         """hidden: [tokens, hidden]. Returns that of each sequence's last token."""

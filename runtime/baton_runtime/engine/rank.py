@@ -100,6 +100,7 @@ class RankEngine(Engine):
         lane, turn, readout = self._groups.lane, Turn(), Readout()
         if step.scored:
             hidden = self._score(step, hidden, arrays, readout)
+        self._check_keys(step, arrays, readout)
         if not self._samples:
             lane.sum(self._zero)
             return self._report(self._zero[:0], turn, readout)

@@ -1,5 +1,6 @@
-"""What a step reports beside its tokens: log-probabilities and embeddings."""
+"""What a step reports beside its tokens: log-probabilities, embeddings and failures."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from baton_runtime.engine.devices import upload
 from baton_runtime.engine.shaping import Turn
-from baton_runtime.protocol import ALTERNATIVE, Score
+from baton_runtime.non_finite import NON_FINITE
+from baton_runtime.protocol import ALTERNATIVE, Failure, Score
 from baton_runtime.scheduler.step import Note
 
 BLOCK = 128  # positions whose logits exist at one time, however long the prompt
@@ -24,6 +26,7 @@ class Readout:
         self._prompts: list[tuple[int, Callable[[], list[Score]]]] = []
         self._outputs: list[tuple[list[tuple[int, int]], Callable[[], list[Score]]]] = []
         self._embeddings: dict[int, Tensor] = {}
+        self._keys: tuple[Tensor, list[int]] | None = None
 
     def prompt(
         self, index: int, hidden: Tensor, targets: list[int], top: int, logits: Callable[[Tensor], Tensor]
@@ -45,6 +48,13 @@ class Readout:
         """normed: [hidden]"""
         self._embeddings[index] = normed.float().to("cpu", non_blocking=True)
 
+    def keys(self, stored: Tensor, counts: list[int]) -> None:
+        """stored: [tokens, ...], the last layer's keys, which a NaN in any layer reaches.
+
+        A NaN also spreads to the earlier positions of its chunk, which other prompts could find in the cache.
+        """
+        self._keys = stored.flatten(1).sum(1, dtype=torch.float32).to("cpu", non_blocking=True), counts
+
     def notes(self) -> dict[int, Note]:
         notes: defaultdict[int, Note] = defaultdict(Note)
         for index, scores in self._prompts:
@@ -55,14 +65,27 @@ class Readout:
         for index, embedding in self._embeddings.items():
             notes[index].embedding = embedding.numpy().astype("<f4").tobytes()
         for index, error in self.errors.items():
-            notes[index].error = error
+            notes[index].failure = Failure("grammar", error)
+        for index in [*self._non_finite_keys(), *(i for i, note in notes.items() if not _is_finite(note))]:
+            notes[index] = Note(failure=NON_FINITE)
         return dict(notes)
+
+    def _non_finite_keys(self) -> set[int]:
+        if not self._keys:
+            return set()
+        sums, counts = self._keys
+        return set(np.arange(len(counts)).repeat(counts)[~np.isfinite(sums.numpy())].tolist())
+
+
+def _is_finite(note: Note) -> bool:
+    scored = all(math.isfinite(score.logprob) for score in (*note.scores, *note.prompt_scores))
+    return scored and (not note.embedding or bool(np.isfinite(np.frombuffer(note.embedding, "<f4")).all()))
 
 
 def _score(logits: Tensor, tokens: Tensor, top: int) -> Callable[[], list[Score]]:
     logprobs = logits.log_softmax(1, dtype=torch.float32)
     values, likeliest = logprobs.topk(min(top, logprobs.shape[1]))
-    values = torch.cat([logprobs.gather(1, tokens[:, None].long()), values], 1).nan_to_num_(LOWEST)
+    values = torch.cat([logprobs.gather(1, tokens[:, None].long().relu()), values], 1)
     values, likeliest = (
         tensor.to("cpu", non_blocking=True) for tensor in (values.clamp_(min=LOWEST), likeliest)
     )

@@ -16,6 +16,7 @@ from torch import Tensor
 from baton_runtime.engine.devices import upload
 from baton_runtime.engine.grammars import Grammar, Grammars, any_ready
 from baton_runtime.engine.penalties import Penalties
+from baton_runtime.non_finite import NON_FINITE_TOKEN
 from baton_runtime.protocol import MAX_TOP_LOGPROBS, SamplingParams
 from baton_runtime.scheduler.step import Step
 
@@ -99,11 +100,14 @@ class Shaping:
 
     def advance(self, turn: Turn, tokens: list[int]) -> None:
         """Count a turn's tokens, and start on the masks that follow them."""
-        moves = [(shaped.grammar, tokens[index]) for index, shaped in turn.sampling.items() if shaped.grammar]
+        sampled = [
+            (s, tokens[index]) for index, s in turn.sampling.items() if tokens[index] != NON_FINITE_TOKEN
+        ]
+        moves = [(shaped.grammar, token) for shaped, token in sampled if shaped.grammar]
         if self.grammars and moves:
             self.grammars.advance(moves)
-        for index, shaped in turn.sampling.items():
-            shaped.penalties.add(tokens[index])
+        for shaped, token in sampled:
+            shaped.penalties.add(token)
 
     def take_turn(self, due: dict[int, Shaped]) -> Turn:
         self.catch_up()

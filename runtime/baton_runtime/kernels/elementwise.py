@@ -51,7 +51,7 @@ def apply_gate(
 def _cached(x: tl.tensor, scale: float | None) -> tl.tensor:
     """What is stored for `x`. Only an FP8 cache has a scale."""
     if scale is not None:
-        x = tl.clamp(x.to(tl.float32) * (1 / scale), -LARGEST_FP8, LARGEST_FP8)
+        x = tl.clamp(x.to(tl.float32) * (1 / scale), -LARGEST_FP8, LARGEST_FP8, tl.PropagateNan.ALL)
     return x
 
 

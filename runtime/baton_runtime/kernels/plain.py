@@ -9,6 +9,7 @@ from torch import Tensor
 
 from baton_runtime.kernels.plain_checksum import plain_checksum
 from baton_runtime.kernels.quantized import KVScales, Matrix, Quantized, write_rows
+from baton_runtime.non_finite import NON_FINITE_TOKEN
 
 # The columns of a row of sampling parameters. All are int32; the first two hold a float32's bits.
 TEMPERATURE, TOP_P, TOP_K, SEED_LOW, SEED_HIGH = range(SAMPLING_COLUMNS := 5)
@@ -173,11 +174,13 @@ class Kernels:
 
         A draw is the argmax after adding Gumbel noise that is a hash of seed, position and token. So it does
         not depend on the batch or the worker, and rounding in the logits rarely changes it.
+        A row with NaN or positive infinity gives NON_FINITE_TOKEN.
         """
-        tokens = logits.argmax(-1)
-        for row in params[:, TEMPERATURE].nonzero().flatten().tolist():
+        peaks, tokens = logits.max(-1)
+        sound = peaks < torch.inf
+        for row in (params[:, TEMPERATURE] * sound).nonzero().flatten().tolist():
             tokens[row] = _draw(logits[row].float(), params[row], int(positions[row]))
-        return tokens.int()
+        return tokens.where(sound, NON_FINITE_TOKEN).int()
 
 
 def _draw(logits: Tensor, params: Tensor, position: int) -> Tensor:
@@ -186,7 +189,7 @@ def _draw(logits: Tensor, params: Tensor, position: int) -> Tensor:
     scores = (logits - logits.max()) / temperature
     candidates = torch.arange(len(logits), device=logits.device)
     if 0 < top_k < len(logits):
-        candidates = candidates[~(logits < logits.topk(top_k).values[-1])]  # never empty, even with NaNs
+        candidates = candidates[logits >= logits.topk(top_k).values[-1]]
     first = _mix((low + _mix(position + 1)) & 0xFFFFFFFF)
     bits = _mix((_mix(candidates ^ first) + _mix((high ^ first) & 0xFFFFFFFF)) & 0xFFFFFFFF)
     scores = scores[candidates]

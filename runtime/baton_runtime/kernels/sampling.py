@@ -7,9 +7,11 @@ import triton
 import triton.language as tl
 
 from baton_runtime.kernels.launching import await_inputs
+from baton_runtime.non_finite import NON_FINITE_TOKEN
 
 LOWEST = tl.constexpr(-(2**31))
 HIGHEST = tl.constexpr(2**31 - 1)
+NON_FINITE = tl.constexpr(NON_FINITE_TOKEN)
 
 
 @triton.jit
@@ -29,12 +31,14 @@ def sample(
     await_inputs(EARLY)
     floor = tl.full((), LOWEST, tl.int32)
     token = _draw(row, floor, 0.0, 1.0, None, None, VOCAB, BLOCK)
-    if temperature > 0:
+    peak = tl.load(row + token).to(tl.float32)
+    sound = peak < float("inf")
+    if sound & (temperature > 0):
         top_p, top_k = tl.load(mine + 1).to(tl.float32, bitcast=True), tl.load(mine + 2)
         low, high = tl.load(mine + 3).to(tl.uint32), tl.load(mine + 4).to(tl.uint32)
         first = _mix(low + _mix((tl.load(positions + sequence) + 1).to(tl.uint32)))
         second = _mix(high ^ first)
-        peak, scale = tl.load(row + token).to(tl.float32), 1.0 / temperature
+        scale = 1.0 / temperature
         if (top_k > 0) & (top_k < VOCAB):
             floor = _kth_largest(row, top_k, _key(peak), VOCAB, BLOCK)
         token = _draw(row, floor, peak, scale, first, second, VOCAB, BLOCK)
@@ -45,7 +49,7 @@ def sample(
             rejected = (likelier > 0) & (likelier >= top_p * total)
             if rejected:
                 token = _draw(row, above + 1, peak, scale, first, second, VOCAB, BLOCK)
-    tl.store(out + sequence, token)
+    tl.store(out + sequence, tl.where(sound, token, NON_FINITE))
 
 
 @triton.jit
@@ -82,7 +86,9 @@ def _draw(
     for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
         tokens = start + tl.arange(0, BLOCK)
         score = _load(row, tokens, VOCAB)
-        if first is not None:
+        if first is None:
+            score = tl.where(score == score, score, float("inf"))  # so that the caller sees a NaN
+        else:
             bits = _mix(_mix(tokens.to(tl.uint32) ^ first) + second)
             noise = -tl.log(-tl.log(((bits >> 9).to(tl.float32) + 0.5) / 8388608))
             score = tl.where(_key(score) >= floor, (score - peak) * scale + noise, float("-inf"))

@@ -60,9 +60,9 @@ class _Files(Checkpoint):
     CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
     FIRST_FILES = [CONFIG]  # noqa: RUF012
 
-    def _json(self, name: str) -> dict[str, Any]:
+    def read_json(self, name: str) -> dict[str, Any]:
         """A merged model may share the folder, and its index of weights is not the adapter's."""
-        return super()._json(name) if name == self.CONFIG else {}
+        return super().read_json(name) if name == self.CONFIG else {}
 
 
 class Adapter:

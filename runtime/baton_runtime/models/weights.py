@@ -6,12 +6,10 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 from msgspec import structs
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from baton_runtime.layers.config import ModelConfig, Quantization
@@ -20,6 +18,7 @@ from baton_runtime.models.decoder import Decoder
 from baton_runtime.models.kv_scales import read_kv_scales
 from baton_runtime.models.llama4 import is_stack, unstacked
 from baton_runtime.models.packed import PackedWeights, plain, shaped
+from baton_runtime.models.tensor_files import TensorFiles
 from baton_runtime.models.vision import plain_name
 from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.groups import Group
@@ -79,9 +78,8 @@ class Loader:
             target.copy_(plain(name, whole)[piece.index])
 
 
-def build_model(config: ModelConfig, at: Placement, files: list[Path]) -> tuple[Decoder, Loader]:
+def build_model(config: ModelConfig, at: Placement, sources: TensorFiles) -> tuple[Decoder, Loader]:
     """The model has room for its weights, and the loader has yet to fill it."""
-    sources = open_files(files)
     bare = "embed_tokens.weight" in sources  # saved from the decoder alone, as embedding models are
     stored = {f"model.{name}" if bare and name != HEAD else name: name for name in sources}
     if prefix := config.text_prefix:
@@ -91,10 +89,7 @@ def build_model(config: ModelConfig, at: Placement, files: list[Path]) -> tuple[
     views: dict[str, Callable[[], Tensor]] = {}
 
     def tensor(name: str) -> Tensor:
-        """A view of the mapped file, read only where it is touched."""
-        return (
-            views[name]() if name in views else cast(Tensor, sources[stored[name]].get_tensor(stored[name]))
-        )
+        return views[name]() if name in views else sources[stored[name]]
 
     views |= unstacked(stored, tensor)
     present = {name: own for name, own in stored.items() if not is_stack(name)} | {
@@ -130,15 +125,3 @@ def wanted_by_none(names: list[str], wanted: set[str], replica: Group) -> list[s
         raise ConfigurationError("the ranks of this replica have checkpoints with different tensors")
     unwanted = replica.least([name not in wanted for name in names])
     return [name for name, by_all in zip(names, unwanted, strict=True) if by_all]
-
-
-def open_files(files: list[Path]) -> dict[str, Any]:
-    """The open file of each tensor."""
-    sources = {}
-    for file in files:
-        try:
-            handle = safe_open(file, "pt")
-        except (SafetensorError, OSError) as error:
-            raise ConfigurationError(f"{file} is damaged or unreadable: {error}") from None
-        sources.update(dict.fromkeys(handle.keys(), handle))
-    return sources

@@ -4,6 +4,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from itertools import chain, repeat
 
+from baton_runtime.non_finite import NON_FINITE, NON_FINITE_TOKEN
 from baton_runtime.scheduler.lane import Draft, Lane
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.scheduler.pages import Catalog
@@ -128,7 +129,7 @@ class Scheduler:
                     request.prompt_length < end < request.plain_until
                     and end == len(tokens)
                     and index < step.decodes
-                    and token != NO_TOKEN
+                    and token >= 0
                     and index not in notes
                     and params is not None
                     and token not in params.stop_token_ids
@@ -149,19 +150,20 @@ class Scheduler:
 
     def _commit(self, request: Request, start: int, end: int, token: int, note: Note | None) -> bool:
         """Positions [start, end) of a request are computed. Returns whether there is news of it."""
+        if token == NON_FINITE_TOKEN:
+            note = Note(failure=NON_FINITE)
         tokens, params, request.note = request.tokens, request.params, note
+        if note and note.failure:
+            self.end(request)
+            return True
         if note and request.scoring:
             request.scoring.record(start, note.prompt_scores)
-        sat_out = params is not None and end == len(tokens) and token == NO_TOKEN
-        if sat_out:
+        if params is not None and end == len(tokens) and token == NO_TOKEN:  # it sat the step out
             request.scheduled = end = end - 1
         request.committed = end
         if request.counted and (end - start > 1 or end <= request.prompt_length):
             self.prefill_tokens += max(0, min(end, request.prompt_length) - start)
             self.lanes[request.lane].cache(request)
-        if sat_out and note and note.error:
-            self.end(request)
-            return True
         if not params or end < len(tokens):
             return False
         if params.max_tokens:

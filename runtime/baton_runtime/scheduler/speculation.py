@@ -169,7 +169,7 @@ class SpeculativeScheduler(Scheduler):
                 run, note = result.tokens[index :: len(draft.members)], result.notes.get(index)
                 if request.state is not State.ENDED and self._commit_run(request, run, note):
                     news.append(request)
-                    if run[0] != NO_TOKEN:
+                    if run[0] >= 0:
                         self._count_run(request, len(run), end, runs)
                 self.unpin(request)
         return news
@@ -177,16 +177,16 @@ class SpeculativeScheduler(Scheduler):
     def _commit_run(self, request: Request, run: list[int], note: Note | None) -> bool:
         """Returns whether there is news of the request."""
         start = request.committed
-        if note and note.error:
+        if note and note.failure:
             return self._commit(request, start, start + 1, NO_TOKEN, note)
         for token in run:
-            if token == NO_TOKEN or request.finish:
+            if token == NO_TOKEN or request.state is State.ENDED:
                 break
             self._commit(request, request.committed, request.committed + 1, token, note)
             request.grown = request.committed - start
         request.scheduled = min(request.scheduled, request.committed + self._ahead.get(request, 0))
         self._told[request] = request.committed
-        return request.committed > start
+        return request.committed > start or request.state is State.ENDED
 
     def _count_run(self, request: Request, places: int, ceiling: int, runs: list[tuple[int, int]]) -> None:
         """Drafts from KV with a gap say nothing of the drafter, so the pace does not hear of them."""

@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from baton_runtime.imaging import Image
-from baton_runtime.protocol import SamplingParams, Score
+from baton_runtime.protocol import Failure, SamplingParams, Score
 
 # Stands for the token that the same row sampled last, which may not have left the device yet.
 LAST_SAMPLED = -1
@@ -58,7 +58,7 @@ class Note(Struct):
     scores: list[Score] = field(default_factory=list)  # of the tokens that the step sampled
     prompt_scores: list[Score] = field(default_factory=list)
     embedding: bytes | None = None
-    error: str = ""  # the request cannot go on
+    failure: Failure | None = None  # the request cannot go on, and the step's KV of it must not be cached
 
 
 class Result(Struct):

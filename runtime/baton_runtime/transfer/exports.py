@@ -93,6 +93,9 @@ class Exports:
 
     def progress(self, grown: list[Request]) -> None:
         """Pack whatever is committed and has a slot, oldest request first."""
+        for request in grown:
+            if request.note and request.note.failure:
+                self._drop(self._by_request[request], request.note.failure)
         for request in list(self._scheduler.active):
             if request.state is not State.RUNNING:
                 continue

@@ -91,8 +91,8 @@ class Decodes:
                 continue
             output = Output(job.order.id, request.tokens[-request.grown :], request.finish)
             if note := request.note:
-                if note.error:
-                    self._drop(job, Failure("grammar", note.error))
+                if note.failure:
+                    self._drop(job, note.failure)
                     continue
                 output.scores, output.embedding = note.scores[: request.grown] or None, note.embedding
                 request.note = None
@@ -179,7 +179,7 @@ class Decodes:
             log.warning("%s", failure.message)
         # A prompt that prefill rejects gets its error. Under `auto`, a stream under way goes on here.
         rejected = failure.code == "invalid" and len(job.request.tokens) == job.request.prompt_length
-        if self._needs_prefill or rejected:
+        if self._needs_prefill or rejected or failure.code == "non_finite":
             self._drop(job, failure)
         else:
             job.local_reason = "swamped" if failure.code == "overloaded" else "handoff_failed"

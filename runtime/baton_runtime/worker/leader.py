@@ -48,6 +48,11 @@ class Leader(Life):
         from baton_runtime.worker.service import Service
 
         replica = Replica(self.place.topology, self.errands, loaded.launch)
+        if not await replica.is_finite(loaded.engine.limits):
+            raise ConfigurationError(
+                "non-finite logits: the model gives NaN or infinity for a trial prompt. "
+                "The checkpoint is damaged, or its activations are too large for --dtype"
+            )
         solo = await replica.time_solo_step() if flags.role == "decode" else 0
         service = Service(
             flags.role, flags.host, self.secret, self.options, loaded, ranks, replica, solo, self.leave.set

@@ -99,12 +99,10 @@ def load(
     def launch(errand: Launch, done: Callable[[Result], None]) -> None:
         runner.submit(partial(engine.launch, errand.step, errand.lanes), done)
 
-    deciding = (
-        config.quantization,
-        {adapter.name: adapter.digest for adapter in adapters},
-        engine.draft_digest,
+    deciding = config.quantization, {adapter.name: adapter.digest for adapter in adapters}
+    fingerprint = fingerprint_of(
+        checkpoint.config, engine.weight_hash, tokenizer, engine.pool.regions, *deciding
     )
-    fingerprint = fingerprint_of(checkpoint, weights, tokenizer, engine.pool.regions, *deciding)
     return Loaded(engine, launch, staging, staging.describe(place.topology.lane), tokenizer, fingerprint)
 
 

@@ -12,10 +12,12 @@ from msgspec import Struct
 
 from baton_runtime.errands import Errands
 from baton_runtime.scheduler.lanes import Lanes
+from baton_runtime.scheduler.limits import Limits
 from baton_runtime.scheduler.step import Result, Step
 from baton_runtime.topology import Topology
 
 SOLO_TRIALS = 5
+TRIAL_TOKENS = 8
 
 
 class Launch(Struct):
@@ -74,6 +76,15 @@ class Replica:
 
     def results(self, flight: Flight) -> list[Result]:
         return [flight.results[rank] for rank in self._reporters]
+
+    async def is_finite(self, limits: Limits) -> bool:
+        """Whether a short prompt gives finite KV and logits. Every row must be on the scratch page."""
+        count = min(TRIAL_TOKENS, limits.context_length, limits.chunk_tokens)
+        tokens = [(limits.vocab_size // 4 + n) % limits.vocab_size for n in range(count)]
+        step = Step([0], [count], [count], tokens, scored=[(0, 0, tokens)] if limits.generates else [])
+        flown: asyncio.Future[Flight] = self._loop.create_future()
+        self.submit([step, *(Step() for _ in self._followers[1:])], flown.set_result)
+        return not any(note.failure for note in self.results(await flown)[0].notes.values())
 
     async def time_solo_step(self) -> float:
         """What an idle replica takes for a token. Call it first, while every row is on the scratch page."""

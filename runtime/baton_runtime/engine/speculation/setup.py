@@ -12,6 +12,7 @@ from msgspec import structs
 from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.engine.backends import attention_shapes, build_attention, place
 from baton_runtime.engine.balancing import Balancer
+from baton_runtime.engine.finiteness import check_weights
 from baton_runtime.engine.speculation.drafter import DRAFT, Drafter
 from baton_runtime.engine.speculation.drafting import HeadDrafter, Standalone
 from baton_runtime.engine.speculation.lookup import Lookup
@@ -23,12 +24,14 @@ from baton_runtime.layers.linear import Placement
 from baton_runtime.models.catalog import read_config
 from baton_runtime.models.decoder import Decoder
 from baton_runtime.models.head_config import Eagle3Config, read_head
-from baton_runtime.models.head_weights import load_eagle, load_eagle3, load_nextn, open_tensors
+from baton_runtime.models.head_weights import load_eagle, load_eagle3, load_nextn
 from baton_runtime.models.heads import Head
 from baton_runtime.models.quantization import settle_quantization
+from baton_runtime.models.tensor_files import TensorFiles
+from baton_runtime.models.weight_hash import WeightHash
 from baton_runtime.models.weights import Loader, build_model, destinations
 from baton_runtime.options import NEED_DRAFT_MODEL, ConfigurationError, EngineOptions
-from baton_runtime.parallel.groups import Groups
+from baton_runtime.parallel.groups import Group, Groups
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.tokenizer_files import read_vocabulary
 
@@ -68,7 +71,7 @@ class Speculation:
     drafter: Callable[[Limits], Drafter]
     plan: PlanChains
     weight_bytes: int = 0
-    digest: str = ""
+    digest: str = ""  # of a drafter whose KV is in the pool, and whose weights are not the model's
 
     def engine(
         self,
@@ -87,7 +90,6 @@ class Speculation:
         else:
             engine = RankVerifier(model, at, attention, limits, hidden_size, samples, balancer)
         engine.speculate(drafter, self.plan, at)
-        engine.draft_digest = self.digest
         return engine
 
 
@@ -142,11 +144,12 @@ def load_speculation(
     alone = place(own, at.device, at.dtype, Groups())  # every rank has the whole drafter
     own_plan = chain_attention(own, limits, alone, fused)
     with _blamed():
-        stored = open_tensors(files)
-        digest = stored.digest(draft.checkpoint.config)
+        stored = TensorFiles(files)
+        digest = repr((sorted(draft.checkpoint.config.items()), WeightHash(stored, Group()).result()))
         if not draft.is_head:
-            small, own_loader = build_model(own, alone, files)
+            small, own_loader = build_model(own, alone, stored)
             own_loader.fill(small)
+            stored.check_unchanged()
             backend = build_attention("triton" if fused else "torch", own, limits, alone)
             sizes = own.vocab_size, config.vocab_size
             return Speculation(
@@ -156,6 +159,7 @@ def load_speculation(
             head = load_eagle3(own, draft.eagle3, config, model, stored, alone)
         else:
             head = load_eagle(own, stored, alone)
+        stored.check_unchanged()
     return Speculation(_head_drafter(head, model, own_plan, own, at), plan, _adopt(head, model), digest)
 
 
@@ -196,6 +200,7 @@ def _switching_with(target: ModelConfig, own: ModelConfig) -> ModelConfig:
 
 def _adopt(drafter: Head | Decoder, model: Decoder) -> int:
     """Returns the bytes of the drafter's weights."""
+    check_weights(drafter)
     model.regions += tuple(structs.replace(region, name=DRAFT + region.name) for region in drafter.regions)
     return sum(piece.target.nbytes for piece in destinations(drafter))
 

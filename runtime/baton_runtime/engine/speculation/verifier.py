@@ -29,7 +29,7 @@ from baton_runtime.layers.linear import Placement
 from baton_runtime.parallel.spread import Spread
 from baton_runtime.scheduler.lanes import Lanes
 from baton_runtime.scheduler.pace import BATCHES, batch_for, depths_for
-from baton_runtime.scheduler.step import LAST_SAMPLED, NO_TOKEN, Chain, Result, Step
+from baton_runtime.scheduler.step import NO_TOKEN, Chain, Result, Step
 
 
 class Verdict(NamedTuple):
@@ -70,7 +70,7 @@ class Verifier(Engine):
         # An idle lane verifies on the scratch page, so that no collective is empty.
         arrays = self._upload(step, self._padded(batch) if captured else max(1, len(step.rows)))
         if chain.shaped and self._at.groups.topology.ranks == 1 and self.shaping.holds_up(step):
-            self._last_sampled[arrays.rows] = self._last_tokens(arrays)
+            self._last_sampled[arrays.rows] = self._last_tokens(arrays.tokens, arrays.rows)
             return partial(Result, [NO_TOKEN] * len(step.rows))
         if captured:
             graph, verdict = captured
@@ -163,13 +163,15 @@ class Verifier(Engine):
         )
         round = Round(
             rows,
-            self._last_tokens(arrays),
+            self._last_tokens(arrays.tokens, arrays.rows),
             positions,
             slots.masked_fill_(~inside, self.pool.scratch_page * size),
             sequences,
             sequences.query_starts[-1:],
             lambda each: Spread(self._at.groups, [count * each for count in counts]),
-            partial(self._draw_after, arrays.sampling),
+            lambda logits, after: self._draw_after(
+                arrays.sampling, logits, after
+            ).relu_(),  # any draft will do
             self._variants.of(len(rows)) if self._variants else None,
         )
         drafts = self._drafter.propose(round)
@@ -196,9 +198,6 @@ class Verifier(Engine):
         self._move_on(rows, starts, kept, last, states)
         tokens = sampled.masked_fill_(holds == 0, NO_TOKEN).T.contiguous()
         return Verdict(tokens, starts, fed, hidden.unflatten(0, fed.shape), states)
-
-    def _last_tokens(self, arrays: Arrays[Tensor]) -> Tensor:
-        return torch.where(arrays.tokens == LAST_SAMPLED, self._last_sampled[arrays.rows], arrays.tokens)
 
     def _move_on(
         self, rows: Tensor, starts: Tensor, kept: Tensor, last: Tensor, states: Tensor | None
