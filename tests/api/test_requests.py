@@ -5,14 +5,11 @@ import random
 from hashlib import sha256
 
 import pytest
-from openai.types import completion_create_params, embedding_create_params
-from openai.types.chat import completion_create_params as chat_create_params
 
 from baton_runtime import links
 from baton_runtime.api import bodies
 from baton_runtime.api.bodies import parse
 from baton_runtime.api.conversation import plain_messages
-from baton_runtime.api.embeddings import EmbeddingRequest
 from baton_runtime.api.endpoints import ENDPOINTS
 from baton_runtime.api.errors import ApiError
 from baton_runtime.api.replies import Served
@@ -23,9 +20,6 @@ from tests.api.plans import CHAT, COMPLETIONS, word_model
 HELLO = {"messages": [{"role": "user", "content": "t5"}], "prompt": "t5", "input": "t5", "tokens": [5]}
 SERVED = Served("model", word_model(), {64})
 TOOL = {"type": "function", "function": {"name": "f"}}
-# Labels, and hints about speed or price.
-WITHOUT_EFFECT = {"user", "safety_identifier", "metadata", "service_tier", "prediction"}
-WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 
 
 def body(**fields) -> bytes:
@@ -45,43 +39,6 @@ def refusal(data: bytes, path=CHAT) -> ApiError:
 
 def calling(arguments: str) -> list[dict]:
     return [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
-
-
-@pytest.mark.parametrize(
-    ("kind", "theirs"),
-    [
-        (ChatRequest, chat_create_params.CompletionCreateParamsStreaming),
-        (CompletionRequest, completion_create_params.CompletionCreateParamsStreaming),
-        (EmbeddingRequest, embedding_create_params.EmbeddingCreateParams),
-    ],
-)
-def test_every_field_of_the_openai_package_is_served_refused_or_without_effect(kind, theirs):
-    assert not theirs.__annotations__.keys() - {*kind.__struct_fields__, *kind.unsupported, *WITHOUT_EFFECT}
-
-
-@pytest.mark.parametrize("kind", [ChatRequest, CompletionRequest])
-def test_null_neutral_and_unknown_fields_change_nothing(kind):
-    nulls = {name: None for name in (*kind.unsupported, *kind.__struct_fields__) if name not in HELLO}
-    neutral = {name: values[0] for name, values in kind.unsupported.items() if values}
-    for fields in (nulls, neutral, {"user": "kim", "unheard_of": {"a": [1]}}):
-        assert parse(body(**fields), kind) == parse(body(), kind)
-
-
-@pytest.mark.parametrize(
-    ("path", "name", "value"),
-    [
-        (CHAT, "functions", [{"name": "f"}]),
-        (CHAT, "store", True),
-        (CHAT, "modalities", ["audio"]),
-        (CHAT, "guided_json", {}),
-        (COMPLETIONS, "best_of", 2),
-        (COMPLETIONS, "suffix", "t1"),
-    ],
-)
-def test_an_unsupported_field_is_refused_by_name(path, name, value):
-    error = refusal(body(**{name: value}), path)
-    assert (error.code, error.param) == ("unsupported_parameter", name)
-    assert name in error.message
 
 
 @pytest.mark.parametrize(

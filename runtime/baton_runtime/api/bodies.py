@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from baton_runtime.api.errors import ApiError, invalid
+from baton_runtime.api.unsupported import Neutral, refuse_unsupported
 
 MAX_BODY_BYTES = 16 << 20
 # Decoding holds the interpreter, and costs time and memory by the value rather than by the byte.
@@ -20,8 +21,6 @@ MAX_VALUES = 1_200_000
 MAX_DEPTH = 100
 MAX_DIGITS = 500  # in a row; an integer's cost grows with their square
 SLICE_BYTES = 128 << 10  # other threads get the interpreter between these
-
-Neutral = dict[str, tuple[object, ...]]
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DIGITS_ALIKE = bytes.maketrans(b"123456789", b"0" * 9)
@@ -65,9 +64,7 @@ def parse(body: bytes, kind: type[B]) -> B:
     """Raises nothing but `ApiError`. The JSON decoder itself refuses NaN and lone surrogates."""
     require_modest(body, None)
     try:
-        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-        for name in fields.keys() & kind.unsupported.keys():
-            _require_neutral(name, fields[name], kind.unsupported[name])
+        refuse_unsupported(msgspec.json.decode(body, type=dict[str, msgspec.Raw]), kind.unsupported)
         return msgspec.json.decode(body, type=kind)
     except msgspec.ValidationError as error:
         raise _name_the_field(str(error)) from None
@@ -102,12 +99,6 @@ def _excess(text: bytes) -> str | None:
             return f"{MAX_DIGITS} digits in a number"
     depth = max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0)
     return f"{MAX_DEPTH} levels of nesting" if depth > MAX_DEPTH else None
-
-
-def _require_neutral(name: str, given: msgspec.Raw, neutral: tuple[object, ...]) -> None:
-    if len(given) > SLICE_BYTES or msgspec.json.decode(given) not in (None, *neutral):
-        choices = "".join(f" or set it to {msgspec.json.encode(choice).decode()}" for choice in neutral)
-        raise invalid(name, f"`{name}` is not supported; leave it out{choices}", "unsupported_parameter")
 
 
 def _name_the_field(complaint: str) -> ApiError:

@@ -40,25 +40,34 @@ def chat_choices(request: ChatRequest, served: Served) -> list[Choice]:
 
 
 def chat_turn(request: ChatRequest, model: Model) -> Turn:
-    variables = _effort_variables(request.reasoning_effort, model) | (request.chat_template_kwargs or {})
+    variables = _thinking_variables(request, model) | (request.chat_template_kwargs or {})
     render = partial(model.template.render, kwargs=variables)
     messages = plain_messages(request.messages, sees=model.image_rules is not None)
     return model.formats.turn(messages, render, wanted_by(request))
 
 
-def _effort_variables(effort: str | None, model: Model) -> dict[str, Any]:
+def _thinking_variables(request: ChatRequest, model: Model) -> dict[str, Any]:
     """Most templates that let a model think know only on and off."""
-    if effort is None:
+    effort, wanted, reads = request.reasoning_effort, request.enable_thinking, model.template.reads
+    if effort is not None:
+        if wanted is (effort == "none"):
+            raise invalid(
+                "reasoning_effort", "`reasoning_effort` contradicts `enable_thinking`; leave one out"
+            )
+        wanted = effort != "none"
+    elif wanted is None:
         return {}
-    reads, wanted = model.template.reads, effort != "none"
     thinks = model.formats.reasoning_format != "none"
     variables: dict[str, Any] = dict.fromkeys(
         reads & {"enable_thinking", "thinking"} if thinks else (), wanted
     )
-    if "reasoning_effort" in reads:
+    if effort and "reasoning_effort" in reads:
         variables["reasoning_effort"] = effort
     if not variables and wanted != thinks:
         fact = "always thinks" if thinks else "does not think"
-        message = f"`reasoning_effort` cannot be {effort!r}, since this model {fact}; leave it out"
-        raise invalid("reasoning_effort", message, "unsupported_value")
+        param, value = (
+            ("reasoning_effort", repr(effort)) if effort else ("enable_thinking", str(wanted).lower())
+        )
+        message = f"`{param}` cannot be {value}, since this model {fact}; leave it out"
+        raise invalid(param, message, "unsupported_value")
     return variables

@@ -3,22 +3,25 @@
 from baton_runtime.api import formats
 from baton_runtime.api.errors import invalid
 from baton_runtime.api.formats import Named, Regex, Schema, Wanted
-from baton_runtime.api.requests import ChatRequest, GenerationRequest, NamedTool, SomeTools
+from baton_runtime.api.requests import ChatRequest, GenerationRequest, NamedSchema, NamedTool, SomeTools
 
 
 def answer_format(request: GenerationRequest) -> Schema | Regex | None:
     given = request.response_format
-    if given is None or given.type == "text":
+    named = (given and given.json_schema) or NamedSchema()
+    kind, param = given.type if given else "text", "response_format.json_schema.schema"
+    if named.schema and kind != "json_schema":
+        raise invalid(param, f"`{param}` needs a format whose `type` is 'json_schema', not {kind!r}")
+    if kind == "text":
         return None if request.regex is None else Regex(request.regex)
     if request.regex is not None:
         raise invalid("regex", "`regex` and `response_format` exclude each other")
-    if given.type == "json_object":
+    if kind == "json_object":
         return Schema({"type": "object"})
-    param = "response_format.json_schema"
-    if given.json_schema is None:
+    if named.schema is None:
+        param = param if given and given.json_schema else "response_format.json_schema"
         raise invalid(param, f"`{param}` is required", "missing_required_parameter")
-    schema = given.json_schema.schema
-    return Schema(schema or {"type": "object"}, f"{param}.schema", lenient=given.json_schema.strict is False)
+    return Schema(named.schema or {"type": "object"}, param, lenient=named.strict is False)
 
 
 def wanted_by(request: ChatRequest) -> Wanted:

@@ -58,6 +58,11 @@ class ChatMessage(Struct):
     tool_call_id: str | None = None
     function_call: dict[str, Any] | None = None
     audio: dict[str, Any] | None = None
+    reasoning: str | None = None  # vLLM's name for `reasoning_content`
+
+    def __post_init__(self) -> None:
+        if self.reasoning_content is None:
+            self.reasoning_content = self.reasoning
 
 
 def pictures_in(messages: list[ChatMessage]) -> list[Picture]:

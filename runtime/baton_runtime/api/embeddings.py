@@ -7,17 +7,17 @@ import numpy as np
 from msgspec import Meta, Raw
 from msgspec.json import encode
 
-from baton_runtime.api.bodies import Neutral
 from baton_runtime.api.choices import Choice, Delta
 from baton_runtime.api.errors import ApiError, invalid
 from baton_runtime.api.model import as_batch
 from baton_runtime.api.replies import Plan, Reply, Served, Usage
 from baton_runtime.api.requests import Prompts, WorkerRequest, is_batch
+from baton_runtime.api.unsupported import EMBEDDINGS, Neutral
 from baton_runtime.protocol import Output, SamplingParams
 
 
 class EmbeddingRequest(WorkerRequest, kw_only=True):
-    unsupported: ClassVar[Neutral] = {"truncate_prompt_tokens": (), "normalize": (True,)}
+    unsupported: ClassVar[Neutral] = EMBEDDINGS
 
     input: Prompts
     encoding_format: Literal["float", "base64"] | None = None

@@ -5,8 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from baton_runtime.api.bodies import Body, Neutral, Picture
+from baton_runtime.api.bodies import Body, Picture
 from baton_runtime.api.conversation import ChatMessage, Tool, pictures_in
+from baton_runtime.api.unsupported import CHATS, COMPLETIONS, Neutral
 from baton_runtime.protocol import TopCount
 
 MAX_N = 128
@@ -15,25 +16,6 @@ MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKENS = 1024
 MAX_BIASES = 1024
 MAX_SALT_CHARACTERS = 1024
-
-# The spellings of other servers are here too, since their clients would otherwise get a free answer.
-_UNSUPPORTED: Neutral = {
-    "best_of": (1,),
-    "use_beam_search": (False,),
-    "include_stop_str_in_output": (False,),
-    "no_stop_trim": (False,),
-    "prompt_logprobs": (),
-    "truncate_prompt_tokens": (),
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "json_schema": (),
-    "ebnf": (),
-}
 
 StopString = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
@@ -126,7 +108,7 @@ class GenerationRequest(WorkerRequest, kw_only=True):
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
-    unsupported: ClassVar[Neutral] = {**_UNSUPPORTED, "suffix": ("",)}
+    unsupported: ClassVar[Neutral] = COMPLETIONS
 
     prompt: Prompts
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
@@ -156,33 +138,21 @@ class SomeTools(Struct, tag="allowed_tools"):
     allowed_tools: AllowedTools
 
 
+ChatToolChoice = Literal["none", "auto", "required"] | NamedTool | SomeTools
+
+
 class ChatRequest(GenerationRequest, kw_only=True):
-    unsupported: ClassVar[Neutral] = {
-        **_UNSUPPORTED,
-        "functions": ([],),
-        "function_call": ("none", "auto"),
-        "modalities": (["text"],),
-        "audio": (),
-        "web_search_options": (),
-        "moderation": (),
-        "store": (False,),
-        "verbosity": ("medium",),
-        "echo": (False,),
-        "add_generation_prompt": (True,),
-        "add_special_tokens": (False,),
-        "continue_final_message": (False,),
-        "chat_template": (),
-        "documents": ([],),
-    }
+    unsupported: ClassVar[Neutral] = CHATS
 
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     chat_template_kwargs: dict[str, Any] | None = None
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
     tools: list[Tool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedTool | SomeTools | None = None
+    tool_choice: ChatToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
 
     @property
     def grammar_field(self) -> str | None:

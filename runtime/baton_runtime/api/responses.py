@@ -10,6 +10,7 @@ from baton_runtime.api.replies import Plan, Served
 from baton_runtime.api.requests import (
     AllowedTools,
     ChatRequest,
+    ChatToolChoice,
     NamedFunction,
     NamedSchema,
     NamedTool,
@@ -23,7 +24,8 @@ T = TypeVar("T")
 
 _SHARED = (
     *("temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty", "ignore_eos"),
-    *("top_logprobs", "parallel_tool_calls", "chat_template_kwargs", "cache_salt", "extra_key"),
+    *("top_logprobs", "parallel_tool_calls", "chat_template_kwargs", "enable_thinking"),
+    *("cache_salt", "extra_key"),
 )
 _RENAMED = {
     "max_tokens": "max_output_tokens",
@@ -35,12 +37,11 @@ _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "t
 
 def plan_response(request: ResponseRequest, served: Served) -> Plan:
     conversation, form = _Conversation(request, served.model.image_rules is not None), request.format
-    schema = _given(form.schema, "text.format.schema") if form.type == "json_schema" else None
     chat = ChatRequest(
         messages=conversation.messages,
         tools=[_tool(tool, f"tools[{index}]") for index, tool in enumerate(request.tools or [])],
         tool_choice=_choice(request.tool_choice),
-        response_format=ResponseFormat(form.type, NamedSchema(schema, form.strict)),
+        response_format=ResponseFormat(form.type, NamedSchema(form.schema, form.strict)),
         reasoning_effort=request.reasoning.effort if request.reasoning else None,
         max_tokens=request.max_output_tokens,
         logprobs=LOGPROBS in (request.include or ()) or bool(request.top_logprobs),
@@ -139,9 +140,7 @@ def _tool(tool: FlatTool, where: str) -> Tool:
     return Tool("function", Function(name, tool.description, tool.parameters, tool.strict))
 
 
-def _choice(
-    choice: Literal["none", "auto", "required"] | ToolChoice | None,
-) -> Literal["none", "auto", "required"] | NamedTool | SomeTools | None:
+def _choice(choice: Literal["none", "auto", "required"] | ToolChoice | None) -> ChatToolChoice | None:
     def named(one: ToolChoice, where: str) -> NamedTool:
         return NamedTool(NamedFunction(_given(one.name, f"{where}.name")))
 

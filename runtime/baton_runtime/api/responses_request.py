@@ -4,9 +4,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from baton_runtime.api.bodies import Neutral, Picture
+from baton_runtime.api.bodies import Picture
 from baton_runtime.api.conversation import ContentPart, pictures_among
 from baton_runtime.api.requests import Effort, Fraction, Penalty, WorkerRequest
+from baton_runtime.api.unsupported import RESPONSES, Neutral
 from baton_runtime.protocol import TopCount
 
 LOGPROBS = "message.output_text.logprobs"
@@ -58,26 +59,7 @@ class Reasoning(Struct):
 
 
 class ResponseRequest(WorkerRequest, kw_only=True):
-    unsupported: ClassVar[Neutral] = {
-        "previous_response_id": (),
-        "conversation": (),
-        "prompt": (),
-        "store": (False,),
-        "background": (False,),
-        "truncation": ("disabled",),
-        "context_management": ([],),
-        "moderation": (),
-        # A chat's, which code that is moved to this route would lose without a word.
-        "n": (1,),
-        "stop": ([],),
-        "stop_token_ids": ([],),
-        "logit_bias": ({},),
-        "min_tokens": (0,),
-        "min_p": (0,),
-        "repetition_penalty": (1,),
-        "response_format": (),
-        "regex": (),
-    }
+    unsupported: ClassVar[Neutral] = RESPONSES
 
     input: str | Annotated[list[Item], Meta(min_length=1)]
     instructions: str | None = None
@@ -100,6 +82,7 @@ class ResponseRequest(WorkerRequest, kw_only=True):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     ignore_eos: bool | None = None
+    enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
     @property

@@ -5,29 +5,31 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta
 from msgspec.json import encode
 
-from baton_runtime.api.bodies import Body, Neutral, Picture
+from baton_runtime.api.bodies import Body, Picture
 from baton_runtime.api.chat import chat_turn
 from baton_runtime.api.choices import Delta
 from baton_runtime.api.conversation import ChatMessage, Tool, pictures_in
 from baton_runtime.api.errors import invalid
 from baton_runtime.api.images.prompt import illustrate
 from baton_runtime.api.replies import Plan, Reply, Served, Usage
-from baton_runtime.api.requests import ChatRequest
+from baton_runtime.api.requests import ChatRequest, ChatToolChoice, Effort
+from baton_runtime.api.unsupported import TOKENIZE, Neutral
 
 # Or the context's length, if that is more. Clients count tokens to learn that a text does not fit.
 MAX_COUNTED_TOKENS = 250_000
 
+_SHARED = ("messages", "tools", "tool_choice", "reasoning_effort", "enable_thinking")  # with a chat
+
 
 class TokenizeRequest(Body, kw_only=True):
-    unsupported: ClassVar[Neutral] = {
-        "return_token_strs": (False,),
-        "continue_final_message": (False,),
-        "chat_template": (),
-    }
+    unsupported: ClassVar[Neutral] = TOKENIZE
 
     prompt: str | None = None
     messages: Annotated[list[ChatMessage], Meta(min_length=1)] | None = None
     tools: list[Tool] | None = None
+    tool_choice: ChatToolChoice | None = None
+    reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     add_special_tokens: bool | None = None
@@ -54,7 +56,9 @@ def plan_tokenize(request: TokenizeRequest, served: Served) -> Plan:
     if request.messages and request.prompt is None:
         generation = {"add_generation_prompt": request.add_generation_prompt is not False}
         variables = generation | (request.chat_template_kwargs or {})
-        chat = ChatRequest(messages=request.messages, tools=request.tools, chat_template_kwargs=variables)
+        chat = ChatRequest(
+            chat_template_kwargs=variables, **{name: getattr(request, name) for name in _SHARED}
+        )
         param, text, special = "messages", chat_turn(chat, model).prompt, bool(request.add_special_tokens)
     elif request.prompt is not None and not request.messages:
         param, text, special = "prompt", request.prompt, request.add_special_tokens is not False
