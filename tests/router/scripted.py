@@ -39,6 +39,7 @@ INFO = wire.WorkerInfo(
     max_running=64,
     max_queued=64,
     ranks=(),
+    salts_cache=True,
 )
 
 

@@ -46,10 +46,13 @@ async def test_a_worker_with_two_addresses_is_one_worker(service):
     ("options", "cause"),
     [({"secret": "another"}, "another service secret"), ({"files": word_files(tokenizer="{")}, "tokenizer")],
 )
-async def test_a_worker_that_cannot_be_used_is_named_with_the_cause(service, options, cause):
+async def test_a_worker_that_cannot_be_used_is_named_in_the_log_and_clients_hear_the_cause(
+    service, caplog, options, cause
+):
     await service.start(worker := ScriptedWorker(**options))
     message = (await service.post()).json()["error"]["message"]
-    assert worker.address in message and cause in message
+    assert cause in message and "127.0.0.1" not in message
+    assert worker.address in caplog.text
 
 
 async def test_a_tokenizer_is_loaded_once_and_dropped_with_its_last_worker(service, monkeypatch):

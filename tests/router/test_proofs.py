@@ -146,7 +146,7 @@ async def test_requests_go_to_the_pairs_that_work(service):
     assert (await service.http.get("/ready")).status_code == 200
 
 
-async def test_ready_follows_the_handoff_when_nothing_works_without_it(service, monkeypatch):
+async def test_ready_follows_the_handoff_when_nothing_works_without_it(service, monkeypatch, caplog):
     await service.start(source := prefill(), decode := Decode(needs_prefill=True), hold_timeout=60)
     await service.sees(decode, handoff="works")
     monkeypatch.setattr(proofs, "FIRST_RETRY_SECONDS", 10 * PATIENCE_SECONDS)
@@ -154,7 +154,8 @@ async def test_ready_follows_the_handoff_when_nothing_works_without_it(service, 
     decode.cut.add(source)
     assert (await service.post()).status_code == 502
     error = (await ready_is(service, 503)).json()["error"]
-    assert error["code"] == "handoff_failed" and FAULT in error["message"]
+    assert error["code"] == "handoff_failed" and FAULT not in error["message"]
+    assert FAULT in caplog.text
     decode.cut.clear()
     assert await service.text() == words(11, 8)
     await ready_is(service, 200)

@@ -60,16 +60,16 @@ async def test_a_request_waits_for_its_fingerprint_to_restart_at_the_same_addres
 
 async def test_the_wait_for_a_restart_is_bounded(service, monkeypatch):
     monkeypatch.setattr(generation, "RESUME_WAIT_SECONDS", 0.3)
-    await service.start(worker := dying(after=0))
+    await service.start(dying(after=0))
     reply = await service.post()
     assert (reply.status_code, "retry-after" in reply.headers) == (503, True)
-    assert worker.info.pod in reply.json()["error"]["message"]
+    assert reply.json()["error"]["message"].endswith("within 0.3 s; a decode worker died")
 
 
 @pytest.mark.parametrize(
     ("progress", "status"), [((0, 0), 500), ((2, 0), 500), ((1, 1), 200), ((1, 1, 1), 500)]
 )
-async def test_a_request_survives_two_deaths_if_it_advances_between_them(service, progress, status):
+async def test_a_lone_request_survives_two_deaths_if_it_advances_between_them(service, progress, status):
     *doomed, survivor = workers = [*(dying(after) for after in progress), ScriptedWorker()]
     await service.start(doomed[0])
     pending = service.post()
@@ -99,6 +99,7 @@ async def test_a_frozen_worker_is_avoided_and_then_loses_its_requests(service, m
     (job,) = await until(lambda: frozen.jobs)
     job.emit(2)
     frozen.freeze()
+    (service.folder / str(frozen.port)).unlink()  # it would answer on a new link
     healthy = await service.add(ScriptedWorker())
     healthy.load.running = 3  # so that the frozen one looks the better choice
     await service.sees(frozen, quiet=True)
@@ -165,17 +166,38 @@ async def test_a_failed_prefill_worker_is_not_suggested_again(service, code):
 
 
 @pytest.mark.parametrize(
-    ("code", "status", "attempts"),
-    [("invalid", 400, 1), ("mismatch", 502, 1), ("handoff", 502, 3), ("prefill_lost", 500, 2)],
+    ("cause", "status", "code", "attempts"),
+    [
+        ("mismatch", 502, "worker_mismatch", 1),
+        ("handoff", 502, "handoff_failed", 3),
+        ("prefill_lost", 500, "workers_died", 2),
+        ("non_finite", 500, "non_finite_logits", 1),
+    ],
 )
-async def test_a_lasting_failure_ends_with_the_workers_message(service, code, status, attempts):
+async def test_a_lasting_failure_has_its_details_in_the_log_alone(
+    service, caplog, cause, status, code, attempts
+):
     async def script(job):
-        job.fail(code, "the worker's own words")
+        job.fail(cause, "the worker's own words")
 
     await service.start(decode := ScriptedWorker(script, needs_prefill=True), ScriptedWorker(role="prefill"))
     reply = await service.post(stream=True)
-    assert (reply.status_code, len(decode.jobs)) == (status, attempts)
-    assert "the worker's own words" in reply.json()["error"]["message"]
+    assert (reply.status_code, reply.json()["error"]["code"], len(decode.jobs)) == (status, code, attempts)
+    for detail in ("the worker's own words", decode.info.pod, "127.0.0.1"):
+        assert detail in caplog.text and detail not in reply.text
+    assert reply.headers["x-request-id"] in caplog.text
+
+
+async def test_non_finite_logits_end_a_stream_with_an_error_and_reach_no_other_worker(service):
+    async def script(job):
+        job.emit(2)
+        await asyncio.sleep(0.05)
+        job.fail("non_finite")
+
+    await service.start(*(workers := [ScriptedWorker(script) for _ in "ab"]))
+    first, *_, last = events((await service.post(stream=True)).text)
+    assert (first["choices"][0]["text"], last["error"]["code"]) == (words(11, 2), "non_finite_logits")
+    assert sum(len(worker.jobs) for worker in workers) == 1
 
 
 async def test_a_request_with_no_token_yet_moves_to_another_model_when_its_own_has_gone(service):

@@ -9,9 +9,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from baton_runtime.api.errors import ApiError
+from baton_runtime.load import Role
 from baton_runtime.router.demand import Demand
 from baton_runtime.router.placement import choose
 from baton_runtime.router.proofs import Pair, Proofs
+from baton_runtime.router.quarantine import Quarantine
 from baton_runtime.router.registry import Registry
 from baton_runtime.router.remote import RemoteWorker
 
@@ -54,15 +56,20 @@ class Dispatcher:
         self.registry = registry
         self.demand = Demand()
         self.proofs = Proofs(registry)
+        self.quarantine = Quarantine(registry)
         self.hold_timeout = hold_timeout
         self._first_in_line = asyncio.Lock()  # it is fair, so held requests go on in order of arrival
         self._in_line = 0
         self._admitted: set[Admission] = set()
         self._rng = random.Random()
 
-    def pools(self) -> dict[str, list[RemoteWorker]]:
+    def _ready(self, salted: bool) -> list[RemoteWorker]:
+        """A worker that knows no cache salt would share a salted request's KV with everybody."""
+        return [w for w in self.registry.workers if w.ready and (w.info.salts_cache or not salted)]
+
+    def pools(self, salted: bool = False) -> dict[str, list[RemoteWorker]]:
         """The decode workers that can answer, by fingerprint."""
-        ready = [worker for worker in self.registry.workers if worker.ready]
+        ready = self._ready(salted)
         prefilled = {worker.info.fingerprint for worker in ready if worker.info.role == "prefill"}
         pools: dict[str, list[RemoteWorker]] = {}
         for worker in ready:
@@ -90,7 +97,7 @@ class Dispatcher:
         reason = "no decode worker is ready"
         if decode:
             reason = "no prefill worker is ready, and `disaggregate` is `always`"
-        return unavailable("; ".join([reason, *sorted(self.registry.problems.values())[:3]]))
+        return unavailable("; ".join([reason, *self.registry.problems]))
 
     def why_unready(self) -> ApiError | None:
         """Why a request sent now would not be answered, not even after waking."""
@@ -102,16 +109,17 @@ class Dispatcher:
         if len(bound) < len(decodes) or "works" in verdicts:
             return None
         if "fails" in verdicts:
-            return unavailable(f"{self.proofs.fault()}; `disaggregate` is `always`", "handoff_failed")
+            fact = "KV does not move from prefill to decode workers, and `disaggregate` is `always`"
+            return unavailable(f"{fact}; see the router's log", "handoff_failed")
         # A service that is waking was ready a moment ago, and stays so.
         return None if self.hold_timeout else unavailable("no handoff has been proved yet")
 
     def _is_cut_off(self, decode: RemoteWorker) -> bool:
         return decode.info.needs_prefill and self.proofs.verdict(decode) == "fails"
 
-    def _best_pools(self) -> dict[str, list[RemoteWorker]]:
+    def _best_pools(self, salted: bool = False) -> dict[str, list[RemoteWorker]]:
         """Workers that no KV reaches are a last resort. Their fault may have healed since its last probe."""
-        pools = self.pools()
+        pools = self.pools(salted)
         working = {key: [w for w in pool if not self._is_cut_off(w)] for key, pool in pools.items()}
         return {fingerprint: pool for fingerprint, pool in working.items() if pool} or pools
 
@@ -164,9 +172,11 @@ class Dispatcher:
             for fingerprint, pool in pools.items()
         }
 
-    def admit(self, adapter: str | None = None) -> Admission:
-        """Choose a pool that has room for a new request. During a rollout, only some may have its adapter."""
-        pools = self._best_pools()
+    def admit(self, adapter: str | None = None, salted: bool = False) -> Admission:
+        """Choose a pool that has room for a new request. During a rollout, only some may suit it."""
+        pools = self._best_pools(salted)
+        if not pools and self.pools():
+            raise unavailable("the ready workers are of a release that ignores `cache_salt`; upgrade them")
         if not pools:
             raise self.why_no_pool()
         if adapter and not (pools := {key: p for key, p in pools.items() if adapter in p[0].info.adapters}):
@@ -190,20 +200,19 @@ class Dispatcher:
         *,
         prompt_tokens: int,
         total_tokens: int,
+        salted: bool,
+        allowed: Callable[[Role, list[RemoteWorker]], list[RemoteWorker]],
         avoid: Collection[RemoteWorker],
         refused: Collection[RemoteWorker] | None,
     ) -> Route | None:
         """Where to send an attempt, or None if nowhere for now.
 
-        Workers in `avoid` are taken only when there is no other. `refused` holds those that had no room
-        for a new request, which gets a 429 once none is left. It is None for one that was once accepted.
+        `allowed` narrows down a role's workers. Those in `avoid` are taken only when there is no other.
+        `refused` holds those that had no room for a new request, which gets a 429 once none is left. It is
+        None for one that was once accepted.
         """
-        usable = [
-            worker
-            for worker in self.registry.workers
-            if worker.info.fingerprint == fingerprint and worker.ready and not worker.quiet
-        ]
-        prefills = [worker for worker in usable if worker.info.role == "prefill"]
+        usable = [w for w in self._ready(salted) if w.info.fingerprint == fingerprint and not w.quiet]
+        prefills = allowed("prefill", [worker for worker in usable if worker.info.role == "prefill"])
         decodes = [
             worker
             for worker in usable
@@ -211,9 +220,9 @@ class Dispatcher:
             and worker.info.context_length >= total_tokens
             and (prefills or not worker.info.needs_prefill)
         ]
+        decodes = allowed("decode", [worker for worker in decodes if not self._is_cut_off(worker)] or decodes)
         if not decodes:
             return None
-        decodes = [worker for worker in decodes if not self._is_cut_off(worker)] or decodes
         if refused is not None:
             decodes = [worker for worker in decodes if worker.room and worker not in refused]
             if not decodes:

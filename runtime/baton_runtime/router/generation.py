@@ -1,26 +1,33 @@
 """One choice's tokens, over as many attempts as it takes."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 from baton_runtime.api.choices import Choice
 from baton_runtime.digests import keyed, prefix_digests, salted
+from baton_runtime.load import Role
 from baton_runtime.protocol import Generate, Output
 from baton_runtime.router.dispatch import Admission, Dispatcher, Route, unavailable
 from baton_runtime.router.record import Record
 from baton_runtime.router.remote import RemoteWorker
-from baton_runtime.router.resuming import Setbacks
+from baton_runtime.router.resuming import DEATHS, Setbacks
 from baton_runtime.variants import marked, variant_of
 
+log = logging.getLogger(__name__)
+
 RESUME_WAIT_SECONDS = 120.0  # long enough for a worker to restart
+SUSPECT_WAIT_SECONDS = 600.0  # for a spare worker, and behind other suspects. OpenAI's clients wait as long
 FIRST_BACKOFF_SECONDS = 0.02
 MAX_BACKOFF_SECONDS = 1.0
 # A worker refuses at once, so it had accepted an attempt that it kept for this long.
 ACCEPTED_AFTER_SECONDS = 1.0
 # A worker last heard this long before an attempt was sent had missed a report: it was already gone.
 UNHEARD_SECONDS = 0.6
+# Causes whose details no client hears, and that the loss of a link has not logged already.
+_LOGGED = ("handoff", "prefill_lost", "mismatch", "non_finite")
 
 
 class Stranded(Exception):
@@ -58,7 +65,13 @@ class Generation:
         self._loop = asyncio.get_running_loop()
         self._prefill_claim: tuple[RemoteWorker, Sequence[int]] | None = None
         self._ended: asyncio.Future[tuple[str, str] | None] = self._loop.create_future()
-        self.task = self._loop.create_task(self._run(setbacks))
+        self._setbacks = setbacks
+        self._waiting_since = time.monotonic()
+        self._heard_after = 0.0  # a worker that has said nothing since may have gone with the last one
+        self._workers: list[RemoteWorker] = []  # of this attempt
+        self._shared: set[RemoteWorker] = set()  # those that had other requests at its start or its end
+        self._quarantined: set[RemoteWorker] = set()  # those that it has to itself, as a suspect
+        self.task = self._loop.create_task(self._run())
 
     def take(self) -> Output | None:
         """All that came since the last call, as one `Output`."""
@@ -69,6 +82,8 @@ class Generation:
 
     def on_output(self, output: Output) -> None:
         self._output += output.tokens
+        if self._quarantined and not self._setbacks.endangered(len(self._output)):
+            self._leave_quarantine()
         if self._news is None:
             if output.tokens or not output.failure:
                 self._news = output
@@ -96,42 +111,21 @@ class Generation:
 
     def _end(self, failure: tuple[str, str] | None) -> None:
         if not self._ended.done():
+            self._shared.update(worker for worker in self._workers if worker.requests > 1)
             self._ended.set_result(failure)
 
-    async def _run(self, setbacks: Setbacks) -> None:
+    async def _run(self) -> None:
         self._admission.close()  # in the same turn of the loop as the first attempt takes its place
         avoid: set[RemoteWorker] = set()
         refused: set[RemoteWorker] = set()
         # Attempts that a worker took on. Having been held counts as one, so that no 429 ends a long wait.
         accepted = int(self._follower or self._record.held_seconds is not None)
-        deadline, backoff = time.monotonic() + RESUME_WAIT_SECONDS, FIRST_BACKOFF_SECONDS
-        last, total_tokens = "none has been tried", len(self._prompt) + self._params.max_tokens
-        fingerprint = self._admission.fingerprint
+        backoff = FIRST_BACKOFF_SECONDS
         while True:
             known = keyed(self._prompt + self._output, self.choice.images)
             variant = variant_of(self._params.adapter, len(known), self._admission.rope_switch)
             digests = cache(partial(prefix_digests, salted(marked(known, variant), self._params.cache_salt)))
-            route, wake_by = None, time.monotonic() + self._dispatcher.hold_timeout
-            while not route:
-                if time.monotonic() > deadline:
-                    raise unavailable(f"no worker took this request within {RESUME_WAIT_SECONDS:g} s; {last}")
-                route = self._dispatcher.route(
-                    fingerprint,
-                    digests,
-                    prompt_tokens=len(known),
-                    total_tokens=total_tokens,
-                    avoid=avoid,
-                    refused=None if accepted else refused,
-                )
-                if not route:
-                    pools = self._dispatcher.pools()
-                    if pools and fingerprint not in pools and not self._output:
-                        if self._follower and self._record.stream:  # what was streamed cannot start afresh
-                            raise unavailable("the model was replaced before all of the choices had begun")
-                        raise Stranded
-                    if not pools and self._dispatcher.can_wake() and time.monotonic() < wake_by:
-                        deadline = time.monotonic() + RESUME_WAIT_SECONDS
-                    await self._dispatcher.wait_for_worker(MAX_BACKOFF_SECONDS)
+            route = await self._find_route(digests, avoid, None if accepted else refused)
             sent_at, before = time.monotonic(), len(self._output)
             failure = await self._attempt(route, digests, accepted)
             if failure is None or self._finish_if_complete():
@@ -140,9 +134,13 @@ class Generation:
             culprit = route.decode
             if route.prefill and cause in ("prefill_lost", "handoff"):
                 culprit = route.prefill
-            last = f"{route.decode.name}: {message}"
             reached = sent_at - culprit.heard_at < UNHEARD_SECONDS
-            setbacks.add(cause, last, generated=len(self._output), reached=reached)
+            if cause in _LOGGED:
+                log.warning(
+                    "request %s failed on %s: %s", self._record.request_id, route.decode.name, message
+                )
+            alone = culprit not in self._shared
+            self._setbacks.add(cause, message, generated=len(self._output), reached=reached, alone=alone)
 
             progressed = len(self._output) > before
             kept = progressed or time.monotonic() - sent_at > ACCEPTED_AFTER_SECONDS
@@ -150,14 +148,57 @@ class Generation:
             avoid.add(culprit)
             if progressed or not turned_away:
                 accepted += 1
-                deadline = time.monotonic() + RESUME_WAIT_SECONDS
+                self._waiting_since = time.monotonic()
                 self._record.resumes.append(cause)
             if cause == "overloaded" and not accepted:
                 refused.add(route.decode)
-                deadline = time.monotonic() + RESUME_WAIT_SECONDS
+                self._waiting_since = time.monotonic()
+            elif cause in DEATHS and reached:
+                self._heard_after = await self._dispatcher.quarantine.settle()
             else:
                 backoff = FIRST_BACKOFF_SECONDS if progressed else min(2 * backoff, MAX_BACKOFF_SECONDS)
                 await asyncio.sleep(backoff)
+
+    async def _find_route(
+        self,
+        digests: Callable[[int], Sequence[int]],
+        avoid: set[RemoteWorker],
+        refused: set[RemoteWorker] | None,
+    ) -> Route:
+        dispatcher, fingerprint = self._dispatcher, self._admission.fingerprint
+        generated, has_salt = len(self._output), bool(self._params.cache_salt)
+        endangered = self._setbacks.endangered(generated)
+        patience = SUSPECT_WAIT_SECONDS if endangered else RESUME_WAIT_SECONDS
+        wake_by = time.monotonic() + dispatcher.hold_timeout
+
+        def allowed(role: Role, workers: list[RemoteWorker]) -> list[RemoteWorker]:
+            workers = [worker for worker in workers if worker.heard_at > self._heard_after]
+            return dispatcher.quarantine.places(workers) if role in endangered else workers
+
+        while time.monotonic() <= self._waiting_since + patience:
+            route = dispatcher.route(
+                fingerprint,
+                digests,
+                prompt_tokens=len(self._prompt) + generated,
+                total_tokens=len(self._prompt) + self._params.max_tokens,
+                salted=has_salt,
+                allowed=allowed,
+                avoid=avoid,
+                refused=refused,
+            )
+            if route:  # a suspect is shown to no worker that it can do without
+                return (
+                    Route(route.decode, None) if endangered and not route.decode.info.needs_prefill else route
+                )
+            pools = dispatcher.pools(has_salt)
+            if pools and fingerprint not in pools and not generated:
+                if self._follower and self._record.stream:  # what was streamed cannot start afresh
+                    raise unavailable("the model was replaced before all of the choices had begun")
+                raise Stranded
+            if not pools and dispatcher.can_wake() and time.monotonic() < wake_by:
+                self._waiting_since = time.monotonic()
+            await dispatcher.wait_for_worker(MAX_BACKOFF_SECONDS)
+        raise self._setbacks.why_unplaced(patience, generated)
 
     async def _attempt(
         self, route: Route, digests: Callable[[int], Sequence[int]], number: int
@@ -182,12 +223,22 @@ class Generation:
         if prefill and (decode.info.needs_prefill or not message.prefill_swamped):
             self._prefill_claim = prefill, digests(prefill.info.block_tokens)
             prefill.claim(self._prefill_claim[1], tokens)
+        self._workers = [worker for worker in route if worker]
+        self._shared = {worker for worker in self._workers if worker.requests > 1}
+        endangered = self._setbacks.endangered(len(self._output))
+        self._quarantined = {worker for worker in self._workers if worker.info.role in endangered}
+        self._dispatcher.quarantine.occupied |= self._quarantined
         try:
             return await self._ended
         finally:
+            self._leave_quarantine()
             decode.abort(sent)
             decode.release(digests(decode.info.block_tokens))
             self._release_prefill()
+
+    def _leave_quarantine(self) -> None:
+        self._dispatcher.quarantine.occupied -= self._quarantined
+        self._quarantined = set()
 
     def _release_prefill(self) -> None:
         if self._prefill_claim:

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
@@ -28,9 +30,18 @@ class BrokenTokenizer(BootstrapError):
     pass
 
 
+_PROBLEMS = {
+    bootstrap.StillLoading: "a worker is loading its model",
+    bootstrap.IncompatiblePeer: "a worker has another service secret or protocol version",
+    BrokenTokenizer: "a worker's tokenizer cannot be loaded",
+}
+
+
 class Registry:
     def __init__(self, sources: Sequence[Source], secret: str) -> None:
-        self.problems: dict[str, str] = {}  # by address: why a candidate has no link
+        self.lost_at = -math.inf  # when a worker last went without having drained
+        self.loading_at = -math.inf  # when a candidate last said that it is loading
+        self._problems: dict[str, tuple[str, str]] = {}  # by address: what clients hear, and what the log has
         self.looked = asyncio.Event()  # every first candidate has been tried, or that took too long
         self._sources, self._secret = sources, secret
         self.incarnation = uuid.uuid4().hex
@@ -46,6 +57,11 @@ class Registry:
     @property
     def workers(self) -> list[RemoteWorker]:
         return [worker for worker in self._linked.values() if worker.live]
+
+    @property
+    def problems(self) -> list[str]:
+        """Why candidates have no link, in words that are fit for clients."""
+        return sorted({problem for problem, _ in self._problems.values()})
 
     async def run(self) -> None:
         """Until cancelled, which closes every link."""
@@ -85,13 +101,10 @@ class Registry:
             try:
                 await self._hold_link(address)
             except bootstrap.NotALeader:
-                self.problems.pop(address, None)
+                self._problems.pop(address, None)
                 pause = FOLLOWER_RETRY_SECONDS
             except BootstrapError as error:
-                if self.problems.get(address) != str(error):
-                    loud = isinstance(error, bootstrap.IncompatiblePeer | BrokenTokenizer)
-                    log.log(logging.WARNING if loud else logging.DEBUG, "%s", error)
-                self.problems[address] = str(error)
+                self._note_problem(address, error)
                 if isinstance(error, BrokenTokenizer):
                     pause = BROKEN_TOKENIZER_RETRY_SECONDS
             except Exception:  # such as running out of descriptors; the other links must live on
@@ -100,7 +113,16 @@ class Registry:
             await asyncio.sleep(pause)
         del self._followers[address]
         self._tried(address)
-        self.problems.pop(address, None)
+        self._problems.pop(address, None)
+
+    def _note_problem(self, address: str, error: BootstrapError) -> None:
+        problem = _PROBLEMS.get(type(error), "a worker cannot be reached"), str(error)
+        if self._problems.get(address) != problem:
+            loud = isinstance(error, bootstrap.IncompatiblePeer | BrokenTokenizer)
+            log.log(logging.WARNING if loud else logging.INFO, "%s", error)
+        self._problems[address] = problem
+        if isinstance(error, bootstrap.StillLoading):
+            self.loading_at = time.monotonic()
 
     async def _hold_link(self, address: str) -> None:
         info = await bootstrap.look_up(address, self._secret, LOOK_UP_SECONDS)
@@ -117,9 +139,11 @@ class Registry:
             if not worker.live:
                 raise BootstrapError(f"no link to {worker.name}: {await worker.gone}")
             log.info("linked to %s", worker.name)
-            self.problems.pop(address, None)
+            self._problems.pop(address, None)
             self._tried(address)
             log.info("lost %s: %s", worker.name, await asyncio.shield(worker.gone))
+            if not worker.load.draining:
+                self.lost_at = time.monotonic()
         finally:
             del self._linked[info.incarnation]
             worker.close("the router is leaving")

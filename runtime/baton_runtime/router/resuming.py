@@ -1,37 +1,99 @@
-"""Whether a request goes on after an attempt has failed. No I/O and no clock."""
+"""Whether a request goes on after an attempt has failed, and what its client hears if not. No I/O, no clock.
+
+A worker's own words may name addresses, pods and libraries, so they reach a client only when they are about
+the request.
+"""
+
+import math
+import re
+from typing import NamedTuple
 
 from baton_runtime.api.errors import ApiError
+from baton_runtime.load import Role
 
-MAX_DEATHS = 2
+# A request is a suspect after that many deaths within that many tokens of its output.
+SUSPICIOUS = ((2, 0), (3, 16), (4, math.inf))
+CLEARING_TOKENS = 8  # more than a first token, since what kills a worker may be in the decode steps
+MAX_DEATHS = 5
 MAX_FAILED_HANDOFFS = 2
 
+DEATHS: dict[str, Role] = {"decode_lost": "decode", "prefill_lost": "prefill"}
+_EXPLANATIONS = {
+    "overloaded": "a worker's queue was full",
+    "draining": "a worker shut down",
+    "decode_lost": "a decode worker died",
+    "prefill_lost": "a prefill worker died",
+    "handoff": "the prompt's KV did not arrive",
+}
+_VIA_PREFILL = re.compile(r"^the handoff from prefill worker \S+ failed while \w+: ")
 # OpenAI's clients repeat a request after a 5xx unless they are told not to.
 _FINAL = {"x-should-retry": "false"}
+
+
+class _Death(NamedTuple):
+    role: Role
+    generated: int  # the length of the output
+    alone: bool  # the worker had no other request
 
 
 class Setbacks:
     """What has gone wrong for one request. A cause is a `Failure`'s code, or `decode_lost`."""
 
     def __init__(self) -> None:
-        self._deaths: list[int] = []  # the length of the output at each
+        self._deaths: list[_Death] = []
+        self._suspicious: list[_Death] = []
         self._handoffs: list[int] = []
+        self._last = "none has been tried"
 
-    def add(self, cause: str, message: str, *, generated: int, reached: bool) -> None:
+    def endangered(self, generated: int) -> set[Role]:
+        """The roles whose workers this request is suspected of killing, at that length of its output."""
+        if self._suspicious and generated < self._suspicious[-1].generated + CLEARING_TOKENS:
+            return {death.role for death in self._suspicious}
+        return set()
+
+    def add(self, cause: str, message: str, *, generated: int, reached: bool, alone: bool) -> None:
         """Raise the client's error if this is the end. `reached`: the worker may have seen the request."""
         if cause == "invalid":
+            message = _VIA_PREFILL.sub("a prefill worker rejected the prompt: ", message)
             raise ApiError(400, "rejected_by_worker", message)
         if cause == "grammar":
             raise ApiError(400, "invalid_schema", message)
+        if cause == "non_finite":
+            fact = "the model's logits for this request were NaN or infinite"
+            advice = "its weights may be damaged, or its activations overflow its dtype"
+            raise ApiError(500, "non_finite_logits", f"{fact}; {advice}", headers=_FINAL)
         if cause == "mismatch":
-            raise ApiError(502, "worker_mismatch", message, headers=_FINAL)
+            fact = "a decode and a prefill worker differ in their model, transport, secret or version"
+            raise ApiError(502, "worker_mismatch", f"{fact}; see the router's log", headers=_FINAL)
+        self._last = _EXPLANATIONS[cause]
         if cause == "handoff":
             self._handoffs.append(generated)
-            if self._handoffs.count(generated) > MAX_FAILED_HANDOFFS:
-                raise ApiError(502, "handoff_failed", message)
-        if cause in ("decode_lost", "prefill_lost") and reached:
-            self._deaths.append(generated)
-            if len(self._deaths) > MAX_DEATHS or self._deaths.count(generated) > 1:
-                fact = (
-                    f"{len(self._deaths)} workers died while they had this request, so it is not tried again"
-                )
-                raise ApiError(500, "workers_died", f"{fact}; the last: {message}", headers=_FINAL)
+            if (tries := self._handoffs.count(generated)) > MAX_FAILED_HANDOFFS:
+                raise ApiError(502, "handoff_failed", f"{self._last} in {tries} tries; see the router's log")
+        if cause in DEATHS and reached:
+            self._add_death(_Death(DEATHS[cause], generated, alone))
+
+    def why_unplaced(self, seconds: float, generated: int) -> ApiError:
+        """The client's error when no worker was found in that time."""
+        if self.endangered(generated):
+            return self._workers_died(f"no spare one came up within {seconds:g} s to try it on")
+        message = f"no worker took this request within {seconds:g} s; {self._last}"
+        return ApiError(503, "no_worker", message, headers={"Retry-After": "5"})
+
+    def _add_death(self, death: _Death) -> None:
+        in_quarantine = death.role in self.endangered(death.generated)
+        self._deaths.append(death)
+        self._suspicious = []
+        for count, tokens in SUSPICIOUS:
+            if (
+                len(latest := self._deaths[-count:]) == count
+                and death.generated - latest[0].generated <= tokens
+            ):
+                self._suspicious = latest
+        only_suspect = self._suspicious and all(death.alone for death in self._suspicious)
+        if in_quarantine or only_suspect or len(self._deaths) == MAX_DEATHS:
+            raise self._workers_died("it is not tried again")
+
+    def _workers_died(self, outcome: str) -> ApiError:
+        message = f"{len(self._deaths)} workers died while they had this request, and {outcome}"
+        return ApiError(500, "workers_died", message, headers=_FINAL)
