@@ -26,6 +26,8 @@ _REFUSALS = {
     "ModelGated": r"model '.*' is gated",
     "ModelNotFound": r"model '.*' (was not found|has no (adapter_)?config\.json)",
     "OutOfMemory": r"out of memory",
+    "NonFiniteModel": r"non-finite (weights|logits)|tensor \S+ holds NaN",
+    "FaultyKernel": r"faulty kernel",
 }
 
 
@@ -102,7 +104,7 @@ def _container_fault(container: Json) -> Fault | None:
     if ended["exitCode"] == EXIT_MISCONFIGURED:
         errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
         error = (errors or lines or ["see its log"])[-1]
-        cause = re.sub(r"^adapter '\S+': ", "", error)
+        cause = re.sub(r"^(rank \d+: )?(adapter '\S+': )?", "", error)
         reasons = (reason for reason, text in _REFUSALS.items() if re.match(text, cause))
         return Fault(next(reasons, "Misconfigured"), error)
     last_words = f": {lines[-1]}" if lines else ""

@@ -68,6 +68,20 @@ def reason(action):
     return reason_for(refusal.value)
 
 
+@pytest.mark.parametrize("rank", ["", "rank 3: "])
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        ("non-finite weights: NaN or infinity in lm_head.weight", "NonFiniteModel"),
+        ("non-finite logits: the model gives NaN or infinity for a trial prompt", "NonFiniteModel"),
+        ("faulty kernel: rms_norm differs from torch on NVIDIA B200", "FaultyKernel"),
+        ("out of memory on cuda:0", "OutOfMemory"),
+    ],
+)
+def test_a_refusal_has_its_reason_from_whichever_rank(rank, error, expected):
+    assert reason_for(rank + error) == expected
+
+
 def test_an_adapters_source_gives_the_same_reasons_as_a_models(tmp_path):
     def load():
         Adapter("team/sql:v2", str(tmp_path / "sql"))

@@ -17,7 +17,7 @@ def test_a_prompt_that_only_prefill_rejects_gets_its_reason(name, request):
     reply = fleet.post(fleet.new_prompt(1500), 5, stream=True)
     assert reply.status_code == 400
     assert "takes at most 1024" in reply.json()["error"]["message"]
-    assert any(prefill.address in reply.json()["error"]["message"] for prefill in fleet.prefills)
+    assert "prefill worker" in reply.text and "127.0.0.1" not in reply.text
     fleet.assert_hands_off()
 
 

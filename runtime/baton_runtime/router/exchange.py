@@ -14,6 +14,7 @@ from baton_runtime.api.bodies import MAX_BODY_BYTES, Body, parse
 from baton_runtime.api.endpoints import ENDPOINTS
 from baton_runtime.api.errors import ApiError
 from baton_runtime.api.replies import Served
+from baton_runtime.api.requests import WorkerRequest
 from baton_runtime.router.batch import Batch
 from baton_runtime.router.delivery import Delivery
 from baton_runtime.router.dispatch import Dispatcher, unavailable
@@ -108,7 +109,8 @@ class Completions:
     ) -> bytes:
         """Returns the end of the answer unsent, so that the workers are released before that write."""
         adapter = request.model if request.model != self._model_name else None
-        with closing(self._dispatcher.admit(adapter)) as admission, self._room.share() as hold:
+        salted = isinstance(request, WorkerRequest) and bool(request.salt_digest)
+        with closing(self._dispatcher.admit(adapter, salted)) as admission, self._room.share() as hold:
             began = time.monotonic()
             served = Served(adapter or self._model_name, admission.model, admission.context_lengths)
             pictures = served.model.image_rules and request.pictures()
