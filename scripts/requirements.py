@@ -9,12 +9,15 @@ import sys
 import tomllib
 from pathlib import Path
 
+# Only workers run a model, or build a tokenizer. transformers needs the last three to convert vocabularies.
+FOR_WORKERS = re.compile(r"(torch|transformers|protobuf|sentencepiece|tiktoken)\b")
+
 
 def main(source: Path, out: Path) -> None:
     project = tomllib.loads((source / "pyproject.toml").read_text())["project"]
     base = project["dependencies"]
     images = {extra: base + added for extra, added in project["optional-dependencies"].items()}
-    images["control"] = [line for line in base if not re.match(r"torch\b", line)]
+    images["control"] = [line for line in base if not FOR_WORKERS.match(line)]
     out.mkdir(parents=True)
     shutil.copy(source / "constraints.txt", out)
     for name, lines in images.items():

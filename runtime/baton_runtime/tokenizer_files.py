@@ -1,45 +1,43 @@
 """What a router needs of a checkpoint: its tokenizer, chat template and generation settings."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from tokenizers import Tokenizer
 
 from baton_runtime.checkpoint import POOLING_CONFIG, Checkpoint
 from baton_runtime.imaging import read_image_rules
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.protocol import TokenizerFiles
+from baton_runtime.tokenizer_cache import BuiltTokenizer, built_tokenizer, has_tokenizer
 
-
-class _Vocabulary(msgspec.Struct):
-    added_tokens: list[dict[str, Any]] = msgspec.field(default_factory=list)
+# The settings that act on each text, and so are no part of the built tokenizer.
+_ROUTER_SETTINGS = ("split_special_tokens", "chat_control_tokens")
 
 
 def read_tokenizer_files(checkpoint: Checkpoint, options: EngineOptions) -> TokenizerFiles:
-    if not (tokenizer := checkpoint.read_text("tokenizer.json")):
-        raise ConfigurationError(
-            f"model {checkpoint.name!r} has no tokenizer.json; save its tokenizer again with transformers"
-        )
-    config = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json("tokenizer_config.json")
+    built = built_tokenizer(checkpoint)
+    stated = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json("tokenizer_config.json")
+    config: dict[str, Any] = {name: stated[name] for name in _ROUTER_SETTINGS if stated.get(name)}
+    for name, token in built.special_tokens.items():
+        (config if name.endswith("_token") else config.setdefault("extra_special_tokens", {}))[name] = token
     generation = checkpoint.read_json("generation_config.json")
-    stated = checkpoint.read_json("chat_template.json") or config  # the first is a processor's
-    template = checkpoint.read_text("chat_template.jinja") or stated.get("chat_template")
-    if isinstance(template, list):
-        template = next((t["template"] for t in template if t["name"] == "default"), None)
     eos: set[int] = set()
     for source in (generation, checkpoint.config):
         ids = source.get("eos_token_id")
         eos.update([] if ids is None else ids if isinstance(ids, list) else [ids])
     # A chat fine-tune may name its end of turn only here, and keep the base model's id in its config.
-    word = config.get("eos_token")
-    eos.update(_added_ids(checkpoint, tokenizer, word.get("content") if isinstance(word, dict) else word))
+    if stated.get("eos_token") and built.eos_token_id is not None:
+        size = (checkpoint.config.get("text_config") or checkpoint.config).get("vocab_size")
+        if not size or built.eos_token_id < size:  # transformers appends a token that it does not find
+            eos.add(built.eos_token_id)
     return TokenizerFiles(
-        tokenizer,
+        built.tokenizer,
         json.dumps(config),
         json.dumps(generation),
-        _template_text(options.chat_template) if options.chat_template else template,
+        _template_text(options.chat_template) if options.chat_template else _template(checkpoint, built),
         (*sorted(eos),),
         str(checkpoint.config.get("model_type", "")),
         options.tool_call_parser,
@@ -50,24 +48,25 @@ def read_tokenizer_files(checkpoint: Checkpoint, options: EngineOptions) -> Toke
 
 
 def read_vocabulary(checkpoint: Checkpoint) -> dict[str, int]:
-    """The id of each token. It is empty without a tokenizer.json."""
-    text = checkpoint.read_text("tokenizer.json")
-    try:
-        return dict(Tokenizer.from_str(text).get_vocab()) if text else {}
-    except Exception as error:  # the library raises nothing narrower
-        raise _invalid_tokenizer(checkpoint, error) from None
+    """The id of each token. It is empty without a tokenizer."""
+    if not has_tokenizer(checkpoint):
+        return {}
+    return dict(Tokenizer.from_str(built_tokenizer(checkpoint).tokenizer).get_vocab())
 
 
-def _added_ids(checkpoint: Checkpoint, tokenizer: str, word: object) -> list[int]:
-    try:
-        added = msgspec.json.decode(tokenizer, type=_Vocabulary).added_tokens
-    except msgspec.DecodeError as error:
-        raise _invalid_tokenizer(checkpoint, error) from None
-    return [token["id"] for token in added if token.get("content") == word]
-
-
-def _invalid_tokenizer(checkpoint: Checkpoint, error: Exception) -> ConfigurationError:
-    return ConfigurationError(f"tokenizer.json of model {checkpoint.name!r} is not valid: {error}")
+def _template(checkpoint: Checkpoint, built: BuiltTokenizer) -> str | None:
+    """One template, which makes transformers' choice between the named ones."""
+    named = built.templates
+    if not (checkpoint.folder / "chat_template.jinja").is_file():
+        for file in ("processor_config.json", "chat_template.json"):  # a processor's goes first
+            if isinstance(theirs := checkpoint.read_json(file).get("chat_template"), str):
+                named = named | {"default": theirs}
+    if "tool_use" not in named:
+        return named.get("default")
+    plain = named.get("default", "{{ raise_exception('it is only for requests that have tools') }}")
+    # Jinja drops a template's last newline. The newlines and `+` here leave all other whitespace as it was.
+    with_tools, without = (re.sub(r"\r?\n\Z", "", source) for source in (named["tool_use"], plain))
+    return "{% if tools is not none %}\n" + with_tools + "{%+ else %}\n" + without + "{%+ endif %}"
 
 
 def _pooling(checkpoint: Checkpoint) -> str:

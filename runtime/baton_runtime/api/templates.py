@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Name, Node
+from jinja2.nodes import Name, Node, Scope
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -26,18 +26,24 @@ class _GenerationTag(Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Parser) -> list[Node]:
+    def parse(self, parser: Parser) -> Node:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 _sandbox = ImmutableSandboxedEnvironment(
@@ -66,6 +72,8 @@ class ChatTemplate:
             token = value.get("content") if isinstance(value, dict) else value
             if name.endswith("_token") and isinstance(token, str):
                 self._variables[name] = token
+        if isinstance(extra := tokenizer_config.get("extra_special_tokens"), dict):
+            self._variables |= {name: token for name, token in extra.items() if isinstance(token, str)}
         self._wants_parts: set[str] = set()  # the roles whose text it shows only in a list of parts
         for role in ("user", "system", "assistant", "tool"):
             if not self._shows(role, "probe_text") and self._shows(role, _as_parts("probe_text")):
@@ -93,6 +101,8 @@ class ChatTemplate:
 
     def _in_its_form(self, message: dict[str, Any]) -> dict[str, Any]:
         content = message.get("content")
+        if (reasoning := message.get("reasoning_content")) is not None:
+            message = {"thinking": reasoning, **message}  # as transformers does, for templates that say so
         if isinstance(content, str) and (message["role"] in self._wants_parts or IMAGE_MARK in content):
             return {**message, "content": _as_parts(content)}
         return message
