@@ -34,6 +34,8 @@ def _load(folder: Path) -> Any:
     kind = stated.get("model_type")
     config = CONFIG_MAPPING[kind]() if kind in CONFIG_MAPPING else PreTrainedConfig()
     config.update(stated)
+    if (file := folder / "tokenizer_config.json").is_file():
+        file.write_text(json.dumps(dict(map(_typed, json.loads(file.read_bytes()).items()))))
     whole = folder / "tokenizer.json"
     # A family's class would read a vocabulary of whole words as its own kind, and lose all text.
     if not (whole.is_file() and json.loads(whole.read_bytes())["model"].get("type") == "WordLevel"):
@@ -47,6 +49,13 @@ def _load(folder: Path) -> Any:
             if not whole.is_file():
                 raise ValueError("it needs the checkpoint's own code, which Baton never runs") from None
     return TokenizersBackend.from_pretrained(folder, local_files_only=True)
+
+
+def _typed(setting: tuple[str, Any]) -> tuple[str, Any]:
+    """transformers refuses a token in the form of special_tokens_map.json, though its meaning is plain."""
+    name, value = setting
+    is_token = name.endswith("_token") and isinstance(value, dict)
+    return name, value | {"__type": "AddedToken"} if is_token else value
 
 
 if __name__ == "__main__":

@@ -137,7 +137,7 @@ def test_a_draft_model_may_rename_a_few_tokens_or_have_no_tokenizer_but_not_anot
     with pytest.raises(ConfigurationError, match=r"510 of its 512 tokens, such as 't511'.*--speculative"):
         check(words[:2] + words[:1:-1])
     file.write_text("{}")
-    with pytest.raises(ConfigurationError, match=r"tokenizer.json of .* not valid.*--speculative"):
+    with pytest.raises(ConfigurationError, match=r"tokenizer of .* not valid.*--speculative"):
         draft.check_tokenizer(model)
     file.unlink()
     draft.check_tokenizer(model)

@@ -43,7 +43,9 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 _sandbox = ImmutableSandboxedEnvironment(

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 import llguidance
+import msgspec
 import numpy as np
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
@@ -77,7 +78,8 @@ class Grammars:
         self._tokenizer: llguidance.LLTokenizer | str
         try:  # now, because it holds the interpreter for up to a second
             eos = list(files.eos_token_ids)
-            self._tokenizer = llguidance.LLTokenizer(files.tokenizer, limits.vocab_size, eos)
+            known = _within(files.tokenizer, limits.vocab_size)
+            self._tokenizer = llguidance.LLTokenizer(known, limits.vocab_size, eos)
         except ValueError as error:
             self._tokenizer = f"this model's tokenizer does not suit grammars: {error}"
             log.warning("%s", self._tokenizer)
@@ -135,6 +137,13 @@ class Grammars:
         apart = TOKENS_APART if time.monotonic() > deadline else 0
         for (grammar, _), mask in zip(moves, masks, strict=True):
             grammar.mask, grammar.error, grammar.apart = mask, grammar.matcher.get_error(), apart
+
+
+def _within(tokenizer: str, vocab_size: int) -> str:
+    """Without the added tokens that the model has no logit for, which llguidance would refuse."""
+    parts = msgspec.json.decode(tokenizer, type=dict[str, msgspec.Raw])
+    added = [token for token in msgspec.json.decode(parts["added_tokens"]) if token["id"] < vocab_size]
+    return msgspec.json.encode({**parts, "added_tokens": added}).decode()
 
 
 def _patience(masks: int) -> float:

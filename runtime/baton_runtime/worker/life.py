@@ -7,11 +7,14 @@ import os
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from baton_runtime.addresses import write_address_file
+from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.errands import Errands
 from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.tokenizer_files import read_tokenizer_files
 from baton_runtime.transfer.bootstrap import BootstrapServer
 from baton_runtime.worker.pod import Place, Siblings
 from baton_runtime.worker.rendezvous import shared_settings
@@ -98,9 +101,14 @@ class Life(ABC):
         """`store` is where the ranks form their groups, if there are several."""
 
         def load() -> "Loaded":
-            from baton_runtime.worker.loading import load  # torch takes seconds, and probes must be answered
+            flags, options = self.flags, self.options
+            checkpoint = Checkpoint(flags.model, flags.model_revision)
+            with ThreadPoolExecutor(1, "tokenizer") as beside:
+                files = beside.submit(read_tokenizer_files, checkpoint, options)
+                # torch takes seconds, and probes must be answered.
+                from baton_runtime.worker.loading import load
 
-            return load(self.flags, self.options, self.place, store, self.errands, self.runner)
+                return load(flags, options, checkpoint, files, self.place, store, self.errands, self.runner)
 
         loaded = await self.runner.call(load)
         loaded.staging.deliver = self.loop.call_soon_threadsafe

@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from typing import get_args
@@ -27,7 +28,6 @@ from baton_runtime.options import ConfigurationError, EngineOptions, read_lora_f
 from baton_runtime.parallel.groups import Groups
 from baton_runtime.protocol import Rank, TokenizerFiles
 from baton_runtime.scheduler.step import Result
-from baton_runtime.tokenizer_files import read_tokenizer_files
 from baton_runtime.transfer.local import LocalTransport
 from baton_runtime.transfer.mooncake import MooncakeTransport, import_engine
 from baton_runtime.transfer.orders import Order
@@ -55,6 +55,8 @@ class Loaded:
 def load(
     flags: argparse.Namespace,
     options: EngineOptions,
+    checkpoint: Checkpoint,
+    tokenizer_files: Future[TokenizerFiles],
     place: Place,
     store: tuple[str, int] | None,
     errands: Errands,
@@ -64,11 +66,10 @@ def load(
     device, share = _take_device(place, flags.device_share)
     if device.type == "cuda":  # or waiting for a step would take half a GiB of GPU 0, for a context there
         runner.prepare_waiter(partial(torch.cuda.set_device, device))
-    checkpoint = Checkpoint(flags.model, flags.model_revision)
     config = read_config(checkpoint.config, options.context_length)
     config = settle_quantization(config, options, device)
     check_layout(config, place.topology)
-    tokenizer = read_tokenizer_files(checkpoint, options)
+    tokenizer = tokenizer_files.result()
     if draft := check_speculation(config, options, device):
         draft.check_tokenizer(checkpoint)
     adapters = [Adapter(*given) for given in read_lora_flags(flags.lora).items()]
