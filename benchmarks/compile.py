@@ -1,6 +1,7 @@
 """Compile a model's Triton kernels for a GPU that need not be there, and report what each takes of it.
 
 Usage: python benchmarks/compile.py MODEL [--capability 90] [--dtype bfloat16] [--tokens 1 64 8192]
+       [--weights fp8-blocks] [--kv-cache-dtype fp8_e4m3]
 
 It runs steps on torch's meta device, so only config.json is read. It fails if a kernel would not fit.
 """
@@ -16,18 +17,31 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from msgspec import structs
 from triton.backends.compiler import GPUTarget
 
 from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.kernels import launching
-from baton_runtime.kernels.quantized import KVScales
+from baton_runtime.kernels.quantized import KVScales, Scheme
+from baton_runtime.layers.config import Quantization
 from baton_runtime.models.catalog import read_config
 from baton_runtime.models.quantization import settle_quantization
 from baton_runtime.options import EngineOptions
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.scheduler.step import Step
 
-SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+SHARED_BYTES = {
+    capability: kib << 10
+    for capability, kib in {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}.items()
+}
+# A checkpoint's tensors decide its scheme, and they are not read here.
+SCHEMES = {
+    "fp8": Scheme("fp8", "fp8"),
+    "fp8-blocks": Scheme("fp8", "fp8", 128, 128),
+    "int8-blocks": Scheme("int8", "int8", 128, 128),
+    "awq": Scheme("int4", None, 1, 128),
+    "w4afp8": Scheme("int4", "fp8", 1, 128),
+}
 LIMITS = {"pages": 1, "page_size": 16, "max_running": 256, "max_queued": 0, "chunk_tokens": 8192}
 
 
@@ -59,7 +73,7 @@ def describe(kernel) -> str:
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
         listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", listing).groups()
-    products = Counter(re.findall(r"\b([HQI]G?MMA)\b", listing))
+    products = Counter(re.findall(r"\b((?:UTC)?[HQI]G?MMA)\b", listing))
     return (
         f"{kernel.name:24} {kernel.metadata.num_warps:2} warps {registers:>4} registers "
         f"{spilled:>4} bytes spilled {kernel.metadata.shared / 1024:6.1f} KiB shared {' '.join(products)}"
@@ -74,6 +88,7 @@ def main() -> int:
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 64, 256, 1024, 8192])
     parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8_e4m3"], default="auto")
+    parser.add_argument("--weights", choices=SCHEMES, help="how the weights are quantized, if they are")
     flags = parser.parse_args()
     compiled, device = compile_instead_of_launching(flags.capability), torch.device("meta")
     from baton_runtime.engine.backends import build_attention, fused_placement
@@ -82,9 +97,11 @@ def main() -> int:
 
     config = read_config(Checkpoint(flags.model, None).config, None)
     config = settle_quantization(config, EngineOptions(kv_cache_dtype=flags.kv_cache_dtype), device)
+    config = structs.replace(config, quantization=Quantization(method="fp8") if flags.weights else None)
     limits = Limits(vocab_size=config.vocab_size, context_length=max(flags.tokens), **LIMITS)
     at = fused_placement(config, device, getattr(torch, flags.dtype), "none")
     at = replace(at, kv_scales=lambda name: KVScales() if config.fp8_kv else None)
+    at = replace(at, scheme=lambda names: SCHEMES.get(flags.weights))
     engine = Engine(
         Decoder(config, at), at.kernels, build_attention("triton", config, limits, at), limits, device, True
     )

@@ -14,6 +14,7 @@ from baton_runtime.engine.devices import memory_limit
 from baton_runtime.engine.engine import Engine
 from baton_runtime.engine.finiteness import check_weights
 from baton_runtime.engine.graphs import Ladder
+from baton_runtime.engine.kernel_checks.model import check_kernels
 from baton_runtime.engine.pool import token_bytes
 from baton_runtime.engine.rank import RankEngine
 from baton_runtime.engine.speculation.setup import check_speculation, load_speculation
@@ -96,9 +97,7 @@ def assemble(
         loader.fill(model)  # it takes longest, so a wrong drafter or adapter has been refused by now
         check_weights(model)
         mixtures = [mlp for mlp in model.mlps if isinstance(mlp, Mixture)]
-        if on_gpu and mixtures:
-            mixtures[0].rehearse(limits.chunk_tokens + limits.max_running)
-        groups.replica.meet()  # nor for one that is still loading or compiling
+        groups.replica.meet()  # nor for one that is still loading
         weight_hash = WeightHash(stored, groups.replica)
 
         balancer = None
@@ -113,6 +112,11 @@ def assemble(
             return RankEngine(model, at, attention, limits, config.hidden_size, samples, balancer)
 
         if on_gpu:
+            check_kernels(build(limits), config, at)
+            torch.cuda.empty_cache()  # of what the references took, which the KV pool can use
+            if mixtures:
+                mixtures[0].rehearse(limits.chunk_tokens + limits.max_running)
+            groups.replica.meet()  # nor for one that is still compiling
             build(limits).rehearse()
         weight_bytes = sum(piece.target.nbytes for piece in destinations(model))
         all_bytes = weight_bytes + adapter_bytes + (speculation.weight_bytes if speculation else 0)

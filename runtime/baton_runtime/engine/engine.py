@@ -98,12 +98,18 @@ class Engine:
         """
         for step in self._rehearsed_steps():
             self._rehearse(step)
+        self.rehearse_one_token()
         if self.sight:
             self.sight.rehearse()
         packed = torch.empty(self.pool.token_bytes, dtype=torch.uint8, device=self.device)
         for copy in (self.pool.pack, self.pool.unpack):
             copy([self.pool.scratch_page], 0, 1, packed)
         self._fetch(self._last_sampled)()
+
+    @torch.inference_mode()
+    def rehearse_one_token(self) -> None:
+        """It has kernels of its own."""
+        self._rehearse(Step([0], [1], [1], [0], 1))
 
     @torch.inference_mode()
     def capture_graphs(self, ladder: Ladder) -> None:
@@ -148,7 +154,6 @@ class Engine:
         decodes = limits.max_running - len(counts)
         counts = [1] * decodes + counts
         yield (largest := Step(list(range(len(counts))), counts, counts, [0] * sum(counts), decodes))
-        yield Step([0], [1], [1], [0], 1)  # one token has kernels of its own
         if limits.generates:  # also on a prefill worker, which needs logits for nothing else
             largest.scored = [
                 (len(counts) - 1, MAX_TOP_LOGPROBS, [0]),

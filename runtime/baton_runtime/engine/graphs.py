@@ -4,11 +4,10 @@ import sys
 from bisect import bisect_left
 from typing import NamedTuple
 
-from baton_runtime.layers.attention.interface import MAX_GRAPH_EXTENDS, AttentionBackend
+from baton_runtime.layers.attention.interface import MAX_GRAPH_EXTENDS, MAX_GRAPH_SEQUENCES, AttentionBackend
 from baton_runtime.scheduler.limits import Limits
 from baton_runtime.scheduler.step import Step
 
-MAX_SEQUENCES = 512
 # Launching a layer's kernels one by one takes about 0.7 ms. Once its tokens times the bytes of its weights
 # exceed this, a Hopper GPU takes longer than that to compute it, and padding would cost more than it saves.
 LAUNCH_BOUND_WORK = 6e11
@@ -35,7 +34,7 @@ class Ladder:
         `decodes` and `extends` say whether there are graphs for steps without prompts, and for those with.
         """
         self._attention = attention
-        sequences = min(limits.max_running, MAX_SEQUENCES, most_tokens)
+        sequences = min(limits.max_running, MAX_GRAPH_SEQUENCES, most_tokens)
         tokens = min(
             limits.chunk_tokens + sequences,
             limits.context_length,

@@ -9,10 +9,19 @@ from flashinfer.decode import fast_decode_plan
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton_runtime.layers.attention.interface import MAX_GRAPH_EXTENDS, AttendInto, AttentionShape, Layout
+from baton_runtime.kernels.launching import processors
+from baton_runtime.layers.attention.interface import (
+    MAX_GRAPH_EXTENDS,
+    MAX_GRAPH_SEQUENCES,
+    AttendInto,
+    AttentionShape,
+    Layout,
+)
 
 MIN_WORKSPACE_BYTES = 256 << 20
 DECODE_PLAN_BYTES = 1 << 20
+# As in FlashInfer's planner for FlashAttention-2, which every GPU but Hopper uses for prompts too.
+PARTS_PER_PROCESSOR, LARGEST_TILE, ALIGNMENT_BYTES = 2, 128, 32
 
 
 class _Kernel:
@@ -23,10 +32,14 @@ class _Kernel:
             raise ValueError(f"it has no kernel for {dtype} heads of size {shape.width}")
         self._shape = shape.heads, shape.kv_heads, shape.width, shape.page_size
         self._settings = {"q_data_type": dtype, "kv_data_type": dtype, "sm_scale": shape.scale}
-        # A decode graph keeps a float32 tile of 16 queries for each head and each part of a sequence.
-        parts = max(min(shape.max_sequences, 512), 256) + 16
-        size = max(MIN_WORKSPACE_BYTES, parts * shape.heads * 16 * (shape.width + 1) * 4)
-        self._workspace = torch.zeros(size, dtype=torch.uint8, device=device)
+        # Where it splits the keys, it keeps a float32 tile of queries for each head and each part.
+        parts = PARTS_PER_PROCESSOR * processors(device) // shape.kv_heads
+        size = shape.heads * self._queries(shape, parts) * (shape.width + 1) * 4 + ALIGNMENT_BYTES
+        self._workspace = torch.zeros(max(MIN_WORKSPACE_BYTES, size), dtype=torch.uint8, device=device)
+
+    def _queries(self, shape: AttentionShape, parts: int) -> int:
+        """In all of those tiles together. Without a graph, it makes no more than that many `parts`."""
+        return parts * LARGEST_TILE
 
 
 class FlashInferDecode(_Kernel):
@@ -37,6 +50,12 @@ class FlashInferDecode(_Kernel):
         self._eager = flashinfer.BatchDecodeWithPagedKVCacheWrapper(self._workspace, use_tensor_cores=True)
         self._graphs: dict[int, Any] = {}
         self._graph_plan = torch.zeros(DECODE_PLAN_BYTES, dtype=torch.uint8, device=device)
+
+    def _queries(self, shape: AttentionShape, parts: int) -> int:
+        """A graph has a part for each sequence at least. Its tile holds the heads that share a KV head."""
+        group = shape.heads // shape.kv_heads
+        tile = 64 if group <= 64 else LARGEST_TILE
+        return max(parts, min(shape.max_sequences, MAX_GRAPH_SEQUENCES) * -(-group // tile)) * tile
 
     def plan(self, layout: Layout) -> AttendInto:
         host, device = layout.host, layout.device

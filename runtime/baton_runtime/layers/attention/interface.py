@@ -18,7 +18,7 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 # The same for some of the queries, whose rows it writes into a fourth tensor.
 AttendInto = Callable[[Tensor, Tensor, Tensor, Tensor], object]
 
-MAX_GRAPH_EXTENDS = 64  # in one step that runs as a CUDA graph
+MAX_GRAPH_SEQUENCES, MAX_GRAPH_EXTENDS = 512, 64  # in one step that runs as a CUDA graph
 
 
 def attend_scaled(attend: Attend, scales: KVScales, q: Tensor, *cached: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton_runtime.kernels import attention
-from baton_runtime.kernels.launching import launch_options, processors
+from baton_runtime.kernels.launching import launch_options, processors, shared_bytes
 from baton_runtime.layers.attention.interface import AttendInto, AttentionShape, Layout
 
 PART_KEYS = 64  # a part of a decode is a multiple of this
@@ -21,6 +21,11 @@ def decode_tile(crowd: float) -> dict[str, int]:
     return {"BLOCK_KEYS": block, "num_warps": 2, "num_stages": stages}
 
 
+def tile_shrink(head_bytes: int, device: torch.device) -> int:
+    """By how much tiles must have fewer rows. They are sized for heads of 256 bytes, in 96 KiB."""
+    return max(1, head_bytes * (1 if shared_bytes(device) >= 96 << 10 else 2) // 256)
+
+
 class _Kernel:
     name = "triton"
     in_mixed_graphs = True
@@ -31,7 +36,7 @@ class _Kernel:
         self._processors = processors(device)
         self._spare_parts = max(1, PARTS_PER_PROCESSOR * self._processors // shape.kv_heads)
         self._block_width = max(16, triton.next_power_of_2(shape.width))
-        self._shrink = max(1, self._block_width * dtype.itemsize // 256)
+        self._shrink = tile_shrink(self._block_width * dtype.itemsize, device)
         self._constants = {
             "HEADS": shape.heads,
             "KV_HEADS": shape.kv_heads,
@@ -56,7 +61,6 @@ class _Kernel:
         self._work[:size].copy_(self._host_work[:size], non_blocking=True)
 
     def _fit(self, tile: dict[str, int]) -> dict[str, int]:
-        """Tiles are sized for heads of 256 bytes. Wider ones get fewer rows, to fit in shared memory."""
         return {key: max(16, n // self._shrink) if key.startswith("BLOCK") else n for key, n in tile.items()}
 
 

@@ -11,6 +11,7 @@ from baton_runtime.kernels.projection import project
 from baton_runtime.layers.attention.chains import Chains
 from baton_runtime.layers.attention.interface import Attend, AttentionShape, LatentShape
 from baton_runtime.layers.attention.latent_work import PART_KEYS
+from baton_runtime.layers.attention.triton import tile_shrink
 from baton_runtime.layers.attention.triton_latent import PARTS_PER_PROCESSOR, TritonAbsorbed
 
 MAX_PARTS = 32
@@ -29,7 +30,7 @@ def plan_per_head(shape: AttentionShape, chains: Chains) -> Attend:
     rows, block_width = queries * shape.heads // shape.kv_heads, max(16, triton.next_power_of_2(shape.width))
 
     def attend(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        shrink = max(1, block_width * q.itemsize // 256)  # tiles are sized for heads of 256 bytes
+        shrink = tile_shrink(block_width * q.itemsize, device)
         block_rows = max(16, min(MAX_ROWS // shrink, triton.next_power_of_2(rows)))
         outs = q.new_empty(len(q) * parts, shape.heads, shape.width, dtype=torch.float32)
         out, scores = q.new_empty(q.shape), outs.new_empty(outs.shape[:2])
