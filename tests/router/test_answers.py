@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from baton_runtime.api.bodies import MAX_BODY_BYTES
 from baton_runtime.api.model import Model
 from baton_runtime.api.templates import ChatTemplate
+from baton_runtime.router.threads import SMALL_THREADS
 from tests.router.scripted import EOS, START, WORDS, ScriptedWorker, hold, word_files
 from tests.router.service import MODEL, events, until, words
 
@@ -240,7 +241,7 @@ async def test_requests_with_no_grammar_are_answered_while_grammars_take_all_the
     monkeypatch.setattr("baton_runtime.api.completions.answer_grammar", held_up)
     await service.start(ScriptedWorker())
     slow = [service.post(regex="a") for _ in range(8)]
-    await until(lambda: len(stuck) == 4)
+    await until(lambda: len(stuck) == SMALL_THREADS)
     assert await service.text(prompt="t10 " * 3000) == words(11, 8)
     proceed.set()
     assert [(await reply).status_code for reply in slow] == [200] * 8

@@ -18,7 +18,7 @@ from baton_runtime.api.errors import ApiError
 from baton_runtime.api.images import files
 from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.options import HOST_PATTERN, ConfigurationError, EngineOptions
-from baton_runtime.router import fetching, room
+from baton_runtime.router import fetching
 from baton_runtime.router.fetching import Fetcher
 from baton_runtime.tokenizer_files import read_tokenizer_files
 from tests.router.conftest import anyio_backend, service  # noqa: F401
@@ -160,17 +160,33 @@ async def test_others_are_answered_while_images_are_fetched_and_decoded(service,
     fetched.cancel()
 
 
-@pytest.mark.parametrize("remote", [False, True])
-async def test_a_router_holds_only_so_many_files_and_pixels(show, worker, hosts, monkeypatch, remote):
-    url = f"http://{hosts[0].name}/a.png" if remote else data_url(FILE)
-    file, pixels = len(FILE) if remote else 2 * len(url), 84 * 56 * 3
-    monkeypatch.setattr(room, "MAX_HELD_BYTES", 2 * (file + pixels) - 1)  # two fit if either is not counted
-    worker.script, first = hold, show(url)
-    (job,) = await until(lambda: worker.jobs)
+async def test_a_request_holds_its_pixels_until_it_ends(service, show, worker, hosts):  # noqa: F811
+    room, url, pixels = service.router.room, f"http://{hosts[0].name}/a.png", 84 * 56 * 3
+    worker.script, replies = hold, [show(url)]
+    await until(lambda: worker.jobs)
+    one = room.held
+    replies.append(show(url, url))
+    await until(lambda: len(worker.jobs) == 2)
+    assert room.held - 2 * one > 2 * pixels  # and as many again on their way to the worker
+    room.size = room.held
     assert (await show(url)).status_code == 429
     worker.script = count_on
-    job.emit(2)
-    assert [(await first).status_code, (await show(url)).status_code] == [200, 200]
+    for job in worker.jobs:
+        job.emit(2)
+    assert [(await reply).status_code for reply in replies] + [(await show(url)).status_code] == [200] * 3
+
+
+async def test_choices_take_their_images_to_a_worker_one_at_a_time(service, worker):  # noqa: F811
+    worker.script, body = hold, {"messages": ask(FILE), "max_tokens": 2, "n": 4}
+    reply = asyncio.create_task(service.http.post("/v1/chat/completions", json=body))
+    for count in range(1, 5):
+        await until(lambda: len(worker.jobs) >= count)  # noqa: B023
+        await service.sees(worker, ready=True)
+        assert len(worker.jobs) == count
+        worker.jobs[-1].emit()
+    for job in worker.jobs:
+        job.emit()
+    assert (await reply).status_code == 200
 
 
 @pytest.mark.parametrize(("port", "exists"), [(443, True), (59999, True), (65535, True), (65536, False)])

@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple, TypeVar
 import msgspec
 from msgspec import Struct
 
+from baton_runtime.api.cancellation import stop_if_abandoned
 from baton_runtime.api.errors import ApiError, invalid
 from baton_runtime.api.unsupported import Neutral, refuse_unsupported
 
@@ -84,6 +85,7 @@ def require_modest(text: bytes, param: str | None) -> None:
 def _excess(text: bytes) -> str | None:
     quotes, commas, brackets, escape, tail = 0, 0, b"", b"", b""
     for start in range(0, len(text), SLICE_BYTES):
+        stop_if_abandoned()
         part = (escape + text[start : start + SLICE_BYTES]).replace(b"\\\\", b"")
         escape = b"\\" if part.endswith(b"\\") else b""
         runs = part.replace(b'\\"', b"").split(b'"')

@@ -54,6 +54,9 @@ class Batch:
         news, self._news = self._news, {}
         return [(generation.choice, output) for generation in news if (output := generation.take())]
 
+    def untaken(self) -> list[tuple[Choice, Output]]:
+        return [(generation.choice, output) for generation in self._news if (output := generation.peek())]
+
     def stop(self, choice: Choice) -> None:
         if generation := self._running.get(choice):
             generation.task.cancel()
@@ -78,7 +81,7 @@ class Batch:
 
     async def _launch_followers(self) -> None:
         while self._ready or self._unopened:
-            if self._ready and (not self._running or self._has_spare_slot()):
+            if self._ready and (not self._running or (self._has_spare_slot() and not self._sends_images())):
                 self._launch(self._ready.popleft(), Setbacks())
                 await asyncio.sleep(0)  # it takes its slot, and other requests have their turn
             else:
@@ -90,6 +93,10 @@ class Batch:
         pool = [worker for worker in workers if not worker.quiet]
         taken = max(sum(worker.requests for worker in pool), len(self._running))
         return taken < sum(worker.info.max_running for worker in pool)
+
+    def _sends_images(self) -> bool:
+        """Each choice's message has a copy of them, which waits in the router until a worker reads it."""
+        return bool(self._choices[0].images) and not all(each.started for each in self._running.values())
 
     def _open(self, choice: Choice) -> None:
         """Its prompt is now cached, so that prompt's other choices go next."""

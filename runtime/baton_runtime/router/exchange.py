@@ -13,18 +13,19 @@ from starlette.types import Receive, Scope, Send
 from baton_runtime.api.bodies import MAX_BODY_BYTES, Body, parse
 from baton_runtime.api.endpoints import ENDPOINTS
 from baton_runtime.api.errors import ApiError
-from baton_runtime.api.replies import Served
+from baton_runtime.api.replies import Plan, Served
 from baton_runtime.api.requests import WorkerRequest
+from baton_runtime.router import costs
 from baton_runtime.router.batch import Batch
 from baton_runtime.router.delivery import Delivery
-from baton_runtime.router.dispatch import Dispatcher, unavailable
+from baton_runtime.router.dispatch import Admission, Dispatcher, unavailable
 from baton_runtime.router.fetching import Fetcher
 from baton_runtime.router.generation import Stranded
 from baton_runtime.router.pacing import Pacer
 from baton_runtime.router.record import Record
 from baton_runtime.router.resuming import Setbacks
-from baton_runtime.router.room import ImageRoom
-from baton_runtime.router.threads import Threads
+from baton_runtime.router.room import Room, Share
+from baton_runtime.router.threads import Kind, Threads
 
 # Below these sizes of a body, the work takes less time than handing it to a thread.
 INLINE_PARSE_BYTES = 128 << 10
@@ -45,10 +46,10 @@ def unknown_model(asked: str, *served: str) -> ApiError:
 class Completions:
     """The ASGI application of every route in `ENDPOINTS`."""
 
-    def __init__(self, dispatcher: Dispatcher, model_name: str, fetcher: Fetcher | None = None) -> None:
+    def __init__(self, dispatcher: Dispatcher, model_name: str, room: Room, fetcher: Fetcher | None) -> None:
         self._dispatcher, self._model_name, self._fetcher = dispatcher, model_name, fetcher
         self._pacer = Pacer()
-        self._room = ImageRoom()
+        self._room = room
         self._threads = Threads()
         self._answers: set[asyncio.Task[None]] = set()
 
@@ -59,16 +60,24 @@ class Completions:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record: Record = scope["record"]
-        delivery = Delivery(record, send, self._threads)
-        try:
-            body = await _read_body(scope, receive)
-            if body is None or not await self._while_connected(receive, self._answer(body, record, delivery)):
-                record.outcome = "disconnected"
-        except ApiError as error:
-            if record.status == 200:
-                await delivery.fail(error)
-            else:
-                await error_response(error, scope)(scope, receive, send)
+        with closing(Share(self._room, scope["connection"])) as share:
+            delivery = Delivery(record, send, self._threads, share)
+            try:
+                share.hold("head", costs.of_head(scope))
+                body = await _read_body(scope, receive, share)
+                if body is not None and await self._while_connected(
+                    receive, self._answer(body, record, share, delivery)
+                ):
+                    return
+                if record.outcome == "ok":  # or the router has dropped the client, and said why
+                    record.outcome = "disconnected"
+            except ApiError as error:
+                if record.status == 200:
+                    await delivery.fail(error)
+                else:
+                    await error_response(error, scope)(scope, receive, send)
+                # Its frames hold the request and, through the task, the error itself.
+                error.__traceback__ = error.__context__ = None
 
     async def _while_connected(self, receive: Receive, work: Coroutine[None, None, None]) -> bool:
         """Run `work`, or return False as soon as the client leaves."""
@@ -88,75 +97,101 @@ class Completions:
             answer.cancel()
             left.cancel()
 
-    async def _answer(self, body: bytes, record: Record, delivery: Delivery) -> None:
-        parsing = partial(parse, body, ENDPOINTS[record.route].body)
-        request = await self._threads.text(parsing, len(body) >= INLINE_PARSE_BYTES)
+    async def _answer(self, body: bytes, record: Record, share: Share, delivery: Delivery) -> None:
+        setbacks = Setbacks()
+        request = await self._parse(body, record, share)
         record.stream = bool(getattr(request, "stream", False))
-        if request.model and request.model != self._model_name:
+        adapter = request.model if request.model and request.model != self._model_name else None
+        if adapter:
             await self._dispatcher.registry.looked.wait()
-            if request.model not in (adapters := self._dispatcher.adapters()):
-                raise unknown_model(request.model, self._model_name, *adapters)
+            if adapter not in (adapters := self._dispatcher.adapters()):
+                raise unknown_model(adapter, self._model_name, *adapters)
 
         record.held_seconds = await self._dispatcher.awake(len(body))
-        setbacks, ending = Setbacks(), None
-        while ending is None:
-            with suppress(Stranded):
-                ending = await self._answer_from_one_pool(request, len(body), record, setbacks, delivery)
+        salted = isinstance(request, WorkerRequest) and bool(request.salt_digest)
+        while True:
+            with suppress(Stranded), closing(self._dispatcher.admit(adapter, salted)) as admission:
+                began, grammar_field = time.monotonic(), request.grammar_field
+                served = Served(adapter or self._model_name, admission.model, admission.context_lengths)
+                plan = await self._plan(request, len(body), served, record, share)
+                del request  # many times the size of the body, from which it can be had again
+                share.release("request", "files")
+                share.hold("plan", costs.of_plan(plan))
+                for choice in plan.choices if adapter else ():
+                    choice.params = replace(choice.params, adapter=admission.adapters.index(adapter) + 1)
+                record.planned(plan.choices, began)
+                ending = await self._generate(plan, admission, setbacks, record, delivery, grammar_field)
+                break
+            request = await self._parse(body, record, share)
+        # The workers are released before the last write, and so is the plan.
+        del plan
+        share.release("plan")
         await delivery.end(ending)
 
-    async def _answer_from_one_pool(
-        self, request: Body, size: int, record: Record, setbacks: Setbacks, delivery: Delivery
+    async def _parse(self, body: bytes, record: Record, share: Share) -> Body:
+        def parsed() -> tuple[Body, int]:
+            return parse(body, ENDPOINTS[record.route].body), costs.of_parsed(body)
+
+        if len(body) < INLINE_PARSE_BYTES:
+            request, size = parsed()
+        else:
+            request, size = await self._threads.run("text", costs.of_parsing(len(body)), parsed)
+        share.hold("request", size)
+        return request
+
+    async def _plan(self, request: Body, size: int, served: Served, record: Record, share: Share) -> Plan:
+        kind: Kind = "grammar" if request.grammar_field else "text"
+        cost, plan = costs.of_planning(size), ENDPOINTS[record.route].plan
+        if (rules := served.model.image_rules) and (pictures := request.pictures()):
+            hold = partial(share.hold, "files")
+            fetched = await self._fetcher.fetch(pictures, hold) if self._fetcher else {}
+            sent = min(size, sum(len(picture.url) for picture in pictures))
+            hold(files := sent + sum(map(len, fetched.values())))
+            reading = partial(costs.of_pictures, pictures, fetched, rules)
+            fetched, decoding = await self._threads.run("text", costs.of_parsing(files), reading)
+            kind, cost = "images", costs.of_planning(size - sent) + decoding
+            served = served._replace(fetched=fetched)
+        elif kind == "text" and not (
+            size >= INLINE_PLAN_BYTES or request.is_costly or served.model.template.is_slow
+        ):
+            return plan(request, served)
+        vocab_size = served.model.vocab_size
+        return await self._threads.run(kind, cost, lambda: costs.compacted(plan(request, served), vocab_size))
+
+    async def _generate(
+        self,
+        plan: Plan,
+        admission: Admission,
+        setbacks: Setbacks,
+        record: Record,
+        delivery: Delivery,
+        grammar_field: str | None,
     ) -> bytes:
-        """Returns the end of the answer unsent, so that the workers are released before that write."""
-        adapter = request.model if request.model != self._model_name else None
-        salted = isinstance(request, WorkerRequest) and bool(request.salt_digest)
-        with closing(self._dispatcher.admit(adapter, salted)) as admission, self._room.share() as hold:
-            began = time.monotonic()
-            served = Served(adapter or self._model_name, admission.model, admission.context_lengths)
-            pictures = served.model.image_rules and request.pictures()
-            if pictures:
-                hold(2 * size)  # the body, and the data URLs parsed from it
-            if pictures and self._fetcher:
-                served = served._replace(fetched=await self._fetcher.fetch(pictures, hold))
-            planning = partial(ENDPOINTS[record.route].plan, request, served)
-            if pictures:
-                plan = await self._threads.images(planning)
-            elif request.grammar_field:
-                plan = await self._threads.grammar(planning)
-            else:
-                heavy = size >= INLINE_PLAN_BYTES or request.is_costly or served.model.template.is_slow
-                plan = await self._threads.text(planning, heavy)
-            for choice in plan.choices if adapter else ():
-                choice.params = replace(choice.params, adapter=admission.adapters.index(adapter) + 1)
-            record.choices, record.tokenized_at = len(plan.choices), time.monotonic()
-            record.prompt_tokens = sum(len(choice.prompt) for choice in plan.choices if choice.opens_prompt)
-            record.cached_tokens = record.completion_tokens = 0  # of a start on another pool
-            record.tokenize_seconds = record.tokenized_at - began
-            if not plan.choices:
-                return await delivery.whole(plan, [])
-            if pictures:
-                hold(sum(len(image.pixels) for choice in plan.choices for image in choice.images))
-            batch = Batch(self._dispatcher, self._pacer, record, admission, plan.choices, setbacks)
-            try:
-                return await (delivery.stream if record.stream else delivery.collect)(plan, batch)
-            except ApiError as error:
-                if error.code == "invalid_schema":
-                    error.param = request.grammar_field
-                raise
-            finally:
-                batch.close()
+        """Returns the end of the answer unsent."""
+        if not plan.choices:
+            return await delivery.whole(plan, [])
+        batch = Batch(self._dispatcher, self._pacer, record, admission, plan.choices, setbacks)
+        try:
+            return await (delivery.stream if record.stream else delivery.collect)(plan, batch)
+        except ApiError as error:
+            if error.code == "invalid_schema":
+                error.param = grammar_field
+            raise
+        finally:
+            batch.close()
 
 
-async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
+async def _read_body(scope: Scope, receive: Receive, share: Share) -> bytes | None:
     """None if the client leaves first."""
-    parts, size = [], 0
+    body = bytearray()
     declared = int(dict(scope["headers"]).get(b"content-length", 0))
-    while max(size, declared) <= MAX_BODY_BYTES:
+    while max(len(body), declared) <= MAX_BODY_BYTES:
         message = await receive()
         if message["type"] == "http.disconnect":
             return None
-        parts.append(message.get("body", b""))
-        size += len(parts[-1])
-        if not message.get("more_body") and size <= MAX_BODY_BYTES:
-            return b"".join(parts)
+        body += message.get("body", b"")
+        complete = not message.get("more_body")
+        share.hold_upload(len(body), complete=complete)
+        if complete and len(body) <= MAX_BODY_BYTES:
+            return bytes(body)
     raise ApiError(413, "body_too_large", f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")

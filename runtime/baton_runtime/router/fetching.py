@@ -29,7 +29,7 @@ class Fetcher:
         self._allowed = set(map(_parse_host, hosts))
 
     async def fetch(self, pictures: list[Picture], hold: Callable[[int], None]) -> dict[str, bytes]:
-        """The files by their URL. `hold` is told of their bytes as they arrive."""
+        """The files by their URL. `hold` is told how many bytes have come so far."""
         param = pictures[0].param.partition("[")[0]
         require_few(len(pictures), param)
         remote = {picture.url: picture.param for picture in pictures if not is_data_url(picture.url)}
@@ -43,7 +43,7 @@ class Fetcher:
             if (total := total + size) > MAX_FETCHED_BYTES:
                 message = f"the images that `{param}` names have more than {MAX_FETCHED_BYTES >> 20} MiB"
                 raise invalid(param, message, "image_too_large")
-            hold(size)
+            hold(total)
 
         timeout, jar = aiohttp.ClientTimeout(), aiohttp.DummyCookieJar()
         deadline = asyncio.get_running_loop().time() + FETCH_SECONDS

@@ -80,6 +80,11 @@ class Generation:
             news.tokens, self._taken = self._output[self._taken :], len(self._output)
         return news
 
+    def peek(self) -> Output | None:
+        if self._news:
+            self._news.tokens = self._output[self._taken :]
+        return self._news
+
     def on_output(self, output: Output) -> None:
         self._output += output.tokens
         if self._quarantined and not self._setbacks.endangered(len(self._output)):

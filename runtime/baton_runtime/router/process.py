@@ -9,7 +9,8 @@ import signal
 import socket
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import uvicorn
 import uvloop
@@ -18,6 +19,7 @@ from baton_runtime.addresses import join_address, write_address_file
 from baton_runtime.descriptors import raise_descriptor_limit
 from baton_runtime.options import API_KEY_ENV, ConfigurationError
 from baton_runtime.router.app import build_app
+from baton_runtime.router.connections import IDLE_SECONDS, Connection, Connections
 from baton_runtime.router.discovery import Source, parse_source
 from baton_runtime.router.dispatch import Dispatcher
 from baton_runtime.router.exchange import Completions
@@ -25,15 +27,16 @@ from baton_runtime.router.fetching import Fetcher
 from baton_runtime.router.gate import Gate, request_log
 from baton_runtime.router.metrics import Metrics
 from baton_runtime.router.registry import Registry
+from baton_runtime.router.room import DEFAULT_BYTES, Room
 
 log = logging.getLogger(__name__)
 
 # A Service goes on sending connections to a terminating pod until every node has heard of it.
 ENDPOINT_LAG_SECONDS = 5.0
 LAST_WRITE_SECONDS = 1.0
-# Longer than clients and proxies keep an idle connection, so that they never reuse one as it closes.
-KEEP_ALIVE_SECONDS = 620
 BACKLOG = 4096
+# What the kernel keeps unsent for a client. It would take megabytes, which count against the pod too.
+KERNEL_UNSENT_BYTES = 128 << 10
 
 
 class _Server(uvicorn.Server):
@@ -41,10 +44,6 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """`run` handles them: uvicorn would stop listening at once."""
         yield
-
-    def drop_clients(self) -> None:
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
 
 
 class Router:
@@ -57,18 +56,20 @@ class Router:
         hold_timeout: float = 0,
         fetcher: Fetcher | None = None,
         adapters: Sequence[str] = (),
+        room_bytes: int = DEFAULT_BYTES,
     ) -> None:
         self._leaving = False
         self._registry = Registry(sources, secret)
         dispatcher, metrics = Dispatcher(self._registry, hold_timeout, adapters), Metrics(self._registry)
         self._demand, self._proofs = dispatcher.demand, dispatcher.proofs
         metrics.held.set_function(lambda: self._demand.held)
-        self._completions = Completions(dispatcher, model_name, fetcher)
+        self.room, self.connections = Room(room_bytes), Connections()
+        self._completions = Completions(dispatcher, model_name, self.room, fetcher)
         app = build_app(model_name, self._completions, dispatcher, metrics, lambda: self._leaving)
         config = uvicorn.Config(
             Gate(app, metrics, self._demand, api_key=api_key, secret=secret, leaving=lambda: self._leaving),
             interface="asgi3",
-            http="httptools",
+            http=partial(Connection, self.connections),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             log_config=None,
@@ -76,17 +77,20 @@ class Router:
             proxy_headers=False,
             server_header=False,
             backlog=BACKLOG,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
         )
         self._server = _Server(config)
 
     async def serve(self, listener: socket.socket) -> None:
+        with suppress(OSError):  # a sandbox's kernel may lack it
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, KERNEL_UNSENT_BYTES)
         async with asyncio.TaskGroup() as tasks:
-            linking = tasks.create_task(self._registry.run())
-            proving = tasks.create_task(self._proofs.run())
+            parts = [
+                tasks.create_task(part.run()) for part in (self._registry, self._proofs, self.connections)
+            ]
             await self._server.serve([listener])
-            proving.cancel()
-            linking.cancel()
+            for part in reversed(parts):
+                part.cancel()
 
     def leave(self, lag: float, timeout: float) -> None:
         """Fail `/ready` now, stop listening after `lag`, and end what is still under way after `timeout`."""
@@ -97,7 +101,7 @@ class Router:
         loop.call_later(min(lag, timeout), self._demand.close)
         loop.call_later(timeout, self._completions.cut_short)
         # A client that reads nothing does not even take the error.
-        loop.call_later(timeout + LAST_WRITE_SECONDS, self._server.drop_clients)
+        loop.call_later(timeout + LAST_WRITE_SECONDS, self.connections.abort)
 
 
 def run(flags: argparse.Namespace, secret: str) -> int:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
+from baton_runtime.api.choices import Choice
 from baton_runtime.protocol import Start
 
 
@@ -35,6 +36,12 @@ class Record:
     last_token_at: float | None = None
     tpot: float | None = None  # of the first choice
     on_start: Callable[["Record", Start, int], None] | None = None
+
+    def planned(self, choices: list[Choice], began: float) -> None:
+        self.choices, self.tokenized_at = len(choices), time.monotonic()
+        self.prompt_tokens = sum(len(choice.prompt) for choice in choices if choice.opens_prompt)
+        self.cached_tokens = self.completion_tokens = 0  # of a start on another pool
+        self.tokenize_seconds = self.tokenized_at - began
 
     def placed(self, decode: str, prefill: str | None) -> None:
         self.decode, self.prefill = decode, prefill

@@ -1,29 +1,105 @@
-"""The memory that a router gives to images. A request keeps its own to the end, for a resume."""
+"""The memory that a router gives to the requests under way: their bodies, prompts, images and answers."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from typing import Protocol
 
+from baton_runtime.api.errors import ApiError, invalid
 from baton_runtime.router.dispatch import overloaded
 
-MAX_HELD_BYTES = 2 << 30
+DEFAULT_BYTES = 512 << 20
+LARGE_BYTES = 4 << 20  # of one request
+# The parts of the room that new requests may fill. The rest is for answers that are under way.
+LARGE_PART, SMALL_PART = 0.8, 0.9
+# An answer under way is never cut off below this. Its tokens are bounded by the workers' KV.
+ASSURED_BYTES = 8 << 20
+# Uploads of more than the first size have the second together.
+LARGE_UPLOAD_BYTES, MAX_UPLOADING_BYTES = 1 << 20, 128 << 20
+SLOW_SECONDS = 2
 
 
-class ImageRoom:
-    def __init__(self) -> None:
-        self._held = 0
+class Client(Protocol):
+    @property
+    def awaited_seconds(self) -> float:
+        """For how long it has been sending its body, or behind in reading its answer. Otherwise 0."""
 
-    @contextmanager
-    def share(self) -> Iterator[Callable[[int], None]]:
-        """What adds bytes to one request's share, or refuses the request."""
-        own = 0
+    def drop(self, error: ApiError) -> None:
+        """End its request and its connection. It is told why if no answer has begun."""
 
-        def take(size: int) -> None:
-            nonlocal own
-            if self._held + size > MAX_HELD_BYTES:
-                raise overloaded("this router holds as many images as it may")
-            own, self._held = own + size, self._held + size
 
-        try:
-            yield take
-        finally:
-            self._held -= own
+class Room:
+    """When it is full, slow clients go before anyone is refused: first who has held the most for longest."""
+
+    def __init__(self, size: int = DEFAULT_BYTES) -> None:
+        self.size, self.held = size, 0
+        self.shares: set[Share] = set()
+        self._uploads: dict[Share, None] = {}  # the large ones, oldest first
+
+    def make_way(self, share: "Share", more: int, accepted: bool) -> None:
+        needed = share.held + more
+        limit = self.size * (1 if accepted else LARGE_PART if needed > LARGE_BYTES else SMALL_PART)
+        if self.held + more <= limit:
+            return
+        if needed > limit:
+            fact = f"this request needs more than the {limit / 2**20:.0f} MiB that a router has for one"
+            raise invalid(None, f"{fact}; split it, or ask for less", "too_many_values")
+        slow = [each for each in self.shares if each.client.awaited_seconds >= SLOW_SECONDS]
+        for each in sorted(slow, key=lambda each: each.held * each.client.awaited_seconds, reverse=True):
+            if each is share:
+                break
+            each.evict("this router is short of memory, and this client was slow")
+            if self.held + more <= limit:
+                return
+        if not accepted or needed > ASSURED_BYTES:
+            raise overloaded("this router's memory is full of other requests")
+
+    def count_upload(self, share: "Share") -> None:
+        self._uploads[share] = None
+        while sum(each.held for each in self._uploads) > MAX_UPLOADING_BYTES:
+            reason = (
+                f"more than {MAX_UPLOADING_BYTES >> 20} MiB were being uploaded, and this upload was oldest"
+            )
+            next(iter(self._uploads)).evict(reason)
+
+    def end_upload(self, share: "Share") -> None:
+        self._uploads.pop(share, None)
+
+
+class Share:
+    """One request's part of the room. Each of its uses has a name, and a size that replaces the last."""
+
+    def __init__(self, room: Room, client: Client) -> None:
+        self.client, self.held = client, 0
+        self._room = room
+        self._uses: dict[str, int] = {}
+        room.shares.add(self)
+
+    def hold(self, use: str, size: int, *, accepted: bool = False) -> None:
+        """Raises a 429 if it does not fit. A request that a worker has `accepted` may fill the room."""
+        room, more = self._room, size - self._uses.get(use, 0)
+        if self not in room.shares:  # it was evicted, and its task is about to end
+            return
+        if more > 0:
+            room.make_way(self, more, accepted)
+        self._uses[use] = size
+        self.held += more
+        room.held += more
+
+    def hold_upload(self, size: int, *, complete: bool) -> None:
+        self.hold("body", size)
+        if complete:
+            self._room.end_upload(self)
+        elif size > LARGE_UPLOAD_BYTES and self in self._room.shares:
+            self._room.count_upload(self)
+
+    def release(self, *uses: str) -> None:
+        for use in uses:
+            self.hold(use, 0)
+
+    def evict(self, reason: str) -> None:
+        self.close()
+        self.client.drop(overloaded(reason))
+
+    def close(self) -> None:
+        self._room.shares.discard(self)
+        self._room.end_upload(self)
+        self._room.held -= self.held
+        self.held = 0

@@ -2,19 +2,26 @@
 
 import binascii
 import io
+import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from urllib.parse import unquote
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
+from baton_runtime.api.cancellation import stop_if_abandoned
 from baton_runtime.api.errors import ApiError, invalid
 
 FORMATS = ("PNG", "JPEG", "WEBP")
 MAX_IMAGES = 32
 MAX_FILE_BYTES = 10 << 20
 MAX_PIXELS = 36_000_000
+MAX_DECODING_BYTES = (
+    8 * MAX_PIXELS
+)  # Pillow keeps a pixel in 4 bytes, and `decode` has an image twice at most
 MAX_ASPECT = 200
+MAX_SCANS = 64  # of a JPEG. Each is a pass over all of its pixels, and encoders write about 10.
+STRIP_PIXELS = 1 << 18
 SLICE_CHARACTERS = 256 << 10  # other threads get the interpreter between these
 UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -25,6 +32,9 @@ UPRIGHT = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]([\x01-\x04])")  # with its number of components
+
+PngImagePlugin.MAX_TEXT_MEMORY = 4 << 20  # unpacked; its own 64 MiB fit in a file of 64 KiB
 
 
 def is_data_url(url: str) -> bool:
@@ -55,6 +65,7 @@ def read_url(url: str, param: str, fetched: Mapping[str, bytes]) -> bytes:
     parts, size, rest, start = [], 0, "", comma + 1
     try:
         while start < len(url):
+            stop_if_abandoned()
             end = start + SLICE_CHARACTERS
             if (escape := url.find("%", end - 2, end)) >= 0:
                 end = escape
@@ -72,46 +83,91 @@ def read_url(url: str, param: str, fetched: Mapping[str, bytes]) -> bytes:
 
 def measure(file: bytes, param: str) -> tuple[int, int]:
     """The width and height in its header. EXIF may yet swap them."""
+    return inspect(file, param)[0]
+
+
+def inspect(file: bytes, param: str) -> tuple[tuple[int, int], int]:
+    """Its width and height, and the bytes of memory that `decode` needs for it."""
     with _opened(file, param) as image:
-        width, height = image.size
+        (width, height), each = image.size, _bytes_per_pixel(image, file, param)
     if width * height > MAX_PIXELS:
         raise _too_many_pixels(param)
+    if width * height * each > MAX_DECODING_BYTES:
+        kind = "WebP image" if image.format == "WEBP" else "progressive JPEG of its kind"
+        fact = f"`{param}` has more than the {MAX_DECODING_BYTES // each:,.0f} pixels that a {kind} may have"
+        raise invalid(param, f"{fact}; scale it down", "image_too_large")
     if max(width, height) > MAX_ASPECT * min(width, height):
         fact = f"`{param}` is {width} by {height} pixels"
         raise invalid(param, f"{fact}, and one side may be {MAX_ASPECT} times the other", "invalid_image")
-    return width, height
+    return (width, height), int(width * height * each)
+
+
+def _bytes_per_pixel(image: Image.Image, file: bytes, param: str) -> float:
+    if image.format == "WEBP":
+        return 16  # libwebp has two canvases, and Pillow copies the frame twice
+    if not isinstance(image, JpegImagePlugin.JpegImageFile):
+        return 8
+    scans = _SCAN.findall(file)
+    if len(scans) > MAX_SCANS:
+        raise invalid(param, f"`{param}` is a JPEG of more than {MAX_SCANS} scans", "invalid_image")
+    if not image.info.get("progressive") and all(scan[0] == image.layers for scan in scans):
+        return 8
+    # libjpeg then keeps every coefficient, in 2 bytes, until the last scan.
+    samples = [across * down for _, across, down, _ in image.layer]
+    return max(8, 4 + 2 * sum(samples) / max(samples))
 
 
 def decode(file: bytes, param: str) -> Image.Image:
     """Upright, in RGB, and on white where it is transparent. Of an animation, the first frame."""
-    with _opened(file, param) as opened:
-        opened.load()
-        image = _upright(opened)
-        if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip to white
-            image = image.point(lambda value: value / 257).convert("L")
-            image.info.pop("transparency", None)
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image if image.mode == "RGB" else image.convert("RGB")
+    with _opened(file, param) as image:
+        image.load()
+        turn = _turn_of(image)
+        if image.mode != "RGB" or image.has_transparency_data or image.format == "WEBP":
+            with closing(image):  # a WebP image would keep its decoder's canvases
+                image = _in_rgb(image)
+        return image if turn is None else image.transpose(turn)
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def _in_rgb(image: Image.Image) -> Image.Image:
+    """Strip by strip, since each step makes a copy."""
+    whole, rows = Image.new("RGB", image.size, None), max(STRIP_PIXELS // image.width, 1)
+    for top in range(0, image.height, rows):
+        stop_if_abandoned()
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        if strip.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip to white
+            strip = strip.point(lambda value: value / 257).convert("L")
+            strip.info.pop("transparency", None)
+        if strip.has_transparency_data:
+            strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
+        whole.paste(strip.convert("RGB"), (0, top))
+    return whole
+
+
+def _turn_of(image: Image.Image) -> Image.Transpose | None:
     """Pillow's `exif_transpose` also writes the EXIF back, which fails on any tag of the wrong type."""
-    turn = None
     with suppress(Exception):  # damaged metadata spoils no pixels
-        turn = UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image.copy() if turn is None else image.transpose(turn)
+        return UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
 
 
 def _too_many_pixels(param: str) -> ApiError:
     return invalid(param, f"`{param}` has more than {MAX_PIXELS:,} pixels; scale it down", "image_too_large")
 
 
+class _File(io.BytesIO):
+    """Pillow decodes a PNG or a JPEG as it reads it, so this is where it can be stopped."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        stop_if_abandoned()
+        return super().read(size)
+
+
 @contextmanager
 def _opened(file: bytes, param: str) -> Iterator[Image.Image]:
     try:
-        with Image.open(io.BytesIO(file), formats=FORMATS) as image:
-            yield image
+        yield Image.open(_File(file), formats=FORMATS)
+    except ApiError:
+        raise
     except UnidentifiedImageError:
         message = f"`{param}` is no PNG, JPEG or WebP image, or its header is damaged"
         raise invalid(param, message, "invalid_image") from None

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import closing
+from itertools import pairwise
 from typing import NamedTuple
 
 from PIL import Image
 
+from baton_runtime.api.cancellation import stop_if_abandoned
 from baton_runtime.imaging import Grid, ImageRules, Tiles
 
 Size = tuple[int, int]  # width and height
@@ -43,15 +46,30 @@ def lay_out(size: Size, rules: ImageRules, low_detail: bool) -> Layout:
 
 
 def cut(picture: Image.Image, layout: Layout, rules: ImageRules) -> Iterator[Image.Image]:
-    """What the encoder sees, in the prompt's order. It has no use for what is left of whole cells."""
+    """What the encoder sees, in the prompt's order. It has no use for what is left of whole cells.
+
+    It closes `picture`, to free its pixels.
+    """
     for size in layout.sizes:
-        picture = picture.resize(size, rules.resample)
+        picture = _resized(picture, size, rules)
     (across, down), (width, height) = layout.tiles, layout.whole
     used_width, used_height = width - width % rules.cell, height - height % rules.cell
     for top in range(0, down * height, height):
         for left in range(0, across * width, width):
             yield picture.crop((left, top, left + used_width, top + used_height))
-    yield picture.resize(layout.whole, rules.resample).crop((0, 0, used_width, used_height))
+    yield _resized(picture, layout.whole, rules).crop((0, 0, used_width, used_height))
+
+
+def peak_bytes(size: Size, layout: Layout) -> int:
+    """The most memory that `cut` needs. Pillow scales the rows first, and keeps a pixel in 4 bytes."""
+    steps = pairwise([size, *layout.sizes, layout.whole, layout.whole])
+    return max(4 * (old[0] * old[1] + new[0] * old[1] + new[0] * new[1]) for old, new in steps)
+
+
+def _resized(picture: Image.Image, size: Size, rules: ImageRules) -> Image.Image:
+    stop_if_abandoned()
+    with closing(picture):
+        return picture.resize(size, rules.resample)
 
 
 def spell(layout: Layout, rules: ImageRules, placeholder: str) -> str:
