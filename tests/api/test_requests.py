@@ -37,10 +37,6 @@ def refusal(data: bytes, path=CHAT) -> ApiError:
     return raised.value
 
 
-def calling(arguments: str) -> list[dict]:
-    return [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
-
-
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
@@ -87,11 +83,6 @@ def calling(arguments: str) -> list[dict]:
         ({"messages": [{"role": "user", "content": "a\ud800"}]}, "messages[0].content"),
         ({"messages": [{"role": "assistant", "function_call": {}}]}, "messages[0].function_call"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
-        (
-            {"messages": calling('{"a":' * 500 + "1" + "}" * 500)},
-            "messages[0].tool_calls[0].function.arguments",
-        ),
-        ({"messages": calling('{"a": "\\ud800"}')}, "messages[0].tool_calls[0].function.arguments"),
     ],
 )
 def test_a_bad_value_is_refused_by_its_path(fields, param):

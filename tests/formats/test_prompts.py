@@ -122,11 +122,19 @@ def test_a_template_with_an_unknown_format_of_its_own_refuses_tools():
     assert prompt(template, QUESTION, TOOLS, tool_call_parser="hermes").endswith("}}}][user]Hello[assistant]")
 
 
-@pytest.mark.parametrize("arguments", ['{"a": ', "[1]"])
-def test_arguments_in_the_history_must_be_a_json_object(arguments):
-    with pytest.raises(ApiError) as caught:
-        prompt(PLAIN, round_trip(arguments))
-    assert caught.value.param == "messages[1].tool_calls[0].function.arguments"
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        ('{"a": [1, {"b": "cut of', {"a": [1, {"b": "cut of"}]}),
+        ('{"a": 1, "b": ', {"a": 1}),
+        ("null", {}),
+        *((text, {"arguments": text}) for text in ("[1]", "a=1", '{"a": "\\ud800"}', '{"a":' + "[" * 500)),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_earlier_arguments_that_are_no_json_object_are_shown_as_one(arguments, shown):
+    text = prompt(each_call("c.function.arguments | tojson"), round_trip(arguments))
+    assert f"(get_weather {json.dumps(shown)})" in text
 
 
 def test_the_choice_none_hides_the_tools_and_forbids_another_call():

@@ -1,5 +1,6 @@
 import json
 import re
+from itertools import product
 
 import pytest
 from hypothesis import given, settings
@@ -38,8 +39,8 @@ def test_any_split_of_any_text_parses_alike(name, data):
     whole = split(turn, text)
     assert split(turn, *pieces) == split(turn, *text) == whole
     assert split(turn, last=text) == whole
-    if answer is None:
-        assert not any(marker in whole.content for marker in model.markers)
+    if not whole.calls and "think>" not in turn.prompt + text:
+        assert whole.content == text
 
 
 @every_family
@@ -58,15 +59,16 @@ def test_the_writer_lays_calls_out_as_the_maker_does(name):
 
 
 @every_family
-def test_a_call_cut_off_anywhere_leaks_no_markup(name):
+def test_a_call_cut_off_anywhere_is_a_beginning_of_the_call_or_else_content(name):
     turn, text = family(name).turn(), SAMPLES[name]
-    complete = split(turn, text).calls
-    # Before the opener is complete, nothing tells a call from other text.
-    first = len('{"name": "') if name == "llama3" else text.index(">") + 1
-    for length in range(first, len(text)):
+    complete, first = split(turn, text).calls, SYNTAXES[name].write(CALLS[:1])
+    for length in range(len(text)):
         answer = split(turn, text[:length])
-        cut_opener = any(opener.startswith(answer.content) for opener in SYNTAXES[name].openers)
-        assert answer.content == "" or (answer.calls and cut_opener), text[:length]
+        assert text[:length].rstrip().endswith(answer.content.rstrip())
+        if not answer.calls:
+            assert answer.content == text[:length] and length <= text.index("city")
+        elif len(answer.calls) == 2 or text[:length] in first:
+            assert answer.content == ""
         for (tool, arguments), (whole_tool, whole_arguments) in zip(answer.calls, complete, strict=False):
             assert tool == whole_tool
             assert whole_arguments.startswith(arguments)
@@ -113,9 +115,33 @@ def test_without_tools_a_call_is_text(name):
     assert split(family(name).turn(()), SAMPLES[name]) == Answer(content=SAMPLES[name])
 
 
-@pytest.mark.parametrize("name", ["hermes", "granite", "glm45"])
-def test_prose_that_mentions_the_opener_loses_only_that(name):
-    assert split(family(name).turn(), "Use <tool_call> tags.") == Answer(content="Use  tags.")
+@every_family
+@pytest.mark.parametrize(
+    "between", ["", "...", "name", " opens a call, and ", '{"name": <name>}', "[x] {", "\n"]
+)
+def test_prose_that_mentions_markers_is_kept_whole(name, between):
+    turn, markers = family(name).turn(), family(name).markers
+    for one, other in product(markers, repeat=2):
+        prose = f"The tag {one}{between}{other} ends it."
+        assert split(turn, *prose) == Answer(content=prose)
+        answer = split(
+            turn, prose, "<|python_tag|>" * (name == "llama3"), SYNTAXES[name].write(CALLS[:1]), prose
+        )
+        assert (answer.content, answer.parsed_calls()) == (prose * 2, CALLS[:1])
+
+
+@every_family
+def test_words_that_interrupt_a_call_anywhere_are_never_lost(name):
+    turn, text = family(name).turn(), SAMPLES[name]
+    for length in range(len(text)):
+        answer = split(turn, text[:length] + " Then again, no.")
+        assert "Then again, no." in "".join(arguments for _, arguments in answer.calls) + answer.content
+
+
+@every_family
+def test_prose_after_an_opener_is_not_held_back(name):
+    text = f"Write {SYNTAXES[name].openers[0]} and then"
+    assert "".join(event.text for event in family(name).turn().splitter().feed(text, False)) == text
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "glm45"])
@@ -135,15 +161,19 @@ NEXT = '\n<tool_call>{"name": "get_time"}</tool_call>'
         ('{"type": "function", "name": "f", "parameters": null}}', [("f", "{}")]),
         ('{"name": "f", "arguments": {"a": 1', [("f", '{"a": 1')]),
         ('{"name": "f", "arguments": {"a": "open}}', [("f", '{"a": "open}}')]),
-        ('{"name": 3}', []),
-        ("{'name': 'f'}", []),
-        ("f(a=1)", []),
-        ("", []),
     ],
 )
 def test_an_odd_or_broken_call_leaks_nothing_and_spares_the_next(body, calls):
     answer = split(family("hermes").turn(), f"Wait.\n<tool_call>{body}</tool_call>{NEXT}\nDone.")
     assert answer == Answer(content="Wait.\n\n\nDone.", calls=(*calls, ("get_time", "{}")))
+
+
+@pytest.mark.parametrize(
+    "body", ['{"name": 3}', "{'name': 'f'}", '{"name": "f", "arguments": ...}', "f(a=1)", ""]
+)
+def test_what_does_not_parse_as_a_call_is_content_and_spares_the_next(body):
+    text = f"Wait.\n<tool_call>{body}</tool_call>"
+    assert split(family("hermes").turn(), text + NEXT) == Answer(content=text, calls=(("get_time", "{}"),))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from baton_runtime.api.bodies import Picture, require_modest
+from baton_runtime.api.bodies import Picture
 from baton_runtime.api.errors import invalid
 from baton_runtime.api.templates import IMAGE_MARK
 
@@ -109,8 +109,7 @@ def _plain(message: ChatMessage, where: str, sees: bool) -> dict[str, Any]:
         if (value := getattr(message, name)) is not None:
             plain[name] = value
     if message.tool_calls:
-        calls = enumerate(message.tool_calls)
-        plain["tool_calls"] = [_plain_call(call, f"{where}.tool_calls[{index}]") for index, call in calls]
+        plain["tool_calls"] = list(map(_plain_call, message.tool_calls))
     return plain
 
 
@@ -127,8 +126,7 @@ def _text(part: ContentPart, where: str, sees: bool) -> str:
     return text
 
 
-def _plain_call(call: PastCall, where: str) -> dict[str, Any]:
+def _plain_call(call: PastCall) -> dict[str, Any]:
     arguments = call.function.arguments or ""
-    require_modest(arguments.encode(), f"{where}.function.arguments")
     plain = {"type": "function", "function": {"name": call.function.name, "arguments": arguments}}
     return plain if call.id is None else {"id": call.id, **plain}

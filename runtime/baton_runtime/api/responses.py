@@ -91,8 +91,6 @@ class _Conversation:
         elif item.type == "function_call":
             turn, function = self._turn(), FunctionCall(_given(item.name, f"{where}.name"), item.arguments)
             turn.tool_calls = turn.tool_calls or []
-            place = f"messages[{len(self.messages) - 1}].tool_calls[{len(turn.tool_calls)}]"
-            self.origins[f"{place}.function.arguments"] = f"{where}.arguments"
             turn.tool_calls.append(PastCall(function, _given(item.call_id, f"{where}.call_id")))
         elif item.type == "function_call_output":
             output, call = _text(item.output, f"{where}.output"), _given(item.call_id, f"{where}.call_id")

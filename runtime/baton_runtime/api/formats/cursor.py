@@ -42,12 +42,28 @@ class Cursor:
         self.text, self.at = "", 0
         self._ended = False
         self._holds = 0
+        self._mark: int | None = None
 
     def extend(self, more: str, last: bool) -> None:
         if not self._holds:
-            self.text, self.at = self.text[self.at :], 0
+            done = self.at if self._mark is None else self._mark
+            self.text, self.at = self.text[done:], self.at - done
+            self._mark = None if self._mark is None else 0
         self.text += more
         self._ended = last
+
+    def mark(self) -> None:
+        """What is read from here on is read for trial, until `commit` or `rewind`."""
+        self._mark = self.at
+
+    def commit(self) -> None:
+        self._mark = None
+
+    def rewind(self) -> bool:
+        """Back to the mark, if there is one."""
+        mark, self._mark = self._mark, None
+        self.at = self.at if mark is None else mark
+        return mark is not None
 
     @contextmanager
     def held(self) -> Iterator[int]:
@@ -84,6 +100,20 @@ class Cursor:
             if self._ended or not any(literal.startswith(ahead) for literal in literals):
                 return None
             yield
+
+    def expect(self, *literals: str) -> Reading[str]:
+        """Like `accept`, but one must come."""
+        if found := (yield from self.accept(*literals)):
+            return found
+        ahead = self.text[self.at : self.at + max(map(len, literals))]
+        raise Ended if any(literal.startswith(ahead) for literal in literals) else Malformed
+
+    def word(self, markers: tuple[str, ...]) -> Reading[str]:
+        """Reads up to whitespace or a marker, and then the whitespace."""
+        parts: list[str] = []
+        yield from self.until((*SPACE, *markers), parts.append)
+        yield from self.skip()
+        return "".join(parts)
 
     def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str]:
         """Gives `sink` the text before the next marker, and returns that marker, which stays unread.

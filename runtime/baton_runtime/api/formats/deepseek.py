@@ -4,44 +4,51 @@
 from collections.abc import Sequence
 from typing import Any
 
-from baton_runtime.api.formats.cursor import Cursor, Malformed, Reading, discard
+from baton_runtime.api.formats.cursor import Cursor, Malformed, Reading
 from baton_runtime.api.formats.lark import GAP, Lark, literal
 from baton_runtime.api.formats.syntax import Calls, Syntax, dumps
-from baton_runtime.api.formats.wanted import Schema
+from baton_runtime.api.formats.wanted import TOOL_NAME, Schema
 
 SECTION, SECTION_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 CALL, SEPARATOR, CALL_END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+FENCE = "```"
 
 
 class DeepSeek(Syntax):
     """V3 and R1 write `function`, the separator, the name and a fenced block. V3.1 is not `fenced`."""
 
     openers, closers, inner = (SECTION,), (SECTION_END,), (CALL, SEPARATOR, CALL_END)
-    head = "<"
 
     def __init__(self, *, fenced: bool) -> None:
         self._fenced = fenced
 
-    def read(self, cursor: Cursor, calls: Calls, bare: bool = False) -> Reading[None]:
-        while (yield from cursor.until((CALL, SECTION, SECTION_END), discard)) == CALL:
-            cursor.at += len(CALL)
-            try:
-                yield from self._read_call(cursor, calls)
-            except Malformed:
-                continue
+    @property
+    def beginnings(self) -> tuple[str, ...]:
+        return SECTION, CALL
 
-    def _read_call(self, cursor: Cursor, calls: Calls) -> Reading[None]:
-        name: list[str] = []
-        if (yield from cursor.until(self.markers, name.append)) != SEPARATOR:
+    @property
+    def endings(self) -> tuple[str, ...]:
+        return FENCE, CALL_END, SECTION_END
+
+    def read(self, cursor: Cursor, calls: Calls, bare: bool = False) -> Reading[None]:
+        yield from cursor.skip()
+        yield from cursor.accept(CALL)
+        yield from cursor.skip()
+        name = yield from cursor.word(self.markers)
+        if not TOOL_NAME.fullmatch(name):
             raise Malformed
-        cursor.at += len(SEPARATOR)
+        yield from cursor.expect(SEPARATOR)
+        yield from cursor.skip()
         if self._fenced:
-            name = []
-            yield from cursor.until(("\n", *self.markers), name.append)
-        calls.begin("".join(name).strip())
-        if (yield from cursor.until(("{", *self.markers), discard)) == "{":
+            name = yield from cursor.word(self.markers)
+        if (yield from cursor.accept(FENCE)):
+            yield from cursor.accept("json")
+        if (yield from cursor.skip()) == "{":
+            calls.begin(name)
             yield from self.read_json(cursor, calls.arguments)
         else:
+            yield from cursor.expect(FENCE, CALL_END)
+            calls.begin(name)
             calls.arguments("{}")
 
     def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from baton_runtime.api.errors import invalid
-from baton_runtime.api.formats.cursor import Cursor, Ended, Malformed, Reading, Sink, discard
+from baton_runtime.api.formats.cursor import Cursor, Ended, Reading, Sink, discard
 from baton_runtime.api.formats.lark import GAP, Lark, literal
 from baton_runtime.api.formats.schemas import ANNOTATIONS, alternatives, detached
 from baton_runtime.api.formats.syntax import Calls, Syntax, dumps
@@ -64,31 +64,43 @@ def _object_of(root: dict[str, Any]) -> dict[str, Any]:
     return choices[0] if len(choices) == 1 and isinstance(choices[0].get("properties"), dict) else {}
 
 
+def _next_marker(cursor: Cursor, closer: str, markers: tuple[str, ...]) -> Reading[str]:
+    """Models sometimes leave out `closer`."""
+    yield from cursor.skip()
+    if (found := (yield from cursor.expect(closer, *markers))) != closer:
+        return found
+    yield from cursor.skip()
+    return (yield from cursor.expect(*markers))
+
+
 class Glm(Syntax):
     openers, closers, inner = (CALL,), (CALL_END,), (KEY, KEY_END, VALUE, VALUE_END)
-    head, padding, lead = r"[\w.:/-]", "\n", "\n"
+    lead = "\n"
 
     def read(self, cursor: Cursor, calls: Calls, bare: bool = False) -> Reading[None]:
-        parts: list[str] = []
-        yield from cursor.until(("\n", *self.markers), parts.append)
-        name = "".join(parts).strip()
+        yield from cursor.skip("\n")
+        name = yield from cursor.word(self.markers)
+        # A word between the markers is prose, unless it names a tool or has arguments.
+        found = yield from cursor.expect(*((KEY, CALL, CALL_END) if name in calls.tools else (KEY,)))
         calls.begin(name)
         root = (name in calls.tools and calls.tools[name].parameters) or {}
         properties = _object_of(root).get("properties", {})
         calls.arguments("{")
         comma = ""
-        while (yield from cursor.until((KEY, CALL, CALL_END), discard)) == KEY:
-            cursor.at += len(KEY)
-            parts = []
-            yield from cursor.until(self.markers, parts.append)
-            if (yield from cursor.until((VALUE, KEY, CALL, CALL_END), discard)) != VALUE:
-                raise Malformed
-            cursor.at += len(VALUE)
+        while found == KEY:
+            parts: list[str] = []
+            try:
+                yield from cursor.until(self.markers, parts.append)
+            except Ended:
+                calls.arguments(comma + dumps("".join(parts))[:-1])
+                raise
             key = "".join(parts)
             key = key if key in properties else key.strip()
             calls.arguments(f"{comma}{dumps(key)}: ")
+            yield from _next_marker(cursor, KEY_END, (VALUE,))
             yield from self._read_value(cursor, calls, _Parameter(properties.get(key), root))
-            comma = ", "
+            found, comma = (yield from _next_marker(cursor, VALUE_END, (KEY, CALL, CALL_END))), ", "
+        cursor.at -= len(found)
         calls.arguments("}")
 
     def _read_value(self, cursor: Cursor, calls: Calls, parameter: _Parameter) -> Reading[None]:
@@ -100,7 +112,11 @@ class Glm(Syntax):
         elif "string" not in parameter.types and parameter.types and (yield from cursor.skip()) in "[{":
             yield from self.read_json(cursor, calls.arguments)
         else:
-            yield from self._read_raw(cursor, parts.append)
+            try:
+                yield from self._read_raw(cursor, parts.append)
+            except Ended:
+                calls.arguments(parameter.to_json("".join(parts)).removesuffix('"') if parts else "")
+                raise
             calls.arguments(parameter.to_json("".join(parts)))
 
     def _read_raw(self, cursor: Cursor, sink: Sink) -> Reading[None]:

@@ -5,12 +5,15 @@ small conversation, and what it loses there is given to it as text.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-import msgspec
+from pydantic_core import from_json
 
-from baton_runtime.api.errors import ApiError, invalid
+from baton_runtime.api.bodies import require_modest
+from baton_runtime.api.cancellation import stop_if_abandoned
+from baton_runtime.api.errors import ApiError
 from baton_runtime.api.formats.syntax import Syntax, dumps
 from baton_runtime.api.formats.wanted import Tool
 
@@ -63,27 +66,26 @@ class History:
             trip = [_QUESTION, {"role": "assistant", "content": "probe_content"}, *_RESULTS]
         text = _tried(render, trip)
         self._shows_results = all(result["content"] in text for result in _RESULTS)
+        self._must_alternate = not _tried(render, [_QUESTION, _QUESTION])
         system = {"role": "system", "content": "probe_system"}
         self._shows_system = "probe_system" in _tried(render, [system, _QUESTION])
 
     def prompt(self, render: Render, messages: list[Message], tools: Sequence[Tool]) -> str:
-        messages = [self._with_calls(message, index) for index, message in enumerate(messages)]
+        messages = list(map(self._with_calls, messages))
         if not self._shows_results:
-            messages = _results_from_user(messages)
+            messages = _results_from_user(messages, self._must_alternate)
         if tools and not self.shows_tools:
             return render(self._with_instructions(messages, tools), None)
         return render(messages, [tool.described() for tool in tools] or None)
 
-    def _with_calls(self, message: Message, index: int) -> Message:
+    def _with_calls(self, message: Message) -> Message:
         # Some templates ask only whether the key is there.
         plain = {key: value for key, value in message.items() if key != "tool_calls"}
         if not (calls := message.get("tool_calls")):
             return plain
+        stop_if_abandoned()
         functions = [call["function"] for call in calls]
-        objects = [
-            _parsed(function["arguments"], f"messages[{index}].tool_calls[{number}].function.arguments")
-            for number, function in enumerate(functions)
-        ]
+        objects = [_parsed(function["arguments"]) for function in functions]
         content = message.get("content") or ""
         if self._takes_objects or self._takes_text:
             given = objects if self._takes_objects else map(dumps, objects)
@@ -110,20 +112,28 @@ class History:
         return [{**first, "content": f"{text}\n\n{first['content']}"}, *rest]
 
 
-def _parsed(arguments: str, param: str) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any] | None) or {}
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise invalid(param, f"`{param}` must be the text of a JSON object: {error}") from None
+def _parsed(arguments: str) -> dict[str, Any]:
+    """Templates need an object, and a model may have written anything, or have been cut off.
+
+    An object that breaks off is closed there. Any other text becomes the value of its one key.
+    """
+    with suppress(ApiError, ValueError):
+        require_modest(text := arguments.strip().encode() or b"{}", None)
+        value = from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
+        if value is None or isinstance(value, dict):
+            return value or {}
+    return {"arguments": arguments}
 
 
-def _results_from_user(messages: list[Message]) -> list[Message]:
-    """Results in a row become one message, since some templates insist that the roles alternate."""
-    changed = []
-    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
-        if are_results:
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in group)
-            changed.append({"role": "user", "content": "\n".join(results)})
-        else:
-            changed.extend(group)
+def _results_from_user(messages: list[Message], must_alternate: bool) -> list[Message]:
+    """Results in a row become one message, and the user's next joins it if the roles must alternate."""
+    changed: list[Message] = []
+    for role, group in groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        if role == "tool":
+            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+            run = [{"role": "user", "content": "\n".join(results)}]
+        elif role == "user" and must_alternate and changed and changed[-1]["role"] == "user":
+            run[0] = {**run[0], "content": f"{changed.pop()['content']}\n\n{run[0]['content']}"}
+        changed += run
     return changed

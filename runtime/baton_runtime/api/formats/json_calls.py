@@ -13,18 +13,19 @@ from baton_runtime.api.formats.wanted import Schema
 
 
 class JsonCalls(Syntax):
-    head = r"[{\[]"
     arguments_key = "arguments"
 
     def read(self, cursor: Cursor, calls: Calls, bare: bool = False) -> Reading[None]:
         # Models mix these formats up, so each takes a list as well as objects in a row.
+        yield from cursor.skip()
         listed = yield from cursor.accept("[")
         before = calls.count
         while (yield from cursor.skip(SPACE + ",;")) == "{":
             cursor.at += 1
             yield from self._read_call(cursor, calls, bare and calls.count == before)
-        if calls.count == before or (listed and not (yield from cursor.accept("]"))):
-            raise Malformed
+            cursor.mark()
+        if listed and calls.count > before and (yield from cursor.accept("]")):
+            cursor.commit()
 
     def _read_call(self, cursor: Cursor, calls: Calls, doubtful: bool) -> Reading[None]:
         name: str | None = None
@@ -40,27 +41,36 @@ class JsonCalls(Syntax):
                 if doubtful and name not in calls.tools:
                     raise Malformed
             elif key in ("arguments", "parameters") and not begun and not early:
+                whole = yield from self._read_unless_object(cursor)
                 if name is not None:
                     calls.begin(name)
                     begun = True
                 sink = calls.arguments if begun else early.append
-                first = yield from cursor.skip()
-                if first == '"':
-                    sink((yield from self._read_text(cursor)) or "{}")
-                elif (yield from cursor.accept("null")):
-                    sink("{}")
+                if whole:
+                    sink(whole)
                 else:
                     yield from self.read_json(cursor, sink)
             elif doubtful and not begun and key != "type":
                 raise Malformed
             else:
                 yield from self.read_json(cursor, discard)
+            if begun:
+                cursor.mark()
         cursor.at += 1
         if not begun:
             if name is None or (doubtful and not early):
                 raise Malformed
             calls.begin(name)
             calls.arguments("".join(early) or "{}")
+
+    def _read_unless_object(self, cursor: Cursor) -> Reading[str]:
+        """Arguments that are written as a string or as null. Empty before an object, which stays unread."""
+        if (first := (yield from cursor.skip())) == "{":
+            return ""
+        if first == '"':
+            return (yield from self._read_text(cursor)) or "{}"
+        yield from cursor.expect("null")
+        return "{}"
 
     def _read_text(self, cursor: Cursor) -> Reading[str]:
         if (yield from cursor.skip()) != '"':
@@ -113,7 +123,7 @@ class Granite(JsonCalls):
     """Granite 3. Its template asks for the first opener, and 3.1 writes the second."""
 
     openers, bare = ("<|tool_call|>", "<tool_call>"), "["
-    inner = ("</tool_call>",)
+    closers = ("</tool_call>",)
 
     def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
         return f"<|tool_call|>[{', '.join(self._objects(calls))}]"

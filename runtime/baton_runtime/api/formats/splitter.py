@@ -1,10 +1,9 @@
 """From the text of one answer to its events."""
 
-import re
 from contextlib import suppress
 from typing import Literal
 
-from baton_runtime.api.formats.cursor import SPACE, Cursor, Ended, Malformed, Reading, discard
+from baton_runtime.api.formats.cursor import SPACE, Cursor, Ended, Malformed, Reading
 from baton_runtime.api.formats.events import Content, Event, Thinking
 from baton_runtime.api.formats.syntax import Calls, Syntax
 from baton_runtime.api.formats.wanted import Regex, Wanted
@@ -35,7 +34,10 @@ class _Trimmed:
 
 
 class Splitter:
-    """However a text is cut into pieces, its events join to the same answer."""
+    """However a text is cut into pieces, its events join to the same answer.
+
+    Whatever is neither thinking nor part of a call is content, markers included.
+    """
 
     def __init__(self, wanted: Wanted, syntax: Syntax, thought: Thought, constrained: bool) -> None:
         self._wanted, self._syntax = wanted, syntax
@@ -43,7 +45,7 @@ class Splitter:
         self._bare = syntax.bare if syntax.usually_bare or not constrained else ""
         self._cursor = Cursor()
         self._events: list[Event] = []
-        self._calls = Calls(wanted.tools, self._events)
+        self._calls = Calls(wanted.tools, self._cursor, self._events)
         self._content = _Trimmed(Content, self._events)
         self._only_content = False  # from here on, which spares most streams the reader's cost
         self._reader = self._read(thought)
@@ -79,13 +81,12 @@ class Splitter:
 
     def _comes(self, *markers: str) -> Reading[bool]:
         """Reads whitespace and one of these, or nothing."""
-        with self._cursor.held() as start:
-            with suppress(Ended):
-                yield from self._cursor.skip()
-                if (yield from self._cursor.accept(*markers)):
-                    return True
-            self._cursor.at = start
-            return False
+        self._cursor.mark()
+        with suppress(Ended):
+            yield from self._cursor.skip()
+            if (yield from self._cursor.accept(*markers)):
+                self._cursor.commit()
+        return not self._cursor.rewind()
 
     def _read_thinking(self) -> Reading[None]:
         yield from self._comes(THINK)  # some models repeat the prompt's
@@ -100,53 +101,48 @@ class Splitter:
 
     def _read_with_calls(self) -> Reading[None]:
         """Returns only before a formatted answer, in which a marker is text like any other."""
-        syntax = self._syntax
-        if not (yield from self._read_bare_calls()) and self._wanted.answer:
-            if not (yield from self._comes(*syntax.openers)):
-                return
-            yield from self._read_calls()
+        cursor, syntax = self._cursor, self._syntax
+        if self._bare:
+            yield from self._try(self._read_bare_calls())
+        if self._wanted.answer and not self.calls and not (yield from self._try(self._read_calls())):
+            return
         while True:
-            if (yield from self._read_text(syntax.markers, self._content)) in syntax.openers:
-                yield from self._read_calls()
+            marker = yield from self._read_text(syntax.beginnings, self._content)
+            cursor.at -= len(marker)
+            if not (yield from self._try(self._read_calls())):
+                cursor.at += len(marker)
+                self._content(marker)
+
+    def _read_bare_calls(self) -> Reading[None]:
+        """JSON at the start of an answer is a call only if it names a tool and gives it arguments."""
+        if (yield from self._cursor.skip()) == self._bare:
+            yield from self._syntax.read(self._cursor, self._calls, bare=True)
 
     def _read_calls(self) -> Reading[None]:
-        cursor, syntax = self._cursor, self._syntax
-        with cursor.held() as start:
-            if not re.match(syntax.head, (yield from cursor.skip(syntax.padding))):
-                # With a closer this was meant as a call. Without one, it is prose that mentions the opener.
-                with suppress(Ended):
-                    if (yield from cursor.until(syntax.markers, discard)) not in syntax.openers:
-                        return (yield from self._skip_rest_of_call())
-                cursor.at = start
-                return
-        self._content.keeps_first_space = False
+        yield from self._cursor.skip()
+        yield from self._cursor.expect(*self._syntax.beginnings)
+        yield from self._syntax.read(self._cursor, self._calls)
+
+    def _try(self, reading: Reading[None]) -> Reading[bool]:
+        """Whether it found a call. If not, it has read nothing."""
+        cursor, before = self._cursor, self.calls
+        cursor.mark()
         try:
-            yield from syntax.read(cursor, self._calls)
+            yield from reading
         except Malformed:
-            yield from self._skip_rest_of_call()
-        else:
-            if syntax.closers:
-                yield from self._skip_rest_of_call()
-
-    def _skip_rest_of_call(self) -> Reading[None]:
-        yield from self._cursor.until(self._syntax.openers + self._syntax.closers, discard)
-
-    def _read_bare_calls(self) -> Reading[bool]:
-        """JSON at the start of an answer is a call only if it names a tool and gives it arguments."""
-        cursor = self._cursor
-        with cursor.held() as start:
-            try:
-                if self._bare and (yield from cursor.skip()) == self._bare:
-                    yield from self._syntax.read(cursor, self._calls, bare=True)
-            except Malformed:
-                if self.calls:
-                    yield from self._skip_rest_of_call()
-            except Ended:
-                name = re.search(r'"name"\s*:\s*"([^"]*)', cursor.text[start:])
-                cut_call = name and any(tool.startswith(name[1]) for tool in self._calls.tools)
-                if self.calls or cut_call or self._wanted.must_call:
-                    raise
-            if not self.calls:
-                cursor.at = start
-        self._content.keeps_first_space = not self.calls
-        return bool(self.calls)
+            pass
+        except Ended:
+            if not cursor.rewind():
+                raise  # within a call
+        cursor.rewind()
+        if self.calls == before:
+            return False
+        self._content.keeps_first_space = False
+        for ending in self._syntax.endings:
+            cursor.mark()
+            with suppress(Malformed):
+                yield from cursor.skip(SPACE + "]}")  # models miscount these
+                yield from cursor.expect(ending)
+                cursor.commit()
+            cursor.rewind()
+        return True

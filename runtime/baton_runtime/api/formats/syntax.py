@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from baton_runtime.api.formats.cursor import SPACE, Cursor, Malformed, Reading, Sink, discard
+from baton_runtime.api.formats.cursor import Cursor, Ended, Malformed, Reading, Sink, discard
 from baton_runtime.api.formats.events import Arguments, Call, Event
 from baton_runtime.api.formats.lark import Lark
 from baton_runtime.api.formats.wanted import TOOL_NAME, Schema, Tool
@@ -18,14 +18,16 @@ def dumps(value: object) -> str:
 class Calls:
     """Where a reader puts what it finds."""
 
-    def __init__(self, tools: Sequence[Tool], events: list[Event]) -> None:
+    def __init__(self, tools: Sequence[Tool], cursor: Cursor, events: list[Event]) -> None:
         self.tools = {tool.name: tool for tool in tools}
         self.count = 0
-        self._events = events
+        self._cursor, self._events = cursor, events
 
     def begin(self, name: str) -> None:
+        """From here on, what was read cannot become content."""
         if not TOOL_NAME.fullmatch(name):
             raise Malformed
+        self._cursor.commit()
         self._events.append(Call(self.count, name))
         self.count += 1
 
@@ -40,8 +42,6 @@ class Syntax(ABC):
     openers: tuple[str, ...]  # each begins one or more calls
     closers: tuple[str, ...] = ()  # each ends what an opener began
     inner: tuple[str, ...] = ()  # the other markers
-    head: str  # a pattern for the first character of a call, after an opener and `padding`
-    padding = SPACE
     bare = ""  # the character with which an answer that is a call may begin, with no opener
     usually_bare = False
     lead = ""  # between content and the first call
@@ -50,9 +50,22 @@ class Syntax(ABC):
     def markers(self) -> tuple[str, ...]:
         return self.openers + self.closers + self.inner
 
+    @property
+    def beginnings(self) -> tuple[str, ...]:
+        """After each of these, `read` is tried."""
+        return self.openers
+
+    @property
+    def endings(self) -> tuple[str, ...]:
+        """What may follow where `read` stops, in this order, and still belongs to the call."""
+        return self.closers
+
     @abstractmethod
     def read(self, cursor: Cursor, calls: Calls, bare: bool = False) -> Reading[None]:
-        """Reads from the first character of a call. With `bare`, only a declared tool makes it one."""
+        """With `bare`, only a declared tool makes a call. However it ends, the cursor is then rewound.
+
+        So a reader marks the cursor before whatever it may pass over, and that becomes content.
+        """
 
     @abstractmethod
     def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
@@ -85,9 +98,14 @@ class Syntax(ABC):
             return
         # This marker is the string's own text only if the string goes on to a proper end.
         with cursor.held() as start:
-            yield from _read_characters(cursor, (), discard)
-            end = cursor.at
-            if (yield from cursor.skip()) not in ",:]}":
+            end, proper = 0, False
+            try:
+                yield from _read_characters(cursor, (), discard)
+                end = cursor.at
+                proper = (yield from cursor.skip()) in ",:]}"
+            except Ended:
+                proper = bool(end)
+            if not proper:
                 cursor.at = start
                 raise Malformed
             cursor.at = end
