@@ -7,6 +7,7 @@ from baton_operator.names import Json, Key
 
 _Id = tuple[str, str, str]  # kind, namespace, name
 _REMEMBERED_DELETIONS = 1000
+_PLACEMENT = ("nodeName", "schedulerName", "schedulingGates")
 
 
 class Cache:
@@ -104,5 +105,6 @@ def _trimmed(kind: str, body: Json) -> Json:
     trimmed = {**body, "kind": kind, "metadata": metadata}  # the items of a list have no kind
     if kind == "Pod":
         containers = [{"resources": c.get("resources", {})} for c in body["spec"]["containers"]]
-        trimmed["spec"] = {"nodeName": body["spec"].get("nodeName"), "containers": containers}
+        placement = {field: body["spec"][field] for field in _PLACEMENT if field in body["spec"]}
+        trimmed["spec"] = placement | {"containers": containers}
     return trimmed

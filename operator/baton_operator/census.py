@@ -9,9 +9,9 @@ from typing import cast
 from baton_operator import names
 from baton_operator.faults import Fault, deployment_fault, is_restarting
 from baton_operator.names import Json, PodRole, annotation_of, label_of, name_of
-from baton_operator.pods import gpus, is_stranded, request
+from baton_operator.pods import gpus, has_own_scheduler, is_stranded, request
 from baton_operator.replicas import Replica, best_first
-from baton_operator.rollout import Revision
+from baton_operator.rollout import Awaited, Revision
 from baton_operator.workloads import count_of, is_grouped, nodes_of, template_of
 from baton_runtime.load import RouterReport, WorkerReport
 
@@ -54,6 +54,8 @@ def take_census(
         name = name_of(workload)
         own = by_revision.pop(name, [])
         revision, found = _count(workload, name in current, own, seen, listed, (setbacks or {}).get(name))
+        if revision.role != "router":
+            revision = replace(revision, awaits=_awaited(workload, own, found, workloads))
         if revision.current and revision.role != "router":
             revision, found = _note_crowding(revision, found, workload, workloads, current)
         revisions.append(revision)
@@ -136,6 +138,21 @@ def _is_restarting(replica: Replica) -> bool:
 def _is_draining(replica: Replica) -> bool:
     """A group is until its last pod has gone, since followers outlive the leader."""
     return replica.ready if replica.nodes == 1 else not all(map(is_stranded, replica.pods))
+
+
+def _awaited(own: Json, replicas: list[Replica], faults: list[Fault], workloads: Sequence[Json]) -> Awaited:
+    if any(has_own_scheduler(pod) for replica in replicas for pod in replica.pods):
+        return "other"  # it may place nothing until both roles' pods exist
+    if not faults:
+        return "scheduler"
+    selector, lacking = template_of(own)["spec"].get("nodeSelector", {}), set().union(*map(_lacking, faults))
+    for workload in workloads:
+        if label_of(workload, names.ROLE_LABEL) not in ("router", label_of(own, names.ROLE_LABEL)):
+            theirs = template_of(workload)["spec"].get("nodeSelector", {})
+            apart = any(theirs.get(label, value) != value for label, value in selector.items())
+            if not apart and any(_request(workload, resource) for resource in lacking):
+                return "room"
+    return "other"
 
 
 def _note_crowding(

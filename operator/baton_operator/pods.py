@@ -8,6 +8,8 @@ from baton_operator.names import Json
 
 # After the end of a pod's grace period.
 GONE_SECONDS = 60
+# Of the scheduler's coscheduling plugin, and of Kueue.
+_GANG_LABELS = ("scheduling.x-k8s.io/pod-group", "kueue.x-k8s.io/pod-group-name")
 
 
 def is_router(pod: Json) -> bool:
@@ -16,6 +18,13 @@ def is_router(pod: Json) -> bool:
 
 def is_placed(pod: Json) -> bool:
     return bool(pod["spec"].get("nodeName"))
+
+
+def has_own_scheduler(pod: Json) -> bool:
+    """Whether more than the default scheduler's search for room decides when it is placed."""
+    spec = pod["spec"]
+    gated = spec.get("schedulingGates") or any(names.label_of(pod, label) for label in _GANG_LABELS)
+    return bool(gated) or spec.get("schedulerName", "default-scheduler") != "default-scheduler"
 
 
 def is_ready(pod: Json) -> bool:

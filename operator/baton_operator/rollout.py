@@ -7,8 +7,13 @@ one pod here, which is placed or ready when all of its own are.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from baton_operator.names import WORKER_ROLES, PodRole
+
+# What a revision's unplaced replicas wait for: the scheduler's first word, room of a kind that the other role
+# takes, or something else, such as the rest of a gang.
+Awaited = Literal["scheduler", "room", "other"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Revision:
     needs_prefill: bool = False
     nodes: int = 1
     set_back: bool = False  # a group of it was removed for want of nodes
+    awaits: Awaited = "scheduler"
 
     @property
     def up(self) -> int:
@@ -82,11 +88,13 @@ class _Step:
         self.rolling = [self.new[role] for role in WORKER_ROLES if self.old[role] and goal.replicas[role]]
         self.failing = [r for r in self.rolling if r.broken and not r.serving]
         self.halted = bool(self.failing or (self.rolling and goal.unfit))
+        self.needs_prefill = any(r.needs_prefill and (r.current or r.replicas) for r in self.workers)
 
     def plan(self) -> Plan:
         for role in ("decode", "prefill"):
             self.retire(role)
         starved = self.grow()
+        self.place_essentials()
         room = self.room()
         making_room, blocked = self.make_room(starved, room) if starved else (False, None)
         self.roll_routers()
@@ -168,7 +176,11 @@ class _Step:
         for revision, count in self.wishes():
             name = revision.name
             in_turn = revision in self.rolling and not self.halted
-            if in_turn and first and (not first.crowded_by or name in {first.name, *first.crowded_by}):
+            # A prefill role that does not roll would take the room that was made for decode.
+            waits = in_turn or (
+                revision.role == "prefill" and bool(revision.placed or not self.needs_prefill)
+            )
+            if waits and first and (not first.crowded_by or name in {first.name, *first.crowded_by}):
                 if starved and revision is not first:
                     self.target[name] = min(self.target[name], max(revision.placed, granted.get(name, 0)))
                 continue
@@ -178,6 +190,37 @@ class _Step:
                 first = revision
                 starved = bool(revision.crowded_by) or self.target[name] == revision.placed + revision.broken
         return first if starved else None
+
+    def place_essentials(self) -> None:
+        """The first worker of each role that an answer needs gets its node before any other worker."""
+        new_decode, new_prefill = self.new["decode"], self.new["prefill"]
+        if decode := self.unplaced("decode"):
+            # Where an answer needs both, a cluster autoscaler should see both, and add their nodes together.
+            refused = any(revision.awaits == "room" for revision in decode)
+            self.give_way("prefill", decode, keep=int(self.needs_prefill and refused))
+        elif self.goal.unsettled and new_decode.awaits == "room":  # a new pod would overtake the pending one
+            self.target[new_prefill.name] = min(self.target[new_prefill.name], new_prefill.replicas)
+        if self.needs_prefill and (prefill := self.unplaced("prefill")):
+            self.give_way("decode", prefill, keep=1)
+
+    def unplaced(self, role: PodRole) -> list[Revision]:
+        """The revisions that may want the other role's room, if no worker of this role has a node."""
+        wanted = [r for r in self.old[role] if self.target[r.name]]
+        wanted += [self.new[role]] if self.goal.replicas[role] else []
+        if any(r.placed and r not in self.failing for r in wanted):
+            return []
+        return [r for r in wanted if not r.placed and r.awaits != "other"]
+
+    def give_way(self, role: PodRole, unplaced: list[Revision], keep: int) -> None:
+        """Withdraws the role's pending pods, and stops a placed one if no other room is coming free."""
+        own = [*self.old[role], self.new[role]]
+        for revision in own:
+            self.target[revision.name] = min(self.target[revision.name], max(revision.placed, keep))
+        if self.goal.unsettled or any(r.leaving or self.target[r.name] < r.replicas for r in self.workers):
+            return
+        holders = [revision for revision in own if self.target[revision.name] > keep]
+        if holders and any(revision.awaits == "room" for revision in unplaced):
+            self.target[holders[0].name] -= 1
 
     def affordable(self, revision: Revision) -> int:
         if self.goal.max_gpus is None or not revision.gpus:

@@ -21,6 +21,7 @@ OPERATOR_NAMESPACE = "baton-test-system"
 RELEASE = "baton-test"
 CRD = "crd/inferenceservices.serving.baton.dev"
 SERVICE_LABEL = "serving.baton.dev/service"
+GPU = "nvidia.com/gpu"
 
 
 class Refused(Exception):
@@ -60,6 +61,11 @@ class Cluster:
 
     def patch(self, target: str, patch: dict, *flags: str) -> None:
         self.kubectl("patch", target, "--type=merge", f"--patch={json.dumps(patch)}", *flags)
+
+    def set_node_gpus(self, count: int | None) -> None:
+        amount = {GPU: None if count is None else str(count)}
+        status = {"status": {"capacity": amount, "allocatable": amount}}
+        self.patch("node/test-node", status, "--subresource=status")
 
     def get(self, target: str) -> dict:
         """Empty if it does not exist."""

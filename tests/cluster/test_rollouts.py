@@ -10,6 +10,7 @@ import pytest
 
 from tests.cluster.clients import MODEL_NAME, Clients
 from tests.cluster.driver import (
+    GPU,
     ROOT,
     SERVICE_LABEL,
     Cluster,
@@ -24,7 +25,6 @@ from tests.cluster.model import TinyModels
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
 
 NAME = "rolling"
-GPU = "nvidia.com/gpu"
 SLOW = 400  # seconds, for several pods to start one after another
 
 
@@ -41,11 +41,6 @@ class Service:
             "engine": {"maxTotalTokens": 8192},
             "podTemplate": {"spec": {"containers": [worker]}},
         }
-
-    def set_node_gpus(self, count: int | None) -> None:
-        amount = {GPU: None if count is None else str(count)}
-        status = {"status": {"capacity": amount, "allocatable": amount}}
-        self.cluster.patch("node/test-node", status, "--subresource=status")
 
     def replace(self, **changes: object) -> None:
         """In one request: `kubectl replace` reads first, and fails if the operator then writes the status."""
@@ -71,17 +66,17 @@ def running(installed: Cluster, model_claim: str, tiny_models: TinyModels) -> It
         pytest.skip("it changes the node and cuts off the API server, so it needs the throwaway cluster")
     with installed.reach(NAME) as url:
         service = Service(installed, Clients(url, tiny_models))
-        service.set_node_gpus(4)
+        service.cluster.set_node_gpus(4)
         installed.apply(inference_service(NAME, **service.spec))
         yield service
     installed.kubectl("delete", f"baton/{NAME}", "--cascade=foreground")
-    service.set_node_gpus(None)
+    service.cluster.set_node_gpus(None)
 
 
 @pytest.fixture
 def service(running: Service) -> Iterator[Service]:
     """Ready, with room to spare. Each test begins its own load, so that a lost request is its failure."""
-    running.set_node_gpus(4)
+    running.cluster.set_node_gpus(4)
     running.replace()
     running.settle()
     running.clients.failures.clear()
@@ -159,7 +154,7 @@ def test_without_a_spare_gpu_prefill_goes_first_and_the_last_decode_worker_stays
 ) -> None:
     cluster, (prefill,), (decode,) = service.cluster, service.pods("prefill"), service.pods("decode")
     budget = {"autoscaling": {"maxGpus": 2}} if limit == "maxGpus" else {}
-    service.set_node_gpus(2 if limit == "node" else 4)
+    service.cluster.set_node_gpus(2 if limit == "node" else 4)
 
     with service.clients.asking(), cluster.recording("pods", f"--selector={SERVICE_LABEL}={NAME}") as events:
         service.replace(decode={"engine": {"contextLength": 2048}}, **budget)
@@ -176,7 +171,7 @@ def test_without_a_spare_gpu_prefill_goes_first_and_the_last_decode_worker_stays
 
 def test_allow_downtime_lets_the_last_decode_worker_go_and_ready_says_so(service: Service) -> None:
     cluster, prefill, decode = service.cluster, service.pods("prefill"), service.pods("decode")
-    service.set_node_gpus(2)
+    service.cluster.set_node_gpus(2)
     service.spec["decode"] = {"engine": {"contextLength": 1024}}  # it stays so, which saves a rollout back
     service.replace()
     cluster.await_reason(NAME, "RolloutBlocked")

@@ -32,6 +32,41 @@ def test_groups_are_made_one_at_a_time_and_each_role_gets_one_before_any_gets_tw
     assert (toy.status["prefill"]["summary"], toy.status["decode"]["summary"]) == ("2/2", "3/3")
 
 
+@pytest.mark.parametrize("prefill", [{"gpus": 1}, PAIRS])
+@pytest.mark.parametrize(("decode", "gpus"), [({"gpus": 1}, 1), (PAIRS, 4)])
+def test_decode_gets_the_only_room_even_if_it_comes_late(prefill, decode, gpus):
+    toy = ToyGroups(0, prefill=prefill, decode=decode)
+    toy.run(3 * TIMEOUT)
+    toy.gpus = gpus
+    toy.run(3 * TIMEOUT)
+    assert toy.status["decode"]["summary"] == "1/1"
+
+
+def test_prefill_gives_its_room_to_the_only_decode_group():
+    toy = ToyGroups(8, prefill=PAIRS, decode=PAIRS)
+    toy.run(30)
+    toy.gpus = 4  # the decode group's nodes have gone
+    toy.evict(toy.workers[0])
+    toy.run(3 * TIMEOUT)
+    assert (toy.status["prefill"]["summary"], toy.status["decode"]["summary"]) == ("0/1", "1/1")
+
+
+@pytest.mark.parametrize(
+    ("decode", "prefill"),
+    [
+        ({"spec": {"schedulerName": "volcano"}}, {}),
+        ({"spec": {"schedulingGates": [{"name": "example.com/queue"}]}}, {}),
+        ({"metadata": {"labels": {"scheduling.x-k8s.io/pod-group": "chat"}}}, {}),
+        ({"spec": {"nodeSelector": {"pool": "a"}}}, {"spec": {"nodeSelector": {"pool": "b"}}}),
+    ],
+)
+def test_prefill_does_not_wait_for_a_decode_pod_that_is_in_a_gang_or_on_other_nodes(decode, prefill):
+    roles = {"decode": decode, "prefill": prefill}
+    toy = ToyGroups(0, **{role: {"gpus": 1, "podTemplate": template} for role, template in roles.items()})
+    toy.run(5)
+    assert [names.label_of(pod, names.ROLE_LABEL) for pod in toy.workers] == ["decode", "prefill"]
+
+
 def test_a_group_is_ready_only_when_all_of_its_pods_are():
     toy = serving(replicas=1)
     toy.workers[1]["status"]["conditions"] = []
@@ -82,7 +117,7 @@ def test_a_group_with_no_node_waits_unless_it_is_in_another_roles_way():
     alone.run(10 * TIMEOUT)
     assert (alone.removed, alone.status["reason"]) == ([], "Unschedulable")
 
-    both = ToyGroups(4, prefill=PAIRS, decode={"gpus": 8, "nodes": 2})
+    both = ToyGroups(4, prefill=PAIRS, decode={"gpus": 8, "nodes": 2}, engine={"disaggregate": "always"})
     both.run(10 * TIMEOUT)
     assert (len(both.removed), both.status["prefill"]["ready"]) == (1, 1)
     assert both.status["reason"] == "Unschedulable"

@@ -169,6 +169,76 @@ def test_several_small_pods_make_room_for_a_larger_one(limit):
     assert toy.is_done()
 
 
+def starting(prefill, decode, gpus, seed, **traits):
+    goal = Goal({"prefill": prefill, "decode": decode, "router": 1})
+    return ToyCluster(versions("a", **traits), goal, Random(seed), gpus)
+
+
+@EXAMPLES
+@given(st.integers(1, 3), st.integers(1, 3), st.integers(1, 6), st.booleans(), SEEDS)
+def test_the_first_gpus_go_to_the_workers_that_an_answer_needs(prefill, decode, gpus, always, seed):
+    toy = starting(prefill, decode, gpus + always, seed, always=always)
+    counts = toy.goal.replicas
+
+    def no_worker_is_stopped():
+        assert not any(pod.leaving for pod in toy.pods)
+
+    for _ in ("when it is created", "when it wakes"):
+        toy.check, toy.goal = no_worker_is_stopped, replace(toy.goal, replicas=counts)
+        toy.run()
+        assert toy.answering()
+        assert toy.count("prefill") + toy.count("decode") == min(prefill + decode, toy.node_gpus)
+        toy.check, toy.goal = lambda: None, replace(toy.goal, replicas=counts | dict.fromkeys(WORKERS, 0))
+        toy.run()
+
+
+@EXAMPLES
+@given(st.integers(1, 3), st.integers(1, 3), st.booleans(), st.sampled_from(WORKERS), SEEDS)
+def test_a_pending_worker_does_not_keep_the_gpu_of_one_that_an_answer_needs(
+    prefill, decode, always, lost, seed
+):
+    toy = starting(prefill, decode, 0, seed, always=always)
+    toy.run()
+    for _ in range(1 + always):  # as a cluster autoscaler adds nodes
+        toy.node_gpus += 1
+        toy.run()
+    assert toy.answering()
+    for pod in toy.pods:
+        pod.leaving = pod.placed and pod.version.role == lost
+    toy.run()
+    assert toy.answering()
+
+
+@EXAMPLES
+@given(st.integers(1, 2), st.sampled_from([["decode"], ROLES]), SEEDS)
+def test_a_pending_prefill_worker_does_not_take_the_room_that_a_rollout_makes(decode, roles, seed):
+    toy = starting(0, decode, decode, seed)
+    toy.run()
+    toy.goal = replace(toy.goal, replicas=toy.goal.replicas | {"prefill": 1}, allow_downtime=decode == 1)
+    toy.run()
+    change(toy, "b", roles)
+    toy.run()
+    assert [pod.version.name for pod in toy.pods if pod.placed and pod.version.gpus] == ["decode-b"] * decode
+
+
+@pytest.mark.parametrize(
+    ("always", "decode", "prefills"),
+    [
+        (False, {}, 0),
+        (False, {"placed": 1}, 2),  # it need not be ready
+        (False, {"awaits": "room"}, 0),
+        (False, {"awaits": "other"}, 2),
+        (True, {}, 0),
+        (True, {"awaits": "room"}, 1),
+    ],
+)
+def test_prefill_waits_only_for_the_schedulers_word_on_decode(always, decode, prefills):
+    revisions = [Revision("decode", "decode", True, 1, needs_prefill=always, **decode)]
+    revisions += [Revision(role, role, True) for role in ("prefill", "router")]
+    plan = plan_rollout(revisions, Goal({"prefill": 2, "decode": 1, "router": 1}))
+    assert plan.replicas == {"decode": 1, "prefill": prefills, "router": 1}
+
+
 def step(*revisions, decode=1, **goal):
     """One plan for decode revisions alone."""
     others = [Revision(role, role, True) for role in ("prefill", "router")]

@@ -165,4 +165,5 @@ class ToyCluster:
             crowded_by=frozenset(other.name for other in rivals if crowded),
             fingerprint=version.model if any(pod.ready for pod in own) else None,
             needs_prefill=version.always,
+            awaits="room" if "unschedulable" in states else "scheduler",
         )
