@@ -81,6 +81,13 @@ ARG DEEPEP_ARCHITECTURES="9.0;10.0"
 WORKDIR /deepep
 RUN git init -q . && git fetch --depth=1 https://github.com/deepseek-ai/DeepEP.git "$DEEPEP_COMMIT" \
     && git checkout -q FETCH_HEAD
+# Low-latency combine frees a stage of shared memory before its reads are fenced, which corrupts rows on Blackwell.
+# A commit that this patch does not fit gets no mark, and Baton then keeps its batches small on that GPU.
+RUN source=csrc/kernels/internode_ll.cu \
+    && if [ -e $source ]; then \
+      sed -i -z -E 's/if \(elect_one_sync\(\w*\)\)\s+mbarrier_arrive\(empty_barriers\[stage_idx\]\);/asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); &/g' $source; \
+    fi \
+    && if ! git diff --quiet; then printf '\nCOMBINE_IS_FENCED = True\n' >> deep_ep/__init__.py; fi
 # It must link the NVSHMEM that torch loads. Finding none, it would quietly build without RDMA and low latency.
 # NVSHMEM's headers include CCCL's, which CUDA 13 keeps where g++ does not look.
 RUN python -c "import nvidia.nvshmem" \

@@ -1,6 +1,14 @@
+from types import SimpleNamespace
+
 import pytest
 
-from baton_runtime.layers.dispatchers.deepep_limits import Modes, Shape, choose_modes
+from baton_runtime.layers.dispatchers.deepep_limits import (
+    LOW_LATENCY_CAPS,
+    Modes,
+    Shape,
+    choose_modes,
+    safe_caps,
+)
 from baton_runtime.options import ConfigurationError
 
 
@@ -25,7 +33,15 @@ V3 = Shape(hidden=7168, top_k=8, slots=288, hosts=pods(4, 8))
     ],
 )
 def test_the_modes_suit_the_role_and_the_model(name, changes, decodes, modes):
-    assert choose_modes(name, V3._replace(**changes), decodes) == modes
+    assert choose_modes(name, V3._replace(**changes), decodes, LOW_LATENCY_CAPS) == modes
+
+
+@pytest.mark.parametrize(
+    ("capability", "build", "cap"),
+    [((9, 0), {}, 256), ((10, 0), {}, 128), ((12, 0), {}, 128), ((10, 0), {"COMBINE_IS_FENCED": True}, 256)],
+)
+def test_blackwell_sends_256_tokens_only_through_a_build_with_the_fence(capability, build, cap):
+    assert choose_modes("auto", V3, 256, safe_caps(SimpleNamespace(**build), capability)) == Modes(True, cap)
 
 
 @pytest.mark.parametrize(
@@ -43,4 +59,4 @@ def test_the_modes_suit_the_role_and_the_model(name, changes, decodes, modes):
 )
 def test_a_limit_is_refused_by_name(name, changes, message):
     with pytest.raises(ConfigurationError, match=f"--deepep-mode {name} cannot work: .*{message}"):
-        choose_modes(name, V3._replace(**changes), 64)
+        choose_modes(name, V3._replace(**changes), 64, LOW_LATENCY_CAPS)

@@ -12,7 +12,7 @@ from baton_runtime.layers.dispatch import Dispatcher, LocalDispatcher
 from baton_runtime.layers.dispatchers.all_reduce import AllReduceDispatcher
 from baton_runtime.layers.dispatchers.all_to_all import TorchDispatcher
 from baton_runtime.layers.dispatchers.deepep import DeepEPDispatcher
-from baton_runtime.layers.dispatchers.deepep_limits import Shape, choose_modes, import_deepep
+from baton_runtime.layers.dispatchers.deepep_limits import Shape, choose_modes, import_deepep, safe_caps
 from baton_runtime.layers.linear import Placement
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.topology import Topology
@@ -41,7 +41,8 @@ def choose_dispatcher(config: ModelConfig, options: EngineOptions, at: Placement
         raise ConfigurationError("--moe-a2a-backend deepep needs --dtype bfloat16")
     host = torch.tensor([zlib.crc32(socket.gethostname().encode())], device=at.device)
     shape = Shape(config.hidden_size, mixture.rule.top_k, slots, groups.stage.gather(host).tolist())
-    modes = choose_modes(options.deepep_mode, shape, -(-decodes // topology.lane_size))
+    caps = safe_caps(library, torch.cuda.get_device_capability(at.device))
+    modes = choose_modes(options.deepep_mode, shape, -(-decodes // topology.lane_size), caps)
     log.info("connecting DeepEP: normal mode %s, low-latency mode up to %d tokens a rank", *modes)
     return DeepEPDispatcher(slots, kernels, groups, fp8, library, modes, config.hidden_size, at.device)
 

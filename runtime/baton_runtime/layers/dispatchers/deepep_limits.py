@@ -45,7 +45,17 @@ def import_deepep(device: torch.device) -> ModuleType:
         ) from None
 
 
-def choose_modes(name: str, shape: Shape, decodes: int) -> Modes:
+def safe_caps(library: ModuleType, capability: tuple[int, int]) -> Sequence[int]:
+    """For want of a fence in 1.2.1, Blackwell now and then combines a wrong row at 256 tokens, silently.
+
+    No version number tells whether a build has the fence, so the one in Baton's image says so itself.
+    """
+    if capability[0] < 10 or getattr(library, "COMBINE_IS_FENCED", False):
+        return LOW_LATENCY_CAPS
+    return LOW_LATENCY_CAPS[:1]
+
+
+def choose_modes(name: str, shape: Shape, decodes: int, caps: Sequence[int]) -> Modes:
     """`decodes` is the most tokens that a rank sends in a step without prompts: 0 on a prefill worker."""
     faults = {"normal": _against_normal(shape), "low_latency": _against_low_latency(shape)}
     wanted = [name] if name != "auto" else list(faults) if decodes or faults["normal"] else ["normal"]
@@ -55,7 +65,7 @@ def choose_modes(name: str, shape: Shape, decodes: int) -> Modes:
         raise ConfigurationError(f"--deepep-mode {name} cannot work: {reasons}")
     if reasons:
         log.warning("using only the %s mode, because %s", usable[0], reasons)
-    cap = next((cap for cap in LOW_LATENCY_CAPS if cap >= decodes), LOW_LATENCY_CAPS[-1])
+    cap = next((cap for cap in caps if cap >= decodes), caps[-1])
     return Modes("normal" in usable, cap if "low_latency" in usable else 0)
 
 
