@@ -14,6 +14,8 @@ from pydantic.alias_generators import to_camel
 SECRET_ENV = "BATON_SERVICE_SECRET"
 API_KEY_ENV = "BATON_API_KEY"
 POD_NAME_ENV = "BATON_POD_NAME"
+KERNELS_ENV = "BATON_KERNELS"  # the folder in which a pod compiles
+KERNEL_STORE_ENV = "BATON_KERNEL_STORE"  # the one through which pods share the results
 
 # The exit status of a process that a restart cannot help (EX_CONFIG). Its last line says why.
 EXIT_MISCONFIGURED = 78

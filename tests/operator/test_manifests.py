@@ -122,8 +122,12 @@ def test_a_model_on_a_claim_is_mounted_read_only_and_no_claim_twice(cache: str, 
     model = mount_of(flags(worker).model)
     assert flags(worker).model == model["mountPath"] + "/llama/v1"
     assert model["readOnly"] and volumes[model["name"]]["claimName"] == "models"
-    for variable in ("HF_HOME", "TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE"):
+    for variable in ("HF_HOME", "BATON_KERNEL_STORE"):
         assert volumes[mount_of(env(worker)[variable]["value"])["name"]] == {"claimName": cache}
+    own = env(worker)["BATON_KERNELS"]["value"]
+    assert mount_of(own)["name"] not in volumes
+    assert env(worker)["TRITON_CACHE_DIR"]["value"] == f"{own}/triton"
+    assert env(worker)["FLASHINFER_WORKSPACE_BASE"]["value"] == f"{own}/flashinfer"
 
 
 def test_the_timeouts_bound_the_start_and_the_drain() -> None:

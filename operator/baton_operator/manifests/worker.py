@@ -12,6 +12,7 @@ from baton_operator.resource import Resource
 from baton_operator.sizes import check_sizes, devices, tp_size
 from baton_operator.spec import PVC_SCHEME, SourceKind, Spec, Workers, seconds
 from baton_operator.values import Values
+from baton_runtime.options import KERNEL_STORE_ENV, KERNELS_ENV
 
 GPU_RESOURCE = "nvidia.com/gpu"
 
@@ -20,12 +21,15 @@ GPU_PREFIXES = (GPU_RESOURCE, "nvidia.com/mig-")
 _CACHE_PATH = "/var/cache/baton"
 _CLAIM_PATH = "/mnt/baton-model"
 _SOURCES_PATH = "/mnt/baton-sources"
-_CACHE_FOLDERS = {
-    "HF_HOME": "huggingface",
-    "TRITON_CACHE_DIR": "triton",
-    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
-    "CUDA_CACHE_PATH": "cuda",
-    "XDG_CACHE_HOME": "other",
+_KERNELS_PATH = "/tmp/kernels"  # the pod's own: compilers are not safe on a volume that hosts share
+_FOLDERS = {
+    "HF_HOME": f"{_CACHE_PATH}/huggingface",
+    "XDG_CACHE_HOME": f"{_CACHE_PATH}/other",
+    KERNELS_ENV: _KERNELS_PATH,
+    "TRITON_CACHE_DIR": f"{_KERNELS_PATH}/triton",
+    "FLASHINFER_WORKSPACE_BASE": f"{_KERNELS_PATH}/flashinfer",
+    "CUDA_CACHE_PATH": f"{_KERNELS_PATH}/cuda",
+    "PYTORCH_KERNEL_CACHE_PATH": f"{_KERNELS_PATH}/torch",
 }
 _STARTUP_PERIOD = 2
 
@@ -53,7 +57,9 @@ def worker_pod(resource: Resource, role: WorkerRole, values: Values, images: Map
     container = pod["spec"]["containers"][0]
 
     container["env"].append(field_variable("BATON_POD_IP", "status.podIP"))
-    container["env"] += [{"name": k, "value": f"{_CACHE_PATH}/{v}"} for k, v in _CACHE_FOLDERS.items()]
+    container["env"] += [{"name": variable, "value": folder} for variable, folder in _FOLDERS.items()]
+    if spec.cache:
+        container["env"].append({"name": KERNEL_STORE_ENV, "value": f"{_CACHE_PATH}/kernels"})
     if token := spec.hf_token_secret_ref:
         container["env"].append(secret_variable("HF_TOKEN", token.name, token.key))
 

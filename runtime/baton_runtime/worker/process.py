@@ -7,6 +7,7 @@ import uvloop
 
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.worker.follower import Follower
+from baton_runtime.worker.kernel_store import share_kernels
 from baton_runtime.worker.leader import Leader
 from baton_runtime.worker.pod import Place, die_with_parent
 
@@ -20,6 +21,8 @@ def run(flags: argparse.Namespace, secret: str) -> int:
     place = Place.of(flags, options)
     if place.local_rank:
         die_with_parent()
+    else:  # before it starts the pod's other ranks
+        share_kernels()
     if rank := place.topology.rank:
         _name_in_logs(rank, quiet=place.local_rank > 0)
 
