@@ -3,16 +3,20 @@
 import json
 import logging
 import re
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from baton_runtime.options import ConfigurationError
 
+if TYPE_CHECKING:
+    from baton_runtime.hub import Snapshot
+
 log = logging.getLogger(__name__)
 
-WEIGHT_INDEX = "model.safetensors.index.json"
-TORCH_WEIGHTS = "pytorch_model.bin"
+INDEX = ".index.json"  # ends the name of a file that lists each tensor's shard
+WEIGHT_INDEX = f"model.safetensors{INDEX}"
+ADAPTER_CONFIG = "adapter_config.json"
+MODULES = "modules.json"  # of sentence-transformers
 POOLING_CONFIG = "1_Pooling/config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 SMALL_FILES = [
@@ -26,34 +30,62 @@ SMALL_FILES = [
     "chat_template.json",
     "preprocessor_config.json",
     "processor_config.json",
-    "modules.json",
+    MODULES,
     POOLING_CONFIG,
     WEIGHT_INDEX,
 ]
+# Few checkpoints depend on these, and earlier releases filled caches without them.
+RARE_FILES = [
+    "added_tokens.json",
+    "additional_chat_templates/*.jinja",
+    "merges.txt",
+    "spiece.model",
+    "tekken.json",
+    "tiktoken.model",
+    "tokenizer.*.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    "*Pooling/config.json",
+    f"pytorch_model.bin{INDEX}",
+]
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-HUB_SECONDS = 10
 
 
 class Checkpoint:
     """Opening one fetches only its small files, so a model can be refused before its weights are."""
 
-    CONFIG, WEIGHTS, FIRST_FILES = "config.json", "model.safetensors", SMALL_FILES
+    CONFIG, FIRST_FILES, MORE_FILES = "config.json", SMALL_FILES, RARE_FILES
+    # As in transformers, the first that exists counts.
+    WEIGHTS: tuple[str, ...] = (
+        "model.safetensors",
+        WEIGHT_INDEX,
+        "pytorch_model.bin",
+        f"pytorch_model.bin{INDEX}",
+    )
 
     def __init__(self, model: str, revision: str | None) -> None:
         self.name = model
         self.folder = Path(model).expanduser()
-        self._on_hub = not self.folder.is_dir()
-        if self._on_hub:
-            if self.folder.is_file():
-                raise ConfigurationError(f"model {model!r} was not found: it is a file; name its folder")
-            if not HUB_ID.fullmatch(model):
-                raise ConfigurationError(f"model {model!r} was not found: there is no such folder")
-            self.folder = self._cached_if_offline(revision) or self._download(revision, self.FIRST_FILES)
+        self._snapshot = None if self.folder.is_dir() else self._open_on_hub(revision)
+        if self._snapshot:
+            self.folder = self._snapshot.folder
+        self.config = self.read_json(self.CONFIG)
+        if self._snapshot:
+            self._check_whole(self._snapshot)
         if not (self.folder / self.CONFIG).is_file():
             raise ConfigurationError(f"model {model!r} has no {self.CONFIG}")
-        self.config = self.read_json(self.CONFIG)
+        if not self._snapshot and self.CONFIG != ADAPTER_CONFIG and self._has(ADAPTER_CONFIG):
+            raise ConfigurationError(
+                f"unsupported model: {model!r} also holds an adapter ({ADAPTER_CONFIG}), which transformers "
+                "would apply. Move it to a folder of its own and, unless it is merged, give that to --lora"
+            )
         if isinstance(modelopt := self.read_json(MODELOPT_CONFIG).get("quantization"), dict):
             self.config["quantization_config"] = modelopt | {"quant_method": "modelopt"}
+        if (self.folder / MODULES).is_file():
+            self.config["sentence_transformers"] = True
         if "vision_config" in self.config:  # transformers 5 nests what 4 kept in a file of its own
             nested = self.read_json("processor_config.json").get("image_processor")
             self.config["image_processor"] = nested or self.read_json("preprocessor_config.json")
@@ -67,57 +99,74 @@ class Checkpoint:
         return cls(source, None)
 
     def weight_files(self) -> list[Path]:
-        names = sorted(set(self.read_json(WEIGHT_INDEX).get("weight_map", {}).values())) or [self.WEIGHTS]
-        files = [self.folder / name for name in names]
-        if self._on_hub and not all(file.is_file() for file in files):
+        """Downloads those that are not cached."""
+        names = self._weight_names()
+        if absent := next((name for name in names if not self._has(name)), None):
+            raise ConfigurationError(f"unsupported model: {self.name!r} has no {absent}")
+        if not names:
+            kinds = " nor ".join(name for name in self.WEIGHTS if not name.endswith(INDEX))
+            raise ConfigurationError(f"unsupported model: {self.name!r} has neither {kinds}")
+        if self._snapshot and not self._holds(names):
             log.info("downloading the weights of %s", self.name)
-            self._download(self.folder.name, names)  # the folder is named after its commit
-        for file in files:
-            if not file.is_file():
-                raise ConfigurationError(f"model {self.name!r} has no {file.name}; only safetensors are read")
-        return files
+            self._snapshot.fetch(names)
+            if lacking := self._snapshot.lacking(names):
+                raise self._snapshot.incomplete(lacking[0])
+        return [self.folder / name for name in names]
 
-    def head_files(self) -> list[Path]:
-        """Those of a drafting head, which may have been published only as torch's own file."""
-        try:
-            return self.weight_files()
-        except ConfigurationError:
-            if self._on_hub and not (self.folder / TORCH_WEIGHTS).is_file():
-                self._download(self.folder.name, [TORCH_WEIGHTS])
-            if not (self.folder / TORCH_WEIGHTS).is_file():
-                raise ConfigurationError(
-                    f"model {self.name!r} has neither model.safetensors nor {TORCH_WEIGHTS}"
-                ) from None
-            return [self.folder / TORCH_WEIGHTS]
+    def weight_map(self) -> dict[str, str]:
+        """The shard of each tensor, which is known before the download. A single file has no map."""
+        chosen, index = self._chosen_weights(), f"{self.WEIGHTS[0]}{INDEX}"
+        if chosen.endswith(INDEX):
+            if self._snapshot and self._snapshot.lacking([chosen]):
+                self._snapshot.fetch([chosen])
+            return self._read_index(chosen)
+        # An index beside the single file is stale, unless that file is one of its shards.
+        shards = self._read_index(index) if chosen == self.WEIGHTS[0] and self._holds([index]) else {}
+        names = set(shards.values())
+        return shards if chosen in names and len(names) > 1 and all(map(self._has, names)) else {}
 
-    def _cached_if_offline(self, revision: str | None) -> Path | None:
-        """The Hub's client would wait for ever on a proxy that accepts and never answers."""
-        from huggingface_hub import model_info, try_to_load_from_cache
+    def _chosen_weights(self) -> str:
+        stated = self.config.get("transformers_weights")
+        return str(stated) if stated else next(filter(self._has, self.WEIGHTS), "")
 
-        with suppress(ValueError):  # not a valid id, which `_download` reports
-            cached = try_to_load_from_cache(self.name, self.CONFIG, revision=revision)
-            if isinstance(cached, str):
-                try:
-                    model_info(self.name, revision=revision, timeout=HUB_SECONDS)
-                except Exception as error:
-                    log.warning("using the cached %s, as the Hub failed: %r", self.name, str(error)[:200])
-                    return Path(cached).parent
-        return None
+    def _weight_names(self) -> list[str]:
+        return sorted(set(self.weight_map().values()) or filter(None, [self._chosen_weights()]))
 
-    def _download(self, revision: str | None, names: list[str]) -> Path:
-        from huggingface_hub import errors, snapshot_download
+    def _read_index(self, name: str) -> dict[str, str]:
+        shards = self.read_json(name).get("weight_map")
+        if not (shards and isinstance(shards, dict) and all(type(s) is str for s in shards.values())):
+            raise ConfigurationError(f"{name} of model {self.name!r} has no valid weight_map")
+        return shards
 
-        try:
-            return Path(str(snapshot_download(self.name, revision=revision, allow_patterns=names)))
-        except errors.GatedRepoError:
-            problem = "is gated: accept its terms on the Hub, and give a token (hfTokenSecretRef or HF_TOKEN)"
-        except errors.RevisionNotFoundError:
-            problem = f"was not found at revision {revision!r}"
-        except errors.RepositoryNotFoundError:
-            problem = "was not found: it is no folder, and the Hub has no such model or needs a token for it"
-        except Exception as error:  # the Hub's client passes on those of its HTTP library and of the disk
-            problem = f"could not be downloaded: {' '.join(str(error).split())}"
-        raise ConfigurationError(f"model {self.name!r} {problem}")
+    def _has(self, name: str) -> bool:
+        listing = self._snapshot.listing if self._snapshot else None
+        return self._holds([name]) if listing is None else name in listing
+
+    def _holds(self, names: list[str]) -> bool:
+        return bool(names) and all((self.folder / name).is_file() for name in names)
+
+    def _open_on_hub(self, revision: str | None) -> "Snapshot":
+        from baton_runtime.hub import Snapshot  # a folder needs nothing of the Hub's client
+
+        if self.folder.is_file():
+            raise ConfigurationError(f"model {self.name!r} was not found: it is a file; name its folder")
+        if not HUB_ID.fullmatch(self.name):
+            raise ConfigurationError(f"model {self.name!r} was not found: there is no such folder")
+        return Snapshot(self.name, revision, self.FIRST_FILES + self.MORE_FILES, self.CONFIG)
+
+    def _check_whole(self, snapshot: "Snapshot") -> None:
+        """A download may have been cut short, or may still be going on in another pod.
+
+        Weights are fetched last. So a cache that has them all was filled to the end, even if it has no
+        listing to show that.
+        """
+        if lacking := snapshot.lacking(self.FIRST_FILES):
+            raise snapshot.incomplete(", ".join(lacking))
+        if (lacking := snapshot.lacking(self.MORE_FILES)) or snapshot.listing is None:
+            if not (self._holds([self._chosen_weights()]) and self._holds(self._weight_names())):
+                raise snapshot.incomplete(", ".join([*lacking, "weights"]))
+            if lacking:
+                log.warning("the cached %s lacks %s", self.name, ", ".join(lacking))
 
     def read_text(self, name: str) -> str | None:
         try:

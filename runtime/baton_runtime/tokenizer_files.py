@@ -7,9 +7,10 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from baton_runtime.checkpoint import POOLING_CONFIG, Checkpoint
+from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.imaging import read_image_rules
 from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.pooling import read_pooling
 from baton_runtime.protocol import TokenizerFiles
 from baton_runtime.tokenizer_cache import BuiltTokenizer, built_tokenizer, has_tokenizer
 
@@ -42,7 +43,7 @@ def read_tokenizer_files(checkpoint: Checkpoint, options: EngineOptions) -> Toke
         str(checkpoint.config.get("model_type", "")),
         options.tool_call_parser,
         options.reasoning_parser,
-        _pooling(checkpoint),
+        read_pooling(checkpoint),
         images=read_image_rules(checkpoint.config),
     )
 
@@ -67,14 +68,6 @@ def _template(checkpoint: Checkpoint, built: BuiltTokenizer) -> str | None:
     # Jinja drops a template's last newline. The newlines and `+` here leave all other whitespace as it was.
     with_tools, without = (re.sub(r"\r?\n\Z", "", source) for source in (named["tool_use"], plain))
     return "{% if tools is not none %}\n" + with_tools + "{%+ else %}\n" + without + "{%+ endif %}"
-
-
-def _pooling(checkpoint: Checkpoint) -> str:
-    """How sentence-transformers would make an embedding. Its releases spell that in two ways."""
-    config = checkpoint.read_json(POOLING_CONFIG)
-    modes = [key.removeprefix("pooling_mode_") for key, on in config.items() if "mode_" in key and on]
-    pooling = str(config.get("pooling_mode") or "+".join(modes) or "lasttoken")
-    return f"{pooling}+dense" if '.Dense"' in (checkpoint.read_text("modules.json") or "") else pooling
 
 
 def _template_text(option: str) -> str:

@@ -5,11 +5,13 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import peft
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from baton_runtime.digests import prefix_digests
-from baton_runtime.models.peft import Adapter
+from baton_runtime.models.peft import UNSUPPORTED, Adapter, Settings, Targets
 from baton_runtime.models.weights import Loader
 from baton_runtime.options import ConfigurationError, read_lora_flags
 from baton_runtime.protocol import SamplingParams
@@ -32,6 +34,7 @@ KINDS = (
                   "alpha_pattern": {"0.self_attn.o_proj": 1, "down_proj": 3}},
     {"r": 8, "target_modules": ["q_proj", "up_proj"], "layers_to_transform": [1]},
 )  # fmt: skip
+PROJECTIONS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 
 
@@ -118,6 +121,10 @@ def test_divided_models_give_the_logits_of_peft(tiny_model, adapters, tmp_path):
         ({"bias": "all"}, "bias 'all'"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"target_modules": ["v_proj"]}, "its target_modules leaves out"),
+        ({"target_modules": ".*layers.0.*"}, "layers.1.* its target_modules leaves out"),
+        ({"exclude_modules": ["q_proj"]}, "q_proj, which its exclude_modules"),
+        ({"target_modules": PROJECTIONS, "layers_to_transform": 0}, "layers.1.* its layers_to_transform"),
         ({"r": 5}, "its rank is 5"),
         ({"lora_alpha": "two"}, "lora_alpha"),
         ({"rank_pattern": {"(": 4}}, "regular expression"),
@@ -147,9 +154,29 @@ def test_tensors_that_would_give_wrong_text_are_refused_before_the_models_are_re
     tiny_model, copy, change, named
 ):
     rewrite(copy, change)
+    configure(copy, target_modules=PROJECTIONS)
     with mock.patch.object(Loader, "fill") as fill, pytest.raises(ConfigurationError, match=named):
         load_engine(tiny_model, adapters=[copy], **OPTIONS)
     fill.assert_not_called()
+
+
+def test_every_setting_of_peft_is_read_or_refused_or_changes_nothing():
+    """Those of a way to start count only with `init_lora_weights`. PEFT clears `fan_in_fan_out` itself."""
+    inert = {
+        "astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config", "auto_mapping",
+        "base_model_name_or_path", "ensure_weight_tying", "fan_in_fan_out", "inference_mode", "revision",
+        "lora_dropout", "megatron_config", "megatron_core", "peft_version", "qalora_group_size",
+        "layers_pattern", "runtime_config", "task_type",
+    }  # fmt: skip
+    read = {*Settings.__struct_fields__, *Targets.__struct_fields__, "peft_type", "bias", "init_lora_weights"}
+    assert peft.LoraConfig.__dataclass_fields__.keys() - inert - read - set(UNSUPPORTED) == set()
+
+
+def test_an_adapter_may_be_a_pickle_as_in_peft(copy):
+    before = Adapter("a", str(copy)).updates
+    torch.save(load_file(file := copy / "adapter_model.safetensors"), file.with_suffix(".bin"))
+    file.unlink()
+    torch.testing.assert_close(Adapter("a", str(copy)).updates, before)
 
 
 def test_the_way_an_adapter_was_started_may_be_in_any_case_as_in_peft(adapters, copy):

@@ -1,8 +1,4 @@
-import os
 import shutil
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,7 +14,6 @@ from baton_runtime.models.quantization import settle_quantization
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.tokenizer_files import read_tokenizer_files
 from tests.support.checkpoints import (
-    SMOLLM,
     assert_logits_match,
     edit_config,
     random_prompts,
@@ -85,7 +80,6 @@ def test_yarn_turned_on_as_qwen_documents_it_extends_the_context(copy):
         ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"use_sliding_window": True, "sliding_window": 128}, "sliding-window"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"hidden_size": None}, "hidden_size"),
@@ -184,17 +178,3 @@ def test_the_fingerprint_follows_weights_format_and_template_but_not_layout(tiny
         fingerprint(tiny_model, quantization="fp8"),
     ]
     assert len({original, *others}) == 5
-
-
-def test_a_cached_model_starts_while_the_hub_is_silent():
-    Checkpoint(SMOLLM, None)
-    program = (
-        "from baton_runtime import checkpoint; checkpoint.HUB_SECONDS = 0.5;"
-        f"print(checkpoint.Checkpoint({SMOLLM!r}, None).config)"
-    )
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        environment = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
-        result = subprocess.run(
-            [sys.executable, "-c", program], env=environment, capture_output=True, timeout=60
-        )
-    assert b"LlamaForCausalLM" in result.stdout, result.stderr

@@ -13,6 +13,7 @@ from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.kernels.quantized import Quantized
 from baton_runtime.layers.dispatchers.choice import _sends_fp8
 from baton_runtime.models.catalog import read_config
+from baton_runtime.models.tensor_names import check_names
 from baton_runtime.models.weights import destinations
 from baton_runtime.options import ConfigurationError
 from tests.support.checkpoints import assert_logits_match, edit_config, random_prompts
@@ -146,6 +147,7 @@ def compressed(**weights):
         ({"quant_method": "fp8", "weight_block_size": "wide"}, "not valid.*weight_block_size"),
         ({"quant_method": "fp8", "weight_block_size": [0, 128]}, r"not valid.*weight_block_size\[0\]"),
         ({"quant_method": "awq", "version": "gemv"}, "gemv"),
+        ({"quant_method": "awq", "backend": "llm-awq"}, "llm-awq"),
         ({"quant_method": "awq", "bits": 3}, "bits 3"),
         ({"quant_method": "awq", "group_size": -1}, "group_size -1"),
         ({"quant_method": "blockwise_int8"}, "weight_block_size"),
@@ -193,6 +195,46 @@ def test_a_tensor_that_does_not_suit_its_format_is_refused_by_name(tmp_path, mak
     save_file({name: tensor for name, tensor in weights.items() if tensor is not None}, file)
     with pytest.raises(ConfigurationError, match=named):
         load_engine(file.parent, **OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("stated", "name", "named"),
+    [
+        (None, f"{UP}.weight_scale", "no place for .*weight_scale"),
+        (compressed(), f"{UP}.weight_g_idx", "no place for .*weight_g_idx"),
+        (compressed(), f"{UP}.qweight", "no place for .*qweight"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, f"{UP}.pre_quant_scale", "pre_quant_scale"),
+        (
+            {"quant_method": "fp8", "weight_block_size": [96, 128]},
+            "model.layers.1.mlp.experts.gate_up_proj_scale_inv",
+            "a block of 96 .* spans",
+        ),
+    ],
+)
+def test_the_names_in_an_index_show_a_layout_that_cannot_be_served(source, stated, name, named):
+    config = read_config(Checkpoint(source, None).config | {"quantization_config": stated}, None)
+    with pytest.raises(ConfigurationError, match=f"^unsupported model: .*{named}"):
+        check_names(config, [f"{UP}.weight", name])
+
+
+def test_modelopts_blocks_of_stacked_llama4_experts_are_refused():
+    checkpoint = Checkpoint(str(MAKERS / "modelopt-llama4-tensor"), None)
+    checkpoint.config["quantization_config"]["quant_algo"] = "FP8_PB_WO"
+    with pytest.raises(ConfigurationError, match="stacks of experts that are scaled in blocks"):
+        check_names(read_config(checkpoint.config, None), load_file(*checkpoint.weight_files()))
+
+
+def test_blocks_of_stacked_experts_give_the_logits_of_transformers(checkpoints, tmp_path):
+    """transformers holds them so, and saves them so without `save_original_format`."""
+    packed, plain = checkpoints("fp8-blocks")
+    weights, experts = load_file(Path(packed, "model.safetensors")), "model.layers.1.mlp.experts"
+    for stack, parts in {"gate_up": ("gate", "up"), "down": ("down",)}.items():
+        for kind, suffix in {"weight": "", "weight_scale_inv": "_scale_inv"}.items():
+            each = [[weights.pop(f"{experts}.{e}.{part}_proj.{kind}") for part in parts] for e in range(4)]
+            weights[f"{experts}.{stack}_proj{suffix}"] = torch.stack([torch.cat(one) for one in each])
+    save_file(weights, tmp_path / "model.safetensors")
+    shutil.copy(Path(packed, "config.json"), tmp_path)
+    assert_logits_match(plain, PROMPTS, *recorded_logits(tmp_path, PROMPTS, 1, **OPTIONS)[1:])
 
 
 def test_a_quantized_head_is_used_although_the_config_is_tied(tmp_path):

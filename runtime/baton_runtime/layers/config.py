@@ -23,16 +23,14 @@ class LayerNames(Struct, frozen=True, kw_only=True):
 
 
 class ExpertNames(Struct, frozen=True, kw_only=True):
-    """Where a checkpoint keeps a sparse layer's matrices. `{}` is an expert's number.
-
-    Without it, a tensor holds all the experts. `up` is the gate and the value, or one name for both.
-    """
+    """Where a checkpoint keeps a sparse layer's matrices. `{}` is an expert's number."""
 
     block: str = "mlp"
     router: str = "gate"
-    up: tuple[str, ...] = ("experts.{}.gate_proj", "experts.{}.up_proj")
+    up: tuple[str, str] = ("experts.{}.gate_proj", "experts.{}.up_proj")  # the gate and the value
     down: str = "experts.{}.down_proj"
     shared: str = "shared_experts"
+    inputs_first: bool = False  # a tensor with all the experts is [experts, inputs, outputs]
 
 
 class MixtureConfig(Struct, frozen=True, kw_only=True):

@@ -39,12 +39,9 @@ class Experts(Weighted):
 
     def destinations(self) -> Iterator[Piece]:
         names, (up, down), inner, hidden = self._names, self.weights, self._inner, self._hidden
-        fused = len(names.up) == 1  # then the value follows the gate in one tensor
         halves: Sequence[Matrix] = up.chunk(2, 1)
-        for half, stack in enumerate(halves):
-            first, height = (half * inner.whole, 2 * inner.whole) if fused else (0, inner.whole)
-            rows = slice(first + inner.start, first + inner.stop)
-            yield from self._pieces(names.up[-half], stack, (height, hidden), (rows, slice(0, hidden)))
+        for name, stack in zip(names.up, halves, strict=True):
+            yield from self._pieces(name, stack, (inner.whole, hidden), (inner.span, slice(0, hidden)))
         yield from self._pieces(names.down, down, (hidden, inner.whole), (slice(0, hidden), inner.span))
 
     def forward(self, x: Tensor, routing: Routing) -> Outputs:
@@ -57,8 +54,4 @@ class Experts(Weighted):
         """`shape` and `part` are those of one expert's matrix."""
         tensor = f"{self._block}.{name}.weight"
         for place, expert in enumerate(self.held):
-            target = stack[place]
-            if "{}" in name:
-                yield Piece(tensor.format(expert), target, shape, part)
-            else:
-                yield Piece(tensor, target, (self._count, *shape), (expert, *part))
+            yield Piece(tensor.format(expert), stack[place], shape, part)

@@ -2,16 +2,15 @@
 
 from baton_runtime.layers.config import Config, LayerNames
 from baton_runtime.models.deepseek import corrected_mixture
-from baton_runtime.models.llama import rotary_dim_of
+from baton_runtime.models.llama import partial_rotation, stated_or
 
 
 def glm(config: Config) -> Config:
     """The first GLM-4 models, such as glm-4-9b-chat-hf."""
-    return {
+    own = stated_or(config, num_key_value_heads=2, head_dim=128, rms_norm_eps=1.5625e-7)
+    return own | {
+        **partial_rotation(config | own, 0.5),
         "qkv_bias": config.get("attention_bias", True),
-        "rms_norm_eps": config.get("rms_norm_eps", 1.5625e-7),
-        "head_dim": (width := config.get("head_dim", 128)),
-        "rotary_dim": rotary_dim_of(config | {"head_dim": width}, 0.5),
         "rotates_neighbours": True,
         "layer_names": LayerNames(gate_up="gate_up_proj"),
     }
@@ -28,9 +27,9 @@ def glm4(config: Config) -> Config:
 
 
 def glm4_moe(config: Config) -> Config:
-    return corrected_mixture(config) | {
+    return corrected_mixture({"first_k_dense_replace": 1} | config) | {
+        **stated_or(config, num_key_value_heads=8, rms_norm_eps=1e-5),
+        **partial_rotation(config, 0.5),
         "qkv_bias": config.get("attention_bias", False),
         "qk_norm": config.get("use_qk_norm", False),
-        "rms_norm_eps": config.get("rms_norm_eps", 1e-5),
-        "rotary_dim": rotary_dim_of(config, 0.5),
     }

@@ -1,11 +1,9 @@
-"""Granite: Llama's layers with four scale factors. Granite-MoE has a layer's experts in one tensor."""
+"""Granite: Llama's layers with four scale factors. Granite-MoE has experts too."""
 
 from baton_runtime.layers.config import Config, ExpertNames
 from baton_runtime.models.llama import experts_in_every_layer, llama
 
-NAMES = ExpertNames(
-    block="block_sparse_moe", router="router.layer", up=("input_linear",), down="output_linear"
-)
+NAMES = ExpertNames(block="block_sparse_moe", router="router")
 
 
 def granite(config: Config) -> Config:
@@ -18,4 +16,5 @@ def granite(config: Config) -> Config:
 
 
 def granite_moe(config: Config) -> Config:
-    return granite(config) | {"mixture": experts_in_every_layer(config, NAMES)}
+    mixture = experts_in_every_layer(config, config["num_local_experts"], NAMES)
+    return granite(config) | {"mlp_bias": False, "mixture": mixture}

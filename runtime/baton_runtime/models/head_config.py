@@ -8,7 +8,7 @@ from baton_runtime.layers.config import Config, ModelConfig, Window
 from baton_runtime.models.catalog import read_config
 from baton_runtime.options import ConfigurationError
 
-LAYERS = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}  # those that `speculators` builds
+LAYERS = ("llama", "qwen3")  # those that `speculators` builds
 TAPS = "eagle_aux_hidden_state_layer_ids"
 NORMS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 # ModelOpt's switches. An EAGLE-3 head has all of them on, and an EAGLE head none.
@@ -90,9 +90,10 @@ def _read_layer(stated: Config, target: ModelConfig) -> ModelConfig:
     window = None
     if "sliding_attention" in layer.get("layer_types", ()):
         window = msgspec.convert({"layers": [0], "size": layer["sliding_window"]}, Window)
-    if "layer_types" in layer:  # they decide
-        layer = layer | {"use_sliding_window": False}
-    config = read_config(layer | {"architectures": [LAYERS[kind]]}, None)
+    if "layer_types" not in layer and layer.get("use_sliding_window") and layer.get("sliding_window"):
+        raise ConfigurationError("unsupported model: a head with use_sliding_window and no layer_types")
+    plain = {"architectures": None, "model_type": kind, "layer_types": None, "use_sliding_window": False}
+    config = read_config(layer | plain, None)
     config = structs.replace(config, window=window, context_length=target.context_length)
     if config.rope_switch:
         raise ConfigurationError("unsupported model: a head with RoPE type 'longrope'")

@@ -1,21 +1,11 @@
 """Llama 4's text model. Layers with RoPE attend within chunks, and the others to everything."""
 
-from collections.abc import Callable, Collection
-from functools import partial
-
-from torch import Tensor
-
 from baton_runtime.layers.config import Config, ExpertNames, LayerNames
-from baton_runtime.models.llama import llama, window_of
+from baton_runtime.models.llama import attention_biases, stated_or, window_of, windowed_layers
+from baton_runtime.models.rope_config import stated_rope
+from baton_runtime.options import ConfigurationError
 
-NAMES = ExpertNames(block="feed_forward", router="router", shared="shared_expert")
-# The matrices in each tensor that has all of a layer's experts, as [experts, inputs, outputs].
-STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-
-
-def llama4_with_vision(config: Config) -> Config:
-    """As Meta publishes it. The vision tower is not loaded."""
-    return llama4(config) | {"text_prefix": "language_model."}
+NAMES = ExpertNames(block="feed_forward", router="router", shared="shared_expert", inputs_first=True)
 
 
 def llama4(config: Config) -> Config:
@@ -23,17 +13,19 @@ def llama4(config: Config) -> Config:
     interval, step = config.get("no_rope_layer_interval", 4), config.get("interleave_moe_layer_step", 1)
     turns = config.get("no_rope_layers") or [(i + 1) % interval for i in layers]  # despite the name
     rotated = [i for i, turned in zip(layers, turns, strict=False) if turned]
-    window = window_of(config, config.get("attention_chunk_size", 8192), rotated)
+    if config.get("use_qk_norm", True) and (kind := stated_rope(config)["rope_type"]) in ("yarn", "longrope"):
+        raise ConfigurationError(f"unsupported model: use_qk_norm with RoPE type {kind!r}")  # which scales
+    chunked = windowed_layers(config, rotated, "chunked_attention")
+    window = window_of(config.get("attention_chunk_size", 8192), chunked)
     return (
-        llama(config)
+        attention_biases(config)
+        | stated_or(config, num_key_value_heads=8, head_dim=128, rope_theta=5e5, rms_norm_eps=1e-5)
         | {
-            "head_dim": config.get("head_dim", 128),
-            "rope_theta": config.get("rope_theta", 5e5),
-            "rms_norm_eps": config.get("rms_norm_eps", 1e-5),
             "intermediate_size": config["intermediate_size_mlp"],
             "rotates_neighbours": True,
-            "qk_norm": config.get("use_qk_norm", True),  # it follows RoPE, with which it commutes
+            "qk_norm": config.get("use_qk_norm", True),  # it follows RoPE, with whose turns it commutes
             "qk_norm_weights": False,
+            "text_prefix": "language_model.",
             "window": window and window | {"chunked": True},
             "unrotated": {
                 "layers": [i for i in layers if i not in rotated],
@@ -57,24 +49,3 @@ def llama4(config: Config) -> Config:
             },
         }
     )
-
-
-def unstacked(names: Collection[str], tensor: Callable[[str], Tensor]) -> dict[str, Callable[[], Tensor]]:
-    """Views of each expert's matrices, named and laid out as in the quantized checkpoints."""
-
-    def view(stack: str, expert: int, part: int, parts: int) -> Tensor:
-        return tensor(stack)[expert].T.chunk(parts)[part]
-
-    views: dict[str, Callable[[], Tensor]] = {}
-    for stack in filter(is_stack, names):
-        experts, _, kind = stack.rpartition(".")
-        for expert in range(len(tensor(stack))):
-            for part, name in enumerate(STACKS[kind]):
-                views[f"{experts}.{expert}.{name}.weight"] = partial(
-                    view, stack, expert, part, len(STACKS[kind])
-                )
-    return views
-
-
-def is_stack(name: str) -> bool:
-    return name.partition(".feed_forward.experts.")[2] in STACKS

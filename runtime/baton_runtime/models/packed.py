@@ -60,7 +60,7 @@ class PackedWeights:
                 )
                 target.copy_(whole.dequantize()[piece.index])
             return scheme is not None
-        *stack, rows, columns = piece.index
+        rows, columns = piece.index
         assert isinstance(rows, slice) and isinstance(columns, slice)
         device, step = target.values.device, BLOCKS_AT_ONCE * max(128, scheme.rows if scheme else 1)
         starts = range(rows.start, rows.stop, step)
@@ -72,7 +72,7 @@ class PackedWeights:
             if scheme:
                 part.copy_(self._read(module, scheme, shape, run, columns, device))
             else:  # scales are of whole rows, so that every layout has the same weights
-                whole = quantize(self._shaped(piece.name, shape)[(*stack, run)].to(device), target.scheme)
+                whole = quantize(self._shaped(piece.name, shape)[run].to(device), target.scheme)
                 part.copy_(Quantized(whole.values[:, columns], whole.scales, whole.scheme))
         return True
 
@@ -95,9 +95,7 @@ class PackedWeights:
             return Scheme("int4", None, *block)
         weight, scales = self._tensor(f"{module}.weight"), self._tensor(str(self._scales_of(module)))
         if weight.dim() != 2:
-            raise ConfigurationError(
-                f"unsupported model: tensor {module}.weight is a stack of quantized matrices"
-            )
+            raise ConfigurationError(f"unsupported model: quantized tensor {module}.weight is no matrix")
         if weight.dtype == torch.int8 and block and method == "w4afp8":
             return Scheme("int4", "fp8", 1, block[1])
         if weight.dtype == torch.int8 and block and method == "blockwise_int8":

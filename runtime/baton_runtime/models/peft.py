@@ -4,20 +4,21 @@ import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from baton_runtime.checkpoint import Checkpoint
+from baton_runtime.checkpoint import ADAPTER_CONFIG, Checkpoint
+from baton_runtime.models.tensor_files import TensorFiles
 from baton_runtime.options import ConfigurationError
 
 Rank = Annotated[int, msgspec.Meta(ge=1, le=512)]
+Read = TypeVar("Read")
 
 # A module's path in transformers depends on what wraps the decoder.
 TENSOR = re.compile(
-    r"base_model\.model\.(?P<path>(?:model\.|language_model\.|text_model\.)*(?P<module>layers\.\d+\..+))"
+    r"base_model\.model\.(?P<path>(?:model\.|language_model\.|text_model\.)*(?P<module>layers\.(?P<layer>\d+)\..+))"
     r"\.lora_[AB]\.weight"
 )
 # Settings that change what an adapter computes, or the base model under it.
@@ -48,6 +49,26 @@ class Settings(msgspec.Struct):
     alpha_pattern: dict[str, float] = {}
 
 
+class Targets(msgspec.Struct):
+    """PEFT adapts only the modules that these choose, whatever tensors there are."""
+
+    target_modules: list[str] | str | None = None
+    exclude_modules: list[str] | str | None = None
+    layers_to_transform: list[int] | int | None = None
+
+    def leaves_out(self, path: str, layer: int) -> str | None:
+        """The key that does, if any."""
+        targets, layers = self.target_modules, self.layers_to_transform
+        if targets and targets != "all-linear" and not _is_among(path, targets):
+            return "target_modules"
+        if self.exclude_modules and _is_among(path, self.exclude_modules):
+            return "exclude_modules"
+        chosen = [layers] if isinstance(layers, int) else layers
+        return (
+            "layers_to_transform" if chosen and layer not in chosen and path not in (targets or ()) else None
+        )
+
+
 class Update(NamedTuple):
     """A matrix gains `scale * up @ down`."""
 
@@ -57,12 +78,8 @@ class Update(NamedTuple):
 
 
 class _Files(Checkpoint):
-    CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-    FIRST_FILES = [CONFIG]  # noqa: RUF012
-
-    def read_json(self, name: str) -> dict[str, Any]:
-        """A merged model may share the folder, and its index of weights is not the adapter's."""
-        return super().read_json(name) if name == self.CONFIG else {}
+    CONFIG, WEIGHTS = ADAPTER_CONFIG, ("adapter_model.safetensors", "adapter_model.bin")
+    FIRST_FILES, MORE_FILES = [CONFIG], []
 
 
 class Adapter:
@@ -73,12 +90,9 @@ class Adapter:
         with self.blamed():
             files = _Files.from_source(source)
             settings, (path,) = _settings(files.config), files.weight_files()
-            try:
-                self.updates = dict(_updates(safe_open(path, "pt"), settings))
-                with path.open("rb") as file:
-                    digest = hashlib.file_digest(file, "sha256")
-            except (SafetensorError, OSError) as error:
-                raise ConfigurationError(f"{path} is damaged or unreadable: {error}") from None
+            self.updates = dict(_updates(TensorFiles([path]), settings, _convert(files.config, Targets)))
+            with path.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256")
         digest.update(msgspec.json.encode(settings))
         self.digest = digest.hexdigest()
 
@@ -98,14 +112,18 @@ def _settings(config: dict[str, Any]) -> Settings:
     for key, value in config.items():
         if (key in UNSUPPORTED and value) or (key in allowed and value not in allowed[key]):
             raise ConfigurationError(f"{key} {value!r} is not supported")
+    return _convert(config, Settings)
+
+
+def _convert(config: dict[str, Any], kind: type[Read]) -> Read:
     try:
-        return msgspec.convert(config, Settings)
+        return msgspec.convert(config, kind)
     except msgspec.ValidationError as error:
-        raise ConfigurationError(f"its {_Files.CONFIG} is not valid: {error}") from None
+        raise ConfigurationError(f"its {ADAPTER_CONFIG} is not valid: {error}") from None
 
 
-def _updates(file: Any, settings: Settings) -> Iterator[tuple[str, Update]]:
-    if not (names := set(file.keys())):
+def _updates(file: TensorFiles, settings: Settings, targets: Targets) -> Iterator[tuple[str, Update]]:
+    if not (names := set(file)):
         raise ConfigurationError("it has no tensors")
     for name in sorted(names):
         if not (found := TENSOR.fullmatch(name)):
@@ -117,7 +135,9 @@ def _updates(file: Any, settings: Settings) -> Iterator[tuple[str, Update]]:
         if not names.issuperset(pair):
             raise ConfigurationError(f"it has only one of lora_A and lora_B for {path}")
         if name == pair[0]:
-            down, up = map(file.get_tensor, pair)
+            if key := targets.leaves_out(path, int(found["layer"])):
+                raise ConfigurationError(f"it has tensors for {path}, which its {key} leaves out")
+            down, up = (file[each] for each in pair)
             rank = _for_module(settings.rank_pattern, path, settings.r)
             if down.shape[:-1] != (rank,) or up.shape[1:] != (rank,):
                 raise ConfigurationError(
@@ -132,6 +152,16 @@ def _updates(file: Any, settings: Settings) -> Iterator[tuple[str, Update]]:
                 f"model.{found['module']}",
                 Update(down, up, alpha / rank ** (0.5 if settings.use_rslora else 1)),
             )
+
+
+def _is_among(path: str, modules: list[str] | str) -> bool:
+    """A string is a regular expression, and a list has ends of paths."""
+    if isinstance(modules, list):
+        return any(f".{path}".endswith(f".{end}") for end in modules)
+    try:
+        return bool(re.fullmatch(modules, path))
+    except re.error as error:
+        raise ConfigurationError(f"{modules!r} is no regular expression: {error}") from None
 
 
 def _for_module(patterns: dict[str, Any], path: str, default: float) -> float:

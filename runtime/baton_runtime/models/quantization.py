@@ -114,6 +114,8 @@ def _w4afp8(config: Config) -> Config:
 def _awq(config: Config) -> Config:
     _expect("awq with bits", config.get("bits", 4), 4)
     _expect("awq in version", str(config.get("version", config.get("format", "gemm"))).lower(), "gemm")
+    if config.get("backend") == "llm-awq":  # it packs otherwise, whatever the version says
+        raise ConfigurationError("unsupported model: awq with backend 'llm-awq'")
     _expect("awq with zero_point", config.get("zero_point", True), True)
     group = config.get("group_size", 128)
     _expect("awq with group_size", group, *GROUPS)

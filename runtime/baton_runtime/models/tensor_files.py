@@ -1,6 +1,7 @@
 """The tensors in a checkpoint's files."""
 
 import pickle
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -63,8 +64,8 @@ def _open_safetensors(file: Path) -> dict[str, Callable[[], Tensor]]:
 def _open_pickle(file: Path) -> dict[str, Callable[[], Tensor]]:
     """Nothing but tensors is taken from it."""
     try:
-        tensors = torch.load(file, "cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError, OSError) as error:
+        tensors = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, KeyError) as error:
         raise ConfigurationError(f"{file} is not a file of tensors: {str(error)[:200]!r}") from None
     if not (isinstance(tensors, dict) and all(isinstance(each, Tensor) for each in tensors.values())):
         raise ConfigurationError(f"{file} is not a file of named tensors")

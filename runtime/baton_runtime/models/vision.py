@@ -3,12 +3,11 @@
 from baton_runtime.imaging import read_image_rules
 from baton_runtime.layers.config import Config
 from baton_runtime.layers.vision.config import TowerNames
-from baton_runtime.models.llama import llama
+from baton_runtime.models.llama import head_dim_of, llama, stated_or
 from baton_runtime.models.qwen import qwen2
+from baton_runtime.models.rope_config import stated_rope
 from baton_runtime.options import ConfigurationError
 
-# A checkpoint's prefixes, and what Baton calls them. transformers has saved Qwen's in two ways.
-PREFIXES = {"model.language_model.": "model.", "model.text_model.": "model.", "model.visual.": "visual."}
 # What transformers leaves out of a `text_config`, when it equals the default.
 LLAMA_DEFAULTS = {
     "hidden_size": 4096,
@@ -20,13 +19,8 @@ LLAMA_DEFAULTS = {
 }
 
 
-def plain_name(name: str) -> str:
-    prefix = next(filter(name.startswith, PREFIXES), "")
-    return PREFIXES.get(prefix, "") + name.removeprefix(prefix)
-
-
 def qwen2_vl(config: Config) -> Config:
-    vision = config["vision_config"]
+    vision = config["outer"]["vision_config"]
     width = vision.get("embed_dim", 1280)
     tower = {
         "names": _qwen_names(("mlp.fc1",), "mlp.fc2"),
@@ -38,7 +32,7 @@ def qwen2_vl(config: Config) -> Config:
 
 
 def qwen2_5_vl(config: Config) -> Config:
-    vision = config["vision_config"]
+    vision = config["outer"]["vision_config"]
     if (activation := vision.get("hidden_act", "silu")) != "silu":
         raise ConfigurationError(f"unsupported model: activation {activation!r} in its image encoder")
     cell = vision.get("patch_size", 14) * vision.get("spatial_merge_size", 2)
@@ -55,8 +49,9 @@ def qwen2_5_vl(config: Config) -> Config:
 
 
 def idefics3(config: Config) -> Config:
-    text, vision = LLAMA_DEFAULTS | _text_of(config), config["vision_config"]
-    if (kind := text.get("model_type", "llama")) != "llama":
+    outer = config["outer"]
+    vision = outer["vision_config"]
+    if (kind := config.get("model_type", "llama")) != "llama":
         raise ConfigurationError(f"unsupported model: Idefics3 with a text model of type {kind!r}")
     names = TowerNames(
         patches="model.vision_model.embeddings.patch_embedding",
@@ -71,7 +66,7 @@ def idefics3(config: Config) -> Config:
         projection=("model.connector.modality_projection.proj",),
     )
     tower = {
-        "rules": read_image_rules(config),
+        "rules": read_image_rules(outer),
         "names": names,
         "depth": vision.get("num_hidden_layers", 12),
         "width": vision.get("hidden_size", 1152),
@@ -82,38 +77,35 @@ def idefics3(config: Config) -> Config:
         "eps": vision.get("layer_norm_eps", 1e-6),
         "patch_bias": True,
     }
-    tied = config.get("tie_word_embeddings", False)
-    return text | llama(text) | {"tie_word_embeddings": tied, "vision": tower}
+    own = stated_or(config, **LLAMA_DEFAULTS) | stated_or(outer, tie_word_embeddings=False)
+    return own | llama(config) | {"vision": tower}
 
 
 def _qwen(config: Config, tower: Config) -> Config:
     """transformers 4 has the text model's keys at the top, and calls plain frequencies `mrope`."""
-    text, vision = config | _text_of(config), config["vision_config"]
-    rope = {"rope_theta": text.get("rope_theta", 1e6)} | text.get("rope_parameters", {})
-    rope |= text.get("rope_scaling", {})
-    kind = rope.get("rope_type") or rope.get("type", "default")
-    rope["rope_type"] = "default" if kind == "mrope" else kind
-    sections = rope.get("mrope_section", (16, 24, 24))
-    pairs = text.get("head_dim", text["hidden_size"] // text["num_attention_heads"]) // 2
+    outer, rope = config["outer"], stated_rope(config)
+    vision, text = outer["vision_config"], qwen2({"max_window_layers": 80} | config)
+    if text["window"]:
+        raise ConfigurationError("unsupported model: use_sliding_window in a model with images")
+    sections, pairs = rope.get("mrope_section", (16, 24, 24)), head_dim_of(config) // 2
     if sum(sections) != pairs:
         raise ConfigurationError(f"the model's mrope_section {sections} is not its heads' {pairs} pairs")
     tower |= {
-        "rules": read_image_rules(config),
-        "depth": vision.get("depth", 32),
-        "heads": vision.get("num_heads", 16),
+        "rules": read_image_rules(outer),
+        "depth": vision.get("num_hidden_layers", vision.get("depth", 32)),
+        "heads": vision.get("num_attention_heads", vision.get("num_heads", 16)),
         "patch": vision.get("patch_size", 14),
         "frames": vision.get("temporal_patch_size", 2),
         "projection_bias": True,
-        "rope_theta": (vision.get("rope_parameters") or {}).get("rope_theta", 10000.0),
+        "rope_theta": stated_rope(vision).get("rope_theta", 10000.0),
         "sections": sections,
     }
-    own = {
-        "rms_norm_eps": text.get("rms_norm_eps", 1e-5),
-        "tie_word_embeddings": any(each.get("tie_word_embeddings") for each in (config, text)),
-        "rope_scaling": rope,
+    return text | {
+        **stated_or(config, num_key_value_heads=8, rms_norm_eps=1e-5, rope_theta=1e6),
+        "tie_word_embeddings": any(each.get("tie_word_embeddings") for each in (outer, config)),
+        "rope_type": "default" if rope["rope_type"] == "mrope" else rope["rope_type"],
         "vision": tower,
     }
-    return text | qwen2(text) | own
 
 
 def _qwen_names(up: tuple[str, ...], down: str) -> TowerNames:
@@ -128,7 +120,3 @@ def _qwen_names(up: tuple[str, ...], down: str) -> TowerNames:
         final="visual.merger.ln_q",
         projection=("visual.merger.mlp.0", "visual.merger.mlp.2"),
     )
-
-
-def _text_of(config: Config) -> Config:
-    return {key: value for key, value in config.get("text_config", {}).items() if value is not None}

@@ -16,21 +16,24 @@ from baton_runtime.layers.config import ModelConfig, Quantization
 from baton_runtime.layers.linear import Piece, Placement, Weighted
 from baton_runtime.models.decoder import Decoder
 from baton_runtime.models.kv_scales import read_kv_scales
-from baton_runtime.models.llama4 import is_stack, unstacked
 from baton_runtime.models.packed import PackedWeights, plain, shaped
+from baton_runtime.models.stacks import unstacked
 from baton_runtime.models.tensor_files import TensorFiles
-from baton_runtime.models.vision import plain_name
+from baton_runtime.models.tensor_names import (
+    HEAD,
+    TABLE,
+    check_names,
+    is_beside,
+    must_be_placed,
+    no_place_for,
+    own_names,
+)
 from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.groups import Group
 
 log = logging.getLogger(__name__)
 
 THREADS = 8
-HEAD, TABLE = "lm_head.weight", "model.embed_tokens.weight"
-# Some checkpoints store what can be derived: RoPE's frequencies, and a head that is tied to the embeddings.
-DERIVED = ("rotary_emb.inv_freq", HEAD)
-# Fixed scales of activations. Only an FP8 cache uses some: products find better ones as they run.
-CALIBRATED = (".input_scale", ".output_scale", ".q_scale", ".prob_scale", ".k_scale", ".v_scale", ".kv_scale")
 
 
 def destinations(model: nn.Module) -> list[Piece]:
@@ -80,35 +83,29 @@ class Loader:
 
 def build_model(config: ModelConfig, at: Placement, sources: TensorFiles) -> tuple[Decoder, Loader]:
     """The model has room for its weights, and the loader has yet to fill it."""
-    bare = "embed_tokens.weight" in sources  # saved from the decoder alone, as embedding models are
-    stored = {f"model.{name}" if bare and name != HEAD else name: name for name in sources}
-    if prefix := config.text_prefix:
-        stored = {name.removeprefix(prefix): name for name in sources if name.startswith(prefix)}
-    if config.vision:
-        stored = {plain_name(name): name for name in sources}
+    check_names(config, sources)
+    stored = own_names(config, sources)
     views: dict[str, Callable[[], Tensor]] = {}
 
     def tensor(name: str) -> Tensor:
         return views[name]() if name in views else sources[stored[name]]
 
-    views |= unstacked(stored, tensor)
-    present = {name: own for name, own in stored.items() if not is_stack(name)} | {
-        name: name for name in views
-    }
-    loader, layers = Loader(present, tensor, config.quantization), config.num_hidden_layers
+    present = dict(stored)
+    for stack, parts in unstacked(config.mixture, stored, tensor).items() if config.mixture else ():
+        views |= parts
+        present |= dict.fromkeys(parts, present.pop(stack))
+    loader = Loader(present, tensor, config.quantization)
     if config.tie_word_embeddings and {HEAD, TABLE} <= stored.keys() and _differ(tensor(HEAD), tensor(TABLE)):
         log.warning("%s differs from the embeddings, so it is used despite tie_word_embeddings", HEAD)
         config = structs.replace(config, tie_word_embeddings=False)
+    bare = TABLE in stored and "model" not in stored[TABLE].split(".")  # saved from the decoder alone
     stores_head = HEAD in stored or (config.needs_head and not bare)
     model = Decoder(config, loader.placement(at, config.fp8_kv), stores_head)
-    drafting = tuple(f"model.layers.{layers + i}." for i in range(config.num_nextn_predict_layers))
     unused = wanted_by_none(loader.names, loader.check(model), at.groups.replica)
-    if extra := sorted(
-        stored.get(n, n)
-        for n in unused
-        if not n.endswith(DERIVED + CALIBRATED) and not n.startswith(drafting)
-    ):
-        raise ConfigurationError(f"unsupported model: its architecture has no place for tensor {extra[0]}")
+    if extra := next((name for name in unused if must_be_placed(config, name)), None):
+        raise no_place_for(present.get(extra, extra))
+    if beside := [name for name in unused if is_beside(config, name)]:
+        log.warning("skipping %d tensors that are no part of the model, such as %s", len(beside), beside[0])
     return model, loader
 
 

@@ -24,6 +24,7 @@ from baton_runtime.models.catalog import read_config
 from baton_runtime.models.layout import check_layout
 from baton_runtime.models.peft import Adapter
 from baton_runtime.models.quantization import settle_quantization
+from baton_runtime.models.tensor_names import check_names
 from baton_runtime.options import ConfigurationError, EngineOptions, read_lora_flags
 from baton_runtime.parallel.groups import Groups
 from baton_runtime.protocol import Rank, TokenizerFiles
@@ -69,6 +70,7 @@ def load(
     config = read_config(checkpoint.config, options.context_length)
     config = settle_quantization(config, options, device)
     check_layout(config, place.topology)
+    check_names(config, checkpoint.weight_map())
     tokenizer = tokenizer_files.result()
     if draft := check_speculation(config, options, device):
         draft.check_tokenizer(checkpoint)

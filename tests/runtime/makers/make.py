@@ -135,6 +135,39 @@ def modelopt(recipes, folder, **shape):
     return with_weights(seeded(**shape), weights)
 
 
+def modelopt_llama4(recipe, folder):
+    """It quantizes a layer's experts as two stacks, each with scales of its own."""
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+
+    def llama4():
+        torch.manual_seed(0)
+        config = transformers.Llama4TextConfig(
+            vocab_size=16, hidden_size=32, intermediate_size=48, num_hidden_layers=1, head_dim=16,
+            num_attention_heads=2, num_key_value_heads=1, num_local_experts=3, num_experts_per_tok=2,
+            architectures=["Llama4ForCausalLM"],
+        )  # fmt: skip
+        model = transformers.Llama4ForCausalLM(config).eval().requires_grad_(False)
+        for weight in model.parameters():
+            if weight.dim() > 1:
+                weight.normal_(0, 32**-0.5)
+            if weight.dim() == 3:
+                experts, rows, columns = (torch.linspace(0.5, 2, size) for size in weight.shape)
+                weight.mul_(experts[:, None, None] * rows[:, None] * columns)
+        return model
+
+    config = copy.deepcopy(getattr(mtq, recipe))
+    config["quant_cfg"].append({"quantizer_name": f"{SKIPPED}.*", "enable": False})
+    model = mtq.quantize(llama4(), config, lambda model: model(PROMPT))
+    export_hf_checkpoint(model, torch.float32, folder)
+    rounded = mtq.quantize(llama4(), config, lambda model: model(PROMPT))
+    for name, linear in linears(rounded).items():
+        if name != SKIPPED:
+            linear.weight_quantizer.amax = model.get_submodule(name).weight_quantizer.amax
+    mtq.disable_quantizer(rounded, "*input_quantizer")
+    return rounded
+
+
 FP8_KV = {"num_bits": 8, "type": "float", "strategy": "tensor"}
 MAKERS = {
     "autoawq": autoawq,
@@ -145,6 +178,8 @@ MAKERS = {
     "modelopt-tensor": partial(modelopt, ["FP8_DEFAULT_CFG", "FP8_KV_CFG"]),
     "modelopt-channel": partial(modelopt, ["FP8_PER_CHANNEL_PER_TOKEN_CFG"]),
     "modelopt-blocks": partial(modelopt, ["FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"], hidden=128, inner=256),
+    "modelopt-llama4-tensor": partial(modelopt_llama4, "FP8_DEFAULT_CFG"),
+    "modelopt-llama4-channel": partial(modelopt_llama4, "FP8_PER_CHANNEL_PER_TOKEN_CFG"),
 }
 
 if __name__ == "__main__":

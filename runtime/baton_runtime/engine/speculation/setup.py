@@ -50,7 +50,7 @@ class Draft:
 
     def weight_files(self) -> list[Path]:
         with _blamed():
-            return self.checkpoint.head_files() if self.is_head else self.checkpoint.weight_files()
+            return self.checkpoint.weight_files()
 
     def check_tokenizer(self, model: Checkpoint) -> None:
         """Another family's vocabulary can have the same size. Its drafts would cost, and never hold."""
