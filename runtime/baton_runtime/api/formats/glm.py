@@ -81,7 +81,13 @@ class Glm(Syntax):
         yield from cursor.skip("\n")
         name = yield from cursor.word(self.markers)
         # A word between the markers is prose, unless it names a tool or has arguments.
-        found = yield from cursor.expect(*((KEY, CALL, CALL_END) if name in calls.tools else (KEY,)))
+        if name not in calls.tools:
+            with cursor.held() as start:
+                yield from cursor.expect(KEY)
+                yield from cursor.word(self.markers)
+                yield from cursor.expect(KEY_END)
+                cursor.at = start
+        found = yield from cursor.expect(KEY, CALL, CALL_END)
         calls.begin(name)
         root = (name in calls.tools and calls.tools[name].parameters) or {}
         properties = _object_of(root).get("properties", {})
