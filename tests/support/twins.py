@@ -10,7 +10,7 @@ from baton_runtime.kernels.plain import Kernels, LowRank, Norm
 from baton_runtime.layers.attention.interface import Layout, Sequences
 
 ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 TOLERANCE = 2e-2 if ON_GPU else 1e-4
 plain, fused = Kernels(), FusedKernels(DEVICE)

@@ -52,10 +52,11 @@ class FlashInferDecode(_Kernel):
         self._graph_plan = torch.zeros(DECODE_PLAN_BYTES, dtype=torch.uint8, device=device)
 
     def _queries(self, shape: AttentionShape, parts: int) -> int:
-        """A graph has a part for each sequence at least. Its tile holds the heads that share a KV head."""
-        group = shape.heads // shape.kv_heads
-        tile = 64 if group <= 64 else LARGEST_TILE
-        return max(parts, min(shape.max_sequences, MAX_GRAPH_SEQUENCES) * -(-group // tile)) * tile
+        """A tile holds the heads that share a KV head. A graph has a spare one for each sequence."""
+        group, sequences = shape.heads // shape.kv_heads, min(shape.max_sequences, MAX_GRAPH_SEQUENCES)
+        smallest = 16 if torch.cuda.get_device_capability()[0] >= 8 else 64
+        tile = smallest if group <= smallest else 64 if group <= 64 else LARGEST_TILE
+        return max(parts * tile, sequences * (group + tile))
 
     def plan(self, layout: Layout) -> AttendInto:
         host, device = layout.host, layout.device
