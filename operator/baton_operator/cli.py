@@ -24,6 +24,7 @@ from baton_operator.rules import check_name, check_spec
 from baton_operator.spec import Spec, SpecError
 from baton_operator.values import read_values
 from baton_operator.workloads import count_of, is_grouped
+from baton_runtime import logs
 from baton_runtime.options import (
     API_KEY_ENV,
     ConfigurationError,
@@ -200,7 +201,9 @@ def _serve(flags: argparse.Namespace) -> None:
     if not (key.isascii() and key.isprintable()):
         raise SpecError("the API key must be printable ASCII, since clients send it in a header")
     listener = Listener(flags.host, flags.port, key or None)
-    asyncio.run(serve(spec_to_serve(flags), listener, flags.exit_with_parent))
+    spec = spec_to_serve(flags)
+    with logs.unblocked():
+        asyncio.run(serve(spec, listener, flags.exit_with_parent))
 
 
 class _Dumper(yaml.SafeDumper):
@@ -254,10 +257,11 @@ def _operate(flags: argparse.Namespace) -> None:
     from baton_operator.controller import run_operator
     from baton_operator.kube import NoCredentials
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S")
+    logs.configure()
     logging.getLogger("baton_operator").setLevel(logging.INFO)
     try:
-        asyncio.run(run_operator(read_values(flags.values), flags.namespace, flags.health_port))
+        with logs.unblocked():
+            asyncio.run(run_operator(read_values(flags.values), flags.namespace, flags.health_port))
     except NoCredentials as error:
         raise StartupError(str(error)) from None
 

@@ -58,13 +58,13 @@ def request(pod_spec: Json, resource: str) -> Decimal:
     if resource == "pods":
         return Decimal(1)
     amounts = (_amounts(container).get(resource, 0) for container in pod_spec["containers"])
-    return sum(map(_quantity, amounts), Decimal(0))
+    return sum(map(quantity, amounts), Decimal(0))
 
 
 def gpus(pod_spec: Json) -> int:
     """However they were asked for: by `gpus`, by `resources` or in a template."""
     amounts = [item for container in pod_spec["containers"] for item in _amounts(container).items()]
-    return int(sum(_quantity(amount) for name, amount in amounts if str(name).startswith(GPU_PREFIXES)))
+    return int(sum(quantity(amount) for name, amount in amounts if str(name).startswith(GPU_PREFIXES)))
 
 
 def _holds(pod: Json, condition: str) -> bool:
@@ -80,12 +80,12 @@ def _amounts(container: Json) -> Json:
     return {}
 
 
-def _quantity(amount: object) -> Decimal:
+def quantity(amount: object) -> Decimal:
     """A template that the API server has yet to refuse can hold anything."""
     from kubernetes.utils import parse_quantity  # `baton serve` runs without the client
 
     try:
-        quantity = Decimal(parse_quantity(amount))
+        value = Decimal(parse_quantity(amount))
     except (ValueError, ArithmeticError):
         return Decimal(0)
-    return quantity if quantity.is_finite() else Decimal(0)
+    return value if value.is_finite() else Decimal(0)

@@ -4,9 +4,9 @@ import argparse
 import logging
 import os
 import signal
-import sys
 import threading
 
+from baton_runtime import logs
 from baton_runtime.options import (
     API_KEY_ENV,
     EXIT_MISCONFIGURED,
@@ -94,7 +94,7 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     flags = build_parser().parse_args()
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S")
+    logs.configure()
     logging.getLogger("baton_runtime").setLevel(logging.INFO)
     if flags.exit_with_stdin:
         threading.Thread(target=_die_when_stdin_closes, daemon=True).start()
@@ -107,12 +107,11 @@ def main() -> int:
             from baton_runtime.worker.process import run
         return run(flags, secret)
     except ConfigurationError as error:
-        print(f"error: {error}", file=sys.stderr)
+        logs.write_error(f"error: {error}\n")
         return EXIT_MISCONFIGURED
 
 
 if __name__ == "__main__":
-    status = main()
-    logging.shutdown()
-    sys.stdout.flush()
+    with logs.unblocked():
+        status = main()
     os._exit(status)  # a thread inside a download, a step or a transfer cannot be joined

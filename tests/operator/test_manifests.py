@@ -21,7 +21,7 @@ from baton_operator.spec import Spec, SpecError
 from baton_operator.values import Values
 from baton_operator.workloads import template_of
 from baton_runtime.__main__ import build_parser
-from baton_runtime.options import SECRET_ENV, EngineOptions
+from baton_runtime.options import ROUTER_MEMORY_ENV, ROUTER_MEMORY_MIB, SECRET_ENV, EngineOptions
 from tests.operator.specs import drafting
 from tests.support.deployment import wait_until
 
@@ -107,6 +107,23 @@ def test_each_secret_goes_only_to_the_pods_that_need_it() -> None:
     assert worker["HF_TOKEN"]["valueFrom"] == {"secretKeyRef": {"name": "hf", "key": "t"}}
     assert router["BATON_API_KEY"]["valueFrom"] == {"secretKeyRef": {"name": "keys", "key": "k"}}
     assert "BATON_API_KEY" not in worker and "HF_TOKEN" not in router
+
+
+@pytest.mark.parametrize(
+    ("resources", "requested"),
+    [
+        ({}, f"{ROUTER_MEMORY_MIB}Mi"),
+        ({"limits": {"memory": "8Gi"}}, f"{ROUTER_MEMORY_MIB}Mi"),
+        ({"limits": {"memory": "512Mi"}}, "512Mi"),
+        ({"requests": {"memory": "4Gi"}}, "4Gi"),
+    ],
+)
+def test_a_router_is_told_its_memory_request_which_never_passes_its_limit(resources, requested) -> None:
+    template = {"spec": {"containers": [{"name": "router", "resources": resources}]}}
+    router = container("router", router={"podTemplate": template})
+    assert router["resources"]["requests"]["memory"] == requested
+    told = env(router)[ROUTER_MEMORY_ENV]["valueFrom"]["resourceFieldRef"]
+    assert told == {"resource": "requests.memory", "divisor": "1Mi"}
 
 
 @pytest.mark.parametrize(("cache", "claims"), [("models", ["models"]), ("other", ["other", "models"])])

@@ -1,8 +1,12 @@
 """From a request's image to pixels and tokens, with no worker."""
 
 import base64
+import contextvars
 import io
 import struct
+import subprocess
+import sys
+import threading
 import zlib
 from unittest import mock
 from urllib.parse import quote
@@ -11,10 +15,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 from transformers.models.idefics3 import image_processing_pil_idefics3 as idefics
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
+from baton_runtime.api.cancellation import Abandoned, client_left
 from baton_runtime.api.errors import ApiError
 from baton_runtime.api.images import files
 from baton_runtime.api.images.scaling import lay_out
@@ -172,6 +177,77 @@ def test_limits_are_checked_before_any_image_is_decoded(model, parts, code):
     with mock.patch.object(files, "decode", side_effect=AssertionError):
         error = refusal(SMOLVLM if code == "context_length_exceeded" else model, ask(PICTURE, *parts))
     assert error.code == code
+
+
+def jpeg_claiming(side, mode="RGB", **options):
+    file = file_of(PICTURE.convert(mode), "JPEG", **options)
+    return file.replace(struct.pack(">BHH", 8, 56, 84), struct.pack(">BHH", 8, side, side), 1)
+
+
+def test_a_format_that_takes_more_memory_to_decode_may_have_fewer_pixels():
+    for file in (jpeg_claiming(6000, subsampling=0), jpeg_claiming(6000, progressive=True)):
+        assert files.measure(file, PARAM) == (6000, 6000)
+    for file, cause in (
+        (jpeg_claiming(6000, progressive=True, subsampling=0), "28,800,000"),
+        (jpeg_claiming(5000, "CMYK", progressive=True), "24,000,000"),
+        (file_of(Image.new("L", (4300, 4300)), "WEBP", lossless=True, method=0), "18,000,000"),
+    ):
+        with pytest.raises(ApiError, match=cause):
+            files.measure(file, PARAM)
+
+
+def test_a_small_file_cannot_hold_endless_scans_or_text(model):
+    file, text = file_of(PICTURE, "JPEG", progressive=True), PngImagePlugin.PngInfo()
+    last_scan = file[file.rindex(b"\xff\xda") : -2]
+    assert "64 scans" in refusal(model, ask(file[:-2] + last_scan * 64 + file[-2:])).message
+    for number in range(5):
+        text.add_text(str(number), " " * 1_000_000, zip=True)
+    assert "metadata" in refusal(model, ask(file_of(PICTURE, pnginfo=text))).message
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "P", "I;16"])
+def test_strips_give_the_pixels_of_the_whole(monkeypatch, mode):
+    picture = Image.merge("RGBA", [*PICTURE.split(), PICTURE.getchannel(0)])
+    file = file_of(
+        Image.fromarray(np.array(picture)[..., 0] * np.uint16(257))
+        if mode == "I;16"
+        else picture.convert(mode)
+    )
+    whole = files.decode(file, PARAM)
+    monkeypatch.setattr(files, "STRIP_PIXELS", 84 * 5)
+    assert np.array_equal(files.decode(file, PARAM), whole)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_decoding_takes_no_more_memory_than_the_router_expects(tmp_path):
+    (exif := Image.Exif())[0x0112] = 6
+    clear = Image.new("RGBA", (2000, 2000), (9, 9, 9, 128))
+    (tmp_path / "png").write_bytes(file_of(clear, exif=exif))
+    (tmp_path / "webp").write_bytes(file_of(clear, "WEBP", exif=exif, lossless=True, method=0))
+    (tmp_path / "jpeg").write_bytes(file_of(clear.convert("CMYK"), "JPEG", exif=exif, progressive=True))
+    program = """
+import sys
+from pathlib import Path
+from baton_runtime.api.images import files
+from baton_runtime.router.allocator import return_freed_memory
+return_freed_memory()
+def now(field): return int(Path("/proc/self/status").read_text().split(field)[1].split()[0]) << 10
+for path in sorted(Path(sys.argv[1]).iterdir(), key=lambda path: files.inspect(path.read_bytes(), "")[1]):
+    before, file = now("VmRSS:"), path.read_bytes()
+    files.decode(file, "")
+    print((now("VmHWM:") - before) / (files.inspect(file, "")[1] + (8 << 20)))
+"""
+    ratios = subprocess.check_output([sys.executable, "-c", program, tmp_path]).split()
+    assert len(ratios) == 3 and all(0.5 < float(ratio) < 1 for ratio in ratios), ratios
+
+
+@pytest.mark.parametrize("kind", files.FORMATS)
+def test_an_image_is_not_decoded_for_a_client_that_has_left(kind):
+    context, left = contextvars.copy_context(), threading.Event()
+    context.run(client_left.set, left)
+    left.set()
+    with pytest.raises(Abandoned):
+        context.run(files.decode, file_of(PICTURE, kind), PARAM)
 
 
 def test_choices_may_not_multiply_large_images():

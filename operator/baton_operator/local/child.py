@@ -25,8 +25,7 @@ class StartupError(Exception):
 
 
 def say(source: str, text: str) -> None:
-    with contextlib.suppress(OSError):  # a closed terminal must not stop the children from being stopped
-        print(f"[{source}] {text}", file=sys.stderr, flush=True)
+    print(f"[{source}] {text}", file=sys.stderr, flush=True)
 
 
 class Child:

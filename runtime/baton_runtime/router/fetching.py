@@ -72,8 +72,12 @@ class Fetcher:
                         url = self._checked(reply.headers["Location"], url, param)
         except TimeoutError:
             raise _failed(param, f"it took more than {FETCH_SECONDS:g} s") from None
-        except (aiohttp.ClientError, OSError, ValueError) as error:  # their text can name inner addresses
-            raise _failed(param, f"the connection failed ({type(error).__name__})") from None
+        except aiohttp.ClientSSLError:
+            raise _failed(param, "no trusted TLS connection could be made") from None
+        except aiohttp.ClientConnectorError:
+            raise _failed(param, "its host was not found, or took no connection") from None
+        except (aiohttp.ClientError, OSError, ValueError):  # their text can name inner addresses
+            raise _failed(param, "the connection broke, or its host's answer was not valid HTTP") from None
         raise _failed(param, f"it redirects more than {MAX_REDIRECTS} times")
 
     def _checked(self, text: str, referrer: URL | None, param: str) -> URL:

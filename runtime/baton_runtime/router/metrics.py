@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from baton_runtime import logs
 from baton_runtime.load import Role
 from baton_runtime.protocol import LocalReason, Start
 from baton_runtime.router.record import Record
@@ -54,11 +55,18 @@ class _Workers(Collector):
             yield counter
 
 
+class _Log(Collector):
+    def collect(self) -> Iterator[Metric]:
+        meaning = "Log lines that were dropped because nothing read them."
+        yield CounterMetricFamily("baton_log_lines_dropped", meaning, logs.dropped_lines())
+
+
 class Metrics:
     def __init__(self, workers: Registry) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = self._registry = CollectorRegistry()
         registry.register(_Workers(workers))
+        registry.register(_Log())
         prometheus.ProcessCollector(registry=registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -70,6 +78,10 @@ class Metrics:
         self.in_flight = Gauge("baton_requests_in_flight", "API requests under way.", registry=registry)
         self.held = Gauge(
             "baton_requests_held", "Requests that wait for a worker to exist.", registry=registry
+        )
+        self.memory = Gauge("baton_request_memory_bytes", "Memory that requests hold.", registry=registry)
+        self.memory_limit = Gauge(
+            "baton_request_memory_limit_bytes", "Memory that requests may hold.", registry=registry
         )
         self._requests = counter("requests", "API requests that have ended.", "route", "status", "outcome")
         self._duration = seconds("request_duration", "From arrival to the last token of a whole answer.")

@@ -17,7 +17,8 @@ import uvloop
 
 from baton_runtime.addresses import join_address, write_address_file
 from baton_runtime.descriptors import raise_descriptor_limit
-from baton_runtime.options import API_KEY_ENV, ConfigurationError
+from baton_runtime.options import API_KEY_ENV, ROUTER_MEMORY_ENV, ROUTER_MEMORY_MIB, ConfigurationError
+from baton_runtime.router.allocator import return_freed_memory
 from baton_runtime.router.app import build_app
 from baton_runtime.router.connections import IDLE_SECONDS, Connection, Connections
 from baton_runtime.router.discovery import Source, parse_source
@@ -64,6 +65,8 @@ class Router:
         self._demand, self._proofs = dispatcher.demand, dispatcher.proofs
         metrics.held.set_function(lambda: self._demand.held)
         self.room, self.connections = Room(room_bytes), Connections()
+        metrics.memory.set_function(lambda: self.room.held)
+        metrics.memory_limit.set(room_bytes)
         self._completions = Completions(dispatcher, model_name, self.room, fetcher)
         app = build_app(model_name, self._completions, dispatcher, metrics, lambda: self._leaving)
         config = uvicorn.Config(
@@ -112,10 +115,12 @@ def run(flags: argparse.Namespace, secret: str) -> int:
             f"the API key (${API_KEY_ENV}) is blank; leave it unset to serve without one"
         )
     fetcher = Fetcher(flags.allowed_image_host) if flags.allowed_image_host else None
+    room_bytes = _room_bytes(os.environ.get(ROUTER_MEMORY_ENV, "0"))
     listener = _listen(flags.host, flags.port)
     # Prompts are tokenized one to a thread, so the library's own pool, one thread a core, would only idle.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     raise_descriptor_limit()  # each client takes one
+    return_freed_memory()
     request_log.addHandler(logging.StreamHandler(sys.stdout))
     request_log.propagate = False
 
@@ -128,6 +133,7 @@ def run(flags: argparse.Namespace, secret: str) -> int:
             flags.hold_timeout,
             fetcher,
             flags.served_adapter_name,
+            room_bytes,
         )
         lag = ENDPOINT_LAG_SECONDS if any(text.startswith("dns:") for text in flags.workers) else 0
         loop = asyncio.get_running_loop()
@@ -143,6 +149,13 @@ def run(flags: argparse.Namespace, secret: str) -> int:
 
     uvloop.run(main())
     return 0
+
+
+def _room_bytes(mebibytes: str) -> int:
+    """All the memory beyond the default goes to requests. With less, the limits stay as they are."""
+    if not mebibytes.isdecimal():
+        raise ConfigurationError(f"${ROUTER_MEMORY_ENV} must be a whole number of MiB, not {mebibytes!r}")
+    return DEFAULT_BYTES + (max(int(mebibytes) - ROUTER_MEMORY_MIB, 0) << 20)
 
 
 def _listen(host: str, port: int) -> socket.socket:

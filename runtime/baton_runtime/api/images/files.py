@@ -76,8 +76,8 @@ def read_url(url: str, param: str, fetched: Mapping[str, bytes]) -> bytes:
                 raise too_large(param)
             rest, start = text[whole:], end
         parts.append(binascii.a2b_base64(rest + "=" * (-len(rest) % 4), strict_mode=True))
-    except ValueError as error:
-        raise invalid(param, f"`{param}` is not valid base64: {error}", "invalid_image") from None
+    except ValueError:
+        raise invalid(param, f"`{param}` is not valid base64", "invalid_image") from None
     return b"".join(parts)
 
 
@@ -173,5 +173,6 @@ def _opened(file: bytes, param: str) -> Iterator[Image.Image]:
         raise invalid(param, message, "invalid_image") from None
     except Image.DecompressionBombError:
         raise _too_many_pixels(param) from None
-    except Exception as error:  # Pillow's readers have no common error
-        raise invalid(param, f"`{param}` is a broken image: {str(error)[:200]}", "invalid_image") from None
+    except Exception:  # Pillow's readers have no common error
+        message = f"`{param}` is a broken image: it is cut off or damaged, or has too much metadata"
+        raise invalid(param, message, "invalid_image") from None
