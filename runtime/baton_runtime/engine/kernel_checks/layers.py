@@ -69,6 +69,13 @@ def check_product(comparison: Comparison, kind: Product, linear: Linear, most_to
             comparison.check(f"the adapters' update for {tokens} tokens", run, expected)
 
 
+def check_head(comparison: Comparison, weight: Tensor, norm: Norm) -> None:
+    """For more than one token, torch multiplies."""
+    x = comparison.random(1, weight.shape[1])
+    run = partial(comparison.at.kernels.linear, x, weight, norm=norm)
+    comparison.check("the language-model head", run, REFERENCE.linear(x, weight, norm=norm))
+
+
 def check_mixture(comparison: Comparison, mixture: Mixture, most_tokens: int) -> None:
     fast, plain, router = comparison.at.experts, ExpertKernels(REFERENCE), mixture.router
     weights, hidden, rule = mixture.experts.weights, router.weight.shape[1], router.rule
