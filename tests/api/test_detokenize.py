@@ -72,11 +72,16 @@ def test_stop_strings_cut_at_the_first_token_that_completes_one_in_any_grouping(
     for _ in range(2000):
         tokens = tokenizer.encode(sentence(rng)).ids
         stops = ["".join(rng.choices(LETTERS, k=rng.randint(1, 3))) for _ in range(rng.randint(1, 3))]
-        for count in range(1, len(tokens) + 1):
-            expected = Detokenizer(pieces, [], [], continues=False).feed(tokens[:count], False)
-            if found := [expected.index(stop) for stop in stops if stop in expected]:
-                expected = expected[: min(found)]
+        plain, letters = Detokenizer(pieces, [], [], continues=False), []  # each with whether it is shown
+        for count, token in enumerate(tokens, 1):  # noqa: B007
+            letters += [(letter, True) for letter in plain.feed([token], False)]
+            if token in pieces.hidden and any("<s>" in stop for stop in stops):
+                letters += [(letter, False) for letter in "<s>"]
+            spelled = "".join(letter for letter, _ in letters)
+            if found := [spelled.index(stop) for stop in stops if stop in spelled]:
+                del letters[min(found) :]
                 break
+        expected = "".join(letter for letter, shown in letters if shown)
         text = Detokenizer(pieces, stops, [], continues=False)
         assert "".join(stream(text, tokens, rng)) == expected
         assert (text.stopped, text.tokens) == (bool(found), count)

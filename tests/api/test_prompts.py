@@ -11,8 +11,8 @@ from baton_runtime.api.model import Model
 from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.options import EngineOptions
 from baton_runtime.tokenizer_files import read_tokenizer_files
-from tests.api.plans import chat, completion, word_model
-from tests.api.vocabularies import smol_files, smol_folder
+from tests.api.plans import chat, completion, whole, word_model
+from tests.api.vocabularies import smol_files, smol_folder, smol_model
 from tests.router.scripted import WORDS, word_files
 
 CONVERSATION = [
@@ -117,6 +117,11 @@ def test_a_bad_prompt_is_refused_with_the_value(prompt, complaint):
         ("{% if %}", "does not compile"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ 1 / 0 }}", "division by zero"),
+        ("\n{{ messages[0].absent.text }}", "these messages: it met a missing value at line 2$"),
+        (
+            "{{ messages + 't1' }}",
+            "these messages: it met a value in another form than it expects at line 1$",
+        ),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
     ],
@@ -226,3 +231,24 @@ def test_reasoning_effort_reaches_the_template_or_is_refused(template, effort, e
     else:
         with pytest.raises(ApiError, match=expected):
             chat(model, reasoning_effort=effort)
+
+
+@pytest.mark.parametrize("route", [chat, completion])
+@pytest.mark.parametrize(
+    ("stop", "text", "finish"),
+    [
+        ("<|im_start|>user", "Hello", "stop"),
+        ("o<|im_start|>", "Hell", "stop"),
+        ("<|im_start|>system", "Hellouser", "length"),
+    ],
+)
+def test_a_stop_string_may_hold_a_special_token_that_the_text_leaves_out(route, stop, text, finish):
+    model = smol_model()
+    tokens = ids(completion(model, prompt="Hello<|im_start|>user"))
+    (choice,) = whole(route(model, stop=stop), tokens)["choices"]
+    assert (choice.get("text") or choice["message"]["content"], choice["finish_reason"]) == (text, finish)
+
+
+@pytest.mark.parametrize("route", [chat, completion])
+def test_a_special_token_as_a_stop_string_stops_the_worker(route):
+    assert params(route(smol_model(), stop=["<|im_start|>", "Hello"])).stop_token_ids == (1, 2)

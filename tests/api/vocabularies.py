@@ -8,6 +8,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from baton_runtime.api.model import Model
 from baton_runtime.protocol import TokenizerFiles
 from tests.router.scripted import word_files
 
@@ -26,9 +27,15 @@ def smol_folder() -> Path:
 
 
 def smol_files() -> TokenizerFiles:
+    """As they are on the Hub, which is how a worker of 0.1.0 sends them."""
     names = ("tokenizer", "tokenizer_config", "generation_config")
     tokenizer, config, generation = ((smol_folder() / f"{name}.json").read_text() for name in names)
     return TokenizerFiles(tokenizer, config, generation, json.loads(config)["chat_template"], (2,))
+
+
+@cache
+def smol_model() -> Model:
+    return Model(smol_files(), 49152)
 
 
 def _sentencepiece(decoder: decoders.Decoder, byte_fallback: bool) -> Tokenizer:

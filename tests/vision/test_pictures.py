@@ -259,7 +259,10 @@ def test_choices_may_not_multiply_large_images():
 
 
 def test_text_cannot_pose_as_an_image(model):
-    assert IMAGE in refusal(model, ask(PICTURE, IMAGE)).message
+    typed = planned(model, ask(PICTURE, IMAGE))
+    (image,) = typed.images
+    assert typed.prompt.count(served(model).model.image_rules.token) == image.tokens
+    assert IMAGE in refusal(model, [{"role": "system", "content": IMAGE}, *ask(PICTURE)]).message
     assert not planned(model, ask(IMAGE)).images
 
 

@@ -7,6 +7,7 @@ from baton_runtime.api.chat_choice import ChatChoice
 from baton_runtime.api.chat_reply import ChatReply
 from baton_runtime.api.choices import Choice
 from baton_runtime.api.constraints import wanted_by
+from baton_runtime.api.control_tokens import Quoter
 from baton_runtime.api.conversation import plain_messages
 from baton_runtime.api.errors import invalid
 from baton_runtime.api.formats import Turn
@@ -41,9 +42,10 @@ def chat_choices(request: ChatRequest, served: Served) -> list[Choice]:
 
 def chat_turn(request: ChatRequest, model: Model) -> Turn:
     variables = _thinking_variables(request, model) | (request.chat_template_kwargs or {})
-    render = partial(model.template.render, kwargs=variables)
+    quoter = Quoter(model.controls)
+    render = partial(model.template.render, kwargs=quoter.data(variables))
     messages = plain_messages(request.messages, sees=model.image_rules is not None)
-    return model.formats.turn(messages, render, wanted_by(request))
+    return model.formats.turn(list(map(quoter.message, messages)), render, wanted_by(request), quoter.data)
 
 
 def _thinking_variables(request: ChatRequest, model: Model) -> dict[str, Any]:

@@ -32,7 +32,9 @@ class ChatChoice(Choice):
         spelled = request.skip_special_tokens is False
         self._pieces = model.all_pieces if spelled else model.pieces_with(turn.kept_tokens)
         self._speller = Speller(self._pieces, model.all_pieces)
-        self._text = Detokenizer(self._pieces, (), params.stop_token_ids, continues=False)
+        self._text = Detokenizer(
+            self._pieces, (), params.stop_token_ids, continues=False, min_tokens=params.min_tokens
+        )
         self._splitter = turn.splitter()
         self._stops = StopStrings(request.stop_strings) if request.stop_strings else None
         self._scored = None if params.top_logprobs is None else ContentTokens()
@@ -65,6 +67,8 @@ class ChatChoice(Choice):
             start, opens_text = text.characters, text.at_start
             piece = text.feed(token, not token)
             new = self._before_stop(self._splitter.feed(piece, not token), not token)
+            if token and self._stops and (more := text.pass_hidden(token[0], self._stops)):
+                new.append(Content(more))
             events += new
             if scored:
                 if token and output.scores and token[0] not in self.params.stop_token_ids:

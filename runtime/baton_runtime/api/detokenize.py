@@ -29,6 +29,7 @@ class Pieces(dict[int, bytes]):
         added = tokenizer.get_added_tokens_decoder()
         special = {token: entry.content.encode() for token, entry in added.items() if entry.special}
         super().__init__({token: name if token in kept else b"" for token, name in special.items()})
+        self.hidden = {token: name.decode() for token, name in special.items() if token not in kept}
         self._tokenizer = tokenizer
         decoder = b"" if tokenizer.decoder is None else tokenizer.decoder.__getstate__()
         self._byte_level = b'"ByteLevel"' in decoder
@@ -71,24 +72,38 @@ class StopStrings:
         self._strings = strings
         self._initials = {string[0] for string in strings}
         self._longest = max(map(len, strings))
+        self._hidden: list[tuple[int, int]] = []  # the spans of `held` that are never given out
 
     def feed(self, more: str) -> str:
         text = self.held + more
         if starts := [start for string in self._strings if (start := text.find(string)) >= 0]:
-            self.found, self.held = True, ""
-            return text[: min(starts)]
+            self.found = True
+            return self._give(text[: min(starts)], "")
         for start in range(max(len(text) - self._longest + 1, 0), len(text)):
             if text[start] in self._initials:
                 end = text[start:]
                 if any(string.startswith(end) for string in self._strings):
-                    self.held = end
-                    return text[:start]
-        self.held = ""
-        return text
+                    return self._give(text[:start], end)
+        return self._give(text, "")
+
+    def feed_hidden(self, name: str) -> str:
+        """A special token that the text leaves out. It counts only if a stop string spells it."""
+        if self.found or not any(name in string for string in self._strings):
+            return ""
+        self._hidden.append((len(self.held), len(self.held) + len(name)))
+        return self.feed(name)
 
     def release(self) -> str:
-        held, self.held = self.held, ""
-        return held
+        return self._give(self.held, "")
+
+    def _give(self, text: str, held: str) -> str:
+        self.held = held
+        if spans := self._hidden:
+            size = len(text)
+            self._hidden = [(max(start - size, 0), end - size) for start, end in spans if held and end > size]
+            for start, end in reversed(spans):
+                text = text[:start] + text[end:]
+        return text
 
 
 class Detokenizer:
@@ -129,6 +144,7 @@ class Detokenizer:
             self.tokens += 1
             more = self._decode(piece(token), False)
             text += self._stops.feed(more) if self.tokens > self._min_tokens else more
+            text += self.pass_hidden(token, self._stops)
             if self._stops.found:
                 self.stopped = True
                 return text
@@ -137,6 +153,11 @@ class Detokenizer:
             text += self._stops.feed(self._decode(b"", True)) + self._stops.release()
             self.stopped = self._stops.found
         return text
+
+    def pass_hidden(self, token: int, stops: StopStrings) -> str:
+        """Shows `stops` the token just fed, if the text left it out. Gives what they no longer hold back."""
+        name = self._pieces.hidden.get(token)
+        return stops.feed_hidden(name) if name and self.tokens > self._min_tokens else ""
 
     def _piece_near_start(self, token: int) -> bytes:
         if self.at_start and self._pieces[token]:

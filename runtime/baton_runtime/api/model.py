@@ -10,9 +10,12 @@ import msgspec
 from msgspec import Meta
 from tokenizers import Tokenizer
 
+from baton_runtime.api.control_tokens import ControlTokens
 from baton_runtime.api.detokenize import Detokenizer, Pieces
+from baton_runtime.api.encoding import Unwieldy, encode
 from baton_runtime.api.errors import ApiError, invalid
 from baton_runtime.api.formats import Formats
+from baton_runtime.api.formats.history import RESULT, RESULT_END
 from baton_runtime.api.requests import Fraction, Penalty, Prompts, RepetitionPenalty
 from baton_runtime.api.templates import ChatTemplate
 from baton_runtime.protocol import TokenizerFiles
@@ -40,36 +43,36 @@ class Model:
         # Some checkpoints were saved with the settings of their training run.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        config = json.loads(files.tokenizer_config)
+        self._tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
         self.pieces = Pieces(self._tokenizer)
+        self._special = {name: token for token, name in self.pieces.hidden.items()}
         self.all_pieces = Pieces(self._tokenizer, kept=self._tokenizer.get_added_tokens_decoder())
         self._pieces_with = {frozenset[int](): self.pieces}
-        self.template = ChatTemplate(files.chat_template, json.loads(files.tokenizer_config))
+        self.template = ChatTemplate(files.chat_template, config)
         self.formats = Formats(files, self._tokenizer, partial(self.template.render, kwargs={}))
         self.defaults = _sampling_defaults(json.loads(files.generation_config))
         self.eos = files.eos_token_ids
         self.vocab_size, self.pooling = vocab_size, files.pooling
         self.image_rules = rules = files.images
         self.image_placeholder: str = (rules and self._tokenizer.id_to_token(rules.token)) or "<image>"
+        listed = {*(config.get("chat_control_tokens") or ()), RESULT, RESULT_END, self.image_placeholder}
+        self.controls = ControlTokens(self._tokenizer, self.template.own_text, listed, self.formats.markers)
 
     def pieces_with(self, kept: frozenset[int]) -> Pieces:
         if kept not in self._pieces_with:
             self._pieces_with[kept] = Pieces(self._tokenizer, kept)
         return self._pieces_with[kept]
 
-    def encode(self, text: str, limit: int, *, add_special_tokens: bool) -> list[int] | None:
-        """None if it has far more tokens than `limit`. Trying ever longer beginnings bounds the cost."""
-        size = 8 * limit
-        while True:
-            # Unlike `encode`, the batch form releases the interpreter.
-            (encoding,) = self._tokenizer.encode_batch_fast(
-                [text[:size]], add_special_tokens=add_special_tokens
-            )
-            if size >= len(text):
-                ids: list[int] = encoding.ids
-                return ids
-            if len(encoding) > limit + 64:  # the cut can break one word into several tokens
-                return None
-            size *= 4
+    def special_ids(self, names: list[str]) -> list[int]:
+        return [self._special[name] for name in names if name in self._special]
+
+    def encode(self, text: str, param: str, limit: int, *, add_special_tokens: bool) -> list[int] | None:
+        """None if it has far more tokens than `limit`."""
+        try:
+            return encode(self.controls.tokenizer_for(text), text, limit, add_special_tokens)
+        except Unwieldy as error:
+            raise invalid(param, f"`{param}` has {error}; shorten it", "context_length_exceeded") from None
 
     def decode(self, ids: list[int], *, skip_special_tokens: bool = False) -> str:
         pieces = self.pieces if skip_special_tokens else self.all_pieces
@@ -80,7 +83,7 @@ class Model:
     ) -> list[int]:
         ids = given
         if isinstance(ids, str):
-            encoded = self.encode(ids, context_length, add_special_tokens=add_special_tokens)
+            encoded = self.encode(ids, param, context_length, add_special_tokens=add_special_tokens)
             if encoded is None:
                 raise too_long(param, f"`{param}` has more than {context_length} tokens", context_length)
             ids = encoded

@@ -41,6 +41,8 @@ def _shared(request: GenerationRequest, model: Model, fixed: dict[str, Any]) -> 
     stop_tokens, biases = request.stop_token_ids or [], request.logit_bias or {}
     model.require_known(stop_tokens, "stop_token_ids")
     model.require_known(biases, "logit_bias")
+    if request.skip_special_tokens is not False:  # so the text would never show them
+        stop_tokens = [*stop_tokens, *model.special_ids(request.stop_strings)]
     formatted = bool(fixed.get("grammar"))
     if formatted and request.min_tokens:
         raise invalid("min_tokens", "`min_tokens` cannot go with a format, which decides when an answer ends")

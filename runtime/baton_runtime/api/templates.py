@@ -1,21 +1,33 @@
 """Chat templates, in the Jinja dialect that Hugging Face checkpoints are written for."""
 
 import json
+import logging
 import time
 from contextlib import suppress
 from datetime import datetime
+from traceback import walk_tb
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Name, Node, Scope
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
+from baton_runtime.api.cancellation import stop_if_abandoned
+from baton_runtime.api.control_tokens import BREAK
 from baton_runtime.api.errors import ApiError, invalid
+
+log = logging.getLogger(__name__)
 
 # The request decides these, so `chat_template_kwargs` may not.
 _RESERVED = ("messages", "tools")
+_CAUSES: dict[type[Exception], str] = {
+    jinja2.UndefinedError: "a missing value",
+    SecurityError: "an unsafe operation",
+    ZeroDivisionError: "a division by zero",
+}
+_ROLES = ("user", "system", "assistant", "tool")
 SLOW_SECONDS = 0.001
 # Where an image goes in a message's text. No request can hold it, since it is a lone surrogate.
 IMAGE_MARK = "\ud800"
@@ -31,8 +43,18 @@ class _GenerationTag(Extension):
         return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
+class _Refusal(Exception):
+    """In the template's own words."""
+
+
 def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+    raise _Refusal(message)
+
+
+def _in_plain_words(error: Exception) -> str:
+    lines = [line for frame, line in walk_tb(error.__traceback__) if frame.f_code.co_filename == "<template>"]
+    cause = _CAUSES.get(type(error), "a value in another form than it expects")
+    return f"it met {cause}" + (f" at line {lines[-1]}" if lines else "")
 
 
 def _to_json(
@@ -68,7 +90,8 @@ class ChatTemplate:
                 self._template = _sandbox.from_string(source)
                 self.reads = {name.name for name in _sandbox.parse(source).find_all(Name)}
         except jinja2.TemplateSyntaxError as error:
-            self._fault = f"this model's chat template does not compile (line {error.lineno}: {error})"
+            self._fault = f"this model's chat template does not compile (line {error.lineno})"
+            log.warning("%s: %s", self._fault, error)
         self._variables: dict[str, Any] = {"documents": None, "add_generation_prompt": True}
         for name, value in tokenizer_config.items():
             token = value.get("content") if isinstance(value, dict) else value
@@ -77,9 +100,11 @@ class ChatTemplate:
         if isinstance(extra := tokenizer_config.get("extra_special_tokens"), dict):
             self._variables |= {name: token for name, token in extra.items() if isinstance(token, str)}
         self._wants_parts: set[str] = set()  # the roles whose text it shows only in a list of parts
-        for role in ("user", "system", "assistant", "tool"):
+        for role in _ROLES:
             if not self._shows(role, "probe_text") and self._shows(role, _as_parts("probe_text")):
                 self._wants_parts.add(role)
+        # What it can write by itself. It may put a role's token together from pieces.
+        self.own_text = "\n".join([source or "", *(self._probed(role, "") for role in _ROLES)])
         began = time.thread_time()
         with suppress(ApiError):
             self.render([{"role": "user", "content": "Hello."}], None, {})
@@ -95,11 +120,17 @@ class ChatTemplate:
             if name in kwargs:
                 raise invalid("chat_template_kwargs", f"`chat_template_kwargs` may not set `{name}`")
         messages = list(map(self._in_its_form, messages))
+        variables, pieces = {**self._variables, **kwargs, "messages": messages, "tools": tools}, []
         try:
-            return self._template.render({**self._variables, **kwargs, "messages": messages, "tools": tools})
+            for piece in self._template.generate(variables):
+                stop_if_abandoned()
+                pieces.append(piece)
+            return "".join(pieces)
+        except _Refusal as refusal:
+            fact = f"refused these messages: {str(refusal).replace(BREAK, '')[:500]}"
         except Exception as error:  # a template is a program, and can raise anything
-            message = f"the model's chat template refused these messages: {str(error)[:500]}"
-            raise invalid("messages", message, "chat_template_error") from None
+            fact = f"failed on these messages: {_in_plain_words(error)}"
+        raise invalid("messages", f"the model's chat template {fact}", "chat_template_error")
 
     def _in_its_form(self, message: dict[str, Any]) -> dict[str, Any]:
         content = message.get("content")
@@ -111,6 +142,10 @@ class ChatTemplate:
 
     def _shows(self, role: str, content: object) -> bool:
         """Whether the text appears, and not as a list that Python printed."""
+        text = self._probed(role, content)
+        return "probe_text" in text and "'probe_text'" not in text
+
+    def _probed(self, role: str, content: object) -> str:
         question, answer = ({"role": each, "content": "Hello."} for each in ("user", "assistant"))
         before = {"assistant": [question], "tool": [question, answer]}.get(role, [])
         after = [question] if role in ("system", "assistant") else []
@@ -118,9 +153,8 @@ class ChatTemplate:
             messages = [*map(self._in_its_form, before), {"role": role, "content": content}]
             messages += map(self._in_its_form, after)
             with suppress(Exception):
-                text = self._template.render({**self._variables, "messages": messages, "tools": None})
-                return "probe_text" in text and "'probe_text'" not in text
-        return False
+                return self._template.render({**self._variables, "messages": messages, "tools": None})
+        return ""
 
 
 def _as_parts(content: str) -> list[dict[str, str]]:

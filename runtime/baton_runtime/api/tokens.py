@@ -67,7 +67,7 @@ def plan_tokenize(request: TokenizeRequest, served: Served) -> Plan:
     limit = max(MAX_COUNTED_TOKENS, *served.context_lengths)
 
     def tokenize(text: str) -> list[int]:
-        ids = model.encode(text, limit, add_special_tokens=special)
+        ids = model.encode(text, param, limit, add_special_tokens=special)
         if ids is None or len(ids) > limit:
             raise invalid(param, f"`{param}` has more than {limit:,} tokens; split it", "too_many_values")
         return ids

@@ -54,8 +54,9 @@ class Grammar:
     def is_ready(self) -> bool:
         if not self.job.done() and wait([self.job], max(0, self.deadline - time.monotonic())).not_done:
             return False
-        if failure := self.job.exception():
-            self.error = repr(failure)
+        if (failure := self.job.exception()) and not self.error:
+            log.error("a grammar failed", exc_info=failure)
+            self.error = "the grammar engine failed on it"
         return True
 
     @property
@@ -81,8 +82,8 @@ class Grammars:
             known = _within(files.tokenizer, limits.vocab_size)
             self._tokenizer = llguidance.LLTokenizer(known, limits.vocab_size, eos)
         except ValueError as error:
-            self._tokenizer = f"this model's tokenizer does not suit grammars: {error}"
-            log.warning("%s", self._tokenizer)
+            self._tokenizer = "this model's tokenizer does not suit grammars"
+            log.warning("%s: %s", self._tokenizer, error)
 
     def start(self, source: str, output: Sequence[int]) -> Grammar:
         """Compile a grammar, and replay what the request has generated so far."""

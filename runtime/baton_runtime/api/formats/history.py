@@ -19,8 +19,14 @@ from baton_runtime.api.formats.wanted import Tool
 
 Message = dict[str, Any]
 Render = Callable[[list[Message], list[dict[str, Any]] | None], str]
+Quote = Callable[[Any], Any]  # keeps the control tokens in any JSON as text
+RESULT, RESULT_END = "<tool_response>", "</tool_response>"
 
 _QUESTION = {"role": "user", "content": "probe_question"}
+
+
+def verbatim(value: Any) -> Any:
+    return value
 
 
 def _tried(render: Render, messages: list[Message], tools: Sequence[Tool] = ()) -> str:
@@ -70,22 +76,24 @@ class History:
         system = {"role": "system", "content": "probe_system"}
         self._shows_system = "probe_system" in _tried(render, [system, _QUESTION])
 
-    def prompt(self, render: Render, messages: list[Message], tools: Sequence[Tool]) -> str:
-        messages = list(map(self._with_calls, messages))
+    def prompt(self, render: Render, messages: list[Message], tools: Sequence[Tool], quote: Quote) -> str:
+        tools = [Tool(*quote([tool.name, tool.description, tool.parameters])) for tool in tools]
+        messages = [self._with_calls(message, quote) for message in messages]
         if not self._shows_results:
             messages = _results_from_user(messages, self._must_alternate)
         if tools and not self.shows_tools:
             return render(self._with_instructions(messages, tools), None)
         return render(messages, [tool.described() for tool in tools] or None)
 
-    def _with_calls(self, message: Message) -> Message:
+    def _with_calls(self, message: Message, quote: Quote) -> Message:
         # Some templates ask only whether the key is there.
         plain = {key: value for key, value in message.items() if key != "tool_calls"}
         if not (calls := message.get("tool_calls")):
             return plain
         stop_if_abandoned()
         functions = [call["function"] for call in calls]
-        objects = [_parsed(function["arguments"]) for function in functions]
+        # Their escapes may have hidden a control token.
+        objects = [quote(_parsed(function["arguments"])) for function in functions]
         content = message.get("content") or ""
         if self._takes_objects or self._takes_text:
             given = objects if self._takes_objects else map(dumps, objects)
@@ -131,7 +139,7 @@ def _results_from_user(messages: list[Message], must_alternate: bool) -> list[Me
     for role, group in groupby(messages, lambda message: message["role"]):
         run = list(group)
         if role == "tool":
-            results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+            results = (f"{RESULT}\n{message['content']}\n{RESULT_END}" for message in run)
             run = [{"role": "user", "content": "\n".join(results)}]
         elif role == "user" and must_alternate and changed and changed[-1]["role"] == "user":
             run[0] = {**run[0], "content": f"{changed.pop()['content']}\n\n{run[0]['content']}"}

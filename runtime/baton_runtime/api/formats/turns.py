@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from baton_runtime.api.errors import invalid
 from baton_runtime.api.formats import deepseek, glm
 from baton_runtime.api.formats.grammar import turn_grammar
-from baton_runtime.api.formats.history import History, Message, Render
+from baton_runtime.api.formats.history import History, Message, Quote, Render, verbatim
 from baton_runtime.api.formats.json_calls import Granite, Hermes, Llama3
 from baton_runtime.api.formats.splitter import THINK, THINK_END, Splitter, Thought
 from baton_runtime.api.formats.syntax import Syntax
@@ -66,15 +66,16 @@ class Formats:
             self.reasoning_format = "qwen3" if thinks else "none"
         self._syntax = SYNTAXES[self.tool_format or "hermes"]
         self._history = History(render, self._syntax)
+        self.markers = (*self._syntax.markers, THINK, THINK_END)  # that answers may hold
 
-    def turn(self, messages: list[Message], render: Render, wanted: Wanted) -> Turn:
+    def turn(self, messages: list[Message], render: Render, wanted: Wanted, quote: Quote = verbatim) -> Turn:
         wanted.check()
         tools = wanted.callable_tools().values()
         if tools and self.tool_format is None and self._history.shows_tools:
             advice = "if it is a known one, name it in the engine option toolCallParser"
             message = f"`tools` is not supported: this model's format of calls was not recognized; {advice}"
             raise invalid("tools", message, "unsupported_parameter")
-        prompt = self._history.prompt(render, messages, wanted.tools if tools else ())
+        prompt = self._history.prompt(render, messages, wanted.tools if tools else (), quote)
         thought = self._thought(prompt)
         if tools:
             bound = wanted.must_call or not wanted.parallel or any(tool.strict for tool in tools)
