@@ -1,12 +1,13 @@
 """What the handoff costs: its checksums, the time to first token through it, and Mooncake's rate.
 
 Usage: python -m benchmarks.handoff MODEL [--device cuda] [--tokens 8192]
-       python -m benchmarks.handoff [--device cuda]    (only the checksums)
+       python -m benchmarks.handoff [--device cuda]    (only what needs no model)
 """
 
 import argparse
 import multiprocessing
 import random
+import secrets
 import statistics
 import tempfile
 import time
@@ -29,12 +30,13 @@ from tests.support.deployment import Deployment
 PIECE_BYTES = 64 << 20
 PIECES = 32
 PROMPTS = 12
+DIRECT, GATED = "127.0.0.1", "127.0.0.2"  # any address but the first gets a gate, as a pod's does
 LAYOUTS = ["unified", "local", "mooncake"]
 REGIONS = tuple(Region(name, (0, 32), (0, 8), 128, "bfloat16") for name in "kv")  # Llama 3 8B's
 
 
-def expose_pieces(pipe: Connection, device: str) -> None:
-    transport = MooncakeTransport("127.0.0.1", torch.device(device), "tcp", None)
+def expose_pieces(pipe: Connection, device: str, host: str, secret: str) -> None:
+    transport = MooncakeTransport(host, host, secret, torch.device(device), "tcp")
     memory, endpoint = transport.expose(SLOTS * PIECE_BYTES)
     memory.fill_(1)
     pipe.send(endpoint)
@@ -42,12 +44,14 @@ def expose_pieces(pipe: Connection, device: str) -> None:
 
 
 @contextmanager
-def raw_reads(device: str) -> Iterator[Callable[[], float]]:
+def raw_reads(device: str, host: str) -> Iterator[Callable[[], float]]:
     """What gives Mooncake's best GB/s between two idle processes, with one read at a time or four."""
-    ours, theirs = multiprocessing.Pipe()
-    peer = multiprocessing.get_context("spawn").Process(target=expose_pieces, args=(theirs, device))
+    (ours, theirs), secret = multiprocessing.Pipe(), secrets.token_hex()
+    peer = multiprocessing.get_context("spawn").Process(
+        target=expose_pieces, args=(theirs, device, host, secret)
+    )
     peer.start()
-    transport = MooncakeTransport("127.0.0.1", torch.device(device), "tcp", None)
+    transport = MooncakeTransport(host, host, secret, torch.device(device), "tcp")
     slots = [transport.allocate(PIECE_BYTES) for _ in range(SLOTS)]
     read = transport.open(ours.recv())
 
@@ -137,6 +141,9 @@ def main() -> None:
     if flags.device.startswith("cuda") and not torch.cuda.is_available():
         raise SystemExit("error: torch sees no CUDA GPU; give --device cpu")
     compare_checksums(torch.device(flags.device))
+    if "mooncake" in flags.layouts:
+        with raw_reads(flags.device, DIRECT) as direct, raw_reads(flags.device, GATED) as gated:
+            compare("GB/s", {"Mooncake alone": direct, "through the gate": gated}, rounds=5)
     if not flags.model:
         return
     with ExitStack() as stack:
@@ -152,7 +159,7 @@ def main() -> None:
             service.add_worker("decode", disaggregate="auto" if layout == "unified" else "always")
             if layout != "unified":
                 service.add_worker("prefill", chunked_prefill_size=flags.chunked_prefill_size)
-        raw = stack.enter_context(raw_reads(flags.device)) if "mooncake" in services else None
+        raw = stack.enter_context(raw_reads(flags.device, DIRECT)) if "mooncake" in services else None
         for service in services.values():
             service.wait_ready()
             first_token_ms(service, flags.tokens)

@@ -53,6 +53,8 @@ class Endpoint(Struct, frozen=True):
     address: str
     base: int
     size: int
+    rdma_address: str = ""  # Mooncake's, whose `address` is for TCP. Either may be empty.
+    gate_port: int = 0  # where a peer on another host takes its pass
 
 
 class Rank(Struct, frozen=True):

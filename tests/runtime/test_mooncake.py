@@ -18,9 +18,10 @@ from baton_runtime.addresses import split_address
 from baton_runtime.descriptors import connections, open_sockets
 from baton_runtime.transfer import mooncake, peer_engines
 from baton_runtime.transfer.mooncake import MooncakeTransport
+from baton_runtime.transfer.mooncake_engines import import_engine
 from baton_runtime.transfer.peer_engines import tend
 from baton_runtime.transfer.transport import TransferError
-from tests.support.deployment import require_mooncake, wait_until
+from tests.support.deployment import SECRET, require_mooncake, wait_until
 
 
 def listening_ports():
@@ -30,7 +31,7 @@ def listening_ports():
 class Peer:
     def __init__(self):
         before = listening_ports()
-        self._transport = MooncakeTransport("127.0.0.1", torch.device("cpu"), "tcp", None)
+        self._transport = MooncakeTransport("127.0.0.1", "127.0.0.1", SECRET, torch.device("cpu"), "tcp")
         self._memory, self._endpoint = self._transport.expose(256)
         self._memory.copy_(torch.arange(256))
         (self._data_port,) = listening_ports() - before - {split_address(self._endpoint.address)[1]}
@@ -107,14 +108,14 @@ def test_an_engine_is_not_left_waiting_for_clients_when_it_is_destroyed(peer, mo
 
 @pytest.mark.parametrize("losses", [2, 3])
 def test_a_port_that_another_rank_takes_first_costs_at_most_the_link(peer, monkeypatch, losses):
-    initialize, tries = mooncake.import_engine().initialize, itertools.count()
+    initialize, tries = import_engine().initialize, itertools.count()
 
     def racing(*arguments):
         if next(tries) < losses:
             raise RuntimeError("bind: Address already in use")
         return initialize(*arguments)
 
-    monkeypatch.setattr(mooncake.import_engine(), "initialize", racing)
+    monkeypatch.setattr(import_engine(), "initialize", racing)
     if losses < 3:
         assert read_some(peer.open()) == [7, 8, 9]
     else:

@@ -19,6 +19,13 @@ def port_of(address):
     return address.rpartition(":")[2].encode()
 
 
+def is_calling(worker, wire):
+    sockets = psutil.Process(worker.pid).net_connections()
+    return any(
+        each.status == "ESTABLISHED" and each.raddr.port == int(port_of(wire.address)) for each in sockets
+    )
+
+
 @pytest.fixture(scope="module")
 def _wired(tiny_model, tmp_path_factory):
     with Fleet(tmp_path_factory.mktemp("wired"), tiny_model, disaggregation_bootstrap_timeout=3) as fleet:
@@ -81,17 +88,28 @@ def test_requests_outlast_a_cut_and_the_first_after_it_is_handed_off(wired, cut,
     fleet.assert_hands_off()
 
 
-@pytest.mark.parametrize("wire", ["handshakes", "data"])
-def test_a_silent_mooncake_port_is_noticed_though_heartbeats_go_on(wired, wire, record_property):
+@pytest.mark.parametrize(("wire", "state"), [("handshakes", "bootstrapping"), ("data", "transferring")])
+def test_a_silent_mooncake_port_is_noticed_though_heartbeats_go_on(wired, wire, state, record_property):
     fleet, wires = wired
     (decode,) = fleet.decodes
+    if wire == "handshakes":  # only a link's first read makes one
+        wires[wire].silence()
+        fleet.assert_hands_off()
+        logged = len(decode.log)
+        wires["messages"].reset()
+        wait_until(lambda: "lost prefill worker" in decode.log[logged:], "the old link has closed")
+        wires["messages"].restore()
     logged, asked_at = len(decode.log), time.monotonic()
     wires[wire].silence()
     answer, _, trap = fleet.catch_one([decode], "step", fleet.ask, skip=25)
     wait_until(lambda: answer.arrivals, "the client has the first tokens")
     record_property("seconds", answer.silence_after(asked_at))
     assert answer.silence_after(asked_at) < NOTICE_SECONDS
-    assert "failed while transferring: Mooncake's tcp read" in decode.log[logged:]
+    assert f"failed while {state}" in decode.log[logged:]
+    if wire == "data":
+        assert "failed while transferring: Mooncake's tcp read" in decode.log[logged:]
+    else:  # Mooncake alone would wait for a minute
+        wait_until(lambda: not is_calling(decode, wires[wire]), "it has hung up", NOTICE_SECONDS)
 
     # What the wire held back arrives now, while the slots are in use again and the pages are live.
     wires[wire].restore()

@@ -108,7 +108,17 @@ class Life(ABC):
                 # torch takes seconds, and probes must be answered.
                 from baton_runtime.worker.loading import load
 
-                return load(flags, options, checkpoint, files, self.place, store, self.errands, self.runner)
+                return load(
+                    flags,
+                    self.secret,
+                    options,
+                    checkpoint,
+                    files,
+                    self.place,
+                    store,
+                    self.errands,
+                    self.runner,
+                )
 
         loaded = await self.runner.call(load)
         loaded.staging.deliver = self.loop.call_soon_threadsafe

@@ -30,7 +30,8 @@ from baton_runtime.parallel.groups import Groups
 from baton_runtime.protocol import Rank, TokenizerFiles
 from baton_runtime.scheduler.step import Result
 from baton_runtime.transfer.local import LocalTransport
-from baton_runtime.transfer.mooncake import MooncakeTransport, import_engine
+from baton_runtime.transfer.mooncake import MooncakeTransport
+from baton_runtime.transfer.mooncake_engines import import_engine
 from baton_runtime.transfer.orders import Order
 from baton_runtime.transfer.ports import SLOTS
 from baton_runtime.transfer.staging import StagingSlots, choose_slot_bytes
@@ -55,6 +56,7 @@ class Loaded:
 
 def load(
     flags: argparse.Namespace,
+    secret: str,
     options: EngineOptions,
     checkpoint: Checkpoint,
     tokenizer_files: Future[TokenizerFiles],
@@ -75,7 +77,7 @@ def load(
     if draft := check_speculation(config, options, device):
         draft.check_tokenizer(checkpoint)
     adapters = [Adapter(*given) for given in read_lora_flags(flags.lora).items()]
-    transport = _transport(options, flags.advertise_host or flags.host, device)
+    transport = _transport(flags, secret, options, device)
     groups = Groups()
     if store:
         from baton_runtime.parallel.joining import join  # one rank needs nothing of torch.distributed
@@ -119,7 +121,9 @@ def _take_device(place: Place, share: float | None) -> tuple[torch.device, float
     return device, share or 1 / sharers
 
 
-def _transport(options: EngineOptions, host: str, device: torch.device) -> Transport:
+def _transport(
+    flags: argparse.Namespace, secret: str, options: EngineOptions, device: torch.device
+) -> Transport:
     if options.transfer_backend == "local":
         if options.transfer_protocol == "rdma":
             raise ConfigurationError("--transfer-protocol rdma needs --transfer-backend mooncake")
@@ -130,4 +134,5 @@ def _transport(options: EngineOptions, host: str, device: torch.device) -> Trans
         except ConfigurationError as error:
             log.warning("KV can move only between processes on this host: %s", error)
             return LocalTransport(device)
-    return MooncakeTransport(host, device, options.transfer_protocol, options.disaggregation_ib_device)
+    host, protocol = flags.advertise_host or flags.host, options.transfer_protocol
+    return MooncakeTransport(host, flags.host, secret, device, protocol, options.disaggregation_ib_device)

@@ -1,0 +1,136 @@
+"""Starting Mooncake's engines: their settings, and where they listen."""
+
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from baton_runtime.options import ConfigurationError
+from baton_runtime.transfer.binding import Bind, Unconfined, bind_to, binding_with
+from baton_runtime.transfer.gate import Gate, loopback_for
+
+START_TRIES = 3  # an engine finds a free port and binds it later, so another rank may take it first
+# Reads from one peer share its bandwidth. If all its slots were read at once they would end together, and
+# nothing would move while they are filled again. Each read also spins a core.
+READS_PER_PEER = 2
+# A read cannot be cancelled and spins a core until it gives up, so a frozen peer must end it soon.
+STALL_SECONDS = "5"
+# Mooncake takes its settings from the environment. The user's own win.
+SETTINGS = {
+    "MC_TCP_STATUS_TIMEOUT_SEC": STALL_SECONDS,
+    "MC_TCP_PROGRESS_TIMEOUT_SEC": STALL_SECONDS,
+    "MC_HANDSHAKE_CONNECT_TIMEOUT": STALL_SECONDS,
+    "MC_TCP_ENABLE_CONNECTION_POOL": "1",  # see peer_engines.py
+    "MC_TCP_LANES_PER_PEER": str(READS_PER_PEER),
+    "MC_LOG_LEVEL": "WARNING",
+}
+KERNEL_MODULES = Path("/sys/module")
+
+_starting = threading.Lock()  # a start borrows the environment and Mooncake's `bind`
+
+
+class StartError(Exception):
+    pass
+
+
+def import_engine() -> Any:
+    # Mooncake assumes this module. Told that it is absent, it registers GPU memory by DMA-BUF.
+    has_peermem = any((KERNEL_MODULES / name).exists() for name in ("nvidia_peermem", "nv_peer_mem"))
+    for name, value in (SETTINGS | {"WITH_NVIDIA_PEERMEM": str(int(has_peermem))}).items():
+        os.environ.setdefault(name, value)
+    try:
+        from mooncake.engine import TransferEngine
+    except ImportError as error:
+        raise ConfigurationError(
+            f"Mooncake cannot be imported ({error}). It needs the `cpu` or `cuda` extra of baton-serving, "
+            "and the system packages libibverbs1, ibverbs-providers, libnuma1 and libcurl4"
+        ) from None
+    return TransferEngine
+
+
+class Engines:
+    """Every engine listens on loopback. Peers on other hosts reach those that serve through `gate`."""
+
+    def __init__(self, host: str, listen_host: str, secret: str) -> None:
+        self.gate: Gate | None = None
+        self._host, self._listen_host, self._secret = host, listen_host, secret
+        self._serving: list[Any] = []  # the gate leads to their ports for good
+        if ":" in host:
+            os.environ["MC_USE_IPV6"] = "1"
+        import_engine()
+
+    def serve_rdma(self, devices: str) -> Any:
+        """It also reads. Only the limit on a whole read applies to RDMA, and TCP may rightly take longer."""
+        limit = os.environ.get("MC_TRANSFER_TIMEOUT", STALL_SECONDS)
+        with _starting, _environment(MC_FORCE_TCP=None, MC_FORCE_HCA="1", MC_TRANSFER_TIMEOUT=limit):
+            return self._serve("rdma", devices)
+
+    def serve_tcp(self) -> Any:
+        with _starting:
+            return self._serve("tcp", "")
+
+    def start_tcp_reader(self) -> Any:
+        """Nobody has a reason to call it."""
+        with _starting:
+            try:
+                return self._start("tcp", "", self._bind_to_loopback)
+            except ConfigurationError as error:
+                raise StartError(str(error)) from None
+
+    def _serve(self, protocol: str, devices: str) -> Any:
+        if self._listen_host == loopback_for(self._host):
+            self._serving.append(self._start(protocol, devices, self._bind_to_loopback))
+            return self._serving[-1]
+        gate = self.gate = self.gate or Gate(self._host, self._listen_host, self._secret)
+        try:
+            self._serving.append(self._start(protocol, devices, gate.bind))
+            gate.open_ports()
+        finally:
+            gate.drop_ports()
+        return self._serving[-1]
+
+    def _bind_to_loopback(self, theirs: socket.socket, port: int) -> None:
+        bind_to(theirs, loopback_for(self._host), port)
+
+    def _start(self, protocol: str, devices: str, bind: Bind) -> Any:
+        if protocol == "tcp":
+            os.environ.setdefault("MC_FORCE_TCP", "1")
+        for _ in range(START_TRIES):
+            engine = import_engine()()
+            try:
+                with binding_with(bind):
+                    status = engine.initialize(self._host, "P2PHANDSHAKE", protocol, devices)
+            except RuntimeError as error:
+                cause = str(error)
+                continue
+            except Unconfined as error:
+                del engine  # which closes its ports now, and not with the traceback
+                raise ConfigurationError(
+                    f"this build of Mooncake would let anyone read and write KV: {error}. Install the wheel "
+                    "that Baton's `cpu` or `cuda` extra names, or on one host use --transfer-backend local"
+                ) from None
+            if not status:
+                return engine
+            cause = f"status {status}"
+            break
+        raise StartError(f"Mooncake did not start over {protocol} on {self._host}: {cause}")
+
+
+@contextmanager
+def _environment(**values: str | None) -> Iterator[None]:
+    def apply(settings: dict[str, str | None]) -> None:
+        for name, value in settings.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in values}
+    apply(values)
+    try:
+        yield
+    finally:
+        apply(before)
