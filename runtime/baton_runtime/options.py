@@ -209,7 +209,7 @@ class EngineOptions(BaseModel):
     )
     transfer_protocol: Literal["auto", "rdma", "tcp"] = Field(
         "auto",
-        description="Mooncake's protocol. `auto` is RDMA where the worker has an RDMA device. "
+        description="Mooncake's protocol. `auto` is RDMA between workers where it works, or else TCP. "
         "`rdma` fails instead of falling back.",
     )
     disaggregation_ib_device: str | None = Field(

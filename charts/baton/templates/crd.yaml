@@ -343,8 +343,8 @@ spec:
                     - local
                     type: string
                   transferProtocol:
-                    description: 'Mooncake''s protocol. `auto` is RDMA where the worker has an RDMA device. `rdma`
-                      fails instead of falling back. Default: `auto`.'
+                    description: 'Mooncake''s protocol. `auto` is RDMA between workers where it works, or else TCP.
+                      `rdma` fails instead of falling back. Default: `auto`.'
                     enum:
                     - auto
                     - rdma
@@ -616,8 +616,8 @@ spec:
                         - local
                         type: string
                       transferProtocol:
-                        description: 'Mooncake''s protocol. `auto` is RDMA where the worker has an RDMA device.
-                          `rdma` fails instead of falling back. Default: `auto`.'
+                        description: 'Mooncake''s protocol. `auto` is RDMA between workers where it works, or else
+                          TCP. `rdma` fails instead of falling back. Default: `auto`.'
                         enum:
                         - auto
                         - rdma
@@ -892,8 +892,8 @@ spec:
                         - local
                         type: string
                       transferProtocol:
-                        description: 'Mooncake''s protocol. `auto` is RDMA where the worker has an RDMA device.
-                          `rdma` fails instead of falling back. Default: `auto`.'
+                        description: 'Mooncake''s protocol. `auto` is RDMA between workers where it works, or else
+                          TCP. `rdma` fails instead of falling back. Default: `auto`.'
                         enum:
                         - auto
                         - rdma
