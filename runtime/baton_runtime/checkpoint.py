@@ -113,8 +113,15 @@ class Checkpoint:
                 raise self._snapshot.incomplete(lacking[0])
         return [self.folder / name for name in names]
 
-    def weight_map(self) -> dict[str, str]:
-        """The shard of each tensor, which is known before the download. A single file has no map."""
+    def announced_tensors(self) -> list[str]:
+        """The names in an index or, while a single file is still on the Hub, in its header."""
+        chosen = self._chosen_weights()
+        if self._snapshot and chosen.endswith(".safetensors") and not self._holds([chosen]):
+            return self._snapshot.tensor_names(chosen)
+        return list(self._weight_map())
+
+    def _weight_map(self) -> dict[str, str]:
+        """The shard of each tensor. A single file has no map."""
         chosen, index = self._chosen_weights(), f"{self.WEIGHTS[0]}{INDEX}"
         if chosen.endswith(INDEX):
             if self._snapshot and self._snapshot.lacking([chosen]):
@@ -130,7 +137,7 @@ class Checkpoint:
         return str(stated) if stated else next(filter(self._has, self.WEIGHTS), "")
 
     def _weight_names(self) -> list[str]:
-        return sorted(set(self.weight_map().values()) or filter(None, [self._chosen_weights()]))
+        return sorted(set(self._weight_map().values()) or filter(None, [self._chosen_weights()]))
 
     def _read_index(self, name: str) -> dict[str, str]:
         shards = self.read_json(name).get("weight_map")

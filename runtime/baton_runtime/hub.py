@@ -1,5 +1,6 @@
 """One commit of a repository on the Hugging Face Hub, as far as the Hub's cache holds it."""
 
+import json
 import logging
 from collections.abc import Collection
 from contextlib import suppress
@@ -9,16 +10,20 @@ from pathlib import Path
 from huggingface_hub import (
     errors,
     get_cached_repo_tree,
+    get_session,
+    hf_hub_url,
     model_info,
     snapshot_download,
     try_to_load_from_cache,
 )
+from huggingface_hub.utils import build_hf_headers
 
 from baton_runtime.options import ConfigurationError
 
 log = logging.getLogger(__name__)
 
 HUB_SECONDS = 10
+HEADER_BYTES = 100_000_000  # the most that safetensors allows
 
 
 class Snapshot:
@@ -58,6 +63,24 @@ class Snapshot:
     def incomplete(self, lacking: str) -> ConfigurationError:
         failure = self.failure or f"model {self._name!r} could not be downloaded: the Hub did not answer"
         return ConfigurationError(f"{str(failure).rstrip('.')}. Its cached copy lacks {lacking}")
+
+    def tensor_names(self, file: str) -> list[str]:
+        """From the header of a safetensors file, or none if that cannot be read.
+
+        The client's own reader would take the whole file into memory from a mirror that serves no ranges.
+        """
+        url, start = hf_hub_url(self._name, file, revision=self.folder.name), bytearray()
+        try:
+            with get_session().stream(
+                "GET", url, headers=build_hf_headers(), timeout=HUB_SECONDS
+            ) as response:
+                for piece in response.raise_for_status().iter_bytes():
+                    start += piece
+                    if len(start) >= (end := 8 + min(int.from_bytes(start[:8], "little"), HEADER_BYTES)):
+                        return [name for name in json.loads(start[8:end]) if name != "__metadata__"]
+        except Exception as error:  # the download will report it
+            log.info("the header of %s was not read: %s", file, str(error)[:200])
+        return []
 
     def fetch(self, names: list[str]) -> None:
         self._download(self.folder.name, names)  # the folder is named after its commit

@@ -121,7 +121,8 @@ def test_stated_keys_of_a_model_with_images_give_the_logits_of_transformers(kind
 def full_size(kind):
     """Its defaults, without those that follow from others, and with more heads than any default KV heads."""
     sizes = {"num_attention_heads": 64, "hidden_size": 2048, "head_dim": 32, "num_experts_per_tok": 2}
-    config = transformers.AutoConfig.for_model(kind).to_dict() | {"image_processor": {"do_resize": True}}
+    config = transformers.AutoConfig.for_model(kind).to_dict()
+    config["image_processor"] = {"max_image_size": {"longest_edge": 224}}
     text = config.get("text_config", config)
     text |= {key: size for key, size in sizes.items() if key in text} | {"use_sliding_window": kind in TEXT}
     if kind.startswith("qwen"):
@@ -184,6 +185,7 @@ def test_a_key_that_baton_cannot_honour_is_refused_by_name(kind, key):
         ("gemma2", {"layer_types": ["sliding_attention"]}, "layer_types"),
         ("ministral", {"layer_types": ["chunked_attention"] * 32}, "layer_types"),
         ("llama4_text", {"rope_parameters": YARN}, "use_qk_norm with RoPE type 'yarn'"),
+        ("idefics3", {"image_processor": {"max_image_size": {"longest_edge": 512}}}, "max_image_size of 512"),
         ("deepseek_v3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rotary_dim": 16, "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),

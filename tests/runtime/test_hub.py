@@ -26,11 +26,12 @@ from baton_runtime import checkpoint, hub
 hub.HUB_SECONDS = float(sys.argv[1])
 try:
     opened = checkpoint.Checkpoint("maker/model", None)
+    print(*opened.announced_tensors(), end=" ")
     print("opened", *(file.name for file in opened.weight_files() if file.is_file()))
 except checkpoint.ConfigurationError as error:
     print(error)
 """
-WHOLE = f"opened {' '.join(SHARDS)}"
+WHOLE = f"a b opened {' '.join(SHARDS)}"
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -141,6 +142,8 @@ def test_a_half_filled_cache_is_completed_once_the_hub_answers(cache_without):
     assert start(home) == WHOLE and any(home.glob("hub/*/snapshots/*/chat_template.jinja"))
 
 
-def test_the_listing_tells_a_stale_index_before_any_download(tmp_path):
-    files = {name: FILES[name] for name in FILES.keys() - SHARDS} | {"model.safetensors": "{}"}
-    assert start(tmp_path, files=files) == "opened model.safetensors"
+def test_a_single_file_beside_a_stale_index_announces_its_own_tensors(tmp_path):
+    header = json.dumps({"c": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}})
+    single = {"model.safetensors": f"{len(header).to_bytes(8, 'little').decode()}{header}1"}
+    files = {name: FILES[name] for name in FILES.keys() - SHARDS} | single
+    assert start(tmp_path, files=files) == "c opened model.safetensors"

@@ -29,7 +29,7 @@ DERIVED = ("inv_freq", "cos_cached", "sin_cached", "position_ids", "_extra_state
 CALIBRATED = tuple(
     f"{kind}_scale" for kind in ("input", "output", "activation", ".q", ".prob", ".k", ".v", ".kv")
 )
-PLAIN = (".weight", "bias", ".experts.gate_up_proj", ".experts.down_proj")
+PLAIN = (".weight", ".bias", "correction_bias", ".experts.gate_up_proj", ".experts.down_proj")
 AWQ, SCALED = (".qweight", ".qzeros", ".scales"), ("weight_scale", "_scale_inv", "_proj_scale", ".scales")
 
 
@@ -65,7 +65,7 @@ def must_be_placed(config: ModelConfig, name: str) -> bool:
 
 
 def check_names(config: ModelConfig, stored: Iterable[str]) -> None:
-    """Refuses the parts of a quantized layout that Baton does not read. An index has these names."""
+    """Refuses the parts of a quantized layout that Baton does not read. It needs only their names."""
     quantization, kinds = config.quantization, list(PLAIN)
     if quantization and not quantization.at_start:
         kinds += AWQ if quantization.method == "awq" else SCALED

@@ -1,6 +1,6 @@
 """Qwen2-VL, Qwen2.5-VL and Idefics3, which SmolVLM is: a text family with an image encoder."""
 
-from baton_runtime.imaging import read_image_rules
+from baton_runtime.imaging import Tiles, read_image_rules
 from baton_runtime.layers.config import Config
 from baton_runtime.layers.vision.config import TowerNames
 from baton_runtime.models.llama import head_dim_of, llama, stated_or
@@ -53,6 +53,11 @@ def idefics3(config: Config) -> Config:
     vision = outer["vision_config"]
     if (kind := config.get("model_type", "llama")) != "llama":
         raise ConfigurationError(f"unsupported model: Idefics3 with a text model of type {kind!r}")
+    rules, patch, side = read_image_rules(outer), vision.get("patch_size", 32), vision.get("image_size", 224)
+    if rules and isinstance(rules.sizing, Tiles) and rules.sizing.side // patch != side // patch:
+        raise ConfigurationError(
+            f"unsupported model: a max_image_size of {rules.sizing.side} for an image_size of {side}"
+        )
     names = TowerNames(
         patches="model.vision_model.embeddings.patch_embedding",
         places="model.vision_model.embeddings.position_embedding",
@@ -66,13 +71,13 @@ def idefics3(config: Config) -> Config:
         projection=("model.connector.modality_projection.proj",),
     )
     tower = {
-        "rules": read_image_rules(outer),
+        "rules": rules,
         "names": names,
         "depth": vision.get("num_hidden_layers", 12),
         "width": vision.get("hidden_size", 1152),
         "heads": vision.get("num_attention_heads", 16),
         "inner": vision.get("intermediate_size", 3072),
-        "patch": vision.get("patch_size", 32),
+        "patch": patch,
         "activation": vision.get("hidden_act", "gelu_pytorch_tanh"),
         "eps": vision.get("layer_norm_eps", 1e-6),
         "patch_bias": True,

@@ -72,7 +72,7 @@ def load(
     config = read_config(checkpoint.config, options.context_length)
     config = settle_quantization(config, options, device)
     check_layout(config, place.topology)
-    check_names(config, checkpoint.weight_map())
+    check_names(config, checkpoint.announced_tensors())
     tokenizer = tokenizer_files.result()
     if draft := check_speculation(config, options, device):
         draft.check_tokenizer(checkpoint)
