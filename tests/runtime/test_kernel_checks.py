@@ -8,8 +8,8 @@ import pytest
 from baton_runtime.checkpoint import Checkpoint
 from baton_runtime.engine import assembly, backends
 from baton_runtime.engine.kernel_checks import attention, layers
-from baton_runtime.engine.kernel_checks.comparison import FaultyKernel
-from baton_runtime.engine.kernel_checks.model import check_kernels
+from baton_runtime.engine.kernel_checks.comparison import Comparison, FaultyKernel
+from baton_runtime.engine.kernel_checks.elementwise import check_elementwise
 from baton_runtime.kernels.fused import FusedKernels
 from baton_runtime.kernels.fused_experts import FusedExpertKernels
 from baton_runtime.layers.attention.interface import SplitAttention
@@ -46,11 +46,21 @@ def loaded(tmp_path_factory):
     return load
 
 
+def check_kernels(engine, config, at):
+    check_elementwise(Comparison(at), config, backends.attention_shapes(config, engine.limits, at))
+    layers.check_layers(Comparison(at), engine)
+
+
+def checked(name, engine, config, at):
+    given = config, engine.limits, at
+    return backends.checked_attention(backends.build_attention(name, *given), name, *given)
+
+
 @pytest.mark.parametrize("family", ["Qwen3", "deepseek-v3"])
 def test_sound_kernels_pass(loaded, family):
     engine, config, at = loaded(family)
     check_kernels(engine, config, at)
-    assert backends.checked_attention("triton", config, engine.limits, at).name == "triton"
+    assert checked("triton", engine, config, at).name == "triton"
 
 
 @pytest.mark.parametrize(
@@ -100,6 +110,6 @@ def test_faulty_flashinfer_gives_way_to_triton_unless_it_was_asked_for(loaded, m
         return SplitAttention(kernel(shape, at.dtype, at.device), TritonDecode(shape, at.dtype, at.device))
 
     monkeypatch.setattr(backends, "_per_head", with_fault)
-    assert backends.checked_attention("auto", config, engine.limits, at).name == "triton"
+    assert checked("auto", engine, config, at).name == "triton"
     with pytest.raises(FaultyKernel, match=f"flashinfer.triton attention for prompts {fault}"):
-        backends.checked_attention("flashinfer", config, engine.limits, at)
+        checked("flashinfer", engine, config, at)

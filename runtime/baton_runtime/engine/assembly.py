@@ -2,19 +2,22 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from baton_runtime.engine.backends import choose_attention, place
+from baton_runtime.engine.backends import attention_shapes, checked_attention, choose_attention, place
 from baton_runtime.engine.balancing import Balancer
 from baton_runtime.engine.devices import memory_limit
 from baton_runtime.engine.engine import Engine
 from baton_runtime.engine.finiteness import check_weights
 from baton_runtime.engine.graphs import Ladder
-from baton_runtime.engine.kernel_checks.model import check_kernels
+from baton_runtime.engine.kernel_checks.comparison import Comparison
+from baton_runtime.engine.kernel_checks.elementwise import check_elementwise
+from baton_runtime.engine.kernel_checks.layers import check_layers
 from baton_runtime.engine.pool import token_bytes
 from baton_runtime.engine.rank import RankEngine
 from baton_runtime.engine.speculation.setup import check_speculation, load_speculation
@@ -94,7 +97,13 @@ def assemble(
             limits = replace(limits, drafts=options.speculative_num_steps)
         adapter_bytes = adapt(model, adapters, at) if adapters else 0
         log.info("loading the weights onto %s as %s, for %s attention", device, at.dtype, attention.name)
-        loader.fill(model)  # it takes longest, so a wrong drafter or adapter has been refused by now
+        with ThreadPoolExecutor(1) as thread:
+            # It takes longest, so a wrong drafter or adapter has been refused by now.
+            filled = thread.submit(loader.fill, model)
+            if on_gpu:
+                attention = checked_attention(attention, options.attention_backend, config, limits, at)
+                check_elementwise(Comparison(at), config, attention_shapes(config, limits, at))
+            filled.result()
         check_weights(model)
         mixtures = [mlp for mlp in model.mlps if isinstance(mlp, Mixture)]
         groups.replica.meet()  # nor for one that is still loading
@@ -112,7 +121,7 @@ def assemble(
             return RankEngine(model, at, attention, limits, config.hidden_size, samples, balancer)
 
         if on_gpu:
-            check_kernels(build(limits), config, at)
+            check_layers(Comparison(at), build(limits))
             torch.cuda.empty_cache()  # of what the references took, which the KV pool can use
             if mixtures:
                 mixtures[0].rehearse(limits.chunk_tokens + limits.max_running)

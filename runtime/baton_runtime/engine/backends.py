@@ -88,21 +88,21 @@ def expert_shape(config: ModelConfig, mixture: MixtureConfig) -> ExpertShape:
 def choose_attention(name: str, config: ModelConfig, limits: Limits, at: Placement) -> AttentionBackend:
     if at.device.type != "cuda" and name not in ("auto", "torch"):
         raise ConfigurationError(f"--attention-backend {name} needs a GPU")
-    if at.device.type != "cuda" or name == "torch":
-        return build_attention("torch", config, limits, at)
-    return checked_attention(name, config, limits, at)
+    return build_attention(name if at.device.type == "cuda" else "torch", config, limits, at)
 
 
-def checked_attention(name: str, config: ModelConfig, limits: Limits, at: Placement) -> AttentionBackend:
-    backend, reference = (build_attention(each, config, limits, at) for each in (name, "torch"))
-    shapes = attention_shapes(config, limits, at)
+def checked_attention(
+    backend: AttentionBackend, name: str, config: ModelConfig, limits: Limits, at: Placement
+) -> AttentionBackend:
+    """The backend that was chosen by `name` if it agrees with torch, or else the next best."""
+    reference, shapes = build_attention("torch", config, limits, at), attention_shapes(config, limits, at)
     try:
         check_attention(Comparison(at), backend, reference, shapes, limits, config.fp8_kv)
     except FaultyKernel as error:
         if name != "auto" or "flashinfer" not in backend.name:
             raise FaultyKernel(f"{error}. Try another --attention-backend") from None
         log.warning("prompts attend with Triton, which is slower, because of a %s", error)
-        return checked_attention("triton", config, limits, at)
+        return checked_attention(build_attention("triton", config, limits, at), "triton", config, limits, at)
     return backend
 
 

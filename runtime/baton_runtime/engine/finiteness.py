@@ -16,8 +16,8 @@ def check_weights(model: nn.Module) -> None:
     An embedding table is left out: a bad row fails only the requests that have its token.
     """
     pieces = [piece for piece in destinations(model) if not piece.name.endswith("embed_tokens.weight")]
-    named = [(piece.name, flag) for piece in pieces for flag in _finite(tensors_of(piece.target))]
-    finite = torch.stack([flag for _, flag in named]).tolist()
+    named = [(piece.name, value) for piece in pieces for value in _extremes(tensors_of(piece.target))]
+    finite = torch.stack([value for _, value in named]).isfinite().tolist()
     if bad := sorted({name for (name, _), sound in zip(named, finite, strict=True) if not sound}):
         more = f", and in {len(bad) - 1} more" if len(bad) > 1 else ""
         raise ConfigurationError(
@@ -26,9 +26,12 @@ def check_weights(model: nn.Module) -> None:
         )
 
 
-def _finite(tensors: list[Tensor]) -> Iterator[Tensor]:
+def _extremes(tensors: list[Tensor]) -> Iterator[Tensor]:
+    """A few scalars that are all finite only if the tensors are."""
     for tensor in filter(Tensor.numel, tensors):
         if tensor.dtype == torch.float8_e4m3fn:  # its NaNs are the largest signed and unsigned bytes
-            yield (tensor.view(torch.int8).amax() < 127) & (tensor.view(torch.uint8).amax() < 255)
+            yield from (
+                tensor.view(kind).amax().view(tensor.dtype).float() for kind in (torch.int8, torch.uint8)
+            )
         elif tensor.is_floating_point():
-            yield torch.stack(tensor.aminmax()).isfinite().all()
+            yield from tensor.aminmax()

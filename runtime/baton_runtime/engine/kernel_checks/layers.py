@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from baton_runtime.engine.engine import Engine
 from baton_runtime.engine.kernel_checks.comparison import ROUNDING, ROUNDING_TO_8_BITS, Comparison
 from baton_runtime.kernels.plain import Kernels, Norm
 from baton_runtime.kernels.plain_experts import NO_EXPERT, ExpertKernels, Routing
@@ -31,7 +32,19 @@ class Product(NamedTuple):
     adds: bool
 
 
-def find_products(model: Decoder, run: Callable[[], object]) -> dict[Product, Linear]:
+@torch.inference_mode()
+def check_layers(comparison: Comparison, engine: Engine) -> None:
+    """Every rank calls it."""
+    model, tokens = engine.model, engine.limits.chunk_tokens
+    for kind, linear in _find_products(model, engine.rehearse_one_token).items():
+        _check_product(comparison, kind, linear, tokens)
+    if model.head and model.final:
+        _check_head(comparison, model.head.weight, model.final.norm)
+    if mixture := next((mlp for mlp in model.mlps if isinstance(mlp, Mixture)), None):
+        _check_mixture(comparison, mixture, tokens)
+
+
+def _find_products(model: Decoder, run: Callable[[], object]) -> dict[Product, Linear]:
     """One layer for each kind of product that `run` makes."""
     found: dict[Product, Linear] = {}
 
@@ -48,7 +61,7 @@ def find_products(model: Decoder, run: Callable[[], object]) -> dict[Product, Li
     return found
 
 
-def check_product(comparison: Comparison, kind: Product, linear: Linear, most_tokens: int) -> None:
+def _check_product(comparison: Comparison, kind: Product, linear: Linear, most_tokens: int) -> None:
     (outputs, inputs), kernels, weight = kind.shape, comparison.at.kernels, linear.weight
     name = f"the product of {outputs} x {inputs}{f' {kind.scheme.weights}' if kind.scheme else ''} weights"
     norm = kind.norm_type and Norm(comparison.random(inputs).to(kind.norm_type), 1e-6)
@@ -69,14 +82,14 @@ def check_product(comparison: Comparison, kind: Product, linear: Linear, most_to
             comparison.check(f"the adapters' update for {tokens} tokens", run, expected)
 
 
-def check_head(comparison: Comparison, weight: Tensor, norm: Norm) -> None:
+def _check_head(comparison: Comparison, weight: Tensor, norm: Norm) -> None:
     """For more than one token, torch multiplies."""
     x = comparison.random(1, weight.shape[1])
     run = partial(comparison.at.kernels.linear, x, weight, norm=norm)
     comparison.check("the language-model head", run, REFERENCE.linear(x, weight, norm=norm))
 
 
-def check_mixture(comparison: Comparison, mixture: Mixture, most_tokens: int) -> None:
+def _check_mixture(comparison: Comparison, mixture: Mixture, most_tokens: int) -> None:
     fast, plain, router = comparison.at.experts, ExpertKernels(REFERENCE), mixture.router
     weights, hidden, rule = mixture.experts.weights, router.weight.shape[1], router.rule
 
