@@ -3,6 +3,9 @@
 import json
 import random
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import reduce
 
 import jsonschema_rs
@@ -10,8 +13,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from baton_runtime.api.cancellation import Abandoned, client_left
 from baton_runtime.api.errors import ApiError
-from baton_runtime.api.formats import Named, Regex, Schema, Tool, answer_grammar, trial
+from baton_runtime.api.formats import Named, Regex, Schema, Tool, answer_grammar, checks, trial
 from baton_runtime.api.formats.turns import SYNTAXES
 from tests.formats.families import CLOCK, FAMILIES, family, split
 
@@ -31,6 +35,7 @@ CHAIN = {
     "$ref": "#/$defs/0",
     "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(7000)} | {"7000": {}},
 }
+SLOW = {"patternProperties": {f"^a{n}$": {} for n in range(10_000)}}
 
 
 @pytest.mark.parametrize(
@@ -46,7 +51,22 @@ CHAIN = {
         (reduce(lambda inner, _: {"items": inner}, range(101), {}), "100 levels"),
         (reduce(lambda inner, _: {"items": inner}, range(5000), {}), "100 levels"),
         (CHAIN, "too deep"),
-        ({"patternProperties": {f"^a{n}$": {} for n in range(10_000)}}, "it takes more than"),
+        (SLOW, "it takes more than"),
+        ({"properties": {f"p{n}": {} for n in range(2001)}}, "2,000 properties in one object"),
+        ({"minimum": "a"}, "`minimum` must be a number"),
+        ({"enum": 3}, "`enum` must be an array"),
+        ({"format": "zip"}, "the format 'zip'"),
+        ({"$ref": "other.json"}, "'other.json', and nothing is fetched"),
+        ({"oneOf": [{}, {}]}, "use `anyOf`"),
+        ({"patternProperties": {"a": {}, "b": {}}}, "both /a/ and /b/"),
+        ({"type": "integer", "minimum": 1e300}, "out of range"),
+        ({"type": "string", "pattern": "^(ab)+$", "maxLength": 1}, "nothing matches"),
+        ({"type": "string", "format": "hostname", "minLength": 100}, "too complex"),
+        (
+            {"items": {"type": "integer", "multipleOf": 10**7 + 19, "minimum": 10**8, "maximum": 10**12}},
+            "complex",
+        ),
+        (r"a\b", "word boundary"),
         ("(a", "unclosed group"),
         ("a\\", "backslash"),
         ("(?=a)a", "look-around"),
@@ -59,7 +79,7 @@ def test_a_bad_format_is_refused_with_its_reason(given, reason):
     error = refusal(answer_grammar, Regex(given, "here") if isinstance(given, str) else Schema(given, "here"))
     assert error.param == "here"
     assert reason in error.message
-    assert "x-guidance" not in error.message
+    assert not re.search(r"x-guidance|json-schema:|rule_|Regex|Some\(|f64|lexer|coerce|\n", error.message)
 
 
 def test_a_checking_process_that_was_killed_is_replaced():
@@ -68,6 +88,86 @@ def test_a_checking_process_that_was_killed_is_replaced():
         child.kill()
         child.wait()
     assert accepts(Regex("after the kill"), "after the kill")
+
+
+@pytest.fixture
+def jobs(monkeypatch):
+    """The allowance of each trial that a child is given."""
+    given, run = [], trial._run
+    monkeypatch.setattr(trial, "_verdicts", {})
+    monkeypatch.setattr(trial, "_run", lambda *job: given.append(job[2]) or run(*job))
+    return given
+
+
+@pytest.fixture
+def slow_trial(jobs):
+    """Yields once a schema that would take minutes has the full allowance. Then its client leaves."""
+    context, left = copy_context(), threading.Event()
+    context.run(client_left.set, left)
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(context.run, answer_grammar, Schema(SLOW))
+        while trial.FULL not in jobs and not running.done():
+            left.wait(0.01)
+        yield
+        left.set()
+        assert isinstance(running.exception(), Abandoned) and not trial._in_full
+
+
+def test_a_slow_schema_delays_no_quick_one_and_stops_when_its_client_leaves(slow_trial):
+    assert answer_grammar(Schema({"const": "beside a slow one"})) and trial._in_full
+
+
+def test_a_second_slow_schema_is_told_to_come_back(jobs, monkeypatch):
+    monkeypatch.setattr(trial, "_in_full", {b"another": threading.Event()})
+    with pytest.raises(ApiError) as caught:
+        family("hermes").turn([Tool("f", None, SLOW)], choice="required")
+    assert (caught.value.status, jobs) == (429, [trial.QUICK])
+
+
+def test_a_schema_is_tried_once_whatever_its_size_and_not_at_all_beyond_a_limit(jobs):
+    for _ in range(3):
+        answer_grammar(Schema({"description": "a" * 200_000}))
+        refusal(answer_grammar, Schema({"properties": {f"p{n}": {} for n in range(5000)}}))
+    assert jobs == [trial.QUICK]
+
+
+def test_the_tools_of_a_request_share_their_time(jobs, monkeypatch):
+    monkeypatch.setattr(checks, "MAX_SECONDS", -1)
+    error = refusal(family("hermes").turn, [CLOCK], choice="required")
+    assert (error.param, jobs) == ("tools", []) and "to compile" in error.message
+
+
+COUNT, CLOSED = (
+    {"type": "integer", "minimum": 1, "maximum": 3},
+    {"type": "object", "additionalProperties": False},
+)
+ODD = {"enum": [1, 3, 5]}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {**CLOSED, "properties": {"a": COUNT}, "required": ["a"], "patternProperties": {"^a$": ODD}},
+        {**CLOSED, "required": ["a"], "patternProperties": {"^a$": ODD}},
+        {**CLOSED, "properties": {"a": COUNT, 'b"é': COUNT}, "patternProperties": {'^(a|b"é)$': ODD}},
+        {**CLOSED, "properties": {"a": COUNT}, "patternProperties": {"^(a|c)$": ODD}},
+        {**CLOSED, "properties": {"a": COUNT}, "patternProperties": {r"^[^\s\S]$": ODD}},
+        {"allOf": [{**CLOSED, "patternProperties": {"^a$": ODD}}, {"properties": {"a": COUNT}}]},
+        {**CLOSED, "properties": {"x": {**CLOSED, "required": ["a"], "patternProperties": {"^a$": ODD}}}},
+        {"enum": [{"a": 1}, {"a": 2}], "patternProperties": {"^a$": ODD}},
+        {**CLOSED, "properties": {"x": {"const": {"patternProperties": {"^x$": 1}}}}},
+    ],
+)
+def test_every_path_through_pattern_properties_ends_in_a_valid_value(schema):
+    model, chance, values = family("hermes"), random.Random(0), []
+    start = model.matcher(answer_grammar(Schema(schema)))
+    for _ in range(30):
+        matcher, tokens = start.deep_copy(), []
+        while 0 not in tokens:
+            tokens.append(chance.choice([n for n, bias in enumerate(matcher.compute_logit_bias()) if bias]))
+            assert matcher.consume_token(tokens[-1]) and not matcher.is_error()
+        values.append(json.loads(model.tokenizer.decode(tokens[:-1])))
+    assert any(values) and all(jsonschema_rs.is_valid(schema, value) for value in values)
 
 
 def test_a_lenient_schema_enforces_what_it_can():

@@ -4,7 +4,9 @@ import json
 import re
 import threading
 
+import jsonschema_rs
 import pytest
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from baton_runtime.checkpoint import Checkpoint
@@ -63,6 +65,26 @@ def test_each_output_follows_its_own_grammar_and_resumes_alike(engine, text):
     assert [answer.tokens for answer in serve(engine, halves)] == [output[5:] for output in outputs]
 
 
+@pytest.mark.parametrize(
+    "costly",
+    [
+        {
+            "properties": {f"p{n}": {"const": n} for n in range(800)},
+            "additionalProperties": False,
+            "type": "object",
+        },
+        {"type": "integer", "multipleOf": 100_003, "minimum": 10**7, "maximum": 10**9},
+        {"type": "string", "pattern": "a.{20}b", "maxLength": 40},
+    ],
+    ids=["optional-properties", "multiple", "pattern"],
+)
+def test_a_schema_that_outgrows_the_usual_limits_in_the_middle_is_followed_to_its_end(engine, text, costly):
+    schema = {"type": "array", "prefixItems": [{"const": 1}, costly], "minItems": 2, "maxItems": 2}
+    source = f"start: %json {json.dumps({**schema, 'x-guidance': SCHEMA['x-guidance']})}"
+    (answer,) = serve(engine, [([9], [], replace(under(source), max_tokens=120))])
+    assert not answer.failure and jsonschema_rs.is_valid(schema, json.loads(text(answer.tokens)))
+
+
 def test_a_grammar_that_must_end_does_so_before_min_tokens(engine, text):
     (output,) = generate(engine, [[9]], under('start: "a"', min_tokens=20))
     assert (text(output), output[-1]) == ("a", EOS)
@@ -112,5 +134,5 @@ def test_a_broken_grammar_fails_its_own_request_only(engine, text):
     orders = [([9], [], under("start: /(/")), ([9], [5], under(REGEX)), ([9], [], under(REGEX))]
     broken, astray, fine = serve(engine, orders)
     assert (broken.tokens, broken.failure.code, astray.failure.code) == ([], "grammar", "grammar")
-    assert "unclosed group" in broken.failure.message
+    assert broken.failure.message.endswith("this worker cannot apply it")
     assert re.fullmatch(PATTERN, text(fine.tokens))

@@ -3,13 +3,14 @@
 The masks of a step are one parallel job. A step waits only a moment for them, and a request whose mask is
 late sits that step out. Since a late job does not say whose fault it was, its members then go apart for a
 few tokens, and no step waits for one that proves slow.
+
+A grammar that exceeds llguidance's limits is compiled again with ample ones, and stays apart from then on.
 """
 
 import logging
 import os
-import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 import llguidance
@@ -19,6 +20,7 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask, fi
 from numpy.typing import NDArray
 
 from baton_runtime.engine.devices import cpu_limit
+from baton_runtime.grammar_limits import AMPLE_LIMITS
 from baton_runtime.protocol import TokenizerFiles
 from baton_runtime.scheduler.limits import Limits
 
@@ -33,6 +35,9 @@ MAX_MASK_THREADS = 8
 BACKGROUND_NICENESS = 10
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_AMPLE = llguidance.LLParserLimits(verbose_errors=False, **AMPLE_LIMITS)  # type: ignore[arg-type]
+_OVER_LIMITS = ("lexer error", "Parser Error")
+_UNSUITED = "this model's tokenizer does not suit grammars"
 
 
 class Grammar:
@@ -41,8 +46,12 @@ class Grammar:
     job: Future[None]
     matcher: llguidance.LLMatcher
     mask: NDArray[np.int32]  # a bit for each token
+    source: str
+    compile_again: Callable[["Grammar"], None]
 
     def __init__(self) -> None:
+        self.output: list[int] = []
+        self.widened_at: int | None = None  # the length of the output when it last met a limit
         self.error = ""
         self.deadline = 0.0  # no step waits for `job` beyond this
         self.apart = 0  # for how many more tokens it has a job of its own
@@ -56,13 +65,21 @@ class Grammar:
             return False
         if (failure := self.job.exception()) and not self.error:
             log.error("a grammar failed", exc_info=failure)
-            self.error = "the grammar engine failed on it"
+            self.error = repr(failure)
+        if self.error.startswith(_OVER_LIMITS) and self.widened_at != len(self.output):
+            self.widened_at, self.error = len(self.output), ""
+            self.compile_again(self)
+            return False
         return True
 
     @property
     def reason(self) -> str:
-        """The error, without llguidance's advice on settings that no client has."""
-        return re.split(r"; either increase|\n<non-verbose", self.error)[0][:500]
+        """The error, in words for a client."""
+        if self.error.startswith(_OVER_LIMITS):
+            return "it is too complex at this place; simplify its patterns and lengths"
+        if self.error.startswith("NoExtension"):
+            return "no token of this model continues it"
+        return self.error if self.error == _UNSUITED else "this worker cannot apply it"
 
 
 def any_ready(grammars: Sequence[Grammar]) -> bool:
@@ -76,21 +93,24 @@ class Grammars:
         # Threads start on demand. With one for each request, no job queues behind a slow one.
         self._urgent = ThreadPoolExecutor(limits.max_running, "masks")
         self._background = ThreadPoolExecutor(limits.max_running, "grammars", os.nice, (BACKGROUND_NICENESS,))
-        self._tokenizer: llguidance.LLTokenizer | str
+        self._tokenizer: llguidance.LLTokenizer | None = None
         try:  # now, because it holds the interpreter for up to a second
             eos = list(files.eos_token_ids)
             known = _within(files.tokenizer, limits.vocab_size)
             self._tokenizer = llguidance.LLTokenizer(known, limits.vocab_size, eos)
         except ValueError as error:
-            self._tokenizer = "this model's tokenizer does not suit grammars"
-            log.warning("%s: %s", self._tokenizer, error)
+            log.warning("%s: %s", _UNSUITED, error)
 
     def start(self, source: str, output: Sequence[int]) -> Grammar:
-        """Compile a grammar, and replay what the request has generated so far."""
         grammar = Grammar()
-        grammar.job = self._background.submit(self._compile, grammar, source, list(output))
-        grammar.deadline = time.monotonic() + PATIENCE_SECONDS
+        grammar.source, grammar.output, grammar.compile_again = source, list(output), self._begin
+        self._begin(grammar)
         return grammar
+
+    def _begin(self, grammar: Grammar) -> None:
+        """Compile it, and replay what the request has generated so far."""
+        grammar.job = self._background.submit(self._compile, grammar)
+        grammar.deadline = time.monotonic() + PATIENCE_SECONDS
 
     def advance(self, moves: Sequence[tuple[Grammar, int]]) -> None:
         """Give each grammar the token that was sampled under its mask."""
@@ -98,7 +118,8 @@ class Grammars:
         together = []
         for grammar, token in moves:
             grammar.deadline = 0 if grammar.slow else deadline
-            if grammar.apart:
+            grammar.output.append(token)
+            if grammar.apart or grammar.widened_at is not None:
                 threads = self._background if grammar.slow else self._urgent
                 grammar.job = threads.submit(self._step_alone, grammar, token)
             else:
@@ -108,12 +129,13 @@ class Grammars:
             for grammar, _ in together:
                 grammar.job = job
 
-    def _compile(self, grammar: Grammar, source: str, output: list[int]) -> None:
-        if isinstance(self._tokenizer, str):
-            grammar.error = self._tokenizer
+    def _compile(self, grammar: Grammar) -> None:
+        if self._tokenizer is None:
+            grammar.error = _UNSUITED
             return
-        grammar.matcher = llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
-        for token in output:
+        limits = _LIMITS if grammar.widened_at is None else _AMPLE
+        grammar.matcher = llguidance.LLMatcher(self._tokenizer, grammar.source, log_level=0, limits=limits)
+        for token in grammar.output:
             grammar.matcher.consume_token(token)
             time.sleep(0)  # a long replay must not keep the interpreter from the steps
         self._fill_alone(grammar)
@@ -123,7 +145,7 @@ class Grammars:
         grammar.matcher.consume_token(token)
         self._fill_alone(grammar)
         grammar.slow = time.thread_time() - began > _patience(1)
-        grammar.apart = TOKENS_APART if grammar.slow else grammar.apart - 1
+        grammar.apart = TOKENS_APART if grammar.slow else max(grammar.apart - 1, 0)
 
     def _fill_alone(self, grammar: Grammar) -> None:
         masks = allocate_token_bitmask(1, self._vocab_size)

@@ -1,31 +1,28 @@
 """The grammar of a whole answer: free thinking, and then calls, a formatted answer or text."""
 
-import time
 from collections.abc import Mapping
 from typing import Any
 
 from baton_runtime.api.errors import ApiError
-from baton_runtime.api.formats.checks import check, check_whole, refusal
+from baton_runtime.api.formats.checks import Checker, refusal
 from baton_runtime.api.formats.lark import MAX_GRAMMAR_CHARACTERS, Lark, TooLarge, regex
 from baton_runtime.api.formats.schemas import ANNOTATIONS
 from baton_runtime.api.formats.splitter import THINK, THINK_END, Thought
 from baton_runtime.api.formats.syntax import Syntax
 from baton_runtime.api.formats.wanted import Named, Regex, Schema, Tool, Wanted
 
-MAX_CHECK_SECONDS = 10  # for all the tools of a request
-
 _NEWLINES = r"/\n{1,2}/?"
 
 
 def answer_grammar(answer: Schema | Regex) -> str:
     lark = Lark({})
-    return lark.finished(_answer(lark, answer))
+    return lark.finished(_answer(lark, Checker(), answer))
 
 
 def turn_grammar(wanted: Wanted, syntax: Syntax, thought: Thought, tokens: Mapping[str, int]) -> str:
-    lark = Lark(tokens)
+    lark, checker = Lark(tokens), Checker()
     try:
-        body = lark.rule(" | ".join(_bodies(lark, wanted, syntax, thought)))
+        body = lark.rule(" | ".join(_bodies(lark, checker, wanted, syntax, thought)))
     except TooLarge:
         raise refusal("tools", f"their grammar exceeds {MAX_GRAMMAR_CHARACTERS:,} characters") from None
     # A regex decides about its first newlines itself.
@@ -39,17 +36,13 @@ def turn_grammar(wanted: Wanted, syntax: Syntax, thought: Thought, tokens: Mappi
         start = gap if thought == "closed" else ""
     grammar = lark.finished(f"{start} {body}")
     if wanted.callable_tools():
-        check_whole(grammar, "tools")
+        checker.check_whole(grammar, "tools")
     return grammar
 
 
-def _bodies(lark: Lark, wanted: Wanted, syntax: Syntax, thought: Thought) -> list[str]:
-    tools, deadline = {}, time.monotonic() + MAX_CHECK_SECONDS
-    for index, tool in wanted.callable_tools().items():
-        tools[tool.name] = _arguments(tool, index)
-        if time.monotonic() > deadline:
-            raise refusal("tools", f"their schemas take more than {MAX_CHECK_SECONDS} s to compile")
-    answer = wanted.answer and _answer(lark, wanted.answer)
+def _bodies(lark: Lark, checker: Checker, wanted: Wanted, syntax: Syntax, thought: Thought) -> list[str]:
+    answer = wanted.answer and _answer(lark, checker, wanted.answer)
+    tools = {tool.name: _arguments(checker, tool, index) for index, tool in wanted.callable_tools().items()}
     reserved = (*syntax.markers, *([THINK] if thought == "possible" else []))
     if not tools:
         return [answer or lark.text(reserved)]
@@ -63,25 +56,24 @@ def _bodies(lark: Lark, wanted: Wanted, syntax: Syntax, thought: Thought) -> lis
     return [*bodies, lark.text(reserved, not_first)]
 
 
-def _answer(lark: Lark, answer: Schema | Regex) -> str:
-    check(answer)
-    return regex(answer.pattern) if isinstance(answer, Regex) else lark.json(answer.schema, answer.lenient)
+def _answer(lark: Lark, checker: Checker, answer: Schema | Regex) -> str:
+    if isinstance(answer, Regex):
+        return regex(checker.enforceable(answer).pattern)
+    return lark.json(checker.enforceable(answer).schema, answer.lenient)
 
 
-def _arguments(tool: Tool, index: int) -> Schema:
+def _arguments(checker: Checker, tool: Tool, index: int) -> Schema:
     """A tool that is not strict keeps to as much of its schema as can be enforced."""
     param = f"tools[{index}].function.parameters"
-    schema = Schema(_closed({"type": "object", **(tool.parameters or {"properties": {}})}), param)
+    schema = _closed({"type": "object", **(tool.parameters or {"properties": {}})})
     try:
-        if schema.schema["type"] != "object":
+        if schema["type"] != "object":
             raise refusal(param, "its `type` must be `object`")
-        schema = Schema(schema.schema, param, lenient=not tool.strict)
-        check(schema)
-    except ApiError:
-        if tool.strict:
+        return checker.enforceable(Schema(schema, param, lenient=not tool.strict))
+    except ApiError as error:
+        if tool.strict or error.code != "invalid_schema":
             raise
         return Schema({"type": "object"}, param, lenient=True)
-    return schema
 
 
 def _closed(schema: dict[str, Any]) -> dict[str, Any]:

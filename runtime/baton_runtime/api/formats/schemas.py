@@ -1,6 +1,7 @@
 """Looking into JSON Schemas that nothing has checked yet."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -11,6 +12,8 @@ ANNOTATIONS = frozenset(
     | {"$schema", "$id", "$comment", "$defs", "definitions"}
 )
 _MAX_STEPS = 256
+_VALUES = ("const", "enum", "default", "examples")  # keywords that hold no schemas
+_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 
 
 def embedded(schema: dict[str, Any]) -> dict[str, Any]:
@@ -79,31 +82,55 @@ def objects(root: dict[str, Any]) -> Iterator[tuple[dict[str, Any], int]]:
         pending += [(child, depth + 1) for child in node if isinstance(child, dict | list)]
 
 
+def subschemas(root: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Every object in it that may be a schema, each before those within it. A `$ref` can point anywhere."""
+    pending: list[object] = [root]
+    while pending:
+        if isinstance(node := pending.pop(), list):
+            pending += node
+        elif isinstance(node, dict):
+            yield node
+            for key, value in node.items():
+                if key not in _VALUES:
+                    pending += value.values() if key in _BY_NAME and isinstance(value, dict) else [value]
+
+
 def endless_references(root: dict[str, Any]) -> set[str]:
     """Those whose targets always contain themselves, so that no finite value matches them."""
-    endless = {reference for node, _ in objects(root) if (reference := _of(node, "$ref", str))}
-
-    def ends(schema: object) -> bool:
-        if not isinstance(schema, dict):
-            return True
-        needed = list(_of(schema, "allOf", list))
-        if schema.get("type") == "object":
-            properties = _of(schema, "properties", dict)
-            needed += [properties.get(str(name)) for name in _of(schema, "required", list)]
-        elif schema.get("type") == "array" and schema.get("minItems") and "prefixItems" not in schema:
-            needed.append(schema.get("items"))
-        unions = [choices for key in ("anyOf", "oneOf") if (choices := _of(schema, key, list))]
-        return (
-            _of(schema, "$ref", str) not in endless
-            and all(map(ends, needed))
-            and all(any(map(ends, choices)) for choices in unions)
-        )
-
-    targets = {reference: target(reference, root) for reference in endless}
-    while ending := {reference for reference in endless if ends(targets[reference])}:
-        endless -= ending
-    return endless
+    nodes = [node for node, _ in objects(root)]
+    references = {reference for node in nodes if (reference := keyword(node, "$ref", str))}
+    if not references:
+        return set()
+    # A node ends once each of its needs has a choice that ends.
+    unmet: dict[int, set[int]] = {}
+    needed_by: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for node in nodes:
+        needs = [choices for choices in _needs(node, root) if all(isinstance(one, dict) for one in choices)]
+        unmet[id(node)] = set(range(len(needs)))
+        for number, choices in enumerate(needs):
+            for choice in choices:
+                needed_by[id(choice)].append((id(node), number))
+    ending = [node_id for node_id, numbers in unmet.items() if not numbers]
+    while ending:
+        for node_id, number in needed_by.pop(ending.pop(), ()):
+            unmet[node_id].discard(number)
+            if not unmet[node_id]:
+                ending.append(node_id)
+    return {reference for reference in references if unmet.get(id(target(reference, root)))}
 
 
-def _of(node: dict[str, Any], key: str, kind: type) -> Any:
+def _needs(schema: dict[str, Any], root: dict[str, Any]) -> list[list[object]]:
+    """A value of it must have, or be, a value of one schema from each list."""
+    needed = [*keyword(schema, "allOf", list), target(schema.get("$ref"), root)]
+    if schema.get("type") == "object":
+        properties = keyword(schema, "properties", dict)
+        needed += [properties.get(str(name)) for name in keyword(schema, "required", list)]
+    elif schema.get("type") == "array" and schema.get("minItems") and "prefixItems" not in schema:
+        needed.append(schema.get("items"))
+    unions = [choices for key in ("anyOf", "oneOf") if (choices := keyword(schema, key, list))]
+    return [*([one] for one in needed), *unions]
+
+
+def keyword(node: dict[str, Any], key: str, kind: type) -> Any:
+    """Its value, or an empty one if it has none of this kind."""
     return node[key] if isinstance(node.get(key), kind) else kind()
