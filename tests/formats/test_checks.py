@@ -134,7 +134,7 @@ def test_a_schema_is_tried_once_whatever_its_size_and_not_at_all_beyond_a_limit(
 def test_the_tools_of_a_request_share_their_time(jobs, monkeypatch):
     monkeypatch.setattr(checks, "MAX_SECONDS", -1)
     error = refusal(family("hermes").turn, [CLOCK], choice="required")
-    assert (error.param, jobs) == ("tools", []) and "to compile" in error.message
+    assert (error.param, jobs) == ("tools[0].function.parameters", []) and "to compile" in error.message
 
 
 COUNT, CLOSED = (

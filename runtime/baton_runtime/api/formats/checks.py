@@ -33,6 +33,10 @@ class Checker:
     def __init__(self) -> None:
         self._deadline = spent() + MAX_SECONDS
 
+    @property
+    def is_overdue(self) -> bool:
+        return spent() > self._deadline
+
     def enforceable(self, answer: Answer) -> Answer:
         try:
             if isinstance(answer, Regex):
@@ -109,7 +113,7 @@ class Checker:
             raise _Unenforceable(in_plain_words(fault))
 
     def _attempt(self, task: str, *arguments: object) -> Any:
-        if spent() > self._deadline:
+        if self.is_overdue:
             raise _Unenforceable(f"the request's schemas take more than {MAX_SECONDS} s to compile")
         return attempt(task, *arguments)
 

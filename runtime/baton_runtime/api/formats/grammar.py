@@ -71,7 +71,7 @@ def _arguments(checker: Checker, tool: Tool, index: int) -> Schema:
             raise refusal(param, "its `type` must be `object`")
         return checker.enforceable(Schema(schema, param, lenient=not tool.strict))
     except ApiError as error:
-        if tool.strict or error.code != "invalid_schema":
+        if tool.strict or checker.is_overdue or error.code != "invalid_schema":
             raise
         return Schema({"type": "object"}, param, lenient=True)
 
