@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,7 +24,11 @@ class TinyModels:
 
 
 def write_tiny_models(folder: Path) -> TinyModels:
-    """`one` and `two` differ in weights and tokenizer. `adapter` is for `one`. Baton cannot run `alien`."""
+    """`one` and `two` differ in weights and tokenizer. `adapter` is for `one`.
+
+    Baton cannot run `alien`, and `damaged` has a NaN.
+    """
+    from safetensors.torch import load_file, save_file
     from tokenizers import Tokenizer
 
     from tests.support.adapters import EVERYWHERE, write_adapter
@@ -39,6 +44,10 @@ def write_tiny_models(folder: Path) -> TinyModels:
         words = Tokenizer.from_file(str(file))
         answers[name] = {p: words.decode(greedy(model, words.encode(p).ids, TOKENS)).split() for p in PROMPTS}
     write_adapter(folder / "adapter", str(folder / "one"), 0, **EVERYWHERE)
+    weights = shutil.copytree(folder / "one", folder / "damaged") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    tensors["model.norm.weight"][0] = float("nan")
+    save_file(tensors, weights)
     (folder / "alien").mkdir()
     (folder / "alien/config.json").write_text('{"architectures": ["AlienForCausalLM"]}')
     return TinyModels(folder, answers)

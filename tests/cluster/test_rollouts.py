@@ -148,6 +148,18 @@ def test_a_failed_revision_halts_and_a_revert_restarts_nothing(service: Service)
     assert cluster.get(f"baton/{NAME}")["status"]["images"] == {"runtimeCpu": cluster.runtime_image}
 
 
+def test_a_model_with_a_nan_replaces_no_worker(service: Service) -> None:
+    before = service.pods()
+    with service.clients.asking():
+        service.replace(model="pvc://models/tiny/damaged")
+        status = service.cluster.await_reason(NAME, "NonFiniteModel", SLOW)
+        service.clients.await_more()
+    assert "non-finite weights" in condition(status, "Degraded")["message"]
+    assert condition(status, "Progressing")["reason"] == "RolloutHalted"
+    assert condition(status, "Ready")["status"] == "True"
+    assert before <= service.pods()
+
+
 @pytest.mark.parametrize("limit", ["node", "maxGpus"])
 def test_without_a_spare_gpu_prefill_goes_first_and_the_last_decode_worker_stays(
     service: Service, limit: str

@@ -22,7 +22,7 @@ class Pool:
     """The workers of one role. They hold every request until `go`, and the poison then kills its worker."""
 
     def __init__(self, service, role):
-        self.service, self.role = service, role
+        self.service, self.role, self.cause = service, role, "prefill_lost"
         self.workers, self.dead, self.going = [], [], False
         self.decode = ScriptedWorker(self._run, needs_prefill=True) if role == "prefill" else None
 
@@ -54,7 +54,7 @@ class Pool:
     async def kill(self, worker):
         self.dead.append(worker)
         for job in self.jobs(worker) if self.decode else ():
-            job.fail("prefill_lost")
+            job.fail(self.cause)
         await worker.stop()
 
     async def kill_holder(self, prompt):
@@ -92,6 +92,16 @@ async def test_workers_that_go_together_are_one_death_to_each_request(service, r
     pool.going = True
     await assert_answered(replies)
     assert all(job.request.attempt <= 1 for job in (pool.decode or pool.workers[3]).jobs)
+
+
+async def test_transfers_that_fail_as_their_sources_die_are_not_failed_handoffs(service):
+    await (pool := Pool(service, "prefill")).start(4)
+    pool.cause = "handoff"
+    replies = await pool.ask([10])
+    await pool.kill_holder([10])
+    pool.going = True
+    await assert_answered(replies)
+    assert await service.metric("baton_resumes_total", cause="prefill_lost") == 1
 
 
 async def test_no_request_resumes_on_a_worker_that_froze_as_its_own_died(service):

@@ -26,6 +26,8 @@ MAX_BACKOFF_SECONDS = 1.0
 ACCEPTED_AFTER_SECONDS = 1.0
 # A worker last heard this long before an attempt was sent had missed a report: it was already gone.
 UNHEARD_SECONDS = 0.6
+# A transfer can fail this long before the router hears that its source has died.
+NOTICE_SECONDS = 0.1
 # Causes whose details no client hears, and that the loss of a link has not logged already.
 _LOGGED = ("handoff", "prefill_lost", "mismatch", "non_finite")
 
@@ -139,6 +141,8 @@ class Generation:
             culprit = route.decode
             if route.prefill and cause in ("prefill_lost", "handoff"):
                 culprit = route.prefill
+                if cause == "handoff" and await _has_died(culprit):
+                    cause = "prefill_lost"
             reached = sent_at - culprit.heard_at < UNHEARD_SECONDS
             if cause in _LOGGED:
                 log.warning(
@@ -257,3 +261,8 @@ class Generation:
             self.on_output(Output(0, [], "stop" if stopped else "length"))
             return True
         return False
+
+
+async def _has_died(worker: RemoteWorker) -> bool:
+    await asyncio.wait([worker.gone], timeout=NOTICE_SECONDS)
+    return not worker.load.draining and (not worker.live or worker.quiet)
