@@ -14,8 +14,10 @@ from tokenizers import Tokenizer, models
 from baton_runtime.api.cancellation import Abandoned, stop_if_abandoned
 from baton_runtime.api.errors import ApiError
 from baton_runtime.api.model import Model
+from baton_runtime.options import ROUTER_MEMORY_MIB
 from baton_runtime.router import connections, room, threads
 from baton_runtime.router.connections import Connections
+from baton_runtime.router.process import _room_bytes
 from baton_runtime.router.threads import Threads
 from tests.router.scripted import ScriptedWorker, hold, word_files
 from tests.router.service import until, words
@@ -178,6 +180,23 @@ async def test_idle_connections_make_way_and_those_with_requests_do_not(service,
     wait(service, connections.IDLE_SECONDS + 1)
     assert await first.reader.read() == b""
     assert not worker.jobs[1].aborted
+
+
+async def test_stalled_uploads_cannot_take_all_connections(service, connect):
+    await service.start()
+    service.router.connections.limit = 2
+    stalled = []
+    for count in (1, 2):
+        stalled.append(await connect(upload(99, 1)))
+        await until(lambda: len(service.router.room.shares) == count)  # noqa: B023
+        wait(service, 1)
+    assert (await (await connect(HEALTH)).answer())[0] == 200
+    assert [bool(served(service, client)) for client in stalled] == [False, True]
+
+
+@pytest.mark.parametrize(("more", "room_mib"), [(-1000, 512), (0, 512), (100, 612)])
+async def test_requests_get_all_the_memory_that_a_pod_asks_for_beyond_the_default(more, room_mib):
+    assert _room_bytes(str(ROUTER_MEMORY_MIB + more)) == room_mib * MIB
 
 
 async def test_only_so_many_heads_may_be_unfinished(service, connect, monkeypatch):

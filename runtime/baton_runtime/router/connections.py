@@ -5,6 +5,7 @@ uvicorn limits none of these, so `Connection` extends its protocol.
 
 import asyncio
 import resource
+from operator import attrgetter
 from typing import Any
 
 import httptools
@@ -22,8 +23,8 @@ MAX_UNFINISHED = 256
 HEAD_SECONDS = 10
 UPLOAD_SECONDS = 15  # of silence, or of lagging behind this rate:
 UPLOAD_BYTES_PER_SECOND = 8 << 10
+LEAVING_SECONDS = 3  # for an upload to end, once the router has stopped listening
 UNREAD_SECONDS = 30
-LEAVING_SECONDS = 3  # replaces those three once the router has stopped listening
 # Closing with unread input resets the connection, and the client would never see why it was refused.
 LINGER_SECONDS = 2
 # Longer than clients and proxies keep an idle connection, so that they never reuse one as it closes.
@@ -39,6 +40,7 @@ class Connections:
         # Each is in order of arrival. `spare` has those with no request under way.
         self.spare: dict[Connection, None] = {}
         self.heads: dict[Connection, None] = {}
+        self._slow: list[Connection] = []  # as of the last sweep, with the slowest last
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.limit = min(MAX_CONNECTIONS, descriptors * 3 // 4) if descriptors > 0 else MAX_CONNECTIONS
 
@@ -51,9 +53,19 @@ class Connections:
         self.now += 1
         for connection in list(self.all):
             connection.check()
-        unread = [connection for connection in self.spare if connection.awaited_seconds]
-        for connection in unread[:-MAX_UNFINISHED]:
+        self._slow = sorted(
+            (each for each in self.all if each.awaited_seconds), key=attrgetter("awaited_seconds")
+        )
+        for connection in [each for each in self._slow if each in self.spare][MAX_UNFINISHED:]:
             connection.abort()
+
+    def make_way(self) -> None:
+        """Closes the connection that has been idle for longest, or else the slowest client's."""
+        if self.spare:
+            next(iter(self.spare)).abort()
+        while self._slow and len(self.all) >= self.limit:
+            if (connection := self._slow.pop()).awaited_seconds:
+                connection.abort()
 
     def abort(self) -> None:
         for connection in list(self.all):
@@ -122,22 +134,21 @@ class Connection(HttpToolsProtocol):
 
     def check(self) -> None:
         now = self._all.now
-        overstays = self._leaving_at is not None and now > self._leaving_at + LEAVING_SECONDS
         if self._closes_at is not None:
             if now > self._closes_at:
                 self.abort()
         elif self.flow.write_paused or (not self._is_answering() and self.transport.get_write_buffer_size()):
             if self._behind_since is None:
                 self._behind_since = self._read_at = now
-            if now - self._read_at > (LEAVING_SECONDS if overstays else UNREAD_SECONDS):
+            if now - self._read_at > UNREAD_SECONDS:
                 self.drop(_too_slow("the answer was not read"))
         else:
             self._behind_since = None
-            self._check_input(now, overstays)
+            self._check_input(now)
 
-    def _check_input(self, now: int, overstays: bool) -> None:
+    def _check_input(self, now: int) -> None:
         if self._upload_due is not None:
-            if overstays:
+            if self._leaving_at is not None and now > self._leaving_at + LEAVING_SECONDS:
                 self.drop(unavailable("the router shut down before this body had arrived", "shutting_down"))
             elif now > self._upload_due:
                 rate = f"{UPLOAD_BYTES_PER_SECOND >> 10} KiB a second"
@@ -151,8 +162,8 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         everyone = self._all
-        if len(everyone.all) >= everyone.limit and everyone.spare:
-            next(iter(everyone.spare)).abort()
+        if len(everyone.all) >= everyone.limit:
+            everyone.make_way()
         everyone.all.add(self)
         everyone.spare[self] = None
         if len(everyone.all) > everyone.limit:

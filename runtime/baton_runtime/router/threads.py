@@ -12,6 +12,7 @@ from threading import Event
 from typing import Any, Literal, TypeVar, get_args
 
 from baton_runtime.api.cancellation import client_left
+from baton_runtime.router.allocator import trim
 from baton_runtime.router.dispatch import overloaded
 
 T = TypeVar("T")
@@ -20,11 +21,12 @@ Kind = Literal["text", "grammar", "images"]
 # A job's cost is the memory that it may need while it runs, which is also a guide to its time.
 SMALL_COST: dict[Kind, int] = {"text": 1 << 20, "grammar": 1 << 20, "images": 16 << 20}
 MEDIUM_COST = 96 << 20
-MEDIUM_COST_TOGETHER = 192 << 20
+MEDIUM_COST_TOGETHER = 224 << 20  # so two of the largest leave room for a prompt of 100,000 tokens
 SMALL_THREADS, MEDIUM_THREADS = 2, 3  # of each kind. Large jobs of all kinds share one.
 # A job lets cheaper ones pass for a second for each this much that it costs more.
 COST_PER_SECOND = 8 << 20
 MAX_WAIT_SECONDS = 30
+TRIM_COST = 32 << 20
 
 
 @dataclass(eq=False)
@@ -59,7 +61,7 @@ class Threads:
         """
         loop, context, left = asyncio.get_running_loop(), contextvars.copy_context(), Event()
         context.run(client_left.set, left)
-        start = partial(loop.run_in_executor, self._executor, context.run, work)
+        start = partial(loop.run_in_executor, self._executor, context.run, _do, work, cost)
         job = _Job(cost, time.monotonic() + cost / COST_PER_SECOND, start, loop.create_future())
         lanes = self._small if cost <= SMALL_COST[kind] else self._medium
         lane = lanes[kind] if cost <= MEDIUM_COST else self._large
@@ -101,3 +103,11 @@ class Threads:
         lane.free += 1
         self._medium_cost -= counted
         self._start_jobs()
+
+
+def _do(work: Callable[[], T], cost: int) -> T:
+    try:
+        return work()
+    finally:
+        if cost >= TRIM_COST:
+            trim()

@@ -110,11 +110,12 @@ def _bytes_per_pixel(image: Image.Image, file: bytes, param: str) -> float:
     scans = _SCAN.findall(file)
     if len(scans) > MAX_SCANS:
         raise invalid(param, f"`{param}` is a JPEG of more than {MAX_SCANS} scans", "invalid_image")
+    copies = 1 if image.mode == "RGB" and _turn_of(image) is None else 2
     if not image.info.get("progressive") and all(scan[0] == image.layers for scan in scans):
-        return 8
+        return 4 * copies
     # libjpeg then keeps every coefficient, in 2 bytes, until the last scan.
     samples = [across * down for _, across, down, _ in image.layer]
-    return max(8, 4 + 2 * sum(samples) / max(samples))
+    return max(4 * copies, 4 + 2 * sum(samples) / max(samples))
 
 
 def decode(file: bytes, param: str) -> Image.Image:
