@@ -18,6 +18,8 @@ MAX_ERROR_BYTES = 256 << 10
 ERROR_SECONDS = 0.25  # for which an error waits for the earlier lines, and then for itself
 STALLED_SECONDS, EXIT_SECONDS = 1.0, 5.0  # an exit waits for a reader until it stalls, and at most this long
 
+GATHER_SECONDS = 0.02  # or a busy server would hand the interpreter to the thread for each line
+
 _outlets: list["Outlet"] = []
 
 
@@ -94,7 +96,10 @@ class Outlet(io.RawIOBase):
                 elif self._queued == len(batch):
                     self._caught_up()
                 self._queued -= len(batch)
+                idle = self._queued < select.PIPE_BUF and not self._errors
                 self._changed.notify_all()
+            if idle:
+                time.sleep(GATHER_SECONDS)
 
     def _take_lines(self) -> bytes:
         """As many as a pipe takes in one piece, so that no other process's lines cut ours."""

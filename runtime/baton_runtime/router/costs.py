@@ -1,7 +1,9 @@
 """The bytes of memory that the parts of a request take, as CPython stores them."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import lru_cache
+from operator import itemgetter
 
 from starlette.types import Scope
 
@@ -14,7 +16,8 @@ from baton_runtime.protocol import Output
 
 REQUEST = 32 << 10  # its tasks and objects
 CHOICE = 8 << 10
-PROMPT_TOKEN = 8  # its place in a list, once `compacted`
+PROMPT_TOKEN, COMPACTED_TOKEN = 40, 8
+SHORT_PROMPT = 4096  # tokens; not worth compacting
 CHOICE_TOKEN = 11  # what each choice keeps of each prompt token, to place it
 STREAMED_TOKEN = 48
 COLLECTED_TOKEN = 100
@@ -58,11 +61,11 @@ def of_pictures(
 
 
 def compacted(plan: Plan, vocab_size: int) -> Plan:
-    """Its prompts then share one object for each token id, and take a fifth of the memory."""
-    ids = _ids(vocab_size)
+    """Its long prompts then share one object for each token id, and take a fifth of the memory."""
     for choice in plan.choices:
-        if choice.opens_prompt:
-            choice.prompt[:] = [ids[token] if token < vocab_size else token for token in choice.prompt]
+        if choice.opens_prompt and len(choice.prompt) > SHORT_PROMPT:
+            with suppress(IndexError):  # only a worker refuses an image's token that the model lacks
+                choice.prompt[:] = itemgetter(*choice.prompt)(_ids(vocab_size))
     return plan
 
 
@@ -76,7 +79,8 @@ def of_plan(plan: Plan) -> int:
     for choice in plan.choices:
         size += CHOICE + CHOICE_TOKEN * len(choice.prompt)
         if choice.opens_prompt:
-            size += PROMPT_TOKEN * len(choice.prompt) + of_images(choice)
+            each = COMPACTED_TOKEN if len(choice.prompt) > SHORT_PROMPT else PROMPT_TOKEN
+            size += each * len(choice.prompt) + of_images(choice)
         if choice.params.prompt_logprobs is not None:  # they all come at once
             size += len(choice.prompt) * (SCORE + 12 * choice.params.prompt_logprobs)
     return size

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from threading import Event
 from typing import Any, Literal, TypeVar, get_args
 
@@ -33,8 +34,9 @@ TRIM_COST = 32 << 20
 class _Job:
     cost: int
     due: float
-    start: Callable[[], "asyncio.Future[Any]"]
-    started: "asyncio.Future[asyncio.Future[Any]]"
+    work: Callable[[], Any]
+    result: "asyncio.Future[Any]"
+    started: bool = False
 
 
 @dataclass(eq=False)
@@ -61,24 +63,20 @@ class Threads:
         """
         loop, context, left = asyncio.get_running_loop(), contextvars.copy_context(), Event()
         context.run(client_left.set, left)
-        start = partial(loop.run_in_executor, self._executor, context.run, _do, work, cost)
-        job = _Job(cost, time.monotonic() + cost / COST_PER_SECOND, start, loop.create_future())
+        result: asyncio.Future[T] = loop.create_future()
+        job = _Job(cost, time.monotonic() + cost / COST_PER_SECOND, partial(context.run, work), result)
         lanes = self._small if cost <= SMALL_COST[kind] else self._medium
         lane = lanes[kind] if cost <= MEDIUM_COST else self._large
-        insort(lane.waiting, job, key=lambda each: each.due)
+        insort(lane.waiting, job, key=attrgetter("due"))
         self._start_jobs()
+        timer = None if job.started or accepted else loop.call_later(MAX_WAIT_SECONDS, _refuse, job)
         try:
-            if not job.started.done():
-                await asyncio.wait([job.started], timeout=None if accepted else MAX_WAIT_SECONDS)
-            if not job.started.done():
-                raise overloaded(f"this router had no thread for this request within {MAX_WAIT_SECONDS} s")
-            # Its thread stays taken until the work has really ended.
-            await asyncio.wait([running := job.started.result()])
-            result: T = running.result()
-            return result
+            return await result
         finally:
             left.set()
-            if not job.started.done():
+            if timer:
+                timer.cancel()
+            if not job.started:
                 lane.waiting.remove(job)
                 self._start_jobs()
 
@@ -94,20 +92,30 @@ class Threads:
             job = lane.waiting.pop(0)
             lane.free -= 1
             self._medium_cost += counted
-            job.started.set_result(running := job.start())
-            running.add_done_callback(partial(self._on_done, lane, counted))
+            job.started = True
+            self._executor.submit(self._do, job, lane, counted)
 
-    def _on_done(self, lane: _Lane, counted: int, running: "asyncio.Future[Any]") -> None:
-        if not running.cancelled():
-            running.exception()  # or asyncio would log that of a job whose client has left
+    def _do(self, job: _Job, lane: _Lane, counted: int) -> None:
+        """On a thread, which stays taken until the work has really ended."""
+        done = partial(job.result.get_loop().call_soon_threadsafe, self._on_done, job, lane, counted)
+        try:
+            done(job.result.set_result, None if job.result.done() else job.work())
+        except BaseException as error:  # `Abandoned` too
+            done(job.result.set_exception, error)
+        if job.cost >= TRIM_COST:
+            trim()
+
+    def _on_done(
+        self, job: _Job, lane: _Lane, counted: int, settle: Callable[[Any], None], value: Any
+    ) -> None:
+        if not job.result.done():
+            settle(value)
         lane.free += 1
         self._medium_cost -= counted
         self._start_jobs()
 
 
-def _do(work: Callable[[], T], cost: int) -> T:
-    try:
-        return work()
-    finally:
-        if cost >= TRIM_COST:
-            trim()
+def _refuse(job: _Job) -> None:
+    if not job.started and not job.result.done():
+        reason = f"this router had no thread for this request within {MAX_WAIT_SECONDS} s"
+        job.result.set_exception(overloaded(reason))
