@@ -63,7 +63,7 @@ B = TypeVar("B", bound=Body)
 
 def parse(body: bytes, kind: type[B]) -> B:
     """Raises nothing but `ApiError`. The JSON decoder itself refuses NaN and lone surrogates."""
-    require_modest(body, None)
+    require_modest(body)
     try:
         refuse_unsupported(msgspec.json.decode(body, type=dict[str, msgspec.Raw]), kind.unsupported)
         return msgspec.json.decode(body, type=kind)
@@ -73,13 +73,12 @@ def parse(body: bytes, kind: type[B]) -> B:
         raise _name_the_bad_value(body, str(error)) from None
 
 
-def require_modest(text: bytes, param: str | None) -> None:
+def require_modest(text: bytes) -> None:
     """Measures JSON with byte operations alone, before anything is built."""
     if len(text) <= MAX_DEPTH:
         return
     if excess := _excess(text):
-        subject = f"`{param}`" if param else "the body"
-        raise invalid(param, f"{subject} has more than {excess}", "too_many_values")
+        raise invalid(None, f"the body has more than {excess}", "too_many_values")
 
 
 def _excess(text: bytes) -> str | None:

@@ -126,7 +126,7 @@ def _parsed(arguments: str) -> dict[str, Any]:
     An object that breaks off is closed there. Any other text becomes the value of its one key.
     """
     with suppress(ApiError, ValueError):
-        require_modest(text := arguments.strip().encode() or b"{}", None)
+        require_modest(text := arguments.strip().encode() or b"{}")
         value = from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
         if value is None or isinstance(value, dict):
             return value or {}
