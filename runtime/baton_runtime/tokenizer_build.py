@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ def _load(folder: Path) -> Any:
         file.write_text(json.dumps(dict(map(_typed, json.loads(file.read_bytes()).items()))))
     whole = folder / "tokenizer.json"
     # A family's class would read a vocabulary of whole words as its own kind, and lose all text.
-    if not (whole.is_file() and json.loads(whole.read_bytes())["model"].get("type") == "WordLevel"):
+    if not (whole.is_file() and re.search(rb'"type":\s*"WordLevel"', whole.read_bytes())):
         try:
             return AutoTokenizer.from_pretrained(
                 folder, config=config, trust_remote_code=False, mistral_format=False, local_files_only=True

@@ -26,12 +26,15 @@ def read_tokenizer_files(checkpoint: Checkpoint, options: EngineOptions) -> Toke
         (config if name.endswith("_token") else config.setdefault("extra_special_tokens", {}))[name] = token
     generation = checkpoint.read_json("generation_config.json")
     eos: set[int] = set()
-    for source in (generation, checkpoint.config):
+    text_config = checkpoint.config.get("text_config") or checkpoint.config
+    # transformers looks into `text_config` only for what the rest leaves unsaid.
+    sources = [source for source in (generation, checkpoint.config) if source.get("eos_token_id") is not None]
+    for source in sources or [text_config]:
         ids = source.get("eos_token_id")
         eos.update([] if ids is None else ids if isinstance(ids, list) else [ids])
     # A chat fine-tune may name its end of turn only here, and keep the base model's id in its config.
     if stated.get("eos_token") and built.eos_token_id is not None:
-        size = (checkpoint.config.get("text_config") or checkpoint.config).get("vocab_size")
+        size = text_config.get("vocab_size")
         if not size or built.eos_token_id < size:  # transformers appends a token that it does not find
             eos.add(built.eos_token_id)
     return TokenizerFiles(

@@ -206,3 +206,9 @@ def test_a_tokenizer_is_built_again_only_if_its_files_change_or_its_copy_is_dama
     assert files_of(write(tmp_path, smol(eos_token="<|endoftext|>"))).eos_token_ids == (0,)
     monkeypatch.setenv("XDG_CACHE_HOME", str(entry))  # no folder can be made there
     assert files_of(write(tmp_path, smol())) == first
+
+
+def test_end_tokens_may_be_in_the_text_config_and_lie_within_the_models_vocabulary(tmp_path):
+    config = {"model_type": "llama", "text_config": {"eos_token_id": [5, 6], "vocab_size": 2000}}
+    files = smol(eos_token="<|in no vocabulary|>") | {"config.json": config}
+    assert files_of(write(tmp_path, files)).eos_token_ids == (5, 6)
