@@ -92,12 +92,12 @@ class WorkerInfo(Struct, frozen=True):
 
 
 class TokenizerFiles(Struct, frozen=True):
-    """The text of the checkpoint's files that a router needs. A missing JSON file is `{}`."""
+    """What a router needs of a checkpoint. 0.1.0 sends the first two as the checkpoint has them."""
 
-    tokenizer: str  # tokenizer.json
-    tokenizer_config: str  # tokenizer_config.json, over special_tokens_map.json
-    generation_config: str  # generation_config.json
-    chat_template: str | None  # from the option, chat_template.jinja or tokenizer_config.json
+    tokenizer: str  # as transformers built it, in the form of tokenizer.json
+    tokenizer_config: str  # JSON, with the special tokens by name
+    generation_config: str  # generation_config.json, or `{}`
+    chat_template: str | None  # from the option or the checkpoint, whose named ones are merged
     eos_token_ids: tuple[int, ...]  # from generation_config.json, config.json and tokenizer_config.json
     model_type: str = ""  # from config.json
     tool_call_parser: str = "auto"  # the option
