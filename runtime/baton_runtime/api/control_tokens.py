@@ -154,7 +154,9 @@ def _strict_twin(
     if tokenizer.post_processor is not None:
         twin.post_processor = tokenizer.post_processor
     twin.encode_special_tokens = tokenizer.encode_special_tokens
-    exact = {token: entry.__getstate__() | {"normalized": False} for token, entry in controls.items()}
+    exact: dict[int, Any] = {
+        token: entry.__getstate__() | {"normalized": False} for token, entry in controls.items()
+    }
     twin.add_tokens(
         [AddedToken(**exact[token]) if token in exact else entry for token, entry in added.items()]
     )

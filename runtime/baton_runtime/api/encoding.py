@@ -7,6 +7,7 @@ overlap, and are joined only where both found the same tokens, so the ids are th
 import re
 from bisect import bisect_left
 from itertools import takewhile
+from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -58,7 +59,8 @@ class _Window:
 
     def __init__(self, tokenizer: Tokenizer, text: str, start: int, seam: int) -> None:
         self.start, self.seam = start, seam
-        (self._encoding,) = tokenizer.encode_batch([text[start : seam + MARGIN]], add_special_tokens=False)
+        (encoding,) = tokenizer.encode_batch([text[start : seam + MARGIN]], add_special_tokens=False)
+        self._encoding: Any = encoding  # its lookups give None only for what `add_special_tokens` adds
         self.ids: list[int] = self._encoding.ids
 
     def first_from(self, place: int) -> int:

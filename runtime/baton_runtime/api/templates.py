@@ -12,7 +12,7 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Name, Node, Scope
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from baton_runtime.api.cancellation import stop_if_abandoned
 from baton_runtime.api.control_tokens import BREAK
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _RESERVED = ("messages", "tools")
 _CAUSES: dict[type[Exception], str] = {
     jinja2.UndefinedError: "a missing value",
-    SecurityError: "an unsafe operation",
+    jinja2.exceptions.SecurityError: "an unsafe operation",
     ZeroDivisionError: "a division by zero",
 }
 _ROLES = ("user", "system", "assistant", "tool")
