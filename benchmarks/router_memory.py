@@ -119,15 +119,17 @@ class Load:
 async def measure(load: Load, tokenizer: Tokenizer) -> None:
     text = tokenizer.decode(tokenizer.encode(prose(MIB)).ids[:100_000])
     long = chat(text, max_tokens=1000, stream=True)
-    schema = {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(5000)}}
+    schema = {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(2000)}}
     forms = [{"type": "json_schema", "json_schema": {"schema": schema | {"title": str(n)}}} for n in range(4)]
     heavy = [chat(picture("RGBA", (6000, 6000), "PNG"))] * 2 + [
         chat(picture("RGB", (4000, 3000), "JPEG"))
     ] * 6
-    heavy += [chat(" " * 4 * MIB), chat(prose(4 * MIB))] + [chat(prose(MIB))] * 4
+    heavy += [chat("\N{GRINNING FACE}" * 100_000)] * 2
+    heavy += [chat(" " * MIB), chat(prose(2 * MIB))] + [chat(prose(MIB))] * 4
     heavy += [chat("Hi", response_format=form) for form in forms]
+    heavy += [chat("Hi", regex=f"(a|b)*a(a|b){{{n}}}(c{{1000}}){{1000}}") for n in (30, 31)]
     await load.stage("at rest", asyncio.sleep(1))
-    await load.stage("streams with 100,000 prompt tokens", load.streams(long, 150))
+    await load.stage("streams with 100,000 prompt tokens", load.streams(long, 185))
     await load.stage("connections", load.connections())
     await load.stage("large images, texts and schemas at once", load.at_once(heavy))
     await load.stage("more streams, until one is refused", load.streams(long, 1000))

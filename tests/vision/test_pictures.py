@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 import threading
+import tracemalloc
 import zlib
 from unittest import mock
 from urllib.parse import quote
@@ -203,6 +204,26 @@ def test_a_small_file_cannot_hold_endless_scans_or_text(model):
     for number in range(5):
         text.add_text(str(number), " " * 1_000_000, zip=True)
     assert "metadata" in refusal(model, ask(file_of(PICTURE, pnginfo=text))).message
+
+
+@pytest.mark.parametrize("kind", [*files.FORMATS, "MPO"])
+def test_thousands_of_tags_cost_no_memory_and_no_warnings(kind, recwarn):
+    tags = [struct.pack(">HHII", 0x0112, 3, 1, 3 << 16)]
+    tags += [struct.pack(">HHII", 1000 + number, 7, 20_000, 8) for number in range(2000)]
+    tiff = b"MM\0*\0\0\0\x08" + struct.pack(">H", len(tags)) + b"".join(tags) + bytes(4)
+    if kind == "MPO":
+        file = file_of(PICTURE, "JPEG")
+        file = file[:2] + b"\xff\xe2" + struct.pack(">H", len(tiff) + 6) + b"MPF\0" + tiff + file[2:]
+    else:
+        file = file_of(PICTURE, kind, exif=b"Exif\0\0" + tiff)
+    upright = np.array(files.decode(file_of(PICTURE, kind.replace("MPO", "JPEG")), PARAM))
+    tracemalloc.start()
+    files.measure(file, PARAM)
+    decoded = files.decode(file, PARAM)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2e6 and not recwarn
+    assert np.array_equal(decoded, upright if kind == "MPO" else upright[::-1, ::-1])
 
 
 @pytest.mark.parametrize("mode", ["RGBA", "P", "I;16"])

@@ -4,13 +4,14 @@ import binascii
 import io
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from urllib.parse import unquote
 
-from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
+from PIL import Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from baton_runtime.api.cancellation import stop_if_abandoned
 from baton_runtime.api.errors import ApiError, invalid
+from baton_runtime.api.images.orientation import turn_of, without_tags
 
 FORMATS = ("PNG", "JPEG", "WEBP")
 MAX_IMAGES = 32
@@ -23,15 +24,6 @@ MAX_ASPECT = 200
 MAX_SCANS = 64  # of a JPEG. Each is a pass over all of its pixels, and encoders write about 10.
 STRIP_PIXELS = 1 << 18
 SLICE_CHARACTERS = 256 << 10  # other threads get the interpreter between these
-UPRIGHT = {  # by EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]([\x01-\x04])")  # with its number of components
 
 PngImagePlugin.MAX_TEXT_MEMORY = 4 << 20  # unpacked; its own 64 MiB fit in a file of 64 KiB
@@ -110,7 +102,7 @@ def _bytes_per_pixel(image: Image.Image, file: bytes, param: str) -> float:
     scans = _SCAN.findall(file)
     if len(scans) > MAX_SCANS:
         raise invalid(param, f"`{param}` is a JPEG of more than {MAX_SCANS} scans", "invalid_image")
-    copies = 1 if image.mode == "RGB" and _turn_of(image) is None else 2
+    copies = 1 if image.mode == "RGB" and turn_of(image) is None else 2
     if not image.info.get("progressive") and all(scan[0] == image.layers for scan in scans):
         return 4 * copies
     # libjpeg then keeps every coefficient, in 2 bytes, until the last scan.
@@ -122,7 +114,7 @@ def decode(file: bytes, param: str) -> Image.Image:
     """Upright, in RGB, and on white where it is transparent. Of an animation, the first frame."""
     with _opened(file, param) as image:
         image.load()
-        turn = _turn_of(image)
+        turn = turn_of(image)
         if image.mode != "RGB" or image.has_transparency_data or image.format == "WEBP":
             with closing(image):  # a WebP image would keep its decoder's canvases
                 image = _in_rgb(image)
@@ -144,13 +136,6 @@ def _in_rgb(image: Image.Image) -> Image.Image:
     return whole
 
 
-def _turn_of(image: Image.Image) -> Image.Transpose | None:
-    """Pillow's `exif_transpose` also writes the EXIF back, which fails on any tag of the wrong type."""
-    with suppress(Exception):  # damaged metadata spoils no pixels
-        return UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return None
-
-
 def _too_many_pixels(param: str) -> ApiError:
     return invalid(param, f"`{param}` has more than {MAX_PIXELS:,} pixels; scale it down", "image_too_large")
 
@@ -166,7 +151,7 @@ class _File(io.BytesIO):
 @contextmanager
 def _opened(file: bytes, param: str) -> Iterator[Image.Image]:
     try:
-        yield Image.open(_File(file), formats=FORMATS)
+        yield Image.open(_File(without_tags(file)), formats=FORMATS)
     except ApiError:
         raise
     except UnidentifiedImageError:
