@@ -5,6 +5,8 @@ import itertools
 import select
 import socket
 import struct
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -104,6 +106,24 @@ def test_an_engine_is_not_left_waiting_for_clients_when_it_is_destroyed(peer, mo
         del read
         ((seconds, hung_up),) = wait_until(lambda: waits, "it is about to be destroyed")
     assert seconds <= 0.01 and hung_up
+
+
+def test_an_engine_can_be_destroyed_where_accept_has_no_time_limit():
+    """As under gVisor. In a process of its own, since a destructor that hangs holds the GIL."""
+    require_mooncake()
+    code = """if True:
+        import socket, struct, time
+        from baton_runtime.descriptors import open_sockets
+        from baton_runtime.transfer import peer_engines
+        from baton_runtime.transfer.mooncake_engines import Engines
+        engine = Engines("127.0.0.1", "127.0.0.1", "").start_tcp_reader()
+        for each in open_sockets():
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 0))
+        time.sleep(1.1 * peer_engines.ACCEPT_SECONDS)
+        peer_engines.free_listener(engine.get_rpc_port())
+        del engine
+    """
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
 
 
 @pytest.mark.parametrize("losses", [2, 3])

@@ -28,8 +28,12 @@ class Unconfined(Exception):
 
 
 @contextmanager
-def binding_with(bind: Bind) -> Iterator[None]:
-    """Around the start of one engine at a time. Afterwards it checks where the process really listens."""
+def binding_with(bind: Bind) -> Iterator[list[int]]:
+    """Around the start of one engine at a time. Afterwards it checks where the process really listens.
+
+    Yields the ports as they are really bound. The first is for handshakes.
+    """
+    ports: list[int] = []
     stand_ins: set[int] = set()  # inodes
 
     def replacement(descriptor: int, address: int, length: int) -> int:
@@ -38,6 +42,7 @@ def binding_with(bind: Bind) -> Iterator[None]:
             with socket.socket(fileno=os.dup(descriptor)) as theirs:
                 if stand_in := bind(theirs, port):
                     stand_ins.add(os.fstat(stand_in.fileno()).st_ino)
+                ports.append(theirs.getsockname()[1])
         except OSError as error:
             ctypes.set_errno(error.errno or errno.EINVAL)
             return -1
@@ -48,7 +53,7 @@ def binding_with(bind: Bind) -> Iterator[None]:
     for entry in entries:
         entry.value = _address_of(callback)
     try:
-        yield
+        yield ports
     finally:
         for entry in entries:
             entry.value = original

@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from baton_runtime.options import ConfigurationError
 from baton_runtime.transfer.binding import Bind, Unconfined, bind_to, binding_with
 from baton_runtime.transfer.gate import Gate, loopback_for
+from baton_runtime.transfer.peer_engines import free_listener
 
 START_TRIES = 3  # an engine finds a free port and binds it later, so another rank may take it first
 # Reads from one peer share its bandwidth. If all its slots were read at once they would end together, and
@@ -57,7 +59,6 @@ class Engines:
     def __init__(self, host: str, listen_host: str, secret: str) -> None:
         self.gate: Gate | None = None
         self._host, self._listen_host, self._secret = host, listen_host, secret
-        self._serving: list[Any] = []  # the gate leads to their ports for good
         if ":" in host:
             os.environ["MC_USE_IPV6"] = "1"
         import_engine()
@@ -76,46 +77,52 @@ class Engines:
         """Nobody has a reason to call it."""
         with _starting:
             try:
-                return self._start("tcp", "", self._bind_to_loopback)
+                return self._start("tcp", "", self._bind_to_loopback)[0]
             except ConfigurationError as error:
                 raise StartError(str(error)) from None
 
     def _serve(self, protocol: str, devices: str) -> Any:
         if self._listen_host == loopback_for(self._host):
-            self._serving.append(self._start(protocol, devices, self._bind_to_loopback))
-            return self._serving[-1]
-        gate = self.gate = self.gate or Gate(self._host, self._listen_host, self._secret)
-        try:
-            self._serving.append(self._start(protocol, devices, gate.bind))
-            gate.open_ports()
-        finally:
-            gate.drop_ports()
-        return self._serving[-1]
+            engine, port = self._start(protocol, devices, self._bind_to_loopback)
+        else:
+            gate = self.gate = self.gate or Gate(self._host, self._listen_host, self._secret)
+            try:
+                engine, port = self._start(protocol, devices, gate.bind)
+                gate.open_ports()
+            finally:
+                gate.drop_ports()
+        weakref.finalize(self, lambda _: free_listener(port), engine)  # which keeps the engine until then
+        return engine
 
     def _bind_to_loopback(self, theirs: socket.socket, port: int) -> None:
         bind_to(theirs, loopback_for(self._host), port)
 
-    def _start(self, protocol: str, devices: str, bind: Bind) -> Any:
+    def _start(self, protocol: str, devices: str, bind: Bind) -> tuple[Any, int]:
+        """Also returns the handshake port on which it really listens."""
         if protocol == "tcp":
             os.environ.setdefault("MC_FORCE_TCP", "1")
         for _ in range(START_TRIES):
-            engine = import_engine()()
+            engine, status = import_engine()(), None
             try:
-                with binding_with(bind):
+                with binding_with(bind) as ports:
                     status = engine.initialize(self._host, "P2PHANDSHAKE", protocol, devices)
             except RuntimeError as error:
                 cause = str(error)
-                continue
             except Unconfined as error:
+                free_listener(ports[0] if ports else engine.get_rpc_port())
                 del engine  # which closes its ports now, and not with the traceback
                 raise ConfigurationError(
                     f"this build of Mooncake would let anyone read and write KV: {error}. Install the wheel "
                     "that Baton's `cpu` or `cuda` extra names, or on one host use --transfer-backend local"
                 ) from None
-            if not status:
-                return engine
-            cause = f"status {status}"
-            break
+            if status == 0:
+                return engine, ports[0]
+            if ports:
+                free_listener(ports[0])
+            del engine
+            if status:
+                cause = f"status {status}"
+                break
         raise StartError(f"Mooncake did not start over {protocol} on {self._host}: {cause}")
 
 

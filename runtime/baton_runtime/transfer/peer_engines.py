@@ -17,6 +17,7 @@ from baton_runtime.descriptors import connections, open_sockets
 
 KEEPALIVE_SECONDS = 60  # firewalls forget an idle connection, some within six minutes
 ACCEPT_SECONDS = 1.0  # how long the engine's listener waits before it looks whether it should stop
+METADATA_REQUEST = struct.pack("=QB2s", 3, 1, b"{}")  # Mooncake logs a client that asks nothing as an error
 
 
 def tend(engine: Any, peer_host: str, reader: object) -> None:
@@ -34,7 +35,24 @@ def _tend(engine: Any, peer_host: str, released: threading.Event) -> None:
     # The engine's destructor waits for the listener and holds the GIL meanwhile, which stalls every stream.
     _hurry_listener(engine.get_rpc_port())
     time.sleep(ACCEPT_SECONDS * 1.1)
-    _hurry_listener(engine.get_rpc_port())  # a port scanner may have come meanwhile
+    free_listener(engine.get_rpc_port())
+
+
+def free_listener(port: int) -> None:
+    """Call it just before the engine with this handshake port is destroyed: its listener spins from now on.
+
+    gVisor ignores the time limit of `accept`, so there the destructor would wait for a client for good.
+    """
+    _hurry_listener(port)  # a port scanner may have come
+    for each in open_sockets():
+        with suppress(OSError):
+            name = each.getsockname()
+            if name[1:2] == (port,) and each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                each.setblocking(False)
+                with socket.create_connection(name[:2], ACCEPT_SECONDS) as last_client:
+                    last_client.sendall(METADATA_REQUEST)
+                    while last_client.recv(1 << 16):
+                        pass
 
 
 def _keep_alive(peer_host: str) -> None:
