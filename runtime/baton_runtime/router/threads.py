@@ -97,11 +97,11 @@ class Threads:
 
     def _do(self, job: _Job, lane: _Lane, counted: int) -> None:
         """On a thread, which stays taken until the work has really ended."""
-        done = partial(job.result.get_loop().call_soon_threadsafe, self._on_done, job, lane, counted)
+        loop, done = job.result.get_loop(), partial(self._on_done, job, lane, counted)
         try:
-            done(job.result.set_result, None if job.result.done() else job.work())
+            loop.call_soon_threadsafe(done, job.result.set_result, None if job.result.done() else job.work())
         except BaseException as error:  # `Abandoned` too
-            done(job.result.set_exception, error)
+            loop.call_soon_threadsafe(done, job.result.set_exception, error)
         if job.cost >= TRIM_COST:
             trim()
 
