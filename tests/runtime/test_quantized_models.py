@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 from functools import cache
 from pathlib import Path
 
@@ -98,6 +99,14 @@ def test_quantizing_at_the_start_is_by_whole_rows_on_any_number_of_ranks(ranks, 
     _, plain = checkpoints("fp8-channel", skip=("kv_b_proj",))
     replica = ranks.load(source, tp_size=2, quantization="fp8", **OPTIONS)
     assert_logits_match(plain, PROMPTS, *replica.recorded_logits(PROMPTS, 2))
+
+
+def test_no_other_thread_empties_the_cuda_cache_of_a_load(source, monkeypatch):
+    """A new thread's current GPU is the first, on which every rank would then keep a context."""
+    callers = set()
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: callers.add(threading.current_thread()))
+    load_engine(source, quantization="fp8", **OPTIONS)
+    assert callers <= {threading.current_thread()}
 
 
 def test_quantizing_at_the_start_takes_experts_that_are_stored_as_one_stack(tmp_path):

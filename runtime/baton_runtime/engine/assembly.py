@@ -122,7 +122,7 @@ def assemble(
 
         if on_gpu:
             check_layers(Comparison(at), build(limits))
-            torch.cuda.empty_cache()  # of what the references took, which the KV pool can use
+            torch.cuda.empty_cache()  # of what unpacking and the references took, which the KV pool can use
             if mixtures:
                 mixtures[0].rehearse(limits.chunk_tokens + limits.max_running)
             groups.replica.meet()  # nor for one that is still compiling

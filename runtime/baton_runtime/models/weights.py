@@ -71,8 +71,6 @@ class Loader:
         for part in module.modules():
             if isinstance(part, Weighted):
                 part.settle()
-        if self._packed:
-            torch.cuda.empty_cache()  # of what unpacking took, which the KV pool can use
 
     def _copy(self, piece: Piece) -> None:
         if not (self._packed and self._packed.load(piece)):
