@@ -7,7 +7,7 @@ from baton_runtime.non_finite import NON_FINITE, NON_FINITE_TOKEN
 from baton_runtime.options import ConfigurationError
 from baton_runtime.protocol import SamplingParams
 from baton_runtime.scheduler.scheduler import Scheduler
-from tests.support.checkpoints import random_prompts
+from tests.support.checkpoints import random_prompts, write_checkpoint
 from tests.support.damage import BAD_TOKEN, edited, with_bad_token
 from tests.support.engines import DEVICE, generate, load_engine, serve
 from tests.support.sampling import sampling_rows
@@ -95,3 +95,9 @@ def test_one_non_finite_weight_is_refused_by_name(tmp_path, value, options):
     model = edited(write_sparse(tmp_path / "sound", "deepseek-v3"), tmp_path / "model", name, (3, 4), value)
     with pytest.raises(ConfigurationError, match=f"^non-finite weights: NaN or infinity in {name}\\. "):
         load_engine(model, DEVICE, **OPTIONS | options)
+
+
+def test_a_bad_row_of_a_table_that_is_also_the_head_is_refused_by_name(tmp_path):
+    sound = write_checkpoint(tmp_path / "sound", "Qwen3", tie_word_embeddings=True)
+    with pytest.raises(ConfigurationError, match=r"^non-finite weights: .* in model\.embed_tokens\.weight"):
+        load_engine(with_bad_token(sound, tmp_path / "model"), DEVICE, **OPTIONS)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from baton_runtime.kernels.quantized import tensors_of
+from baton_runtime.models.decoder import Decoder
 from baton_runtime.models.weights import destinations
 from baton_runtime.options import ConfigurationError
 
@@ -13,9 +14,10 @@ from baton_runtime.options import ConfigurationError
 def check_weights(model: nn.Module) -> None:
     """A trial prompt would reach only a few experts.
 
-    An embedding table is left out: a bad row fails only the requests that have its token.
+    An embedding table that is not also the head is left out: a bad row fails only requests with its token.
     """
-    pieces = [piece for piece in destinations(model) if not piece.name.endswith("embed_tokens.weight")]
+    tied = isinstance(model, Decoder) and model.head is model.table
+    pieces = [p for p in destinations(model) if tied or not p.name.endswith("embed_tokens.weight")]
     named = [(piece.name, value) for piece in pieces for value in _extremes(tensors_of(piece.target))]
     finite = torch.stack([value for _, value in named]).isfinite().tolist()
     if bad := sorted({name for (name, _), sound in zip(named, finite, strict=True) if not sound}):
