@@ -26,7 +26,7 @@ _REFUSALS = {
     "ModelGated": r"model '.*' is gated",
     "ModelNotFound": r"model '.*' (was not found|has no (adapter_)?config\.json)",
     "OutOfMemory": r"out of memory",
-    "NonFiniteModel": r"non-finite (weights|logits)|tensor \S+ holds NaN",
+    "NonFiniteModel": r"non-finite (weights|logits)|tensor \S+ holds NaN|\S+ has values that are not finite",
     "FaultyKernel": r"faulty kernel",
 }
 

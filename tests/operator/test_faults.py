@@ -4,6 +4,8 @@ import threading
 from http.server import HTTPServer
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from baton_operator.faults import Fault, is_restarting, pod_fault
 from baton_runtime.checkpoint import Checkpoint
@@ -93,6 +95,13 @@ def test_an_adapters_source_gives_the_same_reasons_as_a_models(tmp_path):
     assert reason(load) == "UnsupportedModel"
     (tmp_path / "sql/adapter_config.json").write_text('{"use_dora": true}')
     assert reason(load) == "Misconfigured"
+
+
+def test_an_adapter_whose_training_diverged_is_a_non_finite_model(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"r": 1}')
+    names = (f"base_model.model.model.layers.0.mlp.up_proj.lora_{half}.weight" for half in "AB")
+    save_file({name: torch.full((1, 1), torch.nan) for name in names}, tmp_path / "adapter_model.safetensors")
+    assert reason(lambda: Adapter("sql", str(tmp_path))) == "NonFiniteModel"
 
 
 def test_a_file_is_not_taken_for_an_id_on_the_hub(tmp_path, monkeypatch):
