@@ -18,14 +18,22 @@ def check_weights(model: nn.Module) -> None:
     """
     tied = isinstance(model, Decoder) and model.head is model.table
     pieces = [p for p in destinations(model) if tied or not p.name.endswith("embed_tokens.weight")]
-    named = [(piece.name, value) for piece in pieces for value in _extremes(tensors_of(piece.target))]
-    finite = torch.stack([value for _, value in named]).isfinite().tolist()
-    if bad := sorted({name for (name, _), sound in zip(named, finite, strict=True) if not sound}):
+    named = [(piece.name, tensor) for piece in pieces for tensor in tensors_of(piece.target)]
+    # Thousands of experts lie in a few allocations, which are far quicker to go through.
+    allocations = {tensor.untyped_storage().data_ptr(): tensor for _, tensor in named}
+    if _is_finite([each.new_empty(0).set_(each.untyped_storage()) for each in allocations.values()]):
+        return
+    if bad := sorted({name for name, tensor in named if not _is_finite([tensor])}):
         more = f", and in {len(bad) - 1} more" if len(bad) > 1 else ""
         raise ConfigurationError(
             f"non-finite weights: NaN or infinity in {bad[0]}{more}. "
             "The checkpoint is damaged, or its values are too large for --dtype"
         )
+
+
+def _is_finite(tensors: list[Tensor]) -> bool:
+    extremes = list(_extremes(tensors))
+    return not extremes or bool(torch.stack(extremes).isfinite().all())
 
 
 def _extremes(tensors: list[Tensor]) -> Iterator[Tensor]:

@@ -17,16 +17,16 @@ class TensorFiles(Mapping[str, Tensor]):
     """Each tensor is a view of its mapped file, which is read only where it is touched."""
 
     def __init__(self, files: list[Path]) -> None:
-        self.used: set[str] = set()  # the names that have been looked up
+        self.used: dict[str, Tensor] = {}  # those that have been looked up
         self.stamps = {file: _stamp(file) for file in files}
         self._views: dict[str, Callable[[], Tensor]] = {}
         for file in files:
             self._views |= _open_pickle(file) if file.suffix == ".bin" else _open_safetensors(file)
 
     def __getitem__(self, name: str) -> Tensor:
-        view = self._views[name]()
-        self.used.add(name)
-        return view
+        if name not in self.used:
+            self.used[name] = self._views[name]()
+        return self.used[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._views

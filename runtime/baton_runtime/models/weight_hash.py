@@ -1,17 +1,17 @@
 """A hash of every byte of a checkpoint's tensors, however they are divided among files and ranks."""
 
+import ctypes
 import hashlib
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
 from xxhash import xxh3_64
 
 from baton_runtime.models.tensor_files import TensorFiles
 from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.groups import Group
 
-THREADS = 8
+THREADS = 4
 ABSENT = 2**63 - 1  # above every hash, so that `Group.least` passes over it
 
 
@@ -27,11 +27,12 @@ class WeightHash:
         if sum(replica.least([names, -names])):
             raise ConfigurationError("the ranks of this replica have checkpoints with different tensors")
         threads = ThreadPoolExecutor(THREADS, "weight-hash")
-        self._hashes = {name: threads.submit(self._hash_tensor, name) for name in self._own_share()}
+        share = self._own_share()
+        self._parts = [threads.submit(self._hash_tensors, share[n::THREADS]) for n in range(THREADS)]
         threads.shutdown(wait=False)
 
     def result(self) -> str:
-        own = {name: future.result() for name, future in self._hashes.items()}
+        own = {name: value for part in self._parts for name, value in part.result().items()}
         self._stored.check_unchanged()
         lowest = self._replica.least([own.get(name, ABSENT) for name in self._names])
         negated = self._replica.least([-own.get(name, 0) for name in self._names])
@@ -61,11 +62,15 @@ class WeightHash:
                 share += [name for i, name in enumerate(names) if bids[i] == best[i] != ABSENT]
         return share
 
-    def _hash_tensor(self, name: str) -> int:
-        tensor = self._stored[name]
-        state = xxh3_64(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        state.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-        return state.intdigest() >> 2
+    def _hash_tensors(self, names: list[str]) -> dict[str, int]:
+        """With no operation of torch's: each would pass the GIL around, and slow the rest of the start."""
+        hashes = {}
+        for name in names:
+            tensor = self._stored[name].contiguous()
+            state = xxh3_64(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+            state.update((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+            hashes[name] = state.intdigest() >> 2
+        return hashes
 
 
 def _hash(text: str) -> int:
