@@ -13,7 +13,7 @@ from baton_operator.rules import check_spec
 from baton_operator.spec import Spec
 from scripts.generate import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 SAMPLES = [
     pytest.param(sample, id=page.name)
     for page in PAGES
