@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import socket
+import struct
 import threading
 import tracemalloc
 import weakref
@@ -180,6 +181,20 @@ async def test_idle_connections_make_way_and_those_with_requests_do_not(service,
     wait(service, connections.IDLE_SECONDS + 1)
     assert await first.reader.read() == b""
     assert not worker.jobs[1].aborted
+
+
+async def test_a_connection_that_is_reset_after_its_answer_is_freed(service, connect):
+    await service.start()
+    client = await connect(HEALTH)
+    await client.answer()
+    connection = weakref.ref(served(service, client))
+    at_once = struct.pack("ii", 1, 0)
+    client.writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, at_once)
+    client.writer.transport.abort()
+    await until(lambda: not served(service, client))
+    await (await connect(HEALTH)).answer()
+    gc.collect()
+    assert connection() is None
 
 
 async def test_stalled_uploads_cannot_take_all_connections(service, connect):

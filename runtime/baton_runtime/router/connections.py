@@ -250,6 +250,8 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
+        # `check` closes idle connections. uvicorn's timer would also keep one that was reset, until it fires.
+        self._unset_keepalive_if_required()
         # uvicorn would keep all of this for as long as the connection is idle.
         self.scope = self.cycle.scope = {}  # type: ignore[typeddict-item]
         self.headers, self.url, self.cycle.body = [], b"", bytearray()
@@ -262,9 +264,6 @@ class Connection(HttpToolsProtocol):
         self._read_at = self._all.now
         super().resume_writing()
         self._go_on()
-
-    def timeout_keep_alive_handler(self) -> None:
-        """`check` does this, also for a connection that never had a request."""
 
     def shutdown(self) -> None:
         self._leaving_at = self._all.now

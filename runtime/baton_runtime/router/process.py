@@ -20,7 +20,7 @@ from baton_runtime.descriptors import raise_descriptor_limit
 from baton_runtime.options import API_KEY_ENV, ROUTER_MEMORY_ENV, ROUTER_MEMORY_MIB, ConfigurationError
 from baton_runtime.router.allocator import return_freed_memory
 from baton_runtime.router.app import build_app
-from baton_runtime.router.connections import IDLE_SECONDS, Connection, Connections
+from baton_runtime.router.connections import Connection, Connections
 from baton_runtime.router.discovery import Source, parse_source
 from baton_runtime.router.dispatch import Dispatcher
 from baton_runtime.router.exchange import Completions
@@ -80,7 +80,6 @@ class Router:
             proxy_headers=False,
             server_header=False,
             backlog=BACKLOG,
-            timeout_keep_alive=IDLE_SECONDS,
         )
         self._server = _Server(config)
 
