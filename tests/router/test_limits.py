@@ -175,12 +175,33 @@ async def test_idle_connections_make_way_and_those_with_requests_do_not(service,
     await connect(completion())
     await until(lambda: len(worker.jobs) == 2)
     assert not served(service, idle)
-    assert await (await connect(HEALTH)).answer() == (429, "overloaded")
+    assert await (await connect(completion())).answer() == (429, "overloaded")
     worker.jobs[0].say([5], "length")
     assert (await first.answer())[0] == 200
     wait(service, connections.IDLE_SECONDS + 1)
     assert await first.reader.read() == b""
     assert not worker.jobs[1].aborted
+
+
+async def test_a_full_router_still_answers_its_probes(service, connect, monkeypatch):
+    monkeypatch.setattr(connections, "MAX_EXTRA", 2)
+    await service.start(worker := ScriptedWorker(hold))
+    service.router.connections.limit = 1
+    busy = await connect(completion())
+    (job,) = await until(lambda: worker.jobs)
+    probe, refused = await connect(), await connect(completion())
+    assert await refused.answer() == (429, "overloaded")
+    probe.writer.write(HEALTH)
+    assert (await probe.answer())[0] == 200
+    for route, status in [("/ready", 200), ("/metrics", 200), ("/load?wait=0", 401), ("/v1/models", 429)]:
+        assert (await service.http.get(route)).status_code == status
+    await connect()
+    patient = await connect()
+    assert len(service.router.connections.all) == 3
+    job.say([5], "length")
+    assert (await busy.answer())[0] == 200
+    patient.writer.write(b"GET /v1/models HTTP/1.1\r\n\r\n")
+    assert (await patient.answer())[0] == 200
 
 
 async def test_a_connection_that_is_reset_after_its_answer_is_freed(service, connect):

@@ -13,8 +13,11 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from baton_runtime.api.errors import ApiError
 from baton_runtime.router.dispatch import overloaded, unavailable
+from baton_runtime.router.gate import OPEN_ROUTES
 
 MAX_CONNECTIONS = 8192
+# Beyond those, and only for these routes. A full router that failed its liveness probe would be killed.
+MAX_EXTRA, EXTRA_ROUTES = 64, (*OPEN_ROUTES, "/load")
 MAX_HEAD_BYTES = 64 << 10  # the request line and the headers; likewise a chunked body's trailers
 MAX_HEADERS = 128
 MAX_PIPELINED_BYTES = 16 << 10
@@ -40,6 +43,7 @@ class Connections:
         # Each is in order of arrival. `spare` has those with no request under way.
         self.spare: dict[Connection, None] = {}
         self.heads: dict[Connection, None] = {}
+        self.extra: dict[Connection, None] = {}
         self._slow: list[Connection] = []  # as of the last sweep, with the slowest last
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.limit = min(MAX_CONNECTIONS, descriptors * 3 // 4) if descriptors > 0 else MAX_CONNECTIONS
@@ -59,13 +63,17 @@ class Connections:
         for connection in [each for each in self._slow if each in self.spare][MAX_UNFINISHED:]:
             connection.abort()
 
-    def make_way(self) -> None:
-        """Closes the connection that has been idle for longest, or else the slowest client's."""
-        if self.spare:
-            next(iter(self.spare)).abort()
-        while self._slow and len(self.all) >= self.limit:
+    def make_way(self) -> bool:
+        """Whether one more fits, after closing the one idle for longest, or else the slowest client's."""
+        if self._is_full() and (idle := next((each for each in self.spare if each not in self.extra), None)):
+            idle.abort()
+        while self._slow and self._is_full():
             if (connection := self._slow.pop()).awaited_seconds:
                 connection.abort()
+        return not self._is_full()
+
+    def _is_full(self) -> bool:
+        return len(self.all) - len(self.extra) >= self.limit
 
     def abort(self) -> None:
         for connection in list(self.all):
@@ -162,12 +170,12 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         everyone = self._all
-        if len(everyone.all) >= everyone.limit:
-            everyone.make_way()
+        if not everyone.make_way():
+            everyone.extra[self] = None
         everyone.all.add(self)
         everyone.spare[self] = None
-        if len(everyone.all) > everyone.limit:
-            self.drop(overloaded(f"this router has {everyone.limit:,} requests under way"))
+        if len(everyone.extra) > MAX_EXTRA:
+            next(iter(everyone.extra)).abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._forget()
@@ -231,6 +239,11 @@ class Connection(HttpToolsProtocol):
             self._body_left = int(value)
 
     def on_headers_complete(self) -> None:
+        if self in self._all.extra:
+            if self._all.make_way():
+                del self._all.extra[self]
+            elif self.url.partition(b"?")[0].decode(errors="replace") not in EXTRA_ROUTES:
+                raise overloaded(f"this router has {self._all.limit:,} requests under way")
         self.scope["connection"] = self  # type: ignore[typeddict-unknown-key]
         super().on_headers_complete()
         self._all.heads.pop(self, None)
@@ -288,6 +301,7 @@ class Connection(HttpToolsProtocol):
         self._all.all.discard(self)
         self._all.spare.pop(self, None)
         self._all.heads.pop(self, None)
+        self._all.extra.pop(self, None)
 
 
 def _too_slow(message: str) -> ApiError:
