@@ -93,6 +93,44 @@ def test_calls_that_a_template_would_lose_are_written_as_the_model_writes_them(c
     assert text == f"[user]Hello[assistant]Wait.{SAMPLES['granite']}[tool]from get_weather[tool]from get_time"
 
 
+# Like Mistral's, it shows no content beside calls, wants short ids, and counts only other turns as turns.
+NARROW = (
+    "{% set turn = namespace(user=true) %}{% for m in messages %}"
+    "{% if m.tool_calls %}[calls]{{ m.tool_calls | map(attribute='function') | list | tojson }}"
+    "{% elif m.role == 'tool' %}{{ refuse() if m.tool_call_id | length > 11 }}[tool]{{ m.content }}"
+    "{% else %}{{ refuse() if (m.role == 'user') != turn.user }}{% set turn.user = not turn.user %}"
+    "[{{ m.role }}]{{ m.content }}{% endif %}{% endfor %}"
+)
+GOING_ON = [{"role": "assistant", "content": "Sunny."}, *QUESTION]
+
+
+def test_a_template_that_loses_only_some_calls_gets_the_others_as_they_are():
+    question, said, *results = round_trip()
+    calls = [{"function": {"name": name, "arguments": given}} for name, given in CALLS]
+    expected = renderer(NARROW)([question, {"tool_calls": calls}, *results, *GOING_ON], None)
+    assert prompt(NARROW, [question, {**said, "content": ""}, *results, *GOING_ON]) == expected
+
+
+@pytest.mark.parametrize(("content", "prefix"), [("Wait.", ""), ("", "call_0123456789")])
+def test_a_conversation_that_such_a_template_cannot_show_goes_on_as_text(content, prefix):
+    question, said, *results = round_trip()
+    results = [{**result, "tool_call_id": prefix + result["tool_call_id"]} for result in results]
+    text = prompt(NARROW, [question, {**said, "content": content}, *results, *GOING_ON])
+    assert all(part in text for part in (content, SAMPLES["hermes"], "from get_time", "Sunny."))
+
+
+def test_a_template_that_shows_calls_only_beside_null_gets_null():
+    template = template_with("{% if m.content is none %}{{ m.tool_calls | tojson }}{% endif %}")
+    question, said, *results = round_trip()
+    assert '"type": "function"' in prompt(template, [question, {**said, "content": ""}, *results])
+
+
+def test_a_template_that_takes_arguments_as_text_gets_the_clients_text():
+    template = each_call("'' + c.function.arguments")
+    assert '(get_weather {"a":1.50})' in prompt(template, round_trip('{"a":1.50}'))
+    assert '(get_weather {"a": 1})' in prompt(template, round_trip('{"a":1,'))
+
+
 def test_results_that_a_template_would_lose_come_from_the_user():
     template = "{% for m in messages if m.role != 'tool' %}[{{ m.role }}]{{ m.content }}{% endfor %}"
     results = [f"<tool_response>\nfrom {name}\n</tool_response>" for name, _ in CALLS]

@@ -1,13 +1,15 @@
 """Tools, calls and results, put so that a chat template shows them all.
 
 Templates differ in what they understand, and most pass over the rest in silence. So each is tried once on a
-small conversation, and what it loses there is given to it as text.
+small conversation, and what it loses there is given to it as text, unless it shows the whole of the
+conversation at hand.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import groupby
-from typing import Any
+from itertools import compress, groupby
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
@@ -23,6 +25,7 @@ Quote = Callable[[Any], Any]  # keeps the control tokens in any JSON as text
 RESULT, RESULT_END = "<tool_response>", "</tool_response>"
 
 _QUESTION = {"role": "user", "content": "probe_question"}
+_ANSWER = {"role": "assistant", "content": "probe_answer"}
 
 
 def verbatim(value: Any) -> Any:
@@ -36,48 +39,91 @@ def _tried(render: Render, messages: list[Message], tools: Sequence[Tool] = ()) 
         return ""
 
 
-def _round_trip(content: str, arguments: object) -> list[Message]:
-    calls = [
-        {"id": f"probecal{n}", "type": "function", "function": {"name": f"probe_{n}", "arguments": arguments}}
-        for n in range(2)
-    ]
-    return [_QUESTION, {"role": "assistant", "content": content, "tool_calls": calls}, *_RESULTS]
+class _Form(NamedTuple):
+    """How a template takes an assistant's calls."""
+
+    objects: bool  # or the text of their arguments
+    silence: str | None  # the content beside them, when there is none
 
 
-_RESULTS = [
-    {"role": "tool", "tool_call_id": f"probecal{n}", "content": f"probe_result_{n}"} for n in range(2)
-]
+_FORMS = [_Form(objects, silence) for silence in ("", None) for objects in (True, False)]
 
 
-def _shows_calls(render: Render, arguments: object) -> bool:
-    for content in ("", "probe_content"):
-        text = _tried(render, _round_trip(content, arguments))
-        # Text that is encoded again has backslashes, and an object printed by Python has single quotes.
-        garbled = '\\"probe_key' in text or "'probe_key'" in text
-        if garbled or not all(part in text for part in (content, "probe_0", "probe_1", "probe_value")):
-            return False
-    return True
+def _round_trip(content: str, count: int, prefix: str = "probecal") -> list[Message]:
+    function = {"arguments": dumps({"probe_key": "probe_value"})}
+    calls = [{"id": f"{prefix}{n}", "function": {"name": "probe", **function}} for n in range(count)]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": "probe_result"} for call in calls]
+    return [_QUESTION, {"role": "assistant", "content": content, "tool_calls": calls}, *results]
+
+
+def _as_calls(message: Message, form: _Form, quote: Quote) -> Message:
+    if not (calls := message.get("tool_calls")):
+        return _without_calls(message)
+    stop_if_abandoned()
+    given = []
+    for call in calls:
+        text = call["function"]["arguments"]
+        arguments: object = quote(_parsed(text))  # escapes may have hidden a control token
+        if not form.objects:
+            arguments = text if _is_object(text) else dumps(arguments)
+        given.append({**call, "type": "function", "function": {**call["function"], "arguments": arguments}})
+    return {**message, "content": message.get("content") or form.silence, "tool_calls": given}
+
+
+def _without_calls(message: Message) -> Message:
+    """Some templates ask only whether the key is there."""
+    return {key: value for key, value in message.items() if key != "tool_calls"}
+
+
+def _shows_all(
+    render: Render, messages: list[Message], form: _Form, tools: Sequence[Tool] = (), but: str = ""
+) -> bool:
+    """Whether every text and call appears, but for those of one role. Numbers stand in for them."""
+    marks: list[str] = []
+
+    def mark() -> str:
+        marks.append(f"probe_{len(marks)}_")
+        return marks[-1]
+
+    outline = []
+    for message in messages:
+        content = message.get("content")
+        calls = [
+            {**call, "function": {"name": mark(), "arguments": dumps({"probe_key": mark()})}}
+            for call in message.get("tool_calls") or ()
+        ]
+        marked = mark() if content and message["role"] != but else content
+        outline.append(_as_calls({**message, "content": marked, "tool_calls": calls}, form, verbatim))
+    text = _tried(render, outline, tools)
+    # Text that is encoded again has backslashes, and an object printed by Python has single quotes.
+    garbled = '\\"probe_key' in text or "'probe_key'" in text
+    return not garbled and set(marks) <= set(re.findall(r"probe_\d+_", text))
 
 
 class History:
     def __init__(self, render: Render, syntax: Syntax) -> None:
         self._syntax = syntax
         self.shows_tools = "probe_tool" in _tried(render, [_QUESTION], [Tool("probe_tool")])
-        arguments = {"probe_key": "probe_value"}
-        self._takes_objects = _shows_calls(render, arguments)
-        self._takes_text = _shows_calls(render, dumps(arguments))
-        if self._takes_objects or self._takes_text:
-            trip = _round_trip("", arguments if self._takes_objects else dumps(arguments))
-        else:
-            trip = [_QUESTION, {"role": "assistant", "content": "probe_content"}, *_RESULTS]
-        text = _tried(render, trip)
-        self._shows_results = all(result["content"] in text for result in _RESULTS)
+
+        def form_for(*trips: list[Message]) -> _Form | None:
+            fits = (all(_shows_all(render, trip, form, but="tool") for trip in trips) for form in _FORMS)
+            return next(compress(_FORMS, fits), None)
+
+        # Some templates take only one call, or only calls with no content beside them.
+        self._form = form_for(_round_trip("", 2), _round_trip("probe_content", 2))
+        self._narrow_form = None if self._form else form_for(_round_trip("", 1))
+        # With ids as long as Baton's, and going on to the next question.
+        trip = [*_round_trip("", 2, "call_" + "0" * 23), _ANSWER, _QUESTION]
+        trip = [self._with_calls(message, verbatim) for message in trip]
+        self._shows_results = _tried(render, trip).count("probe_result") >= 2
         self._must_alternate = not _tried(render, [_QUESTION, _QUESTION])
         system = {"role": "system", "content": "probe_system"}
         self._shows_system = "probe_system" in _tried(render, [system, _QUESTION])
 
     def prompt(self, render: Render, messages: list[Message], tools: Sequence[Tool], quote: Quote) -> str:
         tools = [Tool(*quote([tool.name, tool.description, tool.parameters])) for tool in tools]
+        if text := self._unchanged(render, messages, tools, quote):
+            return text
         messages = [self._with_calls(message, quote) for message in messages]
         if not self._shows_results:
             messages = _results_from_user(messages, self._must_alternate)
@@ -85,24 +131,28 @@ class History:
             return render(self._with_instructions(messages, tools), None)
         return render(messages, [tool.described() for tool in tools] or None)
 
+    def _unchanged(self, render: Render, messages: list[Message], tools: Sequence[Tool], quote: Quote) -> str:
+        """The prompt, if a template that loses parts of some conversations loses none of this one."""
+        form = self._narrow_form or (None if self._shows_results else self._form)
+        has_calls = any(message.get("tool_calls") for message in messages)
+        if (
+            form
+            and has_calls
+            and (self.shows_tools or not tools)
+            and _shows_all(render, messages, form, tools)
+        ):
+            return _tried(render, [_as_calls(message, form, quote) for message in messages], tools)
+        return ""
+
     def _with_calls(self, message: Message, quote: Quote) -> Message:
-        # Some templates ask only whether the key is there.
-        plain = {key: value for key, value in message.items() if key != "tool_calls"}
-        if not (calls := message.get("tool_calls")):
+        if self._form:
+            return _as_calls(message, self._form, quote)
+        plain = _without_calls(message)
+        if not (functions := [call["function"] for call in message.get("tool_calls") or ()]):
             return plain
         stop_if_abandoned()
-        functions = [call["function"] for call in calls]
-        # Their escapes may have hidden a control token.
-        objects = [quote(_parsed(function["arguments"])) for function in functions]
+        written = self._syntax.write([(one["name"], quote(_parsed(one["arguments"]))) for one in functions])
         content = message.get("content") or ""
-        if self._takes_objects or self._takes_text:
-            given = objects if self._takes_objects else map(dumps, objects)
-            calls = [
-                {**call, "type": "function", "function": {**call["function"], "arguments": arguments}}
-                for call, arguments in zip(calls, given, strict=True)
-            ]
-            return {**plain, "content": content, "tool_calls": calls}
-        written = self._syntax.write([(f["name"], o) for f, o in zip(functions, objects, strict=True)])
         return {**plain, "content": content + self._syntax.lead * bool(content) + written}
 
     def _with_instructions(self, messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
@@ -131,6 +181,13 @@ def _parsed(arguments: str) -> dict[str, Any]:
         if value is None or isinstance(value, dict):
             return value or {}
     return {"arguments": arguments}
+
+
+def _is_object(arguments: str) -> bool:
+    with suppress(ApiError, ValueError):
+        require_modest(text := arguments.encode())
+        return isinstance(from_json(text, allow_inf_nan=False), dict)
+    return False
 
 
 def _results_from_user(messages: list[Message], must_alternate: bool) -> list[Message]:
