@@ -8,7 +8,17 @@ import pytest
 from baton_runtime.api.errors import ApiError
 from baton_runtime.api.formats import Formats, Wanted
 from baton_runtime.protocol import TokenizerFiles
-from tests.formats.families import CALLS, PLAIN, QUESTION, SAMPLES, TOOLS, family, renderer, tokenizer_with
+from tests.formats.families import (
+    CALLS,
+    CLOCK,
+    PLAIN,
+    QUESTION,
+    SAMPLES,
+    TOOLS,
+    family,
+    renderer,
+    tokenizer_with,
+)
 
 
 def formats_of(template, markers=(), **options):
@@ -157,7 +167,18 @@ def test_a_template_with_an_unknown_format_of_its_own_refuses_tools():
     template = "{{ tools | tojson }}" + PLAIN
     with pytest.raises(ApiError, match="toolCallParser"):
         prompt(template, QUESTION, TOOLS)
-    assert prompt(template, QUESTION, TOOLS, tool_call_parser="hermes").endswith("}}}][user]Hello[assistant]")
+    assert prompt(template, QUESTION, TOOLS, tool_call_parser="hermes").endswith(
+        '"get_time"}}][user]Hello[assistant]'
+    )
+
+
+def test_a_tools_missing_fields_are_filled_in_only_for_a_template_that_needs_them():
+    def shown(needs):
+        template = "{# <tool_call> #}{% for t in tools %}{{ t.function | tojson" + needs + " }}{% endfor %}"
+        return json.loads(prompt(template, QUESTION, [CLOCK]))
+
+    assert shown("") == {"name": "get_time"}
+    assert shown(" + t.function.description") == CLOCK.described()["function"]
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ Quote = Callable[[Any], Any]  # keeps the control tokens in any JSON as text
 RESULT, RESULT_END = "<tool_response>", "</tool_response>"
 
 _QUESTION = {"role": "user", "content": "probe_question"}
+_TOOL = Tool("probe_tool", "", {"type": "object", "properties": {}})
 _ANSWER = {"role": "assistant", "content": "probe_answer"}
 
 
@@ -32,9 +33,17 @@ def verbatim(value: Any) -> Any:
     return value
 
 
+def _rendered(render: Render, messages: list[Message], tools: Sequence[Tool]) -> str:
+    given, whole = [tool.as_given() for tool in tools], [tool.described() for tool in tools]
+    if given != whole:
+        with suppress(ApiError):
+            return render(messages, given)
+    return render(messages, whole or None)
+
+
 def _tried(render: Render, messages: list[Message], tools: Sequence[Tool] = ()) -> str:
     try:
-        return render(messages, [tool.described() for tool in tools] or None)
+        return _rendered(render, messages, tools)
     except ApiError:
         return ""
 
@@ -103,7 +112,7 @@ def _shows_all(
 class History:
     def __init__(self, render: Render, syntax: Syntax) -> None:
         self._syntax = syntax
-        self.shows_tools = "probe_tool" in _tried(render, [_QUESTION], [Tool("probe_tool")])
+        self.shows_tools = "probe_tool" in _tried(render, [_QUESTION], [_TOOL])
 
         def form_for(*trips: list[Message]) -> _Form | None:
             fits = (all(_shows_all(render, trip, form, but="tool") for trip in trips) for form in _FORMS)
@@ -129,7 +138,7 @@ class History:
             messages = _results_from_user(messages, self._must_alternate)
         if tools and not self.shows_tools:
             return render(self._with_instructions(messages, tools), None)
-        return render(messages, [tool.described() for tool in tools] or None)
+        return _rendered(render, messages, tools)
 
     def _unchanged(self, render: Render, messages: list[Message], tools: Sequence[Tool], quote: Quote) -> str:
         """The prompt, if a template that loses parts of some conversations loses none of this one."""

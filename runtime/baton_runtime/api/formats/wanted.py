@@ -19,8 +19,12 @@ class Tool(Struct, frozen=True):
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
+    def as_given(self) -> dict[str, Any]:
+        fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": {key: one for key, one in fields.items() if one is not None}}
+
     def described(self) -> dict[str, Any]:
-        """As chat templates expect it. Some fail where a field is missing."""
+        """With every field, since some chat templates fail where one is missing."""
         parameters = self.parameters or {"type": "object", "properties": {}}
         function = {"name": self.name, "description": self.description or "", "parameters": parameters}
         return {"type": "function", "function": function}
