@@ -8,6 +8,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from baton_runtime.checkpoint import Checkpoint
+from baton_runtime.generation_config import check_generation_config
 from baton_runtime.imaging import read_image_rules
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.pooling import read_pooling
@@ -19,12 +20,13 @@ _ROUTER_SETTINGS = ("split_special_tokens", "chat_control_tokens")
 
 
 def read_tokenizer_files(checkpoint: Checkpoint, options: EngineOptions) -> TokenizerFiles:
+    generation = checkpoint.read_json("generation_config.json")
+    check_generation_config(generation)
     built = built_tokenizer(checkpoint)
     stated = checkpoint.read_json("special_tokens_map.json") | checkpoint.read_json("tokenizer_config.json")
     config: dict[str, Any] = {name: stated[name] for name in _ROUTER_SETTINGS if stated.get(name)}
     for name, token in built.special_tokens.items():
         (config if name.endswith("_token") else config.setdefault("extra_special_tokens", {}))[name] = token
-    generation = checkpoint.read_json("generation_config.json")
     eos: set[int] = set()
     text_config = checkpoint.config.get("text_config") or checkpoint.config
     # transformers looks into `text_config` only for what the rest leaves unsaid.

@@ -36,7 +36,7 @@ class ChatChoice(Choice):
             self._pieces, (), params.stop_token_ids, continues=False, min_tokens=params.min_tokens
         )
         self._splitter = turn.splitter()
-        self._stops = StopStrings(request.stop_strings) if request.stop_strings else None
+        self._stops = StopStrings(stops) if (stops := model.stop_strings(request)) else None
         self._scored = None if params.top_logprobs is None else ContentTokens()
         self._opening: list[int] | None = []  # the tokens, for as long as they may all be thinking
         self._thought = False

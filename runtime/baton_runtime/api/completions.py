@@ -58,7 +58,7 @@ class CompletionChoice(Choice):
         self._model, self._echo, self._offset = model, echo, len(echo or "")
         self._text = Detokenizer(
             model.all_pieces if request.skip_special_tokens is False else model.pieces,
-            request.stop_strings,
+            model.stop_strings(request),
             params.stop_token_ids,
             continues=True,
             min_tokens=params.min_tokens,

@@ -16,8 +16,9 @@ from baton_runtime.api.encoding import Unwieldy, encode
 from baton_runtime.api.errors import ApiError, invalid
 from baton_runtime.api.formats import Formats
 from baton_runtime.api.formats.history import RESULT, RESULT_END
-from baton_runtime.api.requests import Fraction, Penalty, Prompts, RepetitionPenalty
+from baton_runtime.api.requests import Fraction, GenerationRequest, Penalty, Prompts, RepetitionPenalty
 from baton_runtime.api.templates import ChatTemplate
+from baton_runtime.generation_config import read_rules
 from baton_runtime.protocol import TokenizerFiles
 
 MAX_CHOICES = 2048  # prompts times `n`; OpenAI's limit for the inputs of embeddings
@@ -51,8 +52,10 @@ class Model:
         self._pieces_with = {frozenset[int](): self.pieces}
         self.template = ChatTemplate(files.chat_template, config)
         self.formats = Formats(files, self._tokenizer, partial(self.template.render, kwargs={}))
-        self.defaults = _sampling_defaults(json.loads(files.generation_config))
+        generation = json.loads(files.generation_config)
+        self.defaults, self.rules = _sampling_defaults(generation), read_rules(generation)
         self.eos = files.eos_token_ids
+        self.biases = {token: -100.0 for token in sorted(self.rules.banned(self.eos)) if token < vocab_size}
         self.vocab_size, self.pooling = vocab_size, files.pooling
         self.image_rules = rules = files.images
         self.image_placeholder: str = (rules and self._tokenizer.id_to_token(rules.token)) or "<image>"
@@ -63,6 +66,10 @@ class Model:
         if kept not in self._pieces_with:
             self._pieces_with[kept] = Pieces(self._tokenizer, kept)
         return self._pieces_with[kept]
+
+    def stop_strings(self, request: GenerationRequest) -> list[str]:
+        given = self.rules.stop_strings if request.stop is None else request.stop
+        return [string for string in ([given] if isinstance(given, str) else given or []) if string]
 
     def special_ids(self, names: list[str]) -> list[int]:
         return [self._special[name] for name in names if name in self._special]

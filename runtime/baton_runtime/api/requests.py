@@ -98,11 +98,6 @@ class GenerationRequest(WorkerRequest, kw_only=True):
         return (self.n or 1) > 1
 
     @property
-    def stop_strings(self) -> list[str]:
-        given = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        return [string for string in given if string]
-
-    @property
     def include_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 

@@ -27,9 +27,10 @@ def sampling_params(
         if shared.min_tokens > max_tokens:
             raise invalid("min_tokens", f"`min_tokens` is more than the {max_tokens} that an answer may have")
         seed = random.getrandbits(63) if request.seed is None else request.seed % 2**63
-        each.append(
-            [replace(shared, max_tokens=max_tokens, seed=own) for own in _seeds(seed, request.n or 1)]
-        )
+        sized = replace(shared, max_tokens=max_tokens)
+        if request.min_tokens is None and not shared.grammar:
+            sized = replace(sized, min_tokens=min(served.model.rules.min_new_tokens or 0, max_tokens))
+        each.append([replace(sized, seed=own) for own in _seeds(seed, request.n or 1)])
     return each
 
 
@@ -42,7 +43,7 @@ def _shared(request: GenerationRequest, model: Model, fixed: dict[str, Any]) -> 
     model.require_known(stop_tokens, "stop_token_ids")
     model.require_known(biases, "logit_bias")
     if request.skip_special_tokens is not False:  # so the text would never show them
-        stop_tokens = [*stop_tokens, *model.special_ids(request.stop_strings)]
+        stop_tokens = [*stop_tokens, *model.special_ids(model.stop_strings(request))]
     formatted = bool(fixed.get("grammar"))
     if formatted and request.min_tokens:
         raise invalid("min_tokens", "`min_tokens` cannot go with a format, which decides when an answer ends")
@@ -58,7 +59,7 @@ def _shared(request: GenerationRequest, model: Model, fixed: dict[str, Any]) -> 
         presence_penalty=setting("presence_penalty", 0),
         frequency_penalty=setting("frequency_penalty", 0),
         repetition_penalty=setting("repetition_penalty", 1),
-        logit_bias=tuple(biases.items()),
+        logit_bias=tuple((model.biases | biases).items()),
         cache_salt=request.salt_digest,
         **fixed,
     )
