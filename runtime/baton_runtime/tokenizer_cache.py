@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import uuid
+import zlib
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -54,11 +55,15 @@ def built_tokenizer(checkpoint: Checkpoint) -> BuiltTokenizer:
         )
     sources = _sources(checkpoint)
     path = _cache_path(sources)
-    with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
-        return msgspec.msgpack.decode(path.read_bytes(), type=BuiltTokenizer)
+    with suppress(OSError, msgspec.DecodeError):
+        checksum, kept = msgspec.msgpack.decode(path.read_bytes(), type=tuple[int, bytes])
+        if zlib.crc32(kept) == checksum:  # damage within the vocabulary would still decode
+            return msgspec.msgpack.decode(kept, type=BuiltTokenizer)
     try:
         built = _build(sources)
-    except (OSError, ValueError) as error:
+    except OSError as error:  # no fault of the checkpoint's, so a restart may help
+        raise RuntimeError(f"building the tokenizer in a temporary folder failed: {error}") from None
+    except ValueError as error:
         raise ConfigurationError(
             f"the tokenizer of model {checkpoint.name!r} is not valid: {error}"
         ) from None
@@ -117,7 +122,8 @@ def _keep(built: BuiltTokenizer, path: Path) -> None:
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(msgspec.msgpack.encode(built))
+        kept = msgspec.msgpack.encode(built)
+        draft.write_bytes(msgspec.msgpack.encode((zlib.crc32(kept), kept)))
         draft.replace(path)
     except OSError as error:
         log.info("the tokenizer is not cached, so the next start builds it again: %s", error)

@@ -203,9 +203,17 @@ def test_a_tokenizer_is_built_again_only_if_its_files_change_or_its_copy_is_dama
     (entry,) = cache.glob("baton/tokenizers/*")
     entry.write_bytes(entry.read_bytes()[:-9])
     assert (files_of(tmp_path), len(builds)) == (first, 2)
+    entry.write_bytes(entry.read_bytes().replace(b"<reponame>", b"<repogame>"))
+    assert (files_of(tmp_path), len(builds)) == (first, 3)
     assert files_of(write(tmp_path, smol(eos_token="<|endoftext|>"))).eos_token_ids == (0,)
     monkeypatch.setenv("XDG_CACHE_HOME", str(entry))  # no folder can be made there
     assert files_of(write(tmp_path, smol())) == first
+
+
+def test_a_temporary_folder_that_cannot_be_made_is_no_fault_of_the_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    with pytest.raises(RuntimeError, match="in a temporary folder failed"):
+        files_of(write(tmp_path, smol()))
 
 
 def test_end_tokens_may_be_in_the_text_config_and_lie_within_the_models_vocabulary(tmp_path):
