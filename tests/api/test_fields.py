@@ -167,6 +167,26 @@ def test_enable_thinking_is_honoured_or_refused(path):
     assert refusal(path, enable_thinking=True).param == "enable_thinking"
 
 
+@pytest.mark.parametrize("path", [CHAT, TOKENIZE])
+def test_thinking_is_another_name_for_enable_thinking(path):
+    for wanted, kind in ((True, "enabled"), (False, "disabled")):
+        same = asked(path, THINKER, enable_thinking=wanted)
+        assert asked(path, THINKER, thinking={"type": kind}) == asked(path, THINKER, thinking=wanted) == same
+    assert asked(path, thinking={"type": "disabled"}) == asked(path)
+    assert refusal(path, thinking=True).param == "thinking"
+    assert refusal(path, THINKER, thinking=True, enable_thinking=False).param == "thinking"
+    budget = {"type": "enabled", "budget_tokens": 9}
+    assert refusal(path, THINKER, thinking=budget).param == "thinking.budget_tokens"
+
+
+@pytest.mark.parametrize("name", ["include_reasoning", "separate_reasoning"])
+def test_how_thinking_is_returned_matters_only_where_there_may_be_some(name):
+    for path in (CHAT, COMPLETIONS):
+        assert asked(path, **{name: False}) == asked(path)
+    for path in (CHAT, RESPOND):
+        assert refusal(path, THINKER, **{name: False}).param == name
+
+
 def test_enable_thinking_must_agree_with_the_effort():
     assert refusal(CHAT, THINKER, enable_thinking=True, reasoning_effort="none").param == "reasoning_effort"
     assert asked(CHAT, THINKER, enable_thinking=True, reasoning_effort="low")

@@ -29,6 +29,10 @@ def chat_choices(request: ChatRequest, served: Served) -> list[Choice]:
     if request.top_logprobs and not request.logprobs:
         raise invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true")
     turn = chat_turn(request, model)
+    for name in ("include_reasoning", "separate_reasoning"):
+        if turn.may_think and getattr(request, name) is False:
+            message = f"`{name}` cannot be false while the model may think; leave it out"
+            raise invalid(name, message, "unsupported_parameter")
     longest = max(served.context_lengths)
     tokenize = partial(model.prompt, param="messages", context_length=longest, add_special_tokens=False)
     prompt, images = illustrate(turn.prompt, request.messages, served, longest, tokenize, request.n or 1)
@@ -48,14 +52,22 @@ def chat_turn(request: ChatRequest, model: Model) -> Turn:
     return model.formats.turn(list(map(quoter.message, messages)), render, wanted_by(request), quoter.data)
 
 
+def _switch(request: ChatRequest) -> tuple[str, bool | None]:
+    """The field that turns thinking on or off, and what it says."""
+    if (given := request.thinking) is None:
+        return "enable_thinking", request.enable_thinking
+    wanted = given if isinstance(given, bool) else given.type == "enabled"
+    if request.enable_thinking not in (None, wanted):
+        raise invalid("thinking", "`thinking` contradicts `enable_thinking`; leave one out")
+    return "thinking", wanted
+
+
 def _thinking_variables(request: ChatRequest, model: Model) -> dict[str, Any]:
     """Most templates that let a model think know only on and off."""
-    effort, wanted, reads = request.reasoning_effort, request.enable_thinking, model.template.reads
+    effort, (switch, wanted), reads = request.reasoning_effort, _switch(request), model.template.reads
     if effort is not None:
         if wanted is (effort == "none"):
-            raise invalid(
-                "reasoning_effort", "`reasoning_effort` contradicts `enable_thinking`; leave one out"
-            )
+            raise invalid("reasoning_effort", f"`reasoning_effort` contradicts `{switch}`; leave one out")
         wanted = effort != "none"
     elif wanted is None:
         return {}
@@ -67,9 +79,7 @@ def _thinking_variables(request: ChatRequest, model: Model) -> dict[str, Any]:
         variables["reasoning_effort"] = effort
     if not variables and wanted != thinks:
         fact = "always thinks" if thinks else "does not think"
-        param, value = (
-            ("reasoning_effort", repr(effort)) if effort else ("enable_thinking", str(wanted).lower())
-        )
+        param, value = ("reasoning_effort", repr(effort)) if effort else (switch, str(wanted).lower())
         message = f"`{param}` cannot be {value}, since this model {fact}; leave it out"
         raise invalid(param, message, "unsupported_value")
     return variables

@@ -133,6 +133,10 @@ class SomeTools(Struct, tag="allowed_tools"):
     allowed_tools: AllowedTools
 
 
+class ThinkingSwitch(Struct):
+    type: Literal["enabled", "disabled"]
+
+
 ChatToolChoice = Literal["none", "auto", "required"] | NamedTool | SomeTools
 
 
@@ -148,6 +152,9 @@ class ChatRequest(GenerationRequest, kw_only=True):
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
     enable_thinking: bool | None = None
+    thinking: bool | ThinkingSwitch | None = None  # as the clients of DeepSeek and GLM say it
+    include_reasoning: bool | None = None
+    separate_reasoning: bool | None = None
 
     @property
     def grammar_field(self) -> str | None:

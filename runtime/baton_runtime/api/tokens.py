@@ -12,13 +12,14 @@ from baton_runtime.api.conversation import ChatMessage, Tool, pictures_in
 from baton_runtime.api.errors import invalid
 from baton_runtime.api.images.prompt import illustrate
 from baton_runtime.api.replies import Plan, Reply, Served, Usage
-from baton_runtime.api.requests import ChatRequest, ChatToolChoice, Effort
+from baton_runtime.api.requests import ChatRequest, ChatToolChoice, Effort, ThinkingSwitch
 from baton_runtime.api.unsupported import TOKENIZE, Neutral
 
 # Or the context's length, if that is more. Clients count tokens to learn that a text does not fit.
 MAX_COUNTED_TOKENS = 250_000
 
-_SHARED = ("messages", "tools", "tool_choice", "reasoning_effort", "enable_thinking")  # with a chat
+# With a chat.
+_SHARED = ("messages", "tools", "tool_choice", "reasoning_effort", "enable_thinking", "thinking")
 
 
 class TokenizeRequest(Body, kw_only=True):
@@ -30,6 +31,7 @@ class TokenizeRequest(Body, kw_only=True):
     tool_choice: ChatToolChoice | None = None
     reasoning_effort: Effort | None = None
     enable_thinking: bool | None = None
+    thinking: bool | ThinkingSwitch | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     add_special_tokens: bool | None = None

@@ -55,7 +55,6 @@ _GENERATING: Neutral = {
     **_all("return_hidden_states return_routed_experts return_sampling_mask return_meta_info", False),
     **_all("return_cached_tokens_details return_spec_tokens_details", False),
     **_all("return_flat_raw_output_top_logprobs decoder_input_details", False),
-    **_all("include_reasoning separate_reasoning", True),
     "top_n_tokens": (0,),
     "sampling_logprobs_mode": ("selected",),
     # State that a server would keep
@@ -72,7 +71,7 @@ _MESSAGE: Neutral = {
 }
 _CHAT_PROMPT: Neutral = {
     **_PATCHES,
-    **_all("chat_template task thinking"),
+    **_all("chat_template task"),
     **_all("functions documents", []),
     **_all("tool_prompt guideline", ""),
     "continue_final_message": (False,),
@@ -80,6 +79,7 @@ _CHAT_PROMPT: Neutral = {
 _CHAT_SHAPED: Neutral = {
     "messages": _MESSAGE,
     "reasoning": ({},),
+    "thinking": {"budget_tokens": (), "clear_thinking": ()},
     "tools": {
         **_all("parameters"),
         "defer_loading": (False,),
@@ -113,6 +113,8 @@ RESPONSES: Neutral = {
     **_all("previous_response_id previous_response conversation prompt"),
     **_all("context_management previous_input_messages", []),
     **_all("background enable_response_messages", False),
+    **_all("include_reasoning separate_reasoning", True),
+    "thinking": (),
     "background_options": {"completion_window": ("soonest",), "continuation_id": ()},
     "truncation": ("disabled",),
     "image": {"context_compression": ("auto", "disabled")},

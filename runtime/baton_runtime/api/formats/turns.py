@@ -32,6 +32,7 @@ class Turn:
     grammar: str | None
     kept_tokens: frozenset[int]
     splitter: Callable[[], Splitter]
+    may_think: bool
 
 
 def _tool_format(template: str, added: dict[str, int]) -> str | None:
@@ -84,9 +85,11 @@ class Formats:
             bound = wanted.choice == "none" and any(message.get("tool_calls") for message in messages)
         grammar = turn_grammar(wanted, self._syntax, thought, self._added) if bound or wanted.answer else None
         markers = [*(self._syntax.markers if tools else ())]
-        markers += [THINK, THINK_END] if thought in ("possible", "open") else []
+        may_think = thought in ("possible", "open")
+        markers += [THINK, THINK_END] if may_think else []
         kept = self._special.intersection(self._added.get(marker) for marker in markers)
-        return Turn(prompt, grammar, kept, partial(Splitter, wanted, self._syntax, thought, bool(grammar)))
+        splitter = partial(Splitter, wanted, self._syntax, thought, bool(grammar))
+        return Turn(prompt, grammar, kept, splitter, may_think)
 
     def _thought(self, prompt: str) -> Thought:
         if self.reasoning_format == "none":
