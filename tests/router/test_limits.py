@@ -14,6 +14,9 @@ from tokenizers import Tokenizer, models
 
 from baton_runtime.api.cancellation import Abandoned, stop_if_abandoned
 from baton_runtime.api.errors import ApiError
+from baton_runtime.api.formats import trial
+from baton_runtime.api.images.files import MAX_DECODING_BYTES
+from baton_runtime.api.images.prompt import MAX_SCALED_PIXELS
 from baton_runtime.api.model import Model
 from baton_runtime.options import ROUTER_MEMORY_MIB
 from baton_runtime.router import connections, room, threads
@@ -233,6 +236,14 @@ async def test_stalled_uploads_cannot_take_all_connections(service, connect):
 @pytest.mark.parametrize(("more", "room_mib"), [(-1000, 512), (0, 512), (100, 612)])
 async def test_requests_get_all_the_memory_that_a_pod_asks_for_beyond_the_default(more, room_mib):
     assert _room_bytes(str(ROUTER_MEMORY_MIB + more)) == room_mib * MIB
+
+
+async def test_a_pod_asks_for_the_sum_of_its_routers_limits():
+    measured = (225 + 155 + 45 + 35) * MIB  # the process, a second model, connections, the children's code
+    jobs = threads.SMALL_THREADS * sum(threads.SMALL_COST.values()) + threads.MEDIUM_COST_TOGETHER
+    large_job = MAX_DECODING_BYTES + 3 * MAX_SCALED_PIXELS
+    children = trial.QUICK_CHILDREN * trial.QUICK.memory_bytes + trial.FULL.memory_bytes
+    assert measured + room.DEFAULT_BYTES + jobs + large_job + children <= ROUTER_MEMORY_MIB * MIB
 
 
 async def test_only_so_many_heads_may_be_unfinished(service, connect, monkeypatch):
