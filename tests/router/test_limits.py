@@ -158,6 +158,21 @@ async def test_stalled_uploads_make_way_for_newer_ones(service, connect, monkeyp
     assert len(service.router.room.shares) == 1
 
 
+async def test_uploads_that_all_keep_coming_do_not_push_each_other_out(service, connect, monkeypatch):
+    monkeypatch.setattr(room, "MAX_UPLOADING_BYTES", 5 * MIB)
+    await service.start(ScriptedWorker())
+    step, rest = MIB // 2, b'{"prompt": [10], "max_tokens": 1}'
+    clients = [await connect(upload(4 * step + len(rest), 0)) for _ in range(3)]
+    await until(lambda: len(service.router.room.shares) == 3)
+    for client in clients * 4:
+        before = service.router.room.held
+        client.writer.write(b" " * step)
+        await until(lambda: not before <= service.router.room.held < before + step)  # noqa: B023
+    for client in clients:
+        client.writer.write(rest)
+        assert (await client.answer())[0] == 200
+
+
 async def test_a_stalled_upload_does_not_keep_a_router_from_leaving(service, connect):
     await service.start()
     client, idle = await connect(upload(99, 1)), await connect(b"GET /")

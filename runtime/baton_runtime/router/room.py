@@ -11,7 +11,7 @@ LARGE_BYTES = 4 << 20  # of one request
 LARGE_PART, SMALL_PART = 0.8, 0.9
 # An answer under way is never cut off below this. Its tokens are bounded by the workers' KV.
 ASSURED_BYTES = 8 << 20
-# Uploads of more than the first size have the second together.
+# Uploads of more than the first size may have more than the second together only while all keep coming.
 LARGE_UPLOAD_BYTES, MAX_UPLOADING_BYTES = 1 << 20, 128 << 20
 SLOW_SECONDS = 2
 
@@ -31,7 +31,8 @@ class Room:
     def __init__(self, size: int = DEFAULT_BYTES) -> None:
         self.size, self.held = size, 0
         self.shares: set[Share] = set()
-        self._uploads: dict[Share, None] = {}  # the large ones, oldest first
+        self._uploaded = 0  # bytes, by all so far
+        self._uploads: dict[Share, int] = {}  # the large ones, by that count at their last bytes
 
     def make_way(self, share: "Share", more: int, accepted: bool) -> None:
         needed = share.held + more
@@ -51,13 +52,18 @@ class Room:
         if not accepted or needed > ASSURED_BYTES:
             raise overloaded("this router's memory is full of other requests")
 
-    def count_upload(self, share: "Share") -> None:
-        self._uploads[share] = None
+    def count_upload(self, share: "Share", more: int, unfinished: int) -> None:
+        """One has stalled if the others have sent half of the limit since its last bytes."""
+        self._uploaded += more
+        self.end_upload(share)
+        if unfinished <= LARGE_UPLOAD_BYTES:
+            return
+        self._uploads[share] = self._uploaded
         while sum(each.held for each in self._uploads) > MAX_UPLOADING_BYTES:
-            reason = (
-                f"more than {MAX_UPLOADING_BYTES >> 20} MiB were being uploaded, and this upload was oldest"
-            )
-            next(iter(self._uploads)).evict(reason)
+            quietest, heard_at = next(iter(self._uploads.items()))
+            if self._uploaded - heard_at < MAX_UPLOADING_BYTES // 2:
+                break
+            quietest.evict(f"more than {MAX_UPLOADING_BYTES >> 20} MiB were being uploaded, and this stalled")
 
     def end_upload(self, share: "Share") -> None:
         self._uploads.pop(share, None)
@@ -84,11 +90,10 @@ class Share:
         room.held += more
 
     def hold_upload(self, size: int, *, complete: bool) -> None:
+        more = size - self._uses.get("body", 0)
         self.hold("body", size)
-        if complete:
-            self._room.end_upload(self)
-        elif size > LARGE_UPLOAD_BYTES and self in self._room.shares:
-            self._room.count_upload(self)
+        if self in self._room.shares:
+            self._room.count_upload(self, more, 0 if complete else size)
 
     def release(self, *uses: str) -> None:
         for use in uses:
