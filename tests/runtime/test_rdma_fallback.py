@@ -28,8 +28,8 @@ def working_card(monkeypatch):
     monkeypatch.setattr(Engines, "serve_rdma", lambda engines, devices: engines.serve_tcp())
 
 
-def transport(protocol):
-    return MooncakeTransport("127.0.0.2", "127.0.0.2", SECRET, torch.device("cpu"), protocol, "absent_0")
+def transport(protocol, host="127.0.0.2"):
+    return MooncakeTransport(host, host, SECRET, torch.device("cpu"), protocol, "absent_0")
 
 
 def protocol_between(prefill, decode, **changes):
@@ -62,6 +62,10 @@ def test_rdma_names_the_remedy_where_the_device_does_not_work():
 )
 def test_each_pair_uses_rdma_only_if_both_have_it(working_card, prefill, decode, used):
     assert protocol_between(transport(prefill), transport(decode)) == used
+
+
+def test_a_worker_may_go_by_a_host_name(working_card):
+    assert protocol_between(transport("auto", "localhost"), transport("auto", "localhost")) == "rdma"
 
 
 @pytest.mark.parametrize(("prefill", "decode", "strict"), [("rdma", "tcp", "that"), ("tcp", "rdma", "this")])

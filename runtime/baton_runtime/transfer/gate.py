@@ -88,6 +88,8 @@ class Pass:
 
     def __init__(self, address: str, key: bytes, host: str = "") -> None:
         try:
+            if host and ":" not in host:  # the relay knows hosts by address
+                host = socket.gethostbyname(host)
             with socket.create_connection(split_address(address), relay.ANSWER_SECONDS) as connection:
                 with connection.makefile("rb") as replies:
                     connection.sendall(relay.sign(key, replies.read(relay.NONCE_BYTES), host))

@@ -85,9 +85,9 @@ class MooncakeTransport:
         )
         may_use_tcp = endpoint.address and self._protocol != "rdma"
         if (engine := self._rdma) and endpoint.rdma_address:
-            # The side that is read may call back, to learn of this one's cards.
-            back = [self._engines.gate.admit(host)] if self._engines.gate else []
             try:
+                # The side that is read may call back, to learn of this one's cards.
+                back = [self._engines.gate.admit(host)] if self._engines.gate else []
                 return self._reader(engine, "rdma", endpoint.rdma_address, endpoint.base, passes + back)
             except TransferError as error:
                 if not may_use_tcp:
