@@ -141,6 +141,16 @@ def test_a_pass_that_falls_silent_ends(monkeypatch):
         assert caller.recv(1) == b"" and held  # Mooncake itself would wait for longer than `call` does
 
 
+def test_the_relay_outlasts_a_sigterm_to_all_of_a_workers_processes():
+    """In a process of its own, which would end with its relay."""
+    code = (
+        "import psutil; from baton_runtime.transfer import gate; "
+        "door = gate.Gate('127.0.0.2', '127.0.0.2', 's'); psutil.Process().children()[0].terminate(); "
+        "gate.take_pass(f'127.0.0.2:{door.port}', 's')"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_the_relay_goes_with_its_gate():
     before, door = set(psutil.Process().children()), gate.Gate("127.0.0.2", "127.0.0.2", SECRET)
     (process,) = set(psutil.Process().children()) - before

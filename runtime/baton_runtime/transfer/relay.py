@@ -9,6 +9,7 @@ import hmac
 import ipaddress
 import json
 import os
+import signal
 import socket
 import threading
 from collections import Counter, defaultdict
@@ -158,4 +159,5 @@ async def _obey(worker: socket.socket) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to every process, and the worker drains
     asyncio.run(_obey(socket.socket(fileno=0)))
