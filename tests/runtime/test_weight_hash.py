@@ -1,7 +1,9 @@
 """The hash of the weights, which is part of the fingerprint, covers every byte."""
 
+import gc
 import os
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +15,8 @@ from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.groups import Group
 from tests.support.damage import edited
 from tests.support.engines import load_engine
+from tests.support.packers import write_quantized
+from tests.support.sparse import write_sparse
 
 TENSORS = {
     "matrix": torch.arange(1 << 16).view(256, 256).bfloat16(),
@@ -69,3 +73,15 @@ def test_one_value_of_a_draft_model_changes_the_hash(tiny_model, tmp_path):
         for draft in (tiny_model, other)
     ]
     assert engines[0].weight_hash != engines[1].weight_hash
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization": "fp8"}])
+def test_no_file_stays_mapped_once_it_is_loaded_and_hashed(tiny_model, tmp_path, request, options):
+    model, draft = write_sparse(tmp_path / "model", "granite-moe"), str(tmp_path / "draft")
+    write_quantized(tiny_model, draft, "fp8-channel")
+    drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": draft}
+    gc.disable()  # a worker freezes its garbage along with the rest
+    request.addfinalizer(gc.enable)
+    engine = load_engine(model, max_total_tokens=64, **drafting, **options)
+    assert engine.weight_hash
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()

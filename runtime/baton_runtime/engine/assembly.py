@@ -136,6 +136,7 @@ def assemble(
             active -= sum(piece.target.nbytes for piece in destinations(model.tower)) if model.tower else 0
             engine.capture_graphs(_ladder(limits, active // len(model.mlps), attention, samples, at))
     engine.weight_hash = weight_hash.result() + (speculation.digest if speculation else "")
+    stored.close()
     return engine
 
 

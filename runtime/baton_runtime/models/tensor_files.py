@@ -43,6 +43,11 @@ class TensorFiles(Mapping[str, Tensor]):
             if _stamp(file) != stamp:
                 raise ConfigurationError(f"{file} changed while it was loaded; start again once it is saved")
 
+    def close(self) -> None:
+        """Unmaps the files. Loaders are in reference cycles, which would hold them for a worker's life."""
+        self._views.clear()
+        self.used.clear()
+
 
 def _stamp(file: Path) -> tuple[int, int, int]:
     try:

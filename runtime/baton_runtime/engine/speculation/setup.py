@@ -150,6 +150,7 @@ def load_speculation(
             small, own_loader = build_model(own, alone, stored)
             own_loader.fill(small)
             stored.check_unchanged()
+            stored.close()
             backend = build_attention("triton" if fused else "torch", own, limits, alone)
             sizes = own.vocab_size, config.vocab_size
             return Speculation(
@@ -160,6 +161,7 @@ def load_speculation(
         else:
             head = load_eagle(own, stored, alone)
         stored.check_unchanged()
+        stored.close()
     return Speculation(_head_drafter(head, model, own_plan, own, at), plan, _adopt(head, model), digest)
 
 
