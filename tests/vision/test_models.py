@@ -44,6 +44,17 @@ def test_logits_are_transformers_and_each_image_is_encoded_once(seeded, family, 
     assert engine.sight.encoded == sum(len(planned(model, chat).images) for chat in chats())
 
 
+def test_an_encoded_image_is_shared_only_within_a_cache_salt(seeded):
+    model, chat, counts = seeded("Qwen2VL"), ask("t5 ", noise(200, 190), " t6"), []
+    engine = load_engine(model)
+    for salt in (b"", b"a" * 32, b"a" * 32):
+        request = request_for(model, chat, 1)
+        request.cache_salt = salt
+        run(engine, [request], Scheduler(engine.limits))
+        counts.append(engine.sight.encoded)
+    assert counts == [1, 2, 2]
+
+
 @pytest.mark.parametrize("page_size", [1, 16])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_prefix_cache_tells_images_apart_and_keeps_positions(seeded, family, page_size):

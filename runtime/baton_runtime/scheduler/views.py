@@ -1,5 +1,7 @@
 """What a step needs to know of its requests' images."""
 
+from msgspec.structs import replace
+
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.step import Step, View
 
@@ -12,5 +14,7 @@ def views_of(step: Step, members: list[Request]) -> list[View]:
             end = step.ends[index]
             start = end - step.counts[index]
             shift = sum(image.shift for image in images if image.end <= start)
-            views.append((index, shift, [i for i in images if start < i.end and i.start < end]))
+            shown = [image for image in images if start < image.end and image.start < end]
+            # The encoder keeps its latest results by digest, and they too are shared only within a salt.
+            views.append((index, shift, [replace(i, digest=i.digest + request.cache_salt) for i in shown]))
     return views
