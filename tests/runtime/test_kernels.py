@@ -121,13 +121,6 @@ def test_sampling_draws_the_same_tokens(vocab):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_sampling_from_nan_logits_ends_inside_the_vocabulary():
-    params = sampling_rows([(0, 0, 1, 0), (1, 5, 0.5, 0), (1, 0, 0.5, 0)]).to(DEVICE)
-    logits, positions = random(3, 100) * torch.nan, torch.ones(3, dtype=torch.int32, device=DEVICE)
-    for kernels in (fused, plain):
-        assert all(0 <= token < 100 for token in kernels.sample(logits, params, positions).tolist())
-
-
 def assert_attends_like_torch(backend, shape, counts, lengths, padding=0):
     layout, tokens = layout_of(counts, lengths, shape.page_size, padding), sum(counts)
     q = random(layout.tokens, shape.heads + 2, shape.width, scale=2)[:, : shape.heads]

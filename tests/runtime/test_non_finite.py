@@ -32,7 +32,7 @@ def poisoned(tiny_model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("kernels", [plain, fused], ids=["torch", "triton"])
-@pytest.mark.parametrize("settings", [(0.0, 0, 1.0, 0), (1.0, 3, 0.5, 0)], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("settings", [(0.0, 0, 1.0, 0), (1.0, 3, 0.5, 0), (1.0, 0, 0.5, 0)])
 def test_one_nan_or_infinity_leaves_a_row_without_a_token(kernels, settings):
     logits = torch.zeros(5, 9000, device=DEVICE)
     logits[:, 7] = 50

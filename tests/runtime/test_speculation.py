@@ -346,7 +346,8 @@ def test_a_draft_model_is_fetched_at_its_revision_and_a_folder_may_have_an_at_si
 ):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(tiny_model, "small@v1")
-    with mock.patch("huggingface_hub.snapshot_download", return_value=tiny_model) as download:
+    monkeypatch.setattr("baton_runtime.hub.model_info", lambda *given, **more: mock.Mock(siblings=None))
+    with mock.patch("baton_runtime.hub.snapshot_download", return_value=tiny_model) as download:
         for source in ("small@v1", "team/small@refs/pr/1"):
             load_engine(
                 tiny_model, **SMALL, speculative_algorithm="STANDALONE", speculative_draft_model_path=source
