@@ -33,11 +33,16 @@ def read_tokenizer_files(checkpoint: Checkpoint, options: EngineOptions) -> Toke
     sources = [source for source in (generation, checkpoint.config) if source.get("eos_token_id") is not None]
     for source in sources or [text_config]:
         ids = source.get("eos_token_id")
-        eos.update([] if ids is None else ids if isinstance(ids, list) else [ids])
+        listed = [] if ids is None else ids if isinstance(ids, list) else [ids]
+        if not all(isinstance(each, int) for each in listed):
+            raise ConfigurationError(
+                f"model {checkpoint.name!r} has eos_token_id {ids!r}; give whole numbers"
+            )
+        eos.update(listed)
     # A chat fine-tune may name its end of turn only here, and keep the base model's id in its config.
     if stated.get("eos_token") and built.eos_token_id is not None:
-        size = text_config.get("vocab_size")
-        if not size or built.eos_token_id < size:  # transformers appends a token that it does not find
+        size = text_config.get("vocab_size")  # transformers appends a token that it does not find
+        if not isinstance(size, int) or built.eos_token_id < size:
             eos.add(built.eos_token_id)
     return TokenizerFiles(
         built.tokenizer,

@@ -1,6 +1,7 @@
 """A key of generation_config.json that changes transformers' answer is honoured or refused."""
 
 import json
+import shutil
 
 import pytest
 
@@ -63,3 +64,11 @@ def test_the_defaults_that_transformers_writes_out_are_taken():
     defaults = GenerationConfig().to_dict() | GenerationConfig._get_default_generation_params()
     assert model_with(**defaults).biases == {}
     assert model_with(do_sample=False, typical_p=0.5).defaults == {"temperature": 0}
+
+
+@pytest.mark.parametrize("ids", ["2", [2, "</s>"], [[2]]])
+def test_an_end_token_that_is_no_number_is_refused(tiny_model, tmp_path, ids):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ids}))
+    with pytest.raises(ConfigurationError, match=r"has eos_token_id .*; give whole numbers"):
+        read_tokenizer_files(Checkpoint(str(folder), None), EngineOptions())
