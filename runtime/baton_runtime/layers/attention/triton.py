@@ -1,5 +1,7 @@
 """Baton's own attention kernels: the lists of work that they run on, and their tiles."""
 
+from functools import cache
+
 import numpy as np
 import torch
 import triton
@@ -21,6 +23,7 @@ def decode_tile(crowd: float) -> dict[str, int]:
     return {"BLOCK_KEYS": block, "num_warps": 2, "num_stages": stages}
 
 
+@cache  # it asks the driver, and a chain's attention calls it for each layer
 def tile_shrink(head_bytes: int, device: torch.device) -> int:
     """By how much tiles must have fewer rows. They are sized for heads of 256 bytes, in 96 KiB."""
     return max(1, head_bytes * (1 if shared_bytes(device) >= 96 << 10 else 2) // 256)
