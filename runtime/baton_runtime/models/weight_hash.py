@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from xxhash import xxh3_64
 
 from baton_runtime.models.tensor_files import TensorFiles
+from baton_runtime.models.weights import require_same_names
 from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.groups import Group
 
@@ -23,9 +24,7 @@ class WeightHash:
 
     def __init__(self, stored: TensorFiles, replica: Group) -> None:
         self._stored, self._replica, self._names = stored, replica, sorted(stored)
-        names = _hash(" ".join(self._names))
-        if sum(replica.least([names, -names])):
-            raise ConfigurationError("the ranks of this replica have checkpoints with different tensors")
+        require_same_names(self._names, replica)
         threads = ThreadPoolExecutor(THREADS, "weight-hash")
         share = self._own_share()
         self._parts = [threads.submit(self._hash_tensors, share[n::THREADS]) for n in range(THREADS)]

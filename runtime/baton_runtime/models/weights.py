@@ -113,10 +113,15 @@ def _differ(head: Tensor, table: Tensor) -> bool:
     return quantized or not torch.equal(head, table)
 
 
-def wanted_by_none(names: list[str], wanted: set[str], replica: Group) -> list[str]:
-    """A rank cannot tell another's tensor from one that has no place, so they compare."""
+def require_same_names(names: list[str], replica: Group) -> None:
+    """Ranks call it before they exchange a value for each name."""
     digest = zlib.crc32(" ".join(names).encode())
     if sum(replica.least([digest, -digest])):
         raise ConfigurationError("the ranks of this replica have checkpoints with different tensors")
+
+
+def wanted_by_none(names: list[str], wanted: set[str], replica: Group) -> list[str]:
+    """A rank cannot tell another's tensor from one that has no place, so they compare."""
+    require_same_names(names, replica)
     unwanted = replica.least([name not in wanted for name in names])
     return [name for name, by_all in zip(names, unwanted, strict=True) if by_all]
