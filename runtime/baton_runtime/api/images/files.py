@@ -17,9 +17,8 @@ FORMATS = ("PNG", "JPEG", "WEBP")
 MAX_IMAGES = 32
 MAX_FILE_BYTES = 10 << 20
 MAX_PIXELS = 36_000_000
-MAX_DECODING_BYTES = (
-    8 * MAX_PIXELS
-)  # Pillow keeps a pixel in 4 bytes, and `decode` has an image twice at most
+# Pillow keeps a pixel in 4 bytes, and `decode` has an image twice at most.
+MAX_DECODING_BYTES = 8 * MAX_PIXELS
 MAX_ASPECT = 200
 MAX_SCANS = 64  # of a JPEG. Each is a pass over all of its pixels, and encoders write about 10.
 STRIP_PIXELS = 1 << 18

@@ -169,9 +169,8 @@ class Verifier(Engine):
             sequences,
             sequences.query_starts[-1:],
             lambda each: Spread(self._at.groups, [count * each for count in counts]),
-            lambda logits, after: self._draw_after(
-                arrays.sampling, logits, after
-            ).relu_(),  # any draft will do
+            # Where a drafter's logits are not finite, any real token will do as its draft.
+            lambda logits, after: self._draw_after(arrays.sampling, logits, after).relu_(),
             self._variants.of(len(rows)) if self._variants else None,
         )
         drafts = self._drafter.propose(round)
