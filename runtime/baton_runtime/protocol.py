@@ -194,29 +194,29 @@ class Output(Struct, array_like=True, omit_defaults=True):
 # Messages
 
 
-class Tagged(Struct, tag=True):
-    pass
+class Tagged(Struct, tag_field="type"):
+    """A message. Its `tag` and its fields' names travel, and pods of other releases know it by them."""
 
 
-class Hello(Tagged):
+class Hello(Tagged, tag="Hello"):
     """Opens a link. The other side answers with a `Heartbeat`."""
 
 
-class Heartbeat(Tagged):
+class Heartbeat(Tagged, tag="Heartbeat"):
     pass
 
 
-class Goodbye(Tagged):
+class Goodbye(Tagged, tag="Goodbye"):
     """Closes a link."""
 
     reason: str
 
 
-class Subscribe(Tagged):
+class Subscribe(Tagged, tag="Subscribe"):
     """Router to worker: send `Report`s from now on. The first lists the whole prefix cache."""
 
 
-class Report(Tagged):
+class Report(Tagged, tag="Report"):
     """Worker to router, several times a second. Digests are those of `prefix_digests`."""
 
     load: Load
@@ -224,7 +224,7 @@ class Report(Tagged):
     evicted: list[int] = field(default_factory=list)
 
 
-class Generate(Tagged):
+class Generate(Tagged, tag="Generate"):
     """Router to decode worker. `id` is unique on its link, so each attempt has its own."""
 
     id: int
@@ -237,19 +237,19 @@ class Generate(Tagged):
     images: tuple[Image, ...] = ()  # in the prompt's order
 
 
-class Abort(Tagged):
+class Abort(Tagged, tag="Abort"):
     """Router to decode worker. It has no answer, and an unknown `id` is ignored."""
 
     id: int
 
 
-class Outputs(Tagged):
+class Outputs(Tagged, tag="Outputs"):
     """Decode worker to router, once a step."""
 
     items: list[Output]
 
 
-class Probe(Tagged):
+class Probe(Tagged, tag="Probe"):
     """Router to decode worker: prove with a small real handoff that KV comes from this prefill worker.
 
     It shares its ids with `Generate` and `Abort`, and has one `Output`: `finish` or `failure`.
@@ -260,7 +260,7 @@ class Probe(Tagged):
     prefill: str
 
 
-class Prefill(Tagged):
+class Prefill(Tagged, tag="Prefill"):
     """Decode to prefill: compute the KV of `tokens` and offer it from position `start` on."""
 
     handoff: int
@@ -279,7 +279,7 @@ class Prefill(Tagged):
     cache_salt: bytes = b""
 
 
-class Chunk(Tagged):
+class Chunk(Tagged, tag="Chunk"):
     """Prefill to decode: the KV of positions [start, end) lies packed in `slot` on the ranks of `lane`."""
 
     handoff: int
@@ -295,40 +295,40 @@ class Chunk(Tagged):
     checksums: tuple[tuple[int, ...], ...] = ()  # of each of `Prefill.parts`, as it was packed
 
 
-class Confirm(Tagged):
+class Confirm(Tagged, tag="Confirm"):
     """Decode to prefill: I have read this chunk. Did its lease hold?"""
 
     handoff: int
     lease: int
 
 
-class Held(Tagged):
+class Held(Tagged, tag="Held"):
     """Prefill to decode: the chunk was untouched from its announcement to your `Confirm`."""
 
     handoff: int
     lease: int
 
 
-class Renew(Tagged):
+class Renew(Tagged, tag="Renew"):
     """Decode to prefill: I still want these."""
 
     handoffs: list[int]
 
 
-class Release(Tagged):
+class Release(Tagged, tag="Release"):
     """Decode to prefill: this handoff is over, complete or not."""
 
     handoff: int
 
 
-class Refused(Tagged):
+class Refused(Tagged, tag="Refused"):
     """Prefill to decode: this handoff is over, and no unconfirmed chunk of it may be used."""
 
     handoff: int
     failure: Failure
 
 
-class Join(Tagged):
+class Join(Tagged, tag="Join"):
     """A rank to its leader. `settings` are the flags on which a replica's ranks must agree."""
 
     rank: int
@@ -336,7 +336,7 @@ class Join(Tagged):
     settings: dict[str, str]
 
 
-class Ask(Tagged):
+class Ask(Tagged, tag="Ask"):
     """Leader to rank: an errand, as `errands.py` encodes it."""
 
     id: int
@@ -344,7 +344,7 @@ class Ask(Tagged):
     body: Raw
 
 
-class Reply(Tagged):
+class Reply(Tagged, tag="Reply"):
     id: int
     body: Raw
 
