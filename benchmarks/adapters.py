@@ -18,9 +18,9 @@ import aiohttp
 import torch
 from safetensors.torch import save_file
 
-from baton_runtime.checkpoint import Checkpoint
+from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.layers.config import ModelConfig
-from baton_runtime.models.catalog import read_config
+from baton_runtime.models.registry import read_config
 from benchmarks.start import serving
 
 

@@ -20,15 +20,15 @@ import triton
 from msgspec import structs
 from triton.backends.compiler import GPUTarget
 
-from baton_runtime.checkpoint import Checkpoint
+from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.kernels import launching
-from baton_runtime.kernels.quantized import KVScales, Scheme
+from baton_runtime.kernels.quantized.matrix import KVScales, Scheme
 from baton_runtime.layers.config import Quantization
-from baton_runtime.models.catalog import read_config
-from baton_runtime.models.quantization import settle_quantization
+from baton_runtime.loader.quantization import settle_quantization
+from baton_runtime.models.registry import read_config
 from baton_runtime.options import EngineOptions
-from baton_runtime.scheduler.limits import Limits
-from baton_runtime.scheduler.step import Step
+from baton_runtime.scheduler.limits import EngineLimits
+from baton_runtime.scheduler.output import ScheduledBatch
 
 SHARED_BYTES = {
     capability: kib << 10
@@ -91,24 +91,24 @@ def main() -> int:
     parser.add_argument("--weights", choices=SCHEMES, help="how the weights are quantized, if they are")
     flags = parser.parse_args()
     compiled, device = compile_instead_of_launching(flags.capability), torch.device("meta")
-    from baton_runtime.engine.backends import build_attention, fused_placement
-    from baton_runtime.engine.engine import Engine
+    from baton_runtime.model_runner.backends import build_attention, fused_placement
+    from baton_runtime.model_runner.runner import ModelRunner
     from baton_runtime.models.decoder import Decoder
 
     config = read_config(Checkpoint(flags.model, None).config, None)
     config = settle_quantization(config, EngineOptions(kv_cache_dtype=flags.kv_cache_dtype), device)
     config = structs.replace(config, quantization=Quantization(method="fp8") if flags.weights else None)
-    limits = Limits(vocab_size=config.vocab_size, context_length=max(flags.tokens), **LIMITS)
+    limits = EngineLimits(vocab_size=config.vocab_size, context_length=max(flags.tokens), **LIMITS)
     at = fused_placement(config, device, getattr(torch, flags.dtype), "none")
     at = replace(at, kv_scales=lambda name: KVScales() if config.fp8_kv else None)
     at = replace(at, scheme=lambda names: SCHEMES.get(flags.weights))
-    engine = Engine(
+    engine = ModelRunner(
         Decoder(config, at), at.kernels, build_attention("triton", config, limits, at), limits, device, True
     )
     for tokens in flags.tokens:
         decodes, known = tokens if tokens <= limits.max_running else 0, len(compiled)
         counts = [1] * decodes or [tokens]
-        step = Step(list(range(len(counts))), counts, counts, [0] * tokens, decodes)
+        step = ScheduledBatch(list(range(len(counts))), counts, counts, [0] * tokens, decodes)
         engine.forward(*engine._prepare(step, None), not decodes)
         print(f"{'a decode' if decodes else 'a prefill'} of {tokens} tokens adds:")
         for kernel in list(compiled.values())[known:]:

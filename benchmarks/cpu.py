@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from tests.support.checkpoints import SMOLLM, reference
-from tests.support.deployment import Deployment
+from tests.support.models.checkpoints import SMOLLM, reference
+from tests.support.processes.deployment import Deployment
 
 ROUNDS = 3
 

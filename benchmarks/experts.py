@@ -14,16 +14,16 @@ import httpx
 import torch
 from tokenizers import Tokenizer
 
-from baton_runtime.checkpoint import Checkpoint
-from baton_runtime.engine.engine import Engine
-from baton_runtime.kernels.plain_experts import Routing
-from baton_runtime.layers.mixture import Mixture
+from baton_runtime.checkpoint.files import Checkpoint
+from baton_runtime.checkpoint.tokenizer_files import read_tokenizer_files
+from baton_runtime.kernels.moe.reference import Routing
+from baton_runtime.layers.moe.layer import MoE
+from baton_runtime.model_runner.runner import ModelRunner
 from baton_runtime.options import EngineOptions
-from baton_runtime.protocol import SamplingParams
-from baton_runtime.tokenizer_files import read_tokenizer_files
-from baton_runtime.tuning.trial import microseconds
+from baton_runtime.protocol.messages import SamplingParams
+from baton_runtime.tools.tuning.timing import microseconds
 from benchmarks.step import copy_bandwidth
-from tests.support.engines import generate, load_engine
+from tests.support.runners.in_process import generate, load_engine
 
 PEAK_TFLOPS = 989  # NVIDIA's figure for dense bfloat16 on the H100 SXM and the H200
 
@@ -42,14 +42,14 @@ def ask(url: str, tokenizer: Tokenizer, prompts: list[list[int]], count: int) ->
     return [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
 
 
-def routes(engine: Engine, layers: list[Mixture], texts: list[list[int]]) -> torch.Tensor:
+def routes(engine: ModelRunner, layers: list[MoE], texts: list[list[int]]) -> torch.Tensor:
     """The experts of each token: [layers, texts, tokens, top_k]. Texts are cut to the shortest."""
     seen, length = [[] for _ in layers], min(map(len, texts))
     hooks = [
         layer.experts.register_forward_pre_hook(lambda _, given, to=to: to.append(given[1].experts))
         for layer, to in zip(layers, seen, strict=True)
     ]
-    engine._ladder = None  # a graph calls no hooks
+    engine._capture_sizes = None  # a graph calls no hooks
     for text in texts:
         generate(engine, [text[:length]], SamplingParams(1))
     for hook in hooks:
@@ -71,7 +71,7 @@ def print_load(name: str, chosen: torch.Tensor, experts: int) -> None:
 
 
 @torch.inference_mode()
-def print_shares(layers: list[Mixture], chosen: torch.Tensor, bandwidth: float, peak: float) -> None:
+def print_shares(layers: list[MoE], chosen: torch.Tensor, bandwidth: float, peak: float) -> None:
     """chosen: [layers, tokens, top_k]. The time is of grouping, both products and combining."""
     up, down = layers[0].experts.weights
     routings = [Routing(each.clone(), torch.full_like(each, 0.1, dtype=torch.float32)) for each in chosen]
@@ -98,7 +98,7 @@ def main() -> None:
     options, bandwidth = EngineOptions.from_flags(flags), copy_bandwidth() if on_gpu else 0
     engine = load_engine(flags.model, "cuda:0" if on_gpu else "cpu", **options.model_dump(exclude_unset=True))
     # The last layer sees only each text's last token.
-    if not (layers := [mlp for mlp in engine.model.mlps[:-1] if isinstance(mlp, Mixture)]):
+    if not (layers := [mlp for mlp in engine.model.mlps[:-1] if isinstance(mlp, MoE)]):
         parser.error("the model has no experts")
     rng, start, experts = random.Random(0), flags.prompt_tokens, layers[0].router.rule.experts
     prompts = [rng.choices(range(engine.limits.vocab_size), k=start) for _ in range(flags.streams)]

@@ -11,8 +11,8 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.checkpoints import SMOLLM
-from tests.support.deployment import MODEL_NAME, Deployment
+from tests.support.models.checkpoints import SMOLLM
+from tests.support.processes.deployment import MODEL_NAME, Deployment
 
 ROUNDS = 3
 PERSON = {

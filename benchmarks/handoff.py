@@ -19,20 +19,20 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from baton_runtime.engine.pool import KVPool
-from baton_runtime.kernels.plain import Kernels
-from baton_runtime.protocol import Region
-from baton_runtime.transfer.mooncake import MooncakeTransport
-from baton_runtime.transfer.ports import SLOTS
-from baton_runtime.transfer.staging import SLOT_BYTES
-from tests.support.deployment import Deployment
+from baton_runtime.kernels.reference import Kernels
+from baton_runtime.kv_transfer.peers import SLOTS
+from baton_runtime.kv_transfer.staging import SLOT_BYTES
+from baton_runtime.kv_transfer.transports.mooncake.transport import MooncakeTransport
+from baton_runtime.model_runner.kv_pool import KVPool
+from baton_runtime.protocol.messages import KVRegion
+from tests.support.processes.deployment import Deployment
 
 PIECE_BYTES = 64 << 20
 PIECES = 32
 PROMPTS = 12
 DIRECT, GATED = "127.0.0.1", "127.0.0.2"  # any address but the first gets a gate, as a pod's does
 LAYOUTS = ["unified", "local", "mooncake"]
-REGIONS = tuple(Region(name, (0, 32), (0, 8), 128, "bfloat16") for name in "kv")  # Llama 3 8B's
+REGIONS = tuple(KVRegion(name, (0, 32), (0, 8), 128, "bfloat16") for name in "kv")  # Llama 3 8B's
 
 
 def expose_pieces(pipe: Connection, device: str, host: str, secret: str) -> None:
@@ -124,9 +124,10 @@ def compare(unit: str, measures: dict[str, Callable[[], float]], rounds: int) ->
     figures = [[measure() for measure in measures.values()] for _ in range(rounds)]
     baseline = statistics.median(row[0] for row in figures)
     for name, column in zip(measures, zip(*figures, strict=True), strict=True):
-        median, spread = statistics.median(column), f"{min(column):.2f} to {max(column):.2f}"
+        median, dp_gather = statistics.median(column), f"{min(column):.2f} to {max(column):.2f}"
         print(
-            f"{name}: {median:.2f} {unit}, {median / baseline:.1%}; {spread} in {rounds} rounds", flush=True
+            f"{name}: {median:.2f} {unit}, {median / baseline:.1%}; {dp_gather} in {rounds} rounds",
+            flush=True,
         )
 
 

@@ -18,8 +18,8 @@ import aiohttp
 import psutil
 import uvloop
 
-from tests.support.checkpoints import VOCAB, write_checkpoint
-from tests.support.deployment import Deployment, request_body
+from tests.support.models.checkpoints import VOCAB, write_checkpoint
+from tests.support.processes.deployment import Deployment, request_body
 
 # Large enough that the workers are the bottleneck, and not this process on the same cores.
 SHAPE = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 64}

@@ -14,15 +14,15 @@ from unittest import mock
 import numpy as np
 from tokenizers import Tokenizer
 
-from baton_runtime.checkpoint import Checkpoint
+from baton_runtime.checkpoint.files import Checkpoint
+from baton_runtime.checkpoint.tokenizer_files import read_tokenizer_files
 from baton_runtime.kernels import onednn
 from baton_runtime.options import EngineOptions
-from baton_runtime.protocol import SamplingParams
-from baton_runtime.tokenizer_files import read_tokenizer_files
-from tests.support import packers
-from tests.support.checkpoints import SMOLLM
-from tests.support.engines import load_engine, serve
-from tests.support.quantized import RoundingKernels
+from baton_runtime.protocol.messages import SamplingParams
+from tests.support.kernels.quantized import RoundingKernels
+from tests.support.models import quantizers
+from tests.support.models.checkpoints import SMOLLM
+from tests.support.runners.in_process import load_engine, serve
 
 # The model's 576 inputs are no whole groups of 128.
 BLOCKS = {"awq": 64}
@@ -56,10 +56,10 @@ def main() -> None:
         print(f"{name:42} {np.exp(plain.mean() + mean):.3f} {np.expm1(mean):+.1%} ± {error:.1%}", flush=True)
 
     report("FP8 KV cache", source, kv_cache_dtype="fp8_e4m3")
-    for form in packers.FORMATS:
+    for form in quantizers.FORMATS:
         # The model has no experts, so the matrices whose inputs are whole groups stand in for them.
-        with tempfile.TemporaryDirectory() as folder, mock.patch.object(packers, "EXPERT", ".down_proj"):
-            report(form, packers.write_quantized(source, folder, form, BLOCKS.get(form, 128)))
+        with tempfile.TemporaryDirectory() as folder, mock.patch.object(quantizers, "EXPERT", ".down_proj"):
+            report(form, quantizers.write_quantized(source, folder, form, BLOCKS.get(form, 128)))
             if form != "awq":
                 with mock.patch.object(onednn, "OneDnnKernels", Rounding):
                     report(f"{form}, with rounded activations", folder)

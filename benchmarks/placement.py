@@ -21,9 +21,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from baton_runtime.bench.traces import BLOCK_TOKENS, TraceError, read_trace
-from baton_runtime.protocol import VERSION, Load, Report, WorkerInfo
-from baton_runtime.router.placement import View, choose
+from baton_runtime.load import WorkerLoad
+from baton_runtime.protocol.messages import VERSION, LoadReport, WorkerInfo
+from baton_runtime.router.workers.placement import View, choose
+from baton_runtime.tools.bench.traces import BLOCK_TOKENS, TraceError, read_trace
 
 PREFILL_TOKENS_PER_SECOND = 12_000
 SECONDS_PER_OUTPUT_TOKEN = 0.03
@@ -64,9 +65,9 @@ class Cache:
             self._changes[self._blocks.popitem(last=False)[0]] = False
         return hits * BLOCK_TOKENS
 
-    def report(self, load: Load) -> Report:
+    def report(self, load: WorkerLoad) -> LoadReport:
         changes, self._changes = self._changes, {}
-        return Report(load, [d for d in changes if changes[d]], [d for d in changes if not changes[d]])
+        return LoadReport(load, [d for d in changes if changes[d]], [d for d in changes if not changes[d]])
 
 
 class Worker:
@@ -94,7 +95,7 @@ def simulate(
     def report(index: int, now: float) -> None:
         worker = pool[index]
         pending = round(max(worker.busy_until - now, 0) * PREFILL_TOKENS_PER_SECOND)
-        message = worker.cache.report(Load(running=worker.running, pending_tokens=pending))
+        message = worker.cache.report(WorkerLoad(running=worker.running, pending_tokens=pending))
         for router in views:
             router[index].update(message, now)
         at(now + REPORT_SECONDS, partial(report, index, now + REPORT_SECONDS))

@@ -12,16 +12,16 @@ from typing import NamedTuple
 
 import torch
 
-from baton_runtime.kernels.fused_quantized import FusedQuantizedExperts
 from baton_runtime.kernels.launching import shared_bytes
-from baton_runtime.kernels.plain import Norm
-from baton_runtime.kernels.plain_experts import ExpertWeights
-from baton_runtime.kernels.quantized import Matrix, Quantized
-from baton_runtime.kernels.tiles import ExpertShape, fallback
-from baton_runtime.tuning.trial import microseconds
-from tests.support.experts import routing_for
-from tests.support.quantized import SCHEMES, kernels, random_matrix
-from tests.support.twins import DEVICE, random
+from baton_runtime.kernels.moe.reference import ExpertWeights
+from baton_runtime.kernels.moe.tiles import ExpertShape, fallback
+from baton_runtime.kernels.quantized.fused import FusedQuantizedExperts
+from baton_runtime.kernels.quantized.matrix import Matrix, Quantized
+from baton_runtime.kernels.reference import Norm
+from baton_runtime.tools.tuning.timing import microseconds
+from tests.support.kernels.compare import DEVICE, random
+from tests.support.kernels.moe import routing_for
+from tests.support.kernels.quantized import SCHEMES, kernels, random_matrix
 
 EXPERTS = ExpertShape(128, 8, 2048, 768, 0)
 # Outputs and inputs. The first of each pair of products norms, and the second adds to the residual.

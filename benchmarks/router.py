@@ -22,11 +22,11 @@ import psutil
 import uvloop
 from tokenizers import Tokenizer, models
 
-from baton_runtime import protocol as wire
-from baton_runtime.addresses import split_address
-from baton_runtime.links import Link, Listener
+from baton_runtime.kv_transfer.bootstrap import BootstrapServer
 from baton_runtime.options import API_KEY_ENV, SECRET_ENV
-from baton_runtime.transfer.bootstrap import BootstrapServer
+from baton_runtime.protocol import messages as wire
+from baton_runtime.protocol.addresses import split_address
+from baton_runtime.protocol.connection import Connection, Listener
 
 VOCABULARY = 32_000
 
@@ -35,7 +35,7 @@ class SyntheticWorker:
     def __init__(self, streams: int, rate: float) -> None:
         self._streams, self._step_seconds = streams, streams / rate
         self.linked = False
-        self._requests: list[wire.Generate] = []
+        self._requests: list[wire.GenerateRequest] = []
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self, secret: str) -> str:
@@ -64,30 +64,30 @@ class SyntheticWorker:
         )
         return f"127.0.0.1:{await self.server.start('127.0.0.1', 0)}"
 
-    def _on_message(self, link: Link, message: wire.Message) -> None:
+    def _on_message(self, link: Connection, message: wire.Message) -> None:
         if isinstance(message, wire.Subscribe):
             self.linked = True
             self._tasks.append(asyncio.create_task(self._report(link)))
-        elif isinstance(message, wire.Generate):
+        elif isinstance(message, wire.GenerateRequest):
             self._requests.append(message)
             if len(self._requests) == self._streams:
                 self._tasks.append(asyncio.create_task(self._decode(link)))
 
-    async def _report(self, link: Link) -> None:
+    async def _report(self, link: Connection) -> None:
         while True:
-            link.send(wire.Report(wire.Load()))
+            link.send(wire.LoadReport(wire.WorkerLoad()))
             await asyncio.sleep(0.25)
 
-    async def _decode(self, link: Link) -> None:
+    async def _decode(self, link: Connection) -> None:
         steps = self._requests[0].params.max_tokens
-        outputs = [wire.Output(request.id, [0]) for request in self._requests]
+        outputs = [wire.RequestOutput(request.id, [0]) for request in self._requests]
         began = time.perf_counter()
         for step in range(steps):
             for output in outputs:
                 output.tokens[0] = (output.id * 7919 + step) % VOCABULARY
-                output.start = None if step else wire.Start(0, 0, 0, 0, 0, "no_prefill")
+                output.start = None if step else wire.FirstTokenStats(0, 0, 0, 0, 0, "no_prefill")
                 output.finish = "length" if step == steps - 1 else None
-            link.send(wire.Outputs(outputs))
+            link.send(wire.OutputBatch(outputs))
             await asyncio.sleep(max(began + (step + 1) * self._step_seconds - time.perf_counter(), 0))
         self.finished_at = time.perf_counter()
 

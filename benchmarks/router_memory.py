@@ -29,16 +29,17 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 from tokenizers import Tokenizer
 
-from baton_runtime.addresses import split_address
 from baton_runtime.descriptors import raise_descriptor_limit
-from baton_runtime.imaging import BICUBIC, Grid, ImageRules
 from baton_runtime.options import SECRET_ENV
-from baton_runtime.router import connections
-from tests.router.scripted import SECRET, Job, ScriptedWorker, count_on, word_files
+from baton_runtime.protocol.addresses import split_address
+from baton_runtime.protocol.images import BICUBIC, Grid, ImageRules
+from baton_runtime.router.http import connections
+from tests.support.fakes.worker import SECRET, Job, ScriptedWorker, count_on, word_files
+from tests.support.paths import FIXTURES
 
 MIB = 1 << 20
 CHAT = "/v1/chat/completions"
-PROSE = (Path(__file__).parents[1] / "tests/serving/prose.txt").read_text()
+PROSE = (FIXTURES / "prose.txt").read_text()
 TEMPLATE = """{% for m in messages %}{% for part in m.content %}
 {{- part.text if part.type == 'text' else 'IMAGE' }}{% endfor %}{% endfor %}"""
 

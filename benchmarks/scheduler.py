@@ -6,11 +6,11 @@ Usage: python benchmarks/scheduler.py
 import random
 import time
 
-from baton_runtime.protocol import SamplingParams
-from baton_runtime.scheduler.limits import Limits
+from baton_runtime.protocol.messages import SamplingParams
+from baton_runtime.scheduler.limits import EngineLimits
+from baton_runtime.scheduler.output import ModelRunnerOutput
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
-from baton_runtime.scheduler.step import Result
 
 PAGES, PAGE_SIZE = 1 << 18, 16
 PROMPT_TOKENS = 1024
@@ -26,11 +26,11 @@ def add(scheduler: Scheduler, prompt_tokens: int, max_tokens: int) -> None:
 def step(scheduler: Scheduler) -> None:
     planned = scheduler.schedule()
     assert planned
-    scheduler.commit([Result([7] * len(planned[0].rows))])
+    scheduler.commit([ModelRunnerOutput([7] * len(planned[0].rows))])
 
 
 def microseconds(requests: int, full_cache: bool) -> float:
-    scheduler = Scheduler(Limits(30000, 1 << 15, PAGES, PAGE_SIZE, requests, requests, 1 << 20))
+    scheduler = Scheduler(EngineLimits(30000, 1 << 15, PAGES, PAGE_SIZE, requests, requests, 1 << 20))
     for _ in range(PAGES * PAGE_SIZE // 8192 if full_cache else 0):
         add(scheduler, 8192, 1)
         step(scheduler)

@@ -22,12 +22,12 @@ import httpx
 import psutil
 import torch
 
-from baton_runtime.kernels.plain import Kernels
-from baton_runtime.protocol import SamplingParams
-from tests.support.checkpoints import VOCAB, ids_of, reference, write_checkpoint
-from tests.support.deployment import Deployment, Process, wait_until
-from tests.support.engines import generate, load_engine
-from tests.support.sampling import sampling_rows
+from baton_runtime.kernels.reference import Kernels
+from baton_runtime.protocol.messages import SamplingParams
+from tests.support.kernels.sampling import sampling_rows
+from tests.support.models.checkpoints import VOCAB, ids_of, reference, write_checkpoint
+from tests.support.processes.deployment import Deployment, Process, wait_until
+from tests.support.runners.in_process import generate, load_engine
 
 CLIENTS = 24
 WARM_UP_REQUESTS = 200

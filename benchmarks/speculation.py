@@ -8,10 +8,10 @@ import time
 
 import transformers
 
-from baton_runtime.protocol import SamplingParams
-from tests.support.checkpoints import SMOLLM
-from tests.support.engines import generate, load_engine
-from tests.support.speculation import paced
+from baton_runtime.protocol.messages import SamplingParams
+from tests.support.models.checkpoints import SMOLLM
+from tests.support.runners.in_process import generate, load_engine
+from tests.support.runners.speculation import paced
 
 LETTER = """Dear Ms. Alvarez, thank you for you're letter of 3 March. We have recieved the two boxes of \
 glass jars that you sent, but the lids was missing from one of them. Could you send twelve more lids \
@@ -52,7 +52,8 @@ def main() -> None:
             outputs += generate(engine, [prompt], params, scheduler)
             seconds.append(time.process_time() - began)
         print(
-            f"{name}: {len(outputs[1])} tokens, {1 + fixed.accepted_draft_tokens / len(fixed.pace.runs):.2f} "
+            f"{name}: {len(outputs[1])} tokens, "
+            f"{1 + fixed.accepted_draft_tokens / len(fixed.draft_length.runs):.2f} "
             f"a step with 4 drafts, {'equal' if outputs[0] == outputs[1] else 'UNEQUAL'} outputs; "
             f"{seconds[1]:.1f} s of CPU time, and {seconds[0]:.1f} without drafts",
             flush=True,

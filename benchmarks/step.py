@@ -8,16 +8,16 @@ import time
 
 import torch
 
-from baton_runtime.checkpoint import Checkpoint
-from baton_runtime.engine.assembly import assemble
-from baton_runtime.engine.engine import Engine
-from baton_runtime.layers.mixture import Mixture
-from baton_runtime.models.catalog import read_config
-from baton_runtime.models.weights import destinations
+from baton_runtime.checkpoint.files import Checkpoint
+from baton_runtime.layers.moe.layer import MoE
+from baton_runtime.loader.weights import weight_shards
+from baton_runtime.model_runner.build import build_runner
+from baton_runtime.model_runner.runner import ModelRunner
+from baton_runtime.models.registry import read_config
 from baton_runtime.options import EngineOptions
-from baton_runtime.protocol import SamplingParams
-from baton_runtime.scheduler.pace import depths_for
-from baton_runtime.scheduler.step import LAST_SAMPLED, Chain, Step
+from baton_runtime.protocol.messages import SamplingParams
+from baton_runtime.scheduler.draft_length import depths_for
+from baton_runtime.scheduler.output import LAST_SAMPLED, ScheduledBatch, Verification
 
 GREEDY = SamplingParams(1)
 SAMPLED = {
@@ -30,11 +30,15 @@ CASES = [(1, 1152, 1), (8, 1152, 1), (64, 1152, 1), (256, 256, 1), (1, 128, 128)
 VERIFIED = [(1, 1152), (1, 7168), (8, 1152), (32, 1152)]
 
 
-def step_of(engine: Engine, sequences: int, length: int, count: int, params: SamplingParams) -> Step:
+def step_of(
+    engine: ModelRunner, sequences: int, length: int, count: int, params: SamplingParams
+) -> ScheduledBatch:
     """Runs it once, so that the engine knows its pages, and returns it without them."""
     rows, pages = list(range(sequences)), -(-length // engine.limits.page_size)
     tokens = torch.randint(engine.limits.vocab_size, (sequences * count,)).tolist()
-    step = Step(rows, [length] * sequences, [count] * sequences, tokens, sequences if count == 1 else 0)
+    step = ScheduledBatch(
+        rows, [length] * sequences, [count] * sequences, tokens, sequences if count == 1 else 0
+    )
     step.new_pages = [(row, 0, list(range(row * pages, (row + 1) * pages))) for row in rows]
     step.new_params = [(row, params) for row in rows]
     engine.launch(step)()
@@ -42,17 +46,17 @@ def step_of(engine: Engine, sequences: int, length: int, count: int, params: Sam
     return step
 
 
-def chain_of(engine: Engine, sequences: int, length: int, depth: int) -> Step:
+def chain_of(engine: ModelRunner, sequences: int, length: int, depth: int) -> ScheduledBatch:
     """A step that drafts and verifies, which has run once from `length`. It has room for 40 more."""
     step = step_of(engine, sequences, length + 41 * (depth + 1), 1, GREEDY)
     known = torch.randint(engine.limits.vocab_size, (length - 1,)).tolist()
-    step.chain = Chain(depth, [(row, length - 1, known) for row in step.rows])
+    step.chain = Verification(depth, [(row, length - 1, known) for row in step.rows])
     engine.launch(step)()
-    step.chain, step.tokens = Chain(depth), [LAST_SAMPLED] * sequences
+    step.chain, step.tokens = Verification(depth), [LAST_SAMPLED] * sequences
     return step
 
 
-def print_verifying(engine: Engine) -> None:
+def print_verifying(engine: ModelRunner) -> None:
     for sequences, length in VERIFIED:
         plain, _ = milliseconds(engine, step_of(engine, sequences, length, 1, GREEDY), 30)
         line = f"{sequences:4} of {length:4} tokens: {plain:.3f} ms plain"
@@ -62,7 +66,7 @@ def print_verifying(engine: Engine) -> None:
         print(line, flush=True)
 
 
-def milliseconds(engine: Engine, step: Step, repeats: int) -> tuple[float, float]:
+def milliseconds(engine: ModelRunner, step: ScheduledBatch, repeats: int) -> tuple[float, float]:
     """Of a step when two are in flight, and of the CPU's part in launching one."""
     wait, launches = engine.launch(step), []
     for _ in range(repeats + 1):
@@ -74,7 +78,7 @@ def milliseconds(engine: Engine, step: Step, repeats: int) -> tuple[float, float
     return 1000 * (launches[-1][0] - launches[1][0]) / (repeats - 1), 1000 * min(t for _, t in launches)
 
 
-def print_kernels(engine: Engine, step: Step) -> None:
+def print_kernels(engine: ModelRunner, step: ScheduledBatch) -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         engine.launch(step)()
     for kernel in sorted(profile.key_averages(), key=lambda k: -k.device_time_total)[:11]:
@@ -93,11 +97,11 @@ def copy_bandwidth() -> float:
     return 40 * source.nbytes / (time.perf_counter() - began) / 1e12
 
 
-def bytes_read(engine: Engine, length: int) -> int:
+def bytes_read(engine: ModelRunner, length: int) -> int:
     """By one stream's step: each weight that the token goes through, and its KV."""
     model = engine.model
-    weights = sum(piece.target.nbytes for piece in destinations(model))
-    unused = sum(mlp.idle_bytes for mlp in model.mlps if isinstance(mlp, Mixture))
+    weights = sum(piece.target.nbytes for piece in weight_shards(model))
+    unused = sum(mlp.idle_bytes for mlp in model.mlps if isinstance(mlp, MoE))
     if model.table is not model.head:
         unused += model.table.weight.nbytes
     return weights - unused + length * engine.pool.token_bytes
@@ -115,7 +119,7 @@ def main() -> None:
     torch.cuda.empty_cache()
     options, checkpoint = EngineOptions.from_flags(flags), Checkpoint(flags.model, None)
     config = read_config(checkpoint.config, options.context_length)
-    engine = assemble(config, checkpoint.weight_files(), options, torch.device("cuda:0"), 1, samples=True)
+    engine = build_runner(config, checkpoint.weight_files(), options, torch.device("cuda:0"), 1, samples=True)
     print(f"{flags.model} on {torch.cuda.get_device_name()}, with {engine.attention.name} attention")
     pool = sum(layer.nbytes for layers in engine.pool.layers.values() for layer in layers)
     held = torch.cuda.memory_allocated() - pool

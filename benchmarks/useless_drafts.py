@@ -17,13 +17,13 @@ from unittest import mock
 
 import torch
 
-from baton_runtime.checkpoint import Checkpoint
-from baton_runtime.engine import assembly
-from baton_runtime.engine.devices import choose_device
-from baton_runtime.engine.engine import Engine
-from baton_runtime.models.catalog import read_config
+from baton_runtime.checkpoint.files import Checkpoint
+from baton_runtime.model_runner import build as assembly
+from baton_runtime.model_runner.devices import choose_device
+from baton_runtime.model_runner.runner import ModelRunner
+from baton_runtime.models.registry import read_config
 from baton_runtime.options import EngineOptions
-from baton_runtime.protocol import SamplingParams
+from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.speculation import scheduler_for
 
@@ -35,10 +35,10 @@ TEMPERATURE = 0.4
 class Run:
     prompts: float  # seconds until every request has a token
     rate: float  # tokens a second from then on
-    notes: str
+    extras: str
 
 
-def measure(engine: Engine, batch: int, prompt: int, output: int) -> Run:
+def measure(engine: ModelRunner, batch: int, prompt: int, output: int) -> Run:
     """As in a worker, another thread launches the steps, and two are in flight."""
     limits, rng, scheduler = engine.limits, random.Random(batch), scheduler_for(engine.limits)
     for seed in range(batch):
@@ -90,7 +90,7 @@ def main() -> None:
         drafting = {"speculative_algorithm": algorithm, "speculative_draft_model_path": path or None}
         own = EngineOptions.from_flags(flags).model_copy(update=sizes | drafting)
         with mock.patch.object(assembly, "build_model", build_once):
-            engine = assembly.assemble(config, checkpoint.weight_files(), own, device, 1, samples=True)
+            engine = assembly.build_runner(config, checkpoint.weight_files(), own, device, 1, samples=True)
         measure(engine, min(2, most), flags.prompt, min(16, flags.output))  # warms up
         gc.collect()
         print(f"{algorithm}, ready in {time.perf_counter() - began:.1f} s", flush=True)
@@ -99,7 +99,7 @@ def main() -> None:
             base = plain.setdefault(batch, run)
             print(
                 f"{batch:5} requests: {run.rate:8.1f} tokens/s ({run.rate / base.rate - 1:+.1%}); prompts "
-                f"{1000 * run.prompts:.0f} ms ({run.prompts / base.prompts - 1:+.0%}); {run.notes}",
+                f"{1000 * run.prompts:.0f} ms ({run.prompts / base.prompts - 1:+.0%}); {run.extras}",
                 flush=True,
             )
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import yaml
 
-from baton_operator.cli import build_parser
-from baton_operator.crd import custom_resource_definition, structural_schema
-from baton_operator.names import API_VERSION, KIND, Json
-from baton_operator.rules import NAME_MESSAGE, RULES
-from baton_operator.spec import Autoscaling, Spec
-from baton_operator.status import Status
+from baton_operator.api.crd import custom_resource_definition, structural_schema
+from baton_operator.api.names import API_VERSION, KIND, Json
+from baton_operator.api.rules import NAME_MESSAGE, RULES
+from baton_operator.api.spec import Autoscaling, Spec
+from baton_operator.cli.main import build_parser
+from baton_operator.plan.status import Status
 from baton_runtime.options import EngineOptions, flag_of
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -1,4 +1,5 @@
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,14 @@ def pytest_make_collect_report():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a small seeded Qwen3."""
-    from tests.support.checkpoints import write_checkpoint
+    from tests.support.models.checkpoints import write_checkpoint
 
     return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """The folder of a vision family's small seeded checkpoint."""
+    from tests.support.models.vision import write_vision
+
+    return cache(lambda family: write_vision(tmp_path_factory.mktemp(family), family))

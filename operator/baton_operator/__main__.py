@@ -1,5 +1,5 @@
 import sys
 
-from baton_operator.cli import main
+from baton_operator.cli.main import main
 
 sys.exit(main())

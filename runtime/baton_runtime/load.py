@@ -30,7 +30,7 @@ class ExpertBalance(Struct, frozen=True):
     moves: int = 0  # experts copied to another slot since the start
 
 
-class Load(Struct):
+class WorkerLoad(Struct):
     """A worker's state now, and its counters since it started."""
 
     draining: bool = False  # it wants no new work: it is leaving, or a step has hung
@@ -75,7 +75,7 @@ class WorkerReport(Struct, frozen=True):
     pages_total: int
     page_size: int
     max_running: int
-    load: Load
+    load: WorkerLoad
     handoff_fault: str | None = None  # why KV moves between it and none of the peers that it has tried
 
 

@@ -10,58 +10,59 @@ from baton_runtime.options import ConfigurationError, EngineOptions
 class Topology:
     """The sizes, and one rank's place among them. The default is a replica of one rank."""
 
-    tp: int = 1
-    stages: int = 1
-    lanes: int = 1
-    ep: int = 1
+    tp_size: int = 1
+    pp_size: int = 1
+    dp_size: int = 1
+    ep_size: int = 1
     rank: int = 0
 
     @classmethod
     def of(cls, options: EngineOptions, devices: int = 1) -> Self:
         """Rank 0 of a replica. `devices` is how many it has, which matters only without `tp_size`."""
-        stages, all_to_all = options.pp_size, options.moe_a2a_backend != "none"
-        tp = options.tp_size or max(1, devices // stages)
-        ep = options.ep_size or (tp if all_to_all else 1)
-        for flag, size in (("--attn-dp-size", options.attn_dp_size), ("--ep-size", ep)):
-            if tp % size:
-                raise ConfigurationError(f"{flag} {size} does not divide --tp-size {tp}")
-        if all_to_all and ep != tp:
+        pp_size, all_to_all = options.pp_size, options.moe_a2a_backend != "none"
+        tp_size = options.tp_size or max(1, devices // pp_size)
+        ep_size = options.ep_size or (tp_size if all_to_all else 1)
+        for flag, size in (("--attn-dp-size", options.attn_dp_size), ("--ep-size", ep_size)):
+            if tp_size % size:
+                raise ConfigurationError(f"{flag} {size} does not divide --tp-size {tp_size}")
+        if all_to_all and ep_size != tp_size:
             raise ConfigurationError(
-                f"--moe-a2a-backend {options.moe_a2a_backend} needs --ep-size {ep} to equal --tp-size {tp}"
+                f"--moe-a2a-backend {options.moe_a2a_backend} needs --ep-size {ep_size} "
+                f"to equal --tp-size {tp_size}"
             )
-        return cls(tp, stages, options.attn_dp_size, ep)
+        return cls(tp_size, pp_size, options.attn_dp_size, ep_size)
 
     @property
     def ranks(self) -> int:
-        return self.tp * self.stages
+        return self.tp_size * self.pp_size
 
     @property
-    def lane_size(self) -> int:
+    def attn_tp_size(self) -> int:
         """The ranks of one stage that share a lane's attention heads."""
-        return self.tp // self.lanes
+        return self.tp_size // self.dp_size
 
     @property
-    def stage(self) -> int:
-        return self.rank // self.tp
+    def pp_rank(self) -> int:
+        return self.rank // self.tp_size
 
     @property
-    def lane(self) -> int:
-        return self.rank % self.tp // self.lane_size
+    def dp_rank(self) -> int:
+        return self.rank % self.tp_size // self.attn_tp_size
 
     @property
     def expert_slices(self) -> int:
-        """The neighbouring ranks that hold one of the `ep` sets of experts, each a slice of every expert."""
-        return self.tp // self.ep
+        """The neighbouring ranks that hold one set of experts, each a slice of every expert."""
+        return self.tp_size // self.ep_size
 
     @property
     def expert_set(self) -> int:
-        return self.rank % self.tp // self.expert_slices
+        return self.rank % self.tp_size // self.expert_slices
 
     @property
     def expert_slice(self) -> int:
         return self.rank % self.expert_slices
 
-    def ranks_of(self, lane: int) -> list[int]:
+    def ranks_of(self, dp_rank: int) -> list[int]:
         """Those that hold a lane's KV, in every stage."""
-        firsts = range(lane * self.lane_size, self.ranks, self.tp)
-        return [first + offset for first in firsts for offset in range(self.lane_size)]
+        firsts = range(dp_rank * self.attn_tp_size, self.ranks, self.tp_size)
+        return [first + offset for first in firsts for offset in range(self.attn_tp_size)]

@@ -3,8 +3,8 @@
 import openai
 import pytest
 
-from tests.api.vocabularies import SMOL
-from tests.support.deployment import Deployment
+from tests.support.api.vocabularies import SMOL
+from tests.support.processes.deployment import Deployment
 
 
 @pytest.fixture(autouse=True)

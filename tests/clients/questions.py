@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from tests.support.deployment import MODEL_NAME
+from tests.support.processes.deployment import MODEL_NAME
 
 GREEDY = {"model": MODEL_NAME, "temperature": 0}
 CAPITAL = "What is the capital of France?"

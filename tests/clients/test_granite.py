@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from tests.clients.questions import GREEDY, WEATHER, asking
-from tests.support.deployment import Deployment
+from tests.support.processes.deployment import Deployment
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

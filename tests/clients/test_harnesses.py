@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from tests.api.vocabularies import SMOL
-from tests.support.deployment import MODEL_NAME
+from tests.support.api.vocabularies import SMOL
+from tests.support.processes.deployment import MODEL_NAME
 
 pytestmark = [pytest.mark.clients, pytest.mark.timeout(900)]
 

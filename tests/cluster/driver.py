@@ -14,7 +14,8 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests.support.paths import ROOT
+
 CHART = ROOT / "charts/baton"
 NAMESPACE = "baton-test"
 OPERATOR_NAMESPACE = "baton-test-system"

@@ -31,8 +31,8 @@ def write_tiny_models(folder: Path) -> TinyModels:
     from safetensors.torch import load_file, save_file
     from tokenizers import Tokenizer
 
-    from tests.support.adapters import EVERYWHERE, write_adapter
-    from tests.support.checkpoints import VOCAB, greedy, write_checkpoint
+    from tests.support.models.adapters import EVERYWHERE, write_adapter
+    from tests.support.models.checkpoints import VOCAB, greedy, write_checkpoint
 
     answers = {}
     for seed, name in enumerate(("one", "two")):

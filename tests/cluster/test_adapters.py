@@ -6,8 +6,8 @@ import torch
 
 from tests.cluster.driver import Cluster, inference_service
 from tests.cluster.model import PROMPTS, TinyModels
-from tests.support.adapters import with_adapter
-from tests.support.checkpoints import ids_of
+from tests.support.models.adapters import with_adapter
+from tests.support.models.checkpoints import ids_of
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from baton_operator.cli import main
-from baton_operator.workloads import WORKLOAD_KINDS, template_of
+from baton_operator.cli.main import main
+from baton_operator.observe.workloads import WORKLOAD_KINDS, template_of
 from tests.cluster.driver import ROOT, Cluster, Refused, inference_service
-from tests.operator.specs import ACCEPTED, REFUSED
+from tests.support.specs import ACCEPTED, REFUSED
 
 pytestmark = pytest.mark.cluster
 

@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from baton_operator.api.resource import Resource
+from baton_operator.api.spec import Spec
 from baton_operator.manifests.guards import guards
-from baton_operator.resource import Resource
-from baton_operator.spec import Spec
 from tests.cluster.driver import NAMESPACE, SERVICE_LABEL, Cluster, Refused, eventually
 
 pytestmark = pytest.mark.cluster

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import yaml
 
-from baton_operator.cli import main
+from baton_operator.cli.main import main
 from tests.cluster.driver import CHART, NAMESPACE, OPERATOR_NAMESPACE, RELEASE, ROOT, Cluster, Refused
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("installed")]

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import pytest
 
-from baton_operator.names import REPLICA_LABEL, label_of, name_of
-from baton_operator.pods import worker_run
+from baton_operator.api.names import REPLICA_LABEL, label_of, name_of
+from baton_operator.observe.pods import worker_run
 from tests.cluster.clients import MODEL_NAME, Clients
 from tests.cluster.driver import NAMESPACE, Cluster, Refused, condition, eventually, inference_service
 from tests.cluster.model import PROMPTS, TinyModels

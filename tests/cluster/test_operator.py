@@ -113,7 +113,7 @@ def test_each_failure_is_named_and_stalls_no_other_resource(cluster: Cluster) ->
         {
             "name": "hub",
             "image": cluster.control_image,
-            "command": ["python", "-c", (ROOT / "tests/operator/gated_hub.py").read_text(), "8001"],
+            "command": ["python", "-c", (ROOT / "tests/support/fakes/gated_hub.py").read_text(), "8001"],
             "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
         }
     )

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from baton_runtime.checkpoint import Checkpoint
-from baton_runtime.models.catalog import read_config
+from baton_runtime.checkpoint.files import Checkpoint
+from baton_runtime.models.registry import read_config
 from benchmarks.adapters import write_random_adapter
-from tests.support.checkpoints import random_prompts, write_checkpoint
-from tests.support.engines import recorded_logits
-from tests.support.twins import assert_adapts_like_torch
+from tests.support.kernels.compare import assert_adapts_like_torch
+from tests.support.models.checkpoints import random_prompts, write_checkpoint
+from tests.support.runners.in_process import recorded_logits
 
 pytestmark = pytest.mark.gpu
 

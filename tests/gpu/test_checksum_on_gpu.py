@@ -5,11 +5,11 @@ import random
 import pytest
 import torch
 
-from baton_runtime.engine.pool import KVPool
-from baton_runtime.protocol import Endpoint
-from tests.support.layouts import DENSE, MIXED, layout_of, random_layouts
-from tests.support.staging import CPU, FP8, PLAIN, Replica, assert_damage_is_caught
-from tests.support.twins import DEVICE, fused
+from baton_runtime.model_runner.kv_pool import KVPool
+from baton_runtime.protocol.messages import StagingEndpoint
+from tests.support.kernels.compare import DEVICE, fused
+from tests.support.kv.layouts import DENSE, MIXED, layout_of, random_layouts
+from tests.support.kv.staging import CPU, FP8, PLAIN, Replica, assert_damage_is_caught
 
 pytestmark = pytest.mark.gpu
 
@@ -27,7 +27,7 @@ def slots_in(home):
 
         def expose(self, size):
             exposed.append(self.allocate(size))
-            return exposed[-1], Endpoint("test", "", len(exposed) - 1, size)
+            return exposed[-1], StagingEndpoint("test", "", len(exposed) - 1, size)
 
         def open(self, endpoint):
             def read(offset, into):

@@ -9,18 +9,18 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from baton_runtime.layers.dispatchers.deepep_limits import Modes
-from tests.support import exchanges
-from tests.support.checkpoints import ids_of, random_prompts
-from tests.support.deployment import Deployment
-from tests.support.ranks import Ranks
-from tests.support.sparse import write_sparse
+from baton_runtime.layers.moe.dispatchers.deepep_limits import DeepEPModes
+from tests.support.models.checkpoints import ids_of, random_prompts
+from tests.support.models.moe import write_sparse
+from tests.support.processes.deployment import Deployment
+from tests.support.processes.ranks import Ranks
+from tests.support.runners import dispatchers
 
 pytestmark = pytest.mark.gpu
 
 HIDDEN, GENERATED = 2048, 16
 LAYOUT = {"tp_size": 2, "attn_dp_size": 2, "moe_a2a_backend": "deepep"}
-SETTING = "cuda:0", HIDDEN, "deep_ep", Modes(normal=True, cap=128)
+SETTING = "cuda:0", HIDDEN, "deep_ep", DeepEPModes(normal=True, cap=128)
 SMALL = [([1, 1], "even"), ([128, 5], "even"), ([3, 128], "first"), ([2, 1], "none")]
 LARGE = [([129, 1], "even"), ([300, 700], "even"), ([200, 9], "first"), ([1, 129], "none")]
 CALLS = {"normal": LARGE, "low_latency": SMALL, "in-turn": [LARGE[1], SMALL[1], SMALL[0], LARGE[0], SMALL[2]]}
@@ -51,14 +51,14 @@ def ranks():
 @pytest.mark.parametrize("mode", CALLS)
 @pytest.mark.parametrize("fp8", [False, True], ids=["bfloat16", "fp8"])
 def test_an_exchange_gives_the_sums_of_the_experts_in_one_place(ranks, fp8, mode):
-    found = ranks.run(exchanges.errors, LAYOUT, SETTING, fp8, CALLS[mode])
+    found = ranks.run(dispatchers.errors, LAYOUT, SETTING, fp8, CALLS[mode])
     print("errors by rank and call:", found)
     assert max(map(max, found)) < WORST_ERROR[fp8]
 
 
 @pytest.mark.parametrize("fp8", [False, True], ids=["bfloat16", "fp8"])
 def test_a_low_latency_exchange_in_a_graph_follows_any_later_routing(ranks, fp8):
-    found = ranks.run(exchanges.errors_in_a_graph, LAYOUT, SETTING, fp8, [24, 24], [200, 9])
+    found = ranks.run(dispatchers.errors_in_a_graph, LAYOUT, SETTING, fp8, [24, 24], [200, 9])
     print("errors by rank and replay:", found)
     assert max(map(max, found)) < WORST_ERROR[fp8]
 
@@ -128,9 +128,9 @@ def test_a_served_model_answers_as_with_the_torch_dispatcher(served, references,
 
 
 @pytest.mark.gpus(2)
-@pytest.mark.parametrize("lanes", [1, 2])
-def test_with_a_card_each_its_decodes_are_graphs(start, references, lanes):
-    deployment = start("cuda", attn_dp_size=lanes)
+@pytest.mark.parametrize("dp_size", [1, 2])
+def test_with_a_card_each_its_decodes_are_graphs(start, references, dp_size):
+    deployment = start("cuda", attn_dp_size=dp_size)
     assert_serves_like(deployment, references["model"])
     deployment.complete(PROMPTS[1], GENERATED)
     assert deployment.total("graph_steps", "decode") >= GENERATED - 1

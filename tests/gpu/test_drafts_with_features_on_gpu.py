@@ -4,15 +4,15 @@ from functools import cache
 
 import pytest
 
-from baton_runtime.checkpoint import Checkpoint
-from baton_runtime.engine import grammars
-from baton_runtime.models.catalog import read_config
-from baton_runtime.protocol import SamplingParams
+from baton_runtime.checkpoint.files import Checkpoint
+from baton_runtime.models.registry import read_config
+from baton_runtime.protocol.messages import SamplingParams
+from baton_runtime.sampling import grammar
 from benchmarks.adapters import write_random_adapter
-from tests.support.checkpoints import random_prompts, write_checkpoint
-from tests.support.engines import DEVICE, load_engine, serve
-from tests.support.shaped_drafts import FEATURES, VOCAB, assert_alike, follow_grammars, orders_with
-from tests.support.speculation import drafting_for_itself, paced
+from tests.support.models.checkpoints import random_prompts, write_checkpoint
+from tests.support.runners.in_process import DEVICE, load_engine, serve
+from tests.support.runners.processed_drafts import FEATURES, VOCAB, assert_alike, follow_grammars, orders_with
+from tests.support.runners.speculation import drafting_for_itself, paced
 
 pytestmark = pytest.mark.gpu
 
@@ -39,12 +39,12 @@ def engines(tmp_path_factory):
 @pytest.mark.parametrize("feature", FEATURES)
 @pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE"])
 def test_shaped_requests_get_drafts_and_the_answers_of_plain_steps(engines, monkeypatch, algorithm, feature):
-    monkeypatch.setattr(grammars, "PATIENCE_SECONDS", 10)
+    monkeypatch.setattr(grammar, "PATIENCE_SECONDS", 10)
     engine, orders = engines(algorithm), orders_with(FEATURES[feature]) + orders_with({})[:1]
     expected, before = serve(engine, orders, paced(engine.limits, 0)), engine.graph_steps
     assert_alike(serve(engine, orders, scheduler := paced(engine.limits)), expected)
     assert scheduler.accepted_draft_tokens > 0
-    assert engine.graph_steps - before >= scheduler.pace.depths.total()
+    assert engine.graph_steps - before >= scheduler.draft_length.depths.total()
 
 
 def test_a_draft_model_rests_in_graphs_and_catches_up(engines):
@@ -79,7 +79,7 @@ def test_chains_give_the_best_tokens_of_plain_steps_up_to_rounding(tmp_path, opt
     orders = [(p, [], SamplingParams(24, adapter=a)) for p, a in zip(prompts, chosen, strict=True)]
     answers = serve(engine, orders, scheduler := paced(engine.limits))
     print(f"accepted {scheduler.accepted_draft_tokens} of {scheduler.draft_tokens}")
-    assert engine.graph_steps >= scheduler.pace.depths.total() and scheduler.accepted_draft_tokens
+    assert engine.graph_steps >= scheduler.draft_length.depths.total() and scheduler.accepted_draft_tokens
     for prompt, own, answer in zip(prompts, chosen, answers, strict=True):
         params = SamplingParams(1, adapter=own, top_logprobs=20)
         forced = [(prompt + answer.tokens[:place], [], params) for place in range(24)]

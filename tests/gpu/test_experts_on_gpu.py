@@ -2,12 +2,12 @@
 
 import pytest
 
-from tests.support import shards
-from tests.support.balancing import assert_balancing_changes_no_token
-from tests.support.checkpoints import assert_logits_match, random_prompts
-from tests.support.dispatching import shift_experts
-from tests.support.ranks import Ranks
-from tests.support.sparse import write_skewed
+from tests.support.models.checkpoints import assert_logits_match, random_prompts
+from tests.support.models.moe import write_skewed
+from tests.support.processes.ranks import Ranks
+from tests.support.runners import shards
+from tests.support.runners.eplb import assert_balancing_changes_no_token
+from tests.support.runners.moe_ranks import shift_experts
 
 pytestmark = pytest.mark.gpu
 
@@ -40,7 +40,7 @@ def assert_matches_transformers(ranks, model, layout):
     replica = ranks.load(model, tp_size=2, ep_num_redundant_experts=4, **LAYOUTS[layout], **OPTIONS)
     prompts = random_prompts(1, 7, 130, 40)
     assert_logits_match(model, prompts[:3], *replica.recorded_logits(prompts[:3], 4), atol=1e-3)
-    if replica.topology.ep > 1:
+    if replica.topology.ep_size > 1:
         replica.inspect(shift_experts, 5)
         assert_logits_match(model, prompts[3:], *replica.recorded_logits(prompts[3:], 3), atol=1e-3)
     return replica.inspect(shards.graph_steps)

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from baton_runtime.kernels.plain import Norm
+from baton_runtime.kernels.reference import Norm
 from baton_runtime.layers.attention.interface import AttentionShape, SplitAttention
-from baton_runtime.layers.attention.plain import TorchAttention
+from baton_runtime.layers.attention.reference import TorchAttention
 from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
-from tests.support.checkpoints import random_prompts, relative_errors
-from tests.support.engines import recorded_logits
-from tests.support.families import write_family
-from tests.support.twins import DEVICE, DTYPE, assert_close, exact, fused, layout_of, plain, random
+from tests.support.kernels.compare import DEVICE, DTYPE, assert_close, exact, fused, layout_of, plain, random
+from tests.support.models.checkpoints import random_prompts, relative_errors
+from tests.support.models.families import write_family
+from tests.support.runners.in_process import recorded_logits
 
 pytestmark = pytest.mark.gpu
 

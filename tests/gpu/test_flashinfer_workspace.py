@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from baton_runtime.layers.attention.interface import AttentionShape, SplitAttention
-from baton_runtime.layers.attention.plain import TorchAttention
-from tests.support.twins import DEVICE, DTYPE, assert_close, layout_of, random
+from baton_runtime.layers.attention.reference import TorchAttention
+from tests.support.kernels.compare import DEVICE, DTYPE, assert_close, layout_of, random
 
 pytestmark = pytest.mark.gpu
 

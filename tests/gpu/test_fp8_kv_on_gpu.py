@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from baton_runtime.layers.attention.interface import AttentionShape, LatentShape
-from tests.support import fp8_kv
-from tests.support.checkpoints import random_prompts, relative_errors
-from tests.support.engines import recorded_logits
-from tests.support.latents import assert_attends_like_torch
+from baton_runtime.layers.attention.interface import AttentionShape, MLAShape
+from tests.support.kernels import fp8_kv
+from tests.support.kernels.mla import assert_attends_like_torch
+from tests.support.models.checkpoints import random_prompts, relative_errors
+from tests.support.runners.in_process import recorded_logits
 
 pytestmark = pytest.mark.gpu
 
@@ -41,9 +41,7 @@ def test_attending_to_heads(step):
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("heads", [16, 128])
 def test_attending_to_latents(heads, step):
-    assert_attends_like_torch(
-        heads, LatentShape(512, 128, 64, 128), 16, 8192, *STEPS[step], stored=fp8_kv.FP8
-    )
+    assert_attends_like_torch(heads, MLAShape(512, 128, 64, 128), 16, 8192, *STEPS[step], stored=fp8_kv.FP8)
 
 
 @pytest.mark.parametrize("latent", [False, True], ids=["heads", "latents"])

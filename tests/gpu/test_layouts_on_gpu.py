@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.pairs import Pairs
-from tests.support.rounding import assert_greedy_up_to_rounding, write_wide
+from tests.support.models.gpu_checkpoints import assert_greedy_up_to_rounding, write_wide
+from tests.support.processes.layout_pairs import Pairs
 
 pytestmark = pytest.mark.gpu
 
@@ -15,7 +15,7 @@ SERVICES = {
     ("dense", "mooncake"): ("pp2", ["tp2"]),
     ("latent", "local"): ("dp2", ["tp2"]),
 }
-CASES = [(*key, source, each) for key, (source, destinations) in SERVICES.items() for each in destinations]
+CASES = [(*key, source, each) for key, (source, weight_shards) in SERVICES.items() for each in weight_shards]
 
 
 @pytest.fixture(scope="module")
@@ -25,13 +25,13 @@ def services(tmp_path_factory):
     models = {name: write_wide(tmp_path_factory, name) for name in ("dense", "latent")}
     with ExitStack() as stack:
         started = {}
-        for (model, transport), (source, destinations) in SERVICES.items():
+        for (model, transport), (source, weight_shards) in SERVICES.items():
             options = {"device": "cuda", "transfer_backend": transport, "max_running_requests": 8}
             pairs = Pairs(
                 folder("pairs"),
                 models[model],
                 [source],
-                destinations,
+                weight_shards,
                 assert_greedy_up_to_rounding,
                 **options,
             )

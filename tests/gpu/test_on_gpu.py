@@ -9,12 +9,12 @@ import pytest
 import torch
 import transformers
 
-from baton_runtime.protocol import SamplingParams
+from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.scheduler.scheduler import Scheduler
-from tests.support.checkpoints import ids_of, write_checkpoint
-from tests.support.deployment import Deployment
-from tests.support.engines import generate, load_engine, recorded_logits
-from tests.support.sparse import write_sparse
+from tests.support.models.checkpoints import ids_of, write_checkpoint
+from tests.support.models.moe import write_sparse
+from tests.support.processes.deployment import Deployment
+from tests.support.runners.in_process import generate, load_engine, recorded_logits
 
 pytestmark = pytest.mark.gpu
 

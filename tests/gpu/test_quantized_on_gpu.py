@@ -8,11 +8,8 @@ from functools import cache
 import pytest
 import torch
 
-from tests.support.checkpoints import random_prompts, relative_errors, write_checkpoint
-from tests.support.engines import recorded_logits
-from tests.support.experts import routing_for
-from tests.support.packers import write_quantized
-from tests.support.quantized import (
+from tests.support.kernels.moe import routing_for
+from tests.support.kernels.quantized import (
     SCHEMES,
     assert_experts_run_like_torch,
     assert_multiplies_like_torch,
@@ -20,7 +17,10 @@ from tests.support.quantized import (
     random_experts,
     random_matrix,
 )
-from tests.support.sparse import write_in_whole_blocks
+from tests.support.models.checkpoints import random_prompts, relative_errors, write_checkpoint
+from tests.support.models.moe import write_in_whole_blocks
+from tests.support.models.quantizers import write_quantized
+from tests.support.runners.in_process import recorded_logits
 
 pytestmark = pytest.mark.gpu
 

@@ -10,10 +10,10 @@ import httpx
 import pytest
 import torch
 
-from tests.operator.launch import launch, survivors
-from tests.support.checkpoints import ids_of, random_prompts, reference, write_checkpoint
-from tests.support.deployment import MODEL_NAME, request_body
-from tests.support.sparse import write_sparse
+from tests.support.models.checkpoints import ids_of, random_prompts, reference, write_checkpoint
+from tests.support.models.moe import write_sparse
+from tests.support.processes.deployment import MODEL_NAME, request_body
+from tests.support.processes.serve import launch, survivors
 
 pytestmark = pytest.mark.gpu
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from baton_runtime.protocol import SamplingParams
-from tests.support.checkpoints import greedy, random_prompts, reference, write_checkpoint
-from tests.support.engines import generate, load_engine, serve
-from tests.support.heads import COUNT, PROMPTS, write_drafter
-from tests.support.speculation import paced
-from tests.support.speculators import FOLDER, HEADS, assert_drafts_as_its_maker_does, load_with_head
+from baton_runtime.protocol.messages import SamplingParams
+from tests.support.models.checkpoints import greedy, random_prompts, reference, write_checkpoint
+from tests.support.models.eagle import COUNT, PROMPTS, write_drafter
+from tests.support.models.speculators import FOLDER, HEADS, assert_drafts_as_its_maker_does, load_with_head
+from tests.support.runners.in_process import generate, load_engine, serve
+from tests.support.runners.speculation import paced
 
 pytestmark = pytest.mark.gpu
 
@@ -24,13 +24,13 @@ SMALL = {
 def test_graphs_give_the_tokens_of_plain_steps_and_accept_good_drafts(name, tmp_path):
     model, options, _ = write_drafter(tmp_path, name)
     engine = load_engine(model, "cuda:0", dtype="float32", attention_backend="triton", **SMALL, **options)
-    engine.rehearse()
+    engine.warm_up()
     outputs = generate(engine, PROMPTS, SamplingParams(COUNT), scheduler := paced(engine.limits))
-    print(f"{name}: depths {scheduler.pace.depths}, runs {scheduler.pace.runs}")
+    print(f"{name}: depths {scheduler.draft_length.depths}, runs {scheduler.draft_length.runs}")
     assert outputs == [greedy(model, prompt, COUNT) for prompt in PROMPTS]
-    assert engine.graph_steps >= scheduler.pace.depths.total() > scheduler.pace.depths[0]
+    assert engine.graph_steps >= scheduler.draft_length.depths.total() > scheduler.draft_length.depths[0]
     if name != "NGRAM":
-        assert scheduler.pace.first_accepted > (0.99 if name == "STANDALONE" else 0.6)
+        assert scheduler.draft_length.first_accepted > (0.99 if name == "STANDALONE" else 0.6)
 
     shaped = SamplingParams(15, 1.0, seed=2, repetition_penalty=1.5)
     orders = [(PROMPTS[0], [], SamplingParams(20, 0.8, top_p=0.9, seed=1)), (PROMPTS[1], [], shaped)]
@@ -49,7 +49,7 @@ def test_bfloat16_over_long_prefixes_gives_the_best_tokens_up_to_rounding(tmp_pa
             exact = reference(model)(torch.tensor([prompt + output[:-1]])).logits[0, len(prompt) - 1 :]
         shortfall = exact.amax(1) - exact[range(len(output)), output]
         assert shortfall.max() < 0.3, shortfall  # a token from wrong KV is about 4 below the best
-    assert scheduler.pace.first_accepted > 0.8
+    assert scheduler.draft_length.first_accepted > 0.8
 
 
 @pytest.mark.parametrize("name", HEADS)

@@ -5,12 +5,12 @@ from functools import cache
 import pytest
 import torch
 
-from baton_runtime.kernels.packed_attention import FusedSegments
+from baton_runtime.kernels.attention.varlen import FusedSegments
 from baton_runtime.layers.vision.attention import Segments
-from tests.support.checkpoints import ids_of
-from tests.support.deployment import MODEL_NAME, Deployment
-from tests.support.pictures import FAMILIES, chats, recorded_logits, reference_logits, write_vision
-from tests.support.twins import DEVICE, assert_close, exact, random
+from tests.support.kernels.compare import DEVICE, assert_close, exact, random
+from tests.support.models.checkpoints import ids_of
+from tests.support.models.vision import FAMILIES, chats, recorded_logits, reference_logits, write_vision
+from tests.support.processes.deployment import MODEL_NAME, Deployment
 
 pytestmark = pytest.mark.gpu
 

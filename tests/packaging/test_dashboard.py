@@ -8,11 +8,11 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton_operator import metrics as operator
-from baton_operator.names import POD_ROLES
+from baton_operator.api.names import POD_ROLES
+from baton_operator.controller import metrics as operator
 from baton_runtime.router.metrics import Metrics
-from baton_runtime.router.record import Record
-from baton_runtime.router.registry import Registry
+from baton_runtime.router.requests.stats import Record
+from baton_runtime.router.workers.registry import Registry
 from scripts.generate import ROOT
 
 DASHBOARD = json.loads((ROOT / "charts/baton/dashboards/baton.json").read_text())

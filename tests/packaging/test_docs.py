@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from baton_operator.resource import parse_section
-from baton_operator.rules import check_spec
-from baton_operator.spec import Spec
+from baton_operator.api.resource import parse_section
+from baton_operator.api.rules import check_spec
+from baton_operator.api.spec import Spec
 from scripts.generate import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,7 +28,7 @@ print(Metrics(Registry([], "secret")).render().decode())
 """,
     "troubleshooting.md": """
 from prometheus_client import generate_latest
-from baton_operator.metrics import DECISIONS, REGISTRY, StatusCollector
+from baton_operator.controller.metrics import DECISIONS, REGISTRY, StatusCollector
 REGISTRY.register(StatusCollector(list))
 DECISIONS.labels("ScaledUp")
 print(generate_latest(REGISTRY).decode())

@@ -12,9 +12,8 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.model import MODEL
-from tests.operator.launch import launch
-
-ROOT = Path(__file__).resolve().parents[2]
+from tests.support.paths import ROOT
+from tests.support.processes.serve import launch
 
 
 def wheel(folder: Path) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from baton_runtime.api.endpoints import ENDPOINTS
+from baton_runtime.api.openai.endpoints import ENDPOINTS
 from scripts.generate import ROOT
 
 

@@ -5,14 +5,14 @@ import hashlib
 import json
 from collections.abc import Mapping
 
-from baton_operator import names
+from baton_operator.api import names
+from baton_operator.api.names import Json, PodRole
+from baton_operator.api.resource import Resource
+from baton_operator.api.values import Values
 from baton_operator.manifests.pod import service_labels
 from baton_operator.manifests.router import router_pod
 from baton_operator.manifests.worker import worker_pod
-from baton_operator.names import Json, PodRole
-from baton_operator.resource import Resource
-from baton_operator.values import Values
-from baton_operator.workloads import with_count
+from baton_operator.observe.workloads import with_count
 
 # A pod counts as available this long after it is ready: time for routers to see a worker, and for
 # every node's kube-proxy to see a router.

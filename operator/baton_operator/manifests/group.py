@@ -1,9 +1,9 @@
 """A replica of several pods: how they find each other, and their StatefulSet."""
 
-from baton_operator import names
+from baton_operator.api import names
+from baton_operator.api.names import Json
 from baton_operator.manifests.pod import field_variable
-from baton_operator.names import Json
-from baton_operator.workloads import nodes_of, template_of
+from baton_operator.observe.workloads import nodes_of, template_of
 
 _KILL_SECONDS = 5
 

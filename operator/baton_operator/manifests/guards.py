@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from baton_operator import names
+from baton_operator.api import names
+from baton_operator.api.names import Json, PodRole
+from baton_operator.api.resource import Resource
 from baton_operator.manifests.children import child_metadata
-from baton_operator.names import Json, PodRole
-from baton_operator.pods import GONE_SECONDS, is_ready
-from baton_operator.replicas import replicas_of
-from baton_operator.resource import Resource
+from baton_operator.observe.pods import GONE_SECONDS, is_ready
+from baton_operator.observe.replicas import replicas_of
 
 # Long enough for a node to be added and an image pulled.
 STUCK_SECONDS = 600

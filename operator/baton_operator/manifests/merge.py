@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from baton_operator.names import COMPONENT_LABEL, GROUP, INDEX_LABEL, Json
-from baton_operator.spec import SpecError
+from baton_operator.api.names import COMPONENT_LABEL, GROUP, INDEX_LABEL, Json
+from baton_operator.api.spec import SpecError
 
 RESERVED_VOLUME_PREFIX = "baton-"
 

@@ -2,11 +2,11 @@
 
 import math
 
-from baton_operator import names
-from baton_operator.names import Json, PodRole
-from baton_operator.resource import Resource
-from baton_operator.spec import seconds
-from baton_operator.values import Images
+from baton_operator.api import names
+from baton_operator.api.names import Json, PodRole
+from baton_operator.api.resource import Resource
+from baton_operator.api.spec import seconds
+from baton_operator.api.values import Images
 from baton_runtime.options import POD_NAME_ENV, SECRET_ENV
 
 USER_ID = 65532

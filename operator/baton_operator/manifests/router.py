@@ -1,13 +1,13 @@
 """A router's pod."""
 
-from baton_operator import names
-from baton_operator.commands import router_arguments
+from baton_operator.api import names
+from baton_operator.api.names import Json
+from baton_operator.api.resource import Resource
+from baton_operator.api.values import Values
+from baton_operator.manifests.commands import router_arguments
 from baton_operator.manifests.merge import merge_template
 from baton_operator.manifests.pod import base_pod, literal, probe, secret_variable
-from baton_operator.names import Json
-from baton_operator.pods import quantity
-from baton_operator.resource import Resource
-from baton_operator.values import Values
+from baton_operator.observe.pods import quantity
 from baton_runtime.options import API_KEY_ENV, ROUTER_MEMORY_ENV, ROUTER_MEMORY_MIB
 
 

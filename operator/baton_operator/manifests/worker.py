@@ -3,15 +3,15 @@
 import math
 from collections.abc import Mapping
 
-from baton_operator.commands import worker_arguments
+from baton_operator.api.names import NODES_ANNOTATION, WORKER_ROLES, Json, WorkerRole
+from baton_operator.api.resource import Resource
+from baton_operator.api.sizes import check_sizes, devices, tp_size
+from baton_operator.api.spec import PVC_SCHEME, SourceKind, Spec, Workers, seconds
+from baton_operator.api.values import Values
+from baton_operator.manifests.commands import worker_arguments
 from baton_operator.manifests.group import join_group
 from baton_operator.manifests.merge import merge_template
 from baton_operator.manifests.pod import base_pod, field_variable, literal, probe, secret_variable
-from baton_operator.names import NODES_ANNOTATION, WORKER_ROLES, Json, WorkerRole
-from baton_operator.resource import Resource
-from baton_operator.sizes import check_sizes, devices, tp_size
-from baton_operator.spec import PVC_SCHEME, SourceKind, Spec, Workers, seconds
-from baton_operator.values import Values
 from baton_runtime.options import KERNEL_STORE_ENV, KERNELS_ENV
 
 GPU_RESOURCE = "nvidia.com/gpu"

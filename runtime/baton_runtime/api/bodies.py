@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from baton_runtime.api.cancellation import stop_if_abandoned
 from baton_runtime.api.errors import ApiError, invalid
-from baton_runtime.api.unsupported import Neutral, refuse_unsupported
+from baton_runtime.api.openai.unsupported import Neutral, refuse_unsupported
 
 MAX_BODY_BYTES = 16 << 20
 # Decoding holds the interpreter, and costs time and memory by the value rather than by the byte.

@@ -10,16 +10,16 @@ import msgspec
 from msgspec import Meta
 from tokenizers import Tokenizer
 
-from baton_runtime.api.control_tokens import ControlTokens
+from baton_runtime.api.chat.control_tokens import ControlTokens
+from baton_runtime.api.chat.templates import ChatTemplate
 from baton_runtime.api.detokenize import Detokenizer, Pieces
 from baton_runtime.api.encoding import Unwieldy, encode
 from baton_runtime.api.errors import ApiError, invalid
-from baton_runtime.api.formats import Formats
-from baton_runtime.api.formats.history import RESULT, RESULT_END
-from baton_runtime.api.requests import Fraction, GenerationRequest, Penalty, Prompts, RepetitionPenalty
-from baton_runtime.api.templates import ChatTemplate
-from baton_runtime.generation_config import read_rules
-from baton_runtime.protocol import TokenizerFiles
+from baton_runtime.api.openai.requests import Fraction, GenerationRequest, Penalty, Prompts, RepetitionPenalty
+from baton_runtime.api.parsers import Formats
+from baton_runtime.api.parsers.history import RESULT, RESULT_END
+from baton_runtime.checkpoint.generation_config import read_rules
+from baton_runtime.protocol.messages import TokenizerFiles
 
 MAX_CHOICES = 2048  # prompts times `n`; OpenAI's limit for the inputs of embeddings
 MAX_BATCH_TOKENS = 1_200_000

@@ -5,7 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton_runtime.kernels.plain_checksum import FIRST_FACTOR, ROW_BYTES, ROW_WORDS, SECOND_FACTOR, aligned
+from baton_runtime.kernels.checksum_reference import (
+    FIRST_FACTOR,
+    ROW_BYTES,
+    ROW_WORDS,
+    SECOND_FACTOR,
+    aligned,
+)
 
 ROWS = 16  # of a program
 LOAD_BYTES = 16

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from baton_runtime.kernels.launching import await_inputs
-from baton_runtime.kernels.quantized import LARGEST
+from baton_runtime.kernels.quantized.matrix import LARGEST
 
 HEADS_PER_PROGRAM = 8
 GELU_SLOPE = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi), as (1 + tanh(x)) / 2 is sigmoid(2 * x)

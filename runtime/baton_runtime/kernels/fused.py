@@ -4,11 +4,11 @@ import torch
 import triton
 from torch import Tensor
 
-from baton_runtime.kernels import elementwise, low_rank, matvec, sampling
+from baton_runtime.kernels import elementwise, lora, matvec, sampling
 from baton_runtime.kernels.checksum import fused_checksum
 from baton_runtime.kernels.launching import launch_options
-from baton_runtime.kernels.plain import SAMPLING_COLUMNS, Kernels, LowRank, Norm
-from baton_runtime.kernels.quantized import KVScales
+from baton_runtime.kernels.quantized.matrix import KVScales
+from baton_runtime.kernels.reference import SAMPLING_COLUMNS, Kernels, LoRAUpdate, Norm
 
 
 class FusedKernels(Kernels):
@@ -79,8 +79,8 @@ class FusedKernels(Kernels):
         )
         return out
 
-    def add_low_rank(self, y: Tensor, x: Tensor, update: LowRank, adapters: Tensor, gated: bool) -> Tensor:
-        return low_rank.add_low_rank(y, x, update, adapters, gated, self._launch)
+    def add_low_rank(self, y: Tensor, x: Tensor, update: LoRAUpdate, adapters: Tensor, gated: bool) -> Tensor:
+        return lora.add_low_rank(y, x, update, adapters, gated, self._launch)
 
     def rotate_and_store(
         self,

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton_runtime.kernels.plain import Kernels, Norm
+from baton_runtime.kernels.reference import Kernels, Norm
 
 # oneDNN builds and keeps half a megabyte of code for each shape that it sees. A small product does not repay
 # that, and the number of tokens is rounded up so that a large one has a few dozen shapes.

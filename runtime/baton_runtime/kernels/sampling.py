@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from baton_runtime.kernels.launching import await_inputs
-from baton_runtime.non_finite import NON_FINITE_TOKEN
+from baton_runtime.protocol.non_finite import NON_FINITE_TOKEN
 
 LOWEST = tl.constexpr(-(2**31))
 HIGHEST = tl.constexpr(2**31 - 1)

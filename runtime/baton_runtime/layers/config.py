@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from baton_runtime.kernels.plain_experts import Rule, Size
+from baton_runtime.kernels.moe.reference import Size, TopKConfig
 from baton_runtime.layers.vision.config import VisionConfig
 
 Config = dict[str, Any]  # as in a config.json
@@ -33,9 +33,9 @@ class ExpertNames(Struct, frozen=True, kw_only=True):
     inputs_first: bool = False  # a tensor with all the experts is [experts, inputs, outputs]
 
 
-class MixtureConfig(Struct, frozen=True, kw_only=True):
+class MoEConfig(Struct, frozen=True, kw_only=True):
     layers: tuple[int, ...]  # the others have a dense MLP
-    rule: Rule
+    rule: TopKConfig
     width: Size  # inside one expert
     shared_width: Count = 0
     shared_gate: bool = False
@@ -43,7 +43,7 @@ class MixtureConfig(Struct, frozen=True, kw_only=True):
     names: ExpertNames = ExpertNames()
 
 
-class LatentConfig(Struct, frozen=True, kw_only=True):
+class MLAConfig(Struct, frozen=True, kw_only=True):
     """A head's query and key are `qk_nope_head_dim` plain values, and then the model's `rotary_dim`."""
 
     q_lora_rank: Count = 0
@@ -53,7 +53,7 @@ class LatentConfig(Struct, frozen=True, kw_only=True):
     rope_interleave: bool = True
 
 
-class Window(Struct, frozen=True, kw_only=True):
+class WindowConfig(Struct, frozen=True, kw_only=True):
     """In `layers`, a query sees the last `size` keys or, if `chunked`, those in its own run of `size`."""
 
     layers: tuple[int, ...]
@@ -61,7 +61,7 @@ class Window(Struct, frozen=True, kw_only=True):
     chunked: bool = False
 
 
-class Unrotated(Struct, frozen=True, kw_only=True):
+class NoPEConfig(Struct, frozen=True, kw_only=True):
     """Layers without RoPE or head norms. Their queries gain `growth` * log(1 + `period`s passed)."""
 
     layers: tuple[int, ...]
@@ -104,19 +104,19 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     qk_norm_weights: bool = True
     norm_offset: float = 0.0  # added to the weights of norms
     hidden_act: Literal["silu", "gelu_pytorch_tanh"] = "silu"
-    rotates_neighbours: bool = False  # or else value i is paired with i + rotary_dim / 2
+    rope_interleaved: bool = False  # or else value i is paired with i + rotary_dim / 2
     score_cap: Annotated[float, Meta(ge=0)] = 0.0  # scores become cap * tanh(score / cap); 0 is no cap
     logit_cap: Annotated[float, Meta(ge=0)] = 0.0
-    window: Window | None = None
-    unrotated: Unrotated | None = None
+    window: WindowConfig | None = None
+    nope: NoPEConfig | None = None
     text_prefix: str = ""  # of the decoder's tensors, where the checkpoint has others that are not used
     layer_names: LayerNames = LayerNames()
     score_scale: float | None = None  # None is head_dim ** -0.5
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of what each half of a layer adds
     logit_divisor: float = 1.0
-    mixture: MixtureConfig | None = None
-    latent: LatentConfig | None = None
+    moe: MoEConfig | None = None
+    mla: MLAConfig | None = None
     vision: VisionConfig | None = None
     quantization: Quantization | None = None
     fp8_kv: bool = False

@@ -9,23 +9,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from baton_runtime.kernels.plain import Kernels, LowRank, Norm
-from baton_runtime.kernels.plain_experts import ExpertKernels
-from baton_runtime.kernels.quantized import KVScales, Matrix, Quantized, Scheme
-from baton_runtime.layers.dispatch import Dispatcher
-from baton_runtime.parallel.groups import Cut, Groups
+from baton_runtime.kernels.moe.reference import ExpertKernels
+from baton_runtime.kernels.quantized.matrix import KVScales, Matrix, Quantized, Scheme
+from baton_runtime.kernels.reference import Kernels, LoRAUpdate, Norm
+from baton_runtime.layers.moe.dispatchers.interface import MoEDispatcher
+from baton_runtime.parallel.groups import ParallelGroups, Shard
 
 
 @dataclass(frozen=True)
-class Placement:
+class BuildContext:
     """Where and how a model runs. Layers get it as an argument."""
 
     device: torch.device
     dtype: torch.dtype
     kernels: Kernels
     experts: ExpertKernels
-    dispatcher: Dispatcher
-    groups: Groups = field(default_factory=Groups)
+    dispatcher: MoEDispatcher
+    groups: ParallelGroups = field(default_factory=ParallelGroups)
     # How the checkpoint's matrices of these names, which one product takes, are quantized.
     scheme: Callable[[Iterable[str]], Scheme | None] = lambda names: None
     # Of the attention module of this name, if the cache is in FP8.
@@ -42,7 +42,7 @@ class Placement:
         return Quantized.empty((*stack, sum(heights), inputs), scheme, self.device)
 
 
-class Piece(NamedTuple):
+class WeightShard(NamedTuple):
     """`target` gets the part `index` of the checkpoint's tensor `name`. Only that part is read."""
 
     name: str
@@ -51,8 +51,8 @@ class Piece(NamedTuple):
     index: tuple[int | slice, ...] = ()  # type: ignore[assignment]
 
 
-class Weighted(nn.Module):
-    def destinations(self) -> Iterator[Piece]:
+class LoadableModule(nn.Module):
+    def weight_shards(self) -> Iterator[WeightShard]:
         """What this rank needs of the checkpoint."""
         yield from ()
 
@@ -60,23 +60,23 @@ class Weighted(nn.Module):
         """Called once, when the destinations are filled."""
 
 
-class RMSNorm(Weighted):
+class RMSNorm(LoadableModule):
     """With an `offset` the weight is float32, since the sum in 16 bits would lose a small weight's digits."""
 
-    def __init__(self, name: str, width: int, eps: float, at: Placement, offset: float = 0.0) -> None:
+    def __init__(self, name: str, width: int, eps: float, at: BuildContext, offset: float = 0.0) -> None:
         super().__init__()
         self._name, self._offset = name, offset
         self.norm = Norm(at.empty(width).to(torch.float32 if offset else at.dtype), eps)
 
-    def destinations(self) -> Iterator[Piece]:
-        yield Piece(f"{self._name}.weight", self.norm.weight)
+    def weight_shards(self) -> Iterator[WeightShard]:
+        yield WeightShard(f"{self._name}.weight", self.norm.weight)
 
     def settle(self) -> None:
         if self._offset:
             self.norm.weight.add_(self._offset)
 
 
-class Linear(Weighted):
+class Linear(LoadableModule):
     """One product for several of the checkpoint's matrices, stacked by output. `parts` has their heights.
 
     A rank may hold a cut of each height, or of the inputs. In the second case the caller sums the ranks'
@@ -86,9 +86,9 @@ class Linear(Weighted):
 
     def __init__(
         self,
-        parts: Mapping[str, int | Cut],
-        inputs: int | Cut,
-        at: Placement,
+        parts: Mapping[str, int | Shard],
+        inputs: int | Shard,
+        at: BuildContext,
         bias: bool = False,
         quantized: bool = True,
         joined: str | None = None,
@@ -103,16 +103,16 @@ class Linear(Weighted):
         self.weight = at.matrix(scheme, self.heights, self.columns.size)
         self._product = at.kernels.linear_for(self.weight)
         self._kernels = at.kernels
-        self.update: LowRank | None = None  # if any adapter changes this product
+        self.update: LoRAUpdate | None = None  # if any adapter changes this product
         self.bias = at.empty(len(self.weight)) if bias and not self.columns.start else None
 
-    def destinations(self) -> Iterator[Piece]:
+    def weight_shards(self) -> Iterator[WeightShard]:
         columns = self.columns
         for (name, rows), view in zip(self.rows, self.weight.split(self.heights), strict=True):
-            yield Piece(f"{name}.weight", view, (rows.whole, columns.whole), (rows.span, columns.span))
+            yield WeightShard(f"{name}.weight", view, (rows.whole, columns.whole), (rows.span, columns.span))
         if self.bias is not None:
             for (name, rows), view in zip(self.rows, self.bias.split(self.heights), strict=True):
-                yield Piece(f"{name}.bias", view, (rows.whole,), (rows.span,))
+                yield WeightShard(f"{name}.bias", view, (rows.whole,), (rows.span,))
 
     def forward(
         self,
@@ -131,11 +131,11 @@ class Linear(Weighted):
         return self._kernels.add_low_rank(base, x, self.update, adapters, gated)
 
 
-def _stacked(cuts: list[Cut]) -> list[Cut]:
+def _stacked(cuts: list[Shard]) -> list[Shard]:
     """The same cuts, of one matrix that has their wholes one above the other."""
     *tops, whole = accumulate((cut.whole for cut in cuts), initial=0)
-    return [Cut(whole, top + cut.start, top + cut.stop) for top, cut in zip(tops, cuts, strict=True)]
+    return [Shard(whole, top + cut.start, top + cut.stop) for top, cut in zip(tops, cuts, strict=True)]
 
 
-def _as_cut(size: int | Cut) -> Cut:
-    return size if isinstance(size, Cut) else Cut.of(size)
+def _as_cut(size: int | Shard) -> Shard:
+    return size if isinstance(size, Shard) else Shard.of(size)

@@ -5,18 +5,18 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from baton_runtime.layers.batch import Batch
 from baton_runtime.layers.blocks import Attention, GatedMLP, kv_heads_of, norm_of
 from baton_runtime.layers.config import ModelConfig
-from baton_runtime.layers.latent import LatentAttention
-from baton_runtime.layers.linear import Placement
-from baton_runtime.layers.mixture import Mixture
+from baton_runtime.layers.embedding import VocabEmbedding
+from baton_runtime.layers.forward_batch import ForwardBatch
+from baton_runtime.layers.linear import BuildContext
+from baton_runtime.layers.mla import MLAAttention
+from baton_runtime.layers.moe.layer import MoE
 from baton_runtime.layers.rope import rotation_table
-from baton_runtime.layers.vision.tower import Tower
-from baton_runtime.layers.vocabulary import Vocabulary
-from baton_runtime.parallel.groups import Cut
-from baton_runtime.protocol import Region
-from baton_runtime.variants import ADAPTER, LONG
+from baton_runtime.layers.vision.tower import VisionTower
+from baton_runtime.parallel.groups import Shard
+from baton_runtime.protocol.messages import KVRegion
+from baton_runtime.protocol.variants import ADAPTER, LONG
 
 
 class Decoder(nn.Module):
@@ -25,10 +25,10 @@ class Decoder(nn.Module):
     A model whose head is neither tied to the embeddings nor stored only embeds text: `generates` is false.
     """
 
-    def __init__(self, config: ModelConfig, at: Placement, stores_head: bool = True) -> None:
+    def __init__(self, config: ModelConfig, at: BuildContext, stores_head: bool = True) -> None:
         super().__init__()
         self._config, self._kernels = config, at.kernels
-        hidden, vocab, latent, mixture = config.hidden_size, config.vocab_size, config.latent, config.mixture
+        hidden, vocab, latent, moe = config.hidden_size, config.vocab_size, config.mla, config.moe
         self.rotations = rotations = rotation_table(
             config.rope_parameters, config.rotary_dim, config.context_length, at.device
         )
@@ -38,28 +38,30 @@ class Decoder(nn.Module):
                 [rotations[:switch], rotation_table(long, config.rotary_dim, len(rotations), at.device)]
             )
         topology, tied = at.groups.topology, config.tie_word_embeddings
-        layers = Cut.of(config.num_hidden_layers, topology.stages, topology.stage)
+        layers = Shard.of(config.num_hidden_layers, topology.pp_size, topology.pp_rank)
         prefixes = {layer: f"model.layers.{layer}" for layer in range(layers.start, layers.stop)}
         first, last = layers.start == 0, layers.stop == layers.whole
         self.generates = tied or stores_head
-        self.table = Vocabulary("model.embed_tokens", vocab, hidden, at) if first or (last and tied) else None
+        self.table = (
+            VocabEmbedding("model.embed_tokens", vocab, hidden, at) if first or (last and tied) else None
+        )
         self.vision = config.vision
-        self.tower = Tower(config.vision, hidden, at) if config.vision and first else None
+        self.tower = VisionTower(config.vision, hidden, at) if config.vision and first else None
         self.attentions = nn.ModuleList(
-            LatentAttention(p, i, config, latent, rotations, at)
+            MLAAttention(p, i, config, latent, rotations, at)
             if latent
             else Attention(p, i, layers.start + i, config, rotations, at)
             for i, p in enumerate(prefixes.values())
         )
         self.mlps = nn.ModuleList(
-            Mixture(p, config, mixture, at) if mixture and i in mixture.layers else GatedMLP(p, config, at)
+            MoE(p, config, moe, at) if moe and i in moe.layers else GatedMLP(p, config, at)
             for i, p in prefixes.items()
         )
         self.final = norm_of("model.norm", config, at) if last else None
         self.head = None
         if last and self.generates:
-            self.head = self.table if tied else Vocabulary("lm_head", vocab, hidden, at)
-        heads = kv_heads_of(config, at.groups.lane)
+            self.head = self.table if tied else VocabEmbedding("lm_head", vocab, hidden, at)
+        heads = kv_heads_of(config, at.groups.attn_tp)
         dtype = "float8_e4m3fn" if config.fp8_kv else str(at.dtype).removeprefix("torch.")
         widths = (
             {"latent": latent.kv_lora_rank + config.rotary_dim}
@@ -67,7 +69,7 @@ class Decoder(nn.Module):
             else dict.fromkeys("kv", config.head_dim)
         )
         self.regions = tuple(
-            Region(name, layers[1:], heads[1:], width, dtype) for name, width in widths.items()
+            KVRegion(name, layers[1:], heads[1:], width, dtype) for name, width in widths.items()
         )
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -75,24 +77,24 @@ class Decoder(nn.Module):
         x, scale = self.table.embed(tokens), self._config.embedding_scale
         return x if scale == 1 else x.mul_(scale)
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         """x: [tokens, hidden] embeddings or an earlier stage's states, overwritten. Returns the wanted."""
         if batch.variants is not None:
             batch = self._varied(batch, batch.variants)
-        last, spread = self.attentions[-1], batch.spread
+        last, dp_gather = self.attentions[-1], batch.dp_gather
         for attention, mlp in zip(self.attentions, self.mlps, strict=True):
-            wanted = batch.wanted if attention is last else None
+            wanted = batch.logits_indices if attention is last else None
             x = attention(x, batch, wanted)
             if len(x):  # what pads `wanted` repeats a real token
-                real = batch.real if wanted is None else None
+                real = batch.num_actual_tokens if wanted is None else None
                 x = (
-                    mlp(x, real, spread)
-                    if isinstance(mlp, Mixture)
-                    else mlp(x, spread, batch.adapters_of(wanted))
+                    mlp(x, real, dp_gather)
+                    if isinstance(mlp, MoE)
+                    else mlp(x, dp_gather, batch.adapters_of(wanted))
                 )
         return x
 
-    def _varied(self, batch: Batch, variants: Tensor) -> Batch:
+    def _varied(self, batch: ForwardBatch, variants: Tensor) -> ForwardBatch:
         """The rotations of long sequences follow those of short ones in one table."""
         if switch := self._config.rope_switch:
             return replace(

@@ -26,8 +26,8 @@ def deepseek_v2(config: Config) -> Config:
     if config.get("norm_topk_prob"):
         log.warning("ignoring norm_topk_prob, as transformers does for DeepSeek-V2; DeepSeek's code obeys it")
     rule = _groups(config) if config.get("topk_method") == "group_limited_greedy" else {}
-    mixture = _mixture(config, config.get("num_experts") or config["n_routed_experts"], rule)
-    return _attention(config) | stated_or(config, mlp_bias=False) | {"mixture": mixture}
+    moe = _mixture(config, config.get("num_experts") or config["n_routed_experts"], rule)
+    return _attention(config) | stated_or(config, mlp_bias=False) | {"moe": moe}
 
 
 def deepseek_v3(config: Config) -> Config:
@@ -41,7 +41,7 @@ def corrected_mixture(config: Config) -> Config:
     rule = {"sigmoid": True, "corrected": True, "renormalize": config.get("norm_topk_prob", True)}
     experts = config.get("num_local_experts") or config["n_routed_experts"]
     return {
-        "mixture": _mixture(config, experts, rule | _groups(config)),
+        "moe": _mixture(config, experts, rule | _groups(config)),
         "num_nextn_predict_layers": config.get("num_nextn_predict_layers", config.get("num_mtp_layers", 1)),
     }
 
@@ -55,7 +55,7 @@ def _attention(config: Config) -> Config:
     weight = rope["rope_type"] != "default" and rope.get("mscale_all_dim")
     amplitude = yarn_amplitude(rope["factor"], weight) if weight else 1
     return attention_biases(config) | {
-        "latent": dict(config),
+        "mla": dict(config),
         "num_key_value_heads": 1,
         "head_dim": width,
         "rotary_dim": rotary,

@@ -11,7 +11,7 @@ def glm(config: Config) -> Config:
     return own | {
         **partial_rotation(config | own, 0.5),
         "qkv_bias": config.get("attention_bias", True),
-        "rotates_neighbours": True,
+        "rope_interleaved": True,
         "layer_names": LayerNames(gate_up="gate_up_proj"),
     }
 

@@ -16,5 +16,5 @@ def granite(config: Config) -> Config:
 
 
 def granite_moe(config: Config) -> Config:
-    mixture = experts_in_every_layer(config, config["num_local_experts"], NAMES)
-    return granite(config) | {"mlp_bias": False, "mixture": mixture}
+    moe = experts_in_every_layer(config, config["num_local_experts"], NAMES)
+    return granite(config) | {"mlp_bias": False, "moe": moe}

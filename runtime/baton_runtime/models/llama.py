@@ -21,7 +21,7 @@ def mixtral(config: Config) -> Config:
     experts = config.get("num_experts") or config["num_local_experts"]
     return stated_or(config, num_key_value_heads=8, rope_theta=1e6, rms_norm_eps=1e-5) | {
         "window": window_of(config.get("sliding_window", 0), every_layer(config)),
-        "mixture": experts_in_every_layer(config, experts, names),
+        "moe": experts_in_every_layer(config, experts, names),
     }
 
 

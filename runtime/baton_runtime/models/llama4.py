@@ -22,12 +22,12 @@ def llama4(config: Config) -> Config:
         | stated_or(config, num_key_value_heads=8, head_dim=128, rope_theta=5e5, rms_norm_eps=1e-5)
         | {
             "intermediate_size": config["intermediate_size_mlp"],
-            "rotates_neighbours": True,
+            "rope_interleaved": True,
             "qk_norm": config.get("use_qk_norm", True),  # it follows RoPE, with whose turns it commutes
             "qk_norm_weights": False,
             "text_prefix": "language_model.",
             "window": window and window | {"chunked": True},
-            "unrotated": {
+            "nope": {
                 "layers": [i for i in layers if i not in rotated],
                 "growth": config.get("attn_scale", 0.1)
                 if config.get("attn_temperature_tuning", True)
@@ -35,7 +35,7 @@ def llama4(config: Config) -> Config:
                 "period": config.get("floor_scale", 8192),
             },
             "layer_names": LayerNames(mlp="feed_forward"),
-            "mixture": {
+            "moe": {
                 "layers": config.get("moe_layers", list(layers[step - 1 :: step])),
                 "rule": {
                     "experts": config["num_local_experts"],

@@ -23,7 +23,7 @@ def qwen2_moe(config: Config) -> Config:
     earlier = every_layer(config)[: config.get("max_window_layers", 28) : 2]
     return stated_or(config, num_key_value_heads=16, qkv_bias=True) | {
         "window": _window(config, windowed_layers(config, earlier)),
-        "mixture": _mixture(config, config["num_experts"]) | shared,
+        "moe": _mixture(config, config["num_experts"]) | shared,
     }
 
 
@@ -33,7 +33,7 @@ def qwen3_moe(config: Config) -> Config:
         attention_biases(config)
         | stated_or(config, num_key_value_heads=4)
         | {"qk_norm": True, "window": _window(config, every_layer(config))}
-        | {"mixture": _mixture(config, experts)}
+        | {"moe": _mixture(config, experts)}
     )
 
 

@@ -1,12 +1,12 @@
 """Qwen2-VL, Qwen2.5-VL and Idefics3, which SmolVLM is: a text family with an image encoder."""
 
-from baton_runtime.imaging import Tiles, read_image_rules
 from baton_runtime.layers.config import Config
 from baton_runtime.layers.vision.config import TowerNames
 from baton_runtime.models.llama import head_dim_of, llama, stated_or
 from baton_runtime.models.qwen import qwen2
 from baton_runtime.models.rope_config import stated_rope
 from baton_runtime.options import ConfigurationError
+from baton_runtime.protocol.images import Tiles, read_image_rules
 
 # What transformers leaves out of a `text_config`, when it equals the default.
 LLAMA_DEFAULTS = {

@@ -6,14 +6,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from baton_runtime.parallel.groups import Group
+from baton_runtime.parallel.groups import RankGroup
 
 # torch 2.13 renamed both, and warns of the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-class DistributedGroup(Group):
+class DistributedGroup(RankGroup):
     """NCCL's collectives are queued on the current stream, and the host goes on.
 
     gloo's go through host memory. It takes GPU tensors in only some operations, so it is given none.

@@ -11,10 +11,10 @@ from baton_runtime.topology import Topology
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-    from baton_runtime.parallel.pipe import Pipe
+    from baton_runtime.parallel.pipeline import Pipe
 
 
-class Cut(NamedTuple):
+class Shard(NamedTuple):
     """The part from `start` up to `stop` of a dimension that is `whole` long."""
 
     whole: int
@@ -35,12 +35,12 @@ class Cut(NamedTuple):
     def span(self) -> slice:
         return slice(self.start, self.stop)
 
-    def times(self, width: int) -> "Cut":
+    def times(self, width: int) -> "Shard":
         """The same cut, where each element is `width` values."""
-        return Cut(self.whole * width, self.start * width, self.stop * width)
+        return Shard(self.whole * width, self.start * width, self.stop * width)
 
 
-class Group:
+class RankGroup:
     """A rank alone. In a real group every member makes the same calls in the same order.
 
     Tensors are contiguous, and are joined and split by their first dimension.
@@ -50,8 +50,8 @@ class Group:
     capturable = True  # in a CUDA graph
     handle: "ProcessGroup | None" = None
 
-    def cut(self, whole: int) -> Cut:
-        return Cut.of(whole, self.size, self.rank)
+    def cut(self, whole: int) -> Shard:
+        return Shard.of(whole, self.size, self.rank)
 
     def sum(self, x: Tensor) -> Tensor:
         """All-reduce, in place."""
@@ -79,16 +79,22 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Groups:
+class ParallelGroups:
     topology: Topology = field(default_factory=Topology)
-    lane: Group = field(default_factory=Group)  # in this stage; they share the heads and the vocabulary
-    across: Group = field(default_factory=Group)  # the ranks at this one's place in each lane of the stage
-    stage: Group = field(default_factory=Group)  # they share the MLPs
-    replica: Group = field(default_factory=Group)  # on the host, and patient enough for loading weights
-    earlier: "Pipe | None" = None  # to the rank at this one's place in the stage before
-    later: "Pipe | None" = None
+    attn_tp: RankGroup = field(
+        default_factory=RankGroup
+    )  # in this stage; they share the heads and the vocabulary
+    dp: RankGroup = field(
+        default_factory=RankGroup
+    )  # the ranks at this one's place in each lane of the stage
+    tp: RankGroup = field(default_factory=RankGroup)  # they share the MLPs
+    replica: RankGroup = field(
+        default_factory=RankGroup
+    )  # on the host, and patient enough for loading weights
+    pp_prev: "Pipe | None" = None  # to the rank at this one's place in the stage before
+    pp_next: "Pipe | None" = None
 
     @property
-    def reports(self) -> bool:
+    def is_output_rank(self) -> bool:
         """Whether this is the rank that samples for its lane."""
-        return self.topology.stage == self.topology.stages - 1 and self.lane.rank == 0
+        return self.topology.pp_rank == self.topology.pp_size - 1 and self.attn_tp.rank == 0

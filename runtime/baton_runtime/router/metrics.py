@@ -10,9 +10,9 @@ from prometheus_client.registry import Collector
 
 from baton_runtime import logs
 from baton_runtime.load import Role
-from baton_runtime.protocol import LocalReason, Start
-from baton_runtime.router.record import Record
-from baton_runtime.router.registry import Registry
+from baton_runtime.protocol.messages import FirstTokenStats, LocalReason
+from baton_runtime.router.requests.stats import Record
+from baton_runtime.router.workers.registry import Registry
 
 # Steps of at most two, so that a latency that triples always changes bucket.
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 2, 3, 5)]
@@ -103,7 +103,7 @@ class Metrics:
         for reason in get_args(LocalReason):
             self._local.labels(reason)
 
-    def started(self, record: Record, start: Start, prompt_tokens: int) -> None:
+    def started(self, record: Record, start: FirstTokenStats, prompt_tokens: int) -> None:
         """An attempt has its first token. Counted now, since the answer may take minutes more."""
         self._prompt.inc(prompt_tokens)
         self._cached.inc(min(start.cached_tokens, prompt_tokens))

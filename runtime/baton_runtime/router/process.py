@@ -15,20 +15,20 @@ from functools import partial
 import uvicorn
 import uvloop
 
-from baton_runtime.addresses import join_address, write_address_file
 from baton_runtime.descriptors import raise_descriptor_limit
 from baton_runtime.options import API_KEY_ENV, ROUTER_MEMORY_ENV, ROUTER_MEMORY_MIB, ConfigurationError
-from baton_runtime.router.allocator import return_freed_memory
-from baton_runtime.router.app import build_app
-from baton_runtime.router.connections import Connection, Connections
-from baton_runtime.router.discovery import Source, parse_source
-from baton_runtime.router.dispatch import Dispatcher
-from baton_runtime.router.exchange import Completions
-from baton_runtime.router.fetching import Fetcher
-from baton_runtime.router.gate import Gate, request_log
+from baton_runtime.protocol.addresses import join_address, write_address_file
+from baton_runtime.router.http.app import build_app
+from baton_runtime.router.http.connections import Connection, Connections
+from baton_runtime.router.http.handler import Completions
+from baton_runtime.router.http.image_fetch import Fetcher
+from baton_runtime.router.http.middleware import Gate, request_log
 from baton_runtime.router.metrics import Metrics
-from baton_runtime.router.registry import Registry
-from baton_runtime.router.room import DEFAULT_BYTES, Room
+from baton_runtime.router.resources.allocator import return_freed_memory
+from baton_runtime.router.resources.memory_budget import DEFAULT_BYTES, Room
+from baton_runtime.router.workers.discovery import Source, parse_source
+from baton_runtime.router.workers.registry import Registry
+from baton_runtime.router.workers.routing import Dispatcher
 
 log = logging.getLogger(__name__)
 

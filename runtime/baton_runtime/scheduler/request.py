@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
-from baton_runtime.digests import keyed, salted
-from baton_runtime.imaging import Image
-from baton_runtime.protocol import SamplingParams, Score
-from baton_runtime.scheduler.step import Note
-from baton_runtime.variants import marked, variant_of
+from baton_runtime.protocol.block_hash import keyed, salted
+from baton_runtime.protocol.images import Image
+from baton_runtime.protocol.messages import Logprob, SamplingParams
+from baton_runtime.protocol.variants import marked, variant_of
+from baton_runtime.scheduler.output import ExtraOutput
 
 
-class State(Enum):
+class RequestStatus(Enum):
     WAITING = auto()  # holds no pages
     RECEIVING = auto()  # holds pages that a handoff fills
     RUNNING = auto()
@@ -21,14 +21,14 @@ class State(Enum):
 
 
 @dataclass(slots=True)
-class Scoring:
+class PromptLogprobs:
     """The log-probabilities of a prompt. Position i gives that of `targets[i]`, the token after it."""
 
     top: int
     targets: list[int]
-    scores: list[Score] = field(default_factory=list)
+    scores: list[Logprob] = field(default_factory=list)
 
-    def record(self, start: int, scores: list[Score]) -> None:
+    def record(self, start: int, scores: list[Logprob]) -> None:
         self.scores[start : start + len(scores)] = scores
 
 
@@ -39,24 +39,24 @@ class Request:
     params: SamplingParams | None  # None on a prefill worker, which only computes KV
     limit: int  # the number of positions that will ever need KV
     shaped: bool = False  # it needs more of the engine than the sampling kernel
-    scoring: Scoring | None = None
+    scoring: PromptLogprobs | None = None
     counted: bool = True  # False for a probe, which leaves no trace in counters or in the prefix cache
     images: tuple[Image, ...] = ()
     variant: int = 0  # see variants.py
     cache_salt: bytes = b""
 
-    state: State = State.WAITING
+    state: RequestStatus = RequestStatus.WAITING
     finish: Literal["stop", "length"] | None = None
-    note: Note | None = None  # what came with its latest tokens
+    extra: ExtraOutput | None = None  # what came with its latest tokens
     grown: int = 1  # how many tokens its latest step gave it
-    lane: int = 0  # whose row and pages it has, for as long as it has any
+    dp_rank: int = 0  # whose row and pages it has, for as long as it has any
     row: int = -1  # its place in the engine's per-request tables
     pages: list[int] = field(default_factory=list)
     path: list[int] = field(default_factory=list)  # the prefix cache's nodes that it holds
     pages_sent: int = 0  # how many of `pages` the engine knows
     cached: int = 0  # positions that the prefix cache supplied
-    scheduled: int = 0  # positions whose KV is there, or will be after the steps in flight
-    committed: int = 0  # positions whose KV is there
+    num_scheduled_tokens: int = 0  # positions whose KV is there, or will be after the steps in flight
+    num_computed_tokens: int = 0  # positions whose KV is there
     undrafted: int | None = None  # from this position on, the drafter's KV is missing or wrong
     plain_until: int = 0  # before this position it decodes, in pages that the engine knows
     pins: int = 0  # steps and copies in flight that touch its pages
@@ -78,7 +78,7 @@ class Request:
         if len(request.tokens) <= rope_switch < limit:  # it must then be computed again, as a long one
             request.limit = rope_switch
         if params.prompt_logprobs is not None and not output:
-            request.scoring = Scoring(params.prompt_logprobs, prompt[1:])
+            request.scoring = PromptLogprobs(params.prompt_logprobs, prompt[1:])
         return request
 
     @classmethod
@@ -92,7 +92,7 @@ class Request:
 
     @property
     def needs_encoder(self) -> bool:
-        return bool(self.images) and self.images[-1].end > self.committed
+        return bool(self.images) and self.images[-1].end > self.num_computed_tokens
 
     @property
     def reusable(self) -> int:

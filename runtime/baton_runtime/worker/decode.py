@@ -7,23 +7,23 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from baton_runtime.imaging import find_misfit
-from baton_runtime.protocol import (
+from baton_runtime.kv_transfer.peers import Peer
+from baton_runtime.kv_transfer.receiver import IncomingHandoff, KVReceiver
+from baton_runtime.protocol.images import find_misfit
+from baton_runtime.protocol.messages import (
     Abort,
     Failure,
-    Generate,
+    FirstTokenStats,
+    GenerateRequest,
     LocalReason,
     Message,
-    Output,
-    Outputs,
+    OutputBatch,
     Probe,
+    RequestOutput,
     SamplingParams,
-    Start,
 )
 from baton_runtime.scheduler.request import Request, find_fault, find_unknown
 from baton_runtime.scheduler.scheduler import Scheduler
-from baton_runtime.transfer.imports import Handoff, Imports
-from baton_runtime.transfer.ports import Peer
 
 log = logging.getLogger(__name__)
 
@@ -33,29 +33,29 @@ DRAINING = Failure("draining", "the decode worker is shutting down")
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class DecodeJob:
     router: Peer
-    order: Generate
+    order: GenerateRequest
     request: Request
     arrived_at: float
     admitted_at: float = 0
     settled_at: float = 0
-    handoff: Handoff | None = None
+    handoff: IncomingHandoff | None = None
     local_reason: LocalReason | None = None
     started: bool = False
 
 
-class Decodes:
+class DecodeRole:
     def __init__(
-        self, scheduler: Scheduler, imports: Imports, needs_prefill: bool, clock: Callable[[], float]
+        self, scheduler: Scheduler, imports: KVReceiver, needs_prefill: bool, clock: Callable[[], float]
     ) -> None:
         self.draining = False
         self._scheduler, self._imports, self._clock = scheduler, imports, clock
         self._needs_prefill = needs_prefill
         # A prompt of any length takes all lanes out of their CUDA graphs.
-        self._least_handoff = MIN_HANDOFF_TOKENS if len(scheduler.lanes) == 1 else 1
-        self._jobs: dict[tuple[Peer, int], Job] = {}
-        self._by_request: dict[Request, Job] = {}
+        self._least_handoff = MIN_HANDOFF_TOKENS if len(scheduler.dp_ranks) == 1 else 1
+        self._jobs: dict[tuple[Peer, int], DecodeJob] = {}
+        self._by_request: dict[Request, DecodeJob] = {}
         scheduler.on_admit = self._admitted
 
     @property
@@ -63,10 +63,10 @@ class Decodes:
         return bool(self._jobs)
 
     def receive(self, router: Peer, message: Message) -> None:
-        if isinstance(message, Generate):
+        if isinstance(message, GenerateRequest):
             self._begin(router, message)
         elif isinstance(message, Probe):
-            order = Generate(message.id, [0, 0], SamplingParams(0), attempt=1, prefill=message.prefill)
+            order = GenerateRequest(message.id, [0, 0], SamplingParams(0), attempt=1, prefill=message.prefill)
             self._begin(router, order, probe=True)
         elif isinstance(message, Abort) and (job := self._jobs.get((router, message.id))):
             self._drop(job)
@@ -84,18 +84,18 @@ class Decodes:
 
     def progress(self, changed: list[Request]) -> None:
         """Send each router one message with the new tokens of each of its requests."""
-        news: dict[Peer, list[Output]] = {}
-        switching: list[Job] = []
+        news: dict[Peer, list[RequestOutput]] = {}
+        switching: list[DecodeJob] = []
         for request in changed:
             if not (job := self._by_request.get(request)):
                 continue
-            output = Output(job.order.id, request.tokens[-request.grown :], request.finish)
-            if note := request.note:
-                if note.failure:
-                    self._drop(job, note.failure)
+            output = RequestOutput(job.order.id, request.tokens[-request.grown :], request.finish)
+            if extra := request.extra:
+                if extra.failure:
+                    self._drop(job, extra.failure)
                     continue
-                output.scores, output.embedding = note.scores[: request.grown] or None, note.embedding
-                request.note = None
+                output.scores, output.embedding = extra.scores[: request.grown] or None, extra.embedding
+                request.extra = None
             if not job.started:
                 self._start(job, output)
             news.setdefault(job.router, []).append(output)
@@ -105,18 +105,18 @@ class Decodes:
                     switching.append(job)
                 self._drop(job)
         for router, outputs in news.items():
-            router.send(Outputs(outputs))
+            router.send(OutputBatch(outputs))
         for job in switching:  # like a resume, since none of its KV suits the long factors
             so_far = job.request.tokens[job.request.prompt_length :]
             self._begin(job.router, replace(job.order, output=so_far, attempt=job.order.attempt + 1))
 
-    def _is_at_switch(self, job: Job) -> bool:
+    def _is_at_switch(self, job: DecodeJob) -> bool:
         """Whether it ended only because its sequence has outgrown LongRoPE's short factors."""
         request, limits = job.request, self._scheduler.limits
         wanted = min(request.prompt_length + job.order.params.max_tokens, limits.context_length)
         return request.finish == "length" and 0 < limits.rope_switch < len(request.tokens) < wanted
 
-    def _begin(self, router: Peer, order: Generate, probe: bool = False) -> None:
+    def _begin(self, router: Peer, order: GenerateRequest, probe: bool = False) -> None:
         if (router, order.id) in self._jobs:
             return
         limits = self._scheduler.limits
@@ -131,11 +131,11 @@ class Decodes:
         elif not order.attempt and self._scheduler.is_full:
             failure = Failure("overloaded", f"{len(self._scheduler.waiting)} requests are already waiting")
         else:
-            job = Job(router, order, request, self._clock())
+            job = DecodeJob(router, order, request, self._clock())
             self._jobs[router, order.id] = self._by_request[request] = job
             self._scheduler.add(request)
             return
-        router.send(Outputs([Output(order.id, [], failure=failure)]))
+        router.send(OutputBatch([RequestOutput(order.id, [], failure=failure)]))
 
     def _fault(self, params: SamplingParams, request: Request) -> str | None:
         limits = self._scheduler.limits
@@ -151,7 +151,7 @@ class Decodes:
     def _admitted(self, request: Request) -> None:
         job = self._by_request[request]
         job.admitted_at, job.handoff, job.local_reason = self._clock(), None, None
-        missing, address = len(request.tokens) - 1 - request.committed, job.order.prefill
+        missing, address = len(request.tokens) - 1 - request.num_computed_tokens, job.order.prefill
         if not missing:
             return
         forced = self._needs_prefill or not request.counted
@@ -166,12 +166,12 @@ class Decodes:
         else:
             job.handoff = self._imports.start(request, address, partial(self._settled, job))
 
-    def _settled(self, job: Job, handoff: Handoff) -> None:
+    def _settled(self, job: DecodeJob, handoff: IncomingHandoff) -> None:
         job.settled_at = self._clock()
         if not job.request.counted:
             self._drop(job, handoff.failure)
             if not handoff.failure:
-                job.router.send(Outputs([Output(job.order.id, [], "stop")]))
+                job.router.send(OutputBatch([RequestOutput(job.order.id, [], "stop")]))
             return
         if not (failure := handoff.failure):
             return
@@ -184,7 +184,7 @@ class Decodes:
         else:
             job.local_reason = "swamped" if failure.code == "overloaded" else "handoff_failed"
 
-    def _start(self, job: Job, output: Output) -> None:
+    def _start(self, job: DecodeJob, output: RequestOutput) -> None:
         """Complete an attempt's first output."""
         job.started = True
         if not job.order.params.max_tokens:
@@ -201,12 +201,12 @@ class Decodes:
         prefill = max(0.0, self._clock() - job.arrived_at - queue - transfer)
         kv_bytes = job.handoff.bytes if job.handoff else 0
         cached = min(cached, job.request.prompt_length)
-        output.start = Start(cached, queue, prefill, transfer, kv_bytes, job.local_reason)
+        output.start = FirstTokenStats(cached, queue, prefill, transfer, kv_bytes, job.local_reason)
 
-    def _drop(self, job: Job, failure: Failure | None = None) -> None:
+    def _drop(self, job: DecodeJob, failure: Failure | None = None) -> None:
         del self._jobs[job.router, job.order.id], self._by_request[job.request]
         self._scheduler.end(job.request)
         if job.handoff:
             self._imports.cancel(job.handoff)
         if failure:
-            job.router.send(Outputs([Output(job.order.id, [], failure=failure)]))
+            job.router.send(OutputBatch([RequestOutput(job.order.id, [], failure=failure)]))

@@ -5,28 +5,28 @@ import gc
 import importlib
 from functools import partial
 
-from baton_runtime import links
-from baton_runtime.errands import Done
 from baton_runtime.options import ConfigurationError
-from baton_runtime.protocol import Join
-from baton_runtime.worker.life import FAREWELL_SECONDS, Ending, Life
+from baton_runtime.protocol import connection
+from baton_runtime.protocol.messages import Join
+from baton_runtime.worker.executor import ExecuteStep
+from baton_runtime.worker.lifecycle import FAREWELL_SECONDS, Ending, RankProcess
 from baton_runtime.worker.rendezvous import (
     LOADING_HEARTBEATS,
     STOP_SECONDS,
-    Load,
-    Ready,
-    Serve,
-    Stop,
-    Unfit,
+    LoadError,
+    LoadModel,
+    RankReady,
+    StartServing,
+    StopRank,
     follow,
 )
-from baton_runtime.worker.replica import Launch
+from baton_runtime.worker.rpc import Done
 
 # Beyond the drain timeout, for the leader to hand its last requests over.
 PARTING_SECONDS = 5
 
 
-class Follower(Life):
+class Follower(RankProcess):
     async def live(self) -> Ending:
         leader = self.flags.dist_init_addr
         self.server.follows = True
@@ -34,35 +34,35 @@ class Follower(Life):
             self.siblings.start(self.place, leader, self.end)
         self.runner.put(partial(importlib.import_module, "baton_runtime.worker.loading"))  # while it waits
         self._begun = asyncio.Event()
-        self.errands.serve(Load, self._on_load)
-        self.errands.serve(Serve, self._on_serve)
-        self.errands.serve(Stop, self._on_stop)
+        self.rpc.serve(LoadModel, self._on_load)
+        self.rpc.serve(StartServing, self._on_serve)
+        self.rpc.serve(StopRank, self._on_stop)
         join = Join(self.place.topology.rank, leader, self.settings)
-        return f"lost the leader: {await follow(join, self.secret, self.errands, self._begun)}"
+        return f"lost the leader: {await follow(join, self.secret, self.rpc, self._begun)}"
 
     async def part(self, ending: Ending) -> None:
         if self.place.local_rank and not isinstance(ending, str):
             # The pod's first rank kills this one as it goes. It would take an earlier exit for a loss.
             await asyncio.sleep(2 * STOP_SECONDS)
-        if link := self.errands.links.get(0):
+        if link := self.rpc.links.get(0):
             link.close(ending if isinstance(ending, str) else "it has shut down")
             await asyncio.sleep(FAREWELL_SECONDS)
 
-    def _on_load(self, load: Load, reply: Done) -> None:
+    def _on_load(self, load: LoadModel, reply: Done) -> None:
         async def answer() -> None:
             try:
                 loaded = await self.load(load.store)
             except ConfigurationError as error:
-                reply(Unfit(str(error)))  # the leader stops every rank with it
+                reply(LoadError(str(error)))  # the leader stops every rank with it
             else:
-                self.errands.serve(Launch, loaded.launch)
-                reply(Ready(loaded.rank, loaded.fingerprint))
+                self.rpc.serve(ExecuteStep, loaded.launch)
+                reply(RankReady(loaded.rank, loaded.fingerprint))
 
         self._begun.set()
-        self.errands.links[0].patience = LOADING_HEARTBEATS
+        self.rpc.links[0].patience = LOADING_HEARTBEATS
         self.start(answer())
 
-    def _on_serve(self, serve: Serve, reply: Done) -> None:
+    def _on_serve(self, serve: StartServing, reply: Done) -> None:
         async def outlive_the_drain() -> Ending:
             await self.leave.wait()
             reply(None)
@@ -70,10 +70,10 @@ class Follower(Life):
             return "the leader has outlasted --drain-timeout"
 
         self.serving = True
-        self.errands.links[0].patience = links.SILENT_HEARTBEATS
+        self.rpc.links[0].patience = connection.SILENT_HEARTBEATS
         gc.freeze()
         self.start(outlive_the_drain())
 
-    def _on_stop(self, stop: Stop, reply: Done) -> None:
+    def _on_stop(self, stop: StopRank, reply: Done) -> None:
         reply(None)
         self.end(ConfigurationError(stop.error) if stop.error else 0)

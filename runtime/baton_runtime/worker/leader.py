@@ -9,16 +9,16 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from baton_runtime.options import ConfigurationError
-from baton_runtime.protocol import Rank
-from baton_runtime.worker.life import FAREWELL_SECONDS, Ending, Life
-from baton_runtime.worker.rendezvous import STOP_SECONDS, Followers, Load, Ready, Unfit
-from baton_runtime.worker.replica import Replica
+from baton_runtime.protocol.messages import RankInfo
+from baton_runtime.worker.executor import Executor
+from baton_runtime.worker.lifecycle import FAREWELL_SECONDS, Ending, RankProcess
+from baton_runtime.worker.rendezvous import STOP_SECONDS, Followers, LoadError, LoadModel, RankReady
 
 if TYPE_CHECKING:
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-    from baton_runtime.worker.loading import Loaded
-    from baton_runtime.worker.service import Service
+    from baton_runtime.worker.core import EngineCore
+    from baton_runtime.worker.loading import LoadedRank
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +27,12 @@ WORN_OUT_DRAIN_SECONDS = 10
 WATCH_SECONDS = 0.5
 
 
-class Leader(Life):
-    _service: "Service | None" = None
+class Leader(RankProcess):
+    _service: "EngineCore | None" = None
 
     @cached_property
     def _followers(self) -> Followers:
-        return Followers(self.place.topology.ranks, self.settings, self.errands, self.end)
+        return Followers(self.place.topology.ranks, self.settings, self.rpc, self.end)
 
     def unhealthy(self) -> str | None:
         if self._service and self._service.hung:
@@ -45,16 +45,16 @@ class Leader(Life):
     async def live(self) -> Ending:
         began, flags = time.monotonic(), self.flags
         loaded, ranks = await self._load_all()
-        from baton_runtime.worker.service import Service
+        from baton_runtime.worker.core import EngineCore
 
-        replica = Replica(self.place.topology, self.errands, loaded.launch)
+        replica = Executor(self.place.topology, self.rpc, loaded.launch)
         if not await replica.is_finite(loaded.engine.limits):
             raise ConfigurationError(
                 "non-finite logits: the model gives NaN or infinity for a trial prompt. "
                 "The checkpoint is damaged, or its activations are too large for --dtype"
             )
         solo = await replica.time_solo_step() if flags.role == "decode" else 0
-        service = Service(
+        service = EngineCore(
             flags.role, flags.host, self.secret, self.options, loaded, ranks, replica, solo, self.leave.set
         )
         self.server.publish(service.info, loaded.tokenizer)
@@ -88,12 +88,14 @@ class Leader(Life):
         if self._service or self._followers.ranks:
             await asyncio.sleep(FAREWELL_SECONDS)
 
-    async def _load_all(self) -> tuple["Loaded", tuple[Rank, ...]]:
+    async def _load_all(self) -> tuple["LoadedRank", tuple[RankInfo, ...]]:
         followers, flags, store = self._followers, self.flags, None
-        answers: asyncio.Queue[tuple[int, Ready]] = asyncio.Queue()
+        answers: asyncio.Queue[tuple[int, RankReady]] = asyncio.Queue()
 
-        def answered(rank: int, answer: Ready | Unfit) -> None:
-            if isinstance(answer, Unfit):  # at once, because this rank may be waiting for it in a collective
+        def answered(rank: int, answer: RankReady | LoadError) -> None:
+            if isinstance(
+                answer, LoadError
+            ):  # at once, because this rank may be waiting for it in a collective
                 self.end(ConfigurationError(f"rank {rank}: {answer.error}"))
             else:
                 answers.put_nowait((rank, answer))
@@ -107,7 +109,7 @@ class Leader(Life):
             self._store = await self.runner.call(partial(_open_store, host))
             store = advertised, self._store.port
             await followers.gather()
-            self.errands.ask_each(followers.ranks, Load(store), Ready | Unfit, answered)
+            self.rpc.call_each(followers.ranks, LoadModel(store), RankReady | LoadError, answered)
         loaded = await self.load(store)
         others = dict([await answers.get() for _ in followers.ranks])
         for rank, other in others.items():
@@ -118,7 +120,7 @@ class Leader(Life):
                 )
         return loaded, (loaded.rank, *(others[rank].rank for rank in followers.ranks))
 
-    def _watch(self, replica: Replica) -> None:
+    def _watch(self, replica: Executor) -> None:
         """A rank whose device has frozen still has a heartbeat, while the others wait in a collective."""
         if fault := self.unhealthy():
             self.end(f"{fault}; ranks {replica.late_ranks} have not finished it")
@@ -128,6 +130,6 @@ class Leader(Life):
 
 def _open_store(host: str) -> "TCPStore":
     importlib.import_module("baton_runtime.worker.loading")  # while the others start
-    from baton_runtime.parallel.joining import open_rendezvous
+    from baton_runtime.parallel.init_groups import open_rendezvous
 
     return open_rendezvous(host)

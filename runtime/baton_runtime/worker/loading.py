@@ -11,45 +11,45 @@ from typing import get_args
 
 import torch
 
-from baton_runtime.checkpoint import Checkpoint
-from baton_runtime.engine.assembly import assemble, explaining_out_of_memory
-from baton_runtime.engine.devices import choose_device
-from baton_runtime.engine.engine import Engine
-from baton_runtime.engine.grammars import Grammars
-from baton_runtime.engine.speculation.setup import check_speculation
-from baton_runtime.errands import Errands
-from baton_runtime.fingerprint import fingerprint_of
+from baton_runtime.checkpoint.files import Checkpoint
+from baton_runtime.kv_transfer.commands import Command
+from baton_runtime.kv_transfer.peers import SLOTS
+from baton_runtime.kv_transfer.staging import StagingSlots, choose_slot_bytes
+from baton_runtime.kv_transfer.transports.interface import Transport
+from baton_runtime.kv_transfer.transports.local import LocalTransport
+from baton_runtime.kv_transfer.transports.mooncake.engines import import_engine
+from baton_runtime.kv_transfer.transports.mooncake.transport import MooncakeTransport
 from baton_runtime.load import ExpertBalance
-from baton_runtime.models.catalog import read_config
-from baton_runtime.models.layout import check_layout
-from baton_runtime.models.peft import Adapter
-from baton_runtime.models.quantization import settle_quantization
-from baton_runtime.models.tensor_names import check_names
+from baton_runtime.loader.quantization import settle_quantization
+from baton_runtime.loader.tensor_names import check_names
+from baton_runtime.lora.peft import LoRAAdapter
+from baton_runtime.model_runner.build import build_runner, explaining_out_of_memory
+from baton_runtime.model_runner.devices import choose_device
+from baton_runtime.model_runner.runner import ModelRunner
+from baton_runtime.models.parallel_sizes import check_layout
+from baton_runtime.models.registry import read_config
 from baton_runtime.options import ConfigurationError, EngineOptions, read_lora_flags
-from baton_runtime.parallel.groups import Groups
-from baton_runtime.protocol import Rank, TokenizerFiles
-from baton_runtime.scheduler.step import Result
-from baton_runtime.transfer.local import LocalTransport
-from baton_runtime.transfer.mooncake import MooncakeTransport
-from baton_runtime.transfer.mooncake_engines import import_engine
-from baton_runtime.transfer.orders import Order
-from baton_runtime.transfer.ports import SLOTS
-from baton_runtime.transfer.staging import StagingSlots, choose_slot_bytes
-from baton_runtime.transfer.transport import Transport
-from baton_runtime.worker.balance import ReadBalance
-from baton_runtime.worker.pod import Place
-from baton_runtime.worker.replica import Launch
-from baton_runtime.worker.runner import Runner
+from baton_runtime.parallel.groups import ParallelGroups
+from baton_runtime.protocol.fingerprint import fingerprint_of
+from baton_runtime.protocol.messages import RankInfo, TokenizerFiles
+from baton_runtime.sampling.grammar import Grammars
+from baton_runtime.scheduler.output import ModelRunnerOutput
+from baton_runtime.spec_decode.setup import check_speculation
+from baton_runtime.worker.eplb_stats import ReadEplbStats
+from baton_runtime.worker.executor import ExecuteStep
+from baton_runtime.worker.pod import RankSlot
+from baton_runtime.worker.rpc import Rpc
+from baton_runtime.worker.step_threads import StepThreads
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Loaded:
-    engine: Engine
-    launch: Callable[[Launch, Callable[[Result], None]], None]
+class LoadedRank:
+    engine: ModelRunner
+    launch: Callable[[ExecuteStep, Callable[[ModelRunnerOutput], None]], None]
     staging: StagingSlots
-    rank: Rank
+    rank: RankInfo
     tokenizer: TokenizerFiles
     fingerprint: str
 
@@ -60,11 +60,11 @@ def load(
     options: EngineOptions,
     checkpoint: Checkpoint,
     tokenizer_files: Future[TokenizerFiles],
-    place: Place,
+    place: RankSlot,
     store: tuple[str, int] | None,
-    errands: Errands,
-    runner: Runner,
-) -> Loaded:
+    rpc: Rpc,
+    runner: StepThreads,
+) -> LoadedRank:
     """One rank's part. Whatever can be refused quickly comes before the weights."""
     device, share = _take_device(place, flags.device_share)
     if device.type == "cuda":  # or waiting for a step would take half a GiB of GPU 0, for a context there
@@ -76,42 +76,44 @@ def load(
     tokenizer = tokenizer_files.result()
     if draft := check_speculation(config, options, device):
         draft.check_tokenizer(checkpoint)
-    adapters = [Adapter(*given) for given in read_lora_flags(flags.lora).items()]
+    adapters = [LoRAAdapter(*given) for given in read_lora_flags(flags.lora).items()]
     transport = _transport(flags, secret, options, device)
-    groups = Groups()
+    groups = ParallelGroups()
     if store:
-        from baton_runtime.parallel.joining import join  # one rank needs nothing of torch.distributed
+        from baton_runtime.parallel.init_groups import join  # one rank needs nothing of torch.distributed
 
         groups = join(place.topology, device, *store, options.watchdog_timeout)
     weights = checkpoint.weight_files()
     slot_bytes = choose_slot_bytes(transport, device, share)
     reserved = SLOTS * slot_bytes
-    engine = assemble(
+    engine = build_runner(
         config, weights, options, device, share, flags.role == "decode", groups, reserved, adapters
     )
-    if flags.role == "decode" and groups.reports:
-        engine.shaping.grammars = Grammars(tokenizer, engine.limits)
+    if flags.role == "decode" and groups.is_output_rank:
+        engine.logits_processors.grammars = Grammars(tokenizer, engine.limits)
     with explaining_out_of_memory(device):
         staging = StagingSlots(engine.pool, transport, flags.role == "prefill", slot_bytes)
         if device.type == "cuda":
-            engine.rehearse()  # again, now that all memory is taken: better to fail here than on a request
-    for kind in get_args(Order):
-        errands.serve(kind, staging.serve)
-    errands.serve(
-        ReadBalance, lambda _, reply: reply(engine.balancer.balance if engine.balancer else ExpertBalance())
+            engine.warm_up()  # again, now that all memory is taken: better to fail here than on a request
+    for kind in get_args(Command):
+        rpc.serve(kind, staging.serve)
+    rpc.serve(
+        ReadEplbStats, lambda _, reply: reply(engine.balancer.balance if engine.balancer else ExpertBalance())
     )
 
-    def launch(errand: Launch, done: Callable[[Result], None]) -> None:
-        runner.submit(partial(engine.launch, errand.step, errand.lanes), done)
+    def launch(call: ExecuteStep, done: Callable[[ModelRunnerOutput], None]) -> None:
+        runner.submit(partial(engine.launch, call.step, call.dp_metadata), done)
 
     deciding = config.quantization, {adapter.name: adapter.digest for adapter in adapters}
     fingerprint = fingerprint_of(
         checkpoint.config, engine.weight_hash, tokenizer, engine.pool.regions, *deciding
     )
-    return Loaded(engine, launch, staging, staging.describe(place.topology.lane), tokenizer, fingerprint)
+    return LoadedRank(
+        engine, launch, staging, staging.describe(place.topology.dp_rank), tokenizer, fingerprint
+    )
 
 
-def _take_device(place: Place, share: float | None) -> tuple[torch.device, float]:
+def _take_device(place: RankSlot, share: float | None) -> tuple[torch.device, float]:
     """Also gives the rank's share of the device's memory, and leaves the pod's other ranks their cores."""
     several = place.local_ranks > 1
     name, sharers = place.device(torch.cuda.device_count() if several and torch.cuda.is_available() else 0)

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
-from baton_runtime.addresses import split_address
 from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.protocol.addresses import split_address
 from baton_runtime.topology import Topology
 
 PR_SET_PDEATHSIG = 1
@@ -21,7 +21,7 @@ REAP_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class Place:
+class RankSlot:
     """Where this process stands in its replica."""
 
     topology: Topology
@@ -46,8 +46,9 @@ class Place:
         each, spare = divmod(topology.ranks, nodes)
         if spare:
             raise ConfigurationError(
-                f"--nnodes {nodes} does not divide the {topology.ranks} ranks of --tp-size {topology.tp} "
-                f"and --pp-size {topology.stages}"
+                f"--nnodes {nodes} does not divide the {topology.ranks} ranks "
+                f"of --tp-size {topology.tp_size} "
+                f"and --pp-size {topology.pp_size}"
             )
         if len(devices) not in (1, each):
             raise ConfigurationError(f"--device names {len(devices)} devices for this node's {each} ranks")
@@ -63,13 +64,13 @@ class Place:
         return names[self.local_rank], names.count(names[self.local_rank])
 
 
-class Siblings:
+class LocalRanks:
     """The pod's other ranks. Each is this process's own command with another `--local-rank`."""
 
     def __init__(self) -> None:
         self._processes: list[subprocess.Popen[bytes]] = []
 
-    def start(self, place: Place, leader: str, on_exit: Callable[[str], None]) -> None:
+    def start(self, place: RankSlot, leader: str, on_exit: Callable[[str], None]) -> None:
         """Call it on the main thread: `die_with_parent` watches the thread, not the process."""
         loop = asyncio.get_running_loop()
 

@@ -9,7 +9,7 @@ from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.worker.follower import Follower
 from baton_runtime.worker.kernel_store import share_kernels
 from baton_runtime.worker.leader import Leader
-from baton_runtime.worker.pod import Place, die_with_parent
+from baton_runtime.worker.pod import RankSlot, die_with_parent
 
 
 def run(flags: argparse.Namespace, secret: str) -> int:
@@ -18,7 +18,7 @@ def run(flags: argparse.Namespace, secret: str) -> int:
         raise ConfigurationError(f"--device-share {flags.device_share} must be above 0 and at most 1")
     if not flags.advertise_host and flags.host in ("0.0.0.0", "::"):
         raise ConfigurationError(f"--host {flags.host} needs --advertise-host, the address that peers use")
-    place = Place.of(flags, options)
+    place = RankSlot.of(flags, options)
     if place.local_rank:
         die_with_parent()
     else:  # before it starts the pod's other ranks

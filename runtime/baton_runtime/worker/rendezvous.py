@@ -14,12 +14,12 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from baton_runtime import links
-from baton_runtime.addresses import split_address
-from baton_runtime.errands import Errands
 from baton_runtime.options import ConfigurationError, EngineOptions, flag_of, read_lora_flags
-from baton_runtime.protocol import Join, Message, Rank
+from baton_runtime.protocol import connection
+from baton_runtime.protocol.addresses import split_address
+from baton_runtime.protocol.messages import Join, Message, RankInfo
 from baton_runtime.topology import Topology
+from baton_runtime.worker.rpc import Rpc
 
 log = logging.getLogger(__name__)
 
@@ -33,32 +33,37 @@ LOADING_HEARTBEATS = 240
 PER_NODE_OPTIONS = {"disaggregation_ib_device", "chat_template"}  # the fingerprint covers a template's text
 
 
-class Load(Struct):
-    """All have joined: meet at torch's store, and load. The answer is `Ready` or `Unfit`."""
+class LoadModel(Struct):
+    """All have joined: meet at torch's store, and load. The answer is `RankReady` or `LoadError`."""
 
     store: tuple[str, int]
 
 
-class Ready(Struct, tag=True):
-    rank: Rank
+class RankReady(Struct, tag=True):
+    rank: RankInfo
     fingerprint: str
 
 
-class Unfit(Struct, tag=True):
+class LoadError(Struct, tag=True):
     error: str  # of a `ConfigurationError`
 
 
-class Serve(Struct):
+class StartServing(Struct):
     """The replica is ready. A rank answers only if it is told to leave, which makes the replica drain."""
 
 
-class Stop(Struct):
+class StopRank(Struct):
     error: str | None  # of a `ConfigurationError`; None after a drain
 
 
 def shared_settings(flags: argparse.Namespace, options: EngineOptions, topology: Topology) -> dict[str, str]:
     values = options.model_dump(exclude=PER_NODE_OPTIONS)
-    values |= {"tp_size": topology.tp, "ep_size": topology.ep, "role": flags.role, "nnodes": flags.nnodes}
+    values |= {
+        "tp_size": topology.tp_size,
+        "ep_size": topology.ep_size,
+        "role": flags.role,
+        "nnodes": flags.nnodes,
+    }
     values["lora"] = list(read_lora_flags(flags.lora))
     return {flag_of(name): str(value) for name, value in values.items()}
 
@@ -70,25 +75,25 @@ class Followers:
         self,
         ranks: int,
         settings: dict[str, str],
-        errands: Errands,
+        rpc: Rpc,
         fail: Callable[[ConfigurationError | str], None],
     ) -> None:
         self.ranks = range(1, ranks)
         self.address = ""
-        self._settings, self._errands, self._fail = settings, errands, fail
+        self._settings, self._rpc, self._fail = settings, rpc, fail
         self._complete, self._gathered = asyncio.Event(), False
-        self._listener: links.Listener | None = None
+        self._listener: connection.Listener | None = None
 
     @property
     def missing(self) -> str | None:
-        joined = self._errands.links
+        joined = self._rpc.links
         ranks = [str(rank) for rank in self.ranks if rank not in joined or joined[rank].closed]
         return f"waiting for rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}" if ranks else None
 
     def listen(self, host: str, address: str | None, secret: str) -> None:
         port = split_address(address)[1] if address else 0
         try:
-            self._listener = links.Listener(
+            self._listener = connection.Listener(
                 host, port, incarnation=LEADER, secret=secret, on_message=self._receive, on_close=self._closed
             )
         except OSError as error:
@@ -98,7 +103,7 @@ class Followers:
         self.address = address or f"{host}:{self._listener.port}"
 
     async def gather(self) -> None:
-        """Send `Load` next. Until a follower has that, it gives up on a silent leader, and dials again."""
+        """Send `LoadModel` next. Until then, a follower gives up on a silent leader and dials again."""
         while self.missing:
             self._complete.clear()
             try:
@@ -106,31 +111,31 @@ class Followers:
             except TimeoutError:
                 log.info("%s to join at %s", self.missing, self.address)
         self._gathered = True
-        for link in self._errands.links.values():
+        for link in self._rpc.links.values():
             link.patience = LOADING_HEARTBEATS
 
     def serve(self, on_leaving: Callable[[], None]) -> None:
-        for rank, link in self._errands.links.items():
-            link.patience = links.SILENT_HEARTBEATS
-            self._errands.ask(rank, Serve(), None, lambda _: on_leaving())
+        for rank, link in self._rpc.links.items():
+            link.patience = connection.SILENT_HEARTBEATS
+            self._rpc.call(rank, StartServing(), None, lambda _: on_leaving())
 
     async def stop(self, error: str | None) -> None:
-        if ranks := [rank for rank, link in self._errands.links.items() if not link.closed]:
+        if ranks := [rank for rank, link in self._rpc.links.items() if not link.closed]:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._errands.gather(ranks, Stop(error), None), STOP_SECONDS)
+                await asyncio.wait_for(self._rpc.gather(ranks, StopRank(error), None), STOP_SECONDS)
 
     def close(self, reason: str) -> None:
         if self._listener:
             self._listener.close(reason)
 
-    def _receive(self, link: links.Link, message: Message) -> None:
+    def _receive(self, link: connection.Connection, message: Message) -> None:
         if isinstance(message, Join):
             self._admit(link, message)
         elif self._rank_of(link):
-            self._errands.receive(link, message)
+            self._rpc.receive(link, message)
 
-    def _admit(self, link: links.Link, join: Join) -> None:
-        joined = self._errands.links
+    def _admit(self, link: connection.Connection, join: Join) -> None:
+        joined = self._rpc.links
         if join.leader != self.address:  # a name can still resolve to an IP address that is now another pod's
             link.close(f"this is the leader of --dist-init-addr {self.address}")
         elif self._gathered or join.rank in joined:
@@ -147,22 +152,22 @@ class Followers:
             elif not self.missing:
                 self._complete.set()
 
-    def _closed(self, link: links.Link, reason: str) -> None:
+    def _closed(self, link: connection.Connection, reason: str) -> None:
         if rank := self._rank_of(link):
             if self._gathered:
                 self._fail(f"lost rank {rank}: {reason}")
             else:
-                del self._errands.links[rank]
+                del self._rpc.links[rank]
 
-    def _rank_of(self, link: links.Link) -> int | None:
-        return next((rank for rank, member in self._errands.links.items() if member is link), None)
+    def _rank_of(self, link: connection.Connection) -> int | None:
+        return next((rank for rank, member in self._rpc.links.items() if member is link), None)
 
 
-async def follow(join: Join, secret: str, errands: Errands, begun: asyncio.Event) -> str:
+async def follow(join: Join, secret: str, rpc: Rpc, begun: asyncio.Event) -> str:
     """The follower's side: take errands from whichever leader has `begun`. Returns why that one was lost."""
     said = ""
     while True:
-        reason = await _attend(join, secret, errands)
+        reason = await _attend(join, secret, rpc)
         if begun.is_set():
             return reason
         if reason != said:
@@ -170,7 +175,7 @@ async def follow(join: Join, secret: str, errands: Errands, begun: asyncio.Event
         await asyncio.sleep(RETRY_SECONDS)
 
 
-async def _attend(join: Join, secret: str, errands: Errands) -> str:
+async def _attend(join: Join, secret: str, rpc: Rpc) -> str:
     host, port = split_address(join.leader)
     try:
         # IPv4 first, as `localhost` is often both. Anew each time, because a new pod has a new address.
@@ -178,13 +183,13 @@ async def _attend(join: Join, secret: str, errands: Errands) -> str:
     except (OSError, UnicodeError) as error:
         return f"its name does not resolve: {error}"
     closed: asyncio.Queue[str] = asyncio.Queue()
-    errands.links[0] = link = links.dial(
+    rpc.links[0] = link = connection.dial(
         str(address[0]),
         port,
         peer=LEADER,
         incarnation=secrets.token_hex(8),
         secret=secret,
-        on_message=errands.receive,
+        on_message=rpc.receive,
         on_close=lambda _, reason: closed.put_nowait(reason),
     )
     link.send(join)

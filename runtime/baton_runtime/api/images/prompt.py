@@ -4,12 +4,12 @@ from collections.abc import Callable
 from hashlib import sha256
 
 from baton_runtime.api.bodies import Picture
-from baton_runtime.api.conversation import ChatMessage, pictures_in
+from baton_runtime.api.chat.conversation import ChatMessage, pictures_in
+from baton_runtime.api.endpoint import Served
 from baton_runtime.api.errors import invalid
 from baton_runtime.api.images import files, scaling
 from baton_runtime.api.model import too_long
-from baton_runtime.api.replies import Served
-from baton_runtime.imaging import Image, ImageRules
+from baton_runtime.protocol.images import Image, ImageRules
 
 # Of one request: as it sent them, which bounds the work, and as scaled, which must fit in one message.
 MAX_SENT_PIXELS = 144_000_000

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from baton_runtime.api.cancellation import stop_if_abandoned
-from baton_runtime.imaging import Grid, ImageRules, Tiles
+from baton_runtime.protocol.images import Grid, ImageRules, Tiles
 
 Size = tuple[int, int]  # width and height
 LOW_DETAIL_PIXELS = 512 * 512

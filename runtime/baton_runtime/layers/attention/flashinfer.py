@@ -14,8 +14,8 @@ from baton_runtime.layers.attention.interface import (
     MAX_GRAPH_EXTENDS,
     MAX_GRAPH_SEQUENCES,
     AttendInto,
+    AttentionMetadata,
     AttentionShape,
-    Layout,
 )
 
 MIN_WORKSPACE_BYTES = 256 << 20
@@ -58,7 +58,7 @@ class FlashInferDecode(_Kernel):
         tile = smallest if group <= smallest else 64 if group <= 64 else LARGEST_TILE
         return max(parts * tile, sequences * (group + tile))
 
-    def plan(self, layout: Layout) -> AttendInto:
+    def plan(self, layout: AttentionMetadata) -> AttendInto:
         host, device = layout.host, layout.device
         count = len(host.lengths) if layout.graph else layout.decodes
         starts, last = torch.from_numpy(host.page_starts), torch.from_numpy(host.last_page_lengths)
@@ -71,7 +71,7 @@ class FlashInferDecode(_Kernel):
             wrapper.plan(starts[: count + 1], pages, last[:count], *self._shape, **self._settings)
         return lambda q, keys, values, out: wrapper.run(q[:count], (keys, values), out=out[:count])
 
-    def _add_graph(self, layout: Layout) -> Any:
+    def _add_graph(self, layout: AttentionMetadata) -> Any:
         wrapper = self._graphs[len(layout.host.lengths)] = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
             self._workspace,
             use_cuda_graph=True,
@@ -99,7 +99,7 @@ class FlashInferExtend(_Kernel):
         )  # compiles it
         torch.cuda.synchronize()
 
-    def plan(self, layout: Layout) -> AttendInto:
+    def plan(self, layout: AttentionMetadata) -> AttendInto:
         host, first, end = layout.host, layout.decodes, layout.decodes + layout.extends
         wrapper = self._graph_wrapper(layout.device.pages) if layout.graph else self._eager
         skipped, padding = (0, MAX_GRAPH_EXTENDS - layout.extends) if layout.graph else (first, 0)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton_runtime.kernels.quantized import KVScales
+from baton_runtime.kernels.quantized.matrix import KVScales
 
 Array = TypeVar("Array", NDArray[np.int32], Tensor)
 
@@ -41,7 +41,7 @@ class AttentionShape:
     cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is no cap
 
 
-class LatentShape(NamedTuple):
+class MLAShape(NamedTuple):
     """A cached token is `rank` values that expand to a head's `plain` key and `value`, then a `rotary` key.
 
     Attention can expand every key, or absorb the expansion into every query and attend to the cache itself.
@@ -76,7 +76,7 @@ class Sequences(Generic[Array]):
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class AttentionMetadata:
     """A step's sequences are `decodes` with one query each, then `extends`, then padding.
 
     Only a `graph` has padding, of sequences and of tokens. What its first plan returned is captured, and must
@@ -100,7 +100,7 @@ class AttentionBackend(Protocol):
         """Whether a step with extends can run in the graph of `tokens`, given that its queries can."""
         return True
 
-    def plan(self, layout: Layout) -> Attend: ...
+    def plan(self, layout: AttentionMetadata) -> Attend: ...
 
 
 class AttentionKernel(Protocol):
@@ -109,7 +109,7 @@ class AttentionKernel(Protocol):
     name: str
     in_mixed_graphs: bool  # whether a graph of it allows the number of decodes and extends to vary
 
-    def plan(self, layout: Layout) -> AttendInto: ...
+    def plan(self, layout: AttentionMetadata) -> AttendInto: ...
 
 
 class SplitAttention(AttentionBackend):
@@ -122,7 +122,7 @@ class SplitAttention(AttentionBackend):
         self.captures_extends = extend.in_mixed_graphs and decode.in_mixed_graphs
         self._extend, self._decode = extend, decode
 
-    def plan(self, layout: Layout) -> Attend:
+    def plan(self, layout: AttentionMetadata) -> Attend:
         parts = [self._extend.plan(layout)] if layout.extends else []
         if layout.decodes or layout.graph:
             parts.append(self._decode.plan(layout))
@@ -158,5 +158,5 @@ class AlternatingAttention(AttentionBackend):
         self.captures_extends = whole.captures_extends and windowed.captures_extends
         self._whole, self._windowed = whole, windowed
 
-    def plan(self, layout: Layout) -> Attend:
+    def plan(self, layout: AttentionMetadata) -> Attend:
         return Alternate(self._whole.plan(layout), self._windowed.plan(layout))

@@ -8,9 +8,9 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton_runtime.kernels import attention
+from baton_runtime.kernels.attention import paged
 from baton_runtime.kernels.launching import launch_options, processors, shared_bytes
-from baton_runtime.layers.attention.interface import AttendInto, AttentionShape, Layout
+from baton_runtime.layers.attention.interface import AttendInto, AttentionMetadata, AttentionShape
 
 PART_KEYS = 64  # a part of a decode is a multiple of this
 PARTS_PER_PROCESSOR = 2
@@ -19,8 +19,8 @@ EXTEND_TILE = {"BLOCK_QUERIES": 128, "BLOCK_KEYS": 64, "num_warps": 8, "num_stag
 
 def decode_tile(crowd: float) -> dict[str, int]:
     """Few programs a processor need deep pipelines to keep memory busy; many are better off small."""
-    block, stages = (64, 5) if crowd < 2 else (64, 3) if crowd < 8 else (32, 3)
-    return {"BLOCK_KEYS": block, "num_warps": 2, "num_stages": stages}
+    block, pp_size = (64, 5) if crowd < 2 else (64, 3) if crowd < 8 else (32, 3)
+    return {"BLOCK_KEYS": block, "num_warps": 2, "num_stages": pp_size}
 
 
 @cache  # it asks the driver, and a chain's attention calls it for each layer
@@ -70,7 +70,7 @@ class _Kernel:
 class TritonDecode(_Kernel):
     """Cuts the keys into parts of equal length, so that few or uneven sequences still fill the GPU."""
 
-    def plan(self, layout: Layout) -> AttendInto:
+    def plan(self, layout: AttentionMetadata) -> AttendInto:
         shape, sequences = self._shape, layout.device
         capacity = len(sequences.lengths) if layout.graph else layout.decodes
         parts = capacity + self._spare_parts
@@ -80,14 +80,14 @@ class TritonDecode(_Kernel):
             tile = self._fit(decode_tile(capacity * shape.kv_heads / self._processors))
             outs = q.new_empty(parts, shape.heads, shape.width, dtype=torch.float32)
             scores = outs.new_empty(parts, shape.heads)
-            attention.decode[(parts * shape.kv_heads,)](
+            paged.decode[(parts * shape.kv_heads,)](
                 q, keys, values, out, outs, scores, self._work,
                 sequences.page_starts, sequences.lengths, sequences.pages, q.stride(0),
                 BLOCK_HEADS=max(16, triton.next_power_of_2(shape.heads // shape.kv_heads)),
                 **self._constants, **tile, **self._launch,
             )  # fmt: skip
             heads, at_once = (1, 32) if capacity <= 8 else (8, 4)
-            attention.merge[(capacity, triton.cdiv(shape.heads, heads))](
+            paged.merge[(capacity, triton.cdiv(shape.heads, heads))](
                 out, outs, scores, self._work[4 * parts :],
                 shape.heads, shape.width, self._block_width, heads, at_once, **self._launch,
             )  # fmt: skip
@@ -113,7 +113,7 @@ class TritonDecode(_Kernel):
 
 
 class TritonExtend(_Kernel):
-    def plan(self, layout: Layout) -> AttendInto:
+    def plan(self, layout: AttentionMetadata) -> AttendInto:
         tile, sequences = self._fit(EXTEND_TILE), layout.device
         step, starts = tile["BLOCK_QUERIES"], layout.host.query_starts.tolist()
         tiles = [
@@ -125,7 +125,7 @@ class TritonExtend(_Kernel):
         work = self._blank_work(3 * capacity)
         work.reshape(-1, 3)[: len(tiles)] = tiles[::-1]  # a sequence's last tile has the most keys
         self._upload(len(work))
-        return lambda q, keys, values, out: attention.extend[(capacity * self._shape.heads,)](
+        return lambda q, keys, values, out: paged.extend[(capacity * self._shape.heads,)](
             q, keys, values, out, self._work, sequences.query_starts, sequences.page_starts,
             sequences.lengths, sequences.pages, q.stride(0), **self._constants, **tile,
         )  # fmt: skip

@@ -29,6 +29,6 @@ class Segments:
 def within(lengths: list[int], device: torch.device) -> AttendPacked:
     if device.type != "cuda":
         return Segments(lengths)
-    from baton_runtime.kernels.packed_attention import FusedSegments
+    from baton_runtime.kernels.attention.varlen import FusedSegments
 
     return FusedSegments(lengths, device)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from baton_runtime.imaging import ImageRules, Positive
+from baton_runtime.protocol.images import ImageRules, Positive
 
 
 class TowerNames(Struct, frozen=True, kw_only=True):

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from baton_runtime.imaging import Image
-from baton_runtime.kernels.plain import Norm
-from baton_runtime.layers.linear import Linear, Piece, Placement, Weighted
+from baton_runtime.kernels.reference import Norm
+from baton_runtime.layers.linear import BuildContext, Linear, LoadableModule, WeightShard
 from baton_runtime.layers.vision.attention import AttendPacked, within
 from baton_runtime.layers.vision.config import VisionConfig
+from baton_runtime.protocol.images import Image
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -23,22 +23,22 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Stored(Weighted):
+class Stored(LoadableModule):
     """A weight of any shape, perhaps with a bias for its first dimension."""
 
-    def __init__(self, name: str, shape: Sequence[int], bias: bool, at: Placement) -> None:
+    def __init__(self, name: str, shape: Sequence[int], bias: bool, at: BuildContext) -> None:
         super().__init__()
         self._name, self.weight = name, at.empty(*shape)
         self.bias = at.empty(shape[0]) if bias else None
 
-    def destinations(self) -> Iterator[Piece]:
-        yield Piece(f"{self._name}.weight", self.weight)
+    def weight_shards(self) -> Iterator[WeightShard]:
+        yield WeightShard(f"{self._name}.weight", self.weight)
         if self.bias is not None:
-            yield Piece(f"{self._name}.bias", self.bias)
+            yield WeightShard(f"{self._name}.bias", self.bias)
 
 
 class TowerNorm(Stored):
-    def __init__(self, name: str, config: VisionConfig, at: Placement) -> None:
+    def __init__(self, name: str, config: VisionConfig, at: BuildContext) -> None:
         super().__init__(name, [config.width], not config.rms_norm, at)
         self._eps, self._kernels = config.eps, at.kernels
 
@@ -48,8 +48,8 @@ class TowerNorm(Stored):
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self._eps)
 
 
-class Layer(nn.Module):
-    def __init__(self, prefix: str, config: VisionConfig, at: Placement) -> None:
+class VisionLayer(nn.Module):
+    def __init__(self, prefix: str, config: VisionConfig, at: BuildContext) -> None:
         super().__init__()
         names, width = config.names, config.width
 
@@ -72,10 +72,10 @@ class Layer(nn.Module):
         return x.add_(self.down(inner if self._gated else self._activation(inner)))
 
 
-class Tower(nn.Module):
+class VisionTower(nn.Module):
     """The patches of a cell stay together, and so do the cells of a window."""
 
-    def __init__(self, config: VisionConfig, hidden: int, at: Placement) -> None:
+    def __init__(self, config: VisionConfig, hidden: int, at: BuildContext) -> None:
         super().__init__()
         self._config, self._at = config, at
         names, width, rules = config.names, config.width, config.rules
@@ -84,7 +84,9 @@ class Tower(nn.Module):
         self.places = None
         if names.places:
             self.places = Stored(names.places, [rules.largest * config.merge**2, width], False, at)
-        self.layers = nn.ModuleList(Layer(names.layer.format(i), config, at) for i in range(config.depth))
+        self.layers = nn.ModuleList(
+            VisionLayer(names.layer.format(i), config, at) for i in range(config.depth)
+        )
         self.final = TowerNorm(names.final, config, at)
         merged = width * config.merge**2
         heights = [merged] * (len(names.projection) - 1) + [hidden]

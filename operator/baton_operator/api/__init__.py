@@ -1,0 +1,1 @@
+"""The `InferenceService` resource: its spec, validation rules, CRD and names."""

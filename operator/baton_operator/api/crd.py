@@ -1,0 +1,102 @@
+"""The CustomResourceDefinition, generated from the spec and status models."""
+
+from pydantic import BaseModel
+
+from baton_operator.api.cel import Rule
+from baton_operator.api.names import GROUP, KIND, PLURAL, VERSION, Json
+from baton_operator.api.rules import NAME_CEL, NAME_MESSAGE, RULES
+from baton_operator.api.spec import Spec
+from baton_operator.plan.status import Status
+
+_ANYTHING = "x-kubernetes-preserve-unknown-fields"
+
+_COLUMNS = (
+    ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status'),
+    ("Prefill", "string", ".status.prefill.summary"),
+    ("Decode", "string", ".status.decode.summary"),
+    ("Reason", "string", ".status.reason"),
+    ("URL", "string", ".status.url"),
+    ("Age", "date", ".metadata.creationTimestamp"),
+)
+
+
+def custom_resource_definition() -> Json:
+    spec = structural_schema(Spec)
+    spec["x-kubernetes-validations"] = [_validation(rule) for rule in RULES]
+    status = structural_schema(Status)
+    status["properties"]["conditions"] |= {
+        "x-kubernetes-list-type": "map",
+        "x-kubernetes-list-map-keys": ["type"],
+    }
+    schema = {
+        "type": "object",
+        "description": spec["description"],
+        "required": ["spec"],
+        "x-kubernetes-validations": [{"rule": NAME_CEL, "message": NAME_MESSAGE}],
+        "properties": {
+            "apiVersion": {"type": "string"},
+            "kind": {"type": "string"},
+            "metadata": {"type": "object"},
+            "spec": spec,
+            "status": status,
+        },
+    }
+    version = {
+        "name": VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": [{"name": n, "type": t, "jsonPath": path} for n, t, path in _COLUMNS],
+        "schema": {"openAPIV3Schema": schema},
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        # Deleting a CRD deletes every resource of its kind, so `helm uninstall` must leave it.
+        "metadata": {"name": f"{PLURAL}.{GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
+        "spec": {
+            "group": GROUP,
+            "scope": "Namespaced",
+            "names": {"kind": KIND, "plural": PLURAL, "singular": KIND.lower(), "shortNames": ["baton"]},
+            "versions": [version],
+        },
+    }
+
+
+def _validation(rule: Rule) -> Json:
+    return {"rule": rule.cel, "message": rule.message, "fieldPath": f".{rule.field}"}
+
+
+def structural_schema(model: type[BaseModel]) -> Json:
+    schema = model.model_json_schema(by_alias=True)
+    return _structural(schema, schema.pop("$defs", {}))
+
+
+def _structural(node: Json, definitions: Json) -> Json:
+    """Pydantic's JSON Schema in the subset that Kubernetes takes: no references and no unions."""
+    node = dict(node)
+    if reference := node.pop("$ref", None):
+        return _structural(definitions[reference.rpartition("/")[2]] | node, definitions)
+    if union := node.pop("anyOf", None):
+        options = [option for option in union if option != {"type": "null"}]
+        return _structural((options[0] if len(options) == 1 else {_ANYTHING: True}) | node, definitions)
+
+    node.pop("title", None)
+    # A default in the schema would be stored, and a stored `decode.engine.dtype` overrides `engine.dtype`.
+    if isinstance(default := node.pop("default", None), str | int | float) and "description" in node:
+        node["description"] += (
+            f" Default: `{str(default).lower() if isinstance(default, bool) else default}`."
+        )
+    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if exclusive in node:
+            node |= {bound: node[exclusive], exclusive: True}
+    match node.pop("additionalProperties", False):
+        case True:
+            node[_ANYTHING] = True
+        case dict(values):
+            node["additionalProperties"] = _structural(values, definitions)
+    if "items" in node:
+        node["items"] = _structural(node["items"], definitions)
+    if "properties" in node:
+        node["properties"] = {name: _structural(sub, definitions) for name, sub in node["properties"].items()}
+    return node

@@ -1,0 +1,99 @@
+"""An `InferenceService` document, checked, with errors that name the field."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from baton_operator.api.names import API_VERSION, Json
+from baton_operator.api.spec import Spec, SpecError
+
+M = TypeVar("M", bound=BaseModel)
+
+_TOP_LEVEL = ("apiVersion", "kind", "metadata", "spec", "status")
+# How alike two names must be: `sepc` is `spec`, but `nodeSize` is not `pageSize`.
+_MISSPELLING = 0.75
+
+
+@dataclass(frozen=True)
+class Resource:
+    name: str
+    namespace: str | None  # a file may leave it to kubectl
+    spec: Spec
+
+
+def parse_resource(document: Json) -> Resource:
+    if (version := document.get("apiVersion")) != API_VERSION:
+        raise SpecError(f"apiVersion must be {API_VERSION}, not {version!r}")
+    for key in document:
+        if key not in _TOP_LEVEL:
+            raise SpecError(f"{key}: {_unknown(str(key), list(_TOP_LEVEL))}")
+    metadata = document.get("metadata")
+    if not isinstance(metadata, dict) or not isinstance(metadata.get("name"), str):
+        raise SpecError("metadata.name is required, and must be text")
+    spec = parse_section(Spec, document.get("spec") or {}, "spec")
+    return Resource(metadata["name"], metadata.get("namespace"), spec)
+
+
+def parse_section(model: type[M], value: object, *path: str) -> M:
+    try:
+        return model.model_validate(_without_nulls(value), strict=True, by_alias=True, by_name=False)
+    except ValidationError as error:
+        faults = (
+            f"{'.'.join(map(str, (*path, *fault['loc'])))}: {_describe(model, fault)}"
+            for fault in error.errors()
+        )
+        raise SpecError("; ".join(faults)) from None
+
+
+def _without_nulls(value: object) -> object:
+    """As at the API server, a null is an unset field, except in a pod template, where it deletes."""
+    if not isinstance(value, dict):
+        return value
+    return {k: v if k == "podTemplate" else _without_nulls(v) for k, v in value.items() if v is not None}
+
+
+def _describe(model: type[BaseModel], fault: Mapping[str, Any]) -> str:
+    match fault["type"]:
+        case "extra_forbidden":
+            *parents, name = fault["loc"]
+            for parent in parents:
+                model = _sections(model)[parent]
+            if homes := [
+                f"{key}.{name}" for key, inner in _sections(model).items() if name in _fields(inner)
+            ]:
+                return f"unknown field here; did you mean {' or '.join(homes)}?"
+            return _unknown(str(name), _fields(model))
+        case "missing":
+            return "is required"
+        case "model_type" | "dict_type":
+            return f"must be a mapping, not {fault['input']!r}"
+        case "string_type" | "string_pattern_mismatch" if fault["loc"][0] in ("rollout", "autoscaling"):
+            return f"must be a duration such as 500ms, 30s or 1h30m, not {fault['input']!r}"
+        case "string_type":
+            return f"must be text, not {fault['input']!r}; put it in quotes"
+        case "int_type" | "float_type" if isinstance(fault["input"], str):
+            return f"must be a number without quotes, not {fault['input']!r}"
+    return f"{fault['msg'].replace('Input should', 'must')}, not {fault['input']!r}"
+
+
+def _fields(model: type[BaseModel]) -> list[str]:
+    return [str(field.alias) for field in model.model_fields.values()]
+
+
+def _sections(model: type[BaseModel]) -> dict[str, type[BaseModel]]:
+    return {
+        str(field.alias): kind
+        for field in model.model_fields.values()
+        for kind in (field.annotation, *get_args(field.annotation))
+        if isinstance(kind, type) and issubclass(kind, BaseModel)
+    }
+
+
+def _unknown(name: str, known: list[str]) -> str:
+    by_lower = {field.lower(): field for field in known}
+    if nearest := difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=_MISSPELLING):
+        return f"unknown field; did you mean {by_lower[nearest[0]]}?"
+    return f"unknown field; the fields here are {', '.join(known)}"

@@ -1,0 +1,181 @@
+"""Rules across fields. Each is in CEL for the API server, and in Python for files that never reach one."""
+
+import re
+from collections.abc import Callable, Iterator
+
+from pydantic.alias_generators import to_camel
+
+from baton_operator.api.cel import Rule, effective, first, has, least, most
+from baton_operator.api.names import MAX_NAME_LENGTH, NAME_PATTERN, WORKER_ROLES, WorkerRole
+from baton_operator.api.sizes import size_rules
+from baton_operator.api.spec import Spec, SpecError, Workers, seconds
+from baton_runtime.options import FINGERPRINT_OPTIONS, NEED_DRAFT_MODEL, TRANSPORT_OPTIONS, EngineOptions
+
+NAME_CEL = f"self.metadata.name.size() <= {MAX_NAME_LENGTH} && self.metadata.name.matches('{NAME_PATTERN}')"
+NAME_MESSAGE = (
+    f"metadata.name must be at most {MAX_NAME_LENGTH} lower-case letters, digits and dashes, "
+    "start with a letter and not end with a dash"
+)
+
+_CLAIM_PATTERN = "^pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?$"
+
+
+_NO_PREFILL = f"({most('prefill')} == 0)"
+
+
+def _same_in_both_roles(option: str) -> Rule:
+    name = to_camel(option)
+    return Rule(
+        f"decode.engine.{name}",
+        f"prefill and decode must have the same {name}; set it once, in spec.engine",
+        f"{_NO_PREFILL} || {effective('prefill', option)} == {effective('decode', option)}",
+        lambda spec: (
+            not spec.prefill.most
+            or getattr(spec.engine_of("prefill"), option) == getattr(spec.engine_of("decode"), option)
+        ),
+    )
+
+
+def _of_role(role: WorkerRole) -> Iterator[Rule]:
+    def rule(field: str, message: str, cel: str, holds: Callable[[Workers], bool]) -> Rule:
+        return Rule(f"{role}.{field}", message, cel, lambda spec: holds(spec.workers(role)))
+
+    fixed, low, high = (has(f"{role}.{field}") for field in ("replicas", "minReplicas", "maxReplicas"))
+    yield rule(
+        "replicas",
+        "is a fixed count and cannot go with minReplicas or maxReplicas; remove one or the other",
+        f"!{fixed} || !({low} || {high})",
+        lambda workers: (
+            workers.replicas is None or (workers.min_replicas, workers.max_replicas) == (None, None)
+        ),
+    )
+    yield rule(
+        "maxReplicas",
+        "is required with minReplicas; for a fixed count, set replicas instead",
+        f"{fixed} || !{low} || {high}",
+        lambda w: w.replicas is not None or w.min_replicas is None or w.max_replicas is not None,
+    )
+    yield rule(
+        "minReplicas",
+        "must not be above maxReplicas; unset, it is 1",
+        f"{fixed} || !{high} || {least(role)} <= self.{role}.maxReplicas",
+        lambda workers: workers.replicas is not None or workers.least <= workers.most,
+    )
+
+
+def _above_zero(section: str, duration: str) -> Rule:
+    field = f"{section}.{to_camel(duration)}"
+    return Rule(
+        field,
+        "must be above zero",
+        f"{first(field, default='1s')}.matches('[1-9]')",
+        lambda spec: seconds(getattr(getattr(spec, section), duration)) > 0,
+    )
+
+
+def _fits_max_gpus() -> Rule:
+    """The API server does not know the chart's `defaults.gpus`, so an unset `gpus` counts as 1."""
+
+    def cel(role: WorkerRole, needed: str) -> str:
+        woken = f"{needed} && {least(role)} == 0 && {most(role)} > 0"
+        each = " * ".join(first(f"{role}.{field}", default=1) for field in ("gpus", "nodes"))
+        return f"({woken} ? 1 : {least(role)}) * {each}"
+
+    def gpus(workers: Workers, needed: bool) -> int:
+        each = (1 if workers.gpus is None else workers.gpus) * workers.nodes
+        return max(workers.least, needed and workers.most > 0) * each
+
+    always = f"{effective('decode', 'disaggregate')} == 'always'"
+    return Rule(
+        "autoscaling.maxGpus",
+        "must cover the fewest replicas of both roles, and at zero those that a request would start; "
+        "a replica takes gpus times nodes, where an unset gpus counts as 1",
+        f"!{has('autoscaling.maxGpus')}"
+        f" || {cel('decode', 'true')} + {cel('prefill', always)} <= self.autoscaling.maxGpus",
+        lambda spec: (
+            spec.autoscaling.max_gpus is None
+            or gpus(spec.decode, True) + gpus(spec.prefill, spec.needs_prefill) <= spec.autoscaling.max_gpus
+        ),
+    )
+
+
+def _draft_model_suits_algorithm() -> Rule:
+    """Of the decode workers. Another rule makes the prefill workers agree."""
+
+    def holds(engine: EngineOptions) -> bool:
+        return (engine.speculative_algorithm in NEED_DRAFT_MODEL) == bool(engine.speculative_draft_model_path)
+
+    return Rule(
+        "engine.speculativeDraftModelPath",
+        f"is required when speculativeAlgorithm is one of {', '.join(NEED_DRAFT_MODEL)}, "
+        "and cannot go with another",
+        f"({effective('decode', 'speculative_algorithm')} in {list(NEED_DRAFT_MODEL)})"
+        f" == ({effective('decode', 'speculative_draft_model_path')} != '')",
+        lambda spec: holds(spec.engine_of("decode")),
+    )
+
+
+RULES = (
+    Rule(
+        "model",
+        "must be a Hugging Face id, pvc://claim/path or /path",
+        f"!self.model.contains('://') || self.model.matches('{_CLAIM_PATTERN}')",
+        lambda spec: "://" not in spec.model or bool(re.fullmatch(_CLAIM_PATTERN, spec.model)),
+    ),
+    Rule(
+        "adapters",
+        "must each have a name of their own, which is not the served model's",
+        "!has(self.adapters) || self.adapters.all(a, self.adapters.exists_one(b, b.name == a.name)"
+        " && a.name != (has(self.servedModelName) ? self.servedModelName : self.model))",
+        lambda spec: len({spec.served_name, *(a.name for a in spec.adapters)}) > len(spec.adapters),
+    ),
+    _draft_model_suits_algorithm(),
+    *(rule for role in WORKER_ROLES for rule in _of_role(role)),
+    *(rule for role in WORKER_ROLES for rule in size_rules(role)),
+    _above_zero("autoscaling", "ttft"),
+    _above_zero("autoscaling", "tpot"),
+    _above_zero("rollout", "scheduling_timeout"),
+    _fits_max_gpus(),
+    *map(_same_in_both_roles, FINGERPRINT_OPTIONS + TRANSPORT_OPTIONS),
+    Rule(
+        "engine.dtype",
+        "must be set when only one role has a GPU, since auto would give the roles different KV formats",
+        f"{_NO_PREFILL} || !{has('prefill.gpus')} || !{has('decode.gpus')}"
+        f" || (self.prefill.gpus == 0) == (self.decode.gpus == 0)"
+        f" || {effective('decode', 'dtype')} != 'auto'",
+        lambda spec: (
+            not spec.prefill.most
+            or None in (spec.prefill.gpus, spec.decode.gpus)
+            or bool(spec.prefill.gpus) == bool(spec.decode.gpus)
+            or spec.engine_of("decode").dtype != "auto"
+        ),
+        pods_only=True,
+    ),
+    Rule(
+        "prefill.replicas",
+        "disaggregate: always needs at least one prefill replica",
+        f"!{_NO_PREFILL} || {effective('decode', 'disaggregate')} != 'always'",
+        lambda spec: bool(spec.prefill.most) or not spec.needs_prefill,
+    ),
+    Rule(
+        "engine.transferBackend",
+        "transferBackend: local cannot reach another pod; use auto or mooncake",
+        f"{_NO_PREFILL} || {effective('decode', 'transfer_backend')} != 'local'",
+        lambda spec: (
+            not spec.prefill.most
+            or all(spec.engine_of(role).transfer_backend != "local" for role in WORKER_ROLES)
+        ),
+        pods_only=True,
+    ),
+)
+
+
+def check_spec(spec: Spec, *, in_pods: bool) -> None:
+    broken = [rule for rule in RULES if (in_pods or not rule.pods_only) and not rule.holds(spec)]
+    if broken:
+        raise SpecError("; ".join(f"spec.{rule.field}: {rule.message}" for rule in broken))
+
+
+def check_name(name: str) -> None:
+    if len(name) > MAX_NAME_LENGTH or not re.fullmatch(NAME_PATTERN, name):
+        raise SpecError(f"{NAME_MESSAGE}, not {name!r}")

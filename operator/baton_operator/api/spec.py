@@ -1,0 +1,237 @@
+"""The `InferenceService` spec: the one source of the CRD's schema and of the reference page."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+from baton_operator.api.names import WORKER_ROLES, Json, PodRole, WorkerRole
+from baton_runtime.options import (
+    ADAPTER_NAME,
+    HOST_PATTERN,
+    MAX_ADAPTERS,
+    SOURCE_FORMS,
+    SOURCE_PATTERN,
+    EngineOptions,
+)
+
+PVC_SCHEME = "pvc://"
+
+_SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_DURATION_PART = r"([0-9]{1,6}(\.[0-9]+)?)(ms|s|m|h)"
+
+Duration = Annotated[str, Field(pattern=f"^({_DURATION_PART})+$", max_length=32)]
+ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$", max_length=253)]
+SourceKind = Literal["model", "adapter", "draft model"]
+Replicas = Annotated[int, Field(ge=0, le=10_000, strict=True)]
+Gpus = Annotated[int, Field(ge=0, le=1024, strict=True)]
+
+
+class SpecError(Exception):
+    """A resource cannot work as written. The message names the field."""
+
+
+def seconds(duration: str) -> float:
+    return sum(float(number) * _SECONDS_IN[unit] for number, _, unit in re.findall(_DURATION_PART, duration))
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel, validate_by_name=True, extra="forbid", frozen=True, protected_namespaces=()
+    )
+
+
+class SecretRef(Section):
+    name: ObjectName = Field(description="A Secret in the resource's namespace.")
+    key: str = Field(pattern=r"^[-._a-zA-Z0-9]+$", max_length=253, description="The key in that Secret.")
+
+
+class Adapter(Section):
+    name: str = Field(
+        pattern=ADAPTER_NAME, max_length=253, description="What clients send as `model` to use it."
+    )
+    source: str = Field(pattern=SOURCE_PATTERN, max_length=1024, description=f"PEFT's files: {SOURCE_FORMS}.")
+
+
+class Cache(Section):
+    claim_name: ObjectName = Field(
+        description="A PersistentVolumeClaim that every worker can write: `ReadWriteMany` on several nodes."
+    )
+
+
+class Resources(Section):
+    requests: dict[str, int | float | str] = Field({}, description="As in a container.")
+    limits: dict[str, int | float | str] = Field({}, description="As in a container.")
+
+
+class Workers(Section):
+    replicas: Replicas | None = Field(
+        None, description="A fixed number of workers. Default: 1, unless a range is given."
+    )
+    min_replicas: Replicas | None = Field(
+        None,
+        description="The fewest workers that scaling by load leaves. It needs `maxReplicas`. With 0, an idle "
+        "service has none, and a request waits for one to start. Default: 1.",
+    )
+    max_replicas: Replicas | None = Field(None, description="The most workers that scaling by load starts.")
+    gpus: Gpus | None = Field(
+        None, description="GPUs for each pod, or 0 for the CPU. Default: the chart's `defaults.gpus`."
+    )
+    nodes: int = Field(
+        1, ge=1, le=256, strict=True, description="Pods in each replica, which start and stop as one group."
+    )
+    resources: Resources = Field(
+        Resources.model_validate({}), description="Resources of the `worker` container."
+    )
+    engine: EngineOptions = Field(
+        EngineOptions.model_validate({}),
+        description="Engine options for this role. Only those set here override `spec.engine`.",
+    )
+    pod_template: Json = Field({}, description="Merged into this role's pods, after `spec.podTemplate`.")
+
+    @property
+    def least(self) -> int:
+        return next(count for count in (self.replicas, self.min_replicas, 1) if count is not None)
+
+    @property
+    def most(self) -> int:
+        return self.least if self.max_replicas is None else self.max_replicas
+
+
+class Router(Section):
+    replicas: Replicas = Field(2, description="Number of routers.")
+    allowed_image_hosts: list[Annotated[str, Field(pattern=HOST_PATTERN, max_length=260)]] = Field(
+        [],
+        max_length=64,
+        description="Hosts from which requests' images may be fetched, each `NAME` or `NAME:PORT`.",
+    )
+    pod_template: Json = Field({}, description="Merged into the routers' pods. Their container is `router`.")
+
+
+class Autoscaling(Section):
+    ttft: Duration = Field("2s", description="The target for the time to the first token, at p95.")
+    tpot: Duration = Field("100ms", description="The target for the time between later tokens, at p95.")
+    max_gpus: Annotated[int, Field(ge=0, le=1_000_000, strict=True)] | None = Field(
+        None, description="The most GPUs that all workers hold at one time. Default: no limit."
+    )
+    scale_down_delay: Duration = Field(
+        "5m", description="How long the load must have been lower before a worker is removed."
+    )
+
+
+class Rollout(Section):
+    allow_downtime: bool = Field(
+        False,
+        strict=True,
+        description="Whether a rollout without a spare GPU may stop the last serving decode worker.",
+    )
+    drain_timeout: Duration = Field(
+        "10m", description="How long a pod that is told to stop may take to finish its requests."
+    )
+    startup_timeout: Duration = Field(
+        "1h",
+        description="How long a worker may take to fetch and load the model before it is restarted, and "
+        "how long a request waits for a service at zero replicas.",
+    )
+    scheduling_timeout: Duration = Field(
+        "2m",
+        description="How long a group may hold nodes for only some of its pods before it is removed, to be "
+        "tried again later.",
+    )
+
+
+class Spec(Section):
+    """One model, served by routers, prefill workers and decode workers."""
+
+    model: str = Field(
+        min_length=1,
+        max_length=1024,
+        description="A Hugging Face id, `pvc://claim/path`, or a `/path` in the workers' file system.",
+    )
+    model_revision: str | None = Field(
+        None,
+        min_length=1,
+        max_length=255,
+        description="A branch, tag or commit of the Hugging Face model. Default: its main branch.",
+    )
+    served_model_name: str | None = Field(
+        None,
+        min_length=1,
+        max_length=1024,
+        description="The name that clients send as `model`. Default: the value of `model`.",
+    )
+    adapters: list[Adapter] = Field(
+        [], max_length=MAX_ADAPTERS, description="LoRA adapters of the model, which every worker loads."
+    )
+    hf_token_secret_ref: SecretRef | None = Field(
+        None, description="A Hugging Face token, for gated and private models."
+    )
+    api_key_secret_ref: SecretRef | None = Field(
+        None, description="The key that clients must send as a bearer token. Default: none is needed."
+    )
+    cache: Cache | None = Field(
+        None, description="Keeps weights and compiled kernels. Default: each pod fetches its own."
+    )
+    image: str | None = Field(
+        None,
+        pattern=r"^\S+$",
+        max_length=512,
+        description="The workers' image. Default: the chart's at creation, and from then on the one in use.",
+    )
+    engine: EngineOptions = Field(
+        EngineOptions.model_validate({}), description="Engine options for both worker roles."
+    )
+    pod_template: Json = Field(
+        {}, description="Merged into the pods of both worker roles. Their container is `worker`."
+    )
+    prefill: Workers = Field(
+        Workers.model_validate({}),
+        description="Workers that compute prompts. With `replicas: 0` the decode workers do.",
+    )
+    decode: Workers = Field(Workers.model_validate({}), description="Workers that generate the output.")
+    router: Router = Field(Router.model_validate({}), description="The pods that speak the OpenAI API.")
+    autoscaling: Autoscaling = Field(
+        Autoscaling.model_validate({}), description="Targets for the roles that have a range of replicas."
+    )
+    rollout: Rollout = Field(Rollout.model_validate({}), description="How pods start and stop.")
+
+    @property
+    def served_name(self) -> str:
+        return self.served_model_name or self.model
+
+    @property
+    def needs_prefill(self) -> bool:
+        return self.engine_of("decode").disaggregate == "always"
+
+    @property
+    def scales_to_zero(self) -> bool:
+        """Whether scaling may leave nothing that can answer, and start it again for a request."""
+        needed = [self.decode, self.prefill] if self.needs_prefill else [self.decode]
+        return all(role.most for role in needed) and not all(role.least for role in needed)
+
+    def sources(self, role: WorkerRole) -> list[str]:
+        """Of what the role's workers load beside the model."""
+        draft = self.engine_of(role).speculative_draft_model_path
+        return [adapter.source for adapter in self.adapters] + ([draft] if draft else [])
+
+    def with_sources(self, locate: Callable[[str, SourceKind], str]) -> "Spec":
+        """With those sources as a worker will find them."""
+        adapters = [a.model_copy(update={"source": locate(a.source, "adapter")}) for a in self.adapters]
+        roles: Json = {}
+        for role in WORKER_ROLES:
+            if draft := self.engine_of(role).speculative_draft_model_path:
+                workers, found = self.workers(role), locate(draft, "draft model")
+                engine = workers.engine.model_copy(update={"speculative_draft_model_path": found})
+                roles[role] = workers.model_copy(update={"engine": engine})
+        return self.model_copy(update={"adapters": adapters, **roles})
+
+    def workers(self, role: WorkerRole) -> Workers:
+        return self.prefill if role == "prefill" else self.decode
+
+    def replicas(self, role: PodRole) -> int:
+        return self.router.replicas if role == "router" else self.workers(role).least
+
+    def engine_of(self, role: WorkerRole) -> EngineOptions:
+        return self.engine.overridden_by(self.workers(role).engine)

@@ -1,0 +1,42 @@
+"""The chart's values that shape a resource's pods."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from baton_operator import __version__
+from baton_operator.api.names import Json
+from baton_operator.api.resource import parse_section
+from baton_operator.api.spec import Section, SpecError
+from baton_operator.cli.documents import read_documents
+
+
+class Images(Section):
+    control: str = f"localhost/baton-control:{__version__}"
+    runtime: str = f"localhost/baton-runtime:{__version__}"
+    runtime_cpu: str = f"localhost/baton-runtime-cpu:{__version__}"
+    pull_policy: Literal["Always", "IfNotPresent", "Never"] = "IfNotPresent"
+    pull_secrets: list[str | dict[Literal["name"], str]] = []  # noqa: RUF012 (pydantic copies it)
+
+
+class Defaults(Section):
+    gpus: int = Field(default=1, ge=0, le=1024, strict=True)
+    pod_template: Json = {}  # noqa: RUF012 (pydantic copies it)
+
+
+class Values(Section):
+    images: Images = Images()
+    defaults: Defaults = Defaults()
+
+
+def read_values(path: str | None) -> Values:
+    """From a Helm values file, whose other keys concern only the operator's own pod."""
+    documents = read_documents(path) if path else []
+    if not documents:
+        return Values()
+    if len(documents) > 1 or not isinstance(documents[0], dict):
+        raise SpecError(f"{path} must hold one mapping of chart values")
+    try:
+        return parse_section(Values, {key: documents[0].get(key) for key in Values.model_fields})
+    except SpecError as error:
+        raise SpecError(f"{path}: {error}") from None

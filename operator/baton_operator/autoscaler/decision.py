@@ -1,0 +1,41 @@
+"""What scaling is told about the pods, and what it answers. The reasons are public names."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from baton_operator.api.names import WorkerRole
+
+Counts = dict[WorkerRole, int]
+
+
+@dataclass(frozen=True)
+class Pool:
+    """One role's replicas, of all revisions together."""
+
+    desired: int  # as last decided
+    gpus: int  # for each replica
+    ready: int = 0
+    warming: int = 0  # placed on a node, and not ready yet
+    pending: int = 0  # without a node
+    terminating: int = 0
+
+
+@dataclass(frozen=True)
+class Change:
+    reason: Literal["ScaledUp", "ScaledDown", "ScaledToZero", "WokeUp", "MovedGpus", "FittedToSpec"]
+    message: str
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Why the counts are not what the load asks for. The message holds no figure that varies with load."""
+
+    reason: Literal["AtMaxGpus", "AtMaxReplicas", "TargetUnreachable", "LoadUnknown"]
+    message: str
+
+
+@dataclass(frozen=True)
+class Decision:
+    desired: Counts  # of both roles; together they fit `maxGpus`
+    change: Change | None = None  # one for both roles, exactly when `desired` differs from the pools'
+    limit: Limit | None = None

@@ -1,0 +1,186 @@
+"""Turns the reports' counters into recent rates, and remembers what each role has needed."""
+
+import math
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Sequence
+from operator import add, sub
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from baton_operator.api.names import WORKER_ROLES, WorkerRole
+from baton_runtime.load import RouterReport, WorkerLoad, WorkerReport, seconds_of
+
+MEMORY_SECONDS = 300
+SLICE_SECONDS = 1.5  # calls that come faster share a slice, which bounds the memory
+PROMPT_MEMORY_SECONDS = 120
+SATURATED = 0.9  # a prefill pool that is busier than this makes requests wait
+GAP_SECONDS = 30  # without load data for longer, what came before says nothing of now
+
+
+class Usage(Struct):
+    """Sums over a stretch of time, and over all workers."""
+
+    seconds: float = 0
+    pool_prefill_seconds: float = 0  # on prefill workers, held-up handoffs included
+    prefill_tokens: float = 0
+    local_prefill_seconds: float = 0  # on decode workers
+    unsent_prefill_seconds: float = 0  # of those, while the prefill pool had room
+    decode_seconds: float = 0
+    decode_steps: float = 0
+    stream_seconds: float = 0
+    stream_steps: float = 0
+    streams: float = 0
+    requests: float = 0
+    unevenness: float = 0  # as large as `requests` if they come independently, and larger in bursts
+    refused: float = 0
+    # States, each multiplied by the time that it lasted.
+    prefill_workers: float = 0
+    busy_prefill_workers: float = 0
+    decode_workers: float = 0
+    queued_tokens: float = 0
+    running: float = 0
+    waiting: float = 0
+    kv_held: float = 0  # in whole pools
+    rows_held: float = 0  # in multiples of `maxRunningRequests`
+    held: float = 0  # the larger of those two, less what waited for a saturated prefill pool
+
+    def mean(self, name: str) -> float:
+        """A rate for each second, or a state's mean."""
+        return getattr(self, name) / self.seconds if self.seconds else 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*map(add, astuple(self), astuple(other)))
+
+    def __sub__(self, other: "Usage") -> "Usage":
+        return Usage(*map(sub, astuple(self), astuple(other)))
+
+
+class Peak:
+    """The highest value of a recent stretch of time."""
+
+    def __init__(self) -> None:
+        self._falling: deque[tuple[float, float]] = deque()
+
+    def add(self, now: float, value: float, keep: float) -> None:
+        while self._falling and self._falling[-1][1] <= value:
+            self._falling.pop()
+        self._falling.append((now, value))
+        while self._falling[0][0] < now - keep:
+            self._falling.popleft()
+
+    def since(self, moment: float) -> float:
+        return next((value for at, value in self._falling if at >= moment), 0.0)
+
+
+class History:
+    """What `decide` keeps between calls for one service."""
+
+    def __init__(self) -> None:
+        self.workers: list[WorkerReport] = []  # each once, from the router that heard it last
+        self.active_at = 0.0  # when there last was a request
+        self.known_at: float | None = None  # when the load data last was whole
+        self.known_since = 0.0  # and since when it has been so, short gaps aside
+        self.waking_since: float | None = None
+        self.solo_step_seconds = 0.0
+        self.prompt_times: dict[float, float] = {}  # recent prompts, counted by their own seconds
+        self.slow_prompts = False
+        self.needs: dict[WorkerRole, Peak] = {role: Peak() for role in WORKER_ROLES}
+        self.grown_at = dict.fromkeys(WORKER_ROLES, -math.inf)
+        self._read_at: float | None = None
+        self._loads: dict[str, WorkerLoad] = {}
+        self._routers: dict[str, tuple[float, RouterReport]] = {}
+        self._open = Usage()
+        self._totals = [Usage()]  # running sums of the slices, so that a window is one subtraction
+
+    def read(self, reports: Sequence[RouterReport], now: float) -> bool:
+        """Takes in the reports. Returns whether they show a request, now or since the last ones."""
+        if self._read_at is None or not 0 <= now - self._read_at <= GAP_SECONDS:
+            self._read_at, self._loads, self._routers = now, {}, {}
+            self._open, self._totals, self.prompt_times = Usage(), [Usage()], {}
+        usage = Usage(seconds=now - self._read_at)
+        self._read_at = now
+
+        requested = False
+        for report in reports:
+            _, before = self._routers.get(report.incarnation, (now, report))
+            usage.refused += max(0, report.refused - before.refused)
+            usage.requests += max(0, report.requests - before.requests)
+            requested |= bool(report.held or report.in_flight or usage.requests)
+            self._routers[report.incarnation] = now, report
+        self._routers = {key: seen for key, seen in self._routers.items() if now - seen[0] <= GAP_SECONDS}
+
+        listed = sorted((w for report in reports for w in report.workers), key=lambda w: w.load.uptime)
+        self.workers = list({worker.incarnation: worker for worker in listed}.values())
+        fading = math.exp(-usage.seconds / PROMPT_MEMORY_SECONDS)
+        times = self.prompt_times = {own: n * fading for own, n in self.prompt_times.items() if n > 0.1}
+        loads = {}
+        for worker in self.workers:
+            before_load = self._loads.get(worker.incarnation, worker.load)
+            # Another router's copy may be older than the one that was counted last.
+            loads[worker.incarnation] = load = max(worker.load, before_load, key=lambda load: load.uptime)
+            _count(usage, worker, before_load, load)
+            for bin, count in load.prompt_times.items():
+                if (new := count - before_load.prompt_times.get(bin, 0)) > 0:
+                    times[seconds_of(bin)] = times.get(seconds_of(bin), 0) + new
+        self._loads = loads
+        if solo := sorted(filter(None, (w.load.solo_step_seconds for w in self.workers))):
+            self.solo_step_seconds = solo[(len(solo) - 1) // 2]
+
+        self._open += usage
+        if self._open.seconds >= SLICE_SECONDS:
+            self._close_slice()
+        return requested
+
+    def _close_slice(self) -> None:
+        usage, before, totals = self._open, self.usage(0), self._totals
+        if before.seconds:  # the change from one slice to the next, so that a trend is not taken for bursts
+            change = usage.mean("requests") - before.mean("requests")
+            usage.unevenness = change**2 / (1 / usage.seconds + 1 / before.seconds) * usage.seconds
+        # Slice by slice, or what an overloaded prefill pool caused would be decode's need once it is over.
+        usage.held = max(usage.kv_held, usage.rows_held)
+        if usage.busy_prefill_workers < SATURATED * usage.prefill_workers:
+            usage.unsent_prefill_seconds = usage.local_prefill_seconds
+        elif usage.prefill_workers and usage.running > usage.stream_seconds:
+            usage.held *= usage.stream_seconds / usage.running
+        totals.append(totals[-1] + usage)
+        self._open = Usage()
+        while totals[-1].seconds - totals[1].seconds > MEMORY_SECONDS:
+            del totals[0]
+
+    def usage(self, seconds: float, ago: float = 0) -> Usage:
+        """Of about `seconds` that ended `ago`, as far as they are known, and of one slice at least."""
+        totals = self._totals
+        end, start = (
+            bisect_right(totals, totals[-1].seconds - back, key=lambda total: total.seconds) - 1
+            for back in (ago, ago + seconds)
+        )
+        end = min(max(end, 1), len(totals) - 1)
+        return totals[end] - totals[max(0, min(start, end - 1))]
+
+
+def _count(usage: Usage, worker: WorkerReport, before: WorkerLoad, load: WorkerLoad) -> None:
+    prefill_seconds = load.prefill_seconds - before.prefill_seconds
+    computed = load.prefill_tokens - before.prefill_tokens
+    usage.prefill_tokens += computed
+    if worker.role == "prefill":
+        busy = prefill_seconds + load.handoff_seconds - before.handoff_seconds
+        usage.pool_prefill_seconds += busy
+        # A long step is counted only when it ends, but a queue that lasted shows that there was no pause.
+        usage.busy_prefill_workers += usage.seconds if before.pending_tokens > computed else busy
+        usage.prefill_workers += usage.seconds
+        return
+    usage.local_prefill_seconds += prefill_seconds
+    usage.decode_seconds += load.decode_seconds - before.decode_seconds
+    usage.decode_steps += load.decode_steps - before.decode_steps
+    usage.stream_seconds += load.stream_seconds - before.stream_seconds
+    usage.stream_steps += load.stream_steps - before.stream_steps
+    usage.streams += load.streams - before.streams
+    usage.decode_workers += usage.seconds
+    # A decode worker owns each request, so this has the prompts that wait at prefill workers too.
+    usage.queued_tokens += usage.seconds * load.pending_tokens
+    usage.running += usage.seconds * load.running
+    usage.waiting += usage.seconds * load.waiting
+    usage.kv_held += usage.seconds * load.pages_in_use / max(1, worker.pages_total)
+    usage.rows_held += usage.seconds * load.running / max(1, worker.max_running)

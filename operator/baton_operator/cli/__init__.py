@@ -1,0 +1,1 @@
+"""The `baton` command, with `baton serve` and `baton simulate`."""

@@ -1,0 +1,188 @@
+"""Starts a router and the workers, says when they answer, and stops them."""
+
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+import shlex
+import signal
+import socket
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+
+from baton_operator.api.spec import PVC_SCHEME, SourceKind, Spec, SpecError, seconds
+from baton_operator.cli.serve.layout import Layout, ignored_fields
+from baton_operator.cli.serve.machine import inspect_machine
+from baton_operator.cli.serve.process import EXIT_SECONDS, Child, StartupError, say
+from baton_operator.cli.serve.supervisor import Crew
+from baton_operator.manifests.commands import router_arguments
+from baton_runtime.options import API_KEY_ENV, SECRET_ENV
+
+_REMINDER_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Listener:
+    host: str
+    port: int
+    api_key: str | None
+
+
+async def serve(spec: Spec, listener: Listener, exit_with_parent: bool) -> None:
+    """Returns once told to stop, with every child gone."""
+    parent = os.getppid() if exit_with_parent else None
+    machine = inspect_machine()
+    layout = Layout(spec.with_sources(_locate), _locate(spec.model, "model"), machine)
+    address = _check_port(listener.host, listener.port)
+    if ignored := ignored_fields(spec, machine):
+        say("baton", f"ignoring {', '.join(ignored)}")
+    if layout.held_back:
+        cards = layout.spec.autoscaling.max_gpus
+        say("baton", f"scaling as if maxGpus were {cards}, since this host has {machine.gpus}")
+
+    environment = {**os.environ, SECRET_ENV: secrets.token_urlsafe(32), "PYTHONUNBUFFERED": "1"}
+    environment.pop(API_KEY_ENV, None)
+    with tempfile.TemporaryDirectory(prefix="baton-") as temporary:
+        folder = Path(temporary, "workers")
+        folder.mkdir()
+        arguments = [*router_arguments(spec, f"dir:{folder}"), f"--host={address}"]
+        key = {API_KEY_ENV: listener.api_key} if listener.api_key else {}
+        router = Child("router", arguments, environment | key, Path(temporary))
+        router.port = listener.port
+        await _Service(layout, listener.api_key, router, Crew(layout, environment, folder)).run(parent)
+
+
+class _Service:
+    def __init__(self, layout: Layout, api_key: str | None, router: Child, crew: Crew) -> None:
+        self._layout, self._spec, self._api_key = layout, layout.spec, api_key
+        self._router, self._crew = router, crew
+        self._address = ""  # the router's
+        self._stopping = asyncio.Event()
+
+    async def run(self, parent: int | None) -> None:
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, self._on_signal, number)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            loop.add_signal_handler(signal.SIGHUP, self._kill)
+
+        crew = self._crew
+        router = asyncio.create_task(self._router.supervise(crew.started))
+        crew.adjust()
+        say("baton", f"serving {self._spec.model} with {', '.join(crew.names)}")
+        watchers = [asyncio.create_task(self._announce()), crew.failure]
+        if parent is not None:
+            watchers.append(asyncio.create_task(self._follow(parent)))
+        if self._layout.scales:
+            watchers.append(asyncio.create_task(crew.scale(lambda: self._address)))
+        try:
+            done, _ = await asyncio.wait([router, *watchers], return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+            if crew.started.is_set():
+                # The router first: it needs the workers for the requests that it is finishing.
+                self._router.stop(signal.SIGTERM)
+                await asyncio.wait([router], timeout=seconds(self._spec.rollout.drain_timeout) + EXIT_SECONDS)
+                crew.stop(signal.SIGTERM)
+                await crew.gone(EXIT_SECONDS)
+        finally:
+            self._kill()
+            for task in watchers:
+                task.cancel()
+            await asyncio.gather(router, crew.gone(), *watchers, return_exceptions=True)
+
+    def _on_signal(self, number: signal.Signals) -> None:
+        if not self._stopping.is_set():
+            say("baton", "stopping once the running requests finish; Ctrl-C stops at once")
+            self._stopping.set()
+        elif number == signal.SIGINT:
+            self._kill()
+
+    def _kill(self) -> None:
+        self._stopping.set()
+        self._router.stop(signal.SIGKILL)
+        self._crew.stop(signal.SIGKILL)
+
+    async def _follow(self, parent: int) -> None:
+        while os.getppid() == parent:
+            await asyncio.sleep(0.2)
+        self._kill()
+
+    async def _announce(self) -> None:
+        """Prints how to call the service once it answers. Returns when it is time to stop."""
+        began = reminded = time.monotonic()
+        headers = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
+        async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(5)) as http:
+            while not (url := await self._answering(http)):
+                if self._stopping.is_set():
+                    return
+                if time.monotonic() - reminded > _REMINDER_SECONDS:
+                    reminded = time.monotonic()
+                    say("baton", f"still loading after {reminded - began:.0f} s")
+                await asyncio.sleep(0.2)
+        self._crew.started.set()
+        key = f", with the API key in ${API_KEY_ENV}" if self._api_key else ""
+        print(f"Ready at {url} after {time.monotonic() - began:.0f} s. Try{key}:")
+        print(curl_line(url, self._spec.served_name, bool(self._api_key)), flush=True)
+        await self._stopping.wait()
+
+    async def _answering(self, http: aiohttp.ClientSession) -> str | None:
+        """The router's URL, once it is ready and so is every worker."""
+        with contextlib.suppress(OSError, aiohttp.ClientError):
+            host, _, port = self._router.address_file.read_text().rpartition(":")
+            self._router.port = int(port)  # so that a restart keeps a port that was picked for it
+            host = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
+            self._address = f"{host}:{port}"
+            url = f"http://{self._address}"
+            async with http.get(f"{url}/ready") as ready, http.get(f"{url}/workers") as listing:
+                if ready.ok and listing.ok:
+                    count = sum(worker["ready"] for worker in await listing.json())
+                    return url if count == len(self._crew.names) else None
+        return None
+
+
+def curl_line(url: str, model: str, needs_key: bool) -> str:
+    # A completion, not a chat, because a base model has no chat template.
+    body = json.dumps(
+        {"model": model, "prompt": "The capital of France is", "max_tokens": 8, "temperature": 0}
+    )
+    key = f' -H "Authorization: Bearer ${API_KEY_ENV}"' if needs_key else ""
+    target = shlex.quote(f"{url}/v1/completions")
+    return f"curl {target} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}"
+
+
+def _locate(source: str, kind: SourceKind) -> str:
+    if source.startswith(PVC_SCHEME):
+        field, flag = {
+            "model": ("model", "--model"),
+            "adapter": ("adapters", "--lora"),
+            "draft model": ("engine.speculativeDraftModelPath", "--speculative-draft-model-path"),
+        }[kind]
+        raise SpecError(f"spec.{field}: {source} exists only in a cluster; name a folder with {flag}")
+    folder = os.path.expanduser(source)
+    if os.path.isdir(folder):
+        return os.path.abspath(folder)
+    if source.startswith(("/", ".", "~")):
+        raise SpecError(f"there is no {kind} folder at {os.path.abspath(folder)}")
+    return source
+
+
+def _check_port(host: str, port: int) -> str:
+    """The IP address of `host`. Fails before any model is loaded if the router could not listen there."""
+    try:
+        # IPv4 first, since `localhost` is often both and most clients try 127.0.0.1.
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        with socket.socket(family) as trial:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            trial.bind(address)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise StartupError(
+            f"cannot listen on {host}:{port}: {cause}; choose another --host or --port"
+        ) from None
+    return str(address[0])

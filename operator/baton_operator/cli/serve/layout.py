@@ -1,0 +1,125 @@
+"""Which worker processes a spec may become on a machine, and on which devices. Pure."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
+from pydantic.alias_generators import to_camel
+
+from baton_operator.api.names import WORKER_ROLES, WorkerRole
+from baton_operator.api.sizes import devices, tp_size
+from baton_operator.api.spec import Spec, SpecError
+from baton_operator.cli.serve.machine import Machine
+from baton_operator.manifests.commands import worker_arguments
+
+
+class Slot(NamedTuple):
+    """Room for one rank."""
+
+    number: int
+    device: str
+    share: float  # of the device's memory
+
+
+Seat = tuple[Slot, ...]  # a worker's: one slot for each of its ranks
+
+
+class Layout:
+    """A running worker cannot give memory or threads back, so the host is divided for the most workers."""
+
+    def __init__(self, spec: Spec, model: str, machine: Machine) -> None:
+        if not spec.decode.most:
+            raise SpecError("spec.decode.replicas is 0, so nothing would answer")
+        self._model = model
+        self._tp = {r: tp_size(spec.engine_of(r), devices(spec.workers(r))) for r in WORKER_ROLES}
+        self._ranks = {role: self._tp[role] * spec.engine_of(role).pp_size for role in WORKER_ROLES}
+        self.gpus = {
+            role: self._ranks[role] if machine.gpus and spec.workers(role).gpus != 0 else 0
+            for role in WORKER_ROLES
+        }
+        # Even a role that may sleep starts with a worker, so that a model that cannot work fails at once.
+        self.first = {
+            role: min(spec.workers(role).most, max(1, spec.workers(role).least)) for role in WORKER_ROLES
+        }
+        self.scales = any(spec.workers(role).least < spec.workers(role).most for role in WORKER_ROLES)
+
+        # A second rank on a card adds no capacity, so scaling takes only cards that are free.
+        budget = max(machine.gpus, sum(self.first[role] * self.gpus[role] for role in WORKER_ROLES))
+        if spec.autoscaling.max_gpus is not None:
+            budget = min(budget, spec.autoscaling.max_gpus)
+        self.spec = spec.model_copy(
+            update={"autoscaling": spec.autoscaling.model_copy(update={"max_gpus": budget})}
+        )
+        if sum(self.first[role] * self.gpus[role] for role in WORKER_ROLES) > budget:
+            self.first["prefill"] = max(spec.prefill.least, int(spec.needs_prefill))
+        if (needed := sum(self.first[role] * self.gpus[role] for role in WORKER_ROLES)) > budget:
+            raise SpecError(
+                f"spec.autoscaling.maxGpus is {budget}, but the fewest workers take {needed} GPUs"
+            )
+
+        on_gpus = sum(spec.workers(role).most * self.gpus[role] for role in WORKER_ROLES)
+        on_cpu = sum(spec.workers(role).most * self._ranks[role] for role in WORKER_ROLES) - on_gpus
+        self.held_back = on_gpus > budget and budget != spec.autoscaling.max_gpus  # by the host's cards
+        names = [f"cuda:{index % machine.gpus}" for index in range(min(on_gpus, budget))] + ["cpu"] * on_cpu
+        sharers = Counter(names)
+        self.slots = [Slot(number, device, 1 / sharers[device]) for number, device in enumerate(names)]
+        self.threads = max(1, machine.cores // len(names))
+
+    def free_seat(self, role: WorkerRole, taken: Collection[Seat]) -> Seat | None:
+        """On as many different cards as are free, since NCCL needs one for each rank."""
+        used = {slot for seat in taken for slot in seat}
+        free = [s for s in self.slots if (s.device != "cpu") == bool(self.gpus[role]) and s not in used]
+        if len(free) < self._ranks[role]:
+            return None
+        earlier = {
+            slot: sum(other.device == slot.device for other in free[:at]) for at, slot in enumerate(free)
+        }
+        return tuple(sorted(free, key=earlier.__getitem__)[: self._ranks[role]])
+
+    def arguments(self, role: WorkerRole, seat: Seat) -> list[str]:
+        return [
+            *worker_arguments(self.spec, role, self._model, "local"),
+            f"--tp-size={self._tp[role]}",
+            f"--device={','.join(slot.device for slot in seat)}",
+            f"--device-share={min(slot.share for slot in seat):g}",
+        ]
+
+
+def ignored_fields(spec: Spec, machine: Machine) -> list[str]:
+    """The fields that are set and mean nothing here, some with what to use instead."""
+    fields = {
+        "spec.hfTokenSecretRef (set HF_TOKEN)": spec.hf_token_secret_ref,
+        "spec.apiKeySecretRef (pass --api-key)": spec.api_key_secret_ref,
+        "spec.cache (set HF_HOME)": spec.cache,
+        "spec.image": spec.image,
+        "spec.podTemplate": spec.pod_template,
+    }
+    ignored = [name for name, value in fields.items() if value]
+    for role in WORKER_ROLES:
+        workers = spec.workers(role)
+        if workers.gpus and not machine.gpus:
+            ignored.append(f"spec.{role}.gpus (this host has no GPU, so the ranks run on the CPU)")
+        if workers.nodes > 1:
+            ignored.append(f"spec.{role}.nodes (the ranks of all run on this host)")
+        if workers.resources.requests or workers.resources.limits:
+            ignored.append(f"spec.{role}.resources")
+        if workers.pod_template:
+            ignored.append(f"spec.{role}.podTemplate")
+    if "replicas" in spec.router.model_fields_set and spec.router.replicas != 1:
+        ignored.append("spec.router.replicas (one router runs)")
+    if spec.router.pod_template:
+        ignored.append("spec.router.podTemplate")
+    if "startup_timeout" in spec.rollout.model_fields_set and not spec.scales_to_zero:
+        ignored.append("spec.rollout.startupTimeout")
+    if "scheduling_timeout" in spec.rollout.model_fields_set:
+        ignored.append("spec.rollout.schedulingTimeout")
+    if spec.rollout.allow_downtime:
+        ignored.append("spec.rollout.allowDowntime")
+    if spec.autoscaling.max_gpus is not None and (
+        not machine.gpus or spec.prefill.gpus == spec.decode.gpus == 0
+    ):
+        ignored.append("spec.autoscaling.maxGpus (no worker has a GPU)")
+    if all(spec.workers(role).least == spec.workers(role).most for role in WORKER_ROLES):
+        targets = sorted(spec.autoscaling.model_fields_set - {"max_gpus"})
+        ignored += [f"spec.autoscaling.{to_camel(name)} (no role has a range)" for name in targets]
+    return ignored

@@ -1,0 +1,1 @@
+"""The operator's I/O: watches, the work queue, the reconciler and writes to the API server."""

@@ -1,0 +1,186 @@
+"""`baton operator`: kopf watches, and every event only updates the cache, which puts a key in the queue.
+
+Only `on.event` handlers are used, because kopf's others add a finalizer, which would block deletion
+while the operator is down.
+"""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from typing import Any
+
+import aiohttp
+import kopf
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from baton_operator.api import names
+from baton_operator.api.names import Key
+from baton_operator.api.values import Values
+from baton_operator.controller import metrics
+from baton_operator.controller.cache import Cache
+from baton_operator.controller.kube import KINDS, PAGE_SIZE, ApiError, Kube
+from baton_operator.controller.reconcile import Context, Reconciler
+from baton_operator.controller.workqueue import WorkQueue
+from baton_operator.observe.workloads import WORKLOAD_KINDS
+
+logger = logging.getLogger(__name__)
+
+_CHILDREN = (*WORKLOAD_KINDS, "StatefulSet", "Service", "Pod", "PodDisruptionBudget", "NetworkPolicy")
+RELIST_SECONDS = 300
+_OUTAGES = (ApiError, aiohttp.ClientError, OSError)
+
+
+class Controller:
+    def __init__(
+        self, kube: Kube, http: aiohttp.ClientSession, values: Values, namespaces: Sequence[str]
+    ) -> None:
+        self._kube, self._namespaces = kube, namespaces
+        self._queue = WorkQueue(self._reconcile)
+        self._cache = Cache(self._queue.add)
+        self._reconcilers: dict[Key, Reconciler] = {}
+        # However many resources there are, their Secrets cost one read in two seconds.
+        self._context = Context(kube, self._cache, http, values, lambda: max(20, 2 * len(self._reconcilers)))
+        self._rewatched = asyncio.Event()
+        self._parts: list[asyncio.Task[None]] = []
+        metrics.QUEUE_DEPTH.set_function(lambda: self._queue.depth)
+        metrics.REGISTRY.register(metrics.StatusCollector(self._cache.resources))
+
+    def application(self) -> web.Application:
+        async def health(_: web.Request) -> web.Response:
+            if not self._parts:
+                return web.Response(status=503, text="the reconcile loop has not started\n")
+            # An API server that is down fails passes but does not stall them, and a restart would not help.
+            if self._queue.stalled:
+                return web.Response(status=503, text="the reconcile loop has stalled\n")
+            return web.Response(text="ok\n")
+
+        async def scrape(_: web.Request) -> web.Response:
+            return web.Response(
+                body=generate_latest(metrics.REGISTRY), headers={"Content-Type": CONTENT_TYPE_LATEST}
+            )
+
+        application = web.Application()
+        application.add_routes([web.get("/health", health), web.get("/metrics", scrape)])
+        return application
+
+    async def run(self) -> None:
+        """Until a signal. It raises if any part dies."""
+        await self._relist()
+        async with asyncio.TaskGroup() as tasks:
+            self._parts = [tasks.create_task(self._queue.run()), tasks.create_task(self._keep_relisting())]
+            await asyncio.sleep(0)  # kopf would cancel, as its own, any task that starts after it
+            logger.info("watching %s", ", ".join(self._namespaces) or "all namespaces")
+            await kopf.operator(
+                registry=self._registry(),
+                settings=_settings(),
+                standalone=True,
+                clusterwide=not self._namespaces,
+                namespaces=self._namespaces,
+            )
+            await self._stop()
+
+    async def _stop(self, **_: Any) -> None:
+        for part in self._parts:
+            part.cancel()
+        for reconciler in self._reconcilers.values():
+            reconciler.close()
+
+    async def _reconcile(self, key: Key) -> float | None:
+        body = self._cache.resource(key)
+        if body and "deletionTimestamp" in body["metadata"]:
+            body = None
+        if key in self._reconcilers and not (body and body["metadata"]["uid"] == self._reconcilers[key].uid):
+            self._reconcilers.pop(key).close()
+        if not body:
+            return None
+        if key not in self._reconcilers:
+            self._reconcilers[key] = Reconciler(self._context, body, partial(self._queue.add, key))
+        began, outcome = time.monotonic(), "error"
+        try:
+            delay, outcome = await self._reconcilers[key].reconcile(body), "ok"
+        finally:
+            metrics.RECONCILES.labels(outcome).observe(time.monotonic() - began)
+        return delay
+
+    async def _relist(self) -> None:
+        """Waits out any outage, and a CRD that is not served yet, as on a first install."""
+        while True:
+            try:
+                if not await self._kube.serves_resource():  # kopf reads discovery only once
+                    logger.info("waiting for the CRD %s.%s", names.PLURAL, names.GROUP)
+                elif any([await self._list(namespace) for namespace in self._namespaces or [""]]):
+                    return
+            except _OUTAGES as error:
+                logger.warning("waiting for the API server: %r", error)
+            await asyncio.sleep(2)
+
+    async def _list(self, namespace: str) -> bool:
+        """Whether it was allowed. A deleted namespace takes its Role along, and must not stop the others."""
+        try:
+            for kind in (*_CHILDREN, names.KIND):
+                await self._cache.refill(kind, namespace, self._kube.each(kind, namespace))
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            logger.warning("passing over %s: %s", namespace or "all namespaces", error)
+            return False
+        return True
+
+    async def _keep_relisting(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._rewatched.wait(), RELIST_SECONDS)
+            await asyncio.sleep(2)  # the other watches start again too
+            self._rewatched.clear()
+            await self._relist()
+
+    def _registry(self) -> kopf.OperatorRegistry:
+        registry = kopf.OperatorRegistry()
+        kopf.on.login(registry=registry)(kopf.login_via_client)
+        kopf.on.cleanup(id="stop", registry=registry)(self._stop)  # or it would wait for our tasks
+
+        async def changed(*, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
+            if event["type"] is None:  # from the list with which a watch starts
+                self._rewatched.set()
+            (self._cache.remove if event["type"] == "DELETED" else self._cache.put)(
+                param, dict(event["object"])
+            )
+
+        for kind in (names.KIND, *_CHILDREN):
+            kopf.on.event(*KINDS[kind], id=kind, param=kind, registry=registry)(changed)
+        return registry
+
+
+async def run_operator(values: Values, namespaces: Sequence[str], health_port: int | None) -> None:
+    async with AsyncExitStack() as stack:
+        kube = await Kube.connect()
+        stack.push_async_callback(kube.close)
+        # A kept connection would go on answering after the Service had stopped routing new ones.
+        connector = aiohttp.TCPConnector(force_close=True, limit=0)
+        http = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
+        controller = Controller(kube, http, values, namespaces)
+        if health_port:
+            server = web.AppRunner(controller.application(), access_log=None, shutdown_timeout=1)
+            await server.setup()
+            stack.push_async_callback(server.cleanup)
+            await web.TCPSite(server, port=health_port).start()
+        await controller.run()
+
+
+def _settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.scanning.disabled = True  # it would need cluster-wide rights over namespaces and CRDs
+    # Once these ran out, a watch that is refused in one namespace would end the process.
+    settings.networking.error_backoffs = itertools.repeat(5)
+    settings.watching.server_timeout = 300
+    settings.watching.client_timeout = 330
+    settings.watching.chunk_size = PAGE_SIZE
+    for kind in _CHILDREN:
+        settings.watching.label_selectors[KINDS[kind]] = names.SERVICE_LABEL
+    return settings

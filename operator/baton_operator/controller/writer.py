@@ -1,0 +1,158 @@
+"""Writes one resource's children, status and Events, and nothing that is already as it should be."""
+
+import asyncio
+import base64
+import itertools
+import logging
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+
+from baton_operator.api import names
+from baton_operator.api.names import Json, Key, name_of
+from baton_operator.api.resource import Resource
+from baton_operator.controller.cache import Cache
+from baton_operator.controller.kube import ApiError, Kube
+from baton_operator.manifests import children
+from baton_operator.manifests.group import stateful_set
+from baton_operator.observe.workloads import WORKLOAD_KINDS, count_of, is_grouped, template_of, with_count
+from baton_operator.plan.rollout import Revision
+from baton_operator.plan.status import MAX_MESSAGE, timestamp
+
+logger = logging.getLogger(__name__)
+
+
+class NameTaken(Exception):
+    def __init__(self, kind: str, name: str) -> None:
+        super().__init__(f"{kind} {name} exists and does not belong to this {names.KIND}")
+
+
+class Writer:
+    def __init__(self, kube: Kube, cache: Cache, body: Json) -> None:
+        self._kube, self._cache, self._body = kube, cache, body
+        self._key = Key(body["metadata"]["namespace"], name_of(body))
+        self._applied: dict[tuple[str, str], tuple[str, str]] = {}  # what was sent, and what it gave
+
+    def owned(self, *kinds: str) -> dict[str, Json]:
+        """By name, the newest first."""
+        labelled = (child for kind in kinds for child in self._cache.children(kind, self._key))
+        found = [child for child in labelled if children.is_owned_by(child, self._body)]
+        found.sort(key=lambda child: child["metadata"]["creationTimestamp"], reverse=True)
+        return {name_of(child): child for child in found}
+
+    async def secret(self, resource: Resource) -> tuple[str, str]:
+        """The service's secret and its digest. Makes one if there is none."""
+        fresh = children.service_secret(resource, secrets.token_urlsafe(32))
+        secret = await self._claim(fresh) or await self._kube.create(children.owned_by(fresh, self._body))
+        value = base64.b64decode(secret.get("data", {}).get(names.SECRET_KEY, "")).decode(errors="replace")
+        return value, children.digest(secret.get("data"))
+
+    async def apply(self, wanted: Sequence[Json], replicas: Mapping[str, int]) -> None:
+        """Creates or repairs each. A workload that exists keeps its count, which is for `scale`."""
+        owned = {kind: self.owned(kind) for kind in {child["kind"] for child in wanted}}
+        ids = [(child["kind"], name_of(child)) for child in wanted]
+        self._applied = {which: self._applied[which] for which in ids if which in self._applied}
+        found = {which: owned[which[0]].get(which[1]) for which in ids}
+        stale = {
+            which: child
+            for which, child in zip(ids, wanted, strict=True)
+            if not (live := found[which]) or self._applied.get(which) != (_essence(child), _essence(live))
+        }
+        # Every name is checked before the first write, so that a clash starts no pod.
+        unknown = [which for which in stale if not found[which]]
+        found.update(
+            zip(unknown, await asyncio.gather(*(self._claim(stale[w]) for w in unknown)), strict=True)
+        )
+        if self.owned(*WORKLOAD_KINDS):  # likewise, a rollout begins for all roles or for none
+            for which in unknown:
+                await self._kube.apply(children.owned_by(stale[which], self._body), dry_run=True)
+
+        for (kind, name), child in stale.items():
+            if live := found[kind, name]:
+                await self._kube.undo_edits(child, live)
+            if kind in WORKLOAD_KINDS:
+                child = with_count(child, count_of(live) if live else replicas[name])
+            live = self._cache.put(kind, await self._kube.apply(children.owned_by(child, self._body)))
+            self._applied[kind, name] = _essence(child), _essence(live)
+
+    async def scale(self, revisions: Sequence[Revision], replicas: Mapping[str, int]) -> None:
+        """Sets the counts, and deletes the workloads that have none. It may be cut short anywhere."""
+        live = self.owned(*WORKLOAD_KINDS)
+        # Pending pods are withdrawn before old ones make room, or they would take it.
+        for revision in sorted(
+            revisions, key=lambda r: (replicas.get(r.name, 0) > r.replicas, not r.current)
+        ):
+            if not (workload := live.get(revision.name)):
+                continue
+            if (count := replicas.get(revision.name)) is None:
+                logger.info("%s: removing %s", self._key, revision.name)
+                await self._kube.delete(workload["kind"], workload)
+                continue
+            unmarked = revision.served and not names.annotation_of(workload, names.SERVED_ANNOTATION)
+            if count != count_of(workload):
+                logger.info("%s: %s %d -> %d", self._key, revision.name, revision.replicas, count)
+            elif not unmarked:
+                continue
+            mark = {names.SERVED_ANNOTATION: "true"} if unmarked else {}
+            self._cache.put(workload["kind"], await self._kube.scale(workload, count, mark))
+
+    async def remove_group(self, group: Json) -> None:
+        logger.info("%s: removing %s", self._key, name_of(group))
+        await self._kube.delete("StatefulSet", group)
+        self._cache.remove("StatefulSet", group)
+
+    async def add_group(self, workload: Json) -> None:
+        """Under the lowest number that is free. A pod on a dead node keeps its group's for ever."""
+        holders = (
+            child for kind in ("StatefulSet", "Pod") for child in self._cache.children(kind, self._key)
+        )
+        taken = {names.label_of(child, names.REPLICA_LABEL) for child in holders}
+        number = next(n for n in itertools.count() if names.group_name(workload, n) not in taken)
+        group = children.owned_by(stateful_set(workload, number), self._body)
+        logger.info("%s: adding %s", self._key, name_of(group))
+        self._cache.put("StatefulSet", await self._claim(group) or await self._kube.create(group))
+
+    async def write_status(self, status: Json) -> None:
+        self._cache.put(names.KIND, await self._kube.write_status(self._body, status))
+
+    async def record(self, reason: str, message: str, *, warning: bool = False) -> None:
+        """An Event. Losing one must not hold anything up."""
+        logger.info("%s: %s: %s", self._key, reason, message)
+        (namespace, name), now = self._key, timestamp()
+        subject = {"apiVersion": names.API_VERSION, "kind": names.KIND, "uid": self._body["metadata"]["uid"]}
+        event = {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"name": f"{name}.{time.time_ns():x}", "namespace": namespace},
+            "involvedObject": subject | {"namespace": namespace, "name": name},
+            "type": "Warning" if warning else "Normal",
+            "reason": reason,
+            "message": message[:MAX_MESSAGE],
+            "source": {"component": "baton-operator"},
+            "count": 1,
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+        }
+        try:
+            await self._kube.create(event)
+        except ApiError as error:
+            logger.warning("%s: the Event was refused: %s", self._key, error)
+
+    async def _claim(self, child: Json) -> Json | None:
+        """The live object of that name, which must be ours. One that lost its label is not in the cache."""
+        live = await self._kube.get(child["kind"], self._key.namespace, name_of(child))
+        if live and not children.is_owned_by(live, self._body):
+            raise NameTaken(child["kind"], name_of(child))
+        return live
+
+
+def _essence(child: Json) -> str:
+    """A digest that changes with neither the object's status nor its count."""
+    metadata = child["metadata"]
+    annotations = {
+        key: value
+        for key, value in metadata.get("annotations", {}).items()
+        if key.startswith(names.GROUP) and key not in (names.SERVED_ANNOTATION, names.COUNT_ANNOTATION)
+    }
+    content = template_of(child) if is_grouped(child) else child["spec"] | {"replicas": None}
+    return children.digest([metadata.get("labels"), annotations, content])

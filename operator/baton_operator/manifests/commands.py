@@ -1,0 +1,37 @@
+"""The arguments of `python -m baton_runtime` that follow from a spec, in pods and on one host alike.
+
+Each is one `--flag=value` word, so that a value may start with a dash.
+"""
+
+from baton_operator.api.names import WorkerRole
+from baton_operator.api.spec import Spec, seconds
+
+
+def worker_arguments(spec: Spec, role: WorkerRole, model: str, transport: str) -> list[str]:
+    """`transport` is what `transferBackend: auto` means where the worker runs."""
+    engine = spec.engine_of(role)
+    if engine.transfer_backend == "auto":
+        engine = engine.model_copy(update={"transfer_backend": transport})
+    revision = [f"--model-revision={spec.model_revision}"] if spec.model_revision else []
+    adapters = sorted(f"--lora={adapter.name}={adapter.source}" for adapter in spec.adapters)
+    return [
+        "worker",
+        f"--role={role}",
+        f"--model={model}",
+        *revision,
+        *adapters,
+        _drain(spec),
+        *engine.to_flags(),
+    ]
+
+
+def router_arguments(spec: Spec, workers: str) -> list[str]:
+    arguments = ["router", f"--served-model-name={spec.served_name}", f"--workers={workers}", _drain(spec)]
+    arguments += sorted(f"--served-adapter-name={adapter.name}" for adapter in spec.adapters)
+    if spec.scales_to_zero:
+        arguments.append(f"--hold-timeout={seconds(spec.rollout.startup_timeout):g}")
+    return arguments + [f"--allowed-image-host={host}" for host in spec.router.allowed_image_hosts]
+
+
+def _drain(spec: Spec) -> str:
+    return f"--drain-timeout={seconds(spec.rollout.drain_timeout):g}"

@@ -1,0 +1,91 @@
+"""What a pod's object says of it."""
+
+from decimal import Decimal
+
+from baton_operator.api import names
+from baton_operator.api.names import Json
+from baton_operator.manifests.worker import GPU_PREFIXES
+
+# After the end of a pod's grace period.
+GONE_SECONDS = 60
+# Of the scheduler's coscheduling plugin, and of Kueue.
+_GANG_LABELS = ("scheduling.x-k8s.io/pod-group", "kueue.x-k8s.io/pod-group-name")
+
+
+def is_router(pod: Json) -> bool:
+    return names.label_of(pod, names.ROLE_LABEL) == "router"
+
+
+def is_placed(pod: Json) -> bool:
+    return bool(pod["spec"].get("nodeName"))
+
+
+def has_own_scheduler(pod: Json) -> bool:
+    """Whether more than the default scheduler's search for room decides when it is placed."""
+    spec = pod["spec"]
+    gated = spec.get("schedulingGates") or any(names.label_of(pod, label) for label in _GANG_LABELS)
+    return bool(gated) or spec.get("schedulerName", "default-scheduler") != "default-scheduler"
+
+
+def is_ready(pod: Json) -> bool:
+    return _holds(pod, "Ready")
+
+
+def is_stranded(pod: Json) -> bool:
+    """When a node falls silent, Kubernetes marks its pods as not ready, and leaves the rest as it was."""
+    return _holds(pod, "ContainersReady") and not is_ready(pod)
+
+
+def worker_run(pod: Json) -> tuple[str, int] | None:
+    """What tells this run of its worker from every other. None if the worker is not running."""
+    for container in pod.get("status", {}).get("containerStatuses", []):
+        if container["name"] == "worker" and "running" in container.get("state", {}):
+            return pod["metadata"]["uid"], container["restartCount"]
+    return None
+
+
+def is_leaving(pod: Json) -> bool:
+    return "deletionTimestamp" in pod["metadata"]
+
+
+def has_ended(pod: Json, long_ago: str) -> bool:
+    """One whose grace period ended `long_ago` is on a node that has died, and may stay listed for ever."""
+    over = pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
+    return over or pod["metadata"].get("deletionTimestamp", long_ago) < long_ago
+
+
+def request(pod_spec: Json, resource: str) -> Decimal:
+    if resource == "pods":
+        return Decimal(1)
+    amounts = (_amounts(container).get(resource, 0) for container in pod_spec["containers"])
+    return sum(map(quantity, amounts), Decimal(0))
+
+
+def gpus(pod_spec: Json) -> int:
+    """However they were asked for: by `gpus`, by `resources` or in a template."""
+    amounts = [item for container in pod_spec["containers"] for item in _amounts(container).items()]
+    return int(sum(quantity(amount) for name, amount in amounts if str(name).startswith(GPU_PREFIXES)))
+
+
+def _holds(pod: Json, condition: str) -> bool:
+    conditions = pod.get("status", {}).get("conditions", [])
+    return any(c["type"] == condition and c["status"] == "True" for c in conditions)
+
+
+def _amounts(container: Json) -> Json:
+    match container.get("resources"):
+        case dict(resources):
+            given = (resources.get(kind) for kind in ("limits", "requests"))
+            return {name: amount for part in given if isinstance(part, dict) for name, amount in part.items()}
+    return {}
+
+
+def quantity(amount: object) -> Decimal:
+    """A template that the API server has yet to refuse can hold anything."""
+    from kubernetes.utils import parse_quantity  # `baton serve` runs without the client
+
+    try:
+        value = Decimal(parse_quantity(amount))
+    except (ValueError, ArithmeticError):
+        return Decimal(0)
+    return value if value.is_finite() else Decimal(0)

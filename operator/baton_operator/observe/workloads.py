@@ -1,0 +1,39 @@
+"""A workload holds one revision of one role: its pod, and how many replicas it should have.
+
+It is a Deployment. With `nodes` above 1 it is a PodTemplate, from which the operator makes the groups.
+"""
+
+from baton_operator.api.names import COUNT_ANNOTATION, NODES_ANNOTATION, Json, annotation_of
+
+WORKLOAD_KINDS = ("Deployment", "PodTemplate")
+
+
+def is_grouped(workload: Json) -> bool:
+    return workload.get("kind") == "PodTemplate"
+
+
+def template_of(workload: Json) -> Json:
+    return dict(workload["template"] if is_grouped(workload) else workload["spec"]["template"])
+
+
+def count_of(workload: Json) -> int:
+    return (
+        _number(workload, COUNT_ANNOTATION, 0) if is_grouped(workload) else int(workload["spec"]["replicas"])
+    )
+
+
+def with_count(workload: Json, count: int) -> Json:
+    if not is_grouped(workload):
+        return workload | {"spec": workload.get("spec", {}) | {"replicas": count}}
+    annotations = workload["metadata"].get("annotations", {}) | {COUNT_ANNOTATION: str(count)}
+    return workload | {"metadata": workload["metadata"] | {"annotations": annotations}}
+
+
+def nodes_of(pod: Json) -> int:
+    """The pods in the replica of this pod, or of this pod template."""
+    return _number(pod, NODES_ANNOTATION, 1)
+
+
+def _number(child: Json, annotation: str, default: int) -> int:
+    text = annotation_of(child, annotation)
+    return int(text) if text.isdecimal() else default

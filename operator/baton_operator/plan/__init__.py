@@ -1,0 +1,1 @@
+"""From observed state to the next change and the status. No I/O."""

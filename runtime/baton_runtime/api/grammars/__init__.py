@@ -1,0 +1,1 @@
+"""Writing and checking the grammars that structured outputs are held to."""

@@ -1,0 +1,1 @@
+"""The OpenAI routes: their request bodies and their replies."""

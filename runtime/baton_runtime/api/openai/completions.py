@@ -1,0 +1,114 @@
+"""`/v1/completions`. A choice's events are pieces of its text, and its logprobs are `Scored` tokens."""
+
+from typing import Any
+
+from baton_runtime.api.detokenize import Detokenizer
+from baton_runtime.api.endpoint import Plan, Served
+from baton_runtime.api.errors import invalid
+from baton_runtime.api.model import Model, as_batch
+from baton_runtime.api.openai.choices import Choice, Delta
+from baton_runtime.api.openai.chunks import ChunkedReply
+from baton_runtime.api.openai.constraints import answer_format
+from baton_runtime.api.openai.logprobs import Scored, Speller, place_prompt
+from baton_runtime.api.openai.requests import CompletionRequest
+from baton_runtime.api.openai.sampling import sampling_params
+from baton_runtime.api.parsers import answer_grammar
+from baton_runtime.protocol.messages import RequestOutput, SamplingParams
+
+MAX_ECHOED_TOKENS = 1_000_000  # over all choices; each alternative of `logprobs` counts as one more
+
+
+def plan_completion(request: CompletionRequest, served: Served) -> Plan:
+    model, n = served.model, request.n or 1
+    batch = as_batch(request.prompt, "prompt", n)
+    special = request.add_special_tokens is not False
+    prompts = model.prompts(batch, "prompt", max(served.context_lengths), add_special_tokens=special)
+    if request.echo and n * sum(map(len, prompts)) * (1 + (request.logprobs or 0)) > MAX_ECHOED_TOKENS:
+        message = f"`echo` would repeat more than {MAX_ECHOED_TOKENS:,} tokens and alternatives"
+        raise invalid("echo", f"{message}; lower `logprobs` or `n`, or split the batch", "too_many_values")
+    answer = answer_format(request)
+    each = sampling_params(
+        request,
+        served,
+        prompts,
+        grammar=answer_grammar(answer) if answer else None,
+        top_logprobs=request.logprobs,
+        prompt_logprobs=request.logprobs if request.echo else None,
+    )
+    choices: list[Choice] = []
+    for given, prompt, siblings in zip(batch, prompts, each, strict=True):
+        echo = (given if isinstance(given, str) else model.decode(given)) if request.echo else None
+        for params in siblings:
+            choices.append(CompletionChoice(len(choices), prompt, params, request, model, echo))
+    speller = Speller(model.pieces, model.all_pieces)
+    return Plan(choices, CompletionReply(served.name, request.include_usage, speller))
+
+
+class CompletionChoice(Choice):
+    def __init__(
+        self,
+        index: int,
+        prompt: list[int],
+        params: SamplingParams,
+        request: CompletionRequest,
+        model: Model,
+        echo: str | None,
+    ) -> None:
+        super().__init__(index, prompt, params, opens_prompt=index % (request.n or 1) == 0)
+        self._model, self._echo, self._offset = model, echo, len(echo or "")
+        self._text = Detokenizer(
+            model.all_pieces if request.skip_special_tokens is False else model.pieces,
+            model.stop_strings(request),
+            params.stop_token_ids,
+            continues=True,
+            min_tokens=params.min_tokens,
+        )
+        if echo:
+            self._text.at_start = False
+
+    def read(self, output: RequestOutput) -> Delta:
+        delta = Delta(self.index, [], None if self.params.top_logprobs is None else [])
+        if self._echo is not None:
+            self._add_prompt(self._echo, output, delta)
+        text = self._text
+        if delta.logprobs is None:
+            if piece := text.feed(output.tokens, output.finish is not None):
+                delta.events.append(piece)
+        else:
+            # Every token that `usage` counts has one, even the stop token: evaluations go by position.
+            for token, score in zip(output.tokens, output.scores or [], strict=True):
+                if not text.stopped:
+                    delta.logprobs.append(Scored(token, score, self._offset + text.characters, text.at_start))
+                    delta.events.append(text.feed([token], False))
+            if output.finish and not text.stopped:
+                delta.events.append(text.feed([], True))
+        self.tokens, delta.finish = text.tokens, "stop" if text.stopped else output.finish
+        return delta
+
+    def _add_prompt(self, text: str, output: RequestOutput, delta: Delta) -> None:
+        self._echo = None
+        delta.events.append(text)
+        if delta.logprobs is not None:
+            scores = output.prompt_scores or []
+            delta.logprobs += place_prompt(self.prompt, scores, text, self._model)
+
+
+class CompletionReply(ChunkedReply):
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, model: str, include_usage: bool, speller: Speller) -> None:
+        super().__init__(model, include_usage)
+        self._speller = speller
+
+    def update(self, delta: Delta) -> bytes:
+        if delta.logprobs or delta.finish:
+            return self._event(delta.index, self._answer(delta), delta.finish)
+        return self._text_event(delta.index, "".join(delta.events)) if delta.events else b""
+
+    def _answer(self, answer: Delta) -> dict[str, Any]:
+        logprobs = None if answer.logprobs is None else self._speller.for_completion(answer.logprobs)
+        return {"text": "".join(answer.events), "logprobs": logprobs}
+
+    def _text(self, text: str) -> dict[str, Any]:
+        return {"text": text}

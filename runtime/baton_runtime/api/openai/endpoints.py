@@ -1,0 +1,24 @@
+"""The routes that take a body. An entry here is served, counted in the metrics and described."""
+
+from baton_runtime.api.endpoint import Endpoint
+from baton_runtime.api.openai.chat import plan_chat
+from baton_runtime.api.openai.completions import plan_completion
+from baton_runtime.api.openai.embeddings import EmbeddingRequest, plan_embeddings
+from baton_runtime.api.openai.requests import ChatRequest, CompletionRequest
+from baton_runtime.api.openai.responses import plan_response
+from baton_runtime.api.openai.responses_request import ResponseRequest
+from baton_runtime.api.openai.tokenize import (
+    DetokenizeRequest,
+    TokenizeRequest,
+    plan_detokenize,
+    plan_tokenize,
+)
+
+ENDPOINTS = {
+    "/v1/chat/completions": Endpoint("Answer a chat", ChatRequest, plan_chat),
+    "/v1/completions": Endpoint("Continue or score texts", CompletionRequest, plan_completion),
+    "/v1/responses": Endpoint("Answer a conversation of items", ResponseRequest, plan_response),
+    "/v1/embeddings": Endpoint("Embed texts", EmbeddingRequest, plan_embeddings),
+    "/tokenize": Endpoint("Turn a text or a chat into token ids", TokenizeRequest, plan_tokenize),
+    "/detokenize": Endpoint("Turn token ids into a text", DetokenizeRequest, plan_detokenize),
+}

@@ -1,0 +1,168 @@
+"""The bodies of `/v1/completions` and `/v1/chat/completions`."""
+
+from hashlib import sha256
+from typing import Annotated, Any, ClassVar, Literal
+
+from msgspec import Meta, Struct
+
+from baton_runtime.api.bodies import Body, Picture
+from baton_runtime.api.chat.conversation import ChatMessage, Tool, pictures_in
+from baton_runtime.api.openai.unsupported import CHATS, COMPLETIONS, Neutral
+from baton_runtime.protocol.messages import TopCount
+
+MAX_N = 128
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKENS = 1024
+MAX_BIASES = 1024
+MAX_SALT_CHARACTERS = 1024
+
+StopString = Annotated[str, Meta(max_length=MAX_STOP_CHARACTERS)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=100)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+Salt = Annotated[str, Meta(max_length=MAX_SALT_CHARACTERS)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+# A text, a list of token ids, or a list of either.
+Prompts = str | list[int | str | list[int]]
+
+
+def is_batch(given: Prompts) -> bool:
+    return isinstance(given, list) and len(given) > 1 and not isinstance(given[0], int)
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    include_obfuscation: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.include_obfuscation:
+            raise ValueError("`include_obfuscation` is not supported; leave it out or set it to false")
+
+
+class NamedSchema(Struct):
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class WorkerRequest(Body, kw_only=True):
+    """One whose prompts a worker computes, and may cache."""
+
+    cache_salt: Salt | None = None
+    extra_key: Salt | None = None  # SGLang's
+
+    @property
+    def salt_digest(self) -> bytes:
+        """Empty without a salt. No text holds the byte between the two."""
+        salts = [salt.encode() for salt in (self.cache_salt, self.extra_key) if salt]
+        return sha256(b"\xff".join(salts)).digest() if salts else b""
+
+
+class GenerationRequest(WorkerRequest, kw_only=True):
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    min_tokens: Annotated[int, Meta(ge=0)] | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_N)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Fraction | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Fraction | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    logit_bias: Annotated[dict[int, Bias], Meta(max_length=MAX_BIASES)] | None = None
+    seed: int | None = None
+    stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_TOKENS)] | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    response_format: ResponseFormat | None = None
+    regex: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+
+    @property
+    def grammar_field(self) -> str | None:
+        if self.regex is not None:
+            return "regex"
+        return "response_format" if self.response_format and self.response_format.type != "text" else None
+
+    @property
+    def is_costly(self) -> bool:
+        return (self.n or 1) > 1
+
+    @property
+    def include_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+
+class CompletionRequest(GenerationRequest, kw_only=True):
+    unsupported: ClassVar[Neutral] = COMPLETIONS
+
+    prompt: Prompts
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    echo: bool | None = None
+    logprobs: TopCount | None = None
+    add_special_tokens: bool | None = None
+
+    @property
+    def is_costly(self) -> bool:
+        return is_batch(self.prompt) or super().is_costly
+
+
+class NamedFunction(Struct):
+    name: str
+
+
+class NamedTool(Struct, tag="function"):
+    function: NamedFunction
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool]
+
+
+class SomeTools(Struct, tag="allowed_tools"):
+    allowed_tools: AllowedTools
+
+
+class ThinkingSwitch(Struct):
+    type: Literal["enabled", "disabled"]
+
+
+ChatToolChoice = Literal["none", "auto", "required"] | NamedTool | SomeTools
+
+
+class ChatRequest(GenerationRequest, kw_only=True):
+    unsupported: ClassVar[Neutral] = CHATS
+
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    chat_template_kwargs: dict[str, Any] | None = None
+    logprobs: bool | None = None
+    top_logprobs: TopCount | None = None
+    tools: list[Tool] | None = None
+    tool_choice: ChatToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
+    thinking: bool | ThinkingSwitch | None = None  # as the clients of DeepSeek and GLM say it
+    include_reasoning: bool | None = None
+    separate_reasoning: bool | None = None
+
+    @property
+    def grammar_field(self) -> str | None:
+        return super().grammar_field or ("tools" if self.tools else None)
+
+    @property
+    def is_costly(self) -> bool:
+        return bool(self.chat_template_kwargs) or super().is_costly
+
+    def pictures(self) -> list[Picture]:
+        return pictures_in(self.messages)

@@ -1,0 +1,213 @@
+"""Tools, calls and results, put so that a chat template shows them all.
+
+Templates differ in what they understand, and most pass over the rest in silence. So each is tried once on a
+small conversation, and what it loses there is given to it as text, unless it shows the whole of the
+conversation at hand.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import compress, groupby
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
+
+from baton_runtime.api.bodies import require_modest
+from baton_runtime.api.cancellation import stop_if_abandoned
+from baton_runtime.api.errors import ApiError
+from baton_runtime.api.parsers.constraints import Tool
+from baton_runtime.api.parsers.tool_format import Syntax, dumps
+
+Message = dict[str, Any]
+Render = Callable[[list[Message], list[dict[str, Any]] | None], str]
+Quote = Callable[[Any], Any]  # keeps the control tokens in any JSON as text
+RESULT, RESULT_END = "<tool_response>", "</tool_response>"
+
+_QUESTION = {"role": "user", "content": "probe_question"}
+_TOOL = Tool("probe_tool", "", {"type": "object", "properties": {}})
+_ANSWER = {"role": "assistant", "content": "probe_answer"}
+
+
+def verbatim(value: Any) -> Any:
+    return value
+
+
+def _rendered(render: Render, messages: list[Message], tools: Sequence[Tool]) -> str:
+    given, whole = [tool.as_given() for tool in tools], [tool.described() for tool in tools]
+    if given != whole:
+        with suppress(ApiError):
+            return render(messages, given)
+    return render(messages, whole or None)
+
+
+def _tried(render: Render, messages: list[Message], tools: Sequence[Tool] = ()) -> str:
+    try:
+        return _rendered(render, messages, tools)
+    except ApiError:
+        return ""
+
+
+class _Form(NamedTuple):
+    """How a template takes an assistant's calls."""
+
+    objects: bool  # or the text of their arguments
+    silence: str | None  # the content beside them, when there is none
+
+
+_FORMS = [_Form(objects, silence) for silence in ("", None) for objects in (True, False)]
+
+
+def _round_trip(content: str, count: int, prefix: str = "probecal") -> list[Message]:
+    function = {"arguments": dumps({"probe_key": "probe_value"})}
+    calls = [{"id": f"{prefix}{n}", "function": {"name": "probe", **function}} for n in range(count)]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": "probe_result"} for call in calls]
+    return [_QUESTION, {"role": "assistant", "content": content, "tool_calls": calls}, *results]
+
+
+def _as_calls(message: Message, form: _Form, quote: Quote) -> Message:
+    if not (calls := message.get("tool_calls")):
+        return _without_calls(message)
+    stop_if_abandoned()
+    given = []
+    for call in calls:
+        text = call["function"]["arguments"]
+        arguments: object = quote(_parsed(text))  # escapes may have hidden a control token
+        if not form.objects:
+            arguments = text if _is_object(text) else dumps(arguments)
+        given.append({**call, "type": "function", "function": {**call["function"], "arguments": arguments}})
+    return {**message, "content": message.get("content") or form.silence, "tool_calls": given}
+
+
+def _without_calls(message: Message) -> Message:
+    """Some templates ask only whether the key is there."""
+    return {key: value for key, value in message.items() if key != "tool_calls"}
+
+
+def _shows_all(
+    render: Render, messages: list[Message], form: _Form, tools: Sequence[Tool] = (), but: str = ""
+) -> bool:
+    """Whether every text and call appears, but for those of one role. Numbers stand in for them."""
+    marks: list[str] = []
+
+    def mark() -> str:
+        marks.append(f"probe_{len(marks)}_")
+        return marks[-1]
+
+    outline = []
+    for message in messages:
+        content = message.get("content")
+        calls = [
+            {**call, "function": {"name": mark(), "arguments": dumps({"probe_key": mark()})}}
+            for call in message.get("tool_calls") or ()
+        ]
+        marked = mark() if content and message["role"] != but else content
+        outline.append(_as_calls({**message, "content": marked, "tool_calls": calls}, form, verbatim))
+    text = _tried(render, outline, tools)
+    # Text that is encoded again has backslashes, and an object printed by Python has single quotes.
+    garbled = '\\"probe_key' in text or "'probe_key'" in text
+    return not garbled and set(marks) <= set(re.findall(r"probe_\d+_", text))
+
+
+class History:
+    def __init__(self, render: Render, syntax: Syntax) -> None:
+        self._syntax = syntax
+        self.shows_tools = "probe_tool" in _tried(render, [_QUESTION], [_TOOL])
+
+        def form_for(*trips: list[Message]) -> _Form | None:
+            fits = (all(_shows_all(render, trip, form, but="tool") for trip in trips) for form in _FORMS)
+            return next(compress(_FORMS, fits), None)
+
+        # Some templates take only one call, or only calls with no content beside them.
+        self._form = form_for(_round_trip("", 2), _round_trip("probe_content", 2))
+        self._narrow_form = None if self._form else form_for(_round_trip("", 1))
+        # With ids as long as Baton's, and going on to the next question.
+        trip = [*_round_trip("", 2, "call_" + "0" * 23), _ANSWER, _QUESTION]
+        trip = [self._with_calls(message, verbatim) for message in trip]
+        self._shows_results = _tried(render, trip).count("probe_result") >= 2
+        self._must_alternate = not _tried(render, [_QUESTION, _QUESTION])
+        system = {"role": "system", "content": "probe_system"}
+        self._shows_system = "probe_system" in _tried(render, [system, _QUESTION])
+
+    def prompt(self, render: Render, messages: list[Message], tools: Sequence[Tool], quote: Quote) -> str:
+        tools = [Tool(*quote([tool.name, tool.description, tool.parameters])) for tool in tools]
+        if text := self._unchanged(render, messages, tools, quote):
+            return text
+        messages = [self._with_calls(message, quote) for message in messages]
+        if not self._shows_results:
+            messages = _results_from_user(messages, self._must_alternate)
+        if tools and not self.shows_tools:
+            return render(self._with_instructions(messages, tools), None)
+        return _rendered(render, messages, tools)
+
+    def _unchanged(self, render: Render, messages: list[Message], tools: Sequence[Tool], quote: Quote) -> str:
+        """The prompt, if a template that loses parts of some conversations loses none of this one."""
+        form = self._narrow_form or (None if self._shows_results else self._form)
+        has_calls = any(message.get("tool_calls") for message in messages)
+        if (
+            form
+            and has_calls
+            and (self.shows_tools or not tools)
+            and _shows_all(render, messages, form, tools)
+        ):
+            return _tried(render, [_as_calls(message, form, quote) for message in messages], tools)
+        return ""
+
+    def _with_calls(self, message: Message, quote: Quote) -> Message:
+        if self._form:
+            return _as_calls(message, self._form, quote)
+        plain = _without_calls(message)
+        if not (functions := [call["function"] for call in message.get("tool_calls") or ()]):
+            return plain
+        stop_if_abandoned()
+        written = self._syntax.write([(one["name"], quote(_parsed(one["arguments"]))) for one in functions])
+        content = message.get("content") or ""
+        return {**plain, "content": content + self._syntax.lead * bool(content) + written}
+
+    def _with_instructions(self, messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
+        listing = "\n".join(dumps(tool.described()["function"]) for tool in tools)
+        example = self._syntax.write([("function_name", {"parameter_name": "value"})])
+        text = (
+            f"You can call these functions, whose parameters are given as JSON Schema:\n{listing}\n\n"
+            f"When you need one, write the call in exactly this form and wait for its result:\n{example}"
+        )
+        first, *rest = messages
+        if first["role"] == "system":
+            return [{**first, "content": f"{first['content']}\n\n{text}"}, *rest]
+        if self._shows_system:
+            return [{"role": "system", "content": text}, *messages]
+        return [{**first, "content": f"{text}\n\n{first['content']}"}, *rest]
+
+
+def _parsed(arguments: str) -> dict[str, Any]:
+    """Templates need an object, and a model may have written anything, or have been cut off.
+
+    An object that breaks off is closed there. Any other text becomes the value of its one key.
+    """
+    with suppress(ApiError, ValueError):
+        require_modest(text := arguments.strip().encode() or b"{}")
+        value = from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
+        if value is None or isinstance(value, dict):
+            return value or {}
+    return {"arguments": arguments}
+
+
+def _is_object(arguments: str) -> bool:
+    with suppress(ApiError, ValueError):
+        require_modest(text := arguments.encode())
+        return isinstance(from_json(text, allow_inf_nan=False), dict)
+    return False
+
+
+def _results_from_user(messages: list[Message], must_alternate: bool) -> list[Message]:
+    """Results in a row become one message, and the user's next joins it if the roles must alternate."""
+    changed: list[Message] = []
+    for role, group in groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        if role == "tool":
+            results = (f"{RESULT}\n{message['content']}\n{RESULT_END}" for message in run)
+            run = [{"role": "user", "content": "\n".join(results)}]
+        elif role == "user" and must_alternate and changed and changed[-1]["role"] == "user":
+            run[0] = {**run[0], "content": f"{changed.pop()['content']}\n\n{run[0]['content']}"}
+        changed += run
+    return changed

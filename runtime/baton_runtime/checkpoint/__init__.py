@@ -1,0 +1,1 @@
+"""A checkpoint's files, its tokenizer and its generation settings. No torch."""

@@ -1,0 +1,1 @@
+"""Triton kernels for MoE layers, and their torch references."""

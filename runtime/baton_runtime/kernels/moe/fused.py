@@ -1,0 +1,129 @@
+"""The operations of `ExpertKernels` in Triton. None waits for the device, so all can be captured."""
+
+from collections.abc import Callable
+from typing import cast
+
+import torch
+import triton
+from torch import Tensor
+
+from baton_runtime.kernels.attention.projection import project
+from baton_runtime.kernels.launching import launch_options
+from baton_runtime.kernels.moe import experts, routing
+from baton_runtime.kernels.moe.reference import ExpertKernels, ExpertWeights, Outputs, Routing, TopKConfig
+from baton_runtime.kernels.moe.tiles import MoETiles, Tile, power_of_two
+from baton_runtime.kernels.reference import Kernels, Norm
+
+MOST_TOKENS_SCORED_SINGLY = 8
+
+
+class FusedExpertKernels(ExpertKernels):
+    """What is compiled depends only on the number of tokens rounded up to a power of two."""
+
+    def __init__(self, kernels: Kernels, device: torch.device, setting: Callable[[int], MoETiles]) -> None:
+        super().__init__(kernels)
+        self._launch, self._setting = launch_options(device), setting
+        self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def score(self, x: Tensor, norm: Norm, router: Tensor) -> tuple[Tensor, Tensor]:
+        tokens, (count, hidden) = len(x), router.shape
+        logits = x.new_empty(tokens, count, dtype=torch.float32)
+        if tokens > MOST_TOKENS_SCORED_SINGLY:
+            normed = self._kernels.rms_norm(x, norm)
+            project(normed[:, None], router[None], logits[:, None], self._launch)
+        else:
+            normed, rows, block = torch.empty_like(x), 2, power_of_two(hidden)
+            routing.score[(tokens, triton.cdiv(count, rows))](
+                x, norm.weight, router, normed, logits, norm.eps, count, hidden, rows, block,
+                num_warps=min(16, max(1, block // 256)), **self._launch,
+            )  # fmt: skip
+        return normed, logits
+
+    def route(
+        self, logits: Tensor, rule: TopKConfig, correction: Tensor | None, real: Tensor | None
+    ) -> Routing:
+        weights = logits.new_empty(len(logits), rule.top_k)
+        chosen = torch.empty_like(weights, dtype=torch.int32)
+        groups = rule.groups if rule.top_groups < rule.groups else 1
+        members = rule.experts // groups
+        routing.route[(len(logits),)](
+            logits, correction, real, chosen, weights, rule.scale, groups, members, rule.top_groups,
+            rule.top_k, rule.sigmoid, rule.renormalize, power_of_two(groups), power_of_two(members),
+            num_warps=1, **self._launch,
+        )  # fmt: skip
+        return Routing(chosen, weights)
+
+    def beside(self, tokens: int, work: Callable[[], object]) -> Callable[[], object]:
+        if not (side := self._side) or not self._setting(power_of_two(tokens)).overlap:
+            return super().beside(tokens, work)
+        main = torch.cuda.current_stream()
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            work()
+        return lambda: main.wait_stream(side)
+
+    def run(self, x: Tensor, routed: Routing, weights: ExpertWeights) -> Outputs:
+        (tokens, top_k), (count, hidden, width) = routed.experts.shape, weights.down.shape
+        (ups, downs), setting = cast("tuple[Tensor, Tensor]", weights), self._setting(power_of_two(tokens))
+        up, down, inner = setting.up, setting.down, x.new_empty(tokens * top_k, width)
+        if max(up.tokens, down.tokens) > 1:
+            groups = self._group(routed.experts, count)
+        if up.tokens > 1:
+            self._product(x, ups, inner, groups, up, is_up=True)
+        else:
+            experts.up_by_pair[(triton.cdiv(2 * width, up.outputs), len(inner))](
+                x, ups, inner, routed.experts, top_k, 2 * width, hidden, up.outputs, up.inputs,
+                num_warps=up.warps, **self._launch,
+            )  # fmt: skip
+        if down.tokens == 1:
+            return lambda add_to: self._down_by_token(inner, downs, routed, down, add_to)
+        outputs = x.new_empty(len(inner), hidden)
+        self._product(inner, downs, outputs, groups, down, is_up=False)
+        return lambda add_to: self._combine(outputs, routed, add_to)
+
+    def _group(self, chosen: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        tokens, top_k = chosen.shape
+        members, counts = chosen.new_empty(count, tokens), chosen.new_empty(count)
+        block, warps = (128, 4) if tokens <= 128 else (1024, 8)
+        routing.group[(count,)](
+            chosen,
+            members,
+            counts,
+            tokens,
+            top_k,
+            power_of_two(top_k),
+            block,
+            num_warps=warps,
+            **self._launch,
+        )
+        return members, counts
+
+    def _product(
+        self, x: Tensor, weight: Tensor, out: Tensor, groups: tuple[Tensor, Tensor], tile: Tile, is_up: bool
+    ) -> None:
+        (count, height, inputs), pairs, tokens = weight.shape, len(out), groups[0].shape[1]
+        # Each expert may end in a tile of one pair, and none has more pairs than there are tokens.
+        ragged = (pairs + min(count, pairs) * (tile.tokens - 1)) // tile.tokens
+        tiles = min(ragged, count * triton.cdiv(tokens, tile.tokens))
+        experts.grouped[(tiles * triton.cdiv(height, tile.outputs),)](
+            x, weight, out, *groups, tokens, count, pairs // tokens, height, inputs, is_up,
+            power_of_two(count), tile.tokens, tile.outputs, tile.inputs,
+            num_warps=tile.warps, num_stages=tile.stages, **self._launch,
+        )  # fmt: skip
+
+    def _down_by_token(
+        self, inner: Tensor, weight: Tensor, routed: Routing, tile: Tile, out: Tensor
+    ) -> Tensor:
+        (tokens, top_k), (_, hidden, width) = routed.experts.shape, weight.shape
+        experts.down_by_token[(triton.cdiv(hidden, tile.outputs), tokens)](
+            inner, weight, out, *routed, top_k, hidden, width, power_of_two(top_k), tile.outputs, tile.inputs,
+            num_warps=tile.warps, **self._launch,
+        )  # fmt: skip
+        return out
+
+    def _combine(self, outputs: Tensor, routed: Routing, out: Tensor) -> Tensor:
+        (tokens, hidden), block = out.shape, 1024
+        experts.combine[(tokens, triton.cdiv(hidden, block))](
+            outputs, *routed, out, routed.experts.shape[1], hidden, block, **self._launch
+        )
+        return out

@@ -1,0 +1,1 @@
+"""Quantized matrices, and the Triton kernels that multiply by them."""

@@ -1,0 +1,194 @@
+"""Linears and experts with quantized weights on a GPU: which kernel takes a product."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+import triton
+from torch import Tensor
+
+from baton_runtime.kernels.fused import FusedKernels
+from baton_runtime.kernels.launching import processors, shared_bytes
+from baton_runtime.kernels.moe.fused import FusedExpertKernels
+from baton_runtime.kernels.moe.reference import ExpertWeights, Outputs, Routing
+from baton_runtime.kernels.moe.tiles import MoETiles, Tile, power_of_two
+from baton_runtime.kernels.quantized import matmul
+from baton_runtime.kernels.quantized import matvec as quantized_matvec
+from baton_runtime.kernels.quantized.block_matmul import block_product
+from baton_runtime.kernels.quantized.matrix import LARGEST, STORAGE, Quantized, Scheme
+from baton_runtime.kernels.quantized.tiles import (
+    SIZES,
+    expert_tile,
+    in_blocks,
+    matvec_tile,
+    product_tile,
+    splits_for,
+)
+from baton_runtime.kernels.reference import Kernels, Norm
+
+# From these many tokens torch multiplies: FP8 with a scale for each row, and a 16-bit copy of 4-bit weights.
+SCALED_MM_TOKENS, EXPANDING_TOKENS = 129, 513
+
+
+class FusedQuantizedKernels(FusedKernels):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._room, self._processors = shared_bytes(device), processors(device)
+        self._compiled: set[Hashable] = set()
+
+    def quantized_linear(
+        self,
+        x: Tensor,
+        weight: Quantized,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        """The first product of a kind, in a worker's rehearsal, compiles that kind for every size."""
+        kind = weight.values.shape, weight.scheme, bias is None, norm is None, gated, add_to is None
+        if x.is_cuda and kind not in self._compiled:
+            self._compiled.add(kind)
+            for size in SIZES:
+                residual = None if add_to is None else x.new_zeros(size, len(weight))
+                self._linear(x.new_zeros(size, x.shape[1]), weight, bias, norm, gated, residual)
+        return self._linear(x, weight, bias, norm, gated, add_to)
+
+    def _linear(
+        self,
+        x: Tensor,
+        weight: Quantized,
+        bias: Tensor | None,
+        norm: Norm | None,
+        gated: bool,
+        add_to: Tensor | None,
+    ) -> Tensor:
+        tokens, (height, inputs), scheme = len(x), weight.shape, weight.scheme
+        if scheme.weights == "int4" and not scheme.activations and tokens >= EXPANDING_TOKENS:
+            return self.linear(x, self._expand(weight, x.dtype), bias, norm=norm, gated=gated, add_to=add_to)
+        by_rows = scheme == Scheme("fp8", "fp8") and height % 16 == inputs % 16 == 0
+        if by_rows and tokens >= SCALED_MM_TOKENS and x.is_cuda and x.dtype == torch.bfloat16:
+            rounded, scales = self.round(x, scheme, norm)
+            y = torch._scaled_mm(
+                rounded,
+                weight.values.T,
+                scales,
+                weight.scales.view(1, -1),
+                bias,
+                out_dtype=x.dtype,
+                use_fast_accum=True,
+            )
+            return self.silu_gate(y) if gated else y if add_to is None else add_to.add_(y)
+        add = add_to is not None
+        out = x.new_empty(tokens, height // 2 if gated else height) if add_to is None else add_to
+        if tokens == 1:
+            return self.matvec(x, weight, out, bias, norm, gated, add)
+        size = min(max(16, power_of_two(tokens)), SIZES[-1])
+        tile = product_tile(size, scheme, x.itemsize, self._room)
+        splits = 1 if gated else splits_for(size, height, inputs, tile, self._processors)
+        if splits == 1:
+            return self.product(x, weight, out, tile, bias, norm, gated, add)
+        parts, block = x.new_empty(splits, tokens, height, dtype=torch.float32), 512
+        self.product(x, weight, parts, tile, bias, norm)
+        matmul.add_splits[(tokens, triton.cdiv(height, block))](
+            parts, out, tokens, height, splits, add, block, **self._launch
+        )
+        return out
+
+    def round(self, x: Tensor, scheme: Scheme, norm: Norm | None) -> tuple[Tensor, Tensor]:
+        """The twin is `quantize`."""
+        assert scheme.activations
+        tokens, width = x.shape
+        out = torch.empty_like(x, dtype=STORAGE[scheme.activations])
+        scales = x.new_empty(tokens, scheme.groups(width), dtype=torch.float32)
+        block = max(scheme.group, power_of_two(width))
+        matmul.round_tokens[(tokens,)](
+            x, norm.weight if norm else None, out, scales, norm.eps if norm else 0.0,
+            LARGEST[scheme.activations], width, scheme.group or block, block,
+            num_warps=min(16, max(1, block // 512)), **self._launch,
+        )  # fmt: skip
+        return out, scales
+
+    def matvec(
+        self,
+        x: Tensor,
+        weight: Quantized,
+        out: Tensor,
+        bias: Tensor | None = None,
+        norm: Norm | None = None,
+        gated: bool = False,
+        add: bool = False,
+        experts: Tensor | None = None,
+    ) -> Tensor:
+        (height, inputs), scheme = weight.shape[-2:], weight.scheme
+        rows, columns, warps = matvec_tile(height, inputs, scheme)
+        quantized_matvec.matvec[(triton.cdiv(height, rows), len(out))](
+            x, weight.values, weight.scales, bias, norm.weight if norm else None, experts, out,
+            norm.eps if norm else 0.0, len(out) // len(x), height, inputs, scheme.rows, scheme.group,
+            rows, columns, gated, add, num_warps=warps, **self._launch,
+        )  # fmt: skip
+        return out
+
+    def product(
+        self,
+        x: Tensor,
+        weight: Quantized,
+        out: Tensor,
+        tile: Tile,
+        bias: Tensor | None = None,
+        norm: Norm | None = None,
+        gated: bool = False,
+        add: bool = False,
+        groups: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        """out: [rows, outputs], or [splits, rows, outputs]. `groups` are the experts' members and counts."""
+        (height, inputs), scheme, rows, scales = weight.shape[-2:], weight.scheme, out.shape[-2], None
+        if scheme.activations:
+            x, scales = self.round(x, scheme, norm)
+        elif norm:
+            x = self.rms_norm(x, norm)
+        count, tokens = groups[0].shape if groups else (1, rows)
+        # Each expert's last tile may be ragged.
+        tiles = (rows + min(count, rows) * (tile.tokens - 1)) // tile.tokens
+        splits = len(out) if out.dim() == 3 else 1
+        by_blocks = in_blocks(weight, tile, gated)
+        kernel, more = (block_product, ()) if by_blocks else (matmul.product, (scheme.group > 0,))
+        kernel[(tiles * triton.cdiv(height, tile.outputs), splits)](
+            x, scales, weight.values, weight.scales, bias, *groups or (None, None), out, tokens, count,
+            rows // len(x), height, inputs, scheme.rows, gated, add, splits, power_of_two(count), tile.tokens,
+            tile.outputs, tile.inputs, tile.stages, *more,
+            num_warps=tile.warps, num_stages=tile.stages, **self._launch,
+        )  # fmt: skip
+        return out
+
+    def _expand(self, weight: Quantized, dtype: torch.dtype) -> Tensor:
+        """It does not start early, since the product after it may read its weights at once."""
+        out, groups = weight.scales.new_empty(weight.shape, dtype=dtype), weight.scales.numel()
+        group, block = weight.scheme.group, 32
+        matmul.expand[(triton.cdiv(groups, block),)](weight.values, weight.scales, out, groups, group, block)
+        return out
+
+
+class FusedQuantizedExperts(FusedExpertKernels):
+    """A tuning table's tiles are for 16-bit weights. Only its choice to overlap applies here."""
+
+    def __init__(self, kernels: Kernels, device: torch.device, setting: Callable[[int], MoETiles]) -> None:
+        super().__init__(kernels, device, setting)
+        self._products, self._room = FusedQuantizedKernels(device), shared_bytes(device)
+
+    def run(self, x: Tensor, routed: Routing, weights: ExpertWeights) -> Outputs:
+        up, down = weights
+        if isinstance(up, Tensor) or isinstance(down, Tensor):
+            return super().run(x, routed, weights)
+        (tokens, top_k), (count, hidden, width), products = routed.experts.shape, down.shape, self._products
+        inner, outputs = x.new_empty(tokens * top_k, width), x.new_empty(tokens * top_k, hidden)
+        crowd = power_of_two(tokens) * top_k / count
+        if tokens == 1 or (tokens <= 4 and crowd <= 0.25):
+            products.matvec(x, up, inner, gated=True, experts=routed.experts)
+            products.matvec(inner, down, outputs, experts=routed.experts)
+        else:
+            groups = self._group(routed.experts, count)
+            tile = expert_tile(crowd, up.scheme, x.itemsize, self._room)
+            products.product(x, up, inner, tile, gated=True, groups=groups)
+            products.product(inner, down, outputs, tile, groups=groups)
+        return lambda add_to: self._combine(outputs, routed, add_to)

@@ -1,0 +1,71 @@
+"""Tuning tables: the settings that `baton tune` measured for one shape, type and card."""
+
+import logging
+import os
+import re
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from baton_runtime.kernels.moe.reference import Size
+from baton_runtime.kernels.moe.tiles import ExpertShape, MoETiles
+
+log = logging.getLogger(__name__)
+
+FOLDER_ENV = "BATON_TUNING_DIR"
+VERSION = 1  # raised only if an older Baton would misread a table; it ignores fields that it does not know
+
+
+class Row(MoETiles, frozen=True, kw_only=True):
+    tokens: Size  # a power of two, for the steps that round up to it
+    microseconds: float | None = None  # of a layer, as measured
+
+
+class Table(Struct, frozen=True, kw_only=True):
+    version: int
+    card: str
+    dtype: str
+    shape: ExpertShape
+    triton: str | None = None
+    rows: list[Row]
+
+
+class _Header(Struct):
+    version: int
+
+
+def table_path(card: str, dtype: str, shape: ExpertShape) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    sizes = f"e{shape.experts}-k{shape.top_k}-h{shape.hidden}-w{shape.width}-s{shape.shared_width}"
+    name = f"experts-{re.sub('[^a-z0-9]+', '-', card.lower())}-{dtype}-{sizes}.json"
+    return Path(os.environ.get(FOLDER_ENV) or cache / "baton" / "tuning") / name
+
+
+def write_table(table: Table) -> Path:
+    """Workers may be reading the folder, so the file appears whole."""
+    path = table_path(table.card, table.dtype, table.shape)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{os.urandom(4).hex()}")
+    draft.write_bytes(msgspec.json.format(msgspec.json.encode(table)) + b"\n")
+    return draft.replace(path)
+
+
+def read_table(card: str, dtype: str, shape: ExpertShape) -> Table | None:
+    """A table only adds speed, so a bad one is reported and the worker starts without it."""
+    path = table_path(card, dtype, shape)
+    try:
+        text = path.read_bytes()
+        if (version := msgspec.json.decode(text, type=_Header).version) != VERSION:
+            raise ValueError(f"it has version {version}, and this Baton reads {VERSION}")
+        table = msgspec.json.decode(text, type=Table)
+        if (table.card, table.dtype, table.shape) != (card, dtype, shape):
+            raise ValueError(f"it is for {table.shape} in {table.dtype} on {table.card}")
+    except FileNotFoundError:
+        log.info("the experts run with default tiles; `baton tune` would write %s", path)
+        return None
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        log.warning("ignoring the tuning table %s: %s", path, error)
+        return None
+    log.info("the experts run with the tiles of %s", path)
+    return table

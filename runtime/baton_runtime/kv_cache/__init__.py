@@ -1,0 +1,1 @@
+"""KV cache management: which request holds which page, and the prefix cache. No torch."""

@@ -1,0 +1,150 @@
+"""One rank's staging slots, and the threads that copy between them, its KV pool and its peers."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from baton_runtime.kv_transfer.commands import Close, Command, CommandResult, Open, Pack, Read, Unpack
+from baton_runtime.kv_transfer.peers import SLOTS
+from baton_runtime.kv_transfer.plan import size_of
+from baton_runtime.kv_transfer.transports.interface import Reader, TransferError, Transport
+from baton_runtime.model_runner.kv_pool import KVPool
+from baton_runtime.protocol.messages import RankInfo, StagingEndpoint
+
+log = logging.getLogger(__name__)
+
+SLOT_BYTES = {"cpu": 16 << 20, "cuda": 64 << 20}
+# Workers on one card take turns on it, and each round of slots costs turns. A small card cannot spare this.
+LARGE_SLOT_BYTES, LARGE_SLOTS_FROM = 128 << 20, 32 << 30
+QUARANTINE_BYTES = 1 << 30
+
+
+def choose_slot_bytes(transport: Transport, device: torch.device, share: float) -> int:
+    """`share` is this rank's of the device's memory."""
+    copies_on_gpu = device.type == "cuda" and transport.name == "local"
+    if copies_on_gpu and torch.cuda.get_device_properties(device).total_memory * share >= LARGE_SLOTS_FROM:
+        return LARGE_SLOT_BYTES
+    return SLOT_BYTES[device.type]
+
+
+class StagingSlots:
+    """Copies run beside the steps, on CUDA streams of their own: they touch no page that a step writes.
+
+    `deliver` hands a callback to the event loop.
+    """
+
+    deliver: Callable[[Callable[[], None]], object]
+
+    def __init__(self, pool: KVPool, transport: Transport, exposed: bool, slot_bytes: int) -> None:
+        self.transport, self._pool = transport, pool
+        self._slot_tokens = max(1, slot_bytes // pool.token_bytes)
+        self._endpoint: StagingEndpoint | None = None
+        size = self._slot_tokens * pool.token_bytes
+        if exposed:
+            memory, self._endpoint = transport.expose(SLOTS * size)
+            self._slots = list(memory.split(size))
+        else:
+            self._slots = [transport.allocate(size) for _ in range(SLOTS)]
+        self._quarantined: list[torch.Tensor] = []
+        self._feeds: dict[int, dict[int, Reader]] = {}
+        self._copies: deque[tuple[Pack | Unpack, Callable[[CommandResult], None]]] = deque()
+        self._copier = ThreadPoolExecutor(1, "copy", self._start_thread)
+        self._readers = ThreadPoolExecutor(SLOTS, "read", self._start_thread)
+        self._openers = ThreadPoolExecutor(SLOTS, "open", self._start_thread)
+
+    def describe(self, dp_rank: int) -> RankInfo:
+        return RankInfo(self._pool.regions, self._endpoint, self._slot_tokens, dp_rank)
+
+    def serve(self, order: Command, done: Callable[[CommandResult], None]) -> None:
+        """Call it on the event loop, where `done` is called later."""
+        match order:
+            case Pack() | Unpack():
+                self._copies.append((order, done))
+                self._copier.submit(self._copy_queued)
+            case Read():
+                self._readers.submit(self._run, partial(self._read, order, self._feeds[order.feed]), done)
+            case Open():
+                readers = self._feeds[order.feed] = {}
+                self._openers.submit(self._run, partial(self._open, order, readers), done)
+            case Close():
+                del self._feeds[order.feed]
+                self.deliver(partial(done, CommandResult()))
+
+    def _copy_queued(self) -> None:
+        """Waits for a GPU only when nothing is queued: a wait can cost another process's whole time slice."""
+        on_gpu, started = self._pool.device.type == "cuda", []
+        with _fatal_errors():
+            while self._copies:
+                order, done = self._copies.popleft()
+                started.append((order, self._copy(order), done))
+                if on_gpu and self._copies:
+                    continue
+                self._wait_for_copies()
+                while started:
+                    order, checksums, done = started.pop(0)
+                    self.deliver(partial(done, self._judge(order, tuple(checksums.tolist()))))
+
+    def _copy(self, order: Pack | Unpack) -> torch.Tensor:
+        move = self._pool.pack if isinstance(order, Pack) else self._pool.unpack
+        packed = self._slots[order.slot][: (order.end - order.start) * size_of(order.parts)]
+        return move(order.pages, order.start, order.end, packed, order.parts)
+
+    def _wait_for_copies(self) -> None:
+        if self._pool.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+
+    def _judge(self, order: Pack | Unpack, checksums: tuple[int, ...]) -> CommandResult:
+        if isinstance(order, Pack):
+            return CommandResult(checksums=checksums)
+        if checksums == order.checksums:
+            return CommandResult()
+        # Attention reads whole tiles, so a NaN that stayed in these pages could reach their next request.
+        self._slots[order.slot].zero_()
+        self._copy(order)
+        self._wait_for_copies()
+        return CommandResult("the KV that arrived differs from what was packed")
+
+    def _open(self, order: Open, readers: dict[int, Reader]) -> CommandResult:
+        try:
+            for rank, endpoint in order.endpoints.items():
+                readers[rank] = self.transport.open(endpoint)
+        except TransferError as error:
+            return CommandResult(str(error))
+        return CommandResult()
+
+    def _read(self, order: Read, readers: dict[int, Reader]) -> CommandResult:
+        """One piece after another, so that a frozen peer holds no more threads than it holds slots."""
+        slot, filled = self._slots[order.slot], 0
+        try:
+            for rank, offset, size in order.pieces:
+                readers[rank](offset, slot[filled : filled + size])
+                filled += size
+        except TransferError as error:
+            self._quarantined.append(slot)  # bytes of the failed read may still land in it
+            self._slots[order.slot] = self.transport.allocate(len(slot))
+            return CommandResult(str(error), worn_out=len(self._quarantined) * len(slot) >= QUARANTINE_BYTES)
+        return CommandResult()
+
+    def _run(self, job: Callable[[], CommandResult], done: Callable[[CommandResult], None]) -> None:
+        with _fatal_errors():
+            self.deliver(partial(done, job()))
+
+    def _start_thread(self) -> None:
+        if self._pool.device.type == "cuda":
+            torch.cuda.set_device(self._pool.device)
+            torch.cuda.set_stream(torch.cuda.Stream(priority=-1))
+
+
+@contextmanager
+def _fatal_errors() -> Iterator[None]:
+    try:
+        yield
+    except BaseException:  # the pages' contents are unknown, and routers resume the requests elsewhere
+        log.exception("a KV copy failed")
+        os._exit(1)

@@ -1,0 +1,1 @@
+"""The transports that read another process's staging memory."""

@@ -1,0 +1,29 @@
+"""The interface of the ways in which staging memory is read from another process."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from baton_runtime.protocol.messages import StagingEndpoint
+
+# Fills a byte tensor from the peer's memory at an offset. It blocks, and may be called from many threads.
+# Once it has failed, open another.
+Reader = Callable[[int, torch.Tensor], None]
+
+
+class TransferError(Exception):
+    pass
+
+
+class Transport(Protocol):
+    name: str
+
+    def expose(self, size: int) -> tuple[torch.Tensor, StagingEndpoint]:
+        """Bytes that peers can read, and where they find them."""
+
+    def allocate(self, size: int) -> torch.Tensor:
+        """Bytes that a `Reader` can fill."""
+
+    def open(self, endpoint: StagingEndpoint) -> Reader:
+        """Whatever the reader holds of the peer is released with it."""

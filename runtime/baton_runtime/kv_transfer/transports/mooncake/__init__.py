@@ -1,0 +1,1 @@
+"""The transport on Mooncake's transfer engine, by RDMA or TCP."""

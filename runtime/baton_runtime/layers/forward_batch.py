@@ -1,0 +1,25 @@
+"""What a forward pass is given beside its embeddings."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from baton_runtime.layers.attention.interface import Attend
+from baton_runtime.parallel.dp_gather import NO_DP, DPGather
+
+
+@dataclass(frozen=True, slots=True)
+class ForwardBatch:
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]: page * page_size + offset, where each token's KV goes
+    logits_indices: Tensor | None  # the tokens whose hidden states are wanted; None is all
+    cache: Mapping[str, Sequence[Tensor]]  # by region and the stage's layer: [pages, page_size, heads, width]
+    attend: Attend
+    num_actual_tokens: Tensor | None = None  # [1]: how many tokens come before the padding; None is all
+    dp_gather: DPGather = NO_DP
+    variants: Tensor | None = None  # int32 [tokens], if the model has any. The decoder takes them apart.
+    adapters: Tensor | None = None  # int32 [tokens]: each token's, from 1, or 0; None if the model has none
+
+    def adapters_of(self, tokens: Tensor | None) -> Tensor | None:
+        return self.adapters if self.adapters is None or tokens is None else self.adapters[tokens]

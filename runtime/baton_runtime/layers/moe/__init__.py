@@ -1,0 +1,1 @@
+"""Mixture-of-experts (MoE) layers: routing, experts, dispatchers and load balancing (EPLB)."""

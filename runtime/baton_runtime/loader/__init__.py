@@ -1,0 +1,1 @@
+"""Loading a checkpoint's weights into a model, quantized formats included."""

@@ -1,0 +1,1 @@
+"""LoRA adapters: reading them, and applying each token's own."""

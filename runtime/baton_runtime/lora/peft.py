@@ -1,0 +1,176 @@
+"""LoRA adapters as PEFT saves them."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import msgspec
+from torch import Tensor
+
+from baton_runtime.checkpoint.files import ADAPTER_CONFIG, Checkpoint
+from baton_runtime.loader.tensor_files import TensorFiles
+from baton_runtime.options import ConfigurationError
+
+Rank = Annotated[int, msgspec.Meta(ge=1, le=512)]
+Read = TypeVar("Read")
+
+# A module's path in transformers depends on what wraps the decoder.
+TENSOR = re.compile(
+    r"base_model\.model\.(?P<path>(?:model\.|language_model\.|text_model\.)*(?P<module>layers\.(?P<layer>\d+)\..+))"
+    r"\.lora_[AB]\.weight"
+)
+# Settings that change what an adapter computes, or the base model under it.
+UNSUPPORTED = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "modules_to_save",
+    "trainable_token_indices",
+    "target_parameters",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "velora_config",
+    "monteclora_config",
+)
+# The other ways to start an adapter, such as PiSSA's, also change the base weights.
+HARMLESS_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+class PeftConfig(msgspec.Struct):
+    r: Rank = 8
+    lora_alpha: float = 8
+    use_rslora: bool = False
+    rank_pattern: dict[str, Rank] = {}
+    alpha_pattern: dict[str, float] = {}
+
+
+class Targets(msgspec.Struct):
+    """PEFT adapts only the modules that these choose, whatever tensors there are."""
+
+    target_modules: list[str] | str | None = None
+    exclude_modules: list[str] | str | None = None
+    layers_to_transform: list[int] | int | None = None
+
+    def leaves_out(self, path: str, layer: int) -> str | None:
+        """The key that does, if any."""
+        targets, layers = self.target_modules, self.layers_to_transform
+        if targets and targets != "all-linear" and not _is_among(path, targets):
+            return "target_modules"
+        if self.exclude_modules and _is_among(path, self.exclude_modules):
+            return "exclude_modules"
+        chosen = [layers] if isinstance(layers, int) else layers
+        return (
+            "layers_to_transform" if chosen and layer not in chosen and path not in (targets or ()) else None
+        )
+
+
+class LoRAWeights(NamedTuple):
+    """A matrix gains `scale * up @ down`."""
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
+    scale: float
+
+
+class _Files(Checkpoint):
+    CONFIG, WEIGHTS = ADAPTER_CONFIG, ("adapter_model.safetensors", "adapter_model.bin")
+    FIRST_FILES, MORE_FILES = [CONFIG], []
+
+
+class LoRAAdapter:
+    """`source` is a folder or a Hugging Face id[@revision]. `updates` are by the matrix that they change."""
+
+    def __init__(self, name: str, source: str) -> None:
+        self.name = name
+        with self.blamed():
+            files = _Files.from_source(source)
+            settings, (path,) = _settings(files.config), files.weight_files()
+            self.updates = dict(_updates(TensorFiles([path]), settings, _convert(files.config, Targets)))
+            with path.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256")
+        digest.update(msgspec.json.encode(settings))
+        self.digest = digest.hexdigest()
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except ConfigurationError as error:
+            raise ConfigurationError(f"adapter {self.name!r}: {error}") from None
+
+
+def _settings(config: dict[str, Any]) -> PeftConfig:
+    config = {key: value for key, value in config.items() if value is not None}
+    if isinstance(start := config.get("init_lora_weights"), str):
+        config["init_lora_weights"] = start.lower()
+    allowed = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": HARMLESS_STARTS}
+    for key, value in config.items():
+        if (key in UNSUPPORTED and value) or (key in allowed and value not in allowed[key]):
+            raise ConfigurationError(f"{key} {value!r} is not supported")
+    return _convert(config, PeftConfig)
+
+
+def _convert(config: dict[str, Any], kind: type[Read]) -> Read:
+    try:
+        return msgspec.convert(config, kind)
+    except msgspec.ValidationError as error:
+        raise ConfigurationError(f"its {ADAPTER_CONFIG} is not valid: {error}") from None
+
+
+def _updates(file: TensorFiles, settings: PeftConfig, targets: Targets) -> Iterator[tuple[str, LoRAWeights]]:
+    if not (names := set(file)):
+        raise ConfigurationError("it has no tensors")
+    for name in sorted(names):
+        if not (found := TENSOR.fullmatch(name)):
+            raise ConfigurationError(
+                f"tensor {name} is not supported: Baton takes only lora_A and lora_B of the decoder's layers"
+            )
+        path = found["path"]
+        pair = [f"base_model.model.{path}.lora_{side}.weight" for side in "AB"]
+        if not names.issuperset(pair):
+            raise ConfigurationError(f"it has only one of lora_A and lora_B for {path}")
+        if name == pair[0]:
+            if key := targets.leaves_out(path, int(found["layer"])):
+                raise ConfigurationError(f"it has tensors for {path}, which its {key} leaves out")
+            down, up = (file[each] for each in pair)
+            rank = _for_module(settings.rank_pattern, path, settings.r)
+            if down.shape[:-1] != (rank,) or up.shape[1:] != (rank,):
+                raise ConfigurationError(
+                    f"{path} has shapes {list(down.shape)} and {list(up.shape)}, but its rank is {rank}"
+                )
+            if not all(
+                matrix.is_floating_point() and matrix.float().isfinite().all() for matrix in (down, up)
+            ):
+                raise ConfigurationError(f"{path} has values that are not finite floating-point numbers")
+            alpha = _for_module(settings.alpha_pattern, path, settings.lora_alpha)
+            yield (
+                f"model.{found['module']}",
+                LoRAWeights(down, up, alpha / rank ** (0.5 if settings.use_rslora else 1)),
+            )
+
+
+def _is_among(path: str, modules: list[str] | str) -> bool:
+    """A string is a regular expression, and a list has ends of paths."""
+    if isinstance(modules, list):
+        return any(f".{path}".endswith(f".{end}") for end in modules)
+    try:
+        return bool(re.fullmatch(modules, path))
+    except re.error as error:
+        raise ConfigurationError(f"{modules!r} is no regular expression: {error}") from None
+
+
+def _for_module(patterns: dict[str, Any], path: str, default: float) -> float:
+    """The first pattern that matches the path's end, from a dot on, decides."""
+    try:
+        return next(
+            (v for pattern, v in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", path)), default
+        )
+    except re.error as error:
+        raise ConfigurationError(
+            f"a key of rank_pattern or alpha_pattern is no regular expression: {error}"
+        ) from None

@@ -1,0 +1,112 @@
+"""Turning a step into arrays, which reach the device in one copy."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Generic
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from baton_runtime.kernels.reference import SAMPLING_COLUMNS, SEED_LOW, TOP_K
+from baton_runtime.layers.attention.interface import Array, Sequences
+from baton_runtime.protocol.messages import SamplingParams
+from baton_runtime.scheduler.limits import EngineLimits
+from baton_runtime.scheduler.output import ScheduledBatch
+
+MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
+
+
+@dataclass(frozen=True, slots=True)
+class InputArrays(Generic[Array]):
+    tokens: Array  # [tokens]
+    positions: Array  # [tokens]
+    slots: Array  # [tokens]
+    rows: Array  # [sequences]
+    sampling: Array  # [sequences, SAMPLING_COLUMNS]
+    sequences: Sequences[Array]
+
+
+def _carve(buffer: Array, tokens: int, sequences: int) -> InputArrays[Array]:
+    """The layout depends on the two sizes alone, so a CUDA graph finds each step's arrays where it did."""
+    offset = 0
+
+    def take(count: int) -> Array:
+        nonlocal offset
+        start, offset = offset, offset + -(-count // 4) * 4  # kernels are compiled for 16-byte alignment
+        return buffer[start : start + count]
+
+    return InputArrays(
+        take(tokens),
+        take(tokens),
+        take(tokens),
+        take(sequences),
+        take(sequences * SAMPLING_COLUMNS).reshape(sequences, SAMPLING_COLUMNS),
+        Sequences(
+            take(sequences + 1), take(sequences + 1), take(sequences), take(sequences), buffer[offset:]
+        ),
+    )
+
+
+class InputBatch:
+    """Keeps each row's pages and sampling parameters. One more row, on the scratch page, pads a step."""
+
+    def __init__(self, limits: EngineLimits, scratch_page: int, device: torch.device) -> None:
+        self._scratch_row = rows = limits.max_running
+        self._page_size = limits.page_size
+        row_pages = -(-limits.context_length // limits.page_size)
+        self._pages = np.full((rows + 1, row_pages), scratch_page, np.int32)
+        self._sampling = np.zeros((rows + 1, SAMPLING_COLUMNS), np.int32)
+        size = 3 * (limits.chunk_tokens + rows) + rows * (SAMPLING_COLUMNS + 5 + row_pages) + 64
+        self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._device = self._host.to(device)
+        self._arrays = lru_cache(maxsize=256)(self._carve_both)
+
+    def upload(
+        self, step: ScheduledBatch, padded_tokens: int, padded_sequences: int
+    ) -> tuple[InputArrays[NDArray[np.int32]], InputArrays[Tensor]]:
+        """The last upload must have reached the device, because this one reuses its memory."""
+        for row, first, pages in step.new_pages:
+            self._pages[row, first : first + len(pages)] = pages
+        for row, params in step.new_params:
+            self._set_params(row, params)
+        host, device = self._arrays(padded_tokens, padded_sequences)
+        sequences, rows, size = host.sequences, host.rows, self._page_size
+        tokens, padding = len(step.tokens), padded_sequences - len(step.rows)
+        rows[:] = step.rows + [self._scratch_row] * padding
+        host.sampling[:] = self._sampling[rows]
+        sequences.lengths[:] = step.ends + [1] * padding
+        counts = np.array(step.counts + [0] * padding)
+        sequences.query_starts[0] = sequences.page_starts[0] = 0
+        sequences.query_starts[1:] = counts.cumsum()
+
+        positions = np.arange(tokens) + (sequences.lengths - sequences.query_starts[1:]).repeat(counts)
+        index, offset = np.divmod(positions, size)
+        host.tokens[:tokens], host.positions[:tokens] = step.tokens, positions
+        host.slots[:tokens] = self._pages[rows.repeat(counts), index] * size + offset
+        host.tokens[tokens:] = host.positions[tokens:] = 0
+        host.slots[tokens:] = self._pages[self._scratch_row, 0] * size
+
+        last_page, last_offset = np.divmod(sequences.lengths - 1, size)
+        sequences.last_page_lengths[:] = last_offset + 1
+        held = last_page + 1
+        sequences.page_starts[1:] = held.cumsum()
+        used = int(sequences.page_starts[-1])
+        firsts = rows.astype(np.int64) * self._pages.shape[1] - sequences.page_starts[:-1]
+        sequences.pages[:used] = self._pages.take(firsts.repeat(held) + np.arange(used))
+        if self._device is not self._host:
+            end = len(self._host) - len(sequences.pages) + used
+            self._device[:end].copy_(self._host[:end], non_blocking=True)
+        return host, device
+
+    def _set_params(self, row: int, params: SamplingParams) -> None:
+        temperature = params.temperature if params.temperature >= MIN_TEMPERATURE else 0.0
+        self._sampling[row, :TOP_K] = np.array([temperature, params.top_p], np.float32).view(np.int32)
+        self._sampling[row, TOP_K] = params.top_k
+        self._sampling[row, SEED_LOW:] = np.array([params.seed], "<i8").view("<i4")
+
+    def _carve_both(
+        self, tokens: int, sequences: int
+    ) -> tuple[InputArrays[NDArray[np.int32]], InputArrays[Tensor]]:
+        return _carve(self._host.numpy(), tokens, sequences), _carve(self._device, tokens, sequences)

@@ -1,0 +1,45 @@
+"""Random inputs, and the verdict on one kernel's result."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from baton_runtime.layers.linear import BuildContext
+from baton_runtime.options import ConfigurationError
+
+# Shares of the reference's norm. A wrong kernel is off by about the whole of it.
+ROUNDING = 0.03
+ROUNDING_TO_8_BITS = 0.15
+
+
+class FaultyKernel(ConfigurationError):
+    pass
+
+
+class Comparison:
+    def __init__(self, at: BuildContext) -> None:
+        self.at, self._generator = at, torch.Generator(at.device).manual_seed(0)
+
+    def random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self.at.device).to(self.at.dtype)
+
+    def check(
+        self, kernel: str, run: Callable[[], Tensor], reference: Tensor, most: float = ROUNDING
+    ) -> None:
+        """`kernel` names it for the user."""
+        try:
+            error = float((run().float() - reference.float()).norm())
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:  # Triton's and FlashInfer's share no base class
+            raise self._fault(f"{kernel} does not run", " ".join(str(failure).split())[:300]) from None
+        if not error <= most * (size := float(reference.float().norm())):
+            raise self._fault(
+                f"{kernel} differs from torch", f"by {error:.3g} in a result of norm {size:.3g}"
+            )
+
+    def _fault(self, what: str, detail: str) -> FaultyKernel:
+        device = self.at.device
+        card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        return FaultyKernel(f"faulty kernel: {what} on {card}: {detail}")

@@ -1,0 +1,58 @@
+"""Bringing the tokens of all lanes together for a layer that the whole stage shares, and back."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from baton_runtime.parallel.groups import ParallelGroups
+
+
+class DPGather:
+    """How many `rows` each lane has in one step. With one lane they may be left out, and change on the way.
+
+    Lanes are padded to the longest, gathered, and reduce-scattered. Where that would be mostly padding, as
+    when one lane of many has a prompt, their rows are laid end to end and all-reduced, which moves less.
+    """
+
+    def __init__(self, groups: ParallelGroups, rows: Sequence[int] = ()) -> None:
+        self._attn_tp, self._dp, self._rows = groups.attn_tp, groups.dp, rows
+        self._tp = groups.tp
+        self._packed = 2 * sum(rows) < len(rows) * max(rows, default=0)
+
+    def most(self, x: Tensor) -> int:
+        """The rows of the longest lane, where `x` is this one's."""
+        return max(self._rows) if self._dp.size > 1 else len(x)
+
+    def gather(self, x: Tensor, fill: int = 0) -> Tensor:
+        """x: [this lane's rows, ...]. Returns the rows of all lanes, and perhaps some of `fill`."""
+        if self._dp.size == 1:
+            return x
+        if self._packed:
+            everyone = x.new_zeros(sum(self._rows), *x.shape[1:])
+            self._own(everyone).copy_(x)
+            return self._dp.sum(everyone)
+        if padding := max(self._rows) - len(x):
+            x = torch.cat([x, x.new_full((padding, *x.shape[1:]), fill)])
+        return self._dp.gather(x.contiguous())
+
+    def reduce(self, partial: Tensor) -> Tensor:
+        """partial: rows as `gather` gave them, which are overwritten. Returns this lane's, over the stage."""
+        if self._dp.size == 1:
+            return self._tp.sum(partial)
+        if self._packed:
+            return self._own(self._tp.sum(partial))
+        return self._attn_tp.sum(self.scatter(partial))
+
+    def scatter(self, partial: Tensor) -> Tensor:
+        """As `reduce`, but the sum over this lane's ranks is left to the caller."""
+        if self._packed:
+            return self._own(self._dp.sum(partial))
+        return self._dp.sum_scatter(partial)[: self._rows[self._dp.rank]]
+
+    def _own(self, packed: Tensor) -> Tensor:
+        dp_rank = self._dp.rank
+        return packed.narrow(0, sum(self._rows[:dp_rank]), self._rows[dp_rank])
+
+
+NO_DP = DPGather(ParallelGroups())

@@ -1,0 +1,1 @@
+"""What routers and workers agree on: their messages, connections and block hashes. No torch."""

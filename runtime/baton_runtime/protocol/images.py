@@ -1,0 +1,144 @@
+"""What routers and workers agree on about images: how a model wants them, and how they travel."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from baton_runtime.options import ConfigurationError
+
+Positive = Annotated[int, Meta(gt=0, lt=2**31)]
+Colour = tuple[float, float, float]
+
+CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+LANCZOS, BICUBIC = 1, 3  # as Pillow numbers them
+
+
+class Grid(Struct, frozen=True, tag="Grid"):
+    """An image is scaled to whole cells, and to an area within these bounds."""
+
+    min_pixels: Positive
+    max_pixels: Positive
+
+
+class Tiles(Struct, frozen=True, tag="Tiles"):
+    """An image is scaled to `longest_edge`. If it is `split`, square tiles come before one of the whole."""
+
+    side: Positive
+    longest_edge: Positive
+    split: bool
+
+
+class ImageRules(Struct, frozen=True):
+    sizing: Grid | Tiles
+    token: int  # stands in the prompt for each cell
+    cell: Positive  # the side of the square of pixels that becomes one token
+    resample: Annotated[int, Meta(ge=0, le=5)]
+    scale: float  # a byte's value is (byte * scale - mean) / std
+    mean: Colour
+    std: Colour
+
+    @property
+    def largest(self) -> int:
+        """The most tokens of one `Image`."""
+        if isinstance(self.sizing, Tiles):
+            return (self.sizing.side // self.cell) ** 2
+        return max(self.sizing.max_pixels // self.cell**2, 1)
+
+
+class Image(Struct, frozen=True):
+    """What the encoder sees at once: a picture, or one of its tiles. Its cells are the tokens from `start`.
+
+    The router has decoded and scaled it, so no worker parses a client's file.
+    """
+
+    start: Annotated[int, Meta(ge=0)]
+    rows: Positive
+    columns: Positive
+    digest: bytes  # of its shape and its pixels
+    pixels: bytes  # [rows * cell, columns * cell, RGB]
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def end(self) -> int:
+        return self.start + self.tokens
+
+    @property
+    def shift(self) -> int:
+        """Under M-RoPE it takes this many fewer positions than tokens."""
+        return self.tokens - max(self.rows, self.columns)
+
+
+def find_misfit(images: Sequence[Image], rules: ImageRules | None, limit: int) -> str | None:
+    """Why a worker cannot show these to its model, or None. They must end by the position `limit`."""
+    end = 0
+    for image in images:
+        if not rules:
+            return "this model takes no images"
+        if image.start < end or image.end > limit:
+            return f"the image at position {image.start} overlaps another, or the prompt's last token"
+        tile = image.rows == image.columns and image.tokens == rules.largest
+        if len(image.pixels) != 3 * image.tokens * rules.cell**2 or (
+            isinstance(rules.sizing, Tiles) and not tile
+        ):
+            return f"the image at position {image.start} is not of a size that this model takes"
+        end = image.end
+    return None
+
+
+def read_image_rules(config: dict[str, Any]) -> ImageRules | None:
+    """From a config.json with the image processor's settings as `image_processor`. None for a text model."""
+    if not (read := _READERS.get(config.get("model_type", ""))):
+        return None
+    if not (stated := config.get("image_processor")):
+        raise ConfigurationError("the model has no preprocessor_config.json, which says how to scale images")
+    processor = {key: value for key, value in stated.items() if value is not None}
+    if not processor.get("do_resize", True):
+        raise ConfigurationError("unsupported model: its image processor does not resize (do_resize)")
+    try:
+        rules = read(config, processor)
+        rules["scale"] = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
+        for name, key in (("resample", "resample"), ("mean", "image_mean"), ("std", "image_std")):
+            rules[name] = processor.get(key, rules[name])
+        if not processor.get("do_normalize", True):
+            rules |= {"mean": (0, 0, 0), "std": (1, 1, 1)}
+        return msgspec.convert(rules, ImageRules)
+    except (msgspec.ValidationError, KeyError, TypeError, AttributeError) as error:
+        raise ConfigurationError(f"the model's settings for images are not valid: {error!r}") from None
+
+
+def _qwen(config: dict[str, Any], processor: dict[str, Any]) -> dict[str, Any]:
+    vision, size = config["vision_config"], processor.get("size", {})
+    least = processor.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels", 56 * 56)
+    most = processor.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels", 1280 * 28 * 28)
+    return {
+        "sizing": {"type": "Grid", "min_pixels": least, "max_pixels": most},
+        "token": config.get("image_token_id", 151655),
+        "cell": vision.get("patch_size", 14) * vision.get("spatial_merge_size", 2),
+        "resample": BICUBIC,
+        "mean": CLIP_MEAN,
+        "std": CLIP_STD,
+    }
+
+
+def _idefics(config: dict[str, Any], processor: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "sizing": {
+            "type": "Tiles",
+            "side": processor.get("max_image_size", {}).get("longest_edge", 364),
+            "longest_edge": processor.get("size", {}).get("longest_edge", 4 * 364),
+            "split": processor.get("do_image_splitting", True),
+        },
+        "token": config.get("image_token_id", 128257),
+        "cell": config["vision_config"].get("patch_size", 32) * config.get("scale_factor", 2),
+        "resample": LANCZOS,
+        "mean": (0.5, 0.5, 0.5),
+        "std": (0.5, 0.5, 0.5),
+    }
+
+
+_READERS = {"qwen2_vl": _qwen, "qwen2_5_vl": _qwen, "idefics3": _idefics, "smolvlm": _idefics}

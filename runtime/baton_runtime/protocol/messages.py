@@ -1,0 +1,357 @@
+"""Everything that routers and workers say to each other.
+
+Messages evolve by adding fields with defaults, at the end. `VERSION` changes only when that cannot work.
+"""
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from msgspec import Meta, Raw, Struct, field
+
+from baton_runtime.load import Role, WorkerLoad
+from baton_runtime.protocol.images import Image, ImageRules
+from baton_runtime.protocol.variants import Variant
+
+VERSION = 1
+
+LocalReason = Literal["cheaper", "no_prefill", "swamped", "handoff_failed"]
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+MAX_TOP_LOGPROBS = 20
+TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+
+# Served by a worker's bootstrap server
+
+
+class KVRegion(Struct, frozen=True):
+    """One named part of the KV cache: `width` values for each token, layer and head.
+
+    Layers and heads are half-open ranges in the whole model, whichever rank holds them.
+    """
+
+    name: str
+    layers: tuple[int, int]
+    heads: tuple[int, int]
+    width: int
+    dtype: str  # torch's name for it
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.layers[1] - self.layers[0], self.heads[1] - self.heads[0], self.width
+
+    @property
+    def token_bytes(self) -> int:
+        layers, heads, width = self.shape
+        return layers * heads * width * int(re.findall(r"\d+", self.dtype)[0]) // 8
+
+
+class StagingEndpoint(Struct, frozen=True):
+    """Where a rank's staging memory is. Only the named transport can interpret the rest."""
+
+    transport: str
+    address: str
+    base: int
+    size: int
+    rdma_address: str = ""  # Mooncake's, whose `address` is for TCP. Either may be empty.
+    gate_port: int = 0  # where a peer on another host takes its pass
+
+
+class RankInfo(Struct, frozen=True):
+    regions: tuple[KVRegion, ...]
+    staging: StagingEndpoint | None  # None on decode workers: nobody reads from them
+    slot_tokens: Annotated[int, Meta(ge=1)]  # a staging slot has room for all `regions` of this many
+    dp_rank: Count = field(name="lane")
+
+
+class WorkerInfo(Struct, frozen=True):
+    """What stays the same for as long as a worker process lives."""
+
+    version: int
+    incarnation: str
+    role: Role
+    fingerprint: str  # weights, KV format and `TokenizerFiles`
+    message_port: int
+    pod: str
+    pid: int
+    device: str
+    attention_backend: str
+    transport: str
+    needs_prefill: bool  # a decode worker with `disaggregate: always`
+    context_length: int  # prompt and output together; never more than the KV pool holds
+    vocab_size: int
+    page_size: int
+    pages_total: int
+    block_tokens: int  # the block size of this worker's `prefix_digests`
+    max_running: int
+    max_queued: int
+    ranks: tuple[RankInfo, ...]
+    adapters: tuple[str, ...] = ()
+    rope_switch: int = 0  # as in `variant_of`
+    salts_cache: bool = False  # it honours `SamplingParams.cache_salt`, which 0.1.0 would ignore
+
+
+class TokenizerFiles(Struct, frozen=True):
+    """What a router needs of a checkpoint. 0.1.0 sends the first two as the checkpoint has them."""
+
+    tokenizer: str  # as transformers built it, in the form of tokenizer.json
+    tokenizer_config: str  # JSON, with the special tokens by name
+    generation_config: str  # generation_config.json, or `{}`
+    chat_template: str | None  # from the option or the checkpoint, whose named ones are merged
+    eos_token_ids: tuple[int, ...]  # from generation_config.json, config.json and tokenizer_config.json
+    model_type: str = ""  # from config.json
+    tool_call_parser: str = "auto"  # the option
+    reasoning_parser: str = "auto"  # the option
+    pooling: str = "lasttoken"  # the mode in sentence-transformers' 1_Pooling/config.json
+    images: ImageRules | None = None  # None for a model that takes only text
+
+
+# Parts of messages
+
+
+class SamplingParams(Struct, frozen=True):
+    max_tokens: Annotated[int, Meta(ge=0)]  # of the whole output, over all attempts; 0 only reads the prompt
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 0.0  # 0 is greedy
+    top_k: Count = 0  # 0 keeps every token
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
+    stop_token_ids: tuple[Count, ...] = ()  # the output ends with, and includes, the first of these
+    min_tokens: Count = 0  # no stop token is sampled before the output has this many
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0  # on the output's tokens
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0  # likewise
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0  # on the prompt's too
+    logit_bias: tuple[tuple[Count, Annotated[float, Meta(ge=-100, le=100)]], ...] = ()
+    # In llguidance's Lark syntax. Where the output may end, the model's end-of-sequence tokens are allowed.
+    grammar: str | None = None
+    top_logprobs: TopCount | None = None  # report a `Logprob` for each token, with this many alternatives
+    prompt_logprobs: TopCount | None = None  # the same for the prompt, whose first token has none
+    embed: bool = False  # report the normed hidden state of the prompt's last token
+    adapter: Count = 0  # in `WorkerInfo.adapters`, from 1; 0 is the base model
+    cache_salt: bytes = b""  # a SHA-256 digest; only requests with the same one share cached KV
+
+
+ALTERNATIVE = struct.Struct("<id")  # a token and its logprob
+
+
+class Logprob(Struct, frozen=True, array_like=True, gc=False):
+    """Of the model's own distribution: before temperature, penalties, biases and grammar. All are finite."""
+
+    logprob: float
+    packed: bytes = b""  # a long prompt has a million alternatives, too many objects for an event loop
+
+    @property
+    def top(self) -> Iterator[tuple[int, float]]:
+        """The alternatives, likeliest first."""
+        return ALTERNATIVE.iter_unpack(self.packed)
+
+
+class Failure(Struct, frozen=True):
+    """Why a request ended early.
+
+    invalid       no worker of this kind can take it; the client must change it
+    grammar       its grammar failed, which only the real vocabulary could show
+    overloaded    this worker's queue is full
+    draining      this worker is leaving; another can go on
+    prefill_lost  the prefill worker died or froze while it had the request
+    handoff       the KV did not arrive for another reason; another prefill worker may do better
+    mismatch      the two workers cannot pair, however often they try
+    non_finite    the model gave NaN or infinity for this request
+    """
+
+    code: Literal[
+        "invalid", "grammar", "overloaded", "draining", "prefill_lost", "handoff", "mismatch", "non_finite"
+    ]
+    message: str
+
+
+class FirstTokenStats(Struct, frozen=True):
+    """How an attempt came to its first token."""
+
+    cached_tokens: int  # found in a prefix cache, on either worker
+    queue_seconds: float  # on both workers
+    prefill_seconds: float
+    transfer_seconds: float  # not hidden behind the prefill
+    kv_bytes: int
+    # Why the decode worker computed the prompt itself; None if it did not.
+    local_reason: LocalReason | None
+
+
+class RequestOutput(Struct, array_like=True, omit_defaults=True):
+    """News of one request. `finish` or `failure` makes it the last."""
+
+    id: int
+    tokens: list[int]
+    finish: Literal["stop", "length"] | None = None
+    start: FirstTokenStats | None = None  # with the attempt's first token
+    failure: Failure | None = None
+    scores: list[Logprob] | None = None  # one for each of `tokens`
+    # These two come with `start`, if the attempt began with no output.
+    prompt_scores: list[Logprob] | None = None
+    embedding: bytes | None = None  # little-endian float32, not scaled to length 1
+
+
+# Messages
+
+
+class Tagged(Struct, tag_field="type"):
+    """A message. Its `tag` and its fields' names travel, and pods of other releases know it by them."""
+
+
+class Hello(Tagged, tag="Hello"):
+    """Opens a link. The other side answers with a `Heartbeat`."""
+
+
+class Heartbeat(Tagged, tag="Heartbeat"):
+    pass
+
+
+class Goodbye(Tagged, tag="Goodbye"):
+    """Closes a link."""
+
+    reason: str
+
+
+class Subscribe(Tagged, tag="Subscribe"):
+    """Router to worker: send `LoadReport`s from now on. The first lists the whole prefix cache."""
+
+
+class LoadReport(Tagged, tag="Report"):
+    """Worker to router, several times a second. Digests are those of `prefix_digests`."""
+
+    load: WorkerLoad
+    cached: list[int] = field(default_factory=list)
+    evicted: list[int] = field(default_factory=list)
+
+
+class GenerateRequest(Tagged, tag="Generate"):
+    """Router to decode worker. `id` is unique on its link, so each attempt has its own."""
+
+    id: int
+    prompt: list[Count]
+    params: SamplingParams
+    output: list[Count] = field(default_factory=list)  # what earlier attempts generated
+    attempt: Count = 0  # above 0: the service has already accepted it, so a full queue takes it too
+    prefill: str | None = None  # host:port of the suggested prefill worker's bootstrap server
+    prefill_swamped: bool = False  # under `disaggregate: auto`, better not to go there
+    images: tuple[Image, ...] = ()  # in the prompt's order
+
+
+class Abort(Tagged, tag="Abort"):
+    """Router to decode worker. It has no answer, and an unknown `id` is ignored."""
+
+    id: int
+
+
+class OutputBatch(Tagged, tag="Outputs"):
+    """Decode worker to router, once a step."""
+
+    items: list[RequestOutput]
+
+
+class Probe(Tagged, tag="Probe"):
+    """Router to decode worker: prove with a small real handoff that KV comes from this prefill worker.
+
+    It shares its ids with `GenerateRequest` and `Abort`, and has one `RequestOutput`: `finish` or `failure`.
+    It does not show in either worker's counters.
+    """
+
+    id: int
+    prefill: str
+
+
+class PrefillRequest(Tagged, tag="Prefill"):
+    """Decode to prefill: compute the KV of `tokens` and offer it from position `start` on."""
+
+    handoff: int
+    tokens: list[Count]
+    start: Count
+    max_chunk_tokens: Annotated[int, Meta(ge=1)]
+    parts: tuple[tuple[KVRegion, ...], ...]  # what each rank of the lane that computes it is to pack
+    token_bytes: Count  # what the sender's ranks then read for each token, together
+    # The sender cannot compute it itself, so a full queue takes it too. Its own admission bounds these.
+    required: bool = False
+    probe: bool = False
+    # To score the prompt: the number of alternatives, and the token that follows `tokens`.
+    scoring: tuple[TopCount, Count] | None = None
+    images: tuple[Image, ...] = ()
+    variant: Variant = 0
+    cache_salt: bytes = b""
+
+
+class KVChunk(Tagged, tag="Chunk"):
+    """Prefill to decode: the KV of positions [start, end) lies packed in `slot` on the ranks of `dp_rank`."""
+
+    handoff: int
+    lease: int
+    start: Count
+    end: Count
+    dp_rank: Count = field(name="lane")
+    slot: Count
+    cached_tokens: int
+    queue_seconds: float
+    prefill_seconds: float
+    scores: list[Logprob] = field(default_factory=list)  # if asked for: of the token after each position
+    checksums: tuple[tuple[int, ...], ...] = ()  # of each of `PrefillRequest.parts`, as it was packed
+
+
+class ConfirmLease(Tagged, tag="Confirm"):
+    """Decode to prefill: I have read this chunk. Did its lease hold?"""
+
+    handoff: int
+    lease: int
+
+
+class LeaseHeld(Tagged, tag="Held"):
+    """Prefill to decode: the chunk was untouched from its announcement to your `ConfirmLease`."""
+
+    handoff: int
+    lease: int
+
+
+class RenewLeases(Tagged, tag="Renew"):
+    """Decode to prefill: I still want these."""
+
+    handoffs: list[int]
+
+
+class ReleaseHandoff(Tagged, tag="Release"):
+    """Decode to prefill: this handoff is over, complete or not."""
+
+    handoff: int
+
+
+class HandoffRefused(Tagged, tag="Refused"):
+    """Prefill to decode: this handoff is over, and no unconfirmed chunk of it may be used."""
+
+    handoff: int
+    failure: Failure
+
+
+class Join(Tagged, tag="Join"):
+    """A rank to its leader. `settings` are the flags on which a replica's ranks must agree."""
+
+    rank: int
+    leader: str  # the address that it was given
+    settings: dict[str, str]
+
+
+class RpcCall(Tagged, tag="Ask"):
+    """Leader to rank: an errand, as `errands.py` encodes it."""
+
+    id: int
+    kind: str
+    body: Raw
+
+
+class RpcReply(Tagged, tag="Reply"):
+    id: int
+    body: Raw
+
+
+Message = (
+    Hello | Heartbeat | Goodbye
+    | Subscribe | LoadReport | GenerateRequest | Abort | OutputBatch | Probe
+    | PrefillRequest | KVChunk | ConfirmLease | LeaseHeld | RenewLeases | ReleaseHandoff | HandoffRefused
+    | Join | RpcCall | RpcReply
+)  # fmt: skip

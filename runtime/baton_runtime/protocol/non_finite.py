@@ -1,0 +1,7 @@
+"""How an engine says that the model gave NaN or infinity, so that no answer is made from it."""
+
+from baton_runtime.protocol.messages import Failure
+
+# Sampled in place of a token, from logits that hold NaN or positive infinity.
+NON_FINITE_TOKEN = -3
+NON_FINITE = Failure("non_finite", "the model produced NaN or infinity for this request")

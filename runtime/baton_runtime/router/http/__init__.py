@@ -1,0 +1,1 @@
+"""The router's HTTP server: routes, middleware, the request handler and the response writer."""

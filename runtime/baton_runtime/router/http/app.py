@@ -1,0 +1,104 @@
+"""The router's application: its own routes, and the shape of its errors."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from baton_runtime.api.errors import ApiError
+from baton_runtime.load import RouterReport
+from baton_runtime.router.http.handler import Completions, error_response
+from baton_runtime.router.http.routes import add_api_routes, json_response
+from baton_runtime.router.metrics import Metrics
+from baton_runtime.router.workers.routing import Dispatcher, unavailable
+
+MAX_WAIT_SECONDS = 60
+
+
+def build_app(
+    model_name: str,
+    completions: Completions,
+    dispatcher: Dispatcher,
+    metrics: Metrics,
+    leaving: Callable[[], bool],
+) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    registry, demand, proofs = dispatcher.registry, dispatcher.demand, dispatcher.proofs
+    add_api_routes(app, model_name, completions, dispatcher)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response({"status": "ok"})
+
+    @app.get("/ready")
+    async def ready() -> Response:
+        if leaving():
+            raise unavailable("this router is shutting down", "shutting_down")
+        if error := dispatcher.why_unready():
+            raise error
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def prometheus() -> Response:
+        return Response(metrics.render(), media_type="text/plain; version=0.0.4; charset=utf-8")
+
+    @app.get("/workers")
+    async def workers() -> Response:
+        await registry.looked.wait()
+        in_order = sorted(registry.workers, key=lambda worker: (worker.info.role, worker.info.pod))
+        return json_response(
+            [
+                worker.describe()
+                | {"handoff": proofs.verdict(worker), "handoff_fault": proofs.fault_of(worker)}
+                for worker in in_order
+            ]
+        )
+
+    @app.get("/load")
+    async def load(request: Request) -> Response:
+        wait = _seconds(request.query_params.get("wait", "0"))
+        await registry.looked.wait()  # or a new router would report that there are no workers
+        await demand.until_held(min(wait, MAX_WAIT_SECONDS))
+        return json_response(
+            RouterReport(
+                incarnation=registry.incarnation,
+                held=demand.held,
+                in_flight=demand.in_flight,
+                requests=demand.requests,
+                refused=demand.refused,
+                handoff_fault=proofs.fault(),
+                workers=[
+                    worker.report(on_trial=proofs.is_on_trial(worker), handoff_fault=proofs.fault_of(worker))
+                    for worker in registry.workers
+                ],
+            )
+        )
+
+    @app.exception_handler(ApiError)
+    async def refused(request: Request, error: ApiError) -> Response:
+        return error_response(error, request.scope)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        status = HTTPStatus(error.status_code)
+        message = f"{status.phrase}: {request.method} {request.scope['path'][:200]}"
+        refusal = ApiError(status.value, status.name.lower(), message, headers=dict(error.headers or {}))
+        return error_response(refusal, request.scope)
+
+    @app.exception_handler(Exception)
+    async def crashed(request: Request, error: Exception) -> Response:
+        return error_response(
+            ApiError(500, "internal_error", "the router failed; see its log"), request.scope
+        )
+
+    return app
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise ApiError(400, "invalid_value", f"wait must be a number of seconds, not {text[:40]!r}", param="wait")

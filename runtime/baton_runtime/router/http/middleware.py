@@ -1,0 +1,115 @@
+"""What every HTTP request passes through: the API key, the request id, the log line and the counters."""
+
+import hashlib
+import hmac
+import logging
+import re
+import uuid
+from collections.abc import Awaitable, Callable
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from baton_runtime.api.errors import ApiError
+from baton_runtime.load import report_token
+from baton_runtime.router.http.handler import error_response
+from baton_runtime.router.http.routes import route_name
+from baton_runtime.router.metrics import Metrics
+from baton_runtime.router.requests.stats import Record
+from baton_runtime.router.workers.demand import Demand
+
+request_log = logging.getLogger("baton_runtime.requests")
+
+OPEN_ROUTES = ("/health", "/ready", "/metrics")
+_SANE_ID = re.compile(rb"[A-Za-z0-9._:/+=@-]{1,128}")
+_NO_KEY = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+_NO_TOKEN = "/load takes a token derived from the service secret, not the API key"
+
+
+class Gate:
+    def __init__(
+        self,
+        app: ASGIApp,
+        metrics: Metrics,
+        demand: Demand,
+        *,
+        api_key: str,
+        secret: str,
+        leaving: Callable[[], bool],
+    ) -> None:
+        self._metrics, self._demand, self._leaving = metrics, demand, leaving
+        self._app = app
+        self._api = _Locked(app, api_key, _NO_KEY) if api_key else app
+        self._load = _Locked(app, report_token(secret), _NO_TOKEN)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
+        if path in OPEN_ROUTES:
+            await self._app(scope, receive, send)
+            return
+        if path == "/load":
+            await self._load(scope, receive, send)
+            return
+        given = dict(scope["headers"]).get(b"x-request-id", b"")
+        request_id = given.decode() if _SANE_ID.fullmatch(given) else uuid.uuid4().hex
+        record = scope["record"] = Record(request_id, route_name(path), on_start=self._metrics.started)
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                record.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                if self._leaving():  # so that the client's next request goes to another router
+                    message["headers"].append((b"connection", b"close"))
+            return send(message)
+
+        if path == "/workers":  # no part of the API's traffic
+            await self._api(scope, receive, send_with_id)
+            return
+        await self._serve_counted(record, scope, receive, send_with_id)
+
+    async def _serve_counted(self, record: Record, scope: Scope, receive: Receive, send: Send) -> None:
+        """Counts a request in the same turn of the loop as its last write, so no later scrape misses it."""
+        counted = False
+
+        def count() -> None:
+            nonlocal counted
+            if not counted:
+                counted = True
+                self._metrics.in_flight.dec()
+                self._metrics.ended(record)
+                self._demand.refused += record.status == 429
+                request_log.info("%s", record.log_line())
+
+        async def send_last(message: Message) -> None:
+            await send(message)
+            count()
+
+        def send_any(message: Message) -> Awaitable[None]:
+            goes_on = message.get("more_body") or message["type"] == "http.response.start"
+            return send(message) if goes_on else send_last(message)
+
+        self._metrics.in_flight.inc()
+        try:
+            await self._api(scope, receive, send_any)
+        except Exception:
+            record.outcome = "internal_error"
+            raise
+        finally:
+            count()
+
+
+class _Locked:
+    """An application behind a bearer token."""
+
+    def __init__(self, app: ASGIApp, token: str, refusal: str) -> None:
+        self._app, self._refusal = app, refusal
+        # Digests have one length, so the time taken does not reveal the token's.
+        self._digest = hashlib.sha256(token.encode()).digest()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        matches = hmac.compare_digest(hashlib.sha256(token.strip()).digest(), self._digest)
+        if matches and scheme.lower() == b"bearer":
+            await self._app(scope, receive, send)
+        else:
+            error = ApiError(401, "invalid_api_key", self._refusal, headers={"WWW-Authenticate": "Bearer"})
+            await error_response(error, scope)(scope, receive, send)

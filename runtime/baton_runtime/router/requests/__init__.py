@@ -1,0 +1,1 @@
+"""A request while it runs: its choices, their attempts on workers, and retries."""

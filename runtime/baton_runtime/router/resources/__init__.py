@@ -1,0 +1,1 @@
+"""The router's memory and threads, and how requests share them."""

@@ -1,0 +1,110 @@
+"""The memory that a router gives to the requests under way: their bodies, prompts, images and answers."""
+
+from typing import Protocol
+
+from baton_runtime.api.errors import ApiError, invalid
+from baton_runtime.router.workers.routing import overloaded
+
+DEFAULT_BYTES = 512 << 20
+LARGE_BYTES = 4 << 20  # of one request
+# The parts of the room that new requests may fill. The rest is for answers that are under way.
+LARGE_PART, SMALL_PART = 0.8, 0.9
+# An answer under way is never cut off below this. Its tokens are bounded by the workers' KV.
+ASSURED_BYTES = 8 << 20
+# Uploads of more than the first size may have more than the second together only while all keep coming.
+LARGE_UPLOAD_BYTES, MAX_UPLOADING_BYTES = 1 << 20, 128 << 20
+SLOW_SECONDS = 2
+
+
+class Client(Protocol):
+    @property
+    def awaited_seconds(self) -> float:
+        """For how long it has been sending its body, or behind in reading its answer. Otherwise 0."""
+
+    def drop(self, error: ApiError) -> None:
+        """End its request and its connection. It is told why if no answer has begun."""
+
+
+class Room:
+    """When it is full, slow clients go before anyone is refused: first who has held the most for longest."""
+
+    def __init__(self, size: int = DEFAULT_BYTES) -> None:
+        self.size, self.held = size, 0
+        self.shares: set[Share] = set()
+        self._uploaded = 0  # bytes, by all so far
+        self._uploads: dict[Share, int] = {}  # the large ones, by that count at their last bytes
+
+    def make_way(self, share: "Share", more: int, accepted: bool) -> None:
+        needed = share.held + more
+        limit = self.size * (1 if accepted else LARGE_PART if needed > LARGE_BYTES else SMALL_PART)
+        if self.held + more <= limit:
+            return
+        if needed > limit:
+            fact = f"this request needs more than the {limit / 2**20:.0f} MiB that a router has for one"
+            raise invalid(None, f"{fact}; split it, or ask for less", "too_many_values")
+        slow = [each for each in self.shares if each.client.awaited_seconds >= SLOW_SECONDS]
+        for each in sorted(slow, key=lambda each: each.held * each.client.awaited_seconds, reverse=True):
+            if each is share:
+                break
+            each.evict("this router is short of memory, and this client was slow")
+            if self.held + more <= limit:
+                return
+        if not accepted or needed > ASSURED_BYTES:
+            raise overloaded("this router's memory is full of other requests")
+
+    def count_upload(self, share: "Share", more: int, unfinished: int) -> None:
+        """One has stalled if the others have sent half of the limit since its last bytes."""
+        self._uploaded += more
+        self.end_upload(share)
+        if unfinished <= LARGE_UPLOAD_BYTES:
+            return
+        self._uploads[share] = self._uploaded
+        while sum(each.held for each in self._uploads) > MAX_UPLOADING_BYTES:
+            quietest, heard_at = next(iter(self._uploads.items()))
+            if self._uploaded - heard_at < MAX_UPLOADING_BYTES // 2:
+                break
+            quietest.evict(f"more than {MAX_UPLOADING_BYTES >> 20} MiB were being uploaded, and this stalled")
+
+    def end_upload(self, share: "Share") -> None:
+        self._uploads.pop(share, None)
+
+
+class Share:
+    """One request's part of the room. Each of its uses has a name, and a size that replaces the last."""
+
+    def __init__(self, room: Room, client: Client) -> None:
+        self.client, self.held = client, 0
+        self._room = room
+        self._uses: dict[str, int] = {}
+        room.shares.add(self)
+
+    def hold(self, use: str, size: int, *, accepted: bool = False) -> None:
+        """Raises a 429 if it does not fit. A request that a worker has `accepted` may fill the room."""
+        room, more = self._room, size - self._uses.get(use, 0)
+        if self not in room.shares:  # it was evicted, and its task is about to end
+            return
+        if more > 0:
+            room.make_way(self, more, accepted)
+        self._uses[use] = size
+        self.held += more
+        room.held += more
+
+    def hold_upload(self, size: int, *, complete: bool) -> None:
+        more = size - self._uses.get("body", 0)
+        self.hold("body", size)
+        if self in self._room.shares:
+            self._room.count_upload(self, more, 0 if complete else size)
+
+    def release(self, *uses: str) -> None:
+        for use in uses:
+            self.hold(use, 0)
+
+    def evict(self, reason: str) -> None:
+        self.close()
+        self.client.drop(overloaded(reason))
+
+    def close(self) -> None:
+        self._room.shares.discard(self)
+        self._room.end_upload(self)
+        self._room.held -= self.held
+        self.held = 0

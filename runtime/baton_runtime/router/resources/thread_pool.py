@@ -1,0 +1,121 @@
+"""Work that would pause every stream if it ran on the event loop, and the order in which it gets a thread."""
+
+import asyncio
+import contextvars
+import time
+from bisect import insort
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from operator import attrgetter
+from threading import Event
+from typing import Any, Literal, TypeVar, get_args
+
+from baton_runtime.api.cancellation import client_left
+from baton_runtime.router.resources.allocator import trim
+from baton_runtime.router.workers.routing import overloaded
+
+T = TypeVar("T")
+Kind = Literal["text", "grammar", "images"]
+
+# A job's cost is the memory that it may need while it runs, which is also a guide to its time.
+SMALL_COST: dict[Kind, int] = {"text": 1 << 20, "grammar": 1 << 20, "images": 16 << 20}
+MEDIUM_COST = 96 << 20
+MEDIUM_COST_TOGETHER = 224 << 20  # so two of the largest leave room for a prompt of 100,000 tokens
+SMALL_THREADS, MEDIUM_THREADS = 2, 3  # of each kind. Large jobs of all kinds share one.
+# A job lets cheaper ones pass for a second for each this much that it costs more.
+COST_PER_SECOND = 8 << 20
+MAX_WAIT_SECONDS = 30
+TRIM_COST = 32 << 20
+
+
+@dataclass(eq=False)
+class _Job:
+    cost: int
+    due: float
+    work: Callable[[], Any]
+    result: "asyncio.Future[Any]"
+    started: bool = False
+
+
+@dataclass(eq=False)
+class _Lane:
+    free: int  # threads
+    waiting: list[_Job] = field(default_factory=list)
+
+
+class Threads:
+    """A job waits only for those of its own size, and, unless it is large, of its own kind."""
+
+    def __init__(self) -> None:
+        self._small = {kind: _Lane(SMALL_THREADS) for kind in get_args(Kind)}
+        self._medium = {kind: _Lane(MEDIUM_THREADS) for kind in get_args(Kind)}
+        self._large = _Lane(1)
+        self._lanes = [*self._small.values(), *self._medium.values(), self._large]
+        self._medium_cost = 0
+        self._executor = ThreadPoolExecutor(sum(lane.free for lane in self._lanes), "job")
+
+    async def run(self, kind: Kind, cost: int, work: Callable[[], T], *, accepted: bool = False) -> T:
+        """Cancelling this takes the job out of its queue, or tells it to stop.
+
+        It is refused if it has waited too long, unless its request was `accepted` by a worker.
+        """
+        loop, context, left = asyncio.get_running_loop(), contextvars.copy_context(), Event()
+        context.run(client_left.set, left)
+        result: asyncio.Future[T] = loop.create_future()
+        job = _Job(cost, time.monotonic() + cost / COST_PER_SECOND, partial(context.run, work), result)
+        lanes = self._small if cost <= SMALL_COST[kind] else self._medium
+        lane = lanes[kind] if cost <= MEDIUM_COST else self._large
+        insort(lane.waiting, job, key=attrgetter("due"))
+        self._start_jobs()
+        timer = None if job.started or accepted else loop.call_later(MAX_WAIT_SECONDS, _refuse, job)
+        try:
+            return await result
+        finally:
+            left.set()
+            if timer:
+                timer.cancel()
+            if not job.started:
+                lane.waiting.remove(job)
+                self._start_jobs()
+
+    def _start_jobs(self) -> None:
+        while ready := [lane for lane in self._lanes if lane.waiting and lane.free]:
+            ready.sort(key=lambda lane: lane.waiting[0].due)
+            for lane in ready:
+                counted = lane.waiting[0].cost if lane in self._medium.values() else 0
+                if self._medium_cost + counted <= MEDIUM_COST_TOGETHER:
+                    break
+            else:
+                return
+            job = lane.waiting.pop(0)
+            lane.free -= 1
+            self._medium_cost += counted
+            job.started = True
+            self._executor.submit(self._do, job, lane, counted)
+
+    def _do(self, job: _Job, lane: _Lane, counted: int) -> None:
+        """On a thread, which stays taken until the work has really ended."""
+        loop, done = job.result.get_loop(), partial(self._on_done, job, lane, counted)
+        try:
+            loop.call_soon_threadsafe(done, job.result.set_result, None if job.result.done() else job.work())
+        except BaseException as error:  # `Abandoned` too
+            loop.call_soon_threadsafe(done, job.result.set_exception, error)
+        if job.cost >= TRIM_COST:
+            trim()
+
+    def _on_done(
+        self, job: _Job, lane: _Lane, counted: int, settle: Callable[[Any], None], value: Any
+    ) -> None:
+        if not job.result.done():
+            settle(value)
+        lane.free += 1
+        self._medium_cost -= counted
+        self._start_jobs()
+
+
+def _refuse(job: _Job) -> None:
+    if not job.started and not job.result.done():
+        reason = f"this router had no thread for this request within {MAX_WAIT_SECONDS} s"
+        job.result.set_exception(overloaded(reason))

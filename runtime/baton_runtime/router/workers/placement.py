@@ -1,0 +1,121 @@
+"""Which worker gets a request: by the prefix it has cached and by its load. No I/O and no clock."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from baton_runtime.load import WorkerLoad
+from baton_runtime.protocol.messages import LoadReport, WorkerInfo
+
+# Costs are in prompt tokens computed. Waiting behind a token delays this request alone, while computing
+# one again also delays those behind it and takes cache from them: so waiting counts for less.
+PENDING_TOKEN_COST = 0.1
+REQUEST_COST = 256
+# However much it has cached, a worker gets no more while it is this far above the mean.
+MAX_LOAD_RATIO = 1.5
+MAX_LOAD_SLACK = 4
+SWAMPED_SECONDS = 2.0
+RATE_MEMORY = 0.98  # for each report, so a rate is that of the last dozen busy seconds
+# A report may have left the worker before it saw our message; the one after it cannot have.
+REPORTS_IN_FLIGHT = 2
+
+
+class View:
+    """One router's picture of one worker: its last report, corrected by what this router has done since.
+
+    Other routers' requests show in the reports, so routers need not know of each other.
+    """
+
+    def __init__(self, info: WorkerInfo) -> None:
+        self.info = info
+        self.load = WorkerLoad()
+        self._cached: set[int] = set()
+        self._expected: Counter[int] = Counter()  # digests of our own requests, until reports can list them
+        self._released: list[list[Sequence[int]]] = [[] for _ in range(REPORTS_IN_FLIGHT)]
+        self._own_requests = 0
+        self._other_requests = 0
+        self._unreported_tokens = 0
+        self._busy_tokens = self._busy_seconds = 0.0
+        self._reported_at = 0.0
+
+    @property
+    def requests(self) -> int:
+        return self._own_requests + self._other_requests
+
+    @property
+    def room(self) -> int:
+        return max(self.info.max_running + self.info.max_queued - self.requests, 0)
+
+    @property
+    def pending_tokens(self) -> int:
+        return self.load.pending_tokens + self._unreported_tokens
+
+    @property
+    def swamped(self) -> bool:
+        """Whether a prefill worker is full, or its backlog is long at the rate it has shown.
+
+        Only its reports count. What was claimed for it may wait long on a decode worker, or never come.
+        """
+        full = self.load.running + self.load.waiting >= self.info.max_running + self.info.max_queued
+        if self._busy_seconds < SWAMPED_SECONDS / 2 or not self._busy_tokens:
+            return full
+        rate = self._busy_tokens / self._busy_seconds
+        return full or self.load.pending_tokens > SWAMPED_SECONDS * rate
+
+    def cached_tokens(self, digests: Sequence[int]) -> int:
+        blocks = 0
+        for digest in digests:
+            if digest not in self._cached and digest not in self._expected:
+                break
+            blocks += 1
+        return blocks * self.info.block_tokens
+
+    def claim(self, digests: Sequence[int], tokens: int) -> None:
+        """Count a request that is being sent there, until `release`."""
+        self._own_requests += 1
+        self._unreported_tokens += tokens - self.cached_tokens(digests)
+        self._expected.update(digests)
+
+    def release(self, digests: Sequence[int]) -> None:
+        self._own_requests -= 1
+        self._released[-1].append(digests)
+
+    def update(self, report: LoadReport, now: float) -> None:
+        load = report.load
+        computed = load.prefill_tokens - self.load.prefill_tokens
+        # Only a backlog that outlasted the interval shows its rate; otherwise it may have idled.
+        if load.pending_tokens and self.load.pending_tokens > computed:
+            self._busy_tokens = RATE_MEMORY * self._busy_tokens + computed
+            self._busy_seconds = RATE_MEMORY * self._busy_seconds + now - self._reported_at
+        self.load, self._reported_at = load, now
+        self._other_requests = max(load.running + load.waiting - self._own_requests, 0)
+        self._unreported_tokens = 0
+        self._cached.difference_update(report.evicted)
+        self._cached.update(report.cached)
+        self._released.append([])
+        for digests in self._released.pop(0):
+            for digest in digests:
+                self._expected[digest] -= 1
+                if not self._expected[digest]:
+                    del self._expected[digest]
+
+
+V = TypeVar("V", bound=View)
+
+
+def choose(views: Sequence[V], digests: Callable[[int], Sequence[int]], rng: random.Random) -> V:
+    """The cheapest worker for a prompt, whose digests at a given block size `digests` returns."""
+    if len(views) == 1:
+        return views[0]
+    limit = MAX_LOAD_RATIO * sum(view.requests for view in views) / len(views) + MAX_LOAD_SLACK
+
+    def cost(view: V) -> float:
+        blocks = digests(view.info.block_tokens)
+        load = REQUEST_COST * view.requests + PENDING_TOKEN_COST * view.pending_tokens
+        # Routers that see the same reports would all rush to the same worker. Noise of up to what one
+        # such request adds to the load spreads them over near ties.
+        noise = rng.uniform(0, REQUEST_COST + PENDING_TOKEN_COST * len(blocks) * view.info.block_tokens)
+        return load + noise - view.cached_tokens(blocks)
+
+    return min((view for view in views if view.requests <= limit), key=cost)

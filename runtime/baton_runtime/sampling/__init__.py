@@ -1,0 +1,1 @@
+"""From logits to tokens: logits processors, grammars, the sampler and logprobs."""

@@ -1,0 +1,95 @@
+"""What a step reports beside its tokens: log-probabilities, embeddings and failures."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton_runtime.model_runner.devices import upload
+from baton_runtime.protocol.messages import ALTERNATIVE, Failure, Logprob
+from baton_runtime.protocol.non_finite import NON_FINITE
+from baton_runtime.sampling.logits_processors import SamplingBatch
+from baton_runtime.scheduler.output import ExtraOutput
+
+BLOCK = 128  # positions whose logits exist at one time, however long the prompt
+LOWEST = -9999.0  # as in OpenAI's API, since JSON has no infinity
+
+
+class ExtraOutputs:
+    """Starts copies to the host. `extras` may be called once the step is over."""
+
+    def __init__(self) -> None:
+        self.errors: dict[int, str] = {}
+        self._prompts: list[tuple[int, Callable[[], list[Logprob]]]] = []
+        self._outputs: list[tuple[list[tuple[int, int]], Callable[[], list[Logprob]]]] = []
+        self._embeddings: dict[int, Tensor] = {}
+        self._keys: tuple[Tensor, list[int]] | None = None
+
+    def prompt(
+        self, index: int, hidden: Tensor, targets: list[int], top: int, logits: Callable[[Tensor], Tensor]
+    ) -> None:
+        """hidden: [len(targets), hidden], the states that predict `targets`."""
+        tokens = upload(np.array(targets), hidden.device)
+        for states, following in zip(hidden.split(BLOCK), tokens.split(BLOCK), strict=True):
+            self._prompts.append((index, _score(logits(states), following, top)))
+
+    def outputs(self, turn: SamplingBatch, logits: Tensor, tokens: Tensor) -> None:
+        """logits: [sequences, vocabulary]; tokens: [sequences]"""
+        tops = [(i, top) for i, s in turn.sampling.items() if (top := s.params.top_logprobs) is not None]
+        for start in range(0, len(tops), BLOCK):
+            block = tops[start : start + BLOCK]
+            rows = upload(np.array([index for index, _ in block]), logits.device)
+            self._outputs.append((block, _score(logits[rows], tokens[rows], max(top for _, top in block))))
+
+    def embedding(self, index: int, normed: Tensor) -> None:
+        """normed: [hidden]"""
+        self._embeddings[index] = normed.float().to("cpu", non_blocking=True)
+
+    def keys(self, stored: Tensor, counts: list[int]) -> None:
+        """stored: [tokens, ...], the last layer's keys, which a NaN in any layer reaches.
+
+        A NaN also spreads to the earlier positions of its chunk, which other prompts could find in the cache.
+        """
+        self._keys = stored.flatten(1).sum(1, dtype=torch.float32).to("cpu", non_blocking=True), counts
+
+    def extras(self) -> dict[int, ExtraOutput]:
+        extras: defaultdict[int, ExtraOutput] = defaultdict(ExtraOutput)
+        for index, scores in self._prompts:
+            extras[index].prompt_scores += scores()
+        for block, scores in self._outputs:
+            for (index, top), score in zip(block, scores(), strict=True):
+                extras[index].scores.append(Logprob(score.logprob, score.packed[: top * ALTERNATIVE.size]))
+        for index, embedding in self._embeddings.items():
+            extras[index].embedding = embedding.numpy().astype("<f4").tobytes()
+        for index, error in self.errors.items():
+            extras[index].failure = Failure("grammar", error)
+        for index in [*self._non_finite_keys(), *(i for i, extra in extras.items() if not _is_finite(extra))]:
+            extras[index] = ExtraOutput(failure=NON_FINITE)
+        return dict(extras)
+
+    def _non_finite_keys(self) -> set[int]:
+        if not self._keys:
+            return set()
+        sums, counts = self._keys
+        return set(np.arange(len(counts)).repeat(counts)[~np.isfinite(sums.numpy())].tolist())
+
+
+def _is_finite(extra: ExtraOutput) -> bool:
+    scored = all(math.isfinite(score.logprob) for score in (*extra.scores, *extra.prompt_scores))
+    return scored and (not extra.embedding or bool(np.isfinite(np.frombuffer(extra.embedding, "<f4")).all()))
+
+
+def _score(logits: Tensor, tokens: Tensor, top: int) -> Callable[[], list[Logprob]]:
+    logprobs = logits.log_softmax(1, dtype=torch.float32)
+    values, likeliest = logprobs.topk(min(top, logprobs.shape[1]))
+    values = torch.cat([logprobs.gather(1, tokens[:, None].long().relu()), values], 1)
+    values, likeliest = (
+        tensor.to("cpu", non_blocking=True) for tensor in (values.clamp_(min=LOWEST), likeliest)
+    )
+    return lambda: [
+        Logprob(own, b"".join(map(ALTERNATIVE.pack, ids, others)))
+        for (own, *others), ids in zip(values.tolist(), likeliest.tolist(), strict=True)
+    ]

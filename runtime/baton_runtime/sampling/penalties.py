@@ -1,0 +1,55 @@
+"""What a request does to single logits: penalties, biases, and the ban on stopping early."""
+
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+
+from baton_runtime.protocol.messages import SamplingParams
+
+# Finite, so that a grammar which allows nothing but a stop token still gets it.
+BAN = -1e9
+
+
+class Penalties:
+    """The logit of `tokens[i]` is moved away from likely by the factor `factors[i]`, and gains `shifts[i]`.
+
+    They depend only on the request's tokens, not on how they came, so a resumed request has the same.
+    """
+
+    def __init__(self, params: SamplingParams, prompt: Sequence[int], output: Sequence[int]) -> None:
+        self._params, self._biases = params, dict(params.logit_bias)
+        self._stops = frozenset(params.stop_token_ids)
+        self._counts, self._length = Counter(output), len(output)
+        self._counting = bool(
+            params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+        )
+        repeats = dict.fromkeys(prompt) if params.repetition_penalty != 1 else {}
+        self._places = {token: place for place, token in enumerate(repeats)}
+        self.tokens = array("q", repeats)
+        self.factors = array("f", [params.repetition_penalty]) * len(repeats)
+        self.shifts = array("f", [0]) * len(repeats)
+        banned = self._stops if self._length < params.min_tokens else ()
+        for token in (*self._biases, *banned, *(self._counts if self._counting else ())):
+            self._update(token)
+
+    def add(self, token: int) -> None:
+        self._counts[token] += 1
+        self._length += 1
+        if self._counting:
+            self._update(token)
+        if self._length == self._params.min_tokens:
+            for stop in self._stops:
+                self._update(stop)
+
+    def _update(self, token: int) -> None:
+        params, place = self._params, self._places.setdefault(token, len(self.tokens))
+        if place == len(self.tokens):
+            self.tokens.append(token)
+            self.factors.append(1)
+            self.shifts.append(0)
+        shift = self._biases.get(token, 0.0)
+        if count := self._counts[token]:
+            self.factors[place] = params.repetition_penalty
+            shift -= params.presence_penalty + count * params.frequency_penalty
+        banned = self._length < params.min_tokens and token in self._stops
+        self.shifts[place] = BAN if banned else shift

@@ -1,0 +1,147 @@
+"""Drafters that are models. Their KV is in the pool, so it is cached and handed over with the rest."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton_runtime.layers.attention.interface import Attend, AttentionBackend, AttentionMetadata
+from baton_runtime.layers.attention.verify import PlanVerify
+from baton_runtime.layers.forward_batch import ForwardBatch
+from baton_runtime.model_runner.devices import upload
+from baton_runtime.model_runner.inputs import InputArrays
+from baton_runtime.models.decoder import Decoder
+from baton_runtime.scheduler.output import ScheduledBatch
+from baton_runtime.spec_decode.drafter import Drafter, DraftInput
+from baton_runtime.spec_decode.eagle import EagleModel
+
+
+def _unused(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    raise AssertionError("a pass that only stores one layer's KV attends to nothing")
+
+
+class EagleDrafter(Drafter):
+    """EAGLE, EAGLE3 and NEXTN. `states` has room for each row's latest.
+
+    A request that starts from cached or received KV has none yet, so that one position is made from zeros.
+    """
+
+    def __init__(self, head: EagleModel, model: Decoder, plan: PlanVerify, states: Tensor) -> None:
+        self._head, self._model, self._plan, self._states = head, model, plan, states
+
+    def prepare(self, step: ScheduledBatch) -> None:
+        if new := [row for row, first, _ in step.new_pages if not first]:
+            self._states.index_fill_(0, upload(np.array(new), self._states.device), 0)
+
+    def follow(
+        self, run: Callable[[ForwardBatch], Tensor], batch: ForwardBatch, arrays: InputArrays[Tensor]
+    ) -> Tensor:
+        hidden, starts = run(replace(batch, logits_indices=None)), arrays.sequences.query_starts
+        before = F.pad(self._head.states(self._model, hidden), (0, 0, 1, 0))
+        latest = before[starts[1:]]
+        before[starts[:-1]] = self._states[arrays.rows]
+        self._states[arrays.rows] = latest
+        self._store(arrays.tokens, before[:-1], batch.positions, batch.slots)
+        return hidden if batch.logits_indices is None else hidden[batch.logits_indices]
+
+    def propose(self, round: DraftInput) -> Tensor:
+        tokens, states = [round.last], self._states[round.rows]
+        for place in range(round.depth):
+            chains, positions, slots = round.place(place, first=1)
+            batch = ForwardBatch(
+                positions, slots, None, self.cache, self._plan(chains), round.real, round.dp_gather(1)
+            )
+            states = self._head(self._model, tokens[-1], states, batch)
+            tokens.append(round.draw(self._head.logits(self._model, states), positions))
+        return torch.stack(tokens[1:], 1)
+
+    def settle(self, round: DraftInput, fed: Tensor, hidden: Tensor) -> Tensor:
+        """The KV that came of guessed states is replaced."""
+        states = self._head.states(self._model, hidden).unflatten(0, fed.shape)
+        before = torch.cat([self._states[round.rows, None], states], 1)
+        self._store(
+            fed.flatten(), before[:, :-1].flatten(0, 1), round.positions.flatten(), round.slots.flatten()
+        )
+        return before
+
+    def keep(self, rows: Tensor, states: Tensor) -> None:
+        self._states[rows] = states
+
+    def _store(self, tokens: Tensor, before: Tensor, positions: Tensor, slots: Tensor) -> None:
+        self._head(
+            self._model, tokens, before, ForwardBatch(positions, slots, tokens[:0], self.cache, _unused)
+        )
+
+
+class _Beside(AttentionBackend):
+    """Plans a step for the draft model too, unless that is `resting`."""
+
+    resting = False
+
+    def __init__(self, own: AttentionBackend, draft: AttentionBackend) -> None:
+        self.name, self._own, self._draft = own.name, own, draft
+        self.captures_decodes = own.captures_decodes and draft.captures_decodes
+        self.captures_extends = own.captures_extends and draft.captures_extends
+
+    def fits_graph(self, counts: Sequence[int], lengths: Sequence[int], decodes: int, tokens: int) -> bool:
+        return self._own.fits_graph(counts, lengths, decodes, tokens)
+
+    def plan(self, layout: AttentionMetadata) -> Attend:
+        if not self.resting:
+            self.draft_attend = self._draft.plan(layout)
+        return self._own.plan(layout)
+
+
+class StandaloneDrafter(Drafter):
+    """A small model with the same tokenizer. Its vocabulary of `own` ids may be padded to another size."""
+
+    skips_drafter = True
+
+    def __init__(
+        self, draft: Decoder, attention: AttentionBackend, plan: PlanVerify, own: int, ids: int
+    ) -> None:
+        self._draft, self._attention, self._plan, self._own, self._ids = draft, attention, plan, own, ids
+
+    def beside(self, attention: AttentionBackend) -> AttentionBackend:
+        self._both = _Beside(attention, self._attention)
+        return self._both
+
+    def prepare(self, step: ScheduledBatch) -> None:
+        self._both.resting = step.skips_drafter
+
+    def follow(
+        self, run: Callable[[ForwardBatch], Tensor], batch: ForwardBatch, arrays: InputArrays[Tensor]
+    ) -> Tensor:
+        if not self._both.resting:
+            self.catch_up(arrays, batch.variants)
+        return run(batch)
+
+    def catch_up(self, arrays: InputArrays[Tensor], variants: Tensor | None) -> None:
+        own = ForwardBatch(
+            arrays.positions, arrays.slots, arrays.rows[:0], self.cache, self._both.draft_attend
+        )
+        self._run(arrays.tokens, replace(own, variants=variants))
+
+    def propose(self, round: DraftInput) -> Tensor:
+        tokens = [round.last]
+        for place in range(round.depth + 1):  # the last draft needs its KV too, in case it holds
+            chains, positions, slots = round.place(place)
+            wanted = slots[:0] if place == round.depth else None
+            batch = ForwardBatch(
+                positions, slots, wanted, self.cache, self._plan(chains), variants=round.variants
+            )
+            hidden = self._run(tokens[-1], batch)
+            if wanted is None:
+                logits = self._draft.logits(hidden)
+                if self._own != self._ids:
+                    logits = F.pad(logits, (0, self._ids - self._own), value=-torch.inf).contiguous()
+                tokens.append(round.draw(logits, positions))
+        return torch.stack(tokens[1:], 1)
+
+    def _run(self, tokens: Tensor, batch: ForwardBatch) -> Tensor:
+        known = tokens.clamp(max=self._own - 1) if self._own < self._ids else tokens
+        hidden: Tensor = self._draft(self._draft.embed(known), batch)
+        return hidden

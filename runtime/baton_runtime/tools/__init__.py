@@ -1,0 +1,1 @@
+"""Commands beside the server: `baton bench`, `baton tune` and `baton status`."""

@@ -1,0 +1,5 @@
+import sys
+
+from baton_runtime.tools.bench.cli import main
+
+sys.exit(main(sys.argv[1:]))

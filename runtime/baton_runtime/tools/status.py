@@ -1,0 +1,92 @@
+"""`python -m baton_runtime.tools.status URL`: a router's workers as a table."""
+
+import argparse
+import json
+import os
+import sys
+import urllib.error
+import urllib.request
+from collections.abc import Callable
+from http.client import HTTPException
+from typing import Any
+
+from baton_runtime.options import API_KEY_ENV
+
+TIMEOUT_SECONDS = 10
+
+Worker = dict[str, Any]
+
+
+class StatusError(Exception):
+    pass
+
+
+def _state(worker: Worker) -> str:
+    return "quiet" if worker["quiet"] else "ready" if worker["ready"] else "draining"
+
+
+_COLUMNS: dict[str, Callable[[Worker], object]] = {
+    "ROLE": lambda worker: worker["role"],
+    "POD": lambda worker: worker["pod"],
+    "STATE": _state,
+    "ADDRESS": lambda worker: worker["address"],
+    "DEVICE": lambda worker: worker["device"],
+    "RANKS": lambda worker: worker["ranks"],
+    "TRANSPORT": lambda worker: worker["transport"],
+    "HANDOFF": lambda worker: worker.get("handoff", "untried"),
+    "RUNNING": lambda worker: worker["running"],
+    "WAITING": lambda worker: worker["waiting"],
+    "PAGES": lambda worker: f"{worker['pages_in_use']}/{worker['pages_total']}",
+    "PREFILLED": lambda worker: worker["prefill_tokens"],
+    "GENERATED": lambda worker: worker["generated_tokens"],
+    "KV-IN": lambda worker: f"{worker['kv_bytes_received'] / 2**20:.1f}MiB",
+    "FINGERPRINT": lambda worker: worker["fingerprint"][:12],
+}
+
+
+def table(workers: list[Worker]) -> str:
+    rows = [list(_COLUMNS), *([str(cell(worker)) for cell in _COLUMNS.values()] for worker in workers)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    faults = sorted({str(worker["handoff_fault"]) for worker in workers if worker.get("handoff_fault")})
+    return "\n".join([*lines, *([""] if faults else []), *faults])
+
+
+def report(url: str, api_key: str) -> str:
+    """`url` may be the base URL that an OpenAI client takes, and may lack its scheme."""
+    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/workers"
+    try:
+        request = urllib.request.Request(url)
+        if api_key:
+            request.add_unredirected_header("Authorization", f"Bearer {api_key}")
+        with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as reply:
+            body = reply.read()
+    except urllib.error.HTTPError as error:
+        if error.code == 401:
+            fault = "refused the API key in" if api_key else "needs an API key; set"
+            raise StatusError(f"{url} {fault} ${API_KEY_ENV}") from None
+        raise StatusError(f"{url} answered {error.code} {error.reason}; is it a Baton router?") from None
+    except (OSError, ValueError, HTTPException) as error:
+        raise StatusError(f"cannot reach {url}: {getattr(error, 'reason', error)}") from None
+    try:
+        workers = json.loads(body)
+        return "The router has no workers; its /ready says why." if workers == [] else table(workers)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise StatusError(f"{url} did not answer with a list of workers; is it a Baton router?") from None
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        "baton status", description="Print a router's workers.", epilog=f"${API_KEY_ENV} gives the API key."
+    )
+    parser.add_argument("url", help="the router's, such as http://127.0.0.1:8000")
+    try:
+        print(report(parser.parse_args().url, os.environ.get(API_KEY_ENV, "").strip()))
+    except StatusError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

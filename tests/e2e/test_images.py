@@ -1,0 +1,90 @@
+"""Images through a real router and real workers."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.models.adapters import write_merged
+from tests.support.models.checkpoints import ids_of
+from tests.support.models.vision import ask, chats, data_url, file_of, noise, planned, reference_answer
+from tests.support.processes.deployment import MODEL_NAME, Deployment, wait_until
+from tests.support.processes.fleet import Fleet
+
+COUNT = 6
+
+
+@pytest.fixture(scope="module")
+def fleet(vision_model, tmp_path_factory):
+    """Prefill has two stages and decode two ranks, and a chunk is less than an image."""
+    model, options = vision_model("Qwen2_5_VL"), {"transfer_backend": "local", "chunked_prefill_size": 16}
+    with Fleet(tmp_path_factory.mktemp("fleet"), model, **options) as fleet:
+        fleet.add_worker("prefill", pp_size=2)
+        fleet.add_worker("decode", tp_size=2)
+        yield fleet.heal()
+
+
+def post(fleet, path="/v1/chat/completions", **fields):
+    body = {"model": MODEL_NAME, "temperature": 0, "ignore_eos": True} | fields
+    return fleet.http.post(fleet.url + path, json=body)
+
+
+def answer(fleet, chat, count=COUNT, **fields):
+    reply = post(fleet, messages=chat, max_tokens=count, **fields)
+    assert reply.status_code == 200, reply.text
+    return [ids_of(choice["message"]["content"]) for choice in reply.json()["choices"]]
+
+
+def test_even_a_short_prompt_with_an_image_is_computed_by_prefill(fleet):
+    asked = [chat for chat in chats() if planned(fleet.model, chat).images]
+    with ThreadPoolExecutor() as threads:
+        answers = list(threads.map(lambda chat: answer(fleet, chat, n=2), asked))
+    assert answers == [[reference_answer(fleet.model, chat, COUNT)[0]] * 2 for chat in asked]
+    assert fleet.metric("baton_kv_transfers_total") >= len(asked)
+    # No more than each choice's last token, and the page before it.
+    assert fleet.total("prefill_tokens", "decode") <= len(asked) * (2 + 16)
+
+
+@pytest.mark.parametrize("family", ["Qwen2VL", "Idefics3"])
+def test_images_and_an_adapter_cross_a_handoff_from_two_ranks(vision_model, tmp_path, family):
+    model, adapter, chat = vision_model(family), tmp_path / "adapter", chats()[0]
+    merged = write_merged(tmp_path / "merged", adapter, model)
+    expected = [reference_answer(each, chat, COUNT)[0] for each in (model, merged)]
+    assert expected[0] != expected[1]
+    options = {"transfer_backend": "local", "chunked_prefill_size": 16, "disaggregate": "always"}
+    with Deployment(tmp_path, model, **options) as service:
+        service.add_worker("prefill", f"--lora=tuned={adapter}", tp_size=2)
+        service.add_worker("decode", f"--lora=tuned={adapter}")
+        service.wait_ready()
+        for name in (MODEL_NAME, "tuned") * 2:  # the second round is cached
+            assert answer(service, chat, model=name) == [expected[name == "tuned"]]
+
+
+def test_responses_and_tokenize_take_images(fleet):
+    picture = noise(90, 90)
+    chat = ask(picture, " t6")
+    content = [
+        {"type": "input_image", "image_url": data_url(file_of(picture))},
+        {"type": "input_text", "text": " t6"},
+    ]
+    reply = post(fleet, "/v1/responses", input=[{"role": "user", "content": content}], max_output_tokens=4)
+    text = reply.json()["output"][0]["content"][0]["text"]
+    assert ids_of(text) == reference_answer(fleet.model, chat, 4)[0]
+    assert post(fleet, "/tokenize", messages=chat).json()["tokens"] == planned(fleet.model, chat).prompt
+
+    content[0]["image_url"] = data_url(file_of(picture)[:200])
+    broken = post(fleet, "/v1/responses", input=[{"role": "user", "content": content}])
+    assert (broken.status_code, broken.json()["error"]["param"]) == (400, "input[0].content[0].image_url")
+
+
+def test_an_answer_resumes_on_another_worker_with_its_image(fleet):
+    """Last, because it leaves other workers."""
+    (decode,), chat = fleet.decodes, ask("t9 ", noise(150, 100, seed=7), " t6")
+    trap, resumes = fleet.trap(decode, "step", skip=8), fleet.metric("baton_resumes_total")
+    with ThreadPoolExecutor() as threads:
+        pending = threads.submit(answer, fleet, chat, 20)
+        wait_until(lambda: trap.sprung, "some tokens are out")
+        fleet.add_worker("decode")
+        fleet.prefills[0].kill()
+        decode.kill()
+        assert pending.result() == [reference_answer(fleet.model, chat, 20)[0]]
+    assert fleet.metric("baton_resumes_total") > resumes

@@ -1,0 +1,382 @@
+"""The scaling function, on reports that are written by hand."""
+
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from baton_operator.api.resource import parse_section
+from baton_operator.api.spec import Spec
+from baton_operator.autoscaler import History, Pool, decide
+from baton_runtime.load import RouterReport, WorkerLoad, WorkerReport, bin_of
+
+ROLES = ("prefill", "decode")
+RANGE = {"minReplicas": 1, "maxReplicas": 16}
+SLEEPY = {"minReplicas": 0, "maxReplicas": 4}
+IDLE_STEP = 0.005
+
+
+class Service:
+    """Workers that share a given load evenly. Unless `stuck`, a pod is ready as soon as it is asked for."""
+
+    def __init__(self, counts=(1, 1), **spec):
+        self.spec = parse_section(Spec, {"model": "a/b", "prefill": RANGE, "decode": RANGE} | spec)
+        self.desired = dict(zip(ROLES, counts, strict=True))
+        self.history, self.now, self.router = History(), 1000.0, RouterReport("router")
+        self.workers = {role: [] for role in ROLES}
+        self.changes, self.limit, self.stuck = [], None, None
+        self._names = itertools.count()
+
+    @property
+    def counts(self):
+        return self.desired["prefill"], self.desired["decode"]
+
+    @property
+    def reasons(self):
+        return [change.reason for change in self.changes]
+
+    def run(
+        self, seconds, *, view=lambda report: [report], complete=True, held=0, refused=0, rate=10, **load
+    ):
+        for _ in range(seconds):
+            self.now += 1
+            for role, workers in self.workers.items():
+                del workers[self.desired[role] :]
+                while len(workers) < self.desired[role] and not self.stuck:
+                    name = str(next(self._names))
+                    workers.append(WorkerReport(name, name, role, "f", True, 1000, 16, 1000, WorkerLoad()))
+            self._work(rate, **load)
+            self.router = replace(
+                self.router,
+                held=held,
+                requests=self.router.requests + rate + refused,
+                refused=self.router.refused + refused,
+                workers=[*self.workers["prefill"], *self.workers["decode"]],
+            )
+            pools = {}
+            for role, workers in self.workers.items():
+                missing = {self.stuck: self.desired[role] - len(workers)} if self.stuck else {}
+                pools[role] = Pool(self.desired[role], 1, len(workers), **missing)
+            decision = decide(self.spec, pools, view(self.router), self.history, self.now, complete=complete)
+            assert bool(decision.change) == (decision.desired != self.desired)
+            self.changes += filter(None, [decision.change])
+            self.desired, self.limit = decision.desired, decision.limit
+        return self.counts
+
+    def _work(self, rate, prompts=0.0, local=0.0, kv=0.0, step=IDLE_STEP, prompt_seconds=0.01, batch=20):
+        """`prompts` and `local` are workers' worth of prefill on each role, and `kv` is whole pools."""
+        for role, workers in self.workers.items():
+            for index, worker in enumerate(workers):
+                old, busy = worker.load, min(1, (prompts if role == "prefill" else local) / len(workers))
+                times = dict(old.prompt_times)
+                times[bin_of(prompt_seconds)] = times.get(bin_of(prompt_seconds), 0) + round(
+                    busy / prompt_seconds
+                )
+                load = replace(
+                    old,
+                    uptime=old.uptime + 1,
+                    prefill_seconds=old.prefill_seconds + busy,
+                    prefill_tokens=old.prefill_tokens + round(40_000 * busy),
+                    prompt_times=times,
+                )
+                if role == "decode":
+                    streams = batch * bool(rate)
+                    load = replace(
+                        load,
+                        running=streams,
+                        pages_in_use=round(1000 * min(1, kv / len(workers))),
+                        streams=old.streams + rate / len(workers),
+                        decode_seconds=old.decode_seconds + bool(rate) * (1 - busy),
+                        decode_steps=old.decode_steps + bool(rate) * (1 - busy) / step,
+                        stream_seconds=old.stream_seconds + streams,
+                        stream_steps=old.stream_steps + streams * (1 - busy) / step,
+                        solo_step_seconds=IDLE_STEP,
+                    )
+                workers[index] = replace(worker, load=load)
+
+
+def test_each_role_grows_for_its_own_kind_of_work_and_says_its_numbers():
+    prompts, streams = Service(), Service()
+    assert prompts.run(280, prompts=2.4) == (3, 1)
+    assert "prefill 2 -> 3" in prompts.changes[-1].message
+    assert "uncached tokens/s at 40,000 a worker" in prompts.changes[-1].message
+    assert streams.run(280, kv=2.2) == (1, 3)
+    assert "decode 1 -> 2" in streams.changes[0].message and "KV 100% full" in streams.changes[0].message
+
+
+def test_a_step_near_tpot_adds_a_worker_and_a_lax_target_does_not():
+    assert Service(autoscaling={"tpot": "20ms"}).run(10, step=0.020) == (1, 2)
+    assert Service(autoscaling={"tpot": "1s"}).run(100, step=0.100) == (1, 1)
+
+
+def test_a_lone_stream_on_each_worker_keeps_none_of_them_however_slow_its_steps():
+    assert Service((1, 3)).run(400, batch=1, step=4 * IDLE_STEP) == (1, 1)
+
+
+def test_a_tighter_ttft_takes_more_workers_for_the_same_prompts():
+    lax, tight = (Service((4, 1), autoscaling={"ttft": ttft}) for ttft in ("20s", "300ms"))
+    assert lax.run(60, prompts=3.2, prompt_seconds=0.2)[0] == 4
+    assert tight.run(60, prompts=3.2, prompt_seconds=0.2)[0] > 4
+
+
+def test_prefill_on_a_decode_worker_is_prefill_demand():
+    assert Service((1, 4)).run(10, prompts=1, local=1.5)[0] == 3
+
+
+@pytest.mark.parametrize("step_seconds", [1, 6])
+def test_an_overloaded_prefill_pool_leaves_no_decode_demand_behind(step_seconds):
+    """Meanwhile decode computes what spills over, and the prompts that wait hold its KV."""
+    service, stamped = Service(prefill={"maxReplicas": 3}), {}
+
+    def overloaded(report):
+        *prefills, decode = report.workers
+        if service.now % step_seconds == 0 or not stamped:  # a step is counted when it ends
+            stamped.update({w.pod: replace(w, load=replace(w.load, pending_tokens=10**6)) for w in prefills})
+        waiting = replace(decode, load=replace(decode.load, running=200))
+        return [replace(report, workers=[*stamped.values(), waiting])]
+
+    service.run(1)
+    service.stuck = "warming"
+    assert service.run(60, prompts=1, local=0.6, kv=1, view=overloaded) == (2, 1)
+    service.stuck = None
+    assert service.run(60, prompts=1, kv=0.1) == (2, 1)
+
+
+def test_prompts_that_decode_computes_beside_an_idle_prefill_pool_are_its_own_demand():
+    assert Service().run(20, local=0.8, kv=0.6)[1] == 2
+
+
+def test_a_growing_queue_adds_a_prefill_worker_before_it_is_as_long_as_ttft():
+    service = Service((2, 1), autoscaling={"ttft": "2s"})
+    service.run(100, prompts=1.5)
+
+    def queueing(report):
+        """Each second, each of the two falls behind by 0.1 s, which is 4,000 tokens."""
+        *prefills, decode = report.workers
+        load = replace(decode.load, running=500, pending_tokens=8000 * round(service.now - 1100))
+        return [replace(report, workers=[*prefills, replace(decode, load=load)])]
+
+    assert service.run(14, prompts=2, view=queueing) == (3, 1)
+
+
+def test_a_rise_that_was_foreseen_and_did_not_come_keeps_no_worker():
+    service = Service()
+    service.run(130, rate=10, prompts=0.8)
+    service.run(110, rate=20, prompts=1.7)
+    assert service.reasons == ["ScaledUp"] * 2 and service.counts == (3, 1)
+    assert service.run(300, rate=20, prompts=1.7) == (2, 1)
+
+
+def test_no_worker_goes_that_the_rise_ahead_will_need():
+    service = Service((3, 1))
+    service.run(200, rate=10, prompts=0.8)
+    assert service.run(115, rate=20, prompts=1.55) == (3, 1)
+    assert service.changes == []
+
+
+def test_unified_serving_sizes_decode_for_the_prompts_too():
+    assert Service((0, 2), prefill={"replicas": 0}).run(10, local=1.9) >= (0, 3)
+
+
+def test_a_fixed_role_stays_beside_one_that_scales():
+    service = Service((2, 1), prefill={"replicas": 2})
+    assert service.run(400, prompts=0.1, kv=1.5) == (2, 2)
+    assert service.limit is None
+
+
+@pytest.mark.parametrize(("target", "load"), [("tpot", {"step": 0.05}), ("ttft", {"prompts": 0.97})])
+def test_no_replica_is_added_for_a_target_that_an_idle_worker_misses(target, load):
+    service = Service(autoscaling={target: "1ms"})
+    assert service.run(100, **load) == (1, 1)
+    assert service.limit.reason == "TargetUnreachable" and f"{target}, 1ms" in service.limit.message
+
+
+def test_refused_requests_count_as_load():
+    assert Service().run(20, kv=0.7) == (1, 1)
+    assert Service().run(6, kv=0.7, refused=8) == (1, 2)
+
+
+@pytest.mark.parametrize("state", ["warming", "pending"])
+def test_pods_on_their_way_are_not_asked_for_again_and_do_not_block_shrinking(state):
+    service = Service()
+    service.run(1)
+    service.stuck = state
+    assert service.run(600, kv=1) == (1, 2)
+    assert service.run(400, kv=0.1) == (1, 1)
+    assert service.reasons == ["ScaledUp", "ScaledDown"]
+
+
+def test_it_shrinks_only_after_the_delay_and_a_wavering_load_does_not_flap():
+    service = Service((1, 4))
+    service.run(400, kv=3)
+    assert service.run(299, kv=1) == (1, 4)
+    assert service.run(70, kv=1) == (1, 2)
+    service.changes.clear()
+    for _ in range(8):
+        service.run(90, kv=1.8)
+        service.run(90, kv=1.5)
+    assert service.reasons == ["ScaledUp"]
+
+
+@pytest.mark.parametrize("delay", ["0s", "5m"])
+def test_losing_the_history_shrinks_nothing(delay):
+    service = Service((3, 4), autoscaling={"scaleDownDelay": delay})
+    for _ in range(3):
+        service.history = History()
+        service.run(120, prompts=2.4, kv=3)
+    assert service.changes == []
+
+
+@pytest.mark.parametrize(
+    "blindness",
+    [
+        {"view": lambda report: [], "complete": False},
+        {"view": lambda report: []},
+        {"complete": False},
+        {"view": lambda report: [replace(report, workers=report.workers[1:])]},
+        {
+            "view": lambda report: [
+                replace(report, workers=[replace(w, load=WorkerLoad()) for w in report.workers])
+            ]
+        },
+    ],
+    ids=["no answer", "no router", "a silent router", "an unheard worker", "workers without a meter"],
+)
+def test_missing_load_data_holds_the_counts(blindness):
+    service = Service((3, 3), prefill=SLEEPY, decode=SLEEPY)
+    assert service.run(700, rate=0, **blindness) == (3, 3)
+    assert service.limit.reason == "LoadUnknown"
+    assert service.run(290, rate=0) == (3, 3)
+    assert service.run(20, rate=0) == (0, 0)
+
+
+def test_a_draining_worker_does_not_stand_in_for_one_that_is_not_heard():
+    def view(report):
+        *others, last = report.workers
+        return [replace(report, workers=[*others, replace(last, load=replace(last.load, draining=True))])]
+
+    service = Service((1, 3), autoscaling={"scaleDownDelay": "10s"})
+    assert service.run(40, view=view) == (1, 3)
+    assert service.limit.reason == "LoadUnknown"
+
+
+def test_a_worker_counts_once_however_many_routers_see_it_and_however_late():
+    service, earlier = Service((3, 3)), []
+
+    def routers(report):
+        earlier.append(replace(report, incarnation="slow", requests=0))
+        return [earlier[max(0, len(earlier) - 3)], *[report] * (len(earlier) % 5 > 0)]
+
+    assert service.run(700, prompts=2.4, kv=2.2, view=routers) == (3, 3)
+    assert service.changes == []
+
+
+def test_restarts_of_workers_and_routers_are_no_load():
+    service = Service((3, 3))
+    for restart in range(8):
+        service.run(90, prompts=2.4, kv=2.2)
+        service.workers["prefill"].pop(0)
+        service.workers["decode"].pop(0)
+        service.router = RouterReport(f"router-{restart}")
+    assert service.changes == []
+
+
+def test_it_sleeps_when_idle_and_wakes_in_the_very_call_that_shows_a_held_request():
+    service = Service(prefill=SLEEPY, decode=SLEEPY)
+    for _ in range(3):
+        service.run(1, rate=1)
+        assert service.run(250, rate=0) == (1, 1)
+    assert service.run(400, rate=0, view=lambda report: [replace(report, in_flight=1)]) == (1, 1)
+    assert service.run(305, rate=0) == (0, 0)
+    service.history = History()
+    assert service.run(1, rate=0, held=1, complete=False) == (1, 1)
+    assert service.reasons == ["ScaledToZero", "WokeUp"]
+
+
+def test_a_model_that_loads_for_longer_than_the_delay_is_not_given_up_before_its_timeout():
+    service = Service((0, 0), prefill=SLEEPY, decode=SLEEPY, rollout={"startupTimeout": "20m"})
+    service.stuck = "warming"
+    service.run(1, rate=0, held=1)
+    assert service.run(1200, rate=0) == (1, 1)
+    assert service.run(310, rate=0) == (0, 0)
+
+
+def test_decode_that_needs_prefill_never_runs_without_it():
+    service = Service(prefill=SLEEPY, engine={"disaggregate": "always"})
+    assert service.run(400, rate=0) == (1, 1)
+    assert Service(prefill=SLEEPY).run(400, rate=0) == (0, 1)
+
+
+def test_the_limit_names_max_replicas_until_the_load_falls():
+    service = Service(decode={"maxReplicas": 2})
+    assert service.run(100, kv=5) == (1, 2)
+    assert service.limit.reason == "AtMaxReplicas"
+    service.run(100, kv=1)
+    assert service.limit is None
+
+
+@pytest.mark.parametrize("bound", [{"prefill": {"maxReplicas": 2}}, {"autoscaling": {"maxGpus": 3}}])
+def test_no_limit_is_named_for_a_need_that_would_add_no_worker(bound):
+    service = Service((2, 1), **bound)
+    assert service.run(40, prompts=1.92) == (2, 1)
+    assert service.limit is None
+    service.run(70, prompts=2)
+    assert service.limit.reason in ("AtMaxReplicas", "AtMaxGpus")
+
+
+def test_at_max_gpus_they_move_to_the_role_that_needs_them_more_and_stay_there():
+    service = Service((4, 2), autoscaling={"maxGpus": 6})
+    service.run(100, prompts=3.2, kv=1)
+    assert service.run(200, prompts=1.5, kv=9) == (2, 4)
+    assert service.limit.reason == "AtMaxGpus" and "decode needs more" in service.limit.message
+    assert set(service.reasons) == {"MovedGpus"}
+    service.changes.clear()
+    service.run(900, prompts=9, kv=9)
+    assert service.changes == []
+
+
+def test_counts_follow_an_edited_spec_without_load_data():
+    service = Service((5, 5), prefill={"replicas": 2}, autoscaling={"maxGpus": 5})
+    assert service.run(1, view=lambda report: []) == (2, 3)
+    assert service.reasons == ["FittedToSpec"]
+
+
+ranges = st.tuples(st.integers(0, 3), st.integers(0, 4)).map(
+    lambda n: {"minReplicas": n[0], "maxReplicas": sum(n)}
+)
+loads = st.fixed_dictionaries(
+    {
+        "prompts": st.floats(0, 6),
+        "local": st.floats(0, 0.9),
+        "kv": st.floats(0, 6),
+        "step": st.floats(0.001, 1),
+    }
+    | {"rate": st.sampled_from([0, 10]), "refused": st.sampled_from([0, 50]), "complete": st.booleans()}
+)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None)
+@given(
+    ranges,
+    ranges,
+    st.integers(0, 6),
+    st.booleans(),
+    st.tuples(*[st.integers(0, 9)] * 2),
+    st.lists(loads, min_size=1, max_size=4),
+)
+def test_the_counts_always_fit_the_ranges_and_the_budget(prefill, decode, spare, always, counts, phases):
+    always = always and prefill["maxReplicas"] > 0
+    budget = max(prefill["minReplicas"], always) + max(decode["minReplicas"], 1) + spare
+    engine = {"disaggregate": "always" if always else "auto"}
+    targets = {"maxGpus": budget, "scaleDownDelay": "5s"}
+    service = Service(counts, prefill=prefill, decode=decode, engine=engine, autoscaling=targets)
+    for phase in phases:
+        for _ in range(15):
+            prefills, decodes = service.run(1, held=phase["rate"], **phase)
+            assert prefills + decodes <= budget
+            assert prefill["minReplicas"] <= prefills <= prefill["maxReplicas"]
+            assert decode["minReplicas"] <= decodes <= decode["maxReplicas"]
+            assert prefills or not (always and decodes)
+            assert decodes or not (phase["rate"] and decode["maxReplicas"])

@@ -1,0 +1,143 @@
+import subprocess
+import sys
+import threading
+from http.server import HTTPServer
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from baton_operator.observe.failures import Fault, is_restarting, pod_fault
+from baton_runtime.checkpoint.files import Checkpoint
+from baton_runtime.checkpoint.tokenizer_files import read_tokenizer_files
+from baton_runtime.lora.peft import LoRAAdapter
+from baton_runtime.models.registry import read_config
+from baton_runtime.options import ConfigurationError, EngineOptions
+from tests.support.fakes.gated_hub import Gate
+
+CRASHED = {"lastState": {"terminated": {"exitCode": 1, "message": "Traceback\nKeyError: 1\n"}}}
+
+
+def pod(container):
+    return {"metadata": {"name": "p"}, "status": {"containerStatuses": [{"name": "worker", **container}]}}
+
+
+def exited(status, message):
+    return {"state": {"terminated": {"exitCode": status, "message": message}}}
+
+
+@pytest.mark.parametrize(
+    ("container", "fault"),
+    [
+        (CRASHED, Fault("Crashing", "pod p: worker exited with status 1: KeyError: 1")),
+        (CRASHED | {"ready": True}, None),
+        ({"state": {"waiting": {"reason": "ContainerCreating"}}}, None),
+        (exited(0, ""), None),
+        (
+            {"state": {"waiting": {"reason": "ImagePullBackOff", "message": "denied"}}},
+            Fault("ImagePullFailed", "pod p: denied"),
+        ),
+        (
+            exited(78, "INFO a\nerror: no KV page fits\nbye\n"),
+            Fault("Misconfigured", "pod p: no KV page fits"),
+        ),
+        (
+            exited(78, "error: out of memory on cuda:0"),
+            Fault("OutOfMemory", "pod p: out of memory on cuda:0"),
+        ),
+        (
+            exited(1, "torch.OutOfMemoryError: CUDA"),
+            Fault("OutOfMemory", "pod p: worker exited with status 1: torch.OutOfMemoryError: CUDA"),
+        ),
+    ],
+)
+def test_a_containers_state_names_its_fault(container, fault):
+    assert pod_fault(pod(container)) == fault
+
+
+def test_a_restart_is_brief_until_the_kubelet_backs_off():
+    assert is_restarting(pod(CRASHED | {"state": {"running": {}}}))
+    assert not is_restarting(pod(CRASHED | {"state": {"waiting": {"reason": "CrashLoopBackOff"}}}))
+
+
+def reason_for(error):
+    return pod_fault(pod(exited(78, f"error: {error}\n"))).reason
+
+
+def reason(action):
+    with pytest.raises(ConfigurationError) as refusal:
+        action()
+    return reason_for(refusal.value)
+
+
+@pytest.mark.parametrize("rank", ["", "rank 3: "])
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        ("non-finite weights: NaN or infinity in lm_head.weight", "NonFiniteModel"),
+        ("non-finite logits: the model gives NaN or infinity for a trial prompt", "NonFiniteModel"),
+        ("faulty kernel: rms_norm differs from torch on NVIDIA B200", "FaultyKernel"),
+        ("out of memory on cuda:0", "OutOfMemory"),
+    ],
+)
+def test_a_refusal_has_its_reason_from_whichever_rank(rank, error, expected):
+    assert reason_for(rank + error) == expected
+
+
+def test_an_adapters_source_gives_the_same_reasons_as_a_models(tmp_path):
+    def load():
+        LoRAAdapter("team/sql:v2", str(tmp_path / "sql"))
+
+    assert reason(load) == "ModelNotFound"
+    (tmp_path / "sql").mkdir()
+    assert reason(load) == "ModelNotFound"
+    (tmp_path / "sql/adapter_config.json").write_text("{}")
+    assert reason(load) == "UnsupportedModel"
+    (tmp_path / "sql/adapter_config.json").write_text('{"use_dora": true}')
+    assert reason(load) == "Misconfigured"
+
+
+def test_an_adapter_whose_training_diverged_is_a_non_finite_model(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"r": 1}')
+    names = (f"base_model.model.model.layers.0.mlp.up_proj.lora_{half}.weight" for half in "AB")
+    save_file({name: torch.full((1, 1), torch.nan) for name in names}, tmp_path / "adapter_model.safetensors")
+    assert reason(lambda: LoRAAdapter("sql", str(tmp_path))) == "NonFiniteModel"
+
+
+def test_a_file_is_not_taken_for_an_id_on_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "adapter_model.safetensors").touch()
+    with pytest.raises(ConfigurationError, match="it is a file; name its folder") as refusal:
+        LoRAAdapter("sql", "adapter_model.safetensors")
+    assert reason_for(refusal.value) == "ModelNotFound"
+
+
+def test_the_runtimes_own_words_about_a_folder_give_the_reason(tmp_path):
+    assert reason(lambda: Checkpoint(str(tmp_path / "absent"), None)) == "ModelNotFound"
+    assert reason(lambda: Checkpoint(str(tmp_path), None)) == "ModelNotFound"
+    (tmp_path / "config.json").write_text('{"architectures": ["AlienForCausalLM"]}')
+    checkpoint = Checkpoint(str(tmp_path), None)
+    assert reason(lambda: read_config(checkpoint.config, None)) == "UnsupportedModel"
+    assert reason(lambda: read_tokenizer_files(checkpoint, EngineOptions())) == "UnsupportedModel"
+    assert reason(checkpoint.weight_files) == "UnsupportedModel"
+
+
+def test_a_gated_model_is_told_from_a_hub_that_is_down(tmp_path, monkeypatch):
+    def reason():
+        """In a process of its own, since the Hub's client reads its address when it is imported."""
+        code = "from baton_runtime.checkpoint.files import Checkpoint; Checkpoint('a/b', None)"
+        errors = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+        return reason_for(errors.rpartition("ConfigurationError: ")[2].strip())
+
+    with HTTPServer(("127.0.0.1", 0), Gate) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        for variable in ("HF_HUB_OFFLINE", "HF_TOKEN"):
+            monkeypatch.delenv(variable, raising=False)
+        threading.Thread(target=hub.serve_forever, args=[0.05]).start()
+        try:
+            assert reason() == "ModelGated"
+        finally:
+            hub.shutdown()
+    assert reason() == "ModelDownloadFailed"

@@ -1,0 +1,247 @@
+import json
+import re
+from itertools import product
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from baton_runtime.api.parsers import Arguments, Call, Content, Schema, Tool
+from baton_runtime.api.parsers.model_formats import SYNTAXES
+from tests.support.api.chat_formats import CALLS, FAMILIES, SAMPLES, Answer, family, split
+
+every_family = pytest.mark.parametrize("name", FAMILIES)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(max_size=8),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@every_family
+@settings(max_examples=250)
+@given(data=st.data())
+def test_any_split_of_any_text_parses_alike(name, data):
+    model = family(name)
+    words = re.findall(r"<[^>]*>|\w+|\W", SAMPLES[name])
+    junk = st.sampled_from(
+        [*words, *model.markers, "<think>", "</think>", "<", "<tool", "\\", "null", " ", ""]
+    )
+    for _ in range(data.draw(st.integers(0, 6))):
+        at = data.draw(st.integers(0, len(words)))
+        words[at : at + data.draw(st.integers(0, 3))] = [data.draw(junk)]
+    text = data.draw(st.sampled_from(["", " ", "Well. ", "\n<think>a </think>\n\n"])) + "".join(words)
+    text = text[: data.draw(st.none() | st.integers(0, len(text)))]
+    answer = data.draw(st.sampled_from([None, None, Schema({"type": "object"})]))
+    turn = model.turn(opening=data.draw(st.sampled_from(["", "", "<think>", "</think>"])), answer=answer)
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
+    pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+    whole = split(turn, text)
+    assert split(turn, *pieces) == split(turn, *text) == whole
+    assert split(turn, last=text) == whole
+    if not whole.calls and "think>" not in turn.prompt + text:
+        assert whole.content == text
+
+
+@every_family
+@given(city=st.text(), more=VALUES)
+@settings(max_examples=50)
+def test_what_is_written_is_read_back(name, city, more):
+    tool = Tool("f", None, {"properties": {"city": {"type": "string"}, "more": {"type": "array"}}})
+    calls = [("f", {"city": city, "more": [more]}), ("f", {})]
+    answer = split(family(name).turn([tool]), SYNTAXES[name].write(calls))
+    assert (answer.content, answer.parsed_calls()) == ("", calls)
+
+
+@every_family
+def test_the_writer_lays_calls_out_as_the_maker_does(name):
+    assert SYNTAXES[name].write(CALLS) == SAMPLES[name]
+
+
+@every_family
+def test_a_call_cut_off_anywhere_is_a_beginning_of_the_call_or_else_content(name):
+    turn, text = family(name).turn(), SAMPLES[name]
+    complete, first = split(turn, text).calls, SYNTAXES[name].write(CALLS[:1])
+    for length in range(len(text)):
+        answer = split(turn, text[:length])
+        assert text[:length].rstrip().endswith(answer.content.rstrip())
+        if not answer.calls:
+            assert answer.content == text[:length] and length <= text.index("city")
+        elif len(answer.calls) == 2 or text[:length] in first:
+            assert answer.content == ""
+        for (tool, arguments), (whole_tool, whole_arguments) in zip(answer.calls, complete, strict=False):
+            assert tool == whole_tool
+            assert whole_arguments.startswith(arguments)
+
+
+@every_family
+def test_arguments_stream_before_the_call_ends(name):
+    text = SAMPLES[name]
+    events = family(name).turn().splitter().feed(text[: text.index("rich")], False)
+    assert events == [Call(0, "get_weather"), Arguments(0, '{"city": "Zü')]
+
+
+@every_family
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a <",
+        "<tool",
+        "1 <tool_calls> 2 <|",
+        "<thinking>x",
+        "  two\n\n",
+        "[1, 2]",
+        "[see above",
+        "{x}",
+        "{",
+        '{"name": "Ada", "parameters": {}}',
+        '{"name": "get_time"}',
+        '[{"name": "Ad',
+        '{"a": 1} and more',
+    ],
+)
+def test_text_that_only_resembles_markup_is_kept(name, text):
+    assert split(family(name).turn(), *text) == Answer(content=text)
+
+
+def test_plain_text_is_not_held_back():
+    splitter = family("hermes").turn().splitter()
+    assert splitter.feed("It is <", False) == [Content("It is")]
+    assert splitter.feed(" 3", False) == [Content(" < 3")]
+
+
+@every_family
+def test_without_tools_a_call_is_text(name):
+    assert split(family(name).turn(()), SAMPLES[name]) == Answer(content=SAMPLES[name])
+
+
+@every_family
+@pytest.mark.parametrize(
+    "between", ["", "...", "name", " opens a call, and ", '{"name": <name>}', "[x] {", "\n"]
+)
+def test_prose_that_mentions_markers_is_kept_whole(name, between):
+    turn, markers = family(name).turn(), family(name).markers
+    for one, other in product(markers, repeat=2):
+        prose = f"The tag {one}{between}{other} ends it."
+        assert split(turn, *prose) == Answer(content=prose)
+        answer = split(
+            turn, prose, "<|python_tag|>" * (name == "llama3"), SYNTAXES[name].write(CALLS[:1]), prose
+        )
+        assert (answer.content, answer.parsed_calls()) == (prose * 2, CALLS[:1])
+
+
+@every_family
+def test_words_that_interrupt_a_call_anywhere_are_never_lost(name):
+    turn, text = family(name).turn(), SAMPLES[name]
+    for length in range(len(text)):
+        answer = split(turn, text[:length] + " Then again, no.")
+        assert "Then again, no." in "".join(arguments for _, arguments in answer.calls) + answer.content
+
+
+@every_family
+def test_prose_after_an_opener_is_not_held_back(name):
+    text = f"Write {SYNTAXES[name].openers[0]} and then"
+    assert "".join(event.text for event in family(name).turn().splitter().feed(text, False)) == text
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "glm45"])
+def test_a_marker_within_a_json_string_is_the_strings(name):
+    calls = [("get_weather", {"city": f'a "{marker}" b'}) for marker in family(name).markers]
+    assert split(family(name).turn(), *SYNTAXES[name].write(calls)).parsed_calls() == calls
+
+
+NEXT = '\n<tool_call>{"name": "get_time"}</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("body", "calls"),
+    [
+        ('{"arguments": {"a": 1}, "name": "f"}', [("f", '{"a": 1}')]),
+        ('{"name": "f", "arguments": "{\\"a\\": 1}"}', [("f", '{"a": 1}')]),
+        ('{"type": "function", "name": "f", "parameters": null}}', [("f", "{}")]),
+        ('{"name": "f", "arguments": {"a": 1', [("f", '{"a": 1')]),
+        ('{"name": "f", "arguments": {"a": "open}}', [("f", '{"a": "open}}')]),
+    ],
+)
+def test_an_odd_or_broken_call_leaks_nothing_and_spares_the_next(body, calls):
+    answer = split(family("hermes").turn(), f"Wait.\n<tool_call>{body}</tool_call>{NEXT}\nDone.")
+    assert answer == Answer(content="Wait.\n\n\nDone.", calls=(*calls, ("get_time", "{}")))
+
+
+@pytest.mark.parametrize(
+    "body", ['{"name": 3}', "{'name': 'f'}", '{"name": "f", "arguments": ...}', "f(a=1)", ""]
+)
+def test_what_does_not_parse_as_a_call_is_content_and_spares_the_next(body):
+    text = f"Wait.\n<tool_call>{body}</tool_call>"
+    assert split(family("hermes").turn(), text + NEXT) == Answer(content=text, calls=(("get_time", "{}"),))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("granite", SAMPLES["granite"].replace("<|tool_call|>", "<tool_call>")),
+        ("granite", json.dumps([{"name": name, "arguments": given} for name, given in CALLS], indent=4)),
+        (
+            "granite",
+            "<tool_call>" + json.dumps([{"arguments": given, "name": name} for name, given in CALLS]),
+        ),
+        ("glm45", SAMPLES["glm45"].replace("Zürich</arg_value>\n", "Zürich")),
+        ("llama3", "<|python_tag|>" + SAMPLES["llama3"]),
+        ("llama3", SAMPLES["llama3"].replace('{"name"', '{"type": "function", "name"')),
+        ("glm45", SAMPLES["glm45"].replace("\n", "")),
+    ],
+)
+def test_other_layouts_that_models_write(name, text):
+    answer = split(family(name).turn(), text)
+    assert (answer.content, answer.parsed_calls()) == ("", CALLS)
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "007", "007"),
+        ({"type": "string"}, ' "a"\n', ' "a"\n'),
+        ({"type": "string"}, "a <tool_call>b</tool_call>", "a <tool_call>b</tool_call>"),
+        ({"$ref": "#/$defs/Text"}, "true", "true"),
+        ({"type": "string", "pattern": "^[0-9]+$"}, "12", "12"),
+        ({"type": "string", "pattern": "^[0-9]+$"}, '"12"', "12"),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["1", 2]}, "2", 2),
+        ({"type": "integer"}, "12", 12),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "object"}, '{"a": "</arg_value>"}', {"a": "</arg_value>"}),
+        ({}, "[1]", [1]),
+        ({}, "one", "one"),
+    ],
+)
+def test_glm_types_a_value_by_its_schema(schema, text, value):
+    tool = Tool("f", None, {"properties": {"x": schema}, "$defs": {"Text": {"type": "string"}}})
+    call = f"<tool_call>f\n<arg_key>x</arg_key>\n<arg_value>{text}</arg_value>\n</tool_call>"
+    assert split(family("glm45").turn([tool]), *call).parsed_calls() == [("f", {"x": value})]
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "opening", "text", "thinking", "content"),
+    [
+        ("qwen3", "", "<think>\na\n\nb\n</think>\n\n  c", "a\n\nb", "  c"),
+        ("qwen3", "", "<think>cut off </thi", "cut off </thi", ""),
+        ("qwen3", "", "Write <think>a</think>", "", "Write <think>a</think>"),
+        ("qwen3", "<think>\n", "a</think>c", "a", "c"),
+        ("qwen3", "<think>\n", "<think>a</think>c", "a", "c"),
+        ("glm45", "", "\n<think>a</think>\nc", "a", "c"),
+        ("glm45", "\n<think></think>", "\nc", "", "c"),
+        ("deepseek-r1", "", "a</think>c", "a", "c"),
+        ("deepseek-r1", "</think>", "c", "", "c"),
+        ("none", "<think>", "a</think>c", "", "a</think>c"),
+    ],
+)
+def test_thinking_is_set_apart(reasoning, opening, text, thinking, content):
+    turn = family("hermes", reasoning=reasoning).turn((), opening)
+    assert split(turn, *text) == Answer(thinking, content)
+
+
+def test_a_call_within_thinking_is_only_a_thought():
+    answer = split(family("hermes").turn(), f"<think>{SAMPLES['hermes']}</think>No.")
+    assert answer == Answer(SAMPLES["hermes"], "No.")

@@ -1,0 +1,175 @@
+"""Each Triton kernel against its torch twin: on the GPU in bfloat16, or in the interpreter in float32."""
+
+import pytest
+import torch
+
+from baton_runtime.kernels.onednn import OneDnnKernels
+from baton_runtime.kernels.reference import Norm
+from baton_runtime.layers.attention.interface import AttentionShape, SplitAttention
+from baton_runtime.layers.attention.reference import TorchAttention
+from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
+from tests.support.kernels.compare import (
+    DEVICE,
+    DTYPE,
+    ON_GPU,
+    assert_close,
+    exact,
+    fused,
+    layout_of,
+    plain,
+    random,
+)
+from tests.support.kernels.sampling import sampling_rows
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(1, 7), (3, 576), (5, 2049)])
+def test_norm_and_gate(tokens, width):
+    x, norm = random(tokens, width), Norm(random(width), 1e-2)
+    assert_close(fused.rms_norm(x, norm), plain.rms_norm(exact(x), exact(norm)))
+    x = random(tokens, 2 * width)
+    assert_close(fused.silu_gate(x), plain.silu_gate(exact(x)))
+    assert_close(fused.gelu_gate(x), plain.gelu_gate(exact(x)))
+
+
+@pytest.mark.parametrize(
+    ("height", "inputs"),
+    [(2, 5), (46, 576), (70, 4100), *[(2050, 1100), (2050, 2300), (4102, 4100)] * ON_GPU],
+)
+@pytest.mark.parametrize("parts", ["", "norm bias", "norm gated", "bias gated", "bias add_to"])
+def test_linear_of_one_token(height, inputs, parts):
+    x, weight = random(1, inputs), random(height, inputs, scale=inputs**-0.5)
+    extras = {
+        "norm": Norm(random(inputs), 1e-2),
+        "bias": random(height),
+        "gated": True,
+        "add_to": random(1, height),
+    }
+    extras = {name: extras[name] for name in parts.split()}
+    twin = plain.linear(exact(x), exact(weight), **{name: exact(value) for name, value in extras.items()})
+    assert_close(fused.linear(x, weight, **extras), twin)
+
+
+@pytest.mark.parametrize("parts", ["", "norm bias", "norm gated", "bias add_to"])
+def test_linear_in_bfloat16_on_a_cpu_that_lacks_it(parts):
+    x, weight, kernels = (
+        torch.randn(9, 1100).bfloat16(),
+        (torch.randn(1000, 1100) / 33).bfloat16(),
+        OneDnnKernels(),
+    )
+    kernels._widens = True
+    extras = {"norm": Norm(x[0], 1e-2), "bias": x[1, :1000], "gated": True, "add_to": x[:, 100:].clone()}
+    extras = {name: extras[name] for name in parts.split()}
+    twin = plain.linear(exact(x), exact(weight), **{name: exact(value) for name, value in extras.items()})
+    torch.testing.assert_close(kernels.linear(x, weight, **extras), twin.bfloat16(), atol=0.05, rtol=0.02)
+
+
+@pytest.mark.parametrize("tokens", [1, 37])
+@pytest.mark.parametrize("parts", ["", "norm bias", "norm gated", "bias add_to"])
+def test_linear_on_onednn(tokens, parts):
+    x, weight = torch.randn(tokens, 301), torch.randn(250, 301) / 17
+    extras = {"norm": Norm(x[0], 1e-2), "bias": torch.randn(250), "gated": True, "add_to": x @ weight.T}
+    extras = {name: extras[name] for name in parts.split()}
+    twin = plain.linear(x, weight, **{name: exact(value) for name, value in extras.items()})
+    torch.testing.assert_close(OneDnnKernels().linear(x, weight, **extras), twin, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "rotary"),
+    [(9, 3, 64, 64), (4, 4, 24, 24), (16, 1, 128, 128), (9, 3, 128, 64), (2, 1, 24, 6)],
+)
+@pytest.mark.parametrize(("normed", "interleaved"), [(False, False), (True, False), (True, True)])
+def test_rotate_and_store(heads, kv_heads, width, rotary, normed, interleaved):
+    qkv, cache = random(5, (heads + 2 * kv_heads) * width), random(2, 4, 3, kv_heads, width)
+    norms = (Norm(random(width), 1e-2), Norm(random(width), 1e-2)) if normed else None
+    angles = torch.rand(20, rotary // 2, device=DEVICE) * 6
+    positions, slots = torch.tensor([[0, 19, 4, 4, 7], [11, 0, 3, 5, 4]], dtype=torch.int32, device=DEVICE)
+    where, twin_cache = (torch.cat([angles.cos(), angles.sin()], 1), positions, slots), exact(cache)
+    twin = plain.rotate_and_store(
+        exact(qkv), norms and tuple(map(exact, norms)), *where, *twin_cache, None, interleaved
+    )
+    assert_close(fused.rotate_and_store(qkv, norms, *where, *cache, None, interleaved), twin)
+    assert_close(cache, twin_cache)
+
+
+@pytest.mark.parametrize("width", [3, 192, 4100])
+@pytest.mark.parametrize("into_pool", [False, True])
+def test_copy_slots(width, into_pool):
+    pool, packed, slots = random(3, 11, width), random(3, 4, width), torch.tensor([10, 0, 4, 5]).to(DEVICE)
+    twins = pool.clone(), packed.clone()
+    fused.copy_slots(pool, slots, packed, into_pool)
+    plain.copy_slots(twins[0], slots, twins[1], into_pool)
+    assert pool.equal(twins[0]) and packed.equal(twins[1]) and packed.equal(pool[:, slots])
+
+
+@pytest.mark.filterwarnings("ignore:overflow")  # the interpreter's 32-bit hashing wraps, as it should
+@pytest.mark.parametrize("vocab", [5, 1000, 151936 if ON_GPU else 9001])
+def test_sampling_draws_the_same_tokens(vocab):
+    settings = [
+        (0, 0, 1),
+        (1, 0, 1),
+        (0.7, 0, 0.9),
+        (1.5, 20, 1),
+        (1.2, 3, 0.6),
+        (2, 1, 1),
+        (1, 0, 0),
+        (9, 10**6, 0.1),
+    ]
+    params = sampling_rows(
+        [(*setting, seed) for setting in settings for seed in (0, 12345, 2**63 - 1, 2**31 + 5)]
+    ).to(DEVICE)
+    logits = random(len(params), vocab, scale=3).bfloat16().to(DTYPE)  # with ties, as a GPU's logits have
+    logits[::3, 1] = -torch.inf
+    positions = torch.arange(len(params), dtype=torch.int32, device=DEVICE) * 1000
+    assert (
+        fused.sample(logits, params, positions).tolist() == plain.sample(logits, params, positions).tolist()
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+def assert_attends_like_torch(backend, shape, counts, lengths, padding=0):
+    layout, tokens = layout_of(counts, lengths, shape.page_size, padding), sum(counts)
+    q = random(layout.tokens, shape.heads + 2, shape.width, scale=2)[:, : shape.heads]
+    keys, values = random(2, len(layout.host.pages), shape.page_size, shape.kv_heads, shape.width)
+    twin = TorchAttention(shape).plan(layout)(exact(q), exact(keys), exact(values))
+    assert_close(backend.plan(layout)(q, keys, values)[:tokens], twin[:tokens])
+
+
+STEPS = {
+    "one-long-decode": ([1], [777]),
+    "uneven-decodes": ([1] * 10, [1, 2, 15, 16, 17, 64, 65, 600, 3, 129]),
+    "mixed-with-prefixes": ([1, 1, 2, 131, 40], [70, 1, 2, 131, 203]),
+    "padded-for-a-graph": ([1, 1, 131, 40], [270, 1, 131, 203], 3),
+} | ({"wide": ([1] * 700, [*range(1, 700), 9000])} if ON_GPU else {})
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    ("heads", "variant"),
+    [
+        ((6, 2, 64, 16), {}),
+        ((3, 3, 24, 5), {"window": 50}),
+        ((2, 1, 128, 1), {"cap": 3.0}),
+        ((2, 1, 16, 5), {"window": 48, "chunked": True}),
+    ],
+    ids=["plain", "window", "soft-cap", "chunks"],
+)
+def test_triton_attention(step, heads, variant):
+    shape = AttentionShape(*heads, 700, 200, 0.1 if variant else None, **variant)
+    halves = (half(shape, DTYPE, DEVICE) for half in (TritonExtend, TritonDecode))
+    assert_attends_like_torch(SplitAttention(*halves), shape, *STEPS[step])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("step", [name for name in STEPS if "graph" not in name])
+@pytest.mark.parametrize("heads", [(14, 2, 128, 16), (3, 3, 128, 5)])
+def test_flashinfer_attention(step, heads):
+    from baton_runtime.layers.attention.flashinfer import FlashInferDecode, FlashInferExtend
+
+    shape = AttentionShape(*heads, 700, 200, 0.05 if heads[0] == 3 else None)
+    halves = (half(shape, DTYPE, DEVICE) for half in (FlashInferExtend, FlashInferDecode))
+    assert_attends_like_torch(SplitAttention(*halves), shape, *STEPS[step])

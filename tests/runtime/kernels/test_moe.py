@@ -1,0 +1,99 @@
+import pytest
+import torch
+
+from baton_runtime.kernels.moe.reference import NO_EXPERT, TopKConfig
+from baton_runtime.kernels.moe.tiles import MoETiles, Tile
+from baton_runtime.kernels.reference import Norm
+from tests.support.kernels.compare import DEVICE, assert_close, exact, random
+from tests.support.kernels.moe import (
+    assert_routes_like_torch,
+    assert_runs_like_torch,
+    fused_with,
+    random_weights,
+    routing_for,
+    twin,
+)
+
+RULES = {
+    "softmax": TopKConfig(experts=60, top_k=4),
+    "renormalized": TopKConfig(experts=128, top_k=8, renormalize=True, scale=0.22),
+    "all-experts": TopKConfig(experts=3, top_k=3, renormalize=True),
+    "best-of-groups": TopKConfig(experts=160, top_k=6, groups=8, top_groups=3, scale=16),
+    "corrected": TopKConfig(experts=20, top_k=1, sigmoid=True, corrected=True),
+    "corrected-groups": TopKConfig(experts=35, top_k=5, sigmoid=True, corrected=True, groups=5, top_groups=2,
+                             renormalize=True, scale=2.5),
+}  # fmt: skip
+SINGLE, GROUPED = Tile(1, 16, 32, 1), Tile(16, 32, 32, 4, 2)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "hidden"), [(1, 5, 70), (3, 8, 576), (19, 35, 300), (257, 3, 40)]
+)
+def test_scoring(tokens, experts, hidden):
+    x, norm, router = (
+        random(tokens, hidden),
+        Norm(random(hidden), 1e-2),
+        random(experts, hidden, scale=hidden**-0.5),
+    )
+    ours, theirs = fused_with(None).score(x, norm, router), twin.score(exact(x), exact(norm), exact(router))
+    assert ours[1].dtype == torch.float32
+    assert_close(ours[0], theirs[0])
+    assert_close(ours[1], theirs[1])
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_routing(name):
+    assert_routes_like_torch(RULES[name], 9)
+
+
+def test_padding_goes_to_no_expert():
+    experts, weights = assert_routes_like_torch(RULES["softmax"], 4, real=3)
+    assert (experts[3] == NO_EXPERT).all() and not weights[3].any() and (experts[:3] >= 0).all()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["softmax", "best-of-groups", "corrected-groups"])
+def test_ties_and_nans_still_give_distinct_experts(name):
+    rule = RULES[name]
+    logits = torch.tensor([0, torch.nan, -torch.inf, torch.inf], device=DEVICE)[:, None].repeat(
+        1, rule.experts
+    )
+    correction = logits[0] if rule.corrected else None
+    for row in fused_with(None).route(logits, rule, correction, None).experts.tolist():
+        assert len(set(row) & set(range(rule.experts))) == rule.top_k
+
+
+@pytest.mark.parametrize("load", ["even", "gaps", "hot", "padded"])
+@pytest.mark.parametrize(("tokens", "tile"), [(1, SINGLE), (3, SINGLE), (1, GROUPED), (37, GROUPED)], ids=str)
+def test_experts(load, tokens, tile):
+    assert_runs_like_torch(
+        fused_with(MoETiles(tile, tile)), routing_for(load, tokens, 5, 3), random_weights(5, 40, 23)
+    )
+
+
+@pytest.mark.parametrize(
+    "setting", [MoETiles(SINGLE, GROUPED), MoETiles(GROUPED, SINGLE)], ids=["up", "down"]
+)
+def test_either_product_may_go_without_grouping(setting):
+    assert_runs_like_torch(fused_with(setting), routing_for("even", 2, 4, 2), random_weights(4, 64, 32))
+
+
+def test_an_expert_may_have_several_bands_of_tiles():
+    assert_runs_like_torch(
+        fused_with(MoETiles(GROUPED, GROUPED)), routing_for("hot", 150, 2, 1), random_weights(2, 32, 23)
+    )
+
+
+def test_grouping_lists_each_pair_once_however_many_tokens_there_are():
+    chosen = routing_for("padded", 4100, 4, 3).experts
+    members, counts = fused_with(None)._group(chosen, 4)
+    for expert in range(4):
+        assert (
+            members[expert, : counts[expert]].tolist()
+            == (chosen.flatten() == expert).nonzero()[:, 0].tolist()
+        )

@@ -1,0 +1,306 @@
+"""Both halves of the handoff and the decode role, under seeded mishaps. `Device` asserts page ownership."""
+
+import random
+from collections import Counter
+from functools import partial
+from itertools import count
+
+import pytest
+from msgspec.structs import replace
+
+from baton_runtime.kv_transfer.peers import LEASE_SECONDS, SLOTS
+from baton_runtime.protocol.messages import (
+    Abort,
+    ConfirmLease,
+    GenerateRequest,
+    KVChunk,
+    KVRegion,
+    LeaseHeld,
+    PrefillRequest,
+    Probe,
+    SamplingParams,
+)
+from baton_runtime.scheduler.limits import EngineLimits
+from tests.support.fakes.device import VOCAB, random_limits, random_orders, scores_of, undisturbed
+from tests.support.fakes.staging import LAYOUTS, ONE_RANK
+from tests.support.fakes.world import DecodeWorker, PrefillWorker, Weather, World
+
+CONTEXT, STORM_SECONDS = 220, 25
+ADDRESSES = ["10.0.0.1:8000", "10.0.0.2:8000"]
+WEATHERS = {
+    "reordered": Weather(lateness=0.1, duplication=0.2),
+    "lossy": Weather(loss=0.05, failed_read=0.1, corruption=0.05),
+    "unrenewed": Weather(lateness=0.05, lease_loss=1),
+    "everything": Weather(loss=0.03, duplication=0.1, lateness=0.05, failed_read=0.05, corruption=0.03),
+}
+
+
+class Cluster:
+    """Two workers of each role, and a router that resumes a request until it is answered or aborted."""
+
+    def __init__(self, seed, disaggregate):
+        self.rng = random.Random(seed)
+        self.world, self._disaggregate = World(self.rng), disaggregate
+        self.decodes = [self._new_decode() for _ in range(2)]
+        for address in ADDRESSES:
+            self._new_prefill(address)
+        self.attempts, self.unanswered, self._ids = {}, 0, count()
+        for prompt, params in random_orders(self.rng, 16, CONTEXT):
+            self.unanswered += 1
+            at = self.rng.choice([0, 7, 14]) + self.rng.random()
+            self.world.after(at, partial(self._attempt, prompt, params, []))
+
+    @property
+    def workers(self):
+        return self.decodes + list(self.world.prefills.values())
+
+    def _new_shape(self):
+        return self.rng.choice(LAYOUTS), self.rng.choice([1, 2])
+
+    def _new_decode(self):
+        options = {"disaggregate": self._disaggregate, "disaggregation_waiting_timeout": 12}
+        limits, slot_tokens = random_limits(self.rng, CONTEXT), self.rng.choice([9, 64])
+        return DecodeWorker(self.world, limits, slot_tokens, *self._new_shape(), **options)
+
+    def _new_prefill(self, address):
+        limits, slot_tokens = random_limits(self.rng, CONTEXT), self.rng.choice([16, 50])
+        PrefillWorker(self.world, limits, slot_tokens, address, *self._new_shape())
+
+    def _attempt(self, prompt, params, output):
+        decode, number = self.rng.choice(self.decodes), next(self._ids)
+        order = GenerateRequest(number, prompt, params, output, prefill=self.rng.choice(ADDRESSES))
+        self.attempts[number] = decode, order, list(output)
+        decode.after(0, partial(decode.role.receive, self, order))
+
+    def _resume(self, number):
+        _, order, output = self.attempts.pop(number)
+        self.world.after(0.3, partial(self._attempt, order.prompt, order.params, output))
+
+    def send(self, outputs):
+        for item in (item for item in outputs.items if item.id in self.attempts):
+            _, order, output = self.attempts[item.id]
+            output += item.tokens
+            expected = undisturbed(order.prompt, order.params, CONTEXT)
+            assert output == (expected if item.finish else expected[: len(output)])
+            if item.start and order.params.prompt_logprobs is not None and not order.output:
+                assert item.prompt_scores == scores_of(order.prompt)
+            if item.start:
+                self.world.seen["handed off" if item.start.kv_bytes else "not handed off"] += 1
+            if item.failure:
+                assert item.failure.code in ("handoff", "prefill_lost", "draining"), item.failure
+                self.world.seen["lease ended" if "lease" in item.failure.message else "other failure"] += 1
+                self._resume(item.id)
+            elif item.finish:
+                del self.attempts[item.id]
+                self.unanswered -= 1
+
+    def abort(self):
+        if self.attempts:
+            decode, order, _ = self.attempts.pop(self.rng.choice(list(self.attempts)))
+            self.unanswered -= 1
+            decode.after(0, partial(decode.role.receive, self, Abort(order.id)))
+
+    def crash_decode(self):
+        dead = self.decodes.pop(self.rng.randrange(2))
+        dead.crash()
+        self.decodes.append(self._new_decode())
+        for number in [number for number, (decode, *_) in self.attempts.items() if decode is dead]:
+            self._resume(number)
+
+    def crash_prefill(self):
+        self.world.prefills[address := self.rng.choice(ADDRESSES)].crash()
+        self._new_prefill(address)
+
+    def freeze(self):
+        self.rng.choice(self.workers).freeze(self.rng.uniform(0, 2 * LEASE_SECONDS))
+
+    def cut(self):
+        for wire in self.rng.choice(self.workers).wires:
+            wire.cut()
+
+    def hand_over(self):
+        worker = self.rng.choice(self.workers)
+        worker.after(0, worker.role.hand_over)
+
+    def finish(self):
+        self.world.run(600, until=lambda: not self.unanswered)
+        assert not self.unanswered
+        self.world.run(40)  # stragglers arrive, and the leases that they take run out
+        for worker in self.workers:
+            worker.assert_idle()
+
+
+@pytest.mark.parametrize("disaggregate", ["always", "auto"])
+@pytest.mark.parametrize("weather", WEATHERS)
+def test_no_mishap_gives_wrong_text_or_keeps_a_page_or_a_slot(weather, disaggregate):
+    seen = Counter()
+    for seed in range(25):
+        print("seed", seed)
+        cluster = Cluster(f"{weather} {seed}", disaggregate)
+        world, rng = cluster.world, cluster.rng
+        world.weather = WEATHERS[weather]
+        blows = [cluster.crash_decode, cluster.crash_prefill, cluster.freeze, cluster.cut, cluster.hand_over]
+        for blow in rng.choices(blows, k=5) + [cluster.abort] * 4:
+            world.after(rng.choice([0, 7, 14]) + rng.expovariate(1), blow)
+        world.run(STORM_SECONDS)
+        world.weather = Weather()
+        cluster.finish()
+        seen += world.seen
+    assert seen["handed off"]
+    assert disaggregate == "auto" or seen["lease ended"]
+
+
+def test_in_fair_weather_no_handoff_fails_or_waits_for_a_timeout():
+    for seed in range(25):
+        cluster = Cluster(seed, "always")
+        cluster.finish()
+        assert +cluster.world.seen and set(+cluster.world.seen) <= {"handed off", "not handed off"}, seed
+
+
+class Inbox(list):
+    __hash__ = object.__hash__
+    send = list.append
+
+
+def test_a_handoff_that_queues_for_longer_than_a_lease_is_kept_alive_by_renewals():
+    world, inbox = World(random.Random(0)), Inbox()
+    decode = DecodeWorker(world, EngineLimits(VOCAB, 900, 60, 16, 4, 4, 32), 8, disaggregate="always")
+    PrefillWorker(world, EngineLimits(VOCAB, 900, 60, 16, 1, 4, 1), 8, ADDRESSES[0])
+    for number in range(2):
+        order = GenerateRequest(number, [number] * 400, SamplingParams(1), prefill=ADDRESSES[0])
+        decode.after(0, partial(decode.role.receive, inbox, order))
+    world.run(60, until=lambda: len(inbox) == 2)
+    assert inbox[1].items[0].finish == "length"
+    assert inbox[1].items[0].start.queue_seconds > LEASE_SECONDS
+
+
+def test_a_probe_moves_kv_every_time_and_leaves_no_trace():
+    world, limits, inbox = World(random.Random(0)), EngineLimits(VOCAB, CONTEXT, 300, 1, 4, 0, 32), Inbox()
+    decode, prefill = DecodeWorker(world, limits, 8), PrefillWorker(world, limits, 8, ADDRESSES[0])
+    for number, failed_read in enumerate([0, 1, 0]):
+        world.weather = Weather(failed_read=failed_read)
+        decode.after(0, partial(decode.role.receive, inbox, Probe(number, ADDRESSES[0])))
+        world.run(2)
+    works, fails, healed = (message.items[0] for message in inbox)
+    assert (works.finish, works.failure, fails.finish, healed.finish) == ("stop", None, None, "stop")
+    assert f"{ADDRESSES[0]} failed while transferring: the read failed" in fails.failure.message
+    assert (decode.transfers.bytes_received, prefill.transfers.bytes_sent) == (0, 0)
+    for worker in (decode, prefill):
+        assert (worker.scheduler.prefill_tokens, worker.scheduler.dp_ranks[0].pages.match([0, 0], 2)) == (
+            0,
+            [],
+        )
+        worker.assert_idle()
+
+
+def test_a_late_copy_of_a_prefill_order_does_not_revive_a_lease_that_ended():
+    world, inbox = World(random.Random(0)), Inbox()
+    prefill = PrefillWorker(world, EngineLimits(VOCAB, CONTEXT, 20, 16, 4, 4, 32), 8, ADDRESSES[0])
+    for at in (0, LEASE_SECONDS + 2):
+        prefill.after(at, partial(prefill.role.receive, inbox, PrefillRequest(0, [1] * 8, 0, 8, ONE_RANK, 4)))
+    world.run(LEASE_SECONDS + 3)
+    ended, live = (message.lease for message in inbox if isinstance(message, KVChunk))
+    for lease in (ended, live):
+        prefill.role.receive(inbox, ConfirmLease(0, lease))
+    assert [message for message in inbox if isinstance(message, LeaseHeld)] == [LeaseHeld(0, live)]
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ((),),
+        ONE_RANK * 2,
+        (ONE_RANK[0] * 2,),
+        ((KVRegion("k", (0, 3), (0, 1), 1, "uint8"),),),
+        ((KVRegion("v", (0, 1), (0, 1), 1, "uint8"),),),
+    ],
+    ids=["nothing", "too many ranks", "more than a slot", "a layer too many", "another region"],
+)
+def test_an_order_for_kv_that_the_ranks_do_not_hold_is_refused(parts):
+    world, inbox = World(random.Random(0)), Inbox()
+    prefill = PrefillWorker(world, EngineLimits(VOCAB, CONTEXT, 20, 16, 4, 4, 32), 8, ADDRESSES[0])
+    prefill.role.receive(inbox, PrefillRequest(0, [1] * 8, 0, 8, parts, 4))
+    assert [message.failure.code for message in inbox] == ["mismatch"]
+    prefill.assert_idle()
+
+
+@pytest.mark.parametrize(("dp_size", "computed"), [(1, 12), (2, 1)])
+def test_only_a_worker_without_lanes_computes_a_short_prompt_itself(dp_size, computed):
+    world, limits, inbox = World(random.Random(0)), EngineLimits(VOCAB, CONTEXT, 20, 16, 4, 4, 32), Inbox()
+    decode = DecodeWorker(world, limits, 16, dp_size=dp_size)
+    PrefillWorker(world, limits, 8, ADDRESSES[0])
+    order = GenerateRequest(0, [1] * 12, SamplingParams(1), prefill=ADDRESSES[0])
+    decode.after(0, partial(decode.role.receive, inbox, order))
+    world.run(1)
+    assert decode.scheduler.prefill_tokens == computed
+    decode.assert_idle()
+
+
+@pytest.mark.parametrize("disaggregate", ["always", "auto"])
+def test_a_corrupt_chunk_fails_the_handoff_and_only_what_came_before_it_is_cached(disaggregate):
+    world, limits, inbox = World(random.Random(0)), EngineLimits(VOCAB, CONTEXT, 20, 16, 4, 4, 32), Inbox()
+    decode = DecodeWorker(world, limits, 16, LAYOUTS[1], disaggregate=disaggregate)
+    PrefillWorker(world, limits, 16, ADDRESSES[0])
+    reads = count()
+    world.chance = lambda mishap: mishap == "corruption" and next(reads) == 5  # a rank's, of the third chunk
+    order = GenerateRequest(0, [1] * 200, SamplingParams(1), prefill=ADDRESSES[0])
+    decode.after(0, partial(decode.role.receive, inbox, order))
+    world.run(5)
+    (output,) = inbox[0].items
+    if disaggregate == "always":
+        assert output.failure.code == "handoff"
+        assert "in positions 32 to 48, the KV differs" in output.failure.message
+        assert len(decode.scheduler.dp_ranks[0].pages.match(order.prompt, 200)) == 2
+    else:
+        assert output.tokens == undisturbed(order.prompt, order.params, CONTEXT)
+        assert (output.start.local_reason, decode.scheduler.prefill_tokens) == ("handoff_failed", 200 - 32)
+    decode.assert_idle()
+
+
+@pytest.mark.parametrize(
+    ("wrong", "fault"),
+    [
+        *((wrong, "outside its staging memory") for wrong in ({"dp_rank": 1}, {"slot": SLOTS}, {"end": 9})),
+        ({"checksums": ()}, "without its checksums"),
+    ],
+    ids=str,
+)
+def test_a_chunk_outside_the_peers_slots_or_without_checksums_is_not_read(wrong, fault):
+    world, limits, inbox = World(random.Random(0)), EngineLimits(VOCAB, CONTEXT, 20, 16, 4, 4, 32), Inbox()
+    decode = DecodeWorker(world, limits, 16, disaggregate="always")
+    PrefillWorker(world, limits, 8, ADDRESSES[0])
+    receive = decode.transfers.receive
+    decode.transfers.receive = lambda source, chunk: receive(source, replace(chunk, **wrong))
+    order = GenerateRequest(0, [1] * 12, SamplingParams(1), prefill=ADDRESSES[0])
+    decode.after(0, partial(decode.role.receive, inbox, order))
+    world.run(1)
+    assert fault in inbox[0].items[0].failure.message
+    decode.assert_idle()
+
+
+@pytest.mark.parametrize(
+    ("state", "option"),
+    [("bootstrapping", "bootstrap"), ("waiting", "waiting"), ("transferring", "waiting")],
+)
+def test_a_timeout_names_the_peer_the_state_and_the_option(state, option):
+    world, limits, inbox = World(random.Random(0)), EngineLimits(VOCAB, CONTEXT, 20, 16, 4, 4, 32), Inbox()
+    timeouts = {f"disaggregation_{option}_timeout": 2}
+    decode = DecodeWorker(world, limits, 8, disaggregate="always", **timeouts)
+    prefill = PrefillWorker(world, limits, 8, ADDRESSES[0])
+    world.weather = Weather(loss=state == "bootstrapping")
+    decode.after(
+        0,
+        partial(
+            decode.role.receive, inbox, GenerateRequest(0, [1] * 200, SamplingParams(1), prefill=ADDRESSES[0])
+        ),
+    )
+    if state == "transferring":
+        world.run(1, until=lambda: decode.transfers.bytes_received)
+    prefill.freeze(100)
+    world.run(1.9)
+    assert not inbox
+    world.run(2)
+    message = inbox[0].items[0].failure.message
+    assert f"{ADDRESSES[0]} failed while {state}" in message
+    assert f"2 s (--disaggregation-{option}-timeout)" in message
+    decode.assert_idle()

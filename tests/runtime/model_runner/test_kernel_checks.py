@@ -1,0 +1,115 @@
+"""A kernel that differs from torch is replaced or refused by name."""
+
+from functools import cache
+from unittest import mock
+
+import pytest
+
+from baton_runtime.checkpoint.files import Checkpoint
+from baton_runtime.kernels.fused import FusedKernels
+from baton_runtime.kernels.moe.fused import FusedExpertKernels
+from baton_runtime.layers.attention.interface import SplitAttention
+from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
+from baton_runtime.model_runner import backends, build
+from baton_runtime.model_runner.kernel_checks import attention, layers
+from baton_runtime.model_runner.kernel_checks.comparison import Comparison, FaultyKernel
+from baton_runtime.model_runner.kernel_checks.elementwise import check_elementwise
+from baton_runtime.models.registry import read_config
+from tests.support.kernels.compare import DEVICE, DTYPE
+from tests.support.models.checkpoints import write_checkpoint
+from tests.support.models.moe import SPARSE, write_sparse
+from tests.support.runners.in_process import load_engine
+
+SMALL = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    """The interpreter takes a second for what a GPU does in microseconds."""
+    monkeypatch.setattr(layers, "TOKENS", (1, 4))
+    monkeypatch.setattr(layers, "ROUTED_TOKENS", 8)
+    monkeypatch.setattr(attention, "STEPS", {"decoding": [(1, 70), (1, 3)], "prompts": [(9, 70), (7, 7)]})
+
+
+@pytest.fixture(scope="module")
+def loaded(tmp_path_factory):
+    @cache
+    def load(family):
+        model = (write_sparse if family in SPARSE else write_checkpoint)(
+            tmp_path_factory.mktemp(family), family, **SMALL
+        )
+        config = read_config(Checkpoint(model, None).config, None)
+        at = backends.fused_placement(config, DEVICE, DTYPE, "none")
+        with mock.patch.object(build, "place", lambda *given: at):
+            return load_engine(model, DEVICE, max_running_requests=2, max_total_tokens=64), config, at
+
+    return load
+
+
+def check_kernels(engine, config, at):
+    check_elementwise(Comparison(at), config, backends.attention_shapes(config, engine.limits, at))
+    layers.check_layers(Comparison(at), engine)
+
+
+def checked(name, engine, config, at):
+    given = config, engine.limits, at
+    return backends.checked_attention(backends.build_attention(name, *given), name, *given)
+
+
+@pytest.mark.parametrize("family", ["Qwen3", "deepseek-v3"])
+def test_sound_kernels_pass(loaded, family):
+    engine, config, at = loaded(family)
+    check_kernels(engine, config, at)
+    assert checked("triton", engine, config, at).name == "triton"
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "spoil", "named"),
+    [
+        (FusedKernels, "linear", lambda y: y * 1.1, r"the product of \d+ x 16 weights for 1 tokens"),
+        (FusedKernels, "rotate_and_store", lambda q: q.flip(0), "RoPE"),
+        (FusedKernels, "sample", lambda tokens: tokens ^ 1, "sampling"),
+        (FusedKernels, "checksum", lambda sums: sums + 1, "the checksum of KV"),
+        (FusedExpertKernels, "run", lambda _: lambda add_to: add_to, "the experts for 1 tokens"),
+        (
+            FusedExpertKernels,
+            "route",
+            lambda r: r._replace(experts=r.experts.flip(0)),
+            "the choice of experts",
+        ),
+    ],
+)
+def test_a_wrong_kernel_is_refused_by_name(loaded, monkeypatch, owner, method, spoil, named):
+    given, sound = loaded("Qwen3" if owner is FusedKernels else "deepseek-v3"), getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *args, **options: spoil(sound(*args, **options)))
+    with pytest.raises(FaultyKernel, match=f"^faulty kernel: {named} differs from torch on "):
+        check_kernels(*given)
+
+
+class Silent(TritonExtend):
+    name = "flashinfer"
+
+    def plan(self, layout):
+        return lambda q, keys, values, out: out.zero_()
+
+
+class Unfit(TritonExtend):
+    name = "flashinfer"
+
+    def plan(self, layout):
+        raise RuntimeError("no kernel image is available")
+
+
+@pytest.mark.parametrize(("kernel", "fault"), [(Silent, "differs from torch"), (Unfit, "does not run")])
+def test_faulty_flashinfer_gives_way_to_triton_unless_it_was_asked_for(loaded, monkeypatch, kernel, fault):
+    (engine, config, at), per_head = loaded("Qwen3"), backends._per_head
+
+    def with_fault(name, shape, at):
+        if name in ("triton", "torch"):
+            return per_head(name, shape, at)
+        return SplitAttention(kernel(shape, at.dtype, at.device), TritonDecode(shape, at.dtype, at.device))
+
+    monkeypatch.setattr(backends, "_per_head", with_fault)
+    assert checked("auto", engine, config, at).name == "triton"
+    with pytest.raises(FaultyKernel, match=f"flashinfer.triton attention for prompts {fault}"):
+        checked("flashinfer", engine, config, at)

@@ -1,0 +1,117 @@
+"""Families with windows, caps or joined matrices, against transformers."""
+
+from functools import cache
+
+import pytest
+import torch
+import transformers
+
+from baton_runtime.checkpoint.files import Checkpoint
+from baton_runtime.kernels.reference import Kernels
+from baton_runtime.models.registry import read_config
+from baton_runtime.protocol.messages import SamplingParams
+from baton_runtime.scheduler.scheduler import Scheduler
+from tests.support.models.checkpoints import assert_logits_match, greedy, random_prompts, relative_errors
+from tests.support.models.families import FAMILIES, SWITCH, uncached, wrap_as_meta_does, write_family
+from tests.support.models.quantizers import write_quantized
+from tests.support.processes.ranks import Ranks
+from tests.support.runners.in_process import across_a_handoff, generate, load_engine, recorded_logits
+
+OPTIONS = {"chunked_prefill_size": 27, "page_size": 8, "max_total_tokens": 1024}
+PROMPTS = random_prompts(1, 17, 38, 90)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return cache(lambda name: write_family(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with Ranks(2) as processes:
+        yield processes
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_chunks_a_handoff_and_a_cached_prefix_all_equal_transformers(checkpoint, name):
+    model = checkpoint(name)
+    engine, *recorded = recorded_logits(model, PROMPTS, 6, **OPTIONS)
+    assert_logits_match(model, PROMPTS, *recorded)
+    assert_logits_match(model, PROMPTS[2:3], *across_a_handoff(engine, PROMPTS[2], 4))
+
+    scheduler, longer = Scheduler(engine.limits), [*PROMPTS[-1][:75], 5, 6]
+    for prompt in (PROMPTS[-1], longer):
+        assert generate(engine, [prompt], SamplingParams(5), scheduler) == [greedy(model, prompt, 5)]
+    assert scheduler.prefill_tokens == 90 + 5
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        *((name, {"tp_size": 2}) for name in FAMILIES),
+        ("gemma2", {"tp_size": 2, "attn_dp_size": 2}),
+        ("llama4-mixed", {"pp_size": 2}),
+        ("llama4-mixed", {"tp_size": 2, "attn_dp_size": 2, "ep_size": 2, "moe_a2a_backend": "torch"}),
+    ],
+    ids=str,
+)
+def test_two_ranks_give_the_logits_of_transformers(ranks, checkpoint, name, layout):
+    model, prompts = checkpoint(name), PROMPTS[1:3]
+    replica = ranks.load(model, **layout, **OPTIONS, max_running_requests=4)
+    assert_logits_match(model, prompts, *replica.recorded_logits(prompts, 4))
+
+
+@pytest.mark.parametrize("name", ["gemma2", "glm4", "phi3", "llama4-scout"])
+@pytest.mark.parametrize("option", [{"quantization": "fp8"}, {"kv_cache_dtype": "fp8_e4m3"}], ids=str)
+def test_fp8_only_rounds(checkpoint, name, option):
+    _, *recorded = recorded_logits(checkpoint(name), PROMPTS, 4, **OPTIONS, **option)
+    assert 1e-3 < relative_errors(checkpoint(name), PROMPTS, *recorded).median() < 0.25
+
+
+@pytest.mark.parametrize(("name", "form"), [("phi3", "awq"), ("phi3", "fp8-blocks"), ("glm4", "fp8-tensor")])
+def test_ranks_read_their_parts_of_joined_quantized_matrices(ranks, tmp_path, name, form):
+    source, plain = (
+        write_family(tmp_path / "source", name, intermediate_size=128, head_dim=32),
+        str(tmp_path / "plain"),
+    )
+    packed = write_quantized(source, tmp_path / "packed", form, block=32, dequantized=plain)
+    replica = ranks.load(packed, tp_size=2, **OPTIONS)
+    assert_logits_match(plain, PROMPTS[2:3], *replica.recorded_logits(PROMPTS[2:3], 3))
+
+
+def test_longrope_switches_where_transformers_does_and_shares_no_prefix_across_the_switch(checkpoint):
+    model = checkpoint("phi3-longrope")
+    engine = load_engine(model, **OPTIONS)
+    scheduler = Scheduler(engine.limits)
+    for length, count in [(SWITCH - 4, 5), (SWITCH - 4, 9), (SWITCH, 3), (SWITCH + 1, 3), (40, 3)]:
+        prompt = PROMPTS[-1][:length]
+        assert generate(engine, [prompt], SamplingParams(count), scheduler) == [
+            uncached(model, prompt, count)
+        ]
+    assert scheduler.prefill_tokens < 2 * SWITCH + 40  # each variant's prefix was computed once
+
+
+@pytest.mark.parametrize("name", ["gemma2", "mistral"])
+def test_a_norm_in_bfloat16_rounds_where_transformers_does(checkpoint, tmp_path, name):
+    """Gemma's adds 1 to its weight, and multiplies, in float32."""
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(name), dtype=torch.bfloat16)
+    theirs.save_pretrained(tmp_path)
+    ours = load_engine(tmp_path, dtype="bfloat16", **OPTIONS).model
+    x = torch.randn(9, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    norm = ours.mlps[0].input.norm
+    own = getattr(theirs.model.layers[0], ours._config.layer_names.mlp_norm)
+    torch.testing.assert_close(Kernels().rms_norm(x, norm), own(x).detach(), atol=0, rtol=0)
+
+
+def test_llama4_loads_from_beside_its_vision_tower(checkpoint, tmp_path):
+    text = checkpoint("llama4-scout")
+    engine = load_engine(wrap_as_meta_does(text, tmp_path), **OPTIONS)
+    assert generate(engine, PROMPTS[-1:], SamplingParams(5)) == [greedy(text, PROMPTS[-1], 5)]
+
+
+def test_a_null_window_is_none_and_an_absent_one_is_the_default(checkpoint):
+    config = Checkpoint(checkpoint("mistral"), None).config | {"max_position_embeddings": 8192}
+    assert read_config(config | {"sliding_window": None}, None).window is None
+    del config["sliding_window"]
+    assert read_config(config, None).windowed_layers == (0, 1)
+    assert read_config(config, 4096).windowed_layers == ()

@@ -1,0 +1,16 @@
+"""The real SmolVLM, on pictures that are drawn here."""
+
+from PIL import Image, ImageDraw
+
+from tests.support.models.vision import SMOLVLM, ask, reference_answer, request_for, run, served
+from tests.support.runners.in_process import load_engine
+
+
+def test_it_describes_a_picture_as_under_transformers():
+    picture = Image.new("RGB", (400, 300), "white")
+    ImageDraw.Draw(picture).ellipse((100, 50, 300, 250), "red")
+    chat = ask(picture, "What shape and color is this?", detail="low")
+    engine = load_engine(SMOLVLM, max_total_tokens=256, chunked_prefill_size=48)
+    (output,) = run(engine, [request_for(SMOLVLM, chat, 7)])
+    assert output == reference_answer(SMOLVLM, chat, 7, do_image_splitting=False)[0]
+    assert "circle" in served(SMOLVLM).model.decode(output).lower()

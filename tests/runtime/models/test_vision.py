@@ -1,0 +1,127 @@
+"""Vision models in one engine, against transformers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from baton_runtime.checkpoint.files import Checkpoint
+from baton_runtime.models.registry import read_config
+from baton_runtime.options import ConfigurationError
+from baton_runtime.protocol.block_hash import keyed, prefix_hashes
+from baton_runtime.scheduler.scheduler import Scheduler
+from tests.support.models.checkpoints import edit_config
+from tests.support.models.vision import (
+    FAMILIES,
+    ask,
+    chats,
+    noise,
+    planned,
+    recorded_logits,
+    reference_answer,
+    reference_logits,
+    request_for,
+    run,
+    write_vision,
+)
+from tests.support.runners.in_process import load_engine
+
+COUNT = 6
+
+
+@pytest.mark.parametrize("chunk", [512, 7])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_are_transformers_and_each_image_is_encoded_once(vision_model, family, chunk):
+    model = vision_model(family)
+    engine, outputs, logits = recorded_logits(model, chats(), COUNT, chunked_prefill_size=chunk)
+    for chat, output, ours in zip(chats(), outputs, logits, strict=True):
+        tokens, theirs = reference_answer(model, chat, COUNT)
+        torch.testing.assert_close(ours, theirs, atol=3e-4, rtol=0)
+        assert output == tokens
+    assert engine.mm_encoder.encoded == sum(len(planned(model, chat).images) for chat in chats())
+
+
+def test_an_encoded_image_is_shared_only_within_a_cache_salt(vision_model):
+    model, chat, counts = vision_model("Qwen2VL"), ask("t5 ", noise(200, 190), " t6"), []
+    engine = load_engine(model)
+    for salt in (b"", b"a" * 32, b"a" * 32):
+        request = request_for(model, chat, 1)
+        request.cache_salt = salt
+        run(engine, [request], Scheduler(engine.limits))
+        counts.append(engine.mm_encoder.encoded)
+    assert counts == [1, 2, 2]
+
+
+@pytest.mark.parametrize("page_size", [1, 16])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_prefix_cache_tells_images_apart_and_keeps_positions(vision_model, family, page_size):
+    model, picture = vision_model(family), noise(200, 190)
+    engine = load_engine(model, page_size=page_size)
+    scheduler = Scheduler(engine.limits)
+    asked = [ask("t5 ", picture, " t6"), ask("t5 ", picture, " t7 t8"), ask("t5 ", noise(200, 190, 1), " t6")]
+    first, again, other = requests = [request_for(model, chat, COUNT) for chat in asked]
+    assert first.tokens == other.tokens
+    for chat, request in zip(asked, requests, strict=True):
+        assert run(engine, [request], scheduler) == [reference_answer(model, chat, COUNT)[0]]
+    assert again.cached > first.images[-1].end - page_size
+    assert other.cached <= other.images[0].start
+    assert engine.mm_encoder.encoded == len(first.images) + len(other.images)
+    block = scheduler.dp_ranks[0].pages.block_tokens
+    known_to_routers = prefix_hashes(keyed(first.tokens[:-1], first.images), block)
+    assert set(known_to_routers) <= set(scheduler.kv_events.digests())
+
+
+def test_a_preempted_request_goes_on_at_its_positions(vision_model):
+    model = vision_model("Qwen2VL")
+    engine = load_engine(model, max_total_tokens=80, page_size=4)
+    scheduler, asked = Scheduler(engine.limits), [ask(noise(140, 110, seed), " t6") for seed in range(3)]
+    outputs = run(engine, [request_for(model, chat, 24) for chat in asked], scheduler)
+    assert scheduler.preemptions
+    assert outputs == [reference_answer(model, chat, 24)[0] for chat in asked]
+
+
+def test_the_largest_image_can_be_rehearsed(vision_model):
+    model, chat = vision_model("Qwen2_5_VL"), chats()[0]
+    engine = load_engine(model, chunked_prefill_size=16, max_running_requests=2)
+    engine.warm_up()
+    assert run(engine, [request_for(model, chat, COUNT)]) == [reference_answer(model, chat, COUNT)[0]]
+
+
+def test_qwens_own_flat_config_and_either_naming_of_tensors_are_read(vision_model, tmp_path):
+    model, chat = shutil.copytree(vision_model("Qwen2_5_VL"), tmp_path / "model"), chats()[0]
+    text = json.loads((model / "config.json").read_text())["text_config"]
+    rope = text.pop("rope_parameters")
+    text |= {"rope_theta": rope["rope_theta"], "model_type": "qwen2_5_vl"}
+    text["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+    edit_config(model, drop=["text_config"], **text)
+    tensors = load_file(model / "model.safetensors")
+    assert "visual.merger.ln_q.weight" in tensors
+    nested = {"model": "model.language_model", "visual": "model.visual", "lm_head": "lm_head"}
+    renamed = {nested[n.split(".")[0]] + n[n.index(".") :]: t.clone() for n, t in tensors.items()}
+    save_file(renamed, model / "model.safetensors")
+    expected, _ = reference_answer(vision_model("Qwen2_5_VL"), chat, COUNT)
+    assert run(load_engine(model), [request_for(vision_model("Qwen2_5_VL"), chat, COUNT)]) == [expected]
+
+
+def test_smolvlms_own_architecture_is_idefics3(tmp_path):
+    model, chat = write_vision(tmp_path, "SmolVLM"), chats()[0]
+    assert run(load_engine(model), [request_for(model, chat, COUNT)]) == [
+        reference_answer(model, chat, COUNT)[0]
+    ]
+
+
+def test_quantizing_leaves_the_encoder_as_it_is(vision_model):
+    model, chat = vision_model("Qwen2VL"), chats()[0]
+    engine, (output,), (ours,) = recorded_logits(model, [chat], COUNT, quantization="fp8")
+    theirs = reference_logits(model, chat, output)
+    assert 1e-3 < (ours - theirs).norm() / theirs.norm() < 0.2
+    assert engine.model.tower.layers[0].qkv.weight.dtype == torch.float32
+
+
+def test_a_checkpoint_without_its_image_processor_is_refused(vision_model, tmp_path):
+    shutil.copy(Path(vision_model("Qwen2VL"), "config.json"), tmp_path)
+    with pytest.raises(ConfigurationError, match=r"no preprocessor_config\.json"):
+        read_config(Checkpoint(str(tmp_path), None).config, None)

@@ -1,0 +1,118 @@
+"""Placement, as pure code."""
+
+import random
+from collections import Counter
+from functools import partial
+
+import pytest
+
+from baton_runtime.load import WorkerLoad
+from baton_runtime.protocol.block_hash import prefix_hashes
+from baton_runtime.protocol.messages import LoadReport
+from baton_runtime.router.workers.placement import View, choose
+from benchmarks import placement as benchmark
+from tests.support.fakes.worker import INFO
+
+PROMPT = list(range(4096))
+DIGESTS = prefix_hashes(PROMPT, INFO.block_tokens)
+
+
+def view(cached=(), **load) -> View:
+    made = View(INFO)
+    made.update(LoadReport(WorkerLoad(**load), list(cached)), 0)
+    return made
+
+
+def choices(views: list[View], prompt=PROMPT) -> Counter:
+    rng, digests = random.Random(0), prefix_hashes(prompt, INFO.block_tokens)
+    return Counter(views.index(choose(views, lambda _: digests, rng)) for _ in range(100))
+
+
+def test_the_longest_prefix_wins_over_a_little_load():
+    assert choices([view(), view(DIGESTS[:100]), view(DIGESTS, running=3)]) == {2: 100}
+
+
+def test_a_prefix_counts_only_up_to_its_first_gap():
+    assert view(DIGESTS[:3] + DIGESTS[4:]).cached_tokens(DIGESTS) == 3 * INFO.block_tokens
+
+
+def test_an_evicted_prefix_is_forgotten():
+    worker = view(DIGESTS)
+    worker.update(LoadReport(WorkerLoad(), evicted=DIGESTS[2:]), 1)
+    assert worker.cached_tokens(DIGESTS) == 2 * INFO.block_tokens
+
+
+@pytest.mark.parametrize("load", [{"running": 5}, {"pending_tokens": 50_000}])
+def test_with_equal_prefixes_the_lighter_worker_wins(load):
+    assert choices([view(**load), view()]) == {1: 100}
+
+
+def test_ties_are_spread_so_that_routers_do_not_herd():
+    assert min(choices([view() for _ in range(4)])[index] for index in range(4)) > 10
+
+
+def test_a_popular_prefix_spreads_instead_of_burying_one_worker():
+    prompt = list(range(100_000))
+    digests, views, rng = prefix_hashes(prompt, 16), [view() for _ in range(4)], random.Random(0)
+    for _ in range(100):
+        choose(views, lambda _: digests, rng).claim(digests, len(prompt))
+    assert max(worker.requests for worker in views) <= 1.5 * 25 + 5
+
+
+def test_what_was_just_sent_counts_until_reports_can_show_it():
+    worker = view()
+    worker.claim(DIGESTS, len(PROMPT))
+    assert (worker.requests, worker.pending_tokens, worker.cached_tokens(DIGESTS)) == (1, 4096, 4096)
+    worker.update(LoadReport(WorkerLoad(running=3)), 1)
+    assert worker.requests == 3
+    worker.release(DIGESTS)
+    assert worker.requests == 2
+    worker.update(LoadReport(WorkerLoad()), 2)
+    assert worker.cached_tokens(DIGESTS) == 4096
+    worker.update(LoadReport(WorkerLoad()), 3)
+    assert worker.cached_tokens(DIGESTS) == 0
+
+
+@pytest.mark.parametrize(("rate", "swamped"), [(1_000, True), (15_000, False)])
+def test_a_backlog_swamps_a_worker_by_the_rate_it_has_shown(rate, swamped):
+    worker = view()
+    for second in range(1, 5):
+        worker.update(LoadReport(WorkerLoad(pending_tokens=20_000, prefill_tokens=rate * second)), second)
+    assert worker.swamped is swamped
+
+
+def test_light_traffic_is_not_mistaken_for_a_slow_worker():
+    worker = view()
+    for second in range(1, 20):
+        worker.update(LoadReport(WorkerLoad(pending_tokens=500, prefill_tokens=1000 * second)), second)
+    worker.claim(DIGESTS, 50_000)
+    assert not worker.swamped
+
+
+def conversations(rng: random.Random) -> list[benchmark.Request]:
+    """Chats of six turns that all share their first block."""
+    trace, new_block = [], partial(rng.getrandbits, 60)
+    for _ in range(300):
+        at, blocks = rng.uniform(0, 300), [0]
+        for _ in range(6):
+            blocks = blocks + [new_block() for _ in range(rng.randint(1, 8))]
+            trace.append(benchmark.Request(at, len(blocks) * benchmark.BLOCK_TOKENS + 1, 300, blocks))
+            at += rng.uniform(10, 40)
+    return sorted(trace)
+
+
+@pytest.mark.parametrize("routers", [1, 4])
+def test_conversations_hit_nearly_as_in_one_pooled_cache_with_even_load(routers):
+    trace = conversations(random.Random(0))
+    pooled = benchmark.pooled_hit_rate(trace, 8 * 600)
+    placed = benchmark.simulate(trace, 8, 600, routers, decodes=True)
+    assert placed.hit_rate >= 0.9 * pooled
+    assert max(placed.imbalance.values()) <= 1.25
+    assert benchmark.simulate(trace, 8, 600, 0, decodes=True).hit_rate < 0.6 * pooled
+
+
+def test_requests_that_still_wait_on_decode_workers_swamp_no_prefill_worker():
+    worker = view()
+    for _ in range(worker.room + 1):
+        worker.claim(DIGESTS, 1000)
+    assert not worker.swamped

@@ -1,0 +1,122 @@
+"""The real scheduler against a fake device, under seeded random arrivals, aborts and timing."""
+
+import random
+from collections import Counter, deque
+
+import pytest
+
+from baton_runtime.protocol.block_hash import prefix_hashes
+from baton_runtime.protocol.messages import SamplingParams
+from baton_runtime.scheduler.limits import EngineLimits
+from baton_runtime.scheduler.request import Request, RequestStatus
+from baton_runtime.scheduler.scheduler import Scheduler
+from tests.support.fakes.device import VOCAB, Device, random_limits, random_orders, scores_of, undisturbed
+
+CONTEXT = 200
+
+
+def play(seed, seen, dp_size, pp_size):
+    rng = random.Random(seed)
+    scheduler = Scheduler(random_limits(rng, CONTEXT), dp_size, pp_size)
+    device, launched, finished = Device(scheduler), deque(), deque()
+    orders, requests, aborted = list(random_orders(rng, 20, CONTEXT)), {}, set()
+    abort_rate = rng.choice([0, 0.003, 0.02])
+    for _ in range(50_000):
+        if not (orders or scheduler.active or scheduler.waiting):
+            break
+        if orders and rng.random() < 0.1:
+            prompt, params = orders.pop(0)
+            expected = undisturbed(prompt, params, CONTEXT)
+            resumed = expected[: rng.choice([0, 0, rng.randrange(len(expected) or 1)])]
+            requests[request := Request.to_generate(prompt, resumed, params, CONTEXT)] = expected
+            scheduler.add(request)
+        live = [*scheduler.active, *scheduler.waiting]
+        # A preempted request stays in that state for two steps at most, so chance alone would rarely find it.
+        preempted = [request for request in live if request.state is RequestStatus.PREEMPTED]
+        if live and rng.random() < abort_rate * (30 if preempted else 1):
+            aborted.add(victim := rng.choice(preempted or live))
+            seen[victim.state] += 1
+            scheduler.end(victim)
+        while rng.random() < 0.8 and (steps := scheduler.schedule()):
+            launched.append(steps)
+            seen["busy lanes", sum(bool(step.rows) for step in steps)] += 1
+        if launched and rng.random() < 0.7:
+            finished.append(device.run(launched.popleft()))
+        if finished and rng.random() < 0.7:
+            seen["in flight", scheduler.steps_in_flight] += 1
+            assert aborted.isdisjoint(scheduler.commit(finished.popleft()))
+            device.audit()
+    device.assert_idle()
+    for request, expected in requests.items():
+        output = request.tokens[request.prompt_length :]
+        assert output == (expected[: len(output)] if request in aborted else expected)
+        if request not in aborted:
+            stopped = output and output[-1] in request.params.stop_token_ids
+            assert request.finish == ("stop" if stopped else "length")
+            if request.scoring:
+                assert request.scoring.scores == scores_of(request.tokens[: request.prompt_length])
+                seen["scored"] += 1
+        seen["cache hits"] += request.cached > 0
+    seen["preemptions"] += scheduler.preemptions
+
+
+@pytest.mark.parametrize(("dp_size", "pp_size", "seeds"), [(1, 1, 80), (3, 1, 20), (1, 4, 20), (2, 2, 20)])
+def test_pages_have_one_owner_and_outputs_are_undisturbed_whatever_the_order_of_events(
+    dp_size, pp_size, seeds
+):
+    seen = Counter()
+    for seed in range(seeds):
+        print("seed", seed)
+        play(seed, seen, dp_size, pp_size)
+    wanted = (
+        RequestStatus.WAITING,
+        RequestStatus.RUNNING,
+        RequestStatus.PREEMPTED,
+        ("in flight", max(2, pp_size)),
+        *(("busy lanes", count + 1) for count in range(dp_size)),
+        "cache hits",
+        "preemptions",
+        "scored",
+    )
+    assert all(seen[case] for case in wanted), seen
+
+
+def accepted_of_a_burst(scheduler, length=10):
+    count = 0
+    while not scheduler.is_full:
+        scheduler.add(Request.to_generate([count % VOCAB] * length, [], SamplingParams(5), CONTEXT))
+        count += 1
+    return count
+
+
+@pytest.mark.parametrize(("running", "queued"), [(4, 2), (4, 0), (1, 5), (2, 2)])
+def test_a_burst_fills_the_batch_and_then_the_queue(running, queued):
+    scheduler = Scheduler(EngineLimits(VOCAB, CONTEXT, 100, 16, running, queued, 512))
+    assert accepted_of_a_burst(scheduler) == running + queued
+    scheduler.schedule()
+    assert scheduler.is_full
+
+
+def test_requests_that_have_a_row_but_no_pages_count_as_queued():
+    scheduler = Scheduler(EngineLimits(VOCAB, CONTEXT, 14, 16, 8, 2, 512))
+    assert accepted_of_a_burst(scheduler, length=6 * 16) == 2 + 2
+
+
+def test_an_ended_requests_place_is_free_while_a_step_still_pins_it():
+    scheduler = Scheduler(EngineLimits(VOCAB, CONTEXT, 100, 16, 2, 1, 512))
+    accepted_of_a_burst(scheduler)
+    scheduler.schedule()
+    scheduler.end(next(iter(scheduler.active)))
+    assert accepted_of_a_burst(scheduler) == 1
+
+
+def test_a_prefix_is_shared_only_under_the_same_salt_to_its_last_bit():
+    scheduler = Scheduler(EngineLimits(VOCAB, CONTEXT, 100, 16, 2, 1, 512))
+    device, salts, requests = Device(scheduler), [b"", b"\x01" + bytes(31), b"\x01" + bytes(30) + b"\x01"], []
+    for salt in salts * 2:
+        requests.append(Request.to_generate([1] * 70, [], SamplingParams(1, cache_salt=salt), CONTEXT))
+        scheduler.add(requests[-1])
+        while steps := scheduler.schedule():
+            scheduler.commit(device.run(steps))
+    assert [request.cached for request in requests] == [0, 0, 0, 64, 64, 64]
+    assert sorted(scheduler.kv_events.digests()) == sorted(prefix_hashes(r.keys, 64)[0] for r in requests[:3])

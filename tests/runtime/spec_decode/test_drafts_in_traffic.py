@@ -1,0 +1,114 @@
+"""Requests of every kind come, share prefixes, are preempted and are aborted, while the depth changes."""
+
+import random
+import time
+from unittest import mock
+
+import pytest
+
+from baton_runtime.protocol.messages import Abort, GenerateRequest, SamplingParams
+from baton_runtime.sampling import grammar
+from baton_runtime.worker.decode import DecodeRole
+from tests.support.models.checkpoints import write_checkpoint
+from tests.support.runners.in_process import Answer, Router, generate, load_engine, serve
+from tests.support.runners.processed_drafts import (
+    FEATURES,
+    VOCAB,
+    assert_alike,
+    follow_grammars,
+    masks_late_by_chance,
+)
+from tests.support.runners.speculation import (
+    FixedPace,
+    assert_cached_draft_kv_is_the_models,
+    drafting_for_itself,
+    paced,
+    spoil_draft_kv,
+)
+
+TIGHT = {"page_size": 4, "chunked_prefill_size": 8, "max_total_tokens": 64, "max_running_requests": 4}
+BREAKING = {"grammar": "start: /[a-f]{6}[yz]/"}  # no token has those letters
+KINDS = [{}, BREAKING, {}, FEATURES["grammar"], {}, FEATURES["all"]]
+REQUESTS = 36
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("letters"), vocab_size=VOCAB)
+
+
+def random_order(rng, texts):
+    """About half of the prompts begin with a recent request's prompt and output."""
+    params = SamplingParams(rng.randint(1, 40), 1.0, seed=rng.randrange(9), **KINDS[len(texts) % len(KINDS)])
+    shared = rng.choice(texts[-6:])[:30] if texts and rng.random() < 0.5 else []
+    return shared + rng.choices(range(VOCAB), k=rng.randint(1, 5)), [], params
+
+
+def traffic(engine, scheduler, rng, after_step):
+    """The orders, and what a router heard of each before it ended or was aborted."""
+    orders, answers, waits = [], [], []
+    decodes, router = DecodeRole(scheduler, None, False, time.monotonic), Router(answers)
+    while len(orders) < REQUESTS or scheduler.active or scheduler.waiting:
+        if len(orders) < REQUESTS and rng.random() < 0.1:
+            texts = [order[0] + answer.tokens for order, answer in zip(orders, answers, strict=True)]
+            prompt, output, params = order = random_order(rng, texts)
+            decodes.receive(router, GenerateRequest(len(orders), prompt, params, output, attempt=1))
+            orders.append(order)
+            answers.append(Answer())
+        if orders and rng.random() < 0.03:
+            decodes.receive(router, Abort(len(orders) - rng.randint(1, 4)))
+        while steps := scheduler.schedule():
+            waits.append(engine.launch(steps[0]))
+        assert waits or not (scheduler.active or scheduler.waiting), "the scheduler is stuck"
+        if waits:
+            decodes.progress(scheduler.commit([waits.pop(0)()]))
+            after_step()
+    return orders, answers
+
+
+def see_tokens_late(engine):
+    """As on a GPU, where shaping hears of a step's tokens only when the next one needs them."""
+    report = engine._report
+
+    def reporting(*given):
+        with mock.patch.object(engine.logits_processors, "catch_up", lambda: None):
+            return report(*given)
+
+    engine._report = reporting
+
+
+@pytest.mark.parametrize(("algorithm", "seed"), [("NGRAM", 0), ("STANDALONE", 1)])
+def test_answers_are_those_of_plain_steps_and_no_page_is_lost(model, monkeypatch, algorithm, seed):
+    monkeypatch.setattr(grammar, "PATIENCE_SECONDS", 60)
+    rng, options = random.Random(seed), drafting_for_itself(algorithm, model)
+    see_tokens_late(engine := follow_grammars(load_engine(model, **TIGHT, **options)))
+    spoil_draft_kv(engine)
+    depths = [depth for depth in (0, 0, 1, 2, 4) * 4 for depth in [depth] * rng.choice([1, 2, 9])]
+    scheduler = paced(engine.limits, *depths)
+
+    def check_the_cache():
+        if algorithm == "STANDALONE" and scheduler.generated_tokens > 50:
+            assert_cached_draft_kv_is_the_models(engine, scheduler.dp_ranks[0])
+
+    with masks_late_by_chance(rng):
+        orders, answers = traffic(engine, scheduler, rng, check_the_cache)
+    expected = serve(follow_grammars(load_engine(model, context_length=engine.limits.context_length)), orders)
+    for whole, answer in zip(expected, answers, strict=True):
+        if not (answer.finish or answer.failure):
+            count = len(answer.tokens)
+            whole.tokens[count:], whole.scores[count:], whole.finish, whole.failure = [], [], None, None
+    assert_alike(answers, expected)
+    ends = {answer.finish or (answer.failure and answer.failure.code) for answer in answers}
+    assert ends == {"length", "stop", "grammar", None}
+    assert scheduler.preemptions and scheduler.accepted_draft_tokens and not scheduler.pages_in_use
+
+
+def test_a_page_that_is_used_again_no_longer_counts_as_lacking_draft_kv(model):
+    options = drafting_for_itself("STANDALONE", model)
+    engine = load_engine(model, **TIGHT | {"max_total_tokens": 24}, **options)
+    (dp_rank,) = (scheduler := paced(engine.limits, 0)).dp_size
+    generate(engine, [[1]], SamplingParams(21), scheduler)
+    assert len(dp_rank.undrafted) == 5
+    scheduler.draft_length = FixedPace([4])
+    generate(engine, [[2] * 20], SamplingParams(4), scheduler)
+    assert dp_rank.undrafted.isdisjoint(dp_rank.pages.match([2] * 20, 20))

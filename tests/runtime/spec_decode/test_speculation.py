@@ -1,0 +1,372 @@
+"""Speculating engines give the tokens of plain ones, and their drafters draft what their papers say."""
+
+import shutil
+from collections import Counter
+from contextlib import contextmanager
+from functools import cache
+from unittest import mock
+
+import pytest
+import torch
+
+from baton_runtime.checkpoint.files import Checkpoint
+from baton_runtime.models.registry import read_config
+from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.protocol.messages import SamplingParams
+from baton_runtime.scheduler.output import ScheduledBatch
+from baton_runtime.spec_decode import ngram
+from baton_runtime.spec_decode.setup import check_speculation
+from tests.support.models.checkpoints import edit_config, greedy, random_prompts, reference, write_checkpoint
+from tests.support.models.eagle import COUNT, PROMPTS, write_drafter
+from tests.support.models.quantizers import write_quantized
+from tests.support.processes.ranks import Ranks
+from tests.support.runners.in_process import DEVICE, generate, load_engine, serve
+from tests.support.runners.speculation import FixedPace, paced, spoil_draft_kv
+
+HEADS = ["EAGLE", "EAGLE3", "NEXTN:deepseek-v3", "NEXTN:glm4-moe"]
+SMALL = {"page_size": 4, "chunked_prefill_size": 7, "max_total_tokens": 512, "max_running_requests": 8}
+
+
+@pytest.fixture(scope="module")
+def case(tmp_path_factory):
+    return cache(lambda name: write_drafter(tmp_path_factory.mktemp("case"), name))
+
+
+@pytest.fixture(scope="module")
+def engines(case):
+    """With and without speculation."""
+
+    @cache
+    def both(name):
+        model, options, _ = case(name)
+        return load_engine(model, **SMALL, **options), load_engine(model, **SMALL)
+
+    return both
+
+
+@contextmanager
+def recording_drafts(engine):
+    """The first sequence's position and drafts, in each step."""
+    propose, seen = engine._drafter.propose, []
+
+    def recording(round):
+        seen.append((int(round.positions[0, 0]), (drafts := propose(round))[0].tolist()))
+        return drafts
+
+    with mock.patch.object(engine._drafter, "propose", recording):
+        yield seen
+
+
+def assert_drafted_by(head, text, seen):
+    inside = [(last, drafts) for last, drafts in seen if last + len(drafts) < len(text) - 1]
+    assert len(inside) > 3
+    assert inside == [(last, head.drafts(text[: last + 1], len(drafts))) for last, drafts in inside]
+
+
+@pytest.mark.parametrize("name", ["NGRAM", "STANDALONE", *HEADS])
+def test_drafts_change_no_answer(engines, name):
+    engine, plain = engines(name)
+    settings = [
+        SamplingParams(COUNT),
+        SamplingParams(COUNT - 5, 0.3, top_k=20, top_p=0.9, seed=3),
+        SamplingParams(13, 1.0, seed=4, repetition_penalty=1.5, top_logprobs=2),
+        SamplingParams(1),
+        SamplingParams(2),
+    ]
+    orders = [(prompt, [], params) for prompt, params in zip(PROMPTS * 2, settings, strict=False)]
+    expected, answers = serve(plain, orders), serve(engine, orders, scheduler := paced(engine.limits))
+    assert [(a.tokens, a.finish) for a in answers] == [(a.tokens, a.finish) for a in expected]
+    assert [s.logprob for s in answers[2].scores] == pytest.approx(
+        [s.logprob for s in expected[2].scores], abs=1e-4
+    )
+    assert scheduler.draft_tokens and not scheduler.pages_in_use
+    assert scheduler.generated_tokens == sum(len(answer.tokens) for answer in answers)
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_a_trained_head_drafts_as_its_reference_does_and_is_accepted(case, engines, name):
+    (model, _, head), (engine, _) = case(name), engines(name)
+    with recording_drafts(engine) as seen:
+        (output,) = generate(engine, PROMPTS[:1], SamplingParams(COUNT), scheduler := paced(engine.limits))
+    assert output == greedy(model, PROMPTS[0], COUNT)
+    assert scheduler.draft_length.first_accepted > 0.6  # chance is 1 in 512
+    assert_drafted_by(head, PROMPTS[0] + output, seen)
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_a_head_gets_from_a_prefill_worker_the_kv_that_it_would_compute_itself(case, name):
+    (model, options, _), prompt = case(name), PROMPTS[0][:8]
+    prefill, decode = (load_engine(model, samples=samples, **SMALL, **options) for samples in (False, True))
+    for engine in (prefill, decode):
+        spoil_draft_kv(engine)
+        engine.launch(ScheduledBatch([0], [5], [5], prompt[:5], new_pages=[(0, 0, [0, 1])]))()
+        engine.launch(ScheduledBatch([0], [8], [3], prompt[5:]))()
+    prefill.pool.pack([0, 1], 0, 8, packed := torch.empty(8 * prefill.pool.token_bytes, dtype=torch.uint8))
+    decode.pool.unpack([3, 2], 0, 8, packed)
+    for (layer,) in decode._drafter.cache.values():
+        torch.testing.assert_close(layer[[3, 2]], layer[[0, 1]])
+
+
+def test_a_head_goes_on_from_where_shaping_ends_a_run(case, engines):
+    (model, _, head), (engine, _) = case("EAGLE"), engines("EAGLE")
+    params = SamplingParams(COUNT, logit_bias=((greedy(model, PROMPTS[0], COUNT)[3], -100),))
+    with recording_drafts(engine) as seen:
+        (output,) = generate(engine, PROMPTS[:1], params, paced(engine.limits, 4))
+    assert_drafted_by(head, PROMPTS[0] + output, seen)
+
+
+@pytest.mark.parametrize("name", HEADS[2:])
+def test_a_quantized_nextn_layer_drafts_as_its_dequantized_copy_does(case, tmp_path, name):
+    model, options, _ = case(name)
+    packed = write_quantized(model, tmp_path / "packed", "fp8-blocks", 32, dequantized=tmp_path / "plain")
+
+    def drafts_of(folder):
+        engine, seen = load_engine(folder, **SMALL, **options), []
+        propose = engine._drafter.propose
+        engine._drafter.propose = lambda round: seen.append(drafts := propose(round)) or drafts
+        generate(engine, PROMPTS[:1], SamplingParams(8), paced(engine.limits, 4))
+        return torch.cat(seen).tolist()
+
+    assert drafts_of(packed) == drafts_of(tmp_path / "plain")
+
+
+def test_a_draft_model_shares_the_noise_and_its_kv_is_cached_with_the_prefix(engines):
+    (engine, _), (prompt,) = engines("STANDALONE"), random_prompts(40)
+    scheduler = paced(engine.limits)
+    (first,) = generate(engine, [prompt], SamplingParams(30, 1.0, seed=1), scheduler)
+    generate(engine, [[*prompt, *first, 5]], SamplingParams(30, 1.0, seed=2), scheduler)
+    assert scheduler.prefill_tokens < len(prompt) + 8
+    assert scheduler.accepted_draft_tokens == scheduler.draft_tokens > 30
+
+
+def test_a_draft_model_rests_in_plain_steps_and_catches_up_also_on_cached_pages(engines):
+    (engine, plain), passes = engines("STANDALONE"), []
+    scheduler, params = paced(engine.limits, 0), SamplingParams(30, 1.0, top_k=9, top_p=0.9, seed=1)
+    spoil_draft_kv(engine)
+    with engine._drafter._draft.register_forward_hook(lambda *_: passes.append(1)):
+        (first,) = generate(engine, PROMPTS[:1], params, scheduler)
+    assert len(passes) == 2  # the prompt's chunks
+    prompts = [[*PROMPTS[0], *first, 5]]
+    for catching_up in (True, False):
+        scheduler.draft_length = FixedPace([4])
+        drafts, accepted = scheduler.draft_tokens, scheduler.accepted_draft_tokens
+        assert generate(engine, prompts, params, scheduler) == generate(plain, prompts, params)
+        assert scheduler.draft_length.runs and all(
+            drafts == held for drafts, held in scheduler.draft_length.runs
+        )
+        failed = scheduler.draft_tokens - drafts - (scheduler.accepted_draft_tokens - accepted)
+        assert bool(failed) == catching_up  # which takes several steps, whose drafts do not count
+    assert scheduler.prefill_tokens < 20
+
+
+def test_a_request_stops_and_resumes_anywhere_in_an_accepted_run(engines):
+    engine, plain = engines("STANDALONE")
+    (whole,) = generate(plain, PROMPTS[:1], params := SamplingParams(12, 1.0, seed=7))
+    stopping = [(PROMPTS[0], [], SamplingParams(12, 1.0, seed=7, stop_token_ids=(token,))) for token in whole]
+    answers = serve(engine, stopping, paced(engine.limits, 4))
+    assert [(a.tokens, a.finish) for a in answers] == [(whole[: whole.index(t) + 1], "stop") for t in whole]
+    resumed = serve(engine, [(PROMPTS[0], whole[:n], params) for n in range(12)], paced(engine.limits, 4))
+    assert [answer.tokens for answer in resumed] == [whole[n:] for n in range(12)]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "options"),
+    [
+        ("Gemma2", {"sliding_window": 6, "query_pre_attn_scalar": 16, "attn_logit_softcapping": 2.0}, {}),
+        ("Qwen3", {}, {"kv_cache_dtype": "fp8_e4m3", "quantization": "fp8"}),
+    ],
+)
+def test_windows_and_quantization_hold_in_a_chain(tmp_path, family, changes, options):
+    model, params = write_checkpoint(tmp_path, family, **changes), SamplingParams(COUNT, 1.0)
+    drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": model}
+    engine = load_engine(model, **SMALL, **options, **drafting)
+    outputs = generate(engine, PROMPTS, params, scheduler := paced(engine.limits))
+    assert outputs == generate(engine, PROMPTS, params, paced(engine.limits, 0))
+    assert scheduler.draft_length.first_accepted > 0.6
+
+
+@pytest.mark.parametrize("vocab_size", [400, 600])
+def test_a_draft_models_vocabulary_may_be_padded_otherwise(case, engines, tmp_path, vocab_size):
+    draft, params = write_checkpoint(tmp_path, vocab_size=vocab_size), SamplingParams(COUNT, 2.0)
+    options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": draft}
+    engine = load_engine(case("NGRAM")[0], **options)
+    outputs = generate(engine, PROMPTS, params, scheduler := paced(engine.limits))
+    assert outputs == generate(engines("NGRAM")[1], PROMPTS, params) and scheduler.accepted_draft_tokens
+
+
+def test_preempted_requests_go_on_alike(case, engines):
+    model, options, _ = case("STANDALONE")
+    engine = load_engine(model, **SMALL | {"max_total_tokens": 64}, **options)
+    params, scheduler = SamplingParams(40, 1.0, seed=1), paced(engine.limits, 4)
+    assert generate(engine, PROMPTS, params, scheduler) == generate(engines("STANDALONE")[1], PROMPTS, params)
+    assert scheduler.preemptions and scheduler.accepted_draft_tokens == scheduler.draft_tokens > 0
+
+
+def test_sampled_tokens_have_the_models_distribution_although_the_drafts_do_not(tmp_path):
+    model, draft = (write_checkpoint(tmp_path / str(seed), seed=seed, vocab_size=4) for seed in (0, 1))
+    engine = load_engine(model, speculative_algorithm="STANDALONE", speculative_draft_model_path=draft)
+    orders = [([1, 2], [], SamplingParams(3, 2.0, seed=seed)) for seed in range(600)]
+    answers = serve(engine, orders, scheduler := paced(engine.limits, 2))
+    counts = Counter(tuple(answer.tokens[1:]) for answer in answers)
+    assert 0.2 < scheduler.draft_length.first_accepted < 0.9 and scheduler.draft_tokens > 500
+    outputs = torch.cartesian_prod(*[torch.arange(4)] * 3)
+    logits = reference(model)(torch.cat([torch.tensor([[1, 2]] * 64), outputs], 1)).logits[:, 1:4].detach()
+    expected = 600 * (logits / 2).softmax(-1).gather(2, outputs[..., None]).prod(1).view(4, 4, 4).sum(0)
+    found = torch.tensor([[counts[second, third] for third in range(4)] for second in range(4)])
+    assert ((found - expected) ** 2 / expected).sum() < 37.7  # chi-squared with 15 degrees, at 0.001
+
+
+def test_ngram_drafts_what_followed_the_longest_match_also_in_a_cached_prompt(engines):
+    engine, _ = engines("NGRAM")
+    scheduler = paced(engine.limits)
+
+    def expected(text, depth):
+        def length(end):
+            return next(n for n in range(9) if n == 8 or n > end or text[end - n] != text[-1 - n])
+
+        end, text = max(range(len(text) - 1), key=lambda end: (length(end), end)), list(text)
+        for place in range(depth):
+            text.append(text[end + 1 + place])
+        return text[-depth:]
+
+    prompt = list(range(0, 512, 2))
+    for seed in (0, 1):
+        with recording_drafts(engine) as seen:
+            text = prompt + generate(engine, [prompt], SamplingParams(40, 0.5, seed=seed), scheduler)[0]
+        inside = [(last, drafts) for last, drafts in seen if last < len(text) - 2]
+        assert len(inside) > 20
+        assert inside == [(last, expected(text[: last + 1], len(drafts))) for last, drafts in inside]
+
+
+def test_the_fused_lookup_finds_what_its_twin_does():
+    history = torch.randint(3, (6, 2500), generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+    history[5, 30], history[4] = 9, 1
+    rows, lasts = torch.tensor([[5, 4, 3, 2, 1, 0], [30, 20, 0, 1, 100, 2499]], dtype=torch.int32)
+    fused = ngram.find_matches_fused(*(each.to(DEVICE) for each in (history, rows, lasts.clone())))
+    assert fused.tolist() == ngram.find_matches(history, rows, lasts).tolist()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("latent", [False, True])
+@pytest.mark.parametrize("first", [0, 1])
+def test_fused_attention_to_chains_is_its_twins(latent, first):
+    from baton_runtime.layers.attention.interface import AttentionShape, MLAShape, Sequences
+    from baton_runtime.layers.attention.verify import VerifyMetadata
+    from baton_runtime.spec_decode.setup import _plan
+
+    torch.manual_seed(0)
+    at = mock.Mock(dtype=torch.float32, device=torch.device(DEVICE))
+    positions = torch.tensor([[0, 0, 0], [62, 63, 64], [150, 151, 151]], dtype=torch.int32, device=DEVICE)
+    starts = torch.tensor([0, 1, 6, 16], dtype=torch.int32, device=DEVICE)
+    chains = VerifyMetadata(
+        positions, Sequences(None, starts, None, None, torch.randperm(16).int().to(DEVICE)), first
+    )
+    if latent:
+        shapes, widths = [AttentionShape(2, 1, 24, 16, 3, 9)], MLAShape(32, 16, 8, 20)
+        given = [torch.randn(size, device=DEVICE) / 2 for size in ((9, 2, 24), (16, 16, 1, 40), (2, 36, 32))]
+    else:
+        kinds = {}, {"window": 70, "cap": 2.0}, {"window": 64, "chunked": True}
+        shapes, widths = [AttentionShape(6, 2, 24, 16, 3, 9, **kind) for kind in kinds], None
+        given = [torch.randn(size, device=DEVICE) for size in ((9, 6, 24), (16, 16, 2, 24), (16, 16, 2, 24))]
+    for shape in shapes:
+        fused, plain = (_plan(shape, widths, at, fused)(chains)(*given) for fused in (True, False))
+        torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["STANDALONE", "NEXTN:deepseek-v3"])
+def test_padding_to_a_graphs_size_changes_neither_tokens_nor_drafts(case, engines, name):
+    model, options, _ = case(name)
+    engine, unpadded = load_engine(model, **SMALL, **options), engines(name)[0]
+    with torch.inference_mode():
+        for depth in (1, 2, 4):
+            run, verdict = (run := engine._verify_nothing(4, depth)), run()
+
+            def replay(run=run, verdict=verdict):
+                for old, new in zip(verdict, run(), strict=True):
+                    if old is not None:
+                        old.copy_(new)
+
+            engine._chain_graphs[4, depth] = mock.Mock(replay=replay), verdict
+    ours, theirs = paced(engine.limits), paced(engine.limits)
+    orders = [(p, [], SamplingParams(COUNT, presence_penalty=n % 2)) for n, p in enumerate(PROMPTS)]
+    assert serve(engine, orders, ours) == serve(unpadded, orders, theirs)
+    assert engine.graph_steps and ours.draft_length.runs == theirs.draft_length.runs
+
+
+def test_ranks_give_the_tokens_and_the_acceptance_of_one(case, engines):
+    orders = [(prompt, [], SamplingParams(COUNT - 6 * n)) for n, prompt in enumerate(PROMPTS)]
+    orders.append((PROMPTS[0], [], SamplingParams(9, 1.0, presence_penalty=1)))
+    with Ranks(2) as ranks:
+        for name, layout in [
+            ("EAGLE3", {}),
+            ("STANDALONE", {"attn_dp_size": 2}),
+            ("NEXTN:deepseek-v3", {}),
+            ("NEXTN:deepseek-v3", {"attn_dp_size": 2, "moe_a2a_backend": "torch"}),
+        ]:
+            model, options, _ = case(name)
+            replica = ranks.load(model, tp_size=2, **layout, **SMALL, **options)
+            scheduler = paced(replica.limits, dp_size=replica.topology.dp_size)
+            assert replica.serve(orders, scheduler) == serve(engines(name)[1], orders), (name, layout)
+            assert scheduler.draft_length.first_accepted > 0.6, (name, layout)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "draft", "change", "error"),
+    [
+        ("EAGLE", None, {}, "EAGLE needs --speculative-draft-model-path"),
+        ("NONE", "EAGLE", {}, "NONE takes no --speculative-draft-model-path"),
+        ("NEXTN", None, {}, "needs a model with num_nextn_predict_layers"),
+        ("EAGLE", "EAGLE3", {}, "checkpoint lacks 8 tensors, such as layers.0."),
+        ("EAGLE", "EAGLE", {"vocab_size": 500}, "has a vocabulary of 500"),
+        ("EAGLE", "EAGLE", {"num_hidden_layers": 2}, "is no EAGLE head"),
+        (
+            "EAGLE3",
+            "EAGLE3",
+            {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 6]}},
+            "not of .1, 2, 7",
+        ),
+    ],
+)
+def test_a_drafter_that_does_not_suit_is_refused_by_name(case, tmp_path, algorithm, draft, change, error):
+    if draft:
+        draft = str(shutil.copytree(case(draft)[1]["speculative_draft_model_path"], tmp_path / "draft"))
+        edit_config(draft, **change)
+    with pytest.raises(ConfigurationError, match=error):
+        load_engine(case("EAGLE3")[0], speculative_algorithm=algorithm, speculative_draft_model_path=draft)
+
+
+def test_a_missing_draft_model_is_refused_by_its_flag_before_any_weights(tiny_model, tmp_path):
+    options = EngineOptions(speculative_algorithm="EAGLE", speculative_draft_model_path=str(tmp_path / "no"))
+    with pytest.raises(ConfigurationError, match=r"^model .* not found.*--speculative-draft-model-path"):
+        check_speculation(
+            read_config(Checkpoint(tiny_model, None).config, None), options, torch.device("cpu")
+        )
+
+
+def test_a_draft_model_is_fetched_at_its_revision_and_a_folder_may_have_an_at_sign(
+    tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny_model, "small@v1")
+    monkeypatch.setattr(
+        "baton_runtime.checkpoint.hub.model_info", lambda *given, **more: mock.Mock(siblings=None)
+    )
+    with mock.patch("baton_runtime.checkpoint.hub.snapshot_download", return_value=tiny_model) as download:
+        for source in ("small@v1", "team/small@refs/pr/1"):
+            load_engine(
+                tiny_model, **SMALL, speculative_algorithm="STANDALONE", speculative_draft_model_path=source
+            )
+    assert {(*call.args, call.kwargs["revision"]) for call in download.mock_calls} == {
+        ("team/small", "refs/pr/1")
+    }
+
+
+def test_nextn_is_refused_for_a_dense_model_that_announces_such_a_layer(tiny_model, tmp_path):
+    edit_config(model := shutil.copytree(tiny_model, tmp_path / "model"), num_nextn_predict_layers=1)
+    with pytest.raises(ConfigurationError, match="num_nextn_predict_layers and experts"):
+        load_engine(model, speculative_algorithm="NEXTN")
+
+
+def test_a_pipeline_is_refused(tiny_model):
+    with pytest.raises(ConfigurationError, match="NGRAM cannot be used with --pp-size 2"):
+        load_engine(tiny_model, speculative_algorithm="NGRAM", pp_size=2)

@@ -1,0 +1,88 @@
+import pytest
+
+from baton_runtime.tools.bench.traces import TraceError, TraceRequest, read_trace
+
+HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+AZURE = HEADER + "2024-02-29 23:59:59.7500000,1200,40\n2024-03-01 00:00:01.2500000,30,7\n"
+MOONCAKE = (
+    '{"timestamp": 500, "input_length": 1200, "output_length": 40, "hash_ids": [0, 1, 2]}\n'
+    '{"timestamp": 2000, "input_length": 30, "output_length": 7, "hash_ids": [3]}\n'
+)
+EXPECTED = {
+    AZURE: [TraceRequest(0, 1200, 40), TraceRequest(1.5, 30, 7)],
+    MOONCAKE: [TraceRequest(0, 1200, 40, (0, 1, 2)), TraceRequest(1.5, 30, 7, (3,))],
+}
+
+
+def swap_rows(text):
+    *head, first, second = text.splitlines()
+    return "\n".join([*head, second, first]).encode()
+
+
+SAVED = {
+    "plain": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
+    "unsorted": swap_rows,
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data):
+        (tmp_path / "trace").write_bytes(data)
+        return read_trace(tmp_path / "trace")
+
+    return read
+
+
+@pytest.mark.parametrize("text", EXPECTED, ids=["azure", "mooncake"])
+@pytest.mark.parametrize("how", SAVED)
+def test_a_trace_reads_the_same_however_it_was_saved(read, text, how):
+    assert read(SAVED[how](text)) == EXPECTED[text]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        AZURE.replace(",", ";"),
+        AZURE.replace(",", "\t"),
+        f"Requests by hour,,\n{AZURE},,\n",
+        AZURE.replace("\n2024-03", f"\n{HEADER}2024-03"),
+        AZURE.replace("2024-03-01 00:00:01.2500000", "2024-03-01T02:00:01.25+02:00"),
+        ',generated_tokens,timestamp,Context Tokens\n0,40.0,"2024-01-01 10:00:00",1200\n'
+        "1, 7, 2024-01-01 10:00:01.5, 30",
+    ],
+)
+def test_a_spreadsheets_csv_reads_the_same(read, text):
+    assert read(text.encode()) == EXPECTED[AZURE]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\n", "is empty"),
+        (HEADER, "has a header but no requests"),
+        (AZURE.removeprefix(HEADER), "line 1: found '2024-02-29"),
+        (AZURE + "\n01/03/2024 00:00:02,1,1", "line 5: TIMESTAMP is '01/03/2024 00:00:02'"),
+        (AZURE + "2024-03-01 00:01,1,1", "line 4: TIMESTAMP is '2024-03-01 00:01'"),
+        (AZURE.replace("1200", "1.200"), "line 2: ContextTokens is '1.200'"),
+        (AZURE.replace("1200", "1,200"), "line 2: the header has 3 columns"),
+        (AZURE.replace(",7", ",-7"), "line 3: GeneratedTokens is '-7'"),
+        (AZURE.replace(",7", ""), "line 3: the header has 3 columns"),
+        (MOONCAKE[:-10], "line 2: .*truncated"),
+        (MOONCAKE.replace('"output_length": 7, ', ""), "line 2: .*output_length"),
+        (MOONCAKE.replace("2000", '"nan"'), "line 2: .*timestamp"),
+        (MOONCAKE.replace("[3]", "[3, 4]"), "line 2: 2 hash_ids do not fit an input_length of 30"),
+    ],
+)
+def test_a_fault_is_named_with_its_line(read, text, message):
+    with pytest.raises(TraceError, match=message):
+        read(text.encode())
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(TraceError, match=r"cannot read .*absent\.csv: No such file"):
+        read_trace(tmp_path / "absent.csv")

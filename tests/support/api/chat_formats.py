@@ -1,0 +1,142 @@
+"""A small tokenizer for each family of models, with its markers, and sample calls."""
+
+# ruff: noqa: RUF001
+import json
+from dataclasses import dataclass
+from functools import cache
+
+import jinja2
+from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from baton_runtime.api.errors import invalid
+from baton_runtime.api.parsers import Arguments, Call, Content, Formats, Thinking, Tool, Wanted
+from baton_runtime.api.parsers.model_formats import SYNTAXES
+from baton_runtime.protocol.messages import TokenizerFiles
+
+WEATHER = Tool(
+    "get_weather",
+    "The weather in a city.",
+    {
+        "type": "object",
+        "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
+        "required": ["city"],
+    },
+)
+CLOCK = Tool("get_time")
+TOOLS = (WEATHER, CLOCK)
+QUESTION = [{"role": "user", "content": "Hello"}]
+
+# Two calls, laid out as each maker's chat template lays them out.
+CALLS = [("get_weather", {"city": "Zürich", "days": 2}), ("get_time", {})]
+SAMPLES = {
+    "hermes": '<tool_call>\n{"name": "get_weather", "arguments": {"city": "Zürich", "days": 2}}\n'
+    '</tool_call>\n<tool_call>\n{"name": "get_time", "arguments": {}}\n</tool_call>',
+    "llama3": '{"name": "get_weather", "parameters": {"city": "Zürich", "days": 2}}; '
+    '{"name": "get_time", "parameters": {}}',
+    "granite": '<|tool_call|>[{"name": "get_weather", "arguments": {"city": "Zürich", "days": 2}}, '
+    '{"name": "get_time", "arguments": {}}]',
+    "deepseekv3": "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>get_weather\n"
+    '```json\n{"city": "Zürich", "days": 2}\n```<｜tool▁call▁end｜>\n'
+    "<｜tool▁call▁begin｜>function<｜tool▁sep｜>get_time\n```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    "deepseekv31": "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>get_weather<｜tool▁sep｜>"
+    '{"city": "Zürich", "days": 2}<｜tool▁call▁end｜>'
+    "<｜tool▁call▁begin｜>get_time<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    "glm45": "<tool_call>get_weather\n<arg_key>city</arg_key>\n<arg_value>Zürich</arg_value>\n"
+    "<arg_key>days</arg_key>\n<arg_value>2</arg_value>\n</tool_call>\n<tool_call>get_time\n</tool_call>",
+}
+FAMILIES = list(SAMPLES)
+PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]{{ opening }}"
+
+
+@cache
+def tokenizer_with(markers: tuple[str, ...], kind: str) -> Tokenizer:
+    """Its tokens straddle the markers' edges. The markers are `special` or `added` tokens, or `spelled`."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=330, initial_alphabet=alphabet, special_tokens=["<eos>"], show_progress=False
+    )
+    tokenizer.train_from_iterator(SAMPLES.values(), trainer)
+    if kind != "spelled":
+        (tokenizer.add_special_tokens if kind == "special" else tokenizer.add_tokens)(list(markers))
+    return tokenizer
+
+
+def renderer(template, **variables):
+    environment = jinja2.Environment()
+    environment.filters["tojson"] = lambda value, indent=None: json.dumps(value, indent=indent)
+    compiled = environment.from_string(template)
+
+    def render(messages, tools):
+        try:
+            return compiled.render(messages=messages, tools=tools, **variables)
+        except Exception as error:
+            raise invalid("messages", str(error)) from None
+
+    return render
+
+
+@dataclass
+class Answer:
+    thinking: str = ""
+    content: str = ""
+    calls: tuple = ()
+
+    def parsed_calls(self):
+        return [(name, json.loads(arguments)) for name, arguments in self.calls]
+
+
+def split(turn, *pieces, last="") -> Answer:
+    splitter, answer, calls = turn.splitter(), Answer(), []
+    events = [event for piece in pieces for event in splitter.feed(piece, False)] + splitter.feed(last, True)
+    for event in events:
+        assert isinstance(event, Call) or event.text
+        match event:
+            case Thinking(text):
+                answer.thinking += text
+            case Content(text):
+                answer.content += text
+            case Call(index, name):
+                assert index == len(calls)
+                calls.append((name, ""))
+            case Arguments(index, text):
+                assert index == len(calls) - 1
+                calls[index] = (calls[index][0], calls[index][1] + text)
+    assert splitter.calls == len(calls)
+    answer.calls = tuple(calls)
+    return answer
+
+
+class Family:
+    def __init__(self, name, kind, reasoning):
+        self.markers = SYNTAXES[name].markers
+        self.tokenizer = tokenizer_with((*self.markers, "<think>", "</think>"), kind)
+        files = TokenizerFiles("", "{}", "{}", PLAIN, (0,), "", name, reasoning)
+        self.formats = Formats(files, self.tokenizer, renderer(PLAIN))
+        size = self.tokenizer.get_vocab_size()
+        self._guide = LLTokenizer(self.tokenizer.to_str(), n_vocab=size, eos_token=[0])
+
+    def turn(self, tools=TOOLS, opening="", messages=QUESTION, **wanted):
+        return self.formats.turn(messages, renderer(PLAIN, opening=opening), Wanted(tools, **wanted))
+
+    def matcher(self, grammar):
+        matcher = LLMatcher(self._guide, grammar, log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        return matcher
+
+    def accepts(self, grammar, text):
+        """Goes by the masks, as a worker does."""
+        matcher = self.matcher(grammar)
+        for token in [*self.tokenizer.encode(text).ids, 0]:
+            if not matcher.compute_logit_bias()[token]:
+                return False
+            matcher.consume_token(token)
+        return not matcher.is_error()
+
+
+@cache
+def family(name, kind="added", reasoning="qwen3") -> Family:
+    return Family(name, kind, reasoning)

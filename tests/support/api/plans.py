@@ -1,0 +1,55 @@
+"""Requests that are planned and answered with no router, from tokens that a test chooses."""
+
+import json
+
+from baton_runtime.api.bodies import parse
+from baton_runtime.api.endpoint import Plan, Served, Usage
+from baton_runtime.api.model import Model
+from baton_runtime.api.openai.endpoints import ENDPOINTS
+from baton_runtime.protocol.messages import RequestOutput
+from tests.support.fakes.worker import WORDS, score_of, word_files
+from tests.support.processes.router import events
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+USAGE = Usage(prompt_tokens=3, completion_tokens=2, cached_tokens=1)
+
+
+def word_model(**changes) -> Model:
+    return Model(word_files(**changes), WORDS)
+
+
+def plan(path: str, model: Model, lengths=(64,), **fields) -> Plan:
+    endpoint = ENDPOINTS[path]
+    return endpoint.plan(parse(json.dumps(fields).encode(), endpoint.body), Served("model", model, lengths))
+
+
+def chat(model: Model, lengths=(64,), **fields) -> Plan:
+    return plan(CHAT, model, lengths, **{"messages": [{"role": "user", "content": "t5"}], **fields})
+
+
+def completion(model: Model, lengths=(64,), **fields) -> Plan:
+    return plan(COMPLETIONS, model, lengths, **{"prompt": "t5", **fields})
+
+
+def _deltas(planned: Plan, groups: list[list[int]], finish: str):
+    (choice,) = planned.choices
+    params = choice.params
+    for number, tokens in enumerate(groups):
+        output = RequestOutput(0, list(tokens), finish if number == len(groups) - 1 else None)
+        if params.top_logprobs is not None:
+            output.scores = [score_of(token, params.top_logprobs) for token in tokens]
+        if params.prompt_logprobs is not None and not number:
+            output.prompt_scores = [score_of(token, params.prompt_logprobs) for token in choice.prompt[1:]]
+        yield (delta := choice.read(output))
+        if delta.finish:
+            return
+
+
+def whole(planned: Plan, tokens: list[int], finish: str = "length") -> dict:
+    return json.loads(planned.reply.whole(list(_deltas(planned, [tokens], finish)), USAGE))
+
+
+def streamed(planned: Plan, groups: list[list[int]], finish: str = "length") -> list[dict]:
+    reply = planned.reply
+    body = reply.opening() + b"".join(map(reply.update, _deltas(planned, groups, finish)))
+    return events((body + reply.closing(USAGE)).decode())

@@ -1,0 +1,178 @@
+"""Real prefill and decode roles in a simulated world: one clock, and events in a seeded order."""
+
+import heapq
+from collections import Counter, deque
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+
+from baton_runtime.kv_transfer.peers import SLOTS
+from baton_runtime.kv_transfer.receiver import KVReceiver
+from baton_runtime.kv_transfer.sender import KVSender
+from baton_runtime.options import EngineOptions
+from baton_runtime.protocol.messages import Failure, HandoffRefused, RenewLeases
+from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.worker.decode import DecodeRole
+from tests.support.fakes.device import Device
+from tests.support.fakes.staging import ONE_RANK, Staging
+
+TICK_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Weather:
+    """The chance of each mishap. Links neither lose nor reorder, and the handoff must not rely on that."""
+
+    loss: float = 0
+    duplication: float = 0
+    lateness: float = 0  # a message, a read or a copy takes seconds, and others overtake it
+    failed_read: float = 0
+    corruption: float = 0  # a read succeeds, with a wrong byte
+    lease_loss: float = 0  # of renewals and refusals only, so that leases end and decode does not know
+
+
+class World:
+    def __init__(self, rng):
+        self.rng, self.weather, self.now, self.seen = rng, Weather(), 0.0, Counter()
+        self.prefills = {}  # by address
+        self._events, self._order = [], count()
+
+    def chance(self, mishap):
+        happens = self.rng.random() < getattr(self.weather, mishap)
+        self.seen[mishap] += happens
+        return happens
+
+    def delay(self):
+        return self.rng.uniform(0, 12) if self.chance("lateness") else 0.01
+
+    def after(self, seconds, action):
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), action))
+
+    def run(self, seconds, until=lambda: False):
+        deadline = self.now + seconds
+        while self._events and self._events[0][0] < deadline and not until():
+            self.now, _, action = heapq.heappop(self._events)
+            action()
+
+
+class Worker:
+    """The event loop and the staging slots of one process, as `worker.service` wires them."""
+
+    def __init__(self, world, limits, slot_tokens, layout, dp_size):
+        self.world, self.scheduler = (
+            world,
+            Scheduler(limits, dp_size, len({region.layers for (region,) in layout})),
+        )
+        self.device = Device(self.scheduler)
+        self.staging = Staging(self, layout, slot_tokens)
+        self.alive, self.wires = True, []
+        self._backlog, self._steps, self._results = None, deque(), deque()
+        self._tick()
+
+    def after(self, seconds, action):
+        self.world.after(seconds, partial(self._handle, action))
+
+    def freeze(self, seconds):
+        if self._backlog is None:
+            self._backlog = []
+            self.world.after(seconds, self._thaw)
+
+    def crash(self):
+        self.alive = False
+        for wire in self.wires:
+            wire.cut()
+
+    def assert_idle(self):
+        self.device.assert_idle()
+        assert not self.role.busy
+        assert all(sorted(free) == list(range(SLOTS)) for free in self.transfers.free_slots)
+
+    def _thaw(self):
+        backlog, self._backlog = self._backlog, None
+        for action in backlog:
+            self._handle(action)
+
+    def _tick(self):
+        self.after(TICK_SECONDS, lambda: (self._tick(), self.role.tick(), self.device.audit()))
+
+    def _handle(self, action):
+        if self._backlog is not None:
+            self._backlog.append(action)
+        elif self.alive:
+            action()
+            self._advance([])
+
+    def _advance(self, grown):
+        while steps := self.scheduler.schedule():
+            self._steps.append(steps)
+            self.after(self.world.rng.uniform(0, 0.05), self._run_step)
+        self.role.progress(grown)
+
+    def _run_step(self):
+        self._results.append(self.device.run(self._steps.popleft()))
+        self.after(0.005, lambda: self._advance(self.scheduler.commit(self._results.popleft())))
+
+
+class PrefillWorker(Worker):
+    def __init__(self, world, limits, slot_tokens, address, layout=ONE_RANK, dp_size=1):
+        super().__init__(world, limits, slot_tokens, layout, dp_size)
+        self.role = self.transfers = KVSender(self.scheduler, self.staging, lambda: world.now)
+        world.prefills[address] = self
+
+
+class DecodeWorker(Worker):
+    def __init__(self, world, limits, slot_tokens, layout=ONE_RANK, dp_size=1, **options):
+        super().__init__(world, limits, slot_tokens, layout, dp_size)
+        options = EngineOptions(**options)
+        self.transfers = KVReceiver(self.scheduler, self.staging, self._connect, options, lambda: world.now)
+        self.role = DecodeRole(
+            self.scheduler, self.transfers, options.disaggregate == "always", lambda: world.now
+        )
+
+    def _connect(self, address, done):
+        def look_up():
+            prefill = self.world.prefills[address]
+            if not prefill.alive:
+                return done(Failure("handoff", "it cannot be reached"))
+            wires = [wire for wire in self.wires if wire.prefill is prefill and wire.whole]
+            done((wires[0] if wires else Wire(self, prefill)).source)
+
+        if not self.world.chance("loss"):
+            self.after(self.world.delay(), look_up)
+
+
+class Wire:
+    """A link. `source` is the prefill worker as decode sees it, and `peer` the reverse."""
+
+    def __init__(self, decode, prefill):
+        self.decode, self.prefill, self.whole = decode, prefill, True
+        self.source, self.peer = End(self, prefill), End(self, decode)
+        self.source.opposite, self.peer.opposite = self.peer, self.source
+        self.source.feed = decode.staging.connect(prefill)
+        decode.wires.append(self)
+        prefill.wires.append(self)
+
+    def cut(self):
+        if self.whole:
+            self.whole = False
+            for end in (self.source, self.peer):
+                lost = partial(end.target.transfers.lost, end.opposite, "the connection was lost")
+                end.target.after(end.target.world.delay(), lost)
+
+
+class End:
+    def __init__(self, wire, target):
+        self._wire, self.target, self._world = wire, target, target.world
+
+    def send(self, message):
+        def deliver():
+            if self._wire.whole:
+                self.target.transfers.receive(self.opposite, message)
+
+        if isinstance(message, RenewLeases | HandoffRefused) and self._world.chance("lease_loss"):
+            return
+        for _ in range(0 if self._world.chance("loss") else 1 + self._world.chance("duplication")):
+            self.target.after(self._world.delay(), deliver)
+
+    def close(self, reason):
+        self._wire.cut()

@@ -1,0 +1,87 @@
+"""Real pools and staging slots, with all ranks of both sides of a handoff in this process."""
+
+from queue import SimpleQueue
+
+import torch
+
+from baton_runtime.kernels.reference import Kernels
+from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
+from baton_runtime.kv_transfer.staging import StagingSlots
+from baton_runtime.kv_transfer.transports.local import LocalTransport
+from baton_runtime.model_runner.kv_pool import KVPool
+from baton_runtime.protocol.messages import KVChunk
+
+CPU, PAGES, SLOT_BYTES = torch.device("cpu"), 12, 1 << 15
+PLAIN = Kernels()
+FP8 = [(name, 6, "float8_e4m3fn", False) for name in "kv"]  # as in `layouts.py`
+
+
+class Replica(ReplicaStaging):
+    def __init__(
+        self, layout, page_size, exposed, transport=LocalTransport, dp_size=1, device=CPU, kernels=PLAIN
+    ):
+        self.pools = [KVPool(regions, PAGES, page_size, device, kernels) for regions in layout * dp_size]
+        self.slots = slots = [
+            StagingSlots(pool, transport(device), exposed, SLOT_BYTES) for pool in self.pools
+        ]
+        self.restarts, self._callbacks = 0, SimpleQueue()
+        for each in slots:
+            each.deliver = self._callbacks.put
+        ranks = [each.describe(rank // len(layout)) for rank, each in enumerate(slots)]
+        super().__init__(ranks, page_size, lambda rank, *rest: slots[rank].serve(*rest), self._restart)
+
+    def _restart(self):
+        self.restarts += 1
+
+    def wait(self, start, *arguments):
+        """What `start` returns, and the arguments of its callback."""
+        if self.pools[0].device != CPU:  # the slots' threads have streams of their own
+            torch.cuda.synchronize()
+        results = []
+        returned = start(*arguments, lambda *result: results.append(result))
+        while not results:
+            self._callbacks.get(timeout=60)()
+        return returned, *results[0]
+
+    def cells(self, dp_rank, pages):
+        """Yields the memory of each layer on each rank, and what these pages of it should hold."""
+        for rank in self.members[dp_rank]:
+            for region in self.pools[rank].regions:
+                for layer, memory in enumerate(self.pools[rank].layers[region.name], region.layers[0]):
+                    seed = sum(region.name.encode()) * 100 + layer
+                    right = torch.randn(8, 100, region.width, generator=torch.Generator().manual_seed(seed))
+                    right = right[slice(*region.heads), : len(pages) * memory.shape[1]].transpose(0, 1)
+                    yield memory, right.to(memory).reshape(len(pages), *memory.shape[1:])
+
+
+def assert_damage_is_caught(prefill, decode, rng):
+    """Each kind of damage to one rank's slot is refused and leaves zeros. The same chunk, whole, is taken."""
+    pages, tokens = [3, 1, 4, 0, 2, 5], 16
+    for memory, right in prefill.cells(0, pages):
+        memory.view(torch.uint8)[pages] = right.contiguous().view(torch.uint8)
+    feed, _ = decode.wait(decode.open, prefill.ranks)
+    plan, rank = feed.next_plan(), rng.randrange(len(decode.ranks))
+    size = tokens * decode.pools[rank].token_bytes
+    slot = decode.slots[rank]._slots[0][:size]
+
+    def read(start):
+        chunk = KVChunk(0, 0, start, start + tokens, 0, 0, 0, 0, 0)
+        _, chunk.checksums = prefill.wait(prefill.pack, 0, 0, plan.packs, pages, range(start, chunk.end))
+        assert decode.wait(decode.read, feed, plan, chunk, 0, 0) == (None, None)
+        return chunk, slot.cpu().clone()
+
+    def unpack(data):
+        slot.copy_(data)
+        error = decode.wait(decode.unpack, plan, chunk, 0, 0, pages)[1]
+        held = torch.empty_like(slot, device=decode.pools[rank].device)
+        decode.pools[rank].pack(pages, 0, tokens, held, plan.unpacks[rank])
+        return error, held.cpu()
+
+    (_, stale), (chunk, right) = read(1), read(0)
+    flipped = right.clone()
+    flipped[rng.randrange(size)] ^= 1 << rng.randrange(8)
+    for wrong in (flipped, stale, right.roll(size // 2), right.roll(4), torch.full_like(right, 0xFF)):
+        error, held = unpack(wrong)
+        assert "differs from what was packed" in error and not held.any()
+    error, held = unpack(right)
+    assert not error and torch.equal(held, right)

@@ -1,0 +1,78 @@
+"""Seeded checkpoints of the families with windows, caps or joined matrices, as they are published."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.models.checkpoints import edit_config, reference, write_checkpoint
+
+SWITCH = 64  # Phi-3's original context
+LONGROPE = {
+    "type": "longrope",
+    "short_factor": [1.0, 1.1, 1.2, 1.4, 1.7, 2.0],
+    "long_factor": [1.1, 1.5, 3.0, 7.0, 20.0, 40.0],
+}
+LLAMA4 = {"num_hidden_layers": 4, "intermediate_size_mlp": 128, "num_local_experts": 4,
+          "attention_chunk_size": 20, "floor_scale": 16, "attn_scale": 0.5}  # fmt: skip
+FAMILIES = {
+    "gemma2": ("Gemma2", {"num_hidden_layers": 3, "sliding_window": 20, "query_pre_attn_scalar": 24,
+                          "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
+    "glm": ("Glm", {}),
+    "glm4": ("Glm4", {}),
+    "granite": ("Granite", {"attention_multiplier": 0.2, "embedding_multiplier": 3.0,
+                            "residual_multiplier": 0.5, "logits_scaling": 2.0}),
+    "phi3": ("Phi3", {"sliding_window": 20}),
+    "phi3-longrope": ("Phi3", {"tie_word_embeddings": True}),
+    "mistral": ("Mistral", {"sliding_window": 20}),
+    "ministral": ("Ministral", {"sliding_window": 20,
+                                "layer_types": ["full_attention", "sliding_attention"]}),
+    "mixtral": ("Mixtral", {"sliding_window": 20, "num_local_experts": 4}),
+    "llama4-scout": ("Llama4Text", LLAMA4),
+    "llama4-mixed": ("Llama4Text", LLAMA4 | {"interleave_moe_layer_step": 2, "use_qk_norm": False,
+                                            "num_experts_per_tok": 2, "no_rope_layers": [0, 1, 1, 0]}),
+}  # fmt: skip
+
+
+def write_family(folder, name, **more):
+    family, changes = FAMILIES[name]
+    model = write_checkpoint(folder, family, pad_token_id=0, **changes | more)
+    if name == "gemma2":  # or its scaled and tied embeddings would make it repeat its last token for ever
+        weights = load_file(file := Path(model, "model.safetensors"))
+        weights["model.norm.weight"] = weights["model.norm.weight"] - 2
+        save_file({key: tensor.clone() for key, tensor in weights.items()}, file, {"format": "pt"})
+    if name == "phi3-longrope":
+        edit_config(
+            model,
+            drop=["rope_parameters"],
+            rope_scaling=LONGROPE,
+            partial_rotary_factor=0.75,
+            original_max_position_embeddings=SWITCH,
+        )
+    return model
+
+
+@torch.inference_mode()
+def uncached(model, prompt, count):
+    """Greedy tokens, each from a pass over the whole sequence. `model` is a folder, or is loaded."""
+    tokens, loaded = list(prompt), reference(model) if isinstance(model, str) else model
+    for _ in range(count):
+        tokens.append(int(loaded(torch.tensor([tokens])).logits[0, -1].argmax()))
+    return tokens[len(prompt) :]
+
+
+def wrap_as_meta_does(text_model, folder):
+    """The text model inside a checkpoint that has a vision tower too."""
+    weights = {f"language_model.{n}": t for n, t in load_file(Path(text_model, "model.safetensors")).items()}
+    weights["vision_model.class_embedding"] = weights["language_model.model.norm.weight"].clone()
+    save_file(weights, folder / "model.safetensors")
+    text = json.loads(Path(text_model, "config.json").read_text())
+    for key in ("architectures", "layer_types", "moe_layers"):
+        del text[key]
+    config = {
+        "architectures": ["Llama4ForConditionalGeneration"],
+        "text_config": text | {"no_rope_layers": []},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)

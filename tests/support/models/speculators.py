@@ -1,0 +1,49 @@
+"""Comparing Baton's drafting with that of the heads that the `speculators` library wrote."""
+
+import json
+from dataclasses import replace
+
+import torch
+
+from baton_runtime.protocol.messages import SamplingParams
+from tests.support.paths import FIXTURES
+from tests.support.runners.in_process import generate, load_engine
+from tests.support.runners.speculation import paced
+
+FOLDER = FIXTURES / "makers/speculators"
+MODEL, HEADS = FOLDER / "model", ["residual", "qwen3", "window"]
+OPTIONS = {"page_size": 4, "chunked_prefill_size": 4, "max_total_tokens": 64, "max_running_requests": 2}
+PROMPT_LENGTH = 6
+
+
+def load_with_head(head, algorithm="EAGLE3", **options):
+    drafting = {"speculative_algorithm": algorithm, "speculative_draft_model_path": str(head)}
+    return load_engine(MODEL, **OPTIONS, **drafting, **options)
+
+
+def assert_drafts_as_its_maker_does(engine, name, atol=1e-4):
+    """As in the maker's forward pass, each step of a chain is given the model's own token."""
+    made = json.loads((FOLDER / name / "drafts.json").read_text())
+    tokens, theirs, propose, seen = made["tokens"], torch.tensor(made["logits"]), engine._drafter.propose, []
+
+    def forced(round):
+        last = int(round.positions[0, 0])
+
+        def draw(logits, positions):
+            if (position := int(positions[0])) < len(
+                tokens
+            ) - 2:  # places beyond the end repeat that position
+                seen.append((position - last, last - 1, logits[0].cpu()))
+            return positions.new_tensor([tokens[position + 1]])
+
+        return propose(replace(round, draw=draw))
+
+    engine._drafter.propose, count = forced, len(tokens) - PROMPT_LENGTH
+    outputs = generate(
+        engine, [tokens[:PROMPT_LENGTH]], SamplingParams(count), paced(engine.limits, len(theirs))
+    )
+    assert outputs == [tokens[PROMPT_LENGTH:]] and len(seen) > 3
+    assert {step for step, _, _ in seen} == set(range(len(theirs)))
+    for step, token, ours in seen:
+        torch.testing.assert_close(ours[made["ids"]], theirs[step, token], atol=atol, rtol=0)
+        assert ours.isfinite().sum() == len(made["ids"])

@@ -1,0 +1,259 @@
+"""Generated pictures, small seeded vision checkpoints, and transformers as the reference for chats."""
+
+import base64
+import io
+import json
+from functools import cache
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image, ImageOps
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from baton_runtime.api.bodies import parse
+from baton_runtime.api.endpoint import Served
+from baton_runtime.api.model import Model
+from baton_runtime.api.openai.chat import plan_chat
+from baton_runtime.api.openai.requests import ChatRequest
+from baton_runtime.checkpoint.files import Checkpoint
+from baton_runtime.checkpoint.tokenizer_files import read_tokenizer_files
+from baton_runtime.model_runner.runner import ModelRunner
+from baton_runtime.options import EngineOptions
+from baton_runtime.protocol.messages import SamplingParams
+from baton_runtime.scheduler.request import Request
+from baton_runtime.scheduler.scheduler import Scheduler
+from tests.support.models.checkpoints import SHAPE, VOCAB
+from tests.support.runners.in_process import load_engine
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+FAMILIES = ("Qwen2VL", "Qwen2_5_VL", "Idefics3")
+IMAGE, START, END = "<|image_pad|>", "<|vision_start|>", "<|vision_end|>"
+TILE_TAGS = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
+MARKERS = [IMAGE, START, END, "<image>", "<fake_token_around_image>", "<global-img>", *TILE_TAGS]
+IDS = {marker: VOCAB - len(MARKERS) + number for number, marker in enumerate(MARKERS)}
+# Like SmolVLM2's, it shows nothing of a content that is a string.
+TEMPLATE = (
+    "{% for m in messages %}{% for part in m.content %}"
+    "{% if part.type == 'image' %}PLACE{% elif part.type == 'text' %}{{ part.text }}{% endif %}"
+    "{% endfor %} t3 {% endfor %}"
+)
+
+
+def noise(width, height, seed=0):
+    rng = np.random.default_rng([seed, width, height])
+    coarse = Image.fromarray(rng.integers(0, 256, (5, 5, 3), np.uint8)).resize((width, height))
+    return Image.blend(coarse, Image.fromarray(rng.integers(0, 256, (height, width, 3), np.uint8)), 0.3)
+
+
+def file_of(picture, kind="PNG", **settings):
+    picture.save(file := io.BytesIO(), kind, **settings)
+    return file.getvalue()
+
+
+def data_url(file):
+    return "data:image/png;base64," + base64.b64encode(file).decode()
+
+
+def ask(*parts, detail="auto"):
+    """A user's message. A part is a text, a picture, or a picture's file."""
+    files = [file_of(part) if isinstance(part, Image.Image) else part for part in parts]
+    content = [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image_url", "image_url": {"url": data_url(part), "detail": detail}}
+        for part in files
+    ]
+    return [{"role": "user", "content": content}]
+
+
+def write_vision(folder, family, tower_width=32, **changes):
+    """Token 17 is the word "t17". A Qwen's windows are 2 by 2 cells, and a tile is 3 by 3."""
+    torch.manual_seed(0)
+    text = SHAPE | changes
+    if family in ("Idefics3", "SmolVLM"):
+        vision = {"hidden_size": tower_width, "intermediate_size": 48, "num_hidden_layers": 2}
+        vision |= {"num_attention_heads": 2, "image_size": 50, "patch_size": 8}
+        own = {"image_token_id": IDS["<image>"], "scale_factor": 2}
+        text |= {"model_type": "llama", "pad_token_id": 0}
+        processor = {"size": {"longest_edge": 150}, "max_image_size": {"longest_edge": 50}}
+        place = "<image>"
+    else:
+        vision = {"depth": 3, "num_heads": 2, "patch_size": 14}
+        if family == "Qwen2VL":
+            vision |= {"embed_dim": tower_width, "hidden_size": text["hidden_size"], "mlp_ratio": 2}
+        else:
+            vision |= {"hidden_size": tower_width, "out_hidden_size": text["hidden_size"]}
+            vision |= {"intermediate_size": 44, "window_size": 56, "fullatt_block_indexes": [1]}
+        own = {"image_token_id": IDS[IMAGE], "vision_start_token_id": IDS[START], "video_token_id": VOCAB}
+        eighth = text.pop("head_dim") // 16
+        sections = [2 * eighth, 3 * eighth, 3 * eighth]
+        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections}
+        processor, place = {"min_pixels": 56 * 56, "max_pixels": 100 * 28 * 28}, START + IMAGE + END
+    config = getattr(transformers, f"{family}Config")(text_config=text, vision_config=vision, **own)
+    model = getattr(transformers, f"{family}ForConditionalGeneration")(config)
+    for name, weight in model.named_parameters():
+        dp_gather = 0.3 if weight.dim() == 1 else 1.5 / weight[0].numel() ** 0.5
+        weight.data.normal_(("norm" in name or "ln_q" in name) and name.endswith("weight"), dp_gather)
+    model.lm_head.weight.data[-len(MARKERS) :] = 0  # transformers cannot read back an answer that has one
+    model.save_pretrained(folder)
+    plain = {f"t{i}": i for i in range(VOCAB - len(MARKERS))}
+    words = Tokenizer(models.WordLevel(plain | IDS, "t0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    words.add_special_tokens(MARKERS)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    Path(folder, "preprocessor_config.json").write_text(json.dumps(processor))
+    template = {"chat_template": TEMPLATE.replace("PLACE", place)}
+    Path(folder, "chat_template.json").write_text(json.dumps(template))
+    return str(folder)
+
+
+@cache
+def served(model):
+    checkpoint = Checkpoint(model, None)
+    vocab = checkpoint.config["text_config"]["vocab_size"]
+    return Served("model", Model(read_tokenizer_files(checkpoint, EngineOptions()), vocab), [4096])
+
+
+def planned(model, messages):
+    """The choice that a router makes of them."""
+    (choice,) = plan_chat(
+        parse(json.dumps({"messages": messages}).encode(), ChatRequest), served(model)
+    ).choices
+    return choice
+
+
+def request_for(model, messages, count, output=()):
+    choice = planned(model, messages)
+    request = Request.to_generate(choice.prompt, list(output), SamplingParams(count), 4096)
+    request.images = choice.images
+    return request
+
+
+@cache
+def reference(model, dtype=torch.float32):
+    return transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=dtype).eval()
+
+
+def pictures_of(messages):
+    parts = [part for message in messages for part in message["content"] if "image_url" in part]
+    files = [base64.b64decode(part["image_url"]["url"].partition(",")[2]) for part in parts]
+    return [ImageOps.exif_transpose(Image.open(io.BytesIO(file))) for file in files]
+
+
+@cache
+def _qwen_processor(model):
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+    return Qwen2VLImageProcessorPil.from_pretrained(model)
+
+
+@cache
+def _idefics_processor(model):
+    from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+    images = Idefics3ImageProcessorPil.from_pretrained(model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    return transformers.Idefics3Processor(images, tokenizer, image_seq_len=64 if model == SMOLVLM else 9)
+
+
+def reference_inputs(model, messages, **settings):
+    """Qwen's whole processor needs torchvision for videos, so its image processor's counts are used here."""
+    pictures, checkpoint = pictures_of(messages), Checkpoint(model, None)
+    template = read_tokenizer_files(checkpoint, EngineOptions()).chat_template
+    theirs = json.loads(json.dumps(messages).replace('"type": "image_url"', '"type": "image"'))
+    is_qwen = "qwen" in checkpoint.config["model_type"]
+    tokenizer = _tokenizer(model)
+    text = tokenizer.apply_chat_template(
+        theirs, chat_template=template, tokenize=False, add_generation_prompt=True
+    )
+    if not pictures:
+        return dict(tokenizer(text, return_tensors="pt", return_token_type_ids=False))
+    if not is_qwen:
+        return dict(_idefics_processor(model)(text=text, images=[pictures], return_tensors="pt", **settings))
+    inputs = dict(_qwen_processor(model)(pictures, return_tensors="pt", **settings))
+    counts = [*(inputs["image_grid_thw"].prod(1) // 4).tolist(), 0]
+    text = "".join(part + IMAGE * count for part, count in zip(text.split(IMAGE), counts, strict=True))
+    inputs |= tokenizer(text, return_tensors="pt", return_token_type_ids=False)
+    return inputs | {"mm_token_type_ids": (inputs["input_ids"] == IDS[IMAGE]).int()}
+
+
+_tokenizer = cache(transformers.AutoTokenizer.from_pretrained)
+
+
+@torch.inference_mode()
+def reference_answer(model, messages, count, **settings):
+    """The `count` greedy tokens, past any end of sequence, and their logits."""
+    inputs = reference_inputs(model, messages, **settings)
+    config = transformers.GenerationConfig(
+        max_new_tokens=count,
+        do_sample=False,
+        eos_token_id=-1,
+        pad_token_id=0,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    reference(model).model.rope_deltas = None  # Qwen keeps the last chat's
+    result = reference(model).generate(**inputs, generation_config=config)
+    return result.sequences[0, -count:].tolist(), torch.cat(result.logits)
+
+
+def chats():
+    """Images that are wide, tall, tiny and too large; side by side and apart; and a chat without any."""
+    return [
+        ask("t5 t6 ", noise(200, 90), " t7 t8 t9"),
+        ask(noise(60, 170), noise(20, 20), " t10 ", noise(500, 400), " t11"),
+        ask("t12 t13 t14 t15"),
+        ask("t5 t6 ", noise(200, 90, seed=1), " t7 t8 t9"),
+    ]
+
+
+def run(engine, requests, scheduler=None):
+    """Each request's output. Two steps are in flight, as in a worker."""
+    scheduler, waits = scheduler or Scheduler(engine.limits), []
+    for request in requests:
+        scheduler.add(request)
+    while scheduler.waiting or scheduler.active:
+        while steps := scheduler.schedule():
+            waits.append(engine.launch(steps[0]))
+        scheduler.commit([waits.pop(0)()])
+    return [request.tokens[request.prompt_length :] for request in requests]
+
+
+def recorded_logits(model, chats, count, device="cpu", **options):
+    """Generate greedily. Returns the engine, the outputs, and each one's logits as [count, vocabulary]."""
+    sample, latest = ModelRunner.sample, torch.zeros(len(chats), VOCAB, device=device)
+
+    def recording(engine, hidden, arrays):  # CUDA graphs capture this copy too
+        latest[: len(hidden)] = engine.model.logits(hidden)
+        return sample(engine, hidden, arrays)
+
+    with mock.patch.object(ModelRunner, "sample", recording):
+        engine = load_engine(model, device, max_running_requests=len(chats), **options)
+        scheduler, logits = Scheduler(engine.limits), {request_for(model, chat, count): [] for chat in chats}
+        for request in logits:
+            scheduler.add(request)
+        while steps := scheduler.schedule():
+            for request in scheduler.commit([engine.launch(steps[0])()]):
+                logits[request].append(latest[steps[0].rows.index(request.row)].to("cpu", copy=True))
+    outputs = [request.tokens[request.prompt_length :] for request in logits]
+    return engine, outputs, [torch.stack(rows) for rows in logits.values()]
+
+
+@torch.inference_mode()
+def reference_logits(model, messages, output, dtype=torch.float32):
+    """Those from which each token of `output` is drawn."""
+    inputs = reference_inputs(model, messages)
+    more = torch.tensor([output[:-1]])
+    for name, fill in (
+        ("input_ids", more),
+        ("attention_mask", more * 0 + 1),
+        ("mm_token_type_ids", more * 0),
+    ):
+        if name in inputs:
+            inputs[name] = torch.cat([inputs[name], fill.to(inputs[name].dtype)], dim=1)
+    theirs = reference(model, dtype)
+    theirs.model.rope_deltas = None
+    return theirs(**inputs).logits[0, -len(output) :].float()

@@ -1,0 +1,234 @@
+"""A few processes that form one replica after another, so that a test file pays for them once.
+
+They import what they run by name, so keep that in modules without transformers, which takes seconds.
+"""
+
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import signal
+import time
+import traceback
+from collections import defaultdict, deque
+from dataclasses import replace
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+from baton_runtime.checkpoint.files import Checkpoint
+from baton_runtime.lora.peft import LoRAAdapter
+from baton_runtime.model_runner.build import build_runner
+from baton_runtime.model_runner.devices import choose_device
+from baton_runtime.models.registry import read_config
+from baton_runtime.options import EngineOptions
+from baton_runtime.parallel.init_groups import join, open_rendezvous
+from baton_runtime.protocol.messages import SamplingParams
+from baton_runtime.scheduler.dp_metadata import DPMetadata
+from baton_runtime.scheduler.output import ScheduledBatch
+from baton_runtime.scheduler.request import Request
+from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.topology import Topology
+from tests.support.runners.in_process import converse
+
+HOST = "127.0.0.1"
+PATIENCE = 100
+
+
+class Member:
+    """What one process holds."""
+
+    groups = device = engine = logits = None
+
+    def join(self, topology, device, port):
+        self.engine = self.groups = None
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        self.device = choose_device(device)
+        self.groups = join(topology, self.device, HOST, port, PATIENCE)
+
+    def run(self, function, given):
+        return function(self.groups, *given)
+
+    def load(self, model, options, samples, sources):
+        adapters = [LoRAAdapter(str(number), source) for number, source in enumerate(sources, 1)]
+        checkpoint, share = Checkpoint(model, None), 1 / self.groups.topology.ranks
+        config = read_config(checkpoint.config, options.context_length)
+        weights = checkpoint.weight_files()
+        self.engine = engine = build_runner(
+            config, weights, options, self.device, share, samples, self.groups, adapters=adapters
+        )
+        logits = engine.model.logits
+
+        def recording(hidden):
+            self.logits = logits(hidden)
+            return self.logits
+
+        engine.model.logits = recording
+        return engine.limits
+
+    def inspect(self, function, given):
+        return function(self.engine, *given)
+
+    def step(self, step, dp_size, with_logits):
+        result = self.engine.launch(step, dp_size)()
+        return result, self.logits.float().cpu().numpy() if with_logits and result.tokens else None
+
+
+def _obey(connection):
+    faulthandler.register(signal.SIGUSR1)
+    member = Member()
+    while True:
+        try:
+            method, given = pickle.loads(connection.recv_bytes())
+            answer = getattr(member, method)(*given)
+        except EOFError:
+            os._exit(0)
+        except Exception as error:
+            error.add_note(traceback.format_exc())
+            answer = error
+        connection.send_bytes(pickle.dumps(answer))
+
+
+class Ranks:
+    """`devices` has each rank's, or one for all. A failure ends the processes; the next use starts more."""
+
+    def __init__(self, count, *devices):
+        self._devices = devices if len(devices) > 1 else (devices or ("cpu",)) * count
+        self._processes, self._connections, self._topology = [], [], None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._processes, self._connections, self._topology = [], [], None
+
+    def run(self, function, layout, *given):
+        """Each rank's `function(groups, *given)`. `layout` has engine options, such as `tp_size`."""
+        self._join(Topology.of(EngineOptions(**layout)))
+        return self.call("run", function, given)
+
+    def load(self, model, samples=True, adapters=(), **options):
+        """The replica lasts until the next `load` or `run`."""
+        options = EngineOptions(**options)
+        self._join(Topology.of(options))
+        limits = self.call("load", str(model), options, samples, adapters)
+        assert len(set(limits)) == 1, limits
+        return Replica(self, self._topology, limits[0])
+
+    def call(self, method, *given):
+        for rank in range(self._topology.ranks):
+            self.ask(rank, method, *given)
+        return [self.answer(rank) for rank in range(self._topology.ranks)]
+
+    def ask(self, rank, method, *given):
+        self._connections[rank].send_bytes(pickle.dumps((method, given)))
+
+    def answer(self, rank):
+        """Raises any rank's error, since the others would wait for that one in vain."""
+        try:
+            while not self._answers[rank]:
+                if not (ready := wait(self._connections, PATIENCE)):
+                    for process in self._processes:
+                        os.kill(process.pid, signal.SIGUSR1)
+                        time.sleep(0.2)
+                    raise TimeoutError(f"rank {rank} hangs; the ranks' stacks are on stderr")
+                for connection in ready:
+                    if isinstance(answer := pickle.loads(connection.recv_bytes()), Exception):
+                        raise answer
+                    self._answers[self._connections.index(connection)].append(answer)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self._answers[rank].popleft()
+
+    def _join(self, topology):
+        if not self._processes:
+            self._start()
+        if topology != self._topology:
+            rendezvous, self._topology = open_rendezvous(HOST), topology
+            for rank in range(topology.ranks):
+                self.ask(rank, "join", replace(topology, rank=rank), self._devices[rank], rendezvous.port)
+            for rank in range(topology.ranks):
+                self.answer(rank)
+            self._rendezvous.append(rendezvous)  # NCCL's groups go on using theirs
+
+    def _start(self):
+        # Forks share one import of torch, but cannot use CUDA.
+        context = multiprocessing.get_context("forkserver" if self._devices[0] == "cpu" else "spawn")
+        multiprocessing.set_forkserver_preload([__name__])
+        self._answers, self._rendezvous = defaultdict(deque), []
+        for _ in self._devices:
+            ours, theirs = context.Pipe()
+            self._processes.append(context.Process(target=_obey, args=(theirs,), daemon=True))
+            self._processes[-1].start()
+            self._connections.append(ours)
+            theirs.close()
+
+
+class Replica:
+    """This process schedules, as a leader would."""
+
+    def __init__(self, ranks, topology, limits):
+        self.ranks, self.topology, self.limits = ranks, topology, limits
+        self.steps = []  # all that were launched, each a list by lane
+
+    def scheduler(self):
+        return Scheduler(self.limits, self.topology.dp_size, self.topology.pp_size)
+
+    def inspect(self, function, *given):
+        """Each rank's `function(engine, *given)`."""
+        return self.ranks.call("inspect", function, given)
+
+    def launch(self, steps, logits=None):
+        """The function returned gives each lane's result, and appends each lane's logits to `logits`."""
+        places = [replace(self.topology, rank=rank) for rank in range(self.topology.ranks)]
+        for place in places:
+            self.ranks.ask(place.rank, "step", steps[place.dp_rank], DPMetadata.of(steps), logits is not None)
+        self.steps.append(steps)
+
+        def results():
+            last_stage = [self.ranks.answer(place.rank) for place in places][-self.topology.tp_size :]
+            reports = last_stage[:: self.topology.attn_tp_size]
+            if logits is not None:
+                logits.append([rows for _, rows in reports])
+            return [result for result, _ in reports]
+
+        return results
+
+    def serve(self, orders, scheduler=None):
+        """As `engines.serve`."""
+        self.inspect(_forget_requests)
+        return converse(scheduler or self.scheduler(), self.launch, orders)
+
+    def generate(self, prompts, params, scheduler=None):
+        return [answer.tokens for answer in self.serve([(p, [], params) for p in prompts], scheduler)]
+
+    def recorded_logits(self, prompts, count, scheduler=None, chosen=None):
+        """Generate greedily. Returns the outputs, and each one's logits as [count, vocabulary]."""
+        scheduler, flying, latest = scheduler or self.scheduler(), deque(), []
+        length, switch = self.limits.context_length, self.limits.rope_switch
+        logits = {
+            Request.to_generate(prompt, [], SamplingParams(count, adapter=adapter), length, switch): []
+            for prompt, adapter in zip(prompts, chosen or [0] * len(prompts), strict=True)
+        }
+        for request in logits:
+            scheduler.add(request)
+        while scheduler.waiting or scheduler.active:
+            while steps := scheduler.schedule():
+                flying.append((steps, self.launch(steps, latest)))
+            steps, results = flying.popleft()
+            for request in scheduler.commit(results()):
+                row = latest[-1][request.dp_rank][steps[request.dp_rank].rows.index(request.row)]
+                logits[request].append(torch.from_numpy(row))
+        outputs = [request.tokens[request.prompt_length :] for request in logits]
+        return outputs, [torch.stack(rows) for rows in logits.values()]
+
+
+def _forget_requests(engine):
+    """Those of an earlier scheduler."""
+    engine.logits_processors.due(ScheduledBatch(unshaped=list(range(engine.limits.max_running))))

@@ -1,0 +1,148 @@
+"""An engine in this process."""
+
+import time
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+
+from baton_runtime.checkpoint.files import Checkpoint
+from baton_runtime.lora.peft import LoRAAdapter
+from baton_runtime.model_runner.build import build_runner
+from baton_runtime.model_runner.runner import ModelRunner
+from baton_runtime.models.registry import read_config
+from baton_runtime.options import EngineOptions
+from baton_runtime.protocol.messages import Failure, GenerateRequest, SamplingParams
+from baton_runtime.scheduler.output import ScheduledBatch
+from baton_runtime.scheduler.request import Request
+from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.scheduler.speculation import scheduler_for
+from baton_runtime.worker.decode import DecodeRole
+
+DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
+
+
+def load_engine(model, device="cpu", samples=True, adapters=(), **options):
+    options, checkpoint = EngineOptions(**options), Checkpoint(str(model), None)
+    config = read_config(checkpoint.config, options.context_length)
+    loaded = [LoRAAdapter(str(number), str(source)) for number, source in enumerate(adapters, 1)]
+    return build_runner(
+        config, checkpoint.weight_files(), options, torch.device(device), 1, samples, adapters=loaded
+    )
+
+
+def generate(engine, prompts, params, scheduler=None):
+    """Each prompt's output."""
+    return [
+        answer.tokens for answer in serve(engine, [(prompt, [], params) for prompt in prompts], scheduler)
+    ]
+
+
+def recorded_logits(model, prompts, steps, device="cpu", chosen=None, **options):
+    """Generate greedily, with the adapter `chosen` for each prompt.
+
+    Returns the engine, the outputs, and each one's logits as [steps, vocabulary].
+    """
+    vocab, sample = Checkpoint(str(model), None).config["vocab_size"], ModelRunner.sample
+    latest = torch.zeros(len(prompts), vocab, device=device)
+
+    def recording(engine, hidden, arrays):  # CUDA graphs capture this copy too
+        latest[: len(hidden)] = engine.model.logits(hidden)
+        return sample(engine, hidden, arrays)
+
+    with mock.patch.object(ModelRunner, "sample", recording):
+        engine = load_engine(model, device, max_running_requests=len(prompts), **options)
+        scheduler, length = Scheduler(engine.limits), engine.limits.context_length
+        logits = {
+            Request.to_generate(
+                prompt, [], SamplingParams(steps, adapter=adapter), length, engine.limits.rope_switch
+            ): []
+            for prompt, adapter in zip(prompts, chosen or [0] * len(prompts), strict=True)
+        }
+        for request in logits:
+            scheduler.add(request)
+        while steps := scheduler.schedule():
+            for request in scheduler.commit([engine.launch(steps[0])()]):
+                logits[request].append(latest[steps[0].rows.index(request.row)].clone())
+    outputs = [request.tokens[request.prompt_length :] for request in logits]
+    return engine, outputs, [torch.stack(rows) for rows in logits.values()]
+
+
+@dataclass
+class Answer:
+    tokens: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
+    prompt_scores: list | None = None
+    embedding: bytes | None = None
+    finish: str | None = None
+    failure: Failure | None = None
+
+
+def serve(engine, orders, scheduler=None, on_finish=lambda: None):
+    """What a router hears from a decode worker about each (prompt, output so far, parameters).
+
+    Two steps are in flight, as in a worker.
+    """
+
+    def launch(steps):
+        wait = engine.launch(steps[0])
+        return lambda: [wait()]
+
+    engine.logits_processors.due(
+        ScheduledBatch(unshaped=list(range(engine.limits.max_running)))
+    )  # an earlier scheduler's
+    return converse(scheduler or scheduler_for(engine.limits), launch, orders, on_finish)
+
+
+class Router:
+    """Gathers a decode worker's outputs in `answers`, by the requests' ids."""
+
+    def __init__(self, answers, on_finish=lambda: None):
+        self._answers, self._on_finish = answers, on_finish
+
+    def send(self, outputs):
+        for item in outputs.items:
+            answer = self._answers[item.id]
+            answer.tokens += item.tokens
+            answer.scores += item.scores or []
+            answer.finish, answer.failure = item.finish, item.failure
+            if item.start:
+                answer.prompt_scores, answer.embedding = item.prompt_scores, item.embedding
+            if item.finish:
+                self._on_finish()
+
+
+def converse(scheduler, launch, orders, on_finish=lambda: None):
+    """`launch` takes a step for each lane, and returns what waits for their results."""
+    answers, waits = [Answer() for _ in orders], []
+    decodes, router = DecodeRole(scheduler, None, False, time.monotonic), Router(answers, on_finish)
+    for number, (prompt, output, params) in enumerate(orders):
+        decodes.receive(router, GenerateRequest(number, prompt, params, output, attempt=1))
+    while scheduler.waiting or scheduler.active:
+        while steps := scheduler.schedule():
+            waits.append(launch(steps))
+        decodes.progress(scheduler.commit(waits.pop(0)()))
+    return answers
+
+
+@torch.inference_mode()
+def across_a_handoff(decode, prompt, steps):
+    """The output and its logits, when another engine with the same weights computes the prompt in chunks."""
+    limits, (*head, token) = decode.limits, prompt
+    prefill = ModelRunner(
+        decode.model, decode._kernels, decode.attention, limits, decode.device, samples=False
+    )
+    sent = list(range(-(-(len(prompt) + steps) // limits.page_size)))
+    received = sent[::-1]
+    for start in range(0, len(head), limits.chunk_tokens):
+        chunk = head[start : start + limits.chunk_tokens]
+        end, packed = start + len(chunk), torch.empty(len(chunk) * decode.pool.token_bytes, dtype=torch.uint8)
+        prefill.launch(ScheduledBatch([0], [end], [len(chunk)], chunk, new_pages=[(0, 0, sent)]))()
+        prefill.pool.pack(sent, start, end, packed)
+        decode.pool.unpack(received, start, end, packed)
+    output, logits = [], []
+    for end in range(len(prompt), len(prompt) + steps):
+        step = ScheduledBatch([0], [end], [1], [token], 1, new_pages=[(0, 0, received)])
+        logits.append(decode.model.logits(decode.forward(*decode._prepare(step, None), False))[0])
+        output.append(token := int(logits[-1].argmax()))
+    return [output], [torch.stack(logits)]

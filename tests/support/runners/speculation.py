@@ -1,0 +1,60 @@
+"""A speculating scheduler whose depths a test chooses, and a look at a draft model's KV."""
+
+from collections import Counter
+from itertools import cycle
+
+import torch
+
+from baton_runtime.scheduler.draft_length import DraftChoice, DraftLengthPolicy
+from baton_runtime.scheduler.speculation import SpeculativeScheduler
+
+CHANGING = (4, 4, 4, 0, 0, 1, 2, 4, 0, 2)
+
+
+class FixedPace(DraftLengthPolicy):
+    def __init__(self, depths):
+        super().__init__(max(depths))
+        self._cycle = cycle(depths)
+        self._depth, self.runs, self.depths = next(self._cycle), [], Counter()
+
+    def choose(self, load, sequences):
+        return DraftChoice(self._depth, load, sequences)
+
+    def launched(self, choice):
+        self.depths[choice.depth] += 1
+        self._depth = next(self._cycle)
+
+    def record(self, choice, start, seconds, tokens, runs):
+        self.runs += runs
+
+    @property
+    def first_accepted(self):
+        """The share of chains whose first draft held."""
+        return sum(accepted > 0 for _, accepted in self.runs) / sum(drafts > 0 for drafts, _ in self.runs)
+
+
+def paced(limits, *depths, dp_size=1):
+    scheduler = SpeculativeScheduler(limits, dp_size)
+    scheduler.draft_length = FixedPace(depths or CHANGING)
+    return scheduler
+
+
+def drafting_for_itself(algorithm, model):
+    """Engine options. With STANDALONE, the model is its own draft model."""
+    path = model if algorithm == "STANDALONE" else None
+    return {"speculative_algorithm": algorithm, "speculative_draft_model_path": path}
+
+
+def spoil_draft_kv(engine):
+    for layers in engine._drafter.cache.values():
+        for layer in layers:
+            layer.fill_(torch.nan)
+
+
+def assert_cached_draft_kv_is_the_models(engine, dp_rank):
+    """For a model that drafts for itself. Only the pages that are known to lack it may differ."""
+    pages = sorted(dp_rank.pages._edges.keys() - dp_rank.undrafted)
+    assert pages
+    for name, layers in engine._drafter.cache.items():
+        for own, models in zip(layers, engine.pool.layers[name], strict=True):
+            torch.testing.assert_close(own[pages], models[pages], atol=1e-4, rtol=0)
