@@ -1,4 +1,4 @@
-# Both roles follow the load, within 32 GPUs. docs/scaling.md explains the targets.
+# Both roles follow the load, within 32 GPUs. docs/guides/autoscaling.md explains the targets.
 #
 #   baton simulate examples/autoscaling.yaml --trace ramp --plot ramp.png
 #   kubectl apply -f examples/autoscaling.yaml

@@ -1,7 +1,7 @@
 # DeepSeek-V3 on six nodes of eight Hopper GPUs: prefill on two, decode on four, with DP attention and DeepEP.
 #
 # THIS HAS NEVER RUN. It passes `baton render` and the API server, and no more is known. Its sizes are
-# untuned. docs/groups.md says what the nodes need.
+# untuned. docs/guides/multi-node.md says what the nodes need.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -1,4 +1,4 @@
-# A gated model on nodes with RDMA, scaled by load within 8 GPUs. docs/operations.md says what the nodes
+# A gated model on nodes with RDMA, scaled by load within 8 GPUs. docs/guides/networking.md says what the nodes
 # need. Accept the model's licence on Hugging Face, and then:
 #
 #   kubectl create secret generic llama-rdma --from-literal=hf-token=... --from-literal=api-key=...

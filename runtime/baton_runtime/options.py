@@ -17,7 +17,7 @@ POD_NAME_ENV = "BATON_POD_NAME"
 KERNELS_ENV = "BATON_KERNELS"  # the folder in which a pod compiles
 KERNEL_STORE_ENV = "BATON_KERNEL_STORE"  # the one through which pods share the results
 ROUTER_MEMORY_ENV = "BATON_ROUTER_MEMORY_MIB"
-ROUTER_MEMORY_MIB = 2048  # docs/limits.md adds it up
+ROUTER_MEMORY_MIB = 2048  # docs/reference/limits.md adds it up
 
 # The exit status of a process that a restart cannot help (EX_CONFIG). Its last line says why.
 EXIT_MISCONFIGURED = 78

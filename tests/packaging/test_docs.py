@@ -13,7 +13,7 @@ from baton_operator.api.rules import check_spec
 from baton_operator.api.spec import Spec
 from scripts.generate import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SAMPLES = [
     pytest.param(sample, id=page.name)
     for page in PAGES
@@ -22,11 +22,11 @@ SAMPLES = [
 ]
 # Each has a process of its own, because prometheus_client keeps a setting in a global.
 EXPORTERS = {
-    "observability.md": """
+    "reference/observability.md": """
 from baton_runtime.router.metrics import Metrics, Registry
 print(Metrics(Registry([], "secret")).render().decode())
 """,
-    "troubleshooting.md": """
+    "guides/troubleshooting.md": """
 from prometheus_client import generate_latest
 from baton_operator.controller.metrics import DECISIONS, REGISTRY, StatusCollector
 REGISTRY.register(StatusCollector(list))

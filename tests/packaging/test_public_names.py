@@ -1,4 +1,4 @@
-"""`public_names.txt` only grows: a name that has been released stays, as docs/compatibility.md promises."""
+"""`public_names.txt` only grows: a released name stays, as docs/reference/compatibility.md promises."""
 
 import re
 import subprocess
@@ -50,13 +50,18 @@ def present_names():
         flags = re.findall(r"^  (--[\w-]+)", help_of(command), re.MULTILINE)
         yield from (f"flag {command} {flag}" for flag in flags)
     yield from (f"route {path}" for path in ENDPOINTS)
-    for page in "observability.md", "troubleshooting.md":  # test_docs.py holds these to what is exported
+    for page in (
+        "reference/observability.md",
+        "guides/troubleshooting.md",
+    ):  # test_docs.py holds these to what is exported
         text = (ROOT / "docs" / page).read_text()
         yield from (f"metric {name}" for name in re.findall(r"`(baton_\w+)`", text))
     yield from (
-        f"status {name}" for name in listed_in("troubleshooting.md", r"^\| (`[A-Z].*?) \|", "operator")
+        f"status {name}" for name in listed_in("guides/troubleshooting.md", r"^\| (`[A-Z].*?) \|", "operator")
     )
-    yield from (f"error {name}" for name in listed_in("api.md", r"^\| [45]\d\d[^|]* \| (.*?) \|", "runtime"))
+    yield from (
+        f"error {name}" for name in listed_in("reference/api.md", r"^\| [45]\d\d[^|]* \| (.*?) \|", "runtime")
+    )
 
 
 def test_no_public_name_is_lost_and_each_new_one_is_listed():

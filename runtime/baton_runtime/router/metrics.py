@@ -1,4 +1,4 @@
-"""A router's Prometheus metrics. Their names are public: docs/observability.md lists them."""
+"""A router's Prometheus metrics. Their names are public: docs/reference/observability.md lists them."""
 
 from collections.abc import Iterator
 from typing import get_args

@@ -41,7 +41,7 @@ def test_the_model_is_near_the_measured_steps_and_predicts_the_measured_workload
 
 
 def test_its_data_are_the_published_figures():
-    page = (ROOT / "docs/performance.md").read_text()
+    page = (ROOT / "docs/reference/performance.md").read_text()
     steps = re.findall(r"^\| (?:Decode|Prefill), \d+ \S [^|]+\| ([\d.]+) \|", page, re.MULTILINE)
     assert [1000 * seconds for _, seconds in costs.MEASURED_STEPS] == pytest.approx(
         list(map(float, steps[:8]))

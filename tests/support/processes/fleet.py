@@ -31,7 +31,7 @@ PROMPT_TOKENS = 10 * CHUNK
 OUTPUT_TOKENS = 60
 GREEDY, SEEDED = {}, {"temperature": 1.0, "top_k": 40, "top_p": 0.95, "seed": 11}
 BOTH = (GREEDY, SEEDED)
-# The promises of docs/reliability.md.
+# The promises of docs/reference/reliability.md.
 RESUME_SECONDS, NOTICE_SECONDS = 3, 10
 
 _engine = cache(load_engine)

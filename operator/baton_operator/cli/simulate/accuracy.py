@@ -16,7 +16,7 @@ class Workload(NamedTuple):
     tokens_per_second: float  # of output; of input where the output is one token
 
 
-# From docs/performance.md: closed loops through HTTP, against one worker.
+# From docs/reference/performance.md: closed loops through HTTP, against one worker.
 MEASURED_WORKLOADS = {
     "single": Workload(1, 3, 1024, 256, 232),
     "chat": Workload(64, 192, 1024, 256, 4984),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 HARDWARE = "Llama 3 8B in bfloat16 on one H200"
-# These and the steps are from docs/performance.md. The short handoff is from the `single` workload.
+# These and the steps are from docs/reference/performance.md. The short handoff is from the `single` workload.
 KV_TOKENS = int(120.3 * 2**30) // (128 * 1024)
 _HANDOFFS = (1024, 0.035 - 0.029), (8192, 0.244 - 0.217)  # what the `local` transport adds to a first token
 
