@@ -13,6 +13,7 @@ from baton_runtime.options import (
     SECRET_ENV,
     ConfigurationError,
     EngineOptions,
+    ErrorLine,
     add_lora_flag,
 )
 
@@ -107,7 +108,7 @@ def main() -> int:
             from baton_runtime.worker.process import run
         return run(flags, secret)
     except ConfigurationError as error:
-        logs.write_error(f"error: {error}\n")
+        logs.write_error(f"{ErrorLine(error.code, str(error))}\n")
         return EXIT_MISCONFIGURED
 
 

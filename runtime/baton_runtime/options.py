@@ -1,4 +1,4 @@
-"""Engine options, and the names that a launcher and the processes it starts agree on.
+"""Engine options, and the variables and error codes that a launcher shares with the processes it starts.
 
 `EngineOptions` is the single source of the command-line flags, the CRD schema and the reference page.
 """
@@ -6,7 +6,7 @@
 import argparse
 import re
 from collections.abc import Iterable
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
@@ -19,7 +19,7 @@ KERNEL_STORE_ENV = "BATON_KERNEL_STORE"  # the one through which pods share the 
 ROUTER_MEMORY_ENV = "BATON_ROUTER_MEMORY_MIB"
 ROUTER_MEMORY_MIB = 2048  # docs/reference/limits.md adds it up
 
-# The exit status of a process that a restart cannot help (EX_CONFIG). Its last line says why.
+# The exit status of a process that a restart cannot help (EX_CONFIG). Its `ErrorLine` says why.
 EXIT_MISCONFIGURED = 78
 
 # A host from which a router may fetch images: a name or an address, perhaps with a port.
@@ -54,7 +54,69 @@ SOURCE_FORMS = (
 
 
 class ConfigurationError(Exception):
-    """The model or the options cannot work as given. The message says what to change."""
+    """The model or the options cannot work as given. The message says what to change.
+
+    A process that exits with one reports its `code`. Other releases read it, so it never changes.
+    """
+
+    code: ClassVar[str] = "misconfigured"
+
+    @staticmethod
+    def from_code(code: str, message: str) -> "ConfigurationError":
+        """Rebuilds the error of another process."""
+        kinds = (kind for kind in ConfigurationError.__subclasses__() if kind.code == code)
+        return next(kinds, ConfigurationError)(message)
+
+    def reworded(self, message: str) -> Self:
+        """An error with the same code, for a caller that adds context."""
+        return type(self)(message)
+
+
+class ModelNotFound(ConfigurationError):
+    code = "model_not_found"
+
+
+class ModelGated(ConfigurationError):
+    code = "model_gated"
+
+
+class ModelDownloadFailed(ConfigurationError):
+    code = "model_download_failed"
+
+
+class UnsupportedModel(ConfigurationError):
+    code = "unsupported_model"
+
+
+class NonFiniteModel(ConfigurationError):
+    code = "non_finite_model"
+
+
+class FaultyKernel(ConfigurationError):
+    code = "faulty_kernel"
+
+
+class OutOfMemory(ConfigurationError):
+    code = "out_of_memory"
+
+
+class ErrorLine(NamedTuple):
+    """The log line in which a process says why it exits: `error: MESSAGE [code=CODE]`.
+
+    The kubelet copies the last 2 KiB of the log into the pod's termination message. The code comes last, so
+    it survives when a long message is cut.
+    """
+
+    code: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"error: {' '.join(self.message.splitlines())} [code={self.code}]"
+
+    @classmethod
+    def parse(cls, line: str) -> Self | None:
+        found = re.fullmatch(r"(?:error: )?(.*) \[code=(\w+)\]", line)
+        return cls(found[2], found[1]) if found else None
 
 
 class EngineOptions(BaseModel):
@@ -101,8 +163,9 @@ class EngineOptions(BaseModel):
     chunked_prefill_size: int | None = Field(
         None,
         ge=1,
-        description="Most prompt tokens in one step of a lane. Default: 512 on a CPU; on a GPU, 8192 for "
-        "decode workers and 4096 for prefill workers, divided among the lanes down to 512.",
+        description="Most prompt tokens in one step of an attention DP rank. Default: 512 on a CPU; on a "
+        "GPU, 8192 for decode workers and 4096 for prefill workers, divided among the DP ranks down "
+        "to 512.",
     )
     page_size: int = Field(16, ge=1, le=1024, description="Tokens in a KV page.")
     mem_fraction_static: float | None = Field(
@@ -116,7 +179,7 @@ class EngineOptions(BaseModel):
         "auto",
         description="`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton for "
         "decoding, or Triton for both where FlashInfer is absent or does not support the model. "
-        "For latent attention it is Triton.",
+        "For MLA models it is Triton.",
     )
     tp_size: int | None = Field(
         None,
@@ -129,7 +192,7 @@ class EngineOptions(BaseModel):
         1,
         ge=1,
         le=1024,
-        description="Lanes that a stage's ranks form for attention, each with its own requests and pages.",
+        description="Attention DP ranks in a pipeline stage. Each has its own requests and KV pages.",
     )
     ep_size: int | None = Field(
         None,
@@ -168,8 +231,8 @@ class EngineOptions(BaseModel):
     )
     speculative_algorithm: Literal["NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN"] = Field(
         "NONE",
-        description="Where drafts come from: the request's own text, a small model, an EAGLE head, or the "
-        "model's multi-token prediction layer. Drafts change the output only through rounding.",
+        description="Where drafts come from: the request's own text, a small model, an EAGLE draft model, "
+        "or the model's multi-token prediction layer. Drafts change the output only through rounding.",
     )
     speculative_draft_model_path: str | None = Field(
         None,
@@ -195,7 +258,7 @@ class EngineOptions(BaseModel):
         )
     )
     reasoning_parser: Literal["auto", "none", "qwen3", "deepseek-r1", "glm45"] = Field(
-        "auto", description="The format of the model's thinking. `auto` reads it off the chat template."
+        "auto", description="The format of the model's reasoning. `auto` reads it off the chat template."
     )
     disaggregate: Literal["auto", "always"] = Field(
         "auto",
@@ -257,8 +320,8 @@ class EngineOptions(BaseModel):
         try:
             return cls.model_validate(given, by_alias=False, by_name=True)
         except ValidationError as error:
-            faults = (f"{flag_of(str(e['loc'][0]))} {e['input']}: {e['msg']}" for e in error.errors())
-            raise ConfigurationError("; ".join(faults)) from None
+            problems = (f"{flag_of(str(e['loc'][0]))} {e['input']}: {e['msg']}" for e in error.errors())
+            raise ConfigurationError("; ".join(problems)) from None
 
 
 def flag_of(name: str) -> str:

@@ -195,8 +195,9 @@ spec:
                   chunkedPrefillSize:
                     minimum: 1
                     type: integer
-                    description: 'Most prompt tokens in one step of a lane. Default: 512 on a CPU; on a GPU, 8192
-                      for decode workers and 4096 for prefill workers, divided among the lanes down to 512.'
+                    description: 'Most prompt tokens in one step of an attention DP rank. Default: 512 on a CPU;
+                      on a GPU, 8192 for decode workers and 4096 for prefill workers, divided among the DP ranks
+                      down to 512.'
                   pageSize:
                     description: 'Tokens in a KV page. Default: `16`.'
                     maximum: 1024
@@ -212,7 +213,7 @@ spec:
                   attentionBackend:
                     description: '`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton for
                       decoding, or Triton for both where FlashInfer is absent or does not support the model. For
-                      latent attention it is Triton. Default: `auto`.'
+                      MLA models it is Triton. Default: `auto`.'
                     enum:
                     - auto
                     - flashinfer
@@ -230,8 +231,8 @@ spec:
                     minimum: 1
                     type: integer
                   attnDpSize:
-                    description: 'Lanes that a stage''s ranks form for attention, each with its own requests and
-                      pages. Default: `1`.'
+                    description: 'Attention DP ranks in a pipeline stage. Each has its own requests and KV pages.
+                      Default: `1`.'
                     maximum: 1024
                     minimum: 1
                     type: integer
@@ -277,9 +278,9 @@ spec:
                     minimum: 0
                     type: integer
                   speculativeAlgorithm:
-                    description: 'Where drafts come from: the request''s own text, a small model, an EAGLE head,
-                      or the model''s multi-token prediction layer. Drafts change the output only through rounding.
-                      Default: `NONE`.'
+                    description: 'Where drafts come from: the request''s own text, a small model, an EAGLE draft
+                      model, or the model''s multi-token prediction layer. Drafts change the output only through
+                      rounding. Default: `NONE`.'
                     enum:
                     - NONE
                     - NGRAM
@@ -318,7 +319,7 @@ spec:
                     - granite
                     type: string
                   reasoningParser:
-                    description: 'The format of the model''s thinking. `auto` reads it off the chat template. Default:
+                    description: 'The format of the model''s reasoning. `auto` reads it off the chat template. Default:
                       `auto`.'
                     enum:
                     - auto
@@ -467,9 +468,9 @@ spec:
                       chunkedPrefillSize:
                         minimum: 1
                         type: integer
-                        description: 'Most prompt tokens in one step of a lane. Default: 512 on a CPU; on a GPU,
-                          8192 for decode workers and 4096 for prefill workers, divided among the lanes down to
-                          512.'
+                        description: 'Most prompt tokens in one step of an attention DP rank. Default: 512 on a
+                          CPU; on a GPU, 8192 for decode workers and 4096 for prefill workers, divided among the
+                          DP ranks down to 512.'
                       pageSize:
                         description: 'Tokens in a KV page. Default: `16`.'
                         maximum: 1024
@@ -485,7 +486,7 @@ spec:
                       attentionBackend:
                         description: '`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton
                           for decoding, or Triton for both where FlashInfer is absent or does not support the model.
-                          For latent attention it is Triton. Default: `auto`.'
+                          For MLA models it is Triton. Default: `auto`.'
                         enum:
                         - auto
                         - flashinfer
@@ -503,8 +504,8 @@ spec:
                         minimum: 1
                         type: integer
                       attnDpSize:
-                        description: 'Lanes that a stage''s ranks form for attention, each with its own requests
-                          and pages. Default: `1`.'
+                        description: 'Attention DP ranks in a pipeline stage. Each has its own requests and KV pages.
+                          Default: `1`.'
                         maximum: 1024
                         minimum: 1
                         type: integer
@@ -550,9 +551,9 @@ spec:
                         minimum: 0
                         type: integer
                       speculativeAlgorithm:
-                        description: 'Where drafts come from: the request''s own text, a small model, an EAGLE head,
-                          or the model''s multi-token prediction layer. Drafts change the output only through rounding.
-                          Default: `NONE`.'
+                        description: 'Where drafts come from: the request''s own text, a small model, an EAGLE draft
+                          model, or the model''s multi-token prediction layer. Drafts change the output only through
+                          rounding. Default: `NONE`.'
                         enum:
                         - NONE
                         - NGRAM
@@ -591,7 +592,7 @@ spec:
                         - granite
                         type: string
                       reasoningParser:
-                        description: 'The format of the model''s thinking. `auto` reads it off the chat template.
+                        description: 'The format of the model''s reasoning. `auto` reads it off the chat template.
                           Default: `auto`.'
                         enum:
                         - auto
@@ -743,9 +744,9 @@ spec:
                       chunkedPrefillSize:
                         minimum: 1
                         type: integer
-                        description: 'Most prompt tokens in one step of a lane. Default: 512 on a CPU; on a GPU,
-                          8192 for decode workers and 4096 for prefill workers, divided among the lanes down to
-                          512.'
+                        description: 'Most prompt tokens in one step of an attention DP rank. Default: 512 on a
+                          CPU; on a GPU, 8192 for decode workers and 4096 for prefill workers, divided among the
+                          DP ranks down to 512.'
                       pageSize:
                         description: 'Tokens in a KV page. Default: `16`.'
                         maximum: 1024
@@ -761,7 +762,7 @@ spec:
                       attentionBackend:
                         description: '`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton
                           for decoding, or Triton for both where FlashInfer is absent or does not support the model.
-                          For latent attention it is Triton. Default: `auto`.'
+                          For MLA models it is Triton. Default: `auto`.'
                         enum:
                         - auto
                         - flashinfer
@@ -779,8 +780,8 @@ spec:
                         minimum: 1
                         type: integer
                       attnDpSize:
-                        description: 'Lanes that a stage''s ranks form for attention, each with its own requests
-                          and pages. Default: `1`.'
+                        description: 'Attention DP ranks in a pipeline stage. Each has its own requests and KV pages.
+                          Default: `1`.'
                         maximum: 1024
                         minimum: 1
                         type: integer
@@ -826,9 +827,9 @@ spec:
                         minimum: 0
                         type: integer
                       speculativeAlgorithm:
-                        description: 'Where drafts come from: the request''s own text, a small model, an EAGLE head,
-                          or the model''s multi-token prediction layer. Drafts change the output only through rounding.
-                          Default: `NONE`.'
+                        description: 'Where drafts come from: the request''s own text, a small model, an EAGLE draft
+                          model, or the model''s multi-token prediction layer. Drafts change the output only through
+                          rounding. Default: `NONE`.'
                         enum:
                         - NONE
                         - NGRAM
@@ -867,7 +868,7 @@ spec:
                         - granite
                         type: string
                       reasoningParser:
-                        description: 'The format of the model''s thinking. `auto` reads it off the chat template.
+                        description: 'The format of the model''s reasoning. `auto` reads it off the chat template.
                           Default: `auto`.'
                         enum:
                         - auto

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 
 from baton_operator.api.names import Json
-from baton_runtime.options import EXIT_MISCONFIGURED
+from baton_operator.observe.uncoded_exits import read_uncoded_exit
+from baton_runtime.options import EXIT_MISCONFIGURED, ErrorLine
 
 _IMAGE_REASONS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
 _CONTAINER_REASONS = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
@@ -19,15 +20,15 @@ STALL_REASONS = {
     "FailedCreate": "PodsRefused",
 }
 
-# A process's last line when it refuses to start. Only the first of these that matches counts.
-_REFUSALS = {
-    "UnsupportedModel": r"unsupported model|model '.*' has no (tokenizer\.json|\S+; only safetensors)",
-    "ModelDownloadFailed": r"model '.*' could not be downloaded",
-    "ModelGated": r"model '.*' is gated",
-    "ModelNotFound": r"model '.*' (was not found|has no (adapter_)?config\.json)",
-    "OutOfMemory": r"out of memory",
-    "NonFiniteModel": r"non-finite (weights|logits)|tensor \S+ holds NaN|\S+ has values that are not finite",
-    "FaultyKernel": r"faulty kernel",
+# The status reason for each code of an `ErrorLine`. Any other code gives Misconfigured or Crashing.
+_REASON_OF_CODE = {
+    "model_not_found": "ModelNotFound",
+    "model_gated": "ModelGated",
+    "model_download_failed": "ModelDownloadFailed",
+    "unsupported_model": "UnsupportedModel",
+    "non_finite_model": "NonFiniteModel",
+    "faulty_kernel": "FaultyKernel",
+    "out_of_memory": "OutOfMemory",
 }
 
 
@@ -101,15 +102,10 @@ def _container_fault(container: Json) -> Fault | None:
     if ended.get("reason") == "OOMKilled":
         return Fault("OutOfMemory", f"{container['name']} was killed for want of memory")
     lines = ended.get("message", "").strip().splitlines()
-    if ended["exitCode"] == EXIT_MISCONFIGURED:
-        errors = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
-        error = (errors or lines or ["see its log"])[-1]
-        cause = re.sub(r"^(rank \d+: )?(adapter '\S+': )?", "", error)
-        reasons = (reason for reason, text in _REFUSALS.items() if re.match(text, cause))
-        return Fault(next(reasons, "Misconfigured"), error)
-    last_words = f": {lines[-1]}" if lines else ""
-    starved = re.match(r": (torch\.\S*OutOfMemoryError|MemoryError|.*can't allocate memory)", last_words)
-    return Fault(
-        "OutOfMemory" if starved else "Crashing",
-        f"{container['name']} exited with status {ended['exitCode']}{last_words}",
-    )
+    misconfigured = ended["exitCode"] == EXIT_MISCONFIGURED
+    coded = next(filter(None, map(ErrorLine.parse, reversed(lines))), None)
+    code, message = coded or read_uncoded_exit(lines, misconfigured)
+    if misconfigured:
+        return Fault(_REASON_OF_CODE.get(code, "Misconfigured"), message or "see its log")
+    exited = f"{container['name']} exited with status {ended['exitCode']}"
+    return Fault(_REASON_OF_CODE.get(code, "Crashing"), f"{exited}: {message}" if message else exited)

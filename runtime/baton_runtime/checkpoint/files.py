@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import ConfigurationError, ModelNotFound, UnsupportedModel
 
 if TYPE_CHECKING:
     from baton_runtime.checkpoint.hub import Snapshot
@@ -76,9 +76,9 @@ class Checkpoint:
         if self._snapshot:
             self._check_whole(self._snapshot)
         if not (self.folder / self.CONFIG).is_file():
-            raise ConfigurationError(f"model {model!r} has no {self.CONFIG}")
+            raise ModelNotFound(f"model {model!r} has no {self.CONFIG}")
         if not self._snapshot and self.CONFIG != ADAPTER_CONFIG and self._has(ADAPTER_CONFIG):
-            raise ConfigurationError(
+            raise UnsupportedModel(
                 f"unsupported model: {model!r} also holds an adapter ({ADAPTER_CONFIG}), which transformers "
                 "would apply. Move it to a folder of its own and, unless it is merged, give that to --lora"
             )
@@ -102,10 +102,10 @@ class Checkpoint:
         """Downloads those that are not cached."""
         names = self._weight_names()
         if absent := next((name for name in names if not self._has(name)), None):
-            raise ConfigurationError(f"unsupported model: {self.name!r} has no {absent}")
+            raise UnsupportedModel(f"unsupported model: {self.name!r} has no {absent}")
         if not names:
             kinds = " nor ".join(name for name in self.WEIGHTS if not name.endswith(INDEX))
-            raise ConfigurationError(f"unsupported model: {self.name!r} has neither {kinds}")
+            raise UnsupportedModel(f"unsupported model: {self.name!r} has neither {kinds}")
         if self._snapshot and not self._holds(names):
             log.info("downloading the weights of %s", self.name)
             self._snapshot.fetch(names)
@@ -156,9 +156,9 @@ class Checkpoint:
         from baton_runtime.checkpoint.hub import Snapshot  # a folder needs nothing of the Hub's client
 
         if self.folder.is_file():
-            raise ConfigurationError(f"model {self.name!r} was not found: it is a file; name its folder")
+            raise ModelNotFound(f"model {self.name!r} was not found: it is a file; name its folder")
         if not HUB_ID.fullmatch(self.name):
-            raise ConfigurationError(f"model {self.name!r} was not found: there is no such folder")
+            raise ModelNotFound(f"model {self.name!r} was not found: there is no such folder")
         return Snapshot(self.name, revision, self.FIRST_FILES + self.MORE_FILES, self.CONFIG)
 
     def _check_whole(self, snapshot: "Snapshot") -> None:

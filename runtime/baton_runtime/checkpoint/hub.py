@@ -18,7 +18,7 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import ConfigurationError, ModelDownloadFailed, ModelGated, ModelNotFound
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +61,10 @@ class Snapshot:
         return sorted(name for name in names if not (self.folder / name).is_file())
 
     def incomplete(self, lacking: str) -> ConfigurationError:
-        failure = self.failure or f"model {self._name!r} could not be downloaded: the Hub did not answer"
-        return ConfigurationError(f"{str(failure).rstrip('.')}. Its cached copy lacks {lacking}")
+        failure = self.failure or ModelDownloadFailed(
+            f"model {self._name!r} could not be downloaded: the Hub did not answer"
+        )
+        return failure.reworded(f"{str(failure).rstrip('.')}. Its cached copy lacks {lacking}")
 
     def tensor_names(self, file: str) -> list[str]:
         """From the header of a safetensors file, or none if that cannot be read.
@@ -98,11 +100,18 @@ class Snapshot:
             raise self._refusal(error, revision) from None
 
     def _refusal(self, error: Exception, revision: str | None) -> ConfigurationError:
-        problem = f"could not be downloaded: {' '.join(str(error).split()) or type(error).__name__}"
+        model = f"model {self._name!r}"
         if isinstance(error, errors.GatedRepoError):
-            problem = "is gated: accept its terms on the Hub, and give a token (hfTokenSecretRef or HF_TOKEN)"
-        elif isinstance(error, errors.RevisionNotFoundError):
-            problem = f"was not found at revision {revision!r}"
-        elif isinstance(error, errors.RepositoryNotFoundError):
-            problem = "was not found: it is no folder, and the Hub has no such model or needs a token for it"
-        return ConfigurationError(f"model {self._name!r} {problem}")
+            return ModelGated(
+                f"{model} is gated: accept its terms on the Hub, and give a token "
+                "(hfTokenSecretRef or HF_TOKEN)"
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return ModelNotFound(f"{model} was not found at revision {revision!r}")
+        if isinstance(error, errors.RepositoryNotFoundError):
+            return ModelNotFound(
+                f"{model} was not found: it is no folder, and the Hub has no such model "
+                "or needs a token for it"
+            )
+        cause = " ".join(str(error).split()) or type(error).__name__
+        return ModelDownloadFailed(f"{model} could not be downloaded: {cause}")

@@ -3,7 +3,7 @@
 import msgspec
 
 from baton_runtime.checkpoint.files import MODULES, POOLING_CONFIG, Checkpoint
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import ConfigurationError, UnsupportedModel
 
 # These leave the direction of a vector as it is.
 PLAIN_MODULES = ("Transformer", "Pooling", "Normalize", "Dropout")
@@ -50,7 +50,7 @@ def read_pooling(checkpoint: Checkpoint) -> str:
     pooling = "+".join([mode, *steps, *(_settings(checkpoint) if modules else ())])
     names = checkpoint.config.get("architectures") or ()
     if pooling != "lasttoken" and names and all(str(name).endswith("Model") for name in names):
-        raise ConfigurationError(
+        raise UnsupportedModel(
             f"unsupported model: {checkpoint.name!r} is only for embeddings, and they need the pooling "
             f"{pooling!r}. Baton has only 'lasttoken'"
         )

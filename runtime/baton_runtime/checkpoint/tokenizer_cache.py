@@ -18,7 +18,7 @@ import msgspec
 
 from baton_runtime.checkpoint import tokenizer_build
 from baton_runtime.checkpoint.files import Checkpoint
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import ConfigurationError, UnsupportedModel
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def has_tokenizer(checkpoint: Checkpoint) -> bool:
 
 def built_tokenizer(checkpoint: Checkpoint) -> BuiltTokenizer:
     if not has_tokenizer(checkpoint):  # transformers would make up an empty one
-        raise ConfigurationError(
+        raise UnsupportedModel(
             f"model {checkpoint.name!r} has no tokenizer.json, nor a vocabulary such as tokenizer.model"
         )
     sources = _sources(checkpoint)

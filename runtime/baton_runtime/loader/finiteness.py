@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from baton_runtime.kernels.quantized.matrix import tensors_of
 from baton_runtime.loader.weights import weight_shards
 from baton_runtime.models.decoder import Decoder
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import NonFiniteModel
 
 
 def check_weights(model: nn.Module) -> None:
@@ -25,7 +25,7 @@ def check_weights(model: nn.Module) -> None:
         return
     if bad := sorted({name for name, tensor in named if not _is_finite([tensor])}):
         more = f", and in {len(bad) - 1} more" if len(bad) > 1 else ""
-        raise ConfigurationError(
+        raise NonFiniteModel(
             f"non-finite weights: NaN or infinity in {bad[0]}{more}. "
             "The checkpoint is damaged, or its values are too large for --dtype"
         )

@@ -10,7 +10,7 @@ from torch import Tensor
 from baton_runtime.kernels.quantized.matrix import Quantized, Scheme, pack, quantize
 from baton_runtime.layers.config import Quantization
 from baton_runtime.layers.linear import WeightShard
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import ConfigurationError, NonFiniteModel, UnsupportedModel
 
 log = logging.getLogger(__name__)
 
@@ -95,15 +95,13 @@ class PackedWeights:
             return Scheme("int4", None, *block)
         weight, scales = self._tensor(f"{module}.weight"), self._tensor(str(self._scales_of(module)))
         if weight.dim() != 2:
-            raise ConfigurationError(f"unsupported model: quantized tensor {module}.weight is no matrix")
+            raise UnsupportedModel(f"unsupported model: quantized tensor {module}.weight is no matrix")
         if weight.dtype == torch.int8 and block and method == "w4afp8":
             return Scheme("int4", "fp8", 1, block[1])
         if weight.dtype == torch.int8 and block and method == "blockwise_int8":
             return Scheme("int8", "int8", *block)
         if weight.dtype != torch.float8_e4m3fn or method == "blockwise_int8":
-            raise ConfigurationError(
-                f"unsupported model: tensor {module}.weight is {weight.dtype} in {method}"
-            )
+            raise UnsupportedModel(f"unsupported model: tensor {module}.weight is {weight.dtype} in {method}")
         scheme = Scheme("fp8", "fp8" if rounds else None)
         if block and (
             scales.numel() == _blocks(weight.shape, block).numel() or scales.numel() not in (1, len(weight))
@@ -132,7 +130,7 @@ class PackedWeights:
             scales = _finite(name, self._shaped(name, blocks[::-1])[groups, rows]).to(device).T
             return pack(_unpack_awq(nibbles.to(device)), scales, _unpack_awq(zeros.to(device)), scheme)
         if not (scales := self._tensor(name)).is_floating_point():  # such as the bits of an exponent
-            raise ConfigurationError(f"unsupported model: tensor {name} is {scales.dtype}")
+            raise UnsupportedModel(f"unsupported model: tensor {name} is {scales.dtype}")
         if scales.numel() == 1 and not scheme.group:
             scales = scales.reshape(1, 1).expand(blocks)
         elif scales.squeeze().shape != tuple(
@@ -153,7 +151,7 @@ class PackedWeights:
             raise ConfigurationError(f"the checkpoint lacks tensor {name}")
         tensor = shaped(name, self._tensor(name), implied)
         if dtype and tensor.dtype != dtype:
-            raise ConfigurationError(f"unsupported model: tensor {name} is {tensor.dtype}, not {dtype}")
+            raise UnsupportedModel(f"unsupported model: tensor {name} is {tensor.dtype}, not {dtype}")
         return plain(name, tensor) if self._quantization.at_start else tensor
 
 
@@ -168,13 +166,13 @@ def shaped(name: str, tensor: Tensor, implied: tuple[int, ...]) -> Tensor:
 def plain(name: str, tensor: Tensor) -> Tensor:
     """Converting a quantized tensor without its scales would succeed, and give wrong text."""
     if tensor.itemsize == 1 or not tensor.is_floating_point():
-        raise ConfigurationError(f"unsupported model: tensor {name} is {tensor.dtype}, and has no scales")
+        raise UnsupportedModel(f"unsupported model: tensor {name} is {tensor.dtype}, and has no scales")
     return tensor
 
 
 def _finite(name: str, scales: Tensor) -> Tensor:
     if not scales.isfinite().all():
-        raise ConfigurationError(f"tensor {name} holds NaN or infinity, which cannot scale a weight")
+        raise NonFiniteModel(f"tensor {name} holds NaN or infinity, which cannot scale a weight")
     return scales
 
 

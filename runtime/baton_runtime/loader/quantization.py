@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from baton_runtime.kernels.moe.reference import Size
 from baton_runtime.kernels.quantized.matrix import GROUPS
 from baton_runtime.layers.config import Config, ModelConfig, Quantization
-from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.options import ConfigurationError, EngineOptions, UnsupportedModel
 
 # ModelOpt's names for FP8, and whether each has blocks.
 MODELOPT_FP8 = {"FP8": False, "FP8_PER_CHANNEL_PER_TOKEN": False, "FP8_PB_WO": True, "FP8_BLOCK_SCALES": True}
@@ -91,7 +91,7 @@ def _check_capability(what: str, needs: tuple[int, int], device: torch.device) -
 
 def _expect(what: str, value: object, *known: object) -> str:
     if value not in known:
-        raise ConfigurationError(
+        raise UnsupportedModel(
             f"unsupported model: {what} {value!r}. Baton runs {', '.join(map(str, known))}"
         )
     return str(value)
@@ -115,7 +115,7 @@ def _awq(config: Config) -> Config:
     _expect("awq with bits", config.get("bits", 4), 4)
     _expect("awq in version", str(config.get("version", config.get("format", "gemm"))).lower(), "gemm")
     if config.get("backend") == "llm-awq":  # it packs otherwise, whatever the version says
-        raise ConfigurationError("unsupported model: awq with backend 'llm-awq'")
+        raise UnsupportedModel("unsupported model: awq with backend 'llm-awq'")
     _expect("awq with zero_point", config.get("zero_point", True), True)
     group = config.get("group_size", 128)
     _expect("awq with group_size", group, *GROUPS)
@@ -127,7 +127,7 @@ def _compressed_tensors(config: Config) -> Config:
     _expect(f"{name} in format", config["format"], "float-quantized", "naive-quantized", "mixed-precision")
     _expect(f"{name} with sparsity", config.get("sparsity_config", {}).get("format", "dense"), "dense")
     if config.get("transform_config"):
-        raise ConfigurationError(f"unsupported model: {name} with a transform_config")
+        raise UnsupportedModel(f"unsupported model: {name} with a transform_config")
     for group in groups:
         for kind in ("weights", "input_activations"):
             if numbers := group.get(kind):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from baton_runtime.layers.config import ModelConfig
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import UnsupportedModel
 
 HEAD, TABLE = "lm_head.weight", "model.embed_tokens.weight"
 # A model that was saved without its head, as embedding models are, has no "model." before its names.
@@ -75,14 +75,14 @@ def check_names(config: ModelConfig, stored: Iterable[str]) -> None:
             raise no_place_for(theirs)
         if moe and block and ".experts.gate_up_proj_" in name and name.endswith(SCALED):
             if moe.names.inputs_first:  # ModelOpt 0.49 rounds such blocks with the scales of others
-                raise ConfigurationError(
+                raise UnsupportedModel(
                     f"unsupported model: transposed stacks of experts that are scaled in blocks ({theirs})"
                 )
             if moe.width % block[0]:
-                raise ConfigurationError(
+                raise UnsupportedModel(
                     f"unsupported model: a block of {block[0]} in {theirs} spans an expert's gate and value"
                 )
 
 
-def no_place_for(name: str) -> ConfigurationError:
-    return ConfigurationError(f"unsupported model: its architecture has no place for tensor {name}")
+def no_place_for(name: str) -> UnsupportedModel:
+    return UnsupportedModel(f"unsupported model: its architecture has no place for tensor {name}")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from baton_runtime.checkpoint.files import ADAPTER_CONFIG, Checkpoint
 from baton_runtime.loader.tensor_files import TensorFiles
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import ConfigurationError, NonFiniteModel
 
 Rank = Annotated[int, msgspec.Meta(ge=1, le=512)]
 Read = TypeVar("Read")
@@ -101,7 +101,7 @@ class LoRAAdapter:
         try:
             yield
         except ConfigurationError as error:
-            raise ConfigurationError(f"adapter {self.name!r}: {error}") from None
+            raise error.reworded(f"adapter {self.name!r}: {error}") from None
 
 
 def _settings(config: dict[str, Any]) -> PeftConfig:
@@ -146,7 +146,7 @@ def _updates(file: TensorFiles, settings: PeftConfig, targets: Targets) -> Itera
             if not all(
                 matrix.is_floating_point() and matrix.float().isfinite().all() for matrix in (down, up)
             ):
-                raise ConfigurationError(f"{path} has values that are not finite floating-point numbers")
+                raise NonFiniteModel(f"{path} has values that are not finite floating-point numbers")
             alpha = _for_module(settings.alpha_pattern, path, settings.lora_alpha)
             yield (
                 f"model.{found['module']}",

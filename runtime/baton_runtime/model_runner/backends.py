@@ -26,8 +26,8 @@ from baton_runtime.layers.config import ModelConfig, MoEConfig
 from baton_runtime.layers.linear import BuildContext
 from baton_runtime.layers.moe.dispatchers.interface import LocalDispatcher
 from baton_runtime.model_runner.kernel_checks.attention import check_attention
-from baton_runtime.model_runner.kernel_checks.comparison import Comparison, FaultyKernel
-from baton_runtime.options import ConfigurationError
+from baton_runtime.model_runner.kernel_checks.comparison import Comparison
+from baton_runtime.options import ConfigurationError, FaultyKernel
 from baton_runtime.parallel.groups import ParallelGroups
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.topology import Topology

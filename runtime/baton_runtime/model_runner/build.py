@@ -32,7 +32,7 @@ from baton_runtime.model_runner.kv_pool import token_bytes
 from baton_runtime.model_runner.rank import RankRunner
 from baton_runtime.model_runner.runner import ModelRunner
 from baton_runtime.models.parallel_sizes import check_layout
-from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.options import ConfigurationError, EngineOptions, OutOfMemory
 from baton_runtime.parallel.groups import ParallelGroups
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.spec_decode.setup import check_speculation, load_speculation
@@ -171,7 +171,7 @@ def explaining_out_of_memory(device: torch.device) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise ConfigurationError(
+        raise OutOfMemory(
             f"out of memory on {device}: the model, --mem-fraction-static or --chunked-prefill-size is too "
             f"large. {'. '.join(str(error).split('. ')[1:3])}"
         ) from None
@@ -215,7 +215,7 @@ def _fit_pool(
         )
     tokens = min(int(room) // size, options.max_total_tokens or 2**31 - 2 * limits.page_size)
     if (pages := tokens // limits.page_size) < 1 or tokens < 2:
-        raise ConfigurationError(
+        raise OutOfMemory(
             f"out of memory: no KV page fits beside {weights / GIB:.1f} GiB of weights in "
             f"{total * share / GIB:.1f} GiB on {device}. Give the worker more, or set --mem-fraction-static"
         )

@@ -6,7 +6,7 @@ from baton_runtime.layers.config import Config
 from baton_runtime.layers.rope import yarn_amplitude
 from baton_runtime.models.llama import attention_biases, stated_or
 from baton_runtime.models.rope_config import stated_rope
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import UnsupportedModel
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def corrected_mixture(config: Config) -> Config:
 
 def _attention(config: Config) -> Config:
     if config.get("attention_bias") and not config.get("q_lora_rank"):
-        raise ConfigurationError("unsupported model: attention_bias without q_lora_rank")
+        raise UnsupportedModel("unsupported model: attention_bias without q_lora_rank")
     rotary, rope = config["qk_rope_head_dim"], stated_rope(config)
     width = config["qk_nope_head_dim"] + rotary
     # YaRN's correction is for the whole score here, of which RoPE reaches only a part.
@@ -86,4 +86,4 @@ def _groups(config: Config) -> Config:
 def _require(config: Config, **allowed: tuple[object, ...]) -> None:
     for key, values in allowed.items():
         if config.get(key, values[0]) not in values:
-            raise ConfigurationError(f"unsupported model: {key} {config[key]!r}")
+            raise UnsupportedModel(f"unsupported model: {key} {config[key]!r}")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from baton_runtime.layers.config import Config, ExpertNames
 from baton_runtime.models.rope_config import PARTIAL, stated_rope
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import UnsupportedModel
 
 
 def llama(config: Config) -> Config:
@@ -45,7 +45,7 @@ def windowed_layers(config: Config, usual: Iterable[int], kind: str = "sliding_a
     if set(kinds) == {"full_attention"}:
         return []
     if len(kinds) != config["num_hidden_layers"] or not {kind, "full_attention"}.issuperset(kinds):
-        raise ConfigurationError(
+        raise UnsupportedModel(
             f"unsupported model: layer_types must say {kind} or full_attention for each of its "
             f"{config['num_hidden_layers']} layers"
         )

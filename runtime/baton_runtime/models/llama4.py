@@ -3,7 +3,7 @@
 from baton_runtime.layers.config import Config, ExpertNames, LayerNames
 from baton_runtime.models.llama import attention_biases, stated_or, window_of, windowed_layers
 from baton_runtime.models.rope_config import stated_rope
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import UnsupportedModel
 
 NAMES = ExpertNames(block="feed_forward", router="router", shared="shared_expert", inputs_first=True)
 
@@ -14,7 +14,7 @@ def llama4(config: Config) -> Config:
     turns = config.get("no_rope_layers") or [(i + 1) % interval for i in layers]  # despite the name
     rotated = [i for i, turned in zip(layers, turns, strict=False) if turned]
     if config.get("use_qk_norm", True) and (kind := stated_rope(config)["rope_type"]) in ("yarn", "longrope"):
-        raise ConfigurationError(f"unsupported model: use_qk_norm with RoPE type {kind!r}")  # which scales
+        raise UnsupportedModel(f"unsupported model: use_qk_norm with RoPE type {kind!r}")  # which scales
     chunked = windowed_layers(config, rotated, "chunked_attention")
     window = window_of(config.get("attention_chunk_size", 8192), chunked)
     return (

@@ -12,7 +12,7 @@ from baton_runtime.layers.rope import rotation_table
 from baton_runtime.loader.quantization import read_quantization
 from baton_runtime.models import deepseek, gemma, glm, granite, llama, llama4, phi, qwen, vision
 from baton_runtime.models.rope_config import read_rope
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import ConfigurationError, UnsupportedModel
 
 
 class Family(NamedTuple):
@@ -106,7 +106,7 @@ def read_config(raw: Config, context_length: int | None) -> ModelConfig:
         family, needs_head = _choose_family(raw)
         config = outer = _stated(raw)
         if not needs_head and any(key.startswith("AutoModel") for key in outer.get("auto_map", ())):
-            raise ConfigurationError(
+            raise UnsupportedModel(
                 "unsupported model: an embedding checkpoint with code of its own (auto_map), "
                 f"which may attend otherwise than transformers' {family.model_type}"
             )
@@ -146,11 +146,11 @@ def _choose_family(raw: Config) -> tuple[Family, bool]:
     # FSDP renames the class that it wraps, and the first Llama checkpoints have "LLaMA".
     spelt = [each.removeprefix("FSDP").replace("LLaMA", "Llama") for each in stated]
     if not (name := next((name for name in spelt if name in known), None)):
-        raise ConfigurationError(
+        raise UnsupportedModel(
             f"unsupported model: architecture {(stated or [kind])[0]!r}. Baton runs {', '.join(FAMILIES)}"
         )
     if kind and kind not in MODEL_TYPES:
-        raise ConfigurationError(
+        raise UnsupportedModel(
             f"unsupported model: model_type {kind!r}. That of {name} is {known[name].model_type!r}"
         )
     return MODEL_TYPES.get(kind, known[name]), name in FAMILIES and not raw.get("sentence_transformers")
@@ -163,9 +163,9 @@ def _stated(raw: Config) -> Config:
 
 def _refuse_unsupported(config: Config) -> None:
     if not config.get("is_causal", True):
-        raise ConfigurationError("unsupported model: bidirectional attention (is_causal is not true)")
+        raise UnsupportedModel("unsupported model: bidirectional attention (is_causal is not true)")
     if key := next(filter(config.get, UNSUPPORTED), None):
-        raise ConfigurationError(f"unsupported model: {key}")
+        raise UnsupportedModel(f"unsupported model: {key}")
 
 
 def _dtype_of(config: Config) -> object:
@@ -176,7 +176,7 @@ def _completed(fields: Config) -> Config:
     stated, heads = fields.get("hidden_act", "silu"), fields["num_attention_heads"]
     activation = ACTIVATIONS.get(stated, stated)
     if activation != "silu" and (activation != "gelu_pytorch_tanh" or "moe" in fields):
-        raise ConfigurationError(f"unsupported model: activation {stated!r}")
+        raise UnsupportedModel(f"unsupported model: activation {stated!r}")
     width = llama.head_dim_of(fields)
     return fields | {
         "hidden_act": activation,

@@ -2,7 +2,7 @@
 
 from baton_runtime.layers.config import Config
 from baton_runtime.layers.rope import SCALINGS
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import UnsupportedModel
 
 ORIGINAL, PARTIAL = "original_max_position_embeddings", "partial_rotary_factor"
 
@@ -27,7 +27,7 @@ def read_rope(config: Config, own: Config) -> tuple[Config, int]:
     rope.pop("long", None)  # Baton's own
     _refuse_unsupported(config, rope)
     if rope.pop(PARTIAL) != own.get(PARTIAL, 1):
-        raise ConfigurationError(f"unsupported model: {PARTIAL}")
+        raise UnsupportedModel(f"unsupported model: {PARTIAL}")
     if rope["rope_type"] in ("longrope", "yarn"):
         rope["factor"] = rope.get("factor") or longest / rope[ORIGINAL]
     if rope["rope_type"] == "yarn":  # Qwen's model cards turn it on without raising max_position_embeddings
@@ -37,12 +37,12 @@ def read_rope(config: Config, own: Config) -> tuple[Config, int]:
 
 def _refuse_unsupported(config: Config, rope: Config) -> None:
     if (kind := rope["rope_type"]) not in SCALINGS:
-        raise ConfigurationError(f"unsupported model: RoPE type {kind!r}. Baton has {', '.join(SCALINGS)}")
+        raise UnsupportedModel(f"unsupported model: RoPE type {kind!r}. Baton has {', '.join(SCALINGS)}")
     if any(isinstance(value, dict) for value in rope.values()):
-        raise ConfigurationError("unsupported model: rope_parameters for each type of layer")
+        raise UnsupportedModel("unsupported model: rope_parameters for each type of layer")
     for key, value in config.get("rope_parameters", {}).items():
         if key in ("rope_theta", PARTIAL, "mrope_section") and rope.get(key) != value:
-            raise ConfigurationError(
+            raise UnsupportedModel(
                 f"unsupported model: rope_scaling replaces rope_parameters, whose {key} would be lost. "
                 "Put the scaling's keys into rope_parameters"
             )

@@ -5,7 +5,7 @@ from baton_runtime.layers.vision.config import TowerNames
 from baton_runtime.models.llama import head_dim_of, llama, stated_or
 from baton_runtime.models.qwen import qwen2
 from baton_runtime.models.rope_config import stated_rope
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import ConfigurationError, UnsupportedModel
 from baton_runtime.protocol.images import Tiles, read_image_rules
 
 # What transformers leaves out of a `text_config`, when it equals the default.
@@ -34,7 +34,7 @@ def qwen2_vl(config: Config) -> Config:
 def qwen2_5_vl(config: Config) -> Config:
     vision = config["outer"]["vision_config"]
     if (activation := vision.get("hidden_act", "silu")) != "silu":
-        raise ConfigurationError(f"unsupported model: activation {activation!r} in its image encoder")
+        raise UnsupportedModel(f"unsupported model: activation {activation!r} in its image encoder")
     cell = vision.get("patch_size", 14) * vision.get("spatial_merge_size", 2)
     tower = {
         "names": _qwen_names(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj"),
@@ -52,10 +52,10 @@ def idefics3(config: Config) -> Config:
     outer = config["outer"]
     vision = outer["vision_config"]
     if (kind := config.get("model_type", "llama")) != "llama":
-        raise ConfigurationError(f"unsupported model: Idefics3 with a text model of type {kind!r}")
+        raise UnsupportedModel(f"unsupported model: Idefics3 with a text model of type {kind!r}")
     rules, patch, side = read_image_rules(outer), vision.get("patch_size", 32), vision.get("image_size", 224)
     if rules and isinstance(rules.sizing, Tiles) and rules.sizing.side // patch != side // patch:
-        raise ConfigurationError(
+        raise UnsupportedModel(
             f"unsupported model: a max_image_size of {rules.sizing.side} for an image_size of {side}"
         )
     names = TowerNames(
@@ -91,7 +91,7 @@ def _qwen(config: Config, tower: Config) -> Config:
     outer, rope = config["outer"], stated_rope(config)
     vision, text = outer["vision_config"], qwen2({"max_window_layers": 80} | config)
     if text["window"]:
-        raise ConfigurationError("unsupported model: use_sliding_window in a model with images")
+        raise UnsupportedModel("unsupported model: use_sliding_window in a model with images")
     sections, pairs = rope.get("mrope_section", (16, 24, 24)), head_dim_of(config) // 2
     if sum(sections) != pairs:
         raise ConfigurationError(f"the model's mrope_section {sections} is not its heads' {pairs} pairs")

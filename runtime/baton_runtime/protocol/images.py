@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import ConfigurationError, UnsupportedModel
 
 Positive = Annotated[int, Meta(gt=0, lt=2**31)]
 Colour = tuple[float, float, float]
@@ -98,7 +98,7 @@ def read_image_rules(config: dict[str, Any]) -> ImageRules | None:
         raise ConfigurationError("the model has no preprocessor_config.json, which says how to scale images")
     processor = {key: value for key, value in stated.items() if value is not None}
     if not processor.get("do_resize", True):
-        raise ConfigurationError("unsupported model: its image processor does not resize (do_resize)")
+        raise UnsupportedModel("unsupported model: its image processor does not resize (do_resize)")
     try:
         rules = read(config, processor)
         rules["scale"] = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1

@@ -6,7 +6,7 @@ from msgspec import structs
 from baton_runtime.kernels.moe.reference import Size
 from baton_runtime.layers.config import Config, ModelConfig, WindowConfig
 from baton_runtime.models.registry import read_config
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import ConfigurationError, UnsupportedModel
 
 LAYERS = ("llama", "qwen3")  # those that `speculators` builds
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -73,7 +73,7 @@ def _check_switches(stated: Config, algorithm: str, target: ModelConfig) -> None
                 if value is not None
                 else "Of that format, Baton runs only EAGLE3"
             )
-            raise ConfigurationError(
+            raise UnsupportedModel(
                 f"unsupported model: an {algorithm} head with {key} {stated[key]!r}. {remedy}"
             )
 
@@ -86,17 +86,17 @@ def _read_layer(stated: Config, target: ModelConfig) -> ModelConfig:
             stated["transformer_layer_config"] | {"quantization_config": stated.get("quantization_config")}
         )
         if (kind := layer.get("model_type", "qwen3")) not in LAYERS:
-            raise ConfigurationError(f"unsupported model: a head whose layer has model_type {kind!r}")
+            raise UnsupportedModel(f"unsupported model: a head whose layer has model_type {kind!r}")
     window = None
     if "sliding_attention" in layer.get("layer_types", ()):
         window = msgspec.convert({"layers": [0], "size": layer["sliding_window"]}, WindowConfig)
     if "layer_types" not in layer and layer.get("use_sliding_window") and layer.get("sliding_window"):
-        raise ConfigurationError("unsupported model: a head with use_sliding_window and no layer_types")
+        raise UnsupportedModel("unsupported model: a head with use_sliding_window and no layer_types")
     plain = {"architectures": None, "model_type": kind, "layer_types": None, "use_sliding_window": False}
     config = read_config(layer | plain, None)
     config = structs.replace(config, window=window, context_length=target.context_length)
     if config.rope_switch:
-        raise ConfigurationError("unsupported model: a head with RoPE type 'longrope'")
+        raise UnsupportedModel("unsupported model: a head with RoPE type 'longrope'")
     return config
 
 

@@ -8,7 +8,7 @@ from baton_runtime.loader.packed import shaped
 from baton_runtime.loader.tensor_files import TensorFiles
 from baton_runtime.loader.weights import WeightLoader
 from baton_runtime.models.decoder import Decoder
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import ConfigurationError, UnsupportedModel
 from baton_runtime.spec_decode.eagle import Eagle, Eagle3, EagleModel, NextN
 from baton_runtime.spec_decode.eagle_config import Eagle3Config
 
@@ -58,5 +58,5 @@ def _fill(head: EagleModel, algorithm: str, stored: TensorFiles) -> None:
     loader = WeightLoader({name: name for name in stored}, stored.__getitem__)
     unused = set(stored) - loader.check(head)
     if extra := sorted(name for name in unused if not name.endswith(UNREAD)):
-        raise ConfigurationError(f"unsupported model: an {algorithm} head has no place for tensor {extra[0]}")
+        raise UnsupportedModel(f"unsupported model: an {algorithm} head has no place for tensor {extra[0]}")
     loader.fill(head)

@@ -174,8 +174,8 @@ def load_speculation(
 def _blamed(flag: str = "--speculative-draft-model-path") -> Iterator[None]:
     try:
         yield
-    except ConfigurationError as error:  # the operator knows a fault by its first words
-        raise ConfigurationError(f"{error} ({flag})") from None
+    except ConfigurationError as error:
+        raise error.reworded(f"{error} ({flag})") from None
 
 
 def _open_draft(source: str, algorithm: str, target: ModelConfig, device: torch.device) -> DraftCheckpoint:

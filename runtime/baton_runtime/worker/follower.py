@@ -5,7 +5,7 @@ import gc
 import importlib
 from functools import partial
 
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import ConfigurationError, ErrorLine
 from baton_runtime.protocol import connection
 from baton_runtime.protocol.messages import Join
 from baton_runtime.worker.executor import ExecuteStep
@@ -53,7 +53,7 @@ class Follower(RankProcess):
             try:
                 loaded = await self.load(load.store)
             except ConfigurationError as error:
-                reply(LoadError(str(error)))  # the leader stops every rank with it
+                reply(LoadError(ErrorLine(error.code, str(error))))  # the leader stops every rank with it
             else:
                 self.rpc.serve(ExecuteStep, loaded.launch)
                 reply(RankReady(loaded.rank, loaded.fingerprint))
@@ -76,4 +76,4 @@ class Follower(RankProcess):
 
     def _on_stop(self, stop: StopRank, reply: Done) -> None:
         reply(None)
-        self.end(ConfigurationError(stop.error) if stop.error else 0)
+        self.end(ConfigurationError.from_code(*stop.error) if stop.error else 0)

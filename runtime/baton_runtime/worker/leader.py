@@ -8,7 +8,7 @@ import time
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import ConfigurationError, ErrorLine, NonFiniteModel
 from baton_runtime.protocol.messages import RankInfo
 from baton_runtime.worker.executor import Executor
 from baton_runtime.worker.lifecycle import FAREWELL_SECONDS, Ending, RankProcess
@@ -49,7 +49,7 @@ class Leader(RankProcess):
 
         replica = Executor(self.place.topology, self.rpc, loaded.launch)
         if not await replica.is_finite(loaded.engine.limits):
-            raise ConfigurationError(
+            raise NonFiniteModel(
                 "non-finite logits: the model gives NaN or infinity for a trial prompt. "
                 "The checkpoint is damaged, or its activations are too large for --dtype"
             )
@@ -79,7 +79,7 @@ class Leader(RankProcess):
 
     async def part(self, ending: Ending) -> None:
         if isinstance(ending, ConfigurationError):
-            await self._followers.stop(str(ending))
+            await self._followers.stop(ErrorLine(ending.code, str(ending)))
         elif ending == 0:
             await self._followers.stop(None)
         self._followers.close(ending if isinstance(ending, str) else "it has shut down")
@@ -93,10 +93,10 @@ class Leader(RankProcess):
         answers: asyncio.Queue[tuple[int, RankReady]] = asyncio.Queue()
 
         def answered(rank: int, answer: RankReady | LoadError) -> None:
-            if isinstance(
-                answer, LoadError
-            ):  # at once, because this rank may be waiting for it in a collective
-                self.end(ConfigurationError(f"rank {rank}: {answer.error}"))
+            if isinstance(answer, LoadError):
+                # At once, because this rank may be waiting for that one in a collective.
+                code, message = answer.error
+                self.end(ConfigurationError.from_code(code, f"rank {rank}: {message}"))
             else:
                 answers.put_nowait((rank, answer))
 

@@ -10,10 +10,11 @@ from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
+from baton_runtime import logs
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.checkpoint.tokenizer_files import read_tokenizer_files
 from baton_runtime.kv_transfer.bootstrap import BootstrapServer
-from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.options import ConfigurationError, EngineOptions, ErrorLine, OutOfMemory
 from baton_runtime.protocol.addresses import write_address_file
 from baton_runtime.worker.pod import LocalRanks, RankSlot
 from baton_runtime.worker.rendezvous import shared_settings
@@ -76,6 +77,7 @@ class RankProcess(ABC):
                 self.end(error)
             except Exception as error:
                 log.exception("the worker failed")
+                _report_out_of_memory(error)
                 self.end(f"rank {self.place.topology.rank} failed: {error!r}")
 
         self._tasks.append(asyncio.create_task(run()))
@@ -142,6 +144,7 @@ class RankProcess(ABC):
 
         if self.place.topology.ranks == 1:
             log.error("the engine failed", exc_info=error)
+            _report_out_of_memory(error)
             os._exit(1)
         self.loop.call_soon_threadsafe(self.start, blame())
 
@@ -152,8 +155,16 @@ class RankProcess(ABC):
             self.end(0)
 
 
+def _report_out_of_memory(error: BaseException | None) -> None:
+    """Gives a crash its code, if it has one. torch's CPU allocator raises a bare `RuntimeError`."""
+    kind = type(error).__name__  # by name, because torch may not be imported yet
+    if isinstance(error, MemoryError) or kind == "OutOfMemoryError" or "can't allocate memory" in str(error):
+        logs.write_error(f"{ErrorLine(OutOfMemory.code, f'{kind}: {error}')}\n")
+
+
 def _exit_on_bug(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
     """A callback that raised may have left pages half accounted for. Routers resume the requests."""
     log.error("%s", context["message"], exc_info=context.get("exception"))
     if "handle" in context:
+        _report_out_of_memory(context.get("exception"))
         os._exit(1)

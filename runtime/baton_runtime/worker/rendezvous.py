@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from baton_runtime.options import ConfigurationError, EngineOptions, flag_of, read_lora_flags
+from baton_runtime.options import ConfigurationError, EngineOptions, ErrorLine, flag_of, read_lora_flags
 from baton_runtime.protocol import connection
 from baton_runtime.protocol.addresses import split_address
 from baton_runtime.protocol.messages import Join, Message, RankInfo
@@ -45,7 +45,7 @@ class RankReady(Struct, tag=True):
 
 
 class LoadError(Struct, tag=True):
-    error: str  # of a `ConfigurationError`
+    error: ErrorLine
 
 
 class StartServing(Struct):
@@ -53,7 +53,7 @@ class StartServing(Struct):
 
 
 class StopRank(Struct):
-    error: str | None  # of a `ConfigurationError`; None after a drain
+    error: ErrorLine | None  # None after a drain
 
 
 def shared_settings(flags: argparse.Namespace, options: EngineOptions, topology: Topology) -> dict[str, str]:
@@ -119,7 +119,7 @@ class Followers:
             link.patience = connection.SILENT_HEARTBEATS
             self._rpc.call(rank, StartServing(), None, lambda _: on_leaving())
 
-    async def stop(self, error: str | None) -> None:
+    async def stop(self, error: ErrorLine | None) -> None:
         if ranks := [rank for rank, link in self._rpc.links.items() if not link.closed]:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._rpc.gather(ranks, StopRank(error), None), STOP_SECONDS)

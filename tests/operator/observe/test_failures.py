@@ -12,7 +12,7 @@ from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.checkpoint.tokenizer_files import read_tokenizer_files
 from baton_runtime.lora.peft import LoRAAdapter
 from baton_runtime.models.registry import read_config
-from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.options import SECRET_ENV, ConfigurationError, EngineOptions, ErrorLine
 from tests.support.fakes.gated_hub import Gate
 
 CRASHED = {"lastState": {"terminated": {"exitCode": 1, "message": "Traceback\nKeyError: 1\n"}}}
@@ -61,7 +61,7 @@ def test_a_restart_is_brief_until_the_kubelet_backs_off():
 
 
 def reason_for(error):
-    return pod_fault(pod(exited(78, f"error: {error}\n"))).reason
+    return pod_fault(pod(exited(78, f"{ErrorLine(error.code, str(error))}\n"))).reason
 
 
 def reason(action):
@@ -70,18 +70,41 @@ def reason(action):
     return reason_for(refusal.value)
 
 
+@pytest.mark.parametrize("kind", ConfigurationError.__subclasses__())
+def test_each_code_has_its_reason_from_whichever_rank(kind):
+    assert reason_for(ConfigurationError.from_code(kind.code, "rank 3: any words")) == kind.__name__
+
+
+@pytest.mark.parametrize("code", ["misconfigured", "of_a_later_release"])
+def test_the_wording_does_not_count_beside_a_code(code):
+    fault = pod_fault(pod(exited(78, f"error: out of memory [code={code}]\nbye\n")))
+    assert fault == Fault("Misconfigured", "pod p: out of memory")
+
+
+def test_the_code_survives_a_message_that_the_kubelet_cuts():
+    line = str(ErrorLine("model_gated", "many\nwords " * 500))
+    assert pod_fault(pod(exited(78, line[-2048:]))).reason == "ModelGated"
+
+
+def test_a_crash_can_have_a_code_too():
+    fault = pod_fault(pod(exited(1, "error: MemoryError: 8 GiB [code=out_of_memory]\nthe replica stops\n")))
+    assert fault == Fault("OutOfMemory", "pod p: worker exited with status 1: MemoryError: 8 GiB")
+
+
 @pytest.mark.parametrize("rank", ["", "rank 3: "])
 @pytest.mark.parametrize(
     ("error", "expected"),
     [
-        ("non-finite weights: NaN or infinity in lm_head.weight", "NonFiniteModel"),
-        ("non-finite logits: the model gives NaN or infinity for a trial prompt", "NonFiniteModel"),
-        ("faulty kernel: rms_norm differs from torch on NVIDIA B200", "FaultyKernel"),
+        ("unsupported model: architecture 'GPT2LMHeadModel'", "UnsupportedModel"),
+        ("model 'a/b' could not be downloaded: the Hub did not answer", "ModelDownloadFailed"),
+        ("model 'a/b' is gated: accept its terms on the Hub", "ModelGated"),
+        ("adapter 'sql': model '/sql' was not found: there is no such folder", "ModelNotFound"),
         ("out of memory on cuda:0", "OutOfMemory"),
+        ("--device cuda:99 needs a GPU", "Misconfigured"),
     ],
 )
-def test_a_refusal_has_its_reason_from_whichever_rank(rank, error, expected):
-    assert reason_for(rank + error) == expected
+def test_a_worker_of_the_first_release_keeps_its_reasons_without_a_code(rank, error, expected):
+    assert pod_fault(pod(exited(78, f"error: {rank}{error}\n"))) == Fault(expected, f"pod p: {rank}{error}")
 
 
 def test_an_adapters_source_gives_the_same_reasons_as_a_models(tmp_path):
@@ -112,7 +135,7 @@ def test_a_file_is_not_taken_for_an_id_on_the_hub(tmp_path, monkeypatch):
     assert reason_for(refusal.value) == "ModelNotFound"
 
 
-def test_the_runtimes_own_words_about_a_folder_give_the_reason(tmp_path):
+def test_what_a_folder_lacks_gives_the_reason(tmp_path):
     assert reason(lambda: Checkpoint(str(tmp_path / "absent"), None)) == "ModelNotFound"
     assert reason(lambda: Checkpoint(str(tmp_path), None)) == "ModelNotFound"
     (tmp_path / "config.json").write_text('{"architectures": ["AlienForCausalLM"]}')
@@ -125,13 +148,22 @@ def test_the_runtimes_own_words_about_a_folder_give_the_reason(tmp_path):
 def test_a_gated_model_is_told_from_a_hub_that_is_down(tmp_path, monkeypatch):
     def reason():
         """In a process of its own, since the Hub's client reads its address when it is imported."""
-        code = "from baton_runtime.checkpoint.files import Checkpoint; Checkpoint('a/b', None)"
-        errors = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-        return reason_for(errors.rpartition("ConfigurationError: ")[2].strip())
+        command = [
+            sys.executable,
+            "-m",
+            "baton_runtime",
+            "worker",
+            "--role=decode",
+            "--port=0",
+            "--model=a/b",
+        ]
+        worker = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        return pod_fault(pod(exited(worker.returncode, worker.stderr[-2048:]))).reason
 
     with HTTPServer(("127.0.0.1", 0), Gate) as hub:
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
         monkeypatch.setenv("HF_HOME", str(tmp_path))
+        monkeypatch.setenv(SECRET_ENV, "secret")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         for variable in ("HF_HUB_OFFLINE", "HF_TOKEN"):
             monkeypatch.delenv(variable, raising=False)

@@ -12,9 +12,10 @@ from baton_runtime.layers.attention.interface import SplitAttention
 from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
 from baton_runtime.model_runner import backends, build
 from baton_runtime.model_runner.kernel_checks import attention, layers
-from baton_runtime.model_runner.kernel_checks.comparison import Comparison, FaultyKernel
+from baton_runtime.model_runner.kernel_checks.comparison import Comparison
 from baton_runtime.model_runner.kernel_checks.elementwise import check_elementwise
 from baton_runtime.models.registry import read_config
+from baton_runtime.options import FaultyKernel
 from tests.support.kernels.compare import DEVICE, DTYPE
 from tests.support.models.checkpoints import write_checkpoint
 from tests.support.models.moe import SPARSE, write_sparse

@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from baton_runtime.options import EXIT_MISCONFIGURED
+from baton_runtime.options import EXIT_MISCONFIGURED, ErrorLine
 
 EXIT_SECONDS = 10  # for a process that has drained
 
@@ -113,6 +113,6 @@ class Child:
     def _show(self, line: bytes) -> None:
         if text := re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", line.decode(errors="replace")).rstrip():
             self._last_line = text
-            if text.startswith("error: "):
-                self._last_error = text.removeprefix("error: ")
+            if error := ErrorLine.parse(text):
+                self._last_error = f"{error.message} [code={error.code}]"
             say(self.name, text)

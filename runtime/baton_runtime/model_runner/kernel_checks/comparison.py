@@ -6,15 +6,11 @@ import torch
 from torch import Tensor
 
 from baton_runtime.layers.linear import BuildContext
-from baton_runtime.options import ConfigurationError
+from baton_runtime.options import FaultyKernel
 
 # Shares of the reference's norm. A wrong kernel is off by about the whole of it.
 ROUNDING = 0.03
 ROUNDING_TO_8_BITS = 0.15
-
-
-class FaultyKernel(ConfigurationError):
-    pass
 
 
 class Comparison:
