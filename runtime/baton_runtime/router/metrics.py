@@ -1,6 +1,6 @@
 """A router's Prometheus metrics. Their names are public: docs/reference/observability.md lists them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import get_args
 
 import prometheus_client as prometheus
@@ -13,9 +13,32 @@ from baton_runtime.load import Role
 from baton_runtime.protocol.messages import FirstTokenStats, LocalReason
 from baton_runtime.router.requests.stats import Record
 from baton_runtime.router.workers.registry import Registry
+from baton_runtime.router.workers.remote import RemoteWorker
 
 # Steps of at most two, so that a latency that triples always changes bucket.
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 2, 3, 5)]
+
+_WorkerMetric = tuple[str, str, Callable[[RemoteWorker], float]]  # its name, its meaning, one worker's value
+_TOTALS_BY_ROLE: list[_WorkerMetric] = [
+    ("baton_workers_ready", "Workers that take new requests.", lambda w: w.ready),
+    ("baton_worker_requests_running", "Requests that hold pages.", lambda w: w.load.running),
+    ("baton_worker_requests_waiting", "Requests that wait for their turn.", lambda w: w.load.waiting),
+    (
+        "baton_worker_pending_tokens",
+        "Prompt tokens accepted and not yet computed.",
+        lambda w: w.load.pending_tokens,
+    ),
+    ("baton_worker_pages_in_use", "KV pages held by requests.", lambda w: w.load.pages_in_use),
+    ("baton_worker_pages", "KV pages.", lambda w: w.info.pages_total),
+]
+_DRAFT_COUNTERS: list[_WorkerMetric] = [
+    ("baton_worker_draft_tokens", "Draft tokens that a worker has verified.", lambda w: w.load.draft_tokens),
+    (
+        "baton_worker_accepted_draft_tokens",
+        "Draft tokens that a worker has accepted.",
+        lambda w: w.load.accepted_draft_tokens,
+    ),
+]
 
 
 class _Workers(Collector):
@@ -25,33 +48,24 @@ class _Workers(Collector):
         self._registry = registry
 
     def collect(self) -> Iterator[Metric]:
-        workers = [worker.describe() for worker in self._registry.workers]
-        for name, field, meaning in (
-            ("baton_workers_ready", "ready", "Workers that take new requests."),
-            ("baton_worker_requests_running", "running", "Requests that hold pages."),
-            ("baton_worker_requests_waiting", "waiting", "Requests that wait for their turn."),
-            ("baton_worker_pending_tokens", "pending_tokens", "Prompt tokens accepted and not yet computed."),
-            ("baton_worker_pages_in_use", "pages_in_use", "KV pages held by requests."),
-            ("baton_worker_pages", "pages_total", "KV pages."),
-        ):
+        workers = self._registry.workers
+        by_role = {role: [w for w in workers if w.info.role == role] for role in get_args(Role)}
+        for name, meaning, value_of in _TOTALS_BY_ROLE:
             family = GaugeMetricFamily(name, meaning, labels=["role"])
-            for role in get_args(Role):
-                family.add_metric([role], sum(worker[field] for worker in workers if worker["role"] == role))
+            for role, members in by_role.items():
+                family.add_metric([role], sum(map(value_of, members)))
             yield family
         meaning = "Tokens of the busiest rank's experts over the mean, in the worker where that is highest."
         family = GaugeMetricFamily("baton_worker_expert_imbalance", meaning, labels=["role"])
-        for role in get_args(Role):
-            if worst := max((w["expert_imbalance"] for w in workers if w["role"] == role), default=0):
+        for role, members in by_role.items():
+            if worst := max((worker.load.expert_imbalance for worker in members), default=0):
                 family.add_metric([role], worst)
         yield family
-        for field, meaning in (
-            ("draft_tokens", "Drafts that a worker has verified."),
-            ("accepted_draft_tokens", "Those of them that it accepted."),
-        ):
-            counter = CounterMetricFamily(f"baton_worker_{field}", meaning, labels=["incarnation"])
+        for name, meaning, value_of in _DRAFT_COUNTERS:
+            counter = CounterMetricFamily(name, meaning, labels=["incarnation"])
             for worker in workers:
-                if worker["draft_tokens"]:
-                    counter.add_metric([worker["incarnation"]], worker[field])
+                if worker.load.draft_tokens:
+                    counter.add_metric([worker.info.incarnation], value_of(worker))
             yield counter
 
 

@@ -12,6 +12,7 @@ from baton_runtime.api.errors import ApiError
 from baton_runtime.load import RouterReport
 from baton_runtime.router.http.handler import Completions, error_response
 from baton_runtime.router.http.routes import add_api_routes, json_response
+from baton_runtime.router.http.worker_listing import describe_worker
 from baton_runtime.router.metrics import Metrics
 from baton_runtime.router.workers.routing import Dispatcher, unavailable
 
@@ -49,13 +50,7 @@ def build_app(
     async def workers() -> Response:
         await registry.looked.wait()
         in_order = sorted(registry.workers, key=lambda worker: (worker.info.role, worker.info.pod))
-        return json_response(
-            [
-                worker.describe()
-                | {"handoff": proofs.verdict(worker), "handoff_fault": proofs.fault_of(worker)}
-                for worker in in_order
-            ]
-        )
+        return json_response([describe_worker(worker, proofs) for worker in in_order])
 
     @app.get("/load")
     async def load(request: Request) -> Response:

@@ -4,9 +4,9 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from baton_runtime.api.model import Model
 from baton_runtime.load import WorkerReport
@@ -104,11 +104,6 @@ class RemoteWorker(View):
 
     def close(self, reason: str) -> None:
         self._link.close(reason)
-
-    def describe(self) -> dict[str, Any]:
-        info = asdict(self.info) | {"ranks": len(self.info.ranks)}
-        state = {"address": self.address, "ready": self.ready, "quiet": self.quiet}
-        return {**info, **state, **asdict(self.load)}
 
     def report(self, *, on_trial: bool, handoff_fault: str | None) -> WorkerReport:
         info = self.info

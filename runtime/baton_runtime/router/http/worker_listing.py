@@ -1,0 +1,48 @@
+"""The entries of `GET /workers`. Their keys are public, so each is spelled out here."""
+
+from baton_runtime.router.workers.remote import RemoteWorker
+from baton_runtime.router.workers.transfer_health import Proofs
+
+
+def describe_worker(worker: RemoteWorker, proofs: Proofs) -> dict[str, object]:
+    info, load = worker.info, worker.load
+    return {
+        "role": info.role,
+        "pod": info.pod,
+        "pid": info.pid,
+        "address": worker.address,
+        "incarnation": info.incarnation,
+        "ready": worker.ready,
+        "draining": load.draining,
+        "quiet": worker.quiet,
+        "fingerprint": info.fingerprint,
+        "handoff": proofs.verdict(worker),
+        "handoff_fault": proofs.fault_of(worker),
+        "device": info.device,
+        "attention_backend": info.attention_backend,
+        "transport": info.transport,
+        "adapters": info.adapters,
+        "ranks": len(info.ranks),
+        "context_length": info.context_length,
+        "page_size": info.page_size,
+        "pages_total": info.pages_total,
+        "max_running": info.max_running,
+        "max_queued": info.max_queued,
+        "running": load.running,
+        "waiting": load.waiting,
+        "pending_tokens": load.pending_tokens,
+        "pages_in_use": load.pages_in_use,
+        "prefill_tokens": load.prefill_tokens,
+        "generated_tokens": load.generated_tokens,
+        "kv_bytes_received": load.kv_bytes_received,
+        "kv_bytes_sent": load.kv_bytes_sent,
+        "preemptions": load.preemptions,
+        "expert_imbalance": load.expert_imbalance,
+        "expert_moves": load.expert_moves,
+        "draft_tokens": load.draft_tokens,
+        "accepted_draft_tokens": load.accepted_draft_tokens,
+        "graph_steps": load.graph_steps,
+        # These two are internal, and may change in any release.
+        "uptime": load.uptime,
+        "prompt_times": load.prompt_times,
+    }
