@@ -8,22 +8,34 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constrain
 LINUX := $(filter Linux,$(shell uname -s))
 # After the user's own PATH, so that an installed Helm comes first.
 export PATH := $(PATH):$(CURDIR)/.venv/helm/bin
+PYTEST := $(BIN)/python -m pytest
+PARALLEL := --numprocesses auto --dist loadfile --no-loadscope-reorder --ignore tests/cluster --ignore tests/clients
+# The tests start hundreds of processes, which would each compile Baton's modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint test-cluster test-clients soak generate helm
+.PHONY: run install-dev test test-slow test-all lint test-cluster test-clients soak generate helm
 
 # ARGS are more flags for `baton serve`, such as ARGS="--port 9000".
 run: .venv/run.stamp
 	@exec $(BIN)/baton serve examples/quickstart.yaml --exit-with-parent $(ARGS)
 
-# ARGS are more arguments for pytest.
+install-dev: .venv/dev.stamp
+
+# ARGS are more arguments for pytest. `test` and `test-slow` together are `test-all`.
 test: .venv/dev.stamp
-	$(BIN)/python -m pytest -m "not cluster and not clients" --numprocesses auto --dist loadfile $(ARGS)
+	$(PYTEST) $(PARALLEL) -m "not (slow or gpu)" --ignore tests/gpu --smallest-model-only $(ARGS)
+
+test-slow: .venv/dev.stamp
+	$(PYTEST) $(PARALLEL) -m "slow or gpu" $(ARGS)
+
+test-all: .venv/dev.stamp
+	$(PYTEST) $(PARALLEL) $(ARGS)
 
 test-cluster: .venv/dev.stamp
-	scripts/test-cluster.sh $(BIN)/python -m pytest -m cluster tests/cluster $(ARGS)
+	scripts/test-cluster.sh $(PYTEST) -m cluster tests/cluster $(ARGS)
 
 test-clients: .venv/dev.stamp .venv/clients.stamp
-	PATH="$(CURDIR)/.venv/clients/bin:$$PATH" $(BIN)/python -m pytest -m clients tests/clients $(ARGS)
+	PATH="$(CURDIR)/.venv/clients/bin:$$PATH" $(PYTEST) -m clients tests/clients $(ARGS)
 
 soak: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.soak $(ARGS)
