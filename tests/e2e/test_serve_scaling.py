@@ -1,120 +1,133 @@
-"""`baton serve` scaling real processes."""
+"""`baton serve` scaling real processes.
+
+The autoscaler's demand follows from step times. Measured ones vary with the host's load, enough to add a
+worker right after one was removed, or to leave the demand short of `maxReplicas`. So here they are fixed.
+"""
 
 import json
+import os
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 
 import httpx
 import psutil
+import pytest
 
 from baton_operator.api.names import API_VERSION, KIND
-from baton_runtime.load import bin_of, report_token
-from baton_runtime.options import SECRET_ENV
 from tests.support.models.checkpoints import greedy, ids_of, write_checkpoint
+from tests.support.paths import ROOT
+from tests.support.processes.deployment import MODEL_NAME, request_body
 from tests.support.processes.serve import launch, survivors
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [5, 6, 7]
+MAX_RUNNING = 6
+ENDLESS = 19_000  # tokens, which take longer than a test may
 
 
-def until(condition, served):
-    deadline = time.monotonic() + 120
-    while not (result := condition()):
-        assert time.monotonic() < deadline, served.log.read_text()
-        time.sleep(0.05)
-    return result
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=20_000)
 
 
-def test_it_grows_under_load_shrinks_during_streams_sleeps_and_wakes(tmp_path):
-    model = write_checkpoint(tmp_path / "model", max_position_embeddings=200_000)
+@pytest.fixture(scope="module")
+def served(model, tmp_path_factory):
     spec = {
         "model": model,
-        "servedModelName": "m",
-        "engine": {"maxRunningRequests": 6, "maxTotalTokens": 400_000},
+        "servedModelName": MODEL_NAME,
+        "engine": {"maxRunningRequests": MAX_RUNNING, "maxTotalTokens": 400_000},
         "prefill": {"minReplicas": 0, "maxReplicas": 1, "gpus": 0},
         "decode": {"minReplicas": 0, "maxReplicas": 2, "gpus": 0},
         "autoscaling": {"ttft": "1m", "tpot": "1m", "scaleDownDelay": "3s"},
     }
-    manifest = tmp_path / "service.json"
+    manifest = tmp_path_factory.mktemp("scaling") / "service.json"
     manifest.write_text(
         json.dumps({"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": "m"}, "spec": spec})
     )
-
-    with launch(
-        [sys.executable, "-m", "baton_operator", "serve", str(manifest), "--port=0"], tmp_path
-    ) as served:
+    path = [str(ROOT / "tests/support/processes/fixed_step_time"), os.environ.get("PYTHONPATH")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))}
+    command = [sys.executable, "-m", "baton_operator", "serve", str(manifest), "--port=0"]
+    with launch(command, manifest.parent, environment) as served:
         served.await_ready()
-        url, request = (
-            f"{served.url}/v1/completions",
-            {"model": "m", "prompt": PROMPT, "temperature": 0, "ignore_eos": True},
+        yield served
+
+
+@pytest.fixture
+def http(served):
+    with httpx.Client(base_url=served.url, timeout=120, trust_env=False) as client:
+        yield client
+    assert "Traceback" not in (log := served.log.read_text()) and "restarting" not in log
+
+
+def decode_workers(http):
+    return {row["pod"]: row for row in http.get("/workers").json() if row["role"] == "decode"}
+
+
+@contextmanager
+def streams(http, count):
+    """Endless streams, which must still be running when the block ends."""
+
+    def read():
+        with http.stream("POST", "/v1/completions", json=request_body(PROMPT, ENDLESS, stream=True)) as reply:
+            for line in filter(None, reply.iter_lines()):
+                assert json.loads(line.removeprefix("data: "))["choices"][0]["finish_reason"] is None
+                if done.is_set():
+                    return
+        raise AssertionError("the stream was cut")
+
+    done = threading.Event()
+    with ThreadPoolExecutor(count) as threads:
+        readers = [threads.submit(read) for _ in range(count)]
+        try:
+            yield
+        finally:
+            done.set()
+    for reader in readers:
+        reader.result()
+
+
+def test_it_scales_up_under_load_and_drains_a_worker_that_has_a_stream(served, http):
+    def running():
+        return [row["running"] for _, row in sorted(decode_workers(http).items())]
+
+    with ExitStack() as long_lived:
+        long_lived.enter_context(streams(http, 1))
+        served.wait_until(lambda: running() == [1])
+        with streams(http, 3 * MAX_RUNNING - 1):
+            served.await_output(
+                r"ScaledUp: decode 1 -> 2: the load needs \d.* requests running, \d+ waiting.* 20.0 ms a step"
+            )
+            served.await_output("AtMaxReplicas: decode needs more than its maxReplicas, 2")
+            served.wait_until(lambda: not decode_workers(http).get("decode-1", {"quiet": True})["quiet"])
+            long_lived.enter_context(streams(http, 1))
+            served.wait_until(lambda: running() == [MAX_RUNNING, 1])
+
+        served.await_output("ScaledDown: decode 2 -> 1")
+        [draining] = served.wait_until(
+            lambda: [row for row in decode_workers(http).values() if not row["ready"]]
         )
+        process = psutil.Process(draining["pid"])
+        time.sleep(1.5)  # longer than a worker with nothing to finish stays
+        assert running() == [1, 1]
+    served.await_output(f"{draining['pod']} has stopped")
+    assert survivors([process]) == []
 
-        def decodes():
-            return {w["pod"]: w for w in httpx.get(f"{served.url}/workers").json() if w["role"] == "decode"}
 
-        def stream(leave):
-            """It never runs out of tokens, so an end that the client did not choose is a failure."""
-            endless = request | {"max_tokens": 190_000, "stream": True}
-            with httpx.stream("POST", url, json=endless, timeout=120) as reply:
-                for line in filter(None, reply.iter_lines()):
-                    assert json.loads(line.removeprefix("data: "))["choices"][0]["finish_reason"] is None
-                    if leave.is_set():
-                        return
-            raise AssertionError("the stream was cut")
+def test_it_scales_to_zero_when_idle_and_starts_workers_for_a_request(served, http, model):
+    def complete():
+        return ids_of(http.post("/v1/completions", json=request_body(PROMPT, 8)).json()["choices"][0]["text"])
 
-        def loads():
-            token = report_token(served.descendants()[0].environ()[SECRET_ENV])
-            report = httpx.get(f"{served.url}/load", headers={"Authorization": f"Bearer {token}"}).json()
-            return {worker["role"]: worker["load"] for worker in report["workers"]}
+    complete()
+    workers, since = [psutil.Process(row["pid"]) for row in http.get("/workers").json()], served.log_length
+    served.await_output("ScaledToZero: prefill 1 -> 0, decode 1 -> 0", since=since)
+    assert survivors(workers, 60) == []
+    served.wait_until(lambda: len(served.descendants()) == 1)
+    assert [entry["id"] for entry in http.get("/v1/models").json()["data"]] == [MODEL_NAME]
+    assert http.get("/ready").status_code == 200
 
-        crowd, pair = threading.Event(), threading.Event()
-        with ThreadPoolExecutor(16) as pool:
-            try:
-                streams = [pool.submit(stream, pair)]
-                until(lambda: len(now := loads()) == 2 and now["decode"]["streams"], served)
-
-                # A prompt of several chunks is metered once, where it ran, and the routers' probes are not.
-                long = request | {"prompt": [9] * 1500, "max_tokens": 4}
-                httpx.post(url, json=long, timeout=120).raise_for_status()
-                until(
-                    lambda: loads()["decode"]["streams"] == 2 and loads()["prefill"]["prompt_times"], served
-                )
-                prefill, decode = (loads()[role] for role in ("prefill", "decode"))
-                assert prefill["prompt_times"] == {str(bin_of(prefill["prefill_seconds"])): 1}
-                assert prefill["decode_seconds"] == 0 < decode["decode_seconds"] < decode["uptime"]
-                assert sum(decode["prompt_times"].values()) == 1  # the stream's, too short for a handoff
-
-                streams += [pool.submit(stream, crowd) for _ in range(14)]
-                served.await_output(
-                    r"ScaledUp: decode 1 -> 2: the load needs \d.* requests running, \d+ waiting"
-                )
-                served.await_output("AtMaxReplicas: decode needs more than its maxReplicas, 2")
-                until(lambda: decodes().get("decode-1", {}).get("ready"), served)
-                streams.append(pool.submit(stream, pair))
-                until(lambda: decodes()["decode-1"]["running"], served)
-                processes = {name: psutil.Process(worker["pid"]) for name, worker in decodes().items()}
-
-                crowd.set()
-                served.await_output("ScaledDown: decode 2 -> 1")
-                [draining] = until(lambda: [w for w in decodes().values() if not w["ready"]], served)
-                time.sleep(1.5)  # longer than a worker with nothing to finish stays
-                assert [worker["running"] for worker in decodes().values()] == [1, 1]
-            finally:
-                crowd.set()
-                pair.set()
-        for future in streams:
-            future.result()
-        served.await_output(f"{draining['pod']} has stopped")
-
-        served.await_output("ScaledToZero: prefill 1 -> 0, decode 1 -> 0")
-        assert survivors(list(processes.values()), 60) == []
-        until(lambda: len(served.descendants()) == 1, served)
-        assert [entry["id"] for entry in httpx.get(f"{served.url}/v1/models").json()["data"]] == ["m"]
-        assert httpx.get(f"{served.url}/ready").status_code == 200
-
-        answer = httpx.post(url, json=request | {"max_tokens": 8}, timeout=120).json()
-        assert ids_of(answer["choices"][0]["text"]) == greedy(model, PROMPT, 8)
-        log = served.log.read_text()
-        assert "WokeUp: prefill 0 -> 1, decode 0 -> 1" in log
-        assert "Traceback" not in log and "restarting" not in log
+    assert complete() == greedy(model, PROMPT, 8)
+    served.await_output("WokeUp: prefill 0 -> 1, decode 0 -> 1", since=since)

@@ -4,9 +4,10 @@ import contextlib
 import re
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -18,12 +19,20 @@ class Launch:
     url: str = ""
     curl: str = ""
 
-    def await_output(self, pattern: str, timeout: float = 120) -> re.Match[str]:
+    @property
+    def log_length(self) -> int:
+        return len(self.log.read_text())
+
+    def wait_until(self, condition: Callable[[], Any], timeout: float = 120) -> Any:
+        """Returns the condition's first true value, or fails with the log."""
         deadline = time.monotonic() + timeout
-        while not (match := re.search(pattern, self.log.read_text())):
+        while not (result := condition()):
             assert self.process.poll() is None and time.monotonic() < deadline, self.log.read_text()
             time.sleep(0.1)
-        return match
+        return result
+
+    def await_output(self, pattern: str, timeout: float = 120, since: int = 0) -> re.Match[str]:
+        return self.wait_until(lambda: re.search(pattern, self.log.read_text()[since:]), timeout)
 
     def await_ready(self) -> None:
         self.url, self.curl = self.await_output(r"Ready at (\S+)(?s:.*?)(curl .*)\n").groups()
