@@ -74,7 +74,7 @@ RUN python3 -m venv /opt/baton && pip install -r /requirements/cuda.txt
 
 FROM runtime-dependencies AS deepep
 RUN apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends git libibverbs-dev
-# DeepEP 1.2.1, of October 2025. layers/dispatchers/deepep_limits.py has this version's limits.
+# DeepEP 1.2.1, of October 2025. layers/moe/dispatchers/deepep_limits.py has this version's limits.
 ARG DEEPEP_COMMIT=73b6ea4a439ba03a695563f9fd242c8e4b02b37c
 # Hopper and Blackwell.
 ARG DEEPEP_ARCHITECTURES="9.0;10.0"

@@ -180,7 +180,7 @@ def run(flags: argparse.Namespace, folder: Path) -> list[str]:
             samples.append(soak.usage())
             usage = ", ".join(f"{name} {rss >> 20} MiB {fds} fds" for name, (rss, fds) in samples[-1].items())
             print(f"{number + 1:3} {dict(soak.outcomes)} {usage}", flush=True)
-        wait_until(lambda: len(service.workers()) == 4, "all workers are linked")
+        wait_until(lambda: len(service.workers()) == 4, "all workers are connected")
         print(*(recoveries := soak.recoveries()), sep="\n")
 
     totals = {"wrong": soak.outcomes["wrong"], "lost": soak.outcomes["lost"], "leaked": leaked}

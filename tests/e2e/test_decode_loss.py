@@ -6,57 +6,57 @@ import time
 import pytest
 
 from tests.support.processes.deployment import wait_until
-from tests.support.processes.fault_points import POISON_SEED
+from tests.support.processes.failpoints import POISON_SEED
 from tests.support.processes.fleet import GREEDY, NOTICE_SECONDS, RESUME_SECONDS, SEEDED
 
 
 def held_mid_stream(fleet, fields):
-    answer, worker, trap = fleet.catch_one(fleet.decodes, "step", lambda: fleet.ask(fields), skip=20)
+    answer, worker, failpoint = fleet.catch_one(fleet.decodes, "step", lambda: fleet.ask(fields), skip=20)
     wait_until(lambda: len(answer.tokens) > 10, "the client has the first tokens")
-    return answer, worker, trap
+    return answer, worker, failpoint
 
 
 @pytest.mark.parametrize("fields", [GREEDY, SEEDED], ids=["greedy", "seeded"])
-def test_a_killed_workers_stream_goes_on_from_another_within_3_s(quartet, fields, record_property):
-    resumes = quartet.metric("baton_resumes_total", cause="decode_lost")
-    answer, worker, _ = held_mid_stream(quartet, fields)
+def test_a_killed_workers_stream_goes_on_from_another_within_3_s(two_pairs, fields, record_property):
+    resumes = two_pairs.metric("baton_resumes_total", cause="decode_lost")
+    answer, worker, _ = held_mid_stream(two_pairs, fields)
     killed_at = time.monotonic()
     worker.kill()
     answer.assert_undisturbed()
     record_property("seconds", answer.silence_after(killed_at))
     assert answer.silence_after(killed_at) < RESUME_SECONDS
-    assert quartet.metric("baton_resumes_total", cause="decode_lost") == resumes + 1
+    assert two_pairs.metric("baton_resumes_total", cause="decode_lost") == resumes + 1
 
 
-def test_a_frozen_workers_stream_goes_on_within_10_s_and_its_thaw_adds_nothing(quartet, record_property):
-    answer, worker, trap = held_mid_stream(quartet, SEEDED)
-    (other,) = set(quartet.decodes) - {worker}
-    resumed = quartet.trap(other, "step", skip=10)
+def test_a_frozen_workers_stream_goes_on_within_10_s_and_its_thaw_adds_nothing(two_pairs, record_property):
+    answer, worker, failpoint = held_mid_stream(two_pairs, SEEDED)
+    (other,) = set(two_pairs.decodes) - {worker}
+    resumed = two_pairs.failpoint(other, "step", skip=10)
     frozen_at = time.monotonic()
     worker.signal(signal.SIGSTOP)
-    trap.release()
-    wait_until(lambda: resumed.sprung and answer.arrivals[-1] > frozen_at + 1, "the other worker has it")
+    failpoint.release()
+    wait_until(lambda: resumed.hit and answer.arrivals[-1] > frozen_at + 1, "the other worker has it")
     record_property("seconds", answer.silence_after(frozen_at))
     assert answer.silence_after(frozen_at) < NOTICE_SECONDS
     worker.signal(signal.SIGCONT)
-    quartet.wait_ready(worker)
+    two_pairs.wait_ready(worker)
     resumed.release()
     answer.assert_undisturbed()
 
 
-def test_with_no_other_worker_the_stream_waits_for_the_restart_at_the_same_address(couple):
-    answer, worker, _ = held_mid_stream(couple, SEEDED)
+def test_with_no_other_worker_the_stream_waits_for_the_restart_at_the_same_address(one_pair):
+    answer, worker, _ = held_mid_stream(one_pair, SEEDED)
     address = worker.address
     worker.restart()
     answer.assert_undisturbed()
-    assert couple.row(worker)["address"] == address
-    couple.assert_hands_off()
+    assert one_pair.row(worker)["address"] == address
+    one_pair.assert_hands_off()
 
 
-def test_a_request_that_kills_its_worker_twice_gets_an_error_and_kills_no_third(quartet):
-    reply = quartet.post(quartet.new_prompt(), 10, temperature=1.0, seed=POISON_SEED)
+def test_a_request_that_kills_its_worker_twice_gets_an_error_and_kills_no_third(two_pairs):
+    reply = two_pairs.post(two_pairs.new_prompt(), 10, temperature=1.0, seed=POISON_SEED)
     assert (reply.status_code, reply.json()["error"]["code"]) == (500, "workers_died")
     assert reply.headers["x-should-retry"] == "false"
-    wait_until(lambda: not any(worker.alive for worker in quartet.decodes), "both are dead")
-    quartet.heal().assert_hands_off()
-    assert all(worker.alive for worker in quartet.decodes)
+    wait_until(lambda: not any(worker.alive for worker in two_pairs.decodes), "both are dead")
+    two_pairs.heal().assert_hands_off()
+    assert all(worker.alive for worker in two_pairs.decodes)

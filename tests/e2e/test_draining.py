@@ -17,38 +17,42 @@ def terminate(fleet, worker):
     assert fleet.probe(worker, "/ready").status_code == 503
 
 
-def test_draining_workers_take_nothing_new_and_finish_what_they_have(couple):
-    (prefill,), (decode,) = couple.prefills, couple.decodes
+def test_draining_workers_take_nothing_new_and_finish_what_they_have(one_pair):
+    (prefill,), (decode,) = one_pair.prefills, one_pair.decodes
     recoveries = "baton_resumes_total", "baton_local_prefills_total"
-    answer, _, trap = couple.catch_one([decode], "read", lambda: couple.ask(SEEDED), skip=2)
-    terminate(couple, prefill)
-    asked = couple.counter(prefill, "Prefill")
-    couple.ask().assert_undisturbed()
+    answer, _, failpoint = one_pair.catch_one([decode], "read", lambda: one_pair.ask(SEEDED), skip=2)
+    terminate(one_pair, prefill)
+    asked = one_pair.counter(prefill, "Prefill")
+    one_pair.ask().assert_undisturbed()
     assert not asked.passes
-    terminate(couple, decode)
-    assert couple.post([1, 2], 1).status_code == 503
+    terminate(one_pair, decode)
+    assert one_pair.post([1, 2], 1).status_code == 503
 
-    before = [couple.metric(name) for name in recoveries]
-    trap.release()
+    before = [one_pair.metric(name) for name in recoveries]
+    failpoint.release()
     answer.assert_undisturbed()
-    assert [couple.metric(name) for name in recoveries] == before
+    assert [one_pair.metric(name) for name in recoveries] == before
     assert (prefill.child.wait(30), decode.child.wait(30)) == (0, 0)
-    couple.heal()
+    one_pair.heal()
 
 
 @pytest.mark.parametrize(("role", "cause"), [("decodes", "draining"), ("prefills", "handoff")])
-def test_at_the_drain_deadline_a_worker_hands_the_rest_over(quartet, role, cause):
-    resumes = quartet.metric("baton_resumes_total", cause=cause)
-    answer, worker, _ = quartet.catch_one(getattr(quartet, role), "step", lambda: quartet.ask(SEEDED), skip=5)
+def test_at_the_drain_deadline_a_worker_hands_the_rest_over(two_pairs, role, cause):
+    resumes = two_pairs.metric("baton_resumes_total", cause=cause)
+    answer, worker, _ = two_pairs.catch_one(
+        getattr(two_pairs, role), "step", lambda: two_pairs.ask(SEEDED), skip=5
+    )
     worker.signal(signal.SIGTERM)
     answer.assert_undisturbed()
-    assert quartet.metric("baton_resumes_total", cause=cause) == resumes + 1
+    assert two_pairs.metric("baton_resumes_total", cause=cause) == resumes + 1
     assert worker.child.wait(30) == 0
 
 
-def test_a_draining_router_takes_nothing_new_and_finishes_its_streams(couple):
-    router = couple.add_router()
-    answer, _, trap = couple.catch_one(couple.decodes, "step", lambda: couple.ask(router=router), skip=20)
+def test_a_draining_router_takes_nothing_new_and_finishes_its_streams(one_pair):
+    router = one_pair.add_router()
+    answer, _, failpoint = one_pair.catch_one(
+        one_pair.decodes, "step", lambda: one_pair.ask(router=router), skip=20
+    )
     router.signal(signal.SIGTERM)
 
     def refuses():
@@ -58,23 +62,23 @@ def test_a_draining_router_takes_nothing_new_and_finishes_its_streams(couple):
             return True
 
     wait_until(refuses, "it has stopped listening")
-    trap.release()
+    failpoint.release()
     answer.assert_undisturbed()
     assert router.child.wait(30) == 0
 
 
-def test_a_long_step_on_either_leg_is_not_mistaken_for_a_frozen_worker(quartet):
-    resumes = quartet.metric("baton_resumes_total")
-    decoding, _, decode_step = quartet.catch_one(quartet.decodes, "step", quartet.ask, skip=20)
-    prefill_steps = {worker: quartet.trap(worker, "step") for worker in quartet.prefills}
-    prefilling = quartet.ask(SEEDED)
+def test_a_long_step_on_either_role_is_not_mistaken_for_a_frozen_worker(two_pairs):
+    resumes = two_pairs.metric("baton_resumes_total")
+    decoding, _, decode_step = two_pairs.catch_one(two_pairs.decodes, "step", two_pairs.ask, skip=20)
+    prefill_steps = {worker: two_pairs.failpoint(worker, "step") for worker in two_pairs.prefills}
+    prefilling = two_pairs.ask(SEEDED)
     time.sleep(SILENT_HEARTBEATS * HEARTBEAT_SECONDS + 2)
-    assert [row["ready"] for row in quartet.workers()] == [True] * 4
-    for trap in (decode_step, *prefill_steps.values()):
-        trap.release()
+    assert [row["ready"] for row in two_pairs.workers()] == [True] * 4
+    for failpoint in (decode_step, *prefill_steps.values()):
+        failpoint.release()
     decoding.assert_undisturbed()
     prefilling.assert_undisturbed()
-    assert quartet.metric("baton_resumes_total") == resumes
+    assert two_pairs.metric("baton_resumes_total") == resumes
 
 
 def test_a_hung_worker_fails_its_probe_gets_no_new_work_and_does_not_wait_out_its_drain(tiny_model, tmp_path):

@@ -9,7 +9,7 @@ import transformers
 
 from tests.support.models.checkpoints import SMOLLM, VOCAB, greedy, ids_of
 from tests.support.paths import FIXTURES
-from tests.support.processes.deployment import MODEL_NAME, Deployment
+from tests.support.processes.deployment import MODEL_NAME, ForkedDeployment
 
 PAGE, CHUNK = 16, 128
 # Prefill computes all but the last token, so each boundary is approached from both sides twice.
@@ -32,7 +32,7 @@ def assert_equal_to_transformers(service, model, prompts, count):
 @pytest.fixture(scope="module", params=TRANSPORTS)
 def pair(request, tiny_model, tmp_path_factory):
     options = {"transfer_backend": request.param, "disaggregate": "always", "chunked_prefill_size": CHUNK}
-    with Deployment(tmp_path_factory.mktemp("pair"), tiny_model, **options) as service:
+    with ForkedDeployment(tmp_path_factory.mktemp("pair"), tiny_model, **options) as service:
         service.add_worker("prefill", page_size=12, max_total_tokens=4800)
         service.add_worker("decode", page_size=PAGE, max_total_tokens=2400)
         service.wait_ready()
@@ -90,7 +90,7 @@ def test_a_seeded_sample_does_not_depend_on_its_company(pair):
 
 
 def test_unified_serving_chunks_caches_and_preempts(tiny_model, tmp_path):
-    with Deployment(tmp_path, tiny_model, chunked_prefill_size=CHUNK, max_total_tokens=2400) as service:
+    with ForkedDeployment(tmp_path, tiny_model, chunked_prefill_size=CHUNK, max_total_tokens=2400) as service:
         service.add_worker("decode")
         service.wait_ready()
         assert_equal_to_transformers(service, tiny_model, prompts_of(LENGTHS, 0) * 2, 20)
@@ -107,7 +107,7 @@ def test_a_real_model_gives_the_text_of_transformers(transport, tmp_path):
     prose = prose * (2000 // len(prose) + 1)
     # The two of 513 tokens are the same, and all the long ones share a prefix.
     prompts = [prose[:1], prose[3:19], prose[5:22], prose[:513], prose[:513], prose[:2000]]
-    with Deployment(tmp_path, SMOLLM, transfer_backend=transport, disaggregate="always") as service:
+    with ForkedDeployment(tmp_path, SMOLLM, transfer_backend=transport, disaggregate="always") as service:
         service.add_worker("prefill")
         service.add_worker("decode", max_total_tokens=2032)
         wanted = [tokenizer.decode(expected(SMOLLM, tuple(p), 12), skip_special_tokens=True) for p in prompts]

@@ -7,7 +7,7 @@ import pytest
 from tests.support.models.adapters import write_merged
 from tests.support.models.checkpoints import ids_of
 from tests.support.models.vision import ask, chats, data_url, file_of, noise, planned, reference_answer
-from tests.support.processes.deployment import MODEL_NAME, Deployment, wait_until
+from tests.support.processes.deployment import MODEL_NAME, ForkedDeployment, wait_until
 from tests.support.processes.fleet import Fleet
 
 COUNT = 6
@@ -51,7 +51,7 @@ def test_images_and_an_adapter_cross_a_handoff_from_two_ranks(vision_model, tmp_
     expected = [reference_answer(each, chat, COUNT)[0] for each in (model, merged)]
     assert expected[0] != expected[1]
     options = {"transfer_backend": "local", "chunked_prefill_size": 16, "disaggregate": "always"}
-    with Deployment(tmp_path, model, **options) as service:
+    with ForkedDeployment(tmp_path, model, **options) as service:
         service.add_worker("prefill", f"--lora=tuned={adapter}", tp_size=2)
         service.add_worker("decode", f"--lora=tuned={adapter}")
         service.wait_ready()
@@ -60,10 +60,10 @@ def test_images_and_an_adapter_cross_a_handoff_from_two_ranks(vision_model, tmp_
 
 
 def test_responses_and_tokenize_take_images(fleet):
-    picture = noise(90, 90)
-    chat = ask(picture, " t6")
+    image = noise(90, 90)
+    chat = ask(image, " t6")
     content = [
-        {"type": "input_image", "image_url": data_url(file_of(picture))},
+        {"type": "input_image", "image_url": data_url(file_of(image))},
         {"type": "input_text", "text": " t6"},
     ]
     reply = post(fleet, "/v1/responses", input=[{"role": "user", "content": content}], max_output_tokens=4)
@@ -71,7 +71,7 @@ def test_responses_and_tokenize_take_images(fleet):
     assert ids_of(text) == reference_answer(fleet.model, chat, 4)[0]
     assert post(fleet, "/tokenize", messages=chat).json()["tokens"] == planned(fleet.model, chat).prompt
 
-    content[0]["image_url"] = data_url(file_of(picture)[:200])
+    content[0]["image_url"] = data_url(file_of(image)[:200])
     broken = post(fleet, "/v1/responses", input=[{"role": "user", "content": content}])
     assert (broken.status_code, broken.json()["error"]["param"]) == (400, "input[0].content[0].image_url")
 
@@ -79,10 +79,10 @@ def test_responses_and_tokenize_take_images(fleet):
 def test_an_answer_resumes_on_another_worker_with_its_image(fleet):
     """Last, because it leaves other workers."""
     (decode,), chat = fleet.decodes, ask("t9 ", noise(150, 100, seed=7), " t6")
-    trap, resumes = fleet.trap(decode, "step", skip=8), fleet.metric("baton_resumes_total")
+    failpoint, resumes = fleet.failpoint(decode, "step", skip=8), fleet.metric("baton_resumes_total")
     with ThreadPoolExecutor() as threads:
         pending = threads.submit(answer, fleet, chat, 20)
-        wait_until(lambda: trap.sprung, "some tokens are out")
+        wait_until(lambda: failpoint.hit, "some tokens are out")
         fleet.add_worker("decode")
         fleet.prefills[0].kill()
         decode.kill()

@@ -9,12 +9,12 @@ from tests.support.models.checkpoints import greedy, write_checkpoint
 from tests.support.models.gpu_checkpoints import assert_greedy_up_to_rounding
 from tests.support.models.moe import write_sparse
 from tests.support.processes.deployment import wait_until
-from tests.support.processes.fault_points import EVERY, Trap
-from tests.support.processes.layout_pairs import Pairs
+from tests.support.processes.failpoints import EVERY, Failpoint
+from tests.support.processes.layout_pairs import LayoutPairs
 
 # Prefill's layouts, and decode's. The dense model has two KV heads, and three layers for two stages.
 DENSE = ["tp4", "pp2"], ["tp2", "pp2"]
-LATENT = ["ep2", "dp2-ep2"], ["dp2-ep2", "tp2"]
+MLA = ["ep2", "dp2-ep2"], ["dp2-ep2", "tp2"]
 
 
 def assert_greedy(model, prompt, tokens):
@@ -29,11 +29,11 @@ class TestDeepSeekOverLocal:
             write_sparse(tmp_path_factory.mktemp("m"), "deepseek-v3"),
             tmp_path_factory.mktemp("p"),
         )
-        with Pairs(folder, model, *LATENT, assert_greedy, transfer_backend="local") as pairs:
+        with LayoutPairs(folder, model, *MLA, assert_greedy, transfer_backend="local") as pairs:
             yield pairs
 
-    @pytest.mark.parametrize(("source", "destination"), list(product(*LATENT)))
-    def test_each_rank_reads_the_latent_once_and_no_token_changes(self, pairs, source, destination):
+    @pytest.mark.parametrize(("source", "destination"), list(product(*MLA)))
+    def test_each_rank_reads_the_mla_cache_once_and_no_token_changes(self, pairs, source, destination):
         pairs.assert_pair_works(source, destination)
 
 
@@ -42,7 +42,7 @@ class TestDenseOverMooncake:
     @classmethod
     def pairs(cls, tmp_path_factory):
         model = write_checkpoint(tmp_path_factory.mktemp("m"), num_hidden_layers=3)
-        with Pairs(tmp_path_factory.mktemp("p"), model, *DENSE, assert_greedy) as pairs:
+        with LayoutPairs(tmp_path_factory.mktemp("p"), model, *DENSE, assert_greedy) as pairs:
             yield pairs
 
     @pytest.mark.parametrize(("source", "destination"), list(product(*DENSE)))
@@ -59,9 +59,14 @@ class TestDenseOverMooncake:
             for leader in pairs.prefills + pairs.decodes
             if leader.alive
         }
-        traps = [Trap(pairs.trap_folder, followers[each].pid, "read", 2, EVERY) for each in pairs.decodes]
+        failpoints = [
+            Failpoint(pairs.failpoint_folder, followers[each].pid, "read", 2, EVERY) for each in pairs.decodes
+        ]
         resumes, answer = pairs.metric("baton_resumes_total"), pairs.ask(count=8)
-        wait_until(lambda: any(trap.sprung for trap in traps), "a follower is about to read a third chunk")
+        wait_until(
+            lambda: any(failpoint.hit for failpoint in failpoints),
+            "a follower is about to read a third chunk",
+        )
         replicas = pairs.prefills if role == "prefill" else pairs.decodes
         (victim,) = wait_until(
             lambda: [each for each in replicas if each.alive and pairs.row(each)["pages_in_use"]],
@@ -69,8 +74,8 @@ class TestDenseOverMooncake:
         )
         followers[victim].kill()
         assert victim.child.wait(30) == 1
-        for trap in traps:
-            trap.release()
+        for failpoint in failpoints:
+            failpoint.release()
         answer.assert_undisturbed()
         pairs.settled()
         assert pairs.metric("baton_resumes_total") > resumes
@@ -81,6 +86,8 @@ class TestDenseOverMooncake:
 def test_kv_moves_over_rdma(device, tmp_path):
     model = write_checkpoint(tmp_path / "model", head_dim=128)
     check = assert_greedy if device == "cpu" else assert_greedy_up_to_rounding
-    with Pairs(tmp_path, model, ["tp2"], ["pp2"], check, device=device, transfer_protocol="rdma") as pairs:
+    with LayoutPairs(
+        tmp_path, model, ["tp2"], ["pp2"], check, device=device, transfer_protocol="rdma"
+    ) as pairs:
         pairs.assert_pair_works("tp2", "pp2")
         assert [replica.log.count("over rdma") for replica in pairs.replicas.values()] == [2, 2]

@@ -18,43 +18,43 @@ def wait_for_pages(fleet, worker, in_use, seconds=60):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-def test_prefill_frees_the_pages_of_a_decode_worker_that_never_pulls(couple, number, record_property):
-    (prefill,), (decode,) = couple.prefills, couple.decodes
-    answer, _, _ = couple.catch_one([decode], "read", lambda: couple.ask(SEEDED))
-    wait_for_pages(couple, prefill, True)
+def test_prefill_frees_the_pages_of_a_decode_worker_that_never_pulls(one_pair, number, record_property):
+    (prefill,), (decode,) = one_pair.prefills, one_pair.decodes
+    answer, _, _ = one_pair.catch_one([decode], "read", lambda: one_pair.ask(SEEDED))
+    wait_for_pages(one_pair, prefill, True)
     began = time.monotonic()
     decode.signal(number)
-    wait_for_pages(couple, prefill, False, NOTICE_SECONDS)
+    wait_for_pages(one_pair, prefill, False, NOTICE_SECONDS)
     record_property("seconds", time.monotonic() - began)
-    couple.heal()
+    one_pair.heal()
     answer.assert_undisturbed()
 
 
-def test_a_lease_lasts_for_as_long_as_it_is_renewed_and_no_longer(couple):
-    (prefill,), (decode,) = couple.prefills, couple.decodes
-    answer, _, reads = couple.catch_one([decode], "read", couple.ask)
+def test_a_lease_lasts_for_as_long_as_it_is_renewed_and_no_longer(one_pair):
+    (prefill,), (decode,) = one_pair.prefills, one_pair.decodes
+    answer, _, reads = one_pair.catch_one([decode], "read", one_pair.ask)
     time.sleep(LEASE_SECONDS + 1)
-    assert couple.row(prefill)["pages_in_use"]
+    assert one_pair.row(prefill)["pages_in_use"]
     assert not answer.tokens
 
-    couple.trap(prefill, "Renew")  # the link itself stays healthy
-    wait_for_pages(couple, prefill, False, NOTICE_SECONDS)
+    one_pair.failpoint(prefill, "Renew")  # the connection itself stays healthy
+    wait_for_pages(one_pair, prefill, False, NOTICE_SECONDS)
     answer.assert_undisturbed()
     assert f"{prefill.address} failed while transferring: its lease ended" in decode.log
     reads.release()
 
 
-def test_a_read_that_outlasts_its_lease_and_finds_another_prompts_kv_yields_no_text(couple):
-    (prefill,), (decode,) = couple.prefills, couple.decodes
-    failed = couple.metric("baton_local_prefills_total", reason="handoff_failed")
-    couple.trap(prefill, "Renew")
-    refusal = couple.trap(decode, "Refused", count=1)  # so the decode worker believes that the lease holds
-    read = couple.trap(decode, "read", count=1)
-    answer = couple.ask()
-    wait_until(lambda: refusal.sprung, "the lease has ended")
+def test_a_read_that_outlasts_its_lease_and_finds_another_prompts_kv_yields_no_text(one_pair):
+    (prefill,), (decode,) = one_pair.prefills, one_pair.decodes
+    failed = one_pair.metric("baton_local_prefills_total", reason="handoff_failed")
+    one_pair.failpoint(prefill, "Renew")
+    refusal = one_pair.failpoint(decode, "Refused", count=1)  # so decode believes that the lease holds
+    read = one_pair.failpoint(decode, "read", count=1)
+    answer = one_pair.ask()
+    wait_until(lambda: refusal.hit, "the lease has ended")
 
-    couple.ask().assert_undisturbed()  # takes the slot that was freed last
+    one_pair.ask().assert_undisturbed()  # takes the slot that was freed last
     assert not answer.tokens
     read.release()
     answer.assert_undisturbed()
-    assert couple.metric("baton_local_prefills_total", reason="handoff_failed") == failed + 1
+    assert one_pair.metric("baton_local_prefills_total", reason="handoff_failed") == failed + 1

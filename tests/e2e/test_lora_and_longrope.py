@@ -7,20 +7,20 @@ import pytest
 from tests.support.models.adapters import EVERYWHERE, with_adapter, write_adapter
 from tests.support.models.checkpoints import ids_of, random_prompts
 from tests.support.models.families import SWITCH, uncached, write_family
-from tests.support.processes.deployment import MODEL_NAME, Deployment
+from tests.support.processes.deployment import MODEL_NAME, ForkedDeployment
 
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     """The deployment, and the reference for each of its models. The roles list the adapters differently."""
-    folder = tmp_path_factory.mktemp("variants")
+    folder = tmp_path_factory.mktemp("lora")
     model = write_family(folder / "model", "phi3-longrope", sliding_window=50)
     sources = {
         name: write_adapter(folder / str(i), model, i, **EVERYWHERE) for i, name in enumerate(["b/x", "a"])
     }
     flags = [f"--lora={name}={source}" for name, source in sources.items()]
     options = {"disaggregate": "always", "transfer_backend": "local", "chunked_prefill_size": 24}
-    with Deployment(folder, model, max_total_tokens=2048, **options) as deployment:
+    with ForkedDeployment(folder, model, max_total_tokens=2048, **options) as deployment:
         deployment.add_worker("prefill", *flags)
         deployment.add_worker("decode", *reversed(flags))
         references = {

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.models.checkpoints import greedy, ids_of
 from tests.support.models.damage import BAD_TOKEN, with_bad_token
-from tests.support.processes.deployment import Deployment
+from tests.support.processes.deployment import ForkedDeployment
 
 PROMPT = list(range(3, 200))
 
@@ -12,7 +12,7 @@ PROMPT = list(range(3, 200))
 @pytest.fixture(scope="module")
 def service(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("poisoned")
-    with Deployment(
+    with ForkedDeployment(
         folder, with_bad_token(tiny_model, folder / "model"), transfer_backend="local"
     ) as service:
         service.add_worker("prefill")

@@ -39,26 +39,28 @@ def assert_scored_as_by_transformers(fleet, choice):
     assert best == pytest.approx(expected.max(-1).values.tolist(), abs=1e-3)
 
 
-def test_a_batch_is_scored_and_embedded_as_by_transformers_across_a_handoff(quartet):
-    prompts = [quartet.new_prompt(length) for length in (PROMPT_TOKENS, 1, 70)]
-    transfers = quartet.metric("baton_kv_transfers_total")
-    vectors = answer(quartet, "/v1/embeddings", {"input": prompts})["data"]
-    assert [item["embedding"] for item in vectors] == [reference_embedding(quartet, ids) for ids in prompts]
-    assert quartet.metric("baton_kv_transfers_total") == transfers + 2
+def test_a_batch_is_scored_and_embedded_as_by_transformers_across_a_handoff(two_pairs):
+    prompts = [two_pairs.new_prompt(length) for length in (PROMPT_TOKENS, 1, 70)]
+    transfers = two_pairs.metric("baton_kv_transfers_total")
+    vectors = answer(two_pairs, "/v1/embeddings", {"input": prompts})["data"]
+    assert [item["embedding"] for item in vectors] == [reference_embedding(two_pairs, ids) for ids in prompts]
+    assert two_pairs.metric("baton_kv_transfers_total") == transfers + 2
     for max_tokens in (0, 3):  # the prompts are cached by now, and their scores must still be computed
-        scored = answer(quartet, "/v1/completions", request_body(prompts, max_tokens, echo=True, logprobs=2))
+        scored = answer(
+            two_pairs, "/v1/completions", request_body(prompts, max_tokens, echo=True, logprobs=2)
+        )
         assert scored["usage"]["completion_tokens"] == 3 * max_tokens
         for prompt, choice in zip(prompts, scored["choices"], strict=True):
             assert ids_of(choice["text"])[: len(prompt)] == prompt
-            assert_scored_as_by_transformers(quartet, choice)
+            assert_scored_as_by_transformers(two_pairs, choice)
 
 
-def test_penalties_biases_and_min_tokens_give_the_tokens_of_transformers(quartet):
-    prompt, stop = quartet.new_prompt(PROMPT_TOKENS), 7
+def test_penalties_biases_and_min_tokens_give_the_tokens_of_transformers(two_pairs):
+    prompt, stop = two_pairs.new_prompt(PROMPT_TOKENS), 7
     settings = transformers.GenerationConfig(
         max_new_tokens=30, min_new_tokens=20, repetition_penalty=1.5, eos_token_id=stop, pad_token_id=0
     )
-    model, ids = reference(quartet.model), torch.tensor([prompt])
+    model, ids = reference(two_pairs.model), torch.tensor([prompt])
     favour = [lambda _, logits: logits + 100 * (torch.arange(logits.shape[1]) == stop)]
     expected = model.generate(ids, settings, favour, attention_mask=torch.ones_like(ids))[0, len(prompt) :]
     fields = {
@@ -67,41 +69,41 @@ def test_penalties_biases_and_min_tokens_give_the_tokens_of_transformers(quartet
         "logit_bias": {stop: 100},
         "stop_token_ids": [stop],
     }
-    assert [*ids_of(quartet.complete(prompt, 30, **fields)), stop] == expected.tolist()
+    assert [*ids_of(two_pairs.complete(prompt, 30, **fields)), stop] == expected.tolist()
     assert len(expected) == 21
 
 
-def test_the_choices_of_a_prompt_differ_and_its_kv_is_computed_once(couple):
-    before = couple.total("prefill_tokens", "prefill")
-    body = request_body(couple.new_prompt(400), 10, n=4, temperature=1, seed=3)
-    texts = [choice["text"] for choice in answer(couple, "/v1/completions", body)["choices"]]
-    assert len(set(texts)) == 4 and texts[0] == couple.complete(**body | {"n": 1})
-    assert couple.total("prefill_tokens", "prefill") - before == 399
+def test_the_choices_of_a_prompt_differ_and_its_kv_is_computed_once(one_pair):
+    before = one_pair.total("prefill_tokens", "prefill")
+    body = request_body(one_pair.new_prompt(400), 10, n=4, temperature=1, seed=3)
+    texts = [choice["text"] for choice in answer(one_pair, "/v1/completions", body)["choices"]]
+    assert len(set(texts)) == 4 and texts[0] == one_pair.complete(**body | {"n": 1})
+    assert one_pair.total("prefill_tokens", "prefill") - before == 399
 
 
-def test_every_kind_of_request_goes_on_unchanged_when_its_worker_dies(couple):
+def test_every_kind_of_request_goes_on_unchanged_when_its_worker_dies(one_pair):
     """Two run at a time, so the death finds some in the middle, and the others before their first token."""
     sampled = {"temperature": 1, "seed": 5, "min_p": 0.02, "min_tokens": 30, "logit_bias": {9: 3}}
     penalized = {"presence_penalty": 0.5, "frequency_penalty": 1, "repetition_penalty": 1.3}
-    prompts = [couple.new_prompt(PROMPT_TOKENS) for _ in range(3)]
+    prompts = [one_pair.new_prompt(PROMPT_TOKENS) for _ in range(3)]
     scored = request_body(prompts[0], 40, n=3, echo=True, logprobs=1, **sampled, **penalized)
     requests = [("/v1/completions", scored), ("/v1/embeddings", {"input": prompts[1:]})]
-    (decode,) = couple.decodes
-    resumes = couple.metric("baton_resumes_total", cause="decode_lost")
+    (decode,) = one_pair.decodes
+    resumes = one_pair.metric("baton_resumes_total", cause="decode_lost")
     with ThreadPoolExecutor() as threads:
-        first, _, _ = couple.catch_one(
-            [decode], "step", lambda: threads.submit(answer, couple, *requests[0]), 20
+        first, _, _ = one_pair.catch_one(
+            [decode], "step", lambda: threads.submit(answer, one_pair, *requests[0]), 20
         )
-        wait_until(lambda: couple.requests_on(decode) == 2, "two choices are on the worker")
-        second = threads.submit(answer, couple, *requests[1])
-        wait_until(lambda: couple.requests_on(decode) == 3, "the embedding is on the worker")
+        wait_until(lambda: one_pair.requests_on(decode) == 2, "two choices are on the worker")
+        second = threads.submit(answer, one_pair, *requests[1])
+        wait_until(lambda: one_pair.requests_on(decode) == 3, "the embedding is on the worker")
         decode.restart()
         choices, vectors = first.result()["choices"], second.result()["data"]
-    assert couple.metric("baton_resumes_total", cause="decode_lost") == resumes + 3
-    undisturbed = answer(couple, *requests[0])["choices"]
+    assert one_pair.metric("baton_resumes_total", cause="decode_lost") == resumes + 3
+    undisturbed = answer(one_pair, *requests[0])["choices"]
     assert [choice["text"] for choice in choices] == [choice["text"] for choice in undisturbed]
     for choice in choices:
-        assert_scored_as_by_transformers(couple, choice)
+        assert_scored_as_by_transformers(one_pair, choice)
     assert [item["embedding"] for item in vectors] == [
-        reference_embedding(couple, ids) for ids in prompts[1:]
+        reference_embedding(one_pair, ids) for ids in prompts[1:]
     ]

@@ -9,20 +9,20 @@ import pytest
 from tests.support.processes.deployment import wait_until
 from tests.support.processes.fleet import GREEDY, NOTICE_SECONDS, RESUME_SECONDS, SEEDED
 
-# With a couple the decode worker prefills for itself, and with a quartet it uses the other prefill worker.
-CASES = [(name, moment) for name in ("couple", "quartet") for moment in ("before", "during")]
-CASES.append(("quartet", "after"))
+# With one pair the decode worker prefills for itself. With two it uses the other prefill worker.
+CASES = [(name, moment) for name in ("one_pair", "two_pairs") for moment in ("before", "during")]
+CASES.append(("two_pairs", "after"))
 
 
 def bring_to(fleet, moment, fields):
-    """Returns an answer that is held at that moment of its transfer, its prefill worker, and the trap."""
+    """An answer that is held at that moment of its transfer, its prefill worker, and the failpoint."""
     if moment == "before":
         return fleet.catch_one(fleet.prefills, "step", lambda: fleet.ask(fields))
     asked = {worker: fleet.counter(worker, "Prefill") for worker in fleet.prefills}
     point = "read" if moment == "during" else "step"
-    answer, _, trap = fleet.catch_one(fleet.decodes, point, lambda: fleet.ask(fields), skip=2)
+    answer, _, failpoint = fleet.catch_one(fleet.decodes, point, lambda: fleet.ask(fields), skip=2)
     (prefill,) = [worker for worker in fleet.prefills if asked[worker].passes]
-    return answer, prefill, trap
+    return answer, prefill, failpoint
 
 
 def recoveries(fleet):
@@ -32,7 +32,7 @@ def recoveries(fleet):
 
 def assert_recovered(fleet, name, moment, before):
     itself, again = (now - was for now, was in zip(recoveries(fleet), before, strict=True))
-    assert (itself, again) == ((0, 0) if moment == "after" else (1, 0) if name == "couple" else (0, 1))
+    assert (itself, again) == ((0, 0) if moment == "after" else (1, 0) if name == "one_pair" else (0, 1))
     assert all(fleet.probe(worker, "/health").status_code == 200 for worker in fleet.decodes)
 
 
@@ -42,10 +42,10 @@ def test_a_killed_prefill_worker_costs_no_request_and_serves_once_restarted(
 ):
     fleet = request.getfixturevalue(name)
     before = recoveries(fleet)
-    answer, prefill, trap = bring_to(fleet, moment, GREEDY)
+    answer, prefill, failpoint = bring_to(fleet, moment, GREEDY)
     killed_at = time.monotonic()
     prefill.kill()
-    trap.release()
+    failpoint.release()
     answer.assert_undisturbed()
     record_property("seconds", answer.silence_after(killed_at))
     assert answer.silence_after(killed_at) < RESUME_SECONDS
@@ -59,13 +59,13 @@ def test_a_frozen_prefill_worker_is_noticed_and_its_thaw_reaches_no_live_page(
 ):
     fleet = request.getfixturevalue(name)
     before = recoveries(fleet)
-    answer, prefill, trap = bring_to(fleet, moment, SEEDED)
+    answer, prefill, failpoint = bring_to(fleet, moment, SEEDED)
     frozen_at = time.monotonic()
     prefill.signal(signal.SIGSTOP)
     if moment == "after":
         wait_until(lambda: not fleet.row(prefill), "the router has given it up", NOTICE_SECONDS)
     else:
-        _, _, trap = fleet.catch_one(fleet.decodes, "step", trap.release, skip=25)
+        _, _, failpoint = fleet.catch_one(fleet.decodes, "step", failpoint.release, skip=25)
         wait_until(lambda: answer.arrivals, "the client has the first tokens")
         record_property("seconds", answer.silence_after(frozen_at))
         assert answer.silence_after(frozen_at) < NOTICE_SECONDS
@@ -74,19 +74,19 @@ def test_a_frozen_prefill_worker_is_noticed_and_its_thaw_reaches_no_live_page(
     prefill.signal(signal.SIGCONT)
     fleet.wait_ready(prefill)
     time.sleep(0.5)
-    trap.release()
+    failpoint.release()
     answer.assert_undisturbed()
     assert_recovered(fleet, name, moment, before)
     fleet.ask(prompt=answer.prompt).assert_undisturbed()  # from the pages that it left in the cache
     fleet.assert_hands_off()
 
 
-def test_a_worker_that_stays_frozen_keeps_no_read_or_socket_of_the_decode_worker(couple):
-    (frozen,), (decode,) = couple.prefills, couple.decodes
-    answer, _, trap = bring_to(couple, "during", GREEDY)
+def test_a_worker_that_stays_frozen_keeps_no_read_or_socket_of_the_decode_worker(one_pair):
+    (frozen,), (decode,) = one_pair.prefills, one_pair.decodes
+    answer, _, failpoint = bring_to(one_pair, "during", GREEDY)
     ports = {each.laddr.port for each in psutil.Process(frozen.pid).net_connections() if not each.raddr}
     frozen.signal(signal.SIGSTOP)
-    trap.release()
+    failpoint.release()
     answer.assert_undisturbed()
 
     def connections():

@@ -20,7 +20,7 @@ from tests.support.processes.fleet import NOTICE_SECONDS, SEEDED, Fleet
 from tests.support.processes.serve import survivors
 from tests.support.runners.in_process import generate, load_engine
 
-LANE_TOKENS, LANE_ROWS = 320, 4
+DP_RANK_TOKENS, DP_RANK_ROWS = 320, 4
 SCHEMA = {
     "type": "object",
     "properties": {"pet": {"enum": ["cat", "dog", "eel"]}, "wild": {"type": "boolean"}},
@@ -76,14 +76,14 @@ def _fleet(tmp_path_factory):
     with Nodes(tmp_path_factory.mktemp("replicas"), model, transfer_backend="local") as fleet:
         sizes = {"tp_size": 2, "attn_dp_size": 2, "pp_size": 2}
         fleet.leader, fleet.follower = fleet.add_replica(
-            late_leader=True, **sizes, max_total_tokens=LANE_TOKENS, max_running_requests=LANE_ROWS
+            late_leader=True, **sizes, max_total_tokens=DP_RANK_TOKENS, max_running_requests=DP_RANK_ROWS
         )
         yield fleet
 
 
 @pytest.fixture
 def fleet(_fleet):
-    """One replica: a stage on each of two nodes, and two lanes in each stage."""
+    """One replica: a stage on each of two nodes, and two DP ranks in each stage."""
     for node in (_fleet.leader, _fleet.follower):
         if not node.alive:
             node.restart()
@@ -92,15 +92,18 @@ def fleet(_fleet):
         _fleet.settled()
 
 
-def test_a_replica_is_one_worker_with_the_room_of_all_its_lanes(fleet):
+def test_a_replica_is_one_worker_with_the_capacity_of_all_its_dp_ranks(fleet):
     [row] = fleet.workers()
-    assert (row["ranks"], row["max_running"]) == (4, 2 * LANE_ROWS)
-    assert (row["pages_total"] * row["page_size"], row["context_length"]) == (2 * LANE_TOKENS, LANE_TOKENS)
+    assert (row["ranks"], row["max_running"]) == (4, 2 * DP_RANK_ROWS)
+    assert (row["pages_total"] * row["page_size"], row["context_length"]) == (
+        2 * DP_RANK_TOKENS,
+        DP_RANK_TOKENS,
+    )
     assert fleet.probe(fleet.follower, "/ready").status_code == 200
 
 
 @pytest.mark.parametrize("fields", [{}, SEEDED], ids=["greedy", "seeded"])
-@pytest.mark.parametrize("lengths", [[200], [1, 2, 17, 150, 65]], ids=["an empty lane", "uneven lanes"])
+@pytest.mark.parametrize("lengths", [[200], [1, 2, 17, 150, 65]], ids=["an empty DP rank", "uneven DP ranks"])
 def test_it_gives_the_tokens_of_one_process(fleet, lengths, fields):
     fleet.assert_exact([fleet.new_prompt(length) for length in lengths], 10, **fields)
 
@@ -108,15 +111,15 @@ def test_it_gives_the_tokens_of_one_process(fleet, lengths, fields):
 def test_preemption_changes_no_token(fleet):
     before = fleet.total("preemptions", "decode")
     with ThreadPoolExecutor(1) as thread:  # held, so that all are there before any ends
-        trap = fleet.trap(fleet.leader, "step")
+        failpoint = fleet.failpoint(fleet.leader, "step")
         checked = thread.submit(fleet.assert_exact, [fleet.new_prompt(40) for _ in range(8)], 60)
         wait_until(lambda: fleet.requests_on(fleet.leader) == 8, "all are in")
-        trap.release()
+        failpoint.release()
         checked.result()
     assert fleet.total("preemptions", "decode") > before
 
 
-def test_a_prompt_returns_to_the_lane_that_has_it(fleet):
+def test_a_prompt_returns_to_the_dp_rank_that_has_it(fleet):
     prompts = [fleet.new_prompt(129) for _ in range(2)]
     fleet.complete_all(prompts, 1)
     for prompt in prompts * 2:
@@ -124,12 +127,15 @@ def test_a_prompt_returns_to_the_lane_that_has_it(fleet):
 
 
 def test_an_abort_frees_its_pages_and_disturbs_no_other(fleet):
-    before, trap = fleet.total("generated_tokens", "decode"), fleet.trap(fleet.follower, "step", skip=3)
+    before, failpoint = (
+        fleet.total("generated_tokens", "decode"),
+        fleet.failpoint(fleet.follower, "step", skip=3),
+    )
     ends = fleet.counter(fleet.leader, "end")
     with fleet.ask_without_reading(fleet.new_prompt(20), 290, stream=True):
-        wait_until(lambda: trap.sprung, "a step is in the last stage")
+        wait_until(lambda: failpoint.hit, "a step is in the last stage")
     wait_until(lambda: ends.passes, "the abort has come")
-    trap.release()
+    failpoint.release()
     fleet.assert_exact([fleet.new_prompt(30) for _ in range(2)], 5)
     assert fleet.total("generated_tokens", "decode") - before == 3 + 2 * 5
 
@@ -145,7 +151,7 @@ def test_logprobs_are_those_of_transformers(fleet):
         assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(wanted, abs=1e-3)
 
 
-def test_a_schema_holds_in_every_lane(fleet):
+def test_a_schema_holds_in_every_dp_rank(fleet):
     def ask(seed):
         form = {"type": "json_schema", "json_schema": {"name": "pet", "schema": SCHEMA}}
         body = {"model": MODEL_NAME, "messages": [{"role": "user", "content": "pet"}], "seed": seed}
@@ -169,7 +175,7 @@ def test_embeddings_are_those_of_transformers(fleet):
 
 
 def test_the_first_stage_goes_on_while_the_last_has_yet_to_start(fleet):
-    last, first = fleet.trap(fleet.follower, "step"), fleet.counter(fleet.leader, "step")
+    last, first = fleet.failpoint(fleet.follower, "step"), fleet.counter(fleet.leader, "step")
     with ThreadPoolExecutor(1) as thread:
         checked = thread.submit(fleet.assert_exact, [fleet.new_prompt(200)], 2)
         wait_until(lambda: first.passes == 2, "the first stage is at the second chunk")
@@ -177,7 +183,7 @@ def test_the_first_stage_goes_on_while_the_last_has_yet_to_start(fleet):
         checked.result()
 
 
-MISHAPS = {
+FAULTS = {
     "killed": "lost rank 1: ",
     "raises": "lost rank 1: rank 1 failed: RuntimeError('the device has failed')",
     "process freezes": "lost rank 1: no heartbeat",
@@ -185,23 +191,23 @@ MISHAPS = {
 }
 
 
-@pytest.mark.parametrize("mishap", MISHAPS)
-def test_a_follower_that_fails_in_a_step_ends_its_replica_and_the_requests_resume_elsewhere(fleet, mishap):
-    leader, follower = fleet.add_replica(tp_size=2, watchdog_timeout=3 if mishap == "device freezes" else 300)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_follower_that_fails_in_a_step_ends_its_replica_and_the_requests_resume_elsewhere(fleet, fault):
+    leader, follower = fleet.add_replica(tp_size=2, watchdog_timeout=3 if fault == "device freezes" else 300)
     fleet.wait_ready(leader)
     resumes = fleet.metric("baton_resumes_total")
-    trap = fleet.trap(follower, "fault" if mishap == "raises" else "step", skip=4)
+    failpoint = fleet.failpoint(follower, "fault" if fault == "raises" else "step", skip=4)
     with ThreadPoolExecutor(1) as thread:
         checked = thread.submit(fleet.assert_exact, [fleet.new_prompt(20) for _ in range(6)], 15)
-        wait_until(lambda: trap.sprung, "the follower is in a step")
-        if number := {"killed": signal.SIGKILL, "process freezes": signal.SIGSTOP}.get(mishap):
+        wait_until(lambda: failpoint.hit, "the follower is in a step")
+        if number := {"killed": signal.SIGKILL, "process freezes": signal.SIGSTOP}.get(fault):
             follower.signal(number)
         assert leader.child.wait(2 * NOTICE_SECONDS) == 1
         checked.result()
-    assert f"the replica stops: {MISHAPS[mishap]}" in leader.log.splitlines()[-1], leader.log
+    assert f"the replica stops: {FAULTS[fault]}" in leader.log.splitlines()[-1], leader.log
     assert fleet.metric("baton_resumes_total") > resumes
     follower.signal(signal.SIGCONT)
-    assert follower.child.wait(2 * NOTICE_SECONDS) == (-signal.SIGKILL if mishap == "killed" else 1)
+    assert follower.child.wait(2 * NOTICE_SECONDS) == (-signal.SIGKILL if fault == "killed" else 1)
 
 
 def test_a_followers_mistake_is_every_nodes_last_line(fleet):
@@ -211,16 +217,16 @@ def test_a_followers_mistake_is_every_nodes_last_line(fleet):
 
 
 def test_a_follower_that_is_told_to_leave_outlives_the_drain_that_it_starts(fleet):
-    ranks, trap = ranks_of(fleet.leader, fleet.follower), fleet.trap(fleet.leader, "step", skip=3)
+    ranks, failpoint = ranks_of(fleet.leader, fleet.follower), fleet.failpoint(fleet.leader, "step", skip=3)
     with ThreadPoolExecutor(1) as thread:
         checked = thread.submit(fleet.assert_exact, [fleet.new_prompt(20)], 20)
-        wait_until(lambda: trap.sprung, "the stream is under way")
+        wait_until(lambda: failpoint.hit, "the stream is under way")
         for rank in ranks[2:]:
             rank.terminate()
         wait_until(lambda: fleet.probe(fleet.leader, "/ready").text == "draining", "the leader drains")
         for rank in ranks[:2]:
             rank.terminate()
-        trap.release()
+        failpoint.release()
         checked.result()
     assert [node.child.wait(30) for node in (fleet.leader, fleet.follower)] == [0, 0]
     assert len(ranks) == 4 and survivors(ranks) == []

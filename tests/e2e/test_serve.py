@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import httpx
@@ -56,10 +55,7 @@ def test_a_manifest_is_served_restarted_and_drained(tmp_path: Path) -> None:
         os.kill(dead, signal.SIGKILL)
         router.kill()
         served.await_output("decode-0 was killed by signal 9; restarting")
-        deadline = time.monotonic() + 90
-        while workers(served).keys() != {"prefill", "decode"}:
-            assert time.monotonic() < deadline, served.log.read_text()
-            time.sleep(0.2)
+        served.wait_until(lambda: workers(served).keys() == {"prefill", "decode"})
         assert workers(served)["decode"]["pid"] != dead
 
         children = served.descendants()

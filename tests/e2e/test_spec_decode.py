@@ -7,13 +7,13 @@ from baton_runtime.scheduler.output import ScheduledBatch, Verification
 from baton_runtime.worker.executor import ExecuteStep
 from tests.support.models.checkpoints import greedy, ids_of, random_prompts
 from tests.support.models.eagle import COUNT, PROMPTS, write_drafter
-from tests.support.processes.deployment import Deployment
+from tests.support.processes.deployment import ForkedDeployment
 
 
 def test_draft_kv_crosses_the_handoff_and_acceptance_is_a_metric(tiny_model, tmp_path):
     """The model drafts for itself, so a draft fails only if its KV is wrong."""
     options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": tiny_model}
-    with Deployment(tmp_path, tiny_model, disaggregate="always", **options) as service:
+    with ForkedDeployment(tmp_path, tiny_model, disaggregate="always", **options) as service:
         service.add_worker("prefill", page_size=12, chunked_prefill_size=64)
         service.add_worker("decode")
         service.wait_ready()
@@ -29,10 +29,12 @@ def test_draft_kv_crosses_the_handoff_and_acceptance_is_a_metric(tiny_model, tmp
         assert values["baton_worker_accepted_draft_tokens_total"] == row["draft_tokens"]
 
 
-def test_a_heads_kv_crosses_the_handoff_and_a_stop_string_ends_a_run(tmp_path):
-    """The head was trained on these answers, for the first draft of a chain."""
+def test_eagle_kv_crosses_the_handoff_and_a_stop_string_cuts_accepted_tokens(tmp_path):
+    """The draft model was trained on these answers, for the first draft token only."""
     model, options, _ = write_drafter(tmp_path, "EAGLE3")
-    with Deployment(tmp_path, model, disaggregate="always", speculative_num_steps=1, **options) as service:
+    with ForkedDeployment(
+        tmp_path, model, disaggregate="always", speculative_num_steps=1, **options
+    ) as service:
         service.add_worker("prefill")
         service.add_worker("decode")
         service.wait_ready()
@@ -48,7 +50,7 @@ def test_a_heads_kv_crosses_the_handoff_and_a_stop_string_ends_a_run(tmp_path):
         assert row["accepted_draft_tokens"] > 0.9 * row["draft_tokens"] > 0
 
 
-def test_what_a_drafter_must_catch_up_on_reaches_other_ranks():
+def test_a_drafters_backfill_reaches_other_ranks():
     launch = ExecuteStep(
         ScheduledBatch(
             [0], [9], [1], [5], chain=Verification(2, catch_up=ScheduledBatch([0], [6], [2], [3, 4]))

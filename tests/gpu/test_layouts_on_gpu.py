@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.models.gpu_checkpoints import assert_greedy_up_to_rounding, write_wide
-from tests.support.processes.layout_pairs import Pairs
+from tests.support.processes.layout_pairs import LayoutPairs
 
 pytestmark = pytest.mark.gpu
 
@@ -27,7 +27,7 @@ def services(tmp_path_factory):
         started = {}
         for (model, transport), (source, weight_shards) in SERVICES.items():
             options = {"device": "cuda", "transfer_backend": transport, "max_running_requests": 8}
-            pairs = Pairs(
+            pairs = LayoutPairs(
                 folder("pairs"),
                 models[model],
                 [source],

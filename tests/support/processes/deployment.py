@@ -13,6 +13,7 @@ import httpx
 import pytest
 
 from baton_runtime.options import SECRET_ENV, EngineOptions
+from tests.support.processes.fork_server import ForkedModule
 
 SECRET = "the-service-secret"
 MODEL_NAME = "model"
@@ -32,22 +33,22 @@ def require_mooncake():
 
 
 class Process:
-    def __init__(self, command, address_file, log, environment):
-        self._command, self._address_file, self._log, self._environment = (
-            command,
-            address_file,
-            log,
-            environment,
-        )
+    def __init__(self, command, address_file, log, environment, fork=False):
+        self._command, self._environment, self._fork = command, environment, fork
+        self._address_file, self._log = address_file, log
         self.start()
 
     def start(self, port=0):
         self._address_file.unlink(missing_ok=True)
         flags = [f"--port={port}", f"--address-file={self._address_file}", "--exit-with-stdin"]
+        command, environment = [*self._command, *flags], self._environment
         with self._log.open("a") as log:
-            self.child = subprocess.Popen(
-                [*self._command, *flags], stdin=subprocess.PIPE, stdout=log, stderr=log, env=self._environment
-            )
+            if self._fork:
+                self.child = ForkedModule(command, self._log, environment)
+            else:
+                self.child = subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment
+                )
 
     @property
     def pid(self):
@@ -83,6 +84,10 @@ class Process:
 
 
 class Deployment:
+    """Each process is a new interpreter, as in production. Most tests take the quicker `ForkedDeployment`."""
+
+    FORK = False
+
     def __init__(self, folder, model, device="cpu", **options):
         self._folder, self._model, self._device, self._options = Path(folder), model, device, options
         (self._folder / "workers").mkdir(parents=True)
@@ -123,7 +128,8 @@ class Deployment:
         name = f"process-{len(self.processes)}"
         environment = os.environ | {SECRET_ENV: SECRET, "OMP_NUM_THREADS": "1"} | dict(environment)
         files = self._folder / subfolder / name, self._folder / f"{name}.log"
-        self.processes.append(Process([sys.executable, *arguments], *files, environment))
+        fork = self.FORK and self._device == "cpu"
+        self.processes.append(Process([sys.executable, *arguments], *files, environment, fork))
         return self.processes[-1]
 
     def workers(self):
@@ -194,6 +200,12 @@ class Deployment:
                     assert "error" not in event, event
                     yield event["choices"][0]["text"]
         raise AssertionError("the stream was cut")
+
+
+class ForkedDeployment(Deployment):
+    """Its processes come from the fork server, unless they use a GPU, and so start in under a second."""
+
+    FORK = True
 
 
 def request_body(prompt, max_tokens, **fields):

@@ -1,4 +1,4 @@
-"""A deployment over Mooncake whose workers have traps, and which several fault tests use in turn."""
+"""A deployment over Mooncake whose workers have failpoints, and which several fault tests use in turn."""
 
 import asyncio
 import itertools
@@ -21,8 +21,8 @@ from baton_runtime.protocol.addresses import split_address
 from baton_runtime.protocol.messages import SamplingParams
 from tests.support.models.checkpoints import VOCAB, ids_of
 from tests.support.paths import ROOT
-from tests.support.processes.deployment import SECRET, Deployment, request_body, wait_until
-from tests.support.processes.fault_points import EVERY, FOLDER_ENV, Trap
+from tests.support.processes.deployment import SECRET, ForkedDeployment, request_body, wait_until
+from tests.support.processes.failpoints import EVERY, FOLDER_ENV, Failpoint
 from tests.support.runners.in_process import generate, load_engine
 
 CHUNK = 64
@@ -38,10 +38,10 @@ _engine = cache(load_engine)
 
 
 @asynccontextmanager
-async def replies_to(decode, orders):
-    """A queue of what a worker says to orders that no router has checked, or of why the link closed."""
+async def replies_to(decode, requests):
+    """Send requests straight to a worker. Yields a queue of its replies, or of why the connection closed."""
     info, replies = await look_up(decode.address, SECRET, 30), asyncio.Queue()
-    link = connection.dial(
+    worker = connection.dial(
         "127.0.0.1",
         info.message_port,
         peer=info.incarnation,
@@ -50,17 +50,17 @@ async def replies_to(decode, orders):
         on_message=lambda _, message: replies.put_nowait(message),
         on_close=lambda _, reason: replies.put_nowait(reason),
     )
-    for order in orders:
-        link.send(order)
+    for request in requests:
+        worker.send(request)
     try:
         yield replies
     finally:
-        link.close("done")
+        worker.close("done")
 
 
-async def order_directly(decode, order):
-    """A worker's first word on an order."""
-    async with replies_to(decode, [order]) as replies:
+async def first_output(decode, request):
+    """A worker's first output for a request that no router has checked."""
+    async with replies_to(decode, [request]) as replies:
         return (await asyncio.wait_for(replies.get(), 30)).items[0]
 
 
@@ -99,26 +99,26 @@ class Answer:
         return max(later - earlier for earlier, later in itertools.pairwise(times))
 
 
-class Fleet(Deployment):
+class Fleet(ForkedDeployment):
     def __init__(self, folder, model, **options):
         defaults = {"transfer_backend": "mooncake", "chunked_prefill_size": CHUNK}
         super().__init__(folder, model, **defaults | options)
         self.model, self.decodes, self.prefills = model, [], []
-        self.trap_folder = Path(folder, "traps")
-        self.trap_folder.mkdir()
+        self.failpoint_folder = Path(folder, "failpoints")
+        self.failpoint_folder.mkdir()
         self._rng = random.Random(0)
 
     def add_worker(self, role, *flags, **options):
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        environment = {FOLDER_ENV: str(self.trap_folder), "PYTHONPATH": path}
-        program = ("-m", "tests.support.processes.trapped_worker")
+        environment = {FOLDER_ENV: str(self.failpoint_folder), "PYTHONPATH": path}
+        program = ("-m", "tests.support.processes.failpoint_worker")
         worker = super().add_worker(role, *flags, program=program, environment=environment, **options)
         (self.decodes if role == "decode" else self.prefills).append(worker)
         return worker
 
     def heal(self):
         """Undo whatever a test did, and restart the dead at their addresses."""
-        for file in self.trap_folder.iterdir():
+        for file in self.failpoint_folder.iterdir():
             if file.name != "detours.json":
                 file.unlink()
         for worker in self.decodes + self.prefills:
@@ -128,30 +128,32 @@ class Fleet(Deployment):
                 worker.restart()
         self.wait_ready()
         wait_until(lambda: not any(row["quiet"] for row in self.workers()), "no worker is quiet")
-        if self.decodes and self.prefills:  # or a trap could catch a probe
-            wait_until(lambda: all(row["handoff"] == "works" for row in self.workers()), "all are proved")
+        if self.decodes and self.prefills:  # or a failpoint could catch a probe
+            wait_until(lambda: all(row["handoff"] == "works" for row in self.workers()), "probes have passed")
         return self
 
     @contextmanager
-    def on_loan(self):
+    def for_one_test(self):
         """Healthy before a test, and with no page in use after it."""
         yield self.heal()
         self.settled()
 
-    def trap(self, worker, point, skip=0, count=EVERY):
-        return Trap(self.trap_folder, worker.pid, point, skip, count)
+    def failpoint(self, worker, point, skip=0, count=EVERY):
+        return Failpoint(self.failpoint_folder, worker.pid, point, skip, count)
 
     def counter(self, worker, point):
-        return self.trap(worker, point, count=0)
+        return self.failpoint(worker, point, count=0)
 
     def catch_one(self, workers, point, start, skip=0):
-        """Call `start`, and return its result, the worker that it brought to `point`, and that one's trap."""
-        traps = {worker: self.trap(worker, point, skip) for worker in workers}
+        """Call `start`. Returns its result, the worker that it brought to `point`, and its failpoint."""
+        failpoints = {worker: self.failpoint(worker, point, skip) for worker in workers}
         result = start()
-        (worker,) = wait_until(lambda: [w for w in workers if traps[w].sprung], f"a worker is at {point}", 60)
+        (worker,) = wait_until(
+            lambda: [w for w in workers if failpoints[w].hit], f"a worker is at {point}", 60
+        )
         for other in set(workers) - {worker}:
-            traps[other].release()
-        return result, worker, traps[worker]
+            failpoints[other].release()
+        return result, worker, failpoints[worker]
 
     def new_prompt(self, length=PROMPT_TOKENS):
         """One that no cache holds."""

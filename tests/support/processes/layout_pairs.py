@@ -19,10 +19,10 @@ PAGE_SIZES = {"prefill": 12, "decode": 16}
 OUTPUT_TOKENS = 6
 
 
-async def _generate(decode, orders):
-    """The outputs for each order, without a router to choose the workers."""
-    outputs = [[] for _ in orders]
-    async with replies_to(decode, orders) as replies:
+async def _generate(decode, requests):
+    """The outputs for each request, without a router to choose the workers."""
+    outputs = [[] for _ in requests]
+    async with replies_to(decode, requests) as replies:
         while not all(items and items[-1].finish for items in outputs):
             reply = await asyncio.wait_for(replies.get(), 120)
             assert not isinstance(reply, str), f"{reply}\n{decode.log}"
@@ -32,7 +32,7 @@ async def _generate(decode, orders):
     return outputs
 
 
-class Pairs(Fleet):
+class LayoutPairs(Fleet):
     """`prefills` and `decodes` are names in `LAYOUTS`. `check` asserts that tokens follow from a prompt."""
 
     def __init__(self, folder, model, prefills, decodes, check, **options):
@@ -43,7 +43,7 @@ class Pairs(Fleet):
                 self.replicas[role, name] = self.add_worker(role, page_size=PAGE_SIZES[role], **LAYOUTS[name])
 
     def token_bytes(self, layout):
-        """What one lane stores of a token. A rank has at least one KV head, or the one latent."""
+        """What one DP rank stores of a token. Each TP rank has at least one KV head, or all of MLA's."""
         config, sizes = json.loads(Path(self.model, "config.json").read_text()), LAYOUTS[layout]
         ranks = sizes.get("tp_size", 1) // sizes.get("attn_dp_size", 1)
         if "kv_lora_rank" in config:
@@ -55,10 +55,10 @@ class Pairs(Fleet):
     def hand_off(self, source, destination, prompts):
         """All at once. Returns the `Start` of each."""
         prefill, params = self.replicas["prefill", source].address, SamplingParams(OUTPUT_TOKENS)
-        orders = [
+        requests = [
             GenerateRequest(number, prompt, params, prefill=prefill) for number, prompt in enumerate(prompts)
         ]
-        outputs = asyncio.run(_generate(self.replicas["decode", destination], orders))
+        outputs = asyncio.run(_generate(self.replicas["decode", destination], requests))
         for prompt, items in zip(prompts, outputs, strict=True):
             tokens = [token for item in items for token in item.tokens]
             assert len(tokens) == OUTPUT_TOKENS
@@ -66,7 +66,7 @@ class Pairs(Fleet):
         return [items[0].start for items in outputs]
 
     def assert_pair_works(self, source, destination):
-        """One prompt, which leaves a lane empty; uneven ones together; and a prefix that is cached."""
+        """One prompt, which leaves a DP rank empty; uneven ones together; and a prefix that is cached."""
         pair = self.replicas["prefill", source], self.replicas["decode", destination]
         self.wait_ready(*pair, seconds=280)
         before, first = self._counters(*pair), self.new_prompt(2 * CHUNK + 9)

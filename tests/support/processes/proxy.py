@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback whose wire can be cut."""
+"""A TCP proxy on loopback whose connections a test can cut."""
 
 import socket
 import threading

@@ -1,4 +1,4 @@
-"""A few processes that form one replica after another, so that a test file pays for them once.
+"""A few processes that form one replica after another, for tests of parallel models.
 
 They import what they run by name, so keep that in modules without transformers, which takes seconds.
 """
@@ -30,13 +30,14 @@ from baton_runtime.scheduler.output import ScheduledBatch
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
 from baton_runtime.topology import Topology
+from tests.support.processes import fork_server
 from tests.support.runners.in_process import converse
 
 HOST = "127.0.0.1"
-PATIENCE = 100
+TIMEOUT_SECONDS = 100
 
 
-class Member:
+class RankState:
     """What one process holds."""
 
     groups = device = engine = logits = None
@@ -46,7 +47,7 @@ class Member:
         if dist.is_initialized():
             dist.destroy_process_group()
         self.device = choose_device(device)
-        self.groups = join(topology, self.device, HOST, port, PATIENCE)
+        self.groups = join(topology, self.device, HOST, port, TIMEOUT_SECONDS)
 
     def run(self, function, given):
         return function(self.groups, *given)
@@ -76,13 +77,13 @@ class Member:
         return result, self.logits.float().cpu().numpy() if with_logits and result.tokens else None
 
 
-def _obey(connection):
+def _serve_calls(connection):
     faulthandler.register(signal.SIGUSR1)
-    member = Member()
+    state = RankState()
     while True:
         try:
             method, given = pickle.loads(connection.recv_bytes())
-            answer = getattr(member, method)(*given)
+            answer = getattr(state, method)(*given)
         except EOFError:
             os._exit(0)
         except Exception as error:
@@ -132,7 +133,7 @@ class Ranks:
         """Raises any rank's error, since the others would wait for that one in vain."""
         try:
             while not self._answers[rank]:
-                if not (ready := wait(self._connections, PATIENCE)):
+                if not (ready := wait(self._connections, TIMEOUT_SECONDS)):
                     for process in self._processes:
                         os.kill(process.pid, signal.SIGUSR1)
                         time.sleep(0.2)
@@ -158,13 +159,11 @@ class Ranks:
             self._rendezvous.append(rendezvous)  # NCCL's groups go on using theirs
 
     def _start(self):
-        # Forks share one import of torch, but cannot use CUDA.
-        context = multiprocessing.get_context("forkserver" if self._devices[0] == "cpu" else "spawn")
-        multiprocessing.set_forkserver_preload([__name__])
+        context = fork_server.CONTEXT if self._devices[0] == "cpu" else multiprocessing.get_context("spawn")
         self._answers, self._rendezvous = defaultdict(deque), []
         for _ in self._devices:
             ours, theirs = context.Pipe()
-            self._processes.append(context.Process(target=_obey, args=(theirs,), daemon=True))
+            self._processes.append(context.Process(target=_serve_calls, args=(theirs,), daemon=True))
             self._processes[-1].start()
             self._connections.append(ours)
             theirs.close()
@@ -175,7 +174,7 @@ class Replica:
 
     def __init__(self, ranks, topology, limits):
         self.ranks, self.topology, self.limits = ranks, topology, limits
-        self.steps = []  # all that were launched, each a list by lane
+        self.steps = []  # all that were launched, each a list by DP rank
 
     def scheduler(self):
         return Scheduler(self.limits, self.topology.dp_size, self.topology.pp_size)
@@ -185,14 +184,14 @@ class Replica:
         return self.ranks.call("inspect", function, given)
 
     def launch(self, steps, logits=None):
-        """The function returned gives each lane's result, and appends each lane's logits to `logits`."""
-        places = [replace(self.topology, rank=rank) for rank in range(self.topology.ranks)]
-        for place in places:
-            self.ranks.ask(place.rank, "step", steps[place.dp_rank], DPMetadata.of(steps), logits is not None)
+        """The function returned gives each DP rank's result, and appends their logits to `logits`."""
+        views = [replace(self.topology, rank=rank) for rank in range(self.topology.ranks)]
+        for view in views:
+            self.ranks.ask(view.rank, "step", steps[view.dp_rank], DPMetadata.of(steps), logits is not None)
         self.steps.append(steps)
 
         def results():
-            last_stage = [self.ranks.answer(place.rank) for place in places][-self.topology.tp_size :]
+            last_stage = [self.ranks.answer(view.rank) for view in views][-self.topology.tp_size :]
             reports = last_stage[:: self.topology.attn_tp_size]
             if logits is not None:
                 logits.append([rows for _, rows in reports])
@@ -200,17 +199,17 @@ class Replica:
 
         return results
 
-    def serve(self, orders, scheduler=None):
-        """As `engines.serve`."""
+    def serve(self, requests, scheduler=None):
+        """As `in_process.serve`."""
         self.inspect(_forget_requests)
-        return converse(scheduler or self.scheduler(), self.launch, orders)
+        return converse(scheduler or self.scheduler(), self.launch, requests)
 
     def generate(self, prompts, params, scheduler=None):
         return [answer.tokens for answer in self.serve([(p, [], params) for p in prompts], scheduler)]
 
     def recorded_logits(self, prompts, count, scheduler=None, chosen=None):
         """Generate greedily. Returns the outputs, and each one's logits as [count, vocabulary]."""
-        scheduler, flying, latest = scheduler or self.scheduler(), deque(), []
+        scheduler, in_flight, latest = scheduler or self.scheduler(), deque(), []
         length, switch = self.limits.context_length, self.limits.rope_switch
         logits = {
             Request.to_generate(prompt, [], SamplingParams(count, adapter=adapter), length, switch): []
@@ -220,8 +219,8 @@ class Replica:
             scheduler.add(request)
         while scheduler.waiting or scheduler.active:
             while steps := scheduler.schedule():
-                flying.append((steps, self.launch(steps, latest)))
-            steps, results = flying.popleft()
+                in_flight.append((steps, self.launch(steps, latest)))
+            steps, results = in_flight.popleft()
             for request in scheduler.commit(results()):
                 row = latest[-1][request.dp_rank][steps[request.dp_rank].rows.index(request.row)]
                 logits[request].append(torch.from_numpy(row))

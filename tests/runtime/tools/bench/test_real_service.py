@@ -1,17 +1,17 @@
-"""Against a real router and worker."""
+"""`baton bench` against a real router and worker."""
 
 import json
 
 import pytest
 
-from tests.support.processes.deployment import MODEL_NAME, Deployment
+from tests.support.processes.deployment import MODEL_NAME, ForkedDeployment
 
 SMALL = "--requests 6 --prompt-tokens 96 --output-tokens 5"
 
 
 @pytest.fixture(scope="module")
 def service(tiny_model, tmp_path_factory):
-    with Deployment(
+    with ForkedDeployment(
         tmp_path_factory.mktemp("bench"), tiny_model, page_size=16, max_total_tokens=8192
     ) as made:
         made.add_worker("decode")

@@ -1,7 +1,7 @@
-"""Named points in a worker, at which a test counts passes, holds the worker or drops a message.
+"""Failpoints: named points in a worker, at which a test counts passes, holds it or drops a message.
 
-A trap is a file that the test creates. Its first line is the range of passes to catch, and the worker adds a
-byte for each pass. Removing the file lets the worker go on.
+A failpoint is a file that the test creates. Its first line is the range of passes to catch, and the worker
+adds a byte for each pass. Removing the file lets the worker go on.
 """
 
 import os
@@ -9,27 +9,27 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-FOLDER_ENV = "TRAP_FOLDER"
+FOLDER_ENV = "FAILPOINT_FOLDER"
 EVERY = 10**9
 POISON_SEED = 666  # a request with this seed kills the worker that runs it
 
 
-class Trap:
+class Failpoint:
     """The test's side. It lets `skip` passes through, and catches the next `count`."""
 
     def __init__(self, folder, pid, point, skip, count):
         self._path, self._skip = Path(folder, f"{pid}.{point}"), skip
         self._header = f"{skip} {skip + count}\n"
-        draft = self._path.with_suffix(".draft")
-        draft.write_text(self._header)
-        draft.replace(self._path)
+        partial = self._path.with_suffix(".partial")
+        partial.write_text(self._header)
+        partial.replace(self._path)
 
     @property
     def passes(self):
         return self._path.stat().st_size - len(self._header)
 
     @property
-    def sprung(self):
+    def hit(self):
         return self.passes > self._skip
 
     def release(self):
@@ -38,7 +38,7 @@ class Trap:
 
 @contextmanager
 def _passing(point):
-    """Yields the trap's descriptor if this pass is caught, or None."""
+    """Yields the failpoint's descriptor if this pass is caught, or None."""
     try:
         descriptor = os.open(f"{os.environ[FOLDER_ENV]}/{os.getpid()}.{point}", os.O_RDWR | os.O_APPEND)
     except FileNotFoundError:

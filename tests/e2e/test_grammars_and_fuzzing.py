@@ -1,6 +1,6 @@
 """Real workers whose tokens are bytes, so that they can follow a grammar: formats, and generated bodies.
 
-`BATON_FUZZ_EXAMPLES=2000 pytest tests/e2e/test_any_body.py --timeout 0 -s` is the long run.
+`BATON_FUZZ_EXAMPLES=2000 pytest tests/e2e/test_grammars_and_fuzzing.py --timeout 0 -s` is the long run.
 """
 
 import json
@@ -60,7 +60,7 @@ def _fleet(tmp_path_factory):
 
 @pytest.fixture
 def fleet(_fleet):
-    with _fleet.on_loan():
+    with _fleet.for_one_test():
         yield _fleet
 
 
@@ -91,9 +91,9 @@ def test_formatted_answers_and_calls_go_on_unchanged_when_their_worker_dies(flee
     resumes = fleet.metric("baton_resumes_total", cause="decode_lost")
     with ThreadPoolExecutor() as threads:
         # A decode worker that is held admits nothing, so all three first wait there for their KV.
-        pending, _, trap = fleet.catch_one([prefill], "step", lambda: threads.map(ask, forms))
+        pending, _, failpoint = fleet.catch_one([prefill], "step", lambda: threads.map(ask, forms))
         wait_until(lambda: fleet.row(decode)["running"] == 3, "all three are on the worker")
-        fleet.catch_one([decode], "step", trap.release, skip=25)
+        fleet.catch_one([decode], "step", failpoint.release, skip=25)
         decode.restart()
         by_regex, by_schema, by_call = answers = list(pending)
     assert fleet.metric("baton_resumes_total", cause="decode_lost") == resumes + 3

@@ -1,10 +1,10 @@
-"""`python -m baton_runtime`, with traps patched in.
+"""`python -m baton_runtime`, with failpoints patched in.
 
 step      holds the engine before a step
 fault     makes a step raise
 read      holds a transfer thread before it reads a chunk
 end       counts the requests that the scheduler is told to stop
-Renew     and every other message's name: drops that message as it arrives
+Renew     and every other wire tag: drops that message as it arrives
 """
 
 import json
@@ -22,7 +22,7 @@ from baton_runtime.kv_transfer.staging import StagingSlots
 from baton_runtime.model_runner.rank import RankRunner
 from baton_runtime.model_runner.runner import ModelRunner
 from baton_runtime.scheduler.scheduler import Scheduler
-from tests.support.processes.fault_points import FOLDER_ENV, POISON_SEED, caught, hold
+from tests.support.processes.failpoints import FOLDER_ENV, POISON_SEED, caught, hold
 
 
 def around(owner, name):
@@ -60,7 +60,7 @@ def end(original, scheduler, request):
 @around(KVSender, "receive")
 @around(KVReceiver, "receive")
 def receive(original, half, peer, message):
-    if not caught(type(message).__name__):
+    if not caught(message.__struct_config__.tag):
         original(half, peer, message)
 
 
