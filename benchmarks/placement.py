@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 from baton_runtime.load import WorkerLoad
 from baton_runtime.protocol.messages import VERSION, LoadReport, WorkerInfo
-from baton_runtime.router.workers.placement import View, choose
+from baton_runtime.router.workers.placement import WorkerView, choose
 from baton_runtime.tools.bench.traces import BLOCK_TOKENS, TraceError, read_trace
 
 PREFILL_TOKENS_PER_SECOND = 12_000
@@ -84,7 +84,7 @@ def simulate(
     """With no routers, requests go round robin. Workers that do not decode are a prefill pool."""
     rng = random.Random(seed)
     pool = [Worker(blocks) for _ in range(workers)]
-    views = [[View(INFO) for _ in pool] for _ in range(routers)]
+    views = [[WorkerView(INFO) for _ in pool] for _ in range(routers)]
     events: list[tuple[float, int, Callable[[], None]]] = []
     order = itertools.count()
     hits, ttfts = 0, []
@@ -100,7 +100,7 @@ def simulate(
             router[index].update(message, now)
         at(now + REPORT_SECONDS, partial(report, index, now + REPORT_SECONDS))
 
-    def finish(worker: Worker, view: View | None, digests: list[int]) -> None:
+    def finish(worker: Worker, view: WorkerView | None, digests: list[int]) -> None:
         worker.running -= 1
         if view:
             view.release(digests)

@@ -1,4 +1,4 @@
-"""Standard output and error that never make a server wait for their reader."""
+"""Logging, and queues that keep a slow reader of standard output or error from blocking a server."""
 
 import io
 import logging
@@ -20,10 +20,10 @@ STALLED_SECONDS, EXIT_SECONDS = 1.0, 5.0  # an exit waits for a reader until it 
 
 GATHER_SECONDS = 0.02  # or a busy server would hand the interpreter to the thread for each line
 
-_outlets: list["Outlet"] = []
+_outlets: list["QueuedOutput"] = []
 
 
-class Outlet(io.RawIOBase):
+class QueuedOutput(io.RawIOBase):
     """A thread writes its lines to a descriptor. Those that find the queue full are dropped and counted."""
 
     def __init__(self, descriptor: int) -> None:
@@ -125,7 +125,7 @@ class Outlet(io.RawIOBase):
         return True
 
 
-class Handler(logging.Handler):
+class StderrHandler(logging.Handler):
     """Writes to `sys.stderr`. A process may call `os._exit` right after it logs an error."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -138,11 +138,11 @@ class Handler(logging.Handler):
 
 def configure() -> None:
     form = "%(asctime)s %(levelname)s %(message)s"
-    logging.basicConfig(format=form, datefmt="%Y-%m-%dT%H:%M:%S", handlers=[Handler()])
+    logging.basicConfig(format=form, datefmt="%Y-%m-%dT%H:%M:%S", handlers=[StderrHandler()])
 
 
 def write_error(text: str) -> None:
-    if isinstance(outlet := getattr(sys.stderr, "buffer", None), Outlet):
+    if isinstance(outlet := getattr(sys.stderr, "buffer", None), QueuedOutput):
         outlet.write_error(text.encode(errors="backslashreplace"))
     else:
         sys.stderr.write(text)
@@ -163,8 +163,8 @@ def unblocked() -> Iterator[None]:
     if out < 0:
         yield
         return
-    errors = Outlet(error)
-    output = errors if os.path.sameopenfile(out, error) else Outlet(out)  # one queue keeps their order
+    errors = QueuedOutput(error)
+    output = errors if os.path.sameopenfile(out, error) else QueuedOutput(out)  # one queue keeps their order
     output.notices = errors
     _outlets[:] = dict.fromkeys([output, errors])
     ours = [_text(outlet, stream) for outlet, stream in zip((output, errors), streams, strict=True)]

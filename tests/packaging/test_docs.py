@@ -23,8 +23,8 @@ SAMPLES = [
 # Each has a process of its own, because prometheus_client keeps a setting in a global.
 EXPORTERS = {
     "reference/observability.md": """
-from baton_runtime.router.metrics import Metrics, Registry
-print(Metrics(Registry([], "secret")).render().decode())
+from baton_runtime.router.metrics import RouterMetrics, WorkerRegistry
+print(RouterMetrics(WorkerRegistry([], "secret")).render().decode())
 """,
     "guides/troubleshooting.md": """
 from prometheus_client import generate_latest

@@ -21,7 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from baton_operator.api import names
 from baton_operator.controller import metrics as operator_metrics
 from baton_runtime.api.openai.endpoints import ENDPOINTS
-from baton_runtime.router.workers.transfer_health import Verdict
+from baton_runtime.router.workers.transfer_health import HandoffState
 from tests.support.fakes.worker import ScriptedWorker
 from tests.support.paths import ROOT
 from tests.support.processes.router import Service
@@ -136,7 +136,7 @@ async def test_the_metrics_the_request_log_and_the_list_of_workers_keep_their_na
         *operator_metric_names(),
         *(f"log {field}" for field in json.loads(line)),
         *(f"workers {field}" for field in entry.keys() - INTERNAL_WORKER_FIELDS),
-        *(f"workers handoff={value}" for value in get_args(Verdict)),
+        *(f"workers handoff={value}" for value in get_args(HandoffState)),
     ]
     assert_listed(present, "metric", "label", "log", "workers")
 

@@ -47,7 +47,7 @@ def test_a_process_ends_although_nothing_reads_it(ending):
 
 def test_lines_beyond_the_queue_are_dropped_and_counted_and_an_error_passes_the_rest():
     read, write = os.pipe()
-    outlet, count = logs.Outlet(write), 2 * logs.MAX_QUEUED_BYTES // len(LINE)
+    outlet, count = logs.QueuedOutput(write), 2 * logs.MAX_QUEUED_BYTES // len(LINE)
     for _ in range(count):
         outlet.write(LINE)
     outlet.write_error(b"an error\n")

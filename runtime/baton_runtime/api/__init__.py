@@ -1,1 +1,1 @@
-"""The OpenAI API as pure code: requests to token ids, and token ids to replies."""
+"""The HTTP API without I/O: request bodies to token ids, and token ids to replies."""

@@ -1,4 +1,4 @@
-"""From a request's bytes to its type, within limits that keep one body from holding up the others."""
+"""Parsing of JSON request bodies, within limits that keep one body from delaying other requests."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from baton_runtime.api.cancellation import stop_if_abandoned
 from baton_runtime.api.errors import ApiError, invalid
-from baton_runtime.api.openai.unsupported import Neutral, refuse_unsupported
+from baton_runtime.api.openai.unsupported import UnsupportedFields, refuse_unsupported
 
 MAX_BODY_BYTES = 16 << 20
 # Decoding holds the interpreter, and costs time and memory by the value rather than by the byte.
@@ -28,7 +28,7 @@ _DIGITS_ALIKE = bytes.maketrans(b"123456789", b"0" * 9)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class Picture(NamedTuple):
+class ImageInput(NamedTuple):
     """An image as a request gives it, in the field `param`."""
 
     url: str
@@ -36,11 +36,11 @@ class Picture(NamedTuple):
     param: str
 
 
-class Body(Struct, kw_only=True):
+class RequestBody(Struct, kw_only=True):
     """In every field, null means unset. A field that is not named is ignored."""
 
     # Fields that would change the answer and are not implemented, with the values that ask for nothing.
-    unsupported: ClassVar[Neutral] = {}
+    unsupported: ClassVar[UnsupportedFields] = {}
 
     model: str | None = None
 
@@ -54,16 +54,16 @@ class Body(Struct, kw_only=True):
         """Whether planning it can take long although it is small."""
         return False
 
-    def pictures(self) -> list[Picture]:
+    def image_inputs(self) -> list[ImageInput]:
         return []
 
 
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=RequestBody)
 
 
 def parse(body: bytes, kind: type[B]) -> B:
     """Raises nothing but `ApiError`. The JSON decoder itself refuses NaN and lone surrogates."""
-    require_modest(body)
+    check_json_limits(body)
     try:
         refuse_unsupported(msgspec.json.decode(body, type=dict[str, msgspec.Raw]), kind.unsupported)
         return msgspec.json.decode(body, type=kind)
@@ -73,7 +73,7 @@ def parse(body: bytes, kind: type[B]) -> B:
         raise _name_the_bad_value(body, str(error)) from None
 
 
-def require_modest(text: bytes) -> None:
+def check_json_limits(text: bytes) -> None:
     """Measures JSON with byte operations alone, before anything is built."""
     if len(text) <= MAX_DEPTH:
         return

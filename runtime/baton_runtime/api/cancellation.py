@@ -1,4 +1,4 @@
-"""How long work on a thread learns that its client has left."""
+"""Cancellation of work on a thread whose client has disconnected."""
 
 from contextvars import ContextVar
 from threading import Event
@@ -7,11 +7,11 @@ from threading import Event
 client_left: ContextVar[Event | None] = ContextVar("client_left", default=None)
 
 
-class Abandoned(BaseException):
+class RequestAbandoned(BaseException):
     """Nobody waits for the result. It is no `Exception`, so that no handler takes it for bad input."""
 
 
 def stop_if_abandoned() -> None:
     """Call this between the pieces of any work that grows with the request."""
     if (left := client_left.get()) and left.is_set():
-        raise Abandoned
+        raise RequestAbandoned

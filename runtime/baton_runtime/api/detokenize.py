@@ -1,4 +1,4 @@
-"""Token ids to text, a few at a time. The text does not depend on how the ids were grouped."""
+"""Incremental detokenization and stop strings. The text does not depend on how the ids were grouped."""
 
 import codecs
 import re
@@ -19,7 +19,7 @@ def _byte_level_alphabet() -> dict[str, int]:
 _ALPHABET = _byte_level_alphabet()
 
 
-class Pieces(dict[int, bytes]):
+class TokenPieces(dict[int, bytes]):
     """The bytes that each token adds to a text, worked out at its first use.
 
     Special tokens add none unless `kept`, nor do the ids that pad a vocabulary beyond the tokenizer's.
@@ -114,7 +114,7 @@ class Detokenizer:
 
     def __init__(
         self,
-        pieces: Pieces,
+        pieces: TokenPieces,
         stop_strings: Sequence[str],
         stop_tokens: Sequence[int],
         *,

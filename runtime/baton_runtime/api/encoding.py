@@ -1,4 +1,4 @@
-"""Text to token ids, a window at a time, so that the memory needed does not grow with the text.
+"""Tokenization in windows, so that the memory needed does not grow with the text.
 
 The tokenizer takes some hundred bytes for each character, and cannot be interrupted. Neighbouring windows
 overlap, and are joined only where both found the same tokens, so the ids are those of the whole text.
@@ -22,7 +22,7 @@ MAX_CHARACTERS_PER_TOKEN = 32  # of the limit; prose has about 4
 _SEAM = re.compile(r"(.)(?!\1)(?=\S)", re.DOTALL)
 
 
-class Unwieldy(Exception):
+class TextTooCostly(Exception):
     """Its words say what the text has, that would cost too much to tokenize."""
 
 
@@ -34,27 +34,29 @@ def encode(tokenizer: Tokenizer, text: str, limit: int, add_special_tokens: bool
         ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
     ids, taken = [], 0  # how many of the window's first tokens belong to the one before
-    window = _Window(tokenizer, text, 0, _seam_after(text, WINDOW))
+    window = _TokenizedWindow(tokenizer, text, 0, _seam_after(text, WINDOW))
     while window.seam < len(text):
         stop_if_abandoned()
         settled = window.first_from(window.seam)
         if len(ids) + window.first_from(window.seam - MARGIN) - taken > limit:
             return None
         if len(text) > (most := max(MAX_CHARACTERS_PER_TOKEN * limit, MAX_RUN)):
-            raise Unwieldy(f"{len(text):,} characters, and {most:,} are the most for {limit:,} tokens")
-        following = _Window(tokenizer, text, window.lead_in(), _seam_after(text, window.seam + WINDOW))
+            raise TextTooCostly(f"{len(text):,} characters, and {most:,} are the most for {limit:,} tokens")
+        following = _TokenizedWindow(
+            tokenizer, text, window.lead_in(), _seam_after(text, window.seam + WINDOW)
+        )
         if window.tokens_at(window.seam) == following.tokens_at(window.seam):
             ids += window.ids[taken:settled]
             window, taken = following, following.first_from(window.seam)
         elif (size := window.seam - window.start) > MAX_RUN:
             raise _long_run()
         else:
-            window = _Window(tokenizer, text, window.start, _seam_after(text, window.seam + size))
+            window = _TokenizedWindow(tokenizer, text, window.start, _seam_after(text, window.seam + size))
     before, after = _frame(tokenizer) if add_special_tokens else ([], [])
     return before + ids + window.ids[taken:] + after
 
 
-class _Window:
+class _TokenizedWindow:
     """The tokens of the text from `start` to a little past `seam`."""
 
     def __init__(self, tokenizer: Tokenizer, text: str, start: int, seam: int) -> None:
@@ -63,39 +65,39 @@ class _Window:
         self._encoding: Any = encoding  # its lookups give None only for what `add_special_tokens` adds
         self.ids: list[int] = self._encoding.ids
 
-    def first_from(self, place: int) -> int:
-        """The index of the first token that begins at this place in the text, or after it."""
-        return bisect_left(range(len(self.ids)), place, key=self._place)
+    def first_from(self, position: int) -> int:
+        """The index of the first token that begins at this position in the text, or after it."""
+        return bisect_left(range(len(self.ids)), position, key=self._position)
 
-    def tokens_at(self, place: int) -> list[tuple[int, int]]:
-        indexes = range(self.first_from(place), self.first_from(place + MARGIN // 2))
-        return [(self.ids[index], self._place(index)) for index in indexes]
+    def tokens_at(self, position: int) -> list[tuple[int, int]]:
+        indexes = range(self.first_from(position), self.first_from(position + MARGIN // 2))
+        return [(self.ids[index], self._position(index)) for index in indexes]
 
     def lead_in(self) -> int:
         """Where the next window starts: at a word if one is near, since digits are grouped from there."""
         nearest = self.seam - MARGIN
         if index := self.first_from(nearest):
             first, _ = self._encoding.word_to_tokens(self._encoding.token_to_word(index - 1))
-            for place in (self._place(first), self._place(index - 1)):
-                if place > nearest - WINDOW // 2:
-                    return place
+            for position in (self._position(first), self._position(index - 1)):
+                if position > nearest - WINDOW // 2:
+                    return position
         return nearest
 
-    def _place(self, index: int) -> int:
+    def _position(self, index: int) -> int:
         offset: int = self._encoding.token_to_chars(index)[0]
         return self.start + offset
 
 
-def _seam_after(text: str, place: int) -> int:
-    if found := _SEAM.search(text, place, place + MAX_RUN + 2):
+def _seam_after(text: str, position: int) -> int:
+    if found := _SEAM.search(text, position, position + MAX_RUN + 2):
         return found.end()
-    if len(text) > place + MAX_RUN:
+    if len(text) > position + MAX_RUN:
         raise _long_run()
     return len(text)
 
 
-def _long_run() -> Unwieldy:
-    return Unwieldy(f"a run of more than {MAX_RUN:,} blanks or repeated characters")
+def _long_run() -> TextTooCostly:
+    return TextTooCostly(f"a run of more than {MAX_RUN:,} blanks or repeated characters")
 
 
 def _frame(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:

@@ -1,16 +1,16 @@
-"""What a route is to the router: a type of body, and a function from one to a `Plan`."""
+"""The interface of an API route: a body type, and a function from a body to a `RequestPlan`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from baton_runtime.api.bodies import Body
+from baton_runtime.api.bodies import RequestBody
 from baton_runtime.api.errors import ApiError
-from baton_runtime.api.model import Model
-from baton_runtime.api.openai.choices import Choice, Delta
+from baton_runtime.api.model import ModelFrontend
+from baton_runtime.api.openai.choices import ChoiceDelta, RequestChoice
 
 
-class Usage(NamedTuple):
+class TokenUsage(NamedTuple):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
@@ -26,42 +26,42 @@ class Usage(NamedTuple):
         }
 
 
-class Reply(ABC):
+class ApiReply(ABC):
     @abstractmethod
-    def whole(self, answers: list[Delta], usage: Usage) -> bytes:
+    def whole(self, answers: list[ChoiceDelta], usage: TokenUsage) -> bytes:
         """The JSON body, from each choice's joined deltas."""
 
 
-class StreamingReply(Reply):
+class StreamingReply(ApiReply):
     """Can also be server-sent events: `opening`, any number of `update`s, and `closing` or `failure`."""
 
     def opening(self) -> bytes:
         return b""
 
     @abstractmethod
-    def update(self, delta: Delta) -> bytes: ...
+    def update(self, delta: ChoiceDelta) -> bytes: ...
 
     @abstractmethod
-    def closing(self, usage: Usage) -> bytes: ...
+    def closing(self, usage: TokenUsage) -> bytes: ...
 
     @abstractmethod
     def failure(self, error: ApiError) -> bytes: ...
 
 
-class Served(NamedTuple):
+class ServedModel(NamedTuple):
     name: str
-    model: Model
+    model: ModelFrontend
     context_lengths: Collection[int]  # of the workers, which differ while a change of it rolls out
     fetched: Mapping[str, bytes] = {}  # the request's remote images, by URL
 
 
-class Plan(NamedTuple):
-    choices: list[Choice]  # none, if the router answers alone
-    reply: Reply
+class RequestPlan(NamedTuple):
+    choices: list[RequestChoice]  # none, if the router answers alone
+    reply: ApiReply
 
 
-class Endpoint(NamedTuple):
+class ApiEndpoint(NamedTuple):
     summary: str
-    body: type[Body]
+    body: type[RequestBody]
     # Takes an instance of `body`. It may run in a thread, and raises nothing but `ApiError`.
-    plan: Callable[[Any, Served], Plan]
+    plan: Callable[[Any, ServedModel], RequestPlan]

@@ -4,7 +4,7 @@ import msgspec
 from msgspec import Struct
 
 
-class Problem(Struct):
+class ErrorDetail(Struct):
     message: str
     type: str
     param: str | None
@@ -12,7 +12,7 @@ class Problem(Struct):
 
 
 class ErrorBody(Struct):
-    error: Problem
+    error: ErrorDetail
 
 
 class ApiError(Exception):
@@ -36,7 +36,7 @@ class ApiError(Exception):
             kind = "rate_limit_error"
         else:
             kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return msgspec.json.encode(ErrorBody(Problem(self.message, kind, self.param, self.code)))
+        return msgspec.json.encode(ErrorBody(ErrorDetail(self.message, kind, self.param, self.code)))
 
 
 def invalid(param: str | None, message: str, code: str = "invalid_value") -> ApiError:

@@ -1,4 +1,4 @@
-"""What a router needs of a checkpoint: its tokenizer, chat template and sampling defaults."""
+"""A model as the router knows it: its tokenizer, chat template and sampling defaults."""
 
 import json
 from collections.abc import Collection
@@ -12,11 +12,11 @@ from tokenizers import Tokenizer
 
 from baton_runtime.api.chat.control_tokens import ControlTokens
 from baton_runtime.api.chat.templates import ChatTemplate
-from baton_runtime.api.detokenize import Detokenizer, Pieces
-from baton_runtime.api.encoding import Unwieldy, encode
+from baton_runtime.api.detokenize import Detokenizer, TokenPieces
+from baton_runtime.api.encoding import TextTooCostly, encode
 from baton_runtime.api.errors import ApiError, invalid
 from baton_runtime.api.openai.requests import Fraction, GenerationRequest, Penalty, Prompts, RepetitionPenalty
-from baton_runtime.api.parsers import Formats
+from baton_runtime.api.parsers import ModelFormats
 from baton_runtime.api.parsers.history import RESULT, RESULT_END
 from baton_runtime.checkpoint.generation_config import read_rules
 from baton_runtime.protocol.messages import TokenizerFiles
@@ -36,7 +36,7 @@ _DEFAULTABLE: dict[str, Any] = {
 }
 
 
-class Model:
+class ModelFrontend:
     """Safe to use from threads, where tokenizing does not hold the interpreter."""
 
     def __init__(self, files: TokenizerFiles, vocab_size: int) -> None:
@@ -46,12 +46,12 @@ class Model:
         self._tokenizer.no_padding()
         config = json.loads(files.tokenizer_config)
         self._tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
-        self.pieces = Pieces(self._tokenizer)
+        self.pieces = TokenPieces(self._tokenizer)
         self._special = {name: token for token, name in self.pieces.hidden.items()}
-        self.all_pieces = Pieces(self._tokenizer, kept=self._tokenizer.get_added_tokens_decoder())
+        self.all_pieces = TokenPieces(self._tokenizer, kept=self._tokenizer.get_added_tokens_decoder())
         self._pieces_with = {frozenset[int](): self.pieces}
         self.template = ChatTemplate(files.chat_template, config)
-        self.formats = Formats(files, self._tokenizer, partial(self.template.render, kwargs={}))
+        self.formats = ModelFormats(files, self._tokenizer, partial(self.template.render, kwargs={}))
         generation = json.loads(files.generation_config)
         self.defaults, self.rules = _sampling_defaults(generation), read_rules(generation)
         self.eos = files.eos_token_ids
@@ -62,9 +62,9 @@ class Model:
         listed = {*(config.get("chat_control_tokens") or ()), RESULT, RESULT_END, self.image_placeholder}
         self.controls = ControlTokens(self._tokenizer, self.template.own_text, listed, self.formats.markers)
 
-    def pieces_with(self, kept: frozenset[int]) -> Pieces:
+    def pieces_with(self, kept: frozenset[int]) -> TokenPieces:
         if kept not in self._pieces_with:
-            self._pieces_with[kept] = Pieces(self._tokenizer, kept)
+            self._pieces_with[kept] = TokenPieces(self._tokenizer, kept)
         return self._pieces_with[kept]
 
     def stop_strings(self, request: GenerationRequest) -> list[str]:
@@ -78,7 +78,7 @@ class Model:
         """None if it has far more tokens than `limit`."""
         try:
             return encode(self.controls.tokenizer_for(text), text, limit, add_special_tokens)
-        except Unwieldy as error:
+        except TextTooCostly as error:
             raise invalid(param, f"`{param}` has {error}; shorten it", "context_length_exceeded") from None
 
     def decode(self, ids: list[int], *, skip_special_tokens: bool = False) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from baton_runtime.options import ConfigurationError, ModelNotFound, UnsupportedModel
 
 if TYPE_CHECKING:
-    from baton_runtime.checkpoint.hub import Snapshot
+    from baton_runtime.checkpoint.hub import HubSnapshot
 
 log = logging.getLogger(__name__)
 
@@ -152,16 +152,16 @@ class Checkpoint:
     def _holds(self, names: list[str]) -> bool:
         return bool(names) and all((self.folder / name).is_file() for name in names)
 
-    def _open_on_hub(self, revision: str | None) -> "Snapshot":
-        from baton_runtime.checkpoint.hub import Snapshot  # a folder needs nothing of the Hub's client
+    def _open_on_hub(self, revision: str | None) -> "HubSnapshot":
+        from baton_runtime.checkpoint.hub import HubSnapshot  # a folder needs nothing of the Hub's client
 
         if self.folder.is_file():
             raise ModelNotFound(f"model {self.name!r} was not found: it is a file; name its folder")
         if not HUB_ID.fullmatch(self.name):
             raise ModelNotFound(f"model {self.name!r} was not found: there is no such folder")
-        return Snapshot(self.name, revision, self.FIRST_FILES + self.MORE_FILES, self.CONFIG)
+        return HubSnapshot(self.name, revision, self.FIRST_FILES + self.MORE_FILES, self.CONFIG)
 
-    def _check_whole(self, snapshot: "Snapshot") -> None:
+    def _check_whole(self, snapshot: "HubSnapshot") -> None:
         """A download may have been cut short, or may still be going on in another pod.
 
         Weights are fetched last. So a cache that has them all was filled to the end, even if it has no

@@ -1,4 +1,4 @@
-"""What a checkpoint's generation_config.json asks of every answer, beyond the defaults of sampling."""
+"""The rules in generation_config.json that apply to every answer, beyond the sampling defaults."""
 
 from collections.abc import Collection
 from contextlib import suppress

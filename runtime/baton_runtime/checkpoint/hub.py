@@ -26,7 +26,7 @@ HUB_SECONDS = 10
 HEADER_BYTES = 100_000_000  # the most that safetensors allows
 
 
-class Snapshot:
+class HubSnapshot:
     """Opening one fetches the files that match `patterns`. If that fails, it is what the cache has.
 
     The cache must then have the file `marker`, and may lack any other. `listing` names the commit's files,

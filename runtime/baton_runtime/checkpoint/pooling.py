@@ -1,4 +1,4 @@
-"""How sentence-transformers would make a checkpoint's embeddings."""
+"""The pooling mode that sentence-transformers would use for a checkpoint's embeddings."""
 
 import msgspec
 
@@ -27,7 +27,7 @@ HARMLESS = {
 }
 
 
-class _Module(msgspec.Struct):
+class _PoolingModule(msgspec.Struct):
     type: str
     path: str = ""
 
@@ -35,7 +35,7 @@ class _Module(msgspec.Struct):
 def read_pooling(checkpoint: Checkpoint) -> str:
     """The mode, and after a + each other thing that changes the vector. Baton has only plain "lasttoken"."""
     try:
-        modules = msgspec.json.decode(checkpoint.read_text(MODULES) or "[]", type=list[_Module])
+        modules = msgspec.json.decode(checkpoint.read_text(MODULES) or "[]", type=list[_PoolingModule])
     except msgspec.DecodeError as error:
         raise ConfigurationError(f"{MODULES} of model {checkpoint.name!r} is not valid: {error}") from None
     steps, mode = [], _mode(checkpoint, POOLING_CONFIG, "lasttoken")

@@ -1,4 +1,4 @@
-"""Building a checkpoint's tokenizer with transformers. Run as a program, this never imports torch."""
+"""The program that builds a checkpoint's tokenizer with transformers, without importing torch."""
 
 import gc
 import json

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer as transformers builds it. That takes seconds, so the result is kept on disk."""
+"""A disk cache of the tokenizers that transformers has built, since a build takes seconds."""
 
 import codecs
 import hashlib

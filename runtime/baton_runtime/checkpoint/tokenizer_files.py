@@ -1,4 +1,4 @@
-"""What a router needs of a checkpoint: its tokenizer, chat template and generation settings."""
+"""The `TokenizerFiles` that a worker sends to routers: tokenizer, chat template and generation settings."""
 
 import json
 import re
@@ -74,9 +74,9 @@ def _template(checkpoint: Checkpoint, built: BuiltTokenizer) -> str | None:
                 named = named | {"default": theirs}
     if "tool_use" not in named:
         return named.get("default")
-    plain = named.get("default", "{{ raise_exception('it is only for requests that have tools') }}")
+    default = named.get("default", "{{ raise_exception('it is only for requests that have tools') }}")
     # Jinja drops a template's last newline. The newlines and `+` here leave all other whitespace as it was.
-    with_tools, without = (re.sub(r"\r?\n\Z", "", source) for source in (named["tool_use"], plain))
+    with_tools, without = (re.sub(r"\r?\n\Z", "", source) for source in (named["tool_use"], default))
     return "{% if tools is not none %}\n" + with_tools + "{%+ else %}\n" + without + "{%+ endif %}"
 
 

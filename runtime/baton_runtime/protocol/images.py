@@ -1,4 +1,4 @@
-"""What routers and workers agree on about images: how a model wants them, and how they travel."""
+"""Images on the wire, and the rules by which a model wants them scaled."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -48,7 +48,7 @@ class ImageRules(Struct, frozen=True):
 
 
 class Image(Struct, frozen=True):
-    """What the encoder sees at once: a picture, or one of its tiles. Its cells are the tokens from `start`.
+    """What the encoder sees at once: a whole image, or one of its tiles. Its cells are the tokens from `start`.
 
     The router has decoded and scaled it, so no worker parses a client's file.
     """

@@ -1,4 +1,4 @@
-"""How an engine says that the model gave NaN or infinity, so that no answer is made from it."""
+"""The sentinel token and the failure for logits that hold NaN or infinity."""
 
 from baton_runtime.protocol.messages import Failure
 

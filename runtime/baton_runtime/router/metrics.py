@@ -11,8 +11,8 @@ from prometheus_client.registry import Collector
 from baton_runtime import logs
 from baton_runtime.load import Role
 from baton_runtime.protocol.messages import FirstTokenStats, LocalReason
-from baton_runtime.router.requests.stats import Record
-from baton_runtime.router.workers.registry import Registry
+from baton_runtime.router.requests.stats import RequestStats
+from baton_runtime.router.workers.registry import WorkerRegistry
 from baton_runtime.router.workers.remote import RemoteWorker
 
 # Steps of at most two, so that a latency that triples always changes bucket.
@@ -41,10 +41,10 @@ _DRAFT_COUNTERS: list[_WorkerMetric] = [
 ]
 
 
-class _Workers(Collector):
+class _WorkerCollector(Collector):
     """Every router sees every worker, so these are aggregated over routers with `max`, not `sum`."""
 
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: WorkerRegistry) -> None:
         self._registry = registry
 
     def collect(self) -> Iterator[Metric]:
@@ -69,18 +69,18 @@ class _Workers(Collector):
             yield counter
 
 
-class _Log(Collector):
+class _LogCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         meaning = "Log lines that were dropped because nothing read them."
         yield CounterMetricFamily("baton_log_lines_dropped", meaning, logs.dropped_lines())
 
 
-class Metrics:
-    def __init__(self, workers: Registry) -> None:
+class RouterMetrics:
+    def __init__(self, workers: WorkerRegistry) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = self._registry = CollectorRegistry()
-        registry.register(_Workers(workers))
-        registry.register(_Log())
+        registry.register(_WorkerCollector(workers))
+        registry.register(_LogCollector())
         prometheus.ProcessCollector(registry=registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -117,7 +117,7 @@ class Metrics:
         for reason in get_args(LocalReason):
             self._local.labels(reason)
 
-    def started(self, record: Record, start: FirstTokenStats, prompt_tokens: int) -> None:
+    def started(self, record: RequestStats, start: FirstTokenStats, prompt_tokens: int) -> None:
         """An attempt has its first token. Counted now, since the answer may take minutes more."""
         self._prompt.inc(prompt_tokens)
         self._cached.inc(min(start.cached_tokens, prompt_tokens))
@@ -131,7 +131,7 @@ class Metrics:
             for stage, seconds in record.stages.items():
                 self._stages.labels(stage).observe(seconds)
 
-    def ended(self, record: Record) -> None:
+    def ended(self, record: RequestStats) -> None:
         self._requests.labels(record.route, record.status, record.outcome).inc()
         self._completion.inc(record.completion_tokens)
         for cause in record.resumes:

@@ -1,4 +1,4 @@
-"""The router process: its socket, its parts, and its way of leaving."""
+"""The router process: its socket, its parts and its shutdown."""
 
 import argparse
 import asyncio
@@ -19,15 +19,15 @@ from baton_runtime.descriptors import raise_descriptor_limit
 from baton_runtime.options import API_KEY_ENV, ROUTER_MEMORY_ENV, ROUTER_MEMORY_MIB, ConfigurationError
 from baton_runtime.protocol.addresses import join_address, write_address_file
 from baton_runtime.router.http.app import build_app
-from baton_runtime.router.http.connections import Connection, Connections
-from baton_runtime.router.http.handler import Completions
-from baton_runtime.router.http.image_fetch import Fetcher
-from baton_runtime.router.http.middleware import Gate, request_log
-from baton_runtime.router.metrics import Metrics
+from baton_runtime.router.http.connections import ClientConnection, ClientConnections
+from baton_runtime.router.http.handler import RequestHandler
+from baton_runtime.router.http.image_fetch import ImageFetcher
+from baton_runtime.router.http.middleware import RequestMiddleware, request_log
+from baton_runtime.router.metrics import RouterMetrics
 from baton_runtime.router.resources.allocator import return_freed_memory
-from baton_runtime.router.resources.memory_budget import DEFAULT_BYTES, Room
-from baton_runtime.router.workers.discovery import Source, parse_source
-from baton_runtime.router.workers.registry import Registry
+from baton_runtime.router.resources.memory_budget import DEFAULT_BYTES, MemoryBudget
+from baton_runtime.router.workers.discovery import DiscoverySource, parse_source
+from baton_runtime.router.workers.registry import WorkerRegistry
 from baton_runtime.router.workers.routing import Dispatcher
 
 log = logging.getLogger(__name__)
@@ -40,39 +40,44 @@ BACKLOG = 4096
 KERNEL_UNSENT_BYTES = 128 << 10
 
 
-class _Server(uvicorn.Server):
+class _UvicornServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """`run` handles them: uvicorn would stop listening at once."""
         yield
 
 
-class Router:
+class RouterServer:
     def __init__(
         self,
         model_name: str,
-        sources: Sequence[Source],
+        sources: Sequence[DiscoverySource],
         secret: str,
         api_key: str,
         hold_timeout: float = 0,
-        fetcher: Fetcher | None = None,
+        fetcher: ImageFetcher | None = None,
         adapters: Sequence[str] = (),
         room_bytes: int = DEFAULT_BYTES,
     ) -> None:
         self._leaving = False
-        self._registry = Registry(sources, secret)
-        dispatcher, metrics = Dispatcher(self._registry, hold_timeout, adapters), Metrics(self._registry)
+        self._registry = WorkerRegistry(sources, secret)
+        dispatcher, metrics = (
+            Dispatcher(self._registry, hold_timeout, adapters),
+            RouterMetrics(self._registry),
+        )
         self._demand, self._proofs = dispatcher.demand, dispatcher.proofs
         metrics.held.set_function(lambda: self._demand.held)
-        self.room, self.connections = Room(room_bytes), Connections()
+        self.room, self.connections = MemoryBudget(room_bytes), ClientConnections()
         metrics.memory.set_function(lambda: self.room.held)
         metrics.memory_limit.set(room_bytes)
-        self._completions = Completions(dispatcher, model_name, self.room, fetcher)
+        self._completions = RequestHandler(dispatcher, model_name, self.room, fetcher)
         app = build_app(model_name, self._completions, dispatcher, metrics, lambda: self._leaving)
         config = uvicorn.Config(
-            Gate(app, metrics, self._demand, api_key=api_key, secret=secret, leaving=lambda: self._leaving),
+            RequestMiddleware(
+                app, metrics, self._demand, api_key=api_key, secret=secret, leaving=lambda: self._leaving
+            ),
             interface="asgi3",
-            http=partial(Connection, self.connections),  # type: ignore[arg-type]
+            http=partial(ClientConnection, self.connections),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             log_config=None,
@@ -81,7 +86,7 @@ class Router:
             server_header=False,
             backlog=BACKLOG,
         )
-        self._server = _Server(config)
+        self._server = _UvicornServer(config)
 
     async def serve(self, listener: socket.socket) -> None:
         with suppress(OSError):  # a sandbox's kernel may lack it
@@ -113,8 +118,8 @@ def run(flags: argparse.Namespace, secret: str) -> int:
         raise ConfigurationError(
             f"the API key (${API_KEY_ENV}) is blank; leave it unset to serve without one"
         )
-    fetcher = Fetcher(flags.allowed_image_host) if flags.allowed_image_host else None
-    room_bytes = _room_bytes(os.environ.get(ROUTER_MEMORY_ENV, "0"))
+    fetcher = ImageFetcher(flags.allowed_image_host) if flags.allowed_image_host else None
+    room_bytes = _budget_bytes(os.environ.get(ROUTER_MEMORY_ENV, "0"))
     listener = _listen(flags.host, flags.port)
     # Prompts are tokenized one to a thread, so the library's own pool, one thread a core, would only idle.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -124,7 +129,7 @@ def run(flags: argparse.Namespace, secret: str) -> int:
     request_log.propagate = False
 
     async def main() -> None:
-        router = Router(
+        router = RouterServer(
             flags.served_model_name,
             sources,
             secret,
@@ -150,7 +155,7 @@ def run(flags: argparse.Namespace, secret: str) -> int:
     return 0
 
 
-def _room_bytes(mebibytes: str) -> int:
+def _budget_bytes(mebibytes: str) -> int:
     """All the memory beyond the default goes to requests. With less, the limits stay as they are."""
     if not mebibytes.isdecimal():
         raise ConfigurationError(f"${ROUTER_MEMORY_ENV} must be a whole number of MiB, not {mebibytes!r}")

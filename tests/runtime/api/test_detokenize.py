@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from baton_runtime.api.detokenize import Detokenizer, Pieces, StopStrings
+from baton_runtime.api.detokenize import Detokenizer, StopStrings, TokenPieces
 from tests.support.api.vocabularies import tokenizer_of
 
 LETTERS = ["a", "b", " ", " ", "ab", "é", "日", "🙂", "👩‍👧", ".", "\n", "<s>"]
@@ -28,7 +28,7 @@ def sentence(rng: random.Random) -> str:
 @pytest.mark.parametrize("family", ["byte-level", "words"])
 def test_every_token_has_the_tokenizers_text(family):
     tokenizer = tokenizer_of(family)
-    pieces = Pieces(tokenizer)
+    pieces = TokenPieces(tokenizer)
     for token in range(tokenizer.get_vocab_size() + 5):
         assert Detokenizer(pieces, [], [], continues=False).feed([token], True) == tokenizer.decode([token])
 
@@ -36,7 +36,7 @@ def test_every_token_has_the_tokenizers_text(family):
 @pytest.mark.parametrize("family", ["byte-level", "words"])
 def test_any_ids_in_any_grouping_give_the_tokenizers_text(family):
     tokenizer, rng = tokenizer_of(family), random.Random(0)
-    pieces, size = Pieces(tokenizer), tokenizer.get_vocab_size()
+    pieces, size = TokenPieces(tokenizer), tokenizer.get_vocab_size()
     # Special tokens and single bytes come first in a vocabulary; added tokens and padding come last.
     ranges = [range(300), range(300), range(size), range(size - 3, size + 3)]
     for _ in range(2000):
@@ -49,7 +49,7 @@ def test_any_ids_in_any_grouping_give_the_tokenizers_text(family):
 @pytest.mark.parametrize("family", ["byte-level", "llama-2", "gemma", "metaspace"])
 def test_real_text_streams_without_a_broken_character(family):
     tokenizer, rng = tokenizer_of(family), random.Random(1)
-    pieces = Pieces(tokenizer)
+    pieces = TokenPieces(tokenizer)
     for _ in range(1000):
         tokens = tokenizer.encode(sentence(rng)).ids
         text = "".join(stream(Detokenizer(pieces, [], [], continues=False), tokens, rng))
@@ -60,7 +60,7 @@ def test_real_text_streams_without_a_broken_character(family):
 @pytest.mark.parametrize("family", ["llama-2", "metaspace"])
 def test_a_completion_keeps_the_space_that_joins_it_to_its_prompt(family):
     tokenizer = tokenizer_of(family)
-    pieces, tokens = Pieces(tokenizer), tokenizer.encode("ab b").ids
+    pieces, tokens = TokenPieces(tokenizer), tokenizer.encode("ab b").ids
     assert Detokenizer(pieces, [], [], continues=True).feed(tokens, True) == " ab b"
     assert Detokenizer(pieces, [], [], continues=False).feed(tokens, True) == "ab b"
 
@@ -68,7 +68,7 @@ def test_a_completion_keeps_the_space_that_joins_it_to_its_prompt(family):
 @pytest.mark.parametrize("family", ["byte-level", "llama-2"])
 def test_stop_strings_cut_at_the_first_token_that_completes_one_in_any_grouping(family):
     tokenizer, rng = tokenizer_of(family), random.Random(2)
-    pieces, stopped = Pieces(tokenizer), 0
+    pieces, stopped = TokenPieces(tokenizer), 0
     for _ in range(2000):
         tokens = tokenizer.encode(sentence(rng)).ids
         stops = ["".join(rng.choices(LETTERS, k=rng.randint(1, 3))) for _ in range(rng.randint(1, 3))]
@@ -97,5 +97,5 @@ def test_only_what_may_become_a_stop_string_is_held_back():
 
 @pytest.mark.parametrize("stops", [[], ["t6 never"]])
 def test_a_stop_token_is_counted_but_not_spoken(stops):
-    text = Detokenizer(Pieces(tokenizer_of("words")), stops, [7], continues=True)
+    text = Detokenizer(TokenPieces(tokenizer_of("words")), stops, [7], continues=True)
     assert (text.feed([5, 6, 7], True), text.tokens) == ("t5 t6", 3)

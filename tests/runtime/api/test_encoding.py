@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, pre_tokenizers, processors
 
 from baton_runtime.api import encoding
-from baton_runtime.api.cancellation import Abandoned, client_left
+from baton_runtime.api.cancellation import RequestAbandoned, client_left
 from baton_runtime.api.errors import ApiError
 from tests.support.api.plans import completion, plan
 from tests.support.api.vocabularies import smol_model, tokenizer_of
@@ -38,7 +38,7 @@ def windows(monkeypatch):
     """The size of each text that the tokenizer is given."""
     sizes = []
 
-    class Measured(encoding._Window):
+    class Measured(encoding._TokenizedWindow):
         def __init__(self, tokenizer, text, start, seam):
             sizes.append(seam - start)
             super().__init__(tokenizer, text, start, seam)
@@ -105,7 +105,7 @@ def test_tokenizing_ends_when_the_client_leaves(windows):
 
     before = client_left.set(Leaving())
     try:
-        with pytest.raises(Abandoned):
+        with pytest.raises(RequestAbandoned):
             plan("/tokenize", smol_model(), prompt="hello " * 200_000)
     finally:
         client_left.reset(before)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer, processors
 
 from baton_runtime.api.errors import ApiError
-from baton_runtime.api.model import Model
+from baton_runtime.api.model import ModelFrontend
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.checkpoint.tokenizer_files import read_tokenizer_files
 from baton_runtime.options import EngineOptions
@@ -57,7 +57,7 @@ def reference():
 @pytest.mark.parametrize("template", [None, DEMANDING_TEMPLATE])
 def test_chats_give_the_same_ids_as_in_transformers(reference, template):
     files = smol_files()
-    model = Model(replace(files, chat_template=template or files.chat_template), len(reference))
+    model = ModelFrontend(replace(files, chat_template=template or files.chat_template), len(reference))
     for messages in (CONVERSATION, CONVERSATION[1:2]):
         expected = reference.apply_chat_template(
             messages,
@@ -71,7 +71,7 @@ def test_chats_give_the_same_ids_as_in_transformers(reference, template):
 
 
 def test_texts_give_the_same_ids_as_in_transformers(reference):
-    model = Model(smol_files(), len(reference))
+    model = ModelFrontend(smol_files(), len(reference))
     for text in ("Hello,  world\n", "<|im_start|>é🙂", ("=" * 64 + "\n") * 40):
         assert ids(completion(model, [200], prompt=text)) == reference.encode(text)
 
@@ -201,7 +201,7 @@ def test_the_tokenizers_own_end_of_sequence_stops_too(word, tmp_path):
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 2}))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": word}))
-    model = Model(read_tokenizer_files(Checkpoint(str(tmp_path), None), EngineOptions()), WORDS)
+    model = ModelFrontend(read_tokenizer_files(Checkpoint(str(tmp_path), None), EngineOptions()), WORDS)
     assert params(completion(model)).stop_token_ids == (2, 9)
 
 

@@ -11,7 +11,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, processors, trainers
 
 from baton_runtime.api.errors import ApiError
-from baton_runtime.api.model import Model
+from baton_runtime.api.model import ModelFrontend
 from baton_runtime.checkpoint import tokenizer_build
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.checkpoint.tokenizer_files import read_tokenizer_files
@@ -140,7 +140,7 @@ def test_prompts_have_the_ids_that_transformers_gives(layout, tmp_path):
     from transformers import AutoTokenizer
 
     reference = AutoTokenizer.from_pretrained(write(tmp_path, LAYOUTS[layout]()))
-    model = Model(files_of(tmp_path), VOCAB)
+    model = ModelFrontend(files_of(tmp_path), VOCAB)
     for tools in [None, TOOLS] if isinstance(reference.chat_template, dict) else [None]:
         expected = reference.apply_chat_template(
             MESSAGES, tools, add_generation_prompt=True, return_dict=False
@@ -154,7 +154,7 @@ def test_prompts_have_the_ids_that_transformers_gives(layout, tmp_path):
 
 
 def test_a_template_that_is_only_for_tools_says_so(tmp_path):
-    model = Model(files_of(write(tmp_path, smol(chat_template=NAMED[1:]))), VOCAB)
+    model = ModelFrontend(files_of(write(tmp_path, smol(chat_template=NAMED[1:]))), VOCAB)
     assert chat(model, [999], tools=TOOLS).choices
     with pytest.raises(ApiError, match="only for requests that have tools"):
         chat(model)

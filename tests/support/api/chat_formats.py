@@ -10,11 +10,19 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from baton_runtime.api.errors import invalid
-from baton_runtime.api.parsers import Arguments, Call, Content, Formats, Thinking, Tool, Wanted
-from baton_runtime.api.parsers.model_formats import SYNTAXES
+from baton_runtime.api.parsers import (
+    ArgumentsDelta,
+    ContentDelta,
+    ModelFormats,
+    OutputConstraints,
+    ReasoningDelta,
+    ToolCallStart,
+    ToolSpec,
+)
+from baton_runtime.api.parsers.model_formats import TOOL_CALL_FORMATS
 from baton_runtime.protocol.messages import TokenizerFiles
 
-WEATHER = Tool(
+WEATHER = ToolSpec(
     "get_weather",
     "The weather in a city.",
     {
@@ -23,7 +31,7 @@ WEATHER = Tool(
         "required": ["city"],
     },
 )
-CLOCK = Tool("get_time")
+CLOCK = ToolSpec("get_time")
 TOOLS = (WEATHER, CLOCK)
 QUESTION = [{"role": "user", "content": "Hello"}]
 
@@ -89,38 +97,40 @@ class Answer:
         return [(name, json.loads(arguments)) for name, arguments in self.calls]
 
 
-def split(turn, *pieces, last="") -> Answer:
-    splitter, answer, calls = turn.splitter(), Answer(), []
-    events = [event for piece in pieces for event in splitter.feed(piece, False)] + splitter.feed(last, True)
+def split(render_chat, *pieces, last="") -> Answer:
+    parser, answer, calls = render_chat.make_parser(), Answer(), []
+    events = [event for piece in pieces for event in parser.feed(piece, False)] + parser.feed(last, True)
     for event in events:
-        assert isinstance(event, Call) or event.text
+        assert isinstance(event, ToolCallStart) or event.text
         match event:
-            case Thinking(text):
+            case ReasoningDelta(text):
                 answer.thinking += text
-            case Content(text):
+            case ContentDelta(text):
                 answer.content += text
-            case Call(index, name):
+            case ToolCallStart(index, name):
                 assert index == len(calls)
                 calls.append((name, ""))
-            case Arguments(index, text):
+            case ArgumentsDelta(index, text):
                 assert index == len(calls) - 1
                 calls[index] = (calls[index][0], calls[index][1] + text)
-    assert splitter.calls == len(calls)
+    assert parser.calls == len(calls)
     answer.calls = tuple(calls)
     return answer
 
 
 class Family:
     def __init__(self, name, kind, reasoning):
-        self.markers = SYNTAXES[name].markers
+        self.markers = TOOL_CALL_FORMATS[name].markers
         self.tokenizer = tokenizer_with((*self.markers, "<think>", "</think>"), kind)
         files = TokenizerFiles("", "{}", "{}", PLAIN, (0,), "", name, reasoning)
-        self.formats = Formats(files, self.tokenizer, renderer(PLAIN))
+        self.formats = ModelFormats(files, self.tokenizer, renderer(PLAIN))
         size = self.tokenizer.get_vocab_size()
         self._guide = LLTokenizer(self.tokenizer.to_str(), n_vocab=size, eos_token=[0])
 
-    def turn(self, tools=TOOLS, opening="", messages=QUESTION, **wanted):
-        return self.formats.turn(messages, renderer(PLAIN, opening=opening), Wanted(tools, **wanted))
+    def render_chat(self, tools=TOOLS, opening="", messages=QUESTION, **constraints):
+        return self.formats.render_chat(
+            messages, renderer(PLAIN, opening=opening), OutputConstraints(tools, **constraints)
+        )
 
     def matcher(self, grammar):
         matcher = LLMatcher(self._guide, grammar, log_level=0)

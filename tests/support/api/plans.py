@@ -3,35 +3,37 @@
 import json
 
 from baton_runtime.api.bodies import parse
-from baton_runtime.api.endpoint import Plan, Served, Usage
-from baton_runtime.api.model import Model
+from baton_runtime.api.endpoint import RequestPlan, ServedModel, TokenUsage
+from baton_runtime.api.model import ModelFrontend
 from baton_runtime.api.openai.endpoints import ENDPOINTS
 from baton_runtime.protocol.messages import RequestOutput
 from tests.support.fakes.worker import WORDS, score_of, word_files
 from tests.support.processes.router import events
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-USAGE = Usage(prompt_tokens=3, completion_tokens=2, cached_tokens=1)
+USAGE = TokenUsage(prompt_tokens=3, completion_tokens=2, cached_tokens=1)
 
 
-def word_model(**changes) -> Model:
-    return Model(word_files(**changes), WORDS)
+def word_model(**changes) -> ModelFrontend:
+    return ModelFrontend(word_files(**changes), WORDS)
 
 
-def plan(path: str, model: Model, lengths=(64,), **fields) -> Plan:
+def plan(path: str, model: ModelFrontend, lengths=(64,), **fields) -> RequestPlan:
     endpoint = ENDPOINTS[path]
-    return endpoint.plan(parse(json.dumps(fields).encode(), endpoint.body), Served("model", model, lengths))
+    return endpoint.plan(
+        parse(json.dumps(fields).encode(), endpoint.body), ServedModel("model", model, lengths)
+    )
 
 
-def chat(model: Model, lengths=(64,), **fields) -> Plan:
+def chat(model: ModelFrontend, lengths=(64,), **fields) -> RequestPlan:
     return plan(CHAT, model, lengths, **{"messages": [{"role": "user", "content": "t5"}], **fields})
 
 
-def completion(model: Model, lengths=(64,), **fields) -> Plan:
+def completion(model: ModelFrontend, lengths=(64,), **fields) -> RequestPlan:
     return plan(COMPLETIONS, model, lengths, **{"prompt": "t5", **fields})
 
 
-def _deltas(planned: Plan, groups: list[list[int]], finish: str):
+def _deltas(planned: RequestPlan, groups: list[list[int]], finish: str):
     (choice,) = planned.choices
     params = choice.params
     for number, tokens in enumerate(groups):
@@ -45,11 +47,11 @@ def _deltas(planned: Plan, groups: list[list[int]], finish: str):
             return
 
 
-def whole(planned: Plan, tokens: list[int], finish: str = "length") -> dict:
+def whole(planned: RequestPlan, tokens: list[int], finish: str = "length") -> dict:
     return json.loads(planned.reply.whole(list(_deltas(planned, [tokens], finish)), USAGE))
 
 
-def streamed(planned: Plan, groups: list[list[int]], finish: str = "length") -> list[dict]:
+def streamed(planned: RequestPlan, groups: list[list[int]], finish: str = "length") -> list[dict]:
     reply = planned.reply
     body = reply.opening() + b"".join(map(reply.update, _deltas(planned, groups, finish)))
     return events((body + reply.closing(USAGE)).decode())

@@ -8,7 +8,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from baton_runtime.api.model import Model
+from baton_runtime.api.model import ModelFrontend
 from baton_runtime.protocol.messages import TokenizerFiles
 from tests.support.fakes.worker import word_files
 
@@ -34,8 +34,8 @@ def smol_files() -> TokenizerFiles:
 
 
 @cache
-def smol_model() -> Model:
-    return Model(smol_files(), 49152)
+def smol_model() -> ModelFrontend:
+    return ModelFrontend(smol_files(), 49152)
 
 
 def _sentencepiece(decoder: decoders.Decoder, byte_fallback: bool) -> Tokenizer:

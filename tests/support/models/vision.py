@@ -14,8 +14,8 @@ from PIL import Image, ImageOps
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from baton_runtime.api.bodies import parse
-from baton_runtime.api.endpoint import Served
-from baton_runtime.api.model import Model
+from baton_runtime.api.endpoint import ServedModel
+from baton_runtime.api.model import ModelFrontend
 from baton_runtime.api.openai.chat import plan_chat
 from baton_runtime.api.openai.requests import ChatRequest
 from baton_runtime.checkpoint.files import Checkpoint
@@ -114,7 +114,9 @@ def write_vision(folder, family, tower_width=32, **changes):
 def served(model):
     checkpoint = Checkpoint(model, None)
     vocab = checkpoint.config["text_config"]["vocab_size"]
-    return Served("model", Model(read_tokenizer_files(checkpoint, EngineOptions()), vocab), [4096])
+    return ServedModel(
+        "model", ModelFrontend(read_tokenizer_files(checkpoint, EngineOptions()), vocab), [4096]
+    )
 
 
 def planned(model, messages):

@@ -11,8 +11,8 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton_runtime.protocol.addresses import write_address_file
-from baton_runtime.router.process import Router
-from baton_runtime.router.workers.discovery import Folder
+from baton_runtime.router.process import RouterServer
+from baton_runtime.router.workers.discovery import AddressFolder
 from tests.support.fakes.worker import SECRET, ScriptedWorker
 
 MODEL = "counter"
@@ -44,14 +44,16 @@ class Service:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.workers: list[ScriptedWorker] = []
-        self.router: Router | None = None
+        self.router: RouterServer | None = None
 
     async def start(self, *workers: ScriptedWorker, api_key: str = "", sources=None, **settings) -> None:
         for worker in workers:
             await self.add(worker)
         listener = socket.create_server(("127.0.0.1", 0))
         self.port = listener.getsockname()[1]
-        self.router = Router(MODEL, sources or [Folder(str(self.folder))], SECRET, api_key, **settings)
+        self.router = RouterServer(
+            MODEL, sources or [AddressFolder(str(self.folder))], SECRET, api_key, **settings
+        )
         self.serving = asyncio.create_task(self.router.serve(listener))
         self.connect(api_key)
 

@@ -1,1 +1,1 @@
-"""From a chat's messages to a prompt."""
+"""Chat messages, chat templates and control tokens."""

@@ -1,4 +1,4 @@
-"""Keeping the control tokens that a message spells, such as `<|im_end|>`, as ordinary text.
+"""Escaping of control tokens in messages, so that a user's `<|im_end|>` stays ordinary text.
 
 Before a template sees the message, each gets `BREAK` after its first character. So neither the template nor
 the tokenizer finds it. The tokenizer drops every `BREAK` only after it has picked out the added tokens.
@@ -44,17 +44,17 @@ class ControlTokens:
             or (_BRACKETED.fullmatch(entry.content) and entry.content in template)
         }
         names = {entry.content for entry in controls.values() if len(entry.content) > 1}
-        self.all, self.unwritten = _Finder(names), _Finder(names - set(written))
-        self._plain, self._strict = tokenizer, _strict_twin(tokenizer, added, controls)
+        self.all, self.unwritten = _ControlTokenFinder(names), _ControlTokenFinder(names - set(written))
+        self._original, self._strict = tokenizer, _strict_copy(tokenizer, added, controls)
         # Then a text can become a control token by being normalized.
         folds = any(entry.normalized for entry in controls.values())
         self.normalizer = tokenizer.normalizer if folds else None
 
     def tokenizer_for(self, text: str) -> Tokenizer:
-        return self._strict if BREAK in text else self._plain
+        return self._strict if BREAK in text else self._original
 
 
-class Quoter:
+class ControlTokenEscaper:
     """Breaks the control tokens in the parts of one request."""
 
     def __init__(self, controls: ControlTokens) -> None:
@@ -70,36 +70,38 @@ class Quoter:
 
     def data(self, value: T) -> T:
         """Any JSON, with its keys."""
-        quoted: Any = value
+        escaped: Any = value
         if isinstance(value, str):
-            quoted = self._text(value, self._controls.all)
+            escaped = self._text(value, self._controls.all)
         elif isinstance(value, dict):
-            quoted = {self.data(key): self.data(item) for key, item in value.items()}
+            escaped = {self.data(key): self.data(item) for key, item in value.items()}
         elif isinstance(value, list):
-            quoted = [self.data(item) for item in value]
-        return quoted  # type: ignore[no-any-return]
+            escaped = [self.data(item) for item in value]
+        return escaped  # type: ignore[no-any-return]
 
-    def _text(self, text: str, finder: "_Finder") -> str:
+    def _text(self, text: str, finder: "_ControlTokenFinder") -> str:
         if len(text) < 2:
             return text
         parts, done, normalizer = [], 0, self._controls.normalizer
         for start in range(0, len(text), _SLICE):
             stop_if_abandoned()
             part = text[start : start + _SLICE + finder.longest]
-            places = [start + found.end() for found in finder.starts.finditer(part) if found.start() < _SLICE]
-            if not places and normalizer and finder.hides_in(part, normalizer):
-                places = [start + 1]  # any `BREAK` selects the tokenizer that matches before it normalizes
-            self._count += len(places)
+            positions = [
+                start + found.end() for found in finder.starts.finditer(part) if found.start() < _SLICE
+            ]
+            if not positions and normalizer and finder.hides_in(part, normalizer):
+                positions = [start + 1]  # any `BREAK` selects the tokenizer that matches before it normalizes
+            self._count += len(positions)
             if self._count > MAX_SPELLED:
                 message = f"the request's texts spell more than {MAX_SPELLED:,} control tokens"
                 raise invalid("messages", message, "too_many_values")
-            for place in places:
-                parts.append(text[done:place])
-                done = place
+            for position in positions:
+                parts.append(text[done:position])
+                done = position
         return BREAK.join([*parts, text[done:]]) if parts else text
 
 
-class _Finder:
+class _ControlTokenFinder:
     def __init__(self, names: Collection[str]) -> None:
         self.longest = max(map(len, names), default=0)
         # It takes only a name's first character, so it also finds names that overlap.
@@ -137,30 +139,30 @@ def _any_of(names: list[str]) -> str:
     return f"(?:{'|'.join(first + _any_of(rests) for first, rests in _by_first(names).items())})"
 
 
-def _strict_twin(
+def _strict_copy(
     tokenizer: Tokenizer, added: dict[int, AddedToken], controls: dict[int, AddedToken]
 ) -> Tokenizer:
     """Gives a control token only for its exact, unbroken name. It shares the vocabulary's memory."""
-    twin = Tokenizer(tokenizer.model)
+    strict = Tokenizer(tokenizer.model)
     steps = [step for step in (normalizers.Replace(BREAK, ""), tokenizer.normalizer) if step is not None]
-    twin.normalizer = normalizers.Sequence(steps)
+    strict.normalizer = normalizers.Sequence(steps)
     splits = [] if tokenizer.pre_tokenizer is None else [tokenizer.pre_tokenizer]
     # Some vocabularies also reach a control token from its letters, unless these fall into two words.
-    if reached := [entry.content for token, entry in controls.items() if _reaches(twin, entry, token)]:
+    if reached := [entry.content for token, entry in controls.items() if _reaches(strict, entry, token)]:
         pattern = "|".join(f"{_literal(name[0])}(?={_literal(name[1:])})" for name in reached)
         splits.append(pre_tokenizers.Split(Regex(pattern), "merged_with_previous"))
     if splits:
-        twin.pre_tokenizer = pre_tokenizers.Sequence(splits)
+        strict.pre_tokenizer = pre_tokenizers.Sequence(splits)
     if tokenizer.post_processor is not None:
-        twin.post_processor = tokenizer.post_processor
-    twin.encode_special_tokens = tokenizer.encode_special_tokens
+        strict.post_processor = tokenizer.post_processor
+    strict.encode_special_tokens = tokenizer.encode_special_tokens
     exact: dict[int, Any] = {
         token: entry.__getstate__() | {"normalized": False} for token, entry in controls.items()
     }
-    twin.add_tokens(
+    strict.add_tokens(
         [AddedToken(**exact[token]) if token in exact else entry for token, entry in added.items()]
     )
-    return twin
+    return strict
 
 
 def _reaches(tokenizer: Tokenizer, entry: AddedToken, token: int) -> bool:

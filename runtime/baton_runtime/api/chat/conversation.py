@@ -5,23 +5,23 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from baton_runtime.api.bodies import Picture
+from baton_runtime.api.bodies import ImageInput
 from baton_runtime.api.chat.templates import IMAGE_MARK
 from baton_runtime.api.errors import invalid
 
 Detail = Literal["auto", "low", "high", "original"]
 
 
-class Function(Struct):
+class FunctionDefinition(Struct):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class Tool(Struct):
+class ChatTool(Struct):
     type: Literal["function"]
-    function: Function
+    function: FunctionDefinition
 
 
 class FunctionCall(Struct):
@@ -29,7 +29,7 @@ class FunctionCall(Struct):
     arguments: str | None = None
 
 
-class PastCall(Struct):
+class MessageToolCall(Struct):
     function: FunctionCall
     id: str | None = None
     type: Literal["function"] | None = None
@@ -54,7 +54,7 @@ class ChatMessage(Struct):
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[PastCall] | None = None
+    tool_calls: list[MessageToolCall] | None = None
     tool_call_id: str | None = None
     function_call: dict[str, Any] | None = None
     audio: dict[str, Any] | None = None
@@ -65,33 +65,36 @@ class ChatMessage(Struct):
             self.reasoning_content = self.reasoning
 
 
-def pictures_in(messages: list[ChatMessage]) -> list[Picture]:
+def image_inputs_in(messages: list[ChatMessage]) -> list[ImageInput]:
     return [
-        picture
+        image_input
         for index, message in enumerate(messages)
-        for picture in pictures_among(message.content, "image_url", f"messages[{index}].content")
+        for image_input in image_inputs_among(message.content, "image_url", f"messages[{index}].content")
     ]
 
 
-def pictures_among(content: str | list[ContentPart] | None, kind: str, where: str) -> list[Picture]:
+def image_inputs_among(content: str | list[ContentPart] | None, kind: str, where: str) -> list[ImageInput]:
     """The parts of type `kind`."""
-    pictures = []
+    image_inputs = []
     for index, part in enumerate(content if isinstance(content, list) else ()):
         if part.type == kind:
             param, given = f"{where}[{index}].image_url", part.image_url
             if given is None:
                 raise invalid(param, f"`{param}` is required", "missing_required_parameter")
             url, detail = (given, part.detail) if isinstance(given, str) else (given.url, given.detail)
-            pictures.append(Picture(url, detail == "low", param))
-    return pictures
+            image_inputs.append(ImageInput(url, detail == "low", param))
+    return image_inputs
 
 
-def plain_messages(messages: list[ChatMessage], sees: bool = False) -> list[dict[str, Any]]:
-    """Each content is a text. If the model `sees`, that has an `IMAGE_MARK` for each image."""
-    return [_plain(message, f"messages[{index}]", sees) for index, message in enumerate(messages)]
+def template_messages(messages: list[ChatMessage], takes_images: bool = False) -> list[dict[str, Any]]:
+    """Each content is a text. If the model `takes_images`, that has an `IMAGE_MARK` for each image."""
+    return [
+        _template_message(message, f"messages[{index}]", takes_images)
+        for index, message in enumerate(messages)
+    ]
 
 
-def _plain(message: ChatMessage, where: str, sees: bool) -> dict[str, Any]:
+def _template_message(message: ChatMessage, where: str, takes_images: bool) -> dict[str, Any]:
     for name in ("function_call", "audio"):
         if getattr(message, name) is not None:
             raise invalid(f"{where}.{name}", f"`{where}.{name}` is not supported", "unsupported_parameter")
@@ -99,25 +102,25 @@ def _plain(message: ChatMessage, where: str, sees: bool) -> dict[str, Any]:
     if content is None and message.role != "assistant":
         raise invalid(f"{where}.content", f"`{where}.content` is required for the role {message.role}")
     if isinstance(content, list):
-        texts = [_text(part, f"{where}.content[{index}]", sees) for index, part in enumerate(content)]
+        texts = [_text(part, f"{where}.content[{index}]", takes_images) for index, part in enumerate(content)]
         runs = groupby(texts, lambda text: text == IMAGE_MARK)
         content = "".join(("" if are_images else "\n").join(run) for are_images, run in runs)
     # Few templates know OpenAI's newer name for the system role.
     role = "system" if message.role == "developer" else message.role
-    plain: dict[str, Any] = {"role": role, "content": content or message.refusal or ""}
+    given: dict[str, Any] = {"role": role, "content": content or message.refusal or ""}
     for name in ("name", "reasoning_content", "tool_call_id"):
         if (value := getattr(message, name)) is not None:
-            plain[name] = value
+            given[name] = value
     if message.tool_calls:
-        plain["tool_calls"] = list(map(_plain_call, message.tool_calls))
-    return plain
+        given["tool_calls"] = list(map(_template_call, message.tool_calls))
+    return given
 
 
-def _text(part: ContentPart, where: str, sees: bool) -> str:
-    if sees and part.type == "image_url":
+def _text(part: ContentPart, where: str, takes_images: bool) -> str:
+    if takes_images and part.type == "image_url":
         return IMAGE_MARK
     if part.type not in ("text", "refusal"):
-        taken = "'text' and 'image_url'" if sees else "'text'"
+        taken = "'text' and 'image_url'" if takes_images else "'text'"
         message = f"`{where}.type` is {part.type[:40]!r}, and this model takes only {taken}"
         raise invalid(f"{where}.type", message, "unsupported_value")
     text: str | None = getattr(part, part.type)
@@ -126,7 +129,7 @@ def _text(part: ContentPart, where: str, sees: bool) -> str:
     return text
 
 
-def _plain_call(call: PastCall) -> dict[str, Any]:
+def _template_call(call: MessageToolCall) -> dict[str, Any]:
     arguments = call.function.arguments or ""
-    plain = {"type": "function", "function": {"name": call.function.name, "arguments": arguments}}
-    return plain if call.id is None else {"id": call.id, **plain}
+    given = {"type": "function", "function": {"name": call.function.name, "arguments": arguments}}
+    return given if call.id is None else {"id": call.id, **given}

@@ -43,15 +43,15 @@ class _GenerationTag(Extension):
         return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-class _Refusal(Exception):
+class _TemplateRefusal(Exception):
     """In the template's own words."""
 
 
 def _raise_exception(message: str) -> NoReturn:
-    raise _Refusal(message)
+    raise _TemplateRefusal(message)
 
 
-def _in_plain_words(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     lines = [line for frame, line in walk_tb(error.__traceback__) if frame.f_code.co_filename == "<template>"]
     cause = _CAUSES.get(type(error), "a value in another form than it expects")
     return f"it met {cause}" + (f" at line {lines[-1]}" if lines else "")
@@ -126,10 +126,10 @@ class ChatTemplate:
                 stop_if_abandoned()
                 pieces.append(piece)
             return "".join(pieces)
-        except _Refusal as refusal:
+        except _TemplateRefusal as refusal:
             fact = f"refused these messages: {str(refusal).replace(BREAK, '')[:500]}"
         except Exception as error:  # a template is a program, and can raise anything
-            fact = f"failed on these messages: {_in_plain_words(error)}"
+            fact = f"failed on these messages: {_describe_error(error)}"
         raise invalid("messages", f"the model's chat template {fact}", "chat_template_error")
 
     def _in_its_form(self, message: dict[str, Any]) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Writing and checking the grammars that structured outputs are held to."""
+"""Grammars for structured outputs: a builder, and the checks that run before a worker gets one."""

@@ -1,4 +1,4 @@
-"""Refusing a schema or a regex before a worker meets it, unless an equivalent one can be enforced."""
+"""Checks of JSON schemas and regexes, which refuse or rewrite those that a worker cannot enforce."""
 
 import json
 from typing import Any, TypeVar
@@ -6,51 +6,51 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from baton_runtime.api.errors import ApiError, invalid
-from baton_runtime.api.grammars.errors import in_plain_words
-from baton_runtime.api.grammars.lark import Lark, regex
+from baton_runtime.api.grammars.errors import explain_error
+from baton_runtime.api.grammars.lark import LarkBuilder, regex
 from baton_runtime.api.grammars.schemas import endless_references, keyword, objects, subschemas
-from baton_runtime.api.grammars.subprocesses import TooCostly, attempt, spent
-from baton_runtime.api.parsers.constraints import Regex, Schema
+from baton_runtime.api.grammars.subprocesses import GrammarTooCostly, cpu_seconds_spent, run_check
+from baton_runtime.api.parsers.constraints import RegexConstraint, SchemaConstraint
 
 MAX_SCHEMA_CHARACTERS = 256 << 10
 MAX_NESTING = 100  # llguidance's JSON parser stops at 128
 MAX_PROPERTIES = 2000  # of one object, whose time to compile grows with their square
 MAX_REGEX_CHARACTERS = 16 << 10
-MAX_SECONDS = 3  # of processor time, after which no further trial of a request begins
+MAX_SECONDS = 3  # of processor time, after which no further check of a request begins
 
 _NUMERIC = ("type", "multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
-Answer = TypeVar("Answer", Schema, Regex)
+Answer = TypeVar("Answer", SchemaConstraint, RegexConstraint)
 
 
 class _Unenforceable(Exception):
     """Its text says why."""
 
 
-class Checker:
+class GrammarChecker:
     """For the grammars of one request, on one thread."""
 
     def __init__(self) -> None:
-        self._deadline = spent() + MAX_SECONDS
+        self._deadline = cpu_seconds_spent() + MAX_SECONDS
 
     @property
     def is_overdue(self) -> bool:
-        return spent() > self._deadline
+        return cpu_seconds_spent() > self._deadline
 
     def enforceable(self, answer: Answer) -> Answer:
         try:
-            if isinstance(answer, Regex):
+            if isinstance(answer, RegexConstraint):
                 self._check_regex(answer.pattern)
                 return answer
             return replace(answer, schema=self._checked(answer.schema, answer.lenient))
-        except (_Unenforceable, TooCostly) as fault:
+        except (_Unenforceable, GrammarTooCostly) as fault:
             raise refusal(answer.param, str(fault)) from None
 
     def check_whole(self, grammar: str, param: str) -> None:
         """Parts that are each within the limits may exceed them together."""
         try:
             self._try("compile", grammar)
-        except (_Unenforceable, TooCostly) as fault:
+        except (_Unenforceable, GrammarTooCostly) as fault:
             raise refusal(param, str(fault)) from None
 
     def _check_regex(self, pattern: str) -> None:
@@ -58,7 +58,7 @@ class Checker:
             raise _Unenforceable(f"it has more than {MAX_REGEX_CHARACTERS:,} characters")
         if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # which `regex` would drop without a word
             raise _Unenforceable("it ends in a backslash")
-        self._try("walk", Lark({}).finished(regex(pattern)))
+        self._try("walk", LarkBuilder({}).finished(regex(pattern)))
 
     def _checked(self, schema: dict[str, Any], lenient: bool) -> dict[str, Any]:
         if excess := _excess(schema):
@@ -73,7 +73,7 @@ class Checker:
             if "multipleOf" in node:
                 number = {key: node[key] for key in _NUMERIC if key in node}
                 if "lexer error" in (fault := self._attempt("walk", _grammar(number, lenient))):
-                    raise _Unenforceable(in_plain_words(fault))
+                    raise _Unenforceable(explain_error(fault))
         return schema
 
     def _without_spent_patterns(self, schema: dict[str, Any]) -> dict[str, Any]:
@@ -96,12 +96,12 @@ class Checker:
         grammars = [_grammar({"type": "string", "pattern": pattern}, False) for pattern in patterns]
         keys = dict(zip(patterns, self._attempt("among", grammars, sorted(names)), strict=True))
         copy: dict[str, Any] = json.loads(json.dumps(schema))
-        room = MAX_SCHEMA_CHARACTERS
+        remaining = MAX_SCHEMA_CHARACTERS
         for node in reversed(list(subschemas(copy))):  # inner ones first, so that each is measured whole
             by_pattern = keyword(node, "patternProperties", dict)
             for pattern in [one for one in by_pattern if keys[one] is not None]:
                 part = by_pattern.pop(pattern)
-                if (room := room - len(keys[pattern]) * len(json.dumps(part))) < 0:
+                if (remaining := remaining - len(keys[pattern]) * len(json.dumps(part))) < 0:
                     raise _Unenforceable("its `patternProperties` repeat too much of it")
                 if isinstance(properties := node.setdefault("properties", {}), dict):
                     for name in map(json.loads, keys[pattern]):
@@ -110,12 +110,12 @@ class Checker:
 
     def _try(self, task: str, grammar: str) -> None:
         if fault := self._attempt(task, grammar):
-            raise _Unenforceable(in_plain_words(fault))
+            raise _Unenforceable(explain_error(fault))
 
     def _attempt(self, task: str, *arguments: object) -> Any:
         if self.is_overdue:
             raise _Unenforceable(f"the request's schemas take more than {MAX_SECONDS} s to compile")
-        return attempt(task, *arguments)
+        return run_check(task, *arguments)
 
 
 def refusal(param: str, reason: str) -> ApiError:
@@ -123,7 +123,7 @@ def refusal(param: str, reason: str) -> ApiError:
 
 
 def _grammar(schema: dict[str, Any], lenient: bool) -> str:
-    lark = Lark({})
+    lark = LarkBuilder({})
     return lark.finished(lark.json(schema, lenient))
 
 

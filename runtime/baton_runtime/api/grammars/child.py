@@ -1,4 +1,4 @@
-"""The child process of `trial`, which runs this file alone. It answers each line of JSON with one."""
+"""The program that `subprocesses.py` runs to check grammars. It answers each line of JSON with one."""
 
 import json
 import random
@@ -16,7 +16,7 @@ STACK_BYTES = 3 << 19  # below the 2 MiB that a worker's threads have at the lea
 WALK_BYTES = 24
 
 
-class Tasks:
+class GrammarTasks:
     def __init__(self, limits: dict[str, int]) -> None:
         self._tokenizer = LLTokenizer("byte")
         self._limits = LLParserLimits(verbose_errors=False, **limits)  # type: ignore[arg-type]
@@ -52,7 +52,7 @@ class Tasks:
         found, pending = [], [(b"", matcher)]
         while pending:
             text, matcher = pending.pop()
-            nearest = b"".join(known[(place := bisect_left(known, text)) : place + 1])
+            nearest = b"".join(known[(position := bisect_left(known, text)) : position + 1])
             if not nearest.startswith(text):
                 return None
             if text and text == nearest:
@@ -74,7 +74,7 @@ def _next_bytes(matcher: LLMatcher) -> list[int]:
 
 
 def _serve(seconds: float, limits: dict[str, int]) -> None:
-    tasks = Tasks(limits)
+    tasks = GrammarTasks(limits)
     for line in sys.stdin.buffer:
         began = time.process_time()
         signal.setitimer(signal.ITIMER_PROF, seconds)

@@ -1,4 +1,4 @@
-"""llguidance's complaints, in words for a user who has written only a schema or a regex."""
+"""llguidance's errors, reworded for a user who has written only a schema or a regex."""
 
 import re
 
@@ -30,7 +30,7 @@ _REASONS = {
 }
 
 
-def in_plain_words(complaint: str) -> str:
+def explain_error(complaint: str) -> str:
     complaint = re.split(r"\n +\d+ \| ", complaint)[0]  # what follows quotes the grammar
     for pattern, reason in _REASONS.items():
         if found := re.search(pattern, complaint):

@@ -1,4 +1,4 @@
-"""Writing a grammar in llguidance's Lark syntax. A user's text enters it only through this module."""
+"""A builder of grammars in llguidance's Lark syntax. A user's text enters a grammar only through it."""
 
 import json
 import re
@@ -15,7 +15,7 @@ MAX_GRAMMAR_CHARACTERS = 2 << 20
 _ANYTHING = "(?s:.*)"
 
 
-class TooLarge(Exception):
+class GrammarTooLarge(Exception):
     pass
 
 
@@ -32,7 +32,7 @@ def _any_of(texts: Sequence[str]) -> str:
     return "(?:" + "|".join(re.sub(r"[|/]", r"\\\g<0>", text) for text in texts) + ")"
 
 
-class Lark:
+class LarkBuilder:
     """`tokens` has the ids of the markers that are single tokens. No text or regex matches such a token."""
 
     def __init__(self, tokens: Mapping[str, int]) -> None:
@@ -76,6 +76,6 @@ class Lark:
         if (options, body) not in self._names:
             self._size += len(body)
             if self._size > MAX_GRAMMAR_CHARACTERS:
-                raise TooLarge
+                raise GrammarTooLarge
             self._names[options, body] = f"{kind}_{len(self._names)}"
         return self._names[options, body]

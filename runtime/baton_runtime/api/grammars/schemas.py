@@ -1,4 +1,4 @@
-"""Looking into JSON Schemas that nothing has checked yet."""
+"""Traversal of JSON schemas that have not been validated yet."""
 
 import json
 from collections import defaultdict

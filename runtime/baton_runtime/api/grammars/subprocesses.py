@@ -1,8 +1,8 @@
-"""Trying grammars in child processes.
+"""Child processes that compile grammars within limits of time and memory.
 
 llguidance follows references by recursion, some small schemas take it minutes, and nothing can interrupt it.
 So only a process can bound it: a grammar that would crash or stall a worker ends that process instead.
-A trial first gets a small allowance. Those that need more take turns, and none waits for another.
+A check first gets a small allowance. Those that need more take turns, and none waits for another.
 """
 
 import atexit
@@ -20,20 +20,20 @@ from typing import Any, NamedTuple
 
 from baton_runtime.api.cancellation import stop_if_abandoned
 from baton_runtime.api.errors import ApiError
-from baton_runtime.protocol.grammar_limits import TRIAL_LIMITS
+from baton_runtime.protocol.grammar_limits import CHECK_LIMITS
 
 Child = subprocess.Popen[bytes]
 
 
-class Allowance(NamedTuple):
+class CompileAllowance(NamedTuple):
     seconds: float  # of processor time
     memory_bytes: int
 
 
-QUICK, QUICK_CHILDREN = Allowance(0.25, 48 << 20), 2
-FULL = Allowance(2, 160 << 20)
-MAX_VERDICTS = 4096
-MAX_VERDICT_CHARACTERS = 4096  # a longer one is not kept
+QUICK, QUICK_CHILDREN = CompileAllowance(0.25, 48 << 20), 2
+FULL = CompileAllowance(2, 160 << 20)
+MAX_CACHED_RESULTS = 4096
+MAX_RESULT_CHARACTERS = 4096  # a longer one is not kept
 POLL_SECONDS = 0.05
 
 _DEATHS = {
@@ -44,60 +44,60 @@ _DEATHS = {
 }
 
 
-class TooCostly(Exception):
+class GrammarTooCostly(Exception):
     """Its text says how, in words for the user."""
 
 
-class _Verdict(NamedTuple):
+class _CheckResult(NamedTuple):
     answer: Any = None
     fault: str = ""
 
 
-class _Clock(threading.local):
+class _ThreadCpuClock(threading.local):
     seconds = 0.0
 
 
-_clock = _Clock()
+_clock = _ThreadCpuClock()
 _idle: list[Child] = []
-_quick_turns = threading.Semaphore(QUICK_CHILDREN)
+_quick_slots = threading.Semaphore(QUICK_CHILDREN)
 _lock = threading.Lock()  # for the two below
-_verdicts: dict[bytes, _Verdict] = {}  # by the digest of a job, the latest last
+_results: dict[bytes, _CheckResult] = {}  # by the digest of a job, the latest last
 _in_full: dict[bytes, threading.Event] = {}  # the one job that has the full allowance, and its end
 
 
-def spent() -> float:
-    """The processor time of this thread's trials so far."""
+def cpu_seconds_spent() -> float:
+    """The processor time of this thread's checks so far."""
     return _clock.seconds
 
 
-def attempt(task: str, *arguments: object) -> Any:
+def run_check(task: str, *arguments: object) -> Any:
     """The result of a method of `child.Tasks`."""
     stop_if_abandoned()
     job = json.dumps([task, *arguments]).encode() + b"\n"
     key = blake2b(job, digest_size=16).digest()
-    verdict = _recall(key)
-    if verdict is None and key not in _in_full:
-        verdict = _try_quickly(job, key)
-    verdict = verdict or _try_in_full(job, key)
-    if verdict.fault:
-        raise TooCostly(verdict.fault)
-    return verdict.answer
+    result = _recall(key)
+    if result is None and key not in _in_full:
+        result = _try_quickly(job, key)
+    result = result or _try_in_full(job, key)
+    if result.fault:
+        raise GrammarTooCostly(result.fault)
+    return result.answer
 
 
-def _try_quickly(job: bytes, key: bytes) -> _Verdict | None:
+def _try_quickly(job: bytes, key: bytes) -> _CheckResult | None:
     """None if it needs more."""
-    with _quick_turn():
+    with _quick_slot():
         if known := _recall(key):
             return known
         child = _idle_child() or _start(QUICK)
-        verdict = _run(child, job, QUICK)
+        result = _run(child, job, QUICK)
         if child.returncode is not None:
             return None
         _idle.append(child)
-    return _remember(key, verdict)
+    return _remember(key, result)
 
 
-def _try_in_full(job: bytes, key: bytes) -> _Verdict:
+def _try_in_full(job: bytes, key: bytes) -> _CheckResult:
     own = threading.Event()
     with _lock:
         if _in_full and key not in _in_full:
@@ -111,9 +111,9 @@ def _try_in_full(job: bytes, key: bytes) -> _Verdict:
     try:
         if known := _recall(key):
             return known
-        verdict = _run(child := _start(FULL), job, FULL)
+        result = _run(child := _start(FULL), job, FULL)
         _end(child)
-        return _remember(key, verdict)
+        return _remember(key, result)
     finally:
         with _lock:
             _in_full.clear()
@@ -121,16 +121,16 @@ def _try_in_full(job: bytes, key: bytes) -> _Verdict:
 
 
 @contextmanager
-def _quick_turn() -> Iterator[None]:
-    while not _quick_turns.acquire(timeout=POLL_SECONDS):
+def _quick_slot() -> Iterator[None]:
+    while not _quick_slots.acquire(timeout=POLL_SECONDS):
         stop_if_abandoned()
     try:
         yield
     finally:
-        _quick_turns.release()
+        _quick_slots.release()
 
 
-def _run(child: Child, job: bytes, allowance: Allowance) -> _Verdict:
+def _run(child: Child, job: bytes, allowance: CompileAllowance) -> _CheckResult:
     assert child.stdin and child.stdout
     try:
         with suppress(BrokenPipeError):
@@ -150,26 +150,26 @@ def _run(child: Child, job: bytes, allowance: Allowance) -> _Verdict:
         if status not in _DEATHS:
             raise RuntimeError(f"the process that checks grammars ended with status {status}")
         _clock.seconds += allowance.seconds
-        return _Verdict(fault=_DEATHS[status])
+        return _CheckResult(fault=_DEATHS[status])
     answer, seconds = json.loads(line)
     _clock.seconds += seconds
-    return _Verdict(answer, "it is too complex to compile" if answer is None else "")
+    return _CheckResult(answer, "it is too complex to compile" if answer is None else "")
 
 
-def _recall(key: bytes) -> _Verdict | None:
+def _recall(key: bytes) -> _CheckResult | None:
     with _lock:
-        if verdict := _verdicts.pop(key, None):
-            _verdicts[key] = verdict
-    return verdict
+        if result := _results.pop(key, None):
+            _results[key] = result
+    return result
 
 
-def _remember(key: bytes, verdict: _Verdict) -> _Verdict:
-    if len(str(verdict)) <= MAX_VERDICT_CHARACTERS:
+def _remember(key: bytes, result: _CheckResult) -> _CheckResult:
+    if len(str(result)) <= MAX_RESULT_CHARACTERS:
         with _lock:
-            _verdicts[key] = verdict
-            if len(_verdicts) > MAX_VERDICTS:
-                del _verdicts[next(iter(_verdicts))]
-    return verdict
+            _results[key] = result
+            if len(_results) > MAX_CACHED_RESULTS:
+                del _results[next(iter(_results))]
+    return result
 
 
 def _idle_child() -> Child | None:
@@ -180,10 +180,10 @@ def _idle_child() -> Child | None:
     return None
 
 
-def _start(allowance: Allowance) -> Child:
+def _start(allowance: CompileAllowance) -> Child:
     """It ends with its input, and must outlast a signal to the group while the router drains."""
     script, pipe = Path(__file__).with_name("child.py"), subprocess.PIPE
-    command = [sys.executable, "-P", str(script), json.dumps([*allowance, TRIAL_LIMITS])]
+    command = [sys.executable, "-P", str(script), json.dumps([*allowance, CHECK_LIMITS])]
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, process_group=0)
 
 

@@ -1,1 +1,1 @@
-"""From a chat's `image_url` parts to the pixels and the tokens that a model takes."""
+"""Image preprocessing: from a chat's `image_url` parts to a model's pixels and tokens."""

@@ -1,4 +1,4 @@
-"""Reading an image file. Its size in bytes and in pixels is checked before anything is decoded."""
+"""Decoding of image files. Sizes in bytes and in pixels are checked before anything is decoded."""
 
 import binascii
 import io
@@ -11,7 +11,7 @@ from PIL import Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from baton_runtime.api.cancellation import stop_if_abandoned
 from baton_runtime.api.errors import ApiError, invalid
-from baton_runtime.api.images.orientation import turn_of, without_tags
+from baton_runtime.api.images.orientation import transpose_of, without_tags
 
 FORMATS = ("PNG", "JPEG", "WEBP")
 MAX_IMAGES = 32
@@ -32,7 +32,7 @@ def is_data_url(url: str) -> bool:
     return url[:5].lower() == "data:"
 
 
-def require_few(count: int, param: str) -> None:
+def check_image_count(count: int, param: str) -> None:
     if count > MAX_IMAGES:
         message = f"`{param}` has {count} images, and a request may have {MAX_IMAGES}"
         raise invalid(param, message, "too_many_images")
@@ -101,7 +101,7 @@ def _bytes_per_pixel(image: Image.Image, file: bytes, param: str) -> float:
     scans = _SCAN.findall(file)
     if len(scans) > MAX_SCANS:
         raise invalid(param, f"`{param}` is a JPEG of more than {MAX_SCANS} scans", "invalid_image")
-    copies = 1 if image.mode == "RGB" and turn_of(image) is None else 2
+    copies = 1 if image.mode == "RGB" and transpose_of(image) is None else 2
     if not image.info.get("progressive") and all(scan[0] == image.layers for scan in scans):
         return 4 * copies
     # libjpeg then keeps every coefficient, in 2 bytes, until the last scan.
@@ -113,11 +113,11 @@ def decode(file: bytes, param: str) -> Image.Image:
     """Upright, in RGB, and on white where it is transparent. Of an animation, the first frame."""
     with _opened(file, param) as image:
         image.load()
-        turn = turn_of(image)
+        transpose = transpose_of(image)
         if image.mode != "RGB" or image.has_transparency_data or image.format == "WEBP":
             with closing(image):  # a WebP image would keep its decoder's canvases
                 image = _in_rgb(image)
-        return image if turn is None else image.transpose(turn)
+        return image if transpose is None else image.transpose(transpose)
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:
@@ -139,7 +139,7 @@ def _too_many_pixels(param: str) -> ApiError:
     return invalid(param, f"`{param}` has more than {MAX_PIXELS:,} pixels; scale it down", "image_too_large")
 
 
-class _File(io.BytesIO):
+class _CancellableFile(io.BytesIO):
     """Pillow decodes a PNG or a JPEG as it reads it, so this is where it can be stopped."""
 
     def read(self, size: int | None = -1) -> bytes:
@@ -150,7 +150,7 @@ class _File(io.BytesIO):
 @contextmanager
 def _opened(file: bytes, param: str) -> Iterator[Image.Image]:
     try:
-        yield Image.open(_File(without_tags(file)), formats=FORMATS)
+        yield Image.open(_CancellableFile(without_tags(file)), formats=FORMATS)
     except ApiError:
         raise
     except UnidentifiedImageError:

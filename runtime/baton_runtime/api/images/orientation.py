@@ -1,4 +1,4 @@
-"""Which way up an image is.
+"""The EXIF orientation of an image.
 
 Pillow reads every EXIF tag, and warns of each that is damaged: a file of 60 KB can write 10,000 lines to the
 log. So it never gets to see any, and the one tag that matters is read here.
@@ -35,7 +35,7 @@ def without_tags(file: bytes) -> bytes:
     return bytes(hidden)
 
 
-def turn_of(image: Image.Image) -> Image.Transpose | None:
+def transpose_of(image: Image.Image) -> Image.Transpose | None:
     """What makes it upright. A PNG must be loaded first, since its EXIF may follow the pixels."""
     exif, as_text = image.info.pop("exif", b""), image.info.pop("Raw profile type exif", "")
     with suppress(Exception):  # damaged metadata spoils no pixels
@@ -54,8 +54,8 @@ def _orientation(tiff: bytes) -> int | None:
     order = {b"II": "<", b"MM": ">"}[tiff[:2]]
     (first,) = struct.unpack_from(order + "I", tiff, 4)
     (count,) = struct.unpack_from(order + "H", tiff, first)
-    for place in range(first + 2, first + 2 + 12 * count, 12):
-        tag, kind = struct.unpack_from(order + "HH", tiff, place)
+    for position in range(first + 2, first + 2 + 12 * count, 12):
+        tag, kind = struct.unpack_from(order + "HH", tiff, position)
         if tag == ExifTags.Base.Orientation:
-            return int(struct.unpack_from(order + _INTEGERS[kind], tiff, place + 8)[0])
+            return int(struct.unpack_from(order + _INTEGERS[kind], tiff, position + 8)[0])
     return None

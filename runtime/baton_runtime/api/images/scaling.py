@@ -1,4 +1,4 @@
-"""The sizes that a model was trained on. Each step rounds as transformers' processors do."""
+"""Image resizing and tiling. Each step rounds as transformers' processors do."""
 
 import math
 from collections.abc import Iterator
@@ -17,8 +17,8 @@ MAX_TILED_EDGE = 4096
 FENCE, WHOLE = "<fake_token_around_image>", "<global-img>"
 
 
-class Layout(NamedTuple):
-    """The picture is scaled to each of `sizes` in turn, cut into `tiles`, and then scaled to `whole`."""
+class ImageLayout(NamedTuple):
+    """The image is scaled to each of `sizes` in turn, cut into `tiles`, and then scaled to `whole`."""
 
     sizes: list[Size]
     tiles: Size
@@ -28,52 +28,52 @@ class Layout(NamedTuple):
         return (self.tiles[0] * self.tiles[1] + 1) * (self.whole[0] // cell) * (self.whole[1] // cell)
 
 
-def lay_out(size: Size, rules: ImageRules, low_detail: bool) -> Layout:
+def lay_out(size: Size, rules: ImageRules, low_detail: bool) -> ImageLayout:
     if isinstance(sizing := rules.sizing, Grid):
-        return Layout([], (0, 0), _in_cells(size, sizing, rules.cell, low_detail))
+        return ImageLayout([], (0, 0), _in_cells(size, sizing, rules.cell, low_detail))
     side = sizing.side
     long, short = _with_edge(size, sizing.longest_edge)
     short = max(short + short % 2, 1)
-    scaled = _turned_like(size, long, short)
+    scaled = _oriented_like(size, long, short)
     if max(scaled) > MAX_TILED_EDGE:
-        scaled = _turned_like(scaled, *_with_edge(scaled, MAX_TILED_EDGE))
+        scaled = _oriented_like(scaled, *_with_edge(scaled, MAX_TILED_EDGE))
     if low_detail or not sizing.split:
-        return Layout([scaled], (0, 0), (side, side))
+        return ImageLayout([scaled], (0, 0), (side, side))
     long, short = _with_edge(scaled, -(-max(scaled) // side) * side)
-    across, down = _turned_like(scaled, long // side, max(-(-short // side), 1))
+    across, down = _oriented_like(scaled, long // side, max(-(-short // side), 1))
     tiles = (across, down) if across * down > 1 else (0, 0)
-    return Layout([scaled, (across * side, down * side)], tiles, (side, side))
+    return ImageLayout([scaled, (across * side, down * side)], tiles, (side, side))
 
 
-def cut(picture: Image.Image, layout: Layout, rules: ImageRules) -> Iterator[Image.Image]:
+def cut(image: Image.Image, layout: ImageLayout, rules: ImageRules) -> Iterator[Image.Image]:
     """What the encoder sees, in the prompt's order. It has no use for what is left of whole cells.
 
-    It closes `picture`, to free its pixels.
+    It closes `image`, to free its pixels.
     """
     for size in layout.sizes:
-        picture = _resized(picture, size, rules)
+        image = _resized(image, size, rules)
     (across, down), (width, height) = layout.tiles, layout.whole
     used_width, used_height = width - width % rules.cell, height - height % rules.cell
     for top in range(0, down * height, height):
         for left in range(0, across * width, width):
-            yield picture.crop((left, top, left + used_width, top + used_height))
-    yield _resized(picture, layout.whole, rules).crop((0, 0, used_width, used_height))
+            yield image.crop((left, top, left + used_width, top + used_height))
+    yield _resized(image, layout.whole, rules).crop((0, 0, used_width, used_height))
 
 
-def peak_bytes(size: Size, layout: Layout) -> int:
+def peak_bytes(size: Size, layout: ImageLayout) -> int:
     """The most memory that `cut` needs. Pillow scales the rows first, and keeps a pixel in 4 bytes."""
     steps = pairwise([size, *layout.sizes, layout.whole, layout.whole])
     return max(4 * (old[0] * old[1] + new[0] * old[1] + new[0] * new[1]) for old, new in steps)
 
 
-def _resized(picture: Image.Image, size: Size, rules: ImageRules) -> Image.Image:
+def _resized(image: Image.Image, size: Size, rules: ImageRules) -> Image.Image:
     stop_if_abandoned()
-    with closing(picture):
-        return picture.resize(size, rules.resample)
+    with closing(image):
+        return image.resize(size, rules.resample)
 
 
-def spell(layout: Layout, rules: ImageRules, placeholder: str) -> str:
-    """The picture's text in a prompt, with one placeholder for each piece that `cut` gives."""
+def spell(layout: ImageLayout, rules: ImageRules, placeholder: str) -> str:
+    """The image's text in a prompt, with one placeholder for each piece that `cut` gives."""
     if not isinstance(rules.sizing, Tiles):
         return placeholder
     across, down = layout.tiles
@@ -100,5 +100,5 @@ def _with_edge(size: Size, long: int) -> tuple[int, int]:
     return long, int(long / aspect if aspect >= 1 else long * aspect)
 
 
-def _turned_like(size: Size, long: int, short: int) -> Size:
+def _oriented_like(size: Size, long: int, short: int) -> Size:
     return (long, short) if size[0] >= size[1] else (short, long)

@@ -1,85 +1,89 @@
-"""`/v1/chat/completions`, up to the workers."""
+"""The plan of a `/v1/chat/completions` request: its prompt and its choices."""
 
 from functools import partial
 from typing import Any
 
-from baton_runtime.api.chat.control_tokens import Quoter
-from baton_runtime.api.chat.conversation import plain_messages
-from baton_runtime.api.endpoint import Plan, Served
+from baton_runtime.api.chat.control_tokens import ControlTokenEscaper
+from baton_runtime.api.chat.conversation import template_messages
+from baton_runtime.api.endpoint import RequestPlan, ServedModel
 from baton_runtime.api.errors import invalid
-from baton_runtime.api.images.prompt import illustrate
-from baton_runtime.api.model import Model
+from baton_runtime.api.images.prompt import expand_images
+from baton_runtime.api.model import ModelFrontend
 from baton_runtime.api.openai.chat_choice import ChatChoice
 from baton_runtime.api.openai.chat_reply import ChatReply
-from baton_runtime.api.openai.choices import Choice
-from baton_runtime.api.openai.constraints import wanted_by
+from baton_runtime.api.openai.choices import RequestChoice
+from baton_runtime.api.openai.constraints import output_constraints
 from baton_runtime.api.openai.requests import ChatRequest
 from baton_runtime.api.openai.sampling import sampling_params
-from baton_runtime.api.parsers import Turn
+from baton_runtime.api.parsers import RenderedChat
 
 
-def plan_chat(request: ChatRequest, served: Served) -> Plan:
+def plan_chat(request: ChatRequest, served: ServedModel) -> RequestPlan:
     choices = chat_choices(request, served)
-    return Plan(choices, ChatReply(served.name, request.include_usage, len(choices)))
+    return RequestPlan(choices, ChatReply(served.name, request.include_usage, len(choices)))
 
 
-def chat_choices(request: ChatRequest, served: Served) -> list[Choice]:
+def chat_choices(request: ChatRequest, served: ServedModel) -> list[RequestChoice]:
     """For any route whose requests can be put as a chat."""
     model = served.model
     if request.top_logprobs and not request.logprobs:
         raise invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true")
-    turn = chat_turn(request, model)
+    chat = render_chat(request, model)
     for name in ("include_reasoning", "separate_reasoning"):
-        if turn.may_think and getattr(request, name) is False:
+        if chat.may_reason and getattr(request, name) is False:
             message = f"`{name}` cannot be false while the model may think; leave it out"
             raise invalid(name, message, "unsupported_parameter")
     longest = max(served.context_lengths)
     tokenize = partial(model.prompt, param="messages", context_length=longest, add_special_tokens=False)
-    prompt, images = illustrate(turn.prompt, request.messages, served, longest, tokenize, request.n or 1)
+    prompt, images = expand_images(chat.prompt, request.messages, served, longest, tokenize, request.n or 1)
     top = (request.top_logprobs or 0) if request.logprobs else None
-    (each,) = sampling_params(request, served, [prompt], grammar=turn.grammar, top_logprobs=top)
-    choices: list[Choice] = [ChatChoice(n, prompt, own, request, model, turn) for n, own in enumerate(each)]
+    (each,) = sampling_params(request, served, [prompt], grammar=chat.grammar, top_logprobs=top)
+    choices: list[RequestChoice] = [
+        ChatChoice(n, prompt, own, request, model, chat) for n, own in enumerate(each)
+    ]
     for choice in choices:
         choice.images = images
     return choices
 
 
-def chat_turn(request: ChatRequest, model: Model) -> Turn:
-    variables = _thinking_variables(request, model) | (request.chat_template_kwargs or {})
-    quoter = Quoter(model.controls)
-    render = partial(model.template.render, kwargs=quoter.data(variables))
-    messages = plain_messages(request.messages, sees=model.image_rules is not None)
-    return model.formats.turn(list(map(quoter.message, messages)), render, wanted_by(request), quoter.data)
+def render_chat(request: ChatRequest, model: ModelFrontend) -> RenderedChat:
+    variables = _reasoning_variables(request, model) | (request.chat_template_kwargs or {})
+    escaper = ControlTokenEscaper(model.controls)
+    render = partial(model.template.render, kwargs=escaper.data(variables))
+    messages = template_messages(request.messages, takes_images=model.image_rules is not None)
+    return model.formats.render_chat(
+        list(map(escaper.message, messages)), render, output_constraints(request), escaper.data
+    )
 
 
 def _switch(request: ChatRequest) -> tuple[str, bool | None]:
     """The field that turns thinking on or off, and what it says."""
     if (given := request.thinking) is None:
         return "enable_thinking", request.enable_thinking
-    wanted = given if isinstance(given, bool) else given.type == "enabled"
-    if request.enable_thinking not in (None, wanted):
+    enabled = given if isinstance(given, bool) else given.type == "enabled"
+    if request.enable_thinking not in (None, enabled):
         raise invalid("thinking", "`thinking` contradicts `enable_thinking`; leave one out")
-    return "thinking", wanted
+    return "thinking", enabled
 
 
-def _thinking_variables(request: ChatRequest, model: Model) -> dict[str, Any]:
+def _reasoning_variables(request: ChatRequest, model: ModelFrontend) -> dict[str, Any]:
     """Most templates that let a model think know only on and off."""
-    effort, (switch, wanted), reads = request.reasoning_effort, _switch(request), model.template.reads
+    effort, (switch, enabled), reads = request.reasoning_effort, _switch(request), model.template.reads
     if effort is not None:
-        if wanted is (effort == "none"):
+        if enabled is (effort == "none"):
             raise invalid("reasoning_effort", f"`reasoning_effort` contradicts `{switch}`; leave one out")
-        wanted = effort != "none"
-    elif wanted is None:
+        enabled = effort != "none"
+    elif enabled is None:
         return {}
     thinks = model.formats.reasoning_format != "none"
     variables: dict[str, Any] = dict.fromkeys(
-        reads & {"enable_thinking", "thinking"} if thinks else (), wanted
+        reads & {"enable_thinking", "thinking"} if thinks else (), enabled
     )
     if effort and "reasoning_effort" in reads:
         variables["reasoning_effort"] = effort
-    if not variables and wanted != thinks:
+    if not variables and enabled != thinks:
         fact = "always thinks" if thinks else "does not think"
-        param, value = ("reasoning_effort", repr(effort)) if effort else (switch, str(wanted).lower())
+        param, value = ("reasoning_effort", repr(effort)) if effort else (switch, str(enabled).lower())
         message = f"`{param}` cannot be {value}, since this model {fact}; leave it out"
         raise invalid(param, message, "unsupported_value")
     return variables

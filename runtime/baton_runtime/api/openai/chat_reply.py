@@ -4,9 +4,9 @@ import uuid
 from itertools import groupby
 from typing import Any
 
-from baton_runtime.api.openai.choices import Delta
+from baton_runtime.api.openai.choices import ChoiceDelta
 from baton_runtime.api.openai.chunks import ChunkedReply
-from baton_runtime.api.parsers import Arguments, Call, Content, Event, Thinking
+from baton_runtime.api.parsers import ArgumentsDelta, ContentDelta, OutputEvent, ReasoningDelta, ToolCallStart
 
 
 class ChatReply(ChunkedReply):
@@ -23,9 +23,9 @@ class ChatReply(ChunkedReply):
         role = {"delta": {"role": "assistant", "content": ""}}
         return b"".join(self._event(index, role) for index in range(self._choices))
 
-    def update(self, delta: Delta) -> bytes:
+    def update(self, delta: ChoiceDelta) -> bytes:
         index, events, logprobs = delta.index, delta.events, delta.logprobs
-        if len(events) == 1 and type(events[0]) is Content and not logprobs and not delta.finish:
+        if len(events) == 1 and type(events[0]) is ContentDelta and not logprobs and not delta.finish:
             return self._text_event(index, events[0].text)
         chunks = []
         for part in _parts(events):
@@ -38,7 +38,7 @@ class ChatReply(ChunkedReply):
             chunks.append(self._event(index, {"delta": {}, "logprobs": rest}, delta.finish))
         return b"".join(chunks)
 
-    def _answer(self, answer: Delta) -> dict[str, Any]:
+    def _answer(self, answer: ChoiceDelta) -> dict[str, Any]:
         texts, calls = {"content": ""}, []
         for part in _parts(answer.events):
             for call in part.pop("tool_calls", ()):
@@ -57,21 +57,21 @@ class ChatReply(ChunkedReply):
         return {"delta": {"content": text}}
 
 
-def _parts(events: list[Event]) -> list[dict[str, Any]]:
+def _parts(events: list[OutputEvent]) -> list[dict[str, Any]]:
     """The `delta` objects of chunks. Arguments that come with their call's name are in the same one."""
     parts: list[dict[str, Any]] = []
     function: dict[str, str] | None = None
     for kind, group in groupby(events, type):
         run: list[Any] = list(group)
-        if kind is Call:
+        if kind is ToolCallStart:
             for call in run:
                 function = {"name": call.name, "arguments": ""}
                 head = {"index": call.index, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
                 parts.append({"tool_calls": [{**head, "function": function}]})
             continue
         text = "".join(event.text for event in run)
-        if kind is not Arguments:
-            parts.append({"reasoning_content" if kind is Thinking else "content": text})
+        if kind is not ArgumentsDelta:
+            parts.append({"reasoning_content" if kind is ReasoningDelta else "content": text})
         elif function:
             function["arguments"] += text
         else:

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 from msgspec import Raw
 from msgspec.json import encode
 
-from baton_runtime.api.endpoint import StreamingReply, Usage
+from baton_runtime.api.endpoint import StreamingReply, TokenUsage
 from baton_runtime.api.errors import ApiError
-from baton_runtime.api.openai.choices import Delta
+from baton_runtime.api.openai.choices import ChoiceDelta
 
 DONE = b"data: [DONE]\n\n"
 
@@ -26,21 +26,21 @@ class ChunkedReply(StreamingReply):
         self._frames: dict[int, tuple[bytes, bytes]] = {}
 
     @abstractmethod
-    def _answer(self, answer: Delta) -> dict[str, Any]:
+    def _answer(self, answer: ChoiceDelta) -> dict[str, Any]:
         """The fields of a whole choice that are the route's own."""
 
     @abstractmethod
     def _text(self, text: str) -> dict[str, Any]:
         """The same of a chunk that has only text."""
 
-    def whole(self, answers: list[Delta], usage: Usage) -> bytes:
+    def whole(self, answers: list[ChoiceDelta], usage: TokenUsage) -> bytes:
         # One at a time, since the encoder holds the interpreter.
         choices = [Raw(encode(_choice(one.index, self._answer(one), one.finish))) for one in answers]
         return encode(
             {**self._head, "object": self.whole_object, "choices": choices, "usage": usage.as_json()}
         )
 
-    def closing(self, usage: Usage) -> bytes:
+    def closing(self, usage: TokenUsage) -> bytes:
         return (self._chunk([], usage.as_json()) if self._include_usage else b"") + DONE
 
     def failure(self, error: ApiError) -> bytes:

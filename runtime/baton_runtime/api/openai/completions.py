@@ -1,15 +1,15 @@
-"""`/v1/completions`. A choice's events are pieces of its text, and its logprobs are `Scored` tokens."""
+"""The `/v1/completions` route. A choice's events are pieces of text, and its logprobs `ScoredToken`s."""
 
 from typing import Any
 
 from baton_runtime.api.detokenize import Detokenizer
-from baton_runtime.api.endpoint import Plan, Served
+from baton_runtime.api.endpoint import RequestPlan, ServedModel
 from baton_runtime.api.errors import invalid
-from baton_runtime.api.model import Model, as_batch
-from baton_runtime.api.openai.choices import Choice, Delta
+from baton_runtime.api.model import ModelFrontend, as_batch
+from baton_runtime.api.openai.choices import ChoiceDelta, RequestChoice
 from baton_runtime.api.openai.chunks import ChunkedReply
 from baton_runtime.api.openai.constraints import answer_format
-from baton_runtime.api.openai.logprobs import Scored, Speller, place_prompt
+from baton_runtime.api.openai.logprobs import LogprobFormatter, ScoredToken, locate_prompt_tokens
 from baton_runtime.api.openai.requests import CompletionRequest
 from baton_runtime.api.openai.sampling import sampling_params
 from baton_runtime.api.parsers import answer_grammar
@@ -18,7 +18,7 @@ from baton_runtime.protocol.messages import RequestOutput, SamplingParams
 MAX_ECHOED_TOKENS = 1_000_000  # over all choices; each alternative of `logprobs` counts as one more
 
 
-def plan_completion(request: CompletionRequest, served: Served) -> Plan:
+def plan_completion(request: CompletionRequest, served: ServedModel) -> RequestPlan:
     model, n = served.model, request.n or 1
     batch = as_batch(request.prompt, "prompt", n)
     special = request.add_special_tokens is not False
@@ -35,23 +35,23 @@ def plan_completion(request: CompletionRequest, served: Served) -> Plan:
         top_logprobs=request.logprobs,
         prompt_logprobs=request.logprobs if request.echo else None,
     )
-    choices: list[Choice] = []
+    choices: list[RequestChoice] = []
     for given, prompt, siblings in zip(batch, prompts, each, strict=True):
         echo = (given if isinstance(given, str) else model.decode(given)) if request.echo else None
         for params in siblings:
             choices.append(CompletionChoice(len(choices), prompt, params, request, model, echo))
-    speller = Speller(model.pieces, model.all_pieces)
-    return Plan(choices, CompletionReply(served.name, request.include_usage, speller))
+    formatter = LogprobFormatter(model.pieces, model.all_pieces)
+    return RequestPlan(choices, CompletionReply(served.name, request.include_usage, formatter))
 
 
-class CompletionChoice(Choice):
+class CompletionChoice(RequestChoice):
     def __init__(
         self,
         index: int,
         prompt: list[int],
         params: SamplingParams,
         request: CompletionRequest,
-        model: Model,
+        model: ModelFrontend,
         echo: str | None,
     ) -> None:
         super().__init__(index, prompt, params, opens_prompt=index % (request.n or 1) == 0)
@@ -66,8 +66,8 @@ class CompletionChoice(Choice):
         if echo:
             self._text.at_start = False
 
-    def read(self, output: RequestOutput) -> Delta:
-        delta = Delta(self.index, [], None if self.params.top_logprobs is None else [])
+    def read(self, output: RequestOutput) -> ChoiceDelta:
+        delta = ChoiceDelta(self.index, [], None if self.params.top_logprobs is None else [])
         if self._echo is not None:
             self._add_prompt(self._echo, output, delta)
         text = self._text
@@ -78,36 +78,38 @@ class CompletionChoice(Choice):
             # Every token that `usage` counts has one, even the stop token: evaluations go by position.
             for token, score in zip(output.tokens, output.scores or [], strict=True):
                 if not text.stopped:
-                    delta.logprobs.append(Scored(token, score, self._offset + text.characters, text.at_start))
+                    delta.logprobs.append(
+                        ScoredToken(token, score, self._offset + text.characters, text.at_start)
+                    )
                     delta.events.append(text.feed([token], False))
             if output.finish and not text.stopped:
                 delta.events.append(text.feed([], True))
         self.tokens, delta.finish = text.tokens, "stop" if text.stopped else output.finish
         return delta
 
-    def _add_prompt(self, text: str, output: RequestOutput, delta: Delta) -> None:
+    def _add_prompt(self, text: str, output: RequestOutput, delta: ChoiceDelta) -> None:
         self._echo = None
         delta.events.append(text)
         if delta.logprobs is not None:
             scores = output.prompt_scores or []
-            delta.logprobs += place_prompt(self.prompt, scores, text, self._model)
+            delta.logprobs += locate_prompt_tokens(self.prompt, scores, text, self._model)
 
 
 class CompletionReply(ChunkedReply):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, model: str, include_usage: bool, speller: Speller) -> None:
+    def __init__(self, model: str, include_usage: bool, formatter: LogprobFormatter) -> None:
         super().__init__(model, include_usage)
-        self._speller = speller
+        self._formatter = formatter
 
-    def update(self, delta: Delta) -> bytes:
+    def update(self, delta: ChoiceDelta) -> bytes:
         if delta.logprobs or delta.finish:
             return self._event(delta.index, self._answer(delta), delta.finish)
         return self._text_event(delta.index, "".join(delta.events)) if delta.events else b""
 
-    def _answer(self, answer: Delta) -> dict[str, Any]:
-        logprobs = None if answer.logprobs is None else self._speller.for_completion(answer.logprobs)
+    def _answer(self, answer: ChoiceDelta) -> dict[str, Any]:
+        logprobs = None if answer.logprobs is None else self._formatter.for_completion(answer.logprobs)
         return {"text": "".join(answer.events), "logprobs": logprobs}
 
     def _text(self, text: str) -> dict[str, Any]:

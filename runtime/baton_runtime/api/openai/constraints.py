@@ -1,48 +1,50 @@
-"""What a request's fields ask of the form of its answer."""
+"""Output constraints from OpenAI's fields: `response_format`, `tools` and `tool_choice`."""
 
 from baton_runtime.api import parsers
 from baton_runtime.api.errors import invalid
 from baton_runtime.api.openai.requests import (
+    AllowedToolsChoice,
     ChatRequest,
     GenerationRequest,
     NamedSchema,
-    NamedTool,
-    SomeTools,
+    NamedToolChoice,
 )
-from baton_runtime.api.parsers import Named, Regex, Schema, Wanted
+from baton_runtime.api.parsers import ForcedTool, OutputConstraints, RegexConstraint, SchemaConstraint
 
 
-def answer_format(request: GenerationRequest) -> Schema | Regex | None:
+def answer_format(request: GenerationRequest) -> SchemaConstraint | RegexConstraint | None:
     given = request.response_format
     named = (given and given.json_schema) or NamedSchema()
     kind, param = given.type if given else "text", "response_format.json_schema.schema"
     if named.schema and kind != "json_schema":
         raise invalid(param, f"`{param}` needs a format whose `type` is 'json_schema', not {kind!r}")
     if kind == "text":
-        return None if request.regex is None else Regex(request.regex)
+        return None if request.regex is None else RegexConstraint(request.regex)
     if request.regex is not None:
         raise invalid("regex", "`regex` and `response_format` exclude each other")
     if kind == "json_object":
-        return Schema({"type": "object"})
+        return SchemaConstraint({"type": "object"})
     if named.schema is None:
         param = param if given and given.json_schema else "response_format.json_schema"
         raise invalid(param, f"`{param}` is required", "missing_required_parameter")
-    return Schema(named.schema or {"type": "object"}, param, lenient=named.strict is False)
+    return SchemaConstraint(named.schema or {"type": "object"}, param, lenient=named.strict is False)
 
 
-def wanted_by(request: ChatRequest) -> Wanted:
+def output_constraints(request: ChatRequest) -> OutputConstraints:
     functions = [tool.function for tool in request.tools or []]
-    tools = [parsers.Tool(one.name, one.description, one.parameters, bool(one.strict)) for one in functions]
+    tools = [
+        parsers.ToolSpec(one.name, one.description, one.parameters, bool(one.strict)) for one in functions
+    ]
     choice = request.tool_choice or "auto"
-    if isinstance(choice, SomeTools):
+    if isinstance(choice, AllowedToolsChoice):
         allowed = {tool.function.name for tool in choice.allowed_tools.tools}
         if unknown := allowed - {tool.name for tool in tools}:
             message = f"`tool_choice` allows {min(unknown)[:140]!r}, which is not among `tools`"
             raise invalid("tool_choice", message)
         tools, choice = [tool for tool in tools if tool.name in allowed], choice.allowed_tools.mode
-    return Wanted(
+    return OutputConstraints(
         tools,
-        Named(choice.function.name) if isinstance(choice, NamedTool) else choice,
+        ForcedTool(choice.function.name) if isinstance(choice, NamedToolChoice) else choice,
         request.parallel_tool_calls is not False,
         answer_format(request),
     )

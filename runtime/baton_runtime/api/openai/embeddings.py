@@ -1,4 +1,4 @@
-"""`/v1/embeddings`, for decoder models that pool their last token."""
+"""The `/v1/embeddings` route, for decoder models that pool their last token."""
 
 import base64
 from typing import Annotated, ClassVar, Literal
@@ -7,17 +7,17 @@ import numpy as np
 from msgspec import Meta, Raw
 from msgspec.json import encode
 
-from baton_runtime.api.endpoint import Plan, Reply, Served, Usage
+from baton_runtime.api.endpoint import ApiReply, RequestPlan, ServedModel, TokenUsage
 from baton_runtime.api.errors import ApiError, invalid
 from baton_runtime.api.model import as_batch
-from baton_runtime.api.openai.choices import Choice, Delta
+from baton_runtime.api.openai.choices import ChoiceDelta, RequestChoice
 from baton_runtime.api.openai.requests import Prompts, WorkerRequest, is_batch
-from baton_runtime.api.openai.unsupported import EMBEDDINGS, Neutral
+from baton_runtime.api.openai.unsupported import EMBEDDINGS, UnsupportedFields
 from baton_runtime.protocol.messages import RequestOutput, SamplingParams
 
 
 class EmbeddingRequest(WorkerRequest, kw_only=True):
-    unsupported: ClassVar[Neutral] = EMBEDDINGS
+    unsupported: ClassVar[UnsupportedFields] = EMBEDDINGS
 
     input: Prompts
     encoding_format: Literal["float", "base64"] | None = None
@@ -29,7 +29,7 @@ class EmbeddingRequest(WorkerRequest, kw_only=True):
         return is_batch(self.input)
 
 
-def plan_embeddings(request: EmbeddingRequest, served: Served) -> Plan:
+def plan_embeddings(request: EmbeddingRequest, served: ServedModel) -> RequestPlan:
     model = served.model
     if model.pooling != "lasttoken":
         message = f"this model's embeddings need the pooling {model.pooling!r}; only 'lasttoken' is supported"
@@ -40,11 +40,13 @@ def plan_embeddings(request: EmbeddingRequest, served: Served) -> Plan:
         raise invalid(where, f"`{where}` is an empty text")
     special = request.add_special_tokens is not False
     prompts = model.prompts(batch, "input", max(served.context_lengths), add_special_tokens=special)
-    choices: list[Choice] = [_Input(index, ids, request) for index, ids in enumerate(prompts)]
-    return Plan(choices, _Vectors(served.name, request.encoding_format == "base64"))
+    choices: list[RequestChoice] = [
+        _EmbeddingChoice(index, ids, request) for index, ids in enumerate(prompts)
+    ]
+    return RequestPlan(choices, _EmbeddingReply(served.name, request.encoding_format == "base64"))
 
 
-class _Input(Choice):
+class _EmbeddingChoice(RequestChoice):
     """Its one event is the vector."""
 
     def __init__(self, index: int, prompt: list[int], request: EmbeddingRequest) -> None:
@@ -52,21 +54,23 @@ class _Input(Choice):
         super().__init__(index, prompt, params, opens_prompt=True)
         self._dimensions = request.dimensions
 
-    def read(self, output: RequestOutput) -> Delta:
+    def read(self, output: RequestOutput) -> ChoiceDelta:
         vector = np.frombuffer(output.embedding or b"", "<f4").astype(np.float64)
         if not len(vector) or not np.isfinite(vector).all():
             raise ApiError(502, "bad_embedding", f"a worker gave no finite embedding for input {self.index}")
         if (self._dimensions or 0) > len(vector):
             raise invalid("dimensions", f"`dimensions` is more than the {len(vector)} that this model has")
         vector = vector[: self._dimensions]
-        return Delta(self.index, [(vector / (np.linalg.norm(vector) or 1)).astype("<f4")], finish="stop")
+        return ChoiceDelta(
+            self.index, [(vector / (np.linalg.norm(vector) or 1)).astype("<f4")], finish="stop"
+        )
 
 
-class _Vectors(Reply):
+class _EmbeddingReply(ApiReply):
     def __init__(self, model: str, in_base64: bool) -> None:
         self._model, self._in_base64 = model, in_base64
 
-    def whole(self, answers: list[Delta], usage: Usage) -> bytes:
+    def whole(self, answers: list[ChoiceDelta], usage: TokenUsage) -> bytes:
         data = []
         for answer in answers:
             (vector,) = answer.events

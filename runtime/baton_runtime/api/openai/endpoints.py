@@ -1,6 +1,6 @@
 """The routes that take a body. An entry here is served, counted in the metrics and described."""
 
-from baton_runtime.api.endpoint import Endpoint
+from baton_runtime.api.endpoint import ApiEndpoint
 from baton_runtime.api.openai.chat import plan_chat
 from baton_runtime.api.openai.completions import plan_completion
 from baton_runtime.api.openai.embeddings import EmbeddingRequest, plan_embeddings
@@ -15,10 +15,10 @@ from baton_runtime.api.openai.tokenize import (
 )
 
 ENDPOINTS = {
-    "/v1/chat/completions": Endpoint("Answer a chat", ChatRequest, plan_chat),
-    "/v1/completions": Endpoint("Continue or score texts", CompletionRequest, plan_completion),
-    "/v1/responses": Endpoint("Answer a conversation of items", ResponseRequest, plan_response),
-    "/v1/embeddings": Endpoint("Embed texts", EmbeddingRequest, plan_embeddings),
-    "/tokenize": Endpoint("Turn a text or a chat into token ids", TokenizeRequest, plan_tokenize),
-    "/detokenize": Endpoint("Turn token ids into a text", DetokenizeRequest, plan_detokenize),
+    "/v1/chat/completions": ApiEndpoint("Answer a chat", ChatRequest, plan_chat),
+    "/v1/completions": ApiEndpoint("Continue or score texts", CompletionRequest, plan_completion),
+    "/v1/responses": ApiEndpoint("Answer a conversation of items", ResponseRequest, plan_response),
+    "/v1/embeddings": ApiEndpoint("Embed texts", EmbeddingRequest, plan_embeddings),
+    "/tokenize": ApiEndpoint("Turn a text or a chat into token ids", TokenizeRequest, plan_tokenize),
+    "/detokenize": ApiEndpoint("Turn token ids into a text", DetokenizeRequest, plan_detokenize),
 }

@@ -7,29 +7,29 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.json import encode
 
-from baton_runtime.api.detokenize import Pieces
-from baton_runtime.api.model import Model
-from baton_runtime.api.parsers import Content, Event
+from baton_runtime.api.detokenize import TokenPieces
+from baton_runtime.api.model import ModelFrontend
+from baton_runtime.api.parsers import ContentDelta, OutputEvent
 from baton_runtime.protocol.messages import Logprob
 
 
-class Scored(Struct, gc=False):
+class ScoredToken(Struct, gc=False):
     token: int
     score: Logprob | None  # a prompt's first token has none
     offset: int  # of the character that it is part of, in the choice's text
     opens_text: bool
 
 
-class Speller:
+class LogprobFormatter:
     """`pieces` made the text; `all_pieces` names the special tokens that it may have left out.
 
     Tokens are encoded one by one, which takes less memory and lets other threads have the interpreter.
     """
 
-    def __init__(self, pieces: Pieces, all_pieces: Pieces) -> None:
+    def __init__(self, pieces: TokenPieces, all_pieces: TokenPieces) -> None:
         self._pieces, self._all_pieces = pieces, all_pieces
 
-    def for_chat(self, tokens: list[Scored]) -> list[Raw]:
+    def for_chat(self, tokens: list[ScoredToken]) -> list[Raw]:
         def entry(token: int, logprob: float, opens_text: bool) -> dict[str, Any]:
             piece = self._pieces.opening(token) if opens_text else self._pieces[token]
             return {"token": self._name(token, opens_text), "logprob": logprob, "bytes": list(piece)}
@@ -40,7 +40,7 @@ class Speller:
 
         return [encoded(scored.token, scored.score, scored.opens_text) for scored in tokens if scored.score]
 
-    def for_completion(self, tokens: list[Scored]) -> dict[str, Any]:
+    def for_completion(self, tokens: list[ScoredToken]) -> dict[str, Any]:
         return {
             "tokens": [self._name(scored.token, scored.opens_text) for scored in tokens],
             "token_logprobs": [scored.score and scored.score.logprob for scored in tokens],
@@ -48,7 +48,7 @@ class Speller:
             "text_offset": [scored.offset for scored in tokens],
         }
 
-    def _alternatives(self, scored: Scored) -> Raw | None:
+    def _alternatives(self, scored: ScoredToken) -> Raw | None:
         """The chosen token is always among them. Of two with the same name, the likelier stays."""
         if scored.score is None:
             return None
@@ -65,27 +65,27 @@ class Speller:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-class ContentTokens:
-    """Tells the tokens of a chat's content from those of its thinking, its calls and their markers."""
+class ContentTokenFilter:
+    """Tells the tokens of a chat's content from those of its reasoning, its calls and their markers."""
 
     def __init__(self) -> None:
-        self._tokens: deque[tuple[Scored, int]] = deque()  # each with the offset of its end
+        self._tokens: deque[tuple[ScoredToken, int]] = deque()  # each with the offset of its end
         self._text, self._offset = "", 0  # what was written since the last content, and where that starts
         self._in_content = True
 
-    def add(self, scored: Scored, end: int) -> None:
+    def add(self, scored: ScoredToken, end: int) -> None:
         self._tokens.append((scored, end))
 
-    def take(self, written: str, events: list[Event], last: bool) -> list[Scored]:
+    def take(self, written: str, events: list[OutputEvent], last: bool) -> list[ScoredToken]:
         """Those that have a part in these events' content, which became certain through `written`."""
         self._text += written
         taken = []
         for event in events:
-            went_on, self._in_content = self._in_content, isinstance(event, Content)
-            if not isinstance(event, Content):
+            went_on, self._in_content = self._in_content, isinstance(event, ContentDelta)
+            if not isinstance(event, ContentDelta):
                 continue
             found = 0 if went_on and self._text.startswith(event.text) else self._text.rfind(event.text)
-            if found < 0:  # the splitter's own separator
+            if found < 0:  # the parser's own separator
                 continue
             start, self._text = self._offset + found, self._text[found + len(event.text) :]
             self._offset = start + len(event.text)
@@ -98,13 +98,15 @@ class ContentTokens:
         return taken
 
 
-def place_prompt(prompt: list[int], scores: list[Logprob], text: str, model: Model) -> list[Scored]:
+def locate_prompt_tokens(
+    prompt: list[int], scores: list[Logprob], text: str, model: ModelFrontend
+) -> list[ScoredToken]:
     """Find each token in the prompt's text, which lacks the special tokens that the tokenizer added."""
-    placed, offset, partial = [], 0, b""
+    located, offset, partial = [], 0, b""
     for token, score in zip(prompt, [None, *scores], strict=True):
-        placed.append(Scored(token, score, min(offset, len(text)), offset == 0))
+        located.append(ScoredToken(token, score, min(offset, len(text)), offset == 0))
         piece = model.all_pieces[token] if offset else model.all_pieces.opening(token)
         if model.pieces[token] or text.startswith(piece.decode(), offset):
             more, used = codecs.utf_8_decode(partial + piece, "replace", False)
             offset, partial = offset + len(more), (partial + piece)[used:]
-    return placed
+    return located

@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from baton_runtime.api.bodies import Body, Picture
-from baton_runtime.api.chat.conversation import ChatMessage, Tool, pictures_in
-from baton_runtime.api.openai.unsupported import CHATS, COMPLETIONS, Neutral
+from baton_runtime.api.bodies import ImageInput, RequestBody
+from baton_runtime.api.chat.conversation import ChatMessage, ChatTool, image_inputs_in
+from baton_runtime.api.openai.unsupported import CHATS, COMPLETIONS, UnsupportedFields
 from baton_runtime.protocol.messages import TopCount
 
 MAX_N = 128
@@ -51,7 +51,7 @@ class ResponseFormat(Struct):
     json_schema: NamedSchema | None = None
 
 
-class WorkerRequest(Body, kw_only=True):
+class WorkerRequest(RequestBody, kw_only=True):
     """One whose prompts a worker computes, and may cache."""
 
     cache_salt: Salt | None = None
@@ -103,7 +103,7 @@ class GenerationRequest(WorkerRequest, kw_only=True):
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
-    unsupported: ClassVar[Neutral] = COMPLETIONS
+    unsupported: ClassVar[UnsupportedFields] = COMPLETIONS
 
     prompt: Prompts
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
@@ -120,16 +120,16 @@ class NamedFunction(Struct):
     name: str
 
 
-class NamedTool(Struct, tag="function"):
+class NamedToolChoice(Struct, tag="function"):
     function: NamedFunction
 
 
 class AllowedTools(Struct):
     mode: Literal["auto", "required"]
-    tools: list[NamedTool]
+    tools: list[NamedToolChoice]
 
 
-class SomeTools(Struct, tag="allowed_tools"):
+class AllowedToolsChoice(Struct, tag="allowed_tools"):
     allowed_tools: AllowedTools
 
 
@@ -137,17 +137,17 @@ class ThinkingSwitch(Struct):
     type: Literal["enabled", "disabled"]
 
 
-ChatToolChoice = Literal["none", "auto", "required"] | NamedTool | SomeTools
+ChatToolChoice = Literal["none", "auto", "required"] | NamedToolChoice | AllowedToolsChoice
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
-    unsupported: ClassVar[Neutral] = CHATS
+    unsupported: ClassVar[UnsupportedFields] = CHATS
 
     messages: Annotated[list[ChatMessage], Meta(min_length=1)]
     chat_template_kwargs: dict[str, Any] | None = None
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
-    tools: list[Tool] | None = None
+    tools: list[ChatTool] | None = None
     tool_choice: ChatToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
@@ -164,5 +164,5 @@ class ChatRequest(GenerationRequest, kw_only=True):
     def is_costly(self) -> bool:
         return bool(self.chat_template_kwargs) or super().is_costly
 
-    def pictures(self) -> list[Picture]:
-        return pictures_in(self.messages)
+    def image_inputs(self) -> list[ImageInput]:
+        return image_inputs_in(self.messages)

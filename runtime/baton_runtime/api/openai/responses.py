@@ -1,31 +1,37 @@
-"""`/v1/responses`, put as a chat."""
+"""The `/v1/responses` route, which translates its request into a chat."""
 
 import re
 from typing import Literal, TypeVar
 
 from baton_runtime.api.chat.conversation import (
     ChatMessage,
+    ChatTool,
     ContentPart,
-    Function,
     FunctionCall,
-    PastCall,
-    Tool,
+    FunctionDefinition,
+    MessageToolCall,
 )
-from baton_runtime.api.endpoint import Plan, Served
+from baton_runtime.api.endpoint import RequestPlan, ServedModel
 from baton_runtime.api.errors import ApiError, invalid
 from baton_runtime.api.openai.chat import chat_choices
 from baton_runtime.api.openai.requests import (
     AllowedTools,
+    AllowedToolsChoice,
     ChatRequest,
     ChatToolChoice,
     NamedFunction,
     NamedSchema,
-    NamedTool,
+    NamedToolChoice,
     ResponseFormat,
-    SomeTools,
 )
 from baton_runtime.api.openai.responses_reply import ResponseReply
-from baton_runtime.api.openai.responses_request import LOGPROBS, FlatTool, Item, ResponseRequest, ToolChoice
+from baton_runtime.api.openai.responses_request import (
+    LOGPROBS,
+    InputItem,
+    ResponseRequest,
+    ResponseTool,
+    ResponseToolChoice,
+)
 
 T = TypeVar("T")
 
@@ -42,8 +48,8 @@ _RENAMED = {
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
 
 
-def plan_response(request: ResponseRequest, served: Served) -> Plan:
-    conversation, form = _Conversation(request, served.model.image_rules is not None), request.format
+def plan_response(request: ResponseRequest, served: ServedModel) -> RequestPlan:
+    conversation, form = _ChatFromItems(request, served.model.image_rules is not None), request.format
     chat = ChatRequest(
         messages=conversation.messages,
         tools=[_tool(tool, f"tools[{index}]") for index, tool in enumerate(request.tools or [])],
@@ -58,25 +64,27 @@ def plan_response(request: ResponseRequest, served: Served) -> Plan:
         choices = chat_choices(chat, served)
     except ApiError as error:
         raise _in_own_terms(error, conversation.origins) from None
-    return Plan(choices, ResponseReply(served.name, request, choices[0].params))
+    return RequestPlan(choices, ResponseReply(served.name, request, choices[0].params))
 
 
-class _Conversation:
+class _ChatFromItems:
     """A turn of the assistant is several items, and one message of a chat."""
 
-    def __init__(self, request: ResponseRequest, sees: bool) -> None:
-        self._sees = sees
+    def __init__(self, request: ResponseRequest, takes_images: bool) -> None:
+        self._takes_images = takes_images
         self.messages: list[ChatMessage] = []
         self.origins: dict[str, str] = {}  # from a chat's name for a field to this route's
         if request.instructions:
             self.messages.append(ChatMessage("system", request.instructions))
         given = request.input
-        for index, item in enumerate([Item(role="user", content=given)] if isinstance(given, str) else given):
+        for index, item in enumerate(
+            [InputItem(role="user", content=given)] if isinstance(given, str) else given
+        ):
             self._add(item, f"input[{index}]")
         if not self.messages:
             raise invalid("input", "`input` holds no message")
 
-    def _add(self, item: Item, where: str) -> None:
+    def _add(self, item: InputItem, where: str) -> None:
         if item.type in (None, "message") and item.role == "user" and isinstance(item.content, list):
             parts = [self._part(part, n, f"{where}.content[{n}]") for n, part in enumerate(item.content)]
             self.messages.append(ChatMessage("user", parts))
@@ -98,7 +106,7 @@ class _Conversation:
         elif item.type == "function_call":
             turn, function = self._turn(), FunctionCall(_given(item.name, f"{where}.name"), item.arguments)
             turn.tool_calls = turn.tool_calls or []
-            turn.tool_calls.append(PastCall(function, _given(item.call_id, f"{where}.call_id")))
+            turn.tool_calls.append(MessageToolCall(function, _given(item.call_id, f"{where}.call_id")))
         elif item.type == "function_call_output":
             output, call = _text(item.output, f"{where}.output"), _given(item.call_id, f"{where}.call_id")
             self.messages.append(ChatMessage("tool", output, tool_call_id=call))
@@ -109,7 +117,7 @@ class _Conversation:
 
     def _part(self, part: ContentPart, index: int, where: str) -> ContentPart:
         """Of the user's message that is about to be added."""
-        if part.type != "input_image" or not self._sees:
+        if part.type != "input_image" or not self._takes_images:
             return ContentPart("text", _text_of(part, where))
         self.origins[f"messages[{len(self.messages)}].content[{index}].image_url"] = f"{where}.image_url"
         return ContentPart("image_url", image_url=part.image_url, detail=part.detail)
@@ -138,24 +146,24 @@ def _text_of(part: ContentPart, where: str) -> str:
     return text
 
 
-def _tool(tool: FlatTool, where: str) -> Tool:
+def _tool(tool: ResponseTool, where: str) -> ChatTool:
     if tool.type != "function":
         raise _unsupported(where, tool.type, "functions")
     name = _given(tool.name, f"{where}.name")
-    return Tool("function", Function(name, tool.description, tool.parameters, tool.strict))
+    return ChatTool("function", FunctionDefinition(name, tool.description, tool.parameters, tool.strict))
 
 
-def _choice(choice: Literal["none", "auto", "required"] | ToolChoice | None) -> ChatToolChoice | None:
-    def named(one: ToolChoice, where: str) -> NamedTool:
-        return NamedTool(NamedFunction(_given(one.name, f"{where}.name")))
+def _choice(choice: Literal["none", "auto", "required"] | ResponseToolChoice | None) -> ChatToolChoice | None:
+    def named(one: ResponseToolChoice, where: str) -> NamedToolChoice:
+        return NamedToolChoice(NamedFunction(_given(one.name, f"{where}.name")))
 
-    if not isinstance(choice, ToolChoice):
+    if not isinstance(choice, ResponseToolChoice):
         return choice
     if choice.type == "function":
         return named(choice, "tool_choice")
     listed = enumerate(_given(choice.tools, "tool_choice.tools"))
     tools = [named(one, f"tool_choice.tools[{index}]") for index, one in listed]
-    return SomeTools(AllowedTools(_given(choice.mode, "tool_choice.mode"), tools))
+    return AllowedToolsChoice(AllowedTools(_given(choice.mode, "tool_choice.mode"), tools))
 
 
 def _given(value: T | None, param: str) -> T:

@@ -9,24 +9,24 @@ from msgspec import Raw
 from msgspec.json import encode
 from msgspec.structs import replace
 
-from baton_runtime.api.endpoint import StreamingReply, Usage
+from baton_runtime.api.endpoint import StreamingReply, TokenUsage
 from baton_runtime.api.errors import ApiError
-from baton_runtime.api.openai.choices import Delta
-from baton_runtime.api.openai.responses_request import Reasoning, ResponseRequest
-from baton_runtime.api.parsers import Arguments, Call, Content, Event, Thinking
+from baton_runtime.api.openai.choices import ChoiceDelta
+from baton_runtime.api.openai.responses_request import ReasoningOptions, ResponseRequest
+from baton_runtime.api.parsers import ArgumentsDelta, ContentDelta, OutputEvent, ReasoningDelta, ToolCallStart
 from baton_runtime.protocol.messages import SamplingParams
 
 # For each kind of item: the prefix of its id, and the stem of the events that carry its text.
 _KINDS = {
-    Thinking: ("rs", "response.reasoning_text"),
-    Content: ("msg", "response.output_text"),
-    Arguments: ("fc", "response.function_call_arguments"),
+    ReasoningDelta: ("rs", "response.reasoning_text"),
+    ContentDelta: ("msg", "response.output_text"),
+    ArgumentsDelta: ("fc", "response.function_call_arguments"),
 }
 
 
 @dataclass
-class _Item:
-    kind: type[Thinking | Content | Arguments]
+class _OutputItem:
+    kind: type[ReasoningDelta | ContentDelta | ArgumentsDelta]
     index: int
     name: str  # of a call's function
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -38,23 +38,23 @@ class _Item:
     def id(self) -> str:
         return f"{_KINDS[self.kind][0]}_{self.key}"
 
-    def place(self) -> dict[str, Any]:
-        place = {"item_id": self.id, "output_index": self.index}
-        return place if self.kind is Arguments else {**place, "content_index": 0}
+    def location(self) -> dict[str, Any]:
+        location = {"item_id": self.id, "output_index": self.index}
+        return location if self.kind is ArgumentsDelta else {**location, "content_index": 0}
 
     def part(self) -> dict[str, Any]:
         text = "".join(self.texts)
-        if self.kind is Thinking:
+        if self.kind is ReasoningDelta:
             return {"type": "reasoning_text", "text": text}
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": self.logprobs}
 
     def as_json(self) -> dict[str, Any]:
         head = {"id": self.id, "status": self.status}
-        if self.kind is Arguments:
+        if self.kind is ArgumentsDelta:
             call = {"call_id": f"call_{self.key[:24]}", "name": self.name, "arguments": "".join(self.texts)}
             return {**head, "type": "function_call", **call}
         content = [] if self.status == "in_progress" else [self.part()]
-        if self.kind is Thinking:
+        if self.kind is ReasoningDelta:
             return {**head, "type": "reasoning", "summary": [], "content": content}
         return {**head, "type": "message", "role": "assistant", "content": content}
 
@@ -74,7 +74,7 @@ class ResponseReply(StreamingReply):
             "tool_choice": request.tool_choice or "auto",
             "parallel_tool_calls": request.parallel_tool_calls is not False,
             "text": {"format": form},
-            "reasoning": request.reasoning or Reasoning(),
+            "reasoning": request.reasoning or ReasoningOptions(),
             "max_output_tokens": request.max_output_tokens,
             "temperature": params.temperature,
             "top_p": params.top_p,
@@ -86,11 +86,11 @@ class ResponseReply(StreamingReply):
             **dict.fromkeys(("previous_response_id", "completed_at", "error", "incomplete_details", "usage")),
         }
         self._streams = bool(request.stream)
-        self._items: list[_Item] = []
+        self._items: list[_OutputItem] = []
         self._status = "in_progress"
         self._sequence = -1
 
-    def whole(self, answers: list[Delta], usage: Usage) -> bytes:
+    def whole(self, answers: list[ChoiceDelta], usage: TokenUsage) -> bytes:
         self.update(answers[0])
         return encode(self._ended(usage))
 
@@ -98,20 +98,20 @@ class ResponseReply(StreamingReply):
         kinds = ("response.created", "response.in_progress")
         return b"".join(self._event(kind, response=self._response()) for kind in kinds)
 
-    def update(self, delta: Delta) -> bytes:
+    def update(self, delta: ChoiceDelta) -> bytes:
         logprobs, chunks = delta.logprobs or [], []
         for event in delta.events:
             chunks.append(self._add(event, logprobs))
-            logprobs = [] if isinstance(event, Content) else logprobs
+            logprobs = [] if isinstance(event, ContentDelta) else logprobs
         if delta.finish:
             self._status = "incomplete" if delta.finish == "length" else "completed"
             if not self._items:  # clients take the first item for granted
-                chunks.append(self._begin(Content))
+                chunks.append(self._begin(ContentDelta))
             self._items[-1].logprobs += logprobs
             chunks.append(self._end(self._status))
         return b"".join(chunks)
 
-    def closing(self, usage: Usage) -> bytes:
+    def closing(self, usage: TokenUsage) -> bytes:
         return self._event(f"response.{self._status}", response=self._ended(usage))
 
     def failure(self, error: ApiError) -> bytes:
@@ -125,37 +125,39 @@ class ResponseReply(StreamingReply):
             "response.failed", response=response
         )
 
-    def _add(self, event: Event, logprobs: list[Any]) -> bytes:
-        if isinstance(event, Call):
-            return self._begin(Arguments, event.name)
+    def _add(self, event: OutputEvent, logprobs: list[Any]) -> bytes:
+        if isinstance(event, ToolCallStart):
+            return self._begin(ArgumentsDelta, event.name)
         before = b"" if self._items and self._items[-1].kind is type(event) else self._begin(type(event))
         item, more = self._items[-1], {}
         item.texts.append(event.text)
-        if item.kind is Content:
+        if item.kind is ContentDelta:
             item.logprobs += logprobs
             more = {"logprobs": logprobs}
-        return before + self._event(f"{_KINDS[item.kind][1]}.delta", **item.place(), delta=event.text, **more)
+        return before + self._event(
+            f"{_KINDS[item.kind][1]}.delta", **item.location(), delta=event.text, **more
+        )
 
-    def _begin(self, kind: type[Thinking | Content | Arguments], name: str = "") -> bytes:
+    def _begin(self, kind: type[ReasoningDelta | ContentDelta | ArgumentsDelta], name: str = "") -> bytes:
         events = self._end("completed") if self._items else b""
-        self._items.append(item := _Item(kind, len(self._items), name))
+        self._items.append(item := _OutputItem(kind, len(self._items), name))
         events += self._event("response.output_item.added", output_index=item.index, item=item.as_json())
-        if kind is not Arguments:
-            events += self._event("response.content_part.added", **item.place(), part=item.part())
+        if kind is not ArgumentsDelta:
+            events += self._event("response.content_part.added", **item.location(), part=item.part())
         return events
 
     def _end(self, status: str) -> bytes:
         item = self._items[-1]
         item.status, text, done = status, "".join(item.texts), f"{_KINDS[item.kind][1]}.done"
-        if item.kind is Arguments:
-            events = self._event(done, **item.place(), name=item.name, arguments=text)
+        if item.kind is ArgumentsDelta:
+            events = self._event(done, **item.location(), name=item.name, arguments=text)
         else:
-            more = {"logprobs": item.logprobs} if item.kind is Content else {}
-            events = self._event(done, **item.place(), text=text, **more)
-            events += self._event("response.content_part.done", **item.place(), part=item.part())
+            more = {"logprobs": item.logprobs} if item.kind is ContentDelta else {}
+            events = self._event(done, **item.location(), text=text, **more)
+            events += self._event("response.content_part.done", **item.location(), part=item.part())
         return events + self._event("response.output_item.done", output_index=item.index, item=item.as_json())
 
-    def _ended(self, usage: Usage) -> dict[str, Any]:
+    def _ended(self, usage: TokenUsage) -> dict[str, Any]:
         counts = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},

@@ -4,16 +4,16 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from baton_runtime.api.bodies import Picture
-from baton_runtime.api.chat.conversation import ContentPart, pictures_among
+from baton_runtime.api.bodies import ImageInput
+from baton_runtime.api.chat.conversation import ContentPart, image_inputs_among
 from baton_runtime.api.openai.requests import Effort, Fraction, Penalty, WorkerRequest
-from baton_runtime.api.openai.unsupported import RESPONSES, Neutral
+from baton_runtime.api.openai.unsupported import RESPONSES, UnsupportedFields
 from baton_runtime.protocol.messages import TopCount
 
 LOGPROBS = "message.output_text.logprobs"
 
 
-class Item(Struct):
+class InputItem(Struct):
     """A message, a function call, its output or reasoning. A message may leave out its `type`."""
 
     type: str | None = None
@@ -26,7 +26,7 @@ class Item(Struct):
     summary: list[ContentPart] | None = None
 
 
-class FlatTool(Struct):
+class ResponseTool(Struct):
     type: str
     name: str | None = None
     description: str | None = None
@@ -34,11 +34,11 @@ class FlatTool(Struct):
     strict: bool | None = None
 
 
-class ToolChoice(Struct, omit_defaults=True):
+class ResponseToolChoice(Struct, omit_defaults=True):
     type: Literal["function", "allowed_tools"]
     name: str | None = None
     mode: Literal["auto", "required"] | None = None
-    tools: "list[ToolChoice] | None" = None
+    tools: "list[ResponseToolChoice] | None" = None
 
 
 class TextFormat(Struct, omit_defaults=True):
@@ -48,26 +48,26 @@ class TextFormat(Struct, omit_defaults=True):
     strict: bool | None = None
 
 
-class Text(Struct):
+class TextOptions(Struct):
     format: TextFormat | None = None
     verbosity: Literal["medium"] | None = None
 
 
-class Reasoning(Struct):
+class ReasoningOptions(Struct):
     effort: Effort | None = None
     summary: Literal["auto"] | None = None  # the thinking comes whole
 
 
 class ResponseRequest(WorkerRequest, kw_only=True):
-    unsupported: ClassVar[Neutral] = RESPONSES
+    unsupported: ClassVar[UnsupportedFields] = RESPONSES
 
-    input: str | Annotated[list[Item], Meta(min_length=1)]
+    input: str | Annotated[list[InputItem], Meta(min_length=1)]
     instructions: str | None = None
-    tools: list[FlatTool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
+    tools: list[ResponseTool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | ResponseToolChoice | None = None
     parallel_tool_calls: bool | None = None
-    text: Text | None = None
-    reasoning: Reasoning | None = None
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
     # The others ask for parts of items that never occur, or for reasoning, which comes as plain text.
     include: list[str] | None = None
     metadata: Annotated[dict[str, str], Meta(max_length=16)] | None = None
@@ -99,10 +99,10 @@ class ResponseRequest(WorkerRequest, kw_only=True):
     def is_costly(self) -> bool:
         return bool(self.chat_template_kwargs)
 
-    def pictures(self) -> list[Picture]:
+    def image_inputs(self) -> list[ImageInput]:
         return [
-            picture
+            image_input
             for index, item in enumerate(self.input if isinstance(self.input, list) else ())
             if item.role == "user"
-            for picture in pictures_among(item.content, "input_image", f"input[{index}].content")
+            for image_input in image_inputs_among(item.content, "input_image", f"input[{index}].content")
         ]

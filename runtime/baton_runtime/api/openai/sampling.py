@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from baton_runtime.api.endpoint import Served
+from baton_runtime.api.endpoint import ServedModel
 from baton_runtime.api.errors import invalid
-from baton_runtime.api.model import Model, too_long
+from baton_runtime.api.model import ModelFrontend, too_long
 from baton_runtime.api.openai.requests import CompletionRequest, GenerationRequest
 from baton_runtime.protocol.messages import SamplingParams
 
@@ -17,7 +17,7 @@ COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
 
 
 def sampling_params(
-    request: GenerationRequest, served: Served, prompts: list[list[int]], **fixed: Any
+    request: GenerationRequest, served: ServedModel, prompts: list[list[int]], **fixed: Any
 ) -> list[list[SamplingParams]]:
     """For each prompt, those of each of its choices. `fixed` are fields that the route itself decides."""
     shared = _shared(request, served.model, fixed)
@@ -34,7 +34,7 @@ def sampling_params(
     return each
 
 
-def _shared(request: GenerationRequest, model: Model, fixed: dict[str, Any]) -> SamplingParams:
+def _shared(request: GenerationRequest, model: ModelFrontend, fixed: dict[str, Any]) -> SamplingParams:
     def setting(name: str, otherwise: float) -> float:
         given: float | None = getattr(request, name)
         return float(model.defaults.get(name, otherwise) if given is None else given)
@@ -72,7 +72,7 @@ def _seeds(seed: int, n: int) -> list[int]:
 
 
 def _max_tokens(
-    request: GenerationRequest, model: Model, prompt_tokens: int, context_lengths: Collection[int]
+    request: GenerationRequest, model: ModelFrontend, prompt_tokens: int, context_lengths: Collection[int]
 ) -> int:
     completion = isinstance(request, CompletionRequest)
     param = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
@@ -81,9 +81,9 @@ def _max_tokens(
         fact = f"the prompt has {prompt_tokens} tokens"
         raise too_long("prompt" if completion else "messages", fact, longest)
     if given is None:
-        room = min(length for length in context_lengths if length > prompt_tokens) - prompt_tokens
-        usual: int = model.defaults.get("max_new_tokens", COMPLETION_MAX_TOKENS if completion else room)
-        return min(max(usual, request.min_tokens or 0), room)
+        remaining = min(length for length in context_lengths if length > prompt_tokens) - prompt_tokens
+        usual: int = model.defaults.get("max_new_tokens", COMPLETION_MAX_TOKENS if completion else remaining)
+        return min(max(usual, request.min_tokens or 0), remaining)
     if prompt_tokens + given > longest:
         raise too_long(param, f"the prompt has {prompt_tokens} tokens and `{param}` is {given}", longest)
     return given

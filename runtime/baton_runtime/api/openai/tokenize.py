@@ -1,19 +1,19 @@
-"""`/tokenize` and `/detokenize`, which the router answers alone."""
+"""The `/tokenize` and `/detokenize` routes, which the router answers without a worker."""
 
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 from msgspec.json import encode
 
-from baton_runtime.api.bodies import Body, Picture
-from baton_runtime.api.chat.conversation import ChatMessage, Tool, pictures_in
-from baton_runtime.api.endpoint import Plan, Reply, Served, Usage
+from baton_runtime.api.bodies import ImageInput, RequestBody
+from baton_runtime.api.chat.conversation import ChatMessage, ChatTool, image_inputs_in
+from baton_runtime.api.endpoint import ApiReply, RequestPlan, ServedModel, TokenUsage
 from baton_runtime.api.errors import invalid
-from baton_runtime.api.images.prompt import illustrate
-from baton_runtime.api.openai.chat import chat_turn
-from baton_runtime.api.openai.choices import Delta
+from baton_runtime.api.images.prompt import expand_images
+from baton_runtime.api.openai.chat import render_chat
+from baton_runtime.api.openai.choices import ChoiceDelta
 from baton_runtime.api.openai.requests import ChatRequest, ChatToolChoice, Effort, ThinkingSwitch
-from baton_runtime.api.openai.unsupported import TOKENIZE, Neutral
+from baton_runtime.api.openai.unsupported import TOKENIZE, UnsupportedFields
 
 # Or the context's length, if that is more. Clients count tokens to learn that a text does not fit.
 MAX_COUNTED_TOKENS = 250_000
@@ -22,12 +22,12 @@ MAX_COUNTED_TOKENS = 250_000
 _SHARED = ("messages", "tools", "tool_choice", "reasoning_effort", "enable_thinking", "thinking")
 
 
-class TokenizeRequest(Body, kw_only=True):
-    unsupported: ClassVar[Neutral] = TOKENIZE
+class TokenizeRequest(RequestBody, kw_only=True):
+    unsupported: ClassVar[UnsupportedFields] = TOKENIZE
 
     prompt: str | None = None
     messages: Annotated[list[ChatMessage], Meta(min_length=1)] | None = None
-    tools: list[Tool] | None = None
+    tools: list[ChatTool] | None = None
     tool_choice: ChatToolChoice | None = None
     reasoning_effort: Effort | None = None
     enable_thinking: bool | None = None
@@ -44,16 +44,16 @@ class TokenizeRequest(Body, kw_only=True):
     def is_costly(self) -> bool:
         return self.messages is not None
 
-    def pictures(self) -> list[Picture]:
-        return pictures_in(self.messages or [])
+    def image_inputs(self) -> list[ImageInput]:
+        return image_inputs_in(self.messages or [])
 
 
-class DetokenizeRequest(Body, kw_only=True):
+class DetokenizeRequest(RequestBody, kw_only=True):
     tokens: list[int]
     skip_special_tokens: bool | None = None
 
 
-def plan_tokenize(request: TokenizeRequest, served: Served) -> Plan:
+def plan_tokenize(request: TokenizeRequest, served: ServedModel) -> RequestPlan:
     model, context_length = served.model, min(served.context_lengths)
     if request.messages and request.prompt is None:
         generation = {"add_generation_prompt": request.add_generation_prompt is not False}
@@ -61,7 +61,7 @@ def plan_tokenize(request: TokenizeRequest, served: Served) -> Plan:
         chat = ChatRequest(
             chat_template_kwargs=variables, **{name: getattr(request, name) for name in _SHARED}
         )
-        param, text, special = "messages", chat_turn(chat, model).prompt, bool(request.add_special_tokens)
+        param, text, special = "messages", render_chat(chat, model).prompt, bool(request.add_special_tokens)
     elif request.prompt is not None and not request.messages:
         param, text, special = "prompt", request.prompt, request.add_special_tokens is not False
     else:
@@ -74,19 +74,21 @@ def plan_tokenize(request: TokenizeRequest, served: Served) -> Plan:
             raise invalid(param, f"`{param}` has more than {limit:,} tokens; split it", "too_many_values")
         return ids
 
-    ids, _ = illustrate(text, request.messages or [], served, limit, tokenize)
-    return Plan([], _Known({"tokens": ids, "count": len(ids), "max_model_len": context_length}))
+    ids, _ = expand_images(text, request.messages or [], served, limit, tokenize)
+    return RequestPlan(
+        [], _PrecomputedReply({"tokens": ids, "count": len(ids), "max_model_len": context_length})
+    )
 
 
-def plan_detokenize(request: DetokenizeRequest, served: Served) -> Plan:
+def plan_detokenize(request: DetokenizeRequest, served: ServedModel) -> RequestPlan:
     served.model.require_known(request.tokens, "tokens")
     text = served.model.decode(request.tokens, skip_special_tokens=bool(request.skip_special_tokens))
-    return Plan([], _Known({"prompt": text}))
+    return RequestPlan([], _PrecomputedReply({"prompt": text}))
 
 
-class _Known(Reply):
+class _PrecomputedReply(ApiReply):
     def __init__(self, value: object) -> None:
         self._body = encode(value)
 
-    def whole(self, answers: list[Delta], usage: Usage) -> bytes:
+    def whole(self, answers: list[ChoiceDelta], usage: TokenUsage) -> bytes:
         return self._body

@@ -12,18 +12,18 @@ from msgspec.json import Decoder, decode, encode
 
 from baton_runtime.api.errors import invalid
 
-Neutral: TypeAlias = Mapping[str, "tuple[object, ...] | Neutral"]
+UnsupportedFields: TypeAlias = Mapping[str, "tuple[object, ...] | UnsupportedFields"]
 
 _MAX_NEUTRAL_BYTES = 1024  # a longer value is not worth building
 _OBJECT, _ARRAY = Decoder(dict[str, Raw]), Decoder(list[Raw])
 _OPENS_OBJECT, _OPENS_OBJECTS = re.compile(rb"\{"), re.compile(rb"\[\s*\{")
 
 
-def _all(names: str, *neutral: object) -> Neutral:
+def _all(names: str, *neutral: object) -> UnsupportedFields:
     return dict.fromkeys(names.split(), neutral)
 
 
-_ANY_PROMPT: Neutral = {
+_ANY_PROMPT: UnsupportedFields = {
     **_all("truncate_prompt_tokens input_ids prompt_embeds"),
     **_all("lora_path adapter_id", "", [], [None]),
     **_all("mm_processor_kwargs media_io_kwargs images_config video_config", {}),
@@ -31,7 +31,7 @@ _ANY_PROMPT: Neutral = {
 }
 
 _GRAMMARS = "guided_json guided_regex guided_choice guided_grammar json_schema ebnf grammar structural_tag"
-_GENERATING: Neutral = {
+_GENERATING: UnsupportedFields = {
     **_ANY_PROMPT,
     # What is sampled
     **_all(_GRAMMARS),
@@ -63,20 +63,20 @@ _GENERATING: Neutral = {
 }
 
 _PATCHES = _all("max_dynamic_patch min_dynamic_patch")
-_MESSAGE: Neutral = {
+_MESSAGE: UnsupportedFields = {
     "tools": ([],),
     "task": (),
     **_all("prefix partial", False),
     "content": {"modalities": ("image",), "file_id": (), "image_url": _PATCHES},
 }
-_CHAT_PROMPT: Neutral = {
+_CHAT_PROMPT: UnsupportedFields = {
     **_PATCHES,
     **_all("chat_template task"),
     **_all("functions documents", []),
     **_all("tool_prompt guideline", ""),
     "continue_final_message": (False,),
 }
-_CHAT_SHAPED: Neutral = {
+_CHAT_BODY: UnsupportedFields = {
     "messages": _MESSAGE,
     "reasoning": ({},),
     "thinking": {"budget_tokens": (), "clear_thinking": ()},
@@ -86,7 +86,7 @@ _CHAT_SHAPED: Neutral = {
         "function": {**_all("arguments input_schema"), "defer_loading": (False,)},
     },
 }
-_ANSWERING: Neutral = {
+_ANSWERING: UnsupportedFields = {
     **_GENERATING,
     **_CHAT_PROMPT,
     **_all("audio web_search_options moderation"),
@@ -96,19 +96,19 @@ _ANSWERING: Neutral = {
     "verbosity": ("medium",),
     "add_generation_prompt": (True,),
 }
-_FORMAT: Neutral = {"response_format": _all("schema value", {})}
+_FORMAT: UnsupportedFields = {"response_format": _all("schema value", {})}
 
-COMPLETIONS: Neutral = {**_GENERATING, **_FORMAT, "suffix": ("",)}
-CHATS: Neutral = {**_ANSWERING, **_CHAT_SHAPED, **_FORMAT}
-TOKENIZE: Neutral = {**_ANY_PROMPT, **_CHAT_PROMPT, **_CHAT_SHAPED, "return_token_strs": (False,)}
-EMBEDDINGS: Neutral = {
+COMPLETIONS: UnsupportedFields = {**_GENERATING, **_FORMAT, "suffix": ("",)}
+CHATS: UnsupportedFields = {**_ANSWERING, **_CHAT_BODY, **_FORMAT}
+TOKENIZE: UnsupportedFields = {**_ANY_PROMPT, **_CHAT_PROMPT, **_CHAT_BODY, "return_token_strs": (False,)}
+EMBEDDINGS: UnsupportedFields = {
     **_ANY_PROMPT,
     **_all("embed_overrides embed_override_token_id prompt_name"),
     **_all("normalize use_activation", True),
     "embed_dtype": ("float32",),
     "endianness": ("little", "native"),
 }
-RESPONSES: Neutral = {
+RESPONSES: UnsupportedFields = {
     **_ANSWERING,
     **_all("previous_response_id previous_response conversation prompt"),
     **_all("context_management previous_input_messages", []),
@@ -154,7 +154,9 @@ _INSTEAD = {
 }
 
 
-def refuse_unsupported(fields: dict[str, Raw], table: Neutral, path: tuple[str | int, ...] = ()) -> None:
+def refuse_unsupported(
+    fields: dict[str, Raw], table: UnsupportedFields, path: tuple[str | int, ...] = ()
+) -> None:
     """Of several, the first is named. A value of the wrong type is left to the request's own decoder."""
     for name, given in fields.items():
         entry = table.get(name)
@@ -164,7 +166,7 @@ def refuse_unsupported(fields: dict[str, Raw], table: Neutral, path: tuple[str |
             _look_into(given, entry, (*path, name))
 
 
-def _look_into(given: Raw, table: Neutral, path: tuple[str | int, ...]) -> None:
+def _look_into(given: Raw, table: UnsupportedFields, path: tuple[str | int, ...]) -> None:
     if _OPENS_OBJECT.match(given):
         refuse_unsupported(_OBJECT.decode(given), table, path)
     elif _OPENS_OBJECTS.match(given):

@@ -1,41 +1,53 @@
-"""How a model writes its thinking and its tool calls, and the grammars that hold it to a format.
+"""Reasoning and tool-call parsers, and the grammars that hold a model to a format.
 
-    formats = Formats(files, tokenizer, render)      # once for a model
-    turn = formats.turn(messages, render, Wanted(tools, choice, parallel, answer))
-    turn.prompt                                      # the text to tokenize
-    turn.grammar                                     # for `SamplingParams.grammar`; None if it is free
-    turn.kept_tokens                                 # special tokens that the detokenizer must spell out
-    splitter = turn.splitter()                       # one for each choice
-    splitter.feed(text, last)                        # -> [Thinking | Content | Call | Arguments]
-    splitter.calls                                   # how many calls have begun
+    formats = ModelFormats(files, tokenizer, render)  # once for a model
+    chat = formats.render_chat(messages, render, OutputConstraints(tools, choice, parallel, answer))
+    chat.prompt                  # the text to tokenize
+    chat.grammar                 # for `SamplingParams.grammar`; None if the output is free
+    chat.kept_tokens             # special tokens that the detokenizer must spell out
+    parser = chat.make_parser()  # one for each choice
+    parser.feed(text, last)      # -> [ReasoningDelta | ContentDelta | ToolCallStart | ArgumentsDelta]
+    parser.calls                 # how many calls have begun
 
-    answer_grammar(Schema(...) or Regex(...))        # for a plain completion
+    answer_grammar(SchemaConstraint(...) or RegexConstraint(...))  # for /v1/completions
 
 `render(messages, tools)` applies the chat template, and `tools` may be None. `messages` are in OpenAI's
 shape, with text as `content` and as each call's `arguments`. Bad input raises `ApiError`. Checking a grammar
-waits for a child process, so call `turn` and `answer_grammar` from a thread when there are tools or an
-answer format. Nothing else here does any I/O.
+waits for a child process, so call `render_chat` and `answer_grammar` from a thread when there are tools or
+an answer format. Nothing else here does any I/O.
 """
 
-from baton_runtime.api.parsers.constraints import Named, Regex, Schema, Tool, Wanted
-from baton_runtime.api.parsers.events import Arguments, Call, Content, Event, Thinking
+from baton_runtime.api.parsers.constraints import (
+    ForcedTool,
+    OutputConstraints,
+    RegexConstraint,
+    SchemaConstraint,
+    ToolSpec,
+)
+from baton_runtime.api.parsers.events import (
+    ArgumentsDelta,
+    ContentDelta,
+    OutputEvent,
+    ReasoningDelta,
+    ToolCallStart,
+)
 from baton_runtime.api.parsers.grammar import answer_grammar
-from baton_runtime.api.parsers.model_formats import Formats, Turn
-from baton_runtime.api.parsers.streaming import Splitter
+from baton_runtime.api.parsers.model_formats import ModelFormats, RenderedChat
+from baton_runtime.api.parsers.streaming import StreamingParser
 
 __all__ = [
-    "Arguments",
-    "Call",
-    "Content",
-    "Event",
-    "Formats",
-    "Named",
-    "Regex",
-    "Schema",
-    "Splitter",
-    "Thinking",
-    "Tool",
-    "Turn",
-    "Wanted",
+    "ArgumentsDelta",
+    "ContentDelta",
+    "ForcedTool",
+    "ModelFormats",
+    "OutputConstraints",
+    "OutputEvent",
+    "ReasoningDelta",
+    "RegexConstraint",
+    "RenderedChat",
+    "SchemaConstraint",
+    "StreamingParser",
+    "ToolCallStart",
+    "ToolSpec",
     "answer_grammar",
 ]

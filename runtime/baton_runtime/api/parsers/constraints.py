@@ -1,4 +1,4 @@
-"""What a request asks of the form of its answer."""
+"""Output constraints: a request's tools, its tool choice, and the schema or regex of its answer."""
 
 import re
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ MAX_TOOLS = 512
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
-class Tool(Struct, frozen=True):
+class ToolSpec(Struct, frozen=True):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -30,13 +30,13 @@ class Tool(Struct, frozen=True):
         return {"type": "function", "function": function}
 
 
-class Named(Struct, frozen=True):
+class ForcedTool(Struct, frozen=True):
     """The choice of exactly one call, to this tool."""
 
     name: str
 
 
-class Schema(Struct, frozen=True):
+class SchemaConstraint(Struct, frozen=True):
     """`json_object` is the schema `{"type": "object"}`."""
 
     schema: dict[str, Any]
@@ -44,24 +44,24 @@ class Schema(Struct, frozen=True):
     lenient: bool = False  # for `strict: false`: a keyword that cannot be enforced is no error
 
 
-class Regex(Struct, frozen=True):
+class RegexConstraint(Struct, frozen=True):
     pattern: str
     param: str = "regex"
 
 
-class Wanted(Struct, frozen=True):
-    tools: Sequence[Tool] = ()
-    choice: Literal["auto", "none", "required"] | Named = "auto"
+class OutputConstraints(Struct, frozen=True):
+    tools: Sequence[ToolSpec] = ()
+    choice: Literal["auto", "none", "required"] | ForcedTool = "auto"
     parallel: bool = True
-    answer: Schema | Regex | None = None
+    answer: SchemaConstraint | RegexConstraint | None = None
 
     @property
     def must_call(self) -> bool:
         return self.choice not in ("auto", "none")
 
-    def callable_tools(self) -> dict[int, Tool]:
-        """By their place in `tools`."""
-        if isinstance(self.choice, Named):
+    def callable_tools(self) -> dict[int, ToolSpec]:
+        """By their index in `tools`."""
+        if isinstance(self.choice, ForcedTool):
             return {index: tool for index, tool in enumerate(self.tools) if tool.name == self.choice.name}
         return {} if self.choice == "none" else dict(enumerate(self.tools))
 
@@ -77,7 +77,7 @@ class Wanted(Struct, frozen=True):
             if tool.name in names:
                 raise invalid(param, f"`{param}` is {tool.name!r}, and so is an earlier tool's")
             names.add(tool.name)
-        if isinstance(self.choice, Named) and self.choice.name not in names:
+        if isinstance(self.choice, ForcedTool) and self.choice.name not in names:
             message = f"`tool_choice` names {self.choice.name[:140]!r}, which is not among `tools`"
             raise invalid("tool_choice", message)
         if self.must_call and not names:

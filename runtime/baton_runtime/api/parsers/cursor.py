@@ -1,4 +1,4 @@
-"""Reading a text that is still being written.
+"""A cursor over a text that is still being generated.
 
 A reader is a generator that yields when it needs more text. It decides nothing before it has seen enough,
 so its result cannot depend on how the text was split.
@@ -17,12 +17,12 @@ Sink = Callable[[str], object]
 SPACE = " \t\r\n"
 
 
-class Ended(Exception):
+class TextEnded(Exception):
     """The text is complete, and a reader needed more."""
 
 
-class Malformed(Exception):
-    """The text is not what the format has at this place."""
+class MalformedCall(Exception):
+    """The text is not what the format has at this position."""
 
 
 def discard(text: str) -> None:
@@ -37,7 +37,7 @@ def _finder(markers: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile(rf"({whole})|(?:{partial})\Z")
 
 
-class Cursor:
+class TextCursor:
     def __init__(self) -> None:
         self.text, self.at = "", 0
         self._ended = False
@@ -53,7 +53,7 @@ class Cursor:
         self._ended = last
 
     def mark(self) -> None:
-        """What is read from here on is read for trial, until `commit` or `rewind`."""
+        """What is read from here on is read tentatively, until `commit` or `rewind`."""
         self._mark = self.at
 
     def commit(self) -> None:
@@ -106,7 +106,7 @@ class Cursor:
         if found := (yield from self.accept(*literals)):
             return found
         ahead = self.text[self.at : self.at + max(map(len, literals))]
-        raise Ended if any(literal.startswith(ahead) for literal in literals) else Malformed
+        raise TextEnded if any(literal.startswith(ahead) for literal in literals) else MalformedCall
 
     def word(self, markers: tuple[str, ...]) -> Reading[str]:
         """Reads up to whitespace or a marker, and then the whitespace."""
@@ -138,5 +138,5 @@ class Cursor:
 
     def _wait(self) -> Reading[None]:
         if self._ended:
-            raise Ended
+            raise TextEnded
         yield

@@ -4,17 +4,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from baton_runtime.api.grammars.lark import GAP, Lark, literal
-from baton_runtime.api.parsers.constraints import TOOL_NAME, Schema
-from baton_runtime.api.parsers.cursor import Cursor, Malformed, Reading
-from baton_runtime.api.parsers.tool_format import Calls, Syntax, dumps
+from baton_runtime.api.grammars.lark import GAP, LarkBuilder, literal
+from baton_runtime.api.parsers.constraints import TOOL_NAME, SchemaConstraint
+from baton_runtime.api.parsers.cursor import MalformedCall, Reading, TextCursor
+from baton_runtime.api.parsers.tool_format import ToolCallFormat, ToolCallSink, dumps
 
 SECTION, SECTION_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 CALL, SEPARATOR, CALL_END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
 FENCE = "```"
 
 
-class DeepSeek(Syntax):
+class DeepSeekFormat(ToolCallFormat):
     """V3 and R1 write `function`, the separator, the name and a fenced block. V3.1 is not `fenced`."""
 
     openers, closers, inner = (SECTION,), (SECTION_END,), (CALL, SEPARATOR, CALL_END)
@@ -30,13 +30,13 @@ class DeepSeek(Syntax):
     def endings(self) -> tuple[str, ...]:
         return FENCE, CALL_END, SECTION_END
 
-    def read(self, cursor: Cursor, calls: Calls, bare: bool = False) -> Reading[None]:
+    def read(self, cursor: TextCursor, calls: ToolCallSink, bare: bool = False) -> Reading[None]:
         yield from cursor.skip()
         yield from cursor.accept(CALL)
         yield from cursor.skip()
         name = yield from cursor.word(self.markers)
         if not TOOL_NAME.fullmatch(name):
-            raise Malformed
+            raise MalformedCall
         yield from cursor.expect(SEPARATOR)
         yield from cursor.skip()
         if self._fenced:
@@ -59,7 +59,7 @@ class DeepSeek(Syntax):
         between = "\n" if self._fenced else ""
         return SECTION + between.join(CALL + body + CALL_END for body in bodies) + SECTION_END
 
-    def rule(self, lark: Lark, tools: dict[str, Schema], parallel: bool) -> str:
+    def rule(self, lark: LarkBuilder, tools: dict[str, SchemaConstraint], parallel: bool) -> str:
         separator, bodies = lark.marker(SEPARATOR), []
         for name, tool in tools.items():
             arguments = lark.json(tool.schema, tool.lenient)

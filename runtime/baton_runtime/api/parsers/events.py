@@ -1,28 +1,28 @@
-"""The parts of an answer, in the order in which the model writes them. No `text` is empty."""
+"""The events that a streaming parser emits, in the order of the model's text. No `text` is empty."""
 
 from msgspec import Struct
 
 
-class Thinking(Struct, frozen=True):
+class ReasoningDelta(Struct, frozen=True):
     text: str
 
 
-class Content(Struct, frozen=True):
+class ContentDelta(Struct, frozen=True):
     text: str
 
 
-class Call(Struct, frozen=True):
+class ToolCallStart(Struct, frozen=True):
     """A tool call begins. Calls are numbered from 0."""
 
     index: int
     name: str
 
 
-class Arguments(Struct, frozen=True):
+class ArgumentsDelta(Struct, frozen=True):
     """More of the JSON text of the latest call's arguments."""
 
     index: int
     text: str
 
 
-Event = Thinking | Content | Call | Arguments
+OutputEvent = ReasoningDelta | ContentDelta | ToolCallStart | ArgumentsDelta

@@ -10,20 +10,20 @@ from typing import Any
 import msgspec
 
 from baton_runtime.api.errors import invalid
-from baton_runtime.api.grammars.lark import GAP, Lark, literal
+from baton_runtime.api.grammars.lark import GAP, LarkBuilder, literal
 from baton_runtime.api.grammars.schemas import ANNOTATIONS, alternatives, detached
-from baton_runtime.api.parsers.constraints import Schema
-from baton_runtime.api.parsers.cursor import Cursor, Ended, Reading, Sink, discard
-from baton_runtime.api.parsers.tool_format import Calls, Syntax, dumps
+from baton_runtime.api.parsers.constraints import SchemaConstraint
+from baton_runtime.api.parsers.cursor import Reading, Sink, TextCursor, TextEnded, discard
+from baton_runtime.api.parsers.tool_format import ToolCallFormat, ToolCallSink, dumps
 
 CALL, CALL_END = "<tool_call>", "</tool_call>"
 KEY, KEY_END, VALUE, VALUE_END = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
 
 _TYPES = {str: "string", int: "number", float: "number", bool: "boolean", list: "array", dict: "object"}
-_PLAIN_OBJECT = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
+_SIMPLE_OBJECT = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
 
 
-class _Parameter:
+class _GlmParameter:
     """What the schema of one argument allows."""
 
     def __init__(self, schema: object, root: dict[str, Any]) -> None:
@@ -64,7 +64,7 @@ def _object_of(root: dict[str, Any]) -> dict[str, Any]:
     return choices[0] if len(choices) == 1 and isinstance(choices[0].get("properties"), dict) else {}
 
 
-def _next_marker(cursor: Cursor, closer: str, markers: tuple[str, ...]) -> Reading[str]:
+def _next_marker(cursor: TextCursor, closer: str, markers: tuple[str, ...]) -> Reading[str]:
     """Models sometimes leave out `closer`."""
     yield from cursor.skip()
     if (found := (yield from cursor.expect(closer, *markers))) != closer:
@@ -73,11 +73,11 @@ def _next_marker(cursor: Cursor, closer: str, markers: tuple[str, ...]) -> Readi
     return (yield from cursor.expect(*markers))
 
 
-class Glm(Syntax):
+class GlmFormat(ToolCallFormat):
     openers, closers, inner = (CALL,), (CALL_END,), (KEY, KEY_END, VALUE, VALUE_END)
     lead = "\n"
 
-    def read(self, cursor: Cursor, calls: Calls, bare: bool = False) -> Reading[None]:
+    def read(self, cursor: TextCursor, calls: ToolCallSink, bare: bool = False) -> Reading[None]:
         yield from cursor.skip("\n")
         name = yield from cursor.word(self.markers)
         # A word between the markers is prose, unless it names a tool or has arguments.
@@ -97,19 +97,19 @@ class Glm(Syntax):
             parts: list[str] = []
             try:
                 yield from cursor.until(self.markers, parts.append)
-            except Ended:
+            except TextEnded:
                 calls.arguments(comma + dumps("".join(parts))[:-1])
                 raise
             key = "".join(parts)
             key = key if key in properties else key.strip()
             calls.arguments(f"{comma}{dumps(key)}: ")
             yield from _next_marker(cursor, KEY_END, (VALUE,))
-            yield from self._read_value(cursor, calls, _Parameter(properties.get(key), root))
+            yield from self._read_value(cursor, calls, _GlmParameter(properties.get(key), root))
             found, comma = (yield from _next_marker(cursor, VALUE_END, (KEY, CALL, CALL_END))), ", "
         cursor.at -= len(found)
         calls.arguments("}")
 
-    def _read_value(self, cursor: Cursor, calls: Calls, parameter: _Parameter) -> Reading[None]:
+    def _read_value(self, cursor: TextCursor, calls: ToolCallSink, parameter: _GlmParameter) -> Reading[None]:
         parts: list[str] = []
         if parameter.types == {"string"} and (parameter.any_text or parameter.only_values):
             calls.arguments('"')
@@ -120,17 +120,17 @@ class Glm(Syntax):
         else:
             try:
                 yield from self._read_raw(cursor, parts.append)
-            except Ended:
+            except TextEnded:
                 calls.arguments(parameter.to_json("".join(parts)).removesuffix('"') if parts else "")
                 raise
             calls.arguments(parameter.to_json("".join(parts)))
 
-    def _read_raw(self, cursor: Cursor, sink: Sink) -> Reading[None]:
+    def _read_raw(self, cursor: TextCursor, sink: Sink) -> Reading[None]:
         if (yield from cursor.until(self.markers, sink)) == VALUE_END:
             return
         # Another marker is the value's own text only if the value is closed before the next one begins.
         with cursor.held() as start:
-            with suppress(Ended):
+            with suppress(TextEnded):
                 if (yield from cursor.until((VALUE, VALUE_END), discard)) == VALUE_END:
                     sink(cursor.text[start : cursor.at])
                     return
@@ -145,18 +145,18 @@ class Glm(Syntax):
             lines.append(CALL_END)
         return "\n".join(lines)
 
-    def rule(self, lark: Lark, tools: dict[str, Schema], parallel: bool) -> str:
+    def rule(self, lark: LarkBuilder, tools: dict[str, SchemaConstraint], parallel: bool) -> str:
         bodies = [f"{literal(name)} {GAP} {self._pairs(lark, tool)}" for name, tool in tools.items()]
         call = lark.rule(f"({' | '.join(bodies)}) {lark.marker(CALL_END)}")
         return f"{call} ({GAP} {lark.marker(CALL)} {call})*" if parallel else call
 
-    def _pairs(self, lark: Lark, tool: Schema) -> str:
+    def _pairs(self, lark: LarkBuilder, tool: SchemaConstraint) -> str:
         def pair(key: str, value: str) -> str:
             return lark.rule(f"{lark.marker(KEY)} {key} {GAP} {lark.marker(VALUE)} {value} {GAP}")
 
         schema = _object_of(tool.schema)
         properties, required = schema.get("properties", {}), schema.get("required", [])
-        if not schema or not schema.keys() <= _PLAIN_OBJECT or not properties.keys() >= set(required):
+        if not schema or not schema.keys() <= _SIMPLE_OBJECT or not properties.keys() >= set(required):
             if not tool.lenient:
                 reason = "this model's format can enforce only `properties` and `required` at the top"
                 raise invalid(tool.param, f"`{tool.param}` cannot be strict: {reason}", "invalid_schema")
@@ -168,12 +168,12 @@ class Glm(Syntax):
             if properties[key] is not False
         )
 
-    def _any_text(self, lark: Lark) -> str:
+    def _any_text(self, lark: LarkBuilder) -> str:
         return lark.text_through(self.markers, VALUE_END)
 
-    def _value(self, lark: Lark, tool: Schema, key: str) -> str:
+    def _value(self, lark: LarkBuilder, tool: SchemaConstraint, key: str) -> str:
         schema = _object_of(tool.schema)["properties"][key]
-        parameter = _Parameter(schema, tool.schema)
+        parameter = _GlmParameter(schema, tool.schema)
         if parameter.any_text or not parameter.types:
             return self._any_text(lark)
         if parameter.only_values:

@@ -1,4 +1,4 @@
-"""Tools, calls and results, put so that a chat template shows them all.
+"""Rendering of tools, tool calls and their results, so that any chat template shows them all.
 
 Templates differ in what they understand, and most pass over the rest in silence. So each is tried once on a
 small conversation, and what it loses there is given to it as text, unless it shows the whole of the
@@ -13,19 +13,19 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from baton_runtime.api.bodies import require_modest
+from baton_runtime.api.bodies import check_json_limits
 from baton_runtime.api.cancellation import stop_if_abandoned
 from baton_runtime.api.errors import ApiError
-from baton_runtime.api.parsers.constraints import Tool
-from baton_runtime.api.parsers.tool_format import Syntax, dumps
+from baton_runtime.api.parsers.constraints import ToolSpec
+from baton_runtime.api.parsers.tool_format import ToolCallFormat, dumps
 
 Message = dict[str, Any]
 Render = Callable[[list[Message], list[dict[str, Any]] | None], str]
-Quote = Callable[[Any], Any]  # keeps the control tokens in any JSON as text
+Escape = Callable[[Any], Any]  # keeps the control tokens in any JSON as text
 RESULT, RESULT_END = "<tool_response>", "</tool_response>"
 
 _QUESTION = {"role": "user", "content": "probe_question"}
-_TOOL = Tool("probe_tool", "", {"type": "object", "properties": {}})
+_TOOL = ToolSpec("probe_tool", "", {"type": "object", "properties": {}})
 _ANSWER = {"role": "assistant", "content": "probe_answer"}
 
 
@@ -33,7 +33,7 @@ def verbatim(value: Any) -> Any:
     return value
 
 
-def _rendered(render: Render, messages: list[Message], tools: Sequence[Tool]) -> str:
+def _rendered(render: Render, messages: list[Message], tools: Sequence[ToolSpec]) -> str:
     given, whole = [tool.as_given() for tool in tools], [tool.described() for tool in tools]
     if given != whole:
         with suppress(ApiError):
@@ -41,21 +41,21 @@ def _rendered(render: Render, messages: list[Message], tools: Sequence[Tool]) ->
     return render(messages, whole or None)
 
 
-def _tried(render: Render, messages: list[Message], tools: Sequence[Tool] = ()) -> str:
+def _tried(render: Render, messages: list[Message], tools: Sequence[ToolSpec] = ()) -> str:
     try:
         return _rendered(render, messages, tools)
     except ApiError:
         return ""
 
 
-class _Form(NamedTuple):
+class _CallForm(NamedTuple):
     """How a template takes an assistant's calls."""
 
     objects: bool  # or the text of their arguments
     silence: str | None  # the content beside them, when there is none
 
 
-_FORMS = [_Form(objects, silence) for silence in ("", None) for objects in (True, False)]
+_FORMS = [_CallForm(objects, silence) for silence in ("", None) for objects in (True, False)]
 
 
 def _round_trip(content: str, count: int, prefix: str = "probecal") -> list[Message]:
@@ -65,14 +65,14 @@ def _round_trip(content: str, count: int, prefix: str = "probecal") -> list[Mess
     return [_QUESTION, {"role": "assistant", "content": content, "tool_calls": calls}, *results]
 
 
-def _as_calls(message: Message, form: _Form, quote: Quote) -> Message:
+def _as_calls(message: Message, form: _CallForm, escape: Escape) -> Message:
     if not (calls := message.get("tool_calls")):
         return _without_calls(message)
     stop_if_abandoned()
     given = []
     for call in calls:
         text = call["function"]["arguments"]
-        arguments: object = quote(_parsed(text))  # escapes may have hidden a control token
+        arguments: object = escape(_parsed(text))  # escapes may have hidden a control token
         if not form.objects:
             arguments = text if _is_object(text) else dumps(arguments)
         given.append({**call, "type": "function", "function": {**call["function"], "arguments": arguments}})
@@ -85,7 +85,7 @@ def _without_calls(message: Message) -> Message:
 
 
 def _shows_all(
-    render: Render, messages: list[Message], form: _Form, tools: Sequence[Tool] = (), but: str = ""
+    render: Render, messages: list[Message], form: _CallForm, tools: Sequence[ToolSpec] = (), but: str = ""
 ) -> bool:
     """Whether every text and call appears, but for those of one role. Numbers stand in for them."""
     marks: list[str] = []
@@ -109,12 +109,12 @@ def _shows_all(
     return not garbled and set(marks) <= set(re.findall(r"probe_\d+_", text))
 
 
-class History:
-    def __init__(self, render: Render, syntax: Syntax) -> None:
-        self._syntax = syntax
+class HistoryRenderer:
+    def __init__(self, render: Render, call_format: ToolCallFormat) -> None:
+        self._call_format = call_format
         self.shows_tools = "probe_tool" in _tried(render, [_QUESTION], [_TOOL])
 
-        def form_for(*trips: list[Message]) -> _Form | None:
+        def form_for(*trips: list[Message]) -> _CallForm | None:
             fits = (all(_shows_all(render, trip, form, but="tool") for trip in trips) for form in _FORMS)
             return next(compress(_FORMS, fits), None)
 
@@ -129,18 +129,22 @@ class History:
         system = {"role": "system", "content": "probe_system"}
         self._shows_system = "probe_system" in _tried(render, [system, _QUESTION])
 
-    def prompt(self, render: Render, messages: list[Message], tools: Sequence[Tool], quote: Quote) -> str:
-        tools = [Tool(*quote([tool.name, tool.description, tool.parameters])) for tool in tools]
-        if text := self._unchanged(render, messages, tools, quote):
+    def prompt(
+        self, render: Render, messages: list[Message], tools: Sequence[ToolSpec], escape: Escape
+    ) -> str:
+        tools = [ToolSpec(*escape([tool.name, tool.description, tool.parameters])) for tool in tools]
+        if text := self._unchanged(render, messages, tools, escape):
             return text
-        messages = [self._with_calls(message, quote) for message in messages]
+        messages = [self._with_calls(message, escape) for message in messages]
         if not self._shows_results:
             messages = _results_from_user(messages, self._must_alternate)
         if tools and not self.shows_tools:
             return render(self._with_instructions(messages, tools), None)
         return _rendered(render, messages, tools)
 
-    def _unchanged(self, render: Render, messages: list[Message], tools: Sequence[Tool], quote: Quote) -> str:
+    def _unchanged(
+        self, render: Render, messages: list[Message], tools: Sequence[ToolSpec], escape: Escape
+    ) -> str:
         """The prompt, if a template that loses parts of some conversations loses none of this one."""
         form = self._narrow_form or (None if self._shows_results else self._form)
         has_calls = any(message.get("tool_calls") for message in messages)
@@ -150,23 +154,25 @@ class History:
             and (self.shows_tools or not tools)
             and _shows_all(render, messages, form, tools)
         ):
-            return _tried(render, [_as_calls(message, form, quote) for message in messages], tools)
+            return _tried(render, [_as_calls(message, form, escape) for message in messages], tools)
         return ""
 
-    def _with_calls(self, message: Message, quote: Quote) -> Message:
+    def _with_calls(self, message: Message, escape: Escape) -> Message:
         if self._form:
-            return _as_calls(message, self._form, quote)
-        plain = _without_calls(message)
+            return _as_calls(message, self._form, escape)
+        stripped = _without_calls(message)
         if not (functions := [call["function"] for call in message.get("tool_calls") or ()]):
-            return plain
+            return stripped
         stop_if_abandoned()
-        written = self._syntax.write([(one["name"], quote(_parsed(one["arguments"]))) for one in functions])
+        written = self._call_format.write(
+            [(one["name"], escape(_parsed(one["arguments"]))) for one in functions]
+        )
         content = message.get("content") or ""
-        return {**plain, "content": content + self._syntax.lead * bool(content) + written}
+        return {**stripped, "content": content + self._call_format.lead * bool(content) + written}
 
-    def _with_instructions(self, messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
+    def _with_instructions(self, messages: list[Message], tools: Sequence[ToolSpec]) -> list[Message]:
         listing = "\n".join(dumps(tool.described()["function"]) for tool in tools)
-        example = self._syntax.write([("function_name", {"parameter_name": "value"})])
+        example = self._call_format.write([("function_name", {"parameter_name": "value"})])
         text = (
             f"You can call these functions, whose parameters are given as JSON Schema:\n{listing}\n\n"
             f"When you need one, write the call in exactly this form and wait for its result:\n{example}"
@@ -185,7 +191,7 @@ def _parsed(arguments: str) -> dict[str, Any]:
     An object that breaks off is closed there. Any other text becomes the value of its one key.
     """
     with suppress(ApiError, ValueError):
-        require_modest(text := arguments.strip().encode() or b"{}")
+        check_json_limits(text := arguments.strip().encode() or b"{}")
         value = from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
         if value is None or isinstance(value, dict):
             return value or {}
@@ -194,7 +200,7 @@ def _parsed(arguments: str) -> dict[str, Any]:
 
 def _is_object(arguments: str) -> bool:
     with suppress(ApiError, ValueError):
-        require_modest(text := arguments.encode())
+        check_json_limits(text := arguments.encode())
         return isinstance(from_json(text, allow_inf_nan=False), dict)
     return False
 

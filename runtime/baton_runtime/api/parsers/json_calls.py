@@ -5,17 +5,17 @@ from typing import Any
 
 import msgspec
 
-from baton_runtime.api.grammars.lark import GAP, Lark
+from baton_runtime.api.grammars.lark import GAP, LarkBuilder
 from baton_runtime.api.grammars.schemas import embedded
-from baton_runtime.api.parsers.constraints import Schema
-from baton_runtime.api.parsers.cursor import SPACE, Cursor, Malformed, Reading, discard
-from baton_runtime.api.parsers.tool_format import Calls, Syntax, dumps
+from baton_runtime.api.parsers.constraints import SchemaConstraint
+from baton_runtime.api.parsers.cursor import SPACE, MalformedCall, Reading, TextCursor, discard
+from baton_runtime.api.parsers.tool_format import ToolCallFormat, ToolCallSink, dumps
 
 
-class JsonCalls(Syntax):
+class JsonCallFormat(ToolCallFormat):
     arguments_key = "arguments"
 
-    def read(self, cursor: Cursor, calls: Calls, bare: bool = False) -> Reading[None]:
+    def read(self, cursor: TextCursor, calls: ToolCallSink, bare: bool = False) -> Reading[None]:
         # Models mix these formats up, so each takes a list as well as objects in a row.
         yield from cursor.skip()
         listed = yield from cursor.accept("[")
@@ -27,19 +27,19 @@ class JsonCalls(Syntax):
         if listed and calls.count > before and (yield from cursor.accept("]")):
             cursor.commit()
 
-    def _read_call(self, cursor: Cursor, calls: Calls, doubtful: bool) -> Reading[None]:
+    def _read_call(self, cursor: TextCursor, calls: ToolCallSink, doubtful: bool) -> Reading[None]:
         name: str | None = None
         early: list[str] = []  # arguments that came before the name
         begun = False
         while (yield from cursor.skip(SPACE + ",")) != "}":
             key = yield from self._read_text(cursor)
             if (yield from cursor.skip()) != ":":
-                raise Malformed
+                raise MalformedCall
             cursor.at += 1
             if key == "name" and name is None:
                 name = yield from self._read_text(cursor)
                 if doubtful and name not in calls.tools:
-                    raise Malformed
+                    raise MalformedCall
             elif key in ("arguments", "parameters") and not begun and not early:
                 whole = yield from self._read_unless_object(cursor)
                 if name is not None:
@@ -51,7 +51,7 @@ class JsonCalls(Syntax):
                 else:
                     yield from self.read_json(cursor, sink)
             elif doubtful and not begun and key != "type":
-                raise Malformed
+                raise MalformedCall
             else:
                 yield from self.read_json(cursor, discard)
             if begun:
@@ -59,11 +59,11 @@ class JsonCalls(Syntax):
         cursor.at += 1
         if not begun:
             if name is None or (doubtful and not early):
-                raise Malformed
+                raise MalformedCall
             calls.begin(name)
             calls.arguments("".join(early) or "{}")
 
-    def _read_unless_object(self, cursor: Cursor) -> Reading[str]:
+    def _read_unless_object(self, cursor: TextCursor) -> Reading[str]:
         """Arguments that are written as a string or as null. Empty before an object, which stays unread."""
         if (first := (yield from cursor.skip())) == "{":
             return ""
@@ -72,20 +72,20 @@ class JsonCalls(Syntax):
         yield from cursor.expect("null")
         return "{}"
 
-    def _read_text(self, cursor: Cursor) -> Reading[str]:
+    def _read_text(self, cursor: TextCursor) -> Reading[str]:
         if (yield from cursor.skip()) != '"':
-            raise Malformed
+            raise MalformedCall
         parts: list[str] = []
         yield from self.read_json(cursor, parts.append)
         try:
             return msgspec.json.decode("".join(parts), type=str)
         except msgspec.DecodeError:
-            raise Malformed from None
+            raise MalformedCall from None
 
     def _objects(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> list[str]:
         return [dumps({"name": name, self.arguments_key: arguments}) for name, arguments in calls]
 
-    def _call(self, lark: Lark, tools: dict[str, Schema]) -> str:
+    def _call(self, lark: LarkBuilder, tools: dict[str, SchemaConstraint]) -> str:
         choices = []
         for name, tool in tools.items():
             fields = {"name": {"const": name}, self.arguments_key: embedded(tool.schema)}
@@ -94,7 +94,7 @@ class JsonCalls(Syntax):
         return lark.rule(" | ".join(choices))
 
 
-class Hermes(JsonCalls):
+class HermesFormat(JsonCallFormat):
     """Also of Qwen 2.5 and 3, and of Granite 4."""
 
     openers, closers, lead = ("<tool_call>",), ("</tool_call>",), "\n"
@@ -102,24 +102,24 @@ class Hermes(JsonCalls):
     def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
         return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in self._objects(calls))
 
-    def rule(self, lark: Lark, tools: dict[str, Schema], parallel: bool) -> str:
+    def rule(self, lark: LarkBuilder, tools: dict[str, SchemaConstraint], parallel: bool) -> str:
         call = lark.rule(f"{GAP} {self._call(lark, tools)} {GAP} {lark.marker('</tool_call>')}")
         return f"{call} ({GAP} {lark.marker('<tool_call>')} {call})*" if parallel else call
 
 
-class Llama3(JsonCalls):
+class Llama3Format(JsonCallFormat):
     openers, bare, usually_bare = ("<|python_tag|>",), "{", True
     arguments_key = "parameters"
 
     def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
         return "; ".join(self._objects(calls))
 
-    def rule(self, lark: Lark, tools: dict[str, Schema], parallel: bool) -> str:
+    def rule(self, lark: LarkBuilder, tools: dict[str, SchemaConstraint], parallel: bool) -> str:
         call = self._call(lark, tools)
         return f'{call} (";" {GAP} {call})*' if parallel else call
 
 
-class Granite(JsonCalls):
+class GraniteFormat(JsonCallFormat):
     """Granite 3. Its template asks for the first opener, and 3.1 writes the second."""
 
     openers, bare = ("<|tool_call|>", "<tool_call>"), "["
@@ -128,7 +128,7 @@ class Granite(JsonCalls):
     def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
         return f"<|tool_call|>[{', '.join(self._objects(calls))}]"
 
-    def rule(self, lark: Lark, tools: dict[str, Schema], parallel: bool) -> str:
+    def rule(self, lark: LarkBuilder, tools: dict[str, SchemaConstraint], parallel: bool) -> str:
         call = self._call(lark, tools)
         more = f'("," {GAP} {call})*' if parallel else ""
         return f'{GAP} "[" {GAP} {call} {more} {GAP} "]"'

@@ -1,4 +1,4 @@
-"""Which formats a model has, and what follows from them for one request."""
+"""Detection of a model's reasoning and tool-call formats, and their use for one chat."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,31 +8,31 @@ from tokenizers import Tokenizer
 
 from baton_runtime.api.errors import invalid
 from baton_runtime.api.parsers import deepseek, glm
-from baton_runtime.api.parsers.constraints import Wanted
-from baton_runtime.api.parsers.grammar import turn_grammar
-from baton_runtime.api.parsers.history import History, Message, Quote, Render, verbatim
-from baton_runtime.api.parsers.json_calls import Granite, Hermes, Llama3
-from baton_runtime.api.parsers.streaming import THINK, THINK_END, Splitter, Thought
-from baton_runtime.api.parsers.tool_format import Syntax
+from baton_runtime.api.parsers.constraints import OutputConstraints
+from baton_runtime.api.parsers.grammar import chat_grammar
+from baton_runtime.api.parsers.history import Escape, HistoryRenderer, Message, Render, verbatim
+from baton_runtime.api.parsers.json_calls import GraniteFormat, HermesFormat, Llama3Format
+from baton_runtime.api.parsers.streaming import THINK, THINK_END, ReasoningState, StreamingParser
+from baton_runtime.api.parsers.tool_format import ToolCallFormat
 from baton_runtime.protocol.messages import TokenizerFiles
 
-SYNTAXES: dict[str, Syntax] = {
-    "hermes": Hermes(),
-    "llama3": Llama3(),
-    "deepseekv3": deepseek.DeepSeek(fenced=True),
-    "deepseekv31": deepseek.DeepSeek(fenced=False),
-    "glm45": glm.Glm(),
-    "granite": Granite(),
+TOOL_CALL_FORMATS: dict[str, ToolCallFormat] = {
+    "hermes": HermesFormat(),
+    "llama3": Llama3Format(),
+    "deepseekv3": deepseek.DeepSeekFormat(fenced=True),
+    "deepseekv31": deepseek.DeepSeekFormat(fenced=False),
+    "glm45": glm.GlmFormat(),
+    "granite": GraniteFormat(),
 }
 
 
 @dataclass(frozen=True)
-class Turn:
+class RenderedChat:
     prompt: str
     grammar: str | None
     kept_tokens: frozenset[int]
-    splitter: Callable[[], Splitter]
-    may_think: bool
+    make_parser: Callable[[], StreamingParser]
+    may_reason: bool
 
 
 def _tool_format(template: str, added: dict[str, int]) -> str | None:
@@ -51,7 +51,7 @@ def _tool_format(template: str, added: dict[str, int]) -> str | None:
     return "granite" if added.keys() >= {"<|tool_call|>", "<|start_of_role|>"} else None
 
 
-class Formats:
+class ModelFormats:
     """A model that has no format of tool calls is taught Hermes's in its prompt."""
 
     def __init__(self, files: TokenizerFiles, tokenizer: Tokenizer, render: Render) -> None:
@@ -65,33 +65,43 @@ class Formats:
         if self.reasoning_format == "auto":
             thinks = THINK in template or THINK_END in template
             self.reasoning_format = "qwen3" if thinks else "none"
-        self._syntax = SYNTAXES[self.tool_format or "hermes"]
-        self._history = History(render, self._syntax)
-        self.markers = (*self._syntax.markers, THINK, THINK_END)  # that answers may hold
+        self._call_format = TOOL_CALL_FORMATS[self.tool_format or "hermes"]
+        self._history = HistoryRenderer(render, self._call_format)
+        self.markers = (*self._call_format.markers, THINK, THINK_END)  # that answers may hold
 
-    def turn(self, messages: list[Message], render: Render, wanted: Wanted, quote: Quote = verbatim) -> Turn:
-        wanted.check()
-        tools = wanted.callable_tools().values()
+    def render_chat(
+        self,
+        messages: list[Message],
+        render: Render,
+        constraints: OutputConstraints,
+        escape: Escape = verbatim,
+    ) -> RenderedChat:
+        constraints.check()
+        tools = constraints.callable_tools().values()
         if tools and self.tool_format is None and self._history.shows_tools:
             advice = "if it is a known one, name it in the engine option toolCallParser"
             message = f"`tools` is not supported: this model's format of calls was not recognized; {advice}"
             raise invalid("tools", message, "unsupported_parameter")
-        prompt = self._history.prompt(render, messages, wanted.tools if tools else (), quote)
-        thought = self._thought(prompt)
+        prompt = self._history.prompt(render, messages, constraints.tools if tools else (), escape)
+        reasoning_state = self._reasoning_state(prompt)
         if tools:
-            bound = wanted.must_call or not wanted.parallel or any(tool.strict for tool in tools)
+            bound = constraints.must_call or not constraints.parallel or any(tool.strict for tool in tools)
         else:
             # Its earlier calls tempt a model to make another, even when it is shown no tools.
-            bound = wanted.choice == "none" and any(message.get("tool_calls") for message in messages)
-        grammar = turn_grammar(wanted, self._syntax, thought, self._added) if bound or wanted.answer else None
-        markers = [*(self._syntax.markers if tools else ())]
-        may_think = thought in ("possible", "open")
-        markers += [THINK, THINK_END] if may_think else []
+            bound = constraints.choice == "none" and any(message.get("tool_calls") for message in messages)
+        grammar = (
+            chat_grammar(constraints, self._call_format, reasoning_state, self._added)
+            if bound or constraints.answer
+            else None
+        )
+        markers = [*(self._call_format.markers if tools else ())]
+        may_reason = reasoning_state in ("possible", "open")
+        markers += [THINK, THINK_END] if may_reason else []
         kept = self._special.intersection(self._added.get(marker) for marker in markers)
-        splitter = partial(Splitter, wanted, self._syntax, thought, bool(grammar))
-        return Turn(prompt, grammar, kept, splitter, may_think)
+        make_parser = partial(StreamingParser, constraints, self._call_format, reasoning_state, bool(grammar))
+        return RenderedChat(prompt, grammar, kept, make_parser, may_reason)
 
-    def _thought(self, prompt: str) -> Thought:
+    def _reasoning_state(self, prompt: str) -> ReasoningState:
         if self.reasoning_format == "none":
             return "never"
         end = prompt[-64:].rstrip()

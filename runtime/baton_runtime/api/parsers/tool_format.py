@@ -1,24 +1,24 @@
-"""What every format of tool calls provides: a reader, a writer and a grammar, which must agree."""
+"""The interface of a tool-call format: a reader, a writer and a grammar, which must agree."""
 
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from baton_runtime.api.grammars.lark import Lark
-from baton_runtime.api.parsers.constraints import TOOL_NAME, Schema, Tool
-from baton_runtime.api.parsers.cursor import Cursor, Ended, Malformed, Reading, Sink, discard
-from baton_runtime.api.parsers.events import Arguments, Call, Event
+from baton_runtime.api.grammars.lark import LarkBuilder
+from baton_runtime.api.parsers.constraints import TOOL_NAME, SchemaConstraint, ToolSpec
+from baton_runtime.api.parsers.cursor import MalformedCall, Reading, Sink, TextCursor, TextEnded, discard
+from baton_runtime.api.parsers.events import ArgumentsDelta, OutputEvent, ToolCallStart
 
 
 def dumps(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-class Calls:
+class ToolCallSink:
     """Where a reader puts what it finds."""
 
-    def __init__(self, tools: Sequence[Tool], cursor: Cursor, events: list[Event]) -> None:
+    def __init__(self, tools: Sequence[ToolSpec], cursor: TextCursor, events: list[OutputEvent]) -> None:
         self.tools = {tool.name: tool for tool in tools}
         self.count = 0
         self._cursor, self._events = cursor, events
@@ -26,19 +26,19 @@ class Calls:
     def begin(self, name: str) -> None:
         """From here on, what was read cannot become content."""
         if not TOOL_NAME.fullmatch(name):
-            raise Malformed
+            raise MalformedCall
         self._cursor.commit()
-        self._events.append(Call(self.count, name))
+        self._events.append(ToolCallStart(self.count, name))
         self.count += 1
 
     def arguments(self, text: str) -> None:
-        if self._events and isinstance(last := self._events[-1], Arguments):
-            self._events[-1] = Arguments(last.index, last.text + text)
+        if self._events and isinstance(last := self._events[-1], ArgumentsDelta):
+            self._events[-1] = ArgumentsDelta(last.index, last.text + text)
         elif text:
-            self._events.append(Arguments(self.count - 1, text))
+            self._events.append(ArgumentsDelta(self.count - 1, text))
 
 
-class Syntax(ABC):
+class ToolCallFormat(ABC):
     openers: tuple[str, ...]  # each begins one or more calls
     closers: tuple[str, ...] = ()  # each ends what an opener began
     inner: tuple[str, ...] = ()  # the other markers
@@ -61,7 +61,7 @@ class Syntax(ABC):
         return self.closers
 
     @abstractmethod
-    def read(self, cursor: Cursor, calls: Calls, bare: bool = False) -> Reading[None]:
+    def read(self, cursor: TextCursor, calls: ToolCallSink, bare: bool = False) -> Reading[None]:
         """With `bare`, only a declared tool makes a call. However it ends, the cursor is then rewound.
 
         So a reader marks the cursor before whatever it may pass over, and that becomes content.
@@ -72,10 +72,10 @@ class Syntax(ABC):
         """Calls, each a name and its arguments, as the model would have written them."""
 
     @abstractmethod
-    def rule(self, lark: Lark, tools: dict[str, Schema], parallel: bool) -> str:
+    def rule(self, lark: LarkBuilder, tools: dict[str, SchemaConstraint], parallel: bool) -> str:
         """The grammar of all that follows the first opener."""
 
-    def read_json(self, cursor: Cursor, sink: Sink) -> Reading[None]:
+    def read_json(self, cursor: TextCursor, sink: Sink) -> Reading[None]:
         """Passes on one JSON value as it comes. Only its strings and brackets are checked."""
         depth = 0
         if (yield from cursor.skip()) not in '"[{':
@@ -84,7 +84,7 @@ class Syntax(ABC):
         while True:
             found = yield from cursor.until(('"', "{", "}", "[", "]", "`", *self.markers), sink)
             if found not in '"{}[]':
-                raise Malformed
+                raise MalformedCall
             cursor.at += 1
             sink(found)
             if found == '"':
@@ -93,7 +93,7 @@ class Syntax(ABC):
             if depth == 0:
                 return
 
-    def _read_string(self, cursor: Cursor, sink: Sink) -> Reading[None]:
+    def _read_string(self, cursor: TextCursor, sink: Sink) -> Reading[None]:
         if (yield from _read_characters(cursor, self.markers, sink)):
             return
         # This marker is the string's own text only if the string goes on to a proper end.
@@ -103,16 +103,16 @@ class Syntax(ABC):
                 yield from _read_characters(cursor, (), discard)
                 end = cursor.at
                 proper = (yield from cursor.skip()) in ",:]}"
-            except Ended:
+            except TextEnded:
                 proper = bool(end)
             if not proper:
                 cursor.at = start
-                raise Malformed
+                raise MalformedCall
             cursor.at = end
             sink(cursor.text[start:end])
 
 
-def _read_characters(cursor: Cursor, markers: tuple[str, ...], sink: Sink) -> Reading[bool]:
+def _read_characters(cursor: TextCursor, markers: tuple[str, ...], sink: Sink) -> Reading[bool]:
     """True after a string's closing quote, and False before a marker."""
     while (found := (yield from cursor.until(('"', "\\", *markers), sink))) not in markers:
         cursor.at += 1

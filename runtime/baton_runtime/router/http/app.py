@@ -10,10 +10,10 @@ from starlette.exceptions import HTTPException
 
 from baton_runtime.api.errors import ApiError
 from baton_runtime.load import RouterReport
-from baton_runtime.router.http.handler import Completions, error_response
+from baton_runtime.router.http.handler import RequestHandler, error_response
 from baton_runtime.router.http.routes import add_api_routes, json_response
 from baton_runtime.router.http.worker_listing import describe_worker
-from baton_runtime.router.metrics import Metrics
+from baton_runtime.router.metrics import RouterMetrics
 from baton_runtime.router.workers.routing import Dispatcher, unavailable
 
 MAX_WAIT_SECONDS = 60
@@ -21,9 +21,9 @@ MAX_WAIT_SECONDS = 60
 
 def build_app(
     model_name: str,
-    completions: Completions,
+    completions: RequestHandler,
     dispatcher: Dispatcher,
-    metrics: Metrics,
+    metrics: RouterMetrics,
     leaving: Callable[[], bool],
 ) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)

@@ -1,6 +1,6 @@
-"""Clients' connections: how many there may be, how large a head, and how long the router waits for each.
+"""Limits on client connections: their number, the size of their headers, and their timeouts.
 
-uvicorn limits none of these, so `Connection` extends its protocol.
+uvicorn limits none of these, so `ClientConnection` extends its protocol.
 """
 
 import asyncio
@@ -34,17 +34,17 @@ LINGER_SECONDS = 2
 IDLE_SECONDS = 620
 
 
-class Connections:
+class ClientConnections:
     """Its clock counts its own sweeps, so a router that was itself paused blames no client."""
 
     def __init__(self) -> None:
         self.now = 0
-        self.all: set[Connection] = set()
+        self.all: set[ClientConnection] = set()
         # Each is in order of arrival. `spare` has those with no request under way.
-        self.spare: dict[Connection, None] = {}
-        self.heads: dict[Connection, None] = {}
-        self.extra: dict[Connection, None] = {}
-        self._slow: list[Connection] = []  # as of the last sweep, with the slowest last
+        self.spare: dict[ClientConnection, None] = {}
+        self.heads: dict[ClientConnection, None] = {}
+        self.extra: dict[ClientConnection, None] = {}
+        self._slow: list[ClientConnection] = []  # as of the last sweep, with the slowest last
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.limit = min(MAX_CONNECTIONS, descriptors * 3 // 4) if descriptors > 0 else MAX_CONNECTIONS
 
@@ -84,13 +84,13 @@ class _Pipelined(Exception):
     pass
 
 
-class Connection(HttpToolsProtocol):
+class ClientConnection(HttpToolsProtocol):
     """It parses one request at a time, since uvicorn would queue any number that are pipelined.
 
     If too many bytes of those wait, it closes after the answer, and the client must send them again.
     """
 
-    def __init__(self, connections: Connections, **arguments: Any) -> None:
+    def __init__(self, connections: ClientConnections, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._all = connections
         self._since = connections.now  # it fell idle, or began its head or its body

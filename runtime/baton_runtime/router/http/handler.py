@@ -10,21 +10,21 @@ from msgspec.structs import replace
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from baton_runtime.api.bodies import MAX_BODY_BYTES, Body, parse
-from baton_runtime.api.endpoint import Plan, Served
+from baton_runtime.api.bodies import MAX_BODY_BYTES, RequestBody, parse
+from baton_runtime.api.endpoint import RequestPlan, ServedModel
 from baton_runtime.api.errors import ApiError
 from baton_runtime.api.openai.endpoints import ENDPOINTS
 from baton_runtime.api.openai.requests import WorkerRequest
-from baton_runtime.router.http.image_fetch import Fetcher
-from baton_runtime.router.http.response_writer import Delivery
-from baton_runtime.router.http.write_coalescing import Pacer
-from baton_runtime.router.requests.choices import Batch
-from baton_runtime.router.requests.generation import Stranded
-from baton_runtime.router.requests.retry import Setbacks
-from baton_runtime.router.requests.stats import Record
+from baton_runtime.router.http.image_fetch import ImageFetcher
+from baton_runtime.router.http.response_writer import ResponseWriter
+from baton_runtime.router.http.write_coalescing import WriteCoalescer
+from baton_runtime.router.requests.choices import ChoiceGroup
+from baton_runtime.router.requests.generation import PoolGone
+from baton_runtime.router.requests.retry import RetryBudget
+from baton_runtime.router.requests.stats import RequestStats
 from baton_runtime.router.resources import memory_costs
-from baton_runtime.router.resources.memory_budget import Room, Share
-from baton_runtime.router.resources.thread_pool import Kind, Threads
+from baton_runtime.router.resources.memory_budget import MemoryBudget, MemoryShare
+from baton_runtime.router.resources.thread_pool import JobKind, JobThreadPool
 from baton_runtime.router.workers.routing import Admission, Dispatcher, unavailable
 
 # Below these sizes of a body, the work takes less time than handing it to a thread.
@@ -43,14 +43,16 @@ def unknown_model(asked: str, *served: str) -> ApiError:
     return ApiError(404, "model_not_found", message, param="model")
 
 
-class Completions:
+class RequestHandler:
     """The ASGI application of every route in `ENDPOINTS`."""
 
-    def __init__(self, dispatcher: Dispatcher, model_name: str, room: Room, fetcher: Fetcher | None) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, model_name: str, room: MemoryBudget, fetcher: ImageFetcher | None
+    ) -> None:
         self._dispatcher, self._model_name, self._fetcher = dispatcher, model_name, fetcher
-        self._pacer = Pacer()
+        self._pacer = WriteCoalescer()
         self._room = room
-        self._threads = Threads()
+        self._threads = JobThreadPool()
         self._answers: set[asyncio.Task[None]] = set()
 
     def cut_short(self) -> None:
@@ -59,9 +61,9 @@ class Completions:
             answer.cancel()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record: Record = scope["record"]
-        with closing(Share(self._room, scope["connection"])) as share:
-            delivery = Delivery(record, send, self._threads, share)
+        record: RequestStats = scope["record"]
+        with closing(MemoryShare(self._room, scope["connection"])) as share:
+            delivery = ResponseWriter(record, send, self._threads, share)
             try:
                 share.hold("head", memory_costs.of_head(scope))
                 body = await _read_body(scope, receive, share)
@@ -97,8 +99,10 @@ class Completions:
             answer.cancel()
             left.cancel()
 
-    async def _answer(self, body: bytes, record: Record, share: Share, delivery: Delivery) -> None:
-        setbacks = Setbacks()
+    async def _answer(
+        self, body: bytes, record: RequestStats, share: MemoryShare, delivery: ResponseWriter
+    ) -> None:
+        setbacks = RetryBudget()
         request = await self._parse(body, record, share)
         record.stream = bool(getattr(request, "stream", False))
         adapter = request.model if request.model and request.model != self._model_name else None
@@ -110,9 +114,9 @@ class Completions:
         record.held_seconds = await self._dispatcher.awake(len(body))
         salted = isinstance(request, WorkerRequest) and bool(request.salt_digest)
         while True:
-            with suppress(Stranded), closing(self._dispatcher.admit(adapter, salted)) as admission:
+            with suppress(PoolGone), closing(self._dispatcher.admit(adapter, salted)) as admission:
                 began, grammar_field = time.monotonic(), request.grammar_field
-                served = Served(adapter or self._model_name, admission.model, admission.context_lengths)
+                served = ServedModel(adapter or self._model_name, admission.model, admission.context_lengths)
                 plan = await self._plan(request, len(body), served, record, share)
                 del request  # many times the size of the body, from which it can be had again
                 share.release("request", "files")
@@ -128,8 +132,8 @@ class Completions:
         share.release("plan")
         await delivery.end(ending)
 
-    async def _parse(self, body: bytes, record: Record, share: Share) -> Body:
-        def parsed() -> tuple[Body, int]:
+    async def _parse(self, body: bytes, record: RequestStats, share: MemoryShare) -> RequestBody:
+        def parsed() -> tuple[RequestBody, int]:
             return parse(body, ENDPOINTS[record.route].body), memory_costs.of_parsed(body)
 
         if len(body) < INLINE_PARSE_BYTES:
@@ -139,15 +143,17 @@ class Completions:
         share.hold("request", size)
         return request
 
-    async def _plan(self, request: Body, size: int, served: Served, record: Record, share: Share) -> Plan:
-        kind: Kind = "grammar" if request.grammar_field else "text"
+    async def _plan(
+        self, request: RequestBody, size: int, served: ServedModel, record: RequestStats, share: MemoryShare
+    ) -> RequestPlan:
+        kind: JobKind = "grammar" if request.grammar_field else "text"
         cost, plan = memory_costs.of_planning(size), ENDPOINTS[record.route].plan
-        if (rules := served.model.image_rules) and (pictures := request.pictures()):
+        if (rules := served.model.image_rules) and (image_inputs := request.image_inputs()):
             hold = partial(share.hold, "files")
-            fetched = await self._fetcher.fetch(pictures, hold) if self._fetcher else {}
-            sent = min(size, sum(len(picture.url) for picture in pictures))
+            fetched = await self._fetcher.fetch(image_inputs, hold) if self._fetcher else {}
+            sent = min(size, sum(len(image_input.url) for image_input in image_inputs))
             hold(files := sent + sum(map(len, fetched.values())))
-            reading = partial(memory_costs.of_pictures, pictures, fetched, rules)
+            reading = partial(memory_costs.of_image_inputs, image_inputs, fetched, rules)
             fetched, decoding = await self._threads.run("text", memory_costs.of_parsing(files), reading)
             kind, cost = "images", memory_costs.of_planning(size - sent) + decoding
             served = served._replace(fetched=fetched)
@@ -162,17 +168,17 @@ class Completions:
 
     async def _generate(
         self,
-        plan: Plan,
+        plan: RequestPlan,
         admission: Admission,
-        setbacks: Setbacks,
-        record: Record,
-        delivery: Delivery,
+        setbacks: RetryBudget,
+        record: RequestStats,
+        delivery: ResponseWriter,
         grammar_field: str | None,
     ) -> bytes:
         """Returns the end of the answer unsent."""
         if not plan.choices:
             return await delivery.whole(plan, [])
-        batch = Batch(self._dispatcher, self._pacer, record, admission, plan.choices, setbacks)
+        batch = ChoiceGroup(self._dispatcher, self._pacer, record, admission, plan.choices, setbacks)
         try:
             return await (delivery.stream if record.stream else delivery.collect)(plan, batch)
         except ApiError as error:
@@ -183,7 +189,7 @@ class Completions:
             batch.close()
 
 
-async def _read_body(scope: Scope, receive: Receive, share: Share) -> bytes | None:
+async def _read_body(scope: Scope, receive: Receive, share: MemoryShare) -> bytes | None:
     """None if the client leaves first."""
     body = bytearray()
     declared = int(dict(scope["headers"]).get(b"content-length", 0))

@@ -1,4 +1,4 @@
-"""Getting the images that a request names by URL, from the hosts that the operator allows."""
+"""Download of the images that a request names by URL, from the allowed hosts only."""
 
 import asyncio
 import re
@@ -8,9 +8,9 @@ from contextlib import suppress
 import aiohttp
 from yarl import URL
 
-from baton_runtime.api.bodies import Picture
+from baton_runtime.api.bodies import ImageInput
 from baton_runtime.api.errors import ApiError, invalid
-from baton_runtime.api.images.files import MAX_FILE_BYTES, is_data_url, require_few, too_large
+from baton_runtime.api.images.files import MAX_FILE_BYTES, check_image_count, is_data_url, too_large
 from baton_runtime.options import HOST_PATTERN, ConfigurationError
 
 FETCH_SECONDS = 10  # for all of a request's images
@@ -22,17 +22,21 @@ HEADERS = {"Accept": "image/png, image/jpeg, image/webp", "Accept-Encoding": "id
 _ESCAPED = re.compile(r"([-\w.~:/?#\[\]@!$&'()*+,;=]|%[0-9A-Fa-f]{2})*", re.ASCII)
 
 
-class Fetcher:
+class ImageFetcher:
     """A host is `NAME`, for the scheme's own port, or `NAME:PORT`. The URL checked is the one used."""
 
     def __init__(self, hosts: Iterable[str]) -> None:
         self._allowed = set(map(_parse_host, hosts))
 
-    async def fetch(self, pictures: list[Picture], hold: Callable[[int], None]) -> dict[str, bytes]:
+    async def fetch(self, image_inputs: list[ImageInput], hold: Callable[[int], None]) -> dict[str, bytes]:
         """The files by their URL. `hold` is told how many bytes have come so far."""
-        param = pictures[0].param.partition("[")[0]
-        require_few(len(pictures), param)
-        remote = {picture.url: picture.param for picture in pictures if not is_data_url(picture.url)}
+        param = image_inputs[0].param.partition("[")[0]
+        check_image_count(len(image_inputs), param)
+        remote = {
+            image_input.url: image_input.param
+            for image_input in image_inputs
+            if not is_data_url(image_input.url)
+        }
         if not remote:
             return {}
         urls = {text: self._checked(text, None, where) for text, where in remote.items()}

@@ -13,9 +13,9 @@ from baton_runtime.api.errors import ApiError
 from baton_runtime.load import report_token
 from baton_runtime.router.http.handler import error_response
 from baton_runtime.router.http.routes import route_name
-from baton_runtime.router.metrics import Metrics
-from baton_runtime.router.requests.stats import Record
-from baton_runtime.router.workers.demand import Demand
+from baton_runtime.router.metrics import RouterMetrics
+from baton_runtime.router.requests.stats import RequestStats
+from baton_runtime.router.workers.demand import DemandCounters
 
 request_log = logging.getLogger("baton_runtime.requests")
 
@@ -25,12 +25,12 @@ _NO_KEY = "the API key is missing or wrong; send it as `Authorization: Bearer KE
 _NO_TOKEN = "/load takes a token derived from the service secret, not the API key"
 
 
-class Gate:
+class RequestMiddleware:
     def __init__(
         self,
         app: ASGIApp,
-        metrics: Metrics,
-        demand: Demand,
+        metrics: RouterMetrics,
+        demand: DemandCounters,
         *,
         api_key: str,
         secret: str,
@@ -38,8 +38,8 @@ class Gate:
     ) -> None:
         self._metrics, self._demand, self._leaving = metrics, demand, leaving
         self._app = app
-        self._api = _Locked(app, api_key, _NO_KEY) if api_key else app
-        self._load = _Locked(app, report_token(secret), _NO_TOKEN)
+        self._api = _BearerAuth(app, api_key, _NO_KEY) if api_key else app
+        self._load = _BearerAuth(app, report_token(secret), _NO_TOKEN)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
@@ -51,7 +51,7 @@ class Gate:
             return
         given = dict(scope["headers"]).get(b"x-request-id", b"")
         request_id = given.decode() if _SANE_ID.fullmatch(given) else uuid.uuid4().hex
-        record = scope["record"] = Record(request_id, route_name(path), on_start=self._metrics.started)
+        record = scope["record"] = RequestStats(request_id, route_name(path), on_start=self._metrics.started)
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
@@ -66,7 +66,7 @@ class Gate:
             return
         await self._serve_counted(record, scope, receive, send_with_id)
 
-    async def _serve_counted(self, record: Record, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _serve_counted(self, record: RequestStats, scope: Scope, receive: Receive, send: Send) -> None:
         """Counts a request in the same turn of the loop as its last write, so no later scrape misses it."""
         counted = False
 
@@ -97,7 +97,7 @@ class Gate:
             count()
 
 
-class _Locked:
+class _BearerAuth:
     """An application behind a bearer token."""
 
     def __init__(self, app: ASGIApp, token: str, refusal: str) -> None:

@@ -7,15 +7,15 @@ from typing import TypeVar
 
 from starlette.types import Send
 
-from baton_runtime.api.endpoint import Plan, StreamingReply, Usage
+from baton_runtime.api.endpoint import RequestPlan, StreamingReply, TokenUsage
 from baton_runtime.api.errors import ApiError, invalid
-from baton_runtime.api.openai.choices import Choice, Delta
+from baton_runtime.api.openai.choices import ChoiceDelta, RequestChoice
 from baton_runtime.protocol.messages import RequestOutput
-from baton_runtime.router.requests.choices import Batch
-from baton_runtime.router.requests.stats import Record
+from baton_runtime.router.requests.choices import ChoiceGroup
+from baton_runtime.router.requests.stats import RequestStats
 from baton_runtime.router.resources import memory_costs
-from baton_runtime.router.resources.memory_budget import Share
-from baton_runtime.router.resources.thread_pool import Threads
+from baton_runtime.router.resources.memory_budget import MemoryShare
+from baton_runtime.router.resources.thread_pool import JobThreadPool
 
 T = TypeVar("T")
 
@@ -34,22 +34,22 @@ _STREAM_HEADERS = [
 ]
 
 
-class Delivery:
+class ResponseWriter:
     """`stream`, `collect` and `whole` send all but the end of the answer, which they return for `end`."""
 
-    def __init__(self, record: Record, send: Send, threads: Threads, share: Share) -> None:
+    def __init__(self, record: RequestStats, send: Send, threads: JobThreadPool, share: MemoryShare) -> None:
         self._record, self._send, self._threads, self._share = record, send, threads, share
         self._stream: StreamingReply | None = None
         self._inline_scores = 0
 
-    async def stream(self, plan: Plan, batch: Batch) -> bytes:
+    async def stream(self, plan: RequestPlan, batch: ChoiceGroup) -> bytes:
         reply = plan.reply
         assert isinstance(reply, StreamingReply)
         # The status waits for the first token, so that any earlier failure can still be one.
         news, record, counted = await self._first_news(plan, batch), self._record, 0
         self._stream = reply
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        events, silent, ended = bytearray(reply.opening()), True, set[Choice]()
+        events, silent, ended = bytearray(reply.opening()), True, set[RequestChoice]()
         while True:
             for choice, output in news:
                 if choice in ended:
@@ -79,9 +79,9 @@ class Delivery:
                 await self._write(events, batch, news)
             news = await batch.take(eager=silent)
 
-    async def collect(self, plan: Plan, batch: Batch) -> bytes:
-        answers: dict[int, Delta] = {}
-        ended, scores, held = set[Choice](), 0, 0
+    async def collect(self, plan: RequestPlan, batch: ChoiceGroup) -> bytes:
+        answers: dict[int, ChoiceDelta] = {}
+        ended, scores, held = set[RequestChoice](), 0, 0
         news = await self._first_news(plan, batch)
         while True:
             self._share.hold("tokens", held := held + memory_costs.of_outputs(news), accepted=True)
@@ -100,7 +100,7 @@ class Delivery:
                 return await self.whole(plan, [answers[choice.index] for choice in plan.choices], held)
             news = await batch.take(eager=False)
 
-    async def whole(self, plan: Plan, answers: list[Delta], size: int = 0) -> bytes:
+    async def whole(self, plan: RequestPlan, answers: list[ChoiceDelta], size: int = 0) -> bytes:
         """`size` is the memory that the answers take."""
         heavy = len(answers) > 1 or any(answer.logprobs for answer in answers)
         body = await self._run(partial(plan.reply.whole, answers, self._usage(plan)), heavy * (4 * size + 1))
@@ -125,8 +125,10 @@ class Delivery:
         if self._stream:
             await self._send({"type": "http.response.body", "body": self._stream.failure(error)})
 
-    async def _first_news(self, plan: Plan, batch: Batch) -> list[tuple[Choice, RequestOutput]]:
-        """Images are there twice until a worker has read them, and `Batch` sends one choice's at a time."""
+    async def _first_news(
+        self, plan: RequestPlan, batch: ChoiceGroup
+    ) -> list[tuple[RequestChoice, RequestOutput]]:
+        """Images take memory twice until a worker has read them. They are sent one choice at a time."""
         self._share.hold("sent images", memory_costs.of_images(plan.choices[0]))
         news = await batch.take(eager=self._record.stream)
         if len(plan.choices) == 1:
@@ -134,14 +136,14 @@ class Delivery:
         return news
 
     def _write(
-        self, events: bytearray, batch: Batch, news: list[tuple[Choice, RequestOutput]]
+        self, events: bytearray, batch: ChoiceGroup, news: list[tuple[RequestChoice, RequestOutput]]
     ) -> Awaitable[None]:
         body = bytes(events)
         events.clear()
         return self._send_part(body) if len(body) <= SLICE_BYTES else self._write_backlog(body, batch, news)
 
     async def _write_backlog(
-        self, body: bytes, batch: Batch, news: list[tuple[Choice, RequestOutput]]
+        self, body: bytes, batch: ChoiceGroup, news: list[tuple[RequestChoice, RequestOutput]]
     ) -> None:
         """A slice ends with an event, so that an error can follow it."""
         start, taken = 0, len(body) + memory_costs.of_outputs(news)
@@ -157,7 +159,7 @@ class Delivery:
     def _send_part(self, body: bytes) -> Awaitable[None]:
         return self._send({"type": "http.response.body", "body": body, "more_body": True})
 
-    def _cost_if_heavy(self, choice: Choice, output: RequestOutput) -> int:
+    def _cost_if_heavy(self, choice: RequestChoice, output: RequestOutput) -> int:
         """Or else 0. It adds up, since hundreds of choices can have news at once."""
         self._inline_scores += _weigh(choice, len(output.scores or ()) + len(output.prompt_scores or ()))
         if self._inline_scores <= HEAVY_SCORES:
@@ -168,24 +170,24 @@ class Delivery:
     async def _run(self, work: Callable[[], T], cost: int) -> T:
         return await self._threads.run("text", cost, work, accepted=True) if cost else work()
 
-    async def _read(self, choice: Choice, output: RequestOutput, cost: int) -> Delta:
+    async def _read(self, choice: RequestChoice, output: RequestOutput, cost: int) -> ChoiceDelta:
         before = choice.tokens
         delta = await self._run(partial(choice.read, output), cost)
         self._record.completion_tokens += choice.tokens - before
         return delta
 
-    def _end_choice(self, choice: Choice, finish: str, batch: Batch) -> None:
+    def _end_choice(self, choice: RequestChoice, finish: str, batch: ChoiceGroup) -> None:
         batch.stop(choice)
         if choice.index == 0:
             self._record.first_choice_ended(finish, choice.tokens)
 
-    def _usage(self, plan: Plan) -> Usage:
+    def _usage(self, plan: RequestPlan) -> TokenUsage:
         record = self._record
         if plan.choices:
             record.last_token_at = time.monotonic()
-        thinking = sum(choice.thinking_tokens for choice in plan.choices)
-        return Usage(record.prompt_tokens, record.completion_tokens, record.cached_tokens, thinking)
+        thinking = sum(choice.reasoning_tokens for choice in plan.choices)
+        return TokenUsage(record.prompt_tokens, record.completion_tokens, record.cached_tokens, thinking)
 
 
-def _weigh(choice: Choice, scores: int) -> int:
+def _weigh(choice: RequestChoice, scores: int) -> int:
     return scores * (1 + (choice.params.top_logprobs or 0))

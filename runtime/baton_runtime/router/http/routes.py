@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from baton_runtime.api.openai.endpoints import ENDPOINTS
 from baton_runtime.api.openai.openapi import describe
-from baton_runtime.router.http.handler import Completions, unknown_model
+from baton_runtime.router.http.handler import RequestHandler, unknown_model
 from baton_runtime.router.workers.routing import Dispatcher
 
 
@@ -24,7 +24,9 @@ def json_response(value: object) -> Response:
     return Response(msgspec.json.encode(value), media_type="application/json")
 
 
-def add_api_routes(app: FastAPI, model_name: str, completions: Completions, dispatcher: Dispatcher) -> None:
+def add_api_routes(
+    app: FastAPI, model_name: str, completions: RequestHandler, dispatcher: Dispatcher
+) -> None:
     created, description = int(time.time()), describe()
 
     for path in ENDPOINTS:

@@ -1,10 +1,10 @@
 """The entries of `GET /workers`. Their keys are public, so each is spelled out here."""
 
 from baton_runtime.router.workers.remote import RemoteWorker
-from baton_runtime.router.workers.transfer_health import Proofs
+from baton_runtime.router.workers.transfer_health import TransferHealth
 
 
-def describe_worker(worker: RemoteWorker, proofs: Proofs) -> dict[str, object]:
+def describe_worker(worker: RemoteWorker, proofs: TransferHealth) -> dict[str, object]:
     info, load = worker.info, worker.load
     return {
         "role": info.role,

@@ -1,4 +1,4 @@
-"""When streams write. A write costs far more than a token, so under load each carries several."""
+"""Write coalescing. A write costs far more than a token, so under load each one carries several tokens."""
 
 import asyncio
 import time
@@ -8,7 +8,7 @@ from collections.abc import Callable
 WRITES_PER_SECOND = 20_000
 
 
-class Pacer:
+class WriteCoalescer:
     def __init__(self) -> None:
         self._due: list[Callable[[], None]] = []
         self._free_at = 0.0

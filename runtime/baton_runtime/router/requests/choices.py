@@ -3,16 +3,16 @@
 import asyncio
 from collections import deque
 
-from baton_runtime.api.openai.choices import Choice
+from baton_runtime.api.openai.choices import RequestChoice
 from baton_runtime.protocol.messages import RequestOutput
-from baton_runtime.router.http.write_coalescing import Pacer
+from baton_runtime.router.http.write_coalescing import WriteCoalescer
 from baton_runtime.router.requests.generation import Generation
-from baton_runtime.router.requests.retry import Setbacks
-from baton_runtime.router.requests.stats import Record
+from baton_runtime.router.requests.retry import RetryBudget
+from baton_runtime.router.requests.stats import RequestStats
 from baton_runtime.router.workers.routing import Admission, Dispatcher
 
 
-class Batch:
+class ChoiceGroup:
     """A request holds one place in the workers' queues, however many choices it has.
 
     The first choice runs alone up to its first token, so a request is refused whole or served whole. The
@@ -23,17 +23,17 @@ class Batch:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        pacer: Pacer,
-        record: Record,
+        pacer: WriteCoalescer,
+        record: RequestStats,
         admission: Admission,
-        choices: list[Choice],
-        setbacks: Setbacks,
+        choices: list[RequestChoice],
+        setbacks: RetryBudget,
     ) -> None:
         self._dispatcher, self._pacer, self._record, self._admission = dispatcher, pacer, record, admission
         self._choices = choices
-        self._ready: deque[Choice] = deque()
-        self._running: dict[Choice, Generation] = {}
-        self._unopened: set[Choice] = {choice for choice in choices if choice.opens_prompt}
+        self._ready: deque[RequestChoice] = deque()
+        self._running: dict[RequestChoice, Generation] = {}
+        self._unopened: set[RequestChoice] = {choice for choice in choices if choice.opens_prompt}
         self._news: dict[Generation, None] = {}
         self._failure: BaseException | None = None
         self._loop = asyncio.get_running_loop()
@@ -44,7 +44,7 @@ class Batch:
         self._launching = self._loop.create_task(self._launch_followers()) if len(choices) > 1 else None
         self._launch(choices[0], setbacks)
 
-    async def take(self, *, eager: bool) -> list[tuple[Choice, RequestOutput]]:
+    async def take(self, *, eager: bool) -> list[tuple[RequestChoice, RequestOutput]]:
         """What came since the last call, with one `RequestOutput` for each choice that has any."""
         while not self._news:
             if self._failure:
@@ -54,10 +54,10 @@ class Batch:
         news, self._news = self._news, {}
         return [(generation.choice, output) for generation in news if (output := generation.take())]
 
-    def untaken(self) -> list[tuple[Choice, RequestOutput]]:
+    def untaken(self) -> list[tuple[RequestChoice, RequestOutput]]:
         return [(generation.choice, output) for generation in self._news if (output := generation.peek())]
 
-    def stop(self, choice: Choice) -> None:
+    def stop(self, choice: RequestChoice) -> None:
         if generation := self._running.get(choice):
             generation.task.cancel()
 
@@ -67,7 +67,7 @@ class Batch:
         for generation in self._running.values():
             generation.task.cancel()
 
-    def _launch(self, choice: Choice, setbacks: Setbacks) -> None:
+    def _launch(self, choice: RequestChoice, setbacks: RetryBudget) -> None:
         generation = self._running[choice] = Generation(
             self._dispatcher,
             self._record,
@@ -82,7 +82,7 @@ class Batch:
     async def _launch_followers(self) -> None:
         while self._ready or self._unopened:
             if self._ready and (not self._running or (self._has_spare_slot() and not self._sends_images())):
-                self._launch(self._ready.popleft(), Setbacks())
+                self._launch(self._ready.popleft(), RetryBudget())
                 await asyncio.sleep(0)  # it takes its slot, and other requests have their turn
             else:
                 self._changed.clear()
@@ -98,7 +98,7 @@ class Batch:
         """Each choice's message has a copy of them, which waits in the router until a worker reads it."""
         return bool(self._choices[0].images) and not all(each.started for each in self._running.values())
 
-    def _open(self, choice: Choice) -> None:
+    def _open(self, choice: RequestChoice) -> None:
         """Its prompt is now cached, so that prompt's other choices go next."""
         self._unopened.remove(choice)
         if choice.index == 0:
@@ -121,7 +121,7 @@ class Batch:
             self._paced = True
             self._pacer.schedule(self._wake)
 
-    def _on_done(self, choice: Choice, task: asyncio.Task[None]) -> None:
+    def _on_done(self, choice: RequestChoice, task: asyncio.Task[None]) -> None:
         del self._running[choice]
         self._changed.set()
         if not task.cancelled() and (failure := task.exception()):

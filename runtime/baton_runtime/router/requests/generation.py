@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
-from baton_runtime.api.openai.choices import Choice
+from baton_runtime.api.openai.choices import RequestChoice
 from baton_runtime.load import Role
 from baton_runtime.protocol.block_hash import keyed, prefix_hashes, salted
 from baton_runtime.protocol.messages import GenerateRequest, RequestOutput
 from baton_runtime.protocol.variants import marked, variant_of
-from baton_runtime.router.requests.retry import DEATHS, Setbacks
-from baton_runtime.router.requests.stats import Record
+from baton_runtime.router.requests.retry import DEATHS, RetryBudget
+from baton_runtime.router.requests.stats import RequestStats
 from baton_runtime.router.workers.remote import RemoteWorker
 from baton_runtime.router.workers.routing import Admission, Dispatcher, Route, unavailable
 
@@ -32,7 +32,7 @@ NOTICE_SECONDS = 0.1
 _LOGGED = ("handoff", "prefill_lost", "mismatch", "non_finite")
 
 
-class Stranded(Exception):
+class PoolGone(Exception):
     """Only workers of another fingerprint are left for a choice, and its request can still start afresh."""
 
 
@@ -48,10 +48,10 @@ class Generation:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        record: Record,
+        record: RequestStats,
         admission: Admission,
-        choice: Choice,
-        setbacks: Setbacks,
+        choice: RequestChoice,
+        setbacks: RetryBudget,
         on_news: Callable[["Generation", bool], None],
         *,
         follower: bool,
@@ -205,7 +205,7 @@ class Generation:
             if pools and fingerprint not in pools and not generated:
                 if self._follower and self._record.stream:  # what was streamed cannot start afresh
                     raise unavailable("the model was replaced before all of the choices had begun")
-                raise Stranded
+                raise PoolGone
             if not pools and dispatcher.can_wake() and time.monotonic() < wake_by:
                 self._waiting_since = time.monotonic()
             await dispatcher.wait_for_worker(MAX_BACKOFF_SECONDS)

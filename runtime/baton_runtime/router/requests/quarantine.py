@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from baton_runtime.router.workers.registry import Registry
+from baton_runtime.router.workers.registry import WorkerRegistry
 from baton_runtime.router.workers.remote import RemoteWorker
 
 # Workers often go together, as with their node. A request that waits this out is in only one of the deaths.
@@ -20,7 +20,7 @@ class Quarantine:
     So a further death shows which request is to blame, and costs the pool only a worker that it can spare.
     """
 
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: WorkerRegistry) -> None:
         self.occupied: set[RemoteWorker] = set()
         self._registry = registry
         self._died_at = 0.0  # when a worker last died with a request

@@ -36,7 +36,7 @@ class _Death(NamedTuple):
     alone: bool  # the worker had no other request
 
 
-class Setbacks:
+class RetryBudget:
     """What has gone wrong for one request. A cause is a `Failure`'s code, or `decode_lost`."""
 
     def __init__(self) -> None:

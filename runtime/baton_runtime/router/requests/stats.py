@@ -7,12 +7,12 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from baton_runtime.api.openai.choices import Choice
+from baton_runtime.api.openai.choices import RequestChoice
 from baton_runtime.protocol.messages import FirstTokenStats
 
 
 @dataclass(slots=True)
-class Record:
+class RequestStats:
     request_id: str
     route: str
     arrived_at: float = field(default_factory=time.monotonic)
@@ -35,9 +35,9 @@ class Record:
     first_token_at: float | None = None
     last_token_at: float | None = None
     tpot: float | None = None  # of the first choice
-    on_start: Callable[["Record", FirstTokenStats, int], None] | None = None
+    on_start: Callable[["RequestStats", FirstTokenStats, int], None] | None = None
 
-    def planned(self, choices: list[Choice], began: float) -> None:
+    def planned(self, choices: list[RequestChoice], began: float) -> None:
         self.choices, self.tokenized_at = len(choices), time.monotonic()
         self.prompt_tokens = sum(len(choice.prompt) for choice in choices if choice.opens_prompt)
         self.cached_tokens = self.completion_tokens = 0  # of a start on another pool

@@ -1,4 +1,4 @@
-"""Makes glibc give freed memory back, so that one large request does not raise the router's for good."""
+"""glibc settings that return freed memory, so that one large request does not grow the router for good."""
 
 import ctypes
 from contextlib import suppress

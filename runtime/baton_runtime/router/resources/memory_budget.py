@@ -1,4 +1,4 @@
-"""The memory that a router gives to the requests under way: their bodies, prompts, images and answers."""
+"""The router's memory budget for the requests under way: their bodies, prompts, images and answers."""
 
 from typing import Protocol
 
@@ -16,7 +16,7 @@ LARGE_UPLOAD_BYTES, MAX_UPLOADING_BYTES = 1 << 20, 128 << 20
 SLOW_SECONDS = 2
 
 
-class Client(Protocol):
+class EvictableClient(Protocol):
     @property
     def awaited_seconds(self) -> float:
         """For how long it has been sending its body, or behind in reading its answer. Otherwise 0."""
@@ -25,16 +25,16 @@ class Client(Protocol):
         """End its request and its connection. It is told why if no answer has begun."""
 
 
-class Room:
+class MemoryBudget:
     """When it is full, slow clients go before anyone is refused: first who has held the most for longest."""
 
     def __init__(self, size: int = DEFAULT_BYTES) -> None:
         self.size, self.held = size, 0
-        self.shares: set[Share] = set()
+        self.shares: set[MemoryShare] = set()
         self._uploaded = 0  # bytes, by all so far
-        self._uploads: dict[Share, int] = {}  # the large ones, by that count at their last bytes
+        self._uploads: dict[MemoryShare, int] = {}  # the large ones, by that count at their last bytes
 
-    def make_way(self, share: "Share", more: int, accepted: bool) -> None:
+    def make_way(self, share: "MemoryShare", more: int, accepted: bool) -> None:
         needed = share.held + more
         limit = self.size * (1 if accepted else LARGE_PART if needed > LARGE_BYTES else SMALL_PART)
         if self.held + more <= limit:
@@ -52,7 +52,7 @@ class Room:
         if not accepted or needed > ASSURED_BYTES:
             raise overloaded("this router's memory is full of other requests")
 
-    def count_upload(self, share: "Share", more: int, unfinished: int) -> None:
+    def count_upload(self, share: "MemoryShare", more: int, unfinished: int) -> None:
         """One has stalled if the others have sent half of the limit since its last bytes."""
         self._uploaded += more
         self.end_upload(share)
@@ -65,14 +65,14 @@ class Room:
                 break
             quietest.evict(f"more than {MAX_UPLOADING_BYTES >> 20} MiB were being uploaded, and this stalled")
 
-    def end_upload(self, share: "Share") -> None:
+    def end_upload(self, share: "MemoryShare") -> None:
         self._uploads.pop(share, None)
 
 
-class Share:
+class MemoryShare:
     """One request's part of the room. Each of its uses has a name, and a size that replaces the last."""
 
-    def __init__(self, room: Room, client: Client) -> None:
+    def __init__(self, room: MemoryBudget, client: EvictableClient) -> None:
         self.client, self.held = client, 0
         self._room = room
         self._uses: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""The bytes of memory that the parts of a request take, as CPython stores them."""
+"""Estimates of the memory that the parts of a request take in CPython, in bytes."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -7,10 +7,10 @@ from operator import itemgetter
 
 from starlette.types import Scope
 
-from baton_runtime.api.bodies import MAX_CONTAINERS, MAX_VALUES, Picture
-from baton_runtime.api.endpoint import Plan
+from baton_runtime.api.bodies import MAX_CONTAINERS, MAX_VALUES, ImageInput
+from baton_runtime.api.endpoint import RequestPlan
 from baton_runtime.api.images import files, scaling
-from baton_runtime.api.openai.choices import Choice
+from baton_runtime.api.openai.choices import RequestChoice
 from baton_runtime.protocol.images import ImageRules
 from baton_runtime.protocol.messages import RequestOutput
 
@@ -45,22 +45,22 @@ def of_planning(size: int) -> int:
     return 64 * size
 
 
-def of_pictures(
-    pictures: list[Picture], fetched: Mapping[str, bytes], rules: ImageRules
+def of_image_inputs(
+    image_inputs: list[ImageInput], fetched: Mapping[str, bytes], rules: ImageRules
 ) -> tuple[dict[str, bytes], int]:
     """Their files by URL, and what it takes to decode and scale them, which only their headers tell."""
-    files.require_few(len(pictures), pictures[0].param.partition("[")[0])
+    files.check_image_count(len(image_inputs), image_inputs[0].param.partition("[")[0])
     sources, most, scaled = dict(fetched), 0, 0
-    for picture in pictures:
-        source = sources[picture.url] = files.read_url(picture.url, picture.param, sources)
-        size, decoding = files.inspect(source, picture.param)
-        layout = scaling.lay_out(size, rules, picture.low_detail)
+    for image_input in image_inputs:
+        source = sources[image_input.url] = files.read_url(image_input.url, image_input.param, sources)
+        size, decoding = files.inspect(source, image_input.param)
+        layout = scaling.lay_out(size, rules, image_input.low_detail)
         most = max(most, decoding, scaling.peak_bytes(size, layout))
         scaled += 3 * layout.tokens(rules.cell) * rules.cell**2
     return sources, most + scaled
 
 
-def compacted(plan: Plan, vocab_size: int) -> Plan:
+def compacted(plan: RequestPlan, vocab_size: int) -> RequestPlan:
     """Its long prompts then share one object for each token id, and take a fifth of the memory."""
     for choice in plan.choices:
         if choice.opens_prompt and len(choice.prompt) > SHORT_PROMPT:
@@ -74,7 +74,7 @@ def _ids(vocab_size: int) -> list[int]:
     return list(range(vocab_size))
 
 
-def of_plan(plan: Plan) -> int:
+def of_plan(plan: RequestPlan) -> int:
     size = 0
     for choice in plan.choices:
         size += CHOICE + CHOICE_TOKEN * len(choice.prompt)
@@ -86,11 +86,11 @@ def of_plan(plan: Plan) -> int:
     return size
 
 
-def of_images(choice: Choice) -> int:
+def of_images(choice: RequestChoice) -> int:
     return sum(len(image.pixels) for image in choice.images)
 
 
-def of_outputs(outputs: Iterable[tuple[Choice, RequestOutput]]) -> int:
+def of_outputs(outputs: Iterable[tuple[RequestChoice, RequestOutput]]) -> int:
     """Once they are read into an answer."""
     size = 0
     for choice, output in outputs:

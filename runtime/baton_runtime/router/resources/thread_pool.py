@@ -1,4 +1,4 @@
-"""Work that would pause every stream if it ran on the event loop, and the order in which it gets a thread."""
+"""A thread pool, with queues by cost, for work that would pause every stream on the event loop."""
 
 import asyncio
 import contextvars
@@ -17,10 +17,10 @@ from baton_runtime.router.resources.allocator import trim
 from baton_runtime.router.workers.routing import overloaded
 
 T = TypeVar("T")
-Kind = Literal["text", "grammar", "images"]
+JobKind = Literal["text", "grammar", "images"]
 
 # A job's cost is the memory that it may need while it runs, which is also a guide to its time.
-SMALL_COST: dict[Kind, int] = {"text": 1 << 20, "grammar": 1 << 20, "images": 16 << 20}
+SMALL_COST: dict[JobKind, int] = {"text": 1 << 20, "grammar": 1 << 20, "images": 16 << 20}
 MEDIUM_COST = 96 << 20
 MEDIUM_COST_TOGETHER = 224 << 20  # so two of the largest leave room for a prompt of 100,000 tokens
 SMALL_THREADS, MEDIUM_THREADS = 2, 3  # of each kind. Large jobs of all kinds share one.
@@ -31,7 +31,7 @@ TRIM_COST = 32 << 20
 
 
 @dataclass(eq=False)
-class _Job:
+class _ThreadJob:
     cost: int
     due: float
     work: Callable[[], Any]
@@ -40,23 +40,23 @@ class _Job:
 
 
 @dataclass(eq=False)
-class _Lane:
+class _JobQueue:
     free: int  # threads
-    waiting: list[_Job] = field(default_factory=list)
+    waiting: list[_ThreadJob] = field(default_factory=list)
 
 
-class Threads:
+class JobThreadPool:
     """A job waits only for those of its own size, and, unless it is large, of its own kind."""
 
     def __init__(self) -> None:
-        self._small = {kind: _Lane(SMALL_THREADS) for kind in get_args(Kind)}
-        self._medium = {kind: _Lane(MEDIUM_THREADS) for kind in get_args(Kind)}
-        self._large = _Lane(1)
+        self._small = {kind: _JobQueue(SMALL_THREADS) for kind in get_args(JobKind)}
+        self._medium = {kind: _JobQueue(MEDIUM_THREADS) for kind in get_args(JobKind)}
+        self._large = _JobQueue(1)
         self._lanes = [*self._small.values(), *self._medium.values(), self._large]
         self._medium_cost = 0
         self._executor = ThreadPoolExecutor(sum(lane.free for lane in self._lanes), "job")
 
-    async def run(self, kind: Kind, cost: int, work: Callable[[], T], *, accepted: bool = False) -> T:
+    async def run(self, kind: JobKind, cost: int, work: Callable[[], T], *, accepted: bool = False) -> T:
         """Cancelling this takes the job out of its queue, or tells it to stop.
 
         It is refused if it has waited too long, unless its request was `accepted` by a worker.
@@ -64,7 +64,7 @@ class Threads:
         loop, context, left = asyncio.get_running_loop(), contextvars.copy_context(), Event()
         context.run(client_left.set, left)
         result: asyncio.Future[T] = loop.create_future()
-        job = _Job(cost, time.monotonic() + cost / COST_PER_SECOND, partial(context.run, work), result)
+        job = _ThreadJob(cost, time.monotonic() + cost / COST_PER_SECOND, partial(context.run, work), result)
         lanes = self._small if cost <= SMALL_COST[kind] else self._medium
         lane = lanes[kind] if cost <= MEDIUM_COST else self._large
         insort(lane.waiting, job, key=attrgetter("due"))
@@ -95,7 +95,7 @@ class Threads:
             job.started = True
             self._executor.submit(self._do, job, lane, counted)
 
-    def _do(self, job: _Job, lane: _Lane, counted: int) -> None:
+    def _do(self, job: _ThreadJob, lane: _JobQueue, counted: int) -> None:
         """On a thread, which stays taken until the work has really ended."""
         loop, done = job.result.get_loop(), partial(self._on_done, job, lane, counted)
         try:
@@ -106,7 +106,7 @@ class Threads:
             trim()
 
     def _on_done(
-        self, job: _Job, lane: _Lane, counted: int, settle: Callable[[Any], None], value: Any
+        self, job: _ThreadJob, lane: _JobQueue, counted: int, settle: Callable[[Any], None], value: Any
     ) -> None:
         if not job.result.done():
             settle(value)
@@ -115,7 +115,7 @@ class Threads:
         self._start_jobs()
 
 
-def _refuse(job: _Job) -> None:
+def _refuse(job: _ThreadJob) -> None:
     if not job.started and not job.result.done():
         reason = f"this router had no thread for this request within {MAX_WAIT_SECONDS} s"
         job.result.set_exception(overloaded(reason))

@@ -1,4 +1,4 @@
-"""What clients ask of this router: the counts that scaling reads, and the requests that wait for a worker."""
+"""Counters of client demand, which the autoscaler reads from `/load`."""
 
 import asyncio
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ MAX_HELD_REQUESTS = 1024
 MAX_HELD_BYTES = 64 << 20  # of their bodies
 
 
-class Demand:
+class DemandCounters:
     def __init__(self) -> None:
         self.requests = 0
         self.refused = 0

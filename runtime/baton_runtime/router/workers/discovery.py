@@ -1,4 +1,4 @@
-"""Where workers may be. Whether one is there, and ready, only a link can tell."""
+"""Discovery of candidate worker addresses, from DNS or from a folder of address files."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from baton_runtime.protocol.addresses import join_address, split_address
 log = logging.getLogger(__name__)
 
 
-class Folder:
+class AddressFolder:
     """Address files, as workers on this host write them."""
 
     interval = 0.1
@@ -30,7 +30,7 @@ class Folder:
         return found
 
 
-class Name:
+class DnsName:
     """Every address of a host name, such as a headless Service's. An IP address resolves to itself."""
 
     def __init__(self, address: str) -> None:
@@ -61,12 +61,12 @@ class Name:
         return self._last
 
 
-Source = Folder | Name
+DiscoverySource = AddressFolder | DnsName
 
 
-def parse_source(text: str) -> Source:
+def parse_source(text: str) -> DiscoverySource:
     try:
-        return Folder(text[4:]) if text.startswith("dir:") else Name(text.removeprefix("dns:"))
+        return AddressFolder(text[4:]) if text.startswith("dir:") else DnsName(text.removeprefix("dns:"))
     except ValueError:
         raise ConfigurationError(
             f"--workers {text}: expected dns:NAME:PORT, dir:FOLDER or HOST:PORT"

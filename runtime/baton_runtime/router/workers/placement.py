@@ -1,4 +1,4 @@
-"""Which worker gets a request: by the prefix it has cached and by its load. No I/O and no clock."""
+"""The cost model that picks a worker by its cached prefix and its load. No I/O and no clock."""
 
 import random
 from collections import Counter
@@ -21,7 +21,7 @@ RATE_MEMORY = 0.98  # for each report, so a rate is that of the last dozen busy 
 REPORTS_IN_FLIGHT = 2
 
 
-class View:
+class WorkerView:
     """One router's picture of one worker: its last report, corrected by what this router has done since.
 
     Other routers' requests show in the reports, so routers need not know of each other.
@@ -101,7 +101,7 @@ class View:
                     del self._expected[digest]
 
 
-V = TypeVar("V", bound=View)
+V = TypeVar("V", bound=WorkerView)
 
 
 def choose(views: Sequence[V], digests: Callable[[int], Sequence[int]], rng: random.Random) -> V:

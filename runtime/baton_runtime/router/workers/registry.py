@@ -1,4 +1,4 @@
-"""Keeps a link to every worker that can be found."""
+"""The worker registry, which keeps a connection to every worker that discovery finds."""
 
 import asyncio
 import logging
@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
-from baton_runtime.api.model import Model
+from baton_runtime.api.model import ModelFrontend
 from baton_runtime.kv_transfer import bootstrap
 from baton_runtime.kv_transfer.bootstrap import BootstrapError
 from baton_runtime.protocol.messages import WorkerInfo
-from baton_runtime.router.workers.discovery import Source
+from baton_runtime.router.workers.discovery import DiscoverySource
 from baton_runtime.router.workers.remote import RemoteWorker
 
 log = logging.getLogger(__name__)
@@ -37,20 +37,20 @@ _PROBLEMS = {
 }
 
 
-class Registry:
-    def __init__(self, sources: Sequence[Source], secret: str) -> None:
+class WorkerRegistry:
+    def __init__(self, sources: Sequence[DiscoverySource], secret: str) -> None:
         self.lost_at = -math.inf  # when a worker last went without having drained
         self.loading_at = -math.inf  # when a candidate last said that it is loading
         self._problems: dict[str, tuple[str, str]] = {}  # by address: what clients hear, and what the log has
         self.looked = asyncio.Event()  # every first candidate has been tried, or that took too long
         self._sources, self._secret = sources, secret
         self.incarnation = uuid.uuid4().hex
-        self._candidates: dict[Source, set[str]] = {}
+        self._candidates: dict[DiscoverySource, set[str]] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._untried: set[str] = set()
         self._linked: dict[str, RemoteWorker] = {}  # by incarnation, since two addresses may name one worker
         # By fingerprint. A model lives as long as a worker or a request refers to it.
-        self._models: WeakValueDictionary[str, Model] = WeakValueDictionary()
+        self._models: WeakValueDictionary[str, ModelFrontend] = WeakValueDictionary()
         self._loading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._news = asyncio.Event()
 
@@ -80,7 +80,7 @@ class Registry:
         self._news.set()
         self._news.clear()
 
-    async def _watch(self, source: Source, tasks: asyncio.TaskGroup) -> None:
+    async def _watch(self, source: DiscoverySource, tasks: asyncio.TaskGroup) -> None:
         while True:
             self._candidates[source] = await source.candidates()
             for address in self._candidates[source] - self._followers.keys():
@@ -127,9 +127,9 @@ class Registry:
     async def _hold_link(self, address: str) -> None:
         info = await bootstrap.look_up(address, self._secret, LOOK_UP_SECONDS)
         model = await self._model(address, info)
-        if twin := self._linked.get(info.incarnation):
+        if strict := self._linked.get(info.incarnation):
             self._tried(address)
-            await asyncio.shield(twin.gone)
+            await asyncio.shield(strict.gone)
             return
         worker = self._linked[info.incarnation] = RemoteWorker(
             address, info, model, incarnation=self.incarnation, secret=self._secret, on_report=self._announce
@@ -148,7 +148,7 @@ class Registry:
             del self._linked[info.incarnation]
             worker.close("the router is leaving")
 
-    async def _model(self, address: str, info: WorkerInfo) -> Model:
+    async def _model(self, address: str, info: WorkerInfo) -> ModelFrontend:
         async with self._loading.setdefault(info.fingerprint, asyncio.Lock()):
             if model := self._models.get(info.fingerprint):
                 return model
@@ -156,7 +156,7 @@ class Registry:
                 address, self._secret, info.fingerprint, TOKENIZER_SECONDS
             )
             try:
-                model = await asyncio.to_thread(Model, files, info.vocab_size)
+                model = await asyncio.to_thread(ModelFrontend, files, info.vocab_size)
             except Exception as error:  # `tokenizers` raises the base class
                 raise BrokenTokenizer(f"the tokenizer of {address} cannot be loaded: {error}") from None
             self._models[info.fingerprint] = model

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from baton_runtime.api.model import Model
+from baton_runtime.api.model import ModelFrontend
 from baton_runtime.load import WorkerReport
 from baton_runtime.protocol import connection
 from baton_runtime.protocol.addresses import split_address
@@ -23,7 +23,7 @@ from baton_runtime.protocol.messages import (
     Subscribe,
     WorkerInfo,
 )
-from baton_runtime.router.workers.placement import View
+from baton_runtime.router.workers.placement import WorkerView
 
 # A live worker reports four times a second. Its link takes several times this long to give up on it.
 QUIET_SECONDS = 1.5
@@ -31,18 +31,18 @@ QUIET_SECONDS = 1.5
 HANDOFF_FAILURES = ("handoff", "mismatch", "prefill_lost")
 
 
-class Receiver(Protocol):
+class OutputReceiver(Protocol):
     def on_output(self, output: RequestOutput) -> None: ...
 
     def on_link_lost(self, reason: str) -> None: ...
 
 
-class RemoteWorker(View):
+class RemoteWorker(WorkerView):
     def __init__(
         self,
         address: str,
         info: WorkerInfo,
-        model: Model,
+        model: ModelFrontend,
         *,
         incarnation: str,
         secret: str,
@@ -59,7 +59,7 @@ class RemoteWorker(View):
         ] = {}  # by prefill address: whether a request's KV came. `Proofs` empties it.
         self._suggested: dict[int, str] = {}  # the prefill address of each attempt that has not started
         self._on_report = on_report
-        self._receivers: dict[int, Receiver] = {}
+        self._receivers: dict[int, OutputReceiver] = {}
         self._ids = itertools.count()
         self._link = connection.dial(
             split_address(address)[0],
@@ -88,7 +88,7 @@ class RemoteWorker(View):
     def quiet(self) -> bool:
         return time.monotonic() - self.heard_at > QUIET_SECONDS
 
-    def generate(self, message: GenerateRequest | Probe, receiver: Receiver) -> int:
+    def generate(self, message: GenerateRequest | Probe, receiver: OutputReceiver) -> int:
         """Send the message under a new id. `abort` must follow, however the attempt ends."""
         number = next(self._ids)
         self._receivers[number] = receiver

@@ -11,11 +11,11 @@ from typing import NamedTuple
 from baton_runtime.api.errors import ApiError
 from baton_runtime.load import Role
 from baton_runtime.router.requests.quarantine import Quarantine
-from baton_runtime.router.workers.demand import Demand
+from baton_runtime.router.workers.demand import DemandCounters
 from baton_runtime.router.workers.placement import choose
-from baton_runtime.router.workers.registry import Registry
+from baton_runtime.router.workers.registry import WorkerRegistry
 from baton_runtime.router.workers.remote import RemoteWorker
-from baton_runtime.router.workers.transfer_health import Pair, Proofs
+from baton_runtime.router.workers.transfer_health import TransferHealth, WorkerPair
 
 # A place can come free with no report to announce it.
 RECHECK_SECONDS = 0.25
@@ -51,11 +51,13 @@ def unavailable(reason: str, code: str = "no_worker") -> ApiError:
 class Dispatcher:
     """With `hold_timeout` above 0, somebody starts workers when `demand` shows a held request."""
 
-    def __init__(self, registry: Registry, hold_timeout: float = 0, adapters: Iterable[str] = ()) -> None:
+    def __init__(
+        self, registry: WorkerRegistry, hold_timeout: float = 0, adapters: Iterable[str] = ()
+    ) -> None:
         self._adapters = set(adapters)
         self.registry = registry
-        self.demand = Demand()
-        self.proofs = Proofs(registry)
+        self.demand = DemandCounters()
+        self.proofs = TransferHealth(registry)
         self.quarantine = Quarantine(registry)
         self.hold_timeout = hold_timeout
         self._first_in_line = asyncio.Lock()  # it is fair, so held requests go on in order of arrival
@@ -235,13 +237,15 @@ class Dispatcher:
 
         decode = best(decodes, lambda worker: worker not in avoid, lambda worker: worker.room)
         if not decode.info.needs_prefill:  # it would only wait for the handoff to fail
-            prefills = [worker for worker in prefills if not self.proofs.is_hopeless(Pair(decode, worker))]
+            prefills = [
+                worker for worker in prefills if not self.proofs.is_hopeless(WorkerPair(decode, worker))
+            ]
         if not prefills:
             return Route(decode, None)
         prefill = best(
             prefills,
             lambda worker: worker.info.context_length > prompt_tokens,
-            lambda worker: not self.proofs.fails(Pair(decode, worker)),
+            lambda worker: not self.proofs.fails(WorkerPair(decode, worker)),
             lambda worker: self.proofs.verdict(worker) != "fails",
             lambda worker: worker not in avoid,
             lambda worker: not worker.swamped,

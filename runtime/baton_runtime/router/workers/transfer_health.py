@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from baton_runtime.protocol.messages import Failure, Probe, RequestOutput
-from baton_runtime.router.workers.registry import Registry
+from baton_runtime.router.workers.registry import WorkerRegistry
 from baton_runtime.router.workers.remote import HANDOFF_FAILURES, RemoteWorker
 
 log = logging.getLogger(__name__)
@@ -20,16 +20,16 @@ MAX_RETRY_SECONDS = 120.0
 MAX_URGENT_RETRY_SECONDS = 5.0
 MAX_CAUSE_LENGTH = 300
 
-Verdict = Literal["works", "fails", "untried"]
+HandoffState = Literal["works", "fails", "untried"]
 
 
-class Pair(NamedTuple):
+class WorkerPair(NamedTuple):
     decode: RemoteWorker
     prefill: RemoteWorker
 
 
 @dataclass
-class _Trial:
+class _PairHealth:
     works: bool = False
     fault: str | None = None
     has_worked: bool = False
@@ -41,10 +41,10 @@ class _Trial:
         return bool(self.fault) or self.doubted
 
 
-class _Probing:
+class _ProbeInFlight:
     """A probe under way."""
 
-    def __init__(self, pair: Pair) -> None:
+    def __init__(self, pair: WorkerPair) -> None:
         self.pair = pair
         self.output: RequestOutput | None = None
         self.number = pair.decode.generate(Probe(0, pair.prefill.address), self)
@@ -56,15 +56,15 @@ class _Probing:
         """The pair is forgotten with its worker."""
 
 
-class Proofs:
+class TransferHealth:
     """One working pair proves a worker, so there are about as many probes as workers, not as pairs."""
 
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: WorkerRegistry) -> None:
         self._registry = registry
         # Each trial is here twice, under either worker and then its peer.
-        self._trials: dict[RemoteWorker, dict[RemoteWorker, _Trial]] = {}
+        self._trials: dict[RemoteWorker, dict[RemoteWorker, _PairHealth]] = {}
         self._once_proven: set[RemoteWorker] = set()
-        self._probing: dict[RemoteWorker, _Probing] = {}  # by decode worker
+        self._probing: dict[RemoteWorker, _ProbeInFlight] = {}  # by decode worker
         self._rests: dict[RemoteWorker, tuple[float, float]] = {}  # likewise: how long, and until when
 
     async def run(self) -> None:
@@ -72,16 +72,16 @@ class Proofs:
             self._tick(time.monotonic())
             await asyncio.sleep(TICK_SECONDS)
 
-    def verdict(self, worker: RemoteWorker) -> Verdict:
+    def verdict(self, worker: RemoteWorker) -> HandoffState:
         if any(trial.works for trial in self._trials_of(worker)):
             return "works"
         return "fails" if any(trial.fault for trial in self._trials_of(worker)) else "untried"
 
-    def fails(self, pair: Pair) -> bool:
+    def fails(self, pair: WorkerPair) -> bool:
         trial = self._trials.get(pair.decode, {}).get(pair.prefill)
         return bool(trial and trial.fault)
 
-    def is_hopeless(self, pair: Pair) -> bool:
+    def is_hopeless(self, pair: WorkerPair) -> bool:
         """Whether it fails and has never worked. One that has is likely to be back before the next probe."""
         return self.fails(pair) and not self._trials[pair.decode][pair.prefill].has_worked
 
@@ -110,12 +110,12 @@ class Proofs:
     def _available(self) -> list[RemoteWorker]:
         return [worker for worker in self._registry.workers if _is_available(worker)]
 
-    def _trials_of(self, worker: RemoteWorker) -> Iterator[_Trial]:
+    def _trials_of(self, worker: RemoteWorker) -> Iterator[_PairHealth]:
         """A peer that is leaving or has gone quiet neither proves nor faults anything."""
         return (trial for peer, trial in self._trials.get(worker, {}).items() if _is_available(peer))
 
-    def _trial(self, pair: Pair) -> _Trial:
-        trial = self._trials.setdefault(pair.decode, {}).setdefault(pair.prefill, _Trial())
+    def _trial(self, pair: WorkerPair) -> _PairHealth:
+        trial = self._trials.setdefault(pair.decode, {}).setdefault(pair.prefill, _PairHealth())
         return self._trials.setdefault(pair.prefill, {}).setdefault(pair.decode, trial)
 
     def _tick(self, now: float) -> None:
@@ -143,18 +143,18 @@ class Proofs:
                 if not prefill or prefill.info.fingerprint != decode.info.fingerprint:
                     continue
                 if moved:
-                    self._worked(Pair(decode, prefill))
+                    self._worked(WorkerPair(decode, prefill))
                 else:
-                    self._trial(Pair(decode, prefill)).doubted = True
+                    self._trial(WorkerPair(decode, prefill)).doubted = True
 
-    def _worked(self, pair: Pair) -> None:
+    def _worked(self, pair: WorkerPair) -> None:
         trial = self._trial(pair)
         if trial.fault:
             log.info("KV moves from %s to %s again", pair.prefill.info.pod, pair.decode.info.pod)
         self._once_proven.update(pair)
         trial.works, trial.has_worked, trial.fault, trial.doubted = True, True, None, False
 
-    def _conclude(self, pair: Pair, failure: Failure | None, now: float) -> None:
+    def _conclude(self, pair: WorkerPair, failure: Failure | None, now: float) -> None:
         if not failure:
             self._worked(pair)
             return
@@ -173,7 +173,7 @@ class Proofs:
     def _start_probes(self, now: float) -> None:
         available = self._available()
         proven = {worker for worker in available if self.verdict(worker) == "works"}
-        wanted: dict[Pair, float] = {}  # and when it was last tried
+        wanted: dict[WorkerPair, float] = {}  # and when it was last tried
         for worker in available:
             if worker in proven and not any(trial.suspect for trial in self._trials[worker].values()):
                 self._rests.pop(worker, None)
@@ -190,15 +190,15 @@ class Proofs:
             awaited = pair.decode in proven and any(p.pair[1] is pair.prefill for p in self._probing.values())
             if pair.decode not in self._probing and (new or rested) and not awaited:
                 self._trial(pair).tried_at = now
-                self._probing[pair.decode] = _Probing(pair)
+                self._probing[pair.decode] = _ProbeInFlight(pair)
 
 
 def _is_available(worker: RemoteWorker) -> bool:
     return worker.ready and not worker.quiet
 
 
-def _pairs_of(worker: RemoteWorker, others: list[RemoteWorker]) -> list[Pair]:
+def _pairs_of(worker: RemoteWorker, others: list[RemoteWorker]) -> list[WorkerPair]:
     """Those that a probe could try."""
     info = worker.info
     peers = [p for p in others if p.info.role != info.role and p.info.fingerprint == info.fingerprint]
-    return [Pair(worker, peer) if info.role == "decode" else Pair(peer, worker) for peer in peers]
+    return [WorkerPair(worker, peer) if info.role == "decode" else WorkerPair(peer, worker) for peer in peers]

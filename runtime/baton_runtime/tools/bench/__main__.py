@@ -1,3 +1,5 @@
+"""The entry point of `baton bench`."""
+
 import sys
 
 from baton_runtime.tools.bench.cli import main

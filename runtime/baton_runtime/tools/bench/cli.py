@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from baton_runtime.descriptors import raise_descriptor_limit
 from baton_runtime.tools.bench import workload
-from baton_runtime.tools.bench.client import Client, ServerError
+from baton_runtime.tools.bench.client import BenchClient, ServerError
 from baton_runtime.tools.bench.flags import parse_plot, parse_run, settings_of
 from baton_runtime.tools.bench.load import RunRecord, drive
 from baton_runtime.tools.bench.plot import plot
@@ -56,7 +56,7 @@ async def _measure(flags: argparse.Namespace, trace: list[TraceRequest]) -> Benc
     assert task
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, task.cancel)
     chat = flags.prompt_format == "chat"
-    async with Client(flags.url, flags.api_key, chat, flags.timeout_ms / 1000) as client:
+    async with BenchClient(flags.url, flags.api_key, chat, flags.timeout_ms / 1000) as client:
         settings = settings_of(flags, flags.model or await client.model(), len(trace) or flags.requests)
         requests = trace or workload.synthetic(settings)
         if settings.warmup:
@@ -72,7 +72,7 @@ async def _measure(flags: argparse.Namespace, trace: list[TraceRequest]) -> Benc
 
 async def _phase(
     name: str,
-    client: Client,
+    client: BenchClient,
     settings: BenchSettings,
     requests: Sequence[TraceRequest],
     concurrency: int | None,

@@ -1,4 +1,4 @@
-"""HTTP to the server under test: its model's name, and one timed request."""
+"""The HTTP client of `baton bench`, which finds the model's name and times each request."""
 
 import json
 from time import perf_counter
@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import aiohttp
 
 from baton_runtime.options import API_KEY_ENV
-from baton_runtime.tools.bench.stream import Stream, StreamError, Usage, error_message
+from baton_runtime.tools.bench.stream import ReportedUsage, StreamError, TimedStream, error_message
 
 _CONNECT_SECONDS = 30
 # Below servers' own idle limits: a request on a connection that is just being closed would fail.
@@ -18,19 +18,19 @@ class ServerError(Exception):
     """The server cannot be measured at all."""
 
 
-class Answered(NamedTuple):
+class AnsweredRequest(NamedTuple):
     ttft: float
     e2e: float
-    usage: Usage
+    usage: ReportedUsage
     asked_tokens: int
 
 
-class Failed(NamedTuple):
+class FailedRequest(NamedTuple):
     cause: str
     detail: str
 
 
-class Client:
+class BenchClient:
     def __init__(self, url: str, api_key: str, chat: bool, timeout: float) -> None:
         """`url` is the base that an OpenAI client takes. `timeout` bounds a silence, not a request."""
         self._url, self._api_key, self._timeout = url, api_key, timeout
@@ -67,21 +67,21 @@ class Client:
             raise ServerError(f"{url} lists {', '.join(names[:10]) or 'no model'}; name one with --model")
         return names[0]
 
-    async def send(self, body: bytes, asked_tokens: int, since: float) -> Answered | Failed:
+    async def send(self, body: bytes, asked_tokens: int, since: float) -> AnsweredRequest | FailedRequest:
         """Latencies count from `since`, a reading of `perf_counter`."""
-        stream = Stream()
+        stream = TimedStream()
         try:
             async with self._http.post(self._route, data=body, allow_redirects=False) as reply:
                 if reply.status != 200:
-                    return Failed(f"http_{reply.status}", await self._refusal(reply))
+                    return FailedRequest(f"http_{reply.status}", await self._refusal(reply))
                 while data := await reply.content.readany():
                     stream.feed(data, perf_counter())
             first_at, last_at, usage = stream.finish()
         except StreamError as error:
-            return Failed(error.cause, str(error))
+            return FailedRequest(error.cause, str(error))
         except (aiohttp.ClientError, OSError) as error:
             return self._failure(error)
-        return Answered(first_at - since, last_at - since, usage, asked_tokens)
+        return AnsweredRequest(first_at - since, last_at - since, usage, asked_tokens)
 
     async def _refusal(self, reply: aiohttp.ClientResponse) -> str:
         if reply.status == 401:  # not the server's words, which may quote the key
@@ -95,9 +95,9 @@ class Client:
         except ValueError:
             return error_message(text or reply.reason)
 
-    def _failure(self, error: Exception) -> Failed:
+    def _failure(self, error: Exception) -> FailedRequest:
         if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-            return Failed("connect", error_message(error))
+            return FailedRequest("connect", error_message(error))
         if isinstance(error, TimeoutError):
-            return Failed("timeout", f"the server sent nothing for {self._timeout:g} s (--timeout)")
-        return Failed("disconnected", error_message(error) or type(error).__name__)
+            return FailedRequest("timeout", f"the server sent nothing for {self._timeout:g} s (--timeout)")
+        return FailedRequest("disconnected", error_message(error) or type(error).__name__)

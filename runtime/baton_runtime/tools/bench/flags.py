@@ -1,4 +1,4 @@
-"""The command line, and the settings that follow from it."""
+"""The flags of `baton bench`, and the settings that follow from them."""
 
 import argparse
 import math

@@ -1,4 +1,4 @@
-"""Sends requests in a closed or an open loop, and records what became of them."""
+"""The load generator, which sends requests in a closed or an open loop and records their outcomes."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from time import perf_counter, process_time
 
-from baton_runtime.tools.bench.client import Answered, Client, Failed
+from baton_runtime.tools.bench.client import AnsweredRequest, BenchClient, FailedRequest
 from baton_runtime.tools.bench.traces import TraceRequest
 
 
 @dataclass
 class RunRecord:
     sent: int = 0
-    answered: list[Answered] = field(default_factory=list)
-    failed: list[Failed] = field(default_factory=list)
+    answered: list[AnsweredRequest] = field(default_factory=list)
+    failed: list[FailedRequest] = field(default_factory=list)
     send_lags: list[float] = field(default_factory=list)  # seconds behind the schedule
     seconds: float = 0
     cpu_seconds: float = 0
@@ -22,7 +22,7 @@ class RunRecord:
 
 
 async def drive(
-    client: Client,
+    client: BenchClient,
     work: Iterator[tuple[TraceRequest, bytes]],
     concurrency: int | None,
     on_outcome: Callable[[RunRecord], object],
@@ -38,7 +38,7 @@ async def drive(
             since = min(since, due)
         record.sent += 1
         outcome = await client.send(body, request.output_tokens, since)
-        if isinstance(outcome, Answered):
+        if isinstance(outcome, AnsweredRequest):
             record.answered.append(outcome)
         else:
             record.failed.append(outcome)

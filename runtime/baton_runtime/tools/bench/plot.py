@@ -1,4 +1,4 @@
-"""A picture that compares saved runs."""
+"""A plot that compares saved runs."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,9 +21,9 @@ def plot(paths: Sequence[Path], output: Path) -> None:
         names = [str(path.with_suffix("")) for path in paths]
     if (kind := output.suffix[1:].lower() or "png") not in ("png", "svg", "pdf"):
         raise ResultError(f"cannot write {output}: the name must end in .png, .svg or .pdf")
-    picture = draw(names, [read_result(path) for path in paths])
+    figure = draw(names, [read_result(path) for path in paths])
     try:
-        picture.savefig(output, dpi=130, format=kind)
+        figure.savefig(output, dpi=130, format=kind)
     except (OSError, ValueError) as error:
         raise ResultError(f"cannot write {output}: {getattr(error, 'strerror', error)}") from None
 
@@ -48,34 +48,34 @@ def draw(names: Sequence[str], results: Sequence[BenchResult]) -> "Figure":
         "End to end, ms": [result.e2e_ms for result in results],
     }
     columns = len(rates) + len(latencies)
-    picture = Figure(figsize=(3 + 2.4 * columns, 1.2 + 0.8 * len(results)), layout="constrained")
-    panels = dict(zip([*rates, *latencies], picture.subplots(1, columns, sharey=True), strict=True))
+    figure = Figure(figsize=(3 + 2.4 * columns, 1.2 + 0.8 * len(results)), layout="constrained")
+    panels = dict(zip([*rates, *latencies], figure.subplots(1, columns, sharey=True), strict=True))
     for title, values in rates.items():
         _bars(panels[title], values, 0, 0.5, _RATE_COLOUR)
     for title, rows in latencies.items():
-        for place, (name, colour) in enumerate(_PERCENTILES.items(), -1):
+        for position, (name, colour) in enumerate(_PERCENTILES.items(), -1):
             values = [getattr(row, name) if row else None for row in rows]
-            _bars(panels[title], values, 0.27 * place, 0.25, colour, name)
+            _bars(panels[title], values, 0.27 * position, 0.25, colour, name)
     for title, axes in panels.items():
         axes.set_title(title, fontsize=10, loc="left")
         axes.margins(x=0.25)
         axes.set_xticks([])
         axes.tick_params(left=False)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    first = picture.axes[0]
+    first = figure.axes[0]
     first.set_yticks(range(len(results)), list(map(_label, names, results)), fontsize=9, parse_math=False)
     first.set_ylim(len(results) - 0.5, -0.5)
-    picture.legend(
-        *picture.axes[-1].get_legend_handles_labels(), loc="outside lower right", ncols=3, frameon=False
+    figure.legend(
+        *figure.axes[-1].get_legend_handles_labels(), loc="outside lower right", ncols=3, frameon=False
     )
-    return picture
+    return figure
 
 
 def _bars(
     axes: "Axes", values: Sequence[float | None], offset: float, height: float, colour: str, name: str = ""
 ) -> None:
-    places = [row + offset for row in range(len(values))]
-    bars = axes.barh(places, [value or 0 for value in values], height, color=colour, label=name)
+    positions = [row + offset for row in range(len(values))]
+    bars = axes.barh(positions, [value or 0 for value in values], height, color=colour, label=name)
     axes.bar_label(bars, ["" if value is None else figure(value) for value in values], padding=3, fontsize=8)
 
 

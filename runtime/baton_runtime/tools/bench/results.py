@@ -36,7 +36,7 @@ class BenchSettings(msgspec.Struct, frozen=True, kw_only=True):
     tpot_ms: float | None = None
 
 
-class Requests(msgspec.Struct):
+class RequestCounts(msgspec.Struct):
     succeeded: int
     failed: int
     unfinished: int
@@ -47,7 +47,7 @@ class BenchFailure(msgspec.Struct):
     example: str
 
 
-class Tokens(msgspec.Struct):
+class TokenCounts(msgspec.Struct):
     prompt: int
     cached: int | None
     output: int
@@ -64,7 +64,7 @@ class Goodput(msgspec.Struct):
     attainment: float
 
 
-class Latency(msgspec.Struct):
+class LatencyStats(msgspec.Struct):
     mean: float
     p50: float
     p95: float
@@ -77,18 +77,18 @@ class BenchResult(msgspec.Struct, kw_only=True):
     settings: BenchSettings
     interrupted: bool
     duration_s: float
-    requests: Requests
+    requests: RequestCounts
     failures: dict[str, BenchFailure]
-    tokens: Tokens
+    tokens: TokenCounts
     throughput: Throughput
     goodput: Goodput | None
-    ttft_ms: Latency | None
-    tpot_ms: Latency | None
-    e2e_ms: Latency | None
+    ttft_ms: LatencyStats | None
+    tpot_ms: LatencyStats | None
+    e2e_ms: LatencyStats | None
     warnings: list[str]
 
 
-class _Versioned(msgspec.Struct):
+class _ResultHeader(msgspec.Struct):
     format_version: int
 
 
@@ -99,7 +99,7 @@ def as_json(result: BenchResult) -> str:
 def read_result(path: Path) -> BenchResult:
     try:
         data = path.read_bytes()
-        if (version := msgspec.json.decode(data, type=_Versioned).format_version) != FORMAT_VERSION:
+        if (version := msgspec.json.decode(data, type=_ResultHeader).format_version) != FORMAT_VERSION:
             raise ResultError(f"{path} has format_version {version}; this Baton reads {FORMAT_VERSION}")
         return msgspec.json.decode(data, type=BenchResult)
     except OSError as error:

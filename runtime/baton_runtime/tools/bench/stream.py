@@ -1,4 +1,4 @@
-"""Reads a streamed answer. Only its first and last events are parsed, so a token costs one append."""
+"""A reader of a streamed answer. It parses only the first and last events, so a token costs one append."""
 
 from typing import Any
 
@@ -14,21 +14,21 @@ class StreamError(Exception):
         self.cause = cause
 
 
-class _Details(msgspec.Struct):
+class _PromptTokenDetails(msgspec.Struct):
     cached_tokens: int | None = None
 
 
-class Usage(msgspec.Struct):
+class ReportedUsage(msgspec.Struct):
     prompt_tokens: int
     completion_tokens: int
-    prompt_tokens_details: _Details | None = None
+    prompt_tokens_details: _PromptTokenDetails | None = None
 
     @property
     def cached_tokens(self) -> int | None:
         return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
 
 
-class _Choice(msgspec.Struct):
+class _StreamChoice(msgspec.Struct):
     delta: dict[str, Any] | None = None
     finish_reason: str | None = None
 
@@ -40,17 +40,17 @@ class _Choice(msgspec.Struct):
         return any(value for name, value in self.delta.items() if name != "role")
 
 
-class _Event(msgspec.Struct):
-    choices: list[_Choice] | None = None
-    usage: Usage | None = None
+class _StreamEvent(msgspec.Struct):
+    choices: list[_StreamChoice] | None = None
+    usage: ReportedUsage | None = None
     error: Any = None
 
 
-_DONE = _Event()
-_decode = msgspec.json.Decoder(_Event).decode
+_DONE = _StreamEvent()
+_decode = msgspec.json.Decoder(_StreamEvent).decode
 
 
-class Stream:
+class TimedStream:
     def __init__(self) -> None:
         self._first_at: float | None = None
         self._last_at = 0.0
@@ -69,7 +69,7 @@ class Stream:
         elif len(self._tail) > _TRIM_BYTES:
             self._tail = bytearray(b"\n").join(self._last_lines())
 
-    def finish(self) -> tuple[float, float, Usage]:
+    def finish(self) -> tuple[float, float, ReportedUsage]:
         """When the first token came, when the last data came, and the server's counts."""
         events = _events(self._last_lines())
         if not events:
@@ -97,7 +97,7 @@ def error_message(error: Any) -> str:
     return " ".join(str(error).split())[:300]
 
 
-def _events(lines: list[bytearray]) -> list[_Event]:
+def _events(lines: list[bytearray]) -> list[_StreamEvent]:
     events = []
     for line in lines:
         if not line.startswith(b"data:") or not (data := line[5:].strip()):

@@ -1,20 +1,20 @@
-"""The arithmetic from a run's record to its figures."""
+"""A run's throughput, goodput and latencies, computed from its record."""
 
 from collections import Counter
 
 import numpy as np
 
-from baton_runtime.tools.bench.client import Answered
+from baton_runtime.tools.bench.client import AnsweredRequest
 from baton_runtime.tools.bench.load import RunRecord
 from baton_runtime.tools.bench.results import (
     BenchFailure,
     BenchResult,
     BenchSettings,
     Goodput,
-    Latency,
-    Requests,
+    LatencyStats,
+    RequestCounts,
     Throughput,
-    Tokens,
+    TokenCounts,
 )
 
 _LATE_MS = 20
@@ -24,7 +24,7 @@ _BUSY_SHARE = 0.9
 def summarise(settings: BenchSettings, record: RunRecord) -> BenchResult:
     answered, ended = record.answered, len(record.answered) + len(record.failed)
     cached = [a.usage.cached_tokens for a in answered if a.usage.cached_tokens is not None]
-    tokens = Tokens(
+    tokens = TokenCounts(
         prompt=sum(answer.usage.prompt_tokens for answer in answered),
         cached=sum(cached) if cached else None,
         output=sum(answer.usage.completion_tokens for answer in answered),
@@ -43,7 +43,7 @@ def summarise(settings: BenchSettings, record: RunRecord) -> BenchResult:
         settings=settings,
         interrupted=record.interrupted,
         duration_s=round(record.seconds, 4),
-        requests=Requests(len(answered), len(record.failed), record.sent - ended),
+        requests=RequestCounts(len(answered), len(record.failed), record.sent - ended),
         failures={cause: BenchFailure(count, examples[cause]) for cause, count in causes},
         tokens=tokens,
         throughput=Throughput(rate(len(answered)), rate(tokens.prompt), rate(tokens.output)),
@@ -55,21 +55,21 @@ def summarise(settings: BenchSettings, record: RunRecord) -> BenchResult:
     )
 
 
-def _tpot(answer: Answered) -> float | None:
+def _tpot(answer: AnsweredRequest) -> float | None:
     gaps = answer.usage.completion_tokens - 1
     return (answer.e2e - answer.ttft) / gaps if gaps > 0 else None
 
 
-def _meets_targets(settings: BenchSettings, answer: Answered) -> bool:
+def _meets_targets(settings: BenchSettings, answer: AnsweredRequest) -> bool:
     pairs = (answer.ttft, settings.ttft_ms), (_tpot(answer), settings.tpot_ms)
     return all(seconds is None or target is None or 1000 * seconds <= target for seconds, target in pairs)
 
 
-def _latency(seconds: list[float]) -> Latency | None:
+def _latency(seconds: list[float]) -> LatencyStats | None:
     if not seconds:
         return None
     figures = [np.mean(seconds), *np.percentile(seconds, [50, 95, 99, 100])]
-    return Latency(*(round(1000 * float(figure), 4) for figure in figures))
+    return LatencyStats(*(round(1000 * float(figure), 4) for figure in figures))
 
 
 def _warnings(record: RunRecord) -> list[str]:

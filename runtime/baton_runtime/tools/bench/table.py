@@ -2,7 +2,7 @@
 
 import msgspec
 
-from baton_runtime.tools.bench.results import BenchResult, BenchSettings, Latency
+from baton_runtime.tools.bench.results import BenchResult, BenchSettings, LatencyStats
 
 
 def table(result: BenchResult) -> str:
@@ -31,7 +31,7 @@ def table(result: BenchResult) -> str:
         share = f"{goodput.attainment:.1%} within {describe_targets(settings)}"
         rows.append(("Goodput", f"{figure(goodput.requests_per_s)} requests/s, {share}"))
     if result.requests.succeeded:
-        rows += [("", ""), ("ms", "".join(f"{name:>10}" for name in Latency.__struct_fields__))]
+        rows += [("", ""), ("ms", "".join(f"{name:>10}" for name in LatencyStats.__struct_fields__))]
     for name, latency in ("TTFT", result.ttft_ms), ("TPOT", result.tpot_ms), ("End to end", result.e2e_ms):
         if latency:
             rows.append((name, "".join(f"{figure(ms):>10}" for ms in msgspec.structs.astuple(latency))))

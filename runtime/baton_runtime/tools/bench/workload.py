@@ -1,4 +1,4 @@
-"""What is sent, and when: a pure function of the settings."""
+"""A run's requests and their arrival times, as a pure function of the settings."""
 
 import hashlib
 import random

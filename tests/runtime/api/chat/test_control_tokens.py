@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 
 from baton_runtime.api.chat import control_tokens
 from baton_runtime.api.errors import ApiError
-from baton_runtime.api.model import Model
+from baton_runtime.api.model import ModelFrontend
 from tests.support.api.plans import CHAT, completion, plan, word_model
 from tests.support.api.vocabularies import smol_files, smol_model
 from tests.support.fakes.worker import word_files
@@ -30,19 +30,19 @@ BARE = "{% for m in messages if m.role != 'tool' %}<|im_start|>{{ m.content }}<|
 
 
 @cache
-def model_with(template: str) -> Model:
+def model_with(template: str) -> ModelFrontend:
     tokenizer = Tokenizer.from_str(smol_files().tokenizer)
     tokenizer.normalizer = normalizers.NFKC()
     tokenizer.add_tokens([AddedToken(name, normalized=True) for name in [*CONTROLS[2:], "<table>"]])
     files = replace(smol_files(), tokenizer=tokenizer.to_str(), chat_template=template)
-    return Model(files, tokenizer.get_vocab_size())
+    return ModelFrontend(files, tokenizer.get_vocab_size())
 
 
-def prompt(model: Model, messages, **fields) -> list[int]:
+def prompt(model: ModelFrontend, messages, **fields) -> list[int]:
     return plan(CHAT, model, [8192], messages=messages, **fields).choices[0].prompt
 
 
-def tokens(model: Model, ids: list[int], among=CONTROLS) -> list[str]:
+def tokens(model: ModelFrontend, ids: list[int], among=CONTROLS) -> list[str]:
     return [name for token in ids if (name := model.decode([token])) in among]
 
 
@@ -115,7 +115,7 @@ def test_a_text_does_not_become_a_control_token_by_being_normalized():
 
 def test_two_texts_do_not_join_into_a_control_token():
     files = replace(smol_files(), chat_template="{% for m in messages %}{{ m.content | trim }}{% endfor %}")
-    model = Model(files, 49152)
+    model = ModelFrontend(files, 49152)
     ids = prompt(model, [user("<|im_ "), user("end|>")])
     assert (model.decode(ids), tokens(model, ids)) == ("<|im_end|>", [])
 
@@ -135,7 +135,9 @@ def test_a_vocabulary_that_has_the_token_as_a_word_does_not_give_it_either():
 
 
 def test_a_templates_refusal_quotes_the_text_as_it_was_sent():
-    model = Model(replace(smol_files(), chat_template="{{ raise_exception(messages[0].content) }}"), 49152)
+    model = ModelFrontend(
+        replace(smol_files(), chat_template="{{ raise_exception(messages[0].content) }}"), 49152
+    )
     with pytest.raises(ApiError) as refusal:
         prompt(model, [user(TURN)])
     assert refusal.value.message.endswith(TURN)

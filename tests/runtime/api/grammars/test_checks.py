@@ -13,11 +13,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton_runtime.api.cancellation import Abandoned, client_left
+from baton_runtime.api.cancellation import RequestAbandoned, client_left
 from baton_runtime.api.errors import ApiError
 from baton_runtime.api.grammars import checks, subprocesses
-from baton_runtime.api.parsers import Named, Regex, Schema, Tool, answer_grammar
-from baton_runtime.api.parsers.model_formats import SYNTAXES
+from baton_runtime.api.parsers import ForcedTool, RegexConstraint, SchemaConstraint, ToolSpec, answer_grammar
+from baton_runtime.api.parsers.model_formats import TOOL_CALL_FORMATS
 from tests.support.api.chat_formats import CLOCK, FAMILIES, family, split
 
 
@@ -77,25 +77,28 @@ SLOW = {"patternProperties": {f"^a{n}$": {} for n in range(10_000)}}
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
 def test_a_bad_format_is_refused_with_its_reason(given, reason):
-    error = refusal(answer_grammar, Regex(given, "here") if isinstance(given, str) else Schema(given, "here"))
+    error = refusal(
+        answer_grammar,
+        RegexConstraint(given, "here") if isinstance(given, str) else SchemaConstraint(given, "here"),
+    )
     assert error.param == "here"
     assert reason in error.message
     assert not re.search(r"x-guidance|json-schema:|rule_|Regex|Some\(|f64|lexer|coerce|\n", error.message)
 
 
 def test_a_checking_process_that_was_killed_is_replaced():
-    answer_grammar(Regex("before the kill"))
+    answer_grammar(RegexConstraint("before the kill"))
     for child in subprocesses._idle:
         child.kill()
         child.wait()
-    assert accepts(Regex("after the kill"), "after the kill")
+    assert accepts(RegexConstraint("after the kill"), "after the kill")
 
 
 @pytest.fixture
 def jobs(monkeypatch):
     """The allowance of each trial that a child is given."""
     given, run = [], subprocesses._run
-    monkeypatch.setattr(subprocesses, "_verdicts", {})
+    monkeypatch.setattr(subprocesses, "_results", {})
     monkeypatch.setattr(subprocesses, "_run", lambda *job: given.append(job[2]) or run(*job))
     return given
 
@@ -106,35 +109,35 @@ def slow_trial(jobs):
     context, left = copy_context(), threading.Event()
     context.run(client_left.set, left)
     with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(context.run, answer_grammar, Schema(SLOW))
+        running = thread.submit(context.run, answer_grammar, SchemaConstraint(SLOW))
         while subprocesses.FULL not in jobs and not running.done():
             left.wait(0.01)
         yield
         left.set()
-        assert isinstance(running.exception(), Abandoned) and not subprocesses._in_full
+        assert isinstance(running.exception(), RequestAbandoned) and not subprocesses._in_full
 
 
 def test_a_slow_schema_delays_no_quick_one_and_stops_when_its_client_leaves(slow_trial):
-    assert answer_grammar(Schema({"const": "beside a slow one"})) and subprocesses._in_full
+    assert answer_grammar(SchemaConstraint({"const": "beside a slow one"})) and subprocesses._in_full
 
 
 def test_a_second_slow_schema_is_told_to_come_back(jobs, monkeypatch):
     monkeypatch.setattr(subprocesses, "_in_full", {b"another": threading.Event()})
     with pytest.raises(ApiError) as caught:
-        family("hermes").turn([Tool("f", None, SLOW)], choice="required")
+        family("hermes").render_chat([ToolSpec("f", None, SLOW)], choice="required")
     assert (caught.value.status, jobs) == (429, [subprocesses.QUICK])
 
 
 def test_a_schema_is_tried_once_whatever_its_size_and_not_at_all_beyond_a_limit(jobs):
     for _ in range(3):
-        answer_grammar(Schema({"description": "a" * 200_000}))
-        refusal(answer_grammar, Schema({"properties": {f"p{n}": {} for n in range(5000)}}))
+        answer_grammar(SchemaConstraint({"description": "a" * 200_000}))
+        refusal(answer_grammar, SchemaConstraint({"properties": {f"p{n}": {} for n in range(5000)}}))
     assert jobs == [subprocesses.QUICK]
 
 
 def test_the_tools_of_a_request_share_their_time(jobs, monkeypatch):
     monkeypatch.setattr(checks, "MAX_SECONDS", -1)
-    error = refusal(family("hermes").turn, [CLOCK], choice="required")
+    error = refusal(family("hermes").chat, [CLOCK], choice="required")
     assert (error.param, jobs) == ("tools[0].function.parameters", []) and "to compile" in error.message
 
 
@@ -161,7 +164,7 @@ ODD = {"enum": [1, 3, 5]}
 )
 def test_every_path_through_pattern_properties_ends_in_a_valid_value(schema):
     model, chance, values = family("hermes"), random.Random(0), []
-    start = model.matcher(answer_grammar(Schema(schema)))
+    start = model.matcher(answer_grammar(SchemaConstraint(schema)))
     for _ in range(30):
         matcher, tokens = start.deep_copy(), []
         while 0 not in tokens:
@@ -172,14 +175,16 @@ def test_every_path_through_pattern_properties_ends_in_a_valid_value(schema):
 
 
 def test_a_lenient_schema_enforces_what_it_can():
-    answer = Schema({"type": "array", "uniqueItems": True, "items": {"type": "integer"}}, lenient=True)
+    answer = SchemaConstraint(
+        {"type": "array", "uniqueItems": True, "items": {"type": "integer"}}, lenient=True
+    )
     assert accepts(answer, "[1, 1]")
     assert not accepts(answer, '["a"]')
 
 
 @pytest.mark.parametrize("options", [{}, {"x-guidance": {"whitespace_pattern": r"\s+"}}])
 def test_whitespace_is_free_but_never_endless(options):
-    answer = Schema({"type": "object", **options})
+    answer = SchemaConstraint({"type": "object", **options})
     for layout in ({"separators": (",", ":")}, {}, {"indent": 4}, {"indent": "\t"}):
         assert accepts(answer, json.dumps({"a": [1, {"b": None}]}, **layout))
     for text in ("{" + " " * 50 + "}", "{\n\n\n}", "{}\n\n\n", "\n\n\n{}"):
@@ -197,13 +202,17 @@ AWKWARD = st.lists(
 def test_a_users_text_stays_text(text):
     plain = "".join("\\" + c if c in "\\|.*{}[]" else c for c in text)
     for pattern in (plain, re.escape(text)):
-        assert accepts(Regex(pattern), text)
-        assert not accepts(Regex(pattern), text + "x")
-    assert accepts(Schema({"enum": [text]}), json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f"))
+        assert accepts(RegexConstraint(pattern), text)
+        assert not accepts(RegexConstraint(pattern), text + "x")
+    assert accepts(
+        SchemaConstraint({"enum": [text]}), json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+    )
     model, calls = family("glm45"), [("f", {text: text})]
-    turn = model.turn([Tool("f", None, {"properties": {text: {"const": text}}}, True)], choice="required")
-    assert model.accepts(turn.grammar, SYNTAXES["glm45"].write(calls))
-    assert split(turn, SYNTAXES["glm45"].write(calls)).parsed_calls() == calls
+    chat = model.render_chat(
+        [ToolSpec("f", None, {"properties": {text: {"const": text}}}, True)], choice="required"
+    )
+    assert model.accepts(chat.grammar, TOOL_CALL_FORMATS["glm45"].write(calls))
+    assert split(chat, TOOL_CALL_FORMATS["glm45"].write(calls)).parsed_calls() == calls
 
 
 ORDER = {
@@ -227,13 +236,15 @@ ORDER = {
 @pytest.mark.parametrize("kind", ["special", "spelled"])
 def test_any_path_through_a_grammar_is_read_as_valid_calls(name, kind):
     model, chance = family(name, kind), random.Random(0)
-    turn = model.turn([Tool("order", None, ORDER, True), CLOCK], choice="required", opening="</think>")
+    chat = model.render_chat(
+        [ToolSpec("order", None, ORDER, True), CLOCK], choice="required", opening="</think>"
+    )
     texts = [model.tokenizer.decode([token], False) for token in range(model.tokenizer.get_vocab_size())]
     # Free text ends only by chance, so the tokens of markup get more of it.
     weights = [50 if text[0] in '"<' else 1 for text in texts]
     closer, orders = model.tokenizer.encode("</arg_value>").ids, 0
     for _ in range(30):
-        matcher, tokens = model.matcher(turn.grammar), []
+        matcher, tokens = model.matcher(chat.grammar), []
         while 0 not in tokens:
             allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
             step = chance.choices(allowed, [weights[token] for token in allowed])
@@ -245,7 +256,7 @@ def test_any_path_through_a_grammar_is_read_as_valid_calls(name, kind):
                 step = closer if name == "glm45" else step
             assert all(map(matcher.consume_token, step))
             tokens += step
-        answer = split(turn, model.tokenizer.decode(tokens[:-1], False))
+        answer = split(chat, model.tokenizer.decode(tokens[:-1], False))
         assert answer.calls
         assert not answer.content
         for tool, arguments in answer.parsed_calls():
@@ -257,21 +268,21 @@ def test_any_path_through_a_grammar_is_read_as_valid_calls(name, kind):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_schema_that_cannot_be_enforced_fails_only_a_strict_tool(name):
     model, schema = family(name), {"properties": {"x": {"type": "text"}}}
-    error = refusal(model.turn, [CLOCK, Tool("f", None, schema, strict=True)])
+    error = refusal(model.chat, [CLOCK, ToolSpec("f", None, schema, strict=True)])
     assert error.param == "tools[1].function.parameters"
-    grammar = model.turn([Tool("f", None, schema)], choice="required").grammar
-    assert model.accepts(grammar, SYNTAXES[name].write([("f", {"x": 1, "y": "z"})]))
+    grammar = model.render_chat([ToolSpec("f", None, schema)], choice="required").grammar
+    assert model.accepts(grammar, TOOL_CALL_FORMATS[name].write([("f", {"x": 1, "y": "z"})]))
 
 
 @pytest.mark.parametrize(
     ("tools", "choice", "param"),
     [
-        ([Tool("two words")], "auto", "tools[0].function.name"),
+        ([ToolSpec("two words")], "auto", "tools[0].function.name"),
         ([CLOCK, CLOCK], "auto", "tools[1].function.name"),
-        ([Tool(f"f{n}") for n in range(513)], "auto", "tools"),
-        ([CLOCK], Named("other"), "tool_choice"),
+        ([ToolSpec(f"f{n}") for n in range(513)], "auto", "tools"),
+        ([CLOCK], ForcedTool("other"), "tool_choice"),
         ([], "required", "tool_choice"),
     ],
 )
 def test_tools_and_their_choice_must_agree(tools, choice, param):
-    assert refusal(family("hermes").turn, tools, choice=choice).param == param
+    assert refusal(family("hermes").chat, tools, choice=choice).param == param

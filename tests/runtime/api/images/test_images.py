@@ -20,7 +20,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 from transformers.models.idefics3 import image_processing_pil_idefics3 as idefics
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-from baton_runtime.api.cancellation import Abandoned, client_left
+from baton_runtime.api.cancellation import RequestAbandoned, client_left
 from baton_runtime.api.chat.templates import ChatTemplate
 from baton_runtime.api.errors import ApiError
 from baton_runtime.api.images import files
@@ -267,7 +267,7 @@ def test_an_image_is_not_decoded_for_a_client_that_has_left(kind):
     context, left = contextvars.copy_context(), threading.Event()
     context.run(client_left.set, left)
     left.set()
-    with pytest.raises(Abandoned):
+    with pytest.raises(RequestAbandoned):
         context.run(files.decode, file_of(PICTURE, kind), PARAM)
 
 

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from baton_runtime.api.model import Model
-from baton_runtime.api.parsers.model_formats import SYNTAXES
+from baton_runtime.api.model import ModelFrontend
+from baton_runtime.api.parsers.model_formats import TOOL_CALL_FORMATS
 from baton_runtime.protocol.messages import TokenizerFiles
 from tests.support.api.chat_formats import FAMILIES, SAMPLES, TOOLS, family
 from tests.support.api.plans import chat, plan, whole
@@ -53,12 +53,12 @@ def replay_response(model, tokens, finish):
 def test_any_answer_cut_off_at_any_token_is_taken_back(name, replay):
     tokenizer, chance = family(name, "spelled").tokenizer, random.Random(name)
     models = [
-        Model(TokenizerFiles(tokenizer.to_str(), "{}", "{}", one, (0,), "", name, "qwen3"), 400)
+        ModelFrontend(TokenizerFiles(tokenizer.to_str(), "{}", "{}", one, (0,), "", name, "qwen3"), 400)
         for one in TEMPLATES
     ]
     tokens = tokenizer.encode(f"<think>Hm.</think>{SAMPLES[name]} Wait.").ids
     answers = [(tokens[:length], "length") for length in range(len(tokens) + 1)]
-    for fault in [*FAULTS, *SYNTAXES[name].markers] * 2:
+    for fault in [*FAULTS, *TOOL_CALL_FORMATS[name].markers] * 2:
         at = chance.randrange(SAMPLES[name].index("city"), SAMPLES[name].index("get_time"))
         answers.append((tokenizer.encode(SAMPLES[name][:at] + fault + SAMPLES[name][at:]).ids, "stop"))
     counts = set()

@@ -11,7 +11,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tokenizers import Tokenizer, processors
 
-from baton_runtime.api.model import Model
+from baton_runtime.api.model import ModelFrontend
 from tests.support.api.plans import chat, completion, streamed, whole, word_model
 from tests.support.api.vocabularies import smol_files, tokenizer_of
 from tests.support.fakes.worker import word_files
@@ -26,13 +26,13 @@ ROOM, END = [1000], 2
 
 
 @cache
-def thinker() -> tuple[Model, Tokenizer]:
+def thinker() -> tuple[ModelFrontend, Tokenizer]:
     """SmolLM's tokenizer with Qwen's markers, as special tokens."""
     files = smol_files()
     tokenizer = Tokenizer.from_str(files.tokenizer)
     tokenizer.add_special_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     files = replace(files, tokenizer=tokenizer.to_str(), tool_call_parser="hermes", reasoning_parser="qwen3")
-    return Model(files, tokenizer.get_vocab_size()), tokenizer
+    return ModelFrontend(files, tokenizer.get_vocab_size()), tokenizer
 
 
 def ids(text: str) -> list[int]:
@@ -112,7 +112,7 @@ def test_thinking_tokens_are_counted_alike_in_any_grouping(thinking, rest):
     for groups in groupings(ids(thinking + rest)):
         planned = chat(thinker()[0], ROOM)
         streamed(planned, groups)
-        assert planned.choices[0].thinking_tokens == len(ids(thinking))
+        assert planned.choices[0].reasoning_tokens == len(ids(thinking))
 
 
 @pytest.mark.parametrize("include_usage", [False, True])
@@ -156,7 +156,7 @@ def test_an_echo_has_a_logprob_for_each_token_but_the_first_at_its_place_in_the_
 def test_an_echo_leaves_out_the_start_token_that_the_tokenizer_added():
     tokenizer = Tokenizer.from_str(tokenizer_of("llama-2").to_str())
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    model = Model(word_files(tokenizer=tokenizer.to_str()), tokenizer.get_vocab_size())
+    model = ModelFrontend(word_files(tokenizer=tokenizer.to_str()), tokenizer.get_vocab_size())
     (choice,) = whole(completion(model, prompt="ab b", echo=True, logprobs=0, max_tokens=0), [])["choices"]
     assert (choice["text"], choice["logprobs"]["tokens"]) == ("ab b", ["<s>", "ab", " b"])
     assert choice["logprobs"]["text_offset"] == [0, 0, 2]

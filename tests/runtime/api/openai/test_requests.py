@@ -8,8 +8,8 @@ import pytest
 
 from baton_runtime.api import bodies
 from baton_runtime.api.bodies import parse
-from baton_runtime.api.chat.conversation import plain_messages
-from baton_runtime.api.endpoint import Served
+from baton_runtime.api.chat.conversation import template_messages
+from baton_runtime.api.endpoint import ServedModel
 from baton_runtime.api.errors import ApiError
 from baton_runtime.api.openai.endpoints import ENDPOINTS
 from baton_runtime.api.openai.requests import ChatRequest, CompletionRequest
@@ -18,7 +18,7 @@ from baton_runtime.protocol.messages import GenerateRequest
 from tests.support.api.plans import CHAT, COMPLETIONS, word_model
 
 HELLO = {"messages": [{"role": "user", "content": "t5"}], "prompt": "t5", "input": "t5", "tokens": [5]}
-SERVED = Served("model", word_model(), {64})
+SERVED = ServedModel("model", word_model(), {64})
 TOOL = {"type": "function", "function": {"name": "f"}}
 
 
@@ -123,7 +123,7 @@ def test_a_cache_salt_reaches_the_workers_as_its_digest(path):
 def test_the_developer_role_and_text_parts_become_what_templates_know():
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
     request = parse(body(messages=[{"role": "developer", "content": parts}]), ChatRequest)
-    assert plain_messages(request.messages) == [{"role": "system", "content": "one\ntwo"}]
+    assert template_messages(request.messages) == [{"role": "system", "content": "one\ntwo"}]
 
 
 def test_any_body_is_refused_or_becomes_a_message_that_a_worker_can_decode():

@@ -8,7 +8,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from baton_runtime.api.errors import ApiError
-from baton_runtime.api.model import Model
+from baton_runtime.api.model import ModelFrontend
 from baton_runtime.protocol.messages import RequestOutput, TokenizerFiles
 from tests.support.api.chat_formats import CALLS, SAMPLES, TOOLS, family
 from tests.support.api.plans import USAGE, chat, plan, whole
@@ -24,7 +24,7 @@ EVENT = TypeAdapter(ResponseStreamEvent)
 @cache
 def model():
     files = TokenizerFiles(TOKENIZER.to_str(), "{}", "{}", TEMPLATE, (0,), "", "hermes", "qwen3")
-    return Model(files, TOKENIZER.get_vocab_size())
+    return ModelFrontend(files, TOKENIZER.get_vocab_size())
 
 
 def planned(**fields):

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from baton_runtime.api.errors import ApiError
-from baton_runtime.api.parsers import Formats, Wanted
+from baton_runtime.api.parsers import ModelFormats, OutputConstraints
 from baton_runtime.protocol.messages import TokenizerFiles
 from tests.support.api.chat_formats import (
     CALLS,
@@ -23,7 +23,7 @@ from tests.support.api.chat_formats import (
 
 def formats_of(template, markers=(), **options):
     files = TokenizerFiles("", "{}", "{}", template, (0,), **options)
-    return Formats(files, tokenizer_with(markers, "special"), renderer(template))
+    return ModelFormats(files, tokenizer_with(markers, "special"), renderer(template))
 
 
 def round_trip(arguments=None):
@@ -36,7 +36,11 @@ def round_trip(arguments=None):
 
 
 def prompt(template, messages, tools=(), **options):
-    return formats_of(template, **options).turn(messages, renderer(template), Wanted(tools)).prompt
+    return (
+        formats_of(template, **options)
+        .render_chat(messages, renderer(template), OutputConstraints(tools))
+        .prompt
+    )
 
 
 def template_with(calls):
@@ -72,8 +76,8 @@ def test_formats_are_read_off_the_template_and_vocabulary(mentions, markers, too
 def test_only_the_special_tokens_that_will_be_read_are_kept():
     model = family("granite", "special")
 
-    def kept(**wanted):
-        return {model.tokenizer.id_to_token(token) for token in model.turn(**wanted).kept_tokens}
+    def kept(**constraints):
+        return {model.tokenizer.id_to_token(token) for token in model.render_chat(**constraints).kept_tokens}
 
     assert kept() == {*model.markers, "<think>", "</think>"}
     assert kept(tools=()) == {"<think>", "</think>"}
@@ -198,8 +202,8 @@ def test_earlier_arguments_that_are_no_json_object_are_shown_as_one(arguments, s
 
 def test_the_choice_none_hides_the_tools_and_forbids_another_call():
     model = family("hermes")
-    first = model.turn(choice="none")
+    first = model.render_chat(choice="none")
     assert (first.prompt, first.grammar) == ("[user]Hello[assistant]", None)
-    grammar = model.turn(choice="none", messages=round_trip()).grammar
+    grammar = model.render_chat(choice="none", messages=round_trip()).grammar
     assert model.accepts(grammar, "It is sunny.")
     assert not model.accepts(grammar, SAMPLES["hermes"])

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton_runtime.api.parsers import Arguments, Call, Content, Schema, Tool
-from baton_runtime.api.parsers.model_formats import SYNTAXES
+from baton_runtime.api.parsers import ArgumentsDelta, ContentDelta, SchemaConstraint, ToolCallStart, ToolSpec
+from baton_runtime.api.parsers.model_formats import TOOL_CALL_FORMATS
 from tests.support.api.chat_formats import CALLS, FAMILIES, SAMPLES, Answer, family, split
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
@@ -32,14 +32,16 @@ def test_any_split_of_any_text_parses_alike(name, data):
         words[at : at + data.draw(st.integers(0, 3))] = [data.draw(junk)]
     text = data.draw(st.sampled_from(["", " ", "Well. ", "\n<think>a </think>\n\n"])) + "".join(words)
     text = text[: data.draw(st.none() | st.integers(0, len(text)))]
-    answer = data.draw(st.sampled_from([None, None, Schema({"type": "object"})]))
-    turn = model.turn(opening=data.draw(st.sampled_from(["", "", "<think>", "</think>"])), answer=answer)
+    answer = data.draw(st.sampled_from([None, None, SchemaConstraint({"type": "object"})]))
+    chat = model.render_chat(
+        opening=data.draw(st.sampled_from(["", "", "<think>", "</think>"])), answer=answer
+    )
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
     pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-    whole = split(turn, text)
-    assert split(turn, *pieces) == split(turn, *text) == whole
-    assert split(turn, last=text) == whole
-    if not whole.calls and "think>" not in turn.prompt + text:
+    whole = split(chat, text)
+    assert split(chat, *pieces) == split(chat, *text) == whole
+    assert split(chat, last=text) == whole
+    if not whole.calls and "think>" not in chat.prompt + text:
         assert whole.content == text
 
 
@@ -47,23 +49,23 @@ def test_any_split_of_any_text_parses_alike(name, data):
 @given(city=st.text(), more=VALUES)
 @settings(max_examples=50)
 def test_what_is_written_is_read_back(name, city, more):
-    tool = Tool("f", None, {"properties": {"city": {"type": "string"}, "more": {"type": "array"}}})
+    tool = ToolSpec("f", None, {"properties": {"city": {"type": "string"}, "more": {"type": "array"}}})
     calls = [("f", {"city": city, "more": [more]}), ("f", {})]
-    answer = split(family(name).turn([tool]), SYNTAXES[name].write(calls))
+    answer = split(family(name).render_chat([tool]), TOOL_CALL_FORMATS[name].write(calls))
     assert (answer.content, answer.parsed_calls()) == ("", calls)
 
 
 @every_family
 def test_the_writer_lays_calls_out_as_the_maker_does(name):
-    assert SYNTAXES[name].write(CALLS) == SAMPLES[name]
+    assert TOOL_CALL_FORMATS[name].write(CALLS) == SAMPLES[name]
 
 
 @every_family
 def test_a_call_cut_off_anywhere_is_a_beginning_of_the_call_or_else_content(name):
-    turn, text = family(name).turn(), SAMPLES[name]
-    complete, first = split(turn, text).calls, SYNTAXES[name].write(CALLS[:1])
+    chat, text = family(name).render_chat(), SAMPLES[name]
+    complete, first = split(chat, text).calls, TOOL_CALL_FORMATS[name].write(CALLS[:1])
     for length in range(len(text)):
-        answer = split(turn, text[:length])
+        answer = split(chat, text[:length])
         assert text[:length].rstrip().endswith(answer.content.rstrip())
         if not answer.calls:
             assert answer.content == text[:length] and length <= text.index("city")
@@ -77,8 +79,8 @@ def test_a_call_cut_off_anywhere_is_a_beginning_of_the_call_or_else_content(name
 @every_family
 def test_arguments_stream_before_the_call_ends(name):
     text = SAMPLES[name]
-    events = family(name).turn().splitter().feed(text[: text.index("rich")], False)
-    assert events == [Call(0, "get_weather"), Arguments(0, '{"city": "Zü')]
+    events = family(name).render_chat().make_parser().feed(text[: text.index("rich")], False)
+    assert events == [ToolCallStart(0, "get_weather"), ArgumentsDelta(0, '{"city": "Zü')]
 
 
 @every_family
@@ -101,18 +103,18 @@ def test_arguments_stream_before_the_call_ends(name):
     ],
 )
 def test_text_that_only_resembles_markup_is_kept(name, text):
-    assert split(family(name).turn(), *text) == Answer(content=text)
+    assert split(family(name).render_chat(), *text) == Answer(content=text)
 
 
 def test_plain_text_is_not_held_back():
-    splitter = family("hermes").turn().splitter()
-    assert splitter.feed("It is <", False) == [Content("It is")]
-    assert splitter.feed(" 3", False) == [Content(" < 3")]
+    parser = family("hermes").render_chat().make_parser()
+    assert parser.feed("It is <", False) == [ContentDelta("It is")]
+    assert parser.feed(" 3", False) == [ContentDelta(" < 3")]
 
 
 @every_family
 def test_without_tools_a_call_is_text(name):
-    assert split(family(name).turn(()), SAMPLES[name]) == Answer(content=SAMPLES[name])
+    assert split(family(name).render_chat(()), SAMPLES[name]) == Answer(content=SAMPLES[name])
 
 
 @every_family
@@ -120,34 +122,38 @@ def test_without_tools_a_call_is_text(name):
     "between", ["", "...", "name", " opens a call, and ", '{"name": <name>}', "[x] {", "\n"]
 )
 def test_prose_that_mentions_markers_is_kept_whole(name, between):
-    turn, markers = family(name).turn(), family(name).markers
+    chat, markers = family(name).render_chat(), family(name).markers
     for one, other in product(markers, repeat=2):
         prose = f"The tag {one}{between}{other} ends it."
-        assert split(turn, *prose) == Answer(content=prose)
+        assert split(chat, *prose) == Answer(content=prose)
         answer = split(
-            turn, prose, "<|python_tag|>" * (name == "llama3"), SYNTAXES[name].write(CALLS[:1]), prose
+            chat,
+            prose,
+            "<|python_tag|>" * (name == "llama3"),
+            TOOL_CALL_FORMATS[name].write(CALLS[:1]),
+            prose,
         )
         assert (answer.content, answer.parsed_calls()) == (prose * 2, CALLS[:1])
 
 
 @every_family
 def test_words_that_interrupt_a_call_anywhere_are_never_lost(name):
-    turn, text = family(name).turn(), SAMPLES[name]
+    chat, text = family(name).render_chat(), SAMPLES[name]
     for length in range(len(text)):
-        answer = split(turn, text[:length] + " Then again, no.")
+        answer = split(chat, text[:length] + " Then again, no.")
         assert "Then again, no." in "".join(arguments for _, arguments in answer.calls) + answer.content
 
 
 @every_family
 def test_prose_after_an_opener_is_not_held_back(name):
-    text = f"Write {SYNTAXES[name].openers[0]} and then"
-    assert "".join(event.text for event in family(name).turn().splitter().feed(text, False)) == text
+    text = f"Write {TOOL_CALL_FORMATS[name].openers[0]} and then"
+    assert "".join(event.text for event in family(name).render_chat().make_parser().feed(text, False)) == text
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "glm45"])
 def test_a_marker_within_a_json_string_is_the_strings(name):
     calls = [("get_weather", {"city": f'a "{marker}" b'}) for marker in family(name).markers]
-    assert split(family(name).turn(), *SYNTAXES[name].write(calls)).parsed_calls() == calls
+    assert split(family(name).render_chat(), *TOOL_CALL_FORMATS[name].write(calls)).parsed_calls() == calls
 
 
 NEXT = '\n<tool_call>{"name": "get_time"}</tool_call>'
@@ -164,7 +170,7 @@ NEXT = '\n<tool_call>{"name": "get_time"}</tool_call>'
     ],
 )
 def test_an_odd_or_broken_call_leaks_nothing_and_spares_the_next(body, calls):
-    answer = split(family("hermes").turn(), f"Wait.\n<tool_call>{body}</tool_call>{NEXT}\nDone.")
+    answer = split(family("hermes").render_chat(), f"Wait.\n<tool_call>{body}</tool_call>{NEXT}\nDone.")
     assert answer == Answer(content="Wait.\n\n\nDone.", calls=(*calls, ("get_time", "{}")))
 
 
@@ -173,7 +179,9 @@ def test_an_odd_or_broken_call_leaks_nothing_and_spares_the_next(body, calls):
 )
 def test_what_does_not_parse_as_a_call_is_content_and_spares_the_next(body):
     text = f"Wait.\n<tool_call>{body}</tool_call>"
-    assert split(family("hermes").turn(), text + NEXT) == Answer(content=text, calls=(("get_time", "{}"),))
+    assert split(family("hermes").render_chat(), text + NEXT) == Answer(
+        content=text, calls=(("get_time", "{}"),)
+    )
 
 
 @pytest.mark.parametrize(
@@ -192,7 +200,7 @@ def test_what_does_not_parse_as_a_call_is_content_and_spares_the_next(body):
     ],
 )
 def test_other_layouts_that_models_write(name, text):
-    answer = split(family(name).turn(), text)
+    answer = split(family(name).render_chat(), text)
     assert (answer.content, answer.parsed_calls()) == ("", CALLS)
 
 
@@ -217,9 +225,9 @@ def test_other_layouts_that_models_write(name, text):
     ],
 )
 def test_glm_types_a_value_by_its_schema(schema, text, value):
-    tool = Tool("f", None, {"properties": {"x": schema}, "$defs": {"Text": {"type": "string"}}})
+    tool = ToolSpec("f", None, {"properties": {"x": schema}, "$defs": {"Text": {"type": "string"}}})
     call = f"<tool_call>f\n<arg_key>x</arg_key>\n<arg_value>{text}</arg_value>\n</tool_call>"
-    assert split(family("glm45").turn([tool]), *call).parsed_calls() == [("f", {"x": value})]
+    assert split(family("glm45").render_chat([tool]), *call).parsed_calls() == [("f", {"x": value})]
 
 
 @pytest.mark.parametrize(
@@ -238,10 +246,10 @@ def test_glm_types_a_value_by_its_schema(schema, text, value):
     ],
 )
 def test_thinking_is_set_apart(reasoning, opening, text, thinking, content):
-    turn = family("hermes", reasoning=reasoning).turn((), opening)
-    assert split(turn, *text) == Answer(thinking, content)
+    chat = family("hermes", reasoning=reasoning).render_chat((), opening)
+    assert split(chat, *text) == Answer(thinking, content)
 
 
 def test_a_call_within_thinking_is_only_a_thought():
-    answer = split(family("hermes").turn(), f"<think>{SAMPLES['hermes']}</think>No.")
+    answer = split(family("hermes").render_chat(), f"<think>{SAMPLES['hermes']}</think>No.")
     assert answer == Answer(SAMPLES["hermes"], "No.")

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from baton_runtime.api.bodies import MAX_BODY_BYTES
 from baton_runtime.api.chat.templates import ChatTemplate
-from baton_runtime.api.model import Model
+from baton_runtime.api.model import ModelFrontend
 from baton_runtime.router.resources.thread_pool import SMALL_THREADS
 from tests.support.fakes.worker import EOS, START, WORDS, ScriptedWorker, hold, word_files
 from tests.support.processes.router import MODEL, events, until, words
@@ -158,7 +158,7 @@ async def test_a_failure_is_a_status_before_the_first_token_and_an_event_after_i
 
 
 async def test_others_are_answered_while_a_long_prompt_is_tokenized(service, monkeypatch):
-    began, proceed, tokenize = threading.Event(), threading.Event(), Model.prompt
+    began, proceed, tokenize = threading.Event(), threading.Event(), ModelFrontend.prompt
 
     def held_up(model, given, *arguments, **options):
         if len(given) > 1000:
@@ -166,7 +166,7 @@ async def test_others_are_answered_while_a_long_prompt_is_tokenized(service, mon
             assert proceed.wait(20)
         return tokenize(model, given, *arguments, **options)
 
-    monkeypatch.setattr(Model, "prompt", held_up)
+    monkeypatch.setattr(ModelFrontend, "prompt", held_up)
     await service.start(ScriptedWorker())
     long = service.post(prompt="t10 " * 3000)
     await until(began.is_set)

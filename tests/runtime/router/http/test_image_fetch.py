@@ -13,14 +13,14 @@ from aiohttp.test_utils import TestServer
 from baton_operator.cli.main import build_parser, spec_to_serve
 from baton_operator.manifests.commands import router_arguments
 from baton_runtime import __main__ as runtime
-from baton_runtime.api.bodies import Picture
+from baton_runtime.api.bodies import ImageInput
 from baton_runtime.api.errors import ApiError
 from baton_runtime.api.images import files
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.checkpoint.tokenizer_files import read_tokenizer_files
 from baton_runtime.options import HOST_PATTERN, ConfigurationError, EngineOptions
 from baton_runtime.router.http import image_fetch
-from baton_runtime.router.http.image_fetch import Fetcher
+from baton_runtime.router.http.image_fetch import ImageFetcher
 from tests.runtime.router.conftest import anyio_backend, service  # noqa: F401
 from tests.support.fakes.worker import ScriptedWorker, count_on, hold
 from tests.support.models.vision import ask, data_url, file_of, noise, planned
@@ -67,7 +67,7 @@ async def worker(service, vision_model, hosts):  # noqa: F811
     worker = ScriptedWorker(
         files=read_tokenizer_files(Checkpoint(vision_model("Qwen2VL"), None), EngineOptions())
     )
-    await service.start(worker, fetcher=Fetcher([hosts[0].name]))
+    await service.start(worker, fetcher=ImageFetcher([hosts[0].name]))
     await service.sees(worker, ready=True)
     return worker
 
@@ -126,7 +126,9 @@ async def test_no_other_host_is_asked_even_by_a_redirect(show, hosts):
 
 async def test_a_host_without_a_port_allows_no_other_port(hosts):
     with pytest.raises(ApiError, match="allowedImageHosts"):
-        await Fetcher(["127.0.0.1"]).fetch([Picture(f"http://{hosts[0].name}/a.png", False, "m[0]")], print)
+        await ImageFetcher(["127.0.0.1"]).fetch(
+            [ImageInput(f"http://{hosts[0].name}/a.png", False, "m[0]")], print
+        )
     assert not hosts[0].asked
 
 
@@ -202,7 +204,7 @@ def test_the_allowed_hosts_reach_the_router():
         build_parser().parse_args(["serve", "a/b", *(f"--allowed-image-host={n}" for n in names)])
     )
     assert runtime.build_parser().parse_args(router_arguments(spec, "dir:x")).allowed_image_host == names
-    Fetcher(names)
+    ImageFetcher(names)
     for bad in ("https://images.example", "*.example", "images.example:99999"):
         with pytest.raises(ConfigurationError, match="neither NAME nor NAME:PORT"):
-            Fetcher([bad])
+            ImageFetcher([bad])

@@ -12,18 +12,18 @@ import weakref
 import pytest
 from tokenizers import Tokenizer, models
 
-from baton_runtime.api.cancellation import Abandoned, stop_if_abandoned
+from baton_runtime.api.cancellation import RequestAbandoned, stop_if_abandoned
 from baton_runtime.api.errors import ApiError
 from baton_runtime.api.grammars import subprocesses
 from baton_runtime.api.images.files import MAX_DECODING_BYTES
 from baton_runtime.api.images.prompt import MAX_SCALED_PIXELS
-from baton_runtime.api.model import Model
+from baton_runtime.api.model import ModelFrontend
 from baton_runtime.options import ROUTER_MEMORY_MIB
 from baton_runtime.router.http import connections
-from baton_runtime.router.http.connections import Connections
-from baton_runtime.router.process import _room_bytes
+from baton_runtime.router.http.connections import ClientConnections
+from baton_runtime.router.process import _budget_bytes
 from baton_runtime.router.resources import memory_budget, thread_pool
-from baton_runtime.router.resources.thread_pool import Threads
+from baton_runtime.router.resources.thread_pool import JobThreadPool
 from tests.support.fakes.worker import ScriptedWorker, hold, word_files
 from tests.support.processes.router import until, words
 
@@ -36,7 +36,7 @@ HEALTH = b"GET /health HTTP/1.1\r\n\r\n"
 @pytest.fixture(autouse=True)
 def stopped_clock(monkeypatch):
     """Seconds pass for connections only through `wait`."""
-    monkeypatch.setattr(Connections, "run", lambda self: asyncio.Event().wait())
+    monkeypatch.setattr(ClientConnections, "run", lambda self: asyncio.Event().wait())
 
 
 def wait(service, seconds):
@@ -251,7 +251,7 @@ async def test_stalled_uploads_cannot_take_all_connections(service, connect):
 
 @pytest.mark.parametrize(("more", "room_mib"), [(-1000, 512), (0, 512), (100, 612)])
 async def test_requests_get_all_the_memory_that_a_pod_asks_for_beyond_the_default(more, room_mib):
-    assert _room_bytes(str(ROUTER_MEMORY_MIB + more)) == room_mib * MIB
+    assert _budget_bytes(str(ROUTER_MEMORY_MIB + more)) == room_mib * MIB
 
 
 async def test_a_pod_asks_for_the_sum_of_its_routers_limits():
@@ -353,7 +353,7 @@ async def test_a_refused_request_is_freed_without_the_garbage_collector(service,
         raise ApiError(400, "invalid_value", str(local))
 
     seen = []
-    monkeypatch.setattr(Model, "prompt", refuse)
+    monkeypatch.setattr(ModelFrontend, "prompt", refuse)
     await service.start(ScriptedWorker())
     gc.disable()
     try:
@@ -368,13 +368,13 @@ async def test_work_on_a_thread_stops_when_its_client_leaves(service, monkeypatc
 
     def endless(*_, **__):
         began.set()
-        with pytest.raises(Abandoned):
+        with pytest.raises(RequestAbandoned):
             while not stopped.wait(0.005):
                 stop_if_abandoned()
         stopped.set()
-        raise Abandoned
+        raise RequestAbandoned
 
-    monkeypatch.setattr(Model, "prompt", endless)
+    monkeypatch.setattr(ModelFrontend, "prompt", endless)
     await service.start(worker := ScriptedWorker())
     client = await service.bare_request(prompt="t1 " * 1000)
     await until(began.is_set)
@@ -387,7 +387,7 @@ class Jobs:
     """They run until `end`."""
 
     def __init__(self):
-        self.threads, self.started, self.end = Threads(), [], threading.Event()
+        self.threads, self.started, self.end = JobThreadPool(), [], threading.Event()
 
     def add(self, name, cost, kind="text", **options):
         def work():

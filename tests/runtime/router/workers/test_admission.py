@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from baton_runtime.api.model import Model
+from baton_runtime.api.model import ModelFrontend
 from baton_runtime.protocol.block_hash import prefix_hashes
 from tests.support.fakes.worker import ScriptedWorker, count_on, hold, word_files
 from tests.support.processes.router import until, words
@@ -13,8 +13,10 @@ pytestmark = pytest.mark.anyio
 
 
 async def test_a_burst_beyond_capacity_gets_429s_without_being_tokenized(service, monkeypatch):
-    tokenized, tokenize = [], Model.prompt
-    monkeypatch.setattr(Model, "prompt", lambda *args, **kw: tokenized.append(args) or tokenize(*args, **kw))
+    tokenized, tokenize = [], ModelFrontend.prompt
+    monkeypatch.setattr(
+        ModelFrontend, "prompt", lambda *args, **kw: tokenized.append(args) or tokenize(*args, **kw)
+    )
     workers = [ScriptedWorker(hold, max_running=2, max_queued=1) for _ in range(2)]
     await service.start(*workers)
     pending = [service.post(prompt="t10 " * 1000) for _ in range(60)]

@@ -9,7 +9,7 @@ import pytest
 
 from baton_runtime.options import ConfigurationError
 from baton_runtime.router.workers import registry
-from baton_runtime.router.workers.discovery import Name, parse_source
+from baton_runtime.router.workers.discovery import DnsName, parse_source
 from tests.support.fakes.worker import ScriptedWorker, word_files
 from tests.support.processes.router import until, words
 
@@ -62,7 +62,7 @@ async def test_a_tokenizer_is_loaded_once_and_dropped_with_its_last_worker(servi
         loaded.append(weakref.ref(model := load(*args)))
         return model
 
-    monkeypatch.setattr(registry, "Model", recorded)
+    monkeypatch.setattr(registry, "ModelFrontend", recorded)
     await service.start(*(workers := [ScriptedWorker() for _ in range(3)]))
     await service.text()
     assert len(loaded) == 1
@@ -82,7 +82,7 @@ def test_a_name_keeps_its_last_addresses_while_dns_fails_but_not_once_it_has_non
 
     async def four_looks():
         asyncio.get_running_loop().getaddrinfo = resolve
-        name = Name("workers.test:7")
+        name = DnsName("workers.test:7")
         return [sorted(await name.candidates()) for _ in range(4)]
 
     both = ["127.0.0.2:7", "127.0.0.3:7"]

@@ -9,7 +9,7 @@ import pytest
 from baton_runtime.load import WorkerLoad
 from baton_runtime.protocol.block_hash import prefix_hashes
 from baton_runtime.protocol.messages import LoadReport
-from baton_runtime.router.workers.placement import View, choose
+from baton_runtime.router.workers.placement import WorkerView, choose
 from benchmarks import placement as benchmark
 from tests.support.fakes.worker import INFO
 
@@ -17,13 +17,13 @@ PROMPT = list(range(4096))
 DIGESTS = prefix_hashes(PROMPT, INFO.block_tokens)
 
 
-def view(cached=(), **load) -> View:
-    made = View(INFO)
+def view(cached=(), **load) -> WorkerView:
+    made = WorkerView(INFO)
     made.update(LoadReport(WorkerLoad(**load), list(cached)), 0)
     return made
 
 
-def choices(views: list[View], prompt=PROMPT) -> Counter:
+def choices(views: list[WorkerView], prompt=PROMPT) -> Counter:
     rng, digests = random.Random(0), prefix_hashes(prompt, INFO.block_tokens)
     return Counter(views.index(choose(views, lambda _: digests, rng)) for _ in range(100))
 

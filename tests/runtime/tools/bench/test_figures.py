@@ -6,10 +6,10 @@ from itertools import pairwise
 import msgspec
 import pytest
 
-from baton_runtime.tools.bench.client import Answered, Failed
+from baton_runtime.tools.bench.client import AnsweredRequest, FailedRequest
 from baton_runtime.tools.bench.flags import parse_run, settings_of
 from baton_runtime.tools.bench.load import RunRecord
-from baton_runtime.tools.bench.stream import Stream, Usage
+from baton_runtime.tools.bench.stream import ReportedUsage, TimedStream
 from baton_runtime.tools.bench.summary import summarise
 from baton_runtime.tools.bench.workload import synthetic
 from tests.support.fakes.openai_server import DONE, FINISH, TOKEN, event, usage
@@ -21,11 +21,11 @@ def settings(line=""):
 
 
 def answered(ttft, e2e, tokens):
-    return Answered(ttft, e2e, Usage(100, tokens), tokens)
+    return AnsweredRequest(ttft, e2e, ReportedUsage(100, tokens), tokens)
 
 
 def read(chunks):
-    stream = Stream()
+    stream = TimedStream()
     for now, chunk in enumerate(chunks):
         stream.feed(chunk, now)
     return stream.finish()
@@ -36,20 +36,20 @@ def test_comments_and_a_chats_role_are_not_the_first_token(field):
     role, token = (
         event(choices=[{"delta": d}]) for d in ({"role": "assistant", "content": ""}, {field: "a"})
     )
-    assert read([b": ping\n\n", role, token, token, usage(3, 2) + DONE]) == (2, 4, Usage(3, 2))
+    assert read([b": ping\n\n", role, token, token, usage(3, 2) + DONE]) == (2, 4, ReportedUsage(3, 2))
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
 def test_events_may_be_cut_at_any_byte(newline):
     data = (TOKEN * 600 + FINISH + usage(3, 600) + DONE).replace(b"\n", newline).replace(b"data: ", b"data:")
     chunks = [data[index : index + 1] for index in range(len(data))]
-    assert read(chunks) == (data.index(b"\n"), len(data) - 1, Usage(3, 600))
+    assert read(chunks) == (data.index(b"\n"), len(data) - 1, ReportedUsage(3, 600))
 
 
 def test_the_usage_of_a_long_stream_is_found_wherever_its_buffer_was_last_trimmed():
     for tokens in range(880, 1000):
         chunks = [TOKEN] * tokens + [FINISH, usage(3, tokens), DONE]
-        assert read(chunks) == (0, tokens + 2, Usage(3, tokens))
+        assert read(chunks) == (0, tokens + 2, ReportedUsage(3, tokens))
 
 
 def test_latencies_throughput_and_goodput():
@@ -60,7 +60,7 @@ def test_latencies_throughput_and_goodput():
         answered(0.3, 0.9, 11),  # 60 ms a token
         answered(0.6, 0.8, 11),  # a late first token
     ]
-    record.failed = [Failed("http_429", "full")]
+    record.failed = [FailedRequest("http_429", "full")]
     result = msgspec.to_builtins(summarise(settings("--ttft 0.5s --tpot 50ms"), record))
     assert result["requests"] == {"succeeded": 4, "failed": 1, "unfinished": 1}
     assert result["ttft_ms"] == {"mean": 300, "p50": 250, "p95": 555, "p99": 591, "max": 600}
