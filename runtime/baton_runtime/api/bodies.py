@@ -1,9 +1,6 @@
 """Parsing of JSON request bodies, within limits that keep one body from delaying other requests."""
 
-import json
-import math
 import re
-from contextlib import suppress
 from itertools import accumulate
 from typing import ClassVar, NamedTuple, TypeVar
 
@@ -25,7 +22,6 @@ SLICE_BYTES = 128 << 10  # other threads get the interpreter between these
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DIGITS_ALIKE = bytes.maketrans(b"123456789", b"0" * 9)
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class ImageInput(NamedTuple):
@@ -68,9 +64,9 @@ def parse(body: bytes, kind: type[B]) -> B:
         refuse_unsupported(msgspec.json.decode(body, type=dict[str, msgspec.Raw]), kind.unsupported)
         return msgspec.json.decode(body, type=kind)
     except msgspec.ValidationError as error:
-        raise _name_the_field(str(error)) from None
+        raise _field_error(str(error)) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise _name_the_bad_value(body, str(error)) from None
+        raise invalid(None, f"the body is not valid JSON in UTF-8: {error}", "invalid_json") from None
 
 
 def check_json_limits(text: bytes) -> None:
@@ -102,7 +98,8 @@ def _excess(text: bytes) -> str | None:
     return f"{MAX_DEPTH} levels of nesting" if depth > MAX_DEPTH else None
 
 
-def _name_the_field(complaint: str) -> ApiError:
+def _field_error(complaint: str) -> ApiError:
+    """msgspec's error, with its path as OpenAI's `param`."""
     match = re.search(r" - at (?:`key` in )?`\$\.([^`]+)`$", complaint)
     path = match[1].partition("[...]")[0] if match else None
     if missing := re.match(r"Object missing required field `(\w+)`", complaint):
@@ -110,35 +107,3 @@ def _name_the_field(complaint: str) -> ApiError:
         return invalid(param, f"`{param}` is required", "missing_required_parameter")
     fault = complaint[: match.start() if match else None][:200]
     return invalid(path, f"`{path}` is invalid: {fault}" if path else f"the body is invalid: {fault}")
-
-
-def _name_the_bad_value(body: bytes, complaint: str) -> ApiError:
-    """Python's own decoder takes what clients' encoders let through, so it can tell where that is."""
-    with suppress(ValueError):
-        # A call into Python for each number lets other threads have the interpreter.
-        fields = json.loads(body.decode(errors="surrogateescape"), parse_int=_skip, parse_float=_skip)
-        if isinstance(fields, dict) and (found := _find_bad_value(fields)):
-            path = found[0].removeprefix(".")[:200].encode(errors="replace").decode()
-            return invalid(path, f"`{path}` holds {found[1]}", "invalid_json")
-    return invalid(None, f"the body is not valid JSON in UTF-8: {complaint}", "invalid_json")
-
-
-def _skip(number: str) -> None:
-    return None
-
-
-def _find_bad_value(value: object) -> tuple[str, str] | None:
-    """Its path, and what is wrong with it."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return "", f"{value}, which is no JSON number"
-    if isinstance(value, str) and _SURROGATE.search(value):
-        return "", "a lone surrogate or a byte that is not UTF-8"
-    if isinstance(value, dict):
-        for key, item in value.items():
-            if found := _find_bad_value(key) or _find_bad_value(item):
-                return f".{key}{found[0]}", found[1]
-    if isinstance(value, list):
-        for index, item in enumerate(value):
-            if found := _find_bad_value(item):
-                return f"[{index}]{found[0]}", found[1]
-    return None

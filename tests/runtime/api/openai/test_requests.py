@@ -41,7 +41,6 @@ def refusal(data: bytes, path=CHAT) -> ApiError:
     ("fields", "param"),
     [
         ({"temperature": -1}, "temperature"),
-        ({"temperature": float("nan")}, "temperature"),
         ({"top_p": "high"}, "top_p"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"n": 0}, "n"),
@@ -53,12 +52,10 @@ def refusal(data: bytes, path=CHAT) -> ApiError:
         ({"logit_bias": {"-1": 1}}, "logit_bias"),
         ({"logit_bias": {"word": 1}}, "logit_bias"),
         ({"logit_bias": {"1": 101}}, "logit_bias"),
-        ({"logit_bias": {"1": float("-inf")}}, "logit_bias.1"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"stop": ["x"] * 65}, "stop"),
         ({"stop": "x" * 1025}, "stop"),
-        ({"stop": ["x", "\udc00"]}, "stop[1]"),
         ({"stop_token_ids": [2**40]}, "stop_token_ids"),
         ({"stream_options": {"include_usage": 3}}, "stream_options.include_usage"),
         ({"stream_options": {"include_obfuscation": True}}, "stream_options"),
@@ -80,7 +77,6 @@ def refusal(data: bytes, path=CHAT) -> ApiError:
         ({"messages": []}, "messages"),
         ({"messages": [{"content": "x"}]}, "messages[0].role"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
-        ({"messages": [{"role": "user", "content": "a\ud800"}]}, "messages[0].content"),
         ({"messages": [{"role": "assistant", "function_call": {}}]}, "messages[0].function_call"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
     ],
@@ -88,6 +84,20 @@ def refusal(data: bytes, path=CHAT) -> ApiError:
 def test_a_bad_value_is_refused_by_its_path(fields, param):
     error = refusal(body(**fields))
     assert error.param == param and param in error.message
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": float("nan")},
+        {"logit_bias": {"1": float("-inf")}},
+        {"stop": ["x", "\udc00"]},
+        {"messages": [{"role": "user", "content": "a\ud800 lone surrogate"}]},
+    ],
+)
+def test_nan_and_lone_surrogates_are_invalid_json_at_their_byte(fields):
+    error = refusal(body(**fields))
+    assert error.code == "invalid_json" and "(byte " in error.message
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,6 @@ def swap_rows(text):
 SAVED = {
     "plain": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
     "unsorted": swap_rows,
@@ -47,31 +46,37 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, text, how):
 @pytest.mark.parametrize(
     "text",
     [
-        AZURE.replace(",", ";"),
-        AZURE.replace(",", "\t"),
-        f"Requests by hour,,\n{AZURE},,\n",
-        AZURE.replace("\n2024-03", f"\n{HEADER}2024-03"),
         AZURE.replace("2024-03-01 00:00:01.2500000", "2024-03-01T02:00:01.25+02:00"),
-        ',generated_tokens,timestamp,Context Tokens\n0,40.0,"2024-01-01 10:00:00",1200\n'
+        ',GeneratedTokens,TIMESTAMP,ContextTokens\n0,40.0,"2024-01-01 10:00:00",1200\n'
         "1, 7, 2024-01-01 10:00:01.5, 30",
     ],
 )
-def test_a_spreadsheets_csv_reads_the_same(read, text):
+def test_a_csv_may_have_time_zones_and_further_columns_in_any_order(read, text):
     assert read(text.encode()) == EXPECTED[AZURE]
+
+
+@pytest.mark.parametrize("text", EXPECTED, ids=["azure", "mooncake"])
+def test_another_encoding_is_named_as_the_cause(read, text):
+    with pytest.raises(TraceError, match="is not UTF-8 text"):
+        read(text.encode("utf-16"))
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("\n", "is empty"),
-        (HEADER, "has a header but no requests"),
-        (AZURE.removeprefix(HEADER), "line 1: found '2024-02-29"),
-        (AZURE + "\n01/03/2024 00:00:02,1,1", "line 5: TIMESTAMP is '01/03/2024 00:00:02'"),
-        (AZURE + "2024-03-01 00:01,1,1", "line 4: TIMESTAMP is '2024-03-01 00:01'"),
-        (AZURE.replace("1200", "1.200"), "line 2: ContextTokens is '1.200'"),
-        (AZURE.replace("1200", "1,200"), "line 2: the header has 3 columns"),
-        (AZURE.replace(",7", ",-7"), "line 3: GeneratedTokens is '-7'"),
-        (AZURE.replace(",7", ""), "line 3: the header has 3 columns"),
+        ("\n", "has no requests"),
+        (HEADER, "has no requests"),
+        (AZURE.removeprefix(HEADER), "line 1: a trace is CSV with the header .* in '2024-02-29"),
+        (AZURE.replace(",", ";"), "line 1: a trace is CSV with the header .* in 'TIMESTAMP;"),
+        (f"Requests by hour,,\n{AZURE}", "line 1: a trace is CSV with the header .* in 'Requests"),
+        (AZURE + HEADER, "line 4: .*ContextTokens"),
+        (AZURE + "\n01/03/2024 00:00:02,1,1", "line 5: .*datetime, in '01/03/2024 00:00:02"),
+        (AZURE + "2024-03-01 00:01,1,1", "line 4: .*datetime, in '2024-03-01 00:01"),
+        (AZURE + "1500,1,1", "line 4: .*datetime, in '1500"),
+        (AZURE.replace("1200", "1.200"), "line 2: .*ContextTokens"),
+        (AZURE.replace("1200", "1,200"), "line 2: there are more cells than the header has"),
+        (AZURE.replace(",7", ",-7"), "line 3: .*GeneratedTokens"),
+        (AZURE.replace(",7", ""), "line 3: .*GeneratedTokens"),
         (MOONCAKE[:-10], "line 2: .*truncated"),
         (MOONCAKE.replace('"output_length": 7, ', ""), "line 2: .*output_length"),
         (MOONCAKE.replace("2000", '"nan"'), "line 2: .*timestamp"),
