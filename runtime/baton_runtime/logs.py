@@ -20,7 +20,7 @@ STALLED_SECONDS, EXIT_SECONDS = 1.0, 5.0  # an exit waits for a reader until it 
 
 GATHER_SECONDS = 0.02  # or a busy server would hand the interpreter to the thread for each line
 
-_outlets: list["QueuedOutput"] = []
+_queues: list["QueuedOutput"] = []
 
 
 class QueuedOutput(io.RawIOBase):
@@ -142,19 +142,19 @@ def configure() -> None:
 
 
 def write_error(text: str) -> None:
-    if isinstance(outlet := getattr(sys.stderr, "buffer", None), QueuedOutput):
-        outlet.write_error(text.encode(errors="backslashreplace"))
+    if isinstance(queue := getattr(sys.stderr, "buffer", None), QueuedOutput):
+        queue.write_error(text.encode(errors="backslashreplace"))
     else:
         sys.stderr.write(text)
 
 
 def dropped_lines() -> int:
-    return sum(outlet.dropped for outlet in _outlets)
+    return sum(queue.dropped for queue in _queues)
 
 
 @contextmanager
 def unblocked() -> Iterator[None]:
-    """Puts `sys.stdout` and `sys.stderr` behind outlets, and at the end writes what they still hold."""
+    """Puts `sys.stdout` and `sys.stderr` behind queues, and at the end writes what they still hold."""
     streams = sys.stdout, sys.stderr
     try:
         out, error = (stream.fileno() for stream in streams)
@@ -166,19 +166,19 @@ def unblocked() -> Iterator[None]:
     errors = QueuedOutput(error)
     output = errors if os.path.sameopenfile(out, error) else QueuedOutput(out)  # one queue keeps their order
     output.notices = errors
-    _outlets[:] = dict.fromkeys([output, errors])
-    ours = [_text(outlet, stream) for outlet, stream in zip((output, errors), streams, strict=True)]
+    _queues[:] = dict.fromkeys([output, errors])
+    ours = [_text(queue, stream) for queue, stream in zip((output, errors), streams, strict=True)]
     sys.stdout, sys.stderr = ours
     try:
         yield
     finally:
         for stream in ours:
             stream.flush()
-        for outlet in _outlets:
-            outlet.drain()
+        for queue in _queues:
+            queue.drain()
         sys.stdout, sys.stderr = streams
 
 
-def _text(outlet: Any, stream: Any) -> io.TextIOWrapper:
+def _text(queue: Any, stream: Any) -> io.TextIOWrapper:
     stream.flush()
-    return io.TextIOWrapper(outlet, stream.encoding, "backslashreplace", line_buffering=True)
+    return io.TextIOWrapper(queue, stream.encoding, "backslashreplace", line_buffering=True)

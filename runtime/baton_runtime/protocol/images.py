@@ -48,7 +48,7 @@ class ImageRules(Struct, frozen=True):
 
 
 class Image(Struct, frozen=True):
-    """What the encoder sees at once: a whole image, or one of its tiles. Its cells are the tokens from `start`.
+    """What the encoder sees at once: an image, or one of its tiles. Its cells are the tokens from `start`.
 
     The router has decoded and scaled it, so no worker parses a client's file.
     """

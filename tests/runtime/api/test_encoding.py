@@ -43,7 +43,7 @@ def windows(monkeypatch):
             sizes.append(seam - start)
             super().__init__(tokenizer, text, start, seam)
 
-    monkeypatch.setattr(encoding, "_Window", Measured)
+    monkeypatch.setattr(encoding, "_TokenizedWindow", Measured)
     return sizes
 
 

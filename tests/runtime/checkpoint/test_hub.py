@@ -22,13 +22,13 @@ FILES = dict.fromkeys([*SHARDS, "chat_template.jinja", "pytorch_model.bin", "voc
 # The client reads its settings when it is imported.
 PROGRAM = """
 import sys
-from baton_runtime import checkpoint, hub
+from baton_runtime.checkpoint import files, hub
 hub.HUB_SECONDS = float(sys.argv[1])
 try:
-    opened = checkpoint.Checkpoint("maker/model", None)
+    opened = files.Checkpoint("maker/model", None)
     print(*opened.announced_tensors(), end=" ")
     print("opened", *(file.name for file in opened.weight_files() if file.is_file()))
-except checkpoint.ConfigurationError as error:
+except files.ConfigurationError as error:
     print(error)
 """
 WHOLE = f"a b opened {' '.join(SHARDS)}"

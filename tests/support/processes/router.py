@@ -6,10 +6,12 @@ import socket
 import time
 from pathlib import Path
 
+import aiohttp
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from baton_operator.controller.reports import fetch_report
 from baton_runtime.protocol.addresses import write_address_file
 from baton_runtime.router.process import RouterServer
 from baton_runtime.router.workers.discovery import AddressFolder
@@ -87,6 +89,20 @@ class Service:
         async def holds() -> bool:
             entry = await self.listed(worker)
             return bool(entry and fields.items() <= entry.items()) if fields else entry is None
+
+        await until(holds)
+
+    async def report(self, wait=0, secret=SECRET):
+        """`/load`, as the operator reads it."""
+        async with aiohttp.ClientSession() as http:
+            return await fetch_report(http, f"127.0.0.1:{self.port}", secret, wait)
+
+    async def reports(self, **fields) -> None:
+        """Wait until `/load` has these fields."""
+
+        async def holds() -> bool:
+            latest = await self.report()
+            return all(getattr(latest, name) == value for name, value in fields.items())
 
         await until(holds)
 

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from baton_runtime.api.errors import ApiError, invalid
+from baton_runtime.api.grammars.constraints import RegexConstraint, SchemaConstraint
 from baton_runtime.api.grammars.errors import explain_error
 from baton_runtime.api.grammars.lark import LarkBuilder, regex
 from baton_runtime.api.grammars.schemas import endless_references, keyword, objects, subschemas
 from baton_runtime.api.grammars.subprocesses import GrammarTooCostly, cpu_seconds_spent, run_check
-from baton_runtime.api.parsers.constraints import RegexConstraint, SchemaConstraint
 
 MAX_SCHEMA_CHARACTERS = 256 << 10
 MAX_NESTING = 100  # llguidance's JSON parser stops at 128

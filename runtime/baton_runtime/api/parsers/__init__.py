@@ -17,13 +17,8 @@ waits for a child process, so call `render_chat` and `answer_grammar` from a thr
 an answer format. Nothing else here does any I/O.
 """
 
-from baton_runtime.api.parsers.constraints import (
-    ForcedTool,
-    OutputConstraints,
-    RegexConstraint,
-    SchemaConstraint,
-    ToolSpec,
-)
+from baton_runtime.api.grammars.constraints import RegexConstraint, SchemaConstraint
+from baton_runtime.api.parsers.constraints import ForcedTool, OutputConstraints, ToolSpec
 from baton_runtime.api.parsers.events import (
     ArgumentsDelta,
     ContentDelta,

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from baton_runtime.api.errors import invalid
+from baton_runtime.api.grammars.constraints import RegexConstraint, SchemaConstraint
 
 MAX_TOOLS = 512
 # Wider than OpenAI's rule, for the names that MCP servers give, but with nothing that a format reserves.
@@ -34,19 +35,6 @@ class ForcedTool(Struct, frozen=True):
     """The choice of exactly one call, to this tool."""
 
     name: str
-
-
-class SchemaConstraint(Struct, frozen=True):
-    """`json_object` is the schema `{"type": "object"}`."""
-
-    schema: dict[str, Any]
-    param: str = "response_format"  # what an error names
-    lenient: bool = False  # for `strict: false`: a keyword that cannot be enforced is no error
-
-
-class RegexConstraint(Struct, frozen=True):
-    pattern: str
-    param: str = "regex"
 
 
 class OutputConstraints(Struct, frozen=True):

@@ -4,8 +4,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from baton_runtime.api.grammars.constraints import SchemaConstraint
 from baton_runtime.api.grammars.lark import GAP, LarkBuilder, literal
-from baton_runtime.api.parsers.constraints import TOOL_NAME, SchemaConstraint
+from baton_runtime.api.parsers.constraints import TOOL_NAME
 from baton_runtime.api.parsers.cursor import MalformedCall, Reading, TextCursor
 from baton_runtime.api.parsers.tool_format import ToolCallFormat, ToolCallSink, dumps
 

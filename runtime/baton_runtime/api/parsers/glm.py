@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 
 from baton_runtime.api.errors import invalid
+from baton_runtime.api.grammars.constraints import SchemaConstraint
 from baton_runtime.api.grammars.lark import GAP, LarkBuilder, literal
 from baton_runtime.api.grammars.schemas import ANNOTATIONS, alternatives, detached
-from baton_runtime.api.parsers.constraints import SchemaConstraint
 from baton_runtime.api.parsers.cursor import Reading, Sink, TextCursor, TextEnded, discard
 from baton_runtime.api.parsers.tool_format import ToolCallFormat, ToolCallSink, dumps
 

@@ -5,15 +5,10 @@ from typing import Any
 
 from baton_runtime.api.errors import ApiError
 from baton_runtime.api.grammars.checks import GrammarChecker, refusal
+from baton_runtime.api.grammars.constraints import RegexConstraint, SchemaConstraint
 from baton_runtime.api.grammars.lark import MAX_GRAMMAR_CHARACTERS, GrammarTooLarge, LarkBuilder, regex
 from baton_runtime.api.grammars.schemas import ANNOTATIONS
-from baton_runtime.api.parsers.constraints import (
-    ForcedTool,
-    OutputConstraints,
-    RegexConstraint,
-    SchemaConstraint,
-    ToolSpec,
-)
+from baton_runtime.api.parsers.constraints import ForcedTool, OutputConstraints, ToolSpec
 from baton_runtime.api.parsers.streaming import THINK, THINK_END, ReasoningState
 from baton_runtime.api.parsers.tool_format import ToolCallFormat
 

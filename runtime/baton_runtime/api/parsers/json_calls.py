@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
+from baton_runtime.api.grammars.constraints import SchemaConstraint
 from baton_runtime.api.grammars.lark import GAP, LarkBuilder
 from baton_runtime.api.grammars.schemas import embedded
-from baton_runtime.api.parsers.constraints import SchemaConstraint
 from baton_runtime.api.parsers.cursor import SPACE, MalformedCall, Reading, TextCursor, discard
 from baton_runtime.api.parsers.tool_format import ToolCallFormat, ToolCallSink, dumps
 

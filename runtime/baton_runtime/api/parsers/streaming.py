@@ -3,7 +3,8 @@
 from contextlib import suppress
 from typing import Literal
 
-from baton_runtime.api.parsers.constraints import OutputConstraints, RegexConstraint
+from baton_runtime.api.grammars.constraints import RegexConstraint
+from baton_runtime.api.parsers.constraints import OutputConstraints
 from baton_runtime.api.parsers.cursor import SPACE, MalformedCall, Reading, TextCursor, TextEnded
 from baton_runtime.api.parsers.events import ContentDelta, OutputEvent, ReasoningDelta
 from baton_runtime.api.parsers.tool_format import ToolCallFormat, ToolCallSink

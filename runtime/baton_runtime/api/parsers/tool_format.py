@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from baton_runtime.api.grammars.constraints import SchemaConstraint
 from baton_runtime.api.grammars.lark import LarkBuilder
-from baton_runtime.api.parsers.constraints import TOOL_NAME, SchemaConstraint, ToolSpec
+from baton_runtime.api.parsers.constraints import TOOL_NAME, ToolSpec
 from baton_runtime.api.parsers.cursor import MalformedCall, Reading, Sink, TextCursor, TextEnded, discard
 from baton_runtime.api.parsers.events import ArgumentsDelta, OutputEvent, ToolCallStart
 

@@ -104,7 +104,7 @@ def jobs(monkeypatch):
 
 
 @pytest.fixture
-def slow_trial(jobs):
+def slow_check(jobs):
     """Yields once a schema that would take minutes has the full allowance. Then its client leaves."""
     context, left = copy_context(), threading.Event()
     context.run(client_left.set, left)
@@ -117,7 +117,7 @@ def slow_trial(jobs):
         assert isinstance(running.exception(), RequestAbandoned) and not subprocesses._in_full
 
 
-def test_a_slow_schema_delays_no_quick_one_and_stops_when_its_client_leaves(slow_trial):
+def test_a_slow_schema_delays_no_quick_one_and_stops_when_its_client_leaves(slow_check):
     assert answer_grammar(SchemaConstraint({"const": "beside a slow one"})) and subprocesses._in_full
 
 
@@ -137,7 +137,7 @@ def test_a_schema_is_tried_once_whatever_its_size_and_not_at_all_beyond_a_limit(
 
 def test_the_tools_of_a_request_share_their_time(jobs, monkeypatch):
     monkeypatch.setattr(checks, "MAX_SECONDS", -1)
-    error = refusal(family("hermes").chat, [CLOCK], choice="required")
+    error = refusal(family("hermes").render_chat, [CLOCK], choice="required")
     assert (error.param, jobs) == ("tools[0].function.parameters", []) and "to compile" in error.message
 
 
@@ -268,7 +268,7 @@ def test_any_path_through_a_grammar_is_read_as_valid_calls(name, kind):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_schema_that_cannot_be_enforced_fails_only_a_strict_tool(name):
     model, schema = family(name), {"properties": {"x": {"type": "text"}}}
-    error = refusal(model.chat, [CLOCK, ToolSpec("f", None, schema, strict=True)])
+    error = refusal(model.render_chat, [CLOCK, ToolSpec("f", None, schema, strict=True)])
     assert error.param == "tools[1].function.parameters"
     grammar = model.render_chat([ToolSpec("f", None, schema)], choice="required").grammar
     assert model.accepts(grammar, TOOL_CALL_FORMATS[name].write([("f", {"x": 1, "y": "z"})]))
@@ -285,4 +285,4 @@ def test_a_schema_that_cannot_be_enforced_fails_only_a_strict_tool(name):
     ],
 )
 def test_tools_and_their_choice_must_agree(tools, choice, param):
-    assert refusal(family("hermes").chat, tools, choice=choice).param == param
+    assert refusal(family("hermes").render_chat, tools, choice=choice).param == param

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -140,3 +141,23 @@ async def test_a_busy_port_is_a_configuration_error(tmp_path):
         process = await router_process(f"--workers=dir:{tmp_path}", f"--port={port}")
         assert await process.wait() == EXIT_MISCONFIGURED
     assert f"cannot listen on 127.0.0.1:{port}".encode() in await process.stderr.read()
+
+
+async def test_a_router_serves_and_leaves_while_nothing_reads_its_log(service):
+    file = service.folder / ".router"
+    await service.add(ScriptedWorker())
+    flags = f"--workers=dir:{service.folder}", "--port=0", f"--address-file={file}"
+    process = await router_process(*flags)
+    await until(file.exists)
+    service.port = int(file.read_text().rpartition(":")[2])
+    service.connect()
+    reader, writer = await asyncio.open_connection("127.0.0.1", service.port)
+    for _ in range(2000):  # more than the pipe and asyncio's buffer hold
+        writer.write(b"GET /nowhere HTTP/1.1\r\n\r\n")
+        await reader.readuntil(b"}}")
+    writer.close()
+    assert (await service.post()).status_code == 200
+    process.send_signal(signal.SIGTERM)
+    await until(lambda: process.returncode is not None)
+    output, _ = await process.communicate()
+    assert process.returncode == 0 and 0 < len(re.findall(rb"\{.*\}\n", output)) < 2000

@@ -21,7 +21,6 @@ from baton_runtime.checkpoint.tokenizer_files import read_tokenizer_files
 from baton_runtime.options import HOST_PATTERN, ConfigurationError, EngineOptions
 from baton_runtime.router.http import image_fetch
 from baton_runtime.router.http.image_fetch import ImageFetcher
-from tests.runtime.router.conftest import anyio_backend, service  # noqa: F401
 from tests.support.fakes.worker import ScriptedWorker, count_on, hold
 from tests.support.models.vision import ask, data_url, file_of, noise, planned
 from tests.support.processes.router import until
@@ -63,7 +62,7 @@ async def hosts():
 
 
 @pytest.fixture
-async def worker(service, vision_model, hosts):  # noqa: F811
+async def worker(service, vision_model, hosts):
     worker = ScriptedWorker(
         files=read_tokenizer_files(Checkpoint(vision_model("Qwen2VL"), None), EngineOptions())
     )
@@ -73,7 +72,7 @@ async def worker(service, vision_model, hosts):  # noqa: F811
 
 
 @pytest.fixture
-def show(service, worker):  # noqa: F811
+def show(service, worker):
     def post(*urls):
         content = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
         body = {"messages": [{"role": "user", "content": content}], "max_tokens": 2}
@@ -146,7 +145,7 @@ async def test_a_host_that_fails_gives_a_400(show, hosts, monkeypatch):
     await assert_refused(show(f"{base}/a.png"), "image_fetch_failed", "connection")
 
 
-async def test_others_are_answered_while_images_are_fetched_and_decoded(service, show, hosts):  # noqa: F811
+async def test_others_are_answered_while_images_are_fetched_and_decoded(service, show, hosts):
     decode, decoding, go_on = files.decode, threading.Semaphore(0), threading.Event()
 
     def slowly(*arguments):
@@ -164,7 +163,7 @@ async def test_others_are_answered_while_images_are_fetched_and_decoded(service,
     fetched.cancel()
 
 
-async def test_a_request_holds_its_pixels_until_it_ends(service, show, worker, hosts):  # noqa: F811
+async def test_a_request_holds_its_pixels_until_it_ends(service, show, worker, hosts):
     room, url, pixels = service.router.room, f"http://{hosts[0].name}/a.png", 84 * 56 * 3
     worker.script, replies = hold, [show(url)]
     await until(lambda: worker.jobs)
@@ -180,7 +179,7 @@ async def test_a_request_holds_its_pixels_until_it_ends(service, show, worker, h
     assert [(await reply).status_code for reply in replies] + [(await show(url)).status_code] == [200] * 3
 
 
-async def test_choices_take_their_images_to_a_worker_one_at_a_time(service, worker):  # noqa: F811
+async def test_choices_take_their_images_to_a_worker_one_at_a_time(service, worker):
     worker.script, body = hold, {"messages": ask(FILE), "max_tokens": 2, "n": 4}
     reply = asyncio.create_task(service.http.post("/v1/chat/completions", json=body))
     for count in range(1, 5):

@@ -8,7 +8,6 @@ from baton_runtime.api.errors import ApiError
 from baton_runtime.kv_transfer.bootstrap import BootstrapServer
 from baton_runtime.router.requests import generation, quarantine
 from baton_runtime.router.requests.retry import RetryBudget
-from tests.runtime.router.workers.test_scale_from_zero import reports
 from tests.support.fakes.worker import SECRET, ScriptedWorker, count_on
 from tests.support.processes.router import until, words
 

@@ -56,7 +56,7 @@ async def test_a_worker_that_cannot_be_used_is_named_in_the_log_and_clients_hear
 
 
 async def test_a_tokenizer_is_loaded_once_and_dropped_with_its_last_worker(service, monkeypatch):
-    loaded, load = [], registry.Model
+    loaded, load = [], registry.ModelFrontend
 
     def recorded(*args):
         loaded.append(weakref.ref(model := load(*args)))

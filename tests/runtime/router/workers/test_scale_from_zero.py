@@ -18,25 +18,12 @@ pytestmark = pytest.mark.anyio
 LONG = 10 * PATIENCE_SECONDS
 
 
-async def report(service, wait=0, secret=SECRET):
-    async with aiohttp.ClientSession() as http:
-        return await fetch_report(http, f"127.0.0.1:{service.port}", secret, wait)
-
-
-async def reports(service, **fields):
-    async def holds():
-        latest = await report(service)
-        return all(getattr(latest, name) == value for name, value in fields.items())
-
-    await until(holds)
-
-
 async def test_the_report_lists_each_worker_with_its_load(service):
     await service.start(decode := ScriptedWorker(), prefill := ScriptedWorker(role="prefill"))
     decode.load.pages_in_use, prefill.load.draining = 7, True
     await service.sees(decode, pages_in_use=7)
     await service.sees(prefill, ready=False)
-    seen = {w.pod: (w.role, w.ready, w.load.pages_in_use) for w in (await report(service)).workers}
+    seen = {w.pod: (w.role, w.ready, w.load.pages_in_use) for w in (await service.report()).workers}
     assert seen == {decode.info.pod: ("decode", True, 7), prefill.info.pod: ("prefill", False, 0)}
 
 
@@ -44,12 +31,12 @@ async def test_the_report_lists_each_worker_with_its_load(service):
 async def test_the_report_takes_its_own_token_and_is_not_api_traffic(service, api_key, caplog):
     caplog.set_level("INFO", "baton_runtime.requests")
     await service.start(api_key=api_key)
-    await report(service)
+    await service.report()
     for given in ("", "key", SECRET):
         reply = await service.http.get("/load", headers={"Authorization": f"Bearer {given}".strip()})
         assert reply.status_code == 401
     with pytest.raises(ReportError, match="another service secret"):
-        await report(service, secret="another")
+        await service.report(secret="another")
     assert await service.metric("baton_requests_total") == 0
     assert [line for line in caplog.records if line.name == "baton_runtime.requests"] == []
     if api_key:
@@ -82,33 +69,33 @@ async def test_only_requests_for_a_worker_count(service):
     assert (await service.http.get("/v1/models")).status_code == 200
     assert (await service.post(model="another")).status_code == 404
     assert (await service.post(max_tokens="many")).status_code == 400
-    assert (await report(service)).requests == 0
+    assert (await service.report()).requests == 0
 
     running = service.post()
     await until(lambda: worker.jobs)
     assert (await service.post()).status_code == 429
-    await reports(service, requests=2, refused=1, in_flight=1, held=0)
+    await service.reports(requests=2, refused=1, in_flight=1, held=0)
     worker.jobs[0].emit(8)
     await running
-    await reports(service, requests=2, in_flight=0)
+    await service.reports(requests=2, in_flight=0)
 
 
 async def test_at_zero_a_request_ends_the_long_poll_and_is_answered_by_the_first_worker(service):
     await service.start(hold_timeout=LONG)
     assert (await service.http.get("/ready")).status_code == 200
     assert [model.id async for model in service.client.models.list()] == [MODEL]
-    assert (await report(service, wait=0.05)).held == 0
-    poll = asyncio.create_task(report(service, wait=LONG))
+    assert (await service.report(wait=0.05)).held == 0
+    poll = asyncio.create_task(service.report(wait=LONG))
     await asyncio.sleep(0.1)
     assert not poll.done()
     answer = asyncio.create_task(service.text())
-    for seen in (poll, report(service, wait=LONG)):
+    for seen in (poll, service.report(wait=LONG)):
         seen = await asyncio.wait_for(seen, PATIENCE_SECONDS)
         assert (seen.held, seen.in_flight, seen.workers) == (1, 1, [])
     assert await service.metric("baton_requests_held") == 1
     await service.add(ScriptedWorker())
     assert await answer == words(11, 8)
-    await reports(service, held=0, in_flight=0, requests=1)
+    await service.reports(held=0, in_flight=0, requests=1)
 
 
 async def test_held_requests_beyond_the_first_workers_room_go_in_order_and_none_is_refused(service):
@@ -116,9 +103,9 @@ async def test_held_requests_beyond_the_first_workers_room_go_in_order_and_none_
     answers = []
     for number in range(8):
         answers.append(asyncio.create_task(service.text(prompt=[10 + number])))
-        await reports(service, held=number + 1)
+        await service.reports(held=number + 1)
     worker = await service.add(ScriptedWorker(hold, max_running=2, max_queued=1))
-    await reports(service, held=5)
+    await service.reports(held=5)
     assert (await service.post()).status_code == 429
     for number in range(8):
         await until(lambda: len(worker.jobs) > number)  # noqa: B023
@@ -133,7 +120,7 @@ async def test_a_held_request_outlasts_a_worker_that_another_router_filled_first
 
     await service.start(hold_timeout=LONG)
     answer = asyncio.create_task(service.text())
-    await reports(service, held=1)
+    await service.reports(held=1)
     await asyncio.sleep(0.2)
     await service.add(worker := ScriptedWorker(full_at_first))
     assert await answer == words(11, 8)
@@ -148,7 +135,7 @@ async def test_a_stream_waits_for_waking_longer_than_for_a_restart(service, monk
     await until(lambda: last.jobs)
     last.jobs[0].emit(3)
     await last.stop()
-    await reports(service, held=1)
+    await service.reports(held=1)
     await asyncio.sleep(1.7)
     await service.add(ScriptedWorker())
     assert await answer == words(11, 8)
@@ -157,11 +144,11 @@ async def test_a_stream_waits_for_waking_longer_than_for_a_restart(service, monk
 async def test_a_client_that_leaves_is_held_no_longer(service):
     await service.start(hold_timeout=LONG)
     first = await service.bare_request()
-    await reports(service, held=1)
+    await service.reports(held=1)
     answer = asyncio.create_task(service.text())
-    await reports(service, held=2)
+    await service.reports(held=2)
     first.close()
-    await reports(service, held=1, in_flight=1)
+    await service.reports(held=1, in_flight=1)
     worker = await service.add(ScriptedWorker())
     assert (await answer, len(worker.jobs)) == (words(11, 8), 1)
 
@@ -171,7 +158,7 @@ async def test_held_requests_are_bounded(service, monkeypatch, limit, value):
     monkeypatch.setattr(demand, limit, value)
     await service.start(hold_timeout=LONG)
     held = [service.post(prompt="t10 " * 1000) for _ in range(2)]
-    await reports(service, held=2)
+    await service.reports(held=2)
     assert (await service.post(prompt="t10 " * 1000)).status_code == 429
     await service.add(ScriptedWorker())
     assert [(await reply).status_code for reply in held] == [200, 200]
@@ -182,7 +169,7 @@ async def test_a_request_for_which_no_worker_comes_gets_a_503(service):
     reply = await service.post()
     assert reply.status_code == 503
     assert "within 0.1 s; no decode worker is ready" in reply.json()["error"]["message"]
-    await reports(service, held=0)
+    await service.reports(held=0)
 
 
 async def test_requests_on_and_after_a_draining_last_worker_both_wake_the_service(service):
@@ -193,9 +180,9 @@ async def test_requests_on_and_after_a_draining_last_worker_both_wake_the_servic
     last.load.draining = True
     await service.sees(last, ready=False)
     late = asyncio.create_task(service.text())
-    await reports(service, held=1)
+    await service.reports(held=1)
     last.jobs[0].fail("draining")
-    await reports(service, held=2)
+    await service.reports(held=2)
     await last.stop()
     await service.add(ScriptedWorker())
     assert [await begun, await late] == [words(11, 8)] * 2
@@ -204,7 +191,7 @@ async def test_requests_on_and_after_a_draining_last_worker_both_wake_the_servic
 async def test_a_request_is_held_until_both_roles_are_there_but_not_for_roles_that_cannot_pair(service):
     await service.start(ScriptedWorker(needs_prefill=True), hold_timeout=LONG)
     reply = service.post()
-    await reports(service, held=1)
+    await service.reports(held=1)
     await service.add(ScriptedWorker(role="prefill", fingerprint="weights-b"))
     assert (await reply).json()["error"]["code"] == "fingerprint_mismatch"
     assert (await service.http.get("/ready")).status_code == 503
@@ -212,7 +199,7 @@ async def test_a_request_is_held_until_both_roles_are_there_but_not_for_roles_th
 
 async def test_a_long_poll_does_not_keep_a_router_from_leaving(service):
     await service.start()
-    poll = asyncio.create_task(report(service, wait=LONG))
+    poll = asyncio.create_task(service.report(wait=LONG))
     await asyncio.sleep(0.1)
     service.router.leave(0, LONG)
     await asyncio.wait_for(asyncio.shield(service.serving), PATIENCE_SECONDS)

@@ -9,7 +9,6 @@ import pytest
 from baton_runtime.protocol import messages as wire
 from baton_runtime.router.workers import transfer_health
 from baton_runtime.tools import status
-from tests.runtime.router.workers.test_scale_from_zero import report, reports
 from tests.support.fakes.worker import Job, ScriptedWorker, count_on, hold, word_files
 from tests.support.processes.router import PATIENCE_SECONDS, until, words
 
@@ -80,7 +79,7 @@ async def test_each_new_worker_is_proved_once_against_a_peer_of_its_fingerprint(
     tried = [address for worker in (first, later[2], later[3]) for address, _ in worker.probes]
     assert len(tried) == 5 and stranger.address not in tried
     await service.sees(stranger, handoff="untried")
-    assert all(worker.ready for worker in (await report(service)).workers)
+    assert all(worker.ready for worker in (await service.report()).workers)
 
 
 async def test_a_worker_is_not_reported_ready_before_its_first_proof(service):
@@ -88,19 +87,19 @@ async def test_a_worker_is_not_reported_ready_before_its_first_proof(service):
     decode.unanswered = []
     await service.start(decode, prefill())
     await until(lambda: decode.unanswered)
-    assert [worker.ready for worker in (await report(service)).workers] == [False, False]
+    assert [worker.ready for worker in (await service.report()).workers] == [False, False]
     assert (await service.http.get("/ready")).status_code == 503
     decode.unanswered[0].say([], "length")
     await ready_is(service, 200)
-    assert [worker.ready for worker in (await report(service)).workers] == [True, True]
+    assert [worker.ready for worker in (await service.report()).workers] == [True, True]
 
 
 async def test_a_fault_is_shown_and_retried_ever_more_rarely_until_it_heals(service, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     await service.start(source := prefill(), decode := Decode(source))
-    await reports(service, handoff_fault=FAULT)
+    await service.reports(handoff_fault=FAULT)
     await service.sees(decode, handoff="fails", handoff_fault=FAULT)
-    assert [(w.ready, w.handoff_fault) for w in (await report(service)).workers] == [(True, FAULT)] * 2
+    assert [(w.ready, w.handoff_fault) for w in (await service.report()).workers] == [(True, FAULT)] * 2
     table = await asyncio.to_thread(status.report, service.url, "")
     assert table.count(" fails ") == 2 and table.endswith(f"\n\n{FAULT}")
 
@@ -112,16 +111,16 @@ async def test_a_fault_is_shown_and_retried_ever_more_rarely_until_it_heals(serv
     for number, ((_, before), (_, after)) in enumerate(itertools.pairwise(decode.probes)):
         assert after - before >= 0.05 * 2**number
     decode.cut.clear()
-    await reports(service, handoff_fault=None)
+    await service.reports(handoff_fault=None)
     await service.text()
     assert decode.jobs[1].request.prefill == source.address
 
 
 async def test_a_fault_leaves_with_its_worker(service):
     await service.start(source := prefill(), decode := Decode(source))
-    await reports(service, handoff_fault=FAULT)
+    await service.reports(handoff_fault=FAULT)
     await source.stop()
-    await reports(service, handoff_fault=None)
+    await service.reports(handoff_fault=None)
     await service.sees(decode, handoff="untried")
 
 
@@ -129,7 +128,7 @@ async def test_a_fault_leaves_with_its_worker(service):
 async def test_a_busy_peer_is_no_fault(service, code):
     await service.start(source := prefill(), decode := Decode(source, code=code))
     await until(lambda: len(decode.probes) >= 2)
-    assert (await report(service)).handoff_fault is None
+    assert (await service.report()).handoff_fault is None
     decode.cut.clear()
     await service.sees(decode, handoff="works")
 
@@ -171,7 +170,7 @@ async def test_a_new_model_whose_handoff_fails_gets_no_requests_and_replaces_nob
     for _ in range(20):
         await service.text(max_tokens=2)
     assert new.jobs == []
-    assert {worker.pod for worker in (await report(service)).workers if worker.ready} == {"d", "p"}
+    assert {worker.pod for worker in (await service.report()).workers if worker.ready} == {"d", "p"}
 
 
 async def test_a_change_of_model_under_traffic_never_mixes_tokenizers_or_weights(service):
