@@ -125,7 +125,7 @@ async def share_two_deaths(pool, *prompts):
     await pool.holds(len(prompts))
     await pool.add()
     await pool.kill(pool.workers[1])
-    await reports(pool.service, held=len(prompts))
+    await pool.service.reports(held=len(prompts))
     return replies
 
 
