@@ -91,7 +91,7 @@ def compare_checksums(device: torch.device) -> None:
     def checksums() -> torch.Tensor:
         return torch.stack([kernels.checksum(part) for part in slot.chunk(2)]).to("cpu", non_blocking=True)
 
-    copies = [partial(move, pages, 0, tokens, slot) for move in (pool.unpack, pool.pack)]
+    copies = [partial(move, [pages], 0, tokens, slot) for move in (pool.unpack, pool.pack)]
     measures = {
         "pack and unpack": lambda: sum(map(milliseconds, copies)),
         "their checksums": lambda: 2 * milliseconds(checksums),

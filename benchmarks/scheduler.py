@@ -26,7 +26,7 @@ def add(scheduler: Scheduler, prompt_tokens: int, max_tokens: int) -> None:
 def step(scheduler: Scheduler) -> None:
     planned = scheduler.schedule()
     assert planned
-    scheduler.commit([ModelRunnerOutput([7] * len(planned[0].rows))])
+    scheduler.commit([ModelRunnerOutput([7] * len(planned.batches[0].rows))])
 
 
 def microseconds(requests: int, full_cache: bool) -> float:
@@ -42,7 +42,7 @@ def microseconds(requests: int, full_cache: bool) -> float:
     for _ in range(STEPS):
         step(scheduler)
     seconds = time.process_time() - began
-    assert len(scheduler.active) == requests
+    assert scheduler.num_active == requests
     return 1e6 * seconds / STEPS
 
 

@@ -53,7 +53,7 @@ def main() -> None:
             seconds.append(time.process_time() - began)
         print(
             f"{name}: {len(outputs[1])} tokens, "
-            f"{1 + fixed.accepted_draft_tokens / len(fixed.draft_length.runs):.2f} "
+            f"{1 + fixed.speculation.accepted_draft_tokens / len(fixed.speculation.draft_length.runs):.2f} "
             f"a step with 4 drafts, {'equal' if outputs[0] == outputs[1] else 'UNEQUAL'} outputs; "
             f"{seconds[1]:.1f} s of CPU time, and {seconds[0]:.1f} without drafts",
             flush=True,

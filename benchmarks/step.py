@@ -39,7 +39,7 @@ def step_of(
     step = ScheduledBatch(
         rows, [length] * sequences, [count] * sequences, tokens, sequences if count == 1 else 0
     )
-    step.new_pages = [(row, 0, list(range(row * pages, (row + 1) * pages))) for row in rows]
+    step.new_pages = [(row, 0, 0, list(range(row * pages, (row + 1) * pages))) for row in rows]
     step.new_params = [(row, params) for row in rows]
     engine.launch(step)()
     step.new_pages, step.new_params = [], []
@@ -50,9 +50,9 @@ def chain_of(engine: ModelRunner, sequences: int, length: int, depth: int) -> Sc
     """A step that drafts and verifies, which has run once from `length`. It has room for 40 more."""
     step = step_of(engine, sequences, length + 41 * (depth + 1), 1, GREEDY)
     known = torch.randint(engine.limits.vocab_size, (length - 1,)).tolist()
-    step.chain = Verification(depth, [(row, length - 1, known) for row in step.rows])
+    step.verification = Verification(depth, [(row, length - 1, known) for row in step.rows])
     engine.launch(step)()
-    step.chain, step.tokens = Verification(depth), [LAST_SAMPLED] * sequences
+    step.verification, step.tokens = Verification(depth), [LAST_SAMPLED] * sequences
     return step
 
 

@@ -25,7 +25,7 @@ from baton_runtime.models.registry import read_config
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.scheduler.request import Request
-from baton_runtime.scheduler.speculation import scheduler_for
+from tests.support.runners.in_process import scheduler_for
 
 # Any colder, and a random model falls into loops that NGRAM guesses. Any hotter, and shared noise decides.
 TEMPERATURE = 0.4
@@ -48,15 +48,18 @@ def measure(engine: ModelRunner, batch: int, prompt: int, output: int) -> Run:
     flying: deque[Future[Any]] = deque()
     began, decoding, before, verified = time.perf_counter(), 0.0, 0, 0
     with ThreadPoolExecutor(1, initializer=choose_device, initargs=(str(engine.device),)) as launcher:
-        while scheduler.waiting or scheduler.active:
-            while steps := scheduler.schedule():
+        while scheduler.waiting or scheduler.num_active:
+            while scheduled := scheduler.schedule():
+                steps = scheduled.batches
                 flying.append(launcher.submit(engine.launch, steps[0]))
-                verified += bool(steps[0].chain)
+                verified += bool(steps[0].verification)
             scheduler.commit([flying.popleft().result()()])
             if not decoding and len(last.tokens) > prompt:
                 decoding, before = time.perf_counter(), scheduler.generated_tokens
         rate = (scheduler.generated_tokens - before) / (time.perf_counter() - decoding)
-    held = f"{scheduler.accepted_draft_tokens} of {scheduler.draft_tokens} drafts held"
+    held = (
+        f"{scheduler.speculation.accepted_draft_tokens} of {scheduler.speculation.draft_tokens} drafts held"
+    )
     return Run(decoding - began, rate, f"{verified} steps verified, {held}")
 
 

@@ -53,7 +53,7 @@ def test_eagle_kv_crosses_the_handoff_and_a_stop_string_cuts_accepted_tokens(tmp
 def test_a_drafters_backfill_reaches_other_ranks():
     launch = ExecuteStep(
         ScheduledBatch(
-            [0], [9], [1], [5], chain=Verification(2, catch_up=ScheduledBatch([0], [6], [2], [3, 4]))
+            [0], [9], [1], [5], verification=Verification(2, backfill=ScheduledBatch([0], [6], [2], [3, 4]))
         ),
         None,
     )

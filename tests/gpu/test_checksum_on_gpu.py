@@ -55,7 +55,7 @@ def test_taking_checksums_does_not_wait_for_the_card():
     slot = torch.empty(32 * pool.token_bytes, dtype=torch.uint8, pin_memory=True)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        packed, unpacked = pool.pack([0, 1], 0, 32, slot), pool.unpack([1, 0], 0, 32, slot)
+        packed, unpacked = pool.pack([[0, 1]], 0, 32, slot), pool.unpack([[1, 0]], 0, 32, slot)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()

@@ -43,8 +43,8 @@ def test_shaped_requests_get_drafts_and_the_answers_of_plain_steps(engines, monk
     engine, orders = engines(algorithm), orders_with(FEATURES[feature]) + orders_with({})[:1]
     expected, before = serve(engine, orders, paced(engine.limits, 0)), engine.graph_steps
     assert_alike(serve(engine, orders, scheduler := paced(engine.limits)), expected)
-    assert scheduler.accepted_draft_tokens > 0
-    assert engine.graph_steps - before >= scheduler.draft_length.depths.total()
+    assert scheduler.speculation.accepted_draft_tokens > 0
+    assert engine.graph_steps - before >= scheduler.speculation.draft_length.depths.total()
 
 
 def test_a_draft_model_rests_in_graphs_and_catches_up(engines):
@@ -56,7 +56,7 @@ def test_a_draft_model_rests_in_graphs_and_catches_up(engines):
     keys = engine._drafter.cache["k"][0][: engine.pool.scratch_page]
     assert int(keys.flatten(2).any(2).sum()) == len(orders[0][0])
     assert serve(engine, orders, scheduler := paced(engine.limits, *[0] * 8, 4, 4, 4, 4)) == expected
-    assert scheduler.accepted_draft_tokens == scheduler.draft_tokens > 8
+    assert scheduler.speculation.accepted_draft_tokens == scheduler.speculation.draft_tokens > 8
 
 
 @pytest.mark.parametrize(
@@ -78,8 +78,11 @@ def test_chains_give_the_best_tokens_of_plain_steps_up_to_rounding(tmp_path, opt
     chosen = [adapter, 0, adapter]
     orders = [(p, [], SamplingParams(24, adapter=a)) for p, a in zip(prompts, chosen, strict=True)]
     answers = serve(engine, orders, scheduler := paced(engine.limits))
-    print(f"accepted {scheduler.accepted_draft_tokens} of {scheduler.draft_tokens}")
-    assert engine.graph_steps >= scheduler.draft_length.depths.total() and scheduler.accepted_draft_tokens
+    print(f"accepted {scheduler.speculation.accepted_draft_tokens} of {scheduler.speculation.draft_tokens}")
+    assert (
+        engine.graph_steps >= scheduler.speculation.draft_length.depths.total()
+        and scheduler.speculation.accepted_draft_tokens
+    )
     for prompt, own, answer in zip(prompts, chosen, answers, strict=True):
         params = SamplingParams(1, adapter=own, top_logprobs=20)
         forced = [(prompt + answer.tokens[:place], [], params) for place in range(24)]

@@ -55,6 +55,6 @@ def test_a_whole_model_in_graphs_and_its_packed_cache(tmp_path, latent):
 
     pool = engine.pool
     sent = torch.randint(0x7F, (9 * pool.token_bytes,), dtype=torch.uint8)
-    pool.unpack([3], 0, 9, sent)
-    pool.pack([3], 0, 9, back := torch.empty_like(sent))
+    pool.unpack([[3]], 0, 9, sent)
+    pool.pack([[3]], 0, 9, back := torch.empty_like(sent))
     assert back.equal(sent)

@@ -26,11 +26,18 @@ def test_graphs_give_the_tokens_of_plain_steps_and_accept_good_drafts(name, tmp_
     engine = load_engine(model, "cuda:0", dtype="float32", attention_backend="triton", **SMALL, **options)
     engine.warm_up()
     outputs = generate(engine, PROMPTS, SamplingParams(COUNT), scheduler := paced(engine.limits))
-    print(f"{name}: depths {scheduler.draft_length.depths}, runs {scheduler.draft_length.runs}")
+    print(
+        f"{name}: depths {scheduler.speculation.draft_length.depths}, "
+        f"runs {scheduler.speculation.draft_length.runs}"
+    )
     assert outputs == [greedy(model, prompt, COUNT) for prompt in PROMPTS]
-    assert engine.graph_steps >= scheduler.draft_length.depths.total() > scheduler.draft_length.depths[0]
+    assert (
+        engine.graph_steps
+        >= scheduler.speculation.draft_length.depths.total()
+        > scheduler.speculation.draft_length.depths[0]
+    )
     if name != "NGRAM":
-        assert scheduler.draft_length.first_accepted > (0.99 if name == "STANDALONE" else 0.6)
+        assert scheduler.speculation.draft_length.first_accepted > (0.99 if name == "STANDALONE" else 0.6)
 
     shaped = SamplingParams(15, 1.0, seed=2, repetition_penalty=1.5)
     orders = [(PROMPTS[0], [], SamplingParams(20, 0.8, top_p=0.9, seed=1)), (PROMPTS[1], [], shaped)]
@@ -43,13 +50,13 @@ def test_bfloat16_over_long_prefixes_gives_the_best_tokens_up_to_rounding(tmp_pa
     options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": model}
     engine = load_engine(model, "cuda:0", **SMALL | {"chunked_prefill_size": 256}, **options)
     outputs = generate(engine, prompts, SamplingParams(60), scheduler := paced(engine.limits))
-    print(f"accepted {scheduler.accepted_draft_tokens} of {scheduler.draft_tokens}")
+    print(f"accepted {scheduler.speculation.accepted_draft_tokens} of {scheduler.speculation.draft_tokens}")
     for prompt, output in zip(prompts, outputs, strict=True):
         with torch.inference_mode():
             exact = reference(model)(torch.tensor([prompt + output[:-1]])).logits[0, len(prompt) - 1 :]
         shortfall = exact.amax(1) - exact[range(len(output)), output]
         assert shortfall.max() < 0.3, shortfall  # a token from wrong KV is about 4 below the best
-    assert scheduler.draft_length.first_accepted > 0.8
+    assert scheduler.speculation.draft_length.first_accepted > 0.8
 
 
 @pytest.mark.parametrize("name", HEADS)

@@ -1,1 +1,1 @@
-"""Moving KV from prefill workers to decode workers."""
+"""KV transfer: moving a prompt's KV from a prefill worker to a decode worker."""

@@ -6,11 +6,11 @@ from baton_runtime.protocol.messages import KVRegion, StagingEndpoint
 
 
 class CopyCommand(Struct, tag=True):
-    """`parts` of the positions [start, end), which count from the first of `pages`."""
+    """`parts` of the positions [start, end), which count from the first of each cache group's `pages`."""
 
     slot: int
     parts: tuple[KVRegion, ...]
-    pages: list[int]
+    pages: list[list[int]]
     start: int
     end: int
 
@@ -26,29 +26,29 @@ class Unpack(CopyCommand):
 
 
 class Open(Struct, tag=True):
-    """Get ready to read these ranks of a prefill worker, which later orders call `feed`."""
+    """Get ready to read these ranks of a prefill worker, which later commands call `remote`."""
 
-    feed: int
+    remote: int
     endpoints: dict[int, StagingEndpoint]
 
 
 class Read(Struct, tag=True):
-    """Fill the slot with these pieces. If one fails, the slot has new memory by the time of the answer."""
+    """Fill the slot with these pieces. If one fails, the slot has new memory by the time of the result."""
 
-    feed: int
+    remote: int
     slot: int
-    pieces: list[tuple[int, int, int]]  # the feed's rank, and the offset and size in its staging memory
+    pieces: list[tuple[int, int, int]]  # the remote rank, and the offset and size in its staging memory
 
 
 class Close(Struct, tag=True):
-    """Let go of a feed's memory, once the reads under way have returned."""
+    """Let go of a prefill worker's memory, once the reads under way have returned."""
 
-    feed: int
+    remote: int
 
 
 class CommandResult(Struct, frozen=True):
     error: str | None = None  # only `Open`, `Read` and `Unpack` can fail
-    worn_out: bool = False  # so much memory is in quarantine that the replica must restart
+    quarantine_full: bool = False  # so much memory is in quarantine that the replica must restart
     checksums: tuple[int, ...] = ()  # of the parts of a `Pack`
 
 

@@ -1,12 +1,13 @@
-"""What the two halves of the handoff need from the world. Every callback comes later, from the loop."""
+"""The other end of a handoff, as the KV sender and the KV receiver see it."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from baton_runtime.kv_transfer.replica_staging import RemoteLayout
-from baton_runtime.protocol.messages import Message
+from baton_runtime.protocol.messages import Failure, Message
 
-# Each lane of both workers has this many staging slots. One peer may occupy half, so a stalled one blocks no
-# other.
+# Each DP rank of both workers has this many staging slots. One peer may occupy half, so a stalled one blocks
+# no other.
 SLOTS = 8
 SLOTS_PER_PEER = SLOTS // 2
 LEASE_SECONDS = 5.0
@@ -19,7 +20,17 @@ class Peer(Protocol):
 class PrefillPeer(Peer, Protocol):
     """A prefill worker, as a decode worker sees it."""
 
-    feed: RemoteLayout
+    remote: RemoteLayout
 
     def close(self, reason: str) -> None:
         """Let go of it, so that the next handoff connects anew."""
+
+
+class PeerListener(Protocol):
+    def receive(self, peer: PrefillPeer, message: Message) -> None: ...
+
+    def lost(self, peer: PrefillPeer, reason: str) -> None: ...
+
+
+# Reaches the prefill worker at an address. The listener and the callback are called later, on the event loop.
+Connect = Callable[[str, PeerListener, Callable[[PrefillPeer | Failure], None]], None]

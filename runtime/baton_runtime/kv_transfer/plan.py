@@ -1,6 +1,6 @@
-"""Which rank packs what, and which reads it, when KV goes from a lane of one layout to a lane of another.
+"""The transfer plan: which rank packs what, and which reads it, between any two parallel layouts.
 
-Ranks are counted within their lane. Offsets and sizes are bytes for each token, so a plan fits any chunk.
+Ranks are counted within their DP rank. Offsets and sizes are bytes for each token, so a plan fits any chunk.
 """
 
 from collections import defaultdict
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from baton_runtime.protocol.messages import KVRegion
 
 Parts = tuple[KVRegion, ...]  # packed one after another
-KVLayout = tuple[Parts, ...]  # for each rank of a lane
+KVLayout = tuple[Parts, ...]  # for each rank of a DP rank
 Checksums = tuple[tuple[int, ...], ...]  # for each part of a layout
 
 
@@ -39,13 +39,13 @@ class TransferPlan:
 
 
 def overlap(one: KVRegion, other: KVRegion) -> KVRegion | None:
-    if (one.name, one.width, one.dtype) != (other.name, other.width, other.dtype):
+    if (one.name, one.group, one.width, one.dtype) != (other.name, other.group, other.width, other.dtype):
         return None
     layers = max(one.layers[0], other.layers[0]), min(one.layers[1], other.layers[1])
     heads = max(one.heads[0], other.heads[0]), min(one.heads[1], other.heads[1])
     if layers[0] >= layers[1] or heads[0] >= heads[1]:
         return None
-    return KVRegion(one.name, layers, heads, one.width, one.dtype)
+    return KVRegion(one.name, layers, heads, one.width, one.dtype, one.group)
 
 
 def size_of(parts: Parts) -> int:

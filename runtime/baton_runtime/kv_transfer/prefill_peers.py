@@ -1,4 +1,4 @@
-"""A decode worker's links to prefill workers."""
+"""A decode worker's connections to prefill workers."""
 
 import asyncio
 import logging
@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from baton_runtime.kv_transfer import bootstrap
-from baton_runtime.kv_transfer.peers import PrefillPeer
+from baton_runtime.kv_transfer.peers import PeerListener, PrefillPeer
 from baton_runtime.kv_transfer.plan import LayoutMismatch
 from baton_runtime.kv_transfer.replica_staging import RemoteLayout, ReplicaStaging
-from baton_runtime.protocol import connection
 from baton_runtime.protocol.addresses import split_address
+from baton_runtime.protocol.connection import Connection, dial
 from baton_runtime.protocol.messages import Failure, Message, WorkerInfo
 
 log = logging.getLogger(__name__)
@@ -18,18 +18,21 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class ConnectedPrefillPeer:
-    link: connection.Connection
-    feed: RemoteLayout
+    connection: Connection
+    remote: RemoteLayout
 
     def send(self, message: Message) -> None:
-        self.link.send(message)
+        self.connection.send(message)
 
     def close(self, reason: str) -> None:
-        self.link.close(reason)
+        self.connection.close(reason)
 
 
 class PrefillPeers:
-    """Keeps a link for as long as it lives. No failure is remembered: the next request looks again."""
+    """Keeps a connection for as long as it lives. No failure is remembered: the next request looks again.
+
+    `wake` follows every call to a listener or a callback.
+    """
 
     def __init__(
         self,
@@ -37,33 +40,35 @@ class PrefillPeers:
         secret: str,
         staging: ReplicaStaging,
         timeout: float,
-        on_message: Callable[[PrefillPeer, Message], None],
-        on_lost: Callable[[PrefillPeer, str], None],
+        wake: Callable[[], None],
     ) -> None:
         self._info, self._secret, self._staging, self._timeout = info, secret, staging, timeout
-        self._on_message, self._on_lost = on_message, on_lost
+        self._wake = wake
         self._attempts: dict[str, asyncio.Task[ConnectedPrefillPeer | Failure]] = {}
 
-    def connect(self, address: str, done: Callable[[PrefillPeer | Failure], None]) -> None:
+    def connect(
+        self, address: str, listener: PeerListener, done: Callable[[PrefillPeer | Failure], None]
+    ) -> None:
         def finished(attempt: "asyncio.Task[ConnectedPrefillPeer | Failure]") -> None:
             result = attempt.result()
-            closed = isinstance(result, ConnectedPrefillPeer) and result.link.closed
+            closed = isinstance(result, ConnectedPrefillPeer) and result.connection.closed
             done(Failure("handoff", "the connection was lost") if closed else result)
+            self._wake()
 
         if address not in self._attempts:
-            self._attempts[address] = asyncio.create_task(self._attempt(address))
+            self._attempts[address] = asyncio.create_task(self._attempt(address, listener))
         self._attempts[address].add_done_callback(finished)
 
-    async def _attempt(self, address: str) -> ConnectedPrefillPeer | Failure:
+    async def _attempt(self, address: str, listener: PeerListener) -> ConnectedPrefillPeer | Failure:
         try:
-            return await self._open(address)
+            return await self._open(address, listener)
         except bootstrap.BootstrapError as error:
             del self._attempts[address]
             return Failure(
                 "mismatch" if isinstance(error, bootstrap.IncompatiblePeer) else "handoff", str(error)
             )
 
-    async def _open(self, address: str) -> ConnectedPrefillPeer:
+    async def _open(self, address: str, listener: PeerListener) -> ConnectedPrefillPeer:
         # Longer than the handoffs' own timeout, so that theirs, which names the option, comes first.
         peer, own = await bootstrap.look_up(address, self._secret, self._timeout + 1), self._info
         if peer.role != "prefill" or not all(rank.staging for rank in peer.ranks):
@@ -77,22 +82,24 @@ class PrefillPeers:
             raise bootstrap.IncompatiblePeer(
                 f"it transfers over {peer.transport} and this worker over {own.transport}"
             )
-        feed = await self._reach_ranks(peer)
-        source: ConnectedPrefillPeer | None = None
+        remote = await self._reach_ranks(peer)
+        connected: ConnectedPrefillPeer | None = None
 
-        def received(link: connection.Connection, message: Message) -> None:
-            if source:
-                self._on_message(source, message)
+        def received(connection: Connection, message: Message) -> None:
+            if connected:
+                listener.receive(connected, message)
+                self._wake()
 
-        def closed(link: connection.Connection, reason: str) -> None:
-            if not source:
+        def closed(connection: Connection, reason: str) -> None:
+            if not connected:
                 return
             log.info("lost prefill worker %s: %s", address, reason)
             del self._attempts[address]
-            self._on_lost(source, reason)
-            self._staging.close(feed)
+            listener.lost(connected, reason)
+            self._staging.close(remote)
+            self._wake()
 
-        link = connection.dial(
+        connection = dial(
             split_address(address)[0],
             peer.message_port,
             peer=peer.incarnation,
@@ -102,20 +109,20 @@ class PrefillPeers:
             on_close=closed,
         )
         # A worker that was never reached must not count as one that died with the request.
-        await link.settled.wait()
-        if link.closed:
-            self._staging.close(feed)
+        await connection.settled.wait()
+        if connection.closed:
+            self._staging.close(remote)
             raise bootstrap.BootstrapError(f"its message port {peer.message_port} cannot be reached")
-        source = ConnectedPrefillPeer(link, feed)
-        return source
+        connected = ConnectedPrefillPeer(connection, remote)
+        return connected
 
     async def _reach_ranks(self, peer: WorkerInfo) -> RemoteLayout:
         opened: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         try:
-            feed = self._staging.open(peer.ranks, opened.set_result)
+            remote = self._staging.open(peer.ranks, opened.set_result)
         except LayoutMismatch as error:
             raise bootstrap.IncompatiblePeer(str(error)) from None
         if failure := await opened:
-            self._staging.close(feed)
+            self._staging.close(remote)
             raise bootstrap.BootstrapError(failure)
-        return feed
+        return remote

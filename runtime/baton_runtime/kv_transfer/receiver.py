@@ -1,4 +1,4 @@
-"""The decode worker's half of the handoff: ask, read, confirm, unpack."""
+"""The KV receiver, a decode worker's half of a handoff: ask, read, confirm the lease, unpack."""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,7 +7,8 @@ from functools import partial
 from itertools import count
 from typing import Literal
 
-from baton_runtime.kv_transfer.peers import SLOTS, PrefillPeer
+from baton_runtime.kv_transfer.connector import KVLoad
+from baton_runtime.kv_transfer.peers import SLOTS, Connect, PrefillPeer
 from baton_runtime.kv_transfer.plan import TransferPlan
 from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
 from baton_runtime.options import EngineOptions
@@ -16,247 +17,259 @@ from baton_runtime.protocol.messages import (
     Failure,
     HandoffRefused,
     KVChunk,
+    KVSegment,
     LeaseHeld,
     Message,
     PrefillRequest,
     ReleaseHandoff,
     RenewLeases,
 )
-from baton_runtime.scheduler.request import Request, RequestStatus
-from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.scheduler.request import Request
 
-Connect = Callable[[str, Callable[[PrefillPeer | Failure], None]], None]
+NO_PREFILL_WORKER = Failure("handoff", "no prefill worker is ready, and disaggregate is `always`")
 
 
 @dataclass(slots=True, eq=False)
 class IncomingHandoff:
     id: int
-    request: Request
-    dp_rank: int  # a read may outlive the request's stay in it
-    address: str
-    on_settled: Callable[["IncomingHandoff"], None]
+    load: KVLoad
+    dp_rank: int  # a read may outlive the request's stay there
+    required: bool
     progressed_at: float
     announced: int  # where the next chunk must start
-    received: int  # every position before this one is in the request's pages
     state: Literal["bootstrapping", "waiting", "transferring", "done", "failed"] = "bootstrapping"
-    failure: Failure | None = None
-    source: PrefillPeer | None = None
-    plan: TransferPlan = field(init=False)  # set with `source`
-    last_chunk: KVChunk | None = None
-    bytes: int = 0
+    peer: PrefillPeer | None = None
+    plans: dict[int, TransferPlan] = field(default_factory=dict)  # by the start of their segment, rising
     unconfirmed: dict[int, tuple[int, KVChunk]] = field(default_factory=dict)  # lease: slot and chunk
     unpacking: int = 0
-    landed: dict[int, int] = field(default_factory=dict)  # start: end of chunks that overtook another
+    early: dict[int, int] = field(default_factory=dict)  # start: end of chunks that overtook another
 
     @property
     def over(self) -> bool:
         return self.state in ("done", "failed")
 
+    @property
+    def end(self) -> int:
+        return len(self.load.request.tokens) - 1
+
+    def plan_for(self, chunk: KVChunk) -> TransferPlan:
+        return self.plans[max(start for start in self.plans if start <= chunk.start)]
+
 
 class KVReceiver:
-    """Only `unpack` writes to pages: from a slot that every rank has filled, under a lease that held.
-    Positions count as received, and reach the prefix cache, only if their checksums were right on every rank.
+    """Only an unpack writes to pages: from a slot that every rank has filled, under a lease that held.
 
-    A handoff pins its request until its last unpack is over, and only then calls `on_settled`.
+    Positions count as loaded, and reach the prefix cache, only if their checksums were right on every rank.
+    A load is done only after its last unpack.
     """
 
     def __init__(
-        self,
-        scheduler: Scheduler,
-        staging: ReplicaStaging,
-        connect: Connect,
-        options: EngineOptions,
-        clock: Callable[[], float],
+        self, staging: ReplicaStaging, connect: Connect, options: EngineOptions, clock: Callable[[], float]
     ) -> None:
         self.bytes_received = 0
-        self.free_slots = [list(range(SLOTS)) for _ in staging.members]  # of each lane
-        self._scheduler, self._staging, self._connect = scheduler, staging, connect
-        self._options, self._clock = options, clock
+        self.free_slots = [list(range(SLOTS)) for _ in staging.members]  # of each DP rank
+        self._staging, self._connect, self._options, self._clock = staging, connect, options, clock
         self._handoffs: dict[int, IncomingHandoff] = {}
-        self._unread: list[deque[tuple[IncomingHandoff, PrefillPeer, KVChunk]]] = [
-            deque() for _ in staging.members
-        ]
+        self._by_load: dict[KVLoad, IncomingHandoff] = {}
+        self._unread: list[deque[tuple[IncomingHandoff, KVChunk]]] = [deque() for _ in staging.members]
+        self._updated: dict[KVLoad, None] = {}
         self._ids = count()
 
-    def start(
-        self, request: Request, address: str, on_settled: Callable[[IncomingHandoff], None]
-    ) -> IncomingHandoff:
-        """Fetch the KV that a request just admitted lacks, for all but its last token."""
-        held = request.num_computed_tokens
-        handoff = IncomingHandoff(
-            next(self._ids), request, request.dp_rank, address, on_settled, self._clock(), held, held
-        )
-        self._handoffs[handoff.id] = handoff
-        self._scheduler.suspend(request)
-        self._scheduler.pin(request)
-        self._connect(address, partial(self._connected, handoff))
-        return handoff
+    def start(self, request: Request, required: bool) -> KVLoad:
+        """`required`: this worker may not compute the prompt, so a full prefill worker takes it too."""
+        load = KVLoad(request, start := request.num_computed_tokens)
+        if not (address := request.prefill.address):
+            load.done, load.failure, self._updated[load] = True, NO_PREFILL_WORKER, None
+            return load
+        handoff = IncomingHandoff(next(self._ids), load, request.dp_rank, required, self._clock(), start)
+        self._handoffs[handoff.id] = self._by_load[load] = handoff
+        self._connect(address, self, partial(self._connected, handoff))
+        return load
 
-    def cancel(self, handoff: IncomingHandoff) -> None:
-        self._fail(handoff, Failure("handoff", "the request ended"))
+    def cancel(self, load: KVLoad) -> None:
+        if handoff := self._by_load.get(load):
+            self._fail(handoff, Failure("handoff", "the request ended"))
 
-    def receive(self, source: PrefillPeer, message: Message) -> None:
+    def poll(self) -> list[KVLoad]:
+        updated, self._updated = self._updated, {}
+        return list(updated)
+
+    def receive(self, peer: PrefillPeer, message: Message) -> None:
         if not isinstance(message, KVChunk | LeaseHeld | HandoffRefused):
             return
         handoff = self._handoffs.get(message.handoff)
-        if not handoff or handoff.source is not source:
+        if not handoff or handoff.peer is not peer:
             return
         if isinstance(message, HandoffRefused):
             self._fail(handoff, message.failure)
         elif isinstance(message, KVChunk):
-            self._queue(handoff, source, message)
+            self._announced(handoff, peer, message)
         elif message.lease in handoff.unconfirmed:
             slot, chunk = handoff.unconfirmed.pop(message.lease)
             handoff.unpacking += 1
-            done = partial(self._unpacked, handoff, source, slot, chunk)
-            self._staging.unpack(handoff.plan, chunk, handoff.dp_rank, slot, handoff.request.pages, done)
+            done, kv = partial(self._unpacked, handoff, peer, slot, chunk), handoff.load.request.kv
+            self._staging.unpack(handoff.plan_for(chunk), chunk, handoff.dp_rank, slot, kv, done)
 
-    def lost(self, source: PrefillPeer, reason: str) -> None:
-        for handoff in [h for h in self._handoffs.values() if h.source is source]:
-            self._fail(handoff, Failure("prefill_lost", reason))
+    def lost(self, peer: PrefillPeer, reason: str) -> None:
+        self._fail_all(peer, Failure("prefill_lost", reason))
 
     def tick(self) -> None:
         """Renew the leases, and apply the timeouts."""
         renewals: dict[PrefillPeer, list[int]] = {}
         for handoff in list(self._handoffs.values()):
-            if handoff.source:
+            if handoff.peer:
                 name, limit = "waiting", self._options.disaggregation_waiting_timeout
             else:
                 name, limit = "bootstrap", self._options.disaggregation_bootstrap_timeout
             if self._clock() - handoff.progressed_at > limit:
                 reason = f"no progress for {limit:g} s (--disaggregation-{name}-timeout)"
                 self._fail(handoff, Failure("handoff", reason))
-            elif handoff.source:
-                renewals.setdefault(handoff.source, []).append(handoff.id)
-        for source, ids in renewals.items():
-            source.send(RenewLeases(ids))
+            elif handoff.peer:
+                renewals.setdefault(handoff.peer, []).append(handoff.id)
+        for peer, ids in renewals.items():
+            peer.send(RenewLeases(ids))
 
-    def _connected(self, handoff: IncomingHandoff, source: PrefillPeer | Failure) -> None:
-        if isinstance(source, Failure):
-            self._fail(handoff, source)
-        elif not handoff.over:
-            handoff.source, handoff.state, handoff.progressed_at = source, "waiting", self._clock()
-            handoff.plan = plan = source.feed.next_plan()
-            request, most = handoff.request, self._staging.slot_tokens
-            order = PrefillRequest(
-                handoff.id, request.tokens[:-1], handoff.announced, most, plan.packs, plan.token_bytes
+    def _connected(self, handoff: IncomingHandoff, peer: PrefillPeer | Failure) -> None:
+        if isinstance(peer, Failure):
+            self._fail(handoff, peer)
+            return
+        if handoff.over:
+            return
+        handoff.peer, handoff.state, handoff.progressed_at = peer, "waiting", self._clock()
+        request, size = handoff.load.request, self._staging.page_size
+        group_starts = [table.cached * size for table in request.kv.tables]
+        handoff.plans = peer.remote.plan_segments(range(handoff.announced, handoff.end), group_starts)
+        first, *later = (KVSegment(at, plan.packs, plan.token_bytes) for at, plan in handoff.plans.items())
+        logprobs = request.prompt_logprobs
+        peer.send(
+            PrefillRequest(
+                handoff.id,
+                request.tokens[:-1],
+                first.start,
+                self._staging.slot_tokens,
+                first.parts,
+                first.token_bytes,
+                required=handoff.required,
+                probe=request.is_probe,
+                prompt_logprobs=(logprobs.top, request.tokens[-1]) if logprobs else None,
+                images=request.images,
+                variant=request.variant,
+                cache_salt=request.cache_salt,
+                later_segments=tuple(later),
             )
-            order.probe, order.images = not request.counted, request.images
-            order.variant, order.cache_salt = request.variant, request.cache_salt
-            order.required = order.probe or self._options.disaggregate == "always"
-            if request.scoring:
-                order.scoring = request.scoring.top, request.tokens[-1]
-            source.send(order)
+        )
 
-    def _queue(self, handoff: IncomingHandoff, source: PrefillPeer, chunk: KVChunk) -> None:
+    def _announced(self, handoff: IncomingHandoff, peer: PrefillPeer, chunk: KVChunk) -> None:
         if chunk.start < handoff.announced:  # a duplicate
             return
-        most = min(chunk.start + self._staging.slot_tokens, len(handoff.request.tokens) - 1)
+        if fault := self._check(handoff, peer, chunk):
+            self._fail(handoff, Failure("handoff", fault))
+            return
+        load, handoff.state, handoff.announced = handoff.load, "transferring", chunk.end
+        load.cached_tokens = chunk.cached_tokens
+        load.queue_seconds, load.prefill_seconds = chunk.queue_seconds, chunk.prefill_seconds
+        if logprobs := load.request.prompt_logprobs:
+            logprobs.record(chunk.start, chunk.logprobs)
+        if handoff.plan_for(chunk).token_bytes:
+            self._unread[handoff.dp_rank].append((handoff, chunk))
+            self._read_more(handoff.dp_rank)
+        else:
+            self._accept(handoff, chunk)
+
+    def _check(self, handoff: IncomingHandoff, peer: PrefillPeer, chunk: KVChunk) -> str | None:
+        """What is wrong with a chunk's announcement, if anything."""
+        segment_end = min((start for start in handoff.plans if start > chunk.start), default=handoff.end)
+        most = min(chunk.start + self._staging.slot_tokens, segment_end)
         if chunk.start > handoff.announced or not chunk.start < chunk.end <= most:
-            reason = f"expected KV from position {handoff.announced}, got {chunk.start} to {chunk.end}"
-            self._fail(handoff, Failure("handoff", reason))
-            return
-        if not source.feed.contains(chunk):
-            self._fail(handoff, Failure("handoff", "a chunk lies outside its staging memory"))
-            return
-        if list(map(len, chunk.checksums)) != list(map(len, handoff.plan.packs)):
-            self._fail(handoff, Failure("handoff", "a chunk came without its checksums"))
-            return
-        if scoring := handoff.request.scoring:
-            if len(chunk.scores) != chunk.end - chunk.start:
-                self._fail(handoff, Failure("handoff", "a chunk came without its log-probabilities"))
-                return
-            scoring.record(chunk.start, chunk.scores)
-        handoff.state, handoff.announced, handoff.last_chunk = "transferring", chunk.end, chunk
-        self._unread[handoff.dp_rank].append((handoff, source, chunk))
-        self._read_more(handoff.dp_rank)
+            return f"expected KV from position {handoff.announced}, got {chunk.start} to {chunk.end}"
+        if not peer.remote.contains(chunk):
+            return "a chunk lies outside its staging memory"
+        plan = handoff.plan_for(chunk)
+        if plan.token_bytes and list(map(len, chunk.checksums)) != list(map(len, plan.packs)):
+            return "a chunk came without its checksums"
+        if handoff.load.request.prompt_logprobs and len(chunk.logprobs) != chunk.end - chunk.start:
+            return "a chunk came without its log-probabilities"
+        return None
 
     def _read_more(self, dp_rank: int) -> None:
         while self._unread[dp_rank] and self.free_slots[dp_rank]:
-            handoff, source, chunk = self._unread[dp_rank].popleft()
-            if not handoff.over:
+            handoff, chunk = self._unread[dp_rank].popleft()
+            if (peer := handoff.peer) and not handoff.over:
                 slot = self.free_slots[dp_rank].pop()
-                done = partial(self._was_read, handoff, source, slot, chunk)
-                self._staging.read(source.feed, handoff.plan, chunk, dp_rank, slot, done)
+                done = partial(self._was_read, handoff, peer, slot, chunk)
+                self._staging.read(peer.remote, handoff.plan_for(chunk), chunk, dp_rank, slot, done)
 
     def _was_read(
-        self, handoff: IncomingHandoff, source: PrefillPeer, slot: int, chunk: KVChunk, error: str | None
+        self, handoff: IncomingHandoff, peer: PrefillPeer, slot: int, chunk: KVChunk, error: str | None
     ) -> None:
         if error:
-            self._give_up(source, error)
+            self._disconnect(peer, error)
         if handoff.over:
             self._free(handoff.dp_rank, slot)
         else:
             handoff.unconfirmed[chunk.lease] = slot, chunk
-            source.send(ConfirmLease(handoff.id, chunk.lease))
+            peer.send(ConfirmLease(handoff.id, chunk.lease))
 
-    def _give_up(self, source: PrefillPeer, error: str) -> None:
-        """Each failed read costs a slot's memory, so read no more until a new connection has proved the way.
+    def _disconnect(self, peer: PrefillPeer, error: str) -> None:
+        """Each failed read costs a slot's memory, so read no more until a new connection has been made.
 
-        Otherwise one prefill worker with a broken fabric would wear out every decode worker. Wrong bytes
-        cost no slot, but the connection that brought them may be out of step.
+        Otherwise one prefill worker with a broken fabric would use up every decode worker's quarantine. Wrong
+        bytes cost no slot, but the connection that brought them may be out of step.
         """
-        self._unread = [
-            deque(entry for entry in dp_rank if entry[1] is not source) for dp_rank in self._unread
-        ]
-        for handoff in [h for h in self._handoffs.values() if h.source is source]:
-            self._fail(handoff, Failure("handoff", error))
-        source.close(error)
+        self._unread = [deque(each for each in unread if each[0].peer is not peer) for unread in self._unread]
+        self._fail_all(peer, Failure("handoff", error))
+        peer.close(error)
 
     def _unpacked(
-        self, handoff: IncomingHandoff, source: PrefillPeer, slot: int, chunk: KVChunk, error: str | None
+        self, handoff: IncomingHandoff, peer: PrefillPeer, slot: int, chunk: KVChunk, error: str | None
     ) -> None:
         if error:
-            self._give_up(source, f"in positions {chunk.start} to {chunk.end}, {error}")
+            self._disconnect(peer, f"in positions {chunk.start} to {chunk.end}, {error}")
         else:
             self._accept(handoff, chunk)
         handoff.unpacking -= 1
         self._free(handoff.dp_rank, slot)
-        if handoff.over:
-            self._settle(handoff)
-        elif handoff.received == len(handoff.request.tokens) - 1:
-            self._end(handoff, "done")
+        self._finish_if_idle(handoff)
 
     def _accept(self, handoff: IncomingHandoff, chunk: KVChunk) -> None:
-        size = (chunk.end - chunk.start) * handoff.plan.token_bytes
-        if handoff.request.counted:
+        load, size = handoff.load, (chunk.end - chunk.start) * handoff.plan_for(chunk).token_bytes
+        if not load.request.is_probe:
             self.bytes_received += size
-        handoff.bytes += size
-        handoff.progressed_at = self._clock()
-        handoff.landed[chunk.start] = chunk.end
-        while handoff.received in handoff.landed:
-            handoff.received = handoff.landed.pop(handoff.received)
-        if (
-            handoff.request.state is RequestStatus.RECEIVING
-        ):  # now, so that little is left to cache after the last
-            self._scheduler.fill(handoff.request, handoff.received)
+        load.bytes += size
+        handoff.progressed_at, handoff.early[chunk.start] = self._clock(), chunk.end
+        while load.num_loaded_tokens in handoff.early:
+            load.num_loaded_tokens = handoff.early.pop(load.num_loaded_tokens)
+        self._updated[load] = None
+        if load.num_loaded_tokens == handoff.end and not handoff.over:
+            self._end(handoff, "done")
 
     def _free(self, dp_rank: int, slot: int) -> None:
         self.free_slots[dp_rank].append(slot)
         self._read_more(dp_rank)
 
+    def _fail_all(self, peer: PrefillPeer, failure: Failure) -> None:
+        for handoff in [each for each in self._handoffs.values() if each.peer is peer]:
+            self._fail(handoff, failure)
+
     def _fail(self, handoff: IncomingHandoff, failure: Failure) -> None:
         if not handoff.over:
             # "draining" would tell the router that this decode worker is leaving.
-            code = "handoff" if failure.code == "draining" else failure.code
-            where = f"the handoff from prefill worker {handoff.address} failed while {handoff.state}"
-            handoff.failure = Failure(code, f"{where}: {failure.message}")
+            code, load = "handoff" if failure.code == "draining" else failure.code, handoff.load
+            where = (
+                f"the handoff from prefill worker {load.request.prefill.address} failed while {handoff.state}"
+            )
+            load.failure = Failure(code, f"{where}: {failure.message}")
             self._end(handoff, "failed")
 
     def _end(self, handoff: IncomingHandoff, state: Literal["done", "failed"]) -> None:
         handoff.state = state
-        del self._handoffs[handoff.id]
-        if handoff.source:
-            handoff.source.send(ReleaseHandoff(handoff.id))
+        del self._handoffs[handoff.id], self._by_load[handoff.load]
+        if handoff.peer:
+            handoff.peer.send(ReleaseHandoff(handoff.id))
         while handoff.unconfirmed:
             self._free(handoff.dp_rank, handoff.unconfirmed.popitem()[1][0])
-        self._settle(handoff)
+        self._finish_if_idle(handoff)
 
-    def _settle(self, handoff: IncomingHandoff) -> None:
-        if handoff.unpacking:
-            return
-        request = handoff.request
-        if request.state is RequestStatus.RECEIVING:
-            self._scheduler.resume(request)
-            handoff.on_settled(handoff)
-        self._scheduler.unpin(request)
+    def _finish_if_idle(self, handoff: IncomingHandoff) -> None:
+        if handoff.over and not handoff.unpacking:
+            handoff.load.done, self._updated[handoff.load] = True, None

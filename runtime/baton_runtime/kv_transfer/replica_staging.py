@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import count
 
+from baton_runtime.kv_cache.manager import RequestKV
 from baton_runtime.kv_transfer.commands import Close, Command, CommandResult, Open, Pack, Read, Unpack
 from baton_runtime.kv_transfer.plan import (
     Checksums,
@@ -19,14 +20,14 @@ from baton_runtime.protocol.messages import KVChunk, RankInfo
 
 log = logging.getLogger(__name__)
 
-# Orders to one rank arrive in order. The answer comes on the event loop.
+# Commands to one rank arrive in order. The result comes on the event loop.
 SendCommand = Callable[[int, Command, Callable[[CommandResult], None]], None]
 Done = Callable[[str | None], None]  # gets the error, if any
-Answers = dict[int, CommandResult]  # by rank
+Results = dict[int, CommandResult]  # by rank
 
 
 class RankTable:
-    """A replica's ranks by lane. A request's KV is in one lane's ranks, and all lanes divide it alike."""
+    """A replica's ranks by DP rank. A request's KV is on one DP rank, and all DP ranks divide it alike."""
 
     def __init__(self, ranks: Sequence[RankInfo]) -> None:
         self.ranks = ranks
@@ -34,9 +35,9 @@ class RankTable:
             [number for number, rank in enumerate(ranks) if rank.dp_rank == dp_rank]
             for dp_rank in range(len({rank.dp_rank for rank in ranks}))
         ]
-        layouts = {tuple(ranks[number].regions for number in dp_rank) for dp_rank in self.members}
+        layouts = {tuple(ranks[number].regions for number in members) for members in self.members}
         if len(layouts) != 1:
-            raise LayoutMismatch("its lanes do not all hold the same KV")
+            raise LayoutMismatch("its DP ranks do not all hold the same KV")
         self.layout: KVLayout = layouts.pop()
         self.slot_tokens = min(rank.slot_tokens for rank in ranks)
 
@@ -52,8 +53,13 @@ class RemoteLayout(RankTable):
         self._slots = min(self.endpoints[rank].size // size for rank, size in enumerate(self.slot_bytes))
         plan_reads(self.layout, into, 0)  # to fail now, if it must
 
-    def next_plan(self) -> TransferPlan:
-        return plan_reads(self.layout, self._into, next(self._turns) % len(self.layout))
+    def plan_segments(self, positions: range, group_starts: Sequence[int]) -> dict[int, TransferPlan]:
+        """A plan for each position at which a further cache group begins to need KV, in rising order."""
+        turn, plans = next(self._turns) % len(self.layout), {}
+        for start in sorted({positions.start, *(start for start in group_starts if start in positions)}):
+            needed = tuple(tuple(r for r in own if group_starts[r.group] <= start) for own in self._into)
+            plans[start] = plan_reads(self.layout, needed, turn)
+        return plans
 
     def contains(self, chunk: KVChunk) -> bool:
         fits = chunk.end - chunk.start <= self.slot_tokens
@@ -61,97 +67,95 @@ class RemoteLayout(RankTable):
 
 
 class ReplicaStaging(RankTable):
-    """A lane's slot is the slot of that number on each of its ranks, and is busy until the last has answered.
+    """A DP rank's slot is the slot of that number on each of its ranks, and is busy until all have answered.
 
-    `pages` are a request's, and `span` is positions in it. `on_worn_out` asks for a drain and a
-    restart, the only way to get quarantined memory back.
+    `on_quarantine_full` asks for a drain and a restart, the only way to get quarantined memory back.
     """
 
     def __init__(
-        self, ranks: Sequence[RankInfo], page_size: int, ask: SendCommand, on_worn_out: Callable[[], object]
+        self,
+        ranks: Sequence[RankInfo],
+        page_size: int,
+        send: SendCommand,
+        on_quarantine_full: Callable[[], object],
     ) -> None:
         super().__init__(ranks)
-        self.worn_out = False
-        self._page_size, self._ask, self._on_worn_out = page_size, ask, on_worn_out
-        self._feeds = count()
+        self.page_size, self.quarantine_full = page_size, False
+        self._send, self._on_quarantine_full = send, on_quarantine_full
+        self._remotes = count()
 
     def pack(
-        self,
-        dp_rank: int,
-        slot: int,
-        layout: KVLayout,
-        pages: list[int],
-        span: range,
-        done: Callable[[Checksums], None],
+        self, layout: KVLayout, chunk: KVChunk, kv: RequestKV, done: Callable[[Checksums], None]
     ) -> None:
-        def packed(answers: Answers) -> None:
-            done(tuple(answers[rank].checksums if rank in answers else () for rank in self.members[dp_rank]))
+        """Copy a chunk's positions from a request's pages into the chunk's slot."""
+        members, place = self.members[chunk.dp_rank], self._locate(kv, chunk)
 
-        place = self._locate(pages, span)
-        orders = {
-            rank: Pack(slot, parts, *place)
-            for rank, parts in zip(self.members[dp_rank], layout, strict=True)
-            if parts
-        }
-        self._gather(orders, packed)
+        def packed(results: Results) -> None:
+            done(tuple(results[rank].checksums if rank in results else () for rank in members))
+
+        shares = zip(members, layout, strict=True)
+        self._gather({rank: Pack(chunk.slot, parts, *place) for rank, parts in shares if parts}, packed)
 
     def unpack(
-        self, plan: TransferPlan, chunk: KVChunk, dp_rank: int, slot: int, pages: list[int], done: Done
+        self, plan: TransferPlan, chunk: KVChunk, dp_rank: int, slot: int, kv: RequestKV, done: Done
     ) -> None:
         """After an error, the chunk's positions hold no usable KV."""
-        place = self._locate(pages, range(chunk.start, chunk.end))
+        place = self._locate(kv, chunk)
         shares = zip(self.members[dp_rank], plan.unpacks, plan.expected(chunk.checksums), strict=True)
-        self._ask_all(
-            {rank: Unpack(slot, parts, *place, checksums) for rank, parts, checksums in shares if parts}, done
+        self._send_all(
+            {rank: Unpack(slot, parts, *place, sums) for rank, parts, sums in shares if parts}, done
         )
 
     def open(self, ranks: Sequence[RankInfo], done: Done) -> RemoteLayout:
         """Each of our ranks reaches those of a prefill worker that share KV with it. Always `close` it."""
-        feed, orders = RemoteLayout(next(self._feeds), ranks, self.layout), {}
+        remote, commands = RemoteLayout(next(self._remotes), ranks, self.layout), {}
         for number, own in enumerate(self.ranks):
             endpoints = {
                 rank: endpoint
-                for rank, endpoint in feed.endpoints.items()
+                for rank, endpoint in remote.endpoints.items()
                 if any(overlap(held, need) for held in ranks[rank].regions for need in own.regions)
             }
-            orders[number] = Open(feed.number, endpoints)
-        self._ask_all(orders, done)
-        return feed
+            commands[number] = Open(remote.number, endpoints)
+        self._send_all(commands, done)
+        return remote
 
-    def close(self, feed: RemoteLayout) -> None:
-        self._ask_all(dict.fromkeys(range(len(self.ranks)), Close(feed.number)), lambda _: None)
+    def close(self, remote: RemoteLayout) -> None:
+        self._send_all(dict.fromkeys(range(len(self.ranks)), Close(remote.number)), lambda _: None)
 
     def read(
-        self, feed: RemoteLayout, plan: TransferPlan, chunk: KVChunk, dp_rank: int, slot: int, done: Done
+        self, remote: RemoteLayout, plan: TransferPlan, chunk: KVChunk, dp_rank: int, slot: int, done: Done
     ) -> None:
-        tokens, sources, orders = chunk.end - chunk.start, feed.members[chunk.dp_rank], {}
+        tokens, sources, commands = chunk.end - chunk.start, remote.members[chunk.dp_rank], {}
         for rank, spans in zip(self.members[dp_rank], plan.reads, strict=True):
-            pieces = [
-                (source := sources[member], chunk.slot * feed.slot_bytes[source] + at * tokens, size * tokens)
-                for member, at, size in spans
-            ]
-            orders[rank] = Read(feed.number, slot, pieces)
-        self._ask_all(orders, done)
+            pieces = []
+            for member, offset, size in spans:
+                slot_start = chunk.slot * remote.slot_bytes[sources[member]]
+                pieces.append((sources[member], slot_start + offset * tokens, size * tokens))
+            commands[rank] = Read(remote.number, slot, pieces)
+        self._send_all(commands, done)
 
-    def _locate(self, pages: list[int], span: range) -> tuple[list[int], int, int]:
-        """The pages that `span` touches, and its start and end as counted from the first of them."""
-        first, start = divmod(span.start, self._page_size)
-        return pages[first : span[-1] // self._page_size + 1], start, start + len(span)
+    def _locate(self, kv: RequestKV, chunk: KVChunk) -> tuple[list[list[int]], int, int]:
+        """Each group's pages of a chunk, and the chunk's start and end as counted from the first of them."""
+        first, start = divmod(chunk.start, self.page_size)
+        entries = slice(first, (chunk.end - 1) // self.page_size + 1)
+        return [table.pages[entries] for table in kv.tables], start, start + chunk.end - chunk.start
 
-    def _ask_all(self, orders: Mapping[int, Command], done: Done) -> None:
-        self._gather(orders, lambda answers: done(next((a.error for a in answers.values() if a.error), None)))
+    def _send_all(self, commands: Mapping[int, Command], done: Done) -> None:
+        self._gather(
+            commands, lambda results: done(next((r.error for r in results.values() if r.error), None))
+        )
 
-    def _gather(self, orders: Mapping[int, Command], done: Callable[[Answers], None]) -> None:
-        answers: Answers = {}
+    def _gather(self, commands: Mapping[int, Command], done: Callable[[Results], None]) -> None:
+        results: Results = {}
 
-        def answered(rank: int, answer: CommandResult) -> None:
-            answers[rank] = answer
-            if answer.worn_out and not self.worn_out:
+        def answered(rank: int, result: CommandResult) -> None:
+            results[rank] = result
+            if result.quarantine_full and not self.quarantine_full:
                 log.error("so many reads have failed that this worker restarts")
-                self.worn_out = True
-                self._on_worn_out()
-            if len(answers) == len(orders):
-                done(answers)
+                self.quarantine_full = True
+                self._on_quarantine_full()
+            if len(results) == len(commands):
+                done(results)
 
-        for rank, order in orders.items():
-            self._ask(rank, order, partial(answered, rank))
+        for rank, command in commands.items():
+            self._send(rank, command, partial(answered, rank))

@@ -52,7 +52,7 @@ class StagingSlots:
         else:
             self._slots = [transport.allocate(size) for _ in range(SLOTS)]
         self._quarantined: list[torch.Tensor] = []
-        self._feeds: dict[int, dict[int, Reader]] = {}
+        self._remotes: dict[int, dict[int, Reader]] = {}
         self._copies: deque[tuple[Pack | Unpack, Callable[[CommandResult], None]]] = deque()
         self._copier = ThreadPoolExecutor(1, "copy", self._start_thread)
         self._readers = ThreadPoolExecutor(SLOTS, "read", self._start_thread)
@@ -61,19 +61,21 @@ class StagingSlots:
     def describe(self, dp_rank: int) -> RankInfo:
         return RankInfo(self._pool.regions, self._endpoint, self._slot_tokens, dp_rank)
 
-    def serve(self, order: Command, done: Callable[[CommandResult], None]) -> None:
+    def serve(self, command: Command, done: Callable[[CommandResult], None]) -> None:
         """Call it on the event loop, where `done` is called later."""
-        match order:
+        match command:
             case Pack() | Unpack():
-                self._copies.append((order, done))
+                self._copies.append((command, done))
                 self._copier.submit(self._copy_queued)
             case Read():
-                self._readers.submit(self._run, partial(self._read, order, self._feeds[order.feed]), done)
+                self._readers.submit(
+                    self._run, partial(self._read, command, self._remotes[command.remote]), done
+                )
             case Open():
-                readers = self._feeds[order.feed] = {}
-                self._openers.submit(self._run, partial(self._open, order, readers), done)
+                readers = self._remotes[command.remote] = {}
+                self._openers.submit(self._run, partial(self._open, command, readers), done)
             case Close():
-                del self._feeds[order.feed]
+                del self._remotes[command.remote]
                 self.deliver(partial(done, CommandResult()))
 
     def _copy_queued(self) -> None:
@@ -81,54 +83,56 @@ class StagingSlots:
         on_gpu, started = self._pool.device.type == "cuda", []
         with _fatal_errors():
             while self._copies:
-                order, done = self._copies.popleft()
-                started.append((order, self._copy(order), done))
+                command, done = self._copies.popleft()
+                started.append((command, self._copy(command), done))
                 if on_gpu and self._copies:
                     continue
                 self._wait_for_copies()
                 while started:
-                    order, checksums, done = started.pop(0)
-                    self.deliver(partial(done, self._judge(order, tuple(checksums.tolist()))))
+                    command, checksums, done = started.pop(0)
+                    self.deliver(partial(done, self._verify(command, tuple(checksums.tolist()))))
 
-    def _copy(self, order: Pack | Unpack) -> torch.Tensor:
-        move = self._pool.pack if isinstance(order, Pack) else self._pool.unpack
-        packed = self._slots[order.slot][: (order.end - order.start) * size_of(order.parts)]
-        return move(order.pages, order.start, order.end, packed, order.parts)
+    def _copy(self, command: Pack | Unpack) -> torch.Tensor:
+        move = self._pool.pack if isinstance(command, Pack) else self._pool.unpack
+        packed = self._slots[command.slot][: (command.end - command.start) * size_of(command.parts)]
+        return move(command.pages, command.start, command.end, packed, command.parts)
 
     def _wait_for_copies(self) -> None:
         if self._pool.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
 
-    def _judge(self, order: Pack | Unpack, checksums: tuple[int, ...]) -> CommandResult:
-        if isinstance(order, Pack):
+    def _verify(self, command: Pack | Unpack, checksums: tuple[int, ...]) -> CommandResult:
+        if isinstance(command, Pack):
             return CommandResult(checksums=checksums)
-        if checksums == order.checksums:
+        if checksums == command.checksums:
             return CommandResult()
         # Attention reads whole tiles, so a NaN that stayed in these pages could reach their next request.
-        self._slots[order.slot].zero_()
-        self._copy(order)
+        self._slots[command.slot].zero_()
+        self._copy(command)
         self._wait_for_copies()
         return CommandResult("the KV that arrived differs from what was packed")
 
-    def _open(self, order: Open, readers: dict[int, Reader]) -> CommandResult:
+    def _open(self, command: Open, readers: dict[int, Reader]) -> CommandResult:
         try:
-            for rank, endpoint in order.endpoints.items():
+            for rank, endpoint in command.endpoints.items():
                 readers[rank] = self.transport.open(endpoint)
         except TransferError as error:
             return CommandResult(str(error))
         return CommandResult()
 
-    def _read(self, order: Read, readers: dict[int, Reader]) -> CommandResult:
+    def _read(self, command: Read, readers: dict[int, Reader]) -> CommandResult:
         """One piece after another, so that a frozen peer holds no more threads than it holds slots."""
-        slot, filled = self._slots[order.slot], 0
+        slot, filled = self._slots[command.slot], 0
         try:
-            for rank, offset, size in order.pieces:
+            for rank, offset, size in command.pieces:
                 readers[rank](offset, slot[filled : filled + size])
                 filled += size
         except TransferError as error:
             self._quarantined.append(slot)  # bytes of the failed read may still land in it
-            self._slots[order.slot] = self.transport.allocate(len(slot))
-            return CommandResult(str(error), worn_out=len(self._quarantined) * len(slot) >= QUARANTINE_BYTES)
+            self._slots[command.slot] = self.transport.allocate(len(slot))
+            return CommandResult(
+                str(error), quarantine_full=len(self._quarantined) * len(slot) >= QUARANTINE_BYTES
+            )
         return CommandResult()
 
     def _run(self, job: Callable[[], CommandResult], done: Callable[[CommandResult], None]) -> None:

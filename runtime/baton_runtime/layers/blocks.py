@@ -3,13 +3,11 @@
 In a group, the ranks' parts are summed before they meet the residual, so that it is rounded only once.
 """
 
-from typing import cast
-
 import torch
 from torch import Tensor, nn
 
 from baton_runtime.kernels.reference import Norm
-from baton_runtime.layers.attention.interface import Alternate, attend_scaled
+from baton_runtime.layers.attention.interface import attend_scaled
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.forward_batch import ForwardBatch
 from baton_runtime.layers.linear import BuildContext, Linear, RMSNorm
@@ -53,14 +51,13 @@ class Attention(nn.Module):
             kv_heads_of(config, attn_tp).times(width),
         )
         parts = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-        names, windowed = config.layer_names, config.windowed_layers
+        names = config.layer_names
         self.input = norm_of(f"{prefix}.input_layernorm", config, at)
         self.qkv = Linear(parts, hidden, at, config.qkv_bias, joined=names.qkv and f"{name}.{names.qkv}")
         self.out = Linear({f"{name}.o_proj": hidden}, q, at, config.output_bias)
         self._scale, self._head_norms, self._kv_scales = config.residual_scale, None, at.kv_scales(name)
         result = names.attention_result_norm
         self.result = norm_of(f"{prefix}.{result}", config, at) if result else None
-        self._alternate = number in windowed and len(windowed) < config.num_hidden_layers
         self._neighbours, self._growth = config.rope_interleaved, None
         if (nope := config.nope) and number in nope.layers:
             self._rotations = unturned_table(len(rotations), at.device)
@@ -74,7 +71,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, batch: ForwardBatch, wanted: Tensor | None) -> Tensor:
         """x: [tokens, hidden]. Every token's KV is stored, and the `wanted` tokens go on."""
-        keys, values = batch.cache["k"][self._layer], batch.cache["v"][self._layer]
+        group, (keys, values) = batch.cache[self._layer]
         adapters = batch.adapters
         qkv = self.qkv(x, norm=self.input.norm, adapters=adapters)
         q = self._kernels.rotate_and_store(
@@ -82,7 +79,7 @@ class Attention(nn.Module):
             self._head_norms,
             self._rotations,
             batch.positions,
-            batch.slots,
+            batch.slots[group],
             keys,
             values,
             self._kv_scales,
@@ -92,7 +89,7 @@ class Attention(nn.Module):
             return x[:0]
         if self._growth is not None:
             q.mul_(self._growth[batch.positions, None, None])
-        attend = cast(Alternate, batch.attend).windowed if self._alternate else batch.attend
+        attend = batch.attend[group]
         if self._kv_scales:
             attended = attend_scaled(attend, self._kv_scales, q, keys, values).flatten(1)
         else:

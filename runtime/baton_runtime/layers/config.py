@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from baton_runtime.kernels.moe.reference import Size, TopKConfig
+from baton_runtime.kv_cache.spec import CacheKind, ChunkedAttention, FullAttention, SlidingWindow
 from baton_runtime.layers.vision.config import VisionConfig
 
 Config = dict[str, Any]  # as in a config.json
@@ -127,6 +128,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         longest: int = self.rope_parameters["original_max_position_embeddings"]
         both = self.rope_parameters["rope_type"] == "longrope" and not self.rope_parameters.get("long")
         return longest if both and longest < self.context_length else 0
+
+    def cache_kind(self, layer: int) -> CacheKind:
+        if not self.window or layer not in self.window.layers:
+            return FullAttention()
+        return (ChunkedAttention if self.window.chunked else SlidingWindow)(self.window.size)
 
     @property
     def windowed_layers(self) -> tuple[int, ...]:

@@ -1,7 +1,8 @@
 """What a forward pass is given beside its embeddings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -9,13 +10,18 @@ from baton_runtime.layers.attention.interface import Attend
 from baton_runtime.parallel.dp_gather import NO_DP, DPGather
 
 
+class LayerCache(NamedTuple):
+    group: int  # its cache group, which has the batch's `slots` and `attend` of that index
+    tensors: tuple[Tensor, ...]  # in the order of its `CacheSpec`: [pages, page_size, heads, width]
+
+
 @dataclass(frozen=True, slots=True)
 class ForwardBatch:
     positions: Tensor  # [tokens]
-    slots: Tensor  # [tokens]: page * page_size + offset, where each token's KV goes
+    slots: Sequence[Tensor]  # by cache group, [tokens]: page * page_size + offset, where each token's KV goes
     logits_indices: Tensor | None  # the tokens whose hidden states are wanted; None is all
-    cache: Mapping[str, Sequence[Tensor]]  # by region and the stage's layer: [pages, page_size, heads, width]
-    attend: Attend
+    cache: Sequence[LayerCache]  # by the pipeline stage's layer
+    attend: Sequence[Attend]  # by cache group
     num_actual_tokens: Tensor | None = None  # [1]: how many tokens come before the padding; None is all
     dp_gather: DPGather = NO_DP
     variants: Tensor | None = None  # int32 [tokens], if the model has any. The decoder takes them apart.

@@ -52,7 +52,7 @@ class MLAAttention(nn.Module):
 
     def forward(self, x: Tensor, batch: ForwardBatch, wanted: Tensor | None) -> Tensor:
         """x: [tokens, hidden]. Every token's latent is stored, and the `wanted` tokens go on."""
-        cache = batch.cache["latent"][self._layer]
+        group, (cache,) = batch.cache[self._layer]
         q, latents = self.down(x, norm=self.input.norm).split(self.down.heights, dim=1)
         if self.q_up and self.q_norm:
             q = self.q_up(q.contiguous(), norm=self.q_norm.norm)
@@ -64,16 +64,18 @@ class MLAAttention(nn.Module):
             self._rotations,
             self._interleaved,
             batch.positions,
-            batch.slots,
+            batch.slots[group],
             cache,
             self._kv_scales,
         )
         if wanted is not None and not len(wanted):
             return x[:0]
         if self._kv_scales:
-            attended = attend_scaled(batch.attend, self._kv_scales, q, cache, self._expansion).flatten(1)
+            attended = attend_scaled(batch.attend[group], self._kv_scales, q, cache, self._expansion).flatten(
+                1
+            )
         else:
-            attended = batch.attend(q, cache, self._expansion).flatten(1)
+            attended = batch.attend[group](q, cache, self._expansion).flatten(1)
         if wanted is not None:
             x, attended = x[wanted], attended[wanted]
         if self._attn_tp.size > 1:

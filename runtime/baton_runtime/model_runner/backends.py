@@ -12,10 +12,11 @@ from baton_runtime.kernels.moe.reference import ExpertKernels
 from baton_runtime.kernels.moe.tiles import ExpertShape, MoETiles, fallback
 from baton_runtime.kernels.reference import Kernels
 from baton_runtime.kernels.tuning_tables import read_table
+from baton_runtime.kv_cache.spec import ChunkedAttention, FullAttention
 from baton_runtime.layers.attention.interface import (
-    AlternatingAttention,
     AttentionBackend,
     AttentionShape,
+    GroupedAttention,
     MLAShape,
     SplitAttention,
 )
@@ -27,6 +28,7 @@ from baton_runtime.layers.linear import BuildContext
 from baton_runtime.layers.moe.dispatchers.interface import LocalDispatcher
 from baton_runtime.model_runner.kernel_checks.attention import check_attention
 from baton_runtime.model_runner.kernel_checks.comparison import Comparison
+from baton_runtime.models.decoder import cache_layout_of
 from baton_runtime.options import ConfigurationError, FaultyKernel
 from baton_runtime.parallel.groups import ParallelGroups
 from baton_runtime.scheduler.limits import EngineLimits
@@ -89,15 +91,15 @@ def expert_shape(config: ModelConfig, moe: MoEConfig) -> ExpertShape:
 
 def choose_attention(
     name: str, config: ModelConfig, limits: EngineLimits, at: BuildContext
-) -> AttentionBackend:
+) -> GroupedAttention:
     if at.device.type != "cuda" and name not in ("auto", "torch"):
         raise ConfigurationError(f"--attention-backend {name} needs a GPU")
     return build_attention(name if at.device.type == "cuda" else "torch", config, limits, at)
 
 
 def checked_attention(
-    backend: AttentionBackend, name: str, config: ModelConfig, limits: EngineLimits, at: BuildContext
-) -> AttentionBackend:
+    backend: GroupedAttention, name: str, config: ModelConfig, limits: EngineLimits, at: BuildContext
+) -> GroupedAttention:
     """The backend that was chosen by `name` if it agrees with torch, or else the next best."""
     reference, shapes = build_attention("torch", config, limits, at), attention_shapes(config, limits, at)
     try:
@@ -112,7 +114,7 @@ def checked_attention(
 
 def build_attention(
     name: str, config: ModelConfig, limits: EngineLimits, at: BuildContext
-) -> AttentionBackend:
+) -> GroupedAttention:
     if config.fp8_kv and name != "torch":
         if name == "flashinfer":
             raise ConfigurationError(
@@ -120,12 +122,19 @@ def build_attention(
             )
         name = "triton"
     shape, latent = attention_shapes(config, limits, at)
-    if (window := config.window) and (layers := config.windowed_layers):
-        windowed = _per_head(name, replace(shape, window=window.size, chunked=window.chunked), at)
-        if len(layers) == config.num_hidden_layers:
-            return windowed
-        return AlternatingAttention(_per_head(name, shape, at), windowed)
-    return _latent(name, shape, latent, at) if latent else _per_head(name, shape, at)
+    if latent:
+        return GroupedAttention([_latent(name, shape, latent, at)])
+    return GroupedAttention([_per_head(name, each, at) for each in group_shapes(shape, config, at)])
+
+
+def group_shapes(shape: AttentionShape, config: ModelConfig, at: BuildContext) -> list[AttentionShape]:
+    """`shape` with each cache group's window. A window that holds the whole context is none."""
+    return [
+        shape
+        if isinstance(kind, FullAttention) or kind.size >= config.context_length
+        else replace(shape, window=kind.size, chunked=isinstance(kind, ChunkedAttention))
+        for kind in cache_layout_of(config, at).kinds
+    ]
 
 
 def attention_shapes(

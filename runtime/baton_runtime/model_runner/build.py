@@ -9,7 +9,9 @@ from pathlib import Path
 
 import torch
 
-from baton_runtime.layers.attention.interface import AttentionBackend
+from baton_runtime.kv_cache.manager import longest_context
+from baton_runtime.kv_cache.spec import FullAttention
+from baton_runtime.layers.attention.interface import GroupedAttention
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.linear import BuildContext
 from baton_runtime.layers.moe.dispatchers.choice import choose_dispatcher
@@ -28,7 +30,7 @@ from baton_runtime.model_runner.devices import memory_limit
 from baton_runtime.model_runner.kernel_checks.comparison import Comparison
 from baton_runtime.model_runner.kernel_checks.elementwise import check_elementwise
 from baton_runtime.model_runner.kernel_checks.layers import check_layers
-from baton_runtime.model_runner.kv_pool import token_bytes
+from baton_runtime.model_runner.kv_pool import page_token_bytes
 from baton_runtime.model_runner.rank import RankRunner
 from baton_runtime.model_runner.runner import ModelRunner
 from baton_runtime.models.parallel_sizes import check_layout
@@ -93,6 +95,10 @@ def build_runner(
         model, loader = build_model(config, at, stored)
         algorithm = options.speculative_algorithm
         speculation = load_speculation(config, algorithm, draft, model, loader, at, attention, limits)
+        kinds = model.cache_layout.kinds
+        if speculation and speculation.has_kv:  # which lies in the first group's pages, and is all needed
+            kinds = (FullAttention(), *kinds[1:])
+        limits = replace(limits, cache_kinds=kinds)
         if speculation and samples:
             limits = replace(limits, drafts=options.speculative_num_steps)
         adapter_bytes = adapt(model, adapters, at) if adapters else 0
@@ -131,7 +137,7 @@ def build_runner(
             build(limits).warm_up()
         weight_bytes = sum(piece.target.nbytes for piece in weight_shards(model))
         all_bytes = weight_bytes + adapter_bytes + (speculation.weight_bytes if speculation else 0)
-        limits = _fit_pool(limits, all_bytes, reserved, token_bytes(model.regions), options, at, share)
+        limits = _fit_pool(limits, all_bytes, reserved, page_token_bytes(model.regions), options, at, share)
         engine = build(limits)
         if on_gpu:
             active = weight_bytes - sum(moe.idle_bytes for moe in moes)
@@ -151,7 +157,7 @@ def _default_chunk(on_gpu: bool, samples: bool, dp_size: int) -> int:
 
 
 def _capture_sizes(
-    limits: EngineLimits, layer_bytes: int, attention: AttentionBackend, samples: bool, at: BuildContext
+    limits: EngineLimits, layer_bytes: int, attention: GroupedAttention, samples: bool, at: BuildContext
 ) -> CaptureSizes:
     """The same on all ranks, though their weights differ and one may have had to do without FlashInfer.
 
@@ -195,7 +201,9 @@ def _fit_pool(
     at: BuildContext,
     share: float,
 ) -> EngineLimits:
-    """`weights` is the model's bytes, and `size` a token's."""
+    """`weights` is the model's bytes, and `size` those of a token in a page."""
+    kinds = limits.cache_kinds
+    size *= len(kinds)  # a token that every cache group holds, as --max-total-tokens counts them
     device, groups = at.device, at.groups
     overhead = OVERHEAD_BYTES[device.type] + at.dispatcher.graph_bytes + reserved
     if device.type == "cuda":
@@ -213,7 +221,7 @@ def _fit_pool(
             f"no KV page fits: --max-total-tokens {options.max_total_tokens} is less than --page-size "
             f"{limits.page_size}"
         )
-    tokens = min(int(room) // size, options.max_total_tokens or 2**31 - 2 * limits.page_size)
+    tokens = min(int(room) // size, options.max_total_tokens or 2**31 // len(kinds) - 2 * limits.page_size)
     if (pages := tokens // limits.page_size) < 1 or tokens < 2:
         raise OutOfMemory(
             f"out of memory: no KV page fits beside {weights / GIB:.1f} GiB of weights in "
@@ -222,6 +230,7 @@ def _fit_pool(
     (pages,) = groups.replica.least([pages])
     tokens = pages * limits.page_size
     log.info("the KV pool holds %d tokens in %.2f GiB", tokens, tokens * size / GIB)
-    if tokens < limits.context_length:
-        log.warning("that limits the context to %d of %d tokens", tokens, limits.context_length)
-    return replace(limits, pages=pages, context_length=min(limits.context_length, tokens))
+    context = longest_context(kinds, pages * len(kinds), limits.page_size, limits.context_length)
+    if context < limits.context_length:
+        log.warning("that limits the context to %d of %d tokens", context, limits.context_length)
+    return replace(limits, pages=pages * len(kinds), context_length=context)

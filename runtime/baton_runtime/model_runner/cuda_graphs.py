@@ -4,7 +4,7 @@ import sys
 from bisect import bisect_left
 from typing import NamedTuple
 
-from baton_runtime.layers.attention.interface import MAX_GRAPH_EXTENDS, MAX_GRAPH_SEQUENCES, AttentionBackend
+from baton_runtime.layers.attention.interface import MAX_GRAPH_EXTENDS, MAX_GRAPH_SEQUENCES, GroupedAttention
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import ScheduledBatch
 
@@ -24,7 +24,7 @@ class CaptureSizes:
         self,
         limits: EngineLimits,
         layer_bytes: int,
-        attention: AttentionBackend,
+        attention: GroupedAttention,
         decodes: bool,
         extends: bool,
         most_tokens: int = sys.maxsize,

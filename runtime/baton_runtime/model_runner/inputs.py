@@ -22,13 +22,17 @@ MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
 class InputArrays(Generic[Array]):
     tokens: Array  # [tokens]
     positions: Array  # [tokens]
-    slots: Array  # [tokens]
+    slots: tuple[Array, ...]  # by cache group: [tokens]
     rows: Array  # [sequences]
     sampling: Array  # [sequences, SAMPLING_COLUMNS]
-    sequences: Sequences[Array]
+    groups: tuple[Sequences[Array], ...]  # by cache group; they differ only in their pages
+
+    @property
+    def sequences(self) -> Sequences[Array]:
+        return self.groups[0]
 
 
-def _carve(buffer: Array, tokens: int, sequences: int) -> InputArrays[Array]:
+def _carve(buffer: Array, tokens: int, sequences: int, groups: int) -> InputArrays[Array]:
     """The layout depends on the two sizes alone, so a CUDA graph finds each step's arrays where it did."""
     offset = 0
 
@@ -37,16 +41,15 @@ def _carve(buffer: Array, tokens: int, sequences: int) -> InputArrays[Array]:
         start, offset = offset, offset + -(-count // 4) * 4  # kernels are compiled for 16-byte alignment
         return buffer[start : start + count]
 
-    return InputArrays(
-        take(tokens),
-        take(tokens),
-        take(tokens),
-        take(sequences),
-        take(sequences * SAMPLING_COLUMNS).reshape(sequences, SAMPLING_COLUMNS),
-        Sequences(
-            take(sequences + 1), take(sequences + 1), take(sequences), take(sequences), buffer[offset:]
-        ),
+    ids, positions, slots = take(tokens), take(tokens), tuple(take(tokens) for _ in range(groups))
+    rows, sampling = take(sequences), take(sequences * SAMPLING_COLUMNS).reshape(sequences, SAMPLING_COLUMNS)
+    query_starts, lengths, last_page_lengths = take(sequences + 1), take(sequences), take(sequences)
+    page_starts = [take(sequences + 1) for _ in range(groups)]
+    pages = buffer[offset:]  # of all groups, one after another
+    tables = tuple(
+        Sequences(query_starts, starts, lengths, last_page_lengths, pages) for starts in page_starts
     )
+    return InputArrays(ids, positions, slots, rows, sampling, tables)
 
 
 class InputBatch:
@@ -54,11 +57,15 @@ class InputBatch:
 
     def __init__(self, limits: EngineLimits, scratch_page: int, device: torch.device) -> None:
         self._scratch_row = rows = limits.max_running
-        self._page_size = limits.page_size
+        self._page_size, self._groups = limits.page_size, len(limits.cache_kinds)
+        self._scratch_slot = scratch_page * limits.page_size
         row_pages = -(-limits.context_length // limits.page_size)
-        self._pages = np.full((rows + 1, row_pages), scratch_page, np.int32)
+        self._pages = np.full((self._groups, rows + 1, row_pages), scratch_page, np.int32)
         self._sampling = np.zeros((rows + 1, SAMPLING_COLUMNS), np.int32)
-        size = 3 * (limits.chunk_tokens + rows) + rows * (SAMPLING_COLUMNS + 5 + row_pages) + 64
+        tokens = limits.chunk_tokens + rows
+        size = (
+            2 * tokens + rows * (SAMPLING_COLUMNS + 4) + self._groups * (tokens + rows * (1 + row_pages) + 64)
+        )
         self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._device = self._host.to(device)
         self._arrays = lru_cache(maxsize=256)(self._carve_both)
@@ -67,8 +74,8 @@ class InputBatch:
         self, step: ScheduledBatch, padded_tokens: int, padded_sequences: int
     ) -> tuple[InputArrays[NDArray[np.int32]], InputArrays[Tensor]]:
         """The last upload must have reached the device, because this one reuses its memory."""
-        for row, first, pages in step.new_pages:
-            self._pages[row, first : first + len(pages)] = pages
+        for row, group, first, pages in step.new_pages:
+            self._pages[group, row, first : first + len(pages)] = pages
         for row, params in step.new_params:
             self._set_params(row, params)
         host, device = self._arrays(padded_tokens, padded_sequences)
@@ -84,17 +91,23 @@ class InputBatch:
         positions = np.arange(tokens) + (sequences.lengths - sequences.query_starts[1:]).repeat(counts)
         index, offset = np.divmod(positions, size)
         host.tokens[:tokens], host.positions[:tokens] = step.tokens, positions
-        host.slots[:tokens] = self._pages[rows.repeat(counts), index] * size + offset
         host.tokens[tokens:] = host.positions[tokens:] = 0
-        host.slots[tokens:] = self._pages[self._scratch_row, 0] * size
 
         last_page, last_offset = np.divmod(sequences.lengths - 1, size)
         sequences.last_page_lengths[:] = last_offset + 1
         held = last_page + 1
         sequences.page_starts[1:] = held.cumsum()
-        used = int(sequences.page_starts[-1])
-        firsts = rows.astype(np.int64) * self._pages.shape[1] - sequences.page_starts[:-1]
-        sequences.pages[:used] = self._pages.take(firsts.repeat(held) + np.arange(used))
+        each = int(sequences.page_starts[-1])
+        firsts = rows.astype(np.int64) * self._pages.shape[2] - sequences.page_starts[:-1]
+        entries, token_rows, used = firsts.repeat(held) + np.arange(each), rows.repeat(counts), 0
+        # An entry that a window has freed is stale, and no attention backend reads it.
+        for table, slots, group_sequences in zip(self._pages, host.slots, host.groups, strict=True):
+            slots[:tokens] = table[token_rows, index] * size + offset
+            slots[tokens:] = self._scratch_slot
+            if used:
+                group_sequences.page_starts[:] = sequences.page_starts + used
+            sequences.pages[used : used + each] = table.take(entries)
+            used += each
         if self._device is not self._host:
             end = len(self._host) - len(sequences.pages) + used
             self._device[:end].copy_(self._host[:end], non_blocking=True)
@@ -109,4 +122,5 @@ class InputBatch:
     def _carve_both(
         self, tokens: int, sequences: int
     ) -> tuple[InputArrays[NDArray[np.int32]], InputArrays[Tensor]]:
-        return _carve(self._host.numpy(), tokens, sequences), _carve(self._device, tokens, sequences)
+        sizes = tokens, sequences, self._groups
+        return _carve(self._host.numpy(), *sizes), _carve(self._device, *sizes)

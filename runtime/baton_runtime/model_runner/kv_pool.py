@@ -1,5 +1,6 @@
-"""The memory behind the KV pages."""
+"""The KV pool: the device memory behind the pages, and copies between it and staging slots."""
 
+from collections.abc import Sequence
 from math import gcd
 
 import numpy as np
@@ -7,15 +8,27 @@ import torch
 from torch import Tensor
 
 from baton_runtime.kernels.reference import Kernels
+from baton_runtime.kv_cache.spec import CacheLayout
+from baton_runtime.layers.forward_batch import LayerCache
 from baton_runtime.protocol.messages import KVRegion
 
 
-def token_bytes(regions: tuple[KVRegion, ...]) -> int:
-    return sum(region.token_bytes for region in regions)
+def _format(region: KVRegion) -> tuple[object, ...]:
+    return region.name, region.heads, region.width, region.dtype
+
+
+def _allocations(regions: tuple[KVRegion, ...]) -> dict[tuple[object, ...], KVRegion]:
+    """The deepest region of each format. A page is in one cache group at a time, so the others share it."""
+    return {_format(region): region for region in sorted(regions, key=lambda region: region.shape[0])}
+
+
+def page_token_bytes(regions: tuple[KVRegion, ...]) -> int:
+    """The memory that a page takes for each of its tokens."""
+    return sum(region.token_bytes for region in _allocations(regions).values())
 
 
 class KVPool:
-    """One tensor of [layers, pages, page_size, heads, width] for each region.
+    """`layers` has each region's tensors of [pages, page_size, heads, width], by cache group and name.
 
     Packed, a run of tokens is each part's [layers, tokens, heads, width] in turn, whatever the page size. A
     part is some layers and heads of a region, and by default the parts are the regions.
@@ -31,24 +44,40 @@ class KVPool:
     ) -> None:
         self._kernels = kernels
         self.regions, self.page_size, self.device = regions, page_size, device
-        self.token_bytes = token_bytes(regions)
+        self.token_bytes = sum(region.token_bytes for region in regions)  # of a token in every group
         self.scratch_page = pages  # one more than the scheduler has, for padding
         # GPU kernels read whole tiles, which must not hold NaNs. The CPU's memory stays untouched until used.
-        create = torch.zeros if device.type == "cuda" else torch.empty
-        self.layers: dict[str, tuple[Tensor, ...]] = {}
-        self._memory: dict[str, tuple[KVRegion, Tensor]] = {}
+        create, allocated = torch.zeros if device.type == "cuda" else torch.empty, {}
+        for key, region in _allocations(regions).items():
+            (layers, heads, width), dtype = region.shape, getattr(torch, region.dtype)
+            allocated[key] = create(layers, pages + 1, page_size, heads, width, dtype=dtype, device=device)
+        self.layers: dict[tuple[int, str], tuple[Tensor, ...]] = {}
+        self._memory: dict[tuple[int, str], tuple[KVRegion, Tensor]] = {}
         for region in regions:
-            layers, heads, width = region.shape
-            dtype = getattr(torch, region.dtype)
-            memory = create(layers, pages + 1, page_size, heads, width, dtype=dtype, device=device)
-            self.layers[region.name] = memory.unbind()
+            memory = allocated[_format(region)][: region.shape[0]]
+            self.layers[region.group, region.name] = memory.unbind()
             # Torch cannot copy FP8 by index.
-            self._memory[region.name] = region, memory.view(torch.uint8) if dtype.itemsize == 1 else memory
+            raw = memory.view(torch.uint8) if memory.dtype.itemsize == 1 else memory
+            self._memory[region.group, region.name] = region, raw
+
+    def layer_caches(self, layout: CacheLayout, layers: range) -> list[LayerCache]:
+        """For the layers of the pipeline stage whose regions the pool has."""
+        caches = []
+        for group, index in layout.layers[layers.start : layers.stop]:
+            names = [tensor.name for tensor in layout.groups[group].tensors]
+            first = self._memory[group, names[0]][0].layers[0]
+            caches.append(LayerCache(group, tuple(self.layers[group, name][index - first] for name in names)))
+        return caches
 
     def pack(
-        self, pages: list[int], start: int, end: int, packed: Tensor, parts: tuple[KVRegion, ...] = ()
+        self,
+        pages: Sequence[list[int]],
+        start: int,
+        end: int,
+        packed: Tensor,
+        parts: tuple[KVRegion, ...] = (),
     ) -> Tensor:
-        """Gather positions [start, end) of a request with these pages into the bytes `packed`.
+        """Gather positions [start, end) of a request with these pages, by group, into the bytes `packed`.
 
         This and `unpack` return each part's checksum, in the host's memory. On a GPU they only start the
         work, on the current stream, so wait for that before reading the checksums.
@@ -60,14 +89,19 @@ class KVPool:
         return checksums
 
     def unpack(
-        self, pages: list[int], start: int, end: int, packed: Tensor, parts: tuple[KVRegion, ...] = ()
+        self,
+        pages: Sequence[list[int]],
+        start: int,
+        end: int,
+        packed: Tensor,
+        parts: tuple[KVRegion, ...] = (),
     ) -> Tensor:
         near = packed.to(self.device, non_blocking=True)
         return self._copy(pages, start, end, near, parts or self.regions, into_pool=True)
 
     def _copy(
         self,
-        pages: list[int],
+        pages: Sequence[list[int]],
         start: int,
         end: int,
         packed: Tensor,
@@ -75,20 +109,20 @@ class KVPool:
         into_pool: bool,
     ) -> Tensor:
         size, tokens = self.page_size, end - start
-        touched = np.array(pages[start // size : (end - 1) // size + 1], dtype=np.int64)
-        slots = (touched[:, None] * size + np.arange(size)).ravel()[start % size :][:tokens]
-        uploaded: dict[tuple[int, int, int], Tensor] = {}  # keys and values have the same rows
+        uploaded: dict[tuple[int, ...], Tensor] = {}  # keys and values have the same rows
         pieces = packed.split([tokens * part.token_bytes for part in parts])
         for part, piece in zip(parts, pieces, strict=True):
-            region, memory = self._memory[part.name]
+            region, memory = self._memory[part.group, part.name]
             low, high = (layer - region.layers[0] for layer in part.layers)
             first, last = (head - region.heads[0] for head in part.heads)
             # The kernel copies whole rows, so cut a token into the widest that the part does not split.
             heads = memory.shape[3]
             row = gcd(heads, first, last)
-            if (rows := uploaded.get((heads, first, last))) is None:
+            if (rows := uploaded.get(key := (part.group, heads, first, last))) is None:
+                touched = np.array(pages[part.group][start // size : (end - 1) // size + 1], dtype=np.int64)
+                slots = (touched[:, None] * size + np.arange(size)).ravel()[start % size :][:tokens]
                 numbers = slots[:, None] * (heads // row) + np.arange(first // row, last // row)
-                rows = uploaded[heads, first, last] = self._upload(torch.from_numpy(numbers.ravel()))
+                rows = uploaded[key] = self._upload(torch.from_numpy(numbers.ravel()))
             self._kernels.copy_slots(
                 memory[low:high].view(high - low, -1, row * part.width),
                 rows,

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from baton_runtime.layers.attention.interface import Attend, AttentionBackend
+from baton_runtime.layers.attention.interface import Attend, GroupedAttention
 from baton_runtime.layers.linear import BuildContext
 from baton_runtime.layers.moe.eplb import ExpertBalancer
 from baton_runtime.model_runner.cuda_graphs import GraphSize
@@ -33,7 +33,7 @@ class RankRunner(ModelRunner):
         self,
         model: Decoder,
         at: BuildContext,
-        attention: AttentionBackend,
+        attention: GroupedAttention,
         limits: EngineLimits,
         hidden_size: int,
         samples: bool,
@@ -63,7 +63,7 @@ class RankRunner(ModelRunner):
         return self._launch(step, dp_metadata, self._fit(step, dp_metadata), warming_up=False)
 
     def _fit(self, step: ScheduledBatch, dp_metadata: DPMetadata) -> GraphSize | None:
-        if not self._capture_sizes or step.scored:
+        if not self._capture_sizes or step.prompt_logprobs:
             return None
         if len(dp_metadata.tokens) == 1:
             return self._capture_sizes.fit(step)
@@ -90,7 +90,7 @@ class RankRunner(ModelRunner):
         else:
             dp_gather = DPGather(groups, [max(1, count) for count in dp_metadata.tokens])
             real = arrays.sequences.query_starts[-1:] if tokens else self._zero
-            wanted = None if step.scored else self._wanted(arrays, step.decodes < len(step.rows))
+            wanted = None if step.prompt_logprobs else self._wanted(arrays, step.decodes < len(step.rows))
             hidden = self._layers(arrays, attend, wanted, real, dp_gather)
         if tokens and not groups.pp_next:
             return self._conclude(step, hidden, arrays, None if warming_up else due)
@@ -110,7 +110,7 @@ class RankRunner(ModelRunner):
         `due` is None in a rehearsal.
         """
         attn_tp, turn, readout = self._groups.attn_tp, SamplingBatch(), ExtraOutputs()
-        if step.scored:
+        if step.prompt_logprobs:
             hidden = self._score(step, hidden, arrays, readout)
         self._check_keys(step, arrays, readout)
         if not self._samples:
@@ -134,7 +134,7 @@ class RankRunner(ModelRunner):
     def _layers(
         self,
         arrays: InputArrays[Tensor],
-        attend: Attend,
+        attend: list[Attend],
         wanted: Tensor | None,
         real: Tensor,
         dp_gather: DPGather,
@@ -145,7 +145,7 @@ class RankRunner(ModelRunner):
         hidden = self._decode(x, self._batch(arrays, attend, early, real, dp_gather), arrays)
         return hidden if early is wanted else hidden[wanted]
 
-    def _run(self, arrays: InputArrays[Tensor], attend: Attend, size: GraphSize) -> tuple[Tensor, ...]:
+    def _run(self, arrays: InputArrays[Tensor], attend: list[Attend], size: GraphSize) -> tuple[Tensor, ...]:
         dp_gather = DPGather(self._groups, [size.tokens] * self._groups.topology.dp_size)
         wanted, real = self._wanted(arrays, size.extends), arrays.sequences.query_starts[-1:]
         return (self._layers(arrays, attend, wanted, real, dp_gather),)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from baton_runtime.kernels.quantized.matrix import read_rows
 from baton_runtime.kernels.reference import Kernels
-from baton_runtime.layers.attention.interface import Attend, AttentionBackend, AttentionMetadata
+from baton_runtime.layers.attention.interface import Attend, AttentionMetadata, GroupedAttention
 from baton_runtime.layers.forward_batch import ForwardBatch
 from baton_runtime.layers.moe.eplb import ExpertBalancer
 from baton_runtime.model_runner.cuda_graphs import CaptureSizes, GraphSize
@@ -38,7 +38,7 @@ class ModelRunner:
         self,
         model: Decoder,
         kernels: Kernels,
-        attention: AttentionBackend,
+        attention: GroupedAttention,
         limits: EngineLimits,
         device: torch.device,
         samples: bool,
@@ -46,6 +46,7 @@ class ModelRunner:
         self.model, self.device, self.attention = model, device, attention
         self.limits = replace(limits, generates=model.generates)
         self.pool = KVPool(model.regions, limits.pages, limits.page_size, device, kernels)
+        self.layer_caches = self.pool.layer_caches(model.cache_layout, model.layers)
         self.logits_processors = LogitsProcessors(device)
         self.graph_steps = 0
         self.weight_hash = ""  # of the model's checkpoint and its drafter's, set by whoever loaded them
@@ -64,7 +65,7 @@ class ModelRunner:
         self, step: ScheduledBatch, dp_metadata: DPMetadata | None = None
     ) -> Callable[[], ModelRunnerOutput]:
         """Start a step. The function returned waits for it, and gives each sequence's next token."""
-        size = self._capture_sizes.fit(step) if self._capture_sizes and not step.scored else None
+        size = self._capture_sizes.fit(step) if self._capture_sizes and not step.prompt_logprobs else None
         due, readout = self.logits_processors.due(step), ExtraOutputs()
         arrays, attend = self._prepare(step, size)
         if self.logits_processors.holds_up(
@@ -75,7 +76,7 @@ class ModelRunner:
             graph, (hidden, sampled) = self._graph_for(step, size)
             graph.replay()
             self.graph_steps += 1
-        elif step.scored:
+        elif step.prompt_logprobs:
             hidden = self._score(step, self._forward(arrays, attend, None), arrays, readout)
         else:
             hidden = self.forward(arrays, attend, step.decodes < len(step.rows))
@@ -87,7 +88,7 @@ class ModelRunner:
             sampled = self.sample(hidden, arrays)
         return self._report(sampled[: len(step.rows)], turn, readout)
 
-    def forward(self, arrays: InputArrays[Tensor], attend: Attend, extends: bool) -> Tensor:
+    def forward(self, arrays: InputArrays[Tensor], attend: list[Attend], extends: bool) -> Tensor:
         """The hidden state of each sequence's last token: [sequences, hidden]."""
         return self._forward(arrays, attend, self._wanted(arrays, extends))
 
@@ -107,7 +108,7 @@ class ModelRunner:
             self.mm_encoder.warm_up()
         packed = torch.empty(self.pool.token_bytes, dtype=torch.uint8, device=self.device)
         for copy in (self.pool.pack, self.pool.unpack):
-            copy([self.pool.scratch_page], 0, 1, packed)
+            copy([[self.pool.scratch_page]] * len(self.limits.cache_kinds), 0, 1, packed)
         self._fetch(self._last_sampled)()
 
     @torch.inference_mode()
@@ -137,7 +138,9 @@ class ModelRunner:
     def _graph_for(self, step: ScheduledBatch, size: GraphSize) -> Graph:
         return self._graphs[size]
 
-    def _prepare(self, step: ScheduledBatch, graph: GraphSize | None) -> tuple[InputArrays[Tensor], Attend]:
+    def _prepare(
+        self, step: ScheduledBatch, graph: GraphSize | None
+    ) -> tuple[InputArrays[Tensor], list[Attend]]:
         if self._uploaded:
             self._uploaded.synchronize()  # long past, unless more than two steps are in flight
         tokens, sequences = graph[:2] if graph else (len(step.tokens), len(step.rows))
@@ -145,10 +148,11 @@ class ModelRunner:
         if self._variants:
             self._variants.upload(step, tokens)
         extends = len(step.rows) - step.decodes
-        layout = AttentionMetadata(
-            host.sequences, arrays.sequences, step.decodes, extends, tokens, graph is not None
+        sizes, groups = (
+            (step.decodes, extends, tokens, graph is not None),
+            zip(host.groups, arrays.groups, strict=True),
         )
-        attend = self.attention.plan(layout)
+        attend = self.attention.plan([AttentionMetadata(near, far, *sizes) for near, far in groups])
         if self._uploaded:
             self._uploaded.record()
         if self.mm_encoder:
@@ -167,7 +171,7 @@ class ModelRunner:
             largest := ScheduledBatch(list(range(len(counts))), counts, counts, [0] * sum(counts), decodes)
         )
         if limits.generates:  # also on a prefill worker, which needs logits for nothing else
-            largest.scored = [
+            largest.prompt_logprobs = [
                 (len(counts) - 1, MAX_TOP_LOGPROBS, [0]),
                 (counts.index(max(counts)), MAX_TOP_LOGPROBS, [0] * min(max(counts), BLOCK)),
             ]
@@ -175,7 +179,7 @@ class ModelRunner:
 
     def _warm_up(self, step: ScheduledBatch) -> None:
         arrays, attend = self._prepare(step, None)
-        if step.scored:
+        if step.prompt_logprobs:
             self._score(step, self._forward(arrays, attend, None), arrays, ExtraOutputs())
             return
         hidden = self.forward(arrays, attend, step.decodes < len(step.rows))
@@ -184,7 +188,7 @@ class ModelRunner:
             turn = costliest_turn(len(hidden), self.limits.vocab_size)
             self._sample_shaped(hidden, self._logits(hidden), arrays, turn, ExtraOutputs())
 
-    def _run(self, arrays: InputArrays[Tensor], attend: Attend, size: GraphSize) -> tuple[Tensor, ...]:
+    def _run(self, arrays: InputArrays[Tensor], attend: list[Attend], size: GraphSize) -> tuple[Tensor, ...]:
         """What a graph holds."""
         hidden = self.forward(arrays, attend, size.extends)
         return hidden, self.sample(hidden, arrays)
@@ -194,21 +198,21 @@ class ModelRunner:
             return arrays.rows[:0]
         return arrays.sequences.query_starts[1:] - 1 if extends else None
 
-    def _forward(self, arrays: InputArrays[Tensor], attend: Attend, wanted: Tensor | None) -> Tensor:
+    def _forward(self, arrays: InputArrays[Tensor], attend: list[Attend], wanted: Tensor | None) -> Tensor:
         real = arrays.sequences.query_starts[-1:]
         return self._decode(self._embed(arrays), self._batch(arrays, attend, wanted, real), arrays)
 
     def _batch(
         self,
         arrays: InputArrays[Tensor],
-        attend: Attend,
+        attend: list[Attend],
         wanted: Tensor | None,
         real: Tensor,
         dp_gather: DPGather = NO_DP,
     ) -> ForwardBatch:
         variants = self._variants.of(len(arrays.tokens)) if self._variants else None
         return ForwardBatch(
-            arrays.positions, arrays.slots, wanted, self.pool.layers, attend, real, dp_gather, variants
+            arrays.positions, arrays.slots, wanted, self.layer_caches, attend, real, dp_gather, variants
         )
 
     def _decode(self, x: Tensor, batch: ForwardBatch, arrays: InputArrays[Tensor]) -> Tensor:
@@ -229,7 +233,8 @@ class ModelRunner:
     def _check_keys(self, step: ScheduledBatch, arrays: InputArrays[Tensor], readout: ExtraOutputs) -> None:
         """Only where a position has no logits, which would show the same."""
         if step.decodes < len(step.rows) or not self._samples:
-            keys, slots = self.pool.layers[self.pool.regions[0].name][-1], arrays.slots[: len(step.tokens)]
+            group, (keys, *_) = self.layer_caches[-1]
+            slots = arrays.slots[group][: len(step.tokens)]
             readout.keys(read_rows(keys.flatten(0, 1), slots, torch.float32), step.counts)
 
     def _score(
@@ -237,7 +242,7 @@ class ModelRunner:
     ) -> Tensor:
         """hidden: [tokens, hidden]. Returns that of each sequence's last token."""
         starts = [0, *accumulate(step.counts)]
-        for index, top, targets in step.scored:
+        for index, top, targets in step.prompt_logprobs:
             readout.prompt(index, hidden[starts[index] :][: len(targets)], targets, top, self._logits)
         return hidden[arrays.sequences.query_starts[1:] - 1]
 

@@ -19,10 +19,7 @@ class TokenVariants:
 
     def upload(self, step: ScheduledBatch, padded_tokens: int) -> None:
         """The last upload must have reached the device, because this one reuses its memory."""
-        for row, first, _ in step.new_pages:
-            if not first:  # the row has a new request
-                self._rows[row] = 0
-        for row, variant in step.variants:
+        for row, variant in step.new_rows:
             self._rows[row] = variant
         chosen, host = self._rows[step.rows].repeat(step.counts), self._host.numpy()
         host[: len(chosen)], host[len(chosen) : padded_tokens] = chosen, 0

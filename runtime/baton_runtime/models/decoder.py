@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from baton_runtime.kv_cache.spec import CacheLayout, CacheSpec, CacheTensor
 from baton_runtime.layers.blocks import Attention, GatedMLP, kv_heads_of, norm_of
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.embedding import VocabEmbedding
@@ -15,8 +16,16 @@ from baton_runtime.layers.moe.layer import MoE
 from baton_runtime.layers.rope import rotation_table
 from baton_runtime.layers.vision.tower import VisionTower
 from baton_runtime.parallel.groups import Shard
-from baton_runtime.protocol.messages import KVRegion
 from baton_runtime.protocol.variants import ADAPTER, LONG
+
+
+def cache_layout_of(config: ModelConfig, at: BuildContext) -> CacheLayout:
+    """It does not depend on the context length, in which two workers that exchange KV may differ."""
+    heads, mla = kv_heads_of(config, at.groups.attn_tp)[1:], config.mla
+    dtype = "float8_e4m3fn" if config.fp8_kv else str(at.dtype).removeprefix("torch.")
+    widths = {"latent": mla.kv_lora_rank + config.rotary_dim} if mla else dict.fromkeys("kv", config.head_dim)
+    tensors = tuple(CacheTensor(name, heads, width, dtype) for name, width in widths.items())
+    return CacheLayout.of([CacheSpec(config.cache_kind(n), tensors) for n in range(config.num_hidden_layers)])
 
 
 class Decoder(nn.Module):
@@ -61,16 +70,8 @@ class Decoder(nn.Module):
         self.head = None
         if last and self.generates:
             self.head = self.table if tied else VocabEmbedding("lm_head", vocab, hidden, at)
-        heads = kv_heads_of(config, at.groups.attn_tp)
-        dtype = "float8_e4m3fn" if config.fp8_kv else str(at.dtype).removeprefix("torch.")
-        widths = (
-            {"latent": latent.kv_lora_rank + config.rotary_dim}
-            if latent
-            else dict.fromkeys("kv", config.head_dim)
-        )
-        self.regions = tuple(
-            KVRegion(name, layers[1:], heads[1:], width, dtype) for name, width in widths.items()
-        )
+        self.cache_layout, self.layers = cache_layout_of(config, at), range(layers.start, layers.stop)
+        self.regions = self.cache_layout.regions(self.layers)
 
     def embed(self, tokens: Tensor) -> Tensor:
         assert self.table, "only the first stage embeds"

@@ -20,6 +20,6 @@ def fingerprint_of(
     `more` is what else decides the KV, and that the checkpoint does not say.
     """
     config = {key: value for key, value in config.items() if key != "transformers_version"}
-    formats = [(region.name, region.width, region.dtype) for region in regions]
+    formats = sorted({(region.name, region.width, region.dtype) for region in regions})
     parts = [config, weight_hash, tokenizer, formats, *more]
     return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:16]

@@ -27,7 +27,8 @@ TopCount = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 class KVRegion(Struct, frozen=True):
     """One named part of the KV cache: `width` values for each token, layer and head.
 
-    Layers and heads are half-open ranges in the whole model, whichever rank holds them.
+    Layers and heads are half-open ranges in the whole model, whichever rank holds them. Only the layers of
+    its cache group count.
     """
 
     name: str
@@ -35,6 +36,7 @@ class KVRegion(Struct, frozen=True):
     heads: tuple[int, int]
     width: int
     dtype: str  # torch's name for it
+    group: Count = 0
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -89,6 +91,7 @@ class WorkerInfo(Struct, frozen=True):
     adapters: tuple[str, ...] = ()
     rope_switch: int = 0  # as in `variant_of`
     salts_cache: bool = False  # it honours `SamplingParams.cache_salt`, which 0.1.0 would ignore
+    caches_windows: bool = False  # all its layers have a window, so it may hold a prefix's end alone
 
 
 class TokenizerFiles(Struct, frozen=True):
@@ -260,6 +263,18 @@ class Probe(Tagged, tag="Probe"):
     prefill: str
 
 
+class KVSegment(Struct, frozen=True):
+    """What a handoff moves for each position from `start` to the next segment.
+
+    A window needs only a prompt's end, so its cache group is in the last segments alone. If all layers have a
+    window, the first segment is empty.
+    """
+
+    start: Count
+    parts: tuple[tuple[KVRegion, ...], ...]  # what each rank of the DP rank that computes it is to pack
+    token_bytes: Count  # what the decode worker's ranks then read for each token, together
+
+
 class PrefillRequest(Tagged, tag="Prefill"):
     """Decode to prefill: compute the KV of `tokens` and offer it from position `start` on."""
 
@@ -267,20 +282,28 @@ class PrefillRequest(Tagged, tag="Prefill"):
     tokens: list[Count]
     start: Count
     max_chunk_tokens: Annotated[int, Meta(ge=1)]
-    parts: tuple[tuple[KVRegion, ...], ...]  # what each rank of the lane that computes it is to pack
-    token_bytes: Count  # what the sender's ranks then read for each token, together
+    parts: tuple[tuple[KVRegion, ...], ...]  # this, `start` and `token_bytes` are its first segment
+    token_bytes: Count
     # The sender cannot compute it itself, so a full queue takes it too. Its own admission bounds these.
     required: bool = False
     probe: bool = False
-    # To score the prompt: the number of alternatives, and the token that follows `tokens`.
-    scoring: tuple[TopCount, Count] | None = None
+    # For prompt logprobs: the number of alternatives, and the token that follows `tokens`.
+    prompt_logprobs: tuple[TopCount, Count] | None = field(default=None, name="scoring")
     images: tuple[Image, ...] = ()
     variant: Variant = 0
     cache_salt: bytes = b""
+    later_segments: tuple[KVSegment, ...] = ()
+
+    @property
+    def segments(self) -> tuple[KVSegment, ...]:
+        return KVSegment(self.start, self.parts, self.token_bytes), *self.later_segments
 
 
 class KVChunk(Tagged, tag="Chunk"):
-    """Prefill to decode: the KV of positions [start, end) lies packed in `slot` on the ranks of `dp_rank`."""
+    """Prefill to decode: the KV of positions [start, end) lies packed in `slot` on the ranks of `dp_rank`.
+
+    A chunk of an empty segment has no slot and no lease, and is not confirmed.
+    """
 
     handoff: int
     lease: int
@@ -291,7 +314,8 @@ class KVChunk(Tagged, tag="Chunk"):
     cached_tokens: int
     queue_seconds: float
     prefill_seconds: float
-    scores: list[Logprob] = field(default_factory=list)  # if asked for: of the token after each position
+    # If asked for: of the token after each position.
+    logprobs: list[Logprob] = field(default_factory=list, name="scores")
     checksums: tuple[tuple[int, ...], ...] = ()  # of each of `PrefillRequest.parts`, as it was packed
 
 

@@ -61,9 +61,9 @@ class LogitsProcessors:
 
     def due(self, step: ScheduledBatch) -> dict[int, ProcessorState]:
         """Take in a step's news. Returns the shaped requests whose next token it is to sample."""
-        for row in step.unshaped:
+        for row in step.ended_processors:
             self._rows.pop(row, None)
-        for row, params, prompt, output in step.shaped:
+        for row, params, prompt, output in step.new_processors:
             grammar = None
             if params.grammar is not None:
                 assert self.grammars
@@ -73,7 +73,7 @@ class LogitsProcessors:
         if not self._rows:
             return {}
         found = enumerate(zip(map(self._rows.get, step.rows), step.ends, strict=True))
-        if step.chain:  # whose ends are only bounds
+        if step.verification:  # whose ends are only bounds
             return {index: shaped for index, (shaped, end) in found if shaped and end >= shaped.length}
         return {index: shaped for index, (shaped, end) in found if shaped and end == shaped.length}
 
@@ -84,7 +84,9 @@ class LogitsProcessors:
             shaped = self._rows.get(row)
             if not (shaped and shaped.grammar) or count > 1 or end < shaped.length:
                 return False
-            if step.chain or end == shaped.length:  # or else it was planned on top of a step that it sat out
+            if (
+                step.verification or end == shaped.length
+            ):  # or else it was planned on top of a step that it sat out
                 if not shaped.grammar.is_late():
                     return False
                 late.append(shaped.grammar)

@@ -58,10 +58,10 @@ class ExtraOutputs:
     def extras(self) -> dict[int, ExtraOutput]:
         extras: defaultdict[int, ExtraOutput] = defaultdict(ExtraOutput)
         for index, scores in self._prompts:
-            extras[index].prompt_scores += scores()
+            extras[index].prompt_logprobs += scores()
         for block, scores in self._outputs:
             for (index, top), score in zip(block, scores(), strict=True):
-                extras[index].scores.append(Logprob(score.logprob, score.packed[: top * ALTERNATIVE.size]))
+                extras[index].logprobs.append(Logprob(score.logprob, score.packed[: top * ALTERNATIVE.size]))
         for index, embedding in self._embeddings.items():
             extras[index].embedding = embedding.numpy().astype("<f4").tobytes()
         for index, error in self.errors.items():
@@ -78,7 +78,7 @@ class ExtraOutputs:
 
 
 def _is_finite(extra: ExtraOutput) -> bool:
-    scored = all(math.isfinite(score.logprob) for score in (*extra.scores, *extra.prompt_scores))
+    scored = all(math.isfinite(score.logprob) for score in (*extra.logprobs, *extra.prompt_logprobs))
     return scored and (not extra.embedding or bool(np.isfinite(np.frombuffer(extra.embedding, "<f4")).all()))
 
 

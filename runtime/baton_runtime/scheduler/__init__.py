@@ -1,1 +1,1 @@
-"""Which tokens run in which step, and who holds which page. It knows nothing of tensors."""
+"""The scheduler: which tokens run in which step. It knows nothing of tensors."""

@@ -1,4 +1,4 @@
-"""What a rank must know of the other lanes' steps."""
+"""What a rank must know of the other DP ranks' batches."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -9,12 +9,12 @@ from baton_runtime.scheduler.output import ScheduledBatch
 
 
 class DPMetadata(Struct, frozen=True):
-    """From this, all ranks arrive at the same graph and the same collectives without asking each other."""
+    """From this, all ranks arrive at the same CUDA graph and collectives without asking each other."""
 
-    tokens: list[int]  # of each lane
-    only_decodes: bool  # and nothing to score
+    tokens: list[int]  # of each DP rank
+    only_decodes: bool  # and no prompt logprobs
 
     @classmethod
-    def of(cls, steps: Sequence[ScheduledBatch]) -> Self:
-        plain = all(step.decodes == len(step.rows) and not step.scored for step in steps)
-        return cls([len(step.tokens) for step in steps], plain)
+    def of(cls, batches: Sequence[ScheduledBatch]) -> Self:
+        only_decodes = all(each.decodes == len(each.rows) and not each.prompt_logprobs for each in batches)
+        return cls([len(each.tokens) for each in batches], only_decodes)

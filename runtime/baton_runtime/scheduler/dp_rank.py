@@ -1,189 +1,193 @@
-"""One attention lane: its rows, its pages, and its part of each step."""
+"""One attention-DP rank as the scheduler sees it: its running requests, its rows and its KV cache."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from typing import Protocol
 
-from baton_runtime.kv_cache.page_pool import KVEvents, PagePool
+from baton_runtime.kv_cache.events import KVEvents
+from baton_runtime.kv_cache.manager import KVCacheManager, PagePlan
+from baton_runtime.scheduler.batch_builder import BatchBuilder
+from baton_runtime.scheduler.draft_backfill import DraftKVGaps
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.mm_inputs import mm_inputs_of
 from baton_runtime.scheduler.output import LAST_SAMPLED, ScheduledBatch
 from baton_runtime.scheduler.request import Request, RequestStatus
+from baton_runtime.scheduler.waiting_queue import WaitingQueue
 
 
-@dataclass(slots=True)
-class BatchBuilder:
-    """A lane's step while it is put together."""
+class ExternalKV(Protocol):
+    """The scheduler's view of a KV connector."""
 
-    dp_rank: "DPRank"
-    budget: int  # prompt tokens that it may still take
-    backlog: int = 0  # prompt tokens that the lane has to compute, in this step and later
-    starved: bool = False  # a request found no page to grow into
-    step: ScheduledBatch = field(default_factory=ScheduledBatch)
-    members: list[Request] = field(default_factory=list)
+    def match(self, request: Request, num_cached_tokens: int) -> int:
+        """Up to which position it would load a request's KV. `num_cached_tokens` means that it would not.
 
-    def put_prompt(self, request: Request) -> None:
-        if request.state is RequestStatus.RUNNING:
-            self.backlog += (left := len(request.tokens) - request.num_scheduled_tokens)
-            if count := min(left, self.budget):
-                self.put(request, count)
-                self.budget -= count
-
-    def put(self, request: Request, count: int) -> None:
-        step, start, row = self.step, request.num_scheduled_tokens, request.row
-        if request.pages_sent < len(request.pages):
-            if request.params and not request.pages_sent:
-                step.new_params.append((row, request.params))
-                if request.shaped:
-                    tokens, cut = request.tokens, request.prompt_length
-                    step.shaped.append((row, request.params, tokens[:cut], tokens[cut:]))
-            if request.variant and not request.pages_sent:
-                step.variants.append((row, request.variant))
-            step.new_pages.append((row, request.pages_sent, request.pages[request.pages_sent :]))
-            request.pages_sent = len(request.pages)
-        request.num_scheduled_tokens = end = start + count
-        if request.scoring and (targets := request.scoring.targets[start:end]):
-            step.scored.append((len(self.members), request.scoring.top, targets))
-        if end >= len(request.tokens):
-            request.plain_until = min(request.pages_sent * self.dp_rank.pages.page_size, request.limit)
-        request.pins += 1
-        self.members.append(request)
-        step.rows.append(row)
-        step.ends.append(end)
-        step.counts.append(count)
-        step.tokens += request.tokens[start:end] or (LAST_SAMPLED,)
-
-    def seal(self) -> ScheduledBatch:
-        if self.members:
-            if len(self.step.tokens) == len(self.members):
-                self.step.decodes = len(self.members)
-            self.step.unshaped, self.dp_rank.unshaped = self.dp_rank.unshaped, []
-            if self.dp_rank.sees:
-                self.step.mm_inputs = mm_inputs_of(self.step, self.members)
-        return self.step
+        This is a query. It changes nothing, and may be asked often before the request is admitted.
+        """
 
 
 class DPRank:
-    """`on_release` sees each request that has given its pages back."""
+    """A preempted request goes back to the head of `waiting`, which all DP ranks share."""
 
     def __init__(
-        self, limits: EngineLimits, kv_events: KVEvents, on_release: Callable[[Request], None]
+        self, limits: EngineLimits, waiting: WaitingQueue, events: KVEvents, connector: ExternalKV | None
     ) -> None:
-        self.pages = PagePool(limits.pages, limits.page_size, kv_events)
+        self.cache = KVCacheManager(limits.cache_kinds, limits.pages, limits.page_size, events)
         self.active: dict[Request, None] = {}  # all that hold pages, oldest first
         self.free_rows = list(range(limits.max_running - 1, -1, -1))
-        self.unshaped: list[int] = []
-        self.undrafted: set[int] = set()  # says of each cached page whether it lacks the drafter's KV
+        self.draft_kv_gaps = DraftKVGaps(limits.page_size)
         self.preemptions = 0
-        self.sees = limits.images is not None
-        self._chunk_tokens, self._on_release = limits.chunk_tokens, on_release
+        self._limits, self._waiting, self._connector = limits, waiting, connector
+        self._ended_processors: list[int] = []
         self._leaving = 0  # active requests whose pages come back as soon as nothing pins them
         self._refused: tuple[Request | None, int] = None, 0  # the queue's head, and the room too small for it
 
-    def draft(self, pp_size: int) -> BatchBuilder:
+    def start_batch(self, pp_size: int) -> BatchBuilder:
         """The next step of the requests that are here: their decodes, and then their prompts."""
-        draft, prompts = BatchBuilder(self, self._chunk_tokens), []
-        members, step = draft.members, draft.step
-        rows, ends, counts, fed = step.rows, step.ends, step.counts, step.tokens
-        for request in list(self.active) if pp_size == 1 else self._due(pp_size):
+        builder, prompts = BatchBuilder(self._limits.chunk_tokens), []
+        requests, batch = builder.requests, builder.batch
+        rows, ends, counts, inputs = batch.rows, batch.ends, batch.counts, batch.tokens
+        for request in list(self.active) if pp_size == 1 else self._microbatch(pp_size):
             position, tokens = request.num_scheduled_tokens, request.tokens
-            if position < request.plain_until:  # all that `put` would do, at a third of its cost
+            if position < request.decodes_until:  # all that `builder.add` would do, at a third of its cost
                 request.num_scheduled_tokens = end = position + 1
                 request.pins += 1
-                members.append(request)
+                requests.append(request)
                 rows.append(request.row)
                 ends.append(end)
                 counts.append(1)
-                fed.append(tokens[position] if position < len(tokens) else LAST_SAMPLED)
-            elif request.state is not RequestStatus.RUNNING or position == request.limit:
+                inputs.append(tokens[position] if position < len(tokens) else LAST_SAMPLED)
+            elif request.status is not RequestStatus.RUNNING or position == request.limit:
                 continue
             elif position + 1 < len(tokens):
                 prompts.append(request)
-            elif position < len(request.pages) * self.pages.page_size or self._grow(request):
-                draft.put(request, 1)
+            elif position < request.kv.room or self._grow(request):
+                builder.add(request, 1)
             else:
-                draft.starved = True
-        step.decodes = len(members)
+                builder.starved = True
+        batch.decodes = len(requests)
         for request in prompts:
-            draft.put_prompt(request)
-        return draft
+            self.add_prompt(builder, request)
+        return builder
 
-    def offer(self, request: Request) -> list[int] | None:
-        """The cached pages with which a waiting request would start here, or None if it does not fit."""
-        pages = self.pages
-        # A spare page for each request that may grow keeps a newcomer from being preempted at once.
-        room = pages.available - (len(self.active) if request.params else 0)
+    def add_prompt(self, builder: BatchBuilder, request: Request) -> None:
+        """Add as much of a prompt as the batch's budget and the free pages allow."""
+        if request.status is not RequestStatus.RUNNING:
+            return
+        start = request.num_scheduled_tokens
+        builder.backlog += len(request.tokens) - start
+        end = min(len(request.tokens), start + builder.budget)
+        if end > request.kv.room and not self._grow_prompt(request, end):
+            builder.starved, end = True, request.kv.room
+        if start < end and request.status is RequestStatus.RUNNING:
+            builder.add(request, end - start)
+            builder.budget -= end - start
+
+    def finish_batch(self, builder: BatchBuilder) -> ScheduledBatch:
+        batch = builder.batch
+        if builder.requests:
+            if len(batch.tokens) == len(builder.requests):
+                batch.decodes = len(builder.requests)
+            batch.ended_processors, self._ended_processors = self._ended_processors, []
+            if self._limits.images:
+                batch.mm_inputs = mm_inputs_of(batch, builder.requests)
+        return batch
+
+    def plan_admission(self, request: Request) -> PagePlan | None:
+        """How a waiting request would start here, or None if it does not fit."""
+        room = self.cache.pool.available - self._spare_pages(request, len(self.active))
         if not self.free_rows or (request is self._refused[0] and room <= self._refused[1]):
-            return None  # without walking its prefix again in every step
-        path = pages.match(request.keys, request.reusable)
-        fits = pages.needed_for(len(request.tokens)) - len(path) + pages.count_idle(path) <= room
+            return None  # without looking its prefix up again in every step
+        given = request.kv, len(request.tokens), request.num_reusable_tokens
+        plan = self.cache.plan_compute(*given)
+        cached = plan.num_cached_tokens
+        if self._connector and (end := self._connector.match(request, cached)) > cached:
+            plan = self.cache.plan_load(*given, plan, end)
+        fits = plan.pages_needed <= room
         self._refused = (None, 0) if fits else (request, room)
-        return path if fits else None
+        return plan if fits else None
 
-    def admit(self, request: Request, path: list[int]) -> None:
-        """Give a request pages for all the tokens that it has. `path` is what `offer` has just returned."""
-        pages = self.pages
-        pages.hold(path + path)  # once as the path, once as the first of its pages
-        request.path = path
-        request.pages = path + pages.allocate(pages.needed_for(len(request.tokens)) - len(path))
-        request.cached = request.num_scheduled_tokens = request.num_computed_tokens = (
-            len(path) * pages.page_size
-        )
-        gaps = (index * pages.page_size for index, page in enumerate(path) if page in self.undrafted)
-        request.undrafted = next(gaps, None) if self.undrafted else None
-        request.row, request.state = self.free_rows.pop(), RequestStatus.RUNNING
+    def admit(self, request: Request, plan: PagePlan) -> None:
+        """`plan` is what `plan_admission` has just returned. A load pins the request until it is over."""
+        self.cache.admit(request.kv, len(request.tokens), plan)
+        cached = plan.num_cached_tokens
+        request.num_cached_tokens = request.num_scheduled_tokens = request.num_computed_tokens = cached
+        request.draft_kv_gap = self.draft_kv_gaps.first_in(plan.hits[0][1])
+        request.row, request.is_new = self.free_rows.pop(), True
+        request.status = RequestStatus.LOADING if plan.loads else RequestStatus.RUNNING
+        request.pins += plan.loads
         self.active[request] = None
 
-    def cache(self, request: Request) -> None:
-        if not request.counted:
-            return
-        known = len(request.path)
-        self.pages.cache(request.path, request.keys, request.pages, request.num_computed_tokens)
-        if self.undrafted:
-            self.undrafted.difference_update(request.pages[known : len(request.path)])
-        if request.undrafted is not None:
-            first = max(known, request.undrafted // self.pages.page_size)
-            self.undrafted.update(request.pages[first : len(request.path)])
+    def cache_computed(self, request: Request) -> None:
+        """Offer the prefix cache what a request has computed."""
+        if entries := self.cache.cache(request.kv, request.num_computed_tokens):
+            self.draft_kv_gaps.record(request, entries)
 
-    def leave(self, request: Request, state: RequestStatus) -> None:
-        self._leaving += request.state is not RequestStatus.PREEMPTED
-        request.state, request.plain_until = state, 0
+    def free_unneeded(self, request: Request) -> None:
+        """Give up the pages that have left a request's windows. They stay in the prefix cache."""
+        position = min(request.num_computed_tokens, len(request.tokens) - 1)
+        if self.cache.frees_early and self.cache.can_free(request.kv, position):
+            self.cache_computed(request)
+            self.cache.free_unneeded(request.kv, position)
+
+    def leave(self, request: Request, status: RequestStatus) -> None:
+        """Preempt or end an active request."""
+        self._leaving += request.status is not RequestStatus.PREEMPTED
+        request.status, request.decodes_until = status, 0
         if not request.pins:
             self.release(request)
 
     def release(self, request: Request) -> None:
-        self.cache(request)
-        self.pages.release(request.pages)
-        self.pages.release(reversed(request.path))
+        """Take back the row and the pages of a request that has left, and that nothing pins."""
+        self.cache_computed(request)
+        self.cache.release(request.kv)
         self.free_rows.append(request.row)
-        if request.shaped and request.pages_sent:
-            self.unshaped.append(request.row)
+        if request.needs_logits_processing and not request.is_new:
+            self._ended_processors.append(request.row)
         self._leaving -= 1
         del self.active[request]
-        request.pages, request.path = [], []
-        request.pages_sent = request.num_scheduled_tokens = request.num_computed_tokens = 0
-        self._on_release(request)
+        request.num_scheduled_tokens = request.num_computed_tokens = 0
+        if request.status is RequestStatus.PREEMPTED:
+            request.status = RequestStatus.WAITING
+            self._waiting.push_front(request)
 
-    def _due(self, pp_size: int) -> list[Request]:
+    def _microbatch(self, pp_size: int) -> list[Request]:
         """A pipeline's first stage needs a token that its last one samples, so a request waits for its step.
 
         Each step takes only its share of those that decode, which leaves the other stages theirs.
         """
-        decoding = [
-            r
-            for r in self.active
-            if r.state is RequestStatus.RUNNING and r.num_scheduled_tokens + 1 >= len(r.tokens)
-        ]
-        ready = [request for request in decoding if request.num_scheduled_tokens < len(request.tokens)]
-        resting = set(decoding).difference(ready[: -(-len(decoding) // pp_size)])
-        return [request for request in self.active if request not in resting]
+        running = (r for r in self.active if r.status is RequestStatus.RUNNING)
+        decoding = [r for r in running if r.num_scheduled_tokens + 1 >= len(r.tokens)]
+        ready = [r for r in decoding if r.num_scheduled_tokens < len(r.tokens)]
+        left_out = set(decoding).difference(ready[: -(-len(decoding) // pp_size)])
+        return [request for request in self.active if request not in left_out]
+
+    def _spare_pages(self, request: Request, others: int) -> int:
+        """Room for every other request to grow into, so that none soon preempts this one."""
+        return others * len(self.cache.groups) if request.params else 0
+
+    def _grow_prompt(self, request: Request, end: int) -> bool:
+        """Give a prompt's windows their pages up to `end`, or as many as there are. True if all came."""
+        cache, kv = self.cache, request.kv
+        self.free_unneeded(request)
+        room = cache.pool.available - self._spare_pages(request, len(self.active) - 1)
+        cache.allocate(kv, cache.reach(kv, end, room))
+        if kv.room == request.num_scheduled_tokens:
+            self._grow(request)
+        return kv.room >= end
 
     def _grow(self, request: Request) -> bool:
-        """Add a page, preempting the youngest request if none is left or about to come back."""
-        while not self.pages.available and not self._leaving and request.state is RequestStatus.RUNNING:
-            victim = next(r for r in reversed(self.active) if r.state is RequestStatus.RUNNING)
-            self.preemptions += 1
-            self.leave(victim, RequestStatus.PREEMPTED)
-        if not self.pages.available or request.state is not RequestStatus.RUNNING:
-            return False
-        request.pages += self.pages.allocate(1)
+        """Give the next position its pages. If too few are left or on their way, preempt the youngest."""
+        cache, kv, end = self.cache, request.kv, request.num_scheduled_tokens + 1
+        if cache.frees_early:
+            self.free_unneeded(request)
+        if cache.pool.available < len(kv.tables):
+            if request.pins and cache.can_free(kv, end - 1):  # once its step in flight is over
+                return False
+            while cache.pool.available < cache.lacking(kv, end):
+                if self._leaving:
+                    return False
+                self.preemptions += 1
+                youngest = next(r for r in reversed(self.active) if r.status is RequestStatus.RUNNING)
+                self.leave(youngest, RequestStatus.PREEMPTED)
+                if youngest is request:
+                    return False
+        cache.allocate(kv, end)
         return True

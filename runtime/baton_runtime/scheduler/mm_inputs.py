@@ -1,4 +1,4 @@
-"""What a step needs to know of its requests' images."""
+"""A batch's multimodal inputs: the images that its sequences compute, and how they shift M-RoPE."""
 
 from msgspec.structs import replace
 
@@ -6,17 +6,16 @@ from baton_runtime.scheduler.output import MultimodalInput, ScheduledBatch
 from baton_runtime.scheduler.request import Request
 
 
-def mm_inputs_of(step: ScheduledBatch, members: list[Request]) -> list[MultimodalInput]:
-    """Each step says it all again, so an engine keeps nothing that a preemption or an abort would outdate."""
+def mm_inputs_of(batch: ScheduledBatch, requests: list[Request]) -> list[MultimodalInput]:
+    """Each batch says it all again, so the runner keeps nothing that a preemption or an abort outdates."""
     mm_inputs = []
-    for index, request in enumerate(members):
+    for index, request in enumerate(requests):
         if images := request.images:
-            end = step.ends[index]
-            start = end - step.counts[index]
+            end = batch.ends[index]
+            start = end - batch.counts[index]
             shift = sum(image.shift for image in images if image.end <= start)
             shown = [image for image in images if start < image.end and image.start < end]
-            # The encoder keeps its latest results by digest, and they too are shared only within a salt.
-            mm_inputs.append(
-                (index, shift, [replace(i, digest=i.digest + request.cache_salt) for i in shown])
-            )
+            # The encoder caches its outputs by digest, and they too are shared only within a salt.
+            salted = [replace(image, digest=image.digest + request.cache_salt) for image in shown]
+            mm_inputs.append((index, shift, salted))
     return mm_inputs

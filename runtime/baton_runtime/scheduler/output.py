@@ -1,13 +1,13 @@
-"""The plain description of one forward pass, and of what came of it."""
+"""What the scheduler asks the model runner to run, and what the runner answers."""
 
 from msgspec import Struct, field
 
 from baton_runtime.protocol.images import Image
 from baton_runtime.protocol.messages import Failure, Logprob, SamplingParams
 
-# Stands for the token that the same row sampled last, which may not have left the device yet.
+# In a batch, it stands for the token that the same row sampled last, which may not have left the device yet.
 LAST_SAMPLED = -1
-# In a result: the sequence sits this step out, so its last position must be computed again.
+# In an output: the sequence got no token, because its grammar's mask was not ready.
 NO_TOKEN = -2
 
 # A sequence's index, the sum of the `shift`s of the images that it is past, and those that it computes now.
@@ -15,25 +15,26 @@ MultimodalInput = tuple[int, int, list[Image]]
 
 
 class Verification(Struct):
-    """Makes a step verify `depth` drafts after each sequence's one token.
+    """Makes a batch verify `depth` draft tokens after each sequence's one token.
 
-    A sequence starts where its row's last such step got to, and `ends` only bounds it. The result's tokens
-    are every sequence's first, then every second, and so on, with NO_TOKEN after a sequence's last. One that
-    sits the step out has none, and stays where it is.
+    A sequence starts where its row's last such batch got to, and `ends` only bounds it. The output's tokens
+    are every sequence's first, then every second, and so on, with NO_TOKEN after a sequence's last.
+
+    What such a batch writes to the cache is tentative: a sequence keeps one position for each token it got.
     """
 
     depth: int
     # A row that starts elsewhere, its position, and those tokens just before it that the device lacks.
     starts: list[tuple[int, int, list[int]]] = field(default_factory=list)
-    shaped: list[int] = field(default_factory=list)  # the sequences' indices
-    catch_up: "ScheduledBatch | None" = None  # positions that the drafter alone computes first
+    processed: list[int] = field(default_factory=list)  # the indices of the sequences with logits processors
+    backfill: "ScheduledBatch | None" = None  # positions that the drafter alone computes first
 
 
 class ScheduledBatch(Struct):
-    """Sequence i computes `counts[i]` positions of row `rows[i]`, up to but excluding `ends[i]`.
+    """One DP rank's part of a step. Sequence i computes `counts[i]` positions of `rows[i]`, up to `ends[i]`.
 
-    The first `decodes` sequences have one position each. An engine keeps each row's pages and parameters, so
-    a step lists only what is new.
+    The first `decodes` sequences have one position each. The model runner keeps each row's pages and
+    parameters, so a batch lists only what is new.
     """
 
     rows: list[int] = field(default_factory=list)
@@ -41,26 +42,29 @@ class ScheduledBatch(Struct):
     counts: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # of all sequences, one after another
     decodes: int = 0
-    new_pages: list[tuple[int, int, list[int]]] = field(default_factory=list)  # row, first index, pages
+    # A row, a cache group, an entry of that page table, and the pages from there on.
+    new_pages: list[tuple[int, int, int, list[int]]] = field(default_factory=list)
+    new_rows: list[tuple[int, int]] = field(default_factory=list)  # each new request's row and variant
     new_params: list[tuple[int, SamplingParams]] = field(default_factory=list)
-    variants: list[tuple[int, int]] = field(default_factory=list)  # the row of each new request that has one
-    # Rows that no longer hold a `Request.shaped`, and those that newly do, with its prompt and output.
-    unshaped: list[int] = field(default_factory=list)
-    shaped: list[tuple[int, SamplingParams, list[int], list[int]]] = field(default_factory=list)
+    # Rows that no longer need logits processors, and those that newly do, with their prompt and output.
+    ended_processors: list[int] = field(default_factory=list)
+    new_processors: list[tuple[int, SamplingParams, list[int], list[int]]] = field(default_factory=list)
     # A sequence's index, the number of alternatives to report, and the tokens that follow its positions.
-    scored: list[tuple[int, int, list[int]]] = field(default_factory=list)
+    prompt_logprobs: list[tuple[int, int, list[int]]] = field(default_factory=list)
     mm_inputs: list[MultimodalInput] = field(default_factory=list)  # of the sequences that have images
-    chain: Verification | None = None
-    skips_drafter: bool = False  # the drafter leaves this step out, which only decodes
+    verification: Verification | None = None
+    skips_drafter: bool = False  # the batch only decodes, and the drafter does not compute its KV
 
 
 class ExtraOutput(Struct):
-    scores: list[Logprob] = field(default_factory=list)  # of the tokens that the step sampled
-    prompt_scores: list[Logprob] = field(default_factory=list)
+    """What a sequence got beside its tokens."""
+
+    logprobs: list[Logprob] = field(default_factory=list)  # of the tokens that were sampled
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
     embedding: bytes | None = None
-    failure: Failure | None = None  # the request cannot go on, and the step's KV of it must not be cached
+    failure: Failure | None = None  # the request cannot go on, and this batch's KV of it must not be cached
 
 
 class ModelRunnerOutput(Struct):
-    tokens: list[int]  # one for each sequence of the step, if the engine samples
+    tokens: list[int]  # one for each sequence of the batch, if the runner samples
     extras: dict[int, ExtraOutput] = field(default_factory=dict)  # by the sequence's index

@@ -1,39 +1,59 @@
-"""Continuous batching with chunked prefill and preemption, over a replica's lanes and stages."""
+"""The scheduler: continuous batching with chunked prefill and preemption, over a replica's DP ranks."""
 
-from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, repeat
+from typing import NamedTuple
 
-from baton_runtime.kv_cache.page_pool import KVEvents
+from baton_runtime.kv_cache.events import KVEvents
 from baton_runtime.protocol.non_finite import NON_FINITE, NON_FINITE_TOKEN
-from baton_runtime.scheduler.dp_rank import BatchBuilder, DPRank
+from baton_runtime.scheduler.batch_builder import BatchBuilder
+from baton_runtime.scheduler.dp_rank import DPRank, ExternalKV
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import NO_TOKEN, ExtraOutput, ModelRunnerOutput, ScheduledBatch
 from baton_runtime.scheduler.request import Request, RequestStatus
+from baton_runtime.scheduler.speculation import SpeculationPlanner
+from baton_runtime.scheduler.waiting_queue import WaitingQueue
 
-# In prompt tokens: how much more of a prompt a lane must have cached for each request more that it runs.
+# In prompt tokens: how much more of a prompt a DP rank must have cached for each request more that it runs.
 REQUEST_COST = 64
 
-STEPS_IN_FLIGHT = 2  # without stages: one runs while the next is prepared
+STEPS_IN_FLIGHT = 2  # without pipeline stages: one runs while the next is prepared
+
+
+class SchedulerOutput(NamedTuple):
+    batches: list[ScheduledBatch]  # one for each DP rank, some perhaps empty; none if there is no step to run
+    admitted: list[Request]  # also after a preemption. Those that are LOADING wait for `start_load`.
+
+
+@dataclass(slots=True)
+class StepOutputs:
+    """What a step did. Most requests get one token and nothing else, so the two dicts hold only the rest."""
+
+    requests: list[Request] = field(default_factory=list)  # those that got tokens, finished or failed
+    token_counts: dict[Request, int] = field(default_factory=dict)  # how many of its last tokens are new
+    extras: dict[Request, ExtraOutput] = field(default_factory=dict)
 
 
 class Scheduler:
-    """Emits steps, and takes their results in the same order. Several may be in flight.
+    """`schedule` plans a step, and `commit` takes its outputs, in the same order. Several may be in flight.
 
-    `limits` are each lane's, except that all share one queue: a request gets its lane with its pages.
-    `on_admit` sees each request as it gets them, also after a preemption. It may `suspend` or `end` it.
+    `limits` are each DP rank's, except that all share one queue: a request gets its DP rank with its pages.
     """
 
-    def __init__(self, limits: EngineLimits, dp_size: int = 1, pp_size: int = 1) -> None:
-        self.limits, self.pp_size = limits, pp_size
-        self.kv_events = KVEvents()
-        self.dp_ranks = [DPRank(limits, self.kv_events, self._released) for _ in range(dp_size)]
-        self.on_admit: Callable[[Request], None] = lambda request: None
-        self.waiting: OrderedDict[Request, None] = OrderedDict()
-        self.active: dict[Request, None] = {}  # all that hold pages, oldest first
-        self.prefill_tokens = 0
-        self.generated_tokens = 0
-        self.draft_tokens = self.accepted_draft_tokens = 0
+    def __init__(
+        self,
+        limits: EngineLimits,
+        dp_size: int = 1,
+        pp_size: int = 1,
+        connector: ExternalKV | None = None,
+        speculation: SpeculationPlanner | None = None,
+    ) -> None:
+        self.limits, self.pp_size, self.speculation = limits, pp_size, speculation
+        self.kv_events, self.waiting = KVEvents(), WaitingQueue()
+        self.dp_ranks = [DPRank(limits, self.waiting, self.kv_events, connector) for _ in range(dp_size)]
+        self.prefill_tokens = self.generated_tokens = 0
         self._in_flight: deque[list[BatchBuilder]] = deque()
 
     @property
@@ -41,12 +61,17 @@ class Scheduler:
         return len(self._in_flight)
 
     @property
+    def num_active(self) -> int:
+        return sum(len(rank.active) for rank in self.dp_ranks)
+
+    @property
     def preemptions(self) -> int:
-        return sum(dp_rank.preemptions for dp_rank in self.dp_ranks)
+        return sum(rank.preemptions for rank in self.dp_ranks)
 
     @property
     def pages_in_use(self) -> int:
-        return sum(dp_rank.pages.in_use for dp_rank in self.dp_ranks)
+        """Held by requests, and not only by the prefix cache. Each is one cache group's."""
+        return sum(rank.cache.pool.total - rank.cache.pool.available for rank in self.dp_ranks)
 
     @property
     def is_full(self) -> bool:
@@ -55,117 +80,196 @@ class Scheduler:
             return False
         # A router gives an ended request's place away at once, while a step may still pin its row.
         rows = {
-            n: len(n.free_rows) + sum(r.state is RequestStatus.ENDED for r in n.active) for n in self.dp_ranks
+            rank: len(rank.free_rows) + sum(r.status is RequestStatus.ENDED for r in rank.active)
+            for rank in self.dp_ranks
         }
-        pages = {dp_rank: dp_rank.pages.available for dp_rank in self.dp_ranks if rows[dp_rank]}
+        pages = {rank: rank.cache.pool.available for rank in self.dp_ranks if rows[rank]}
         queued = len(self.waiting)
         for request in self.waiting:
-            dp_rank = max(pages, key=pages.__getitem__, default=None)
-            if not dp_rank or (needed := dp_rank.pages.needed_for(len(request.tokens))) > pages[dp_rank]:
+            rank = max(pages, key=pages.__getitem__, default=None)
+            if not rank or (needed := rank.cache.pages_to_run(request.kv, len(request.tokens))) > pages[rank]:
                 return queued >= self.limits.max_queued
-            pages[dp_rank] -= needed
-            rows[dp_rank] -= 1
+            pages[rank] -= needed
+            rows[rank] -= 1
             queued -= 1
-            if not rows[dp_rank]:
-                del pages[dp_rank]
+            if not rows[rank]:
+                del pages[rank]
         return not self.limits.max_queued and not any(pages.values())
 
+    def active(self) -> Iterator[Request]:
+        """The requests that hold pages, oldest first within each DP rank."""
+        return chain.from_iterable(rank.active for rank in self.dp_ranks)
+
     def pending_tokens(self) -> int:
-        live = (r for r in (*self.waiting, *self.active) if r.counted and r.state is not RequestStatus.ENDED)
-        return sum(max(0, request.prompt_length - request.num_computed_tokens) for request in live)
+        """Prompt tokens that have been accepted, and not yet computed or loaded."""
+        live = (r for r in chain(self.waiting, self.active()) if r.status is not RequestStatus.ENDED)
+        return sum(max(0, r.num_prompt_tokens - r.num_computed_tokens) for r in live if not r.is_probe)
 
     def add(self, request: Request) -> None:
-        self.waiting[request] = None
+        self.waiting.push(request)
 
     def end(self, request: Request) -> None:
         """Stop a request in any state."""
-        if request.state is RequestStatus.WAITING:
-            del self.waiting[request]
-            request.state = RequestStatus.ENDED
-        elif request.state is not RequestStatus.ENDED:
+        if request.status is RequestStatus.WAITING:
+            self.waiting.remove(request)
+            request.status = RequestStatus.ENDED
+        elif request.status is not RequestStatus.ENDED:
             self.dp_ranks[request.dp_rank].leave(request, RequestStatus.ENDED)
 
-    def suspend(self, request: Request) -> None:
-        """Schedule nothing for a request that was just admitted, because its KV comes from elsewhere."""
-        request.state = RequestStatus.RECEIVING
+    def record_load(self, request: Request, num_loaded_tokens: int) -> None:
+        """A connector has filled a request's pages up to that position."""
+        if request.status is RequestStatus.LOADING:
+            request.num_scheduled_tokens = request.num_computed_tokens = num_loaded_tokens
+            self.dp_ranks[request.dp_rank].cache_computed(request)
 
-    def fill(self, request: Request, received: int) -> None:
-        """The first `received` positions of a suspended request now have KV."""
-        request.num_scheduled_tokens = request.num_computed_tokens = received
-        self.dp_ranks[request.dp_rank].cache(request)
+    def finish_load(self, request: Request) -> None:
+        """A connector no longer touches a request's pages. Whatever it did not load is computed here.
 
-    def resume(self, request: Request) -> None:
-        request.state = RequestStatus.RUNNING
+        If it stopped before a window, the request has nothing to go on from, and is admitted anew.
+        """
+        if request.status is RequestStatus.LOADING:
+            rank, request.status = self.dp_ranks[request.dp_rank], RequestStatus.RUNNING
+            if not rank.cache.can_compute_from(request.kv, request.num_computed_tokens):
+                rank.leave(request, RequestStatus.PREEMPTED)
+        self.unpin(request)
 
     def pin(self, request: Request) -> None:
+        """Keep a request's pages while something copies them, even if it ends meanwhile."""
         request.pins += 1
 
     def unpin(self, request: Request) -> None:
         request.pins -= 1
-        if not request.pins and request.state in (RequestStatus.PREEMPTED, RequestStatus.ENDED):
+        if not request.pins and request.status in (RequestStatus.PREEMPTED, RequestStatus.ENDED):
             self.dp_ranks[request.dp_rank].release(request)
 
-    def schedule(self) -> list[ScheduledBatch] | None:
-        """One step for each lane, some perhaps empty. None if there is no work, or enough is in flight."""
+    def schedule(self) -> SchedulerOutput | None:
+        """Admit what fits, and plan the next step. None if there is nothing to do, or enough is in flight."""
         if len(self._in_flight) >= max(STEPS_IN_FLIGHT, self.pp_size):
             return None
-        drafts = [dp_rank.draft(self.pp_size) for dp_rank in self.dp_ranks]
-        while self.waiting and self._admit(next(iter(self.waiting)), drafts):
-            pass
-        if not any(draft.members for draft in drafts):
-            return None
-        self._in_flight.append(drafts)
-        return [draft.seal() for draft in drafts]
+        builders, admitted = None, []
+        if self.speculation:
+            builders = self.speculation.plan(self.dp_ranks, self.waiting.peek())
+        if builders is None:
+            builders = [rank.start_batch(self.pp_size) for rank in self.dp_ranks]
+            while (head := self.waiting.peek()) and self._admit(head, builders):
+                admitted.append(head)
+        if not any(builder.requests for builder in builders):
+            return SchedulerOutput([], admitted) if admitted else None
+        if self.speculation:
+            self.speculation.launched(builders)
+        self._in_flight.append(builders)
+        batches = [rank.finish_batch(each) for rank, each in zip(self.dp_ranks, builders, strict=True)]
+        return SchedulerOutput(batches, admitted)
 
-    def commit(self, results: Sequence[ModelRunnerOutput]) -> list[Request]:
-        """Take the oldest step's results. Returns the requests that grew by one token, or ended without."""
-        news: list[Request] = []
-        for draft, result in zip(self._in_flight.popleft(), results, strict=True):
-            step, extras, plain = draft.step, result.extras, 0
-            sampled = chain(result.tokens, repeat(NO_TOKEN))  # a prefill worker has none
-            for index, (request, end, token) in enumerate(
-                zip(draft.members, step.ends, sampled, strict=False)
+    def commit(self, outputs: Sequence[ModelRunnerOutput]) -> StepOutputs:
+        """Take the oldest step's outputs, one for each DP rank."""
+        step, generated = StepOutputs(), self.generated_tokens
+        for builder, output in zip(self._in_flight.popleft(), outputs, strict=True):
+            if builder.batch.verification:
+                self._commit_verification(builder, output, step)
+            else:
+                self._commit_batch(builder, output, step)
+        if self.speculation:
+            self.speculation.committed(self.generated_tokens - generated if step.requests else None)
+        return step
+
+    def _admit(self, request: Request, builders: list[BatchBuilder]) -> bool:
+        """Put the queue's head on the DP rank where it has least to wait for, if any has room."""
+        ranks = enumerate(zip(self.dp_ranks, builders, strict=True))
+        unstarved = [
+            (n, rank, builder) for n, (rank, builder) in ranks if not (builder.starved and rank.active)
+        ]
+        # Admitting only when there is budget left lets a request reuse what those before it computed.
+        if not any(builder.budget for *_, builder in unstarved):
+            return False
+        offers = []
+        for number, rank, builder in unstarved:
+            if plan := rank.plan_admission(request):
+                wait = builder.backlog + REQUEST_COST * len(rank.active) - plan.num_cached_tokens
+                offers.append((wait, -rank.cache.pool.free, number, plan))  # most free pages evict least
+        if not offers:
+            return False
+        *_, request.dp_rank, plan = min(offers)
+        self.waiting.remove(request)
+        rank = self.dp_ranks[request.dp_rank]
+        rank.admit(request, plan)
+        rank.add_prompt(builders[request.dp_rank], request)
+        return True
+
+    def _commit_batch(self, builder: BatchBuilder, output: ModelRunnerOutput, step: StepOutputs) -> None:
+        batch, extras, updated, decoded = builder.batch, output.extras, step.requests, 0
+        sampled = chain(output.tokens, repeat(NO_TOKEN))  # a prefill worker has none
+        decodes = batch.decodes
+        for index, (request, end, token) in enumerate(
+            zip(builder.requests, batch.ends, sampled, strict=False)
+        ):
+            tokens, params = request.tokens, request.params
+            if (  # all that `_advance` would do for a token in mid-stream, at a third of its cost
+                request.num_prompt_tokens < end < request.decodes_until
+                and end == len(tokens)
+                and index < decodes
+                and token >= 0
+                and index not in extras
+                and params is not None
+                and token not in params.stop_token_ids
             ):
-                tokens, params = request.tokens, request.params
-                if (  # all that `_commit` would do for a token in mid-stream, at a third of its cost
-                    request.prompt_length < end < request.plain_until
-                    and end == len(tokens)
-                    and index < step.decodes
-                    and token >= 0
-                    and index not in extras
-                    and params is not None
-                    and token not in params.stop_token_ids
-                ):
-                    tokens.append(token)
-                    request.num_computed_tokens = end
-                    request.pins -= 1
-                    news.append(request)
-                    plain += 1
-                    continue
-                # A step goes past the tokens if it was planned on top of one that the request sat out.
-                live = request.state is not RequestStatus.ENDED and end <= len(tokens)
-                if live and self._commit(request, end - step.counts[index], end, token, extras.get(index)):
-                    news.append(request)
-                self.unpin(request)
-            self.generated_tokens += plain
-        return news
+                tokens.append(token)
+                request.num_computed_tokens = end
+                request.pins -= 1
+                updated.append(request)
+                decoded += 1
+                continue
+            # A batch goes past the tokens if it was planned on top of one that gave the request none.
+            live, extra = request.status is not RequestStatus.ENDED and end <= len(tokens), extras.get(index)
+            if live and self._advance(request, end, token, extra, step):
+                updated.append(request)
+            self.unpin(request)
+        self.generated_tokens += decoded
 
-    def _commit(self, request: Request, start: int, end: int, token: int, extra: ExtraOutput | None) -> bool:
-        """Positions [start, end) of a request are computed. Returns whether there is news of it."""
+    def _commit_verification(
+        self, builder: BatchBuilder, output: ModelRunnerOutput, step: StepOutputs
+    ) -> None:
+        assert self.speculation
+        for index, (request, bound) in enumerate(zip(builder.requests, builder.batch.ends, strict=True)):
+            if request.status is not RequestStatus.ENDED:
+                run = output.tokens[index :: len(builder.requests)]
+                count = self._accept(request, run, output.extras.get(index), step)
+                self.speculation.verified(request, count, len(run) - 1, bound)
+            self.unpin(request)
+
+    def _accept(self, request: Request, run: list[int], extra: ExtraOutput | None, step: StepOutputs) -> int:
+        """Append the tokens that a verification gave a request, up to its end. Returns how many."""
+        start, failed = request.num_computed_tokens, bool(extra and extra.failure)
+        for token in run:
+            if request.status is RequestStatus.ENDED or (token == NO_TOKEN and not failed):
+                break
+            self._advance(request, request.num_computed_tokens + 1, token, extra, step)
+        step.token_counts[request] = count = request.num_computed_tokens - start
+        if count or request.status is RequestStatus.ENDED:
+            step.requests.append(request)
+        return count
+
+    def _advance(
+        self, request: Request, end: int, token: int, extra: ExtraOutput | None, step: StepOutputs
+    ) -> bool:
+        """A request's positions before `end` are computed. True if it got a token, finished or failed."""
+        tokens, params, start = request.tokens, request.params, request.num_computed_tokens
         if token == NON_FINITE_TOKEN:
             extra = ExtraOutput(failure=NON_FINITE)
-        tokens, params, request.extra = request.tokens, request.params, extra
-        if extra and extra.failure:
-            self.end(request)
-            return True
-        if extra and request.scoring:
-            request.scoring.record(start, extra.prompt_scores)
-        if params is not None and end == len(tokens) and token == NO_TOKEN:  # it sat the step out
+        if extra:
+            step.extras[request] = extra
+            if extra.failure:
+                self.end(request)
+                return True
+            if request.prompt_logprobs:
+                request.prompt_logprobs.record(start, extra.prompt_logprobs)
+        if params is not None and end == len(tokens) and token == NO_TOKEN:
             request.num_scheduled_tokens = end = end - 1
         request.num_computed_tokens = end
-        if request.counted and (end - start > 1 or end <= request.prompt_length):
-            self.prefill_tokens += max(0, min(end, request.prompt_length) - start)
-            self.dp_ranks[request.dp_rank].cache(request)
+        if end - start > 1 or end <= request.num_prompt_tokens:
+            if not request.is_probe:
+                self.prefill_tokens += max(0, min(end, request.num_prompt_tokens) - start)
+            self.dp_ranks[request.dp_rank].cache_computed(request)
         if not params or end < len(tokens):
             return False
         if params.max_tokens:
@@ -178,36 +282,3 @@ class Scheduler:
         if request.finish:
             self.end(request)
         return True
-
-    def _admit(self, request: Request, drafts: list[BatchBuilder]) -> bool:
-        """Put the queue's head in the lane where it has least to wait for, if any has room."""
-        unstarved = [
-            (n, draft) for n, draft in enumerate(drafts) if not (draft.starved and draft.dp_rank.active)
-        ]
-        # Admitting only when there is budget left lets a request reuse what those before it computed.
-        if not any(draft.budget for _, draft in unstarved):
-            return False
-        offers = []
-        for number, draft in unstarved:
-            if (path := draft.dp_rank.offer(request)) is not None:
-                load = draft.backlog + REQUEST_COST * len(draft.dp_rank.active)
-                # Of idle lanes, the one with most unused pages evicts least.
-                offers.append(
-                    (load - len(path) * self.limits.page_size, -draft.dp_rank.pages.unused, number, path)
-                )
-        if not offers:
-            return False
-        _, _, request.dp_rank, path = min(offers)
-        del self.waiting[request]
-        self.dp_ranks[request.dp_rank].admit(request, path)
-        self.active[request] = None
-        self.on_admit(request)
-        drafts[request.dp_rank].put_prompt(request)
-        return True
-
-    def _released(self, request: Request) -> None:
-        del self.active[request]
-        if request.state is RequestStatus.PREEMPTED:
-            request.state = RequestStatus.WAITING
-            self.waiting[request] = None
-            self.waiting.move_to_end(request, last=False)

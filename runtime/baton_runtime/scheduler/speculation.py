@@ -1,4 +1,4 @@
-"""Scheduling steps that verify drafts.
+"""Speculative decoding in the scheduler: when a step verifies draft tokens, and for which requests.
 
 How far such a step gets is known only on the device, which starts the next one from there. So while one is in
 flight, `Request.num_scheduled_tokens` is an upper bound. An ordinary step needs exact positions, so it waits.
@@ -6,11 +6,12 @@ flight, `Request.num_scheduled_tokens` is an upper bound. An ordinary step needs
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-from baton_runtime.scheduler.dp_rank import BatchBuilder, DPRank
-from baton_runtime.scheduler.draft_backfill import plan_backfill, skip_drafter
+from baton_runtime.scheduler.batch_builder import BatchBuilder
+from baton_runtime.scheduler.dp_rank import DPRank
+from baton_runtime.scheduler.draft_backfill import skip_drafter
 from baton_runtime.scheduler.draft_length import (
     BatchShape,
     DraftChoice,
@@ -19,20 +20,10 @@ from baton_runtime.scheduler.draft_length import (
     batch_for,
 )
 from baton_runtime.scheduler.limits import EngineLimits
-from baton_runtime.scheduler.output import (
-    LAST_SAMPLED,
-    NO_TOKEN,
-    ExtraOutput,
-    ModelRunnerOutput,
-    ScheduledBatch,
-    Verification,
-)
+from baton_runtime.scheduler.output import LAST_SAMPLED, Verification
 from baton_runtime.scheduler.request import Request, RequestStatus
-from baton_runtime.scheduler.scheduler import Scheduler
 
-
-def scheduler_for(limits: EngineLimits, dp_size: int = 1, pp_size: int = 1) -> Scheduler:
-    return SpeculativeScheduler(limits, dp_size) if limits.drafts else Scheduler(limits, dp_size, pp_size)
+ByRank = list[list[Request]]
 
 
 class _Launch(NamedTuple):
@@ -41,200 +32,165 @@ class _Launch(NamedTuple):
     start: StepStart
 
 
-class SpeculativeScheduler(Scheduler):
+class SpeculationPlanner:
+    """The scheduler calls `plan` and `launched` for each step, and later `verified` and `committed`."""
+
     def __init__(
-        self, limits: EngineLimits, dp_size: int = 1, clock: Callable[[], float] = time.monotonic
+        self,
+        limits: EngineLimits,
+        draft_length: DraftLengthPolicy | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        super().__init__(limits, dp_size)
-        self.draft_length, self._clock = DraftLengthPolicy(limits.drafts, limits.drafter_can_skip), clock
-        self._launches: deque[_Launch] = deque()
+        self.draft_length = draft_length or DraftLengthPolicy(limits.drafts, limits.drafter_can_skip)
+        self.draft_tokens = self.accepted_draft_tokens = 0
+        self._limits, self._clock = limits, clock
+        self._in_flight: deque[_Launch] = deque()
+        self._planned: DraftChoice | None = None  # of the step between `plan` and `launched`
         self._last: DraftChoice | None = None  # of the latest step, in flight or not
         self._committed_at = 0.0
         self._ahead: dict[Request, int] = {}  # by how many positions the latest step in flight may get on
-        self._told: dict[Request, int] = {}  # how many of its tokens the device has
-        self._grown: list[Request] = []
+        self._on_device: dict[tuple[int, int], int] = {}  # by DP rank and row: how many tokens the device has
+        self._runs: list[tuple[int, int]] = []  # of the step being committed: drafts, and those accepted
 
-    def schedule(self) -> list[ScheduledBatch] | None:
-        if len(self._in_flight) >= 2:
-            return None
-        members, last = self._decoding(), self._last
-        choice = self._choose(members) if members else None
-        verifying = bool(self._in_flight and last and last.depth)
-        if members and choice and choice.depth:
-            steps = self._verify(members, choice, verifying)
-        elif verifying:
-            return None
-        else:
-            steps = self._plain(choice, decoding=bool(members))
-        if not steps:
-            return None
+    def plan(self, ranks: list[DPRank], head: Request | None) -> list[BatchBuilder] | None:
+        """The batches of a step that verifies. None asks for an ordinary step, and no batches for a wait.
+
+        `head` is the first request that waits for admission.
+        """
+        decoding = self._decoding(ranks, head)
+        self._planned = choice = self._choose(ranks, decoding) if decoding else None
+        verifying = bool(self._in_flight and self._last and self._last.depth)
+        if decoding and choice and choice.depth:
+            return (
+                [] if self._must_wait(decoding, choice, verifying) else self._verify(ranks, decoding, choice)
+            )
+        if verifying:
+            return []
+        if decoding and not choice:  # the batch is too large for drafts, or the pages are too few
+            self.draft_length.resting = True
+        return None
+
+    def launched(self, builders: list[BatchBuilder]) -> None:
+        choice = self._planned
+        if not (choice and choice.depth):
+            for number, builder in enumerate(builders):
+                self._on_device |= {(number, row): 0 for row, _ in builder.batch.new_rows}
+            if self._limits.drafter_can_skip and (choice or self.draft_length.resting):
+                skip_drafter(builders)
         if choice:
             self.draft_length.launched(choice)
-        elif last:
-            self.draft_length.interrupted(last)
-        self._launches.append(_Launch(choice, self._clock(), self._start_of(steps, choice)))
+        elif self._last:
+            self.draft_length.interrupted(self._last)
+        self._in_flight.append(_Launch(choice, self._clock(), self._start_of(builders, choice)))
         self._last = choice
-        return steps
 
-    def commit(self, results: Sequence[ModelRunnerOutput]) -> list[Request]:
-        (choice, launched_at, start), now = self._launches.popleft(), self._clock()
-        for request in self._grown:
-            request.grown = 1
-        runs: list[tuple[int, int]] = []
-        generated = self.generated_tokens
-        if choice and choice.depth:
-            news = self._grown = self._commit_chains(results, runs)
-        else:
-            news, self._grown = super().commit(results), []
-        if choice and news:  # a step that all sat out may not have run
+    def verified(self, request: Request, tokens: int, depth: int, bound: int) -> None:
+        """A request got so many tokens from a step of `depth` that could not go past the position `bound`."""
+        computed, ahead = request.num_computed_tokens, self._ahead if len(self._in_flight) > 1 else {}
+        request.num_scheduled_tokens = min(request.num_scheduled_tokens, computed + ahead.get(request, 0))
+        self._on_device[request.dp_rank, request.row] = computed
+        if not tokens:
+            return
+        accepted = tokens - 1
+        drafts = accepted if request.finish else min(depth, bound - computed + accepted)
+        self.draft_tokens += drafts
+        self.accepted_draft_tokens += accepted
+        if request.draft_kv_gap is None:  # drafts from KV with a gap say nothing of the drafter
+            self._runs.append((drafts, accepted))
+
+    def committed(self, tokens: int | None) -> None:
+        """The oldest step gave so many tokens. None if it had no output, and so may not have run."""
+        (choice, launched_at, start), now = self._in_flight.popleft(), self._clock()
+        if choice and choice.depth and not self._in_flight:
+            self._ahead = {}
+        if choice and tokens is not None:
             seconds = max(1e-9, now - max(launched_at, self._committed_at))
-            self.draft_length.record(choice, start, seconds, self.generated_tokens - generated, runs)
-        self._committed_at = now
-        return news
+            self.draft_length.record(choice, start, seconds, tokens, self._runs)
+        self._committed_at, self._runs = now, []
 
-    def _choose(self, members: list[list[Request]]) -> DraftChoice | None:
-        if not (batch := batch_for(max(map(len, members)))):
+    def _decoding(self, ranks: list[DPRank], head: Request | None) -> ByRank | None:
+        """Each DP rank's requests that need a further token, or None if there is a prompt to compute."""
+        if head and any(rank.plan_admission(head) for rank in ranks):
             return None
-        shaped = any(request.shaped for dp_rank in members for request in dp_rank)
-        choice = self.draft_length.choose(BatchShape(batch, shaped), sum(map(len, members)))
-        return choice if not choice.depth or self._make_room(members, choice.depth) else None
+        decoding: ByRank = []
+        for rank in ranks:
+            decoding.append(own := [])
+            for request in rank.active:
+                if request.status is not RequestStatus.RUNNING:
+                    continue
+                in_flight = request in self._ahead
+                position = request.num_computed_tokens + 1 if in_flight else request.num_scheduled_tokens
+                if position < max(request.num_prompt_tokens, len(request.tokens) - 1) or request.is_new:
+                    return None
+                if position < request.limit:
+                    own.append(request)
+        return decoding if any(decoding) else None
 
-    def _start_of(self, steps: list[ScheduledBatch], choice: DraftChoice | None) -> StepStart:
-        if any(step.chain and step.chain.catch_up for step in steps):
+    def _choose(self, ranks: list[DPRank], decoding: ByRank) -> DraftChoice | None:
+        if not (batch := batch_for(max(map(len, decoding)))):
+            return None
+        processed = any(request.needs_logits_processing for own in decoding for request in own)
+        choice = self.draft_length.choose(BatchShape(batch, processed), sum(map(len, decoding)))
+        return choice if not choice.depth or _allocate(ranks, decoding, choice.depth) else None
+
+    def _must_wait(self, decoding: ByRank, choice: DraftChoice, verifying: bool) -> bool:
+        """For the step in flight, which is `verifying` or ordinary."""
+        requests = (request for own in decoding for request in own)
+        if verifying:  # a trial backfills only once, and judges by the requests that this completes
+            return not choice.best_rate and any(r.draft_kv_gap is not None for r in requests)
+        # A grammar may get no token from an ordinary step, so where that step leaves it is not yet known.
+        return bool(self._in_flight) and any(r.params and r.params.grammar is not None for r in requests)
+
+    def _verify(self, ranks: list[DPRank], decoding: ByRank, choice: DraftChoice) -> list[BatchBuilder]:
+        builders = [self._batch(*each, choice.depth) for each in zip(ranks, decoding, strict=True)]
+        self._ahead = {request: choice.depth + 1 for own in decoding for request in own}
+        return builders
+
+    def _batch(self, rank: DPRank, requests: list[Request], depth: int) -> BatchBuilder:
+        builder = BatchBuilder(budget=0)
+        builder.batch.verification = verification = Verification(depth)
+        if not self._ahead:
+            most = self._limits.chunk_tokens + len(requests)
+            verification.backfill = rank.draft_kv_gaps.plan_backfill(requests, most)
+        for index, request in enumerate(requests):
+            start, tokens = request.num_scheduled_tokens, request.tokens
+            if request.needs_logits_processing:
+                verification.processed.append(index)
+            if request not in self._ahead:
+                row = request.dp_rank, request.row
+                verification.starts.append((request.row, start, tokens[self._on_device[row] : start]))
+                self._on_device[row] = start
+            request.num_scheduled_tokens = _bound(request, depth) - 1
+            builder.add(request, 1)
+            builder.batch.tokens[-1] = tokens[start] if start < len(tokens) else LAST_SAMPLED
+        return builder
+
+    def _start_of(self, builders: list[BatchBuilder], choice: DraftChoice | None) -> StepStart:
+        if any((each := builder.batch.verification) and each.backfill for builder in builders):
             return StepStart.CATCHING_UP
         if not choice or not (last := self._last):
             return StepStart.OTHER
         if last.depth and not choice.depth:
             return StepStart.STALLED
-        return StepStart.STEADY if self._launches and choice[:2] == last[:2] else StepStart.OTHER
-
-    def _plain(self, choice: DraftChoice | None, decoding: bool) -> list[ScheduledBatch] | None:
-        if decoding and not choice:  # the batch is too large for drafts, or the pages are too few
-            self.draft_length.resting = True
-        steps = super().schedule()
-        if steps and self.limits.drafter_can_skip and (choice or self.draft_length.resting):
-            skip_drafter(self._in_flight[-1])
-        return steps
-
-    def _decoding(self) -> list[list[Request]] | None:
-        """Each lane's requests that need a further token, or None if there is a prompt to compute."""
-        head = next(iter(self.waiting), None)
-        if head and any(dp_rank.offer(head) is not None for dp_rank in self.dp_ranks):
-            return None
-        members: list[list[Request]] = [[] for _ in self.dp_ranks]
-        for request in self.active:
-            if request.state is not RequestStatus.RUNNING:
-                continue
-            position = (
-                request.num_computed_tokens + 1 if request in self._ahead else request.num_scheduled_tokens
-            )
-            if position < max(request.prompt_length, len(request.tokens) - 1) or not request.pages_sent:
-                return None
-            if position < request.limit:
-                members[request.dp_rank].append(request)
-        return members if any(members) else None
-
-    def _make_room(self, members: list[list[Request]], depth: int) -> bool:
-        """Drafts preempt nobody: without pages for them, the step is an ordinary one."""
-        for dp_rank, requests in zip(self.dp_ranks, members, strict=True):
-            pages = dp_rank.pages
-            lacking = [max(0, pages.needed_for(_ceiling(r, depth)) - len(r.pages)) for r in requests]
-            if sum(lacking) > pages.available:
-                return False
-            for request, count in zip(requests, lacking, strict=True):
-                request.pages += pages.allocate(count)
-        return True
-
-    def _verify(
-        self, members: list[list[Request]], choice: DraftChoice, verifying: bool
-    ) -> list[ScheduledBatch] | None:
-        """None if it must wait for the step in flight, which is `verifying` or ordinary."""
-        if verifying:  # a trial catches up only once, and judges by the requests that this completes
-            if not choice.best_rate and any(r.undrafted is not None for dp_rank in members for r in dp_rank):
-                return None
-        elif self._in_flight and _may_sit_out(members):
-            return None
-        ahead: dict[Request, int] = {}
-        drafts = [
-            self._chain(*each, choice.depth, ahead) for each in zip(self.dp_ranks, members, strict=True)
-        ]
-        self._ahead = ahead
-        self._in_flight.append(drafts)
-        return [draft.seal() for draft in drafts]
-
-    def _chain(
-        self, dp_rank: DPRank, requests: list[Request], depth: int, ahead: dict[Request, int]
-    ) -> BatchBuilder:
-        draft, chain = BatchBuilder(dp_rank, 0), Verification(depth)
-        step, step.chain = draft.step, chain
-        if not self._ahead:
-            chain.catch_up = plan_backfill(dp_rank, requests, self.limits.chunk_tokens + len(requests))
-        for index, request in enumerate(requests):
-            start, ceiling = request.num_scheduled_tokens, _ceiling(request, depth)
-            token = request.tokens[start] if start < len(request.tokens) else LAST_SAMPLED
-            ahead[request] = depth + 1
-            if request.shaped:
-                chain.shaped.append(index)
-            if request not in self._ahead:
-                chain.starts.append((request.row, start, request.tokens[self._told.get(request, 0) : start]))
-                self._told[request] = start
-            request.num_scheduled_tokens = ceiling - 1
-            draft.put(request, 1)
-            step.tokens[-1] = token
-        return draft
-
-    def _commit_chains(
-        self, results: Sequence[ModelRunnerOutput], runs: list[tuple[int, int]]
-    ) -> list[Request]:
-        news, drafts = [], self._in_flight.popleft()
-        if not self._in_flight:
-            self._ahead = {}
-        for draft, result in zip(drafts, results, strict=True):
-            for index, (request, end) in enumerate(zip(draft.members, draft.step.ends, strict=True)):
-                run, extra = result.tokens[index :: len(draft.members)], result.extras.get(index)
-                if request.state is not RequestStatus.ENDED and self._commit_run(request, run, extra):
-                    news.append(request)
-                    if run[0] >= 0:
-                        self._count_run(request, len(run), end, runs)
-                self.unpin(request)
-        return news
-
-    def _commit_run(self, request: Request, run: list[int], extra: ExtraOutput | None) -> bool:
-        """Returns whether there is news of the request."""
-        start = request.num_computed_tokens
-        if extra and extra.failure:
-            return self._commit(request, start, start + 1, NO_TOKEN, extra)
-        for token in run:
-            if token == NO_TOKEN or request.state is RequestStatus.ENDED:
-                break
-            self._commit(request, request.num_computed_tokens, request.num_computed_tokens + 1, token, extra)
-            request.grown = request.num_computed_tokens - start
-        request.num_scheduled_tokens = min(
-            request.num_scheduled_tokens, request.num_computed_tokens + self._ahead.get(request, 0)
-        )
-        self._told[request] = request.num_computed_tokens
-        return request.num_computed_tokens > start or request.state is RequestStatus.ENDED
-
-    def _count_run(self, request: Request, places: int, ceiling: int, runs: list[tuple[int, int]]) -> None:
-        """Drafts from KV with a gap say nothing of the drafter, so the pace does not hear of them."""
-        accepted = request.grown - 1
-        drafts = (
-            accepted if request.finish else min(places - 1, ceiling - request.num_computed_tokens + accepted)
-        )
-        self.draft_tokens += drafts
-        self.accepted_draft_tokens += accepted
-        if request.undrafted is None:
-            runs.append((drafts, accepted))
-
-    def _released(self, request: Request) -> None:
-        self._told.pop(request, None)
-        super()._released(request)
+        return StepStart.STEADY if self._in_flight and choice[:2] == last[:2] else StepStart.OTHER
 
 
-def _ceiling(request: Request, depth: int) -> int:
+def planner_for(limits: EngineLimits) -> SpeculationPlanner | None:
+    return SpeculationPlanner(limits) if limits.drafts else None
+
+
+def _bound(request: Request, depth: int) -> int:
     return min(request.num_scheduled_tokens + depth + 1, request.limit)
 
 
-def _may_sit_out(members: list[list[Request]]) -> bool:
-    """Then a chain could not be told where an ordinary step in flight leaves them."""
-    return any(r.params and r.params.grammar is not None for dp_rank in members for r in dp_rank)
+def _allocate(ranks: list[DPRank], decoding: ByRank, depth: int) -> bool:
+    """Drafts preempt nobody: without pages for them, the step is an ordinary one."""
+    for rank, requests in zip(ranks, decoding, strict=True):
+        growing = [(r, bound) for r in requests if (bound := _bound(r, depth)) > r.kv.room]
+        for request, _ in growing:
+            rank.free_unneeded(request)
+        if sum(rank.cache.lacking(r.kv, bound) for r, bound in growing) > rank.cache.pool.available:
+            return False
+        for request, bound in growing:
+            rank.cache.allocate(request.kv, bound)
+    return True

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baton_runtime.layers.attention.interface import AttentionBackend, Sequences
+from baton_runtime.layers.attention.interface import GroupedAttention, Sequences
 from baton_runtime.layers.attention.verify import VerifyMetadata
 from baton_runtime.layers.forward_batch import ForwardBatch
 from baton_runtime.model_runner.inputs import InputArrays
@@ -24,7 +24,7 @@ class DraftInput:
     rows: Tensor  # [sequences]
     last: Tensor  # [sequences]: tokens
     positions: Tensor  # [sequences, depth + 1]. Those beyond a sequence's pages repeat the last inside.
-    slots: Tensor  # likewise, and those are on the scratch page
+    slots: Tensor  # likewise, of the first cache group, and those are on the scratch page
     sequences: Sequences[Tensor]
     real: Tensor  # [1]: how many sequences come before the padding
     dp_gather: Callable[[int], DPGather]  # for so many tokens of each sequence
@@ -48,10 +48,12 @@ class DraftInput:
 class Drafter(ABC):
     """One for each engine. All that it does on the device can be captured in a graph, except `prepare`."""
 
-    cache: dict[str, tuple[Tensor, ...]]  # its own regions of the pool, by their names without DRAFT
+    cache: dict[
+        str, tuple[Tensor, ...]
+    ]  # its regions, in the first group's pages, by their names without DRAFT
     skips_drafter = False  # it heeds `ScheduledBatch.skips_drafter`, and can `catch_up`
 
-    def beside(self, attention: AttentionBackend) -> AttentionBackend:
+    def beside(self, attention: GroupedAttention) -> GroupedAttention:
         """The backend that is to plan ordinary steps."""
         return attention
 

@@ -67,7 +67,7 @@ class NextN(EagleModel):
             else Attention(prefix, 0, number, config, rotations, at)
         )
         self.mlp = MoE(prefix, config, config.moe, at)
-        self.regions = tuple(structs.replace(region, layers=(0, 1)) for region in regions)
+        self.regions = tuple(structs.replace(region, layers=(0, 1)) for region in regions if not region.group)
 
     def forward(self, model: Decoder, tokens: Tensor, states: Tensor, batch: ForwardBatch) -> Tensor:
         norm = self._kernels.rms_norm
@@ -97,13 +97,13 @@ class _Layer(nn.Module):
         self.regions = tuple(KVRegion(name, (0, 1), (0, kv_heads), width, dtype) for name in "kv")
 
     def forward(self, inputs: Tensor, residual: Tensor, batch: ForwardBatch) -> Tensor:
-        (keys,), (values,) = batch.cache["k"], batch.cache["v"]
+        ((_, (keys, values)),) = batch.cache
         q = self._kernels.rotate_and_store(
-            self.qkv(inputs), self._head_norms, self._rotations, batch.positions, batch.slots, keys, values
+            self.qkv(inputs), self._head_norms, self._rotations, batch.positions, batch.slots[0], keys, values
         )
         if batch.logits_indices is not None:
             return residual[:0]
-        out: Tensor = self.mlp(self.out(batch.attend(q, keys, values).flatten(1)).add_(residual), NO_DP)
+        out: Tensor = self.mlp(self.out(batch.attend[0](q, keys, values).flatten(1)).add_(residual), NO_DP)
         return out
 
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton_runtime.layers.attention.interface import Attend, AttentionBackend, AttentionMetadata
+from baton_runtime.layers.attention.interface import Attend, AttentionMetadata, GroupedAttention
 from baton_runtime.layers.attention.verify import PlanVerify
-from baton_runtime.layers.forward_batch import ForwardBatch
+from baton_runtime.layers.forward_batch import ForwardBatch, LayerCache
 from baton_runtime.model_runner.devices import upload
 from baton_runtime.model_runner.inputs import InputArrays
 from baton_runtime.models.decoder import Decoder
@@ -33,7 +33,7 @@ class EagleDrafter(Drafter):
         self._head, self._model, self._plan, self._states = head, model, plan, states
 
     def prepare(self, step: ScheduledBatch) -> None:
-        if new := [row for row, first, _ in step.new_pages if not first]:
+        if new := [row for row, _ in step.new_rows]:
             self._states.index_fill_(0, upload(np.array(new), self._states.device), 0)
 
     def follow(
@@ -44,7 +44,7 @@ class EagleDrafter(Drafter):
         latest = before[starts[1:]]
         before[starts[:-1]] = self._states[arrays.rows]
         self._states[arrays.rows] = latest
-        self._store(arrays.tokens, before[:-1], batch.positions, batch.slots)
+        self._store(arrays.tokens, before[:-1], batch.positions, batch.slots[0])
         return hidden if batch.logits_indices is None else hidden[batch.logits_indices]
 
     def propose(self, round: DraftInput) -> Tensor:
@@ -52,7 +52,7 @@ class EagleDrafter(Drafter):
         for place in range(round.depth):
             chains, positions, slots = round.place(place, first=1)
             batch = ForwardBatch(
-                positions, slots, None, self.cache, self._plan(chains), round.real, round.dp_gather(1)
+                positions, [slots], None, self._cache(), [self._plan(chains)], round.real, round.dp_gather(1)
             )
             states = self._head(self._model, tokens[-1], states, batch)
             tokens.append(round.draw(self._head.logits(self._model, states), positions))
@@ -70,29 +70,33 @@ class EagleDrafter(Drafter):
     def keep(self, rows: Tensor, states: Tensor) -> None:
         self._states[rows] = states
 
+    def _cache(self) -> list[LayerCache]:
+        return [LayerCache(0, tuple(layer for (layer,) in self.cache.values()))]
+
     def _store(self, tokens: Tensor, before: Tensor, positions: Tensor, slots: Tensor) -> None:
         self._head(
-            self._model, tokens, before, ForwardBatch(positions, slots, tokens[:0], self.cache, _unused)
+            self._model,
+            tokens,
+            before,
+            ForwardBatch(positions, [slots], tokens[:0], self._cache(), [_unused]),
         )
 
 
-class _Beside(AttentionBackend):
+class _Beside(GroupedAttention):
     """Plans a step for the draft model too, unless that is `resting`."""
 
     resting = False
 
-    def __init__(self, own: AttentionBackend, draft: AttentionBackend) -> None:
-        self.name, self._own, self._draft = own.name, own, draft
+    def __init__(self, own: GroupedAttention, draft: GroupedAttention) -> None:
+        super().__init__(own.backends)
+        self._own, self._draft = own, draft
         self.captures_decodes = own.captures_decodes and draft.captures_decodes
         self.captures_extends = own.captures_extends and draft.captures_extends
 
-    def fits_graph(self, counts: Sequence[int], lengths: Sequence[int], decodes: int, tokens: int) -> bool:
-        return self._own.fits_graph(counts, lengths, decodes, tokens)
-
-    def plan(self, layout: AttentionMetadata) -> Attend:
+    def plan(self, metadata: Sequence[AttentionMetadata]) -> list[Attend]:
         if not self.resting:
-            self.draft_attend = self._draft.plan(layout)
-        return self._own.plan(layout)
+            self.draft_attend = self._draft.plan([metadata[0]] * len(self._draft.backends))
+        return self._own.plan(metadata)
 
 
 class StandaloneDrafter(Drafter):
@@ -101,11 +105,11 @@ class StandaloneDrafter(Drafter):
     skips_drafter = True
 
     def __init__(
-        self, draft: Decoder, attention: AttentionBackend, plan: PlanVerify, own: int, ids: int
+        self, draft: Decoder, attention: GroupedAttention, plan: list[PlanVerify], own: int, ids: int
     ) -> None:
         self._draft, self._attention, self._plan, self._own, self._ids = draft, attention, plan, own, ids
 
-    def beside(self, attention: AttentionBackend) -> AttentionBackend:
+    def beside(self, attention: GroupedAttention) -> GroupedAttention:
         self._both = _Beside(attention, self._attention)
         return self._both
 
@@ -121,7 +125,11 @@ class StandaloneDrafter(Drafter):
 
     def catch_up(self, arrays: InputArrays[Tensor], variants: Tensor | None) -> None:
         own = ForwardBatch(
-            arrays.positions, arrays.slots, arrays.rows[:0], self.cache, self._both.draft_attend
+            arrays.positions,
+            arrays.slots[:1] * len(self._plan),
+            arrays.rows[:0],
+            self._cache(),
+            self._both.draft_attend,
         )
         self._run(arrays.tokens, replace(own, variants=variants))
 
@@ -130,8 +138,9 @@ class StandaloneDrafter(Drafter):
         for place in range(round.depth + 1):  # the last draft needs its KV too, in case it holds
             chains, positions, slots = round.place(place)
             wanted = slots[:0] if place == round.depth else None
+            attend = [plan(chains) for plan in self._plan]
             batch = ForwardBatch(
-                positions, slots, wanted, self.cache, self._plan(chains), variants=round.variants
+                positions, [slots] * len(attend), wanted, self._cache(), attend, variants=round.variants
             )
             hidden = self._run(tokens[-1], batch)
             if wanted is None:
@@ -140,6 +149,11 @@ class StandaloneDrafter(Drafter):
                     logits = F.pad(logits, (0, self._ids - self._own), value=-torch.inf).contiguous()
                 tokens.append(round.draw(logits, positions))
         return torch.stack(tokens[1:], 1)
+
+    def _cache(self) -> list[LayerCache]:
+        """Its own groups differ only in how they attend: all lie in the pages of the model's first."""
+        layers = zip(self._draft.cache_layout.layers, *self.cache.values(), strict=True)
+        return [LayerCache(group, tuple(tensors)) for (group, _), *tensors in layers]
 
     def _run(self, tokens: Tensor, batch: ForwardBatch) -> Tensor:
         known = tokens.clamp(max=self._own - 1) if self._own < self._ids else tokens

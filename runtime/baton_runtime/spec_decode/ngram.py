@@ -48,7 +48,7 @@ class NgramDrafter(Drafter):
         self._find = find_matches_fused if device.type == "cuda" else find_matches
 
     def prepare(self, step: ScheduledBatch) -> None:
-        for row, start, tokens in step.chain.starts if step.chain else ():
+        for row, start, tokens in step.verification.starts if step.verification else ():
             if tokens:
                 known = upload(np.array(tokens, np.int32), self._history.device)
                 self._history[row, start - len(tokens) : start] = known

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from msgspec import structs
 
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.checkpoint.tokenizer_files import read_vocabulary
-from baton_runtime.layers.attention.interface import Alternate, AttentionBackend, AttentionShape, MLAShape
+from baton_runtime.layers.attention.interface import AttentionShape, GroupedAttention, MLAShape
 from baton_runtime.layers.attention.verify import PlanVerify, plan_plain
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.linear import BuildContext
@@ -21,7 +21,7 @@ from baton_runtime.loader.quantization import settle_quantization
 from baton_runtime.loader.tensor_files import TensorFiles
 from baton_runtime.loader.weight_hash import WeightHash
 from baton_runtime.loader.weights import WeightLoader, build_model, weight_shards
-from baton_runtime.model_runner.backends import attention_shapes, build_attention, place
+from baton_runtime.model_runner.backends import attention_shapes, build_attention, group_shapes, place
 from baton_runtime.models.decoder import Decoder
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import NEED_DRAFT_MODEL, ConfigurationError, EngineOptions
@@ -69,15 +69,19 @@ class DraftCheckpoint:
 @dataclass(frozen=True)
 class Speculation:
     drafter: Callable[[EngineLimits], Drafter]
-    plan: PlanVerify
+    plan: list[PlanVerify]  # by cache group
     weight_bytes: int = 0
     digest: str = ""  # of a drafter whose KV is in the pool, and whose weights are not the model's
+
+    @property
+    def has_kv(self) -> bool:
+        return self.weight_bytes > 0
 
     def engine(
         self,
         model: Decoder,
         at: BuildContext,
-        attention: AttentionBackend,
+        attention: GroupedAttention,
         limits: EngineLimits,
         hidden_size: int,
         samples: bool,
@@ -124,7 +128,7 @@ def load_speculation(
     model: Decoder,
     loader: WeightLoader,
     at: BuildContext,
-    attention: AttentionBackend,
+    attention: GroupedAttention,
     limits: EngineLimits,
 ) -> Speculation | None:
     """Adds the drafter's KV regions to the model's, whose weights it does not read."""
@@ -141,7 +145,7 @@ def load_speculation(
     if not draft:
         with _blamed("--speculative-algorithm NEXTN"):
             head = load_nextn(config, model, loader, at)
-        return Speculation(_head_drafter(head, model, plan, config, at), plan, _adopt(head, model))
+        return Speculation(_head_drafter(head, model, plan[0], config, at), plan, _adopt(head, model))
     own, files = draft.config, draft.weight_files()
     alone = place(own, at.device, at.dtype, ParallelGroups())  # every rank has the whole drafter
     own_plan = chain_attention(own, limits, alone, fused)
@@ -167,7 +171,7 @@ def load_speculation(
             head = load_eagle(own, stored, alone)
         stored.check_unchanged()
         stored.close()
-    return Speculation(_head_drafter(head, model, own_plan, own, at), plan, _adopt(head, model), digest)
+    return Speculation(_head_drafter(head, model, own_plan[0], own, at), plan, _adopt(head, model), digest)
 
 
 @contextmanager
@@ -208,7 +212,9 @@ def _switching_with(target: ModelConfig, own: ModelConfig) -> ModelConfig:
 def _adopt(drafter: EagleModel | Decoder, model: Decoder) -> int:
     """Returns the bytes of the drafter's weights."""
     check_weights(drafter)
-    model.regions += tuple(structs.replace(region, name=DRAFT + region.name) for region in drafter.regions)
+    layers = 0, len(drafter.layers) if isinstance(drafter, Decoder) else 1
+    formats = {region.name: region for region in drafter.regions}.values()
+    model.regions += tuple(structs.replace(r, name=DRAFT + r.name, layers=layers, group=0) for r in formats)
     return sum(piece.target.nbytes for piece in weight_shards(drafter))
 
 
@@ -220,15 +226,11 @@ def _head_drafter(
     )
 
 
-def chain_attention(config: ModelConfig, limits: EngineLimits, at: BuildContext, fused: bool) -> PlanVerify:
+def chain_attention(
+    config: ModelConfig, limits: EngineLimits, at: BuildContext, fused: bool
+) -> list[PlanVerify]:
     shape, latent = attention_shapes(config, limits, at)
-    whole = _plan(shape, latent, at, fused)
-    if not (window := config.window) or not (layers := config.windowed_layers):
-        return whole
-    windowed = _plan(replace(shape, window=window.size, chunked=window.chunked), None, at, fused)
-    if len(layers) == config.num_hidden_layers:
-        return windowed
-    return lambda chains: Alternate(whole(chains), windowed(chains))
+    return [_plan(each, latent, at, fused) for each in group_shapes(shape, config, at)]
 
 
 def _plan(shape: AttentionShape, latent: MLAShape | None, at: BuildContext, fused: bool) -> PlanVerify:

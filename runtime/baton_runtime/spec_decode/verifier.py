@@ -44,10 +44,10 @@ class VerifyOutput(NamedTuple):
 class Verifier(ModelRunner):
     """An engine that also takes steps with a `chain`, once it has been given a drafter."""
 
-    def speculate(self, drafter: Drafter, plan: PlanVerify, at: BuildContext) -> None:
+    def speculate(self, drafter: Drafter, plan: list[PlanVerify], at: BuildContext) -> None:
         self._drafter, self._plan, self._at = drafter, plan, at
         drafter.cache = {
-            n.removeprefix(DRAFT): kv for n, kv in self.pool.layers.items() if n.startswith(DRAFT)
+            n.removeprefix(DRAFT): kv for (_, n), kv in self.pool.layers.items() if n.startswith(DRAFT)
         }
         self._next_position = torch.zeros_like(self._last_sampled)  # of each row
         self.limits = replace(self.limits, drafter_can_skip=drafter.skips_drafter)
@@ -58,20 +58,20 @@ class Verifier(ModelRunner):
     def launch(
         self, step: ScheduledBatch, dp_metadata: DPMetadata | None = None
     ) -> Callable[[], ModelRunnerOutput]:
-        if not (chain := step.chain):
+        if not (chain := step.verification):
             return super().launch(step, dp_metadata)
         if self.balancer:
             self.balancer.before_step()
         counts = dp_metadata.tokens if dp_metadata else [len(step.rows)]
         due = self.logits_processors.due(step) if self._at.groups.is_output_rank else {}
         batch = batch_for(max(counts)) or 0
-        if chain.catch_up:
-            missed, _ = self._prepare(chain.catch_up, None)
+        if chain.backfill:
+            missed, _ = self._prepare(chain.backfill, None)
             self._drafter.catch_up(missed, self._variants.of(len(missed.tokens)) if self._variants else None)
         captured = self._chain_graphs.get((batch, chain.depth))
         # An idle lane verifies on the scratch page, so that no collective is empty.
         arrays = self._upload(step, self._padded(batch) if captured else max(1, len(step.rows)))
-        if chain.shaped and self._at.groups.topology.ranks == 1 and self.logits_processors.holds_up(step):
+        if chain.processed and self._at.groups.topology.ranks == 1 and self.logits_processors.holds_up(step):
             self._last_sampled[arrays.rows] = self._last_tokens(arrays.tokens, arrays.rows)
             return partial(ModelRunnerOutput, [NO_TOKEN] * len(step.rows))
         if captured:
@@ -82,11 +82,11 @@ class Verifier(ModelRunner):
         else:
             verdict = self._verify(arrays, chain.depth, [max(1, count) for count in counts])
         readout = ExtraOutputs()
-        if chain.shaped:
-            self._judge_again(verdict, arrays, step, chain.shaped, due, readout)
+        if chain.processed:
+            self._judge_again(verdict, arrays, step, chain.processed, due, readout)
         tokens = self._fetch(verdict.tokens[:, : len(step.rows)].flatten())
         return lambda: ModelRunnerOutput(
-            tokens(), {chain.shaped[n]: extra for n, extra in readout.extras().items()}
+            tokens(), {chain.processed[n]: extra for n, extra in readout.extras().items()}
         )
 
     @torch.inference_mode()
@@ -131,10 +131,12 @@ class Verifier(ModelRunner):
 
     def _verify_nothing(self, batch: int, depth: int) -> Callable[[], VerifyOutput]:
         sequences = self._padded(batch)
-        arrays = self._upload(ScheduledBatch(chain=Verification(depth)), sequences)
+        arrays = self._upload(ScheduledBatch(verification=Verification(depth)), sequences)
         return partial(self._verify, arrays, depth, [sequences] * self._at.groups.topology.dp_size)
 
-    def _prepare(self, step: ScheduledBatch, graph: GraphSize | None) -> tuple[InputArrays[Tensor], Attend]:
+    def _prepare(
+        self, step: ScheduledBatch, graph: GraphSize | None
+    ) -> tuple[InputArrays[Tensor], list[Attend]]:
         self._drafter.prepare(step)
         return super()._prepare(step, graph)
 
@@ -149,8 +151,8 @@ class Verifier(ModelRunner):
             self._variants.upload(step, sequences)
         if self._uploaded:
             self._uploaded.record()
-        if step.chain and step.chain.starts:
-            known = np.array([start[:2] for start in step.chain.starts], np.int32)
+        if step.verification and step.verification.starts:
+            known = np.array([start[:2] for start in step.verification.starts], np.int32)
             rows, positions = upload(known, self.device).unbind(1)
             self._next_position[rows] = positions
         self._drafter.prepare(step)
@@ -162,14 +164,18 @@ class Verifier(ModelRunner):
         starts, ceilings = self._next_position[rows], sequences.lengths[:, None]
         unbounded = starts[:, None] + torch.arange(width, dtype=torch.int32, device=self.device)
         inside, positions = unbounded < ceilings, unbounded.minimum(ceilings - 1)
-        slots = (
-            sequences.pages[sequences.page_starts[:-1, None] + positions // size] * size + positions % size
-        )
+        entries, offsets, outside = positions // size, positions % size, ~inside
+        slots = [
+            (each.pages[each.page_starts[:-1, None] + entries] * size + offsets).masked_fill_(
+                outside, self.pool.scratch_page * size
+            )
+            for each in arrays.groups
+        ]
         round = DraftInput(
             rows,
             self._last_tokens(arrays.tokens, arrays.rows),
             positions,
-            slots.masked_fill_(~inside, self.pool.scratch_page * size),
+            slots[0],
             sequences,
             sequences.query_starts[-1:],
             lambda each: DPGather(self._at.groups, [count * each for count in counts]),
@@ -179,12 +185,16 @@ class Verifier(ModelRunner):
         )
         drafts = self._drafter.propose(round)
         fed = torch.cat([round.last[:, None], drafts], 1)
-        attend, real = self._plan(VerifyMetadata(positions, sequences)), round.real * width
+        attend = [
+            plan(VerifyMetadata(positions, each))
+            for plan, each in zip(self._plan, arrays.groups, strict=True)
+        ]
+        real = round.real * width
         batch = ForwardBatch(
             positions.flatten(),
-            round.slots.flatten(),
+            [each.flatten() for each in slots],
             None,
-            self.pool.layers,
+            self.layer_caches,
             attend,
             real,
             round.dp_gather(width),

@@ -1,14 +1,13 @@
-"""The decode role: it owns each request, gets its prompt's KV, and reports its tokens."""
+"""The decode role: it owns each request, gets its prompt's KV, and streams its tokens to the router."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from msgspec.structs import replace
 
+from baton_runtime.kv_transfer.connector import KVConnector, KVLoad
 from baton_runtime.kv_transfer.peers import Peer
-from baton_runtime.kv_transfer.receiver import IncomingHandoff, KVReceiver
 from baton_runtime.protocol.images import find_misfit
 from baton_runtime.protocol.messages import (
     Abort,
@@ -22,191 +21,219 @@ from baton_runtime.protocol.messages import (
     RequestOutput,
     SamplingParams,
 )
-from baton_runtime.scheduler.request import Request, find_fault, find_unknown
-from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.scheduler.request import (
+    PrefillHint,
+    Request,
+    RequestStatus,
+    check_prompt,
+    check_token_ids,
+)
+from baton_runtime.scheduler.scheduler import Scheduler, StepOutputs
 
 log = logging.getLogger(__name__)
 
-# A step is bound by reading the weights up to about this many tokens, so fewer cost the other streams little.
-MIN_HANDOFF_TOKENS = 128
 DRAINING = Failure("draining", "the decode worker is shutting down")
 
 
 @dataclass(slots=True, eq=False)
 class DecodeJob:
+    """A request with what its router is to hear of it."""
+
     router: Peer
-    order: GenerateRequest
+    message: GenerateRequest
     request: Request
     arrived_at: float
     admitted_at: float = 0
-    settled_at: float = 0
-    handoff: IncomingHandoff | None = None
-    local_reason: LocalReason | None = None
-    started: bool = False
+    loaded_at: float = 0
+    load: KVLoad | None = None
+    local_reason: LocalReason | None = None  # why its prompt is computed here
+    started: bool = False  # its first output has been sent
 
 
 class DecodeRole:
+    """With `needs_prefill`, a request fails if its handoff does. Otherwise its prompt is computed here."""
+
     def __init__(
-        self, scheduler: Scheduler, imports: KVReceiver, needs_prefill: bool, clock: Callable[[], float]
+        self, scheduler: Scheduler, connector: KVConnector, needs_prefill: bool, clock: Callable[[], float]
     ) -> None:
         self.draining = False
-        self._scheduler, self._imports, self._clock = scheduler, imports, clock
+        self._scheduler, self._connector, self._clock = scheduler, connector, clock
         self._needs_prefill = needs_prefill
-        # A prompt of any length takes all lanes out of their CUDA graphs.
-        self._least_handoff = MIN_HANDOFF_TOKENS if len(scheduler.dp_ranks) == 1 else 1
         self._jobs: dict[tuple[Peer, int], DecodeJob] = {}
         self._by_request: dict[Request, DecodeJob] = {}
-        scheduler.on_admit = self._admitted
+        self._restarted = False
 
     @property
     def busy(self) -> bool:
         return bool(self._jobs)
 
-    def receive(self, router: Peer, message: Message) -> None:
+    @property
+    def kv_bytes(self) -> int:
+        return self._connector.bytes_loaded
+
+    def receive(self, peer: Peer, message: Message) -> None:
         if isinstance(message, GenerateRequest):
-            self._begin(router, message)
+            self._add(peer, message)
         elif isinstance(message, Probe):
-            order = GenerateRequest(message.id, [0, 0], SamplingParams(0), attempt=1, prefill=message.prefill)
-            self._begin(router, order, probe=True)
-        elif isinstance(message, Abort) and (job := self._jobs.get((router, message.id))):
+            stand_in = GenerateRequest(
+                message.id, [0, 0], SamplingParams(0), attempt=1, prefill=message.prefill
+            )
+            self._add(peer, stand_in, is_probe=True)
+        elif isinstance(message, Abort) and (job := self._jobs.get((peer, message.id))):
             self._drop(job)
 
-    def lost(self, router: Peer, reason: str) -> None:
-        for job in [job for job in self._jobs.values() if job.router is router]:
+    def lost(self, peer: Peer, reason: str) -> None:
+        for job in [job for job in self._jobs.values() if job.router is peer]:
             self._drop(job)
 
     def tick(self) -> None:
-        self._imports.tick()
+        self._connector.tick()
 
-    def hand_over(self) -> None:
+    def abort_all(self) -> None:
         for job in list(self._jobs.values()):
             self._drop(job, DRAINING)
 
-    def progress(self, changed: list[Request]) -> None:
+    def begin(self, admitted: list[Request]) -> None:
+        for request in admitted:
+            job = self._by_request[request]
+            if job.load and job.load.failure:  # it is back after a failed load, whose figures stand
+                continue
+            job.admitted_at, job.load, job.local_reason = self._clock(), None, None
+            if request.status is RequestStatus.LOADING:
+                job.load = self._connector.start_load(request)
+            elif request.num_cached_tokens < len(request.tokens) - 1:
+                job.local_reason = self._connector.why_not(request)
+
+    def poll(self) -> bool:
+        changed, self._restarted = self._restarted, False
+        for load in self._connector.poll():
+            self._scheduler.record_load(load.request, load.num_loaded_tokens)
+            if load.done:
+                if job := self._by_request.get(load.request):
+                    self._loaded(job, load.failure)
+                self._scheduler.finish_load(load.request)
+                changed = True
+        return changed
+
+    def deliver(self, outputs: StepOutputs) -> None:
         """Send each router one message with the new tokens of each of its requests."""
-        news: dict[Peer, list[RequestOutput]] = {}
+        by_router: dict[Peer, list[RequestOutput]] = {}
         switching: list[DecodeJob] = []
-        for request in changed:
+        for request in outputs.requests:
             if not (job := self._by_request.get(request)):
                 continue
-            output = RequestOutput(job.order.id, request.tokens[-request.grown :], request.finish)
-            if extra := request.extra:
+            count = outputs.token_counts.get(request, 1)
+            output = RequestOutput(job.message.id, request.tokens[-count:], request.finish)
+            if extra := outputs.extras.get(request):
                 if extra.failure:
                     self._drop(job, extra.failure)
                     continue
-                output.scores, output.embedding = extra.scores[: request.grown] or None, extra.embedding
-                request.extra = None
+                output.scores, output.embedding = extra.logprobs[:count] or None, extra.embedding
             if not job.started:
-                self._start(job, output)
-            news.setdefault(job.router, []).append(output)
+                self._complete_first(job, output)
+            by_router.setdefault(job.router, []).append(output)
             if request.finish:
-                if self._is_at_switch(job):
+                if self._is_at_rope_switch(job):
                     output.finish = None
                     switching.append(job)
                 self._drop(job)
-        for router, outputs in news.items():
-            router.send(OutputBatch(outputs))
-        for job in switching:  # like a resume, since none of its KV suits the long factors
-            so_far = job.request.tokens[job.request.prompt_length :]
-            self._begin(job.router, replace(job.order, output=so_far, attempt=job.order.attempt + 1))
+        for router, items in by_router.items():
+            router.send(OutputBatch(items))
+        for job in switching:  # like a retry, since none of its KV suits the long factors
+            so_far = job.request.tokens[job.request.num_prompt_tokens :]
+            self._add(job.router, replace(job.message, output=so_far, attempt=job.message.attempt + 1))
+            self._restarted = True
 
-    def _is_at_switch(self, job: DecodeJob) -> bool:
-        """Whether it ended only because its sequence has outgrown LongRoPE's short factors."""
-        request, limits = job.request, self._scheduler.limits
-        wanted = min(request.prompt_length + job.order.params.max_tokens, limits.context_length)
-        return request.finish == "length" and 0 < limits.rope_switch < len(request.tokens) < wanted
-
-    def _begin(self, router: Peer, order: GenerateRequest, probe: bool = False) -> None:
-        if (router, order.id) in self._jobs:
+    def _add(self, router: Peer, message: GenerateRequest, is_probe: bool = False) -> None:
+        if (router, message.id) in self._jobs:
             return
         limits = self._scheduler.limits
         request = Request.to_generate(
-            order.prompt, order.output, order.params, limits.context_length, limits.rope_switch
+            message.prompt,
+            message.output,
+            message.params,
+            limits.context_length,
+            limits.rope_switch,
+            message.images,
+            is_probe,
+            PrefillHint(message.prefill, message.prefill_swamped),
         )
-        request.counted, request.images = not probe, order.images
-        if fault := self._fault(order.params, request):
+        if fault := self._check(message.params, request):
             failure = Failure("invalid", fault)
         elif self.draining:
             failure = DRAINING
-        elif not order.attempt and self._scheduler.is_full:
+        elif not message.attempt and self._scheduler.is_full:
             failure = Failure("overloaded", f"{len(self._scheduler.waiting)} requests are already waiting")
         else:
-            job = DecodeJob(router, order, request, self._clock())
-            self._jobs[router, order.id] = self._by_request[request] = job
+            job = DecodeJob(router, message, request, self._clock())
+            self._jobs[router, message.id] = self._by_request[request] = job
             self._scheduler.add(request)
             return
-        router.send(OutputBatch([RequestOutput(order.id, [], failure=failure)]))
+        router.send(OutputBatch([RequestOutput(message.id, [], failure=failure)]))
 
-    def _fault(self, params: SamplingParams, request: Request) -> str | None:
+    def _check(self, params: SamplingParams, request: Request) -> str | None:
+        """Why no worker of this kind can serve a request, or None."""
         limits = self._scheduler.limits
         if not limits.generates and (params.max_tokens or params.prompt_logprobs is not None):
             return "this model has no language-model head, so it serves only /v1/embeddings"
         if params.adapter > len(limits.adapters):
             return f"it has no adapter number {params.adapter}"
         named = (*params.stop_token_ids, *(token for token, _ in params.logit_bias))
-        fault = find_fault(request.tokens, request.limit, limits.vocab_size)
-        fault = fault or find_misfit(request.images, limits.images, request.prompt_length - 1)
-        return fault or find_unknown(named, limits.vocab_size)
+        fault = check_prompt(request.tokens, request.limit, limits.vocab_size)
+        fault = fault or find_misfit(request.images, limits.images, request.num_prompt_tokens - 1)
+        return fault or check_token_ids(named, limits.vocab_size)
 
-    def _admitted(self, request: Request) -> None:
-        job = self._by_request[request]
-        job.admitted_at, job.handoff, job.local_reason = self._clock(), None, None
-        missing, address = len(request.tokens) - 1 - request.num_computed_tokens, job.order.prefill
-        if not missing:
+    def _loaded(self, job: DecodeJob, failure: Failure | None) -> None:
+        request, job.loaded_at = job.request, self._clock()
+        if request.is_probe:
+            self._drop(job, failure)
+            if not failure:
+                job.router.send(OutputBatch([RequestOutput(job.message.id, [], "stop")]))
             return
-        forced = self._needs_prefill or not request.counted
-        if forced and not address:
-            self._drop(job, Failure("handoff", "no prefill worker is ready, and disaggregate is `always`"))
-        elif not address:
-            job.local_reason = "no_prefill"
-        elif not forced and missing < self._least_handoff and not request.needs_encoder:
-            job.local_reason = "cheaper"
-        elif not forced and job.order.prefill_swamped:
-            job.local_reason = "swamped"
-        else:
-            job.handoff = self._imports.start(request, address, partial(self._settled, job))
-
-    def _settled(self, job: DecodeJob, handoff: IncomingHandoff) -> None:
-        job.settled_at = self._clock()
-        if not job.request.counted:
-            self._drop(job, handoff.failure)
-            if not handoff.failure:
-                job.router.send(OutputBatch([RequestOutput(job.order.id, [], "stop")]))
+        if not failure:
             return
-        if not (failure := handoff.failure):
-            return
-        if failure.code != "overloaded":
+        if failure.code != "overloaded" and request.prefill.address:
             log.warning("%s", failure.message)
         # A prompt that prefill rejects gets its error. Under `auto`, a stream under way goes on here.
-        rejected = failure.code == "invalid" and len(job.request.tokens) == job.request.prompt_length
+        rejected = failure.code == "invalid" and len(request.tokens) == request.num_prompt_tokens
         if self._needs_prefill or rejected or failure.code == "non_finite":
             self._drop(job, failure)
         else:
+            request.prefill = request.prefill._replace(avoid=True)
             job.local_reason = "swamped" if failure.code == "overloaded" else "handoff_failed"
 
-    def _start(self, job: DecodeJob, output: RequestOutput) -> None:
-        """Complete an attempt's first output."""
-        job.started = True
-        if not job.order.params.max_tokens:
+    def _complete_first(self, job: DecodeJob, output: RequestOutput) -> None:
+        """Add what only an attempt's first output has."""
+        request, job.started = job.request, True
+        if not job.message.params.max_tokens:
             output.tokens, output.scores = [], None
-        if scoring := job.request.scoring:
-            output.prompt_scores, job.request.scoring = scoring.scores, None
-        cached, queue, transfer = job.request.cached, job.admitted_at - job.arrived_at, 0.0
-        if job.handoff:
-            transfer = max(0.0, job.settled_at - job.admitted_at)
-            if chunk := job.handoff.last_chunk:
-                cached = max(cached, min(chunk.cached_tokens, job.handoff.received))
-                queue += chunk.queue_seconds
-                transfer = max(0.0, transfer - chunk.queue_seconds - chunk.prefill_seconds)
+        if request.prompt_logprobs:
+            output.prompt_scores, request.prompt_logprobs = request.prompt_logprobs.logprobs, None
+        cached, queue, transfer, kv_bytes = (
+            request.num_cached_tokens,
+            job.admitted_at - job.arrived_at,
+            0.0,
+            0,
+        )
+        if load := job.load:
+            cached = max(cached, min(load.cached_tokens, load.num_loaded_tokens))
+            queue += load.queue_seconds
+            transfer = max(0.0, job.loaded_at - job.admitted_at - load.queue_seconds - load.prefill_seconds)
+            kv_bytes = load.bytes
         prefill = max(0.0, self._clock() - job.arrived_at - queue - transfer)
-        kv_bytes = job.handoff.bytes if job.handoff else 0
-        cached = min(cached, job.request.prompt_length)
+        cached = min(cached, request.num_prompt_tokens)
         output.start = FirstTokenStats(cached, queue, prefill, transfer, kv_bytes, job.local_reason)
 
+    def _is_at_rope_switch(self, job: DecodeJob) -> bool:
+        """Whether it ended only because its sequence has outgrown LongRoPE's short factors."""
+        request, limits = job.request, self._scheduler.limits
+        wanted = min(request.num_prompt_tokens + job.message.params.max_tokens, limits.context_length)
+        return request.finish == "length" and 0 < limits.rope_switch < len(request.tokens) < wanted
+
     def _drop(self, job: DecodeJob, failure: Failure | None = None) -> None:
-        del self._jobs[job.router, job.order.id], self._by_request[job.request]
+        del self._jobs[job.router, job.message.id], self._by_request[job.request]
         self._scheduler.end(job.request)
-        if job.handoff:
-            self._imports.cancel(job.handoff)
+        if job.load:
+            self._connector.cancel(job.load)
         if failure:
-            job.router.send(OutputBatch([RequestOutput(job.order.id, [], failure=failure)]))
+            job.router.send(OutputBatch([RequestOutput(job.message.id, [], failure=failure)]))

@@ -1,4 +1,4 @@
-"""Running a step on every rank, and collecting what comes of it."""
+"""The executor: it runs a step on every rank of a replica, and collects the outputs."""
 
 import asyncio
 import time
@@ -31,13 +31,13 @@ class ExecuteStep(Struct):
 class InFlightStep:
     """A step that some rank has yet to finish."""
 
-    steps: list[ScheduledBatch]
+    batches: list[ScheduledBatch]
     done: Callable[["InFlightStep"], None]
     submitted: float
     began: float  # or when the step before it ended, if that was later: so no time counts twice
     missing: set[int]  # ranks
     ended: float = 0
-    results: dict[int, ModelRunnerOutput] = field(default_factory=dict)  # by rank
+    outputs: dict[int, ModelRunnerOutput] = field(default_factory=dict)  # by rank
 
 
 class Executor:
@@ -56,72 +56,72 @@ class Executor:
         self._loop = asyncio.get_running_loop()
         members = [topology.ranks_of(dp_rank) for dp_rank in range(topology.dp_size)]
         self._followers = [[rank for rank in ranks if rank] for ranks in members]
-        self._reporters = [ranks[-topology.attn_tp_size] for ranks in members]
-        self._flights: deque[InFlightStep] = deque()
+        self._output_ranks = [ranks[-topology.attn_tp_size] for ranks in members]
+        self._in_flight: deque[InFlightStep] = deque()
 
     @property
     def step_seconds(self) -> float:
         """How long the oldest step in flight has been running."""
-        return time.monotonic() - self._flights[0].began if self._flights else 0
+        return time.monotonic() - self._in_flight[0].began if self._in_flight else 0
 
     @property
     def late_ranks(self) -> list[int]:
-        return sorted(self._flights[0].missing) if self._flights else []
+        return sorted(self._in_flight[0].missing) if self._in_flight else []
 
-    def submit(self, steps: list[ScheduledBatch], done: Callable[[InFlightStep], None]) -> None:
+    def submit(self, batches: list[ScheduledBatch], done: Callable[[InFlightStep], None]) -> None:
         """Steps end in the order of submitting."""
-        now, dp_metadata = time.monotonic(), DPMetadata.of(steps) if len(steps) > 1 else None
-        self._flights.append(flight := InFlightStep(steps, done, now, now, set(range(self.topology.ranks))))
-        for step, ranks in zip(steps, self._followers, strict=True):
+        now, dp_metadata = time.monotonic(), DPMetadata.of(batches) if len(batches) > 1 else None
+        self._in_flight.append(step := InFlightStep(batches, done, now, now, set(range(self.topology.ranks))))
+        for batch, ranks in zip(batches, self._followers, strict=True):
             if ranks:
                 self.rpc.call_each(
-                    ranks, ExecuteStep(step, dp_metadata), ModelRunnerOutput, partial(self._finished, flight)
+                    ranks, ExecuteStep(batch, dp_metadata), ModelRunnerOutput, partial(self._finished, step)
                 )
-        self._launch(ExecuteStep(steps[0], dp_metadata), partial(self._finished_here, flight))
+        self._launch(ExecuteStep(batches[0], dp_metadata), partial(self._finished_here, step))
 
-    def results(self, flight: InFlightStep) -> list[ModelRunnerOutput]:
-        return [flight.results[rank] for rank in self._reporters]
+    def outputs(self, step: InFlightStep) -> list[ModelRunnerOutput]:
+        return [step.outputs[rank] for rank in self._output_ranks]
 
     async def is_finite(self, limits: EngineLimits) -> bool:
         """Whether a short prompt gives finite KV and logits. Every row must be on the scratch page."""
         count = min(TRIAL_TOKENS, limits.context_length, limits.chunk_tokens)
         tokens = [(limits.vocab_size // 4 + n) % limits.vocab_size for n in range(count)]
-        step = ScheduledBatch(
-            [0], [count], [count], tokens, scored=[(0, 0, tokens)] if limits.generates else []
+        batch = ScheduledBatch(
+            [0], [count], [count], tokens, prompt_logprobs=[(0, 0, tokens)] if limits.generates else []
         )
-        flown: asyncio.Future[InFlightStep] = self._loop.create_future()
-        self.submit([step, *(ScheduledBatch() for _ in self._followers[1:])], flown.set_result)
-        return not any(extra.failure for extra in self.results(await flown)[0].extras.values())
+        finished: asyncio.Future[InFlightStep] = self._loop.create_future()
+        self.submit([batch, *(ScheduledBatch() for _ in self._followers[1:])], finished.set_result)
+        return not any(extra.failure for extra in self.outputs(await finished)[0].extras.values())
 
     async def time_solo_step(self) -> float:
         """What an idle replica takes for a token. Call it first, while every row is on the scratch page."""
-        steps = [
+        batches = [
             ScheduledBatch([0], [1], [1], [0], decodes=1),
             *(ScheduledBatch() for _ in self._followers[1:]),
         ]
-        flights: asyncio.Queue[InFlightStep] = asyncio.Queue()
+        finished: asyncio.Queue[InFlightStep] = asyncio.Queue()
         # As in serving, the next step is prepared while this one runs, except where it needs the token.
         ahead, ends = int(self.topology.pp_size == 1), []
         for trial in range(SOLO_TRIALS + 1 + ahead):
-            self.submit(steps, flights.put_nowait)
+            self.submit(batches, finished.put_nowait)
             if trial >= ahead:
-                ends.append((await flights.get()).ended)
+                ends.append((await finished.get()).ended)
         if ahead:
-            await flights.get()
+            await finished.get()
         # Not the shortest, which is too short if the end before it was seen late.
         return sorted(later - earlier for earlier, later in pairwise(ends))[1]
 
-    def _finished_here(self, flight: InFlightStep, result: ModelRunnerOutput) -> None:
-        self._loop.call_soon_threadsafe(self._finished, flight, 0, result, time.monotonic())
+    def _finished_here(self, step: InFlightStep, output: ModelRunnerOutput) -> None:
+        self._loop.call_soon_threadsafe(self._finished, step, 0, output, time.monotonic())
 
     def _finished(
-        self, flight: InFlightStep, rank: int, result: ModelRunnerOutput, at: float | None = None
+        self, step: InFlightStep, rank: int, output: ModelRunnerOutput, at: float | None = None
     ) -> None:
-        flight.missing.remove(rank)
-        flight.results[rank] = result
-        flight.ended = max(flight.ended, flight.began, at or time.monotonic())
-        if not flight.missing:
-            self._flights.popleft()
-            if self._flights:
-                self._flights[0].began = max(self._flights[0].began, flight.ended)
-            flight.done(flight)
+        step.missing.remove(rank)
+        step.outputs[rank] = output
+        step.ended = max(step.ended, step.began, at or time.monotonic())
+        if not step.missing:
+            self._in_flight.popleft()
+            if self._in_flight:
+                self._in_flight[0].began = max(self._in_flight[0].began, step.ended)
+            step.done(step)

@@ -67,7 +67,9 @@ class Leader(RankProcess):
 
         await self.leave.wait()
         timeout = (
-            min(flags.drain_timeout, WORN_OUT_DRAIN_SECONDS) if service.worn_out else flags.drain_timeout
+            min(flags.drain_timeout, WORN_OUT_DRAIN_SECONDS)
+            if service.quarantine_full
+            else flags.drain_timeout
         )
         log.info("draining for up to %g s", timeout)
         await service.drain(timeout)
@@ -75,7 +77,7 @@ class Leader(RankProcess):
         deadline = time.monotonic() + STOP_SECONDS
         while self._followers.ranks and replica.late_ranks and time.monotonic() < deadline:
             await asyncio.sleep(0.01)  # or the first rank to exit would fail the others' collectives
-        return 1 if service.worn_out or service.hung else 0
+        return 1 if service.quarantine_full or service.hung else 0
 
     async def part(self, ending: Ending) -> None:
         if isinstance(ending, ConfigurationError):

@@ -1,4 +1,4 @@
-"""How a replica's leader asks a rank for something, and is called back."""
+"""RPC between a replica's leader and its ranks."""
 
 import asyncio
 import threading
@@ -20,14 +20,13 @@ _decoder = cache(msgspec.msgpack.Decoder)
 
 
 class Rpc:
-    """Each rank has one. An errand is any struct, and a rank gets its errands in the order of asking.
+    """Each rank has one. A request is any struct, and a rank gets its requests in the order of the calls.
 
     None can fail, because the loss of a rank ends the replica.
     """
 
     def __init__(self) -> None:
         self.links: dict[int, Connection] = {}  # by rank; a follower has only the leader's
-        self.after_reply: Callable[[], None] = lambda: None
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._handlers: dict[str, tuple[type, Callable[[Any, Done], None]]] = {}
         self._open: dict[int, tuple[Any, Done]] = {}
@@ -38,24 +37,24 @@ class Rpc:
         assert kind.__name__ not in self._handlers
         self._handlers[kind.__name__] = kind, handler
 
-    def call(self, rank: int, call: msgspec.Struct, returns: Any, done: Done) -> None:
+    def call(self, rank: int, request: msgspec.Struct, returns: Any, done: Done) -> None:
         """`done` gets a value of the type `returns`: later, and on the event loop."""
-        self.call_each([rank], call, returns, lambda _, value: done(value))
+        self.call_each([rank], request, returns, lambda _, value: done(value))
 
     def call_each(
-        self, ranks: Sequence[int], call: msgspec.Struct, returns: Any, done: Callable[[int, Any], None]
+        self, ranks: Sequence[int], request: msgspec.Struct, returns: Any, done: Callable[[int, Any], None]
     ) -> None:
         """`done` gets each rank with its value, as they come."""
-        kind, body = type(call).__name__, msgspec.Raw(_encode(call) if any(ranks) else b"")
+        kind, body = type(request).__name__, msgspec.Raw(_encode(request) if any(ranks) else b"")
         for rank in ranks:
             if rank:
                 self._open[number := next(self._ids)] = returns, partial(done, rank)
                 self.links[rank].send(RpcCall(number, kind, body))
             else:
-                self._handle(kind, call, partial(self._finish, partial(done, rank)))
+                self._handle(kind, request, partial(done, rank))
 
     def call_all(
-        self, ranks: Sequence[int], call: msgspec.Struct, returns: Any, done: Callable[[list[Any]], None]
+        self, ranks: Sequence[int], request: msgspec.Struct, returns: Any, done: Callable[[list[Any]], None]
     ) -> None:
         """`done` gets the values in the order of `ranks`, which must not be empty."""
         values: dict[int, Any] = {}
@@ -65,26 +64,26 @@ class Rpc:
             if len(values) == len(ranks):
                 done([values[rank] for rank in ranks])
 
-        self.call_each(ranks, call, returns, collect)
+        self.call_each(ranks, request, returns, collect)
 
-    async def gather(self, ranks: Sequence[int], call: msgspec.Struct, returns: Any) -> list[Any]:
+    async def gather(self, ranks: Sequence[int], request: msgspec.Struct, returns: Any) -> list[Any]:
         values: asyncio.Queue[list[Any]] = asyncio.Queue()
-        self.call_all(ranks, call, returns, values.put_nowait)
+        self.call_all(ranks, request, returns, values.put_nowait)
         return await values.get()
 
-    def receive(self, link: Connection, message: Message) -> None:
+    def receive(self, connection: Connection, message: Message) -> None:
         if isinstance(message, RpcReply):
             returns, done = self._open.pop(message.id)
-            self._finish(done, _decoder(returns).decode(message.body))
+            done(_decoder(returns).decode(message.body))
         elif isinstance(message, RpcCall):
-            call = _decoder(self._handlers[message.kind][0]).decode(message.body)
+            request = _decoder(self._handlers[message.kind][0]).decode(message.body)
             self._handle(
                 message.kind,
-                call,
-                lambda value: link.send(RpcReply(message.id, msgspec.Raw(_encode(value)))),
+                request,
+                lambda value: connection.send(RpcReply(message.id, msgspec.Raw(_encode(value)))),
             )
 
-    def _handle(self, kind: str, call: msgspec.Struct, done: Done) -> None:
+    def _handle(self, kind: str, request: msgspec.Struct, done: Done) -> None:
         def reply(value: Any) -> None:
             if returned and threading.get_ident() == self._thread:
                 done(value)
@@ -92,9 +91,5 @@ class Rpc:
                 self._loop.call_soon_threadsafe(done, value)
 
         returned = False
-        self._handlers[kind][1](call, reply)
+        self._handlers[kind][1](request, reply)
         returned = True
-
-    def _finish(self, done: Done, value: Any) -> None:
-        done(value)
-        self.after_reply()

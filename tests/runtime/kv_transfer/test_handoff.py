@@ -21,9 +21,18 @@ from baton_runtime.protocol.messages import (
     SamplingParams,
 )
 from baton_runtime.scheduler.limits import EngineLimits
-from tests.support.fakes.device import VOCAB, random_limits, random_orders, scores_of, undisturbed
+from tests.support.fakes.device import (
+    FULL,
+    VOCAB,
+    WINDOWED,
+    random_limits,
+    random_orders,
+    scores_of,
+    undisturbed,
+)
 from tests.support.fakes.staging import LAYOUTS, ONE_RANK
 from tests.support.fakes.world import DecodeWorker, PrefillWorker, Weather, World
+from tests.support.kv.prefixes import cached_pages
 
 CONTEXT, STORM_SECONDS = 220, 25
 ADDRESSES = ["10.0.0.1:8000", "10.0.0.2:8000"]
@@ -38,9 +47,10 @@ WEATHERS = {
 class Cluster:
     """Two workers of each role, and a router that resumes a request until it is answered or aborted."""
 
-    def __init__(self, seed, disaggregate):
-        self.rng = random.Random(seed)
+    def __init__(self, name, seed, disaggregate):
+        self.rng = random.Random(f"{name} {seed}")
         self.world, self._disaggregate = World(self.rng), disaggregate
+        self._kinds = self.rng.choice(WINDOWED) if seed % 2 else FULL
         self.decodes = [self._new_decode() for _ in range(2)]
         for address in ADDRESSES:
             self._new_prefill(address)
@@ -59,11 +69,11 @@ class Cluster:
 
     def _new_decode(self):
         options = {"disaggregate": self._disaggregate, "disaggregation_waiting_timeout": 12}
-        limits, slot_tokens = random_limits(self.rng, CONTEXT), self.rng.choice([9, 64])
+        limits, slot_tokens = random_limits(self.rng, CONTEXT, self._kinds), self.rng.choice([9, 64])
         return DecodeWorker(self.world, limits, slot_tokens, *self._new_shape(), **options)
 
     def _new_prefill(self, address):
-        limits, slot_tokens = random_limits(self.rng, CONTEXT), self.rng.choice([16, 50])
+        limits, slot_tokens = random_limits(self.rng, CONTEXT, self._kinds), self.rng.choice([16, 50])
         PrefillWorker(self.world, limits, slot_tokens, address, *self._new_shape())
 
     def _attempt(self, prompt, params, output):
@@ -120,7 +130,7 @@ class Cluster:
 
     def hand_over(self):
         worker = self.rng.choice(self.workers)
-        worker.after(0, worker.role.hand_over)
+        worker.after(0, worker.role.abort_all)
 
     def finish(self):
         self.world.run(600, until=lambda: not self.unanswered)
@@ -136,7 +146,7 @@ def test_no_mishap_gives_wrong_text_or_keeps_a_page_or_a_slot(weather, disaggreg
     seen = Counter()
     for seed in range(25):
         print("seed", seed)
-        cluster = Cluster(f"{weather} {seed}", disaggregate)
+        cluster = Cluster(weather, seed, disaggregate)
         world, rng = cluster.world, cluster.rng
         world.weather = WEATHERS[weather]
         blows = [cluster.crash_decode, cluster.crash_prefill, cluster.freeze, cluster.cut, cluster.hand_over]
@@ -152,7 +162,7 @@ def test_no_mishap_gives_wrong_text_or_keeps_a_page_or_a_slot(weather, disaggreg
 
 def test_in_fair_weather_no_handoff_fails_or_waits_for_a_timeout():
     for seed in range(25):
-        cluster = Cluster(seed, "always")
+        cluster = Cluster("fair", seed, "always")
         cluster.finish()
         assert +cluster.world.seen and set(+cluster.world.seen) <= {"handed off", "not handed off"}, seed
 
@@ -186,7 +196,7 @@ def test_a_probe_moves_kv_every_time_and_leaves_no_trace():
     assert f"{ADDRESSES[0]} failed while transferring: the read failed" in fails.failure.message
     assert (decode.transfers.bytes_received, prefill.transfers.bytes_sent) == (0, 0)
     for worker in (decode, prefill):
-        assert (worker.scheduler.prefill_tokens, worker.scheduler.dp_ranks[0].pages.match([0, 0], 2)) == (
+        assert (worker.scheduler.prefill_tokens, cached_pages(worker.scheduler.dp_ranks[0], [0, 0])) == (
             0,
             [],
         )
@@ -225,7 +235,7 @@ def test_an_order_for_kv_that_the_ranks_do_not_hold_is_refused(parts):
 
 
 @pytest.mark.parametrize(("dp_size", "computed"), [(1, 12), (2, 1)])
-def test_only_a_worker_without_lanes_computes_a_short_prompt_itself(dp_size, computed):
+def test_only_a_worker_of_one_dp_rank_computes_a_short_prompt_itself(dp_size, computed):
     world, limits, inbox = World(random.Random(0)), EngineLimits(VOCAB, CONTEXT, 20, 16, 4, 4, 32), Inbox()
     decode = DecodeWorker(world, limits, 16, dp_size=dp_size)
     PrefillWorker(world, limits, 8, ADDRESSES[0])
@@ -250,7 +260,7 @@ def test_a_corrupt_chunk_fails_the_handoff_and_only_what_came_before_it_is_cache
     if disaggregate == "always":
         assert output.failure.code == "handoff"
         assert "in positions 32 to 48, the KV differs" in output.failure.message
-        assert len(decode.scheduler.dp_ranks[0].pages.match(order.prompt, 200)) == 2
+        assert len(cached_pages(decode.scheduler.dp_ranks[0], order.prompt)) == 2
     else:
         assert output.tokens == undisturbed(order.prompt, order.params, CONTEXT)
         assert (output.start.local_reason, decode.scheduler.prefill_tokens) == ("handoff_failed", 200 - 32)

@@ -12,7 +12,16 @@ from baton_runtime.kv_transfer.transports.interface import TransferError
 from baton_runtime.kv_transfer.transports.local import LocalTransport
 from baton_runtime.protocol.messages import KVChunk, KVRegion
 from tests.support.kv.layouts import random_layouts
-from tests.support.kv.staging import CPU, FP8, PAGES, SLOT_BYTES, Replica, assert_damage_is_caught
+from tests.support.kv.staging import (
+    CPU,
+    FP8,
+    PAGES,
+    SLOT_BYTES,
+    Replica,
+    assert_damage_is_caught,
+    holding,
+    whole_plan,
+)
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -21,23 +30,23 @@ def test_every_rank_gets_its_own_layers_and_heads_and_no_other_position_changes(
     source, destination = random_layouts(rng)
     prefill = Replica(source, rng.choice([3, 4]), True, dp_size=2)
     decode = Replica(destination, rng.choice([3, 8]), False, dp_size=2)
-    (their_lane, dp_rank), (sent, received) = (
+    (their_dp_rank, dp_rank), (sent, received) = (
         rng.choices([0, 1], k=2),
         (rng.sample(range(PAGES), 8) for _ in "sr"),
     )
-    for memory, right in prefill.cells(their_lane, sent):
+    for memory, right in prefill.cells(their_dp_rank, sent):
         memory[sent] = right
     for memory, _ in decode.cells(dp_rank, received):
         memory.zero_()
     span = range(start := rng.randrange(8), rng.randrange(start + 1, 25))
-    chunk = KVChunk(0, 0, span.start, span.stop, their_lane, rng.randrange(8), 0, 0, 0)
+    chunk = KVChunk(0, 0, span.start, span.stop, their_dp_rank, rng.randrange(8), 0, 0, 0)
 
-    feed, error = decode.wait(decode.open, prefill.ranks)
-    plan = [feed.next_plan() for _ in range(1 + seed % 3)][-1]
-    assert not error and feed.contains(chunk)
-    _, chunk.checksums = prefill.wait(prefill.pack, their_lane, chunk.slot, plan.packs, sent, span)
-    assert decode.wait(decode.read, feed, plan, chunk, dp_rank, 5) == (None, None)
-    assert decode.wait(decode.unpack, plan, chunk, dp_rank, 5, received) == (None, None)
+    remote, error = decode.wait(decode.open, prefill.ranks)
+    plan = [whole_plan(remote) for _ in range(1 + seed % 3)][-1]
+    assert not error and remote.contains(chunk)
+    _, chunk.checksums = prefill.wait(prefill.pack, plan.packs, chunk, holding(sent))
+    assert decode.wait(decode.read, remote, plan, chunk, dp_rank, 5) == (None, None)
+    assert decode.wait(decode.unpack, plan, chunk, dp_rank, 5, holding(received)) == (None, None)
 
     for memory, right in decode.cells(dp_rank, received):
         expected = torch.zeros_like(memory)
@@ -71,24 +80,24 @@ def test_late_bytes_miss_the_slot_and_too_many_failures_of_one_rank_ask_for_a_re
             return read
 
     prefill, decode = Replica(layout, 2, True), Replica(layout, 2, False, Flaky)
-    feed, _ = decode.wait(decode.open, prefill.ranks)
-    plan, chunk = feed.next_plan(), KVChunk(0, 0, 0, 2, 0, 0, 0, 0, 0)
+    remote, _ = decode.wait(decode.open, prefill.ranks)
+    plan, chunk = whole_plan(remote), KVChunk(0, 0, 0, 2, 0, 0, 0, 0, 0)
     for pool in prefill.pools:
-        pool.layers["k"][0].fill_(7)
-    _, chunk.checksums = prefill.wait(prefill.pack, 0, 0, plan.packs, [0], range(2))
+        pool.layers[0, "k"][0].fill_(7)
+    _, chunk.checksums = prefill.wait(prefill.pack, plan.packs, chunk, holding([0]))
 
     def read(broken):
         Flaky.broken = broken
-        return decode.wait(decode.read, feed, plan, chunk, 0, 0)[1]
+        return decode.wait(decode.read, remote, plan, chunk, 0, 0)[1]
 
     assert [read(broken=True), read(broken=False)] == ["no answer", None]
     abandoned[0].fill_(9)
-    decode.wait(decode.unpack, plan, chunk, 0, 0, [0])
-    assert [pool.layers["k"][0][0].unique().tolist() for pool in decode.pools] == [[7], [7]]
+    decode.wait(decode.unpack, plan, chunk, 0, 0, holding([0]))
+    assert [pool.layers[0, "k"][0][0].unique().tolist() for pool in decode.pools] == [[7], [7]]
 
     for restarts in (0, 1, 1):
         read(broken=True)
-        assert decode.restarts == decode.worn_out == restarts
+        assert decode.restarts == decode.quarantine_full == restarts
 
 
 def test_shared_memory_is_freed_when_its_owner_and_its_reader_have_dropped_it():

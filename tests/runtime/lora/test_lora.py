@@ -17,13 +17,12 @@ from baton_runtime.protocol.block_hash import prefix_hashes
 from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.protocol.variants import marked
 from baton_runtime.scheduler.scheduler import Scheduler
-from baton_runtime.scheduler.speculation import scheduler_for
 from tests.support.kernels.compare import assert_adapts_like_torch
 from tests.support.models.adapters import EVERYWHERE, assert_logits_match_peft, with_adapter, write_adapter
 from tests.support.models.checkpoints import random_prompts
 from tests.support.models.families import uncached, write_family
 from tests.support.processes.ranks import Ranks
-from tests.support.runners.in_process import generate, load_engine, recorded_logits, serve
+from tests.support.runners.in_process import generate, load_engine, recorded_logits, scheduler_for, serve
 from tests.support.runners.shards import imitate_graphs
 
 OPTIONS = {"chunked_prefill_size": 27, "page_size": 8, "max_total_tokens": 1024}
@@ -86,7 +85,7 @@ def test_an_adapter_reuses_only_its_own_prefixes_and_leaves_its_row_clean(tiny_m
         assert scheduler.prefill_tokens - before == computed
         outputs.add(tuple(output))
     assert len(outputs) == 3
-    assert set(scheduler.kv_events.digests()) == {prefix_hashes(marked(prompt, n), 64)[0] for n in range(3)}
+    assert set(scheduler.kv_events.cached()) == {prefix_hashes(marked(prompt, n), 64)[0] for n in range(3)}
 
 
 def test_drafts_are_verified_with_each_requests_adapter(tiny_model, adapters):
@@ -95,7 +94,7 @@ def test_drafts_are_verified_with_each_requests_adapter(tiny_model, adapters):
     answers = serve(engine, [(PROMPTS[1], [], SamplingParams(10, adapter=n)) for n in range(3)], scheduler)
     for answer, adapter in zip(answers, [None, *adapters[:2]], strict=True):
         assert answer.tokens == uncached(with_adapter(tiny_model, adapter), PROMPTS[1], 10)
-    assert scheduler.draft_tokens
+    assert scheduler.speculation.draft_tokens
 
 
 def test_divided_models_give_the_logits_of_peft(tiny_model, adapters, tmp_path):

@@ -74,10 +74,10 @@ def test_a_handoff_takes_a_byte_for_each_value_between_workers_with_their_own_fi
     sender, receiver = (load_engine(model, page_size=size, **OPTIONS) for size in (4, 3))
     wide = load_engine(model, dtype="bfloat16", page_size=4, max_total_tokens=64)
     assert 2 * sender.pool.token_bytes == wide.pool.token_bytes
-    first = ScheduledBatch([0], [7], [7], prompt[:7], new_pages=[(0, 0, [0, 1])])
+    first = ScheduledBatch([0], [7], [7], prompt[:7], new_pages=[(0, 0, 0, [0, 1])])
     sender.launch(first)()
-    sender.pool.pack([0, 1], 0, 7, packed := torch.empty(7 * sender.pool.token_bytes, dtype=torch.uint8))
-    receiver.pool.unpack([5, 2, 3], 0, 7, packed)
+    sender.pool.pack([[0, 1]], 0, 7, packed := torch.empty(7 * sender.pool.token_bytes, dtype=torch.uint8))
+    receiver.pool.unpack([[5, 2, 3]], 0, 7, packed)
     for name, layers in sender.pool.layers.items():
         for sent, received in zip(layers, receiver.pool.layers[name], strict=True):
             assert sent.float().flatten(0, 1)[:7].equal(received.float()[[5, 2, 3]].flatten(0, 1)[:7])

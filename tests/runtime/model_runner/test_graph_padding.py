@@ -5,7 +5,12 @@ from unittest import mock
 import pytest
 import torch
 
-from baton_runtime.layers.attention.interface import AttentionShape, MLAShape, SplitAttention
+from baton_runtime.layers.attention.interface import (
+    AttentionShape,
+    GroupedAttention,
+    MLAShape,
+    SplitAttention,
+)
 from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
 from baton_runtime.layers.attention.triton_mla import TritonAbsorbed, TritonMLA
 from baton_runtime.layers.moe.layer import Experts
@@ -48,7 +53,7 @@ def test_padding_changes_no_token(tiny_model, page_size, chunk, running):
     options["max_total_tokens"] = 4096
     engine = load_engine(tiny_model, DEVICE, dtype="float32", attention_backend="torch", **options)
     given = AttentionShape(4, 2, 16, page_size, running, chunk), torch.float32, engine.device
-    engine.attention = SplitAttention(TritonExtend(*given), TritonDecode(*given))
+    engine.attention = GroupedAttention([SplitAttention(TritonExtend(*given), TritonDecode(*given))])
     steps, prompts = pad_steps(engine), random_prompts(1, 3, 17, 9)
     assert generate(engine, prompts, SamplingParams(4)) == [greedy(tiny_model, p, 4) for p in prompts]
     assert {size.extends for _, size in steps} == {False, True}

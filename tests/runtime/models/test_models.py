@@ -127,10 +127,10 @@ def test_an_embedding_checkpoint_gives_the_hidden_states_of_transformers(
     assert model.head is (model.table if tied else None)
     positions, pages = torch.arange(20), torch.arange(-(-20 // size))
     sequences = Sequences(*map(torch.tensor, ([0, 20], [0, len(pages)], [20], [0])), pages)
-    attend = engine.attention.plan(AttentionMetadata(sequences, sequences, 0, 1, 20, False))
+    attend = engine.attention.plan([AttentionMetadata(sequences, sequences, 0, 1, 20, False)])
     hidden = model(
         model.embed(torch.tensor(prompt)),
-        ForwardBatch(positions, positions, None, engine.pool.layers, attend),
+        ForwardBatch(positions, [positions], None, engine.layer_caches, attend),
     )
     torch.testing.assert_close(model.normed(hidden), decoder(torch.tensor([prompt]))[0][0], atol=1e-4, rtol=0)
 

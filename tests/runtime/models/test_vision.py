@@ -66,12 +66,12 @@ def test_the_prefix_cache_tells_images_apart_and_keeps_positions(vision_model, f
     assert first.tokens == other.tokens
     for chat, request in zip(asked, requests, strict=True):
         assert run(engine, [request], scheduler) == [reference_answer(model, chat, COUNT)[0]]
-    assert again.cached > first.images[-1].end - page_size
-    assert other.cached <= other.images[0].start
+    assert again.num_cached_tokens > first.images[-1].end - page_size
+    assert other.num_cached_tokens <= other.images[0].start
     assert engine.mm_encoder.encoded == len(first.images) + len(other.images)
-    block = scheduler.dp_ranks[0].pages.block_tokens
+    block = scheduler.dp_ranks[0].cache.block_tokens
     known_to_routers = prefix_hashes(keyed(first.tokens[:-1], first.images), block)
-    assert set(known_to_routers) <= set(scheduler.kv_events.digests())
+    assert set(known_to_routers) <= set(scheduler.kv_events.cached())
 
 
 def test_a_preempted_request_goes_on_at_its_positions(vision_model):

@@ -141,7 +141,7 @@ def test_shaped_requests_get_what_one_process_gives_them_though_masks_are_late(r
 def test_a_prefill_rank_holds_the_kv_that_its_regions_name(ranks, checkpoint, name, layout, places):
     model, (prompt,) = checkpoint(name), random_prompts(8)
     step, whole = (
-        ScheduledBatch([0], [8], [8], prompt, new_pages=[(0, 0, [0, 1])]),
+        ScheduledBatch([0], [8], [8], prompt, new_pages=[(0, 0, 0, [0, 1])]),
         load_engine(model, **OPTIONS),
     )
     whole.launch(step)()
@@ -170,7 +170,7 @@ def test_a_stage_runs_ahead_of_the_next(ranks, checkpoint):
     model, prompts = checkpoint("llama"), random_prompts(5, 6, 7)
     ranks.load(model, pp_size=3, **OPTIONS)
     steps = [
-        ScheduledBatch([row], [len(p)], [len(p)], p, new_pages=[(row, 0, [2 * row, 2 * row + 1])])
+        ScheduledBatch([row], [len(p)], [len(p)], p, new_pages=[(row, 0, 0, [2 * row, 2 * row + 1])])
         for row, p in enumerate(prompts)
     ]
     for stage in range(3):  # each ends all three steps before the next hears of any

@@ -126,7 +126,7 @@ def test_an_impossible_token_has_a_finite_logprob_and_nan_fails_the_request():
     logits, readout = torch.tensor([[0, -torch.inf], [0, torch.nan]]), ExtraOutputs()
     for index in range(2):
         readout.prompt(index, logits[index, None], [1], 2, lambda states: states)
-    (impossible,) = readout.extras()[0].prompt_scores
+    (impossible,) = readout.extras()[0].prompt_logprobs
     assert (impossible.logprob, list(impossible.top)) == (LOWEST, [(0, 0), (1, LOWEST)])
     assert [extra.failure for extra in readout.extras().values()] == [None, NON_FINITE]
 

@@ -12,7 +12,7 @@ from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import NO_TOKEN, ModelRunnerOutput
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
-from baton_runtime.scheduler.speculation import SpeculativeScheduler
+from baton_runtime.scheduler.speculation import SpeculationPlanner
 
 LIMITS = EngineLimits(9, 1 << 20, 4096, 1024, 256, 0, 1 << 16, drafts=4)
 STEPS = 600
@@ -28,10 +28,10 @@ class Device:
     model: bool = False  # the drafter is one, which takes `draft` in an ordinary step too unless it rests
 
     def time(self, step):
-        if not (chain := step.chain):
+        if not (chain := step.verification):
             return 1 + self.draft * (self.model and not step.skips_drafter)
-        catching_up = 2 + len(chain.catch_up.tokens) / 1000 if chain.catch_up else 0
-        return 1 + (self.draft + self.shaped_draft * bool(chain.shaped)) * chain.depth + catching_up
+        catching_up = 2 + len(chain.backfill.tokens) / 1000 if chain.backfill else 0
+        return 1 + (self.draft + self.shaped_draft * bool(chain.processed)) * chain.depth + catching_up
 
 
 def rates(device, sequences, chances, drafts=True, visit_every=0, visitor=2, **settings):
@@ -41,7 +41,9 @@ def rates(device, sequences, chances, drafts=True, visit_every=0, visitor=2, **s
     """
     rng, now, free_at, flying, found = random.Random(0), 0.0, 0.0, deque(), []
     limits = replace(LIMITS, drafter_can_skip=device.model)
-    scheduler = SpeculativeScheduler(limits, clock=lambda: now) if drafts else Scheduler(limits)
+    scheduler = Scheduler(
+        limits, speculation=SpeculationPlanner(limits, clock=lambda: now) if drafts else None
+    )
 
     def add(count):
         params = SamplingParams(count, **settings)
@@ -54,9 +56,9 @@ def rates(device, sequences, chances, drafts=True, visit_every=0, visitor=2, **s
         for number in range(STEPS):
             if visit_every and not number % visit_every:
                 add(visitor)
-            while steps := scheduler.schedule():
-                (step,) = steps
-                depth = step.chain.depth if step.chain else 0
+            while scheduled := scheduler.schedule():
+                (step,) = scheduled.batches
+                depth = step.verification.depth if step.verification else 0
                 free_at = max(free_at, now + device.launch) + device.time(step) * rng.uniform(0.95, 1.05)
                 held = [next(n for n in range(5) if n == depth or rng.random() >= chance) for _ in step.rows]
                 result = ModelRunnerOutput(

@@ -5,24 +5,35 @@ from collections import Counter, deque
 
 import pytest
 
-from baton_runtime.protocol.block_hash import prefix_hashes
+from baton_runtime.protocol.block_hash import prefix_hashes, salted
 from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.request import Request, RequestStatus
 from baton_runtime.scheduler.scheduler import Scheduler
-from tests.support.fakes.device import VOCAB, Device, random_limits, random_orders, scores_of, undisturbed
+from tests.support.fakes.device import (
+    FULL,
+    VOCAB,
+    WINDOWED,
+    Device,
+    random_limits,
+    random_orders,
+    scores_of,
+    undisturbed,
+)
 
 CONTEXT = 200
 
 
-def play(seed, seen, dp_size, pp_size):
+def play(seed, seen, dp_size, pp_size, windowed):
     rng = random.Random(seed)
-    scheduler = Scheduler(random_limits(rng, CONTEXT), dp_size, pp_size)
+    scheduler = Scheduler(
+        random_limits(rng, CONTEXT, rng.choice(WINDOWED) if windowed else FULL), dp_size, pp_size
+    )
     device, launched, finished = Device(scheduler), deque(), deque()
     orders, requests, aborted = list(random_orders(rng, 20, CONTEXT)), {}, set()
     abort_rate = rng.choice([0, 0.003, 0.02])
     for _ in range(50_000):
-        if not (orders or scheduler.active or scheduler.waiting):
+        if not (orders or scheduler.waiting or scheduler.num_active):
             break
         if orders and rng.random() < 0.1:
             prompt, params = orders.pop(0)
@@ -30,50 +41,53 @@ def play(seed, seen, dp_size, pp_size):
             resumed = expected[: rng.choice([0, 0, rng.randrange(len(expected) or 1)])]
             requests[request := Request.to_generate(prompt, resumed, params, CONTEXT)] = expected
             scheduler.add(request)
-        live = [*scheduler.active, *scheduler.waiting]
+        live = [*scheduler.active(), *scheduler.waiting]
         # A preempted request stays in that state for two steps at most, so chance alone would rarely find it.
-        preempted = [request for request in live if request.state is RequestStatus.PREEMPTED]
-        if live and rng.random() < abort_rate * (30 if preempted else 1):
+        preempted = [request for request in live if request.status is RequestStatus.PREEMPTED]
+        if live and rng.random() < (0.2 if preempted else abort_rate):
             aborted.add(victim := rng.choice(preempted or live))
-            seen[victim.state] += 1
+            seen[victim.status] += 1
             scheduler.end(victim)
-        while rng.random() < 0.8 and (steps := scheduler.schedule()):
+        while rng.random() < 0.8 and (scheduled := scheduler.schedule()) and (steps := scheduled.batches):
             launched.append(steps)
-            seen["busy lanes", sum(bool(step.rows) for step in steps)] += 1
+            seen["busy DP ranks", sum(bool(step.rows) for step in steps)] += 1
         if launched and rng.random() < 0.7:
             finished.append(device.run(launched.popleft()))
         if finished and rng.random() < 0.7:
             seen["in flight", scheduler.steps_in_flight] += 1
-            assert aborted.isdisjoint(scheduler.commit(finished.popleft()))
+            assert aborted.isdisjoint(scheduler.commit(finished.popleft()).requests)
             device.audit()
     device.assert_idle()
     for request, expected in requests.items():
-        output = request.tokens[request.prompt_length :]
+        output = request.tokens[request.num_prompt_tokens :]
         assert output == (expected[: len(output)] if request in aborted else expected)
         if request not in aborted:
             stopped = output and output[-1] in request.params.stop_token_ids
             assert request.finish == ("stop" if stopped else "length")
-            if request.scoring:
-                assert request.scoring.scores == scores_of(request.tokens[: request.prompt_length])
+            if request.prompt_logprobs:
+                assert request.prompt_logprobs.logprobs == scores_of(
+                    request.tokens[: request.num_prompt_tokens]
+                )
                 seen["scored"] += 1
-        seen["cache hits"] += request.cached > 0
+        seen["cache hits"] += request.num_cached_tokens > 0
     seen["preemptions"] += scheduler.preemptions
 
 
+@pytest.mark.parametrize("windowed", [False, True], ids=["full attention", "windows"])
 @pytest.mark.parametrize(("dp_size", "pp_size", "seeds"), [(1, 1, 80), (3, 1, 20), (1, 4, 20), (2, 2, 20)])
 def test_pages_have_one_owner_and_outputs_are_undisturbed_whatever_the_order_of_events(
-    dp_size, pp_size, seeds
+    dp_size, pp_size, seeds, windowed
 ):
     seen = Counter()
     for seed in range(seeds):
         print("seed", seed)
-        play(seed, seen, dp_size, pp_size)
+        play(seed, seen, dp_size, pp_size, windowed)
     wanted = (
         RequestStatus.WAITING,
         RequestStatus.RUNNING,
         RequestStatus.PREEMPTED,
         ("in flight", max(2, pp_size)),
-        *(("busy lanes", count + 1) for count in range(dp_size)),
+        *(("busy DP ranks", count + 1) for count in range(dp_size)),
         "cache hits",
         "preemptions",
         "scored",
@@ -106,7 +120,7 @@ def test_an_ended_requests_place_is_free_while_a_step_still_pins_it():
     scheduler = Scheduler(EngineLimits(VOCAB, CONTEXT, 100, 16, 2, 1, 512))
     accepted_of_a_burst(scheduler)
     scheduler.schedule()
-    scheduler.end(next(iter(scheduler.active)))
+    scheduler.end(next(scheduler.active()))
     assert accepted_of_a_burst(scheduler) == 1
 
 
@@ -116,7 +130,10 @@ def test_a_prefix_is_shared_only_under_the_same_salt_to_its_last_bit():
     for salt in salts * 2:
         requests.append(Request.to_generate([1] * 70, [], SamplingParams(1, cache_salt=salt), CONTEXT))
         scheduler.add(requests[-1])
-        while steps := scheduler.schedule():
+        while scheduled := scheduler.schedule():
+            steps = scheduled.batches
             scheduler.commit(device.run(steps))
-    assert [request.cached for request in requests] == [0, 0, 0, 64, 64, 64]
-    assert sorted(scheduler.kv_events.digests()) == sorted(prefix_hashes(r.keys, 64)[0] for r in requests[:3])
+    assert [request.num_cached_tokens for request in requests] == [0, 0, 0, 64, 64, 64]
+    assert sorted(scheduler.kv_events.cached()) == sorted(
+        prefix_hashes(salted([1] * 70, salt), 64)[0] for salt in salts
+    )

@@ -162,5 +162,5 @@ def test_a_draft_model_with_longrope_turns_as_the_model_does(tmp_path):
         engine = load_engine(target, max_total_tokens=256, page_size=4, **options)
         scheduler = paced(engine.limits, 0, 0, 4)
         generate(engine, [prompt, prompt[:9]], SamplingParams(16, 1.0), scheduler)
-        assert scheduler.accepted_draft_tokens == scheduler.draft_tokens > 10
+        assert scheduler.speculation.accepted_draft_tokens == scheduler.speculation.draft_tokens > 10
         assert_cached_draft_kv_is_the_models(engine, scheduler.dp_ranks[0])

@@ -1,16 +1,15 @@
 """Requests of every kind come, share prefixes, are preempted and are aborted, while the depth changes."""
 
 import random
-import time
 from unittest import mock
 
 import pytest
 
 from baton_runtime.protocol.messages import Abort, GenerateRequest, SamplingParams
 from baton_runtime.sampling import grammar
-from baton_runtime.worker.decode import DecodeRole
+from tests.support.kv.prefixes import cached_pages
 from tests.support.models.checkpoints import write_checkpoint
-from tests.support.runners.in_process import Answer, Router, generate, load_engine, serve
+from tests.support.runners.in_process import Answer, Router, generate, load_engine, serve, unified_role
 from tests.support.runners.processed_drafts import (
     FEATURES,
     VOCAB,
@@ -47,8 +46,8 @@ def random_order(rng, texts):
 def traffic(engine, scheduler, rng, after_step):
     """The orders, and what a router heard of each before it ended or was aborted."""
     orders, answers, waits = [], [], []
-    decodes, router = DecodeRole(scheduler, None, False, time.monotonic), Router(answers)
-    while len(orders) < REQUESTS or scheduler.active or scheduler.waiting:
+    decodes, router = unified_role(scheduler), Router(answers)
+    while len(orders) < REQUESTS or scheduler.waiting or scheduler.num_active:
         if len(orders) < REQUESTS and rng.random() < 0.1:
             texts = [order[0] + answer.tokens for order, answer in zip(orders, answers, strict=True)]
             prompt, output, params = order = random_order(rng, texts)
@@ -57,11 +56,12 @@ def traffic(engine, scheduler, rng, after_step):
             answers.append(Answer())
         if orders and rng.random() < 0.03:
             decodes.receive(router, Abort(len(orders) - rng.randint(1, 4)))
-        while steps := scheduler.schedule():
+        while scheduled := scheduler.schedule():
+            steps = scheduled.batches
             waits.append(engine.launch(steps[0]))
-        assert waits or not (scheduler.active or scheduler.waiting), "the scheduler is stuck"
+        assert waits or not (scheduler.waiting or scheduler.num_active), "the scheduler is stuck"
         if waits:
-            decodes.progress(scheduler.commit([waits.pop(0)()]))
+            decodes.deliver(scheduler.commit([waits.pop(0)()]))
             after_step()
     return orders, answers
 
@@ -100,15 +100,17 @@ def test_answers_are_those_of_plain_steps_and_no_page_is_lost(model, monkeypatch
     assert_alike(answers, expected)
     ends = {answer.finish or (answer.failure and answer.failure.code) for answer in answers}
     assert ends == {"length", "stop", "grammar", None}
-    assert scheduler.preemptions and scheduler.accepted_draft_tokens and not scheduler.pages_in_use
+    assert (
+        scheduler.preemptions and scheduler.speculation.accepted_draft_tokens and not scheduler.pages_in_use
+    )
 
 
 def test_a_page_that_is_used_again_no_longer_counts_as_lacking_draft_kv(model):
     options = drafting_for_itself("STANDALONE", model)
     engine = load_engine(model, **TIGHT | {"max_total_tokens": 24}, **options)
-    (dp_rank,) = (scheduler := paced(engine.limits, 0)).dp_size
+    (dp_rank,) = (scheduler := paced(engine.limits, 0)).dp_ranks
     generate(engine, [[1]], SamplingParams(21), scheduler)
-    assert len(dp_rank.undrafted) == 5
-    scheduler.draft_length = FixedPace([4])
+    assert len(dp_rank.draft_kv_gaps.pages) == 5
+    scheduler.speculation.draft_length = FixedPace([4])
     generate(engine, [[2] * 20], SamplingParams(4), scheduler)
-    assert dp_rank.undrafted.isdisjoint(dp_rank.pages.match([2] * 20, 20))
+    assert dp_rank.draft_kv_gaps.pages.isdisjoint(cached_pages(dp_rank, [2] * 20))

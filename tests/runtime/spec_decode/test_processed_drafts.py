@@ -56,7 +56,7 @@ def test_drafts_are_accepted_and_change_no_answer(engines, expected, algorithm, 
     engine = engines(algorithm)
     answers = serve(engine, orders_with(FEATURES[feature]), scheduler := paced(engine.limits))
     assert_alike(answers, expected(feature))
-    assert scheduler.accepted_draft_tokens > 0 and not scheduler.pages_in_use
+    assert scheduler.speculation.accepted_draft_tokens > 0 and not scheduler.pages_in_use
     assert not any(answer.failure for answer in answers)
 
 
@@ -69,7 +69,7 @@ def test_each_of_those_features_changes_the_answers(engines, expected, feature):
 def test_drafts_that_shaping_does_not_touch_all_hold(engines):
     engine = engines("STANDALONE")
     serve(engine, orders_with(FEATURES["logprobs"]), scheduler := paced(engine.limits, 4))
-    assert scheduler.accepted_draft_tokens == scheduler.draft_tokens > 50
+    assert scheduler.speculation.accepted_draft_tokens == scheduler.speculation.draft_tokens > 50
 
 
 @pytest.mark.parametrize("algorithm", DRAFTERS)
@@ -83,7 +83,7 @@ def test_a_request_resumes_anywhere(engines, expected, algorithm):
     orders = [(prompt, whole.tokens[:cut], params) for cut in cuts]
     answers = serve(engine, orders, scheduler := paced(engine.limits, 4))
     assert [answer.tokens for answer in answers] == [whole.tokens[cut:] for cut in cuts]
-    assert scheduler.accepted_draft_tokens
+    assert scheduler.speculation.accepted_draft_tokens
 
 
 def test_a_stop_inside_a_run_ends_the_scores_too(engines):
@@ -104,7 +104,7 @@ def test_preempted_requests_go_on_alike(model, expected):
     assert_alike(
         serve(engine, orders_with(FEATURES["all"]), scheduler := paced(engine.limits)), expected("all")
     )
-    assert scheduler.preemptions and scheduler.accepted_draft_tokens
+    assert scheduler.preemptions and scheduler.speculation.accepted_draft_tokens
 
 
 @pytest.mark.parametrize("others", [0, 1])
@@ -114,7 +114,7 @@ def test_masks_may_be_late_at_any_place(engines, algorithm, others):
     with masks_late_by_chance(random.Random(0)):
         answers = serve(engine, orders, scheduler := paced(engine.limits))
     assert_alike(answers, serve(engines("NONE"), orders))
-    assert scheduler.accepted_draft_tokens and not scheduler.pages_in_use
+    assert scheduler.speculation.accepted_draft_tokens and not scheduler.pages_in_use
 
 
 @pytest.mark.parametrize("length", range(3, 8))
@@ -136,4 +136,4 @@ def test_ranks_give_the_answers_of_one(model, engines):
             for part in (orders, orders[1:2]):
                 scheduler = paced(replica.limits, dp_size=replica.topology.dp_size)
                 assert_alike(replica.serve(part, scheduler), serve(engines("NONE"), part))
-                assert scheduler.accepted_draft_tokens, (algorithm, layout)
+                assert scheduler.speculation.accepted_draft_tokens, (algorithm, layout)

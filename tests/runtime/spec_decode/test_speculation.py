@@ -79,7 +79,7 @@ def test_drafts_change_no_answer(engines, name):
     assert [s.logprob for s in answers[2].scores] == pytest.approx(
         [s.logprob for s in expected[2].scores], abs=1e-4
     )
-    assert scheduler.draft_tokens and not scheduler.pages_in_use
+    assert scheduler.speculation.draft_tokens and not scheduler.pages_in_use
     assert scheduler.generated_tokens == sum(len(answer.tokens) for answer in answers)
 
 
@@ -89,7 +89,7 @@ def test_a_trained_head_drafts_as_its_reference_does_and_is_accepted(case, engin
     with recording_drafts(engine) as seen:
         (output,) = generate(engine, PROMPTS[:1], SamplingParams(COUNT), scheduler := paced(engine.limits))
     assert output == greedy(model, PROMPTS[0], COUNT)
-    assert scheduler.draft_length.first_accepted > 0.6  # chance is 1 in 512
+    assert scheduler.speculation.draft_length.first_accepted > 0.6  # chance is 1 in 512
     assert_drafted_by(head, PROMPTS[0] + output, seen)
 
 
@@ -99,10 +99,10 @@ def test_a_head_gets_from_a_prefill_worker_the_kv_that_it_would_compute_itself(c
     prefill, decode = (load_engine(model, samples=samples, **SMALL, **options) for samples in (False, True))
     for engine in (prefill, decode):
         spoil_draft_kv(engine)
-        engine.launch(ScheduledBatch([0], [5], [5], prompt[:5], new_pages=[(0, 0, [0, 1])]))()
+        engine.launch(ScheduledBatch([0], [5], [5], prompt[:5], new_pages=[(0, 0, 0, [0, 1])]))()
         engine.launch(ScheduledBatch([0], [8], [3], prompt[5:]))()
-    prefill.pool.pack([0, 1], 0, 8, packed := torch.empty(8 * prefill.pool.token_bytes, dtype=torch.uint8))
-    decode.pool.unpack([3, 2], 0, 8, packed)
+    prefill.pool.pack([[0, 1]], 0, 8, packed := torch.empty(8 * prefill.pool.token_bytes, dtype=torch.uint8))
+    decode.pool.unpack([[3, 2]], 0, 8, packed)
     for (layer,) in decode._drafter.cache.values():
         torch.testing.assert_close(layer[[3, 2]], layer[[0, 1]])
 
@@ -136,7 +136,7 @@ def test_a_draft_model_shares_the_noise_and_its_kv_is_cached_with_the_prefix(eng
     (first,) = generate(engine, [prompt], SamplingParams(30, 1.0, seed=1), scheduler)
     generate(engine, [[*prompt, *first, 5]], SamplingParams(30, 1.0, seed=2), scheduler)
     assert scheduler.prefill_tokens < len(prompt) + 8
-    assert scheduler.accepted_draft_tokens == scheduler.draft_tokens > 30
+    assert scheduler.speculation.accepted_draft_tokens == scheduler.speculation.draft_tokens > 30
 
 
 def test_a_draft_model_rests_in_plain_steps_and_catches_up_also_on_cached_pages(engines):
@@ -148,13 +148,17 @@ def test_a_draft_model_rests_in_plain_steps_and_catches_up_also_on_cached_pages(
     assert len(passes) == 2  # the prompt's chunks
     prompts = [[*PROMPTS[0], *first, 5]]
     for catching_up in (True, False):
-        scheduler.draft_length = FixedPace([4])
-        drafts, accepted = scheduler.draft_tokens, scheduler.accepted_draft_tokens
+        scheduler.speculation.draft_length = FixedPace([4])
+        drafts, accepted = scheduler.speculation.draft_tokens, scheduler.speculation.accepted_draft_tokens
         assert generate(engine, prompts, params, scheduler) == generate(plain, prompts, params)
-        assert scheduler.draft_length.runs and all(
-            drafts == held for drafts, held in scheduler.draft_length.runs
+        assert scheduler.speculation.draft_length.runs and all(
+            drafts == held for drafts, held in scheduler.speculation.draft_length.runs
         )
-        failed = scheduler.draft_tokens - drafts - (scheduler.accepted_draft_tokens - accepted)
+        failed = (
+            scheduler.speculation.draft_tokens
+            - drafts
+            - (scheduler.speculation.accepted_draft_tokens - accepted)
+        )
         assert bool(failed) == catching_up  # which takes several steps, whose drafts do not count
     assert scheduler.prefill_tokens < 20
 
@@ -182,7 +186,7 @@ def test_windows_and_quantization_hold_in_a_chain(tmp_path, family, changes, opt
     engine = load_engine(model, **SMALL, **options, **drafting)
     outputs = generate(engine, PROMPTS, params, scheduler := paced(engine.limits))
     assert outputs == generate(engine, PROMPTS, params, paced(engine.limits, 0))
-    assert scheduler.draft_length.first_accepted > 0.6
+    assert scheduler.speculation.draft_length.first_accepted > 0.6
 
 
 @pytest.mark.parametrize("vocab_size", [400, 600])
@@ -191,7 +195,10 @@ def test_a_draft_models_vocabulary_may_be_padded_otherwise(case, engines, tmp_pa
     options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": draft}
     engine = load_engine(case("NGRAM")[0], **options)
     outputs = generate(engine, PROMPTS, params, scheduler := paced(engine.limits))
-    assert outputs == generate(engines("NGRAM")[1], PROMPTS, params) and scheduler.accepted_draft_tokens
+    assert (
+        outputs == generate(engines("NGRAM")[1], PROMPTS, params)
+        and scheduler.speculation.accepted_draft_tokens
+    )
 
 
 def test_preempted_requests_go_on_alike(case, engines):
@@ -199,7 +206,10 @@ def test_preempted_requests_go_on_alike(case, engines):
     engine = load_engine(model, **SMALL | {"max_total_tokens": 64}, **options)
     params, scheduler = SamplingParams(40, 1.0, seed=1), paced(engine.limits, 4)
     assert generate(engine, PROMPTS, params, scheduler) == generate(engines("STANDALONE")[1], PROMPTS, params)
-    assert scheduler.preemptions and scheduler.accepted_draft_tokens == scheduler.draft_tokens > 0
+    assert (
+        scheduler.preemptions
+        and scheduler.speculation.accepted_draft_tokens == scheduler.speculation.draft_tokens > 0
+    )
 
 
 def test_sampled_tokens_have_the_models_distribution_although_the_drafts_do_not(tmp_path):
@@ -208,7 +218,10 @@ def test_sampled_tokens_have_the_models_distribution_although_the_drafts_do_not(
     orders = [([1, 2], [], SamplingParams(3, 2.0, seed=seed)) for seed in range(600)]
     answers = serve(engine, orders, scheduler := paced(engine.limits, 2))
     counts = Counter(tuple(answer.tokens[1:]) for answer in answers)
-    assert 0.2 < scheduler.draft_length.first_accepted < 0.9 and scheduler.draft_tokens > 500
+    assert (
+        0.2 < scheduler.speculation.draft_length.first_accepted < 0.9
+        and scheduler.speculation.draft_tokens > 500
+    )
     outputs = torch.cartesian_prod(*[torch.arange(4)] * 3)
     logits = reference(model)(torch.cat([torch.tensor([[1, 2]] * 64), outputs], 1)).logits[:, 1:4].detach()
     expected = 600 * (logits / 2).softmax(-1).gather(2, outputs[..., None]).prod(1).view(4, 4, 4).sum(0)
@@ -290,7 +303,7 @@ def test_padding_to_a_graphs_size_changes_neither_tokens_nor_drafts(case, engine
     ours, theirs = paced(engine.limits), paced(engine.limits)
     orders = [(p, [], SamplingParams(COUNT, presence_penalty=n % 2)) for n, p in enumerate(PROMPTS)]
     assert serve(engine, orders, ours) == serve(unpadded, orders, theirs)
-    assert engine.graph_steps and ours.draft_length.runs == theirs.draft_length.runs
+    assert engine.graph_steps and ours.speculation.draft_length.runs == theirs.speculation.draft_length.runs
 
 
 def test_ranks_give_the_tokens_and_the_acceptance_of_one(case, engines):
@@ -307,7 +320,7 @@ def test_ranks_give_the_tokens_and_the_acceptance_of_one(case, engines):
             replica = ranks.load(model, tp_size=2, **layout, **SMALL, **options)
             scheduler = paced(replica.limits, dp_size=replica.topology.dp_size)
             assert replica.serve(orders, scheduler) == serve(engines(name)[1], orders), (name, layout)
-            assert scheduler.draft_length.first_accepted > 0.6, (name, layout)
+            assert scheduler.speculation.draft_length.first_accepted > 0.6, (name, layout)
 
 
 @pytest.mark.parametrize(

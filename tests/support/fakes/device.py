@@ -1,14 +1,25 @@
 """A fake device that models what each page holds, and objects to every touch by anyone but its owner."""
 
 import random
-from itertools import accumulate
+from itertools import accumulate, count
 
+from baton_runtime.kv_cache.groups import NO_PAGE, window_pages
+from baton_runtime.kv_cache.manager import longest_context
+from baton_runtime.kv_cache.prefix_hashes import PrefixHashes
+from baton_runtime.kv_cache.spec import ChunkedAttention, FullAttention, SlidingWindow
 from baton_runtime.protocol.block_hash import prefix_hashes
 from baton_runtime.protocol.messages import Logprob, SamplingParams
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import LAST_SAMPLED, NO_TOKEN, ExtraOutput, ModelRunnerOutput
 
 VOCAB = 50
+FULL = (FullAttention(),)
+WINDOWED = [
+    (SlidingWindow(20),),
+    (FullAttention(), SlidingWindow(16)),
+    (FullAttention(), SlidingWindow(37), SlidingWindow(37)),
+    (FullAttention(), ChunkedAttention(24), ChunkedAttention(24)),
+]
 
 
 def kv_of(tokens):
@@ -34,19 +45,19 @@ def undisturbed(prompt, params, context_length):
     return output
 
 
-def random_limits(rng, context_length):
-    """Pools from exactly one context up, so that preemption and eviction are common."""
+def random_limits(rng, context_length, kinds=FULL):
+    """Pools from exactly what one context needs up, so that preemption and eviction are common."""
     size = rng.choice([1, 3, 8, 16])
-    pages = -(-int(context_length * rng.choice([1, 1, 1.3, 3])) // size)
-    return EngineLimits(
-        VOCAB, context_length, pages, size, rng.choice([1, 3, 8, 8]), 1000, rng.choice([7, 32, 200])
-    )
+    least = next(n for n in count(1) if longest_context(kinds, n, size, context_length) == context_length)
+    pages, running = int(least * rng.choice([1, 1, 1.3, 3])), rng.choice([1, 3, 8, 8])
+    chunk = rng.choice([7, 32, 200])
+    return EngineLimits(VOCAB, context_length, pages, size, running, 1000, chunk, cache_kinds=kinds)
 
 
-def random_orders(rng, count, context_length):
+def random_orders(rng, number, context_length):
     """Prompts with their parameters. Many repeat or branch off one another, or continue an answer."""
     known = [rng.choices(range(VOCAB), k=context_length)]
-    for _ in range(count):
+    for _ in range(number):
         length = rng.randrange(1, rng.choice([3, 40, 40, context_length, context_length]))
         shared = rng.choice(known)[: rng.choice([0, length, rng.randrange(length)])]
         prompt = shared + rng.choices(range(VOCAB), k=length - len(shared))
@@ -62,86 +73,91 @@ def random_orders(rng, count, context_length):
         yield prompt, params
 
 
+def held_by(request):
+    pages = {page for table in request.kv.tables for page in (*table.pages, *table.originals.values())}
+    return pages - {NO_PAGE}
+
+
 class Device:
-    """All lanes of a replica."""
+    """All DP ranks of a replica."""
 
     def __init__(self, scheduler):
         self._scheduler, self._reported = scheduler, set()
-        self._dp_ranks = [
-            LaneDevice(dp_rank, scheduler.limits, scheduler.pp_size) for dp_rank in scheduler.dp_ranks
-        ]
+        self.ranks = [RankDevice(rank, scheduler.limits, scheduler.pp_size) for rank in scheduler.dp_ranks]
 
-    def run(self, steps):
-        return [dp_rank.run(step) for dp_rank, step in zip(self._dp_ranks, steps, strict=True)]
+    def run(self, batches):
+        return [rank.run(batch) for rank, batch in zip(self.ranks, batches, strict=True)]
 
-    def owner_of(self, pages):
-        owners = [request for request in self._scheduler.active if request.pages is pages]
+    def owner_of(self, kv):
+        owners = [request for request in self._scheduler.active() if request.kv is kv]
         assert owners, "a copy touches pages that were released"
         return owners[0]
-
-    def read(self, pages, start, end, request):
-        return self._dp_ranks[request.dp_rank].read(pages, start, end, request)
-
-    def write(self, pages, start, values, request):
-        self._dp_ranks[request.dp_rank].write(pages, start, values, request)
 
     def audit(self):
         """The pages in use are those that requests hold, and a router would know the cache exactly."""
         scheduler = self._scheduler
-        held = {
-            (request.dp_rank, page) for request in scheduler.active for page in request.pages + request.path
-        }
+        held = {(request.dp_rank, page) for request in scheduler.active() for page in held_by(request)}
         assert scheduler.pages_in_use == len(held)
+        for request in scheduler.active():
+            self._assert_holds_only_its_windows(request)
         cached, evicted = scheduler.kv_events.take_changes()
         self._reported = self._reported.difference(evicted).union(cached)
-        assert sorted(self._reported) == sorted(scheduler.kv_events.digests())
+        assert sorted(self._reported) == sorted(scheduler.kv_events.cached())
         if cached or evicted:
-            assert self._reported == {
-                digest for dp_rank in self._dp_ranks for digest in dp_rank.cached_digests()
-            }
+            assert self._reported == {block for rank in self.ranks for block in rank.cached_blocks()}
 
     def assert_idle(self):
         self.audit()
         scheduler, pages = self._scheduler, self._scheduler.limits.pages
-        assert (len(scheduler.active), len(scheduler.waiting), scheduler.pages_in_use) == (0, 0, 0)
-        for dp_rank in scheduler.dp_ranks:
-            assert sorted(dp_rank.pages.allocate(pages)) == list(range(pages))
+        assert (scheduler.num_active, len(scheduler.waiting), scheduler.pages_in_use) == (0, 0, 0)
+        for rank in scheduler.dp_ranks:
+            assert sorted(rank.cache.pool.allocate(pages)) == list(range(pages))
+
+    def _assert_holds_only_its_windows(self, request):
+        """Beside a window, a request may hold the chunks in flight, and what a handoff asks for."""
+        limits, size = self._scheduler.limits, self._scheduler.limits.page_size
+        in_flight = -(-max(2, self._scheduler.pp_size) * limits.chunk_tokens // size)
+        for group, (kind, table) in enumerate(zip(limits.cache_kinds, request.kv.tables, strict=True)):
+            if kind != FullAttention():
+                asked = len(table.pages) - request.kv.keep_from.get(group, request.limit) // size
+                held = len(table.pages) - table.pages.count(NO_PAGE)
+                assert held <= max(window_pages(kind, size) + in_flight + 1, asked)
 
 
-class LaneDevice:
+class RankDevice:
     """Checks at the time of each access, which may be long after the scheduler asked for it."""
 
-    def __init__(self, dp_rank, limits, pp_size):
-        self._dp_rank, self._limits, self._pp_size, self._size = dp_rank, limits, pp_size, limits.page_size
+    def __init__(self, rank, limits, pp_size):
+        self._rank, self._limits, self._pp_size, self._size = rank, limits, pp_size, limits.page_size
         self._memory = [[None] * self._size for _ in range(limits.pages)]
         self._tables, self._params, self._last_sampled = {}, {}, {}
         self._sequences = {}
-        self._lengths, self._rng = {}, random.Random(0)  # of the shaped rows
+        self._lengths, self._rng = {}, random.Random(0)  # of the rows with logits processors
 
-    def run(self, step):
-        for row, first, pages in step.new_pages:
-            self._tables[row] = self._tables.get(row, [])[:first] + pages
-        self._params.update(step.new_params)
-        assert set(step.counts[: step.decodes]) <= {1}
-        assert sum(step.counts[step.decodes :]) <= self._limits.chunk_tokens
-        for row in step.unshaped:
+    def run(self, batch):
+        for row, _ in batch.new_rows:
+            self._tables[row] = [{} for _ in self._limits.cache_kinds]
+        for row, group, first, pages in batch.new_pages:
+            self._tables[row][group].update(enumerate(pages, first))
+        self._params.update(batch.new_params)
+        assert set(batch.counts[: batch.decodes]) <= {1}
+        assert sum(batch.counts[batch.decodes :]) <= self._limits.chunk_tokens
+        for row in batch.ended_processors:
             del self._lengths[row]
-        self._lengths.update((row, len(prompt + output)) for row, _, prompt, output in step.shaped)
-        fed, sampled, extras = iter(step.tokens), [], {}
-        targets = {index: following for index, _, following in step.scored}
-        for index, (row, end, count) in enumerate(zip(step.rows, step.ends, step.counts, strict=True)):
-            (request,) = [request for request in self._dp_rank.active if request.row == row]
-            tokens = [next(fed) for _ in range(count)]
+        self._lengths.update((row, len(prompt + output)) for row, _, prompt, output in batch.new_processors)
+        fed, sampled, extras = iter(batch.tokens), [], {}
+        targets = {index: following for index, _, following in batch.prompt_logprobs}
+        for index, (row, end, length) in enumerate(zip(batch.rows, batch.ends, batch.counts, strict=True)):
+            (request,) = [request for request in self._rank.active if request.row == row]
+            tokens = [next(fed) for _ in range(length)]
             if tokens == [LAST_SAMPLED]:
                 assert self._pp_size == 1, "a pipeline's first stage does not have that token"
                 tokens = [self._last_sampled[row]]
-            context = self.read(self._tables[row], 0, end - count, request)
-            values = list(accumulate(tokens, lambda kv, token: hash((kv, token)), initial=[0, *context][-1]))
-            self.write(self._tables[row], end - count, values[1:], request)
+            values = self._forward(request, end - length, tokens)
             if index in targets:
-                pairs = zip(values[1:], targets[index], strict=False)
-                extras[index] = ExtraOutput(prompt_scores=[Logprob(hash(pair)) for pair in pairs])
-            assert request.shaped == (row in self._lengths)
+                pairs = zip(values, targets[index], strict=False)
+                extras[index] = ExtraOutput(prompt_logprobs=[Logprob(hash(pair)) for pair in pairs])
+            assert request.needs_logits_processing == (row in self._lengths)
             if end == self._lengths.get(row) and self._rng.random() < 0.2:
                 self._last_sampled[row] = -5
                 sampled.append(NO_TOKEN)
@@ -152,26 +168,46 @@ class LaneDevice:
                 sampled.append(self._last_sampled[row])
         return ModelRunnerOutput(sampled, extras)
 
-    def read(self, pages, start, end, request):
-        assert pages == request.pages[: len(pages)], "a read of pages that were released"
-        values = [self._memory[pages[at // self._size]][at % self._size] for at in range(start, end)]
-        assert values == kv_of(request.tokens[:end])[start:], "a read of another prefix's KV"
+    def _forward(self, request, start, tokens):
+        before = [0, *kv_of(request.tokens[:start])][-1]
+        values = list(accumulate(tokens, lambda kv, token: hash((kv, token)), initial=before))[1:]
+        for group, kind in enumerate(self._limits.cache_kinds):
+            table = self._tables[request.row][group]
+            self.read(group, table, kind.first_visible(start), start, request)
+            self.write(group, table, start, values, request)
         return values
 
-    def write(self, pages, start, values, request):
-        touched = set(pages[start // self._size : (start + len(values) - 1) // self._size + 1])
-        assert touched <= set(request.pages), "a write to a page that was released"
-        assert touched.isdisjoint(request.path), "a write to a cached page"
-        for other in self._dp_rank.active:
-            assert other is request or touched.isdisjoint(other.pages + other.path), "a page has two owners"
+    def read(self, group, table, start, end, request):
+        """`table` has pages by their entries."""
+        size, own = self._size, request.kv.tables[group].pages
+        assert all(table[at // size] == own[at // size] for at in range(start, end)), "a read of a freed page"
+        cells = [self._memory[table[at // size]][at % size] for at in range(start, end)]
+        values = kv_of(request.tokens[:end])[start:]
+        assert cells == [(group, value) for value in values], "a read of another prefix's KV"
+        return values
+
+    def write(self, group, table, start, values, request):
+        size, cache = self._size, self._rank.cache
+        touched = {table[at // size] for at in range(start, start + len(values))}
+        assert touched <= set(request.kv.tables[group].pages), "a write to a freed page"
+        assert all(touched.isdisjoint(each.index.values()) for each in cache.groups), (
+            "a write to a cached page"
+        )
+        for other in self._rank.active:
+            assert other is request or touched.isdisjoint(held_by(other)), "a page has two owners"
         for at, value in enumerate(values, start):
-            self._memory[pages[at // self._size]][at % self._size] = value
+            self._memory[table[at // size]][at % size] = group, value
         self._sequences[id(request.tokens)] = request.tokens
 
-    def cached_digests(self):
-        pages = self._dp_rank.pages
+    def cached_blocks(self):
+        """The hashes of the blocks whose last page the first group has. Every cached page must be right."""
+        cache, size = self._rank.cache, self._size
         for tokens in self._sequences.values():
-            path = pages.match(tokens, len(tokens))
-            prefix = tokens[: len(path) * self._size]
-            assert [kv for page in path for kv in self._memory[page]] == kv_of(prefix), "the cache is wrong"
-            yield from prefix_hashes(prefix, pages.block_tokens)
+            values, blocks = kv_of(tokens), prefix_hashes(tokens, cache.block_tokens)
+            hashes = PrefixHashes(tokens, (), 0, b"").of_pages(len(tokens) // size, size)
+            for group, each in enumerate(cache.groups):
+                for end, page_hash in zip(count(size, size), hashes):
+                    if (page := each.index.get(page_hash)) is not None:
+                        assert self._memory[page] == [(group, kv) for kv in values[end - size : end]]
+                        if not group and not end % cache.block_tokens:
+                            yield blocks[end // cache.block_tokens - 1]

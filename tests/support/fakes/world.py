@@ -7,12 +7,14 @@ from functools import partial
 from itertools import count
 
 from baton_runtime.kv_transfer.peers import SLOTS
+from baton_runtime.kv_transfer.prefill_connector import PrefillConnector
 from baton_runtime.kv_transfer.receiver import KVReceiver
-from baton_runtime.kv_transfer.sender import KVSender
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol.messages import Failure, HandoffRefused, RenewLeases
 from baton_runtime.scheduler.scheduler import Scheduler
 from baton_runtime.worker.decode import DecodeRole
+from baton_runtime.worker.prefill import PrefillRole
+from baton_runtime.worker.role import advance
 from tests.support.fakes.device import Device
 from tests.support.fakes.staging import ONE_RANK, Staging
 
@@ -56,17 +58,18 @@ class World:
 
 
 class Worker:
-    """The event loop and the staging slots of one process, as `worker.service` wires them."""
+    """The event loop and the staging slots of one process, as the engine core wires them."""
 
     def __init__(self, world, limits, slot_tokens, layout, dp_size):
-        self.world, self.scheduler = (
-            world,
-            Scheduler(limits, dp_size, len({region.layers for (region,) in layout})),
-        )
-        self.device = Device(self.scheduler)
+        self.world, self.limits, self.dp_size = world, limits, dp_size
         self.staging = Staging(self, layout, slot_tokens)
+        self._pp_size = len({region.layers for (region,) in layout})
         self.alive, self.wires = True, []
         self._backlog, self._steps, self._results = None, deque(), deque()
+
+    def _start(self, connector=None):
+        self.scheduler = Scheduler(self.limits, self.dp_size, self._pp_size, connector)
+        self.device = Device(self.scheduler)
         self._tick()
 
     def after(self, seconds, action):
@@ -100,13 +103,14 @@ class Worker:
             self._backlog.append(action)
         elif self.alive:
             action()
-            self._advance([])
+            self._advance()
 
-    def _advance(self, grown):
-        while steps := self.scheduler.schedule():
-            self._steps.append(steps)
-            self.after(self.world.rng.uniform(0, 0.05), self._run_step)
-        self.role.progress(grown)
+    def _advance(self, outputs=None):
+        advance(self.scheduler, self.role, self._submit, outputs)
+
+    def _submit(self, batches):
+        self._steps.append(batches)
+        self.after(self.world.rng.uniform(0, 0.05), self._run_step)
 
     def _run_step(self):
         self._results.append(self.device.run(self._steps.popleft()))
@@ -116,7 +120,9 @@ class Worker:
 class PrefillWorker(Worker):
     def __init__(self, world, limits, slot_tokens, address, layout=ONE_RANK, dp_size=1):
         super().__init__(world, limits, slot_tokens, layout, dp_size)
-        self.role = self.transfers = KVSender(self.scheduler, self.staging, lambda: world.now)
+        self._start()
+        self.role = self.listener = PrefillRole(self.scheduler, self.staging, lambda: world.now)
+        self.transfers = self.role.sender
         world.prefills[address] = self
 
 
@@ -124,12 +130,12 @@ class DecodeWorker(Worker):
     def __init__(self, world, limits, slot_tokens, layout=ONE_RANK, dp_size=1, **options):
         super().__init__(world, limits, slot_tokens, layout, dp_size)
         options = EngineOptions(**options)
-        self.transfers = KVReceiver(self.scheduler, self.staging, self._connect, options, lambda: world.now)
-        self.role = DecodeRole(
-            self.scheduler, self.transfers, options.disaggregate == "always", lambda: world.now
-        )
+        always = options.disaggregate == "always"
+        self.transfers = self.listener = KVReceiver(self.staging, self._connect, options, lambda: world.now)
+        self._start(connector := PrefillConnector(self.transfers, always, dp_size))
+        self.role = DecodeRole(self.scheduler, connector, always, lambda: world.now)
 
-    def _connect(self, address, done):
+    def _connect(self, address, listener, done):
         def look_up():
             prefill = self.world.prefills[address]
             if not prefill.alive:
@@ -148,7 +154,7 @@ class Wire:
         self.decode, self.prefill, self.whole = decode, prefill, True
         self.source, self.peer = End(self, prefill), End(self, decode)
         self.source.opposite, self.peer.opposite = self.peer, self.source
-        self.source.feed = decode.staging.connect(prefill)
+        self.source.remote = decode.staging.connect(prefill)
         decode.wires.append(self)
         prefill.wires.append(self)
 
@@ -156,7 +162,7 @@ class Wire:
         if self.whole:
             self.whole = False
             for end in (self.source, self.peer):
-                lost = partial(end.target.transfers.lost, end.opposite, "the connection was lost")
+                lost = partial(end.target.listener.lost, end.opposite, "the connection was lost")
                 end.target.after(end.target.world.delay(), lost)
 
 
@@ -167,7 +173,7 @@ class End:
     def send(self, message):
         def deliver():
             if self._wire.whole:
-                self.target.transfers.receive(self.opposite, message)
+                self.target.listener.receive(self.opposite, message)
 
         if isinstance(message, RenewLeases | HandoffRefused) and self._world.chance("lease_loss"):
             return

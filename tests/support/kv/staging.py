@@ -5,6 +5,8 @@ from queue import SimpleQueue
 import torch
 
 from baton_runtime.kernels.reference import Kernels
+from baton_runtime.kv_cache.groups import PageTable
+from baton_runtime.kv_cache.manager import RequestKV
 from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
 from baton_runtime.kv_transfer.staging import StagingSlots
 from baton_runtime.kv_transfer.transports.local import LocalTransport
@@ -14,6 +16,16 @@ from baton_runtime.protocol.messages import KVChunk
 CPU, PAGES, SLOT_BYTES = torch.device("cpu"), 12, 1 << 15
 PLAIN = Kernels()
 FP8 = [(name, 6, "float8_e4m3fn", False) for name in "kv"]  # as in `layouts.py`
+
+
+def holding(pages):
+    """A request with these pages in its one cache group."""
+    return RequestKV(None, tables=[PageTable(pages)])
+
+
+def whole_plan(remote):
+    """The next plan for all of one cache group."""
+    return remote.plan_segments(range(1), [0])[0]
 
 
 class Replica(ReplicaStaging):
@@ -47,7 +59,9 @@ class Replica(ReplicaStaging):
         """Yields the memory of each layer on each rank, and what these pages of it should hold."""
         for rank in self.members[dp_rank]:
             for region in self.pools[rank].regions:
-                for layer, memory in enumerate(self.pools[rank].layers[region.name], region.layers[0]):
+                for layer, memory in enumerate(
+                    self.pools[rank].layers[region.group, region.name], region.layers[0]
+                ):
                     seed = sum(region.name.encode()) * 100 + layer
                     right = torch.randn(8, 100, region.width, generator=torch.Generator().manual_seed(seed))
                     right = right[slice(*region.heads), : len(pages) * memory.shape[1]].transpose(0, 1)
@@ -59,22 +73,22 @@ def assert_damage_is_caught(prefill, decode, rng):
     pages, tokens = [3, 1, 4, 0, 2, 5], 16
     for memory, right in prefill.cells(0, pages):
         memory.view(torch.uint8)[pages] = right.contiguous().view(torch.uint8)
-    feed, _ = decode.wait(decode.open, prefill.ranks)
-    plan, rank = feed.next_plan(), rng.randrange(len(decode.ranks))
+    remote, _ = decode.wait(decode.open, prefill.ranks)
+    plan, rank = whole_plan(remote), rng.randrange(len(decode.ranks))
     size = tokens * decode.pools[rank].token_bytes
     slot = decode.slots[rank]._slots[0][:size]
 
     def read(start):
         chunk = KVChunk(0, 0, start, start + tokens, 0, 0, 0, 0, 0)
-        _, chunk.checksums = prefill.wait(prefill.pack, 0, 0, plan.packs, pages, range(start, chunk.end))
-        assert decode.wait(decode.read, feed, plan, chunk, 0, 0) == (None, None)
+        _, chunk.checksums = prefill.wait(prefill.pack, plan.packs, chunk, holding(pages))
+        assert decode.wait(decode.read, remote, plan, chunk, 0, 0) == (None, None)
         return chunk, slot.cpu().clone()
 
     def unpack(data):
         slot.copy_(data)
-        error = decode.wait(decode.unpack, plan, chunk, 0, 0, pages)[1]
+        error = decode.wait(decode.unpack, plan, chunk, 0, 0, holding(pages))[1]
         held = torch.empty_like(slot, device=decode.pools[rank].device)
-        decode.pools[rank].pack(pages, 0, tokens, held, plan.unpacks[rank])
+        decode.pools[rank].pack([pages], 0, tokens, held, plan.unpacks[rank])
         return error, held.cpu()
 
     (_, stale), (chunk, right) = read(1), read(0)

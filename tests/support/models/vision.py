@@ -129,9 +129,7 @@ def planned(model, messages):
 
 def request_for(model, messages, count, output=()):
     choice = planned(model, messages)
-    request = Request.to_generate(choice.prompt, list(output), SamplingParams(count), 4096)
-    request.images = choice.images
-    return request
+    return Request.to_generate(choice.prompt, list(output), SamplingParams(count), 4096, images=choice.images)
 
 
 @cache
@@ -217,11 +215,12 @@ def run(engine, requests, scheduler=None):
     scheduler, waits = scheduler or Scheduler(engine.limits), []
     for request in requests:
         scheduler.add(request)
-    while scheduler.waiting or scheduler.active:
-        while steps := scheduler.schedule():
+    while scheduler.waiting or scheduler.num_active:
+        while scheduled := scheduler.schedule():
+            steps = scheduled.batches
             waits.append(engine.launch(steps[0]))
         scheduler.commit([waits.pop(0)()])
-    return [request.tokens[request.prompt_length :] for request in requests]
+    return [request.tokens[request.num_prompt_tokens :] for request in requests]
 
 
 def recorded_logits(model, chats, count, device="cpu", **options):
@@ -237,10 +236,11 @@ def recorded_logits(model, chats, count, device="cpu", **options):
         scheduler, logits = Scheduler(engine.limits), {request_for(model, chat, count): [] for chat in chats}
         for request in logits:
             scheduler.add(request)
-        while steps := scheduler.schedule():
-            for request in scheduler.commit([engine.launch(steps[0])()]):
+        while scheduled := scheduler.schedule():
+            steps = scheduled.batches
+            for request in scheduler.commit([engine.launch(steps[0])()]).requests:
                 logits[request].append(latest[steps[0].rows.index(request.row)].to("cpu", copy=True))
-    outputs = [request.tokens[request.prompt_length :] for request in logits]
+    outputs = [request.tokens[request.num_prompt_tokens :] for request in logits]
     return engine, outputs, [torch.stack(rows) for rows in logits.values()]
 
 

@@ -17,11 +17,11 @@ from msgspec.structs import replace
 
 from baton_runtime.kv_transfer import bootstrap
 from baton_runtime.kv_transfer.receiver import KVReceiver
-from baton_runtime.kv_transfer.sender import KVSender
 from baton_runtime.kv_transfer.staging import StagingSlots
 from baton_runtime.model_runner.rank import RankRunner
 from baton_runtime.model_runner.runner import ModelRunner
 from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.worker.prefill import PrefillRole
 from tests.support.processes.failpoints import FOLDER_ENV, POISON_SEED, caught, hold
 
 
@@ -57,7 +57,7 @@ def end(original, scheduler, request):
     caught("end")
 
 
-@around(KVSender, "receive")
+@around(PrefillRole, "receive")
 @around(KVReceiver, "receive")
 def receive(original, half, peer, message):
     if not caught(message.__struct_config__.tag):

@@ -217,17 +217,18 @@ class Replica:
         }
         for request in logits:
             scheduler.add(request)
-        while scheduler.waiting or scheduler.active:
-            while steps := scheduler.schedule():
+        while scheduler.waiting or scheduler.num_active:
+            while scheduled := scheduler.schedule():
+                steps = scheduled.batches
                 in_flight.append((steps, self.launch(steps, latest)))
             steps, results = in_flight.popleft()
-            for request in scheduler.commit(results()):
+            for request in scheduler.commit(results()).requests:
                 row = latest[-1][request.dp_rank][steps[request.dp_rank].rows.index(request.row)]
                 logits[request].append(torch.from_numpy(row))
-        outputs = [request.tokens[request.prompt_length :] for request in logits]
+        outputs = [request.tokens[request.num_prompt_tokens :] for request in logits]
         return outputs, [torch.stack(rows) for rows in logits.values()]
 
 
 def _forget_requests(engine):
     """Those of an earlier scheduler."""
-    engine.logits_processors.due(ScheduledBatch(unshaped=list(range(engine.limits.max_running))))
+    engine.logits_processors.due(ScheduledBatch(ended_processors=list(range(engine.limits.max_running))))

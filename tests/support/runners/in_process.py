@@ -2,11 +2,14 @@
 
 import time
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
 from baton_runtime.checkpoint.files import Checkpoint
+from baton_runtime.kv_transfer.prefill_connector import PrefillConnector
+from baton_runtime.kv_transfer.receiver import KVReceiver
 from baton_runtime.lora.peft import LoRAAdapter
 from baton_runtime.model_runner.build import build_runner
 from baton_runtime.model_runner.runner import ModelRunner
@@ -16,8 +19,9 @@ from baton_runtime.protocol.messages import Failure, GenerateRequest, SamplingPa
 from baton_runtime.scheduler.output import ScheduledBatch
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
-from baton_runtime.scheduler.speculation import scheduler_for
+from baton_runtime.scheduler.speculation import planner_for
 from baton_runtime.worker.decode import DecodeRole
+from baton_runtime.worker.role import advance
 
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 
@@ -29,6 +33,17 @@ def load_engine(model, device="cpu", samples=True, adapters=(), **options):
     return build_runner(
         config, checkpoint.weight_files(), options, torch.device(device), 1, samples, adapters=loaded
     )
+
+
+def scheduler_for(limits):
+    """It speculates if the engine does."""
+    return Scheduler(limits, speculation=planner_for(limits))
+
+
+def unified_role(scheduler):
+    """The role of a decode worker that has no prefill worker."""
+    receiver = KVReceiver(SimpleNamespace(members=[]), None, EngineOptions(), time.monotonic)
+    return DecodeRole(scheduler, PrefillConnector(receiver, False, 1), False, time.monotonic)
 
 
 def generate(engine, prompts, params, scheduler=None):
@@ -61,10 +76,11 @@ def recorded_logits(model, prompts, steps, device="cpu", chosen=None, **options)
         }
         for request in logits:
             scheduler.add(request)
-        while steps := scheduler.schedule():
-            for request in scheduler.commit([engine.launch(steps[0])()]):
+        while scheduled := scheduler.schedule():
+            steps = scheduled.batches
+            for request in scheduler.commit([engine.launch(steps[0])()]).requests:
                 logits[request].append(latest[steps[0].rows.index(request.row)].clone())
-    outputs = [request.tokens[request.prompt_length :] for request in logits]
+    outputs = [request.tokens[request.num_prompt_tokens :] for request in logits]
     return engine, outputs, [torch.stack(rows) for rows in logits.values()]
 
 
@@ -89,7 +105,7 @@ def serve(engine, orders, scheduler=None, on_finish=lambda: None):
         return lambda: [wait()]
 
     engine.logits_processors.due(
-        ScheduledBatch(unshaped=list(range(engine.limits.max_running)))
+        ScheduledBatch(ended_processors=list(range(engine.limits.max_running)))
     )  # an earlier scheduler's
     return converse(scheduler or scheduler_for(engine.limits), launch, orders, on_finish)
 
@@ -115,13 +131,16 @@ class Router:
 def converse(scheduler, launch, orders, on_finish=lambda: None):
     """`launch` takes a step for each lane, and returns what waits for their results."""
     answers, waits = [Answer() for _ in orders], []
-    decodes, router = DecodeRole(scheduler, None, False, time.monotonic), Router(answers, on_finish)
+    decodes, router = unified_role(scheduler), Router(answers, on_finish)
     for number, (prompt, output, params) in enumerate(orders):
         decodes.receive(router, GenerateRequest(number, prompt, params, output, attempt=1))
-    while scheduler.waiting or scheduler.active:
-        while steps := scheduler.schedule():
-            waits.append(launch(steps))
-        decodes.progress(scheduler.commit(waits.pop(0)()))
+    outputs = None
+    while True:
+        advance(scheduler, decodes, lambda batches: waits.append(launch(batches)), outputs)
+        if not waits:
+            break
+        outputs = scheduler.commit(waits.pop(0)())
+    assert not (scheduler.waiting or scheduler.num_active), "the scheduler is stuck"
     return answers
 
 
@@ -132,17 +151,20 @@ def across_a_handoff(decode, prompt, steps):
     prefill = ModelRunner(
         decode.model, decode._kernels, decode.attention, limits, decode.device, samples=False
     )
-    sent = list(range(-(-(len(prompt) + steps) // limits.page_size)))
-    received = sent[::-1]
+    groups, each = range(len(limits.cache_kinds)), -(-(len(prompt) + steps) // limits.page_size)
+    sent = [list(range(group * each, (group + 1) * each)) for group in groups]
+    received = [pages[::-1] for pages in sent[::-1]]
     for start in range(0, len(head), limits.chunk_tokens):
         chunk = head[start : start + limits.chunk_tokens]
         end, packed = start + len(chunk), torch.empty(len(chunk) * decode.pool.token_bytes, dtype=torch.uint8)
-        prefill.launch(ScheduledBatch([0], [end], [len(chunk)], chunk, new_pages=[(0, 0, sent)]))()
+        prefill.launch(
+            ScheduledBatch([0], [end], [len(chunk)], chunk, new_pages=[(0, g, 0, sent[g]) for g in groups])
+        )()
         prefill.pool.pack(sent, start, end, packed)
         decode.pool.unpack(received, start, end, packed)
     output, logits = [], []
     for end in range(len(prompt), len(prompt) + steps):
-        step = ScheduledBatch([0], [end], [1], [token], 1, new_pages=[(0, 0, received)])
+        step = ScheduledBatch([0], [end], [1], [token], 1, new_pages=[(0, g, 0, received[g]) for g in groups])
         logits.append(decode.model.logits(decode.forward(*decode._prepare(step, None), False))[0])
         output.append(token := int(logits[-1].argmax()))
     return [output], [torch.stack(logits)]

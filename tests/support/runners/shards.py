@@ -77,7 +77,10 @@ def matrix_sizes(engine):
 
 def first_pages(engine, count):
     """By region: [layers, count, page_size, heads, width]."""
-    return {region: torch.stack(engine.pool.layers[region.name])[:, :count] for region in engine.pool.regions}
+    return {
+        region: torch.stack(engine.pool.layers[region.group, region.name])[:, :count]
+        for region in engine.pool.regions
+    }
 
 
 def byte_tokenizer():
@@ -159,7 +162,7 @@ def logits_with_and_without_graphs(_, model, topology, device, backend, options)
     stage = Mirrored(dist.new_group([0], backend=backend))
     dp_rank, across = (stage, RankGroup()) if topology.dp_size == 1 else (RankGroup(), stage)
     engine = load(ParallelGroups(topology, dp_rank, across, stage), model, device, **options)
-    pages = [(row, 0, [row]) for row in range(3)]
+    pages = [(row, 0, 0, [row]) for row in range(3)]
     steps = [ScheduledBatch([0, 1, 2], [3] * 3, [3] * 3, list(range(9)), new_pages=pages)]
     steps += [ScheduledBatch([0, 1, 2], [end] * 3, [1] * 3, [end, 50, 60], 3) for end in (4, 5, 6)]
     runs = []

@@ -6,7 +6,8 @@ from itertools import cycle
 import torch
 
 from baton_runtime.scheduler.draft_length import DraftChoice, DraftLengthPolicy
-from baton_runtime.scheduler.speculation import SpeculativeScheduler
+from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.scheduler.speculation import SpeculationPlanner
 
 CHANGING = (4, 4, 4, 0, 0, 1, 2, 4, 0, 2)
 
@@ -34,9 +35,7 @@ class FixedPace(DraftLengthPolicy):
 
 
 def paced(limits, *depths, dp_size=1):
-    scheduler = SpeculativeScheduler(limits, dp_size)
-    scheduler.draft_length = FixedPace(depths or CHANGING)
-    return scheduler
+    return Scheduler(limits, dp_size, speculation=SpeculationPlanner(limits, FixedPace(depths or CHANGING)))
 
 
 def drafting_for_itself(algorithm, model):
@@ -53,8 +52,8 @@ def spoil_draft_kv(engine):
 
 def assert_cached_draft_kv_is_the_models(engine, dp_rank):
     """For a model that drafts for itself. Only the pages that are known to lack it may differ."""
-    pages = sorted(dp_rank.pages._edges.keys() - dp_rank.undrafted)
+    pages = sorted(set(dp_rank.cache.groups[0].index.values()) - dp_rank.draft_kv_gaps.pages)
     assert pages
     for name, layers in engine._drafter.cache.items():
-        for own, models in zip(layers, engine.pool.layers[name], strict=True):
+        for own, models in zip(layers, engine.pool.layers[0, name], strict=True):
             torch.testing.assert_close(own[pages], models[pages], atol=1e-4, rtol=0)

@@ -65,7 +65,8 @@ class Sequences(Generic[Array]):
     """Sequence i has the queries from `query_starts[i]`, and the `pages` from `page_starts[i]`.
 
     Its queries are the last of its `lengths[i]` positions, of which `last_page_lengths[i]` are in its last
-    page. All are int32, and `pages` may have an unused tail.
+    page. All are int32, and `pages` may have unused entries at either end. A backend must not load a key that
+    lies before the window of a sequence's first query: its page may be another request's by now.
     """
 
     query_starts: Array
@@ -136,27 +137,17 @@ class SplitAttention(AttentionBackend):
         return attend
 
 
-@dataclass(frozen=True, slots=True)
-class Alternate:
-    """An `Attend` for the layers that see everything, which carries the one for those with a window."""
+class GroupedAttention:
+    """A model's attention: a backend for each of its cache groups."""
 
-    whole: Attend
-    windowed: Attend
+    def __init__(self, backends: Sequence[AttentionBackend]) -> None:
+        self.backends = backends
+        self.name = " and windowed ".join(dict.fromkeys(backend.name for backend in backends))
+        self.captures_decodes = all(backend.captures_decodes for backend in backends)
+        self.captures_extends = all(backend.captures_extends for backend in backends)
 
-    def __call__(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        return self.whole(q, keys, values)
+    def fits_graph(self, counts: Sequence[int], lengths: Sequence[int], decodes: int, tokens: int) -> bool:
+        return all(backend.fits_graph(counts, lengths, decodes, tokens) for backend in self.backends)
 
-
-class AlternatingAttention(AttentionBackend):
-    """For a model that has a window in only some of its layers."""
-
-    def __init__(self, whole: AttentionBackend, windowed: AttentionBackend) -> None:
-        self.name = (
-            whole.name if whole.name == windowed.name else f"{whole.name} and windowed {windowed.name}"
-        )
-        self.captures_decodes = whole.captures_decodes and windowed.captures_decodes
-        self.captures_extends = whole.captures_extends and windowed.captures_extends
-        self._whole, self._windowed = whole, windowed
-
-    def plan(self, layout: AttentionMetadata) -> Attend:
-        return Alternate(self._whole.plan(layout), self._windowed.plan(layout))
+    def plan(self, metadata: Sequence[AttentionMetadata]) -> list[Attend]:
+        return [backend.plan(each) for backend, each in zip(self.backends, metadata, strict=True)]

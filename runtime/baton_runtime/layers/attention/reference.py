@@ -65,8 +65,8 @@ class TorchAttention(AttentionBackend):
                 positions // window * window if self._shape.chunked else (positions - window + 1).relu()
             )
         keys = torch.arange(int(earliest.min()), int(positions.max()) + 1, device=device)
-        # Padding repeats a real key, because unwritten memory may hold NaNs that no mask removes.
-        real = keys.minimum(positions[:, -1:])
+        # Padding repeats a real key, because other memory may hold NaNs that no mask removes.
+        real = keys.clamp(earliest[:, :1], positions[:, -1:])
         slots = sequences.pages[sequences.page_starts[chosen] + real // size].long() * size + real % size
         return PaddedBatch(
             queries, slots, ((keys >= earliest[..., None]) & (keys <= positions[..., None]))[:, None]

@@ -42,7 +42,7 @@ def _group(shape: AttentionShape, chains: VerifyMetadata, members: list[int]) ->
     if window:
         earliest = earliest.maximum(positions // window * window if shape.chunked else positions - window + 1)
     keys = torch.arange(int(earliest.min()), int(positions.max()) + 1, device=device)
-    real = keys.minimum(positions[:, -1:])  # unwritten memory may hold NaNs that no mask removes
+    real = keys.clamp(earliest[:, :1], positions[:, -1:])  # other memory may hold NaNs that no mask removes
     slots = sequences.pages[sequences.page_starts[chosen, None] + real // size].long() * size + real % size
     visible = (keys >= earliest[..., None]) & (keys <= positions[..., None])
     return PaddedBatch(chosen[:, None] * width + torch.arange(width, device=device), slots, visible[:, None])

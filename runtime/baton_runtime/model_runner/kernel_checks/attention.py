@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from baton_runtime.layers.attention.interface import (
-    Alternate,
-    AttentionBackend,
     AttentionMetadata,
     AttentionShape,
+    GroupedAttention,
     MLAShape,
 )
 from baton_runtime.model_runner.inputs import InputBatch
@@ -29,8 +28,8 @@ STEPS = {
 
 def check_attention(
     comparison: Comparison,
-    backend: AttentionBackend,
-    reference: AttentionBackend,
+    backend: GroupedAttention,
+    reference: GroupedAttention,
     shapes: tuple[AttentionShape, MLAShape | None],
     limits: EngineLimits,
     fp8_kv: bool,
@@ -51,11 +50,9 @@ def check_attention(
         comparison.check(f"{backend.name} attention for {case}", run, expected)
 
 
-def _attend(backend: AttentionBackend, layout: AttentionMetadata, q: Tensor, *cached: Tensor) -> Tensor:
-    """For both kinds of layer, where only some have a window."""
-    attend = backend.plan(layout)
-    kinds = (attend.whole, attend.windowed) if isinstance(attend, Alternate) else (attend,)
-    return torch.cat([kind(q, *cached) for kind in kinds])
+def _attend(backend: GroupedAttention, layout: AttentionMetadata, q: Tensor, *cached: Tensor) -> Tensor:
+    """In every cache group, with the same pages."""
+    return torch.cat([attend(q, *cached) for attend in backend.plan([layout] * len(backend.backends))])
 
 
 def _layout(
@@ -70,7 +67,7 @@ def _layout(
             room -= count
     rows, tokens = list(range(len(counts))), sum(counts)
     decodes = len(rows) if tokens == len(rows) else 0
-    held = [(row, 0, list(range(row, 2 * pages, 2))[::-1]) for row in rows]
+    held = [(row, 0, 0, list(range(row, 2 * pages, 2))[::-1]) for row in rows]
     host, device = inputs.upload(
         ScheduledBatch(rows, ends, counts, [0] * tokens, decodes, held), tokens, len(rows)
     )

@@ -1,0 +1,29 @@
+"""KV cache events: which prefixes a replica has cached, as its routers are told."""
+
+from collections import Counter
+
+
+class KVEvents:
+    """Counts the DP ranks that have each block hash cached."""
+
+    def __init__(self) -> None:
+        self._copies: Counter[int] = Counter()
+        self._changes: dict[int, bool] = {}  # block hash: whether it is cached now
+
+    def add(self, block_hash: int) -> None:
+        self._copies[block_hash] += 1
+        self._changes[block_hash] = True
+
+    def remove(self, block_hash: int) -> None:
+        self._copies[block_hash] -= 1
+        if not self._copies[block_hash]:
+            del self._copies[block_hash]
+            self._changes[block_hash] = False
+
+    def cached(self) -> list[int]:
+        return list(self._copies)
+
+    def take_changes(self) -> tuple[list[int], list[int]]:
+        """The block hashes that were cached, and those that were evicted, since the last call."""
+        changes, self._changes = self._changes.items(), {}
+        return [h for h, cached in changes if cached], [h for h, cached in changes if not cached]

@@ -1,0 +1,191 @@
+"""The KV cache manager: one DP rank's pages, prefix cache and cache groups, as the scheduler uses them."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from baton_runtime.kv_cache.events import KVEvents
+from baton_runtime.kv_cache.groups import NEVER, NO_PAGE, PageTable, group_for, window_pages
+from baton_runtime.kv_cache.page_pool import PagePool
+from baton_runtime.kv_cache.prefix_hashes import PrefixHashes
+from baton_runtime.kv_cache.spec import CacheKind, FullAttention
+
+MIN_BLOCK_TOKENS = 64
+
+
+@dataclass(slots=True, eq=False)
+class RequestKV:
+    """A request as the cache knows it. It has `tables`, one for each group, from admission to release."""
+
+    hashes: PrefixHashes | None  # None if its KV must not enter the prefix cache
+    # By group: the position from which its KV is kept until release, because a handoff will send it.
+    keep_from: dict[int, int] = field(default_factory=dict)
+    tables: list[PageTable] = field(default_factory=list)
+    room: int = 0  # the positions before this one have a page in every group
+
+
+class PagePlan(NamedTuple):
+    """How a request would start. It is valid until the cache next changes."""
+
+    num_cached_tokens: int
+    hits: list[tuple[int, list[int]]]  # by group: its first entry, and the cached pages from there on
+    loads: bool  # a connector brings the rest, so it needs its pages at once
+    pages_needed: int  # of those that are available
+
+
+class KVCacheManager:
+    def __init__(self, kinds: Sequence[CacheKind], pages: int, page_size: int, events: KVEvents) -> None:
+        self.pool, self.page_size = PagePool(pages, events), page_size
+        self.groups = [group_for(kind, self.pool, page_size) for kind in kinds]
+        self.frees_early = any(group.grows_with_prompt for group in self.groups)
+        self.block_tokens = block_tokens_for(page_size)
+
+    def pages_to_run(self, kv: RequestKV, tokens: int) -> int:
+        """The most pages that a request of so many tokens must hold at a time."""
+        length = self._pages_for(tokens)
+        return sum(g.most_needed(length, kv.keep_from.get(n, NEVER)) for n, g in enumerate(self.groups))
+
+    def plan_compute(self, kv: RequestKV, tokens: int, reusable: int) -> PagePlan:
+        """Start from the longest prefix, of at most `reusable` tokens, that every group can go on from."""
+        length, agreed = reusable // self.page_size, 0
+        hashes = kv.hashes.of_pages(length, self.page_size) if kv.hashes else []
+        length, number = min(length, len(hashes)), 0
+        while agreed < len(self.groups):  # a window that has a prefix may lack a shorter one
+            found = self.groups[number].longest_prefix(hashes, length, kv.keep_from.get(number, NEVER))
+            agreed = agreed + 1 if found == length else 1
+            length, number = found, (number + 1) % len(self.groups)
+        cached = length * self.page_size
+        hits = self._hits(kv, hashes, cached, length)
+        return PagePlan(cached, hits, False, self._pages_needed(kv, tokens, hits))
+
+    def plan_load(self, kv: RequestKV, tokens: int, reusable: int, computed: PagePlan, end: int) -> PagePlan:
+        """Start with room for the KV that a connector loads up to `end`, in place of the plan `computed`.
+
+        A window takes only what `end` sees. Each group reuses its own cached pages, whatever the others lack.
+        """
+        hashes = kv.hashes.of_pages(0, self.page_size) if kv.hashes else []
+        hits = self._hits(kv, hashes, end, min(reusable, end) // self.page_size)
+        cached = min(first + len(pages) for first, pages in hits) * self.page_size
+        if self.groups[0].grows_with_prompt:  # what precedes the window was not cached, only skipped
+            cached = min(cached, computed.num_cached_tokens)
+        needed = sum(
+            self._pages_for(tokens) - first - len(pages) + self.pool.count_evictable(pages)
+            for first, pages in hits
+        )
+        return PagePlan(cached, hits, True, needed)
+
+    def admit(self, kv: RequestKV, tokens: int, plan: PagePlan) -> None:
+        for _, pages in plan.hits:  # all of them first, or allocating could evict one
+            self.pool.hold(pages)
+        for group, (first, pages) in zip(self.groups, plan.hits, strict=True):
+            table = PageTable([NO_PAGE] * first + pages, first, cached=first + len(pages), sent=first)
+            if plan.loads or not group.grows_with_prompt:
+                table.pages += self.pool.allocate(self._pages_for(tokens) - len(table.pages))
+            kv.tables.append(table)
+        kv.room = min(len(table.pages) for table in kv.tables) * self.page_size
+
+    def lacking(self, kv: RequestKV, end: int) -> int:
+        """How many more pages the positions before `end` need."""
+        length = self._pages_for(end)
+        return sum(max(0, length - len(table.pages)) for table in kv.tables)
+
+    def reach(self, kv: RequestKV, end: int, pages: int) -> int:
+        """The furthest position, up to `end`, for which so many more pages would do."""
+        ends = range(kv.room + self.page_size, end + self.page_size, self.page_size)
+        return min(
+            end, kv.room + self.page_size * bisect_right(ends, pages, key=lambda e: self.lacking(kv, e))
+        )
+
+    def allocate(self, kv: RequestKV, end: int) -> None:
+        """Give the positions before `end` their pages. The caller has checked that they are available."""
+        length = -(-end // self.page_size)
+        for table in kv.tables:
+            table.pages += self.pool.allocate(length - len(table.pages))
+        kv.room = max(kv.room, length * self.page_size)
+
+    def cache(self, kv: RequestKV, computed: int) -> range:
+        """Offer the prefix cache the full pages before `computed`. Returns the first group's new entries."""
+        length, first = computed // self.page_size, kv.tables[0]
+        entries = range(first.cached, length)
+        if not kv.hashes or all(table.cached >= length for table in kv.tables):
+            return range(0)
+        hashes = kv.hashes.of_pages(length, self.page_size)
+        for group, table in zip(self.groups, kv.tables, strict=True):
+            group.cache(table, hashes, length)
+        self._announce(kv.hashes, first, entries)
+        return entries
+
+    def can_free(self, kv: RequestKV, position: int) -> bool:
+        """Whether a request that goes on from `position` holds a page that it no longer needs."""
+        return any(
+            first > table.first for first, table in zip(self._firsts(kv, position), kv.tables, strict=True)
+        )
+
+    def free_unneeded(self, kv: RequestKV, position: int) -> None:
+        """Give up the pages that no query from `position` on sees. Cache them first, if they are to stay."""
+        for group, table, first in zip(self.groups, kv.tables, self._firsts(kv, position), strict=True):
+            if first > table.first:
+                group.free(table, first)
+
+    def can_compute_from(self, kv: RequestKV, position: int) -> bool:
+        """After a load that stopped at `position`: whether each group has what is seen there, and no more."""
+        firsts, entry = self._firsts(kv, position), position // self.page_size
+        return all(t.first <= first and t.cached <= entry for first, t in zip(firsts, kv.tables, strict=True))
+
+    def release(self, kv: RequestKV) -> None:
+        """Windows go first, so they are evicted first: a load can still use the others' pages."""
+        for group, table in zip(reversed(self.groups), reversed(kv.tables), strict=True):
+            group.free(table, len(table.pages))
+        kv.tables, kv.room = [], 0
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def _firsts(self, kv: RequestKV, position: int) -> list[int]:
+        return [g.first_needed(position, kv.keep_from.get(n, NEVER)) for n, g in enumerate(self.groups)]
+
+    def _hits(
+        self, kv: RequestKV, hashes: list[bytes], position: int, limit: int
+    ) -> list[tuple[int, list[int]]]:
+        firsts = zip(self.groups, self._firsts(kv, position), strict=True)
+        return [(first, group.cached_run(hashes, first, limit)) for group, first in firsts]
+
+    def _pages_needed(self, kv: RequestKV, tokens: int, hits: list[tuple[int, list[int]]]) -> int:
+        length, needed = self._pages_for(tokens), 0
+        for number, (group, (first, pages)) in enumerate(zip(self.groups, hits, strict=True)):
+            most = min(length - first, group.most_needed(length, kv.keep_from.get(number, NEVER)))
+            needed += most - len(pages) + self.pool.count_evictable(pages)
+        return needed
+
+    def _announce(self, hashes: PrefixHashes, table: PageTable, entries: range) -> None:
+        """Tell routers of the blocks that end in these newly cached entries."""
+        size, block = self.page_size, self.block_tokens // self.page_size
+        before = entries.start - entries.start % block  # the entries of whole blocks that precede them
+        own = [e for e in range(before + block - 1, entries.stop, block) if e not in table.originals]
+        if not own:
+            return
+        known = 0, 0
+        if before and (last := self.pool.block_hashes.get(table.pages[before - 1])) is not None:
+            known = before * size, last
+        block_hashes = hashes.of_blocks([(entry + 1) * size for entry in own], self.block_tokens, known)
+        for entry, block_hash in zip(own, block_hashes, strict=True):
+            self.pool.announce(table.pages[entry], block_hash)
+
+
+def block_tokens_for(page_size: int) -> int:
+    """The length of the blocks that routers are told of: whole pages."""
+    return -(-MIN_BLOCK_TOKENS // page_size) * page_size
+
+
+def longest_context(kinds: Sequence[CacheKind], pages: int, page_size: int, most: int) -> int:
+    """The longest request, up to `most` tokens, that so many pages can run alone."""
+
+    def needed(length: int) -> int:
+        return sum(
+            length if isinstance(kind, FullAttention) else min(length, window_pages(kind, page_size))
+            for kind in kinds
+        )
+
+    lengths = range(1, -(-most // page_size) + 1)
+    return min(most, page_size * bisect_right(lengths, pages, key=needed))

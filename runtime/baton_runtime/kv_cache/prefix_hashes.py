@@ -1,0 +1,57 @@
+"""The hashes by which the prefix cache and the routers know a request's prefixes."""
+
+from array import array
+from hashlib import blake2b
+
+from baton_runtime.protocol.block_hash import block_hash, keyed, salted
+from baton_runtime.protocol.images import Image
+from baton_runtime.protocol.variants import marked
+
+PAGE_HASH_BYTES = 16
+
+
+class PrefixHashes:
+    """Each hash is computed once, when it is first needed. `tokens` is the request's own list, which grows.
+
+    A page's hash covers all that decides its KV: the tokens up to its end, their images, the variant and the
+    salt. A block's hash is shorter, and only guides routers.
+    """
+
+    __slots__ = ("_block", "_images", "_pages", "_salt", "_tokens", "_variant")
+
+    def __init__(self, tokens: list[int], images: tuple[Image, ...], variant: int, salt: bytes) -> None:
+        self._tokens, self._images, self._variant, self._salt = tokens, images, variant, salt
+        self._pages: list[bytes] = []
+        self._block = 0, 0  # the end of the latest block that was hashed, and its hash
+
+    def of_pages(self, count: int, page_size: int) -> list[bytes]:
+        """At least the first `count`."""
+        hashes = self._pages
+        if len(hashes) < count:
+            data = array("i", self._keys(len(hashes) * page_size, count * page_size)).tobytes()
+            last, step = hashes[-1] if hashes else self._root(), 4 * page_size
+            for start in range(0, len(data), step):
+                last = blake2b(last + data[start : start + step], digest_size=PAGE_HASH_BYTES).digest()
+                hashes.append(last)
+        return hashes
+
+    def of_blocks(self, ends: list[int], block_tokens: int, known: tuple[int, int]) -> list[int]:
+        """Of the blocks with these rising ends. `known` is an earlier block's end and hash, to start from."""
+        start, last = max(known, self._block) if self._block[0] < ends[0] else known
+        keys = self._keys(start, ends[-1])
+        if not start:
+            keys = salted(marked(keys, self._variant), self._salt)
+        hashes = {}
+        for offset in range(0, len(keys), block_tokens):
+            hashes[start + offset + block_tokens] = last = block_hash(
+                last, keys[offset : offset + block_tokens]
+            )
+        self._block = ends[-1], last
+        return [hashes[end] for end in ends]
+
+    def _root(self) -> bytes:
+        return blake2b(self._variant.to_bytes(4) + self._salt, digest_size=PAGE_HASH_BYTES).digest()
+
+    def _keys(self, start: int, end: int) -> list[int]:
+        with_images = self._images and start < self._images[-1].end
+        return (keyed(self._tokens, self._images) if with_images else self._tokens)[start:end]

@@ -1,0 +1,45 @@
+"""One DP rank's batch while the scheduler puts it together."""
+
+from dataclasses import dataclass, field
+
+from baton_runtime.scheduler.output import LAST_SAMPLED, ScheduledBatch
+from baton_runtime.scheduler.request import Request
+
+
+@dataclass(slots=True)
+class BatchBuilder:
+    budget: int  # prompt tokens that it may still take
+    backlog: int = 0  # prompt tokens that its DP rank has to compute, in this step and later
+    starved: bool = False  # a request found too few pages to grow into
+    batch: ScheduledBatch = field(default_factory=ScheduledBatch)
+    requests: list[Request] = field(default_factory=list)  # in the batch's order
+
+    def add(self, request: Request, count: int) -> None:
+        """Compute a request's next `count` positions, which have their pages."""
+        batch, start, row = self.batch, request.num_scheduled_tokens, request.row
+        if request.is_new:
+            self._introduce(request)
+        for group, table in enumerate(request.kv.tables):
+            if table.sent < len(table.pages):
+                batch.new_pages.append((row, group, table.sent, table.pages[table.sent :]))
+                table.sent = len(table.pages)
+        request.num_scheduled_tokens = end = start + count
+        if (wanted := request.prompt_logprobs) and (targets := wanted.targets[start:end]):
+            batch.prompt_logprobs.append((len(self.requests), wanted.top, targets))
+        if end >= len(request.tokens):
+            request.decodes_until = min(request.kv.room, request.limit)
+        request.pins += 1
+        self.requests.append(request)
+        batch.rows.append(row)
+        batch.ends.append(end)
+        batch.counts.append(count)
+        batch.tokens += request.tokens[start:end] or (LAST_SAMPLED,)
+
+    def _introduce(self, request: Request) -> None:
+        batch, row, request.is_new = self.batch, request.row, False
+        batch.new_rows.append((row, request.variant))
+        if params := request.params:
+            batch.new_params.append((row, params))
+            if request.needs_logits_processing:
+                tokens, cut = request.tokens, request.num_prompt_tokens
+                batch.new_processors.append((row, params, tokens[:cut], tokens[cut:]))

@@ -1,0 +1,90 @@
+"""A worker's load reports: its queue, its counters and its KV cache events, sent to every router."""
+
+import time
+from collections.abc import Callable
+
+from baton_runtime.load import Role, WorkerLoad
+from baton_runtime.protocol.connection import Connection
+from baton_runtime.protocol.messages import LoadReport
+from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.worker.eplb_stats import EplbStats
+from baton_runtime.worker.executor import Executor, InFlightStep
+from baton_runtime.worker.role import WorkerRole
+from baton_runtime.worker.step_stats import StepStats
+
+
+class LoadReporter:
+    def __init__(
+        self,
+        name: Role,
+        scheduler: Scheduler,
+        role: WorkerRole,
+        executor: Executor,
+        graph_steps: Callable[[], int],
+        solo_step_seconds: float,
+    ) -> None:
+        self._is_prefill, self._scheduler, self._role = name == "prefill", scheduler, role
+        self._graph_steps, self._graph_steps_before = graph_steps, graph_steps()
+        self._stats, self._eplb = StepStats(solo_step_seconds), EplbStats(executor.rpc, executor.topology)
+        self._started_at = time.monotonic()
+        self._blocked_since: float | None = None
+        self._subscribers: set[Connection] = set()
+
+    def subscribe(self, router: Connection, hung: bool) -> None:
+        self._subscribers.add(router)
+        router.send(LoadReport(self._load(hung), self._scheduler.kv_events.cached()))
+
+    def unsubscribe(self, router: Connection) -> None:
+        self._subscribers.discard(router)
+
+    def report(self, hung: bool) -> None:
+        self._eplb.refresh()
+        report = LoadReport(self._load(hung), *self._scheduler.kv_events.take_changes())
+        for router in self._subscribers:
+            router.send(report)
+
+    def record_step(self, step: InFlightStep) -> None:
+        decodes, prompts, rows = 0, [], self._scheduler.limits.max_running
+        for dp_rank, batch in enumerate(step.batches):
+            # A prefill worker's batch of single tokens has the shape of a decode batch, and is none.
+            first = 0 if self._is_prefill else batch.decodes
+            spans = zip(batch.rows[first:], batch.ends[first:], batch.counts[first:], strict=True)
+            prompts += [(dp_rank * rows + row, end - count, end) for row, end, count in spans]
+            decodes += first
+            self._stats.streams += len(batch.new_params)
+        if self._is_prefill:  # the only role that runs steps for probes
+            probes = {r.dp_rank * rows + r.row for r in self._scheduler.active() if r.is_probe}
+            if not (prompts := [span for span in prompts if span[0] not in probes]):
+                return
+        passage = step.ended - step.submitted if self._scheduler.pp_size > 1 else None
+        self._stats.record(step.ended - step.began, decodes, prompts, passage=passage)
+
+    def record_idling(self) -> None:
+        """With a slow transport, a prefill worker is at its limit while its device has time to spare."""
+        now, idle = time.monotonic(), not self._scheduler.steps_in_flight
+        if self._blocked_since is not None:
+            self._stats.handoff_seconds += now - self._blocked_since
+        blocked = idle and self._is_prefill and self._scheduler.num_active > 1
+        self._blocked_since = now if blocked else None
+        if idle:
+            self._stats.close_prompts()
+
+    def _load(self, hung: bool) -> WorkerLoad:
+        scheduler, speculation = self._scheduler, self._scheduler.speculation
+        load = WorkerLoad(
+            draining=self._role.draining or hung,
+            running=scheduler.num_active,
+            waiting=len(scheduler.waiting),
+            # Outside the worker, a page is one of each cache group.
+            pages_in_use=-(-scheduler.pages_in_use // len(scheduler.limits.cache_kinds)),
+            pending_tokens=scheduler.pending_tokens(),
+            prefill_tokens=scheduler.prefill_tokens,
+            generated_tokens=scheduler.generated_tokens,
+            preemptions=scheduler.preemptions,
+            draft_tokens=speculation.draft_tokens if speculation else 0,
+            accepted_draft_tokens=speculation.accepted_draft_tokens if speculation else 0,
+            graph_steps=self._graph_steps() - self._graph_steps_before,
+            kv_bytes_received=0 if self._is_prefill else self._role.kv_bytes,
+            kv_bytes_sent=self._role.kv_bytes if self._is_prefill else 0,
+        )
+        return self._stats.stamp(self._eplb.stamp(load), time.monotonic() - self._started_at)

@@ -1,0 +1,58 @@
+"""What the engine core asks of a worker's role, prefill or decode, and the turn of its loop."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from baton_runtime.kv_transfer.peers import Peer
+from baton_runtime.protocol.messages import Message
+from baton_runtime.scheduler.output import ScheduledBatch
+from baton_runtime.scheduler.request import Request
+from baton_runtime.scheduler.scheduler import Scheduler, StepOutputs
+
+
+class WorkerRole(Protocol):
+    draining: bool  # it takes no new requests
+
+    @property
+    def busy(self) -> bool: ...
+
+    @property
+    def kv_bytes(self) -> int:
+        """Those that it has sent or received."""
+
+    def receive(self, peer: Peer, message: Message) -> None: ...
+
+    def lost(self, peer: Peer, reason: str) -> None: ...
+
+    def tick(self) -> None: ...
+
+    def abort_all(self) -> None:
+        """Tell every peer to go on elsewhere."""
+
+    def begin(self, admitted: list[Request]) -> None:
+        """The scheduler has given these requests their pages."""
+
+    def deliver(self, outputs: StepOutputs) -> None:
+        """Pass on what a step did."""
+
+    def poll(self) -> bool:
+        """Move KV transfers on. Returns whether that has left the scheduler something new to do."""
+
+
+def advance(
+    scheduler: Scheduler,
+    role: WorkerRole,
+    submit: Callable[[list[ScheduledBatch]], None],
+    outputs: StepOutputs | None = None,
+) -> None:
+    """What follows every event. The next step is submitted first, so the device works during the rest."""
+    while True:
+        while scheduled := scheduler.schedule():
+            if scheduled.batches:
+                submit(scheduled.batches)
+            role.begin(scheduled.admitted)
+        if outputs:
+            role.deliver(outputs)
+        if not role.poll():
+            return
+        outputs = None
