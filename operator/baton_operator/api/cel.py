@@ -10,7 +10,7 @@ from baton_runtime.options import EngineOptions
 
 
 @dataclass(frozen=True)
-class Rule:
+class ValidationRule:
     field: str  # under `spec`
     message: str
     cel: str

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from baton_operator.api.cel import Rule
+from baton_operator.api.cel import ValidationRule
 from baton_operator.api.names import GROUP, KIND, PLURAL, VERSION, Json
 from baton_operator.api.rules import NAME_CEL, NAME_MESSAGE, RULES
 from baton_operator.api.spec import Spec
@@ -63,7 +63,7 @@ def custom_resource_definition() -> Json:
     }
 
 
-def _validation(rule: Rule) -> Json:
+def _validation(rule: ValidationRule) -> Json:
     return {"rule": rule.cel, "message": rule.message, "fieldPath": f".{rule.field}"}
 
 

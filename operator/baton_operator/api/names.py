@@ -22,7 +22,7 @@ IMAGES_ANNOTATION = f"{GROUP}/images"
 SECRET_ANNOTATION = f"{GROUP}/secret-digest"
 INPUTS_ANNOTATION = f"{GROUP}/inputs-digest"
 SERVED_ANNOTATION = f"{GROUP}/served"
-ROOM_ANNOTATION = f"{GROUP}/rollout-room"
+CAPACITY_ANNOTATION = f"{GROUP}/rollout-room"
 COUNT_ANNOTATION = f"{GROUP}/groups"
 NODES_ANNOTATION = f"{GROUP}/nodes"
 
@@ -42,7 +42,7 @@ _MAX_GROUP_NAME_LENGTH = 52
 NAME_PATTERN = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
 
 
-class Key(NamedTuple):
+class ResourceKey(NamedTuple):
     """One resource."""
 
     namespace: str

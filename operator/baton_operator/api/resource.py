@@ -41,11 +41,11 @@ def parse_section(model: type[M], value: object, *path: str) -> M:
     try:
         return model.model_validate(_without_nulls(value), strict=True, by_alias=True, by_name=False)
     except ValidationError as error:
-        faults = (
-            f"{'.'.join(map(str, (*path, *fault['loc'])))}: {_describe(model, fault)}"
-            for fault in error.errors()
+        problems = (
+            f"{'.'.join(map(str, (*path, *problem['loc'])))}: {_describe(model, problem)}"
+            for problem in error.errors()
         )
-        raise SpecError("; ".join(faults)) from None
+        raise SpecError("; ".join(problems)) from None
 
 
 def _without_nulls(value: object) -> object:
@@ -55,10 +55,10 @@ def _without_nulls(value: object) -> object:
     return {k: v if k == "podTemplate" else _without_nulls(v) for k, v in value.items() if v is not None}
 
 
-def _describe(model: type[BaseModel], fault: Mapping[str, Any]) -> str:
-    match fault["type"]:
+def _describe(model: type[BaseModel], problem: Mapping[str, Any]) -> str:
+    match problem["type"]:
         case "extra_forbidden":
-            *parents, name = fault["loc"]
+            *parents, name = problem["loc"]
             for parent in parents:
                 model = _sections(model)[parent]
             if homes := [
@@ -69,14 +69,14 @@ def _describe(model: type[BaseModel], fault: Mapping[str, Any]) -> str:
         case "missing":
             return "is required"
         case "model_type" | "dict_type":
-            return f"must be a mapping, not {fault['input']!r}"
-        case "string_type" | "string_pattern_mismatch" if fault["loc"][0] in ("rollout", "autoscaling"):
-            return f"must be a duration such as 500ms, 30s or 1h30m, not {fault['input']!r}"
+            return f"must be a mapping, not {problem['input']!r}"
+        case "string_type" | "string_pattern_mismatch" if problem["loc"][0] in ("rollout", "autoscaling"):
+            return f"must be a duration such as 500ms, 30s or 1h30m, not {problem['input']!r}"
         case "string_type":
-            return f"must be text, not {fault['input']!r}; put it in quotes"
-        case "int_type" | "float_type" if isinstance(fault["input"], str):
-            return f"must be a number without quotes, not {fault['input']!r}"
-    return f"{fault['msg'].replace('Input should', 'must')}, not {fault['input']!r}"
+            return f"must be text, not {problem['input']!r}; put it in quotes"
+        case "int_type" | "float_type" if isinstance(problem["input"], str):
+            return f"must be a number without quotes, not {problem['input']!r}"
+    return f"{problem['msg'].replace('Input should', 'must')}, not {problem['input']!r}"
 
 
 def _fields(model: type[BaseModel]) -> list[str]:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 
 from pydantic.alias_generators import to_camel
 
-from baton_operator.api.cel import Rule, effective, first, has, least, most
+from baton_operator.api.cel import ValidationRule, effective, first, has, least, most
 from baton_operator.api.names import MAX_NAME_LENGTH, NAME_PATTERN, WORKER_ROLES, WorkerRole
 from baton_operator.api.sizes import size_rules
-from baton_operator.api.spec import Spec, SpecError, Workers, seconds
+from baton_operator.api.spec import Spec, SpecError, WorkerSpec, seconds
 from baton_runtime.options import FINGERPRINT_OPTIONS, NEED_DRAFT_MODEL, TRANSPORT_OPTIONS, EngineOptions
 
 NAME_CEL = f"self.metadata.name.size() <= {MAX_NAME_LENGTH} && self.metadata.name.matches('{NAME_PATTERN}')"
@@ -23,9 +23,9 @@ _CLAIM_PATTERN = "^pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?$"
 _NO_PREFILL = f"({most('prefill')} == 0)"
 
 
-def _same_in_both_roles(option: str) -> Rule:
+def _same_in_both_roles(option: str) -> ValidationRule:
     name = to_camel(option)
-    return Rule(
+    return ValidationRule(
         f"decode.engine.{name}",
         f"prefill and decode must have the same {name}; set it once, in spec.engine",
         f"{_NO_PREFILL} || {effective('prefill', option)} == {effective('decode', option)}",
@@ -36,9 +36,9 @@ def _same_in_both_roles(option: str) -> Rule:
     )
 
 
-def _of_role(role: WorkerRole) -> Iterator[Rule]:
-    def rule(field: str, message: str, cel: str, holds: Callable[[Workers], bool]) -> Rule:
-        return Rule(f"{role}.{field}", message, cel, lambda spec: holds(spec.workers(role)))
+def _of_role(role: WorkerRole) -> Iterator[ValidationRule]:
+    def rule(field: str, message: str, cel: str, holds: Callable[[WorkerSpec], bool]) -> ValidationRule:
+        return ValidationRule(f"{role}.{field}", message, cel, lambda spec: holds(spec.workers(role)))
 
     fixed, low, high = (has(f"{role}.{field}") for field in ("replicas", "minReplicas", "maxReplicas"))
     yield rule(
@@ -63,9 +63,9 @@ def _of_role(role: WorkerRole) -> Iterator[Rule]:
     )
 
 
-def _above_zero(section: str, duration: str) -> Rule:
+def _above_zero(section: str, duration: str) -> ValidationRule:
     field = f"{section}.{to_camel(duration)}"
-    return Rule(
+    return ValidationRule(
         field,
         "must be above zero",
         f"{first(field, default='1s')}.matches('[1-9]')",
@@ -73,7 +73,7 @@ def _above_zero(section: str, duration: str) -> Rule:
     )
 
 
-def _fits_max_gpus() -> Rule:
+def _fits_max_gpus() -> ValidationRule:
     """The API server does not know the chart's `defaults.gpus`, so an unset `gpus` counts as 1."""
 
     def cel(role: WorkerRole, needed: str) -> str:
@@ -81,12 +81,12 @@ def _fits_max_gpus() -> Rule:
         each = " * ".join(first(f"{role}.{field}", default=1) for field in ("gpus", "nodes"))
         return f"({woken} ? 1 : {least(role)}) * {each}"
 
-    def gpus(workers: Workers, needed: bool) -> int:
+    def gpus(workers: WorkerSpec, needed: bool) -> int:
         each = (1 if workers.gpus is None else workers.gpus) * workers.nodes
         return max(workers.least, needed and workers.most > 0) * each
 
     always = f"{effective('decode', 'disaggregate')} == 'always'"
-    return Rule(
+    return ValidationRule(
         "autoscaling.maxGpus",
         "must cover the fewest replicas of both roles, and at zero those that a request would start; "
         "a replica takes gpus times nodes, where an unset gpus counts as 1",
@@ -99,13 +99,13 @@ def _fits_max_gpus() -> Rule:
     )
 
 
-def _draft_model_suits_algorithm() -> Rule:
+def _draft_model_suits_algorithm() -> ValidationRule:
     """Of the decode workers. Another rule makes the prefill workers agree."""
 
     def holds(engine: EngineOptions) -> bool:
         return (engine.speculative_algorithm in NEED_DRAFT_MODEL) == bool(engine.speculative_draft_model_path)
 
-    return Rule(
+    return ValidationRule(
         "engine.speculativeDraftModelPath",
         f"is required when speculativeAlgorithm is one of {', '.join(NEED_DRAFT_MODEL)}, "
         "and cannot go with another",
@@ -116,13 +116,13 @@ def _draft_model_suits_algorithm() -> Rule:
 
 
 RULES = (
-    Rule(
+    ValidationRule(
         "model",
         "must be a Hugging Face id, pvc://claim/path or /path",
         f"!self.model.contains('://') || self.model.matches('{_CLAIM_PATTERN}')",
         lambda spec: "://" not in spec.model or bool(re.fullmatch(_CLAIM_PATTERN, spec.model)),
     ),
-    Rule(
+    ValidationRule(
         "adapters",
         "must each have a name of their own, which is not the served model's",
         "!has(self.adapters) || self.adapters.all(a, self.adapters.exists_one(b, b.name == a.name)"
@@ -137,7 +137,7 @@ RULES = (
     _above_zero("rollout", "scheduling_timeout"),
     _fits_max_gpus(),
     *map(_same_in_both_roles, FINGERPRINT_OPTIONS + TRANSPORT_OPTIONS),
-    Rule(
+    ValidationRule(
         "engine.dtype",
         "must be set when only one role has a GPU, since auto would give the roles different KV formats",
         f"{_NO_PREFILL} || !{has('prefill.gpus')} || !{has('decode.gpus')}"
@@ -151,13 +151,13 @@ RULES = (
         ),
         pods_only=True,
     ),
-    Rule(
+    ValidationRule(
         "prefill.replicas",
         "disaggregate: always needs at least one prefill replica",
         f"!{_NO_PREFILL} || {effective('decode', 'disaggregate')} != 'always'",
         lambda spec: bool(spec.prefill.most) or not spec.needs_prefill,
     ),
-    Rule(
+    ValidationRule(
         "engine.transferBackend",
         "transferBackend: local cannot reach another pod; use auto or mooncake",
         f"{_NO_PREFILL} || {effective('decode', 'transfer_backend')} != 'local'",
@@ -171,9 +171,9 @@ RULES = (
 
 
 def check_spec(spec: Spec, *, in_pods: bool) -> None:
-    broken = [rule for rule in RULES if (in_pods or not rule.pods_only) and not rule.holds(spec)]
-    if broken:
-        raise SpecError("; ".join(f"spec.{rule.field}: {rule.message}" for rule in broken))
+    failed = [rule for rule in RULES if (in_pods or not rule.pods_only) and not rule.holds(spec)]
+    if failed:
+        raise SpecError("; ".join(f"spec.{rule.field}: {rule.message}" for rule in failed))
 
 
 def check_name(name: str) -> None:

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from baton_operator.api.cel import Rule, effective, first, has, most
+from baton_operator.api.cel import ValidationRule, effective, first, has, most
 from baton_operator.api.names import WorkerRole
-from baton_operator.api.spec import Spec, SpecError, Workers
+from baton_operator.api.spec import Spec, SpecError, WorkerSpec
 from baton_runtime.options import EngineOptions
 
 
-def devices(workers: Workers) -> int:
+def devices(workers: WorkerSpec) -> int:
     """Of one replica. A pod without a GPU is one device."""
     return (workers.gpus or 1) * workers.nodes
 
@@ -18,7 +18,7 @@ def tp_size(engine: EngineOptions, devices: int) -> int:
     return engine.tp_size or max(1, devices // engine.pp_size)
 
 
-class _Sizes(NamedTuple):
+class _ReplicaSizes(NamedTuple):
     gpus: int | None
     nodes: int
     tp: int
@@ -34,10 +34,10 @@ class _Sizes(NamedTuple):
         return self.tp * self.engine.pp_size
 
 
-def size_rules(role: WorkerRole) -> Iterator[Rule]:
+def size_rules(role: WorkerRole) -> Iterator[ValidationRule]:
     """They pass a role that sets neither `gpus` nor `tpSize`, since its sizes depend on the chart."""
     gpus, nodes = first(f"{role}.gpus", default=-1), first(f"{role}.nodes", default=1)
-    given, stages, lanes, ep, backend = (
+    given, stages, attn_dp_size, ep, backend = (
         effective(role, option, unset=0)
         for option in ("tp_size", "pp_size", "attn_dp_size", "ep_size", "moe_a2a_backend")
     )
@@ -45,14 +45,16 @@ def size_rules(role: WorkerRole) -> Iterator[Rule]:
     # CEL has no variables, so a list of one element names the value.
     with_tp = f"[{given} > 0 ? {given} : {share}].map(n, n > 0 ? n : 1).all(tp, "
 
-    def rule(field: str, message: str, cel: str, holds: Callable[[_Sizes], bool]) -> Rule:
+    def rule(field: str, message: str, cel: str, holds: Callable[[_ReplicaSizes], bool]) -> ValidationRule:
         def check(spec: Spec) -> bool:
-            sizes = _Sizes.of(spec, role)
+            sizes = _ReplicaSizes.of(spec, role)
             unknown = sizes.gpus is None and sizes.engine.tp_size is None
             return not spec.workers(role).most or unknown or holds(sizes)
 
         exempt = f"{most(role)} == 0 || (!{has(f'{role}.gpus')} && {given} == 0)"
-        return Rule(f"{role}.{field}", message, f"{exempt} || {with_tp}{cel})", check, pods_only=True)
+        return ValidationRule(
+            f"{role}.{field}", message, f"{exempt} || {with_tp}{cel})", check, pods_only=True
+        )
 
     default = "which by default is gpus times nodes, divided by ppSize"
     yield rule(
@@ -70,7 +72,7 @@ def size_rules(role: WorkerRole) -> Iterator[Rule]:
     yield rule(
         "engine.attnDpSize",
         f"must divide tpSize, {default}",
-        f"tp % {lanes} == 0",
+        f"tp % {attn_dp_size} == 0",
         lambda s: s.tp % s.engine.attn_dp_size == 0,
     )
     yield rule(
@@ -96,9 +98,9 @@ def size_rules(role: WorkerRole) -> Iterator[Rule]:
 
 def check_sizes(spec: Spec, role: WorkerRole, source: str) -> None:
     """What the API server could not check. The role's `gpus` has been filled in, from `source`."""
-    if broken := next((rule for rule in size_rules(role) if not rule.holds(spec)), None):
-        sizes = _Sizes.of(spec, role)
+    if failed := next((rule for rule in size_rules(role) if not rule.holds(spec)), None):
+        sizes = _ReplicaSizes.of(spec, role)
         raise SpecError(
-            f"spec.{broken.field}: {broken.message}; here gpus is {sizes.gpus} ({source}), "
+            f"spec.{failed.field}: {failed.message}; here gpus is {sizes.gpus} ({source}), "
             f"nodes {sizes.nodes}, tpSize {sizes.tp} and ppSize {sizes.engine.pp_size}"
         )

@@ -48,25 +48,25 @@ class SecretRef(Section):
     key: str = Field(pattern=r"^[-._a-zA-Z0-9]+$", max_length=253, description="The key in that Secret.")
 
 
-class Adapter(Section):
+class AdapterSpec(Section):
     name: str = Field(
         pattern=ADAPTER_NAME, max_length=253, description="What clients send as `model` to use it."
     )
     source: str = Field(pattern=SOURCE_PATTERN, max_length=1024, description=f"PEFT's files: {SOURCE_FORMS}.")
 
 
-class Cache(Section):
+class ModelCacheSpec(Section):
     claim_name: ObjectName = Field(
         description="A PersistentVolumeClaim that every worker can write: `ReadWriteMany` on several nodes."
     )
 
 
-class Resources(Section):
+class ResourceRequirements(Section):
     requests: dict[str, int | float | str] = Field({}, description="As in a container.")
     limits: dict[str, int | float | str] = Field({}, description="As in a container.")
 
 
-class Workers(Section):
+class WorkerSpec(Section):
     replicas: Replicas | None = Field(
         None, description="A fixed number of workers. Default: 1, unless a range is given."
     )
@@ -82,8 +82,8 @@ class Workers(Section):
     nodes: int = Field(
         1, ge=1, le=256, strict=True, description="Pods in each replica, which start and stop as one group."
     )
-    resources: Resources = Field(
-        Resources.model_validate({}), description="Resources of the `worker` container."
+    resources: ResourceRequirements = Field(
+        ResourceRequirements.model_validate({}), description="Resources of the `worker` container."
     )
     engine: EngineOptions = Field(
         EngineOptions.model_validate({}),
@@ -100,7 +100,7 @@ class Workers(Section):
         return self.least if self.max_replicas is None else self.max_replicas
 
 
-class Router(Section):
+class RouterSpec(Section):
     replicas: Replicas = Field(2, description="Number of routers.")
     allowed_image_hosts: list[Annotated[str, Field(pattern=HOST_PATTERN, max_length=260)]] = Field(
         [],
@@ -110,7 +110,7 @@ class Router(Section):
     pod_template: Json = Field({}, description="Merged into the routers' pods. Their container is `router`.")
 
 
-class Autoscaling(Section):
+class AutoscalingSpec(Section):
     ttft: Duration = Field("2s", description="The target for the time to the first token, at p95.")
     tpot: Duration = Field("100ms", description="The target for the time between later tokens, at p95.")
     max_gpus: Annotated[int, Field(ge=0, le=1_000_000, strict=True)] | None = Field(
@@ -121,7 +121,7 @@ class Autoscaling(Section):
     )
 
 
-class Rollout(Section):
+class RolloutSpec(Section):
     allow_downtime: bool = Field(
         False,
         strict=True,
@@ -162,7 +162,7 @@ class Spec(Section):
         max_length=1024,
         description="The name that clients send as `model`. Default: the value of `model`.",
     )
-    adapters: list[Adapter] = Field(
+    adapters: list[AdapterSpec] = Field(
         [], max_length=MAX_ADAPTERS, description="LoRA adapters of the model, which every worker loads."
     )
     hf_token_secret_ref: SecretRef | None = Field(
@@ -171,7 +171,7 @@ class Spec(Section):
     api_key_secret_ref: SecretRef | None = Field(
         None, description="The key that clients must send as a bearer token. Default: none is needed."
     )
-    cache: Cache | None = Field(
+    cache: ModelCacheSpec | None = Field(
         None, description="Keeps weights and compiled kernels. Default: each pod fetches its own."
     )
     image: str | None = Field(
@@ -186,16 +186,18 @@ class Spec(Section):
     pod_template: Json = Field(
         {}, description="Merged into the pods of both worker roles. Their container is `worker`."
     )
-    prefill: Workers = Field(
-        Workers.model_validate({}),
+    prefill: WorkerSpec = Field(
+        WorkerSpec.model_validate({}),
         description="Workers that compute prompts. With `replicas: 0` the decode workers do.",
     )
-    decode: Workers = Field(Workers.model_validate({}), description="Workers that generate the output.")
-    router: Router = Field(Router.model_validate({}), description="The pods that speak the OpenAI API.")
-    autoscaling: Autoscaling = Field(
-        Autoscaling.model_validate({}), description="Targets for the roles that have a range of replicas."
+    decode: WorkerSpec = Field(WorkerSpec.model_validate({}), description="Workers that generate the output.")
+    router: RouterSpec = Field(
+        RouterSpec.model_validate({}), description="The pods that speak the OpenAI API."
     )
-    rollout: Rollout = Field(Rollout.model_validate({}), description="How pods start and stop.")
+    autoscaling: AutoscalingSpec = Field(
+        AutoscalingSpec.model_validate({}), description="Targets for the roles that have a range of replicas."
+    )
+    rollout: RolloutSpec = Field(RolloutSpec.model_validate({}), description="How pods start and stop.")
 
     @property
     def served_name(self) -> str:
@@ -227,7 +229,7 @@ class Spec(Section):
                 roles[role] = workers.model_copy(update={"engine": engine})
         return self.model_copy(update={"adapters": adapters, **roles})
 
-    def workers(self, role: WorkerRole) -> Workers:
+    def workers(self, role: WorkerRole) -> WorkerSpec:
         return self.prefill if role == "prefill" else self.decode
 
     def replicas(self, role: PodRole) -> int:

@@ -11,7 +11,7 @@ from baton_operator.api.spec import Section, SpecError
 from baton_operator.cli.documents import read_documents
 
 
-class Images(Section):
+class ImageValues(Section):
     control: str = f"localhost/baton-control:{__version__}"
     runtime: str = f"localhost/baton-runtime:{__version__}"
     runtime_cpu: str = f"localhost/baton-runtime-cpu:{__version__}"
@@ -19,14 +19,14 @@ class Images(Section):
     pull_secrets: list[str | dict[Literal["name"], str]] = []  # noqa: RUF012 (pydantic copies it)
 
 
-class Defaults(Section):
+class DefaultValues(Section):
     gpus: int = Field(default=1, ge=0, le=1024, strict=True)
     pod_template: Json = {}  # noqa: RUF012 (pydantic copies it)
 
 
 class Values(Section):
-    images: Images = Images()
-    defaults: Defaults = Defaults()
+    images: ImageValues = ImageValues()
+    defaults: DefaultValues = DefaultValues()
 
 
 def read_values(path: str | None) -> Values:

@@ -4,8 +4,8 @@ history = History()  # one for each service; losing it only delays the next shri
 decision = decide(spec, pools, reports, history, now, complete=True)
 """
 
-from baton_operator.autoscaler.decision import Change, Decision, Limit, Pool
-from baton_operator.autoscaler.history import History
+from baton_operator.autoscaler.decision import PoolState, ScalingChange, ScalingDecision, ScalingLimit
+from baton_operator.autoscaler.history import LoadHistory
 from baton_operator.autoscaler.policy import decide
 
-__all__ = ["Change", "Decision", "History", "Limit", "Pool", "decide"]
+__all__ = ["LoadHistory", "PoolState", "ScalingChange", "ScalingDecision", "ScalingLimit", "decide"]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from baton_operator.api.names import WorkerRole
 from baton_operator.api.spec import Spec
-from baton_operator.autoscaler.decision import Counts, Pool
+from baton_operator.autoscaler.decision import Counts, PoolState
 
 # A GPU moves only if its giver ends up this much less pressed than its taker was, so it does not move back.
 MOVE_MARGIN = 1.15
@@ -14,7 +14,7 @@ _ROLES: tuple[WorkerRole, ...] = ("decode", "prefill")  # decode wins ties: it c
 
 
 def fit(
-    spec: Spec, pools: Mapping[WorkerRole, Pool], wanted: Counts, needs: Mapping[WorkerRole, float]
+    spec: Spec, pools: Mapping[WorkerRole, PoolState], wanted: Counts, needs: Mapping[WorkerRole, float]
 ) -> Counts:
     """The counts nearest to `wanted` that fit."""
     budget = spec.autoscaling.max_gpus

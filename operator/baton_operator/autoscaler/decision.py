@@ -9,7 +9,7 @@ Counts = dict[WorkerRole, int]
 
 
 @dataclass(frozen=True)
-class Pool:
+class PoolState:
     """One role's replicas, of all revisions together."""
 
     desired: int  # as last decided
@@ -21,13 +21,13 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class Change:
+class ScalingChange:
     reason: Literal["ScaledUp", "ScaledDown", "ScaledToZero", "WokeUp", "MovedGpus", "FittedToSpec"]
     message: str
 
 
 @dataclass(frozen=True)
-class Limit:
+class ScalingLimit:
     """Why the counts are not what the load asks for. The message holds no figure that varies with load."""
 
     reason: Literal["AtMaxGpus", "AtMaxReplicas", "TargetUnreachable", "LoadUnknown"]
@@ -35,7 +35,7 @@ class Limit:
 
 
 @dataclass(frozen=True)
-class Decision:
+class ScalingDecision:
     desired: Counts  # of both roles; together they fit `maxGpus`
-    change: Change | None = None  # one for both roles, exactly when `desired` differs from the pools'
-    limit: Limit | None = None
+    change: ScalingChange | None = None  # one for both roles, exactly when `desired` differs from the pools'
+    limit: ScalingLimit | None = None

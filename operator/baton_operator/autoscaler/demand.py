@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from baton_operator.api.names import WORKER_ROLES, WorkerRole
 from baton_operator.api.spec import Spec, seconds
-from baton_operator.autoscaler.history import MEMORY_SECONDS, History, Usage
+from baton_operator.autoscaler.history import MEMORY_SECONDS, LoadHistory, LoadSums
 from baton_operator.autoscaler.queueing import workers_for
 
 STEADY_SECONDS = 60  # the load that the targets are planned for is the mean of this long
@@ -26,19 +26,19 @@ STEP_MARGIN = 0.85  # the mean step may use this much of what `tpot` leaves abov
 
 
 @dataclass(frozen=True)
-class Need:
+class WorkerDemand:
     workers: float
     evidence: str
     unreachable: str | None = None  # a target that an idle worker misses
 
 
-def measure(spec: Spec, history: History, growth: float = 1) -> dict[WorkerRole, Need]:
+def measure(spec: Spec, history: LoadHistory, growth: float = 1) -> dict[WorkerRole, WorkerDemand]:
     """For `growth` times the present load."""
     # Whoever sets a short delay wants the counts to follow closely.
     steady = min(STEADY_SECONDS, max(SURGE_SECONDS, seconds(spec.autoscaling.scale_down_delay)))
     usage, surge = history.usage(steady), history.usage(SURGE_SECONDS)
     if usage.seconds < LEAST_SECONDS:
-        return dict.fromkeys(WORKER_ROLES, Need(0, "not measured yet"))
+        return dict.fromkeys(WORKER_ROLES, WorkerDemand(0, "not measured yet"))
     work, prefill = _prefill(spec, history, usage, surge, growth)
 
     # Decode workers compute what the prefill pool may not grow to take, and what it has room for and is not
@@ -50,11 +50,13 @@ def measure(spec: Spec, history: History, growth: float = 1) -> dict[WorkerRole,
     decode = max(planned, pressing, key=lambda need: need.workers)
     if not spec.prefill.most:
         missed = "; ".join(filter(None, [prefill.unreachable, decode.unreachable])) or None
-        decode = Need(max(prefill.workers, decode.workers), f"{decode.evidence}; {prefill.evidence}", missed)
+        decode = WorkerDemand(
+            max(prefill.workers, decode.workers), f"{decode.evidence}; {prefill.evidence}", missed
+        )
     return {"prefill": prefill, "decode": decode}
 
 
-def trend(history: History) -> float:
+def trend(history: LoadHistory) -> float:
     """The share by which the load will soon have changed, as far as that is more than chance."""
     span = 2 * STEADY_SECONDS
     late, early = history.usage(span), history.usage(span, ago=span)
@@ -66,27 +68,29 @@ def trend(history: History) -> float:
     return min(0.25, change / rate * LEAD_SECONDS / ((late.seconds + early.seconds) / 2))
 
 
-def _dispersion(history: History) -> float:
+def _dispersion(history: LoadHistory) -> float:
     usage = history.usage(MEMORY_SECONDS)
     few = 20  # a handful of requests says little, so as many independent ones are added
     return (usage.unevenness + few) / (usage.requests + few)
 
 
-def _turned_away(usage: Usage) -> float:
+def _refusal_factor(usage: LoadSums) -> float:
     """The factor by which 429s hide load. Clients retry, so they are believed only up to a doubling."""
     return 1 + min(1, usage.refused / max(1, usage.streams))
 
 
-def _unserved(history: History, usage: Usage) -> float:
+def _unserved(history: LoadHistory, usage: LoadSums) -> float:
     """The factor by which more requests want a decode worker than got one."""
     waiting, before = (history.usage(0, ago).mean("waiting") for ago in (0, usage.seconds))
     queue = max(0, waiting - before) + waiting * usage.seconds / CLEARING_SECONDS
     # With long streams few may have begun lately; then the waiting are compared with the running.
     share = min(queue / max(usage.streams, 0.01), waiting / max(1, usage.mean("running")))
-    return _turned_away(usage) + min(2, share)
+    return _refusal_factor(usage) + min(2, share)
 
 
-def _prefill(spec: Spec, history: History, usage: Usage, surge: Usage, growth: float) -> tuple[float, Need]:
+def _prefill(
+    spec: Spec, history: LoadHistory, usage: LoadSums, surge: LoadSums, growth: float
+) -> tuple[float, WorkerDemand]:
     """Also returns the workers that the arriving prompts keep busy."""
     ttft, times = seconds(spec.autoscaling.ttft), history.prompt_times
     target = ttft - history.solo_step_seconds
@@ -108,11 +112,11 @@ def _prefill(spec: Spec, history: History, usage: Usage, surge: Usage, growth: f
 
     queued = backlog(0)
 
-    def arriving(usage: Usage) -> float:
+    def arriving(usage: LoadSums) -> float:
         # A long step is counted when it ends, so a window may hold more work than time.
         done = min(usage.pool_prefill_seconds, usage.prefill_workers)
         done += min(usage.local_prefill_seconds, usage.decode_workers)
-        return max(0, done + queued - backlog(usage.seconds)) / usage.seconds * _turned_away(usage)
+        return max(0, done + queued - backlog(usage.seconds)) / usage.seconds * _refusal_factor(usage)
 
     planned = work = arriving(usage)
     if slow < count:  # otherwise a reserve would help no request
@@ -128,10 +132,12 @@ def _prefill(spec: Spec, history: History, usage: Usage, surge: Usage, growth: f
     missed = (
         f"about 5% of the prompts or more take longer than ttft, {spec.autoscaling.ttft}, on an idle worker"
     )
-    return work, Need(max(planned, pressing), evidence, missed if history.slow_prompts else None)
+    return work, WorkerDemand(max(planned, pressing), evidence, missed if history.slow_prompts else None)
 
 
-def _decode(spec: Spec, history: History, usage: Usage, factor: float, own: float, reserve: bool) -> Need:
+def _decode(
+    spec: Spec, history: LoadHistory, usage: LoadSums, factor: float, own: float, reserve: bool
+) -> WorkerDemand:
     """A step costs what it does for one request, `idle`, plus something for each further token.
 
     Those further costs add up to `work` seconds each second, however many workers share them. So n workers
@@ -146,11 +152,11 @@ def _decode(spec: Spec, history: History, usage: Usage, factor: float, own: floa
     work = max(0, usage.decode_seconds - fixed) / usage.seconds * factor + own
     if reserve:
         # About this many requests would share the workers. The fewer, the more their number varies.
-        crowd = usage.mean("stream_steps") * min(tpot, 4 * step)
-        work *= 1 + min(0.5, DEVIATIONS / math.sqrt(max(1, crowd)))
+        concurrency = usage.mean("stream_steps") * min(tpot, 4 * step)
+        work *= 1 + min(0.5, DEVIATIONS / math.sqrt(max(1, concurrency)))
 
-    held, pace = usage.mean("held"), min(1, idle / step) if step else 1
-    workers = work + factor * held * pace / (FULLEST if reserve else 1)
+    held, step_ratio = usage.mean("held"), min(1, idle / step) if step else 1
+    workers = work + factor * held * step_ratio / (FULLEST if reserve else 1)
     if idle < tpot:
         allowed = idle + (STEP_MARGIN if reserve else 1) * (tpot - idle)
         # Once each request has a worker to itself, another worker does nothing.
@@ -165,4 +171,4 @@ def _decode(spec: Spec, history: History, usage: Usage, factor: float, own: floa
         f"{1000 * step:.1f} ms a step and {1000 * idle:.1f} when idle"
     )
     missed = f"an idle decode worker takes longer for a token than tpot, {spec.autoscaling.tpot}"
-    return Need(workers, evidence, missed if idle >= tpot and serving else None)
+    return WorkerDemand(workers, evidence, missed if idle >= tpot and serving else None)

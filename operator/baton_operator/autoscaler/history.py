@@ -19,7 +19,7 @@ SATURATED = 0.9  # a prefill pool that is busier than this makes requests wait
 GAP_SECONDS = 30  # without load data for longer, what came before says nothing of now
 
 
-class Usage(Struct):
+class LoadSums(Struct):
     """Sums over a stretch of time, and over all workers."""
 
     seconds: float = 0
@@ -50,14 +50,14 @@ class Usage(Struct):
         """A rate for each second, or a state's mean."""
         return getattr(self, name) / self.seconds if self.seconds else 0
 
-    def __add__(self, other: "Usage") -> "Usage":
-        return Usage(*map(add, astuple(self), astuple(other)))
+    def __add__(self, other: "LoadSums") -> "LoadSums":
+        return LoadSums(*map(add, astuple(self), astuple(other)))
 
-    def __sub__(self, other: "Usage") -> "Usage":
-        return Usage(*map(sub, astuple(self), astuple(other)))
+    def __sub__(self, other: "LoadSums") -> "LoadSums":
+        return LoadSums(*map(sub, astuple(self), astuple(other)))
 
 
-class Peak:
+class RollingMax:
     """The highest value of a recent stretch of time."""
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ class Peak:
         return next((value for at, value in self._falling if at >= moment), 0.0)
 
 
-class History:
+class LoadHistory:
     """What `decide` keeps between calls for one service."""
 
     def __init__(self) -> None:
@@ -82,24 +82,24 @@ class History:
         self.active_at = 0.0  # when there last was a request
         self.known_at: float | None = None  # when the load data last was whole
         self.known_since = 0.0  # and since when it has been so, short gaps aside
-        self.waking_since: float | None = None
+        self.starting_since: float | None = None
         self.solo_step_seconds = 0.0
         self.prompt_times: dict[float, float] = {}  # recent prompts, counted by their own seconds
         self.slow_prompts = False
-        self.needs: dict[WorkerRole, Peak] = {role: Peak() for role in WORKER_ROLES}
+        self.needs: dict[WorkerRole, RollingMax] = {role: RollingMax() for role in WORKER_ROLES}
         self.grown_at = dict.fromkeys(WORKER_ROLES, -math.inf)
         self._read_at: float | None = None
         self._loads: dict[str, WorkerLoad] = {}
         self._routers: dict[str, tuple[float, RouterReport]] = {}
-        self._open = Usage()
-        self._totals = [Usage()]  # running sums of the slices, so that a window is one subtraction
+        self._open = LoadSums()
+        self._totals = [LoadSums()]  # running sums of the slices, so that a window is one subtraction
 
     def read(self, reports: Sequence[RouterReport], now: float) -> bool:
         """Takes in the reports. Returns whether they show a request, now or since the last ones."""
         if self._read_at is None or not 0 <= now - self._read_at <= GAP_SECONDS:
             self._read_at, self._loads, self._routers = now, {}, {}
-            self._open, self._totals, self.prompt_times = Usage(), [Usage()], {}
-        usage = Usage(seconds=now - self._read_at)
+            self._open, self._totals, self.prompt_times = LoadSums(), [LoadSums()], {}
+        usage = LoadSums(seconds=now - self._read_at)
         self._read_at = now
 
         requested = False
@@ -145,11 +145,11 @@ class History:
         elif usage.prefill_workers and usage.running > usage.stream_seconds:
             usage.held *= usage.stream_seconds / usage.running
         totals.append(totals[-1] + usage)
-        self._open = Usage()
+        self._open = LoadSums()
         while totals[-1].seconds - totals[1].seconds > MEMORY_SECONDS:
             del totals[0]
 
-    def usage(self, seconds: float, ago: float = 0) -> Usage:
+    def usage(self, seconds: float, ago: float = 0) -> LoadSums:
         """Of about `seconds` that ended `ago`, as far as they are known, and of one slice at least."""
         totals = self._totals
         end, start = (
@@ -160,7 +160,7 @@ class History:
         return totals[end] - totals[max(0, min(start, end - 1))]
 
 
-def _count(usage: Usage, worker: WorkerReport, before: WorkerLoad, load: WorkerLoad) -> None:
+def _count(usage: LoadSums, worker: WorkerReport, before: WorkerLoad, load: WorkerLoad) -> None:
     prefill_seconds = load.prefill_seconds - before.prefill_seconds
     computed = load.prefill_tokens - before.prefill_tokens
     usage.prefill_tokens += computed

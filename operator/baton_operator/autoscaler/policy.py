@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from baton_operator.api.names import WORKER_ROLES, WorkerRole
 from baton_operator.api.spec import Spec, seconds
 from baton_operator.autoscaler.budget import fit
-from baton_operator.autoscaler.decision import Change, Counts, Decision, Limit, Pool
-from baton_operator.autoscaler.demand import SURGE_SECONDS, Need, measure, trend
-from baton_operator.autoscaler.history import GAP_SECONDS, History, Peak
+from baton_operator.autoscaler.decision import Counts, PoolState, ScalingChange, ScalingDecision, ScalingLimit
+from baton_operator.autoscaler.demand import SURGE_SECONDS, WorkerDemand, measure, trend
+from baton_operator.autoscaler.history import GAP_SECONDS, LoadHistory, RollingMax
 from baton_runtime.load import RouterReport
 
 SLIVER = 0.05  # of a worker, which the reserve in a need covers without another one
@@ -22,13 +22,13 @@ PRESSURE_SECONDS = 30  # the roles' claims on a GPU, and the limit, go by their 
 
 def decide(
     spec: Spec,
-    pools: Mapping[WorkerRole, Pool],
+    pools: Mapping[WorkerRole, PoolState],
     reports: Sequence[RouterReport],
-    history: History,
+    history: LoadHistory,
     now: float,
     *,
     complete: bool,
-) -> Decision:
+) -> ScalingDecision:
     """Call it every second or two, and at once when a router holds a request. It updates `history`.
 
     `reports` are from the routers that answered, `complete` says that all did, and `now` is monotonic.
@@ -38,14 +38,14 @@ def decide(
         history.known_at = history.known_since = history.active_at = now
     requested = bool(reports) and history.read(reports, now)
     known = bool(reports) and complete and _all_measured(pools, history)
-    blind = now - history.known_at > GAP_SECONDS
+    load_unknown = now - history.known_at > GAP_SECONDS
     if known:
-        history.known_since = now if blind else history.known_since
+        history.known_since = now if load_unknown else history.known_since
         history.known_at = now
-    if _waking(spec, pools, history, now) or requested:
+    if _is_starting_from_zero(spec, pools, history, now) or requested:
         history.active_at = now
     settled = known and now - history.known_since >= max(delay, SURGE_SECONDS)
-    asleep = settled and now - history.active_at > delay
+    idle = settled and now - history.active_at > delay
 
     present, rise = measure(spec, history), trend(history)
     growth = 1 + max(0, rise)
@@ -57,8 +57,8 @@ def decide(
         count, peak = pools[role].desired, history.needs[role]
         # Without the forecast: a rise that did not come is no reason to keep a worker, but one ahead is.
         peak.add(now, present[role].workers if reports else 0, keep)
-        recent[role] = 0 if asleep else growth * peak.since(now - PRESSURE_SECONDS)
-        if asleep:
+        recent[role] = 0 if idle else growth * peak.since(now - PRESSURE_SECONDS)
+        if idle:
             count = 0
         elif settled and now - history.grown_at[role] >= delay:
             count = min(count, max(1, math.ceil(growth * _enough(peak, rise, now, delay))))
@@ -70,12 +70,12 @@ def decide(
 
     desired = fit(spec, pools, wanted, recent)
     history.grown_at |= {role: now for role in WORKER_ROLES if desired[role] > pools[role].desired}
-    limit = _limit(spec, pools, desired, wanted, recent, needs, blind and not known)
+    limit = _limit(spec, pools, desired, wanted, recent, needs, load_unknown and not known)
     held = sum(report.held for report in reports)
-    return Decision(desired, _change(spec, pools, desired, needs, history, now, held, asleep), limit)
+    return ScalingDecision(desired, _change(spec, pools, desired, needs, history, now, held, idle), limit)
 
 
-def _enough(need: Peak, rise: float, now: float, delay: float) -> float:
+def _enough(need: RollingMax, rise: float, now: float, delay: float) -> float:
     """What to shrink to. A load that fell all through the delay does not wait anew for each worker."""
     peaks = [need.since(now - mark * delay) for mark in FALL_MARKS]
     falling = all(earlier > FALL_STEP * later for later, earlier in itertools.pairwise(peaks))
@@ -88,33 +88,35 @@ def _within_range(spec: Spec, role: WorkerRole, count: int) -> int:
     return max(spec.workers(role).least, min(count, spec.workers(role).most))
 
 
-def _all_measured(pools: Mapping[WorkerRole, Pool], history: History) -> bool:
+def _all_measured(pools: Mapping[WorkerRole, PoolState], history: LoadHistory) -> bool:
     """Whether each ready pod's load is in the reports."""
     heard = [worker.role for worker in history.workers if worker.load.uptime and not worker.load.draining]
     return all(heard.count(role) >= pools[role].ready for role in WORKER_ROLES)
 
 
-def _waking(spec: Spec, pools: Mapping[WorkerRole, Pool], history: History, now: float) -> bool:
+def _is_starting_from_zero(
+    spec: Spec, pools: Mapping[WorkerRole, PoolState], history: LoadHistory, now: float
+) -> bool:
     """Whether the first workers are loading. That may outlast both the client's patience and the delay."""
-    vital = WORKER_ROLES if spec.needs_prefill else ("decode",)
-    if not any(pools[role].desired and pools[role].warming and not pools[role].ready for role in vital):
-        history.waking_since = None
+    required = WORKER_ROLES if spec.needs_prefill else ("decode",)
+    if not any(pools[role].desired and pools[role].warming and not pools[role].ready for role in required):
+        history.starting_since = None
         return False
-    if history.waking_since is None:
-        history.waking_since = now
-    return now - history.waking_since < seconds(spec.rollout.startup_timeout)
+    if history.starting_since is None:
+        history.starting_since = now
+    return now - history.starting_since < seconds(spec.rollout.startup_timeout)
 
 
 def _change(
     spec: Spec,
-    pools: Mapping[WorkerRole, Pool],
+    pools: Mapping[WorkerRole, PoolState],
     desired: Counts,
-    needs: Mapping[WorkerRole, Need],
-    history: History,
+    needs: Mapping[WorkerRole, WorkerDemand],
+    history: LoadHistory,
     now: float,
     held: int,
-    asleep: bool,
-) -> Change | None:
+    idle: bool,
+) -> ScalingChange | None:
     before = {role: pools[role].desired for role in WORKER_ROLES}
     changed = [role for role in WORKER_ROLES if desired[role] != before[role]]
     if not changed:
@@ -124,15 +126,15 @@ def _change(
     targets = spec.autoscaling
     if any(before[role] != _within_range(spec, role, before[role]) for role in changed):
         ranges = (f"{role} {spec.workers(role).least} to {spec.workers(role).most}" for role in changed)
-        return Change("FittedToSpec", f"{both}: the spec allows {', '.join(ranges)}")
+        return ScalingChange("FittedToSpec", f"{both}: the spec allows {', '.join(ranges)}")
     gpus = sum(pool.desired * pool.gpus for pool in pools.values())
     if targets.max_gpus is not None and gpus > targets.max_gpus:
-        return Change("FittedToSpec", f"{both}: {gpus} GPUs are more than maxGpus, {targets.max_gpus}")
-    if asleep:
+        return ScalingChange("FittedToSpec", f"{both}: {gpus} GPUs are more than maxGpus, {targets.max_gpus}")
+    if idle:
         message = f"{both}: no request for {now - history.active_at:.0f} s"
-        return Change("ScaledDown" if desired["decode"] else "ScaledToZero", message)
+        return ScalingChange("ScaledDown" if desired["decode"] else "ScaledToZero", message)
     if all(not before[role] and desired[role] == 1 for role in changed):
-        return Change("WokeUp", f"{both}: requests have come, and the routers hold {held}")
+        return ScalingChange("WokeUp", f"{both}: requests have come, and the routers hold {held}")
 
     grown = [role for role in changed if desired[role] > before[role]]
     parts = []
@@ -143,23 +145,23 @@ def _change(
         parts.append(f"{moves[role]}: {figure} ({needs[role].evidence})")
     message = "; ".join(parts)
     if not grown:
-        return Change("ScaledDown", message)
+        return ScalingChange("ScaledDown", message)
     if len(grown) < len(changed) and targets.max_gpus is not None:
         kept = sum(max(before[role], desired[role]) * pools[role].gpus for role in WORKER_ROLES)
         if kept > targets.max_gpus:
-            return Change("MovedGpus", f"{message}; maxGpus is {targets.max_gpus}")
-    return Change("ScaledUp", message)
+            return ScalingChange("MovedGpus", f"{message}; maxGpus is {targets.max_gpus}")
+    return ScalingChange("ScaledUp", message)
 
 
 def _limit(
     spec: Spec,
-    pools: Mapping[WorkerRole, Pool],
+    pools: Mapping[WorkerRole, PoolState],
     desired: Counts,
     wanted: Counts,
     recent: Mapping[WorkerRole, float],
-    needs: Mapping[WorkerRole, Need],
-    blind: bool,
-) -> Limit | None:
+    needs: Mapping[WorkerRole, WorkerDemand],
+    load_unknown: bool,
+) -> ScalingLimit | None:
     ranged = [role for role in WORKER_ROLES if spec.workers(role).least < spec.workers(role).most]
     budget = spec.autoscaling.max_gpus
     gpus = sum(desired[role] * pools[role].gpus for role in WORKER_ROLES)
@@ -175,14 +177,18 @@ def _limit(
     ]
     if short:
         shares = " and ".join(f"{desired[role]} {role}" for role in WORKER_ROLES)
-        return Limit("AtMaxGpus", f"maxGpus, {budget}, allows {shares} replicas; {short[-1]} needs more")
+        return ScalingLimit(
+            "AtMaxGpus", f"maxGpus, {budget}, allows {shares} replicas; {short[-1]} needs more"
+        )
     if not ranged:
         return None
-    if blind:
-        return Limit("LoadUnknown", "a router or a ready worker does not report its load, so nothing shrinks")
+    if load_unknown:
+        return ScalingLimit(
+            "LoadUnknown", "a router or a ready worker does not report its load, so nothing shrinks"
+        )
     if full := [role for role in ranged if desired[role] == spec.workers(role).most < recent[role] - SLIVER]:
         parts = (f"{role} needs more than its maxReplicas, {desired[role]}" for role in full)
-        return Limit("AtMaxReplicas", "; ".join(parts))
+        return ScalingLimit("AtMaxReplicas", "; ".join(parts))
     if missed := [text for role in ranged if (text := needs[role].unreachable)]:
-        return Limit("TargetUnreachable", "; ".join(missed))
+        return ScalingLimit("TargetUnreachable", "; ".join(missed))
     return None

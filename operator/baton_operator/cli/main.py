@@ -18,7 +18,7 @@ from baton_operator.api.rules import check_name, check_spec
 from baton_operator.api.spec import Spec, SpecError
 from baton_operator.api.values import read_values
 from baton_operator.cli.documents import read_resources
-from baton_operator.cli.serve.launcher import Listener, serve
+from baton_operator.cli.serve.launcher import ListenOptions, serve
 from baton_operator.cli.serve.process import StartupError
 from baton_operator.manifests import children
 from baton_operator.manifests.group import stateful_set
@@ -201,13 +201,13 @@ def _serve(flags: argparse.Namespace) -> None:
     key = (flags.api_key or os.environ.get(API_KEY_ENV, "")).strip()
     if not (key.isascii() and key.isprintable()):
         raise SpecError("the API key must be printable ASCII, since clients send it in a header")
-    listener = Listener(flags.host, flags.port, key or None)
+    listener = ListenOptions(flags.host, flags.port, key or None)
     spec = spec_to_serve(flags)
     with logs.unblocked():
         asyncio.run(serve(spec, listener, flags.exit_with_parent))
 
 
-class _Dumper(yaml.SafeDumper):
+class _ManifestDumper(yaml.SafeDumper):
     def ignore_aliases(self, data: object) -> bool:
         return True
 
@@ -217,7 +217,7 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_scalar("tag:yaml.org,2002:str", text, style="'" if quoted else None)
 
 
-_Dumper.add_representer(str, _Dumper.represent_text)
+_ManifestDumper.add_representer(str, _ManifestDumper.represent_text)
 
 
 def _render(flags: argparse.Namespace) -> None:
@@ -234,7 +234,7 @@ def _render(flags: argparse.Namespace) -> None:
             objects += [workload, *(stateful_set(workload, number) for number in range(groups))]
         secret = names.secret_name(resource.name)
         notes.append(f"# The operator also makes the Secret {secret}, with a random `{names.SECRET_KEY}`.")
-    print(*notes, yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False), sep="\n", end="")
+    print(*notes, yaml.dump_all(objects, Dumper=_ManifestDumper, sort_keys=False), sep="\n", end="")
 
 
 def _status(flags: argparse.Namespace) -> None:

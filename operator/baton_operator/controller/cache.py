@@ -3,30 +3,30 @@
 from collections.abc import AsyncIterable, Callable, Iterator
 
 from baton_operator.api import names
-from baton_operator.api.names import Json, Key
+from baton_operator.api.names import Json, ResourceKey
 
 _Id = tuple[str, str, str]  # kind, namespace, name
 _REMEMBERED_DELETIONS = 1000
 _PLACEMENT = ("nodeName", "schedulerName", "schedulingGates")
 
 
-class Cache:
+class ObjectCache:
     """It hears of an object from the watch, from the answer to a write, and from lists, in any order."""
 
-    def __init__(self, changed: Callable[[Key], None]) -> None:
+    def __init__(self, changed: Callable[[ResourceKey], None]) -> None:
         self._changed = changed
-        self._objects: dict[Key, dict[_Id, Json]] = {}
-        self._keys: dict[_Id, Key] = {}
+        self._objects: dict[ResourceKey, dict[_Id, Json]] = {}
+        self._keys: dict[_Id, ResourceKey] = {}
         self._deleted: dict[str, int] = {}  # the last version, by UID
         self._touched: set[_Id] | None = None  # since the list under way began
 
-    def resource(self, key: Key) -> Json | None:
+    def resource(self, key: ResourceKey) -> Json | None:
         return self._find((names.KIND, *key))
 
     def resources(self) -> Iterator[Json]:
         return filter(None, map(self.resource, self._objects))
 
-    def children(self, kind: str, key: Key) -> list[Json]:
+    def children(self, kind: str, key: ResourceKey) -> list[Json]:
         """The objects that carry the service's label, whoever owns them."""
         found = self._objects.get(key, {})
         return [found[which] for which in sorted(found) if which[0] == kind]
@@ -82,7 +82,7 @@ class Cache:
             self._changed(key)
         kind, namespace, name = which
         if body and (owner := name if kind == names.KIND else names.label_of(body, names.SERVICE_LABEL)):
-            key = self._keys[which] = Key(namespace, owner)
+            key = self._keys[which] = ResourceKey(namespace, owner)
             self._objects.setdefault(key, {})[which] = body
             self._changed(key)
 

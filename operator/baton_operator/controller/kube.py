@@ -30,7 +30,7 @@ KINDS = {
 }
 
 
-class ApiError(Exception):
+class KubeError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -40,12 +40,12 @@ class NoCredentials(Exception):
     pass
 
 
-class Kube:
+class KubeClient:
     def __init__(self, api: Any) -> None:
         self._api = api
 
     @classmethod
-    async def connect(cls) -> "Kube":
+    async def connect(cls) -> "KubeClient":
         """With the pod's service account, or else the kubeconfig: the order in which kopf tries them."""
         settings = client.Configuration()
         try:
@@ -131,7 +131,7 @@ class Kube:
         options = {"propagationPolicy": "Background", "preconditions": {"uid": metadata["uid"]}}
         try:
             await self._call("DELETE", _path(kind, metadata["namespace"], metadata["name"]), options)
-        except ApiError as error:
+        except KubeError as error:
             if error.status != 404:
                 raise
 
@@ -153,7 +153,7 @@ class Kube:
     async def _find(self, path: str) -> Json | None:
         try:
             return await self._call("GET", path)
-        except ApiError as error:
+        except KubeError as error:
             if error.status == 404:
                 return None
             raise
@@ -181,7 +181,7 @@ class Kube:
             message = json.loads(data)["message"]
         except (ValueError, KeyError):
             message = f"{method} {path} answered {reply.status}: {data[:200].decode(errors='replace')}"
-        raise ApiError(reply.status, message)
+        raise KubeError(reply.status, message)
 
 
 def _path(kind: str, namespace: str, *rest: str) -> str:

@@ -19,12 +19,12 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from baton_operator.api import names
-from baton_operator.api.names import Key
+from baton_operator.api.names import ResourceKey
 from baton_operator.api.values import Values
 from baton_operator.controller import metrics
-from baton_operator.controller.cache import Cache
-from baton_operator.controller.kube import KINDS, PAGE_SIZE, ApiError, Kube
-from baton_operator.controller.reconcile import Context, Reconciler
+from baton_operator.controller.cache import ObjectCache
+from baton_operator.controller.kube import KINDS, PAGE_SIZE, KubeClient, KubeError
+from baton_operator.controller.reconcile import ReconcileContext, Reconciler
 from baton_operator.controller.workqueue import WorkQueue
 from baton_operator.observe.workloads import WORKLOAD_KINDS
 
@@ -32,19 +32,21 @@ logger = logging.getLogger(__name__)
 
 _CHILDREN = (*WORKLOAD_KINDS, "StatefulSet", "Service", "Pod", "PodDisruptionBudget", "NetworkPolicy")
 RELIST_SECONDS = 300
-_OUTAGES = (ApiError, aiohttp.ClientError, OSError)
+_OUTAGES = (KubeError, aiohttp.ClientError, OSError)
 
 
 class Controller:
     def __init__(
-        self, kube: Kube, http: aiohttp.ClientSession, values: Values, namespaces: Sequence[str]
+        self, kube: KubeClient, http: aiohttp.ClientSession, values: Values, namespaces: Sequence[str]
     ) -> None:
         self._kube, self._namespaces = kube, namespaces
         self._queue = WorkQueue(self._reconcile)
-        self._cache = Cache(self._queue.add)
-        self._reconcilers: dict[Key, Reconciler] = {}
+        self._cache = ObjectCache(self._queue.add)
+        self._reconcilers: dict[ResourceKey, Reconciler] = {}
         # However many resources there are, their Secrets cost one read in two seconds.
-        self._context = Context(kube, self._cache, http, values, lambda: max(20, 2 * len(self._reconcilers)))
+        self._context = ReconcileContext(
+            kube, self._cache, http, values, lambda: max(20, 2 * len(self._reconcilers))
+        )
         self._rewatched = asyncio.Event()
         self._parts: list[asyncio.Task[None]] = []
         metrics.QUEUE_DEPTH.set_function(lambda: self._queue.depth)
@@ -90,7 +92,7 @@ class Controller:
         for reconciler in self._reconcilers.values():
             reconciler.close()
 
-    async def _reconcile(self, key: Key) -> float | None:
+    async def _reconcile(self, key: ResourceKey) -> float | None:
         body = self._cache.resource(key)
         if body and "deletionTimestamp" in body["metadata"]:
             body = None
@@ -124,7 +126,7 @@ class Controller:
         try:
             for kind in (*_CHILDREN, names.KIND):
                 await self._cache.refill(kind, namespace, self._kube.each(kind, namespace))
-        except ApiError as error:
+        except KubeError as error:
             if error.status != 403:
                 raise
             logger.warning("passing over %s: %s", namespace or "all namespaces", error)
@@ -158,7 +160,7 @@ class Controller:
 
 async def run_operator(values: Values, namespaces: Sequence[str], health_port: int | None) -> None:
     async with AsyncExitStack() as stack:
-        kube = await Kube.connect()
+        kube = await KubeClient.connect()
         stack.push_async_callback(kube.close)
         # A kept connection would go on answering after the Service had stopped routing new ones.
         connector = aiohttp.TCPConnector(force_close=True, limit=0)

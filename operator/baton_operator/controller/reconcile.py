@@ -9,30 +9,30 @@ from dataclasses import dataclass, replace
 import aiohttp
 
 from baton_operator.api import names
-from baton_operator.api.names import Json, Key, PodRole, name_of
+from baton_operator.api.names import Json, PodRole, ResourceKey, name_of
 from baton_operator.api.resource import Resource, parse_resource
 from baton_operator.api.spec import Spec, SpecError, seconds
 from baton_operator.api.values import Values
-from baton_operator.autoscaler import History
+from baton_operator.autoscaler import LoadHistory
 from baton_operator.controller import metrics
-from baton_operator.controller.cache import Cache
-from baton_operator.controller.kube import ApiError, Kube
-from baton_operator.controller.routers import Routers
-from baton_operator.controller.writer import NameTaken, Writer
+from baton_operator.controller.cache import ObjectCache
+from baton_operator.controller.kube import KubeClient, KubeError
+from baton_operator.controller.pod_events import Stalls
+from baton_operator.controller.routers import RouterPoller
+from baton_operator.controller.writer import NameTaken, ResourceWriter
 from baton_operator.manifests import children
 from baton_operator.manifests.guards import guards
 from baton_operator.manifests.worker import worker_images
-from baton_operator.observe.failures import Fault, pod_fault
-from baton_operator.observe.pod_events import Stalls
-from baton_operator.observe.pods import GONE_SECONDS, has_ended, is_placed, is_router
-from baton_operator.observe.replicas import Replica, replicas_of
+from baton_operator.observe.failures import FailureReason, pod_failure
+from baton_operator.observe.pods import GONE_SECONDS, has_ended, is_router, is_scheduled
+from baton_operator.observe.replicas import ObservedReplica, replicas_of
 from baton_operator.observe.revisions import Census, take_census
 from baton_operator.observe.workloads import WORKLOAD_KINDS, with_count
 from baton_operator.plan.counts import last_counts, next_counts
 from baton_operator.plan.groups import Groups
-from baton_operator.plan.rollout import Goal, plan_rollout
-from baton_operator.plan.status import Observation, build_status, has_range, timestamp
-from baton_operator.plan.targets import standing_workloads, target_workloads
+from baton_operator.plan.rollout import RolloutGoal, plan_rollout
+from baton_operator.plan.status import StatusInputs, build_status, has_range, timestamp
+from baton_operator.plan.targets import last_good_workloads, target_workloads
 
 # How often load is read and a pass is made: while it can change the counts, with fixed counts, and at zero.
 BUSY_SECONDS, STEADY_SECONDS, ASLEEP_SECONDS = 1.0, 3.0, 15.0
@@ -46,9 +46,9 @@ _RACES = (404, 409, 429)
 
 
 @dataclass(frozen=True)
-class Context:
-    kube: Kube
-    cache: Cache
+class ReconcileContext:
+    kube: KubeClient
+    cache: ObjectCache
     http: aiohttp.ClientSession
     values: Values
     secret_seconds: Callable[[], float]  # how long a Secret is trusted to be still there
@@ -57,20 +57,20 @@ class Context:
 class Reconciler:
     """What it remembers saves calls and smooths scaling. All that must outlive it is in the cluster."""
 
-    def __init__(self, context: Context, body: Json, notify: Callable[[bool], None]) -> None:
+    def __init__(self, context: ReconcileContext, body: Json, notify: Callable[[bool], None]) -> None:
         self.uid = body["metadata"]["uid"]
-        self._context, self._key = context, Key(body["metadata"]["namespace"], name_of(body))
-        self._writer = Writer(context.kube, context.cache, body)
-        self._routers = Routers(context.http, notify)
+        self._context, self._key = context, ResourceKey(body["metadata"]["namespace"], name_of(body))
+        self._writer = ResourceWriter(context.kube, context.cache, body)
+        self._routers = RouterPoller(context.http, notify)
         self._stalls = Stalls(context.kube.events_of)
-        self._history = History()
+        self._history = LoadHistory()
         self._body = body
         self._pods: list[Json] = []
-        self._replicas: list[Replica] = []
+        self._replicas: list[ObservedReplica] = []
         self._groups = Groups()
         self._secret = self._secret_digest = ""
         self._secret_at = self._departure_at = self._retry_at = -math.inf
-        self._refusal: Fault | None = None
+        self._refusal: FailureReason | None = None
         self._backoff: float = FIRST_RETRY_SECONDS
         self._decisions: list[tuple[str, str]] = []  # those that have no Event yet
         self._period = BUSY_SECONDS
@@ -91,19 +91,22 @@ class Reconciler:
         try:
             resource = parse_resource(body)
         except SpecError as error:
-            await self._report(self._unplanned(Fault("InvalidSpec", str(error))))
+            await self._report(self._unplanned(FailureReason("InvalidSpec", str(error))))
             return ASLEEP_SECONDS
 
         try:
             seen = await self._converge(resource)
-        except (SpecError, NameTaken, ApiError) as error:
-            passing = isinstance(error, ApiError) and (
+        except (SpecError, NameTaken, KubeError) as error:
+            passing = isinstance(error, KubeError) and (
                 error.status in _RACES or (error.status >= 500 and not self._secret)
             )
             if self._refusal or passing:
                 raise
             reason = {SpecError: "InvalidSpec", NameTaken: "NameTaken"}.get(type(error), "ApplyFailed")
-            self._refusal, self._retry_at = Fault(reason, str(error)), time.monotonic() + self._backoff
+            self._refusal, self._retry_at = (
+                FailureReason(reason, str(error)),
+                time.monotonic() + self._backoff,
+            )
             self._backoff = min(2 * self._backoff, MAX_RETRY_SECONDS[reason])
             seen = await self._converge(resource)
         if seen:
@@ -114,7 +117,7 @@ class Reconciler:
     def _status(self) -> Json:
         return dict(self._body.get("status", {}))
 
-    async def _converge(self, resource: Resource) -> Observation | None:
+    async def _converge(self, resource: Resource) -> StatusInputs | None:
         await self._refresh_secret(resource)
         self._listen()
         self._informed |= self._routers.heard
@@ -126,10 +129,10 @@ class Reconciler:
         images = worker_images(resource.spec, self._context.values, in_use)
         targets = self._targets(resource, images, live)
         # Groups outlive a workload that somebody deletes.
-        groups = [replica.revision for replica in self._replicas if replica.group and not replica.leaving]
+        groups = [replica.revision for replica in self._replicas if replica.group and not replica.terminating]
         absent = [with_count(w, groups.count(name)) for name, w in targets.items() if name not in live]
         workloads, reports = [*absent, *live.values()], self._routers.reports
-        census = take_census(workloads, targets, self._replicas, reports, self._groups.faults)
+        census = take_census(workloads, targets, self._replicas, reports, self._groups.failures)
         seen, decision = self._decide(resource.spec, census)
         # A new image is in use only once it has taken over, so that reverting the spec reverts the image.
         rolling = any(r.role != "router" and not r.current for r in seen.revisions)
@@ -152,9 +155,9 @@ class Reconciler:
             found = target_workloads(resource, self._context.values, images, self._secret_digest, existing)
             if not self._refusal or all(name_of(target) in live for target in found):
                 return {name_of(target): target for target in found}
-        return {name_of(target): target for target in standing_workloads(resource, existing)}
+        return {name_of(target): target for target in last_good_workloads(resource, existing)}
 
-    def _decide(self, spec: Spec, census: Census) -> tuple[Observation, tuple[str, str] | None]:
+    def _decide(self, spec: Spec, census: Census) -> tuple[StatusInputs, tuple[str, str] | None]:
         now, routers, revisions = time.monotonic(), self._routers, census.revisions
         reports, before = [*routers.reports.values()], last_counts(self._status, revisions)
         counts, decision, limit = next_counts(
@@ -169,39 +172,39 @@ class Reconciler:
         )
         desired: dict[PodRole, int] = {role: counts[role] for role in names.WORKER_ROLES}
         desired["router"] = spec.router.replicas
-        goal = Goal(
+        goal = RolloutGoal(
             desired,
             spec.autoscaling.max_gpus,
             spec.rollout.allow_downtime,
             busy=any(report.in_flight for report in reports),
-            unfit=census.unfit,
+            kv_transfer_failing=census.kv_transfer_failing,
             blind=census.blind,
-            unsettled=now - self._departure_at < SETTLE_SECONDS,
-            room=int(self._recorded(names.ROOM_ANNOTATION) or 0),
+            scheduler_grace=now - self._departure_at < SETTLE_SECONDS,
+            room=int(self._recorded(names.CAPACITY_ANNOTATION) or 0),
         )
         plan = plan_rollout(revisions, goal)
         self._blocked = bool(plan.blocked)
         errors = [routers.errors[pod] for pod in census.silent if pod in routers.errors and not census.blind]
-        seen = Observation(
+        seen = StatusInputs(
             spec,
             desired,
             revisions,
-            census.faults,
+            census.failures,
             reports,
             plan,
             limit,
-            refusal=self._refusal,
+            apply_failure=self._refusal,
             probed=routers.probed,
-            unanswered=routers.unanswered,
-            unread=next((why for since, why in errors if now - since > UNREAD_SECONDS), None),
+            probe_error=routers.probe_error,
+            report_error=next((why for since, why in errors if now - since > UNREAD_SECONDS), None),
         )
         return seen, decision
 
-    async def _write(self, resource: Resource, targets: dict[str, Json], seen: Observation) -> Observation:
+    async def _write(self, resource: Resource, targets: dict[str, Json], seen: StatusInputs) -> StatusInputs:
         if not self._refusal:
             front, workers = children.services(resource, seen.images)
             if seen.plan.room:
-                workers["metadata"]["annotations"][names.ROOM_ANNOTATION] = str(seen.plan.room)
+                workers["metadata"]["annotations"][names.CAPACITY_ANNOTATION] = str(seen.plan.room)
             rendered = [target for target in targets.values() if "uid" not in target["metadata"]]
             protection = guards(resource, self._context.cache.children("Pod", self._key))
             await self._writer.apply([*protection, front, workers, *rendered], seen.plan.replicas)
@@ -209,14 +212,14 @@ class Reconciler:
             await self._writer.scale(seen.revisions, seen.plan.replicas)
             await self._regroup(resource.spec, seen)
         except NameTaken as error:
-            return replace(seen, refusal=seen.refusal or Fault("NameTaken", str(error)))
-        except ApiError as error:
+            return replace(seen, apply_failure=seen.apply_failure or FailureReason("NameTaken", str(error)))
+        except KubeError as error:
             if error.status in _RACES:
                 raise
-            return replace(seen, refusal=seen.refusal or Fault("ApplyFailed", str(error)))
+            return replace(seen, apply_failure=seen.apply_failure or FailureReason("ApplyFailed", str(error)))
         return seen
 
-    async def _regroup(self, spec: Spec, seen: Observation) -> None:
+    async def _regroup(self, spec: Spec, seen: StatusInputs) -> None:
         live, now = self._writer.owned("PodTemplate"), time.monotonic()
         moves = self._groups.plan(
             [revision for revision in seen.revisions if revision.name in live],
@@ -224,7 +227,7 @@ class Reconciler:
             seen.plan,
             now,
             timeout=seconds(spec.rollout.scheduling_timeout),
-            unsettled=now - self._departure_at < SETTLE_SECONDS,
+            scheduler_grace=now - self._departure_at < SETTLE_SECONDS,
         )
         for group, why in moves.remove:
             await self._writer.remove_group(group)
@@ -240,7 +243,7 @@ class Reconciler:
     async def _observe_pods(self) -> None:
         before, long_ago = self._pods, timestamp(-GONE_SECONDS)
         self._pods = [p for p in self._context.cache.children("Pod", self._key) if not has_ended(p, long_ago)]
-        if {name_of(p) for p in before if is_placed(p) and not is_router(p)} - {*map(name_of, self._pods)}:
+        if {name_of(p) for p in before if is_scheduled(p) and not is_router(p)} - {*map(name_of, self._pods)}:
             self._departure_at = time.monotonic()
         groups, now = self._writer.owned("StatefulSet").values(), time.monotonic()
         explained = await self._stalls.explain([*self._pods, *groups], now)
@@ -250,7 +253,7 @@ class Reconciler:
     async def _refresh_secret(self, resource: Resource) -> None:
         """Secrets are not watched: that would need the right to list every Secret."""
         own = f'"{names.secret_name(resource.name)}"'
-        missed = any(own in fault.message for fault in filter(None, map(pod_fault, self._pods)))
+        missed = any(own in failure.message for failure in filter(None, map(pod_failure, self._pods)))
         age = time.monotonic() - self._secret_at
         if not self._refusal and age > (BUSY_SECONDS if missed else self._context.secret_seconds()):
             self._secret, self._secret_digest = await self._writer.secret(resource)
@@ -260,18 +263,20 @@ class Reconciler:
         service = self._writer.owned("Service").get(self._key.name)
         self._routers.follow(self._pods, service, self._secret, self._period)
 
-    def _unplanned(self, refusal: Fault) -> Observation:
+    def _unplanned(self, apply_failure: FailureReason) -> StatusInputs:
         live = self._writer.owned(*WORKLOAD_KINDS)
         revisions = take_census([*live.values()], live, self._replicas, self._routers.reports).revisions
         desired = {role: sum(r.replicas for r in revisions if r.role == role) for role in names.POD_ROLES}
-        return Observation(None, desired, revisions, images=self._status.get("images", {}), refusal=refusal)
+        return StatusInputs(
+            None, desired, revisions, images=self._status.get("images", {}), apply_failure=apply_failure
+        )
 
     async def _write_status(self, status: Json) -> None:
         if status != self._status:
             await self._writer.write_status(status)
             self._body = self._body | {"status": status}
 
-    async def _report(self, seen: Observation) -> None:
+    async def _report(self, seen: StatusInputs) -> None:
         before, status = self._status.get("reason"), build_status(self._body, seen, timestamp())
         await self._write_status(status)
         while self._decisions:
@@ -284,7 +289,7 @@ class Reconciler:
                 await self._writer.record(reason, condition["message"], warning=warning)
 
 
-def _period(spec: Spec, seen: Observation) -> float:
+def _period(spec: Spec, seen: StatusInputs) -> float:
     awake = any(seen.desired[role] for role in names.WORKER_ROLES)
     moving = any(not r.current or r.serving != seen.desired[r.role] for r in seen.revisions)
     if seen.reports and (moving or (awake and has_range(spec))):

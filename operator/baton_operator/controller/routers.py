@@ -17,13 +17,13 @@ _PAUSE_SECONDS = 0.5
 _PROBE_SECONDS = 5
 
 
-class Routers:
+class RouterPoller:
     """`notify` is called when there is more news than a change of load; its argument says to hurry."""
 
     def __init__(self, http: aiohttp.ClientSession, notify: Callable[[bool], None]) -> None:
         self.reports: dict[str, RouterReport] = {}  # by pod
         self.errors: dict[str, tuple[float, str]] = {}  # likewise: since when it gives no report, and why
-        self.unanswered: str | None = None  # why the Service's /ready does not answer 200
+        self.probe_error: str | None = None  # why the Service's /ready does not answer 200
         self.probed = False
         self._http, self._notify = http, notify
         self._pods: set[str] = set()
@@ -46,7 +46,7 @@ class Routers:
         self.reports = {pod: report for pod, report in self.reports.items() if pod in addresses}
         self.errors = {pod: error for pod, error in self.errors.items() if pod in addresses}
         if url != self._url:
-            self._url, self.probed, self.unanswered = url, False, None
+            self._url, self.probed, self.probe_error = url, False, None
 
         wanted: dict[object, Callable[[], Coroutine[None, None, None]]] = {
             (pod, address, secret, period): partial(self._read, pod, address, secret, period)
@@ -82,7 +82,7 @@ class Routers:
                 metrics.LOAD_READS.labels("ok").inc()
                 self.errors.pop(pod, None)
                 self.reports[pod] = report
-                if not before or _gist(before) != _gist(report):
+                if not before or _significant_part(before) != _significant_part(report):
                     self._notify(report.held > 0)
                 wait = period
             await asyncio.sleep(max(0, began + _PAUSE_SECONDS - time.monotonic()))
@@ -91,11 +91,11 @@ class Routers:
         """Goes the way of a client's request, since ready pods do not yet mean a routed Service."""
         while True:
             # Twice, because one connection can meet a router that is just leaving.
-            unanswered = await self._ask(url) and await self._ask(url)
-            if not self.probed or unanswered != self.unanswered:
-                self.probed, self.unanswered = True, unanswered
+            probe_error = await self._ask(url) and await self._ask(url)
+            if not self.probed or probe_error != self.probe_error:
+                self.probed, self.probe_error = True, probe_error
                 self._notify(False)
-            await asyncio.sleep(_PAUSE_SECONDS if unanswered else _PROBE_SECONDS)
+            await asyncio.sleep(_PAUSE_SECONDS if probe_error else _PROBE_SECONDS)
 
     async def _ask(self, url: str) -> str | None:
         timeout = aiohttp.ClientTimeout(TIMEOUT_SECONDS)
@@ -106,7 +106,7 @@ class Routers:
             return f"the operator cannot reach {url}; a NetworkPolicy must let it in"
 
 
-def _gist(report: RouterReport) -> object:
+def _significant_part(report: RouterReport) -> object:
     workers = {(worker.pod, worker.ready) for worker in report.workers}
     return report.held > 0, report.handoff_fault, workers
 

@@ -9,10 +9,10 @@ import time
 from collections.abc import Mapping, Sequence
 
 from baton_operator.api import names
-from baton_operator.api.names import Json, Key, name_of
+from baton_operator.api.names import Json, ResourceKey, name_of
 from baton_operator.api.resource import Resource
-from baton_operator.controller.cache import Cache
-from baton_operator.controller.kube import ApiError, Kube
+from baton_operator.controller.cache import ObjectCache
+from baton_operator.controller.kube import KubeClient, KubeError
 from baton_operator.manifests import children
 from baton_operator.manifests.group import stateful_set
 from baton_operator.observe.workloads import WORKLOAD_KINDS, count_of, is_grouped, template_of, with_count
@@ -27,10 +27,10 @@ class NameTaken(Exception):
         super().__init__(f"{kind} {name} exists and does not belong to this {names.KIND}")
 
 
-class Writer:
-    def __init__(self, kube: Kube, cache: Cache, body: Json) -> None:
+class ResourceWriter:
+    def __init__(self, kube: KubeClient, cache: ObjectCache, body: Json) -> None:
         self._kube, self._cache, self._body = kube, cache, body
-        self._key = Key(body["metadata"]["namespace"], name_of(body))
+        self._key = ResourceKey(body["metadata"]["namespace"], name_of(body))
         self._applied: dict[tuple[str, str], tuple[str, str]] = {}  # what was sent, and what it gave
 
     def owned(self, *kinds: str) -> dict[str, Json]:
@@ -56,7 +56,8 @@ class Writer:
         stale = {
             which: child
             for which, child in zip(ids, wanted, strict=True)
-            if not (live := found[which]) or self._applied.get(which) != (_essence(child), _essence(live))
+            if not (live := found[which])
+            or self._applied.get(which) != (_content_digest(child), _content_digest(live))
         }
         # Every name is checked before the first write, so that a clash starts no pod.
         unknown = [which for which in stale if not found[which]]
@@ -73,7 +74,7 @@ class Writer:
             if kind in WORKLOAD_KINDS:
                 child = with_count(child, count_of(live) if live else replicas[name])
             live = self._cache.put(kind, await self._kube.apply(children.owned_by(child, self._body)))
-            self._applied[kind, name] = _essence(child), _essence(live)
+            self._applied[kind, name] = _content_digest(child), _content_digest(live)
 
     async def scale(self, revisions: Sequence[Revision], replicas: Mapping[str, int]) -> None:
         """Sets the counts, and deletes the workloads that have none. It may be cut short anywhere."""
@@ -88,7 +89,7 @@ class Writer:
                 logger.info("%s: removing %s", self._key, revision.name)
                 await self._kube.delete(workload["kind"], workload)
                 continue
-            unmarked = revision.served and not names.annotation_of(workload, names.SERVED_ANNOTATION)
+            unmarked = revision.has_served and not names.annotation_of(workload, names.SERVED_ANNOTATION)
             if count != count_of(workload):
                 logger.info("%s: %s %d -> %d", self._key, revision.name, revision.replicas, count)
             elif not unmarked:
@@ -135,7 +136,7 @@ class Writer:
         }
         try:
             await self._kube.create(event)
-        except ApiError as error:
+        except KubeError as error:
             logger.warning("%s: the Event was refused: %s", self._key, error)
 
     async def _claim(self, child: Json) -> Json | None:
@@ -146,7 +147,7 @@ class Writer:
         return live
 
 
-def _essence(child: Json) -> str:
+def _content_digest(child: Json) -> str:
     """A digest that changes with neither the object's status nor its count."""
     metadata = child["metadata"]
     annotations = {

@@ -6,7 +6,7 @@ from baton_operator.api import names
 from baton_operator.api.names import Json, PodRole
 from baton_operator.api.resource import Resource
 from baton_operator.api.spec import seconds
-from baton_operator.api.values import Images
+from baton_operator.api.values import ImageValues
 from baton_runtime.options import POD_NAME_ENV, SECRET_ENV
 
 USER_ID = 65532
@@ -44,7 +44,9 @@ def probe(path: str, period: int, failures: int) -> Json:
     }
 
 
-def base_pod(resource: Resource, role: PodRole, image: str, arguments: list[str], images: Images) -> Json:
+def base_pod(
+    resource: Resource, role: PodRole, image: str, arguments: list[str], images: ImageValues
+) -> Json:
     container = {
         "name": names.component_of(role),
         "image": image,

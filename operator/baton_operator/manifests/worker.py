@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from baton_operator.api.names import NODES_ANNOTATION, WORKER_ROLES, Json, WorkerRole
 from baton_operator.api.resource import Resource
 from baton_operator.api.sizes import check_sizes, devices, tp_size
-from baton_operator.api.spec import PVC_SCHEME, SourceKind, Spec, Workers, seconds
+from baton_operator.api.spec import PVC_SCHEME, SourceKind, Spec, WorkerSpec, seconds
 from baton_operator.api.values import Values
 from baton_operator.manifests.commands import worker_arguments
 from baton_operator.manifests.group import join_group
@@ -104,27 +104,27 @@ def _sized(spec: Spec, role: WorkerRole, values: Values) -> Spec:
     return spec.model_copy(update={role: workers})
 
 
-def _names_a_gpu(workers: Workers) -> bool:
+def _names_a_gpu(workers: WorkerSpec) -> bool:
     """Whether its own resources ask for one, such as a MIG slice."""
     limits = workers.resources.limits
     return any(name.startswith(GPU_PREFIXES) and str(count) != "0" for name, count in limits.items())
 
 
-def _gpus(workers: Workers, values: Values) -> int:
+def _gpus(workers: WorkerSpec, values: Values) -> int:
     if workers.gpus is not None:
         return workers.gpus
     return 0 if _names_a_gpu(workers) else values.defaults.gpus
 
 
-def _on_gpu(workers: Workers, values: Values) -> bool:
+def _on_gpu(workers: WorkerSpec, values: Values) -> bool:
     return bool(_gpus(workers, values)) or _names_a_gpu(workers)
 
 
-def _image_kind(workers: Workers, values: Values) -> str:
+def _image_kind(workers: WorkerSpec, values: Values) -> str:
     return "runtime" if _on_gpu(workers, values) else "runtimeCpu"
 
 
-def _resources(workers: Workers, values: Values) -> Json:
+def _resources(workers: WorkerSpec, values: Values) -> Json:
     resources = {
         kind: {name: str(amount) for name, amount in amounts.items()}
         for kind, amounts in workers.resources.model_dump().items()

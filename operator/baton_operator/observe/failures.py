@@ -33,36 +33,38 @@ _REASON_OF_CODE = {
 
 
 @dataclass(frozen=True)
-class Fault:
+class FailureReason:
     reason: str
     message: str
 
 
-def deployment_fault(deployment: Json) -> Fault | None:
+def deployment_failure(deployment: Json) -> FailureReason | None:
     """A quota or an admission policy stops pods before they exist."""
     for condition in deployment.get("status", {}).get("conditions", []):
         if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
-            return Fault("PodsRefused", f"{deployment['metadata']['name']}: {condition.get('message', '')}")
+            return FailureReason(
+                "PodsRefused", f"{deployment['metadata']['name']}: {condition.get('message', '')}"
+            )
     return None
 
 
-def group_fault(group: Json) -> Fault | None:
+def group_fault(group: Json) -> FailureReason | None:
     """The same for a StatefulSet, which has no condition for it."""
     event = group.get(STALL)
-    return Fault(STALL_REASONS[event["reason"]], event.get("message", "")) if event else None
+    return FailureReason(STALL_REASONS[event["reason"]], event.get("message", "")) if event else None
 
 
-def pod_fault(pod: Json) -> Fault | None:
+def pod_failure(pod: Json) -> FailureReason | None:
     status = pod.get("status", {})
     # A pod that is leaving or was evicted has a replacement, which speaks for itself.
     if "deletionTimestamp" in pod["metadata"] or status.get("phase") in ("Failed", "Succeeded"):
         return None
     containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
-    faults = [_scheduling_fault(status), *map(_container_fault, containers)]
+    failures = [_scheduling_fault(status), *map(_container_fault, containers)]
     if event := pod.get(STALL):
-        faults.append(_kubelet_fault(STALL_REASONS[event["reason"]], event.get("message", "")))
-    fault = next(filter(None, faults), None)
-    return fault and Fault(fault.reason, f"pod {pod['metadata']['name']}: {fault.message}")
+        failures.append(_kubelet_fault(STALL_REASONS[event["reason"]], event.get("message", "")))
+    failure = next(filter(None, failures), None)
+    return failure and FailureReason(failure.reason, f"pod {pod['metadata']['name']}: {failure.message}")
 
 
 def is_restarting(pod: Json) -> bool:
@@ -71,27 +73,27 @@ def is_restarting(pod: Json) -> bool:
     return bool(containers) and not any("waiting" in container.get("state", {}) for container in containers)
 
 
-def _scheduling_fault(status: Json) -> Fault | None:
+def _scheduling_fault(status: Json) -> FailureReason | None:
     for condition in status.get("conditions", []):
         if condition["type"] == "PodScheduled" and condition.get("reason") == "Unschedulable":
             message = condition.get("message", "")
             missing = "persistentvolumeclaim" in message and "not found" in message
-            return Fault("MissingClaim" if missing else "Unschedulable", message)
+            return FailureReason("MissingClaim" if missing else "Unschedulable", message)
     return None
 
 
-def _kubelet_fault(reason: str, message: str) -> Fault:
-    return Fault("MissingSecret" if re.search(_MISSING_SECRET, message) else reason, message)
+def _kubelet_fault(reason: str, message: str) -> FailureReason:
+    return FailureReason("MissingSecret" if re.search(_MISSING_SECRET, message) else reason, message)
 
 
-def _container_fault(container: Json) -> Fault | None:
+def _container_fault(container: Json) -> FailureReason | None:
     if container.get("ready"):
         return None
     state = container.get("state", {})
     waiting = state.get("waiting", {})
     reason, message = waiting.get("reason"), waiting.get("message", "")
     if reason in _IMAGE_REASONS:
-        return Fault("ImagePullFailed", message)
+        return FailureReason("ImagePullFailed", message)
     if reason in _CONTAINER_REASONS:
         return _kubelet_fault("ContainerFailed", message)
 
@@ -100,12 +102,12 @@ def _container_fault(container: Json) -> Fault | None:
     if not ended or (ended["exitCode"] == 0 and not container.get("restartCount")):
         return None
     if ended.get("reason") == "OOMKilled":
-        return Fault("OutOfMemory", f"{container['name']} was killed for want of memory")
+        return FailureReason("OutOfMemory", f"{container['name']} was killed for want of memory")
     lines = ended.get("message", "").strip().splitlines()
     misconfigured = ended["exitCode"] == EXIT_MISCONFIGURED
     coded = next(filter(None, map(ErrorLine.parse, reversed(lines))), None)
     code, message = coded or read_uncoded_exit(lines, misconfigured)
     if misconfigured:
-        return Fault(_REASON_OF_CODE.get(code, "Misconfigured"), message or "see its log")
+        return FailureReason(_REASON_OF_CODE.get(code, "Misconfigured"), message or "see its log")
     exited = f"{container['name']} exited with status {ended['exitCode']}"
-    return Fault(_REASON_OF_CODE.get(code, "Crashing"), f"{exited}: {message}" if message else exited)
+    return FailureReason(_REASON_OF_CODE.get(code, "Crashing"), f"{exited}: {message}" if message else exited)

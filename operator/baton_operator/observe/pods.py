@@ -16,7 +16,7 @@ def is_router(pod: Json) -> bool:
     return names.label_of(pod, names.ROLE_LABEL) == "router"
 
 
-def is_placed(pod: Json) -> bool:
+def is_scheduled(pod: Json) -> bool:
     return bool(pod["spec"].get("nodeName"))
 
 
@@ -31,7 +31,7 @@ def is_ready(pod: Json) -> bool:
     return _holds(pod, "Ready")
 
 
-def is_stranded(pod: Json) -> bool:
+def is_on_lost_node(pod: Json) -> bool:
     """When a node falls silent, Kubernetes marks its pods as not ready, and leaves the rest as it was."""
     return _holds(pod, "ContainersReady") and not is_ready(pod)
 
@@ -44,7 +44,7 @@ def worker_run(pod: Json) -> tuple[str, int] | None:
     return None
 
 
-def is_leaving(pod: Json) -> bool:
+def is_terminating(pod: Json) -> bool:
     return "deletionTimestamp" in pod["metadata"]
 
 

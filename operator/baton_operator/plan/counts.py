@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from baton_operator.api.names import WORKER_ROLES, Json, WorkerRole
 from baton_operator.api.spec import Spec
-from baton_operator.autoscaler import History, Limit, Pool, decide
+from baton_operator.autoscaler import LoadHistory, PoolState, ScalingLimit, decide
 from baton_operator.autoscaler.decision import Counts
 from baton_operator.plan.rollout import Revision
 from baton_runtime.load import RouterReport
@@ -27,12 +27,12 @@ def next_counts(
     before: Counts,
     revisions: Sequence[Revision],
     reports: Sequence[RouterReport],
-    history: History,
+    history: LoadHistory,
     now: float,
     *,
     complete: bool,
     blocked: bool,
-) -> tuple[Counts, tuple[str, str] | None, Limit | None]:
+) -> tuple[Counts, tuple[str, str] | None, ScalingLimit | None]:
     """The counts, the reason and message of their change if any, and what limits them."""
     awake = _kept_awake(spec, before, revisions, blocked)
     floors: Json = {role: spec.workers(role).model_copy(update={"min_replicas": 1}) for role in awake}
@@ -59,19 +59,19 @@ def _kept_awake(spec: Spec, before: Counts, revisions: Sequence[Revision], block
         running = []
     # A rollout that waits for the last worker to stop gets its chance when the service is idle.
     unproved = (
-        [] if blocked else [r.role for r in revisions if r.current and not r.served and r.role in roles]
+        [] if blocked else [r.role for r in revisions if r.current and not r.has_served and r.role in roles]
     )
     return [
         role for role in roles if role in running or role in unproved or (unproved and spec.needs_prefill)
     ]
 
 
-def _pool(desired: int, revisions: list[Revision]) -> Pool:
-    return Pool(
+def _pool(desired: int, revisions: list[Revision]) -> PoolState:
+    return PoolState(
         desired,
         gpus=next(r.gpus for r in revisions if r.current),
         ready=sum(r.ready for r in revisions),
-        warming=sum(r.placed - r.ready for r in revisions),
-        pending=sum(r.replicas - r.placed for r in revisions),
-        terminating=sum(r.leaving for r in revisions),
+        warming=sum(r.scheduled - r.ready for r in revisions),
+        pending=sum(r.replicas - r.scheduled for r in revisions),
+        terminating=sum(r.terminating for r in revisions),
     )

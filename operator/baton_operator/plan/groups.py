@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from baton_operator.api.names import Json, name_of
-from baton_operator.observe.failures import Fault
-from baton_operator.observe.pods import is_leaving, worker_run
-from baton_operator.observe.replicas import Replica, best_first
-from baton_operator.plan.rollout import Plan, Revision
+from baton_operator.observe.failures import FailureReason
+from baton_operator.observe.pods import is_terminating, worker_run
+from baton_operator.observe.replicas import ObservedReplica, best_first
+from baton_operator.plan.rollout import Revision, RolloutPlan
 
 # The kubelet restarts a container at once, and then after 10 s, 20 s and so on, up to five minutes.
 RESTART_SECONDS = 20
@@ -38,8 +38,8 @@ class _Meeting:
 class _Setback:
     """A revision's last group did not get its nodes."""
 
-    fault: Fault
-    placed: int  # its groups that did
+    failure: FailureReason
+    scheduled: int  # its groups that did
     pause: float
     retry_at: float
 
@@ -52,50 +52,50 @@ class Groups:
         self._counts: dict[str, int] = {}  # likewise, from the last plan
 
     @property
-    def faults(self) -> dict[str, Fault]:
+    def failures(self) -> dict[str, FailureReason]:
         """Why a revision lacks groups, even while it has no pod to show for it."""
-        return {revision: setback.fault for revision, setback in self._setbacks.items()}
+        return {revision: setback.failure for revision, setback in self._setbacks.items()}
 
     def retry_now(self) -> None:
         self._setbacks.clear()
 
-    def review(self, replicas: Sequence[Replica], now: float) -> list[Replica]:
+    def review(self, replicas: Sequence[ObservedReplica], now: float) -> list[ObservedReplica]:
         """The same replicas, with the groups that must be replaced marked as leaving."""
         groups = {r.group["metadata"]["uid"]: r for r in replicas if r.group}
         self._meetings = {uid: meeting for uid, meeting in self._meetings.items() if uid in groups}
         self._unplaced_since = {
-            uid: self._unplaced_since.get(uid, now) for uid, group in groups.items() if not group.placed
+            uid: self._unplaced_since.get(uid, now) for uid, group in groups.items() if not group.scheduled
         }
         reviewed = list(replicas)
         for index, replica in enumerate(replicas):
             if not (group := replica.group):
                 continue
             verdict = None
-            if going := next(filter(is_leaving, replica.pods), None):
+            if going := next(filter(is_terminating, replica.pods), None):
                 verdict = f"the pod {name_of(going)} was told to stop, so its group drains"
             elif self._is_slow_to_restart(group["metadata"]["uid"], replica, now):
                 verdict = f"it lost a rank, and its pods had not all restarted after {RESTART_SECONDS} s"
             elif group["metadata"]["generation"] > 1:
                 peers = (r for r in reviewed if r.revision == replica.revision)
-                whole = sum(r.ready and not r.leaving for r in peers) >= self._counts.get(
+                whole = sum(r.ready and not r.terminating for r in peers) >= self._counts.get(
                     replica.revision, math.inf
                 )
                 verdict = "somebody edited it" if whole or not replica.ready else None
             if verdict:
-                reviewed[index] = replace(replica, leaving=True, verdict=verdict)
+                reviewed[index] = replace(replica, terminating=True, verdict=verdict)
         return reviewed
 
     def plan(
         self,
         revisions: Sequence[Revision],
-        replicas: Sequence[Replica],
-        plan: Plan,
+        replicas: Sequence[ObservedReplica],
+        plan: RolloutPlan,
         now: float,
         *,
         timeout: float,
-        unsettled: bool,
+        scheduler_grace: bool,
     ) -> Moves:
-        """`revisions` are those of groups, and `replicas` are from `review`. `unsettled` is as in `Goal`."""
+        """`revisions` are those of groups, and `replicas` are from `review`. `scheduler_grace` is as in `Goal`."""
         self._counts = counts = {r.name: plan.replicas.get(r.name, 0) for r in revisions}
         kept = {
             name: best_first(r for r in replicas if r.revision == name)[:count]
@@ -104,33 +104,33 @@ class Groups:
         staying = [replica for own in kept.values() for replica in own]
         remove = [(r.group, r.verdict) for r in replicas if r.group and all(r is not s for s in staying)]
 
-        placed = {name: sum(replica.placed for replica in own) for name, own in kept.items()}
+        scheduled = {name: sum(replica.scheduled for replica in own) for name, own in kept.items()}
         # One group more shows that there was room, and one fewer that there is.
         self._setbacks = {
             name: setback
             for name, setback in self._setbacks.items()
-            if setback.placed == placed.get(name) and setback.placed < counts[name]
+            if setback.scheduled == scheduled.get(name) and setback.scheduled < counts[name]
         }
         paused = {name for name, setback in self._setbacks.items() if now < setback.retry_at}
         waiting = [r for r in revisions if len(kept[r.name]) < counts[r.name] and r.name not in paused]
         waiting.sort(key=lambda r: (len(kept[r.name]), r.role != "decode"))
 
         # One at a time, or two groups could each get half of the room that one needs.
-        if not (pending := [replica for replica in staying if not replica.placed]):
+        if not (pending := [replica for replica in staying if not replica.scheduled]):
             return Moves(remove, waiting[0].name if waiting else None)
-        if unsettled or any(r.leaving and r.role != "router" for r in replicas):
+        if scheduler_grace or any(r.terminating and r.role != "router" for r in replicas):
             return Moves(remove)  # room is coming free
         for replica in pending:
             assert replica.group
             # A group with no node at all costs nothing, and tells a cluster autoscaler what is needed.
-            hoards = replica.partly_placed and not plan.making_room
+            hoards = replica.partly_scheduled and not plan.freeing_capacity
             in_the_way = any(revision.name != replica.revision for revision in waiting)
             since = self._unplaced_since[replica.group["metadata"]["uid"]]
             if now - since >= timeout and (hoards or in_the_way):
-                remove.append((replica.group, self._set_back(replica, placed[replica.revision], now)))
+                remove.append((replica.group, self._set_back(replica, scheduled[replica.revision], now)))
         return Moves(remove)
 
-    def _is_slow_to_restart(self, uid: str, replica: Replica, now: float) -> bool:
+    def _is_slow_to_restart(self, uid: str, replica: ObservedReplica, now: float) -> bool:
         """Workers exit when they lose a rank, and a restart in place keeps their nodes and their caches.
 
         It fails for a pod that the kubelet holds back, that hangs, or whose node is lost. A group that has
@@ -147,12 +147,14 @@ class Groups:
             meeting.broken_since = now
         return meeting.broken_since is not None and now - meeting.broken_since >= RESTART_SECONDS
 
-    def _set_back(self, replica: Replica, placed: int, now: float) -> str:
+    def _set_back(self, replica: ObservedReplica, scheduled: int, now: float) -> str:
         before = self._setbacks.get(replica.revision)
         pause = min(2 * before.pause, MAX_PAUSE_SECONDS) if before else FIRST_PAUSE_SECONDS
-        cause = replica.fault or Fault(
-            "PartlyScheduled" if replica.partly_placed else "Unschedulable", replica.placement
+        cause = replica.failure or FailureReason(
+            "PartlyScheduled" if replica.partly_scheduled else "Unschedulable", replica.placement
         )
         message = f"the group was removed, and is tried again after {pause:g} s: {cause.message}"
-        self._setbacks[replica.revision] = _Setback(Fault(cause.reason, message), placed, pause, now + pause)
+        self._setbacks[replica.revision] = _Setback(
+            FailureReason(cause.reason, message), scheduled, pause, now + pause
+        )
         return f"it is tried again after {pause:g} s: {cause.message}"

@@ -27,7 +27,7 @@ def target_workloads(
     return [*targets.values()]
 
 
-def standing_workloads(resource: Resource, live: Sequence[Json]) -> list[Json]:
+def last_good_workloads(resource: Resource, live: Sequence[Json]) -> list[Json]:
     """While the spec cannot be applied, the newest that have served go on scaling. `live` is newest first."""
     targets = []
     for role in names.POD_ROLES:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from baton_operator.api.resource import parse_section
 from baton_operator.api.spec import Spec
-from baton_operator.autoscaler import History, Pool, decide
+from baton_operator.autoscaler import LoadHistory, PoolState, decide
 from baton_runtime.load import RouterReport, WorkerLoad, WorkerReport, bin_of
 
 ROLES = ("prefill", "decode")
@@ -24,7 +24,7 @@ class Service:
     def __init__(self, counts=(1, 1), **spec):
         self.spec = parse_section(Spec, {"model": "a/b", "prefill": RANGE, "decode": RANGE} | spec)
         self.desired = dict(zip(ROLES, counts, strict=True))
-        self.history, self.now, self.router = History(), 1000.0, RouterReport("router")
+        self.history, self.now, self.router = LoadHistory(), 1000.0, RouterReport("router")
         self.workers = {role: [] for role in ROLES}
         self.changes, self.limit, self.stuck = [], None, None
         self._names = itertools.count()
@@ -58,7 +58,7 @@ class Service:
             pools = {}
             for role, workers in self.workers.items():
                 missing = {self.stuck: self.desired[role] - len(workers)} if self.stuck else {}
-                pools[role] = Pool(self.desired[role], 1, len(workers), **missing)
+                pools[role] = PoolState(self.desired[role], 1, len(workers), **missing)
             decision = decide(self.spec, pools, view(self.router), self.history, self.now, complete=complete)
             assert bool(decision.change) == (decision.desired != self.desired)
             self.changes += filter(None, [decision.change])
@@ -224,7 +224,7 @@ def test_it_shrinks_only_after_the_delay_and_a_wavering_load_does_not_flap():
 def test_losing_the_history_shrinks_nothing(delay):
     service = Service((3, 4), autoscaling={"scaleDownDelay": delay})
     for _ in range(3):
-        service.history = History()
+        service.history = LoadHistory()
         service.run(120, prompts=2.4, kv=3)
     assert service.changes == []
 
@@ -290,7 +290,7 @@ def test_it_sleeps_when_idle_and_wakes_in_the_very_call_that_shows_a_held_reques
         assert service.run(250, rate=0) == (1, 1)
     assert service.run(400, rate=0, view=lambda report: [replace(report, in_flight=1)]) == (1, 1)
     assert service.run(305, rate=0) == (0, 0)
-    service.history = History()
+    service.history = LoadHistory()
     assert service.run(1, rate=0, held=1, complete=False) == (1, 1)
     assert service.reasons == ["ScaledToZero", "WokeUp"]
 

@@ -13,7 +13,7 @@ from baton_operator.api.resource import parse_section
 from baton_operator.api.spec import Spec, SpecError
 from baton_operator.cli.main import build_parser, main, spec_to_serve
 from baton_operator.cli.serve.launcher import curl_line
-from baton_operator.cli.serve.layout import Layout, ignored_fields
+from baton_operator.cli.serve.layout import HostLayout, ignored_fields
 from baton_operator.cli.serve.machine import Machine, count_gpus
 from baton_runtime.__main__ import build_parser as runtime_parser
 from tests.support.paths import ROOT
@@ -31,13 +31,13 @@ def served(*arguments: str) -> Spec:
     return spec_to_serve(build_parser().parse_args(["serve", *arguments]))
 
 
-def placed(machine: Machine, **spec: object) -> list[tuple[str, float, int]]:
+def scheduled(machine: Machine, **spec: object) -> list[tuple[str, float, int]]:
     """The device, its share and the threads of each worker that starts first."""
-    layout = Layout(parse_section(Spec, {"model": "a/b"} | spec), "a/b", machine)
+    layout = HostLayout(parse_section(Spec, {"model": "a/b"} | spec), "a/b", machine)
     seats, parsed = [], []
     for role, count in layout.first.items():
         for _ in range(count):
-            seats.append(layout.free_seat(role, seats))
+            seats.append(layout.allocate(role, seats))
             parsed.append(runtime_parser().parse_args(layout.arguments(role, seats[-1])))
     assert {flags.transfer_backend for flags in parsed} == {"local"}
     return [(flags.device, flags.device_share, layout.threads) for flags in parsed]
@@ -52,37 +52,40 @@ def test_gpus_are_counted_as_cuda_counts_them(visible: str | None, count: int) -
 
 
 def test_workers_take_the_cards_in_turn_and_share_what_they_must() -> None:
-    assert placed(Machine(2, 12), decode={"replicas": 2}) == [
+    assert scheduled(Machine(2, 12), decode={"replicas": 2}) == [
         ("cuda:0", 0.5, 4),
         ("cuda:1", 1, 4),
         ("cuda:0", 0.5, 4),
     ]
-    assert placed(Machine(2, 8), prefill={"gpus": 0}) == [("cpu", 1, 4), ("cuda:0", 1, 4)]
-    assert placed(Machine(0, 1)) == [("cpu", 0.5, 1), ("cpu", 0.5, 1)]
+    assert scheduled(Machine(2, 8), prefill={"gpus": 0}) == [("cpu", 1, 4), ("cuda:0", 1, 4)]
+    assert scheduled(Machine(0, 1)) == [("cpu", 0.5, 1), ("cpu", 0.5, 1)]
 
 
 def test_each_rank_gets_a_card_and_shares_only_when_there_are_too_few() -> None:
     roles = {"prefill": {"engine": {"ppSize": 2}}, "decode": {"gpus": 2, "nodes": 2}}
-    assert placed(Machine(8, 12), **roles) == [("cuda:0,cuda:1", 1, 2), ("cuda:2,cuda:3,cuda:4,cuda:5", 1, 2)]
-    assert placed(Machine(4, 6), **roles) == [
+    assert scheduled(Machine(8, 12), **roles) == [
+        ("cuda:0,cuda:1", 1, 2),
+        ("cuda:2,cuda:3,cuda:4,cuda:5", 1, 2),
+    ]
+    assert scheduled(Machine(4, 6), **roles) == [
         ("cuda:0,cuda:1", 0.5, 1),
         ("cuda:2,cuda:3,cuda:0,cuda:1", 0.5, 1),
     ]
     alone = {"prefill": {"replicas": 0}, "engine": {"tpSize": 2}}
-    assert placed(Machine(1, 4), **alone) == [("cuda:0,cuda:0", 0.5, 2)]
-    assert placed(Machine(0, 4), **alone) == [("cpu,cpu", 0.5, 2)]
+    assert scheduled(Machine(1, 4), **alone) == [("cuda:0,cuda:0", 0.5, 2)]
+    assert scheduled(Machine(0, 4), **alone) == [("cpu,cpu", 0.5, 2)]
 
 
 def test_a_replica_takes_different_cards_before_two_places_on_one() -> None:
     spec = parse_section(Spec, {"model": "a/b", "prefill": {"replicas": 2}, "decode": {"gpus": 2}})
-    layout = Layout(spec, "a/b", Machine(2, 8))
-    assert [slot.device for slot in layout.free_seat("decode", [(layout.slots[1],)])] == ["cuda:0", "cuda:1"]
-    assert layout.free_seat("decode", [tuple(layout.slots[1:])]) is None
+    layout = HostLayout(spec, "a/b", Machine(2, 8))
+    assert [slot.device for slot in layout.allocate("decode", [(layout.slots[1],)])] == ["cuda:0", "cuda:1"]
+    assert layout.allocate("decode", [tuple(layout.slots[1:])]) is None
 
 
 def test_the_cpu_is_divided_for_the_most_workers_that_may_run() -> None:
     decode = {"minReplicas": 0, "maxReplicas": 3}
-    assert placed(Machine(0, 8), decode=decode) == [("cpu", 0.25, 2), ("cpu", 0.25, 2)]
+    assert scheduled(Machine(0, 8), decode=decode) == [("cpu", 0.25, 2), ("cpu", 0.25, 2)]
 
 
 @pytest.mark.parametrize(
@@ -91,20 +94,22 @@ def test_the_cpu_is_divided_for_the_most_workers_that_may_run() -> None:
 def test_scaling_takes_only_free_cards(cards: int, max_gpus: int | None, seats: int) -> None:
     roles = {"prefill": {"maxReplicas": 4}, "decode": {"maxReplicas": 8}}
     spec = parse_section(Spec, {"model": "a/b", "autoscaling": {"maxGpus": max_gpus}} | roles)
-    layout = Layout(spec, "a/b", Machine(cards, 8))
+    layout = HostLayout(spec, "a/b", Machine(cards, 8))
     assert len(layout.slots) == seats
     assert layout.spec.autoscaling.max_gpus == min(max(cards, 2), max_gpus or cards + 1)
     assert {slot.share for slot in layout.slots} == {1 if cards > 1 else 0.5}
     taken = [(slot,) for slot in layout.slots]
-    assert layout.free_seat("decode", taken) is None
-    assert layout.free_seat("decode", taken[1:]) == taken[0]
+    assert layout.allocate("decode", taken) is None
+    assert layout.allocate("decode", taken[1:]) == taken[0]
 
 
 def test_a_budget_of_one_gpu_starts_decode_or_is_refused() -> None:
     budget = {"autoscaling": {"maxGpus": 1}}
-    assert placed(Machine(2, 8), prefill={"minReplicas": 0, "maxReplicas": 1}, **budget) == [("cuda:0", 1, 8)]
+    assert scheduled(Machine(2, 8), prefill={"minReplicas": 0, "maxReplicas": 1}, **budget) == [
+        ("cuda:0", 1, 8)
+    ]
     with pytest.raises(SpecError, match="maxGpus is 1, but the fewest workers take 2"):
-        placed(Machine(2, 8), **budget)
+        scheduled(Machine(2, 8), **budget)
 
 
 def test_a_count_on_the_command_line_replaces_a_range(tmp_path: Path) -> None:

@@ -8,11 +8,11 @@ import pytest
 
 from baton_operator.api.resource import parse_section
 from baton_operator.api.spec import Spec
-from baton_operator.autoscaler import Pool
+from baton_operator.autoscaler import PoolState
 from baton_operator.cli.documents import read_resources
 from baton_operator.cli.main import main
 from baton_operator.cli.simulate import accuracy, costs, loads, replay
-from baton_operator.cli.simulate.policies import Baton, Hpa, HpaTargets, static
+from baton_operator.cli.simulate.policies import BatonPolicy, HpaPolicy, HpaTargets, static
 from baton_operator.cli.simulate.replay import Scenario
 from baton_operator.cli.simulate.tuning import largest_layout, tune_static
 from baton_runtime.load import RouterReport, WorkerLoad, WorkerReport
@@ -92,7 +92,7 @@ def test_a_request_at_zero_waits_for_a_pod_to_start(ttft, attainment):
     sleepy = {"minReplicas": 0, "maxReplicas": 1}
     requests = [TraceRequest(0, 10, 2), TraceRequest(1000, 10, 2)]
     run = scenario(requests, prefill=sleepy, decode=sleepy, autoscaling={"ttft": ttft})
-    outcome = replay.replay(run, Baton(run.spec), counts(1, 1))
+    outcome = replay.replay(run, BatonPolicy(run.spec), counts(1, 1))
     assert outcome.attainment == attainment
     assert outcome.gpu_seconds == pytest.approx(2 * 300, abs=10)
 
@@ -108,7 +108,7 @@ def test_the_static_layout_is_the_smallest_that_attains_the_goal():
 
 
 def test_the_hpa_has_the_tolerance_the_rate_limit_and_the_window_of_kubernetes():
-    hpa = Hpa(scenario([], decode={"maxReplicas": 99}).spec, HpaTargets("requests", 1, 10))
+    hpa = HpaPolicy(scenario([], decode={"maxReplicas": 99}).spec, HpaTargets("requests", 1, 10))
     desired, now = 1, 0
 
     def after(seconds, requests):
@@ -117,7 +117,9 @@ def test_the_hpa_has_the_tolerance_the_rate_limit_and_the_window_of_kubernetes()
             "", workers=[WorkerReport("", "", "decode", "", True, 1, 1, 1, WorkerLoad(running=requests))]
         )
         for _ in range(seconds):
-            desired = hpa(now, {"prefill": Pool(1, 1), "decode": Pool(desired, 1)}, lambda: report)["decode"]
+            desired = hpa(now, {"prefill": PoolState(1, 1), "decode": PoolState(desired, 1)}, lambda: report)[
+                "decode"
+            ]
             now += 1
         return desired
 
@@ -136,7 +138,7 @@ def test_multiplied_tenants_keep_their_own_prefixes():
 def test_on_the_ramp_it_attains_99_percent_with_30_percent_fewer_gpu_hours_than_eight_gpus():
     [resource] = read_resources(EXAMPLE)
     ramp = Scenario(resource.spec, loads.generate("ramp", 1, 0), COSTS, 60)
-    outcome = replay.replay(ramp, Baton(ramp.spec), counts(2, 1))
+    outcome = replay.replay(ramp, BatonPolicy(ramp.spec), counts(2, 1))
     for role in (1, 2):  # no worker goes within the delay after one came
         moves = [(b[0], b[role] - a[role]) for a, b in pairwise(outcome.pods) if a[role] != b[role]]
         assert all(later - at >= 300 for (at, up), (later, down) in pairwise(moves) if up > 0 > down)
@@ -159,7 +161,7 @@ def test_the_command_prints_the_same_figures_as_text_and_json_and_draws_them(tmp
     assert main(command) == 0
     text = capsys.readouterr().out
     assert text.startswith("Simulated")
-    for name, title in {"baton": "Baton", "static": "Static", "hpa": "HPA-style"}.items():
+    for name, title in {"baton": "BatonPolicy", "static": "Static", "hpa": "HPA-style"}.items():
         row = summary["policies"][name]
         assert re.search(rf"{title} +{row['attainment']:.2%} +{row['gpu_hours']:.2f} ", text)
 

@@ -1,9 +1,9 @@
 import asyncio
 
-from baton_operator.api.names import SERVICE_LABEL, Key
-from baton_operator.controller.cache import Cache
+from baton_operator.api.names import SERVICE_LABEL, ResourceKey
+from baton_operator.controller.cache import ObjectCache
 
-CHAT = Key("apps", "chat")
+CHAT = ResourceKey("apps", "chat")
 
 
 def service(name, version, owner="chat"):
@@ -18,7 +18,7 @@ def versions(cache, key=CHAT):
 
 
 def test_late_news_neither_rewinds_an_object_nor_brings_it_back():
-    cache = Cache(lambda key: None)
+    cache = ObjectCache(lambda key: None)
     for body in (service("a", 10), service("a", 9), service("b", 11)):
         cache.put("Service", body)
     cache.remove("Service", service("b", 13))
@@ -31,16 +31,16 @@ def test_late_news_neither_rewinds_an_object_nor_brings_it_back():
 
 def test_a_relabelled_object_wakes_both_resources():
     changed = []
-    cache = Cache(changed.append)
+    cache = ObjectCache(changed.append)
     cache.put("Service", service("a", 1))
     changed.clear()
     cache.put("Service", service("a", 2, owner="other"))
-    assert changed == [CHAT, Key("apps", "other")]
+    assert changed == [CHAT, ResourceKey("apps", "other")]
     assert (versions(cache), versions(cache, changed[1])) == ({}, {"a": 2})
 
 
 def test_a_list_mends_what_the_watch_missed_and_spares_what_came_meanwhile():
-    cache = Cache(lambda key: None)
+    cache = ObjectCache(lambda key: None)
     for name in ("missed", "deleted", "restored"):
         cache.put("Service", service(name, 5))
 
@@ -59,7 +59,7 @@ def test_a_list_of_one_namespace_says_nothing_of_another():
         for body in ():
             yield body
 
-    cache = Cache(lambda key: None)
+    cache = ObjectCache(lambda key: None)
     cache.put("Service", service("a", 5))
     for namespace, left in [("other", {"a": 5}), ("", {})]:
         asyncio.run(cache.refill("Service", namespace, nothing()))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from baton_operator.observe.failures import Fault, is_restarting, pod_fault
+from baton_operator.observe.failures import FailureReason, is_restarting, pod_failure
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.checkpoint.tokenizer_files import read_tokenizer_files
 from baton_runtime.lora.peft import LoRAAdapter
@@ -29,30 +29,30 @@ def exited(status, message):
 @pytest.mark.parametrize(
     ("container", "fault"),
     [
-        (CRASHED, Fault("Crashing", "pod p: worker exited with status 1: KeyError: 1")),
+        (CRASHED, FailureReason("Crashing", "pod p: worker exited with status 1: KeyError: 1")),
         (CRASHED | {"ready": True}, None),
         ({"state": {"waiting": {"reason": "ContainerCreating"}}}, None),
         (exited(0, ""), None),
         (
             {"state": {"waiting": {"reason": "ImagePullBackOff", "message": "denied"}}},
-            Fault("ImagePullFailed", "pod p: denied"),
+            FailureReason("ImagePullFailed", "pod p: denied"),
         ),
         (
             exited(78, "INFO a\nerror: no KV page fits\nbye\n"),
-            Fault("Misconfigured", "pod p: no KV page fits"),
+            FailureReason("Misconfigured", "pod p: no KV page fits"),
         ),
         (
             exited(78, "error: out of memory on cuda:0"),
-            Fault("OutOfMemory", "pod p: out of memory on cuda:0"),
+            FailureReason("OutOfMemory", "pod p: out of memory on cuda:0"),
         ),
         (
             exited(1, "torch.OutOfMemoryError: CUDA"),
-            Fault("OutOfMemory", "pod p: worker exited with status 1: torch.OutOfMemoryError: CUDA"),
+            FailureReason("OutOfMemory", "pod p: worker exited with status 1: torch.OutOfMemoryError: CUDA"),
         ),
     ],
 )
-def test_a_containers_state_names_its_fault(container, fault):
-    assert pod_fault(pod(container)) == fault
+def test_a_containers_state_names_its_fault(container, failure):
+    assert pod_failure(pod(container)) == failure
 
 
 def test_a_restart_is_brief_until_the_kubelet_backs_off():
@@ -61,7 +61,7 @@ def test_a_restart_is_brief_until_the_kubelet_backs_off():
 
 
 def reason_for(error):
-    return pod_fault(pod(exited(78, f"{ErrorLine(error.code, str(error))}\n"))).reason
+    return pod_failure(pod(exited(78, f"{ErrorLine(error.code, str(error))}\n"))).reason
 
 
 def reason(action):
@@ -77,18 +77,20 @@ def test_each_code_has_its_reason_from_whichever_rank(kind):
 
 @pytest.mark.parametrize("code", ["misconfigured", "of_a_later_release"])
 def test_the_wording_does_not_count_beside_a_code(code):
-    fault = pod_fault(pod(exited(78, f"error: out of memory [code={code}]\nbye\n")))
-    assert fault == Fault("Misconfigured", "pod p: out of memory")
+    failure = pod_failure(pod(exited(78, f"error: out of memory [code={code}]\nbye\n")))
+    assert failure == FailureReason("Misconfigured", "pod p: out of memory")
 
 
 def test_the_code_survives_a_message_that_the_kubelet_cuts():
     line = str(ErrorLine("model_gated", "many\nwords " * 500))
-    assert pod_fault(pod(exited(78, line[-2048:]))).reason == "ModelGated"
+    assert pod_failure(pod(exited(78, line[-2048:]))).reason == "ModelGated"
 
 
 def test_a_crash_can_have_a_code_too():
-    fault = pod_fault(pod(exited(1, "error: MemoryError: 8 GiB [code=out_of_memory]\nthe replica stops\n")))
-    assert fault == Fault("OutOfMemory", "pod p: worker exited with status 1: MemoryError: 8 GiB")
+    failure = pod_failure(
+        pod(exited(1, "error: MemoryError: 8 GiB [code=out_of_memory]\nthe replica stops\n"))
+    )
+    assert failure == FailureReason("OutOfMemory", "pod p: worker exited with status 1: MemoryError: 8 GiB")
 
 
 @pytest.mark.parametrize("rank", ["", "rank 3: "])
@@ -104,7 +106,9 @@ def test_a_crash_can_have_a_code_too():
     ],
 )
 def test_a_worker_of_the_first_release_keeps_its_reasons_without_a_code(rank, error, expected):
-    assert pod_fault(pod(exited(78, f"error: {rank}{error}\n"))) == Fault(expected, f"pod p: {rank}{error}")
+    assert pod_failure(pod(exited(78, f"error: {rank}{error}\n"))) == FailureReason(
+        expected, f"pod p: {rank}{error}"
+    )
 
 
 def test_an_adapters_source_gives_the_same_reasons_as_a_models(tmp_path):
@@ -158,7 +162,7 @@ def test_a_gated_model_is_told_from_a_hub_that_is_down(tmp_path, monkeypatch):
             "--model=a/b",
         ]
         worker = subprocess.run(command, capture_output=True, text=True, timeout=60)
-        return pod_fault(pod(exited(worker.returncode, worker.stderr[-2048:]))).reason
+        return pod_failure(pod(exited(worker.returncode, worker.stderr[-2048:]))).reason
 
     with HTTPServer(("127.0.0.1", 0), Gate) as hub:
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")

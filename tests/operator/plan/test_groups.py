@@ -217,8 +217,8 @@ def test_a_quota_that_refuses_a_groups_pods_is_named():
     refused = group | {STALL: {"reason": "FailedCreate", "message": "exceeded quota"}}
     for pods, reason in (([], "PodsRefused"), ([leader], "PartlyScheduled")):
         census = take_census([*toy.live.values()], toy.live, replicas_of(pods, [refused]), {})
-        [fault] = census.faults.values()
-        assert fault.reason == reason and "exceeded quota" in fault.message
+        [failure] = census.failures.values()
+        assert failure.reason == reason and "exceeded quota" in failure.message
 
 
 def decode_budget(pods):

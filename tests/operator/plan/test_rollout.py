@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton_operator.plan.rollout import Goal, Revision, plan_rollout
+from baton_operator.plan.rollout import Revision, RolloutGoal, plan_rollout
 from tests.support.fakes.toy_cluster import ROLES, ToyCluster, versions
 
 WORKERS = ("prefill", "decode")
@@ -18,7 +18,7 @@ def serving(prefill, decode, seed=0, *, spare=100, limit="maxGpus", always=False
     """Version `a` at rest. From here on, every move is checked against the budget and for an outage."""
     gpus = prefill + decode + spare
     counts = {"prefill": prefill, "decode": decode, "router": 2}
-    goal = Goal(counts, None if limit == "node" else gpus, allow_downtime)
+    goal = RolloutGoal(counts, None if limit == "node" else gpus, allow_downtime)
     toy = ToyCluster(versions("a", always=always), goal, Random(seed), 1000 if limit == "maxGpus" else gpus)
     toy.run()
     assert toy.is_done()
@@ -48,7 +48,7 @@ def test_with_room_only_what_changed_rolls_and_no_capacity_is_lost(prefill, deco
     toy.run()
     assert toy.is_done()
     assert toy.fewest == toy.goal.replicas
-    assert all(pod in toy.pods and not pod.leaving for pod in untouched)
+    assert all(pod in toy.pods and not pod.terminating for pod in untouched)
 
 
 @EXAMPLES
@@ -78,7 +78,7 @@ def test_under_disaggregate_always_a_pair_is_kept_whole(prefill, decode, spare, 
 
     def also_while_decode_drains():
         check()
-        prefilled = {p.version.model for p in toy.pods if p.version.role == "prefill" and not p.leaving}
+        prefilled = {p.version.model for p in toy.pods if p.version.role == "prefill" and not p.terminating}
         assert all(p.version.model in prefilled for p in toy.pods if p.version.name == "decode-a")
 
     toy.check = also_while_decode_drains
@@ -170,7 +170,7 @@ def test_several_small_pods_make_room_for_a_larger_one(limit):
 
 
 def starting(prefill, decode, gpus, seed, **traits):
-    goal = Goal({"prefill": prefill, "decode": decode, "router": 1})
+    goal = RolloutGoal({"prefill": prefill, "decode": decode, "router": 1})
     return ToyCluster(versions("a", **traits), goal, Random(seed), gpus)
 
 
@@ -181,7 +181,7 @@ def test_the_first_gpus_go_to_the_workers_that_an_answer_needs(prefill, decode, 
     counts = toy.goal.replicas
 
     def no_worker_is_stopped():
-        assert not any(pod.leaving for pod in toy.pods)
+        assert not any(pod.terminating for pod in toy.pods)
 
     for _ in ("when it is created", "when it wakes"):
         toy.check, toy.goal = no_worker_is_stopped, replace(toy.goal, replicas=counts)
@@ -204,7 +204,7 @@ def test_a_pending_worker_does_not_keep_the_gpu_of_one_that_an_answer_needs(
         toy.run()
     assert toy.answering()
     for pod in toy.pods:
-        pod.leaving = pod.placed and pod.version.role == lost
+        pod.terminating = pod.scheduled and pod.version.role == lost
     toy.run()
     assert toy.answering()
 
@@ -218,7 +218,9 @@ def test_a_pending_prefill_worker_does_not_take_the_room_that_a_rollout_makes(de
     toy.run()
     change(toy, "b", roles)
     toy.run()
-    assert [pod.version.name for pod in toy.pods if pod.placed and pod.version.gpus] == ["decode-b"] * decode
+    assert [pod.version.name for pod in toy.pods if pod.scheduled and pod.version.gpus] == [
+        "decode-b"
+    ] * decode
 
 
 @pytest.mark.parametrize(
@@ -235,19 +237,21 @@ def test_a_pending_prefill_worker_does_not_take_the_room_that_a_rollout_makes(de
 def test_prefill_waits_only_for_the_schedulers_word_on_decode(always, decode, prefills):
     revisions = [Revision("decode", "decode", True, 1, needs_prefill=always, **decode)]
     revisions += [Revision(role, role, True) for role in ("prefill", "router")]
-    plan = plan_rollout(revisions, Goal({"prefill": 2, "decode": 1, "router": 1}))
+    plan = plan_rollout(revisions, RolloutGoal({"prefill": 2, "decode": 1, "router": 1}))
     assert plan.replicas == {"decode": 1, "prefill": prefills, "router": 1}
 
 
 def step(*revisions, decode=1, **goal):
     """One plan for decode revisions alone."""
     others = [Revision(role, role, True) for role in ("prefill", "router")]
-    plan = plan_rollout([*revisions, *others], Goal({"prefill": 0, "decode": decode, "router": 0}, **goal))
+    plan = plan_rollout(
+        [*revisions, *others], RolloutGoal({"prefill": 0, "decode": decode, "router": 0}, **goal)
+    )
     return {name: count for name, count in plan.replicas.items() if name not in ROLES}
 
 
-OLD = Revision("old", "decode", False, 1, gpus=1, placed=1, ready=1, serving=1, served=True)
-NEW = Revision("new", "decode", True, 1, gpus=1, placed=1)
+OLD = Revision("old", "decode", False, 1, gpus=1, scheduled=1, ready=1, serving=1, served=True)
+NEW = Revision("new", "decode", True, 1, gpus=1, scheduled=1)
 
 
 def test_an_old_worker_stays_until_the_routers_have_its_replacement():
@@ -256,25 +260,25 @@ def test_an_old_worker_stays_until_the_routers_have_its_replacement():
 
 
 def test_an_old_worker_stays_if_kv_cannot_reach_its_replacement():
-    assert step(OLD, replace(NEW, ready=1, serving=1), unfit=True)["old"] == 1
+    assert step(OLD, replace(NEW, ready=1, serving=1), kv_transfer_failing=True)["old"] == 1
 
 
 def test_an_old_worker_survives_a_restart_but_gives_way_once_it_keeps_failing():
-    restarting, unborn = replace(OLD, ready=0, serving=0), replace(NEW, replicas=0, placed=0)
+    restarting, unborn = replace(OLD, ready=0, serving=0), replace(NEW, replicas=0, scheduled=0)
     assert step(restarting, NEW)["old"] == 1
     assert step(restarting, unborn, max_gpus=1)["old"] == 1
-    assert step(replace(restarting, broken=1), unborn, max_gpus=1)["old"] == 0
+    assert step(replace(restarting, failed=1), unborn, max_gpus=1)["old"] == 0
 
 
 def test_at_zero_the_old_revision_is_kept_and_wakes_if_the_new_one_fails():
-    asleep, failing = Revision("old", "decode", False, gpus=1, served=True), replace(NEW, broken=1)
-    assert step(asleep, NEW, busy=True) == step(asleep, failing) == {"old": 0, "new": 1}
-    assert step(asleep, failing, busy=True) == {"old": 1, "new": 1}
-    assert step(asleep, replace(NEW, ready=1, serving=1, served=True)) == {"new": 1}
+    idle, failing = Revision("old", "decode", False, gpus=1, served=True), replace(NEW, failed=1)
+    assert step(idle, NEW, busy=True) == step(idle, failing) == {"old": 0, "new": 1}
+    assert step(idle, failing, busy=True) == {"old": 1, "new": 1}
+    assert step(idle, replace(NEW, ready=1, serving=1, served=True)) == {"new": 1}
 
 
 def test_while_the_rollout_is_halted_the_old_revision_follows_the_load():
-    failing = replace(NEW, replicas=3, placed=3, broken=3)
+    failing = replace(NEW, replicas=3, scheduled=3, failed=3)
     assert step(OLD, failing, decode=3) == {"old": 3, "new": 1}
 
 
@@ -282,11 +286,11 @@ def test_routers_go_before_the_old_workers_only_if_the_old_routers_cannot_report
     routers = [Revision("r2", "router", True), Revision("r1", "router", False, 1, 0, 1, 1, 1, served=True)]
     revisions = [replace(NEW, ready=1), OLD, Revision("prefill", "prefill", True), *routers]
     for blind in (False, True):
-        plan = plan_rollout(revisions, Goal({"prefill": 0, "decode": 1, "router": 1}, blind=blind))
+        plan = plan_rollout(revisions, RolloutGoal({"prefill": 0, "decode": 1, "router": 1}, blind=blind))
         assert [plan.replicas[name] for name in ("old", "r1", "r2")] == [1, 1, blind]
 
 
 def test_an_evicted_pod_is_not_replaced_beyond_the_budget_while_it_drains():
-    evicted = replace(NEW, replicas=2, placed=2, ready=1, serving=1, leaving=1, draining=1)
+    evicted = replace(NEW, replicas=2, scheduled=2, ready=1, serving=1, terminating=1, draining=1)
     assert step(evicted, decode=2, max_gpus=2) == {"new": 1}
     assert step(evicted, decode=2, max_gpus=3) == {"new": 2}

@@ -7,18 +7,18 @@ import pytest
 from baton_operator.api.names import REVISION_LABEL, ROLE_LABEL, SERVICE_LABEL
 from baton_operator.api.resource import parse_section
 from baton_operator.api.spec import Spec
-from baton_operator.autoscaler import History, Limit
-from baton_operator.observe.failures import Fault
+from baton_operator.autoscaler import LoadHistory, ScalingLimit
+from baton_operator.observe.failures import FailureReason
 from baton_operator.observe.replicas import replicas_of
 from baton_operator.observe.revisions import take_census
 from baton_operator.plan.counts import last_counts, next_counts
-from baton_operator.plan.rollout import Plan, Revision
-from baton_operator.plan.status import Observation, build_status
+from baton_operator.plan.rollout import Revision, RolloutPlan
+from baton_operator.plan.status import StatusInputs, build_status
 from baton_runtime.load import RouterReport, WorkerLoad, WorkerReport
 
 BODY = {"metadata": {"name": "chat", "namespace": "apps", "generation": 3}}
 ROLES = ("prefill", "decode", "router")
-CRASH = Fault("Crashing", "")
+CRASH = FailureReason("Crashing", "")
 TO_ZERO = {"prefill": {"replicas": 0}, "decode": {"minReplicas": 0, "maxReplicas": 2}}
 
 
@@ -32,7 +32,7 @@ def seen(up=(1, 1, 1), desired=(1, 1, 1), served=True, **fields):
         Revision(role, role, True, want, 0, want, n, n, served=served, needs_prefill=spec.needs_prefill)
         for role, n, want in zip(ROLES, up, desired, strict=True)
     ]
-    return Observation(spec, dict(zip(ROLES, desired, strict=True)), revisions)
+    return StatusInputs(spec, dict(zip(ROLES, desired, strict=True)), revisions)
 
 
 def rolling(**changes):
@@ -41,12 +41,12 @@ def rolling(**changes):
     return replace(base, revisions=[*base.revisions, old], **changes)
 
 
-def report(*pods, fault=None, model="f"):
+def report(*pods, failure=None, model="f"):
     workers = [
-        WorkerReport(pod, pod, pod.split("-")[1], model, True, 1, 1, 1, WorkerLoad(uptime=1), fault)
+        WorkerReport(pod, pod, pod.split("-")[1], model, True, 1, 1, 1, WorkerLoad(uptime=1), failure)
         for pod in pods
     ]
-    return RouterReport("router", workers=workers, handoff_fault=fault)
+    return RouterReport("router", workers=workers, handoff_fault=failure)
 
 
 TWO_MODELS = [report("a-decode"), report("a-prefill", model="g")]
@@ -63,31 +63,47 @@ TWO_MODELS = [report("a-decode"), report("a-prefill", model="g")]
         (seen((1, 0, 1), (1, 0, 1), decode={"replicas": 0}), "Stopped", set()),
         (replace(seen(), probed=False), "Starting", set()),
         (replace(seen(), reports=[report()]), "Starting", set()),
-        (replace(seen(), unanswered="refused"), "ServiceUnreachable", set()),
-        (replace(seen(), unread="refused"), "RouterUnreachable", {"Ready", "Degraded"}),
-        (replace(seen(), spec=None, refusal=Fault("InvalidSpec", "")), "InvalidSpec", {"Ready", "Degraded"}),
-        (replace(seen((1, 0, 0)), faults={"decode": CRASH}), "Crashing", {"Progressing", "Degraded"}),
-        (replace(seen(), limit=Limit("AtMaxGpus", "")), "Ready", {"Ready", "ScalingLimited"}),
-        (replace(seen(), reports=[report("a-decode", fault="cut")]), "HandoffFailed", {"Ready", "Degraded"}),
+        (replace(seen(), probe_error="refused"), "ServiceUnreachable", set()),
+        (replace(seen(), report_error="refused"), "RouterUnreachable", {"Ready", "Degraded"}),
         (
-            replace(seen(), reports=[report("a-decode", fault="cut")], unanswered="503"),
+            replace(seen(), spec=None, apply_failure=FailureReason("InvalidSpec", "")),
+            "InvalidSpec",
+            {"Ready", "Degraded"},
+        ),
+        (replace(seen((1, 0, 0)), failures={"decode": CRASH}), "Crashing", {"Progressing", "Degraded"}),
+        (replace(seen(), limit=ScalingLimit("AtMaxGpus", "")), "Ready", {"Ready", "ScalingLimited"}),
+        (
+            replace(seen(), reports=[report("a-decode", failure="cut")]),
+            "HandoffFailed",
+            {"Ready", "Degraded"},
+        ),
+        (
+            replace(seen(), reports=[report("a-decode", failure="cut")], probe_error="503"),
             "HandoffFailed",
             {"Degraded"},
         ),
-        (replace(seen((0, 0, 1), (0, 0, 1)), limit=Limit("AtMaxGpus", "")), "AtMaxGpus", {"ScalingLimited"}),
+        (
+            replace(seen((0, 0, 1), (0, 0, 1)), limit=ScalingLimit("AtMaxGpus", "")),
+            "AtMaxGpus",
+            {"ScalingLimited"},
+        ),
         (seen((0, 0, 1), (0, 0, 1), **TO_ZERO), "ScaledToZero", {"Ready"}),
         (seen((0, 0, 1), (0, 1, 1), **TO_ZERO), "Waking", {"Ready", "Progressing"}),
         (seen((0, 0, 1), (0, 1, 1), served=False, **TO_ZERO), "Starting", {"Progressing"}),
         (
-            replace(seen((0, 0, 1), (0, 1, 1), **TO_ZERO), faults={"decode": CRASH}),
+            replace(seen((0, 0, 1), (0, 1, 1), **TO_ZERO), failures={"decode": CRASH}),
             "Crashing",
             {"Progressing", "Degraded"},
         ),
         (replace(seen(), reports=TWO_MODELS), "ModelsDiffer", {"Ready", "Degraded"}),
         (rolling(reports=TWO_MODELS), "RollingOut", {"Ready", "Progressing"}),
-        (rolling(faults={"old": CRASH}), "RollingOut", {"Ready", "Progressing"}),
-        (rolling(faults={"decode": CRASH}, plan=Plan({}, halted=True)), "Crashing", {"Ready", "Degraded"}),
-        (rolling(plan=Plan({}, blocked="no room")), "RolloutBlocked", {"Ready", "Degraded"}),
+        (rolling(failures={"old": CRASH}), "RollingOut", {"Ready", "Progressing"}),
+        (
+            rolling(failures={"decode": CRASH}, plan=RolloutPlan({}, halted=True)),
+            "Crashing",
+            {"Ready", "Degraded"},
+        ),
+        (rolling(plan=RolloutPlan({}, blocked="no room")), "RolloutBlocked", {"Ready", "Degraded"}),
     ],
 )
 def test_ready_means_that_a_request_would_be_answered(observation, reason, true):
@@ -143,7 +159,7 @@ def test_terminating_and_surplus_pods_still_hold_their_gpus():
     pods.append(pod("decode", "deleted", deletionTimestamp="soon"))
     sliced = deployment("decode", "b", **{"nvidia.com/mig-1g.10gb": "2", "nvidia.com/rdma": "1"})
     own, orphaned = take_census([sliced], ["chat-decode-b"], replicas_of(pods), {}).revisions
-    assert (own.gpus, own.ready, own.leaving, orphaned.leaving) == (2, 1, 2, 1)
+    assert (own.gpus, own.ready, own.terminating, orphaned.terminating) == (2, 1, 2, 1)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +183,7 @@ def test_a_pending_pod_asks_only_for_room_that_old_pods_could_give(message, cpu,
     ]
     pods = [pod("decode", "b", pending=message), pod("decode", "a")]
     new = take_census(deployments, ["chat-decode-b"], replicas_of(pods), {}).revisions[0]
-    assert ("chat-decode-a" in new.crowded_by, new.broken) == (crowded, not crowded)
+    assert ("chat-decode-a" in new.blocked_by, new.failed) == (crowded, not crowded)
 
 
 def test_a_full_quota_is_a_full_node():
@@ -175,12 +191,12 @@ def test_a_full_quota_is_a_full_node():
     message = "exceeded quota: gpus, requested: requests.nvidia.com/gpu=1, used: requests.nvidia.com/gpu=1"
     new["status"] = {"conditions": [{"type": "ReplicaFailure", "status": "True", "message": message}]}
     counted = take_census([new, old], ["chat-decode-b"], replicas_of([pod("decode", "a")]), {}).revisions[0]
-    assert ("chat-decode-a" in counted.crowded_by, counted.broken) == (True, 0)
+    assert ("chat-decode-a" in counted.blocked_by, counted.failed) == (True, 0)
 
 
 def test_lost_counts_are_rebuilt_from_the_middle_of_a_rollout():
     revisions = [
-        Revision("new", "decode", True, 2, placed=2, ready=1, serving=1),
+        Revision("new", "decode", True, 2, scheduled=2, ready=1, serving=1),
         Revision("old", "decode", False, 2),
         Revision("prefill", "prefill", True, 4),
     ]
@@ -189,9 +205,9 @@ def test_lost_counts_are_rebuilt_from_the_middle_of_a_rollout():
 
 @pytest.mark.parametrize(("served", "decode", "reason"), [(False, 1, "ProvingRevision"), (True, 0, None)])
 def test_a_revision_may_sleep_only_once_it_has_served(served, decode, reason):
-    asleep = seen((0, 0, 1), (0, 0, 1), served, **TO_ZERO)
+    idle = seen((0, 0, 1), (0, 0, 1), served, **TO_ZERO)
     before = {"prefill": 0, "decode": 0}
     counts, change, _ = next_counts(
-        asleep.spec, before, asleep.revisions, [report()], History(), 0, complete=True, blocked=False
+        idle.spec, before, idle.revisions, [report()], LoadHistory(), 0, complete=True, blocked=False
     )
     assert (counts["decode"], change and change[0]) == (decode, reason)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from baton_operator.plan.rollout import Goal, Plan, Revision, plan_rollout
+from baton_operator.plan.rollout import Revision, RolloutGoal, RolloutPlan, plan_rollout
 
 ROLES = ("prefill", "decode", "router")
 # Also the order in which a ReplicaSet removes them.
@@ -27,10 +27,10 @@ class Version:
 class Pod:
     version: Version
     state: str = "new"
-    leaving: bool = False
+    terminating: bool = False
 
     @property
-    def placed(self):
+    def scheduled(self):
         return self.state not in ("new", "unschedulable")
 
     @property
@@ -49,21 +49,21 @@ def versions(tag, **traits):
 @dataclass
 class ToyCluster:
     spec: dict
-    goal: Goal
+    goal: RolloutGoal
     random: object
     node_gpus: int = 1000
     deployments: dict = field(default_factory=dict)  # replicas by version, oldest first
     served: set = field(default_factory=set)
     pods: list = field(default_factory=list)
-    plan: Plan = field(default_factory=lambda: Plan({}))
+    plan: RolloutPlan = field(default_factory=lambda: RolloutPlan({}))
     check: object = lambda: None  # called after every move
 
     def count(self, role):
-        return sum(pod.ready and not pod.leaving for pod in self.pods if pod.version.role == role)
+        return sum(pod.ready and not pod.terminating for pod in self.pods if pod.version.role == role)
 
     def answering(self):
         """Decode pods that could answer a request now."""
-        up = [pod.version for pod in self.pods if pod.state == "serving" and not pod.leaving]
+        up = [pod.version for pod in self.pods if pod.state == "serving" and not pod.terminating]
         prefilled = {version.model for version in up if version.role == "prefill"}
         return sum(v.role == "decode" and (not v.always or v.model in prefilled) for v in up)
 
@@ -87,7 +87,7 @@ class ToyCluster:
     def _moves(self):
         moves = [lambda v=v: self._sync(v) for v, n in self.deployments.items() if len(self._live(v)) != n]
         for pod in self.pods:
-            if pod.leaving:
+            if pod.terminating:
                 moves.append(lambda pod=pod: self.pods.remove(pod))
             elif (state := self._next_state(pod)) != pod.state:
                 moves.append(lambda pod=pod, state=state: setattr(pod, "state", state))
@@ -100,20 +100,20 @@ class ToyCluster:
         return moves
 
     def _live(self, version):
-        return [pod for pod in self.pods if pod.version == version and not pod.leaving]
+        return [pod for pod in self.pods if pod.version == version and not pod.terminating]
 
     def _sync(self, version):
         live = self._live(version)
         if len(live) < self.deployments[version]:
             self.pods.append(Pod(version))
-        elif (victim := min(live, key=lambda pod: STATES.index(pod.state))).placed:
-            victim.leaving = True
+        elif (victim := min(live, key=lambda pod: STATES.index(pod.state))).scheduled:
+            victim.terminating = True
         else:
             self.pods.remove(victim)
 
     def _next_state(self, pod):
-        if not pod.placed:
-            taken = sum(other.version.gpus for other in self.pods if other.placed)
+        if not pod.scheduled:
+            taken = sum(other.version.gpus for other in self.pods if other.scheduled)
             fits = taken + pod.version.gpus <= self.node_gpus and pod.version.flaw != "fits nowhere"
             return "loading" if fits else "unschedulable"
         if pod.version.flaw == "crashes":
@@ -123,8 +123,8 @@ class ToyCluster:
     def _writes(self):
         known = {**self.deployments, **{v: self.deployments.get(v, 0) for v in self.spec.values()}}
         revisions = [self._revision(version, replicas) for version, replicas in reversed(known.items())]
-        unsettled = any(pod.state == "unschedulable" != self._next_state(pod) for pod in self.pods)
-        self.plan = plan = plan_rollout(revisions, replace(self.goal, unsettled=unsettled))
+        scheduler_grace = any(pod.state == "unschedulable" != self._next_state(pod) for pod in self.pods)
+        self.plan = plan = plan_rollout(revisions, replace(self.goal, scheduler_grace=scheduler_grace))
         writes = []
         if plan.room != self.goal.room:
             writes.append(lambda: setattr(self, "goal", replace(self.goal, room=plan.room)))
@@ -155,14 +155,14 @@ class ToyCluster:
             current,
             replicas,
             version.gpus,
-            placed=sum(state not in ("new", "unschedulable") for state in states),
+            scheduled=sum(state not in ("new", "unschedulable") for state in states),
             ready=ready,
             serving=states.count("serving"),
-            broken=states.count("crashing") + (0 if crowded else states.count("unschedulable")),
-            leaving=len(own) - len(states),
+            failed=states.count("crashing") + (0 if crowded else states.count("unschedulable")),
+            terminating=len(own) - len(states),
             draining=sum(pod.ready for pod in own) - ready,
             served=version in self.served or "serving" in states,
-            crowded_by=frozenset(other.name for other in rivals if crowded),
+            blocked_by=frozenset(other.name for other in rivals if crowded),
             fingerprint=version.model if any(pod.ready for pod in own) else None,
             needs_prefill=version.always,
             awaits="room" if "unschedulable" in states else "scheduler",

@@ -4,13 +4,13 @@ import itertools
 
 from baton_operator.api import names
 from baton_operator.manifests.group import stateful_set
-from baton_operator.observe.pods import gpus, is_leaving, is_placed, is_ready, is_router
+from baton_operator.observe.pods import gpus, is_ready, is_router, is_scheduled, is_terminating
 from baton_operator.observe.replicas import replicas_of
 from baton_operator.observe.revisions import take_census
 from baton_operator.observe.workloads import count_of, is_grouped, template_of, with_count
 from baton_operator.plan.groups import Groups
-from baton_operator.plan.rollout import Goal, plan_rollout
-from baton_operator.plan.status import Observation, build_status
+from baton_operator.plan.rollout import RolloutGoal, plan_rollout
+from baton_operator.plan.status import StatusInputs, build_status
 from tests.operator.manifests.test_children import deployments, resource
 from tests.operator.plan.test_status import report
 
@@ -53,7 +53,7 @@ class ToyGroups:
     def evict(self, pod):
         pod["metadata"].setdefault("deletionTimestamp", "soon")
         follower = names.label_of(pod, names.INDEX_LABEL) != "0"
-        pod.setdefault("gone_at", self.now + (DRAINING + follower) * is_placed(pod))
+        pod.setdefault("gone_at", self.now + (DRAINING + follower) * is_scheduled(pod))
 
     def exit(self, pod, back_off, loading=LOADING, reason="Error"):
         [container] = pod["status"]["containerStatuses"]
@@ -65,16 +65,16 @@ class ToyGroups:
         replicas = self.groups.review(replicas_of(self.pods, self.sets.values()), self.now)
         leaders = report(*(r.leader for r in replicas if r.ready and r.role != "router"))
         reports = {r.leader: leaders for r in replicas if r.role == "router"}
-        census = take_census([*self.live.values()], self.targets, replicas, reports, self.groups.faults)
+        census = take_census([*self.live.values()], self.targets, replicas, reports, self.groups.failures)
         spec = self._parsed
         desired = {role: spec.replicas(role) for role in names.POD_ROLES}
-        goal = Goal(desired, spec.autoscaling.max_gpus, spec.rollout.allow_downtime, room=self._room)
+        goal = RolloutGoal(desired, spec.autoscaling.max_gpus, spec.rollout.allow_downtime, room=self._room)
         plan = plan_rollout(census.revisions, goal)
         self._room = plan.room
         self.live = {n: with_count(w, plan.replicas[n]) for n, w in self.live.items() if n in plan.replicas}
 
         grouped = [r for r in census.revisions if is_grouped(self.live.get(r.name, {}))]
-        moves = self.groups.plan(grouped, replicas, plan, self.now, timeout=TIMEOUT, unsettled=False)
+        moves = self.groups.plan(grouped, replicas, plan, self.now, timeout=TIMEOUT, scheduler_grace=False)
         for group, why in moves.remove:
             self.removed.append((names.name_of(self.sets.pop(names.name_of(group))), why))
         if moves.add:
@@ -82,9 +82,9 @@ class ToyGroups:
             group["metadata"] |= {"uid": next(self._uids), "generation": 1}
             self.sets[names.name_of(group)] = group
             self.added.append(names.name_of(group))
-        assert sum(not r.placed for r in replicas_of(self.pods, self.sets.values()) if r.group) <= 1
+        assert sum(not r.scheduled for r in replicas_of(self.pods, self.sets.values()) if r.group) <= 1
 
-        seen = Observation(spec, desired, census.revisions, census.faults, plan=plan)
+        seen = StatusInputs(spec, desired, census.revisions, census.failures, plan=plan)
         self.status = build_status(BODY, seen, "now")
         self.fewest = min(self.fewest, self.status["decode"]["ready"])
 
@@ -106,17 +106,17 @@ class ToyGroups:
             self.pods.append({"metadata": metadata, "spec": dict(template["spec"]), "status": {}, "runs": 0})
 
     def _advance(self, pod):
-        if is_leaving(pod):
+        if is_terminating(pod):
             if self.now >= pod["gone_at"]:
                 self.pods.remove(pod)
-        elif not is_placed(pod):
-            if sum(gpus(p["spec"]) for p in self.pods if is_placed(p) or p is pod) <= self.gpus:
+        elif not is_scheduled(pod):
+            if sum(gpus(p["spec"]) for p in self.pods if is_scheduled(p) or p is pod) <= self.gpus:
                 pod["spec"]["nodeName"] = "node"
                 pod |= {"start_at": self.now, "loading": LOADING}
                 self._advance(pod)
             else:
-                refusal = {"reason": "Unschedulable", "message": "1 Insufficient nvidia.com/gpu."}
-                pod["status"] = {"conditions": [{"type": "PodScheduled", "status": "False", **refusal}]}
+                apply_failure = {"reason": "Unschedulable", "message": "1 Insufficient nvidia.com/gpu."}
+                pod["status"] = {"conditions": [{"type": "PodScheduled", "status": "False", **apply_failure}]}
         elif self.now >= pod["start_at"] and not is_ready(pod):
             container = {"name": "worker", "state": {"running": {}}, "restartCount": pod["runs"]}
             ready = {"type": "Ready", "status": str(self.now >= pod["start_at"] + pod["loading"])}
@@ -124,5 +124,5 @@ class ToyGroups:
             for workload in self.live.values():  # what a Deployment's controller adds
                 own = (p for p in self.pods if names.revision_of(p) == names.name_of(workload))
                 workload["status"] = {
-                    "availableReplicas": sum(is_ready(p) and not is_leaving(p) for p in own)
+                    "availableReplicas": sum(is_ready(p) and not is_terminating(p) for p in own)
                 }

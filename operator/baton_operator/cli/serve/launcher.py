@@ -16,10 +16,10 @@ from pathlib import Path
 import aiohttp
 
 from baton_operator.api.spec import PVC_SCHEME, SourceKind, Spec, SpecError, seconds
-from baton_operator.cli.serve.layout import Layout, ignored_fields
+from baton_operator.cli.serve.layout import HostLayout, ignored_fields
 from baton_operator.cli.serve.machine import inspect_machine
-from baton_operator.cli.serve.process import EXIT_SECONDS, Child, StartupError, say
-from baton_operator.cli.serve.supervisor import Crew
+from baton_operator.cli.serve.process import EXIT_SECONDS, ManagedProcess, StartupError, say
+from baton_operator.cli.serve.supervisor import WorkerSupervisor
 from baton_operator.manifests.commands import router_arguments
 from baton_runtime.options import API_KEY_ENV, SECRET_ENV
 
@@ -27,17 +27,17 @@ _REMINDER_SECONDS = 15
 
 
 @dataclass(frozen=True)
-class Listener:
+class ListenOptions:
     host: str
     port: int
     api_key: str | None
 
 
-async def serve(spec: Spec, listener: Listener, exit_with_parent: bool) -> None:
+async def serve(spec: Spec, listener: ListenOptions, exit_with_parent: bool) -> None:
     """Returns once told to stop, with every child gone."""
     parent = os.getppid() if exit_with_parent else None
     machine = inspect_machine()
-    layout = Layout(spec.with_sources(_locate), _locate(spec.model, "model"), machine)
+    layout = HostLayout(spec.with_sources(_locate), _locate(spec.model, "model"), machine)
     address = _check_port(listener.host, listener.port)
     if ignored := ignored_fields(spec, machine):
         say("baton", f"ignoring {', '.join(ignored)}")
@@ -52,15 +52,19 @@ async def serve(spec: Spec, listener: Listener, exit_with_parent: bool) -> None:
         folder.mkdir()
         arguments = [*router_arguments(spec, f"dir:{folder}"), f"--host={address}"]
         key = {API_KEY_ENV: listener.api_key} if listener.api_key else {}
-        router = Child("router", arguments, environment | key, Path(temporary))
+        router = ManagedProcess("router", arguments, environment | key, Path(temporary))
         router.port = listener.port
-        await _Service(layout, listener.api_key, router, Crew(layout, environment, folder)).run(parent)
+        await _LocalService(
+            layout, listener.api_key, router, WorkerSupervisor(layout, environment, folder)
+        ).run(parent)
 
 
-class _Service:
-    def __init__(self, layout: Layout, api_key: str | None, router: Child, crew: Crew) -> None:
+class _LocalService:
+    def __init__(
+        self, layout: HostLayout, api_key: str | None, router: ManagedProcess, supervisor: WorkerSupervisor
+    ) -> None:
         self._layout, self._spec, self._api_key = layout, layout.spec, api_key
-        self._router, self._crew = router, crew
+        self._router, self._supervisor = router, supervisor
         self._address = ""  # the router's
         self._stopping = asyncio.Event()
 
@@ -71,30 +75,30 @@ class _Service:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             loop.add_signal_handler(signal.SIGHUP, self._kill)
 
-        crew = self._crew
-        router = asyncio.create_task(self._router.supervise(crew.started))
-        crew.adjust()
-        say("baton", f"serving {self._spec.model} with {', '.join(crew.names)}")
-        watchers = [asyncio.create_task(self._announce()), crew.failure]
+        supervisor = self._supervisor
+        router = asyncio.create_task(self._router.supervise(supervisor.started))
+        supervisor.adjust()
+        say("baton", f"serving {self._spec.model} with {', '.join(supervisor.names)}")
+        watchers = [asyncio.create_task(self._announce()), supervisor.failure]
         if parent is not None:
             watchers.append(asyncio.create_task(self._follow(parent)))
         if self._layout.scales:
-            watchers.append(asyncio.create_task(crew.scale(lambda: self._address)))
+            watchers.append(asyncio.create_task(supervisor.scale(lambda: self._address)))
         try:
             done, _ = await asyncio.wait([router, *watchers], return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()
-            if crew.started.is_set():
+            if supervisor.started.is_set():
                 # The router first: it needs the workers for the requests that it is finishing.
                 self._router.stop(signal.SIGTERM)
                 await asyncio.wait([router], timeout=seconds(self._spec.rollout.drain_timeout) + EXIT_SECONDS)
-                crew.stop(signal.SIGTERM)
-                await crew.gone(EXIT_SECONDS)
+                supervisor.stop(signal.SIGTERM)
+                await supervisor.gone(EXIT_SECONDS)
         finally:
             self._kill()
             for task in watchers:
                 task.cancel()
-            await asyncio.gather(router, crew.gone(), *watchers, return_exceptions=True)
+            await asyncio.gather(router, supervisor.gone(), *watchers, return_exceptions=True)
 
     def _on_signal(self, number: signal.Signals) -> None:
         if not self._stopping.is_set():
@@ -106,7 +110,7 @@ class _Service:
     def _kill(self) -> None:
         self._stopping.set()
         self._router.stop(signal.SIGKILL)
-        self._crew.stop(signal.SIGKILL)
+        self._supervisor.stop(signal.SIGKILL)
 
     async def _follow(self, parent: int) -> None:
         while os.getppid() == parent:
@@ -125,7 +129,7 @@ class _Service:
                     reminded = time.monotonic()
                     say("baton", f"still loading after {reminded - began:.0f} s")
                 await asyncio.sleep(0.2)
-        self._crew.started.set()
+        self._supervisor.started.set()
         key = f", with the API key in ${API_KEY_ENV}" if self._api_key else ""
         print(f"Ready at {url} after {time.monotonic() - began:.0f} s. Try{key}:")
         print(curl_line(url, self._spec.served_name, bool(self._api_key)), flush=True)
@@ -142,7 +146,7 @@ class _Service:
             async with http.get(f"{url}/ready") as ready, http.get(f"{url}/workers") as listing:
                 if ready.ok and listing.ok:
                     count = sum(worker["ready"] for worker in await listing.json())
-                    return url if count == len(self._crew.names) else None
+                    return url if count == len(self._supervisor.names) else None
         return None
 
 

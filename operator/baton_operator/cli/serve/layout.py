@@ -13,7 +13,7 @@ from baton_operator.cli.serve.machine import Machine
 from baton_operator.manifests.commands import worker_arguments
 
 
-class Slot(NamedTuple):
+class DeviceShare(NamedTuple):
     """Room for one rank."""
 
     number: int
@@ -21,10 +21,10 @@ class Slot(NamedTuple):
     share: float  # of the device's memory
 
 
-Seat = tuple[Slot, ...]  # a worker's: one slot for each of its ranks
+Allocation = tuple[DeviceShare, ...]  # a worker's: one slot for each of its ranks
 
 
-class Layout:
+class HostLayout:
     """A running worker cannot give memory or threads back, so the host is divided for the most workers."""
 
     def __init__(self, spec: Spec, model: str, machine: Machine) -> None:
@@ -62,12 +62,12 @@ class Layout:
         self.held_back = on_gpus > budget and budget != spec.autoscaling.max_gpus  # by the host's cards
         names = [f"cuda:{index % machine.gpus}" for index in range(min(on_gpus, budget))] + ["cpu"] * on_cpu
         sharers = Counter(names)
-        self.slots = [Slot(number, device, 1 / sharers[device]) for number, device in enumerate(names)]
+        self.slots = [DeviceShare(number, device, 1 / sharers[device]) for number, device in enumerate(names)]
         self.threads = max(1, machine.cores // len(names))
 
-    def free_seat(self, role: WorkerRole, taken: Collection[Seat]) -> Seat | None:
+    def allocate(self, role: WorkerRole, taken: Collection[Allocation]) -> Allocation | None:
         """On as many different cards as are free, since NCCL needs one for each rank."""
-        used = {slot for seat in taken for slot in seat}
+        used = {slot for allocation in taken for slot in allocation}
         free = [s for s in self.slots if (s.device != "cpu") == bool(self.gpus[role]) and s not in used]
         if len(free) < self._ranks[role]:
             return None
@@ -76,12 +76,12 @@ class Layout:
         }
         return tuple(sorted(free, key=earlier.__getitem__)[: self._ranks[role]])
 
-    def arguments(self, role: WorkerRole, seat: Seat) -> list[str]:
+    def arguments(self, role: WorkerRole, allocation: Allocation) -> list[str]:
         return [
             *worker_arguments(self.spec, role, self._model, "local"),
             f"--tp-size={self._tp[role]}",
-            f"--device={','.join(slot.device for slot in seat)}",
-            f"--device-share={min(slot.share for slot in seat):g}",
+            f"--device={','.join(slot.device for slot in allocation)}",
+            f"--device-share={min(slot.share for slot in allocation):g}",
         ]
 
 

@@ -28,7 +28,7 @@ def say(source: str, text: str) -> None:
     print(f"[{source}] {text}", file=sys.stderr, flush=True)
 
 
-class Child:
+class ManagedProcess:
     def __init__(self, name: str, arguments: list[str], environment: Mapping[str, str], folder: Path) -> None:
         self.name = name
         self.arguments = arguments

@@ -12,9 +12,9 @@ import aiohttp
 
 from baton_operator.api.names import WORKER_ROLES, WorkerRole
 from baton_operator.api.spec import seconds
-from baton_operator.autoscaler import History, Pool, decide
-from baton_operator.cli.serve.layout import Layout, Seat
-from baton_operator.cli.serve.process import EXIT_SECONDS, Child, say
+from baton_operator.autoscaler import LoadHistory, PoolState, decide
+from baton_operator.cli.serve.layout import Allocation, HostLayout
+from baton_operator.cli.serve.process import EXIT_SECONDS, ManagedProcess, say
 from baton_operator.controller.reports import ReportError, fetch_report
 from baton_runtime.load import WorkerReport
 from baton_runtime.options import POD_NAME_ENV, SECRET_ENV
@@ -24,43 +24,43 @@ _PAUSE_SECONDS = 0.25
 
 
 @dataclass(eq=False)
-class _Member:
+class _SupervisedWorker:
     role: WorkerRole
-    seat: Seat
-    child: Child
+    allocation: Allocation
+    process: ManagedProcess
     task: asyncio.Task[None]
-    leaving: bool = False
+    terminating: bool = False
 
 
-class Crew:
-    def __init__(self, layout: Layout, environment: Mapping[str, str], folder: Path) -> None:
+class WorkerSupervisor:
+    def __init__(self, layout: HostLayout, environment: Mapping[str, str], folder: Path) -> None:
         self.started = asyncio.Event()  # the service has answered; until then a worker's failure is final
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._layout, self._environment, self._folder = layout, environment, folder
         self._desired = dict(layout.first)
-        self._members: list[_Member] = []
+        self._workers: list[_SupervisedWorker] = []
         self._reports: dict[str, WorkerReport] = {}  # by name
         self._closed = False
 
     @property
     def names(self) -> list[str]:
-        return [member.child.name for member in self._members]
+        return [worker.process.name for worker in self._workers]
 
     def adjust(self) -> None:
         """Start and drain workers. One that finds no seat waits until a draining one has gone."""
         for role in WORKER_ROLES:
-            staying = sorted(self._staying(role), key=self._worth, reverse=True)
-            for member in staying[self._desired[role] :]:
-                self._dismiss(member)
+            staying = sorted(self._staying(role), key=self._outstanding_requests, reverse=True)
+            for worker in staying[self._desired[role] :]:
+                self._drain(worker)
             for _ in range(self._desired[role] - len(staying)):
-                seat = self._layout.free_seat(role, [member.seat for member in self._members])
-                if seat and not self._closed:
-                    self._start(role, seat)
+                allocation = self._layout.allocate(role, [worker.allocation for worker in self._workers])
+                if allocation and not self._closed:
+                    self._start(role, allocation)
 
     async def scale(self, router: Callable[[], str]) -> None:
         """Runs until it is cancelled. `router` gives the router's address."""
         await self.started.wait()
-        spec, history, limit = self._layout.spec, History(), None
+        spec, history, limit = self._layout.spec, LoadHistory(), None
         async with aiohttp.ClientSession() as http:
             while True:
                 try:
@@ -85,51 +85,53 @@ class Crew:
 
     def stop(self, number: signal.Signals) -> None:
         self._closed = True
-        for member in self._members:
-            member.child.stop(number)
+        for worker in self._workers:
+            worker.process.stop(number)
 
     async def gone(self, timeout: float | None = None) -> None:
-        if self._members:
-            await asyncio.wait([member.task for member in self._members], timeout=timeout)
+        if self._workers:
+            await asyncio.wait([worker.task for worker in self._workers], timeout=timeout)
 
-    def _staying(self, role: WorkerRole) -> list[_Member]:
-        return [member for member in self._members if member.role == role and not member.leaving]
+    def _staying(self, role: WorkerRole) -> list[_SupervisedWorker]:
+        return [worker for worker in self._workers if worker.role == role and not worker.terminating]
 
-    def _worth(self, member: _Member) -> int:
+    def _outstanding_requests(self, worker: _SupervisedWorker) -> int:
         """One that is still loading goes first, then the one with the least to finish."""
-        report = self._reports.get(member.child.name)
+        report = self._reports.get(worker.process.name)
         return report.load.running + report.load.waiting if report else -1
 
-    def _pool(self, role: WorkerRole) -> Pool:
+    def _pool(self, role: WorkerRole) -> PoolState:
         staying, desired = self._staying(role), self._desired[role]
-        ready = sum(member.child.name in self._reports for member in staying)
-        leaving = sum(member.role == role and member.leaving for member in self._members)
-        return Pool(
-            desired, self._layout.gpus[role], ready, len(staying) - ready, desired - len(staying), leaving
+        ready = sum(worker.process.name in self._reports for worker in staying)
+        terminating = sum(worker.role == role and worker.terminating for worker in self._workers)
+        return PoolState(
+            desired, self._layout.gpus[role], ready, len(staying) - ready, desired - len(staying), terminating
         )
 
-    def _start(self, role: WorkerRole, seat: Seat) -> None:
+    def _start(self, role: WorkerRole, allocation: Allocation) -> None:
         name = next(name for index in itertools.count() if (name := f"{role}-{index}") not in self.names)
         # A rank that has the host to itself picks its own thread count.
         threads = {"OMP_NUM_THREADS": str(self._layout.threads)} if len(self._layout.slots) > 1 else {}
         environment = {**threads, **self._environment, POD_NAME_ENV: name}
-        child = Child(name, self._layout.arguments(role, seat), environment, self._folder)
-        member = _Member(role, seat, child, asyncio.create_task(child.supervise(self.started)))
-        member.task.add_done_callback(lambda _: self._ended(member))
-        self._members.append(member)
+        process = ManagedProcess(name, self._layout.arguments(role, allocation), environment, self._folder)
+        worker = _SupervisedWorker(
+            role, allocation, process, asyncio.create_task(process.supervise(self.started))
+        )
+        worker.task.add_done_callback(lambda _: self._ended(worker))
+        self._workers.append(worker)
 
-    def _dismiss(self, member: _Member) -> None:
-        member.leaving = True
-        member.child.stop(signal.SIGTERM)
+    def _drain(self, worker: _SupervisedWorker) -> None:
+        worker.terminating = True
+        worker.process.stop(signal.SIGTERM)
         grace = seconds(self._layout.spec.rollout.drain_timeout) + EXIT_SECONDS
-        timer = asyncio.get_running_loop().call_later(grace, member.child.stop, signal.SIGKILL)
-        member.task.add_done_callback(lambda _: timer.cancel())
+        timer = asyncio.get_running_loop().call_later(grace, worker.process.stop, signal.SIGKILL)
+        worker.task.add_done_callback(lambda _: timer.cancel())
 
-    def _ended(self, member: _Member) -> None:
-        self._members.remove(member)
-        if member.task.cancelled():
+    def _ended(self, worker: _SupervisedWorker) -> None:
+        self._workers.remove(worker)
+        if worker.task.cancelled():
             return
-        if (error := member.task.exception()) and not self.failure.done():
+        if (error := worker.task.exception()) and not self.failure.done():
             self.failure.set_exception(error)
-        elif member.leaving:
-            say("baton", f"{member.child.name} has stopped")
+        elif worker.terminating:
+            say("baton", f"{worker.process.name} has stopped")

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from baton_operator.cli.simulate.costs import MEASURED_STEPS, Costs, errors, fit
-from baton_operator.cli.simulate.workers import Job, Worker
+from baton_operator.cli.simulate.costs import MEASURED_STEPS, StepCosts, errors, fit
+from baton_operator.cli.simulate.workers import SimulatedRequest, SimulatedWorker
 from baton_runtime.options import EngineOptions
 from baton_runtime.tools.bench.traces import TraceRequest
 
 
-class Workload(NamedTuple):
+class MeasuredWorkload(NamedTuple):
     streams: int
     requests: int
     prompt: int
@@ -18,10 +18,10 @@ class Workload(NamedTuple):
 
 # From docs/reference/performance.md: closed loops through HTTP, against one worker.
 MEASURED_WORKLOADS = {
-    "single": Workload(1, 3, 1024, 256, 232),
-    "chat": Workload(64, 192, 1024, 256, 4984),
-    "wide": Workload(256, 512, 128, 256, 20017),
-    "prefill": Workload(8, 24, 8192, 1, 38654),
+    "single": MeasuredWorkload(1, 3, 1024, 256, 232),
+    "chat": MeasuredWorkload(64, 192, 1024, 256, 4984),
+    "wide": MeasuredWorkload(256, 512, 128, 256, 20017),
+    "prefill": MeasuredWorkload(8, 24, 8192, 1, 38654),
 }
 
 
@@ -31,18 +31,20 @@ def left_out_errors() -> list[float]:
     return [errors(fit(steps[:n] + steps[n + 1 :]), [step])[0] for n, step in enumerate(steps)]
 
 
-def throughput_errors(costs: Costs) -> dict[str, float]:
+def throughput_errors(costs: StepCosts) -> dict[str, float]:
     return {name: _throughput(costs, w) / w.tokens_per_second - 1 for name, w in MEASURED_WORKLOADS.items()}
 
 
-def _throughput(costs: Costs, workload: Workload) -> float:
+def _throughput(costs: StepCosts, workload: MeasuredWorkload) -> float:
     ends: list[float] = []
-    worker = Worker("", "decode", EngineOptions.model_validate({}), costs, lambda _, at: ends.append(at))
+    worker = SimulatedWorker(
+        "", "decode", EngineOptions.model_validate({}), costs, lambda _, at: ends.append(at)
+    )
     now, sent = 0.0, 0
     while len(ends) < workload.requests:
         while sent < min(workload.requests, len(ends) + workload.streams):
             sent += 1
-            worker.accept(Job(sent, TraceRequest(now, workload.prompt, workload.output), worker))
+            worker.accept(SimulatedRequest(sent, TraceRequest(now, workload.prompt, workload.output), worker))
         while job := worker.admit():
             worker.compute(job, now)
         now += 0.005

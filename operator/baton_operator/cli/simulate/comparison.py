@@ -5,31 +5,31 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 from baton_operator.api.names import WORKER_ROLES
-from baton_operator.api.spec import Workers
+from baton_operator.api.spec import WorkerSpec
 from baton_operator.autoscaler.decision import Counts
 from baton_operator.cli.simulate.costs import pairs
-from baton_operator.cli.simulate.policies import Baton, HpaTargets, Metric
-from baton_operator.cli.simulate.replay import Outcome, Scenario, replay
-from baton_operator.cli.simulate.tuning import Trial, largest_layout, rank, tune_hpa, tune_static
+from baton_operator.cli.simulate.policies import BatonPolicy, HpaTargets, Metric
+from baton_operator.cli.simulate.replay import ReplayOutcome, Scenario, replay
+from baton_operator.cli.simulate.tuning import TuningRun, largest_layout, rank, tune_hpa, tune_static
 
 OPENING_SECONDS = 300
 ROOM = 3  # a search leaves out counts above this many times what is known to be about right
 
 
-class Run(NamedTuple):
+class PolicyRun(NamedTuple):
     initial: Counts
-    policy: Baton
-    outcome: Outcome
+    policy: BatonPolicy
+    outcome: ReplayOutcome
 
 
 class Baselines(NamedTuple):
-    largest: Trial[Counts]
+    largest: TuningRun[Counts]
     goal: float  # the attainment that the two were tuned for
-    static: Trial[Counts]
-    hpa: list[Trial[HpaTargets]]  # the best first
+    static: TuningRun[Counts]
+    hpa: list[TuningRun[HpaTargets]]  # the best first
 
 
-def run_baton(scenario: Scenario, share: float) -> Run:
+def run_baton(scenario: Scenario, share: float) -> PolicyRun:
     """Whatever scales starts from the smallest static layout that serves the first minutes."""
     end, costs = scenario.requests[0].at + OPENING_SECONDS, scenario.costs
     opening = scenario._replace(requests=[request for request in scenario.requests if request.at <= end])
@@ -40,11 +40,11 @@ def run_baton(scenario: Scenario, share: float) -> Run:
     opening = _bounded(opening, dict.fromkeys(WORKER_ROLES, math.ceil(work / max(opening.seconds, 10))))
     largest = largest_layout(opening)
     initial = tune_static(opening, _allowed(largest.outcome, share), largest.setting)[0].setting
-    policy = Baton(scenario.spec)
-    return Run(initial, policy, replay(scenario, policy, initial))
+    policy = BatonPolicy(scenario.spec)
+    return PolicyRun(initial, policy, replay(scenario, policy, initial))
 
 
-def run_baselines(scenario: Scenario, share: float, baton: Run) -> Baselines:
+def run_baselines(scenario: Scenario, share: float, baton: PolicyRun) -> Baselines:
     """Each is the cheapest that serves in time that `share` of what the largest layout does.
 
     That is the share of all requests, unless some are too long for the targets on any number of workers.
@@ -62,14 +62,14 @@ def run_baselines(scenario: Scenario, share: float, baton: Run) -> Baselines:
     return Baselines(largest, 1 - allowed / len(scenario.requests), static, trials)
 
 
-def _allowed(largest: Outcome, share: float) -> float:
+def _allowed(largest: ReplayOutcome, share: float) -> float:
     """How many requests may miss a target."""
     return largest.requests * (1 - share * largest.attainment)
 
 
 def _bounded(scenario: Scenario, about: Counts) -> Scenario:
     spec = scenario.spec
-    update: dict[str, Workers] = {}
+    update: dict[str, WorkerSpec] = {}
     for role in WORKER_ROLES:
         workers = spec.workers(role)
         most = min(workers.most, max(workers.least, ROOM * about[role] + 1))

@@ -8,14 +8,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from baton_operator.cli.simulate.costs import HARDWARE
-from baton_operator.cli.simulate.replay import Outcome, Scenario
+from baton_operator.cli.simulate.replay import ReplayOutcome, Scenario
 from baton_operator.cli.simulate.summary import TITLES
 
 _BINS = 120
 _STYLES = {"baton": ("#08519c", "-", 2.2), "static": ("#737373", ":", 1.5), "hpa": ("#e6550d", "--", 1.5)}
 
 
-def plot(scenario: Scenario, outcomes: Mapping[str, Outcome], path: Path) -> None:
+def plot(scenario: Scenario, outcomes: Mapping[str, ReplayOutcome], path: Path) -> None:
     end = scenario.seconds / 60
     edges = np.linspace(0, end, _BINS + 1)
     at, prompts, outputs = np.array([request[:3] for request in scenario.requests]).T

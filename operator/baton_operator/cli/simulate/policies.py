@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 
 from baton_operator.api.names import WORKER_ROLES, WorkerRole
 from baton_operator.api.spec import Spec, seconds
-from baton_operator.autoscaler import Change, History, Limit, Pool, decide
+from baton_operator.autoscaler import LoadHistory, PoolState, ScalingChange, ScalingLimit, decide
 from baton_operator.autoscaler.decision import Counts
-from baton_operator.autoscaler.history import Peak
+from baton_operator.autoscaler.history import RollingMax
 from baton_runtime.load import RouterReport
 
-Pools = Mapping[WorkerRole, Pool]
+Pools = Mapping[WorkerRole, PoolState]
 Metric = Literal["requests", "busy"]
 
 # Kubernetes' defaults.
@@ -24,11 +24,11 @@ def static(now: float, pools: Pools, report: Callable[[], RouterReport]) -> Coun
     return {role: pool.desired for role, pool in pools.items()}
 
 
-class Baton:
+class BatonPolicy:
     def __init__(self, spec: Spec) -> None:
-        self.changes: list[tuple[float, Change]] = []
-        self.limits: dict[str, tuple[float, Limit]] = {}  # by reason: for how long, and the last one
-        self._spec, self._history, self._asked_at = spec, History(), 0.0
+        self.changes: list[tuple[float, ScalingChange]] = []
+        self.limits: dict[str, tuple[float, ScalingLimit]] = {}  # by reason: for how long, and the last one
+        self._spec, self._history, self._asked_at = spec, LoadHistory(), 0.0
 
     def __call__(self, now: float, pools: Pools, report: Callable[[], RouterReport]) -> Counts:
         decision = decide(self._spec, pools, [report()], self._history, now, complete=True)
@@ -49,13 +49,13 @@ class HpaTargets(NamedTuple):
     decode: float  # always requests: a decode worker is busy with even one
 
 
-class Hpa:
+class HpaPolicy:
     """One autoscaler for each role, on its metric's mean over the last period, with no lag."""
 
     def __init__(self, spec: Spec, targets: HpaTargets) -> None:
         self._spec, self._targets = spec, targets
         self._delay = seconds(spec.autoscaling.scale_down_delay)
-        self._advice = {role: Peak() for role in WORKER_ROLES}
+        self._advice = {role: RollingMax() for role in WORKER_ROLES}
         self._samples: dict[WorkerRole, list[float]] = {role: [] for role in WORKER_ROLES}
         self._busy: dict[str, float] = {}
         self._asked_at, self._synced_at = -1.0, 0.0

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from baton_operator.api.names import WORKER_ROLES, WorkerRole
 from baton_operator.api.spec import Spec, seconds
-from baton_operator.autoscaler import Pool
+from baton_operator.autoscaler import PoolState
 from baton_operator.autoscaler.decision import Counts
-from baton_operator.cli.simulate.costs import Costs, handoff_seconds
-from baton_operator.cli.simulate.workers import TICK_SECONDS, Job, Worker
+from baton_operator.cli.simulate.costs import StepCosts, handoff_seconds
+from baton_operator.cli.simulate.workers import TICK_SECONDS, SimulatedRequest, SimulatedWorker
 from baton_runtime.load import RouterReport
 from baton_runtime.tools.bench.traces import TraceRequest
 
@@ -22,14 +22,14 @@ REQUEST_COST = 256
 SWAMPED_SECONDS = 2.0
 MIN_HANDOFF_TOKENS = 128
 
-Policy = Callable[[float, Mapping[WorkerRole, Pool], Callable[[], RouterReport]], Counts]
+Policy = Callable[[float, Mapping[WorkerRole, PoolState], Callable[[], RouterReport]], Counts]
 POLICY_TICKS = 8  # a policy is asked every 2 s, and at once when a request is held
 
 
 class Scenario(NamedTuple):
     spec: Spec
     requests: Sequence[TraceRequest]
-    costs: Costs
+    costs: StepCosts
     pod_start: float
 
     @property
@@ -38,7 +38,7 @@ class Scenario(NamedTuple):
 
 
 @dataclass
-class Outcome:
+class ReplayOutcome:
     requests: int
     late_first: int = 0  # over `ttft`
     slow: int = 0  # over `tpot`
@@ -52,27 +52,27 @@ class Outcome:
         return 1 - len(self.missed_at) / self.requests
 
 
-def replay(scenario: Scenario, policy: Policy, initial: Counts, give_up: float = math.inf) -> Outcome:
+def replay(scenario: Scenario, policy: Policy, initial: Counts, give_up: float = math.inf) -> ReplayOutcome:
     """`initial` workers are ready at the start. It stops early once more than `give_up` have missed."""
-    return _Cluster(scenario, initial).run(policy, give_up)
+    return _SimulatedCluster(scenario, initial).run(policy, give_up)
 
 
-class _Cluster:
+class _SimulatedCluster:
     def __init__(self, scenario: Scenario, initial: Counts) -> None:
         self._scenario, self._spec = scenario, scenario.spec
         self._ttft, self._tpot = seconds(self._spec.autoscaling.ttft), seconds(self._spec.autoscaling.tpot)
         self._needs_prefill = self._spec.needs_prefill
         self._swamped_tokens = SWAMPED_SECONDS / scenario.costs.token
-        self._outcome = Outcome(len(scenario.requests))
+        self._outcome = ReplayOutcome(len(scenario.requests))
         self._random = random.Random(0).random
-        self._pods: list[Worker] = []  # oldest first
-        self._ready: dict[WorkerRole, list[Worker]] = {}
+        self._pods: list[SimulatedWorker] = []  # oldest first
+        self._ready: dict[WorkerRole, list[SimulatedWorker]] = {}
         self._held: deque[TraceRequest] = deque()
         self._made = self._arrived = self._jobs = 0
         self._desired = initial
         self._reconcile(-scenario.pod_start)
 
-    def run(self, policy: Policy, give_up: float) -> Outcome:
+    def run(self, policy: Policy, give_up: float) -> ReplayOutcome:
         requests, outcome, end = self._scenario.requests, self._outcome, self._scenario.seconds
         tick = 0
         while (now := tick * TICK_SECONDS) < end or self._held or any(pod.requests for pod in self._pods):
@@ -95,14 +95,14 @@ class _Cluster:
             tick += 1
         return outcome
 
-    def _pools(self, now: float) -> dict[WorkerRole, Pool]:
+    def _pools(self, now: float) -> dict[WorkerRole, PoolState]:
         pools = {}
         for role in WORKER_ROLES:
             pods = [pod for pod in self._pods if pod.role == role]
             starts = [pod.ready_at for pod in pods if pod.stopping_since is None]
             ready, pending = sum(at <= now for at in starts), starts.count(math.inf)
             warming = len(starts) - ready - pending
-            pools[role] = Pool(self._desired[role], 1, ready, warming, pending, len(pods) - len(starts))
+            pools[role] = PoolState(self._desired[role], 1, ready, warming, pending, len(pods) - len(starts))
         return pools
 
     def _report(self, now: float) -> RouterReport:
@@ -122,13 +122,15 @@ class _Cluster:
                 self._made += 1
                 done = self._computed if role == "prefill" else self._finished
                 options = self._spec.engine_of(role)
-                self._pods.append(Worker(f"{role}-{self._made}", role, options, self._scenario.costs, done))
+                self._pods.append(
+                    SimulatedWorker(f"{role}-{self._made}", role, options, self._scenario.costs, done)
+                )
         self._pods = [pod for pod in self._pods if pod.stopping_since is None or pod.requests]
         budget = self._spec.autoscaling.max_gpus
         for pod in self._pods[:budget]:
             pod.ready_at = min(pod.ready_at, now + self._scenario.pod_start)
-        placed = [pod.role for pod in self._pods[:budget]]
-        counts = placed.count("prefill"), placed.count("decode")
+        scheduled = [pod.role for pod in self._pods[:budget]]
+        counts = scheduled.count("prefill"), scheduled.count("decode")
         if not self._outcome.pods or self._outcome.pods[-1][1:] != counts:
             self._outcome.pods.append((max(0, now), *counts))
         serving = [pod for pod in self._pods if pod.ready_at <= now and pod.stopping_since is None]
@@ -144,17 +146,17 @@ class _Cluster:
                     self._admit(pod, now)
         while self._held and decodes:
             request = self._held.popleft()
-            roomy = [pod for pod in decodes if pod.requests < pod.max_requests]
-            if not roomy:
+            available = [pod for pod in decodes if pod.requests < pod.max_requests]
+            if not available:
                 self._outcome.refused += 1
                 self._outcome.missed_at.append(request.at)
                 continue
-            owner = self._choose(roomy, request)
+            owner = self._choose(available, request)
             self._jobs += 1
-            owner.accept(Job(self._jobs, request, owner))
+            owner.accept(SimulatedRequest(self._jobs, request, owner))
             self._admit(owner, max(now, request.at))
 
-    def _admit(self, owner: Worker, now: float) -> None:
+    def _admit(self, owner: SimulatedWorker, now: float) -> None:
         while job := owner.admit():
             request, prefills = job.request, self._ready["prefill"]
             calm = [pod for pod in prefills if pod.pending_tokens <= self._swamped_tokens]
@@ -164,7 +166,7 @@ class _Cluster:
             else:
                 owner.compute(job, now)
 
-    def _choose(self, pods: list[Worker], request: TraceRequest) -> Worker:
+    def _choose(self, pods: list[SimulatedWorker], request: TraceRequest) -> SimulatedWorker:
         best, least = pods[0], math.inf
         if len(pods) > 1:
             noise = REQUEST_COST + PENDING_TOKEN_COST * request.prompt_tokens
@@ -175,10 +177,10 @@ class _Cluster:
                     best, least = pod, cost
         return best
 
-    def _computed(self, job: Job, at: float) -> None:
+    def _computed(self, job: SimulatedRequest, at: float) -> None:
         job.owner.receive(job, at + handoff_seconds(job.request.prompt_tokens))
 
-    def _finished(self, job: Job, at: float) -> None:
+    def _finished(self, job: SimulatedRequest, at: float) -> None:
         request, outcome = job.request, self._outcome
         late = job.first_token_at - request.at > self._ttft
         slow = at - job.first_token_at > self._tpot * (request.output_tokens - 1) + 1e-9

@@ -3,14 +3,14 @@
 from baton_operator.api.names import Json
 from baton_operator.api.spec import seconds
 from baton_operator.cli.simulate.accuracy import left_out_errors, throughput_errors
-from baton_operator.cli.simulate.comparison import Baselines, Run
+from baton_operator.cli.simulate.comparison import Baselines, PolicyRun
 from baton_operator.cli.simulate.costs import HARDWARE, errors
-from baton_operator.cli.simulate.replay import Outcome, Scenario
+from baton_operator.cli.simulate.replay import ReplayOutcome, Scenario
 
 TITLES = {"baton": "Baton", "static": "Static", "hpa": "HPA-style"}
 
 
-def summarize(scenario: Scenario, run: Run, baselines: Baselines | None) -> Json:
+def summarize(scenario: Scenario, run: PolicyRun, baselines: Baselines | None) -> Json:
     targets = scenario.spec.autoscaling
     policies = {
         "baton": _figures(run.outcome)
@@ -45,7 +45,7 @@ def summarize(scenario: Scenario, run: Run, baselines: Baselines | None) -> Json
     return summary
 
 
-def _figures(outcome: Outcome) -> Json:
+def _figures(outcome: ReplayOutcome) -> Json:
     return {
         "attainment": round(outcome.attainment, 6),
         "gpu_hours": round(outcome.gpu_seconds / 3600, 4),

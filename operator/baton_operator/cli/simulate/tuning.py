@@ -7,8 +7,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 from baton_operator.api.spec import Spec
 from baton_operator.autoscaler.decision import Counts
-from baton_operator.cli.simulate.policies import Hpa, HpaTargets, Metric, static
-from baton_operator.cli.simulate.replay import Outcome, Scenario, replay
+from baton_operator.cli.simulate.policies import HpaPolicy, HpaTargets, Metric, static
+from baton_operator.cli.simulate.replay import ReplayOutcome, Scenario, replay
 
 S = TypeVar("S")
 
@@ -17,32 +17,32 @@ _PREFILL_TARGETS: dict[Metric, tuple[float, float]] = {"requests": (0.05, 16), "
 _DECODE_TARGETS = 2, 512
 
 
-class Trial(NamedTuple, Generic[S]):
+class TuningRun(NamedTuple, Generic[S]):
     setting: S
-    outcome: Outcome
+    outcome: ReplayOutcome
 
 
-def rank(outcome: Outcome, allowed: float) -> tuple[float, ...]:
+def rank(outcome: ReplayOutcome, allowed: float) -> tuple[float, ...]:
     """Lower is better: first miss no more than is allowed, then be cheap."""
     missed = len(outcome.missed_at)
     return max(0, missed - allowed), outcome.gpu_seconds, missed
 
 
-def largest_layout(scenario: Scenario) -> Trial[Counts]:
+def largest_layout(scenario: Scenario) -> TuningRun[Counts]:
     """All that the spec allows. Where `maxGpus` is the limit, it is their best split between the roles."""
     prefills, decodes = _ranges(scenario.spec)
     budget = scenario.spec.autoscaling.max_gpus
     splits = [(prefills[0], decodes[0])]
     if budget is not None and sum(splits[0]) > budget:
         splits = [(prefill, budget - prefill) for prefill in prefills if budget - prefill in decodes]
-    trials: list[Trial[Counts]] = []
+    trials: list[TuningRun[Counts]] = []
     for split in splits:
         give_up = min((len(trial.outcome.missed_at) for trial in trials), default=math.inf)
         trials.append(_run_static(scenario, *split, give_up))
     return min(trials, key=lambda trial: len(trial.outcome.missed_at))
 
 
-def tune_static(scenario: Scenario, allowed: float, largest: Counts) -> list[Trial[Counts]]:
+def tune_static(scenario: Scenario, allowed: float, largest: Counts) -> list[TuningRun[Counts]]:
     """The runs that went to their end, the best first."""
     prefills, decodes = _ranges(scenario.spec)
     axes = prefills[prefills.index(largest["prefill"]) :], decodes[decodes.index(largest["decode"]) :]
@@ -54,17 +54,19 @@ def _ranges(spec: Spec) -> tuple[range, ...]:
     return tuple(range(w.most, min(w.most, max(1, w.least)) - 1, -1) for w in (spec.prefill, spec.decode))
 
 
-def _run_static(scenario: Scenario, prefill: int, decode: int, give_up: float) -> Trial[Counts]:
+def _run_static(scenario: Scenario, prefill: int, decode: int, give_up: float) -> TuningRun[Counts]:
     counts: Counts = {"prefill": prefill, "decode": decode}
-    return Trial(counts, replay(scenario, static, counts, give_up))
+    return TuningRun(counts, replay(scenario, static, counts, give_up))
 
 
-def tune_hpa(scenario: Scenario, allowed: float, initial: Counts, metric: Metric) -> list[Trial[HpaTargets]]:
+def tune_hpa(
+    scenario: Scenario, allowed: float, initial: Counts, metric: Metric
+) -> list[TuningRun[HpaTargets]]:
     """The runs that went to their end, the best first."""
 
-    def run(prefill: float, decode: float, give_up: float) -> Trial[HpaTargets]:
+    def run(prefill: float, decode: float, give_up: float) -> TuningRun[HpaTargets]:
         targets = HpaTargets(metric, prefill, decode)
-        return Trial(targets, replay(scenario, Hpa(scenario.spec, targets), initial, give_up))
+        return TuningRun(targets, replay(scenario, HpaPolicy(scenario.spec, targets), initial, give_up))
 
     def grid(low: float, high: float, ranged: bool) -> list[float]:
         count = int(math.log(high / low, _TARGET_STEP)) if ranged else 0
@@ -75,13 +77,13 @@ def tune_hpa(scenario: Scenario, allowed: float, initial: Counts, metric: Metric
 
 
 def _search(
-    run: Callable[..., Trial[S]], prefills: Sequence[float], decodes: Sequence[float], allowed: float
-) -> list[Trial[S]]:
+    run: Callable[..., TuningRun[S]], prefills: Sequence[float], decodes: Sequence[float], allowed: float
+) -> list[TuningRun[S]]:
     """Both axes go from generous to lean. It bisects each, then walks to ever better neighbours."""
     first = run(prefills[0], decodes[0], math.inf)
     fewest = len(first.outcome.missed_at)
     give_up = max(allowed, fewest)
-    trials: dict[tuple[int, int], Trial[S] | None] = {(0, 0): first}
+    trials: dict[tuple[int, int], TuningRun[S] | None] = {(0, 0): first}
 
     def score(point: tuple[int, int]) -> tuple[float, ...]:
         if point not in trials:

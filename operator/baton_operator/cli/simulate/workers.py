@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 
 from baton_operator.api.names import WorkerRole
-from baton_operator.cli.simulate.costs import KV_TOKENS, Costs, pairs
+from baton_operator.cli.simulate.costs import KV_TOKENS, StepCosts, pairs
 from baton_runtime.load import WorkerLoad, WorkerReport
 from baton_runtime.options import EngineOptions
 from baton_runtime.tools.bench.traces import BLOCK_TOKENS, TraceRequest
@@ -17,15 +17,15 @@ TICK_SECONDS = 0.25  # between a worker's reports
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class SimulatedRequest:
     id: int
     request: TraceRequest
-    owner: "Worker"
+    owner: "SimulatedWorker"
     computed: int = 0  # of the prompt
     first_token_at: float = 0
 
 
-class Worker:
+class SimulatedWorker:
     """Time passes in runs of equal decode steps, of a tick at most. A step with a prompt is a run of its own.
 
     It never preempts: a request is admitted only if its prompt and all of its output fit.
@@ -36,8 +36,8 @@ class Worker:
         name: str,
         role: WorkerRole,
         options: EngineOptions,
-        costs: Costs,
-        done: Callable[[Job, float], None],
+        costs: StepCosts,
+        done: Callable[[SimulatedRequest, float], None],
     ) -> None:
         """`done` gets a job and the time when this worker has finished its part."""
         self.name, self.role = name, role
@@ -48,16 +48,16 @@ class Worker:
         self.stopping_since: float | None = None
         self.requests = 0  # running and waiting
         self.pending_tokens = 0
-        self.waiting: deque[Job] = deque()
+        self.waiting: deque[SimulatedRequest] = deque()
         self._costs, self._done = costs, done
-        self._meter = StepStats(costs.step(1, 1, 0) if role == "decode" else 0)
+        self._step_stats = StepStats(costs.step(1, 1, 0) if role == "decode" else 0)
         self._chunk = options.chunked_prefill_size or (2048 if role == "prefill" else 8192)
         self._page_size = options.page_size
         self._clock = 0.0
         self._steps = 0
-        self._prompts: deque[tuple[float, Job]] = deque()  # from when each may be computed
-        self._joining: list[tuple[float, int, Job]] = []  # by when its KV is here
-        self._streams: list[tuple[int, int, Job]] = []  # by its last step
+        self._prompts: deque[tuple[float, SimulatedRequest]] = deque()  # from when each may be computed
+        self._joining: list[tuple[float, int, SimulatedRequest]] = []  # by when its KV is here
+        self._streams: list[tuple[int, int, SimulatedRequest]] = []  # by its last step
         self._reserved = self._held = self._context = 0  # tokens: at most, now, and now by the streams
         self._prefill_tokens = 0
         self._blocks: OrderedDict[int, None] = OrderedDict()
@@ -70,12 +70,12 @@ class Worker:
             count += 1
         return min(count * BLOCK_TOKENS, request.prompt_tokens - 1)
 
-    def accept(self, job: Job) -> None:
+    def accept(self, job: SimulatedRequest) -> None:
         self.requests += 1
         self.pending_tokens += job.request.prompt_tokens
         self.waiting.append(job)
 
-    def admit(self) -> Job | None:
+    def admit(self) -> SimulatedRequest | None:
         """The first waiting job, if there is room for it."""
         if not self.waiting or self.requests - len(self.waiting) >= self.max_running:
             return None
@@ -86,7 +86,7 @@ class Worker:
         self._held += request.prompt_tokens
         return self.waiting.popleft()
 
-    def compute(self, job: Job, now: float) -> None:
+    def compute(self, job: SimulatedRequest, now: float) -> None:
         """Queue the prompt of a job that its owner has admitted."""
         request = job.request
         if job.owner is not self:
@@ -102,7 +102,7 @@ class Worker:
                 self._blocks.popitem(last=False)
         self._prompts.append((now, job))
 
-    def receive(self, job: Job, at: float) -> None:
+    def receive(self, job: SimulatedRequest, at: float) -> None:
         """The KV of a job that was computed elsewhere will be here `at` that time."""
         self.pending_tokens -= job.request.prompt_tokens
         heappush(self._joining, (at, job.id, job))
@@ -116,7 +116,7 @@ class Worker:
             elif self._streams or (joining and joining[0][0] <= self._clock):
                 self._decode_run(min(until, prompt_at))
             else:
-                self._meter.close_prompts()
+                self._step_stats.close_prompts()
                 self._clock = min(until, prompt_at, joining[0][0] if joining else math.inf)
 
     def report(self, now: float) -> WorkerReport:
@@ -137,7 +137,7 @@ class Worker:
             pages_total=self.kv_tokens // self._page_size,
             page_size=self._page_size,
             max_running=self.max_running,
-            load=self._meter.stamp(load, now - self.ready_at + TICK_SECONDS),
+            load=self._step_stats.stamp(load, now - self.ready_at + TICK_SECONDS),
         )
 
     def _prompt_step(self) -> None:
@@ -153,7 +153,7 @@ class Worker:
                 finished.append(self._prompts.popleft()[1])
         tokens, decodes = self._chunk - budget, len(self._streams)
         seconds = self._costs.step(tokens + decodes, self._context, attended)
-        self._meter.record(seconds, decodes, spans)
+        self._step_stats.record(seconds, decodes, spans)
         self._prefill_tokens += tokens
         self.pending_tokens -= tokens
         if self.role == "prefill":
@@ -173,7 +173,7 @@ class Worker:
                 decodes, context = decodes + 1, context + job.request.prompt_tokens
         each = self._costs.step(decodes, context, 0)
         steps = math.ceil((until - self._clock) / each)
-        self._meter.record(steps * each, decodes, steps=steps)
+        self._step_stats.record(steps * each, decodes, steps=steps)
         self._run(steps, each)
 
     def _run(self, steps: int, each: float) -> None:
@@ -188,7 +188,7 @@ class Worker:
             heappush(streams, (first + missed + job.request.output_tokens, job.id, job))
             grown += steps - missed
             self._context += job.request.prompt_tokens
-            self._meter.streams += 1
+            self._step_stats.streams += 1
         while streams and streams[0][0] <= self._steps:
             last, _, job = heappop(streams)
             grown -= self._steps - last + job.request.prompt_tokens + job.request.output_tokens

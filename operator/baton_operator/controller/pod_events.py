@@ -4,7 +4,7 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 
 from baton_operator.api.names import Json, name_of
-from baton_operator.controller.kube import ApiError
+from baton_operator.controller.kube import KubeError
 from baton_operator.observe.failures import STALL, STALL_REASONS
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Stalls:
         self._due[name] = now + ASK_SECONDS
         try:
             events = await self._events_of(subject)
-        except ApiError as error:
+        except KubeError as error:
             logger.warning("the Events of %s cannot be read: %s", name, error)
             return
         # Images come after volumes and the network, and a pull may take long.

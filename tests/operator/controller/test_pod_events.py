@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from baton_operator.controller.kube import ApiError
-from baton_operator.observe.failures import pod_fault
-from baton_operator.observe.pod_events import ASK_SECONDS, Stalls
+from baton_operator.controller.kube import KubeError
+from baton_operator.controller.pod_events import ASK_SECONDS, Stalls
+from baton_operator.observe.failures import pod_failure
 
 MOUNT = 'MountVolume.SetUp failed for volume "secret" : '
 
@@ -22,14 +22,14 @@ class Kubelet:
     async def events_of(self, pod):
         self.asked.append(pod["metadata"]["name"])
         if self.events is None:
-            raise ApiError(403, "forbidden")
+            raise KubeError(403, "forbidden")
         return [{"reason": reason, "message": message} for reason, message in self.events]
 
     def reasons(self, *pods):
         """Of a pass that comes a while after the last."""
         self.now += ASK_SECONDS
-        faults = map(pod_fault, asyncio.run(self.stalls.explain(pods, self.now)))
-        return [fault and fault.reason for fault in faults]
+        failures = map(pod_failure, asyncio.run(self.stalls.explain(pods, self.now)))
+        return [failure and failure.reason for failure in failures]
 
 
 @pytest.mark.parametrize(
