@@ -7,7 +7,7 @@ import pytest
 
 from baton_operator.api.resource import Resource
 from baton_operator.api.spec import Spec
-from baton_operator.manifests.guards import guards
+from baton_operator.manifests.pdb import disruption_budgets
 from tests.cluster.driver import NAMESPACE, SERVICE_LABEL, Cluster, Refused, eventually
 
 pytestmark = pytest.mark.cluster
@@ -61,12 +61,16 @@ def test_a_pod_that_cannot_start_delays_an_eviction_but_not_for_ever(installed: 
             assert expected
 
     try:
-        apply(sleeper(installed, "old"), *guards(resource))
+        apply(sleeper(installed, "old"), *disruption_budgets(resource))
         installed.kubectl("wait", "--for=condition=Available", f"deployment/{NAME}-old", "--timeout=2m")
         eventually(lambda: evictable(True))
         apply(sleeper(installed, "new", nodeSelector={"example.com/pool": "none"}))
         eventually(lambda: evictable(False))
-        apply(*guards(resource, installed.children("pods", NAME), datetime.now(UTC) + timedelta(minutes=11)))
+        apply(
+            *disruption_budgets(
+                resource, installed.children("pods", NAME), datetime.now(UTC) + timedelta(minutes=11)
+            )
+        )
         eventually(lambda: evictable(True))
     finally:
         installed.kubectl("delete", "deployments,pdb,networkpolicies", f"--selector={SERVICE_LABEL}={NAME}")

@@ -40,13 +40,13 @@ def test_drift_is_repaired(cluster: Cluster) -> None:
     cluster.await_reason("drift", "Stopped")
     original = decode_deployment(cluster, "drift")
     target = f"deployment/{original['metadata']['name']}"
-    guards = [guard["spec"] for guard in cluster.children("networkpolicies,pdb", "drift")]
-    assert len(guards) == 4
+    policies = [policy["spec"] for policy in cluster.children("networkpolicies,pdb", "drift")]
+    assert len(policies) == 4
 
     def is_as_it_was() -> None:
         assert decode_deployment(cluster, "drift")["spec"] == original["spec"]
         assert [s["spec"]["ports"][0]["port"] for s in cluster.children("services", "drift")] == [8000, 8000]
-        assert [guard["spec"] for guard in cluster.children("networkpolicies,pdb", "drift")] == guards
+        assert [policy["spec"] for policy in cluster.children("networkpolicies,pdb", "drift")] == policies
 
     for change in (
         ["set", "image", target, "worker=localhost/other"],

@@ -1,6 +1,6 @@
-"""What the API, the labels and a resource's children are called."""
+"""The names of the API, of labels and annotations, and of a resource's children."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 Json = dict[str, Any]
 
@@ -47,6 +47,10 @@ class ResourceKey(NamedTuple):
 
     namespace: str
     name: str
+
+    @classmethod
+    def of(cls, body: Json) -> Self:
+        return cls(body["metadata"]["namespace"], body["metadata"]["name"])
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"

@@ -25,7 +25,7 @@ class _ReplicaSizes(NamedTuple):
     engine: EngineOptions
 
     @classmethod
-    def of(cls, spec: Spec, role: WorkerRole) -> "_Sizes":
+    def of(cls, spec: Spec, role: WorkerRole) -> "_ReplicaSizes":
         workers, engine = spec.workers(role), spec.engine_of(role)
         return cls(workers.gpus, workers.nodes, tp_size(engine, devices(workers)), engine)
 

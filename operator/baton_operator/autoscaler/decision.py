@@ -1,4 +1,4 @@
-"""What scaling is told about the pods, and what it answers. The reasons are public names."""
+"""The autoscaler's input and output types. The reasons are public names."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,14 +15,16 @@ class PoolState:
     desired: int  # as last decided
     gpus: int  # for each replica
     ready: int = 0
-    warming: int = 0  # placed on a node, and not ready yet
+    warming: int = 0  # scheduled, and not ready yet
     pending: int = 0  # without a node
     terminating: int = 0
 
 
 @dataclass(frozen=True)
 class ScalingChange:
-    reason: Literal["ScaledUp", "ScaledDown", "ScaledToZero", "WokeUp", "MovedGpus", "FittedToSpec"]
+    reason: Literal[
+        "ScaledUp", "ScaledDown", "ScaledToZero", "WokeUp", "MovedGpus", "FittedToSpec", "ProvingRevision"
+    ]
     message: str
 
 

@@ -22,7 +22,8 @@ from baton_operator.cli.serve.launcher import ListenOptions, serve
 from baton_operator.cli.serve.process import StartupError
 from baton_operator.manifests import children
 from baton_operator.manifests.group import stateful_set
-from baton_operator.manifests.guards import guards
+from baton_operator.manifests.network_policy import network_policy
+from baton_operator.manifests.pdb import disruption_budgets
 from baton_operator.manifests.worker import worker_images
 from baton_operator.observe.workloads import count_of, is_grouped
 from baton_runtime import logs
@@ -227,7 +228,7 @@ def _render(flags: argparse.Namespace) -> None:
         check_name(resource.name)
         check_spec(resource.spec, in_pods=True)
         images = worker_images(resource.spec, values, in_use={})
-        objects += guards(resource)
+        objects += [network_policy(resource), *disruption_budgets(resource)]
         objects += children.services(resource, images)
         for workload in children.workloads(resource, values, images).values():
             groups = count_of(workload) if is_grouped(workload) else 0

@@ -1,9 +1,10 @@
-"""The operator's copy of the objects that it watches, so that a pass reads nothing from the API server."""
+"""The informer cache: a copy of the watched objects, so that a reconcile need not read the API server."""
 
 from collections.abc import AsyncIterable, Callable, Iterator
 
 from baton_operator.api import names
 from baton_operator.api.names import Json, ResourceKey
+from baton_operator.manifests.children import is_owned_by
 
 _Id = tuple[str, str, str]  # kind, namespace, name
 _REMEMBERED_DELETIONS = 1000
@@ -31,6 +32,13 @@ class ObjectCache:
         found = self._objects.get(key, {})
         return [found[which] for which in sorted(found) if which[0] == kind]
 
+    def owned(self, owner: Json, *kinds: str) -> dict[str, Json]:
+        """The children of the resource `owner` by name, the newest first."""
+        labelled = (child for kind in kinds for child in self.children(kind, ResourceKey.of(owner)))
+        found = [child for child in labelled if is_owned_by(child, owner)]
+        found.sort(key=lambda child: child["metadata"]["creationTimestamp"], reverse=True)
+        return {names.name_of(child): child for child in found}
+
     def put(self, kind: str, body: Json) -> Json:
         which, body = _identify(kind, body), _trimmed(kind, body)
         known = self._find(which)
@@ -50,7 +58,7 @@ class ObjectCache:
             self._store(which, None)
 
     async def refill(self, kind: str, namespace: str, listing: AsyncIterable[Json]) -> None:
-        """Takes a whole list for the truth: a watch that starts again says nothing of what went meanwhile.
+        """Replaces the objects of one kind with a list, since a restarted watch reports no missed deletions.
 
         An empty `namespace` means all.
         """

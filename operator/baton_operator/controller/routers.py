@@ -1,4 +1,4 @@
-"""Listens to one service's routers in the background, so that no pass waits for a pod."""
+"""The poller of one service's routers. It runs in the background, so that no reconcile waits for a pod."""
 
 import asyncio
 import time
@@ -11,6 +11,7 @@ from baton_operator.api.names import PORT, Json, name_of
 from baton_operator.controller import metrics
 from baton_operator.controller.reports import TIMEOUT_SECONDS, ReportError, fetch_report
 from baton_operator.observe.pods import is_ready, is_router
+from baton_operator.observe.state import ObservedRouters
 from baton_runtime.load import RouterReport
 
 _PAUSE_SECONDS = 0.5
@@ -18,22 +19,25 @@ _PROBE_SECONDS = 5
 
 
 class RouterPoller:
-    """`notify` is called when there is more news than a change of load; its argument says to hurry."""
+    """`notify` asks for a reconcile when more than the load has changed. Its argument marks it as urgent."""
 
     def __init__(self, http: aiohttp.ClientSession, notify: Callable[[bool], None]) -> None:
-        self.reports: dict[str, RouterReport] = {}  # by pod
-        self.errors: dict[str, tuple[float, str]] = {}  # likewise: since when it gives no report, and why
-        self.probe_error: str | None = None  # why the Service's /ready does not answer 200
-        self.probed = False
+        self._reports: dict[str, RouterReport] = {}  # these four are as in `ObservedRouters`
+        self._errors: dict[str, tuple[float, str]] = {}
+        self._probed = False
+        self._probe_error: str | None = None
         self._http, self._notify = http, notify
         self._pods: set[str] = set()
         self._url: str | None = None
         self._tasks: dict[object, asyncio.Task[None]] = {}
 
     @property
-    def heard(self) -> bool:
-        """Whether everything has been tried once."""
-        return self._pods <= {*self.reports, *self.errors} and (self.probed or not self._url)
+    def tried_all(self) -> bool:
+        """Whether each router and the Service have answered or failed once."""
+        return self._pods <= {*self._reports, *self._errors} and (self._probed or not self._url)
+
+    def snapshot(self) -> ObservedRouters:
+        return ObservedRouters(dict(self._reports), dict(self._errors), self._probed, self._probe_error)
 
     def follow(self, pods: Sequence[Json], service: Json | None, secret: str, period: float) -> None:
         """Reads each router's load every `period` seconds, and at once when it holds a request."""
@@ -43,10 +47,10 @@ class RouterPoller:
         if service and any(map(is_ready, running)):
             url = f"http://{_address(service['spec']['clusterIP'])}/ready"
         self._pods = set(addresses)
-        self.reports = {pod: report for pod, report in self.reports.items() if pod in addresses}
-        self.errors = {pod: error for pod, error in self.errors.items() if pod in addresses}
+        self._reports = {pod: report for pod, report in self._reports.items() if pod in addresses}
+        self._errors = {pod: error for pod, error in self._errors.items() if pod in addresses}
         if url != self._url:
-            self._url, self.probed, self.probe_error = url, False, None
+            self._url, self._probed, self._probe_error = url, False, None
 
         wanted: dict[object, Callable[[], Coroutine[None, None, None]]] = {
             (pod, address, secret, period): partial(self._read, pod, address, secret, period)
@@ -58,7 +62,7 @@ class RouterPoller:
             if job not in wanted or task.done():
                 del self._tasks[job]
                 if not task.cancel():
-                    task.result()  # a bug, which the failed pass brings to light
+                    task.result()  # a bug, which fails the reconcile and so gets logged
         for job in wanted.keys() - self._tasks.keys():
             self._tasks[job] = asyncio.create_task(wanted[job]())
 
@@ -68,20 +72,20 @@ class RouterPoller:
     async def _read(self, pod: str, address: str, secret: str, period: float) -> None:
         wait = 0.0
         while True:
-            began, before = time.monotonic(), self.reports.get(pod)
+            began, before = time.monotonic(), self._reports.get(pod)
             try:
                 report = await fetch_report(self._http, address, secret, wait)
             except ReportError as error:
                 metrics.LOAD_READS.labels("error").inc()
-                self.reports.pop(pod, None)
-                if pod not in self.errors:
+                self._reports.pop(pod, None)
+                if pod not in self._errors:
                     self._notify(False)
-                self.errors[pod] = self.errors.get(pod, (began, ""))[0], str(error)
+                self._errors[pod] = self._errors.get(pod, (began, ""))[0], str(error)
                 wait = 0
             else:
                 metrics.LOAD_READS.labels("ok").inc()
-                self.errors.pop(pod, None)
-                self.reports[pod] = report
+                self._errors.pop(pod, None)
+                self._reports[pod] = report
                 if not before or _significant_part(before) != _significant_part(report):
                     self._notify(report.held > 0)
                 wait = period
@@ -90,10 +94,10 @@ class RouterPoller:
     async def _probe(self, url: str) -> None:
         """Goes the way of a client's request, since ready pods do not yet mean a routed Service."""
         while True:
-            # Twice, because one connection can meet a router that is just leaving.
+            # Twice, because one connection can meet a router that is just terminating.
             probe_error = await self._ask(url) and await self._ask(url)
-            if not self.probed or probe_error != self.probe_error:
-                self.probed, self.probe_error = True, probe_error
+            if not self._probed or probe_error != self._probe_error:
+                self._probed, self._probe_error = True, probe_error
                 self._notify(False)
             await asyncio.sleep(_PAUSE_SECONDS if probe_error else _PROBE_SECONDS)
 

@@ -1,23 +1,21 @@
-"""Writes one resource's children, status and Events, and nothing that is already as it should be."""
+"""The writer of one resource's children. It skips every object that is already as it should be."""
 
 import asyncio
 import base64
 import itertools
 import logging
 import secrets
-import time
 from collections.abc import Mapping, Sequence
 
 from baton_operator.api import names
 from baton_operator.api.names import Json, ResourceKey, name_of
 from baton_operator.api.resource import Resource
 from baton_operator.controller.cache import ObjectCache
-from baton_operator.controller.kube import KubeClient, KubeError
+from baton_operator.controller.kube import KubeClient
 from baton_operator.manifests import children
 from baton_operator.manifests.group import stateful_set
+from baton_operator.observe.revisions import Revision
 from baton_operator.observe.workloads import WORKLOAD_KINDS, count_of, is_grouped, template_of, with_count
-from baton_operator.plan.rollout import Revision
-from baton_operator.plan.status import MAX_MESSAGE, timestamp
 
 logger = logging.getLogger(__name__)
 
@@ -30,15 +28,8 @@ class NameTaken(Exception):
 class ResourceWriter:
     def __init__(self, kube: KubeClient, cache: ObjectCache, body: Json) -> None:
         self._kube, self._cache, self._body = kube, cache, body
-        self._key = ResourceKey(body["metadata"]["namespace"], name_of(body))
+        self._key = ResourceKey.of(body)
         self._applied: dict[tuple[str, str], tuple[str, str]] = {}  # what was sent, and what it gave
-
-    def owned(self, *kinds: str) -> dict[str, Json]:
-        """By name, the newest first."""
-        labelled = (child for kind in kinds for child in self._cache.children(kind, self._key))
-        found = [child for child in labelled if children.is_owned_by(child, self._body)]
-        found.sort(key=lambda child: child["metadata"]["creationTimestamp"], reverse=True)
-        return {name_of(child): child for child in found}
 
     async def secret(self, resource: Resource) -> tuple[str, str]:
         """The service's secret and its digest. Makes one if there is none."""
@@ -49,7 +40,9 @@ class ResourceWriter:
 
     async def apply(self, wanted: Sequence[Json], replicas: Mapping[str, int]) -> None:
         """Creates or repairs each. A workload that exists keeps its count, which is for `scale`."""
-        owned = {kind: self.owned(kind) for kind in {child["kind"] for child in wanted}}
+        if not wanted:  # during a back-off; what was applied before it is still known afterwards
+            return
+        owned = {kind: self._owned(kind) for kind in {child["kind"] for child in wanted}}
         ids = [(child["kind"], name_of(child)) for child in wanted]
         self._applied = {which: self._applied[which] for which in ids if which in self._applied}
         found = {which: owned[which[0]].get(which[1]) for which in ids}
@@ -64,7 +57,7 @@ class ResourceWriter:
         found.update(
             zip(unknown, await asyncio.gather(*(self._claim(stale[w]) for w in unknown)), strict=True)
         )
-        if self.owned(*WORKLOAD_KINDS):  # likewise, a rollout begins for all roles or for none
+        if self._owned(*WORKLOAD_KINDS):  # likewise, a rollout begins for all roles or for none
             for which in unknown:
                 await self._kube.apply(children.owned_by(stale[which], self._body), dry_run=True)
 
@@ -78,8 +71,8 @@ class ResourceWriter:
 
     async def scale(self, revisions: Sequence[Revision], replicas: Mapping[str, int]) -> None:
         """Sets the counts, and deletes the workloads that have none. It may be cut short anywhere."""
-        live = self.owned(*WORKLOAD_KINDS)
-        # Pending pods are withdrawn before old ones make room, or they would take it.
+        live = self._owned(*WORKLOAD_KINDS)
+        # Pending pods are withdrawn before old ones free capacity, or they would take it.
         for revision in sorted(
             revisions, key=lambda r: (replicas.get(r.name, 0) > r.replicas, not r.current)
         ):
@@ -89,7 +82,9 @@ class ResourceWriter:
                 logger.info("%s: removing %s", self._key, revision.name)
                 await self._kube.delete(workload["kind"], workload)
                 continue
-            unmarked = revision.has_served and not names.annotation_of(workload, names.SERVED_ANNOTATION)
+            unmarked = revision.status.has_served and not names.annotation_of(
+                workload, names.SERVED_ANNOTATION
+            )
             if count != count_of(workload):
                 logger.info("%s: %s %d -> %d", self._key, revision.name, revision.replicas, count)
             elif not unmarked:
@@ -102,8 +97,10 @@ class ResourceWriter:
         await self._kube.delete("StatefulSet", group)
         self._cache.remove("StatefulSet", group)
 
-    async def add_group(self, workload: Json) -> None:
+    async def add_group(self, revision: str) -> None:
         """Under the lowest number that is free. A pod on a dead node keeps its group's for ever."""
+        if not (workload := self._owned("PodTemplate").get(revision)):
+            return  # it was deleted meanwhile, which causes another reconcile
         holders = (
             child for kind in ("StatefulSet", "Pod") for child in self._cache.children(kind, self._key)
         )
@@ -113,31 +110,8 @@ class ResourceWriter:
         logger.info("%s: adding %s", self._key, name_of(group))
         self._cache.put("StatefulSet", await self._claim(group) or await self._kube.create(group))
 
-    async def write_status(self, status: Json) -> None:
-        self._cache.put(names.KIND, await self._kube.write_status(self._body, status))
-
-    async def record(self, reason: str, message: str, *, warning: bool = False) -> None:
-        """An Event. Losing one must not hold anything up."""
-        logger.info("%s: %s: %s", self._key, reason, message)
-        (namespace, name), now = self._key, timestamp()
-        subject = {"apiVersion": names.API_VERSION, "kind": names.KIND, "uid": self._body["metadata"]["uid"]}
-        event = {
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {"name": f"{name}.{time.time_ns():x}", "namespace": namespace},
-            "involvedObject": subject | {"namespace": namespace, "name": name},
-            "type": "Warning" if warning else "Normal",
-            "reason": reason,
-            "message": message[:MAX_MESSAGE],
-            "source": {"component": "baton-operator"},
-            "count": 1,
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-        }
-        try:
-            await self._kube.create(event)
-        except KubeError as error:
-            logger.warning("%s: the Event was refused: %s", self._key, error)
+    def _owned(self, *kinds: str) -> dict[str, Json]:
+        return self._cache.owned(self._body, *kinds)
 
     async def _claim(self, child: Json) -> Json | None:
         """The live object of that name, which must be ours. One that lost its label is not in the cache."""

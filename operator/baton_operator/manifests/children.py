@@ -32,7 +32,7 @@ def workloads(
     return {role: _workload(resource, role, pod) for role, pod in pods.items()}
 
 
-def services(resource: Resource, images: Mapping[str, str]) -> list[Json]:
+def services(resource: Resource, images: Mapping[str, str], peak_capacity: int = 0) -> list[Json]:
     """The Service for clients, and the headless one where routers find workers and followers their leader."""
     front = _service(resource, resource.name, "router")
     workers = _service(resource, names.workers_service_name(resource.name), "worker")
@@ -40,6 +40,8 @@ def services(resource: Resource, images: Mapping[str, str]) -> list[Json]:
     workers["spec"] |= {"clusterIP": "None", "publishNotReadyAddresses": True}
     # A copy of `status.images`, from which lost status is rebuilt.
     workers["metadata"]["annotations"] = {names.IMAGES_ANNOTATION: json.dumps(images, sort_keys=True)}
+    if peak_capacity:  # the rollout planner's one piece of state
+        workers["metadata"]["annotations"][names.CAPACITY_ANNOTATION] = str(peak_capacity)
     return [front, workers]
 
 

@@ -1,1 +1,1 @@
-"""From Kubernetes objects to the observed state of a resource."""
+"""The observed state of a resource, derived from Kubernetes objects and router reports. No I/O."""

@@ -1,25 +1,24 @@
-"""Names what is wrong with a pod, a group or a Deployment, from its status."""
+"""Failure reasons for a pod, a StatefulSet or a Deployment, from its status and its Events."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from baton_operator.api.names import Json
+from baton_operator.api.names import Json, name_of
 from baton_operator.observe.uncoded_exits import read_uncoded_exit
 from baton_runtime.options import EXIT_MISCONFIGURED, ErrorLine
 
 _IMAGE_REASONS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
 _CONTAINER_REASONS = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
-_MISSING_SECRET = r'secret "[^"]*" not found|find key \S+ in Secret|non-existent secret key'
+_MISSING_SECRET = r'secret "([^"]*)" not found|find key \S+ in Secret|non-existent secret key'
 
-STALL = "stall"  # the key under which a pod or a StatefulSet carries the Event that says why it is stalled
-STALL_REASONS = {
+# The status reason for each Event that explains why a pod has no containers, or a StatefulSet no pods.
+REASON_OF_EVENT = {
     "FailedAttachVolume": "MountFailed",
     "FailedMapVolume": "MountFailed",
     "FailedMount": "MountFailed",
     "FailedCreatePodSandBox": "ContainerFailed",
     "FailedCreate": "PodsRefused",
 }
-
 # The status reason for each code of an `ErrorLine`. Any other code gives Misconfigured or Crashing.
 _REASON_OF_CODE = {
     "model_not_found": "ModelNotFound",
@@ -34,37 +33,41 @@ _REASON_OF_CODE = {
 
 @dataclass(frozen=True)
 class FailureReason:
-    reason: str
+    """Kubernetes gives some facts only in its messages. They are parsed once, here, into the last fields."""
+
+    reason: str  # as in the resource's status
     message: str
+    insufficient: frozenset[str] = frozenset()  # resources that the scheduler or a quota has too little of
+    missing_secret: str | None = None
 
 
 def deployment_failure(deployment: Json) -> FailureReason | None:
     """A quota or an admission policy stops pods before they exist."""
     for condition in deployment.get("status", {}).get("conditions", []):
         if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
-            return FailureReason(
-                "PodsRefused", f"{deployment['metadata']['name']}: {condition.get('message', '')}"
-            )
+            message = f"{name_of(deployment)}: {condition.get('message', '')}"
+            return FailureReason("PodsRefused", message, _insufficient(message))
     return None
 
 
-def group_fault(group: Json) -> FailureReason | None:
-    """The same for a StatefulSet, which has no condition for it."""
-    event = group.get(STALL)
-    return FailureReason(STALL_REASONS[event["reason"]], event.get("message", "")) if event else None
+def stateful_set_failure(event: Json) -> FailureReason:
+    """The same for a StatefulSet, which reports it only in an Event."""
+    message = event.get("message", "")
+    return FailureReason(REASON_OF_EVENT[event["reason"]], message, _insufficient(message))
 
 
-def pod_failure(pod: Json) -> FailureReason | None:
+def pod_failure(pod: Json, event: Json | None = None) -> FailureReason | None:
+    """`event` is the one that explains why the pod has no containers, if there is one."""
     status = pod.get("status", {})
-    # A pod that is leaving or was evicted has a replacement, which speaks for itself.
+    # A pod that is terminating or was evicted has a replacement, and that one counts.
     if "deletionTimestamp" in pod["metadata"] or status.get("phase") in ("Failed", "Succeeded"):
         return None
     containers = status.get("initContainerStatuses", []) + status.get("containerStatuses", [])
-    failures = [_scheduling_fault(status), *map(_container_fault, containers)]
-    if event := pod.get(STALL):
-        failures.append(_kubelet_fault(STALL_REASONS[event["reason"]], event.get("message", "")))
+    failures = [_scheduling_failure(status), *map(_container_failure, containers)]
+    if event:
+        failures.append(_kubelet_failure(REASON_OF_EVENT[event["reason"]], event.get("message", "")))
     failure = next(filter(None, failures), None)
-    return failure and FailureReason(failure.reason, f"pod {pod['metadata']['name']}: {failure.message}")
+    return failure and replace(failure, message=f"pod {name_of(pod)}: {failure.message}")
 
 
 def is_restarting(pod: Json) -> bool:
@@ -73,20 +76,30 @@ def is_restarting(pod: Json) -> bool:
     return bool(containers) and not any("waiting" in container.get("state", {}) for container in containers)
 
 
-def _scheduling_fault(status: Json) -> FailureReason | None:
+def _insufficient(message: str) -> frozenset[str]:
+    if quota := re.search(r"exceeded quota.*?requested: (\S+)", message):
+        return frozenset(re.findall(r"(?:requests\.|limits\.|count/)?([\w./-]+)=", quota[1]))
+    found = re.findall(r"Insufficient ([\w./-]*\w)", message)
+    return frozenset([*found, *(["pods"] if "Too many pods" in message else [])])
+
+
+def _scheduling_failure(status: Json) -> FailureReason | None:
     for condition in status.get("conditions", []):
         if condition["type"] == "PodScheduled" and condition.get("reason") == "Unschedulable":
             message = condition.get("message", "")
-            missing = "persistentvolumeclaim" in message and "not found" in message
-            return FailureReason("MissingClaim" if missing else "Unschedulable", message)
+            if "persistentvolumeclaim" in message and "not found" in message:
+                return FailureReason("MissingClaim", message)
+            return FailureReason("Unschedulable", message, _insufficient(message))
     return None
 
 
-def _kubelet_fault(reason: str, message: str) -> FailureReason:
-    return FailureReason("MissingSecret" if re.search(_MISSING_SECRET, message) else reason, message)
+def _kubelet_failure(reason: str, message: str) -> FailureReason:
+    if found := re.search(_MISSING_SECRET, message):
+        return FailureReason("MissingSecret", message, missing_secret=found[1])
+    return FailureReason(reason, message)
 
 
-def _container_fault(container: Json) -> FailureReason | None:
+def _container_failure(container: Json) -> FailureReason | None:
     if container.get("ready"):
         return None
     state = container.get("state", {})
@@ -95,19 +108,23 @@ def _container_fault(container: Json) -> FailureReason | None:
     if reason in _IMAGE_REASONS:
         return FailureReason("ImagePullFailed", message)
     if reason in _CONTAINER_REASONS:
-        return _kubelet_fault("ContainerFailed", message)
+        return _kubelet_failure("ContainerFailed", message)
 
-    # The last exit stands until the container is ready again, or REASON would flicker at every restart.
+    # The last exit counts until the container is ready again, or REASON would flicker at every restart.
     ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
     if not ended or (ended["exitCode"] == 0 and not container.get("restartCount")):
         return None
+    return _exit_failure(container["name"], ended)
+
+
+def _exit_failure(container: str, ended: Json) -> FailureReason:
     if ended.get("reason") == "OOMKilled":
-        return FailureReason("OutOfMemory", f"{container['name']} was killed for want of memory")
+        return FailureReason("OutOfMemory", f"{container} was killed for want of memory")
     lines = ended.get("message", "").strip().splitlines()
     misconfigured = ended["exitCode"] == EXIT_MISCONFIGURED
     coded = next(filter(None, map(ErrorLine.parse, reversed(lines))), None)
     code, message = coded or read_uncoded_exit(lines, misconfigured)
     if misconfigured:
         return FailureReason(_REASON_OF_CODE.get(code, "Misconfigured"), message or "see its log")
-    exited = f"{container['name']} exited with status {ended['exitCode']}"
+    exited = f"{container} exited with status {ended['exitCode']}"
     return FailureReason(_REASON_OF_CODE.get(code, "Crashing"), f"{exited}: {message}" if message else exited)

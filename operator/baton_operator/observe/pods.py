@@ -1,4 +1,4 @@
-"""What a pod's object says of it."""
+"""Accessors for a pod: its state and its resource requests."""
 
 from decimal import Decimal
 
@@ -21,7 +21,7 @@ def is_scheduled(pod: Json) -> bool:
 
 
 def has_own_scheduler(pod: Json) -> bool:
-    """Whether more than the default scheduler's search for room decides when it is placed."""
+    """Whether a scheduling gate, a gang or another scheduler decides when it gets a node."""
     spec = pod["spec"]
     gated = spec.get("schedulingGates") or any(names.label_of(pod, label) for label in _GANG_LABELS)
     return bool(gated) or spec.get("schedulerName", "default-scheduler") != "default-scheduler"
@@ -37,7 +37,7 @@ def is_on_lost_node(pod: Json) -> bool:
 
 
 def worker_run(pod: Json) -> tuple[str, int] | None:
-    """What tells this run of its worker from every other. None if the worker is not running."""
+    """An identifier of this run of its worker container. None if the worker is not running."""
     for container in pod.get("status", {}).get("containerStatuses", []):
         if container["name"] == "worker" and "running" in container.get("state", {}):
             return pod["metadata"]["uid"], container["restartCount"]

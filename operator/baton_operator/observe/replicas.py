@@ -1,11 +1,11 @@
-"""Gathers pods into replicas: each is one pod, or a group that counts only as a whole."""
+"""Replicas: a single pod, or a group of pods that is scheduled and ready only as a whole."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from baton_operator.api import names
 from baton_operator.api.names import Json, label_of, name_of
-from baton_operator.observe.failures import FailureReason, group_fault, pod_failure
+from baton_operator.observe.failures import FailureReason, pod_failure, stateful_set_failure
 from baton_operator.observe.pods import is_ready, is_scheduled, is_terminating
 from baton_operator.observe.workloads import nodes_of, template_of
 
@@ -17,9 +17,12 @@ class ObservedReplica:
     role: str
     pods: Sequence[Json]
     terminating: bool
+    events: Mapping[str, Json] = field(default_factory=dict)  # by object name: why it is stuck
+    # The rest applies to groups.
     nodes: int = 1
     group: Json | None = None  # its StatefulSet, until that is deleted
-    verdict: str | None = None  # why a group that was not asked to go is leaving
+    pending_seconds: float = 0  # for how long some of its pods have had no node
+    removal_cause: str | None = None  # why it must be replaced
 
     @property
     def scheduled(self) -> bool:
@@ -34,41 +37,51 @@ class ObservedReplica:
         return sum(map(is_ready, self.pods)) >= self.nodes
 
     @property
-    def failure(self) -> FailureReason | None:
-        failures = list(filter(None, [group_fault(self.group or {}), *map(pod_failure, self.pods)]))
-        unplaced = next((f for f in failures if f.reason in ("Unschedulable", "PodsRefused")), None)
-        if unplaced and self.partly_scheduled:
-            return FailureReason("PartlyScheduled", f"{self.placement}; {unplaced.message}")
-        # When one pod fails, the others only crash for the loss of it.
-        return unplaced or min(failures, key=lambda failure: failure.reason == "Crashing", default=None)
+    def pod_failures(self) -> list[FailureReason]:
+        return [found for pod in self.pods if (found := pod_failure(pod, self.events.get(name_of(pod))))]
 
     @property
-    def placement(self) -> str:
-        return (
-            f"a {self.role} group got nodes for {sum(map(is_scheduled, self.pods))} of its {self.nodes} pods"
-        )
+    def failure(self) -> FailureReason | None:
+        """The root cause among its pods' failures."""
+        failures = self.pod_failures
+        if self.group and (event := self.events.get(name_of(self.group))):
+            failures.insert(0, stateful_set_failure(event))
+        pending = next((f for f in failures if f.reason in ("Unschedulable", "PodsRefused")), None)
+        if pending and self.partly_scheduled:
+            message = f"{self.scheduling_summary}; {pending.message}"
+            return replace(pending, reason="PartlyScheduled", message=message)
+        # When one pod fails, the others crash because they have lost it.
+        return pending or min(failures, key=lambda failure: failure.reason == "Crashing", default=None)
+
+    @property
+    def scheduling_summary(self) -> str:
+        scheduled = sum(map(is_scheduled, self.pods))
+        return f"a {self.role} group got nodes for {scheduled} of its {self.nodes} pods"
 
 
-def replicas_of(pods: Iterable[Json], groups: Iterable[Json] = ()) -> list[ObservedReplica]:
-    """`groups` are the StatefulSets. The pods of one that is not among them are on their way out."""
-    replicas = []
-    staying = {name_of(group): group for group in groups if not is_terminating(group)}
-    members: dict[str, list[Json]] = {name: [] for name in staying}
+def replicas_of(
+    pods: Iterable[Json], groups: Iterable[Json] = (), events: Mapping[str, Json] | None = None
+) -> list[ObservedReplica]:
+    """`groups` are the StatefulSets. A group whose StatefulSet is not among them is terminating."""
+    replicas, events = [], events or {}
+    active = {name_of(group): group for group in groups if not is_terminating(group)}
+    members: dict[str, list[Json]] = {name: [] for name in active}
     for pod in pods:
         if name := label_of(pod, names.REPLICA_LABEL):
             members.setdefault(name, []).append(pod)
         else:
-            replicas.append(ObservedReplica(name_of(pod), *_origin(pod), [pod], is_terminating(pod)))
+            replicas.append(ObservedReplica(name_of(pod), *_origin(pod), [pod], is_terminating(pod), events))
     for name, own in sorted(members.items()):
-        group = staying.get(name)
-        nodes = nodes_of(template_of(group) if group else own[0])
-        replicas.append(ObservedReplica(f"{name}-0", *_origin(group or own[0]), own, not group, nodes, group))
+        group = active.get(name)
+        nodes, origin = nodes_of(template_of(group) if group else own[0]), _origin(group or own[0])
+        replicas.append(ObservedReplica(f"{name}-0", *origin, own, not group, events, nodes, group))
     return replicas
 
 
 def best_first(replicas: Iterable[ObservedReplica]) -> list[ObservedReplica]:
-    """Those that are staying, in the reverse of the order in which they would be removed."""
-    return sorted((r for r in replicas if not r.terminating), key=lambda r: (not r.ready, not r.scheduled))
+    """Those that are not terminating: the ready ones, then the scheduled ones. Scale-down takes the last."""
+    active = (replica for replica in replicas if not replica.terminating)
+    return sorted(active, key=lambda replica: (not replica.ready, not replica.scheduled))
 
 
 def _origin(child: Json) -> tuple[str, str]:

@@ -1,11 +1,20 @@
-"""A workload holds one revision of one role: its pod, and how many replicas it should have.
+"""Accessors for a workload, the object that holds one revision's pod template and replica count.
 
-It is a Deployment. With `nodes` above 1 it is a PodTemplate, from which the operator makes the groups.
+A workload is a Deployment. With `nodes` above 1 it is a PodTemplate, from which the operator makes groups.
 """
 
-from baton_operator.api.names import COUNT_ANNOTATION, NODES_ANNOTATION, Json, annotation_of
+from baton_operator.api.names import (
+    COUNT_ANNOTATION,
+    NODES_ANNOTATION,
+    ROLE_LABEL,
+    Json,
+    annotation_of,
+    label_of,
+)
+from baton_runtime.options import EngineOptions
 
 WORKLOAD_KINDS = ("Deployment", "PodTemplate")
+[_ALWAYS_FLAG] = EngineOptions.model_validate({"disaggregate": "always"}).to_flags()
 
 
 def is_grouped(workload: Json) -> bool:
@@ -32,6 +41,13 @@ def with_count(workload: Json, count: int) -> Json:
 def nodes_of(pod: Json) -> int:
     """The pods in the replica of this pod, or of this pod template."""
     return _number(pod, NODES_ANNOTATION, 1)
+
+
+def needs_prefill(workload: Json) -> bool:
+    """Whether it is a decode role under `disaggregate: always`. Only an old revision's pod still says so."""
+    containers = template_of(workload)["spec"]["containers"]
+    always = any(_ALWAYS_FLAG in container.get("args", ()) for container in containers)
+    return always and label_of(workload, ROLE_LABEL) == "decode"
 
 
 def _number(child: Json, annotation: str, default: int) -> int:

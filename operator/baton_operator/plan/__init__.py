@@ -1,1 +1,1 @@
-"""From observed state to the next change and the status. No I/O."""
+"""The planners, from observed state to the next writes and the status. No I/O. Start with `resource.py`."""

@@ -1,4 +1,4 @@
-"""A resource's status, as a pure function of what was observed."""
+"""A resource's status and conditions, as a pure function of what was observed and planned."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,8 @@ from baton_operator.api.names import Json, PodRole
 from baton_operator.api.spec import Section, Spec
 from baton_operator.autoscaler import ScalingLimit
 from baton_operator.observe.failures import FailureReason
-from baton_operator.plan.rollout import Revision, RolloutPlan
+from baton_operator.observe.revisions import Revision
+from baton_operator.plan.rollout.planner import RolloutPlan
 from baton_runtime.load import RouterReport
 
 MAX_MESSAGE = 1000
@@ -53,7 +54,7 @@ class StatusInputs:
     revisions: Sequence[Revision] = ()
     failures: Mapping[str, FailureReason] = field(default_factory=dict)  # by revision
     reports: Sequence[RouterReport] = ()
-    plan: RolloutPlan = field(default_factory=lambda: RolloutPlan({}))
+    rollout: RolloutPlan = field(default_factory=lambda: RolloutPlan({}))
     limit: ScalingLimit | None = None
     images: Mapping[str, str] = field(default_factory=dict)
     apply_failure: FailureReason | None = None  # what kept the operator from applying the spec
@@ -62,7 +63,7 @@ class StatusInputs:
     report_error: str | None = None  # why a ready router has given no report for a while
 
     def count(self, role: PodRole, state: Literal["ready", "serving"]) -> int:
-        return sum(getattr(revision, state) for revision in self.revisions if revision.role == role)
+        return sum(getattr(revision.status, state) for revision in self.revisions if revision.role == role)
 
 
 class _ConditionState(NamedTuple):
@@ -75,32 +76,32 @@ def timestamp(seconds_from_now: float = 0) -> str:
     return (datetime.now(UTC) + timedelta(seconds=seconds_from_now)).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def build_status(body: Json, seen: StatusInputs, now: str) -> Json:
+def build_status(body: Json, inputs: StatusInputs, now: str) -> Json:
     """The status for the resource `body`. It equals the previous one when nothing has changed."""
     metadata = body["metadata"]
     previous = {c["type"]: c for c in body.get("status", {}).get("conditions", [])}
-    failure = _failure(seen)
-    progressing = _progressing(seen, failure)
-    ready = _ready(seen, failure)
-    verdicts = {
+    failure = _failure(inputs)
+    progressing = _progressing(inputs, failure)
+    ready = _ready(inputs, failure)
+    states = {
         "Ready": ready,
         "Progressing": progressing,
         "Degraded": _ConditionState(True, failure.reason, failure.message)
         if failure
         else _ConditionState(False, "NoFault"),
-        "ScalingLimited": _limited(seen),
+        "ScalingLimited": _limited(inputs),
     }
 
     conditions = []
-    for kind, verdict in verdicts.items():
-        value: Literal["True", "False"] = "True" if verdict.holds else "False"
+    for kind, state in states.items():
+        value: Literal["True", "False"] = "True" if state.holds else "False"
         before = previous.get(kind, {})
         conditions.append(
             Condition(
                 type=kind,
                 status=value,
-                reason=verdict.reason,
-                message=verdict.message[:MAX_MESSAGE],
+                reason=state.reason,
+                message=state.message[:MAX_MESSAGE],
                 observed_generation=metadata["generation"],
                 last_transition_time=before["lastTransitionTime"] if before.get("status") == value else now,
             )
@@ -112,78 +113,80 @@ def build_status(body: Json, seen: StatusInputs, now: str) -> Json:
         observed_generation=metadata["generation"],
         reason=(failure or (progressing if busy else ready)).reason,
         url=names.service_url(metadata["name"], metadata["namespace"]),
-        prefill=_pool(seen, "prefill"),
-        decode=_pool(seen, "decode"),
-        router=_pool(seen, "router"),
-        images=dict(seen.images),
+        prefill=_pool(inputs, "prefill"),
+        decode=_pool(inputs, "decode"),
+        router=_pool(inputs, "router"),
+        images=dict(inputs.images),
         conditions=conditions,
     ).model_dump(by_alias=True)
 
 
-def _pool(seen: StatusInputs, role: PodRole) -> RoleStatus:
-    ready, desired = seen.count(role, "ready"), seen.desired[role]
+def _pool(inputs: StatusInputs, role: PodRole) -> RoleStatus:
+    ready, desired = inputs.count(role, "ready"), inputs.desired[role]
     return RoleStatus(ready=ready, desired=desired, summary=f"{ready}/{desired}")
 
 
-def _failure(seen: StatusInputs) -> FailureReason | None:
-    """Among the current revisions: an old one's fault may be just what the new spec mends."""
-    if seen.apply_failure:
-        return seen.apply_failure
-    current = [r for r in seen.revisions if r.current and r.name in seen.failures]
-    if failed := [r for r in current if not r.blocked_by or r.failed]:
-        return seen.failures[failed[0].name]
-    if seen.plan.blocked:
-        return FailureReason("RolloutBlocked", f"{seen.plan.blocked}; add room, or set rollout.allowDowntime")
-    if current and not seen.plan.freeing_capacity:
-        return seen.failures[current[0].name]
-    if handoffs := sorted(report.handoff_fault for report in seen.reports if report.handoff_fault):
+def _failure(inputs: StatusInputs) -> FailureReason | None:
+    """Among the current revisions: the new spec may be the fix for an old one's failure."""
+    if inputs.apply_failure:
+        return inputs.apply_failure
+    current = [r for r in inputs.revisions if r.current and r.name in inputs.failures]
+    if failed := [r for r in current if not r.scheduling.blocked_by or r.status.failed]:
+        return inputs.failures[failed[0].name]
+    if inputs.rollout.blocked:
+        return FailureReason(
+            "RolloutBlocked", f"{inputs.rollout.blocked}; add capacity, or set rollout.allowDowntime"
+        )
+    if current and not inputs.rollout.freeing_capacity:
+        return inputs.failures[current[0].name]
+    if handoffs := sorted(report.handoff_fault for report in inputs.reports if report.handoff_fault):
         return FailureReason("HandoffFailed", handoffs[0])
     # No handoff is even tried between these.
-    models = {w.fingerprint for report in seen.reports for w in report.workers if not w.load.draining}
-    if len(models) > 1 and all(revision.current for revision in seen.revisions):
+    models = {w.fingerprint for report in inputs.reports for w in report.workers if not w.load.draining}
+    if len(models) > 1 and all(revision.current for revision in inputs.revisions):
         advice = "pin modelRevision, and restart the workers"
         return FailureReason("ModelsDiffer", f"workers have loaded different weights or KV formats; {advice}")
-    if seen.report_error and not seen.probe_error:
-        return FailureReason("RouterUnreachable", seen.report_error)
+    if inputs.report_error and not inputs.probe_error:
+        return FailureReason("RouterUnreachable", inputs.report_error)
     return None
 
 
-def _progressing(seen: StatusInputs, failure: FailureReason | None) -> _ConditionState:
-    if failure and (seen.apply_failure or failure.reason == "RolloutBlocked"):
+def _progressing(inputs: StatusInputs, failure: FailureReason | None) -> _ConditionState:
+    if failure and (inputs.apply_failure or failure.reason == "RolloutBlocked"):
         return _ConditionState(False, failure.reason, failure.message)
-    if old := sorted(revision.name for revision in seen.revisions if not revision.current):
-        if failure and seen.plan.halted:
+    if old := sorted(revision.name for revision in inputs.revisions if not revision.current):
+        if failure and inputs.rollout.halted:
             return _ConditionState(False, "RolloutHalted", f"keeping {', '.join(old)}: {failure.message}")
         return _ConditionState(True, "RollingOut", f"replacing {', '.join(old)}")
     counts = [
-        f"{r.role} has {r.serving} of {seen.desired[r.role]}"
-        + (f", and {r.terminating} leaving" if r.terminating else "")
-        for r in seen.revisions
-        if r.serving != seen.desired[r.role] or r.terminating
+        f"{r.role} has {r.status.serving} of {inputs.desired[r.role]}"
+        + (f", and {r.status.terminating} terminating" if r.status.terminating else "")
+        for r in inputs.revisions
+        if r.status.serving != inputs.desired[r.role] or r.status.terminating
     ]
     return (
         _ConditionState(True, "Scaling", "; ".join(counts)) if counts else _ConditionState(False, "UpToDate")
     )
 
 
-def _ready(seen: StatusInputs, failure: FailureReason | None) -> _ConditionState:
-    if (spec := seen.spec) and not (spec.decode.most and spec.router.replicas):
+def _ready(inputs: StatusInputs, failure: FailureReason | None) -> _ConditionState:
+    if (spec := inputs.spec) and not (spec.decode.most and spec.router.replicas):
         return _ConditionState(
             False, "Stopped", f"spec.{'router' if spec.decode.most else 'decode'}.replicas is 0"
         )
-    missing = _missing_roles(seen)
-    if seen.limit and seen.limit.reason == "AtMaxGpus" and not seen.desired["decode"]:
-        return _ConditionState(False, seen.limit.reason, seen.limit.message)
-    if not seen.count("router", "serving") or not seen.probed:
+    missing = _missing_roles(inputs)
+    if inputs.limit and inputs.limit.reason == "AtMaxGpus" and not inputs.desired["decode"]:
+        return _ConditionState(False, inputs.limit.reason, inputs.limit.message)
+    if not inputs.count("router", "serving") or not inputs.probed:
         waiting = f"no {missing[0] if missing else 'router'} pod is ready yet"
-    elif missing and not _can_scale_from_zero(seen, missing):
+    elif missing and not _can_scale_from_zero(inputs, missing):
         waiting = f"no {missing[0]} pod is ready yet"
-    elif seen.probe_error:
-        cause = failure or FailureReason("ServiceUnreachable", seen.probe_error)
+    elif inputs.probe_error:
+        cause = failure or FailureReason("ServiceUnreachable", inputs.probe_error)
         return _ConditionState(False, cause.reason, cause.message)
     elif not missing:
         return _ConditionState(True, "Ready")
-    elif any(seen.desired[role] for role in missing):
+    elif any(inputs.desired[role] for role in missing):
         return _ConditionState(True, "Waking", f"requests are held until a {missing[0]} pod is ready")
     else:
         return _ConditionState(True, "ScaledToZero", "a request will start the workers")
@@ -194,27 +197,37 @@ def _ready(seen: StatusInputs, failure: FailureReason | None) -> _ConditionState
     )
 
 
-def _missing_roles(seen: StatusInputs) -> list[PodRole]:
+def _missing_roles(inputs: StatusInputs) -> list[PodRole]:
     """The workers that a request needs and would not find."""
-    decodes = [r for r in seen.revisions if r.role == "decode"]
-    decodes = [r for r in decodes if r.ready] or [r for r in decodes if r.current]
-    needed: list[PodRole] = ["decode", "prefill"] if all(r.needs_prefill for r in decodes) else ["decode"]
-    linked = {worker.role for report in seen.reports for worker in report.workers if not worker.load.draining}
-    return [role for role in needed if not seen.count(role, "ready") or (seen.reports and role not in linked)]
+    decodes = [r for r in inputs.revisions if r.role == "decode"]
+    decodes = [r for r in decodes if r.status.ready] or [r for r in decodes if r.current]
+    needed: list[PodRole] = (
+        ["decode", "prefill"] if all(r.template.needs_prefill for r in decodes) else ["decode"]
+    )
+    connected = {
+        worker.role for report in inputs.reports for worker in report.workers if not worker.load.draining
+    }
+    return [
+        role
+        for role in needed
+        if not inputs.count(role, "ready") or (inputs.reports and role not in connected)
+    ]
 
 
-def _can_scale_from_zero(seen: StatusInputs, missing: list[PodRole]) -> bool:
+def _can_scale_from_zero(inputs: StatusInputs, missing: list[PodRole]) -> bool:
     """Whether each has a revision that has served and is not failing now."""
-    if not (seen.spec and seen.spec.scales_to_zero):
+    if not (inputs.spec and inputs.spec.scales_to_zero):
         return False
-    sound = {r.role for r in seen.revisions if r.has_served and r.name not in seen.failures}
-    return sound >= set(missing)
+    healthy = {r.role for r in inputs.revisions if r.status.has_served and r.name not in inputs.failures}
+    return healthy >= set(missing)
 
 
-def _limited(seen: StatusInputs) -> _ConditionState:
-    if seen.limit:
-        return _ConditionState(True, seen.limit.reason, seen.limit.message)
-    return _ConditionState(False, "WithinLimits" if seen.spec and has_range(seen.spec) else "FixedReplicas")
+def _limited(inputs: StatusInputs) -> _ConditionState:
+    if inputs.limit:
+        return _ConditionState(True, inputs.limit.reason, inputs.limit.message)
+    return _ConditionState(
+        False, "WithinLimits" if inputs.spec and has_range(inputs.spec) else "FixedReplicas"
+    )
 
 
 def has_range(spec: Spec) -> bool:

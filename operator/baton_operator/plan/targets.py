@@ -1,30 +1,40 @@
-"""Which workload each role should be running."""
+"""The target workloads: the revision that each role should be running."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from baton_operator.api import names
-from baton_operator.api.names import Json, WorkerRole, annotation_of, label_of, name_of
+from baton_operator.api.names import Json, PodRole, WorkerRole, annotation_of, label_of, name_of
 from baton_operator.api.resource import Resource
 from baton_operator.api.spec import Spec
 from baton_operator.api.values import Values
 from baton_operator.manifests import children
 
 
+class TargetWorkloads(NamedTuple):
+    """One for each role."""
+
+    current: list[Json]
+    to_apply: list[Json]  # those of them that were rendered from the spec; the others are left as they are
+
+
 def target_workloads(
     resource: Resource, values: Values, images: Mapping[str, str], secret_digest: str, live: Sequence[Json]
-) -> list[Json]:
-    """Those that the spec renders to. Each is a live one instead where only the rendering has changed.
+) -> TargetWorkloads:
+    """Those that the spec renders to, except where a live one was rendered from the same inputs.
 
     So a newer operator that would write a worker's pod differently restarts no worker.
     """
-    targets = children.workloads(resource, values, images, secret_digest)
+    rendered = children.workloads(resource, values, images, secret_digest)
+    kept: dict[PodRole, Json] = {}
     for role in names.WORKER_ROLES:
         inputs = children.digest([_inputs(resource.spec, role, values), dict(images), secret_digest])
-        targets[role]["metadata"].setdefault("annotations", {})[names.INPUTS_ANNOTATION] = inputs
-        if name_of(targets[role]) not in map(name_of, live):
-            same = (d for d in live if annotation_of(d, names.INPUTS_ANNOTATION) == inputs)
-            targets[role] = next(same, targets[role])
-    return [*targets.values()]
+        rendered[role]["metadata"].setdefault("annotations", {})[names.INPUTS_ANNOTATION] = inputs
+        same = [workload for workload in live if annotation_of(workload, names.INPUTS_ANNOTATION) == inputs]
+        if same and name_of(rendered[role]) not in map(name_of, live):
+            kept[role] = same[0]
+    to_apply = [workload for role, workload in rendered.items() if role not in kept]
+    return TargetWorkloads([*(rendered | kept).values()], to_apply)
 
 
 def last_good_workloads(resource: Resource, live: Sequence[Json]) -> list[Json]:
@@ -32,11 +42,11 @@ def last_good_workloads(resource: Resource, live: Sequence[Json]) -> list[Json]:
     targets = []
     for role in names.POD_ROLES:
         own = [workload for workload in live if label_of(workload, names.ROLE_LABEL) == role]
-        nothing = {
+        placeholder = {
             "metadata": {"name": f"{resource.name}-{role}", "labels": {names.ROLE_LABEL: role}},
             "spec": {"replicas": 0, "template": {"metadata": {}, "spec": {"containers": []}}},
         }
-        targets.append(max(own, key=lambda d: annotation_of(d, names.SERVED_ANNOTATION), default=nothing))
+        targets.append(max(own, key=lambda d: annotation_of(d, names.SERVED_ANNOTATION), default=placeholder))
     return targets
 
 

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from baton_operator.controller.kube import KubeError
-from baton_operator.controller.pod_events import ASK_SECONDS, Stalls
+from baton_operator.controller.pod_events import ASK_SECONDS, PodEventReader
 from baton_operator.observe.failures import pod_failure
 
 MOUNT = 'MountVolume.SetUp failed for volume "secret" : '
@@ -17,7 +17,7 @@ def pod(name="p", state=None):
 class Kubelet:
     def __init__(self, *events):
         self.events, self.asked, self.now = [*events], [], 0
-        self.stalls = Stalls(self.events_of)
+        self.reader = PodEventReader(self.events_of)
 
     async def events_of(self, pod):
         self.asked.append(pod["metadata"]["name"])
@@ -26,9 +26,10 @@ class Kubelet:
         return [{"reason": reason, "message": message} for reason, message in self.events]
 
     def reasons(self, *pods):
-        """Of a pass that comes a while after the last."""
+        """Of a reconcile that comes a while after the last."""
         self.now += ASK_SECONDS
-        failures = map(pod_failure, asyncio.run(self.stalls.explain(pods, self.now)))
+        events = asyncio.run(self.reader.read(pods, self.now))
+        failures = [pod_failure(pod, events.get(pod["metadata"]["name"])) for pod in pods]
         return [failure and failure.reason for failure in failures]
 
 
@@ -50,7 +51,7 @@ def test_a_pod_that_goes_on_waiting_is_explained_by_its_events(event, reason):
     assert kubelet.reasons(pod(state={"running": {}})) == [None]
 
 
-def test_a_long_pull_ends_the_fault_and_the_asking():
+def test_a_long_pull_ends_the_failure_and_the_asking():
     kubelet = Kubelet(("FailedMount", "timed out"))
     assert [kubelet.reasons(pod()) for _ in range(2)] == [[None], ["MountFailed"]]
     kubelet.events.append(("Pulling", "an image"))
@@ -58,7 +59,7 @@ def test_a_long_pull_ends_the_fault_and_the_asking():
     assert len(kubelet.asked) == 2
 
 
-def test_pods_are_asked_about_in_turn_and_a_refusal_fails_no_pass():
+def test_pods_are_asked_about_in_turn_and_a_refusal_fails_no_reconcile():
     kubelet = Kubelet()
     kubelet.events = None
     assert [kubelet.reasons(pod("a"), pod("b")) for _ in range(4)] == [[None, None]] * 4

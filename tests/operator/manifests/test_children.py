@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -13,8 +12,8 @@ import pytest
 import yaml
 
 from baton_operator.api import names
-from baton_operator.api.resource import Resource, parse_section
-from baton_operator.api.spec import Spec, SpecError
+from baton_operator.api.resource import parse_section
+from baton_operator.api.spec import SpecError
 from baton_operator.api.values import Values
 from baton_operator.cli.main import main
 from baton_operator.manifests import children
@@ -22,44 +21,13 @@ from baton_operator.manifests.worker import worker_images
 from baton_operator.observe.workloads import template_of
 from baton_runtime.__main__ import build_parser
 from baton_runtime.options import ROUTER_MEMORY_ENV, ROUTER_MEMORY_MIB, SECRET_ENV, EngineOptions
+from tests.support.manifests import container, deployments, env, flags, pod, resource
 from tests.support.processes.deployment import wait_until
 from tests.support.specs import drafting
 
 
-def resource(**spec: Any) -> Resource:
-    return Resource("chat", "apps", parse_section(Spec, {"model": "a/b"} | spec, "spec"))
-
-
-def deployments(values: dict | None = None, **spec: Any) -> dict:
-    chart, subject = parse_section(Values, values or {}), resource(**spec)
-    return children.workloads(subject, chart, worker_images(subject.spec, chart, {}))
-
-
-def pod(role: str = "decode", values: dict | None = None, **spec: Any) -> dict:
-    return template_of(deployments(values, **spec)[role])["spec"]
-
-
-def container(role: str = "decode", values: dict | None = None, **spec: Any) -> dict:
-    return pod(role, values, **spec)["containers"][0]
-
-
-def env(of: dict) -> dict:
-    return {variable["name"]: variable for variable in of["env"]}
-
-
 def worker_patch(**fields: Any) -> dict:
     return {"spec": {"containers": [{"name": "worker", **fields}]}}
-
-
-def flags(of: dict, labels: dict | None = None) -> Any:
-    """What the process parses, after the kubelet's expansion."""
-    variables = {name: "10.0.0.7" if name == "BATON_POD_IP" else "expanded" for name in env(of)}
-    for key, value in (labels or {}).items():
-        source = {"fieldRef": {"fieldPath": f"metadata.labels['{key}']"}}
-        variables |= {name: value for name, entry in env(of).items() if entry.get("valueFrom") == source}
-    expand = re.compile(r"\$\$|\$\((\w+)\)")
-    words = [expand.sub(lambda m: variables.get(m[1], m[0]) if m[1] else "$", word) for word in of["args"]]
-    return build_parser().parse_args(words)
 
 
 def test_the_users_text_reaches_the_processes_unchanged() -> None:

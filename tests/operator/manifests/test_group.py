@@ -11,9 +11,9 @@ from baton_operator.cli.main import main
 from baton_operator.manifests import children
 from baton_operator.manifests.group import stateful_set
 from baton_operator.manifests.worker import worker_images
-from baton_operator.plan.groups import RESTART_SECONDS
+from baton_operator.observe.groups import RESTART_SECONDS
 from scripts.generate import ROOT
-from tests.operator.manifests.test_children import container, deployments, flags, resource
+from tests.support.manifests import container, deployments, flags, resource
 
 
 def pods_of(group):

@@ -27,7 +27,7 @@ def exited(status, message):
 
 
 @pytest.mark.parametrize(
-    ("container", "fault"),
+    ("container", "failure"),
     [
         (CRASHED, FailureReason("Crashing", "pod p: worker exited with status 1: KeyError: 1")),
         (CRASHED | {"ready": True}, None),
@@ -51,7 +51,7 @@ def exited(status, message):
         ),
     ],
 )
-def test_a_containers_state_names_its_fault(container, failure):
+def test_a_containers_state_names_its_failure(container, failure):
     assert pod_failure(pod(container)) == failure
 
 

@@ -1,28 +1,15 @@
 """Replicas of several pods: what they are made of, how they count, and when they come and go."""
 
 import itertools
-from datetime import UTC, datetime
 
 import pytest
 
 from baton_operator.api import names
-from baton_operator.manifests.guards import guards
-from baton_operator.observe.failures import STALL
+from baton_operator.observe.groups import RESTART_SECONDS
 from baton_operator.observe.replicas import replicas_of
-from baton_operator.observe.revisions import take_census
-from baton_operator.plan.groups import MAX_PAUSE_SECONDS, RESTART_SECONDS
-from tests.operator.manifests.test_children import resource
-from tests.support.fakes.toy_groups import TIMEOUT, ToyGroups
-
-PAIRS = {"gpus": 2, "nodes": 2}
-NO_PREFILL = {"replicas": 0}
-
-
-def serving(gpus=100, replicas=2, **spec):
-    toy = ToyGroups(gpus, **{"prefill": NO_PREFILL, "decode": PAIRS | {"replicas": replicas}} | spec)
-    toy.run(30)
-    assert toy.status["reason"] == "Ready"
-    return toy
+from baton_operator.observe.revisions import observe_revisions
+from baton_operator.plan.groups import MAX_BACKOFF_SECONDS
+from tests.support.fakes.toy_groups import NO_PREFILL, PAIRS, TIMEOUT, ToyGroups, serving
 
 
 def test_groups_are_made_one_at_a_time_and_each_role_gets_one_before_any_gets_two():
@@ -34,7 +21,7 @@ def test_groups_are_made_one_at_a_time_and_each_role_gets_one_before_any_gets_tw
 
 @pytest.mark.parametrize("prefill", [{"gpus": 1}, PAIRS])
 @pytest.mark.parametrize(("decode", "gpus"), [({"gpus": 1}, 1), (PAIRS, 4)])
-def test_decode_gets_the_only_room_even_if_it_comes_late(prefill, decode, gpus):
+def test_decode_gets_the_only_capacity_even_if_it_comes_late(prefill, decode, gpus):
     toy = ToyGroups(0, prefill=prefill, decode=decode)
     toy.run(3 * TIMEOUT)
     toy.gpus = gpus
@@ -42,7 +29,7 @@ def test_decode_gets_the_only_room_even_if_it_comes_late(prefill, decode, gpus):
     assert toy.status["decode"]["summary"] == "1/1"
 
 
-def test_prefill_gives_its_room_to_the_only_decode_group():
+def test_prefill_gives_its_capacity_to_the_only_decode_group():
     toy = ToyGroups(8, prefill=PAIRS, decode=PAIRS)
     toy.run(30)
     toy.gpus = 4  # the decode group's nodes have gone
@@ -92,16 +79,16 @@ def test_a_partly_scheduled_group_is_removed_and_tried_again_ever_more_rarely():
         reasons.add((toy.status["reason"], toy.status["decode"]["summary"]))
         absences.append(len(toy.sets) == 1)
     pauses = [len([*seconds]) for absent, seconds in itertools.groupby(absences) if absent]
-    assert pauses[:7] == [10, 20, 40, 80, 160, MAX_PAUSE_SECONDS, MAX_PAUSE_SECONDS]
+    assert pauses[:7] == [10, 20, 40, 80, 160, MAX_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS]
     assert reasons == {("PartlyScheduled", "1/3")}
     assert "1 of its 2 pods" in toy.removed[0][1] and "Insufficient nvidia.com/gpu" in toy.removed[0][1]
 
     toy.gpus = 12
-    toy.run(MAX_PAUSE_SECONDS + 30)
+    toy.run(MAX_BACKOFF_SECONDS + 30)
     assert (toy.status["reason"], toy.status["decode"]["summary"]) == ("Ready", "3/3")
 
 
-def test_a_pause_does_not_delay_the_replacement_of_a_group_that_had_nodes():
+def test_a_backoff_does_not_delay_the_replacement_of_a_group_that_had_nodes():
     toy = ToyGroups(6, prefill=NO_PREFILL, decode=PAIRS | {"replicas": 2})
     while len(toy.removed) < 6:
         toy.run(1)
@@ -214,29 +201,8 @@ def test_a_blocked_rollout_stays_so_between_tries_and_goes_on_at_once_when_allow
 def test_a_quota_that_refuses_a_groups_pods_is_named():
     toy = serving(replicas=1)
     [group], [leader, _] = toy.sets.values(), toy.workers
-    refused = group | {STALL: {"reason": "FailedCreate", "message": "exceeded quota"}}
+    events = {names.name_of(group): {"reason": "FailedCreate", "message": "exceeded quota"}}
     for pods, reason in (([], "PodsRefused"), ([leader], "PartlyScheduled")):
-        census = take_census([*toy.live.values()], toy.live, replicas_of(pods, [refused]), {})
-        [failure] = census.failures.values()
+        observed = observe_revisions([*toy.live.values()], toy.live, replicas_of(pods, [group], events), {})
+        [failure] = observed.failures.values()
         assert failure.reason == reason and "exceeded quota" in failure.message
-
-
-def decode_budget(pods):
-    made = guards(resource(), pods, datetime(2030, 1, 1, 12, tzinfo=UTC))
-    return next(guard["spec"] for guard in made if names.name_of(guard) == "chat-decode")
-
-
-def test_a_budget_allows_one_eviction_beside_all_the_pods_of_a_group_that_cannot_start():
-    toy = serving()
-    assert decode_budget(toy.workers)["maxUnavailable"] == 1
-    toy.workers[0]["status"] = {"phase": "Running"}  # it waits for the next one
-    toy.workers[1]["status"] = {"phase": "Pending"}
-    assert decode_budget(toy.workers)["maxUnavailable"] == 3
-
-
-def test_a_budget_leaves_out_a_group_that_a_dead_node_keeps_from_going():
-    toy = serving()
-    toy.workers[0]["metadata"]["deletionTimestamp"] = "2030-01-01T11:00:00Z"
-    toy.workers[2]["metadata"]["deletionTimestamp"] = "2030-01-01T12:05:00Z"
-    [excluded] = decode_budget(toy.workers)["selector"]["matchExpressions"]
-    assert (excluded["operator"], excluded["values"]) == ("NotIn", [toy.added[0]])

@@ -14,7 +14,11 @@ def render(spec=(), values=(), secret="one", live=None):
     resource = Resource("chat", "apps", parse_section(Spec, {"model": "a/b", **dict(spec)}))
     chart = parse_section(Values, dict(values))
     arguments = resource, chart, worker_images(resource.spec, chart, {}), secret
-    return [*children.workloads(*arguments).values()] if live is None else target_workloads(*arguments, live)
+    return (
+        [*children.workloads(*arguments).values()]
+        if live is None
+        else target_workloads(*arguments, live).current
+    )
 
 
 def test_an_operator_that_renders_differently_keeps_the_running_workers(monkeypatch):

@@ -1,8 +1,10 @@
-"""Deployments, a scheduler and kubelets in miniature, which move in a random order under the planner."""
+"""A toy cluster for the rollout planner: Deployments, a scheduler and kubelets that act in random order."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from baton_operator.plan.rollout import Revision, RolloutGoal, RolloutPlan, plan_rollout
+from baton_operator.plan.rollout.planner import RolloutPlan, plan_rollout
+from baton_operator.plan.rollout.state import RolloutGoal, RolloutSignals
+from tests.support.observations import revision as make_revision
 
 ROLES = ("prefill", "decode", "router")
 # Also the order in which a ReplicaSet removes them.
@@ -56,6 +58,7 @@ class ToyCluster:
     served: set = field(default_factory=set)
     pods: list = field(default_factory=list)
     plan: RolloutPlan = field(default_factory=lambda: RolloutPlan({}))
+    peak_capacity: int = 0
     check: object = lambda: None  # called after every move
 
     def count(self, role):
@@ -124,10 +127,11 @@ class ToyCluster:
         known = {**self.deployments, **{v: self.deployments.get(v, 0) for v in self.spec.values()}}
         revisions = [self._revision(version, replicas) for version, replicas in reversed(known.items())]
         scheduler_grace = any(pod.state == "unschedulable" != self._next_state(pod) for pod in self.pods)
-        self.plan = plan = plan_rollout(revisions, replace(self.goal, scheduler_grace=scheduler_grace))
+        signals = RolloutSignals(scheduler_grace=scheduler_grace, peak_capacity=self.peak_capacity)
+        self.plan = plan = plan_rollout(revisions, self.goal, signals)
         writes = []
-        if plan.room != self.goal.room:
-            writes.append(lambda: setattr(self, "goal", replace(self.goal, room=plan.room)))
+        if plan.peak_capacity != self.peak_capacity:
+            writes.append(lambda: setattr(self, "peak_capacity", plan.peak_capacity))
         by_name = {version.name: version for version in known}
         # As the operator does: what shrinks goes first, and new revisions before old ones.
         for revision in sorted(
@@ -138,7 +142,7 @@ class ToyCluster:
                 writes.append(lambda v=version: (self.deployments.pop(v), self.served.discard(v)))
             elif replicas != self.deployments.get(version):
                 writes.append(lambda v=version, n=replicas: self.deployments.update({v: n}))
-            if revision.served and version not in self.served and replicas is not None:
+            if revision.status.has_served and version not in self.served and replicas is not None:
                 writes.append(lambda v=version: self.served.add(v))
         return writes
 
@@ -148,22 +152,22 @@ class ToyCluster:
         ready = states.count("ready") + states.count("serving")
         current = version == self.spec[version.role]
         rivals = {other for other in self.deployments if other.gpus}
-        crowded = current and "unschedulable" in states and rivals - {*self.spec.values()}
-        return Revision(
+        blocked = current and "unschedulable" in states and rivals - {*self.spec.values()}
+        return make_revision(
             version.name,
             version.role,
             current,
             replicas,
-            version.gpus,
+            gpus=version.gpus,
             scheduled=sum(state not in ("new", "unschedulable") for state in states),
             ready=ready,
             serving=states.count("serving"),
-            failed=states.count("crashing") + (0 if crowded else states.count("unschedulable")),
+            failed=states.count("crashing") + (0 if blocked else states.count("unschedulable")),
             terminating=len(own) - len(states),
             draining=sum(pod.ready for pod in own) - ready,
-            served=version in self.served or "serving" in states,
-            blocked_by=frozenset(other.name for other in rivals if crowded),
+            has_served=version in self.served or "serving" in states,
+            blocked_by=frozenset(other.name for other in rivals if blocked),
             fingerprint=version.model if any(pod.ready for pod in own) else None,
             needs_prefill=version.always,
-            awaits="room" if "unschedulable" in states else "scheduler",
+            pending_on="capacity" if "unschedulable" in states else "scheduler",
         )

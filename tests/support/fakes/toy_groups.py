@@ -1,32 +1,42 @@
-"""StatefulSets, a scheduler and kubelets in miniature, a second at a time, under the operator's decisions."""
+"""A toy cluster for the operator's whole plan: StatefulSets, a scheduler and kubelets, a second at a time."""
 
 import itertools
+from datetime import UTC, datetime
 
 from baton_operator.api import names
+from baton_operator.api.values import Values
+from baton_operator.autoscaler import LoadHistory
 from baton_operator.manifests.group import stateful_set
+from baton_operator.observe.groups import GroupTracker
 from baton_operator.observe.pods import gpus, is_ready, is_router, is_scheduled, is_terminating
 from baton_operator.observe.replicas import replicas_of
-from baton_operator.observe.revisions import take_census
-from baton_operator.observe.workloads import count_of, is_grouped, template_of, with_count
-from baton_operator.plan.groups import Groups
-from baton_operator.plan.rollout import RolloutGoal, plan_rollout
-from baton_operator.plan.status import StatusInputs, build_status
-from tests.operator.manifests.test_children import deployments, resource
-from tests.operator.plan.test_status import report
+from baton_operator.observe.state import ObservedRouters, ObservedState
+from baton_operator.observe.workloads import WORKLOAD_KINDS, count_of, is_grouped, template_of, with_count
+from baton_operator.plan.resource import PlanInputs, plan_resource
+from baton_operator.plan.status import build_status
+from tests.support.manifests import resource
+from tests.support.observations import report
 
 TIMEOUT = 30
 BODY = {"metadata": {"name": "chat", "namespace": "apps", "generation": 1}}
+PAIRS, NO_PREFILL = {"gpus": 2, "nodes": 2}, {"replicas": 0}
 LOADING, DRAINING = 3, 4  # seconds
 
 
 class ToyGroups:
-    """The nodes are one pool of GPUs. After every pass, at most one group may lack nodes."""
+    """The nodes are one pool of GPUs. After every reconcile, at most one group may lack nodes."""
 
     def __init__(self, gpus, **spec):
-        self.gpus, self.now, self.groups = gpus, 0, Groups()
+        self.gpus, self.now, self.status = gpus, 0, {}
         self.spec, self.live, self.sets, self.pods = {"router": {"replicas": 1}}, {}, {}, []
         self.added, self.removed = [], []
-        self.most_gpus = self.fewest = self._room = 0
+        self.most_gpus = self.fewest = self._peak_capacity = 0
+        self._tracker, self._history, self._desired_groups, self._blocked = (
+            GroupTracker(),
+            LoadHistory(),
+            {},
+            False,
+        )
         self._uids = itertools.count()
         self.apply(**spec)
 
@@ -36,10 +46,8 @@ class ToyGroups:
 
     def apply(self, **changes):
         self.spec |= changes
-        self._parsed = resource(**self.spec).spec
-        self.targets = {names.name_of(w): w for w in deployments(**self.spec).values()}
-        self.live = {name: with_count(w, 0) for name, w in self.targets.items()} | self.live
-        self.groups.retry_now()
+        rollout = {"schedulingTimeout": f"{TIMEOUT}s"} | self.spec.get("rollout", {})
+        self._resource, self._backoffs = resource(**self.spec | {"rollout": rollout}), {}
 
     def run(self, seconds):
         for _ in range(seconds):
@@ -62,30 +70,39 @@ class ToyGroups:
         pod |= {"runs": pod["runs"] + 1, "start_at": self.now + back_off, "loading": loading}
 
     def reconcile(self):
-        replicas = self.groups.review(replicas_of(self.pods, self.sets.values()), self.now)
+        replicas = replicas_of(self.pods, self.sets.values())
+        replicas = self._tracker.review(replicas, self._desired_groups, self.now)
         leaders = report(*(r.leader for r in replicas if r.ready and r.role != "router"))
-        reports = {r.leader: leaders for r in replicas if r.role == "router"}
-        census = take_census([*self.live.values()], self.targets, replicas, reports, self.groups.failures)
-        spec = self._parsed
-        desired = {role: spec.replicas(role) for role in names.POD_ROLES}
-        goal = RolloutGoal(desired, spec.autoscaling.max_gpus, spec.rollout.allow_downtime, room=self._room)
-        plan = plan_rollout(census.revisions, goal)
-        self._room = plan.room
-        self.live = {n: with_count(w, plan.replicas[n]) for n, w in self.live.items() if n in plan.replicas}
+        routers = ObservedRouters({r.leader: leaders for r in replicas if r.role == "router"})
+        observed = ObservedState(
+            self.now,
+            datetime.now(UTC),
+            self.status,
+            self.live,
+            [],
+            replicas,
+            routers,
+            {},
+            self._peak_capacity,
+        )
+        inputs = PlanInputs(self._resource, Values(), observed, "", None, self._blocked, self._backoffs)
+        plan = plan_resource(inputs, self._history)
+        self._peak_capacity, self._blocked = plan.rollout.peak_capacity, bool(plan.rollout.blocked)
+        self._desired_groups, self._backoffs = plan.groups.desired, plan.groups.backoffs
 
-        grouped = [r for r in census.revisions if is_grouped(self.live.get(r.name, {}))]
-        moves = self.groups.plan(grouped, replicas, plan, self.now, timeout=TIMEOUT, scheduler_grace=False)
-        for group, why in moves.remove:
+        applied = {names.name_of(child): child for child in plan.to_apply if child["kind"] in WORKLOAD_KINDS}
+        counts = plan.rollout.replicas
+        self.live = {n: with_count(w, counts[n]) for n, w in (applied | self.live).items() if n in counts}
+        for group, why in plan.groups.remove:
             self.removed.append((names.name_of(self.sets.pop(names.name_of(group))), why))
-        if moves.add:
-            group = stateful_set(self.live[moves.add], len(self.added))
+        if plan.groups.add:
+            group = stateful_set(self.live[plan.groups.add], len(self.added))
             group["metadata"] |= {"uid": next(self._uids), "generation": 1}
             self.sets[names.name_of(group)] = group
             self.added.append(names.name_of(group))
         assert sum(not r.scheduled for r in replicas_of(self.pods, self.sets.values()) if r.group) <= 1
 
-        seen = StatusInputs(spec, desired, census.revisions, census.failures, plan=plan)
-        self.status = build_status(BODY, seen, "now")
+        self.status = build_status(BODY, plan.status, "now")
         self.fewest = min(self.fewest, self.status["decode"]["ready"])
 
     def _make_pods(self):
@@ -126,3 +143,11 @@ class ToyGroups:
                 workload["status"] = {
                     "availableReplicas": sum(is_ready(p) and not is_terminating(p) for p in own)
                 }
+
+
+def serving(gpus=100, replicas=2, **spec):
+    """A toy whose decode groups of two pods are all ready."""
+    toy = ToyGroups(gpus, **{"prefill": NO_PREFILL, "decode": PAIRS | {"replicas": replicas}} | spec)
+    toy.run(30)
+    assert toy.status["reason"] == "Ready"
+    return toy

@@ -1,41 +1,27 @@
-"""The NetworkPolicy and the disruption budgets."""
+"""The PodDisruptionBudgets."""
 
 from datetime import UTC, datetime
 
 import pytest
 
-from baton_operator.manifests.guards import guards
-from tests.operator.manifests.test_children import deployments, resource
+from baton_operator.api import names
+from baton_operator.manifests.pdb import disruption_budgets
+from tests.support.fakes.toy_groups import serving
+from tests.support.manifests import pod_labels, resource, selected
 
 NOW = datetime(2030, 1, 1, 12, tzinfo=UTC)
 LONG_AGO, LATELY = "2030-01-01T11:00:00Z", "2030-01-01T11:59:00Z"
-LABELS = {role: child["spec"]["template"]["metadata"]["labels"] for role, child in deployments().items()}
-STRANGER = LABELS["decode"] | {"serving.baton.dev/service": "other"}
-
-
-def selected(selector: dict) -> set[str]:
-    pods = LABELS | {"stranger": STRANGER}
-    return {name for name, labels in pods.items() if selector["matchLabels"].items() <= labels.items()}
-
-
-def test_only_the_services_own_pods_reach_its_workers_and_routers_are_left_open() -> None:
-    [policy] = [child["spec"] for child in guards(resource()) if child["kind"] == "NetworkPolicy"]
-    assert (selected(policy["podSelector"]), policy["policyTypes"]) == ({"prefill", "decode"}, ["Ingress"])
-    [rule] = policy["ingress"]
-    [peer] = rule["from"]
-    assert (list(rule), list(peer)) == (["from"], ["podSelector"])
-    assert selected(peer["podSelector"]) == {"prefill", "decode", "router"}
 
 
 def budgets(*pods: dict) -> dict[str, int]:
-    made = [child["spec"] for child in guards(resource(), pods, NOW) if "Budget" in child["kind"]]
+    made = [child["spec"] for child in disruption_budgets(resource(), pods, NOW)]
     return {"+".join(selected(budget["selector"])): budget["maxUnavailable"] for budget in made}
 
 
 def decode_pod(phase: str, created: str = LONG_AGO, ready: tuple = (), restarts: int = 0) -> dict:
     conditions = [{"type": "Ready", "status": ready[0], "lastTransitionTime": ready[1]}] if ready else []
     return {
-        "metadata": {"name": "pod", "labels": LABELS["decode"], "creationTimestamp": created},
+        "metadata": {"name": "pod", "labels": pod_labels("decode"), "creationTimestamp": created},
         "status": {
             "phase": phase,
             "conditions": conditions,
@@ -58,3 +44,24 @@ def decode_pod(phase: str, created: str = LONG_AGO, ready: tuple = (), restarts:
 )
 def test_a_budget_allows_one_eviction_beside_the_pods_that_cannot_start(pod: dict, unavailable: int) -> None:
     assert budgets(pod) == {"prefill": 1, "decode": unavailable, "router": 1}
+
+
+def decode_budget(pods):
+    made = disruption_budgets(resource(), pods, NOW)
+    return next(budget["spec"] for budget in made if names.name_of(budget) == "chat-decode")
+
+
+def test_a_budget_allows_one_eviction_beside_all_the_pods_of_a_group_that_cannot_start():
+    toy = serving()
+    assert decode_budget(toy.workers)["maxUnavailable"] == 1
+    toy.workers[0]["status"] = {"phase": "Running"}  # it waits for the next one
+    toy.workers[1]["status"] = {"phase": "Pending"}
+    assert decode_budget(toy.workers)["maxUnavailable"] == 3
+
+
+def test_a_budget_leaves_out_a_group_that_a_dead_node_keeps_from_going():
+    toy = serving()
+    toy.workers[0]["metadata"]["deletionTimestamp"] = "2030-01-01T11:00:00Z"
+    toy.workers[2]["metadata"]["deletionTimestamp"] = "2030-01-01T12:05:00Z"
+    [excluded] = decode_budget(toy.workers)["selector"]["matchExpressions"]
+    assert (excluded["operator"], excluded["values"]) == ("NotIn", [toy.added[0]])

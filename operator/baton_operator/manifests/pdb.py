@@ -1,4 +1,4 @@
-"""What protects a resource's pods: from other pods, and from too many evictions at once."""
+"""The PodDisruptionBudgets, which allow one eviction at a time in each role."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -14,32 +14,15 @@ from baton_operator.observe.replicas import replicas_of
 STUCK_SECONDS = 600
 
 
-def guards(resource: Resource, pods: Sequence[Json] = (), now: datetime | None = None) -> list[Json]:
-    """The NetworkPolicy, and a PodDisruptionBudget for each role. `pods` are all of the resource's."""
+def disruption_budgets(
+    resource: Resource, pods: Sequence[Json] = (), now: datetime | None = None
+) -> list[Json]:
+    """One for each role. `pods` are all of the resource's."""
     now = now or datetime.now(UTC)
-    budgets = [
+    return [
         _budget(resource, role, [pod for pod in pods if names.label_of(pod, names.ROLE_LABEL) == role], now)
         for role in names.POD_ROLES
     ]
-    return [_network_policy(resource), *budgets]
-
-
-def _network_policy(resource: Resource) -> Json:
-    """All ports, since those of ZMQ and Mooncake are chosen at the start. A pod's own node always gets in.
-
-    No policy selects the routers: policies add up, so letting clients in would undo a namespace's own rules.
-    """
-    own = {names.SERVICE_LABEL: resource.name}
-    return {
-        "apiVersion": "networking.k8s.io/v1",
-        "kind": "NetworkPolicy",
-        "metadata": child_metadata(resource, names.workers_service_name(resource.name)),
-        "spec": {
-            "podSelector": {"matchLabels": own | {names.COMPONENT_LABEL: "worker"}},
-            "policyTypes": ["Ingress"],
-            "ingress": [{"from": [{"podSelector": {"matchLabels": own}}]}],
-        },
-    }
 
 
 def _budget(resource: Resource, role: PodRole, pods: Sequence[Json], now: datetime) -> Json:

@@ -1,12 +1,15 @@
 from dataclasses import replace
+from functools import partial
 from random import Random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton_operator.plan.rollout import Revision, RolloutGoal, plan_rollout
+from baton_operator.plan.rollout.planner import plan_rollout
+from baton_operator.plan.rollout.state import RolloutGoal, RolloutSignals
 from tests.support.fakes.toy_cluster import ROLES, ToyCluster, versions
+from tests.support.observations import revision
 
 WORKERS = ("prefill", "decode")
 SEEDS = st.integers(0, 10**6)
@@ -41,7 +44,7 @@ def change(toy, tag, roles=ROLES, **traits):
 
 @EXAMPLES
 @given(st.integers(1, 3), st.integers(1, 3), st.sets(st.sampled_from(ROLES)), st.booleans(), SEEDS)
-def test_with_room_only_what_changed_rolls_and_no_capacity_is_lost(prefill, decode, roles, always, seed):
+def test_with_capacity_only_what_changed_rolls_and_no_capacity_is_lost(prefill, decode, roles, always, seed):
     toy = serving(prefill, decode, seed, always=always)
     untouched = [pod for pod in toy.pods if pod.version.role not in roles]
     change(toy, "b", roles, model="other" if roles >= {*WORKERS} else "m")
@@ -55,7 +58,7 @@ def test_with_room_only_what_changed_rolls_and_no_capacity_is_lost(prefill, deco
 @given(
     st.integers(0, 3), st.integers(1, 3), st.integers(0, 2), LIMITS, st.sampled_from(["m", "other"]), SEEDS
 )
-def test_without_room_prefill_goes_first_and_the_last_decode_worker_stays(
+def test_without_capacity_prefill_goes_first_and_the_last_decode_worker_stays(
     prefill, decode, spare, limit, model, seed
 ):
     toy = serving(prefill, decode, seed, spare=spare, limit=limit)
@@ -161,7 +164,7 @@ def test_a_full_node_rolls_although_it_never_held_all_the_replicas():
 
 
 @pytest.mark.parametrize("limit", ["maxGpus", "node"])
-def test_several_small_pods_make_room_for_a_larger_one(limit):
+def test_several_small_pods_make_capacity_for_a_larger_one(limit):
     toy = serving(2, 2, spare=0, limit=limit)
     toy.goal = replace(toy.goal, replicas={"prefill": 1, "decode": 1, "router": 2})
     change(toy, "b", gpus=2)
@@ -183,7 +186,7 @@ def test_the_first_gpus_go_to_the_workers_that_an_answer_needs(prefill, decode, 
     def no_worker_is_stopped():
         assert not any(pod.terminating for pod in toy.pods)
 
-    for _ in ("when it is created", "when it wakes"):
+    for _ in ("when it is created", "when it scales from zero"):
         toy.check, toy.goal = no_worker_is_stopped, replace(toy.goal, replicas=counts)
         toy.run()
         assert toy.answering()
@@ -211,7 +214,7 @@ def test_a_pending_worker_does_not_keep_the_gpu_of_one_that_an_answer_needs(
 
 @EXAMPLES
 @given(st.integers(1, 2), st.sampled_from([["decode"], ROLES]), SEEDS)
-def test_a_pending_prefill_worker_does_not_take_the_room_that_a_rollout_makes(decode, roles, seed):
+def test_a_pending_prefill_worker_does_not_take_the_capacity_that_a_rollout_makes(decode, roles, seed):
     toy = starting(0, decode, decode, seed)
     toy.run()
     toy.goal = replace(toy.goal, replicas=toy.goal.replicas | {"prefill": 1}, allow_downtime=decode == 1)
@@ -227,70 +230,70 @@ def test_a_pending_prefill_worker_does_not_take_the_room_that_a_rollout_makes(de
     ("always", "decode", "prefills"),
     [
         (False, {}, 0),
-        (False, {"placed": 1}, 2),  # it need not be ready
-        (False, {"awaits": "room"}, 0),
-        (False, {"awaits": "other"}, 2),
+        (False, {"scheduled": 1}, 2),  # it need not be ready
+        (False, {"pending_on": "capacity"}, 0),
+        (False, {"pending_on": "other"}, 2),
         (True, {}, 0),
-        (True, {"awaits": "room"}, 1),
+        (True, {"pending_on": "capacity"}, 1),
     ],
 )
-def test_prefill_waits_only_for_the_schedulers_word_on_decode(always, decode, prefills):
-    revisions = [Revision("decode", "decode", True, 1, needs_prefill=always, **decode)]
-    revisions += [Revision(role, role, True) for role in ("prefill", "router")]
-    plan = plan_rollout(revisions, RolloutGoal({"prefill": 2, "decode": 1, "router": 1}))
+def test_prefill_waits_only_for_the_schedulers_first_attempt_on_decode(always, decode, prefills):
+    revisions = [revision("decode", "decode", True, 1, needs_prefill=always, **decode)]
+    revisions += [revision(role, role, True) for role in ("prefill", "router")]
+    plan = plan_rollout(revisions, RolloutGoal({"prefill": 2, "decode": 1, "router": 1}), RolloutSignals())
     assert plan.replicas == {"decode": 1, "prefill": prefills, "router": 1}
 
 
-def step(*revisions, decode=1, **goal):
+def step(*revisions, decode=1, max_gpus=None, **signals):
     """One plan for decode revisions alone."""
-    others = [Revision(role, role, True) for role in ("prefill", "router")]
-    plan = plan_rollout(
-        [*revisions, *others], RolloutGoal({"prefill": 0, "decode": decode, "router": 0}, **goal)
-    )
+    others = [revision(role, role, True) for role in ("prefill", "router")]
+    goal = RolloutGoal({"prefill": 0, "decode": decode, "router": 0}, max_gpus)
+    plan = plan_rollout([*revisions, *others], goal, RolloutSignals(**signals))
     return {name: count for name, count in plan.replicas.items() if name not in ROLES}
 
 
-OLD = Revision("old", "decode", False, 1, gpus=1, scheduled=1, ready=1, serving=1, served=True)
-NEW = Revision("new", "decode", True, 1, gpus=1, scheduled=1)
+SERVING = {"replicas": 1, "scheduled": 1, "ready": 1, "serving": 1, "has_served": True}
+old = partial(revision, "old", "decode", False, gpus=1, **SERVING)
+new = partial(revision, "new", "decode", True, gpus=1, replicas=1, scheduled=1)
 
 
 def test_an_old_worker_stays_until_the_routers_have_its_replacement():
-    assert step(OLD, replace(NEW, ready=1))["old"] == 1
-    assert step(OLD, replace(NEW, ready=1, serving=1))["old"] == 0
+    assert step(old(), new(ready=1))["old"] == 1
+    assert step(old(), new(ready=1, serving=1))["old"] == 0
 
 
 def test_an_old_worker_stays_if_kv_cannot_reach_its_replacement():
-    assert step(OLD, replace(NEW, ready=1, serving=1), kv_transfer_failing=True)["old"] == 1
+    assert step(old(), new(ready=1, serving=1), kv_transfer_failing=True)["old"] == 1
 
 
 def test_an_old_worker_survives_a_restart_but_gives_way_once_it_keeps_failing():
-    restarting, unborn = replace(OLD, ready=0, serving=0), replace(NEW, replicas=0, scheduled=0)
-    assert step(restarting, NEW)["old"] == 1
-    assert step(restarting, unborn, max_gpus=1)["old"] == 1
-    assert step(replace(restarting, failed=1), unborn, max_gpus=1)["old"] == 0
+    restarting, empty = old(ready=0, serving=0), new(replicas=0, scheduled=0)
+    assert step(restarting, new())["old"] == 1
+    assert step(restarting, empty, max_gpus=1)["old"] == 1
+    assert step(old(ready=0, serving=0, failed=1), empty, max_gpus=1)["old"] == 0
 
 
-def test_at_zero_the_old_revision_is_kept_and_wakes_if_the_new_one_fails():
-    idle, failing = Revision("old", "decode", False, gpus=1, served=True), replace(NEW, failed=1)
-    assert step(idle, NEW, busy=True) == step(idle, failing) == {"old": 0, "new": 1}
-    assert step(idle, failing, busy=True) == {"old": 1, "new": 1}
-    assert step(idle, replace(NEW, ready=1, serving=1, served=True)) == {"new": 1}
+def test_at_zero_the_old_revision_is_kept_and_scales_up_if_the_new_one_fails():
+    at_zero, failing = revision("old", "decode", False, gpus=1, has_served=True), new(failed=1)
+    assert step(at_zero, new(), requests_in_flight=True) == step(at_zero, failing) == {"old": 0, "new": 1}
+    assert step(at_zero, failing, requests_in_flight=True) == {"old": 1, "new": 1}
+    assert step(at_zero, new(**SERVING)) == {"new": 1}
 
 
 def test_while_the_rollout_is_halted_the_old_revision_follows_the_load():
-    failing = replace(NEW, replicas=3, scheduled=3, failed=3)
-    assert step(OLD, failing, decode=3) == {"old": 3, "new": 1}
+    assert step(old(), new(replicas=3, scheduled=3, failed=3), decode=3) == {"old": 3, "new": 1}
 
 
 def test_routers_go_before_the_old_workers_only_if_the_old_routers_cannot_report():
-    routers = [Revision("r2", "router", True), Revision("r1", "router", False, 1, 0, 1, 1, 1, served=True)]
-    revisions = [replace(NEW, ready=1), OLD, Revision("prefill", "prefill", True), *routers]
-    for blind in (False, True):
-        plan = plan_rollout(revisions, RolloutGoal({"prefill": 0, "decode": 1, "router": 1}, blind=blind))
-        assert [plan.replicas[name] for name in ("old", "r1", "r2")] == [1, 1, blind]
+    routers = [revision("r2", "router", True), revision("r1", "router", False, **SERVING)]
+    revisions = [new(ready=1), old(), revision("prefill", "prefill", True), *routers]
+    goal = RolloutGoal({"prefill": 0, "decode": 1, "router": 1})
+    for unreachable in (False, True):
+        plan = plan_rollout(revisions, goal, RolloutSignals(old_routers_unreachable=unreachable))
+        assert [plan.replicas[name] for name in ("old", "r1", "r2")] == [1, 1, unreachable]
 
 
 def test_an_evicted_pod_is_not_replaced_beyond_the_budget_while_it_drains():
-    evicted = replace(NEW, replicas=2, scheduled=2, ready=1, serving=1, terminating=1, draining=1)
+    evicted = new(replicas=2, scheduled=2, ready=1, serving=1, terminating=1, draining=1)
     assert step(evicted, decode=2, max_gpus=2) == {"new": 1}
     assert step(evicted, decode=2, max_gpus=3) == {"new": 2}

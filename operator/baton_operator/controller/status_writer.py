@@ -1,0 +1,69 @@
+"""The writer of one resource's status and Events."""
+
+import logging
+import time
+
+from baton_operator.api import names
+from baton_operator.api.names import Json, ResourceKey
+from baton_operator.autoscaler import ScalingChange
+from baton_operator.controller import metrics
+from baton_operator.controller.cache import ObjectCache
+from baton_operator.controller.kube import KubeClient, KubeError
+from baton_operator.plan.status import MAX_MESSAGE, StatusInputs, build_status, timestamp
+
+logger = logging.getLogger(__name__)
+
+
+class StatusWriter:
+    def __init__(self, kube: KubeClient, cache: ObjectCache, body: Json) -> None:
+        self._kube, self._cache = kube, cache
+        self._key, self._uid = ResourceKey.of(body), body["metadata"]["uid"]
+        self._changes: list[ScalingChange] = []  # those that have no Event yet
+
+    async def save_counts(self, body: Json, inputs: StatusInputs, change: ScalingChange) -> Json:
+        """Writes only the counts, of both roles at once. Returns `body` with them."""
+        status = build_status(body, inputs, timestamp())
+        body = await self._write(body, body["status"] | {role: status[role] for role in names.WORKER_ROLES})
+        self._changes.append(change)
+        return body
+
+    async def report(self, body: Json, inputs: StatusInputs) -> None:
+        """Writes the status, and an Event for each scaling change, new failure and new rollout."""
+        before, status = body.get("status", {}).get("reason"), build_status(body, inputs, timestamp())
+        await self._write(body, status)
+        while self._changes:
+            change = self._changes.pop(0)
+            metrics.DECISIONS.labels(change.reason).inc()
+            await self.record(change.reason, change.message)
+        for condition in status["conditions"]:
+            reason, warning = condition["reason"], condition["type"] == "Degraded"
+            if before != reason == status["reason"] and (warning or reason == "RollingOut"):
+                await self.record(reason, condition["message"], warning=warning)
+
+    async def record(self, reason: str, message: str, *, warning: bool = False) -> None:
+        """An Event. Losing one must not hold anything up."""
+        logger.info("%s: %s: %s", self._key, reason, message)
+        (namespace, name), now = self._key, timestamp()
+        subject = {"apiVersion": names.API_VERSION, "kind": names.KIND, "uid": self._uid}
+        event = {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"name": f"{name}.{time.time_ns():x}", "namespace": namespace},
+            "involvedObject": subject | {"namespace": namespace, "name": name},
+            "type": "Warning" if warning else "Normal",
+            "reason": reason,
+            "message": message[:MAX_MESSAGE],
+            "source": {"component": "baton-operator"},
+            "count": 1,
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+        }
+        try:
+            await self._kube.create(event)
+        except KubeError as error:
+            logger.warning("%s: the Event was refused: %s", self._key, error)
+
+    async def _write(self, body: Json, status: Json) -> Json:
+        if status != body.get("status"):
+            self._cache.put(names.KIND, await self._kube.write_status(body, status))
+        return body | {"status": status}

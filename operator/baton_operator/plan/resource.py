@@ -1,0 +1,179 @@
+"""The plan for one resource: target workloads, desired counts, the rollout's next step, and groups."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from baton_operator.api import names
+from baton_operator.api.names import Json, PodRole, name_of
+from baton_operator.api.resource import Resource
+from baton_operator.api.spec import seconds
+from baton_operator.api.values import Values
+from baton_operator.autoscaler import LoadHistory, ScalingChange
+from baton_operator.manifests import children
+from baton_operator.manifests.network_policy import network_policy
+from baton_operator.manifests.pdb import disruption_budgets
+from baton_operator.manifests.worker import worker_images
+from baton_operator.observe.failures import FailureReason
+from baton_operator.observe.revisions import ObservedRevisions, observe_revisions
+from baton_operator.observe.state import ObservedState
+from baton_operator.observe.workloads import is_grouped, with_count
+from baton_operator.plan.counts import last_counts, next_counts
+from baton_operator.plan.groups import GangBackoff, GroupPlan, plan_groups
+from baton_operator.plan.rollout.planner import RolloutPlan, plan_rollout
+from baton_operator.plan.rollout.state import RolloutGoal, RolloutSignals
+from baton_operator.plan.status import StatusInputs
+from baton_operator.plan.targets import TargetWorkloads, last_good_workloads, target_workloads
+
+# A router that gives no report for this long shows in the status.
+REPORT_GRACE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class PlanInputs:
+    resource: Resource
+    values: Values
+    observed: ObservedState
+    secret_digest: str
+    # Why the spec could not be applied, until that is tried again. Meanwhile the plan applies nothing, and
+    # only scales workloads that exist.
+    apply_failure: FailureReason | None
+    # From the last plan.
+    rollout_blocked: bool
+    gang_backoffs: Mapping[str, GangBackoff]
+
+
+@dataclass(frozen=True)
+class ResourcePlan:
+    to_apply: list[Json]
+    rollout: RolloutPlan
+    groups: GroupPlan
+    scaling_change: ScalingChange | None
+    status: StatusInputs
+
+
+def plan_resource(inputs: PlanInputs, history: LoadHistory) -> ResourcePlan:
+    """It changes nothing but `history`, to which the autoscaler adds the routers' reports."""
+    spec, observed = inputs.resource.spec, inputs.observed
+    images = worker_images(spec, inputs.values, observed.images_in_use)
+    targets = _targets(inputs, images)
+    workloads = _with_missing(targets, observed)
+    found = observe_revisions(
+        workloads,
+        {*map(name_of, targets.current)},
+        observed.replicas,
+        observed.routers.reports,
+        {name: backoff.failure for name, backoff in inputs.gang_backoffs.items()},
+    )
+    revisions, reports = found.revisions, [*observed.routers.reports.values()]
+
+    scaling = next_counts(
+        spec,
+        last_counts(observed.status, revisions),
+        revisions,
+        reports,
+        history,
+        observed.now,
+        complete=not found.silent_routers,
+        rollout_blocked=inputs.rollout_blocked,
+    )
+    desired: dict[PodRole, int] = {role: scaling.desired[role] for role in names.WORKER_ROLES}
+    desired["router"] = spec.router.replicas
+
+    goal = RolloutGoal(desired, spec.autoscaling.max_gpus, spec.rollout.allow_downtime)
+    rollout = plan_rollout(revisions, goal, _signals(observed, found))
+    grouped = {name_of(workload) for workload in workloads if is_grouped(workload)}
+    groups = plan_groups(
+        [revision for revision in revisions if revision.name in grouped],
+        observed.replicas,
+        rollout,
+        inputs.gang_backoffs,
+        observed.now,
+        timeout=seconds(spec.rollout.scheduling_timeout),
+        scheduler_grace=observed.scheduler_grace,
+    )
+
+    status = StatusInputs(
+        spec,
+        desired,
+        revisions,
+        found.failures,
+        reports,
+        rollout,
+        scaling.limit,
+        _images_in_use(inputs, images, found),
+        inputs.apply_failure,
+        observed.routers.probed,
+        observed.routers.probe_error,
+        _report_error(observed, found),
+    )
+    to_apply = [] if inputs.apply_failure else _objects(inputs, targets, status.images, rollout)
+    return ResourcePlan(to_apply, rollout, groups, scaling.change, status)
+
+
+def unreadable_spec_status(observed: ObservedState, failure: FailureReason) -> StatusInputs:
+    """For a spec that does not even parse. There is no plan, so everything stays as it is."""
+    live, reports = observed.workloads, observed.routers.reports
+    revisions = observe_revisions([*live.values()], live, observed.replicas, reports).revisions
+    desired = {role: sum(r.replicas for r in revisions if r.role == role) for role in names.POD_ROLES}
+    images = observed.status.get("images", {})
+    return StatusInputs(None, desired, revisions, images=images, apply_failure=failure)
+
+
+def _targets(inputs: PlanInputs, images: Mapping[str, str]) -> TargetWorkloads:
+    """After a failure to apply, the spec's workloads stay the targets only if they all exist."""
+    live, failure = inputs.observed.workloads, inputs.apply_failure
+    if not (failure and failure.reason == "InvalidSpec"):  # or rendering would raise again
+        targets = target_workloads(
+            inputs.resource, inputs.values, images, inputs.secret_digest, [*live.values()]
+        )
+        if not failure or all(name_of(target) in live for target in targets.current):
+            return targets
+    return TargetWorkloads(last_good_workloads(inputs.resource, [*live.values()]), [])
+
+
+def _with_missing(targets: TargetWorkloads, observed: ObservedState) -> list[Json]:
+    """The live workloads, after the targets that do not exist. Groups outlive a workload that is deleted."""
+    groups = [replica.revision for replica in observed.replicas if replica.group and not replica.terminating]
+    missing = [target for target in targets.current if name_of(target) not in observed.workloads]
+    return [*(with_count(w, groups.count(name_of(w))) for w in missing), *observed.workloads.values()]
+
+
+def _signals(observed: ObservedState, found: ObservedRevisions) -> RolloutSignals:
+    return RolloutSignals(
+        requests_in_flight=any(report.in_flight for report in observed.routers.reports.values()),
+        kv_transfer_failing=found.kv_transfer_failing,
+        old_routers_unreachable=found.old_routers_unreachable,
+        scheduler_grace=observed.scheduler_grace,
+        peak_capacity=observed.peak_capacity,
+    )
+
+
+def _images_in_use(
+    inputs: PlanInputs, wanted: Mapping[str, str], found: ObservedRevisions
+) -> Mapping[str, str]:
+    """A new image is in use only once it has taken over, so that reverting the spec reverts the image."""
+    in_use = inputs.observed.images_in_use
+    if inputs.apply_failure:
+        return in_use
+    rolling = any(r.role != "router" and not r.current for r in found.revisions)
+    return {**wanted, **in_use} if rolling else wanted
+
+
+def _report_error(observed: ObservedState, found: ObservedRevisions) -> str | None:
+    if found.old_routers_unreachable:  # as expected while a new secret rolls out
+        return None
+    errors = filter(None, map(observed.routers.errors.get, found.silent_routers))
+    return next((why for since, why in errors if observed.now - since > REPORT_GRACE_SECONDS), None)
+
+
+def _objects(
+    inputs: PlanInputs, targets: TargetWorkloads, images: Mapping[str, str], rollout: RolloutPlan
+) -> list[Json]:
+    """In the order in which they are applied: a pod is protected from its start."""
+    resource, observed = inputs.resource, inputs.observed
+    return [
+        network_policy(resource),
+        *disruption_budgets(resource, observed.pods, observed.wall_time),
+        *children.services(resource, images, rollout.peak_capacity),
+        *targets.to_apply,
+    ]

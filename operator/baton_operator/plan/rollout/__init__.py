@@ -1,0 +1,1 @@
+"""The rollout planner. Start with `planner.py`."""

@@ -1,0 +1,70 @@
+"""An API server in memory, behind the methods of `KubeClient`. No controller acts on its objects."""
+
+import copy
+import itertools
+
+from baton_operator.api import names
+from baton_operator.observe.workloads import with_count
+
+
+class FakeApiServer:
+    def __init__(self, cache):
+        self.objects = {}  # by kind and name
+        self.writes = []  # verb, kind and name
+        self.admit = lambda verb, child: None  # raises a `KubeError` to refuse a write
+        self._cache, self._versions = cache, itertools.count(1)
+
+    def of_kind(self, kind):
+        return [child for (own, _), child in self.objects.items() if own == kind]
+
+    def store(self, child):
+        """A write by anybody. The operator's cache hears of it at once."""
+        key, version = (child["kind"], names.name_of(child)), next(self._versions)
+        fresh = {
+            "uid": f"uid-{version}",
+            "generation": 1,
+            "creationTimestamp": f"2030-01-01T00:00:00.{version:06}Z",
+        }
+        before = self.objects.get(key, {"metadata": fresh})
+        metadata = before["metadata"] | child["metadata"] | {"resourceVersion": str(version)}
+        metadata["annotations"] = child["metadata"].get("annotations", {})
+        self.objects[key] = stored = copy.deepcopy(before | child | {"metadata": metadata})
+        if child["kind"] not in ("Secret", "Event"):
+            self._cache.put(child["kind"], stored)
+        return stored
+
+    def remove(self, kind, name):
+        self._cache.remove(kind, self.objects.pop((kind, name)))
+
+    def _write(self, verb, child):
+        self.admit(verb, child)
+        self.writes.append((verb, child["kind"], names.name_of(child)))
+        return self.store(child)
+
+    async def get(self, kind, namespace, name):
+        return self.objects.get((kind, name))
+
+    async def events_of(self, body):
+        return []
+
+    async def create(self, child):
+        return self._write("create", child)
+
+    async def apply(self, child, *, dry_run=False):
+        return self.admit("apply", child) if dry_run else self._write("apply", child)
+
+    async def scale(self, workload, replicas, annotations):
+        live = self.objects[workload["kind"], names.name_of(workload)]
+        metadata = live["metadata"] | {"annotations": live["metadata"]["annotations"] | annotations}
+        return self._write("scale", with_count(live | {"metadata": metadata}, replicas))
+
+    async def undo_edits(self, child, live):
+        pass
+
+    async def delete(self, kind, child):
+        self.admit("delete", child)
+        self.writes.append(("delete", kind, names.name_of(child)))
+        self.remove(kind, names.name_of(child))
+
+    async def write_status(self, body, status):
+        return self._write("status", self.objects[names.KIND, names.name_of(body)] | {"status": status})
