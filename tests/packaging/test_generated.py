@@ -9,7 +9,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from baton_operator import __version__
-from baton_operator.api.values import Values, read_values
+from baton_operator.api.values import Values
+from baton_operator.cli.documents import read_values
 from scripts.generate import ROOT, generated_files
 
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())

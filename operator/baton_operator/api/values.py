@@ -6,9 +6,7 @@ from pydantic import Field
 
 from baton_operator import __version__
 from baton_operator.api.names import Json
-from baton_operator.api.resource import parse_section
-from baton_operator.api.spec import Section, SpecError
-from baton_operator.cli.documents import read_documents
+from baton_operator.api.spec import Section
 
 
 class ImageValues(Section):
@@ -27,16 +25,3 @@ class DefaultValues(Section):
 class Values(Section):
     images: ImageValues = ImageValues()
     defaults: DefaultValues = DefaultValues()
-
-
-def read_values(path: str | None) -> Values:
-    """From a Helm values file, whose other keys concern only the operator's own pod."""
-    documents = read_documents(path) if path else []
-    if not documents:
-        return Values()
-    if len(documents) > 1 or not isinstance(documents[0], dict):
-        raise SpecError(f"{path} must hold one mapping of chart values")
-    try:
-        return parse_section(Values, {key: documents[0].get(key) for key in Values.model_fields})
-    except SpecError as error:
-        raise SpecError(f"{path}: {error}") from None

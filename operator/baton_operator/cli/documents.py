@@ -1,6 +1,5 @@
-"""Reads manifests as editors and kubectl save them, and gives each value the type that kubectl would."""
+"""The reader of manifests and values files, in YAML or JSON. Values get the types that kubectl gives them."""
 
-import difflib
 import json
 import math
 import re
@@ -13,132 +12,114 @@ from typing import Any
 import yaml
 
 from baton_operator.api.names import GROUP, KIND, Json
-from baton_operator.api.resource import Resource, parse_resource
+from baton_operator.api.resource import Resource, parse_resource, parse_section
 from baton_operator.api.spec import SpecError
+from baton_operator.api.values import Values
 
-_TAG = "tag:yaml.org,2002:"
-_INVISIBLE = "\N{NO-BREAK SPACE}\N{ZERO WIDTH SPACE}\N{WORD JOINER}\N{ZERO WIDTH NO-BREAK SPACE}"
-_CURLY_QUOTED = re.compile("[\u2018\u201c\u201e].*[\u2019\u201c\u201d]")
-_MISSPELT_METADATA = 0.8
+# The plain scalars that kubectl does not take for text. PyYAML's own table differs, as for `1:30` and `1e5`.
+_SCALAR_TYPES = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"[yYnN]|yes|Yes|YES|no|No|NO|true|True|TRUE|false|False|FALSE|on|On|ON|off|Off|OFF",
+    "int": r"[-+]?(0[bB]_*[01][01_]*|0[oO]?_*[0-7][0-7_]*|0[xX]_*[0-9a-fA-F][0-9a-fA-F_]*|0|[1-9][0-9_]*)",
+    "float": r"[-+]?(\.[0-9]+|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9][0-9_]*)?"
+    r"|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
+    "merge": r"<<",
+}
+# Kubernetes' ObjectMeta.
+_METADATA_FIELDS = {
+    *("name", "generateName", "namespace", "labels", "annotations", "ownerReferences", "finalizers"),
+    *("uid", "resourceVersion", "generation", "selfLink", "managedFields"),
+    *("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
+}
 
 
-class _Loader(yaml.SafeLoader):
+class _ManifestLoader(yaml.SafeLoader):
+    yaml_implicit_resolvers = {  # noqa: RUF012 (PyYAML's attribute)
+        None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"({text})$")) for tag, text in _SCALAR_TYPES.items()]
+    }
+    bool_values = yaml.SafeLoader.bool_values | {"y": True, "n": False}
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         """PyYAML would keep the last of two equal keys and say nothing."""
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    advice = "; put a line of --- between documents" * (key.value == "apiVersion")
-                    raise _fault(key, f"{key.value} appears twice{advice}")
+                    raise yaml.MarkedYAMLError(None, None, f"{key.value} appears twice", key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
-    def construct_text(self, node: yaml.ScalarNode) -> str:
-        """Refuses what a word processor or a web page leaves around an unquoted value."""
-        text = str(self.construct_scalar(node))
-        if node.style is None and text != text.strip(_INVISIBLE):
-            raise _fault(node, f"{text!a} begins or ends with an invisible character; remove it")
-        if node.style is None and _CURLY_QUOTED.fullmatch(text):
-            raise _fault(node, f"{text} has curly quotes, and YAML needs straight ones")
-        return text
+    def construct_int(self, node: yaml.ScalarNode) -> int:
+        """PyYAML knows only the prefixes in lower case."""
+        return self.construct_yaml_int(yaml.ScalarNode(node.tag, node.value.lower()))
 
-    def construct_number(self, node: yaml.ScalarNode) -> int | float | str:
-        if ":" in node.value:  # PyYAML would read 1:30 in base 60
-            return str(node.value)
-        if node.tag == f"{_TAG}int":
-            return self.construct_yaml_int(node)
+    def construct_float(self, node: yaml.ScalarNode) -> float | str:
+        """One that overflows, such as the commit 12e3456, is text."""
         number = self.construct_yaml_float(node)
-        if not math.isfinite(number) and node.value[-1].isdigit():  # a commit, such as 12e3456
-            return str(node.value)
-        return _whole(number)
+        return str(node.value) if math.isinf(number) and node.value[-1].isdigit() else number
 
 
-def _fault(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
-
-
-def _whole(number: float) -> int | float:
-    if not math.isfinite(number):
-        raise ValueError(f"{number} is not a number that Kubernetes takes")
-    return int(number) if number.is_integer() else number
-
-
-_Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789")
-for _name in ("int", "float"):
-    _Loader.add_constructor(_TAG + _name, _Loader.construct_number)
-# To Kubernetes a date is text, and so are bytes in base64 and a lone `=`.
-for _name in ("str", "timestamp", "binary", "value"):
-    _Loader.add_constructor(_TAG + _name, _Loader.construct_text)
+_ManifestLoader.add_constructor("tag:yaml.org,2002:int", _ManifestLoader.construct_int)
+_ManifestLoader.add_constructor("tag:yaml.org,2002:float", _ManifestLoader.construct_float)
 
 
 def read_documents(path: str) -> list[Any]:
     """The documents of a YAML or JSON file. `-` is standard input."""
     try:
         data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        documents = _parse(data.decode(json.detect_encoding(data)))
+        # As in kubectl, they go through JSON: keys become text, 2.0 becomes 2, and NaN or a cycle fails.
+        documents = json.loads(json.dumps(documents, allow_nan=False), parse_float=_number)
     except OSError as error:
         raise SpecError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise SpecError(
-            f"{path} is not UTF-8 or UTF-16 text (byte {error.start}); save it as UTF-8"
-        ) from None
-    # Files that were joined keep their byte order marks, and Windows' `copy` ends the result with Ctrl-Z.
-    text = re.sub("(?m)^\ufeff", "", text).removesuffix("\x1a")
-    try:
-        documents = _parse(text)
-        json.dumps(documents, check_circular=False)  # as kubectl does, so a set or a cycle fails here
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SpecError(f"{path}{line}: {error.problem}{_likely_cause(text)}") from None
-    except json.JSONDecodeError as error:
-        raise SpecError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
-    except RecursionError:
-        raise SpecError(f"{path} nests too deeply, or an alias is inside its own anchor") from None
-    except (yaml.YAMLError, ValueError, TypeError, LookupError) as error:  # PyYAML's tags raise all of these
-        raise SpecError(f"{path}: {error}") from None
+        raise SpecError(f"{path}{line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, RecursionError) as error:
+        raise SpecError(f"{path}: {' '.join(str(error).split())}") from None
     return [document for document in documents if document is not None]
 
 
 def _parse(text: str) -> list[Any]:
+    """JSON is tried first, because PyYAML refuses its tabs and does not join its surrogate pairs."""
     try:
-        return list(_json_values(text))  # first, because JSON may be indented with tabs and YAML may not
-    except json.JSONDecodeError as as_json:
+        return list(_json_values(text))
+    except json.JSONDecodeError as json_error:
         try:
-            return list(yaml.load_all(text, _Loader))
-        except yaml.YAMLError as as_yaml:
-            raise (as_json if re.match(r'[\s\[]*\{\s*"', text) else as_yaml) from None
+            return list(yaml.load_all(text, _ManifestLoader))
+        except yaml.YAMLError as yaml_error:
+            raise (json_error if re.match(r'[\s\[]*\{\s*"', text) else yaml_error) from None
 
 
 def _json_values(text: str) -> Iterator[Any]:
     """One after another, as `jq` prints them."""
-
-    def mapping(pairs: list[tuple[str, Any]]) -> Json:
-        if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-            raise ValueError(f"{twice[0]} appears twice")
-        return dict(pairs)
-
-    def number(text: str) -> int | float:
-        return _whole(float(text))
-
-    decoder = json.JSONDecoder(object_pairs_hook=mapping, parse_float=number, parse_constant=number)
-    end = 0
+    decoder, end = json.JSONDecoder(object_pairs_hook=_json_object), 0
     while (start := len(text) - len(text[end:].lstrip())) < len(text):
         value, end = decoder.raw_decode(text, start)
         yield value
 
 
-def _likely_cause(text: str) -> str:
-    for number, line in enumerate(text.splitlines(), 1):
-        if line.lstrip(" ").startswith("\t"):
-            return f"; line {number} is indented with a tab, and YAML needs spaces"
-        if "\N{NO-BREAK SPACE}" in line:
-            return f"; line {number} has a no-break space, and YAML needs a plain one"
-        if line.startswith("```"):
-            return f"; line {number} is a Markdown fence, so remove it"
-        if re.match(r"\s*(-\s+)?([\w./-]+:\s+)?\{\{-?\s*[.$]", line):
-            return f"; line {number} looks like a Helm template, so pass the output of `helm template`"
-    return ""
+def _json_object(pairs: list[tuple[str, Any]]) -> Json:
+    if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f"{twice[0]} appears twice")
+    return dict(pairs)
+
+
+def _number(text: str) -> int | float:
+    return int(number) if (number := float(text)).is_integer() else number
+
+
+def read_values(path: str | None) -> Values:
+    """From a Helm values file, whose other keys concern only the operator's own pod."""
+    documents = read_documents(path) if path else []
+    if not documents:
+        return Values()
+    if len(documents) > 1 or not isinstance(documents[0], dict):
+        raise SpecError(f"{path} must hold one mapping of chart values")
+    try:
+        return parse_section(Values, {key: documents[0].get(key) for key in Values.model_fields})
+    except SpecError as error:
+        raise SpecError(f"{path}: {error}") from None
 
 
 def read_resources(path: str) -> list[Resource]:
@@ -168,13 +149,11 @@ def read_resources(path: str) -> list[Resource]:
 
 
 def _check_metadata(metadata: object) -> None:
-    """Other unknown fields pass, because a newer API server may have added them."""
+    """What the API server would refuse. Otherwise a misspelt `namespace` would be dropped in silence."""
     if not isinstance(metadata, dict):
         return
-    for key in metadata:
-        nearest = difflib.get_close_matches(str(key).lower(), ("name", "namespace"), 1, _MISSPELT_METADATA)
-        if nearest and key != nearest[0]:
-            raise SpecError(f"metadata.{key}: unknown field; did you mean {nearest[0]}?")
+    if unknown := sorted(metadata.keys() - _METADATA_FIELDS):
+        raise SpecError(f"metadata.{unknown[0]}: unknown field")
     if not isinstance(namespace := metadata.get("namespace"), str | None):
         raise SpecError(f"metadata.namespace: must be text, not {namespace!r}; put it in quotes")
 

@@ -16,8 +16,7 @@ from baton_operator.api import names
 from baton_operator.api.resource import parse_section
 from baton_operator.api.rules import check_name, check_spec
 from baton_operator.api.spec import Spec, SpecError
-from baton_operator.api.values import read_values
-from baton_operator.cli.documents import read_resources
+from baton_operator.cli.documents import read_resources, read_values
 from baton_operator.cli.serve.launcher import ListenOptions, serve
 from baton_operator.cli.serve.process import StartupError
 from baton_operator.manifests import children
