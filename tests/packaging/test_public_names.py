@@ -1,4 +1,4 @@
-"""`public_names.txt` only grows: a name that has been released stays, as docs/compatibility.md promises.
+"""`public_names.txt` only grows: a released name stays, as docs/reference/compatibility.md promises.
 
 Names are read from the running code where that is cheap. Reasons and codes are looked for in the source.
 """
