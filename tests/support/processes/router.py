@@ -48,7 +48,10 @@ class Service:
         self.workers: list[ScriptedWorker] = []
         self.router: RouterServer | None = None
 
-    async def start(self, *workers: ScriptedWorker, api_key: str = "", sources=None, **settings) -> None:
+    async def start(
+        self, *workers: ScriptedWorker, api_key: str = "", sources=None, unusable: int = 0, **settings
+    ) -> None:
+        """Returns once the router has all the workers, but for that many `unusable` ones."""
         for worker in workers:
             await self.add(worker)
         listener = socket.create_server(("127.0.0.1", 0))
@@ -58,6 +61,7 @@ class Service:
         )
         self.serving = asyncio.create_task(self.router.serve(listener))
         self.connect(api_key)
+        await until(lambda: len(self.router._registry.workers) >= len(workers) - unusable)
 
     def connect(self, api_key: str = "") -> None:
         self.url = f"http://127.0.0.1:{self.port}"

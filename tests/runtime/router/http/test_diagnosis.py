@@ -77,7 +77,7 @@ async def test_each_request_has_one_log_line_with_its_id_and_stages(service, cap
 async def test_no_secret_or_prompt_reaches_the_log(service, caplog):
     caplog.set_level(logging.DEBUG, "baton_runtime")
     caplog.set_level(logging.DEBUG, "uvicorn")
-    await service.start(ScriptedWorker(), ScriptedWorker(secret="another"), api_key=KEY)
+    await service.start(ScriptedWorker(), ScriptedWorker(secret="another"), api_key=KEY, unusable=1)
     service.http.headers["Authorization"] = f"Bearer {KEY}"
     await service.post(prompt="confidential t10")
     await service.post(model="confidential")

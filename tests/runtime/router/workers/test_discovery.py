@@ -49,7 +49,7 @@ async def test_a_worker_with_two_addresses_is_one_worker(service):
 async def test_a_worker_that_cannot_be_used_is_named_in_the_log_and_clients_hear_the_cause(
     service, caplog, options, cause
 ):
-    await service.start(worker := ScriptedWorker(**options))
+    await service.start(worker := ScriptedWorker(**options), unusable=1)
     message = (await service.post()).json()["error"]["message"]
     assert cause in message and "127.0.0.1" not in message
     assert worker.address in caplog.text
