@@ -39,7 +39,7 @@ class Request(NamedTuple):
     at: float
     prompt_tokens: int
     output_tokens: int
-    digests: list[int]
+    block_hashes: list[int]
 
 
 class Result(NamedTuple):
@@ -54,13 +54,15 @@ class Cache:
         self._blocks: OrderedDict[int, None] = OrderedDict()
         self._changes: dict[int, bool] = {}
 
-    def use(self, digests: list[int]) -> int:
+    def use(self, block_hashes: list[int]) -> int:
         """Store a prompt, and return how many of its tokens were there."""
-        hits = sum(1 for _ in itertools.takewhile(self._blocks.__contains__, digests))
-        for digest in reversed(digests):  # so that a prefix outlives what follows it, as in a radix tree
-            self._blocks[digest] = None
-            self._blocks.move_to_end(digest)
-        self._changes.update(dict.fromkeys(digests[hits:], True))
+        hits = sum(1 for _ in itertools.takewhile(self._blocks.__contains__, block_hashes))
+        for block_hash in reversed(
+            block_hashes
+        ):  # so that a prefix outlives what follows it, as in a radix tree
+            self._blocks[block_hash] = None
+            self._blocks.move_to_end(block_hash)
+        self._changes.update(dict.fromkeys(block_hashes[hits:], True))
         while len(self._blocks) > self._capacity:
             self._changes[self._blocks.popitem(last=False)[0]] = False
         return hits * BLOCK_TOKENS
@@ -100,10 +102,10 @@ def simulate(
             router[index].update(message, now)
         at(now + REPORT_SECONDS, partial(report, index, now + REPORT_SECONDS))
 
-    def finish(worker: Worker, view: WorkerView | None, digests: list[int]) -> None:
+    def finish(worker: Worker, view: WorkerView | None, block_hashes: list[int]) -> None:
         worker.running -= 1
         if view:
-            view.release(digests)
+            view.release(block_hashes)
 
     for index in range(workers):
         offset = rng.uniform(0, REPORT_SECONDS)
@@ -114,11 +116,11 @@ def simulate(
         index, view = number % workers, None
         if views:
             router = rng.choice(views)
-            view = choose(router, {BLOCK_TOKENS: request.digests}.__getitem__, rng)
-            view.claim(request.digests, request.prompt_tokens)
+            view = choose(router, {BLOCK_TOKENS: request.block_hashes}.__getitem__, rng)
+            view.claim(request.block_hashes, request.prompt_tokens)
             index = router.index(view)
         worker = pool[index]
-        cached = worker.cache.use(request.digests)
+        cached = worker.cache.use(request.block_hashes)
         hits += cached
         computed = request.prompt_tokens - cached
         worker.busy_until = max(worker.busy_until, request.at) + computed / PREFILL_TOKENS_PER_SECOND
@@ -127,7 +129,7 @@ def simulate(
         for measure, amount in zip(worker.totals, (1, computed, request.output_tokens), strict=True):
             worker.totals[measure] += amount
         decoding = decodes * request.output_tokens * SECONDS_PER_OUTPUT_TOKEN
-        at(worker.busy_until + decoding, partial(finish, worker, view, request.digests))
+        at(worker.busy_until + decoding, partial(finish, worker, view, request.block_hashes))
 
     loads = {measure: [worker.totals[measure] for worker in pool] for measure in pool[0].totals}
     imbalance = {measure: max(amounts) / statistics.mean(amounts) for measure, amounts in loads.items()}
@@ -137,7 +139,7 @@ def simulate(
 
 def pooled_hit_rate(trace: list[Request], blocks: int) -> float:
     cache = Cache(blocks)
-    return sum(cache.use(request.digests) for request in trace) / sum(r.prompt_tokens for r in trace)
+    return sum(cache.use(request.block_hashes) for request in trace) / sum(r.prompt_tokens for r in trace)
 
 
 def main() -> None:
@@ -151,7 +153,7 @@ def main() -> None:
         rows = read_trace(flags.trace)
     except TraceError as error:
         parser.error(str(error))
-    # An id stands for its whole prefix, as a digest does. Only whole blocks are cached.
+    # An id stands for its whole prefix, as a block hash does. Only whole blocks are cached.
     trace = [
         Request(
             row.at, row.prompt_tokens, row.output_tokens, [*row.blocks[: row.prompt_tokens // BLOCK_TOKENS]]

@@ -34,7 +34,7 @@ VOCABULARY = 32_000
 class SyntheticWorker:
     def __init__(self, streams: int, rate: float) -> None:
         self._streams, self._step_seconds = streams, streams / rate
-        self.linked = False
+        self.connected = False
         self._requests: list[wire.GenerateRequest] = []
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -64,21 +64,21 @@ class SyntheticWorker:
         )
         return f"127.0.0.1:{await self.server.start('127.0.0.1', 0)}"
 
-    def _on_message(self, link: Connection, message: wire.Message) -> None:
+    def _on_message(self, connection: Connection, message: wire.Message) -> None:
         if isinstance(message, wire.Subscribe):
-            self.linked = True
-            self._tasks.append(asyncio.create_task(self._report(link)))
+            self.connected = True
+            self._tasks.append(asyncio.create_task(self._report(connection)))
         elif isinstance(message, wire.GenerateRequest):
             self._requests.append(message)
             if len(self._requests) == self._streams:
-                self._tasks.append(asyncio.create_task(self._decode(link)))
+                self._tasks.append(asyncio.create_task(self._decode(connection)))
 
-    async def _report(self, link: Connection) -> None:
+    async def _report(self, connection: Connection) -> None:
         while True:
-            link.send(wire.LoadReport(wire.WorkerLoad()))
+            connection.send(wire.LoadReport(wire.WorkerLoad()))
             await asyncio.sleep(0.25)
 
-    async def _decode(self, link: Connection) -> None:
+    async def _decode(self, connection: Connection) -> None:
         steps = self._requests[0].params.max_tokens
         outputs = [wire.RequestOutput(request.id, [0]) for request in self._requests]
         began = time.perf_counter()
@@ -87,7 +87,7 @@ class SyntheticWorker:
                 output.tokens[0] = (output.id * 7919 + step) % VOCABULARY
                 output.start = None if step else wire.FirstTokenStats(0, 0, 0, 0, 0, "no_prefill")
                 output.finish = "length" if step == steps - 1 else None
-            link.send(wire.OutputBatch(outputs))
+            connection.send(wire.OutputBatch(outputs))
             await asyncio.sleep(max(began + (step + 1) * self._step_seconds - time.perf_counter(), 0))
         self.finished_at = time.perf_counter()
 
@@ -160,7 +160,7 @@ async def main() -> None:
         with subprocess.Popen(
             command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
         ) as router:
-            while not worker.linked:
+            while not worker.connected:
                 if router.poll() is not None:
                     raise RuntimeError(f"the router exited with status {router.returncode}")
                 await asyncio.sleep(0.1)

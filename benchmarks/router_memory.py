@@ -66,7 +66,7 @@ def prose(size: int) -> str:
     return (PROSE * (size // len(PROSE) + 1))[:size]
 
 
-def picture(mode: str, size: tuple[int, int], kind: str) -> str:
+def image_url(mode: str, size: tuple[int, int], kind: str) -> str:
     Image.new(mode, size).save(file := io.BytesIO(), kind)
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
@@ -122,8 +122,8 @@ async def measure(load: Load, tokenizer: Tokenizer) -> None:
     long = chat(text, max_tokens=1000, stream=True)
     schema = {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(2000)}}
     forms = [{"type": "json_schema", "json_schema": {"schema": schema | {"title": str(n)}}} for n in range(4)]
-    heavy = [chat(picture("RGBA", (6000, 6000), "PNG"))] * 2 + [
-        chat(picture("RGB", (4000, 3000), "JPEG"))
+    heavy = [chat(image_url("RGBA", (6000, 6000), "PNG"))] * 2 + [
+        chat(image_url("RGB", (4000, 3000), "JPEG"))
     ] * 6
     heavy += [chat("\N{GRINNING FACE}" * 100_000)] * 2
     heavy += [chat(" " * MIB), chat(prose(2 * MIB))] + [chat(prose(MIB))] * 4
@@ -155,7 +155,7 @@ async def main() -> None:
         command += [f"--address-file={file}", f"--workers={worker.address}", "--exit-with-stdin"]
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
         with subprocess.Popen(command, env={**os.environ, SECRET_ENV: SECRET}, **streams) as router:
-            while not worker.links:
+            while not worker.connections:
                 assert router.poll() is None
                 await asyncio.sleep(0.1)
             await asyncio.sleep(1)

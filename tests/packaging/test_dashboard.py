@@ -11,8 +11,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from baton_operator.api.names import POD_ROLES
 from baton_operator.controller import metrics as operator
 from baton_runtime.router.metrics import RouterMetrics
+from baton_runtime.router.requests.context import RequestContext
 from baton_runtime.router.requests.stats import RequestStats
-from baton_runtime.router.workers.registry import WorkerRegistry
+from baton_runtime.router.resources.memory_budget import MemoryBudget
+from baton_runtime.router.workers.fleet import WorkerFleet
 from scripts.generate import ROOT
 
 DASHBOARD = json.loads((ROOT / "charts/baton/dashboards/baton.json").read_text())
@@ -24,8 +26,8 @@ ADDED_TO_ROUTERS = {"namespace", "resource"}  # by the PodMonitor
 @pytest.fixture(scope="module")
 def exported() -> dict[str, set[str]]:
     """The labels of each series."""
-    router = RouterMetrics(WorkerRegistry([], "secret"))
-    router.ended(RequestStats("id", "other"))
+    router = RouterMetrics(WorkerFleet([], "secret", 0, ()), MemoryBudget())
+    router.ended(RequestStats(RequestContext("id"), "other"))
     operator.RECONCILES.labels("ok")
     operator.API_REQUESTS.labels("GET", "200")
     status = {role: {"desired": 1, "ready": 1} for role in POD_ROLES}

@@ -24,8 +24,8 @@ NOT_IN_THE_SOURCE |= {"modeling_deepseek.py", "quantize_mixed_precision_moe.py"}
 # Each has a process of its own, because prometheus_client keeps a setting in a global.
 EXPORTERS = [
     """
-from baton_runtime.router.metrics import RouterMetrics, WorkerRegistry
-print(RouterMetrics(WorkerRegistry([], "secret")).render().decode())
+from baton_runtime.router.metrics import MemoryBudget, RouterMetrics, WorkerFleet
+print(RouterMetrics(WorkerFleet([], "secret", 0, ()), MemoryBudget()).render().decode())
 """,
     """
 from prometheus_client import generate_latest

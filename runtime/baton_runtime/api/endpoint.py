@@ -59,6 +59,15 @@ class RequestPlan(NamedTuple):
     choices: list[RequestChoice]  # none, if the router answers alone
     reply: ApiReply
 
+    def usage(self) -> TokenUsage:
+        """So far. Each prompt counts once, however many choices it has."""
+        return TokenUsage(
+            prompt_tokens=sum(len(choice.prompt) for choice in self.choices if choice.opens_prompt),
+            completion_tokens=sum(choice.tokens for choice in self.choices),
+            cached_tokens=sum(choice.cached_tokens for choice in self.choices),
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in self.choices),
+        )
+
 
 class ApiEndpoint(NamedTuple):
     summary: str

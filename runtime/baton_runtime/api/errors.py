@@ -41,3 +41,16 @@ class ApiError(Exception):
 
 def invalid(param: str | None, message: str, code: str = "invalid_value") -> ApiError:
     return ApiError(400, code, message, param=param)
+
+
+def unknown_model(asked: str, *served: str) -> ApiError:
+    message = f"the model {asked[:200]!r} does not exist; this service has {', '.join(map(repr, served))}"
+    return ApiError(404, "model_not_found", message, param="model")
+
+
+def overloaded(reason: str) -> ApiError:
+    return ApiError(429, "overloaded", f"{reason}; try again shortly", headers={"Retry-After": "1"})
+
+
+def unavailable(reason: str, code: str = "no_worker") -> ApiError:
+    return ApiError(503, code, reason, headers={"Retry-After": "5"})

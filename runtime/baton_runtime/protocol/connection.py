@@ -1,7 +1,7 @@
 """Authenticated ZMQ connections on an asyncio loop.
 
-A link is one connection and never reconnects. So it delivers messages in order and without gaps until it
-closes, and then both ends drop whatever they were doing for each other.
+A connection never reconnects. So it delivers messages in order and without gaps until it closes, and then
+both ends drop whatever they were doing for each other.
 """
 
 import asyncio
@@ -84,7 +84,7 @@ class Connection:
         self.closed = False
         self.patience = SILENT_HEARTBEATS
         self.heard_at: float | None = None  # on the monotonic clock; None until the peer has spoken
-        self.settled = asyncio.Event()  # the peer's first heartbeat has come, or the link has closed
+        self.settled = asyncio.Event()  # the peer's first heartbeat has come, or the connection has closed
         self._incarnation = incarnation
         self._write, self._dispose = write, dispose
         self._on_message, self._on_close = on_message, on_close
@@ -93,7 +93,7 @@ class Connection:
         self._timer = self._loop.call_later(HEARTBEAT_SECONDS, self._beat)
 
     def send(self, message: Message) -> None:
-        """Never blocks or raises. On a closed link it does nothing."""
+        """Never blocks or raises. On a closed connection it does nothing."""
         if not self.closed and not self._write(encode(self._incarnation, message)):
             self.close("the connection was lost")
 
@@ -113,7 +113,7 @@ class Connection:
             if sender != self.peer:
                 raise BadFrame("a frame came from another incarnation")
         except BadFrame as error:
-            log.warning("closing a link: %s", error)
+            log.warning("closing a connection: %s", error)
             self.close(str(error))
             return
         self._silence, self.heard_at = 0, time.monotonic()
@@ -123,7 +123,7 @@ class Connection:
             try:
                 self._on_message(self, message)
             except Exception:
-                self.close("a message could not be handled")  # or the link would have a gap
+                self.close("a message could not be handled")  # or the connection would have a gap
                 raise
         else:
             self.settled.set()
@@ -208,9 +208,9 @@ def dial(
     on_message: OnMessage,
     on_close: OnClose,
 ) -> Connection:
-    """Open a link to the worker whose incarnation is `peer`. It takes messages at once."""
+    """Open a connection to the worker whose incarnation is `peer`. It takes messages at once."""
     raw = _new_socket(zmq.DEALER, host)
-    # Never, in effect: the link closes first. With -1, libzmq drops unread messages when the peer leaves.
+    # Never, in effect: we close it first. With -1, libzmq drops unread messages when the peer leaves.
     raw.reconnect_ivl = 10**9
     raw.curve_serverkey = zmq.curve_public(_listener_key(secret, peer))
     raw.curve_publickey, raw.curve_secretkey = zmq.curve_keypair()
@@ -218,7 +218,7 @@ def dial(
     def lost(_: list[bytes]) -> None:
         while socket.readable():  # what the peer said before it left
             socket.read()
-        link.close("the connection was lost")
+        connection.close("the connection was lost")
 
     def dispose() -> None:
         raw.disable_monitor()
@@ -228,14 +228,14 @@ def dial(
     events = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
     monitor = _Socket(raw.get_monitor_socket(events, f"inproc://monitor-{time.monotonic_ns()}"), lost)
     raw.connect(f"tcp://{join_address(host, port)}")
-    socket = _Socket(raw, lambda parts: link.receive(parts[-1]))
-    link = Connection(incarnation, peer, socket.write, dispose, on_message, on_close)
-    link.send(Hello())
-    return link
+    socket = _Socket(raw, lambda parts: connection.receive(parts[-1]))
+    connection = Connection(incarnation, peer, socket.write, dispose, on_message, on_close)
+    connection.send(Hello())
+    return connection
 
 
 class Listener:
-    """Accepts links on `port`, or on a free one. Raises `OSError` if it cannot."""
+    """Accepts connections on `port`, or on a free one. Raises `OSError` if it cannot."""
 
     def __init__(
         self,
@@ -248,7 +248,7 @@ class Listener:
         on_close: OnClose,
     ) -> None:
         raw = _new_socket(zmq.ROUTER, host)
-        raw.router_mandatory = True  # a send to a peer that has gone fails, which closes its link
+        raw.router_mandatory = True  # a send to a peer that has gone fails, which closes its connection
         raw.curve_secretkey = _listener_key(secret, incarnation)
         raw.curve_server = True
         try:
@@ -259,28 +259,28 @@ class Listener:
         self.port = split_address(raw.getsockopt_string(zmq.LAST_ENDPOINT))[1]
         self._incarnation = incarnation
         self._on_message, self._on_close = on_message, on_close
-        self._links: dict[bytes, Connection] = {}
+        self._connections: dict[bytes, Connection] = {}
         self._socket = _Socket(raw, self._route)
 
     def close(self, reason: str) -> None:
-        for link in list(self._links.values()):
-            link.close(reason)
+        for connection in list(self._connections.values()):
+            connection.close(reason)
         self._socket.close()
 
     def _route(self, parts: list[bytes]) -> None:
         identity, data = parts[0], parts[-1]
-        if link := self._links.get(identity):
-            link.receive(data)
+        if connection := self._connections.get(identity):
+            connection.receive(data)
             return
         write = partial(self._socket.write, identity)
         try:
             sender, message = decode(data)
             if not isinstance(message, Hello):
-                raise BadFrame("this link was closed")
+                raise BadFrame("this connection was closed")
         except BadFrame as error:
             write(encode(self._incarnation, Goodbye(str(error))))
             return
-        dispose = partial(self._links.pop, identity)
-        link = Connection(self._incarnation, sender, write, dispose, self._on_message, self._on_close)
-        self._links[identity] = link
-        link.send(Heartbeat())
+        dispose = partial(self._connections.pop, identity)
+        connection = Connection(self._incarnation, sender, write, dispose, self._on_message, self._on_close)
+        self._connections[identity] = connection
+        connection.send(Heartbeat())

@@ -1,1 +1,13 @@
-"""The process that clients talk to. `exchange` follows one request from its body to its last token."""
+"""The router: the process that clients talk to. A request passes through these modules, in this order:
+
+http/middleware.py       checks its API key, and gives it a `RequestContext`
+http/handler.py          reads its body, and runs the steps below
+requests/preprocess.py   parses and tokenizes it, into one or more choices
+workers/holding.py       holds it while the service scales from zero
+workers/admission.py     reserves capacity in a pool of workers, or refuses it
+requests/choices.py      starts a generation for each choice
+requests/generation.py   collects a choice's tokens, and retries after a failure
+workers/routing.py       picks a decode and a prefill worker for each attempt
+requests/attempt.py      sends the attempt to the decode worker
+http/response_writer.py  turns the tokens into the response
+"""

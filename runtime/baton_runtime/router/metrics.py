@@ -12,6 +12,8 @@ from baton_runtime import logs
 from baton_runtime.load import Role
 from baton_runtime.protocol.messages import FirstTokenStats, LocalReason
 from baton_runtime.router.requests.stats import RequestStats
+from baton_runtime.router.resources.memory_budget import MemoryBudget
+from baton_runtime.router.workers.fleet import WorkerFleet
 from baton_runtime.router.workers.registry import WorkerRegistry
 from baton_runtime.router.workers.remote import RemoteWorker
 
@@ -76,10 +78,10 @@ class _LogCollector(Collector):
 
 
 class RouterMetrics:
-    def __init__(self, workers: WorkerRegistry) -> None:
+    def __init__(self, fleet: WorkerFleet, budget: MemoryBudget) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = self._registry = CollectorRegistry()
-        registry.register(_WorkerCollector(workers))
+        registry.register(_WorkerCollector(fleet.registry))
         registry.register(_LogCollector())
         prometheus.ProcessCollector(registry=registry)
 
@@ -90,13 +92,12 @@ class RouterMetrics:
             return Histogram(f"baton_{name}_seconds", meaning, labels, registry=registry, buckets=_SECONDS)
 
         self.in_flight = Gauge("baton_requests_in_flight", "API requests under way.", registry=registry)
-        self.held = Gauge(
-            "baton_requests_held", "Requests that wait for a worker to exist.", registry=registry
-        )
-        self.memory = Gauge("baton_request_memory_bytes", "Memory that requests hold.", registry=registry)
-        self.memory_limit = Gauge(
-            "baton_request_memory_limit_bytes", "Memory that requests may hold.", registry=registry
-        )
+        for name, meaning, read in (
+            ("baton_requests_held", "Requests that wait for a worker to exist.", lambda: fleet.demand.held),
+            ("baton_request_memory_bytes", "Memory that requests hold.", lambda: budget.held),
+            ("baton_request_memory_limit_bytes", "Memory that requests may hold.", lambda: budget.size),
+        ):
+            Gauge(name, meaning, registry=registry).set_function(read)
         self._requests = counter("requests", "API requests that have ended.", "route", "status", "outcome")
         self._duration = seconds("request_duration", "From arrival to the last token of a whole answer.")
         self._ttft = seconds("ttft", "From a request's arrival to its first token.")
@@ -117,7 +118,7 @@ class RouterMetrics:
         for reason in get_args(LocalReason):
             self._local.labels(reason)
 
-    def started(self, record: RequestStats, start: FirstTokenStats, prompt_tokens: int) -> None:
+    def first_token(self, stats: RequestStats, start: FirstTokenStats, prompt_tokens: int) -> None:
         """An attempt has its first token. Counted now, since the answer may take minutes more."""
         self._prompt.inc(prompt_tokens)
         self._cached.inc(min(start.cached_tokens, prompt_tokens))
@@ -126,20 +127,20 @@ class RouterMetrics:
         if start.kv_bytes > 0:
             self._transfers.inc()
             self._bytes.inc(start.kv_bytes)
-        if len(record.starts) == 1 and record.ttft is not None:
-            self._ttft.observe(record.ttft)
-            for stage, seconds in record.stages.items():
+        if len(stats.starts) == 1 and stats.ttft is not None:
+            self._ttft.observe(stats.ttft)
+            for stage, seconds in stats.stages.items():
                 self._stages.labels(stage).observe(seconds)
 
-    def ended(self, record: RequestStats) -> None:
-        self._requests.labels(record.route, record.status, record.outcome).inc()
-        self._completion.inc(record.completion_tokens)
-        for cause in record.resumes:
+    def ended(self, stats: RequestStats) -> None:
+        self._requests.labels(stats.route, stats.status, stats.outcome).inc()
+        self._completion.inc(stats.completion_tokens)
+        for cause in stats.resumes:
             self._resumes.labels(cause).inc()
-        if record.last_token_at is not None:
-            self._duration.observe(record.last_token_at - record.arrived_at)
-        if record.tpot is not None:
-            self._tpot.observe(record.tpot)
+        if stats.last_token_at is not None:
+            self._duration.observe(stats.last_token_at - stats.arrived_at)
+        if stats.tpot is not None:
+            self._tpot.observe(stats.tpot)
 
     def render(self) -> bytes:
         return prometheus.generate_latest(self._registry)

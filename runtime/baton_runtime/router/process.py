@@ -27,8 +27,7 @@ from baton_runtime.router.metrics import RouterMetrics
 from baton_runtime.router.resources.allocator import return_freed_memory
 from baton_runtime.router.resources.memory_budget import DEFAULT_BYTES, MemoryBudget
 from baton_runtime.router.workers.discovery import DiscoverySource, parse_source
-from baton_runtime.router.workers.registry import WorkerRegistry
-from baton_runtime.router.workers.routing import Dispatcher
+from baton_runtime.router.workers.fleet import WorkerFleet
 
 log = logging.getLogger(__name__)
 
@@ -57,24 +56,17 @@ class RouterServer:
         hold_timeout: float = 0,
         fetcher: ImageFetcher | None = None,
         adapters: Sequence[str] = (),
-        room_bytes: int = DEFAULT_BYTES,
+        budget_bytes: int = DEFAULT_BYTES,
     ) -> None:
         self._leaving = False
-        self._registry = WorkerRegistry(sources, secret)
-        dispatcher, metrics = (
-            Dispatcher(self._registry, hold_timeout, adapters),
-            RouterMetrics(self._registry),
-        )
-        self._demand, self._proofs = dispatcher.demand, dispatcher.proofs
-        metrics.held.set_function(lambda: self._demand.held)
-        self.room, self.connections = MemoryBudget(room_bytes), ClientConnections()
-        metrics.memory.set_function(lambda: self.room.held)
-        metrics.memory_limit.set(room_bytes)
-        self._completions = RequestHandler(dispatcher, model_name, self.room, fetcher)
-        app = build_app(model_name, self._completions, dispatcher, metrics, lambda: self._leaving)
+        self.fleet = fleet = WorkerFleet(sources, secret, hold_timeout, adapters)
+        self.budget, self.connections = MemoryBudget(budget_bytes), ClientConnections()
+        metrics = RouterMetrics(fleet, self.budget)
+        self._handler = RequestHandler(fleet, model_name, self.budget, fetcher)
+        app = build_app(model_name, self._handler, fleet, metrics, lambda: self._leaving)
         config = uvicorn.Config(
             RequestMiddleware(
-                app, metrics, self._demand, api_key=api_key, secret=secret, leaving=lambda: self._leaving
+                app, metrics, fleet.demand, api_key=api_key, secret=secret, leaving=lambda: self._leaving
             ),
             interface="asgi3",
             http=partial(ClientConnection, self.connections),  # type: ignore[arg-type]
@@ -93,7 +85,8 @@ class RouterServer:
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, KERNEL_UNSENT_BYTES)
         async with asyncio.TaskGroup() as tasks:
             parts = [
-                tasks.create_task(part.run()) for part in (self._registry, self._proofs, self.connections)
+                tasks.create_task(part.run())
+                for part in (self.fleet.registry, self.fleet.transfer_health, self.connections)
             ]
             await self._server.serve([listener])
             for part in reversed(parts):
@@ -105,8 +98,8 @@ class RouterServer:
         self._leaving = True
         loop = asyncio.get_running_loop()
         loop.call_later(min(lag, timeout), setattr, self._server, "should_exit", True)
-        loop.call_later(min(lag, timeout), self._demand.close)
-        loop.call_later(timeout, self._completions.cut_short)
+        loop.call_later(min(lag, timeout), self.fleet.demand.close)
+        loop.call_later(timeout, self._handler.cut_short)
         # A client that reads nothing does not even take the error.
         loop.call_later(timeout + LAST_WRITE_SECONDS, self.connections.abort)
 
@@ -119,7 +112,7 @@ def run(flags: argparse.Namespace, secret: str) -> int:
             f"the API key (${API_KEY_ENV}) is blank; leave it unset to serve without one"
         )
     fetcher = ImageFetcher(flags.allowed_image_host) if flags.allowed_image_host else None
-    room_bytes = _budget_bytes(os.environ.get(ROUTER_MEMORY_ENV, "0"))
+    budget_bytes = _budget_bytes(os.environ.get(ROUTER_MEMORY_ENV, "0"))
     listener = _listen(flags.host, flags.port)
     # Prompts are tokenized one to a thread, so the library's own pool, one thread a core, would only idle.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -137,7 +130,7 @@ def run(flags: argparse.Namespace, secret: str) -> int:
             flags.hold_timeout,
             fetcher,
             flags.served_adapter_name,
-            room_bytes,
+            budget_bytes,
         )
         lag = ENDPOINT_LAG_SECONDS if any(text.startswith("dns:") for text in flags.workers) else 0
         loop = asyncio.get_running_loop()

@@ -139,7 +139,7 @@ def test_template_arguments_cannot_replace_the_messages():
         chat(word_model(), chat_template_kwargs={"messages": []})
 
 
-def test_a_bad_prompt_in_a_batch_is_refused_by_its_place():
+def test_a_bad_prompt_in_a_batch_is_refused_by_its_index():
     with pytest.raises(ApiError, match="id 5000") as refusal:
         completion(word_model(), prompt=["t1", [1], [5000]])
     assert refusal.value.param == "prompt[2]"

@@ -1,4 +1,4 @@
-"""Links, over real sockets."""
+"""Connections, over real sockets."""
 
 import asyncio
 import random
@@ -37,12 +37,12 @@ MESSAGES = [
 
 LISTENING_PROCESS = f"""
 import asyncio, sys
-from baton_runtime import links
+from baton_runtime.protocol import connection
 
 async def main():
-    listener = links.Listener(
+    listener = connection.Listener(
         "127.0.0.1", incarnation="listener", secret={SECRET!r},
-        on_message=lambda link, message: link.send(message), on_close=lambda *_: None,
+        on_message=lambda peer, message: peer.send(message), on_close=lambda *_: None,
     )
     print(listener.port, flush=True)
     await asyncio.to_thread(sys.stdin.read)
@@ -53,13 +53,13 @@ asyncio.run(main())
 
 class End:
     def __init__(self) -> None:
-        self.messages, self.reasons, self.links = [], [], []
+        self.messages, self.reasons, self.peers = [], [], []
 
-    def on_message(self, link, message) -> None:
+    def on_message(self, peer, message) -> None:
         self.messages.append(message)
-        self.links.append(link)
+        self.peers.append(peer)
 
-    def on_close(self, link, reason) -> None:
+    def on_close(self, peer, reason) -> None:
         self.reasons.append(reason)
 
     def dial(self, port: int, secret: str = SECRET, peer: str = "listener") -> connection.Connection:
@@ -101,23 +101,23 @@ def bare_socket(port: int) -> zmq.Socket:
 
 
 async def still_works(server) -> None:
-    link = End().dial(server.port)
-    link.send(wire.Abort(7))
+    peer = End().dial(server.port)
+    peer.send(wire.Abort(7))
     await until(lambda: wire.Abort(7) in server.messages)
-    link.close("done")
+    peer.close("done")
 
 
 async def test_messages_arrive_in_order_both_ways_before_the_reason_for_closing(server):
     client, sent = End(), [wire.Abort(n) for n in range(2000)]
-    link = client.dial(server.port)
+    peer = client.dial(server.port)
     for message in sent:
-        link.send(message)
+        peer.send(message)
     await until(lambda: len(server.messages) == len(sent))
     for message in sent:
-        server.links[0].send(message)
+        server.peers[0].send(message)
     server.listener.close("leaving")
     time.sleep(0.2)  # so that the dialler finds the messages and the closed connection together
-    link.send(wire.Abort(0))
+    peer.send(wire.Abort(0))
     await until(lambda: client.reasons)
     assert server.messages == client.messages == sent
     assert server.reasons == client.reasons == ["leaving"]
@@ -126,10 +126,10 @@ async def test_messages_arrive_in_order_both_ways_before_the_reason_for_closing(
 @pytest.mark.parametrize("wrong", [{"secret": "another"}, {"peer": "an earlier incarnation"}])
 async def test_a_dialler_with_another_secret_or_incarnation_is_refused(server, wrong):
     client = End()
-    link = client.dial(server.port, **wrong)
-    link.send(wire.Subscribe())
+    peer = client.dial(server.port, **wrong)
+    peer.send(wire.Subscribe())
     await until(lambda: client.reasons)
-    assert (client.reasons, link.heard_at, server.messages) == (["the connection was lost"], None, [])
+    assert (client.reasons, peer.heard_at, server.messages) == (["the connection was lost"], None, [])
 
 
 async def test_peers_without_the_handshake_get_nothing_through(server):
@@ -157,7 +157,7 @@ async def test_peers_without_the_handshake_get_nothing_through(server):
         (connection.encode("somebody else", wire.Subscribe()), "another incarnation"),
     ],
 )
-async def test_a_bad_frame_closes_its_own_link_and_no_other(server, frame, reason):
+async def test_a_bad_frame_closes_its_own_connection_and_no_other(server, frame, reason):
     with bare_socket(server.port) as raw:
         for data in (
             frame,
@@ -233,23 +233,23 @@ async def test_a_frozen_peer_is_given_up_and_can_be_dialled_once_it_thaws(echo_p
     process.send_signal(signal.SIGSTOP)
     assert "no heartbeat" in (await until(lambda: client.reasons))[0]
     process.send_signal(signal.SIGCONT)
-    link = client.dial(port)
-    link.send(wire.Abort(2))
+    peer = client.dial(port)
+    peer.send(wire.Abort(2))
     await until(lambda: client.messages == [wire.Abort(1), wire.Abort(2)])
-    link.close("done")
+    peer.close("done")
 
 
-async def test_neither_idleness_nor_a_pause_of_our_own_closes_a_link(server, monkeypatch):
+async def test_neither_idleness_nor_a_pause_of_our_own_closes_a_connection(server, monkeypatch):
     monkeypatch.setattr(connection, "HEARTBEAT_SECONDS", 0.04)
-    link = (client := End()).dial(server.port)
-    await until(lambda: link.heard_at)
+    peer = (client := End()).dial(server.port)
+    await until(lambda: peer.heard_at)
     time.sleep(0.7)
     await asyncio.sleep(0.7)
     assert client.reasons == server.reasons == []
-    link.close("done")
+    peer.close("done")
 
 
-async def test_closed_links_leave_no_descriptor(server):
+async def test_closed_connections_leave_no_descriptor(server):
     await still_works(server)
     before = psutil.Process().num_fds()
     with socket.socket() as unused:
@@ -259,24 +259,24 @@ async def test_closed_links_leave_no_descriptor(server):
             client.dial(server.port, secret="another")
             client.dial(unused.getsockname()[1])
             client.dial(server.port).close("before the handshake")
-            link = client.dial(server.port)
-            await until(lambda link=link: link.heard_at)
-            link.close("after it")
+            peer = client.dial(server.port)
+            await until(lambda peer=peer: peer.heard_at)
+            peer.close("after it")
             await until(lambda client=client: len(client.reasons) == 4)
     await until(lambda: psutil.Process().num_fds() <= before)
 
 
-async def test_a_message_that_cannot_be_handled_closes_its_link_and_is_not_swallowed():
+async def test_a_message_that_cannot_be_handled_closes_its_connection_and_is_not_swallowed():
     errors, closed = [], asyncio.Event()
     asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
     listener = connection.Listener(
         "127.0.0.1", incarnation="a", secret="s", on_message=lambda *_: 1 / 0, on_close=lambda *_: None
     )
-    link = connection.dial(
+    peer = connection.dial(
         "127.0.0.1", listener.port, peer="a", incarnation="b", secret="s",
         on_message=lambda *_: None, on_close=lambda *_: closed.set(),
     )  # fmt: skip
-    link.send(wire.Abort(1))
+    peer.send(wire.Abort(1))
     await asyncio.wait_for(closed.wait(), 5)
     listener.close("done")
     assert [type(context["exception"]) for context in errors] == [ZeroDivisionError]

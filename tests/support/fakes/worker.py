@@ -63,7 +63,7 @@ class Job:
     """One `Generate`. The model counts: each token is one more than the one before it."""
 
     request: wire.GenerateRequest
-    link: Connection
+    connection: Connection
     sent: list[int] = field(default_factory=list)
     aborted: bool = False
     done: bool = False
@@ -94,11 +94,11 @@ class Job:
                 output.embedding = struct.pack("<3f", prompt[0], prompt[-1], len(prompt))
         self.sent += tokens
         self.done = finish is not None
-        self.link.send(wire.OutputBatch([output]))
+        self.connection.send(wire.OutputBatch([output]))
 
     def fail(self, code, message: str = "as scripted") -> None:
         self.done = True
-        self.link.send(
+        self.connection.send(
             wire.OutputBatch([wire.RequestOutput(self.request.id, [], failure=wire.Failure(code, message))])
         )
 
@@ -124,7 +124,7 @@ class ScriptedWorker:
         self.script = script
         self.jobs: list[Job] = []
         self.load = wire.WorkerLoad()  # its `running` stands for other routers' requests
-        self.links: set[Connection] = set()
+        self.connections: set[Connection] = set()
         self._files, self._secret = files or word_files(), secret
         incarnation = uuid.uuid4().hex
         self.info = replace(INFO, **{"incarnation": incarnation, "pod": incarnation[:8], **info})
@@ -158,34 +158,34 @@ class ScriptedWorker:
 
     def freeze(self) -> None:
         """Say nothing more, heartbeats included, and hear nothing."""
-        for link in self.links:
-            link.send = link.receive = lambda _: None
-            link._write = lambda _: True  # or it would still say goodbye
+        for connection in self.connections:
+            connection.send = connection.receive = lambda _: None
+            connection._write = lambda _: True  # or it would still say goodbye
 
     def report(self, cached=(), evicted=()) -> None:
         running = self.load.running + sum(not job.done and not job.aborted for job in self.jobs)
-        for link in self.links:
-            link.send(wire.LoadReport(replace(self.load, running=running), list(cached), list(evicted)))
+        for connection in self.connections:
+            connection.send(wire.LoadReport(replace(self.load, running=running), list(cached), list(evicted)))
 
     async def _keep_reporting(self) -> None:
         while True:
             await asyncio.sleep(0.25)
             self.report()
 
-    def _on_message(self, link: Connection, message: wire.Message) -> None:
+    def _on_message(self, connection: Connection, message: wire.Message) -> None:
         if isinstance(message, wire.Subscribe):
-            self.links.add(link)
+            self.connections.add(connection)
             self.report()
         elif isinstance(message, wire.GenerateRequest):
-            self.jobs.append(Job(message, link))
+            self.jobs.append(Job(message, connection))
             self._tasks.append(asyncio.ensure_future(self.script(self.jobs[-1])))
         elif isinstance(message, wire.Probe):
-            link.send(wire.OutputBatch([wire.RequestOutput(message.id, [], "stop")]))
+            connection.send(wire.OutputBatch([wire.RequestOutput(message.id, [], "stop")]))
         elif isinstance(message, wire.Abort):
             for job in self.jobs:
-                job.aborted |= job.link is link and job.request.id == message.id
+                job.aborted |= job.connection is connection and job.request.id == message.id
 
-    def _on_close(self, link: Connection, reason: str) -> None:
-        self.links.discard(link)
+    def _on_close(self, connection: Connection, reason: str) -> None:
+        self.connections.discard(connection)
         for job in self.jobs:
-            job.aborted |= job.link is link and not job.done
+            job.aborted |= job.connection is connection and not job.done

@@ -33,6 +33,7 @@ class RequestChoice(ABC):
         self.index, self.prompt, self.params, self.opens_prompt = index, prompt, params, opens_prompt
         self.tokens = 0  # generated, up to the one that ended it
         self.reasoning_tokens = 0
+        self.cached_tokens = 0  # of the prompt, for the choice that opens it; known at the first token
 
     @abstractmethod
     def read(self, output: RequestOutput) -> ChoiceDelta:

@@ -1,4 +1,4 @@
-"""The router's application: its own routes, and the shape of its errors."""
+"""The router's ASGI application: its probes and status routes, and its error handlers."""
 
 import math
 from collections.abc import Callable
@@ -8,27 +8,27 @@ from http import HTTPStatus
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from baton_runtime.api.errors import ApiError
-from baton_runtime.load import RouterReport
-from baton_runtime.router.http.handler import RequestHandler, error_response
+from baton_runtime.api.errors import ApiError, unavailable
+from baton_runtime.router.http.handler import RequestHandler
+from baton_runtime.router.http.response_writer import error_response
 from baton_runtime.router.http.routes import add_api_routes, json_response
 from baton_runtime.router.http.worker_listing import describe_worker
 from baton_runtime.router.metrics import RouterMetrics
-from baton_runtime.router.workers.routing import Dispatcher, unavailable
+from baton_runtime.router.workers.fleet import WorkerFleet
 
 MAX_WAIT_SECONDS = 60
 
 
 def build_app(
     model_name: str,
-    completions: RequestHandler,
-    dispatcher: Dispatcher,
+    handler: RequestHandler,
+    fleet: WorkerFleet,
     metrics: RouterMetrics,
     leaving: Callable[[], bool],
 ) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    registry, demand, proofs = dispatcher.registry, dispatcher.demand, dispatcher.proofs
-    add_api_routes(app, model_name, completions, dispatcher)
+    registry = fleet.registry
+    add_api_routes(app, model_name, handler, fleet)
 
     @app.get("/health")
     async def health() -> Response:
@@ -38,7 +38,7 @@ def build_app(
     async def ready() -> Response:
         if leaving():
             raise unavailable("this router is shutting down", "shutting_down")
-        if error := dispatcher.why_unready():
+        if error := fleet.why_unready():
             raise error
         return json_response({"status": "ok"})
 
@@ -48,29 +48,16 @@ def build_app(
 
     @app.get("/workers")
     async def workers() -> Response:
-        await registry.looked.wait()
+        await registry.discovered.wait()
         in_order = sorted(registry.workers, key=lambda worker: (worker.info.role, worker.info.pod))
-        return json_response([describe_worker(worker, proofs) for worker in in_order])
+        return json_response([describe_worker(worker, fleet.transfer_health) for worker in in_order])
 
     @app.get("/load")
     async def load(request: Request) -> Response:
         wait = _seconds(request.query_params.get("wait", "0"))
-        await registry.looked.wait()  # or a new router would report that there are no workers
-        await demand.until_held(min(wait, MAX_WAIT_SECONDS))
-        return json_response(
-            RouterReport(
-                incarnation=registry.incarnation,
-                held=demand.held,
-                in_flight=demand.in_flight,
-                requests=demand.requests,
-                refused=demand.refused,
-                handoff_fault=proofs.fault(),
-                workers=[
-                    worker.report(on_trial=proofs.is_on_trial(worker), handoff_fault=proofs.fault_of(worker))
-                    for worker in registry.workers
-                ],
-            )
-        )
+        await registry.discovered.wait()  # or a new router would report that there are no workers
+        await fleet.demand.until_held(min(wait, MAX_WAIT_SECONDS))
+        return json_response(fleet.report())
 
     @app.exception_handler(ApiError)
     async def refused(request: Request, error: ApiError) -> Response:

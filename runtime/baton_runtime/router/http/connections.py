@@ -11,9 +11,8 @@ from typing import Any
 import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from baton_runtime.api.errors import ApiError
+from baton_runtime.api.errors import ApiError, overloaded, unavailable
 from baton_runtime.router.http.middleware import OPEN_ROUTES
-from baton_runtime.router.workers.routing import overloaded, unavailable
 
 MAX_CONNECTIONS = 8192
 # Beyond those, and only for these routes. A full router that failed its liveness probe would be killed.
@@ -115,10 +114,10 @@ class ClientConnection(HttpToolsProtocol):
         self._all.heads.pop(self, None)
         answering = self._is_answering()
         if answering:
-            if record := self.cycle.scope.get("record"):
-                record.outcome = error.code  # type: ignore[attr-defined]
+            if stats := self.cycle.scope.get("stats"):
+                stats.outcome = error.code  # type: ignore[attr-defined]
                 if not self.cycle.response_started:
-                    record.status = error.status  # type: ignore[attr-defined]
+                    stats.status = error.status  # type: ignore[attr-defined]
             self.cycle.disconnected = True
             self.cycle.message_event.set()
         answered = self.cycle and self.cycle.response_started and (answering or self._upload_due is not None)

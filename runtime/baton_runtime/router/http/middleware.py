@@ -1,4 +1,4 @@
-"""What every HTTP request passes through: the API key, the request id, the log line and the counters."""
+"""The middleware of every HTTP request: the API key, the request's context, its log line and its metrics."""
 
 import hashlib
 import hmac
@@ -11,9 +11,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton_runtime.api.errors import ApiError
 from baton_runtime.load import report_token
-from baton_runtime.router.http.handler import error_response
+from baton_runtime.router.http.response_writer import error_response
 from baton_runtime.router.http.routes import route_name
 from baton_runtime.router.metrics import RouterMetrics
+from baton_runtime.router.requests.context import RequestContext
 from baton_runtime.router.requests.stats import RequestStats
 from baton_runtime.router.workers.demand import DemandCounters
 
@@ -51,11 +52,13 @@ class RequestMiddleware:
             return
         given = dict(scope["headers"]).get(b"x-request-id", b"")
         request_id = given.decode() if _SANE_ID.fullmatch(given) else uuid.uuid4().hex
-        record = scope["record"] = RequestStats(request_id, route_name(path), on_start=self._metrics.started)
+        context = scope["context"] = RequestContext(request_id)
+        stats = RequestStats(context, route_name(path), on_first_token=self._metrics.first_token)
+        scope["stats"] = stats
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
-                record.status = message["status"]
+                stats.status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
                 if self._leaving():  # so that the client's next request goes to another router
                     message["headers"].append((b"connection", b"close"))
@@ -64,9 +67,9 @@ class RequestMiddleware:
         if path == "/workers":  # no part of the API's traffic
             await self._api(scope, receive, send_with_id)
             return
-        await self._serve_counted(record, scope, receive, send_with_id)
+        await self._serve_counted(stats, scope, receive, send_with_id)
 
-    async def _serve_counted(self, record: RequestStats, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _serve_counted(self, stats: RequestStats, scope: Scope, receive: Receive, send: Send) -> None:
         """Counts a request in the same turn of the loop as its last write, so no later scrape misses it."""
         counted = False
 
@@ -75,9 +78,9 @@ class RequestMiddleware:
             if not counted:
                 counted = True
                 self._metrics.in_flight.dec()
-                self._metrics.ended(record)
-                self._demand.refused += record.status == 429
-                request_log.info("%s", record.log_line())
+                self._metrics.ended(stats)
+                self._demand.refused += stats.status == 429
+                request_log.info("%s", stats.log_line())
 
         async def send_last(message: Message) -> None:
             await send(message)
@@ -91,7 +94,7 @@ class RequestMiddleware:
         try:
             await self._api(scope, receive, send_any)
         except Exception:
-            record.outcome = "internal_error"
+            stats.outcome = "internal_error"
             raise
         finally:
             count()

@@ -1,17 +1,18 @@
-"""From a request's tokens to the bytes that its client gets."""
+"""The response writer, which turns a request's tokens into the bytes that its client gets."""
 
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TypeVar
 
-from starlette.types import Send
+from starlette.responses import Response
+from starlette.types import Scope, Send
 
 from baton_runtime.api.endpoint import RequestPlan, StreamingReply, TokenUsage
 from baton_runtime.api.errors import ApiError, invalid
 from baton_runtime.api.openai.choices import ChoiceDelta, RequestChoice
 from baton_runtime.protocol.messages import RequestOutput
-from baton_runtime.router.requests.choices import ChoiceGroup
+from baton_runtime.router.requests.choices import ChoiceGroup, ChoiceOutputs
 from baton_runtime.router.requests.stats import RequestStats
 from baton_runtime.router.resources import memory_costs
 from baton_runtime.router.resources.memory_budget import MemoryShare
@@ -23,7 +24,7 @@ T = TypeVar("T")
 HEAVY_SCORES = 1000
 MAX_WHOLE_SCORES = 2_000_000  # some 70 bytes each, which the router holds until the answer ends
 MAX_UNSENT_BYTES = 1 << 20
-# More is written in slices, so that what a slow reader leaves stays in its request's share of the room.
+# More is written in slices, so that what a slow reader leaves stays in its request's memory share.
 SLICE_BYTES = 64 << 10
 TOKENS_PER_COUNT = 1024  # how often a stream's share is brought up to date
 
@@ -34,58 +35,68 @@ _STREAM_HEADERS = [
 ]
 
 
-class ResponseWriter:
-    """`stream`, `collect` and `whole` send all but the end of the answer, which they return for `end`."""
+def error_response(error: ApiError, scope: Scope) -> Response:
+    if stats := scope.get("stats"):
+        stats.outcome = error.code
+    return Response(error.body(), error.status, error.headers, "application/json")
 
-    def __init__(self, record: RequestStats, send: Send, threads: JobThreadPool, share: MemoryShare) -> None:
-        self._record, self._send, self._threads, self._share = record, send, threads, share
+
+class ResponseWriter:
+    """`stream` and `collect` send all but the end of the answer, which they return for `end`."""
+
+    def __init__(self, stats: RequestStats, send: Send, threads: JobThreadPool, share: MemoryShare) -> None:
+        self._stats, self._send, self._threads, self._share = stats, send, threads, share
+        self.has_sent_status = False
         self._stream: StreamingReply | None = None
         self._inline_scores = 0
 
-    async def stream(self, plan: RequestPlan, batch: ChoiceGroup) -> bytes:
+    async def stream(self, plan: RequestPlan, group: ChoiceGroup) -> bytes:
         reply = plan.reply
         assert isinstance(reply, StreamingReply)
         # The status waits for the first token, so that any earlier failure can still be one.
-        news, record, counted = await self._first_news(plan, batch), self._record, 0
+        outputs = await self._first_outputs(plan, group, eager=True)
+        stats, tokens, counted = self._stats, 0, 0
         self._stream = reply
-        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await self._send_status(_STREAM_HEADERS)
         events, silent, ended = bytearray(reply.opening()), True, set[RequestChoice]()
         while True:
-            for choice, output in news:
+            for choice, output in outputs:
                 if choice in ended:
                     continue
+                before = choice.tokens
                 if output.scores or output.prompt_scores:
                     if len(events) > MAX_UNSENT_BYTES:  # a slow reader's backlog is smaller unrendered
-                        await self._write(events, batch, news)
+                        await self._write(events, group, outputs)
                     cost = self._cost_if_heavy(choice, output)
-                    delta = await self._read(choice, output, cost)
+                    delta = await self._run(partial(choice.read, output), cost)
                     event = await self._run(partial(reply.update, delta), cost)
-                else:  # `_read` without its waits, since this runs for every write
-                    before, delta = choice.tokens, choice.read(output)
-                    record.completion_tokens += choice.tokens - before
-                    event = reply.update(delta)
+                else:  # the same without its waits, since this runs for every write
+                    event = reply.update(delta := choice.read(output))
+                stats.completion_tokens = tokens = tokens + choice.tokens - before
                 if delta.finish:
                     ended.add(choice)
-                    self._end_choice(choice, delta.finish, batch)
+                    self._end_choice(choice, delta.finish, group)
                 if event:
                     events += event
                     silent = False
             if len(ended) == len(plan.choices):
                 return bytes(events) + reply.closing(self._usage(plan))
-            if record.completion_tokens >= counted:
-                counted = record.completion_tokens + TOKENS_PER_COUNT
+            if tokens >= counted:
+                counted = tokens + TOKENS_PER_COUNT
                 self._share.hold("tokens", counted * memory_costs.STREAMED_TOKEN, accepted=True)
             if events:
-                await self._write(events, batch, news)
-            news = await batch.take(eager=silent)
+                await self._write(events, group, outputs)
+            outputs = await group.take(eager=silent)
 
-    async def collect(self, plan: RequestPlan, batch: ChoiceGroup) -> bytes:
+    async def collect(self, plan: RequestPlan, group: ChoiceGroup) -> bytes:
+        if not plan.choices:
+            return await self._whole(plan, [])
         answers: dict[int, ChoiceDelta] = {}
         ended, scores, held = set[RequestChoice](), 0, 0
-        news = await self._first_news(plan, batch)
+        outputs = await self._first_outputs(plan, group, eager=False)
         while True:
-            self._share.hold("tokens", held := held + memory_costs.of_outputs(news), accepted=True)
-            for choice, output in news:
+            self._share.hold("tokens", held := held + memory_costs.of_outputs(outputs), accepted=True)
+            for choice, output in outputs:
                 if choice not in ended:
                     delta = await self._read(choice, output, self._cost_if_heavy(choice, output))
                     if (scores := scores + _weigh(choice, len(delta.logprobs or ()))) > MAX_WHOLE_SCORES:
@@ -95,19 +106,19 @@ class ResponseWriter:
                         answers[choice.index].add(delta)
                     if delta.finish:
                         ended.add(choice)
-                        self._end_choice(choice, delta.finish, batch)
+                        self._end_choice(choice, delta.finish, group)
             if len(ended) == len(plan.choices):
-                return await self.whole(plan, [answers[choice.index] for choice in plan.choices], held)
-            news = await batch.take(eager=False)
+                return await self._whole(plan, [answers[choice.index] for choice in plan.choices], held)
+            outputs = await group.take(eager=False)
 
-    async def whole(self, plan: RequestPlan, answers: list[ChoiceDelta], size: int = 0) -> bytes:
+    async def _whole(self, plan: RequestPlan, answers: list[ChoiceDelta], size: int = 0) -> bytes:
         """`size` is the memory that the answers take."""
         heavy = len(answers) > 1 or any(answer.logprobs for answer in answers)
         body = await self._run(partial(plan.reply.whole, answers, self._usage(plan)), heavy * (4 * size + 1))
         self._share.release("tokens")
         self._share.hold("unsent", len(body), accepted=True)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send_status(headers)
         return body
 
     async def end(self, body: bytes) -> None:
@@ -121,34 +132,30 @@ class ResponseWriter:
 
     async def fail(self, error: ApiError) -> None:
         """Ends an answer whose status is already sent. Only a stream can still say why."""
-        self._record.outcome = error.code
+        self._stats.outcome = error.code
         if self._stream:
             await self._send({"type": "http.response.body", "body": self._stream.failure(error)})
 
-    async def _first_news(
-        self, plan: RequestPlan, batch: ChoiceGroup
-    ) -> list[tuple[RequestChoice, RequestOutput]]:
+    async def _first_outputs(self, plan: RequestPlan, group: ChoiceGroup, *, eager: bool) -> ChoiceOutputs:
         """Images take memory twice until a worker has read them. They are sent one choice at a time."""
         self._share.hold("sent images", memory_costs.of_images(plan.choices[0]))
-        news = await batch.take(eager=self._record.stream)
+        outputs = await group.take(eager=eager)
         if len(plan.choices) == 1:
             self._share.release("sent images")
-        return news
+        return outputs
 
-    def _write(
-        self, events: bytearray, batch: ChoiceGroup, news: list[tuple[RequestChoice, RequestOutput]]
-    ) -> Awaitable[None]:
+    def _write(self, events: bytearray, group: ChoiceGroup, outputs: ChoiceOutputs) -> Awaitable[None]:
         body = bytes(events)
         events.clear()
-        return self._send_part(body) if len(body) <= SLICE_BYTES else self._write_backlog(body, batch, news)
+        return (
+            self._send_part(body) if len(body) <= SLICE_BYTES else self._write_backlog(body, group, outputs)
+        )
 
-    async def _write_backlog(
-        self, body: bytes, batch: ChoiceGroup, news: list[tuple[RequestChoice, RequestOutput]]
-    ) -> None:
+    async def _write_backlog(self, body: bytes, group: ChoiceGroup, outputs: ChoiceOutputs) -> None:
         """A slice ends with an event, so that an error can follow it."""
-        start, taken = 0, len(body) + memory_costs.of_outputs(news)
+        start, taken = 0, len(body) + memory_costs.of_outputs(outputs)
         while start < len(body):
-            self._share.hold("unsent", taken + memory_costs.of_outputs(batch.untaken()), accepted=True)
+            self._share.hold("unsent", taken + memory_costs.of_outputs(group.untaken()), accepted=True)
             end = body.find(b"\n\n", start + SLICE_BYTES) + 2
             end = end if end > start + 1 else len(body)
             for offset in range(start, end, SLICE_BYTES):
@@ -156,11 +163,18 @@ class ResponseWriter:
             start = end
         self._share.release("unsent")
 
+    def _send_status(self, headers: list[tuple[bytes, bytes]]) -> Awaitable[None]:
+        self.has_sent_status = True
+        return self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
     def _send_part(self, body: bytes) -> Awaitable[None]:
         return self._send({"type": "http.response.body", "body": body, "more_body": True})
 
     def _cost_if_heavy(self, choice: RequestChoice, output: RequestOutput) -> int:
-        """Or else 0. It adds up, since hundreds of choices can have news at once."""
+        """The cost of rendering it on a thread, or 0 to do so inline.
+
+        Logprobs add up, since hundreds of choices can have output at once.
+        """
         self._inline_scores += _weigh(choice, len(output.scores or ()) + len(output.prompt_scores or ()))
         if self._inline_scores <= HEAVY_SCORES:
             return 0
@@ -173,20 +187,18 @@ class ResponseWriter:
     async def _read(self, choice: RequestChoice, output: RequestOutput, cost: int) -> ChoiceDelta:
         before = choice.tokens
         delta = await self._run(partial(choice.read, output), cost)
-        self._record.completion_tokens += choice.tokens - before
+        self._stats.completion_tokens += choice.tokens - before
         return delta
 
-    def _end_choice(self, choice: RequestChoice, finish: str, batch: ChoiceGroup) -> None:
-        batch.stop(choice)
+    def _end_choice(self, choice: RequestChoice, finish: str, group: ChoiceGroup) -> None:
+        group.stop(choice)
         if choice.index == 0:
-            self._record.first_choice_ended(finish, choice.tokens)
+            self._stats.first_choice_ended(finish, choice.tokens)
 
     def _usage(self, plan: RequestPlan) -> TokenUsage:
-        record = self._record
         if plan.choices:
-            record.last_token_at = time.monotonic()
-        thinking = sum(choice.reasoning_tokens for choice in plan.choices)
-        return TokenUsage(record.prompt_tokens, record.completion_tokens, record.cached_tokens, thinking)
+            self._stats.last_token_at = time.monotonic()
+        return plan.usage()
 
 
 def _weigh(choice: RequestChoice, scores: int) -> int:

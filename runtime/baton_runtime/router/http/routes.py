@@ -1,16 +1,18 @@
 """The routes that clients of the OpenAI API call."""
 
 import time
+from functools import partial
 from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Response
 from starlette.routing import Route
 
+from baton_runtime.api.errors import unknown_model
 from baton_runtime.api.openai.endpoints import ENDPOINTS
 from baton_runtime.api.openai.openapi import describe
-from baton_runtime.router.http.handler import RequestHandler, unknown_model
-from baton_runtime.router.workers.routing import Dispatcher
+from baton_runtime.router.http.handler import RequestHandler
+from baton_runtime.router.workers.fleet import WorkerFleet
 
 
 def route_name(path: str) -> str:
@@ -24,20 +26,18 @@ def json_response(value: object) -> Response:
     return Response(msgspec.json.encode(value), media_type="application/json")
 
 
-def add_api_routes(
-    app: FastAPI, model_name: str, completions: RequestHandler, dispatcher: Dispatcher
-) -> None:
+def add_api_routes(app: FastAPI, model_name: str, handler: RequestHandler, fleet: WorkerFleet) -> None:
     created, description = int(time.time()), describe()
 
-    for path in ENDPOINTS:
-        app.router.routes.append(Route(path, completions, methods=["POST"]))
+    for path, endpoint in ENDPOINTS.items():
+        app.router.routes.append(Route(path, partial(handler, endpoint), methods=["POST"]))
 
     async def cards() -> dict[str, dict[str, Any]]:
-        await dispatcher.registry.looked.wait()  # not `awake`: a listing starts no worker
-        lengths = [worker.info.context_length for pool in dispatcher.pools().values() for worker in pool]
+        await fleet.registry.discovered.wait()  # a listing is never held, so it starts no worker
+        lengths = [worker.info.context_length for pool in fleet.pools.serving().values() for worker in pool]
         model = {"id": model_name, "object": "model", "created": created, "owned_by": "baton"}
         base = {**model, "max_model_len": min(lengths, default=None)}
-        names = [name for name in dispatcher.adapters() if name != model_name]
+        names = [name for name in fleet.pools.adapters() if name != model_name]
         return {model_name: base} | {name: {**base, "id": name, "parent": model_name} for name in names}
 
     @app.get("/v1/models")

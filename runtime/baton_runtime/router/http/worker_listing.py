@@ -4,7 +4,7 @@ from baton_runtime.router.workers.remote import RemoteWorker
 from baton_runtime.router.workers.transfer_health import TransferHealth
 
 
-def describe_worker(worker: RemoteWorker, proofs: TransferHealth) -> dict[str, object]:
+def describe_worker(worker: RemoteWorker, transfer_health: TransferHealth) -> dict[str, object]:
     info, load = worker.info, worker.load
     return {
         "role": info.role,
@@ -16,8 +16,8 @@ def describe_worker(worker: RemoteWorker, proofs: TransferHealth) -> dict[str, o
         "draining": load.draining,
         "quiet": worker.quiet,
         "fingerprint": info.fingerprint,
-        "handoff": proofs.verdict(worker),
-        "handoff_fault": proofs.fault_of(worker),
+        "handoff": transfer_health.state_of(worker),
+        "handoff_fault": transfer_health.fault_of(worker),
         "device": info.device,
         "attention_backend": info.attention_backend,
         "transport": info.transport,

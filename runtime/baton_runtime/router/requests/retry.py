@@ -1,14 +1,13 @@
-"""Whether a request goes on after an attempt has failed, and what its client hears if not. No I/O, no clock.
+"""The retry budget: whether a request goes on after a failed attempt, and its error if not. No I/O, no clock.
 
-A worker's own words may name addresses, pods and libraries, so they reach a client only when they are about
-the request.
+A failure's code chooses the client's message. A worker's own text may name addresses, pods and libraries, so
+a client hears it only if it is about the request.
 """
 
 import math
-import re
 from typing import NamedTuple
 
-from baton_runtime.api.errors import ApiError
+from baton_runtime.api.errors import ApiError, unavailable
 from baton_runtime.load import Role
 
 # A request is a suspect after that many deaths within that many tokens of its output.
@@ -25,27 +24,27 @@ _EXPLANATIONS = {
     "prefill_lost": "a prefill worker died",
     "handoff": "the prompt's KV did not arrive",
 }
-_VIA_PREFILL = re.compile(r"^the handoff from prefill worker \S+ failed while \w+: ")
 # OpenAI's clients repeat a request after a 5xx unless they are told not to.
 _FINAL = {"x-should-retry": "false"}
 
 
-class _Death(NamedTuple):
+class _WorkerDeath(NamedTuple):
     role: Role
     generated: int  # the length of the output
     alone: bool  # the worker had no other request
 
 
 class RetryBudget:
-    """What has gone wrong for one request. A cause is a `Failure`'s code, or `decode_lost`."""
+    """The failed attempts of one choice. A cause is a `Failure`'s code, or `decode_lost`."""
 
-    def __init__(self) -> None:
-        self._deaths: list[_Death] = []
-        self._suspicious: list[_Death] = []
+    def __init__(self, grammar_field: str | None = None) -> None:
+        self.grammar_field = grammar_field  # the `param` of the error for a grammar that fails on a worker
+        self._deaths: list[_WorkerDeath] = []
+        self._suspicious: list[_WorkerDeath] = []
         self._handoffs: list[int] = []
         self._last = "none has been tried"
 
-    def endangered(self, generated: int) -> set[Role]:
+    def suspected_roles(self, generated: int) -> set[Role]:
         """The roles whose workers this request is suspected of killing, at that length of its output."""
         if self._suspicious and generated < self._suspicious[-1].generated + CLEARING_TOKENS:
             return {death.role for death in self._suspicious}
@@ -54,10 +53,9 @@ class RetryBudget:
     def add(self, cause: str, message: str, *, generated: int, reached: bool, alone: bool) -> None:
         """Raise the client's error if this is the end. `reached`: the worker may have seen the request."""
         if cause == "invalid":
-            message = _VIA_PREFILL.sub("a prefill worker rejected the prompt: ", message)
             raise ApiError(400, "rejected_by_worker", message)
         if cause == "grammar":
-            raise ApiError(400, "invalid_schema", message)
+            raise ApiError(400, "invalid_schema", message, param=self.grammar_field)
         if cause == "non_finite":
             fact = "the model's logits for this request were NaN or infinite"
             advice = "its weights may be damaged, or its activations overflow its dtype"
@@ -71,17 +69,16 @@ class RetryBudget:
             if (tries := self._handoffs.count(generated)) > MAX_FAILED_HANDOFFS:
                 raise ApiError(502, "handoff_failed", f"{self._last} in {tries} tries; see the router's log")
         if cause in DEATHS and reached:
-            self._add_death(_Death(DEATHS[cause], generated, alone))
+            self._add_death(_WorkerDeath(DEATHS[cause], generated, alone))
 
-    def why_unplaced(self, seconds: float, generated: int) -> ApiError:
+    def why_unrouted(self, seconds: float, generated: int) -> ApiError:
         """The client's error when no worker was found in that time."""
-        if self.endangered(generated):
+        if self.suspected_roles(generated):
             return self._workers_died(f"no spare one came up within {seconds:g} s to try it on")
-        message = f"no worker took this request within {seconds:g} s; {self._last}"
-        return ApiError(503, "no_worker", message, headers={"Retry-After": "5"})
+        return unavailable(f"no worker took this request within {seconds:g} s; {self._last}")
 
-    def _add_death(self, death: _Death) -> None:
-        in_quarantine = death.role in self.endangered(death.generated)
+    def _add_death(self, death: _WorkerDeath) -> None:
+        in_quarantine = death.role in self.suspected_roles(death.generated)
         self._deaths.append(death)
         self._suspicious = []
         for count, tokens in SUSPICIOUS:

@@ -1,4 +1,4 @@
-"""The facts of one request, for its log line and the metrics. It never holds a client's text."""
+"""Per-request statistics, for the request log and the metrics only. They never hold a client's text."""
 
 import time
 from collections.abc import Callable
@@ -7,13 +7,14 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from baton_runtime.api.openai.choices import RequestChoice
+from baton_runtime.api.endpoint import RequestPlan
 from baton_runtime.protocol.messages import FirstTokenStats
+from baton_runtime.router.requests.context import RequestContext
 
 
 @dataclass(slots=True)
 class RequestStats:
-    request_id: str
+    context: RequestContext
     route: str
     arrived_at: float = field(default_factory=time.monotonic)
     status: int = 499  # the client left before any was sent
@@ -28,36 +29,43 @@ class RequestStats:
     prefill: str | None = None
     starts: list[FirstTokenStats] = field(default_factory=list)  # one for each attempt that came to a token
     resumes: list[str] = field(default_factory=list)  # their causes
-    held_seconds: float | None = None  # while the service woke
+    held_seconds: float | None = None  # while the service scaled from zero
     tokenize_seconds: float | None = None
     tokenized_at: float = 0.0
-    placed_at: float = 0.0  # of the attempt that gave the first token
+    routed_at: float = 0.0  # of the attempt that gave the first token
     first_token_at: float | None = None
     last_token_at: float | None = None
     tpot: float | None = None  # of the first choice
-    on_start: Callable[["RequestStats", FirstTokenStats, int], None] | None = None
+    on_first_token: Callable[["RequestStats", FirstTokenStats, int], None] | None = None
 
-    def planned(self, choices: list[RequestChoice], began: float) -> None:
-        self.choices, self.tokenized_at = len(choices), time.monotonic()
-        self.prompt_tokens = sum(len(choice.prompt) for choice in choices if choice.opens_prompt)
+    def planned(self, plan: RequestPlan, began: float) -> None:
+        self.choices, self.tokenized_at = len(plan.choices), time.monotonic()
+        self.prompt_tokens = plan.usage().prompt_tokens
         self.cached_tokens = self.completion_tokens = 0  # of a start on another pool
         self.tokenize_seconds = self.tokenized_at - began
 
-    def placed(self, decode: str, prefill: str | None) -> None:
+    def routed(self, decode: str, prefill: str | None) -> None:
         self.decode, self.prefill = decode, prefill
         if not self.starts:
-            self.placed_at = time.monotonic()
+            self.routed_at = time.monotonic()
 
-    def started(self, start: FirstTokenStats, prompt_tokens: int) -> None:
-        """`prompt_tokens` is 0 unless this is the first start of a prompt."""
+    def first_token(self, start: FirstTokenStats, prompt_tokens: int) -> None:
+        """An attempt has its first token. `prompt_tokens` is 0 unless this is also its prompt's first."""
         self.cached_tokens += min(start.cached_tokens, prompt_tokens)
         if not self.starts:
             self.first_token_at = time.monotonic()
         if start.local_reason:
             self.prefill = None
         self.starts.append(start)
-        if self.on_start:
-            self.on_start(self, start, prompt_tokens)
+        if self.on_first_token:
+            self.on_first_token(self, start, prompt_tokens)
+
+    def resumed(self, cause: str) -> None:
+        self.resumes.append(cause)
+
+    def disconnected(self) -> None:
+        if self.outcome == "ok":  # otherwise the router has dropped the client, and has said why
+            self.outcome = "disconnected"
 
     def first_choice_ended(self, finish_reason: str, tokens: int) -> None:
         self.finish_reason = finish_reason
@@ -75,7 +83,7 @@ class RequestStats:
         if self.starts:
             start = self.starts[0]
             stages["queue"] = (
-                self.placed_at - self.tokenized_at + start.queue_seconds + (self.held_seconds or 0)
+                self.routed_at - self.tokenized_at + start.queue_seconds + (self.held_seconds or 0)
             )
             stages["prefill"] = start.prefill_seconds
             stages["transfer"] = start.transfer_seconds
@@ -90,7 +98,7 @@ class RequestStats:
         }
         line = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "request_id": self.request_id,
+            "request_id": self.context.id,
             "route": self.route,
             "status": self.status,
             "outcome": self.outcome,

@@ -2,12 +2,11 @@
 
 from typing import Protocol
 
-from baton_runtime.api.errors import ApiError, invalid
-from baton_runtime.router.workers.routing import overloaded
+from baton_runtime.api.errors import ApiError, invalid, overloaded
 
 DEFAULT_BYTES = 512 << 20
 LARGE_BYTES = 4 << 20  # of one request
-# The parts of the room that new requests may fill. The rest is for answers that are under way.
+# The parts of the budget that new requests may fill. The rest is for answers that are under way.
 LARGE_PART, SMALL_PART = 0.8, 0.9
 # An answer under way is never cut off below this. Its tokens are bounded by the workers' KV.
 ASSURED_BYTES = 8 << 20
@@ -26,7 +25,7 @@ class EvictableClient(Protocol):
 
 
 class MemoryBudget:
-    """When it is full, slow clients go before anyone is refused: first who has held the most for longest."""
+    """When it is full, slow clients are evicted before any is refused, by memory held times seconds."""
 
     def __init__(self, size: int = DEFAULT_BYTES) -> None:
         self.size, self.held = size, 0
@@ -70,30 +69,30 @@ class MemoryBudget:
 
 
 class MemoryShare:
-    """One request's part of the room. Each of its uses has a name, and a size that replaces the last."""
+    """One request's part of the budget. Each of its uses has a name, and a size that replaces the last."""
 
-    def __init__(self, room: MemoryBudget, client: EvictableClient) -> None:
+    def __init__(self, budget: MemoryBudget, client: EvictableClient) -> None:
         self.client, self.held = client, 0
-        self._room = room
+        self._budget = budget
         self._uses: dict[str, int] = {}
-        room.shares.add(self)
+        budget.shares.add(self)
 
     def hold(self, use: str, size: int, *, accepted: bool = False) -> None:
-        """Raises a 429 if it does not fit. A request that a worker has `accepted` may fill the room."""
-        room, more = self._room, size - self._uses.get(use, 0)
-        if self not in room.shares:  # it was evicted, and its task is about to end
+        """Raises a 429 if it does not fit. A request that a worker has `accepted` may fill the budget."""
+        budget, more = self._budget, size - self._uses.get(use, 0)
+        if self not in budget.shares:  # it was evicted, and its task is about to end
             return
         if more > 0:
-            room.make_way(self, more, accepted)
+            budget.make_way(self, more, accepted)
         self._uses[use] = size
         self.held += more
-        room.held += more
+        budget.held += more
 
     def hold_upload(self, size: int, *, complete: bool) -> None:
         more = size - self._uses.get("body", 0)
         self.hold("body", size)
-        if self in self._room.shares:
-            self._room.count_upload(self, more, 0 if complete else size)
+        if self in self._budget.shares:
+            self._budget.count_upload(self, more, 0 if complete else size)
 
     def release(self, *uses: str) -> None:
         for use in uses:
@@ -104,7 +103,7 @@ class MemoryShare:
         self.client.drop(overloaded(reason))
 
     def close(self) -> None:
-        self._room.shares.discard(self)
-        self._room.end_upload(self)
-        self._room.held -= self.held
+        self._budget.shares.discard(self)
+        self._budget.end_upload(self)
+        self._budget.held -= self.held
         self.held = 0

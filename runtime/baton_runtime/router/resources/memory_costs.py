@@ -18,14 +18,14 @@ REQUEST = 32 << 10  # its tasks and objects
 CHOICE = 8 << 10
 PROMPT_TOKEN, COMPACTED_TOKEN = 40, 8
 SHORT_PROMPT = 4096  # tokens; not worth compacting
-CHOICE_TOKEN = 11  # what each choice keeps of each prompt token, to place it
+CHOICE_TOKEN = 11  # what each choice keeps of each prompt token, to route it
 STREAMED_TOKEN = 48
 COLLECTED_TOKEN = 100
 SCORE = 100
 RENDERED_SCORE = 70  # and as much for each alternative
 
 
-def of_head(scope: Scope) -> int:
+def of_headers(scope: Scope) -> int:
     url = 3 * (len(scope["raw_path"]) + len(scope["query_string"]))
     return REQUEST + url + sum(len(name) + len(value) + 130 for name, value in scope["headers"])
 

@@ -13,8 +13,8 @@ from threading import Event
 from typing import Any, Literal, TypeVar, get_args
 
 from baton_runtime.api.cancellation import client_left
+from baton_runtime.api.errors import overloaded
 from baton_runtime.router.resources.allocator import trim
-from baton_runtime.router.workers.routing import overloaded
 
 T = TypeVar("T")
 JobKind = Literal["text", "grammar", "images"]
@@ -52,9 +52,9 @@ class JobThreadPool:
         self._small = {kind: _JobQueue(SMALL_THREADS) for kind in get_args(JobKind)}
         self._medium = {kind: _JobQueue(MEDIUM_THREADS) for kind in get_args(JobKind)}
         self._large = _JobQueue(1)
-        self._lanes = [*self._small.values(), *self._medium.values(), self._large]
+        self._queues = [*self._small.values(), *self._medium.values(), self._large]
         self._medium_cost = 0
-        self._executor = ThreadPoolExecutor(sum(lane.free for lane in self._lanes), "job")
+        self._executor = ThreadPoolExecutor(sum(queue.free for queue in self._queues), "job")
 
     async def run(self, kind: JobKind, cost: int, work: Callable[[], T], *, accepted: bool = False) -> T:
         """Cancelling this takes the job out of its queue, or tells it to stop.
@@ -65,9 +65,9 @@ class JobThreadPool:
         context.run(client_left.set, left)
         result: asyncio.Future[T] = loop.create_future()
         job = _ThreadJob(cost, time.monotonic() + cost / COST_PER_SECOND, partial(context.run, work), result)
-        lanes = self._small if cost <= SMALL_COST[kind] else self._medium
-        lane = lanes[kind] if cost <= MEDIUM_COST else self._large
-        insort(lane.waiting, job, key=attrgetter("due"))
+        queues = self._small if cost <= SMALL_COST[kind] else self._medium
+        queue = queues[kind] if cost <= MEDIUM_COST else self._large
+        insort(queue.waiting, job, key=attrgetter("due"))
         self._start_jobs()
         timer = None if job.started or accepted else loop.call_later(MAX_WAIT_SECONDS, _refuse, job)
         try:
@@ -77,27 +77,27 @@ class JobThreadPool:
             if timer:
                 timer.cancel()
             if not job.started:
-                lane.waiting.remove(job)
+                queue.waiting.remove(job)
                 self._start_jobs()
 
     def _start_jobs(self) -> None:
-        while ready := [lane for lane in self._lanes if lane.waiting and lane.free]:
-            ready.sort(key=lambda lane: lane.waiting[0].due)
-            for lane in ready:
-                counted = lane.waiting[0].cost if lane in self._medium.values() else 0
+        while ready := [queue for queue in self._queues if queue.waiting and queue.free]:
+            ready.sort(key=lambda queue: queue.waiting[0].due)
+            for queue in ready:
+                counted = queue.waiting[0].cost if queue in self._medium.values() else 0
                 if self._medium_cost + counted <= MEDIUM_COST_TOGETHER:
                     break
             else:
                 return
-            job = lane.waiting.pop(0)
-            lane.free -= 1
+            job = queue.waiting.pop(0)
+            queue.free -= 1
             self._medium_cost += counted
             job.started = True
-            self._executor.submit(self._do, job, lane, counted)
+            self._executor.submit(self._do, job, queue, counted)
 
-    def _do(self, job: _ThreadJob, lane: _JobQueue, counted: int) -> None:
+    def _do(self, job: _ThreadJob, queue: _JobQueue, counted: int) -> None:
         """On a thread, which stays taken until the work has really ended."""
-        loop, done = job.result.get_loop(), partial(self._on_done, job, lane, counted)
+        loop, done = job.result.get_loop(), partial(self._on_done, job, queue, counted)
         try:
             loop.call_soon_threadsafe(done, job.result.set_result, None if job.result.done() else job.work())
         except BaseException as error:  # `Abandoned` too
@@ -106,11 +106,11 @@ class JobThreadPool:
             trim()
 
     def _on_done(
-        self, job: _ThreadJob, lane: _JobQueue, counted: int, settle: Callable[[Any], None], value: Any
+        self, job: _ThreadJob, queue: _JobQueue, counted: int, settle: Callable[[Any], None], value: Any
     ) -> None:
         if not job.result.done():
             settle(value)
-        lane.free += 1
+        queue.free += 1
         self._medium_cost -= counted
         self._start_jobs()
 

@@ -20,9 +20,11 @@ RATE_MEMORY = 0.98  # for each report, so a rate is that of the last dozen busy 
 # A report may have left the worker before it saw our message; the one after it cannot have.
 REPORTS_IN_FLIGHT = 2
 
+BlockHashes = Callable[[int], Sequence[int]]  # a prompt's, for a given block size
+
 
 class WorkerView:
-    """One router's picture of one worker: its last report, corrected by what this router has done since.
+    """One router's view of one worker: its last report, corrected by what this router has done since.
 
     Other routers' requests show in the reports, so routers need not know of each other.
     """
@@ -31,7 +33,9 @@ class WorkerView:
         self.info = info
         self.load = WorkerLoad()
         self._cached: set[int] = set()
-        self._expected: Counter[int] = Counter()  # digests of our own requests, until reports can list them
+        self._expected: Counter[int] = (
+            Counter()
+        )  # block hashes of our own requests, until reports can list them
         self._released: list[list[Sequence[int]]] = [[] for _ in range(REPORTS_IN_FLIGHT)]
         self._own_requests = 0
         self._other_requests = 0
@@ -44,7 +48,7 @@ class WorkerView:
         return self._own_requests + self._other_requests
 
     @property
-    def room(self) -> int:
+    def free_capacity(self) -> int:
         return max(self.info.max_running + self.info.max_queued - self.requests, 0)
 
     @property
@@ -63,23 +67,23 @@ class WorkerView:
         rate = self._busy_tokens / self._busy_seconds
         return full or self.load.pending_tokens > SWAMPED_SECONDS * rate
 
-    def cached_tokens(self, digests: Sequence[int]) -> int:
+    def cached_tokens(self, block_hashes: Sequence[int]) -> int:
         blocks = 0
-        for digest in digests:
-            if digest not in self._cached and digest not in self._expected:
+        for block_hash in block_hashes:
+            if block_hash not in self._cached and block_hash not in self._expected:
                 break
             blocks += 1
         return blocks * self.info.block_tokens
 
-    def claim(self, digests: Sequence[int], tokens: int) -> None:
+    def claim(self, block_hashes: Sequence[int], tokens: int) -> None:
         """Count a request that is being sent there, until `release`."""
         self._own_requests += 1
-        self._unreported_tokens += tokens - self.cached_tokens(digests)
-        self._expected.update(digests)
+        self._unreported_tokens += tokens - self.cached_tokens(block_hashes)
+        self._expected.update(block_hashes)
 
-    def release(self, digests: Sequence[int]) -> None:
+    def release(self, block_hashes: Sequence[int]) -> None:
         self._own_requests -= 1
-        self._released[-1].append(digests)
+        self._released[-1].append(block_hashes)
 
     def update(self, report: LoadReport, now: float) -> None:
         load = report.load
@@ -94,24 +98,24 @@ class WorkerView:
         self._cached.difference_update(report.evicted)
         self._cached.update(report.cached)
         self._released.append([])
-        for digests in self._released.pop(0):
-            for digest in digests:
-                self._expected[digest] -= 1
-                if not self._expected[digest]:
-                    del self._expected[digest]
+        for block_hashes in self._released.pop(0):
+            for block_hash in block_hashes:
+                self._expected[block_hash] -= 1
+                if not self._expected[block_hash]:
+                    del self._expected[block_hash]
 
 
 V = TypeVar("V", bound=WorkerView)
 
 
-def choose(views: Sequence[V], digests: Callable[[int], Sequence[int]], rng: random.Random) -> V:
-    """The cheapest worker for a prompt, whose digests at a given block size `digests` returns."""
+def choose(views: Sequence[V], block_hashes: BlockHashes, rng: random.Random) -> V:
+    """The cheapest worker for a prompt."""
     if len(views) == 1:
         return views[0]
     limit = MAX_LOAD_RATIO * sum(view.requests for view in views) / len(views) + MAX_LOAD_SLACK
 
     def cost(view: V) -> float:
-        blocks = digests(view.info.block_tokens)
+        blocks = block_hashes(view.info.block_tokens)
         load = REQUEST_COST * view.requests + PENDING_TOKEN_COST * view.pending_tokens
         # Routers that see the same reports would all rush to the same worker. Noise of up to what one
         # such request adds to the load spreads them over near ties.

@@ -23,7 +23,7 @@ TOKENIZER_SECONDS = 20.0
 RETRY_SECONDS = 0.25
 BROKEN_TOKENIZER_RETRY_SECONDS = 10.0
 FOLLOWER_RETRY_SECONDS = 2.0  # its address may pass to a new pod
-FIRST_LOOK_SECONDS = 5.0
+FIRST_DISCOVERY_SECONDS = 5.0
 
 
 class BrokenTokenizer(BootstrapError):
@@ -42,64 +42,66 @@ class WorkerRegistry:
         self.lost_at = -math.inf  # when a worker last went without having drained
         self.loading_at = -math.inf  # when a candidate last said that it is loading
         self._problems: dict[str, tuple[str, str]] = {}  # by address: what clients hear, and what the log has
-        self.looked = asyncio.Event()  # every first candidate has been tried, or that took too long
+        self.discovered = asyncio.Event()  # every first candidate has been tried, or that took too long
         self._sources, self._secret = sources, secret
         self.incarnation = uuid.uuid4().hex
         self._candidates: dict[DiscoverySource, set[str]] = {}
-        self._followers: dict[str, asyncio.Task[None]] = {}
+        self._trackers: dict[str, asyncio.Task[None]] = {}
         self._untried: set[str] = set()
-        self._linked: dict[str, RemoteWorker] = {}  # by incarnation, since two addresses may name one worker
+        self._connected: dict[
+            str, RemoteWorker
+        ] = {}  # by incarnation, since two addresses may name one worker
         # By fingerprint. A model lives as long as a worker or a request refers to it.
         self._models: WeakValueDictionary[str, ModelFrontend] = WeakValueDictionary()
         self._loading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._news = asyncio.Event()
+        self._reported = asyncio.Event()
 
     @property
     def workers(self) -> list[RemoteWorker]:
-        return [worker for worker in self._linked.values() if worker.live]
+        return [worker for worker in self._connected.values() if worker.live]
 
     @property
     def problems(self) -> list[str]:
-        """Why candidates have no link, in words that are fit for clients."""
+        """Why candidates have no connection, in words that are fit for clients."""
         return sorted({problem for problem, _ in self._problems.values()})
 
     async def run(self) -> None:
-        """Until cancelled, which closes every link."""
-        asyncio.get_running_loop().call_later(FIRST_LOOK_SECONDS, self.looked.set)
+        """Until cancelled, which closes every connection."""
+        asyncio.get_running_loop().call_later(FIRST_DISCOVERY_SECONDS, self.discovered.set)
         async with asyncio.TaskGroup() as tasks:
             for source in self._sources:
                 tasks.create_task(self._watch(source, tasks))
 
-    async def news(self, timeout: float) -> None:
+    async def next_report(self, timeout: float) -> None:
         """Wait for the next report from any worker, or for the timeout."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                await self._news.wait()
+                await self._reported.wait()
 
     def _announce(self) -> None:
-        self._news.set()
-        self._news.clear()
+        self._reported.set()
+        self._reported.clear()
 
     async def _watch(self, source: DiscoverySource, tasks: asyncio.TaskGroup) -> None:
         while True:
             self._candidates[source] = await source.candidates()
-            for address in self._candidates[source] - self._followers.keys():
+            for address in self._candidates[source] - self._trackers.keys():
                 self._untried.add(address)
-                self._followers[address] = tasks.create_task(self._follow(address))
+                self._trackers[address] = tasks.create_task(self._track(address))
             self._tried(None)
             await asyncio.sleep(source.interval)
 
     def _tried(self, address: str | None) -> None:
         self._untried -= {address}
         if not self._untried and len(self._candidates) == len(self._sources):
-            self.looked.set()
+            self.discovered.set()
 
-    async def _follow(self, address: str) -> None:
-        """A link outlives its address's place among the candidates: a draining pod still has work."""
+    async def _track(self, address: str) -> None:
+        """A connection stays open after discovery has dropped its address: a draining pod still has work."""
         while any(address in candidates for candidates in self._candidates.values()):
             pause = RETRY_SECONDS
             try:
-                await self._hold_link(address)
+                await self._stay_connected(address)
             except bootstrap.NotALeader:
                 self._problems.pop(address, None)
                 pause = FOLLOWER_RETRY_SECONDS
@@ -107,11 +109,11 @@ class WorkerRegistry:
                 self._note_problem(address, error)
                 if isinstance(error, BrokenTokenizer):
                     pause = BROKEN_TOKENIZER_RETRY_SECONDS
-            except Exception:  # such as running out of descriptors; the other links must live on
-                log.exception("linking to %s failed", address)
+            except Exception:  # such as running out of descriptors; the other connections must live on
+                log.exception("connecting to %s failed", address)
             self._tried(address)
             await asyncio.sleep(pause)
-        del self._followers[address]
+        del self._trackers[address]
         self._tried(address)
         self._problems.pop(address, None)
 
@@ -124,28 +126,28 @@ class WorkerRegistry:
         if isinstance(error, bootstrap.StillLoading):
             self.loading_at = time.monotonic()
 
-    async def _hold_link(self, address: str) -> None:
+    async def _stay_connected(self, address: str) -> None:
         info = await bootstrap.look_up(address, self._secret, LOOK_UP_SECONDS)
         model = await self._model(address, info)
-        if strict := self._linked.get(info.incarnation):
+        if strict := self._connected.get(info.incarnation):
             self._tried(address)
             await asyncio.shield(strict.gone)
             return
-        worker = self._linked[info.incarnation] = RemoteWorker(
+        worker = self._connected[info.incarnation] = RemoteWorker(
             address, info, model, incarnation=self.incarnation, secret=self._secret, on_report=self._announce
         )
         try:
             await worker.reported.wait()
             if not worker.live:
-                raise BootstrapError(f"no link to {worker.name}: {await worker.gone}")
-            log.info("linked to %s", worker.name)
+                raise BootstrapError(f"no connection to {worker.name}: {await worker.gone}")
+            log.info("connected to %s", worker.name)
             self._problems.pop(address, None)
             self._tried(address)
             log.info("lost %s: %s", worker.name, await asyncio.shield(worker.gone))
             if not worker.load.draining:
                 self.lost_at = time.monotonic()
         finally:
-            del self._linked[info.incarnation]
+            del self._connected[info.incarnation]
             worker.close("the router is leaving")
 
     async def _model(self, address: str, info: WorkerInfo) -> ModelFrontend:

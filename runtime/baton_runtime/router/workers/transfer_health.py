@@ -1,4 +1,4 @@
-"""Proves with a real handoff that KV reaches or leaves each worker, and remembers the pairs that fail."""
+"""Health checks of KV transfer: probes between decode and prefill workers, and the pairs that fail."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from baton_runtime.protocol.messages import Failure, Probe, RequestOutput
 from baton_runtime.router.workers.registry import WorkerRegistry
-from baton_runtime.router.workers.remote import HANDOFF_FAILURES, RemoteWorker
+from baton_runtime.router.workers.remote import RemoteWorker
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +19,8 @@ FIRST_RETRY_SECONDS = 0.5
 MAX_RETRY_SECONDS = 120.0
 MAX_URGENT_RETRY_SECONDS = 5.0
 MAX_CAUSE_LENGTH = 300
+# The other codes are about the request, or a full or draining worker, and not the path between two workers.
+HANDOFF_FAILURES = ("handoff", "mismatch", "prefill_lost")
 
 HandoffState = Literal["works", "fails", "untried"]
 
@@ -33,12 +35,12 @@ class _PairHealth:
     works: bool = False
     fault: str | None = None
     has_worked: bool = False
-    doubted: bool = False  # a request's handoff has failed since the last probe
+    needs_recheck: bool = False  # a request's handoff has failed since the last probe
     tried_at: float = 0.0
 
     @property
     def suspect(self) -> bool:
-        return bool(self.fault) or self.doubted
+        return bool(self.fault) or self.needs_recheck
 
 
 class _ProbeInFlight:
@@ -47,62 +49,69 @@ class _ProbeInFlight:
     def __init__(self, pair: WorkerPair) -> None:
         self.pair = pair
         self.output: RequestOutput | None = None
-        self.number = pair.decode.generate(Probe(0, pair.prefill.address), self)
+        self._wire_id: int | None = None
+
+    def send(self) -> None:
+        self._wire_id = self.pair.decode.generate(Probe(0, self.pair.prefill.address), self)
+
+    def abort(self) -> None:
+        if self._wire_id is not None:
+            self.pair.decode.abort(self._wire_id)
 
     def on_output(self, output: RequestOutput) -> None:
         self.output = output
 
-    def on_link_lost(self, reason: str) -> None:
+    def on_connection_lost(self, reason: str) -> None:
         """The pair is forgotten with its worker."""
 
 
 class TransferHealth:
-    """One working pair proves a worker, so there are about as many probes as workers, not as pairs."""
+    """One working pair verifies a worker, so there are about as many probes as workers, not as pairs."""
 
     def __init__(self, registry: WorkerRegistry) -> None:
         self._registry = registry
-        # Each trial is here twice, under either worker and then its peer.
-        self._trials: dict[RemoteWorker, dict[RemoteWorker, _PairHealth]] = {}
-        self._once_proven: set[RemoteWorker] = set()
-        self._probing: dict[RemoteWorker, _ProbeInFlight] = {}  # by decode worker
-        self._rests: dict[RemoteWorker, tuple[float, float]] = {}  # likewise: how long, and until when
+        # Each pair is here twice, under either worker and then its peer.
+        self._health: dict[RemoteWorker, dict[RemoteWorker, _PairHealth]] = {}
+        self._once_verified: set[RemoteWorker] = set()
+        self._probes: dict[RemoteWorker, _ProbeInFlight] = {}  # by decode worker
+        self._backoffs: dict[RemoteWorker, tuple[float, float]] = {}  # likewise: its length and its end
 
     async def run(self) -> None:
         while True:
             self._tick(time.monotonic())
             await asyncio.sleep(TICK_SECONDS)
 
-    def verdict(self, worker: RemoteWorker) -> HandoffState:
-        if any(trial.works for trial in self._trials_of(worker)):
+    def state_of(self, worker: RemoteWorker) -> HandoffState:
+        if any(health.works for health in self._health_of(worker)):
             return "works"
-        return "fails" if any(trial.fault for trial in self._trials_of(worker)) else "untried"
+        return "fails" if any(health.fault for health in self._health_of(worker)) else "untried"
 
     def fails(self, pair: WorkerPair) -> bool:
-        trial = self._trials.get(pair.decode, {}).get(pair.prefill)
-        return bool(trial and trial.fault)
+        health = self._health.get(pair.decode, {}).get(pair.prefill)
+        return bool(health and health.fault)
 
-    def is_hopeless(self, pair: WorkerPair) -> bool:
+    def has_only_failed(self, pair: WorkerPair) -> bool:
         """Whether it fails and has never worked. One that has is likely to be back before the next probe."""
-        return self.fails(pair) and not self._trials[pair.decode][pair.prefill].has_worked
+        return self.fails(pair) and not self._health[pair.decode][pair.prefill].has_worked
 
-    def is_on_trial(self, worker: RemoteWorker) -> bool:
-        """Whether it has yet to show that it could replace another worker."""
-        if worker in self._once_proven:
+    def is_unverified(self, worker: RemoteWorker) -> bool:
+        """Whether it has yet to pass its first probe, and so cannot replace another worker in a rollout."""
+        if worker in self._once_verified:
             return False
         pairs = _pairs_of(worker, self._available())
-        if self.verdict(worker) == "fails":
+        if self.state_of(worker) == "fails":
             return any(pair.decode.info.needs_prefill for pair in pairs)
         return bool(pairs)
 
     def fault_of(self, worker: RemoteWorker) -> str | None:
         """Why KV does not move, if it moves between this worker and none of those that it has tried."""
-        if self.verdict(worker) != "fails":
+        if self.state_of(worker) != "fails":
             return None
-        return next(trial.fault for trial in self._trials_of(worker) if trial.fault)
+        return next(health.fault for health in self._health_of(worker) if health.fault)
 
     def fault(self) -> str | None:
         decodes = [worker for worker in self._available() if worker.info.role == "decode"]
-        faults = sorted(t.fault for worker in decodes for t in self._trials_of(worker) if t.fault)
+        faults = sorted(t.fault for worker in decodes for t in self._health_of(worker) if t.fault)
         if len(faults) < 2:
             return faults[0] if faults else None
         return f"{faults[0]} (one of {len(faults)} such pairs)"
@@ -110,87 +119,80 @@ class TransferHealth:
     def _available(self) -> list[RemoteWorker]:
         return [worker for worker in self._registry.workers if _is_available(worker)]
 
-    def _trials_of(self, worker: RemoteWorker) -> Iterator[_PairHealth]:
-        """A peer that is leaving or has gone quiet neither proves nor faults anything."""
-        return (trial for peer, trial in self._trials.get(worker, {}).items() if _is_available(peer))
+    def _health_of(self, worker: RemoteWorker) -> Iterator[_PairHealth]:
+        """A peer that is leaving or has gone quiet counts neither for nor against a worker."""
+        return (health for peer, health in self._health.get(worker, {}).items() if _is_available(peer))
 
-    def _trial(self, pair: WorkerPair) -> _PairHealth:
-        trial = self._trials.setdefault(pair.decode, {}).setdefault(pair.prefill, _PairHealth())
-        return self._trials.setdefault(pair.prefill, {}).setdefault(pair.decode, trial)
+    def _pair_health(self, pair: WorkerPair) -> _PairHealth:
+        health = self._health.setdefault(pair.decode, {}).setdefault(pair.prefill, _PairHealth())
+        return self._health.setdefault(pair.prefill, {}).setdefault(pair.decode, health)
 
     def _tick(self, now: float) -> None:
-        self._learn_from_requests()
-        for probing in list(self._probing.values()):
-            if probing.output or not all(worker.ready for worker in probing.pair):
-                del self._probing[probing.pair.decode]
-                probing.pair.decode.abort(probing.number)
-            if probing.output:
-                self._conclude(probing.pair, probing.output.failure, now)
-        for worker in [worker for worker in self._trials if not worker.live]:
-            self._rests.pop(worker, None)
-            self._once_proven.discard(worker)
-            for peer in self._trials.pop(worker):
-                del self._trials[peer][worker]
+        for probe in list(self._probes.values()):
+            if probe.output or not all(worker.ready for worker in probe.pair):
+                del self._probes[probe.pair.decode]
+                probe.abort()
+            if probe.output:
+                self._conclude(probe.pair, probe.output.failure, now)
+        for worker in [worker for worker in self._health if not worker.live]:
+            self._backoffs.pop(worker, None)
+            self._once_verified.discard(worker)
+            for peer in self._health.pop(worker):
+                del self._health[peer][worker]
         self._start_probes(now)
 
-    def _learn_from_requests(self) -> None:
-        workers = self._registry.workers
-        prefills = {worker.address: worker for worker in workers if worker.info.role == "prefill"}
-        for decode in workers:
-            while decode.handoffs:
-                address, moved = decode.handoffs.popitem()
-                prefill = prefills.get(address)
-                if not prefill or prefill.info.fingerprint != decode.info.fingerprint:
-                    continue
-                if moved:
-                    self._worked(WorkerPair(decode, prefill))
-                else:
-                    self._trial(WorkerPair(decode, prefill)).doubted = True
+    def recheck(self, pair: WorkerPair) -> None:
+        """A request's handoff has failed. That may be the request's own fault, so a probe decides."""
+        self._pair_health(pair).needs_recheck = True
 
-    def _worked(self, pair: WorkerPair) -> None:
-        trial = self._trial(pair)
-        if trial.fault:
+    def mark_working(self, pair: WorkerPair) -> None:
+        """A probe's or a request's KV has arrived."""
+        health = self._pair_health(pair)
+        if health.fault:
             log.info("KV moves from %s to %s again", pair.prefill.info.pod, pair.decode.info.pod)
-        self._once_proven.update(pair)
-        trial.works, trial.has_worked, trial.fault, trial.doubted = True, True, None, False
+        self._once_verified.update(pair)
+        health.works, health.has_worked, health.fault, health.needs_recheck = True, True, None, False
 
     def _conclude(self, pair: WorkerPair, failure: Failure | None, now: float) -> None:
         if not failure:
-            self._worked(pair)
+            self.mark_working(pair)
             return
         decode, prefill = pair
         if failure.code in HANDOFF_FAILURES:
-            trial, cause = self._trial(pair), failure.message[:MAX_CAUSE_LENGTH]
+            health, cause = self._pair_health(pair), failure.message[:MAX_CAUSE_LENGTH]
             fault = f"KV does not move from {prefill.info.pod} to {decode.info.pod}: {cause}"
-            if not trial.fault:
+            if not health.fault:
                 log.warning("%s", fault)
-            trial.works, trial.fault, trial.doubted = False, fault, False
-        urgent = decode.info.needs_prefill and self.verdict(decode) != "works"
-        rest = 2 * self._rests[decode][0] if decode in self._rests else FIRST_RETRY_SECONDS
-        rest = min(rest, MAX_URGENT_RETRY_SECONDS if urgent else MAX_RETRY_SECONDS)
-        self._rests[decode] = rest, now + rest
+            health.works, health.fault, health.needs_recheck = False, fault, False
+        urgent = decode.info.needs_prefill and self.state_of(decode) != "works"
+        backoff = 2 * self._backoffs[decode][0] if decode in self._backoffs else FIRST_RETRY_SECONDS
+        backoff = min(backoff, MAX_URGENT_RETRY_SECONDS if urgent else MAX_RETRY_SECONDS)
+        self._backoffs[decode] = backoff, now + backoff
 
     def _start_probes(self, now: float) -> None:
         available = self._available()
-        proven = {worker for worker in available if self.verdict(worker) == "works"}
+        verified = {worker for worker in available if self.state_of(worker) == "works"}
         wanted: dict[WorkerPair, float] = {}  # and when it was last tried
         for worker in available:
-            if worker in proven and not any(trial.suspect for trial in self._trials[worker].values()):
-                self._rests.pop(worker, None)
+            if worker in verified and not any(health.suspect for health in self._health[worker].values()):
+                self._backoffs.pop(worker, None)
                 continue
             for pair in _pairs_of(worker, available):
-                trial = self._trials.get(pair.decode, {}).get(pair.prefill)
-                if worker not in proven or (trial and trial.suspect):
-                    wanted[pair] = trial.tried_at if trial else 0
+                health = self._health.get(pair.decode, {}).get(pair.prefill)
+                if worker not in verified or (health and health.suspect):
+                    wanted[pair] = health.tried_at if health else 0
 
-        # Against a proven peer, a failure shows which of the two is at fault.
-        for pair in sorted(wanted, key=lambda pair: (wanted[pair], proven.isdisjoint(pair))):
-            new = not all(any(self._trials_of(worker)) for worker in pair)
-            rested = now >= self._rests.get(pair.decode, (0, 0))[1]
-            awaited = pair.decode in proven and any(p.pair[1] is pair.prefill for p in self._probing.values())
-            if pair.decode not in self._probing and (new or rested) and not awaited:
-                self._trial(pair).tried_at = now
-                self._probing[pair.decode] = _ProbeInFlight(pair)
+        # Against a verified peer, a failure shows which of the two is at fault.
+        for pair in sorted(wanted, key=lambda pair: (wanted[pair], verified.isdisjoint(pair))):
+            new = not all(any(self._health_of(worker)) for worker in pair)
+            backed_off = now >= self._backoffs.get(pair.decode, (0, 0))[1]
+            awaited = pair.decode in verified and any(
+                p.pair[1] is pair.prefill for p in self._probes.values()
+            )
+            if pair.decode not in self._probes and (new or backed_off) and not awaited:
+                self._pair_health(pair).tried_at = now
+                probe = self._probes[pair.decode] = _ProbeInFlight(pair)
+                probe.send()
 
 
 def _is_available(worker: RemoteWorker) -> bool:

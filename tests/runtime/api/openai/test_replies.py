@@ -108,7 +108,7 @@ def test_calls_have_distinct_ids_and_no_content_and_a_cut_one_ends_in_length():
 @pytest.mark.parametrize(
     ("thinking", "rest"), [("<think>\nhm, é\n</think>", "\n\nYes."), ("<think>\nand on", ""), ("", "Yes.")]
 )
-def test_thinking_tokens_are_counted_alike_in_any_grouping(thinking, rest):
+def test_reasoning_tokens_are_counted_alike_in_any_grouping(thinking, rest):
     for groups in groupings(ids(thinking + rest)):
         planned = chat(thinker()[0], ROOM)
         streamed(planned, groups)
@@ -133,7 +133,7 @@ def test_a_chats_logprobs_name_parts_of_characters_by_their_bytes():
 
 
 @pytest.mark.parametrize("as_ids", [False, True])
-def test_an_echo_has_a_logprob_for_each_token_but_the_first_at_its_place_in_the_text(as_ids):
+def test_an_echo_has_a_logprob_for_each_token_but_the_first_at_its_offset_in_the_text(as_ids):
     model, prompt, written = thinker()[0], "<|im_start|>Où 🙂 is", " la gare 🙂?"
     tokens = [*ids(written), END]
     fields = {"prompt": ids(prompt) if as_ids else prompt, "echo": True, "logprobs": 1}

@@ -62,7 +62,7 @@ def summary(response):
     ]
 
 
-def test_thinking_text_and_calls_are_items():
+def test_reasoning_text_and_calls_are_items():
     response = answered(FULL, tools=FUNCTIONS, instructions="Be brief.", metadata={"a": "b"}, temperature=0.5)
     assert summary(response) == [("reasoning", "Hm."), ("message", "Wait."), *CALLS]
     assert len({item.call_id for item in response.output[2:]}) == 2

@@ -65,7 +65,7 @@ def test_with_tools_and_a_schema_the_model_calls_or_answers(name, kind):
 
 
 @pytest.mark.parametrize(("opening", "start"), [("", "<think>\n"), ("", "\n<think>"), ("<think>\n", "")])
-def test_thinking_is_free_before_any_constraint(name, kind, opening, start):
+def test_reasoning_is_free_before_any_constraint(name, kind, opening, start):
     model, thought = family(name, kind), start + 'Not JSON: {"a" <\n</think>\n\n'
     for constraints, text in [
         ({"tools": (), "answer": PERSON}, '{"name": "Ada"}'),
@@ -80,7 +80,7 @@ def test_thinking_is_free_before_any_constraint(name, kind, opening, start):
         assert split(chat, thought + text).thinking == 'Not JSON: {"a" <'
 
 
-def test_a_regex_after_thinking_keeps_its_own_whitespace(name, kind):
+def test_a_regex_after_reasoning_keeps_its_own_whitespace(name, kind):
     model = family(name, kind)
     chat = model.render_chat((), "<think>", answer=RegexConstraint(r"\n \d+"))
     assert model.accepts(chat.grammar, "Hm</think>\n 12")

@@ -245,11 +245,11 @@ def test_glm_types_a_value_by_its_schema(schema, text, value):
         ("none", "<think>", "a</think>c", "", "a</think>c"),
     ],
 )
-def test_thinking_is_set_apart(reasoning, opening, text, thinking, content):
+def test_reasoning_is_set_apart(reasoning, opening, text, thinking, content):
     chat = family("hermes", reasoning=reasoning).render_chat((), opening)
     assert split(chat, *text) == Answer(thinking, content)
 
 
-def test_a_call_within_thinking_is_only_a_thought():
+def test_a_call_within_reasoning_is_no_call():
     answer = split(family("hermes").render_chat(), f"<think>{SAMPLES['hermes']}</think>No.")
     assert answer == Answer(SAMPLES["hermes"], "No.")

@@ -31,7 +31,7 @@ async def test_a_completion_takes_text_or_ids_and_reports_usage(service):
         assert usage.prompt_tokens_details.cached_tokens == 1
 
 
-async def test_a_streamed_chat_equals_the_plain_one(service):
+async def test_a_streamed_chat_equals_the_whole_one(service):
     await service.start(ScriptedWorker())
     content = [{"type": "text", "text": "t9"}, {"type": "text", "text": "t10"}]
     request = {
@@ -39,16 +39,16 @@ async def test_a_streamed_chat_equals_the_plain_one(service):
         "messages": [{"role": "user", "content": content}],
         "max_completion_tokens": 20,
     }
-    plain = await service.client.chat.completions.create(**request)
+    whole = await service.client.chat.completions.create(**request)
     stream = await service.client.chat.completions.create(
         **request, stream=True, stream_options={"include_usage": True}
     )
     *chunks, last = [chunk async for chunk in stream]
-    assert plain.choices[0].message.content == words(11, 20)
+    assert whole.choices[0].message.content == words(11, 20)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == words(11, 20)
     assert chunks[0].choices[0].delta.role == "assistant"
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
-    assert (last.choices, last.usage) == ([], plain.usage)
+    assert (last.choices, last.usage) == ([], whole.usage)
     assert len({chunk.id for chunk in [*chunks, last]}) == 1
 
 
@@ -78,13 +78,13 @@ async def test_a_stop_string_across_tokens_ends_the_answer_and_the_work(service)
 
     await service.start(worker := ScriptedWorker(burst))
     request = {"stop": ["never", "3 t14"], "max_tokens": 100}
-    plain = (await service.post(**request)).json()
+    whole = (await service.post(**request)).json()
     *chunks, last = events(
         (await service.post(**request, stream=True, stream_options={"include_usage": True})).text
     )
-    assert plain["choices"][0]["text"] == "".join(c["choices"][0]["text"] for c in chunks) == "t11 t12 t1"
-    assert plain["choices"][0]["finish_reason"] == chunks[-1]["choices"][0]["finish_reason"] == "stop"
-    assert plain["usage"]["completion_tokens"] == last["usage"]["completion_tokens"] == 4
+    assert whole["choices"][0]["text"] == "".join(c["choices"][0]["text"] for c in chunks) == "t11 t12 t1"
+    assert whole["choices"][0]["finish_reason"] == chunks[-1]["choices"][0]["finish_reason"] == "stop"
+    assert whole["usage"]["completion_tokens"] == last["usage"]["completion_tokens"] == 4
     await until(lambda: all(job.aborted for job in worker.jobs))
 
 

@@ -164,14 +164,14 @@ async def test_others_are_answered_while_images_are_fetched_and_decoded(service,
 
 
 async def test_a_request_holds_its_pixels_until_it_ends(service, show, worker, hosts):
-    room, url, pixels = service.router.room, f"http://{hosts[0].name}/a.png", 84 * 56 * 3
+    budget, url, pixels = service.router.budget, f"http://{hosts[0].name}/a.png", 84 * 56 * 3
     worker.script, replies = hold, [show(url)]
     await until(lambda: worker.jobs)
-    one = room.held
+    one = budget.held
     replies.append(show(url, url))
     await until(lambda: len(worker.jobs) == 2)
-    assert room.held - 2 * one > 2 * pixels  # and as many again on their way to the worker
-    room.size = room.held
+    assert budget.held - 2 * one > 2 * pixels  # and as many again on their way to the worker
+    budget.size = budget.held
     assert (await show(url)).status_code == 429
     worker.script = count_on
     for job in worker.jobs:

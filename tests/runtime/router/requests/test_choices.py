@@ -36,9 +36,9 @@ async def test_a_batch_with_n_is_numbered_by_prompt_and_counts_each_prompt_once(
     await service.start(ScriptedWorker(cached))
     request = {"prompt": ["t9 t10", [20]], "n": 2, "max_tokens": 3}
     expected = [words(11, 3)] * 2 + [words(21, 3)] * 2
-    plain = (await service.post(**request)).json()
-    assert [(choice["index"], choice["text"]) for choice in plain["choices"]] == list(enumerate(expected))
-    usage = plain["usage"]
+    whole = (await service.post(**request)).json()
+    assert [(choice["index"], choice["text"]) for choice in whole["choices"]] == list(enumerate(expected))
+    usage = whole["usage"]
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (3, 12)
     assert usage["prompt_tokens_details"]["cached_tokens"] == 2
     for name, total in [("prompt_tokens", 3), ("cached_tokens", 2), ("completion_tokens", 12)]:
@@ -103,7 +103,7 @@ async def test_further_choices_take_only_running_slots_and_leave_the_queue_to_ot
     assert (await other).status_code == 200
 
 
-async def test_on_a_full_service_an_accepted_requests_choices_take_turns_in_its_place(service):
+async def test_on_a_full_service_an_accepted_requests_choices_take_turns_in_its_slot(service):
     await service.start(worker := ScriptedWorker(hold, max_running=2, max_queued=1))
     reply = service.post(n=3)
     await until(lambda: worker.jobs)
@@ -116,7 +116,7 @@ async def test_on_a_full_service_an_accepted_requests_choices_take_turns_in_its_
     assert [job.request.attempt for job in worker.jobs] == [0, 1, 1]
 
 
-async def test_many_batches_together_never_exceed_the_workers_room(service):
+async def test_many_batches_together_never_exceed_the_workers_capacity(service):
     most = 0
 
     async def watched(job):
@@ -168,7 +168,7 @@ async def test_a_grammar_that_fails_on_its_worker_is_a_400_that_names_its_field(
     assert ((await reply).status_code, error["code"], error["param"]) == (400, "invalid_schema", "regex")
 
 
-async def test_a_stop_string_ends_only_its_own_choice_and_frees_its_place(service):
+async def test_a_stop_string_ends_only_its_own_choice_and_frees_its_slot(service):
     await service.start(worker := ScriptedWorker(max_running=1))
     answer = (await service.post(prompt=[[10], [20]], stop=" t13 ", max_tokens=500)).json()
     assert [(choice["text"], choice["finish_reason"]) for choice in answer["choices"]] == [
@@ -257,7 +257,7 @@ async def test_embeddings_have_length_one_in_either_encoding_and_any_dimensions(
         assert refusal.value.param == param
 
 
-async def test_more_inputs_than_the_workers_have_room_for_are_all_embedded(service):
+async def test_more_inputs_than_the_workers_can_queue_are_all_embedded(service):
     await service.start(ScriptedWorker(max_running=16, max_queued=1))
     answer = await service.client.embeddings.create(model=MODEL, input=[[n % 999 + 1] for n in range(2048)])
     assert [round(item.embedding[0] / item.embedding[2]) for item in answer.data] == [

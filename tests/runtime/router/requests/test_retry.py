@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton_runtime.protocol import connection
-from baton_runtime.router.requests import generation
+from baton_runtime.router.requests import attempt, generation
 from baton_runtime.router.workers import remote
 from tests.support.fakes.worker import START, ScriptedWorker, count_on, hold, word_files
 from tests.support.processes.router import events, until, words
@@ -100,7 +100,7 @@ async def test_a_frozen_worker_is_avoided_and_then_loses_its_requests(service, m
     (job,) = await until(lambda: frozen.jobs)
     job.emit(2)
     frozen.freeze()
-    (service.folder / str(frozen.port)).unlink()  # it would answer on a new link
+    (service.folder / str(frozen.port)).unlink()  # it would answer on a new connection
     healthy = await service.add(ScriptedWorker())
     healthy.load.running = 3  # so that the frozen one looks the better choice
     await service.sees(frozen, quiet=True)
@@ -111,13 +111,13 @@ async def test_a_frozen_worker_is_avoided_and_then_loses_its_requests(service, m
 
 async def test_workers_that_were_silent_before_a_request_was_sent_did_not_die_of_it(service, monkeypatch):
     monkeypatch.setattr(connection, "SILENT_HEARTBEATS", 3)
-    monkeypatch.setattr(generation, "UNHEARD_SECONDS", 0.05)
+    monkeypatch.setattr(attempt, "UNHEARD_SECONDS", 0.05)
     monkeypatch.setattr(remote, "QUIET_SECONDS", 60)
     await service.start(first := ScriptedWorker(), second := ScriptedWorker())
     await service.sees(second, ready=True)
     for worker in first, second:
         worker.freeze()
-        (service.folder / str(worker.port)).unlink()  # it would answer on a new link
+        (service.folder / str(worker.port)).unlink()  # it would answer on a new connection
     await asyncio.sleep(0.2)
     reply = service.post()
     await service.sees(first)
@@ -208,3 +208,14 @@ async def test_a_request_with_no_token_yet_moves_to_another_model_when_its_own_h
     await service.add(ScriptedWorker(files=word_files("t"), fingerprint="weights-b"))
     await old.stop()
     assert await asyncio.wait_for(answer, 20) == await service.text()
+
+
+async def test_a_prompt_that_prefill_rejects_gets_the_reason_without_that_workers_address(service):
+    async def relay(job):
+        job.fail("invalid", f"the handoff from prefill worker {job.request.prefill} failed: it is too long")
+
+    await service.start(decode := ScriptedWorker(relay), prefill := ScriptedWorker(role="prefill"))
+    error = (await service.post()).json()["error"]
+    assert decode.jobs[0].request.prefill == prefill.address
+    assert error["code"] == "rejected_by_worker"
+    assert error["message"] == "the handoff from prefill worker failed: it is too long"

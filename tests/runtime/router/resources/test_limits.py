@@ -132,7 +132,7 @@ async def test_an_upload_may_take_long_only_if_it_keeps_coming(service, connect,
     await service.start(ScriptedWorker())
     seconds, rest = 2 * connections.UPLOAD_SECONDS, b'{"prompt": [10], "max_tokens": 1}'
     client = await connect(upload(seconds * rate + len(rest), 0))
-    (share,) = await until(lambda: list(service.router.room.shares))
+    (share,) = await until(lambda: list(service.router.budget.shares))
     for _ in range(seconds):
         expected = share.held + rate
         client.writer.write(b" " * rate)
@@ -144,7 +144,7 @@ async def test_an_upload_may_take_long_only_if_it_keeps_coming(service, connect,
     assert (await client.answer())[0] == status
     outcome = "ok" if status == 200 else "request_timeout"
     assert await until(lambda: service.metric("baton_requests_total", status=str(status), outcome=outcome))
-    assert service.router.room.held == 0
+    assert service.router.budget.held == 0
 
 
 async def test_stalled_uploads_make_way_for_newer_ones(service, connect, monkeypatch):
@@ -153,10 +153,10 @@ async def test_stalled_uploads_make_way_for_newer_ones(service, connect, monkeyp
     stalled = []
     for count in (1, 2):
         stalled.append(await connect(upload(4 * MIB, 2 * MIB)))
-        await until(lambda: service.router.room.held > count * 2 * MIB)  # noqa: B023
+        await until(lambda: service.router.budget.held > count * 2 * MIB)  # noqa: B023
     assert await service.text(user=" " * 2 * MIB) == words(11, 8)
     assert await stalled[0].answer() == (429, "overloaded")
-    assert len(service.router.room.shares) == 1
+    assert len(service.router.budget.shares) == 1
 
 
 async def test_uploads_that_all_keep_coming_do_not_push_each_other_out(service, connect, monkeypatch):
@@ -164,11 +164,11 @@ async def test_uploads_that_all_keep_coming_do_not_push_each_other_out(service, 
     await service.start(ScriptedWorker())
     step, rest = MIB // 2, b'{"prompt": [10], "max_tokens": 1}'
     clients = [await connect(upload(4 * step + len(rest), 0)) for _ in range(3)]
-    await until(lambda: len(service.router.room.shares) == 3)
+    await until(lambda: len(service.router.budget.shares) == 3)
     for client in clients * 4:
-        before = service.router.room.held
+        before = service.router.budget.held
         client.writer.write(b" " * step)
-        await until(lambda: not before <= service.router.room.held < before + step)  # noqa: B023
+        await until(lambda: not before <= service.router.budget.held < before + step)  # noqa: B023
     for client in clients:
         client.writer.write(rest)
         assert (await client.answer())[0] == 200
@@ -177,7 +177,7 @@ async def test_uploads_that_all_keep_coming_do_not_push_each_other_out(service, 
 async def test_a_stalled_upload_does_not_keep_a_router_from_leaving(service, connect):
     await service.start()
     client, idle = await connect(upload(99, 1)), await connect(b"GET /")
-    await until(lambda: service.router.room.shares)
+    await until(lambda: service.router.budget.shares)
     service.router.leave(lag=0, timeout=600)
     assert await idle.reader.read() == b""
     wait(service, connections.LEAVING_SECONDS + 1)
@@ -243,7 +243,7 @@ async def test_stalled_uploads_cannot_take_all_connections(service, connect):
     stalled = []
     for count in (1, 2):
         stalled.append(await connect(upload(99, 1)))
-        await until(lambda: len(service.router.room.shares) == count)  # noqa: B023
+        await until(lambda: len(service.router.budget.shares) == count)  # noqa: B023
         wait(service, 1)
     assert (await (await connect(HEALTH)).answer())[0] == 200
     assert [bool(served(service, client)) for client in stalled] == [False, True]
@@ -291,11 +291,11 @@ async def test_an_unread_answer_counts_until_its_client_is_dropped(service, conn
     (job,) = await until(lambda: worker.jobs)
     job.say([1] * 50, None if stream else "length")
     await until(lambda: served(service, client).flow.write_paused)
-    assert service.router.room.held > 5e6
+    assert service.router.budget.held > 5e6
     wait(service, connections.UNREAD_SECONDS)
     assert served(service, client)
     wait(service, 2)
-    await until(lambda: service.router.room.held == 0 and (job.done or job.aborted))
+    await until(lambda: service.router.budget.held == 0 and (job.done or job.aborted))
     assert await service.metric("baton_requests_total", outcome="request_timeout") == 1
 
 
@@ -310,8 +310,8 @@ async def test_a_slow_reader_gets_all_of_its_answer(service, connect):
     assert (await client.reader.readuntil(b"total_tokens")).count(b"x") > 0
 
 
-async def test_a_full_room_drops_a_slow_reader_before_it_refuses_anyone(service, connect):
-    await service.start(worker := wordy_worker(), room_bytes=6 * MIB)
+async def test_a_full_budget_drops_a_slow_reader_before_it_refuses_anyone(service, connect):
+    await service.start(worker := wordy_worker(), budget_bytes=6 * MIB)
     deaf = await connect(completion())
     (job,) = await until(lambda: worker.jobs)
     job.say([1] * 50, "length")
@@ -326,12 +326,12 @@ async def test_a_full_room_drops_a_slow_reader_before_it_refuses_anyone(service,
     assert (await service.post(user=" " * 3 * MIB)).json()["error"]["code"] == "too_many_values"
 
 
-async def test_the_room_counts_what_long_prompts_really_take(service):
+async def test_the_budget_counts_what_long_prompts_really_take(service):
     await service.start(worker := ScriptedWorker(hold, context_length=1 << 17, block_tokens=64))
     await service.sees(worker, ready=True)
-    for link in worker.links:
-        link._on_message = lambda *_: None  # its copies of the prompts would be counted too
-    body, (remote,) = completion(prompt="t900 " * 50_000), service.router._registry.workers
+    for connection in worker.connections:
+        connection._on_message = lambda *_: None  # its copies of the prompts would be counted too
+    body, (remote,) = completion(prompt="t900 " * 50_000), service.router.fleet.registry.workers
     gc.collect()
     tracemalloc.start()
     clients = [socket.create_connection(("127.0.0.1", service.port)) for _ in range(4)]
@@ -339,7 +339,7 @@ async def test_the_room_counts_what_long_prompts_really_take(service):
     await until(lambda: remote.requests == 4)
     taken, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert taken < service.router.room.held < 4 * 50_000 * 26
+    assert taken < service.router.budget.held < 4 * 50_000 * 26
     for client in clients:
         client.close()
 

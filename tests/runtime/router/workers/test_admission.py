@@ -30,7 +30,7 @@ async def test_a_burst_beyond_capacity_gets_429s_without_being_tokenized(service
     assert all(int(reply.headers["retry-after"]) > 0 for reply in replies if reply.status_code == 429)
 
 
-async def test_a_place_is_free_as_soon_as_its_request_ends(service):
+async def test_a_slot_is_free_as_soon_as_its_request_ends(service):
     await service.start(ScriptedWorker(max_running=1, max_queued=0))
     for _ in range(30):
         assert await service.text() == words(11, 8)

@@ -1,4 +1,4 @@
-"""Finding workers and keeping links to them."""
+"""Finding workers and keeping connections to them."""
 
 import asyncio
 import gc
@@ -16,7 +16,7 @@ from tests.support.processes.router import until, words
 pytestmark = pytest.mark.anyio
 
 
-async def test_a_linked_worker_is_kept_when_it_is_no_longer_a_candidate(service):
+async def test_a_connected_worker_is_kept_when_it_is_no_longer_a_candidate(service):
     await service.start(worker := ScriptedWorker())
     await service.sees(worker, ready=True)
     (service.folder / str(worker.port)).unlink()
@@ -24,12 +24,14 @@ async def test_a_linked_worker_is_kept_when_it_is_no_longer_a_candidate(service)
     assert await service.text() == words(11, 8)
 
 
-async def test_a_cut_link_is_made_again(service):
+async def test_a_cut_connection_is_made_again(service):
     await service.start(worker := ScriptedWorker())
     for _ in range(3):
-        (link,) = await until(lambda: [link for link in worker.links if not link.closed])
-        link.close("cut by the test")
-    await until(lambda: [link for link in worker.links if not link.closed])
+        (connection,) = await until(
+            lambda: [connection for connection in worker.connections if not connection.closed]
+        )
+        connection.close("cut by the test")
+    await until(lambda: [connection for connection in worker.connections if not connection.closed])
     await service.sees(worker, ready=True)
     assert await service.text() == words(11, 8)
 
@@ -39,7 +41,7 @@ async def test_a_worker_with_two_addresses_is_one_worker(service):
     (service.folder / "again").write_text(f"localhost:{worker.port}")
     (service.folder / "junk").write_bytes(b"\xff no address")
     await service.start(sources=[parse_source(worker.address), parse_source(f"dir:{service.folder}")])
-    assert len((await service.http.get("/workers")).json()) == len(worker.links) == 1
+    assert len((await service.http.get("/workers")).json()) == len(worker.connections) == 1
 
 
 @pytest.mark.parametrize(

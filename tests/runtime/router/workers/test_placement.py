@@ -14,7 +14,7 @@ from benchmarks import placement as benchmark
 from tests.support.fakes.worker import INFO
 
 PROMPT = list(range(4096))
-DIGESTS = prefix_hashes(PROMPT, INFO.block_tokens)
+HASHES = prefix_hashes(PROMPT, INFO.block_tokens)
 
 
 def view(cached=(), **load) -> WorkerView:
@@ -24,22 +24,22 @@ def view(cached=(), **load) -> WorkerView:
 
 
 def choices(views: list[WorkerView], prompt=PROMPT) -> Counter:
-    rng, digests = random.Random(0), prefix_hashes(prompt, INFO.block_tokens)
-    return Counter(views.index(choose(views, lambda _: digests, rng)) for _ in range(100))
+    rng, hashes = random.Random(0), prefix_hashes(prompt, INFO.block_tokens)
+    return Counter(views.index(choose(views, lambda _: hashes, rng)) for _ in range(100))
 
 
 def test_the_longest_prefix_wins_over_a_little_load():
-    assert choices([view(), view(DIGESTS[:100]), view(DIGESTS, running=3)]) == {2: 100}
+    assert choices([view(), view(HASHES[:100]), view(HASHES, running=3)]) == {2: 100}
 
 
 def test_a_prefix_counts_only_up_to_its_first_gap():
-    assert view(DIGESTS[:3] + DIGESTS[4:]).cached_tokens(DIGESTS) == 3 * INFO.block_tokens
+    assert view(HASHES[:3] + HASHES[4:]).cached_tokens(HASHES) == 3 * INFO.block_tokens
 
 
 def test_an_evicted_prefix_is_forgotten():
-    worker = view(DIGESTS)
-    worker.update(LoadReport(WorkerLoad(), evicted=DIGESTS[2:]), 1)
-    assert worker.cached_tokens(DIGESTS) == 2 * INFO.block_tokens
+    worker = view(HASHES)
+    worker.update(LoadReport(WorkerLoad(), evicted=HASHES[2:]), 1)
+    assert worker.cached_tokens(HASHES) == 2 * INFO.block_tokens
 
 
 @pytest.mark.parametrize("load", [{"running": 5}, {"pending_tokens": 50_000}])
@@ -53,24 +53,24 @@ def test_ties_are_spread_so_that_routers_do_not_herd():
 
 def test_a_popular_prefix_spreads_instead_of_burying_one_worker():
     prompt = list(range(100_000))
-    digests, views, rng = prefix_hashes(prompt, 16), [view() for _ in range(4)], random.Random(0)
+    hashes, views, rng = prefix_hashes(prompt, 16), [view() for _ in range(4)], random.Random(0)
     for _ in range(100):
-        choose(views, lambda _: digests, rng).claim(digests, len(prompt))
+        choose(views, lambda _: hashes, rng).claim(hashes, len(prompt))
     assert max(worker.requests for worker in views) <= 1.5 * 25 + 5
 
 
 def test_what_was_just_sent_counts_until_reports_can_show_it():
     worker = view()
-    worker.claim(DIGESTS, len(PROMPT))
-    assert (worker.requests, worker.pending_tokens, worker.cached_tokens(DIGESTS)) == (1, 4096, 4096)
+    worker.claim(HASHES, len(PROMPT))
+    assert (worker.requests, worker.pending_tokens, worker.cached_tokens(HASHES)) == (1, 4096, 4096)
     worker.update(LoadReport(WorkerLoad(running=3)), 1)
     assert worker.requests == 3
-    worker.release(DIGESTS)
+    worker.release(HASHES)
     assert worker.requests == 2
     worker.update(LoadReport(WorkerLoad()), 2)
-    assert worker.cached_tokens(DIGESTS) == 4096
+    assert worker.cached_tokens(HASHES) == 4096
     worker.update(LoadReport(WorkerLoad()), 3)
-    assert worker.cached_tokens(DIGESTS) == 0
+    assert worker.cached_tokens(HASHES) == 0
 
 
 @pytest.mark.parametrize(("rate", "swamped"), [(1_000, True), (15_000, False)])
@@ -85,7 +85,7 @@ def test_light_traffic_is_not_mistaken_for_a_slow_worker():
     worker = view()
     for second in range(1, 20):
         worker.update(LoadReport(WorkerLoad(pending_tokens=500, prefill_tokens=1000 * second)), second)
-    worker.claim(DIGESTS, 50_000)
+    worker.claim(HASHES, 50_000)
     assert not worker.swamped
 
 
@@ -113,6 +113,6 @@ def test_conversations_hit_nearly_as_in_one_pooled_cache_with_even_load(routers)
 
 def test_requests_that_still_wait_on_decode_workers_swamp_no_prefill_worker():
     worker = view()
-    for _ in range(worker.room + 1):
-        worker.claim(DIGESTS, 1000)
+    for _ in range(worker.free_capacity + 1):
+        worker.claim(HASHES, 1000)
     assert not worker.swamped

@@ -98,7 +98,7 @@ async def test_at_zero_a_request_ends_the_long_poll_and_is_answered_by_the_first
     await service.reports(held=0, in_flight=0, requests=1)
 
 
-async def test_held_requests_beyond_the_first_workers_room_go_in_order_and_none_is_refused(service):
+async def test_held_requests_beyond_the_first_workers_capacity_go_in_order_and_none_is_refused(service):
     await service.start(hold_timeout=LONG)
     answers = []
     for number in range(8):

@@ -1,4 +1,4 @@
-"""Proving the handoff when a worker joins, and changing the model under traffic."""
+"""Probing the handoff when a worker joins, and changing the model under traffic."""
 
 import asyncio
 import itertools
@@ -37,11 +37,11 @@ class Decode(ScriptedWorker):
             job.fail(self.code, "no route")
         await count_on(job)
 
-    def _on_message(self, link, message) -> None:
+    def _on_message(self, connection, message) -> None:
         if not isinstance(message, wire.Probe):
-            return super()._on_message(link, message)
+            return super()._on_message(connection, message)
         self.probes.append((message.prefill, time.monotonic()))
-        job = Job(wire.GenerateRequest(message.id, [0], wire.SamplingParams(0)), link)
+        job = Job(wire.GenerateRequest(message.id, [0], wire.SamplingParams(0)), connection)
         if self.unanswered is not None:
             self.unanswered.append(job)
         elif self._is_cut(message.prefill):
@@ -68,7 +68,7 @@ async def ready_is(service, code: int):
     return await until(answer)
 
 
-async def test_each_new_worker_is_proved_once_against_a_peer_of_its_fingerprint(service):
+async def test_each_new_worker_is_probed_once_against_a_peer_of_its_fingerprint(service):
     stranger = prefill(fingerprint="weights-b")
     await service.start(first := Decode(), stranger)
     await service.sees(first, handoff="untried")
@@ -82,7 +82,7 @@ async def test_each_new_worker_is_proved_once_against_a_peer_of_its_fingerprint(
     assert all(worker.ready for worker in (await service.report()).workers)
 
 
-async def test_a_worker_is_not_reported_ready_before_its_first_proof(service):
+async def test_a_worker_is_not_reported_ready_before_its_first_probe(service):
     decode = Decode(needs_prefill=True)
     decode.unanswered = []
     await service.start(decode, prefill())
@@ -137,8 +137,8 @@ async def test_requests_go_to_the_pairs_that_work(service):
     good, bad = prefill("good"), prefill("bad")
     sound, cut_off = Decode(bad, needs_prefill=True), Decode(good, bad, needs_prefill=True)
     await service.start(good, bad, sound, cut_off)
-    for worker, verdict in ((good, "works"), (sound, "works"), (bad, "fails"), (cut_off, "fails")):
-        await service.sees(worker, handoff=verdict)
+    for worker, state in ((good, "works"), (sound, "works"), (bad, "fails"), (cut_off, "fails")):
+        await service.sees(worker, handoff=state)
     for _ in range(20):
         await service.text(max_tokens=2)
     assert [job.request.prefill for job in sound.jobs] == [good.address] * 20

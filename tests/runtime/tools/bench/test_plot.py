@@ -31,7 +31,7 @@ def test_the_command_writes_a_png(runs, command, tmp_path):
     assert (tmp_path / "runs.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_another_kind_of_picture_is_refused(runs, command, tmp_path):
+def test_another_image_format_is_refused(runs, command, tmp_path):
     assert ".png, .svg or .pdf" in command(f"plot {runs[0]} --output {tmp_path}/runs.pgf", status=1).err
 
 

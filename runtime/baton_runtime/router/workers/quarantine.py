@@ -1,4 +1,4 @@
-"""Where a request may go after a worker has died with it."""
+"""The quarantine of requests that are suspected of killing workers."""
 
 import asyncio
 import time
@@ -21,9 +21,15 @@ class Quarantine:
     """
 
     def __init__(self, registry: WorkerRegistry) -> None:
-        self.occupied: set[RemoteWorker] = set()
+        self._occupied: set[RemoteWorker] = set()
         self._registry = registry
         self._died_at = 0.0  # when a worker last died with a request
+
+    def enter(self, workers: set[RemoteWorker]) -> None:
+        self._occupied |= workers
+
+    def leave(self, workers: set[RemoteWorker]) -> None:
+        self._occupied -= workers
 
     async def settle(self) -> float:
         """Wait until workers have stopped dying. Those heard after the time returned have outlived that."""
@@ -32,9 +38,9 @@ class Quarantine:
             await asyncio.sleep(rest)
         return time.monotonic() - REPORT_SECONDS
 
-    def places(self, workers: list[RemoteWorker]) -> list[RemoteWorker]:
+    def allowed(self, workers: list[RemoteWorker]) -> list[RemoteWorker]:
         """Which of a role's workers may take a suspect now."""
-        free = [worker for worker in workers if worker not in self.occupied]
+        free = [worker for worker in workers if worker not in self._occupied]
         return free if len(free) > 1 or (len(workers) == 1 and self._none_restarts()) else []
 
     def _none_restarts(self) -> bool:

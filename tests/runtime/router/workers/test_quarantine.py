@@ -6,8 +6,9 @@ import pytest
 
 from baton_runtime.api.errors import ApiError
 from baton_runtime.kv_transfer.bootstrap import BootstrapServer
-from baton_runtime.router.requests import generation, quarantine
+from baton_runtime.router.requests import generation
 from baton_runtime.router.requests.retry import RetryBudget
+from baton_runtime.router.workers import quarantine
 from tests.support.fakes.worker import SECRET, ScriptedWorker, count_on
 from tests.support.processes.router import until, words
 
@@ -183,9 +184,9 @@ async def test_suspects_leave_the_last_worker_alone_while_another_restarts(
     ],
 )
 def test_a_request_is_a_suspect_before_it_is_given_up(deaths, suspect_at, ended_at):
-    setbacks, suspected = RetryBudget(), []
+    retries, suspected = RetryBudget(), []
     with pytest.raises(ApiError, match=f"{ended_at} workers died"):
         for generated in deaths:
-            setbacks.add("decode_lost", "", generated=generated, reached=True, alone=False)
-            suspected.append(bool(setbacks.endangered(generated)))
+            retries.add("decode_lost", "", generated=generated, reached=True, alone=False)
+            suspected.append(bool(retries.suspected_roles(generated)))
     assert suspected.index(True) + 1 == suspect_at

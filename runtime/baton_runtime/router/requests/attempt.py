@@ -1,0 +1,123 @@
+"""One attempt to generate a choice on one route: what it holds there, and how it ended."""
+
+import asyncio
+import time
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from baton_runtime.load import Role
+from baton_runtime.protocol.messages import Failure, FirstTokenStats, GenerateRequest
+from baton_runtime.router.workers.fleet import WorkerFleet
+from baton_runtime.router.workers.placement import BlockHashes
+from baton_runtime.router.workers.remote import OutputReceiver, RemoteWorker
+from baton_runtime.router.workers.routing import Route
+from baton_runtime.router.workers.transfer_health import HANDOFF_FAILURES, WorkerPair
+
+# A worker refuses at once, so it had accepted an attempt that it kept for this long.
+ACCEPTED_AFTER_SECONDS = 1.0
+# A worker last heard this long before an attempt was sent had missed a report: it was already gone.
+UNHEARD_SECONDS = 0.6
+# A transfer can fail this long before the router hears that its source has died.
+NOTICE_SECONDS = 0.1
+
+
+class AttemptFailure(NamedTuple):
+    cause: str  # a `Failure`'s code, or `decode_lost`
+    message: str
+    culprit: RemoteWorker
+    reached: bool  # the culprit may have seen the request
+    alone: bool  # the culprit had no other request
+    accepted: bool  # a worker took the attempt on, rather than turning it away
+
+
+class Attempt:
+    """`suspected` are the roles whose workers the request may have killed. It has those to itself."""
+
+    def __init__(self, fleet: WorkerFleet, route: Route, suspected: Collection[Role]) -> None:
+        self._fleet, self._route = fleet, route
+        self._workers = [worker for worker in route if worker]
+        self.quarantined = {worker for worker in self._workers if worker.info.role in suspected}
+        self._shared: set[RemoteWorker] = set()  # those that had other requests at its start or its end
+        self._prefill_claim: tuple[RemoteWorker, Sequence[int]] | None = None
+        self._handoff = WorkerPair(route.decode, route.prefill) if route.prefill else None  # until it is over
+        self._sent_at = 0.0
+        self._failure: asyncio.Future[tuple[str, str] | None] = asyncio.get_running_loop().create_future()
+
+    async def run(
+        self, message: GenerateRequest, block_hashes: BlockHashes, receiver: OutputReceiver
+    ) -> bool:
+        """Whether it finished. `receiver` gets the outputs, and calls the `on_` methods for their events."""
+        (decode, prefill), self._sent_at = self._route, time.monotonic()
+        wire_id = decode.generate(message, receiver)  # first, since hashing a long prompt takes time
+        tokens = len(message.prompt) + len(message.output)
+        decode.claim(block_hashes(decode.info.block_tokens), tokens)
+        if prefill and (decode.info.needs_prefill or not message.prefill_swamped):
+            self._prefill_claim = prefill, block_hashes(prefill.info.block_tokens)
+            prefill.claim(self._prefill_claim[1], tokens)
+        self._note_shared_workers()
+        self._fleet.quarantine.enter(self.quarantined)
+        try:
+            return await self._failure is None
+        finally:
+            self.leave_quarantine()
+            decode.abort(wire_id)
+            decode.release(block_hashes(decode.info.block_tokens))
+            self._release_prefill()
+
+    def on_first_token(self, start: FirstTokenStats) -> None:
+        self._release_prefill()
+        pair, self._handoff = self._handoff, None
+        if pair and start.local_reason == "handoff_failed":
+            self._fleet.transfer_health.recheck(pair)
+        elif pair and start.kv_bytes and not start.local_reason:
+            self._fleet.transfer_health.mark_working(pair)
+
+    def on_finish(self) -> None:
+        self._end(None)
+
+    def on_failure(self, failure: Failure) -> None:
+        if self._handoff and failure.code in HANDOFF_FAILURES:
+            self._fleet.transfer_health.recheck(self._handoff)
+        self._end((failure.code, failure.message))
+
+    def on_connection_lost(self, reason: str) -> None:
+        self._end(("decode_lost", reason))
+
+    def leave_quarantine(self) -> None:
+        self._fleet.quarantine.leave(self.quarantined)
+        self.quarantined = set()
+
+    async def diagnose(self, *, progressed: bool) -> AttemptFailure:
+        """After `run` has returned False. It `progressed` if it generated any token."""
+        failure = self._failure.result()
+        assert failure
+        (cause, message), (culprit, prefill) = failure, self._route
+        if prefill and cause in ("prefill_lost", "handoff"):
+            culprit = prefill
+            if cause == "handoff" and await _has_died(prefill):
+                cause = "prefill_lost"
+        elif prefill and cause == "invalid":  # the client hears this message, and must not learn an address
+            message = message.replace(f" {prefill.address}", "")
+        reached = self._sent_at - culprit.heard_at < UNHEARD_SECONDS
+        kept = time.monotonic() - self._sent_at > ACCEPTED_AFTER_SECONDS
+        turned_away = cause == "overloaded" or (cause == "draining" and not kept) or not reached
+        alone = culprit not in self._shared
+        return AttemptFailure(cause, message, culprit, reached, alone, accepted=progressed or not turned_away)
+
+    def _end(self, failure: tuple[str, str] | None) -> None:
+        if not self._failure.done():
+            self._note_shared_workers()
+            self._failure.set_result(failure)
+
+    def _note_shared_workers(self) -> None:
+        self._shared.update(worker for worker in self._workers if worker.requests > 1)
+
+    def _release_prefill(self) -> None:
+        if self._prefill_claim:
+            (worker, hashes), self._prefill_claim = self._prefill_claim, None
+            worker.release(hashes)
+
+
+async def _has_died(worker: RemoteWorker) -> bool:
+    await asyncio.wait([worker.gone], timeout=NOTICE_SECONDS)
+    return not worker.load.draining and (not worker.live or worker.quiet)

@@ -1,0 +1,25 @@
+"""A request's identity, which the handler, admission, routing and generation pass along."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+DEFAULT_TENANT = "default"
+
+Priority = Literal["interactive"]
+
+
+class CacheKey(NamedTuple):
+    """Requests share cached KV only if these are equal."""
+
+    adapter: str | None = None  # a LoRA adapter's name; None for the base model
+    salt: bytes = b""  # the digest of the request's `cache_salt`
+
+
+@dataclass(frozen=True, slots=True)
+class RequestContext:
+    """The middleware makes it from the headers. The handler derives one with the body's `cache_key`."""
+
+    id: str  # the client's `X-Request-Id`, or a generated one
+    tenant: str = DEFAULT_TENANT
+    priority: Priority = "interactive"
+    cache_key: CacheKey = CacheKey()  # noqa: RUF009

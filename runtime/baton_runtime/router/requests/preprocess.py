@@ -1,0 +1,76 @@
+"""Preprocessing: a body is parsed, its images are fetched, and it is tokenized into a `RequestPlan`."""
+
+from functools import partial
+
+from baton_runtime.api.bodies import ImageInput, RequestBody, parse
+from baton_runtime.api.endpoint import ApiEndpoint, RequestPlan, ServedModel
+from baton_runtime.protocol.images import ImageRules
+from baton_runtime.router.http.image_fetch import ImageFetcher
+from baton_runtime.router.resources import memory_costs
+from baton_runtime.router.resources.memory_budget import MemoryShare
+from baton_runtime.router.resources.thread_pool import JobKind, JobThreadPool
+
+# Below these sizes of a body, the work takes less time than handing it to a thread.
+INLINE_PARSE_BYTES = 128 << 10
+INLINE_PLAN_BYTES = 2048
+
+
+class Preprocessor:
+    """For one request. It counts what it builds in `share`, and runs costly work on `threads`."""
+
+    def __init__(
+        self,
+        endpoint: ApiEndpoint,
+        body: bytes,
+        share: MemoryShare,
+        threads: JobThreadPool,
+        fetcher: ImageFetcher | None,
+    ) -> None:
+        self.body_bytes = len(body)
+        self._endpoint, self._body = endpoint, body
+        self._share, self._threads, self._fetcher = share, threads, fetcher
+
+    async def parse(self) -> RequestBody:
+        def parsed() -> tuple[RequestBody, int]:
+            return parse(self._body, self._endpoint.body), memory_costs.of_parsed(self._body)
+
+        if self.body_bytes < INLINE_PARSE_BYTES:
+            request, size = parsed()
+        else:
+            request, size = await self._threads.run("text", memory_costs.of_parsing(self.body_bytes), parsed)
+        self._share.hold("request", size)
+        return request
+
+    async def plan(self, request: RequestBody, served: ServedModel) -> RequestPlan:
+        """The plan replaces `request` in the share, so the caller must drop `request`."""
+        plan = await self._plan(request, served)
+        self._share.release("request", "files")
+        self._share.hold("plan", memory_costs.of_plan(plan))
+        return plan
+
+    def release_plan(self) -> None:
+        self._share.release("plan")
+
+    async def _plan(self, request: RequestBody, served: ServedModel) -> RequestPlan:
+        kind: JobKind = "grammar" if request.grammar_field else "text"
+        cost, plan, model = memory_costs.of_planning(self.body_bytes), self._endpoint.plan, served.model
+        if model.image_rules and (images := request.image_inputs()):
+            fetched, cost = await self._read_images(images, model.image_rules)
+            kind, served = "images", served._replace(fetched=fetched)
+        elif kind == "text" and not (
+            self.body_bytes >= INLINE_PLAN_BYTES or request.is_costly or model.template.is_slow
+        ):
+            return plan(request, served)
+        return await self._threads.run(
+            kind, cost, lambda: memory_costs.compacted(plan(request, served), model.vocab_size)
+        )
+
+    async def _read_images(self, images: list[ImageInput], rules: ImageRules) -> tuple[dict[str, bytes], int]:
+        """Their files by URL, and the memory that planning the request will take."""
+        hold = partial(self._share.hold, "files")
+        fetched = await self._fetcher.fetch(images, hold) if self._fetcher else {}
+        inline = min(self.body_bytes, sum(len(image.url) for image in images))
+        hold(size := inline + sum(map(len, fetched.values())))
+        reading = partial(memory_costs.of_image_inputs, images, fetched, rules)
+        files, decoding = await self._threads.run("text", memory_costs.of_parsing(size), reading)
+        return files, memory_costs.of_planning(self.body_bytes - inline) + decoding

@@ -1,0 +1,68 @@
+"""The ready workers, grouped into pools. Only workers of one fingerprint can share a request."""
+
+from collections.abc import Iterable
+
+from baton_runtime.api.errors import ApiError, unavailable
+from baton_runtime.router.workers.registry import WorkerRegistry
+from baton_runtime.router.workers.remote import RemoteWorker
+from baton_runtime.router.workers.transfer_health import TransferHealth
+
+DecodePools = dict[str, list[RemoteWorker]]  # by fingerprint
+
+
+class WorkerPools:
+    def __init__(
+        self, registry: WorkerRegistry, transfer_health: TransferHealth, declared_adapters: Iterable[str]
+    ) -> None:
+        self._registry, self._transfer_health = registry, transfer_health
+        self._declared_adapters = set(declared_adapters)
+
+    def ready_workers(self, salt: bytes = b"") -> list[RemoteWorker]:
+        """With a `salt`, only those that honour it. The others would share that request's KV with all."""
+        return [w for w in self._registry.workers if w.ready and (w.info.salts_cache or not salt)]
+
+    def serving(self, salt: bytes = b"") -> DecodePools:
+        """The decode workers that can answer."""
+        ready = self.ready_workers(salt)
+        with_prefill = {worker.info.fingerprint for worker in ready if worker.info.role == "prefill"}
+        pools: DecodePools = {}
+        for worker in ready:
+            info = worker.info
+            if info.role == "decode" and (not info.needs_prefill or info.fingerprint in with_prefill):
+                pools.setdefault(info.fingerprint, []).append(worker)
+        return pools
+
+    def preferred(self, salt: bytes = b"") -> DecodePools:
+        """`serving` without the workers that are cut off, unless no others are left.
+
+        Those are still worth a try, since their fault may have healed since the last probe.
+        """
+        pools = self.serving(salt)
+        working = {key: [w for w in pool if not self.is_cut_off(w)] for key, pool in pools.items()}
+        return {fingerprint: pool for fingerprint, pool in working.items() if pool} or pools
+
+    def is_cut_off(self, decode: RemoteWorker) -> bool:
+        """Whether it needs KV from a prefill worker, and none reaches it."""
+        return decode.info.needs_prefill and self._transfer_health.state_of(decode) == "fails"
+
+    def adapters(self) -> list[str]:
+        """Those that the router was told of, and those that any worker has."""
+        loaded = (worker.info.adapters for worker in self._registry.workers)
+        return sorted(self._declared_adapters.union(*loaded))
+
+    def why_none_serves(self) -> ApiError:
+        ready = [worker.info for worker in self.ready_workers()]
+        decode, prefill = (
+            ", ".join(sorted({info.fingerprint for info in ready if info.role == role}))
+            for role in ("decode", "prefill")
+        )
+        if decode and prefill:
+            return unavailable(
+                f"the decode workers have the fingerprint {decode} and the prefill workers {prefill}; "
+                "give both roles the same model, revision, dtype and chat template",
+                "fingerprint_mismatch",
+            )
+        reason = "no decode worker is ready"
+        if decode:
+            reason = "no prefill worker is ready, and `disaggregate` is `always`"
+        return unavailable("; ".join([reason, *self._registry.problems]))
