@@ -1,4 +1,4 @@
-"""A worker's HTTP port, and its client. It answers probes, and tells peers how to reach the worker."""
+"""The bootstrap server and its client. It answers probes, and tells peers how to reach the worker."""
 
 import hmac
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class NotALeader(BootstrapError):
 
 
 def _authorization(secret: str) -> str:
-    # Derived, because this crosses the network in clear and the links' keys come from the same secret.
+    # Derived, because it crosses the network in clear, and the connections' keys come from the same secret.
     return "Bearer " + hmac.digest(secret.encode(), b"bootstrap", "sha256").hex()
 
 

@@ -34,12 +34,7 @@ def choose_slot_bytes(transport: Transport, device: torch.device, share: float) 
 
 
 class StagingSlots:
-    """Copies run beside the steps, on CUDA streams of their own: they touch no page that a step writes.
-
-    `deliver` hands a callback to the event loop.
-    """
-
-    deliver: Callable[[Callable[[], None]], object]
+    """Copies run beside the steps, on CUDA streams of their own: they touch no page that a step writes."""
 
     def __init__(self, pool: KVPool, transport: Transport, exposed: bool, slot_bytes: int) -> None:
         self.transport, self._pool = transport, pool
@@ -62,7 +57,7 @@ class StagingSlots:
         return RankInfo(self._pool.regions, self._endpoint, self._slot_tokens, dp_rank)
 
     def serve(self, command: Command, done: Callable[[CommandResult], None]) -> None:
-        """Call it on the event loop, where `done` is called later."""
+        """Call it on the event loop. `done` is called from any thread."""
         match command:
             case Pack() | Unpack():
                 self._copies.append((command, done))
@@ -76,7 +71,7 @@ class StagingSlots:
                 self._openers.submit(self._run, partial(self._open, command, readers), done)
             case Close():
                 del self._remotes[command.remote]
-                self.deliver(partial(done, CommandResult()))
+                done(CommandResult())
 
     def _copy_queued(self) -> None:
         """Waits for a GPU only when nothing is queued: a wait can cost another process's whole time slice."""
@@ -90,7 +85,7 @@ class StagingSlots:
                 self._wait_for_copies()
                 while started:
                     command, checksums, done = started.pop(0)
-                    self.deliver(partial(done, self._verify(command, tuple(checksums.tolist()))))
+                    done(self._verify(command, tuple(checksums.tolist())))
 
     def _copy(self, command: Pack | Unpack) -> torch.Tensor:
         move = self._pool.pack if isinstance(command, Pack) else self._pool.unpack
@@ -137,7 +132,7 @@ class StagingSlots:
 
     def _run(self, job: Callable[[], CommandResult], done: Callable[[CommandResult], None]) -> None:
         with _fatal_errors():
-            self.deliver(partial(done, job()))
+            done(job())
 
     def _start_thread(self) -> None:
         if self._pool.device.type == "cuda":

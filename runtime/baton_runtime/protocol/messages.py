@@ -1,4 +1,4 @@
-"""Everything that routers and workers say to each other.
+"""The wire messages between routers and workers, and between workers.
 
 Messages evolve by adding fields with defaults, at the end. `VERSION` changes only when that cannot work.
 """
@@ -80,11 +80,11 @@ class WorkerInfo(Struct, frozen=True):
     attention_backend: str
     transport: str
     needs_prefill: bool  # a decode worker with `disaggregate: always`
-    context_length: int  # prompt and output together; never more than the KV pool holds
+    context_length: int  # prompt and output together; never more than the KV pool can run
     vocab_size: int
     page_size: int
-    pages_total: int
-    block_tokens: int  # the block size of this worker's `prefix_digests`
+    pages_total: int  # here, a page has its tokens in every layer
+    block_tokens: int  # the block size of this worker's `prefix_hashes`
     max_running: int
     max_queued: int
     ranks: tuple[RankInfo, ...]
@@ -181,7 +181,7 @@ class FirstTokenStats(Struct, frozen=True):
 
 
 class RequestOutput(Struct, array_like=True, omit_defaults=True):
-    """News of one request. `finish` or `failure` makes it the last."""
+    """What one request got in a step. `finish` or `failure` makes it the last."""
 
     id: int
     tokens: list[int]
@@ -202,7 +202,7 @@ class Tagged(Struct, tag_field="type"):
 
 
 class Hello(Tagged, tag="Hello"):
-    """Opens a link. The other side answers with a `Heartbeat`."""
+    """Opens a connection. The other side answers with a `Heartbeat`."""
 
 
 class Heartbeat(Tagged, tag="Heartbeat"):
@@ -210,7 +210,7 @@ class Heartbeat(Tagged, tag="Heartbeat"):
 
 
 class Goodbye(Tagged, tag="Goodbye"):
-    """Closes a link."""
+    """Closes a connection."""
 
     reason: str
 
@@ -220,7 +220,7 @@ class Subscribe(Tagged, tag="Subscribe"):
 
 
 class LoadReport(Tagged, tag="Report"):
-    """Worker to router, several times a second. Digests are those of `prefix_digests`."""
+    """Worker to router, several times a second. Block hashes are those of `prefix_hashes`."""
 
     load: WorkerLoad
     cached: list[int] = field(default_factory=list)
@@ -228,7 +228,7 @@ class LoadReport(Tagged, tag="Report"):
 
 
 class GenerateRequest(Tagged, tag="Generate"):
-    """Router to decode worker. `id` is unique on its link, so each attempt has its own."""
+    """Router to decode worker. `id` is unique on its connection, so each attempt has its own."""
 
     id: int
     prompt: list[Count]
@@ -253,7 +253,7 @@ class OutputBatch(Tagged, tag="Outputs"):
 
 
 class Probe(Tagged, tag="Probe"):
-    """Router to decode worker: prove with a small real handoff that KV comes from this prefill worker.
+    """Router to decode worker: check with a small real handoff that KV comes from this prefill worker.
 
     It shares its ids with `GenerateRequest` and `Abort`, and has one `RequestOutput`: `finish` or `failure`.
     It does not show in either worker's counters.
@@ -361,7 +361,7 @@ class Join(Tagged, tag="Join"):
 
 
 class RpcCall(Tagged, tag="Ask"):
-    """Leader to rank: an errand, as `errands.py` encodes it."""
+    """Leader to rank: a request, as `worker/rpc.py` encodes it."""
 
     id: int
     kind: str

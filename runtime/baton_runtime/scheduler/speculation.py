@@ -67,7 +67,7 @@ class SpeculationPlanner:
         if verifying:
             return []
         if decoding and not choice:  # the batch is too large for drafts, or the pages are too few
-            self.draft_length.resting = True
+            self.draft_length.paused = True
         return None
 
     def launched(self, builders: list[BatchBuilder]) -> None:
@@ -75,7 +75,7 @@ class SpeculationPlanner:
         if not (choice and choice.depth):
             for number, builder in enumerate(builders):
                 self._on_device |= {(number, row): 0 for row, _ in builder.batch.new_rows}
-            if self._limits.drafter_can_skip and (choice or self.draft_length.resting):
+            if self._limits.drafter_can_skip and (choice or self.draft_length.paused):
                 skip_drafter(builders)
         if choice:
             self.draft_length.launched(choice)
@@ -167,7 +167,7 @@ class SpeculationPlanner:
 
     def _start_of(self, builders: list[BatchBuilder], choice: DraftChoice | None) -> StepStart:
         if any((each := builder.batch.verification) and each.backfill for builder in builders):
-            return StepStart.CATCHING_UP
+            return StepStart.BACKFILLING
         if not choice or not (last := self._last):
             return StepStart.OTHER
         if last.depth and not choice.depth:

@@ -125,7 +125,6 @@ class RankProcess(ABC):
                 )
 
         loaded = await self.runner.call(load)
-        loaded.staging.deliver = self.loop.call_soon_threadsafe
         return loaded
 
     async def _listen(self) -> None:

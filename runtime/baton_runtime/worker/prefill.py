@@ -132,7 +132,8 @@ class PrefillRole:
     def _check_room(self, message: PrefillRequest, request: Request) -> Failure | None:
         scheduler = self._scheduler
         if scheduler.dp_ranks[0].cache.pages_to_run(request.kv, len(request.tokens)) > scheduler.limits.pages:
-            return Failure("mismatch", "its KV pool cannot hold the window that was asked for")
+            reason = "its KV pool cannot hold the window in the decode worker's pages"
+            return Failure("handoff", f"{reason}. Give both the same --page-size, or this one more memory")
         if self.draining:
             return SHUTTING_DOWN
         if not message.required and scheduler.is_full:

@@ -1,5 +1,6 @@
 """Both halves of the handoff and the decode role, under seeded mishaps. `Device` asserts page ownership."""
 
+import dataclasses
 import random
 from collections import Counter
 from functools import partial
@@ -8,7 +9,9 @@ from itertools import count
 import pytest
 from msgspec.structs import replace
 
+from baton_runtime.kv_cache.spec import FullAttention, SlidingWindow
 from baton_runtime.kv_transfer.peers import LEASE_SECONDS, SLOTS
+from baton_runtime.kv_transfer.plan import size_of
 from baton_runtime.protocol.messages import (
     Abort,
     ConfirmLease,
@@ -74,26 +77,29 @@ class Cluster:
 
     def _new_prefill(self, address):
         limits, slot_tokens = random_limits(self.rng, CONTEXT, self._kinds), self.rng.choice([16, 50])
+        # A window that is sent in another size of pages may begin two of them earlier.
+        spare = sum(kind != FullAttention() for kind in self._kinds) * -(-32 // limits.page_size)
+        limits = dataclasses.replace(limits, pages=limits.pages + spare)
         PrefillWorker(self.world, limits, slot_tokens, address, *self._new_shape())
 
     def _attempt(self, prompt, params, output):
         decode, number = self.rng.choice(self.decodes), next(self._ids)
-        order = GenerateRequest(number, prompt, params, output, prefill=self.rng.choice(ADDRESSES))
-        self.attempts[number] = decode, order, list(output)
-        decode.after(0, partial(decode.role.receive, self, order))
+        message = GenerateRequest(number, prompt, params, output, prefill=self.rng.choice(ADDRESSES))
+        self.attempts[number] = decode, message, list(output)
+        decode.after(0, partial(decode.role.receive, self, message))
 
     def _resume(self, number):
-        _, order, output = self.attempts.pop(number)
-        self.world.after(0.3, partial(self._attempt, order.prompt, order.params, output))
+        _, message, output = self.attempts.pop(number)
+        self.world.after(0.3, partial(self._attempt, message.prompt, message.params, output))
 
     def send(self, outputs):
         for item in (item for item in outputs.items if item.id in self.attempts):
-            _, order, output = self.attempts[item.id]
+            _, message, output = self.attempts[item.id]
             output += item.tokens
-            expected = undisturbed(order.prompt, order.params, CONTEXT)
+            expected = undisturbed(message.prompt, message.params, CONTEXT)
             assert output == (expected if item.finish else expected[: len(output)])
-            if item.start and order.params.prompt_logprobs is not None and not order.output:
-                assert item.prompt_scores == scores_of(order.prompt)
+            if item.start and message.params.prompt_logprobs is not None and not message.output:
+                assert item.prompt_scores == scores_of(message.prompt)
             if item.start:
                 self.world.seen["handed off" if item.start.kv_bytes else "not handed off"] += 1
             if item.failure:
@@ -106,9 +112,9 @@ class Cluster:
 
     def abort(self):
         if self.attempts:
-            decode, order, _ = self.attempts.pop(self.rng.choice(list(self.attempts)))
+            decode, message, _ = self.attempts.pop(self.rng.choice(list(self.attempts)))
             self.unanswered -= 1
-            decode.after(0, partial(decode.role.receive, self, Abort(order.id)))
+            decode.after(0, partial(decode.role.receive, self, Abort(message.id)))
 
     def crash_decode(self):
         dead = self.decodes.pop(self.rng.randrange(2))
@@ -177,8 +183,8 @@ def test_a_handoff_that_queues_for_longer_than_a_lease_is_kept_alive_by_renewals
     decode = DecodeWorker(world, EngineLimits(VOCAB, 900, 60, 16, 4, 4, 32), 8, disaggregate="always")
     PrefillWorker(world, EngineLimits(VOCAB, 900, 60, 16, 1, 4, 1), 8, ADDRESSES[0])
     for number in range(2):
-        order = GenerateRequest(number, [number] * 400, SamplingParams(1), prefill=ADDRESSES[0])
-        decode.after(0, partial(decode.role.receive, inbox, order))
+        message = GenerateRequest(number, [number] * 400, SamplingParams(1), prefill=ADDRESSES[0])
+        decode.after(0, partial(decode.role.receive, inbox, message))
     world.run(60, until=lambda: len(inbox) == 2)
     assert inbox[1].items[0].finish == "length"
     assert inbox[1].items[0].start.queue_seconds > LEASE_SECONDS
@@ -239,8 +245,8 @@ def test_only_a_worker_of_one_dp_rank_computes_a_short_prompt_itself(dp_size, co
     world, limits, inbox = World(random.Random(0)), EngineLimits(VOCAB, CONTEXT, 20, 16, 4, 4, 32), Inbox()
     decode = DecodeWorker(world, limits, 16, dp_size=dp_size)
     PrefillWorker(world, limits, 8, ADDRESSES[0])
-    order = GenerateRequest(0, [1] * 12, SamplingParams(1), prefill=ADDRESSES[0])
-    decode.after(0, partial(decode.role.receive, inbox, order))
+    message = GenerateRequest(0, [1] * 12, SamplingParams(1), prefill=ADDRESSES[0])
+    decode.after(0, partial(decode.role.receive, inbox, message))
     world.run(1)
     assert decode.scheduler.prefill_tokens == computed
     decode.assert_idle()
@@ -253,16 +259,16 @@ def test_a_corrupt_chunk_fails_the_handoff_and_only_what_came_before_it_is_cache
     PrefillWorker(world, limits, 16, ADDRESSES[0])
     reads = count()
     world.chance = lambda mishap: mishap == "corruption" and next(reads) == 5  # a rank's, of the third chunk
-    order = GenerateRequest(0, [1] * 200, SamplingParams(1), prefill=ADDRESSES[0])
-    decode.after(0, partial(decode.role.receive, inbox, order))
+    message = GenerateRequest(0, [1] * 200, SamplingParams(1), prefill=ADDRESSES[0])
+    decode.after(0, partial(decode.role.receive, inbox, message))
     world.run(5)
     (output,) = inbox[0].items
     if disaggregate == "always":
         assert output.failure.code == "handoff"
         assert "in positions 32 to 48, the KV differs" in output.failure.message
-        assert len(cached_pages(decode.scheduler.dp_ranks[0], order.prompt)) == 2
+        assert len(cached_pages(decode.scheduler.dp_ranks[0], message.prompt)) == 2
     else:
-        assert output.tokens == undisturbed(order.prompt, order.params, CONTEXT)
+        assert output.tokens == undisturbed(message.prompt, message.params, CONTEXT)
         assert (output.start.local_reason, decode.scheduler.prefill_tokens) == ("handoff_failed", 200 - 32)
     decode.assert_idle()
 
@@ -281,8 +287,8 @@ def test_a_chunk_outside_the_peers_slots_or_without_checksums_is_not_read(wrong,
     PrefillWorker(world, limits, 8, ADDRESSES[0])
     receive = decode.transfers.receive
     decode.transfers.receive = lambda source, chunk: receive(source, replace(chunk, **wrong))
-    order = GenerateRequest(0, [1] * 12, SamplingParams(1), prefill=ADDRESSES[0])
-    decode.after(0, partial(decode.role.receive, inbox, order))
+    message = GenerateRequest(0, [1] * 12, SamplingParams(1), prefill=ADDRESSES[0])
+    decode.after(0, partial(decode.role.receive, inbox, message))
     world.run(1)
     assert fault in inbox[0].items[0].failure.message
     decode.assert_idle()
@@ -314,3 +320,70 @@ def test_a_timeout_names_the_peer_the_state_and_the_option(state, option):
     assert f"{ADDRESSES[0]} failed while {state}" in message
     assert f"2 s (--disaggregation-{option}-timeout)" in message
     decode.assert_idle()
+
+
+GEMMA, MISTRAL = (FullAttention(), SlidingWindow(32)), (SlidingWindow(32),)
+
+
+def windowed_pair(kinds, page_sizes=(16, 16), **options):
+    """A world, its decode worker, and a function that has it answer a prompt and returns the first output."""
+    world, inbox, ids = World(random.Random(0)), Inbox(), count()
+    decode_limits, prefill_limits = (
+        EngineLimits(VOCAB, 400, 1200 // size, size, 4, 4, 32, cache_kinds=kinds) for size in page_sizes
+    )
+    decode = DecodeWorker(world, decode_limits, 16, **options)
+    PrefillWorker(world, prefill_limits, 16, ADDRESSES[0])
+
+    def ask(prompt, **params):
+        inbox.clear()
+        message = GenerateRequest(next(ids), prompt, SamplingParams(1, **params), prefill=ADDRESSES[0])
+        decode.after(0, partial(decode.role.receive, inbox, message))
+        world.run(5)
+        (output,) = inbox[0].items
+        assert output.tokens == undisturbed(prompt, message.params, 400)
+        return output
+
+    return world, decode, ask
+
+
+@pytest.mark.parametrize("page_sizes", [(16, 16), (16, 3), (1, 16)], ids=str)
+@pytest.mark.parametrize(("kinds", "full_groups"), [(GEMMA, 1), (MISTRAL, 0)], ids=["Gemma", "Mistral"])
+def test_a_handoff_sends_a_window_only_what_it_sees(kinds, full_groups, page_sizes):
+    _, _, ask = windowed_pair(kinds, page_sizes, disaggregate="always")
+    window = 32 if page_sizes[0] == 16 else 31  # whole pages of the decode worker
+    assert ask([1] * 321).start.kv_bytes == (full_groups * 320 + window) * size_of(ONE_RANK[0])
+    assert ask([1] * 321).start.kv_bytes == 0
+
+
+def test_full_layers_reuse_a_shared_prefix_although_the_window_is_elsewhere():
+    _, _, ask = windowed_pair(GEMMA, disaggregate="always")
+    ask([1] * 160 + [2] * 161)
+    assert ask([1] * 160 + [3] * 161).start.kv_bytes == (160 + 32) * size_of(ONE_RANK[0])
+
+
+def test_prompt_logprobs_come_for_the_positions_whose_kv_does_not():
+    _, _, ask = windowed_pair(MISTRAL, disaggregate="always")
+    prompt = [n % VOCAB for n in range(321)]
+    output = ask(prompt, prompt_logprobs=0)
+    assert (output.prompt_scores, output.start.kv_bytes) == (scores_of(prompt), 32 * size_of(ONE_RANK[0]))
+
+
+@pytest.mark.parametrize("kinds", [GEMMA, MISTRAL], ids=["Gemma", "Mistral"])
+def test_a_handoff_that_fails_before_the_window_is_whole_is_computed_from_the_start(kinds):
+    world, decode, ask = windowed_pair(kinds, disaggregate="auto")
+    reads = count()
+    world.chance = lambda mishap: mishap == "corruption" and next(reads) == 1
+    assert ask([1] * 321).start.local_reason == "handoff_failed"
+    assert (decode.scheduler.prefill_tokens, decode.scheduler.preemptions) == (321, 0)
+    decode.assert_idle()
+
+
+def test_a_prefill_pool_too_small_for_the_window_in_larger_pages_says_so():
+    world, inbox = World(random.Random(0)), Inbox()
+    limits = EngineLimits(VOCAB, 400, 32, 16, 4, 4, 32, cache_kinds=MISTRAL)
+    decode = DecodeWorker(world, limits, 16, disaggregate="always")
+    PrefillWorker(world, dataclasses.replace(limits, page_size=1), 16, ADDRESSES[0])
+    message = GenerateRequest(0, [1] * 330, SamplingParams(1), prefill=ADDRESSES[0])
+    decode.after(0, partial(decode.role.receive, inbox, message))
+    world.run(1)
+    assert "same --page-size" in inbox[0].items[0].failure.message

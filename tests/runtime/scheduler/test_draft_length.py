@@ -20,26 +20,32 @@ STEPS = 600
 
 @dataclass
 class Device:
-    """Times are in plain steps."""
+    """Times are in steps without drafts."""
 
-    draft: float  # for each place of a chain
-    shaped_draft: float = 0  # more, if a request is shaped
+    draft: float  # for each draft position
+    processed_draft: float = 0  # more, if a request has logits processors
     launch: float = 0.3  # what an idle device waits for the next step
-    model: bool = False  # the drafter is one, which takes `draft` in an ordinary step too unless it rests
+    model: bool = (
+        False  # the drafter is one, which takes `draft` in an ordinary step too unless it is skipped
+    )
 
     def time(self, step):
-        if not (chain := step.verification):
+        if not (verification := step.verification):
             return 1 + self.draft * (self.model and not step.skips_drafter)
-        catching_up = 2 + len(chain.backfill.tokens) / 1000 if chain.backfill else 0
-        return 1 + (self.draft + self.shaped_draft * bool(chain.processed)) * chain.depth + catching_up
+        backfill = 2 + len(verification.backfill.tokens) / 1000 if verification.backfill else 0
+        return (
+            1
+            + (self.draft + self.processed_draft * bool(verification.processed)) * verification.depth
+            + backfill
+        )
 
 
 def rates(device, sequences, chances, drafts=True, visit_every=0, visitor=2, **settings):
-    """Tokens for a sequence in a plain step's time, for each of the `chances` in turn that a draft holds.
+    """Tokens for a sequence in one such time, for each of the `chances` in turn that a draft is accepted.
 
     A request for `visitor` tokens arrives each `visit_every` steps.
     """
-    rng, now, free_at, flying, found = random.Random(0), 0.0, 0.0, deque(), []
+    rng, now, free_at, in_flight, found = random.Random(0), 0.0, 0.0, deque(), []
     limits = replace(LIMITS, drafter_can_skip=device.model)
     scheduler = Scheduler(
         limits, speculation=SpeculationPlanner(limits, clock=lambda: now) if drafts else None
@@ -62,10 +68,10 @@ def rates(device, sequences, chances, drafts=True, visit_every=0, visitor=2, **s
                 free_at = max(free_at, now + device.launch) + device.time(step) * rng.uniform(0.95, 1.05)
                 held = [next(n for n in range(5) if n == depth or rng.random() >= chance) for _ in step.rows]
                 result = ModelRunnerOutput(
-                    [1 if place <= n else NO_TOKEN for place in range(depth + 1) for n in held]
+                    [1 if position <= n else NO_TOKEN for position in range(depth + 1) for n in held]
                 )
-                flying.append((free_at, result))
-            now, result = flying.popleft()
+                in_flight.append((free_at, result))
+            now, result = in_flight.popleft()
             scheduler.commit([result])
         found.append((sum(len(request.tokens) for request in streams) - tokens) / sequences / (now - began))
     return found
@@ -98,18 +104,18 @@ def test_a_batch_too_large_for_drafts_runs_as_it_would_without(model):
 
 
 @pytest.mark.parametrize("every", [3, 4])
-def test_it_counts_the_wait_of_each_prompt_that_follows_a_chain(every):
+def test_it_counts_the_wait_of_each_prompt_that_follows_a_verification(every):
     """Back to back, these drafts would gain 15%."""
     device, traffic = Device(0.04, launch=0.9), {"visit_every": every, "visitor": 1}
     (ours,), (plain,) = (rates(device, 6, [0.2], drafts, **traffic) for drafts in (True, False))
     assert ours > 0.96 * plain
 
 
-def test_a_batch_that_keeps_growing_too_large_does_not_keep_catching_up():
+def test_a_batch_that_keeps_growing_too_large_does_not_keep_backfilling():
     assert mean(rates(Device(0.25, model=True), 128, [0.35, 0.35], visit_every=12, visitor=4)) > 0.95
 
 
-def test_shaped_requests_get_drafts_only_where_those_pay_for_the_hosts_part():
-    device = Device(0.04, shaped_draft=0.8)
+def test_requests_with_logits_processors_get_drafts_only_where_those_pay_for_the_hosts_part():
+    device = Device(0.04, processed_draft=0.8)
     assert rates(device, 4, [0.5])[0] > 1.5 and rates(device, 4, [0.5], min_p=0.1)[0] > 0.95
-    assert rates(Device(0.04, shaped_draft=0.1), 4, [0.9], min_p=0.1)[0] > 2.2
+    assert rates(Device(0.04, processed_draft=0.1), 4, [0.9], min_p=0.1)[0] > 2.2

@@ -31,11 +31,11 @@ def play(seed, seen, dp_size, pp_size, windowed):
     )
     device, launched, finished = Device(scheduler), deque(), deque()
     orders, requests, aborted = list(random_orders(rng, 20, CONTEXT)), {}, set()
-    abort_rate = rng.choice([0, 0.003, 0.02])
+    arrival_rate, abort_rate = rng.choice([0.1, 0.5]), rng.choice([0, 0.003, 0.02])
     for _ in range(50_000):
         if not (orders or scheduler.waiting or scheduler.num_active):
             break
-        if orders and rng.random() < 0.1:
+        if orders and rng.random() < arrival_rate:
             prompt, params = orders.pop(0)
             expected = undisturbed(prompt, params, CONTEXT)
             resumed = expected[: rng.choice([0, 0, rng.randrange(len(expected) or 1)])]
@@ -78,10 +78,6 @@ def play(seed, seen, dp_size, pp_size, windowed):
 def test_pages_have_one_owner_and_outputs_are_undisturbed_whatever_the_order_of_events(
     dp_size, pp_size, seeds, windowed
 ):
-    seen = Counter()
-    for seed in range(seeds):
-        print("seed", seed)
-        play(seed, seen, dp_size, pp_size, windowed)
     wanted = (
         RequestStatus.WAITING,
         RequestStatus.RUNNING,
@@ -92,7 +88,12 @@ def test_pages_have_one_owner_and_outputs_are_undisturbed_whatever_the_order_of_
         "preemptions",
         "scored",
     )
-    assert all(seen[case] for case in wanted), seen
+    seen, seed = Counter(), 0
+    while seed < seeds or not all(seen[case] for case in wanted):  # the rarest states may take more
+        assert seed < 5 * seeds, seen
+        print("seed", seed)
+        play(seed, seen, dp_size, pp_size, windowed)
+        seed += 1
 
 
 def accepted_of_a_burst(scheduler, length=10):

@@ -49,7 +49,10 @@ def random_limits(rng, context_length, kinds=FULL):
     """Pools from exactly what one context needs up, so that preemption and eviction are common."""
     size = rng.choice([1, 3, 8, 16])
     least = next(n for n in count(1) if longest_context(kinds, n, size, context_length) == context_length)
-    pages, running = int(least * rng.choice([1, 1, 1.3, 3])), rng.choice([1, 3, 8, 8])
+    pages, running = (
+        int(least * rng.choice([1, 1, 1.3, 3] if kinds == FULL else [1, 1.3, 2, 3])),
+        rng.choice([1, 3, 8, 8]),
+    )
     chunk = rng.choice([7, 32, 200])
     return EngineLimits(VOCAB, context_length, pages, size, running, 1000, chunk, cache_kinds=kinds)
 

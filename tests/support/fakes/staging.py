@@ -46,7 +46,7 @@ def _checksums(command, slot):
 
 
 class Staging(ReplicaStaging):
-    """Each rank takes its own time for each order."""
+    """Each rank takes its own time for each command."""
 
     def __init__(self, worker, layout, slot_tokens):
         layout = in_groups(layout, len(worker.limits.cache_kinds))

@@ -23,7 +23,7 @@ TICK_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Weather:
-    """The chance of each mishap. Links neither lose nor reorder, and the handoff must not rely on that."""
+    """Each mishap's chance. Connections neither lose nor reorder, but a handoff must not rely on that."""
 
     loss: float = 0
     duplication: float = 0
@@ -148,7 +148,7 @@ class DecodeWorker(Worker):
 
 
 class Wire:
-    """A link. `source` is the prefill worker as decode sees it, and `peer` the reverse."""
+    """A connection. `source` is the prefill worker as decode sees it, and `peer` the reverse."""
 
     def __init__(self, decode, prefill):
         self.decode, self.prefill, self.whole = decode, prefill, True

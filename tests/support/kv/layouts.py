@@ -1,4 +1,4 @@
-"""How a lane's ranks may divide a KV cache."""
+"""How the ranks of a DP rank may divide a KV cache."""
 
 from itertools import pairwise
 

@@ -37,10 +37,11 @@ class Replica(ReplicaStaging):
             StagingSlots(pool, transport(device), exposed, SLOT_BYTES) for pool in self.pools
         ]
         self.restarts, self._callbacks = 0, SimpleQueue()
-        for each in slots:
-            each.deliver = self._callbacks.put
         ranks = [each.describe(rank // len(layout)) for rank, each in enumerate(slots)]
-        super().__init__(ranks, page_size, lambda rank, *rest: slots[rank].serve(*rest), self._restart)
+        super().__init__(ranks, page_size, self._serve, self._restart)
+
+    def _serve(self, rank, command, done):
+        self.slots[rank].serve(command, lambda result: self._callbacks.put(lambda: done(result)))
 
     def _restart(self):
         self.restarts += 1

@@ -1,4 +1,4 @@
-"""The interface of the ways in which staging memory is read from another process."""
+"""The transport interface: how one process reads another's staging memory."""
 
 from collections.abc import Callable
 from typing import Protocol

@@ -1,4 +1,4 @@
-"""Choosing the addresses on which Mooncake listens.
+"""A workaround that makes Mooncake listen on one address, and not on all.
 
 It binds every interface and has no setting for that, and a socket cannot be bound again. Nor would a socket
 filter do: newer kernels want CAP_NET_ADMIN for one, and gVisor has none. So while an engine starts, the entry

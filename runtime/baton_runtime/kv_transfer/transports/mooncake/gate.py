@@ -23,7 +23,7 @@ from baton_runtime.protocol.connection import HEARTBEAT_SECONDS, SILENT_HEARTBEA
 
 log = logging.getLogger(__name__)
 
-# A little longer than a link lasts, so that a worker that was paused never keeps its link without its pass.
+# A little longer than a silent connection lasts, so that a paused worker never keeps one without its pass.
 SILENCE_SECONDS = SILENT_HEARTBEATS * HEARTBEAT_SECONDS + 2 * relay.BEAT_SECONDS
 
 
@@ -114,7 +114,7 @@ def _key(secret: str, address: str) -> bytes:
 
 
 def _beat(connection: socket.socket, released: threading.Event) -> None:
-    with connection, suppress(OSError):  # without its pass the next read fails, and the link is made anew
+    with connection, suppress(OSError):  # without its pass the next read fails, and the worker reconnects
         while not released.wait(relay.BEAT_SECONDS):
             connection.sendall(b".")
 

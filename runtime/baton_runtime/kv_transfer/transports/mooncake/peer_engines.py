@@ -1,4 +1,4 @@
-"""The upkeep of a Mooncake engine that reads from one peer over TCP.
+"""A workaround that keeps a Mooncake engine's TCP connections to one peer usable.
 
 Mooncake must pool its connections. Otherwise a read starts on the caller's thread, which races with the
 engine's own on a timer, and the engine hangs for good or crashes. But a pool neither closes the connections

@@ -1,4 +1,4 @@
-"""The time limit that Mooncake's reads lack.
+"""A workaround that gives Mooncake's reads a timeout.
 
 A first read begins with a handshake. A frozen peer's kernel still accepts the connection, and Mooncake then
 waits a minute for the answer. It has no setting for that and no way to cancel, so this shuts its socket down.

@@ -1,4 +1,4 @@
-"""The process behind a `Gate`: it takes Mooncake's connections, and passes on those of admitted hosts.
+"""The process behind a `PortGate`: it takes Mooncake's connections, and passes on those of admitted hosts.
 
 It is a process so that KV does not wait for the worker's GIL, and a script of the standard library alone so
 that it is small. It ends when the worker does.
