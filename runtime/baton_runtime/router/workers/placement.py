@@ -68,12 +68,18 @@ class WorkerView:
         return full or self.load.pending_tokens > SWAMPED_SECONDS * rate
 
     def cached_tokens(self, block_hashes: Sequence[int]) -> int:
+        if self.info.caches_windows:  # it needs only a prefix's end, and may never have had the rest
+            known = (n for n in range(len(block_hashes), 0, -1) if self._has(block_hashes[n - 1]))
+            return next(known, 0) * self.info.block_tokens
         blocks = 0
         for block_hash in block_hashes:
-            if block_hash not in self._cached and block_hash not in self._expected:
+            if not self._has(block_hash):
                 break
             blocks += 1
         return blocks * self.info.block_tokens
+
+    def _has(self, block_hash: int) -> bool:
+        return block_hash in self._cached or block_hash in self._expected
 
     def claim(self, block_hashes: Sequence[int], tokens: int) -> None:
         """Count a request that is being sent there, until `release`."""

@@ -5,6 +5,7 @@ from collections import Counter
 from functools import partial
 
 import pytest
+from msgspec.structs import replace
 
 from baton_runtime.load import WorkerLoad
 from baton_runtime.protocol.block_hash import prefix_hashes
@@ -34,6 +35,12 @@ def test_the_longest_prefix_wins_over_a_little_load():
 
 def test_a_prefix_counts_only_up_to_its_first_gap():
     assert view(HASHES[:3] + HASHES[4:]).cached_tokens(HASHES) == 3 * INFO.block_tokens
+
+
+def test_a_model_with_only_windows_needs_only_the_end_of_a_prefix():
+    worker = WorkerView(replace(INFO, caches_windows=True))
+    worker.update(LoadReport(WorkerLoad(), HASHES[7:9]), 0)
+    assert (worker.cached_tokens(HASHES), worker.cached_tokens(HASHES[:7])) == (9 * INFO.block_tokens, 0)
 
 
 def test_an_evicted_prefix_is_forgotten():
