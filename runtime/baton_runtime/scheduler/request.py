@@ -70,7 +70,7 @@ class Request:
     num_scheduled_tokens: int = 0  # positions whose KV is there, or will be after the steps in flight
     num_computed_tokens: int = 0  # positions whose KV is there
     draft_kv_gap: int | None = None  # from this position on, the drafter's KV is missing or wrong
-    decodes_until: int = 0  # before this position it decodes, in pages that the model runner knows
+    decodes_until: int = 0  # the positions before this one are decodes in known pages, and not its last
     pins: int = 0  # steps, copies and loads in flight that touch its pages
 
     def __post_init__(self, keep_from: dict[int, int] | None) -> None:

@@ -205,7 +205,7 @@ class Scheduler:
         ):
             tokens, params = request.tokens, request.params
             if (  # all that `_advance` would do for a token in mid-stream, at a third of its cost
-                request.num_prompt_tokens < end < request.decodes_until
+                request.num_prompt_tokens < end <= request.decodes_until
                 and end == len(tokens)
                 and index < decodes
                 and token >= 0
