@@ -12,9 +12,9 @@ import time
 from tests.cluster.driver import OPERATOR_NAMESPACE, inference_service, installation
 
 MAX_SECONDS, MAX_MEGABYTES = 60, 200
-ASLEEP = {"minReplicas": 0, "maxReplicas": 2}
+FROM_ZERO = {"minReplicas": 0, "maxReplicas": 2}
 # Without routers, since a node holds only 110 pods.
-SPEC = {"model": "a/b", "prefill": ASLEEP, "decode": ASLEEP, "router": {"replicas": 0}}
+SPEC = {"model": "a/b", "prefill": FROM_ZERO, "decode": FROM_ZERO, "router": {"replicas": 0}}
 
 
 def main() -> int:

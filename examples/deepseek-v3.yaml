@@ -39,15 +39,15 @@ spec:
     nodes: 2
     gpus: 8
     engine:
-      attnDpSize: 16  # tpSize is all 16 GPUs, so each is a lane of its own
-      chunkedPrefillSize: 1024  # for each lane
+      attnDpSize: 16  # tpSize is all 16 GPUs, so each is an attention DP rank
+      chunkedPrefillSize: 1024  # for each DP rank
   decode:
     replicas: 1
     nodes: 4
     gpus: 8
     engine:
       attnDpSize: 32
-      maxRunningRequests: 64  # for each lane, and within what DeepEP's low-latency mode sends at once
+      maxRunningRequests: 64  # for each DP rank, and within what DeepEP's low-latency mode sends at once
       epNumRedundantExperts: 32  # one for each rank, beside its 8 of the 256
   rollout:
     startupTimeout: 3h  # the first start downloads the weights

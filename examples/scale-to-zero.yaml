@@ -9,7 +9,7 @@ metadata:
   name: scale-to-zero
 spec:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
-  # Without a cache, each waking downloads the model again:
+  # Without a cache, each start from zero downloads the model again:
   # cache: {claimName: models}
   engine:
     maxTotalTokens: 16384

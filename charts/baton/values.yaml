@@ -32,7 +32,7 @@ operator:
   nodeSelector: {}
   tolerations: []
   affinity: {}
-  # Nothing scales or wakes while the operator is down, so it should outrank the workers.
+  # Nothing scales, not even from zero, while the operator is down, so it should outrank the workers.
   priorityClassName: ""
 
 # PodMonitors for the operator and for every router. They need the Prometheus Operator's CRDs.

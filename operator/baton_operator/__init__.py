@@ -1,3 +1,3 @@
-"""Turns an `InferenceService` into pods on Kubernetes, or into processes on one host."""
+"""The operator and the `baton` command: an `InferenceService` as pods, or as processes on one host."""
 
 __version__ = "0.1.0"

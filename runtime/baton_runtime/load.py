@@ -1,4 +1,4 @@
-"""What workers say of their load, and what a router passes on to whoever scales the service.
+"""Load reports: from a worker to its routers, and from a router to the autoscaler.
 
 An operator reads these from older and newer routers, so they evolve only by adding fields with defaults.
 """
@@ -23,7 +23,7 @@ def seconds_of(bin: int) -> float:
 
 
 class ExpertBalance(Struct, frozen=True):
-    """Of a stage's sparse layers. Tokens are those between a layer's last two reviews, summed over layers."""
+    """Of a pipeline stage's MoE layers. Tokens are summed over each layer's last EPLB interval."""
 
     busiest: float = 0  # tokens of the rank that had most
     mean: float = 0
@@ -33,7 +33,7 @@ class ExpertBalance(Struct, frozen=True):
 class WorkerLoad(Struct):
     """A worker's state now, and its counters since it started."""
 
-    draining: bool = False  # it wants no new work: it is leaving, or a step has hung
+    draining: bool = False  # it wants no new work: it is terminating, or a step has hung
     running: int = 0  # requests that hold pages, those in a handoff included
     waiting: int = 0
     pages_in_use: int = 0  # held by requests, not by the prefix cache
@@ -49,12 +49,10 @@ class WorkerLoad(Struct):
     # The tokens of the rank whose experts lately had most, over the mean. 0 where that was not measured.
     expert_imbalance: float = 0
     expert_moves: int = 0  # experts copied to another slot
-    # The rest is from `worker/meter.py`.
+    # The rest is from `worker/step_stats.py`.
     uptime: float = 0  # seconds, when these were read
     prefill_seconds: float = 0  # the steps' time that went to prompts
-    handoff_seconds: float = (
-        0  # a prefill worker's time with no step, because computed prompts queue to leave
-    )
+    handoff_seconds: float = 0  # a prefill worker's idle time while computed prompts wait to be sent
     prompt_times: dict[int, int] = field(default_factory=dict)  # prompts, by `bin_of` their own time
     decode_seconds: float = 0  # the rest of the steps' time
     decode_steps: float = 0  # steps that share a pipeline count as parts of one
@@ -65,13 +63,13 @@ class WorkerLoad(Struct):
 
 
 class WorkerReport(Struct, frozen=True):
-    """One worker that a router is linked to."""
+    """One worker that a router is connected to."""
 
     pod: str
     incarnation: str  # counters start again with each
     role: Role
     fingerprint: str
-    ready: bool  # it takes new work, has been heard from lately, and has no first handoff to prove
+    ready: bool  # it takes new work, has been heard from lately, and awaits no first KV transfer check
     pages_total: int
     page_size: int
     max_running: int
@@ -86,7 +84,7 @@ class RouterReport(Struct, frozen=True):
     held: int = 0  # requests that wait for a worker to exist
     in_flight: int = 0  # requests under way, the held ones included
     requests: int = 0  # since it started, the refused ones included
-    refused: int = 0  # since it started, for want of room
+    refused: int = 0  # since it started, for lack of capacity
     handoff_fault: str | None = None  # why KV cannot move between the pools, if a probe says so
     workers: list[WorkerReport] = field(default_factory=list)
 

@@ -1,3 +1,5 @@
+"""Fixtures: the cluster with the chart installed, and a volume with the models."""
+
 import os
 from collections.abc import Iterator
 

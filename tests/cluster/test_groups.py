@@ -138,7 +138,7 @@ def test_an_evicted_follower_outlives_its_leaders_drain_and_no_other_group_goes_
 
 @pytest.mark.usefixtures("model_claim")
 def test_a_group_that_stays_partly_scheduled_gives_its_node_back(installed: Cluster) -> None:
-    # All nodes have one operating system, so the first pod that is placed keeps the second out.
+    # All nodes have one operating system, so the first pod that is scheduled keeps the second out.
     name, own = "partial", {"serving.baton.dev/service": "partial"}
     apart = {"topologyKey": "kubernetes.io/os", "labelSelector": {"matchLabels": own}}
     affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}

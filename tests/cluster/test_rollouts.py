@@ -75,7 +75,7 @@ def running(installed: Cluster, model_claim: str, tiny_models: TinyModels) -> It
 
 @pytest.fixture
 def service(running: Service) -> Iterator[Service]:
-    """Ready, with room to spare. Each test begins its own load, so that a lost request is its failure."""
+    """Ready, with spare GPUs. Each test begins its own load, so that a lost request is its failure."""
     running.cluster.set_node_gpus(4)
     running.replace()
     running.settle()
@@ -97,8 +97,8 @@ def workers_over_time(events: list[dict]) -> list[list[dict]]:
 
 def departures(events: list[dict]) -> list[str]:
     """The pods that were told to stop, in order."""
-    leaving = (e["object"]["metadata"] for e in events if "deletionTimestamp" in e["object"]["metadata"])
-    return list(dict.fromkeys(metadata["name"] for metadata in leaving))
+    terminating = (e["object"]["metadata"] for e in events if "deletionTimestamp" in e["object"]["metadata"])
+    return list(dict.fromkeys(metadata["name"] for metadata in terminating))
 
 
 def test_a_model_change_survives_operator_kills_and_mixes_no_weights(service: Service) -> None:
@@ -133,7 +133,7 @@ def test_a_failed_revision_halts_and_a_revert_restarts_nothing(service: Service)
     }
 
     def has_halted(reason: str) -> None:
-        """Routers can find a handoff's fault before the kubelet finds the pod ready."""
+        """Routers can find a failed handoff before the kubelet finds the pod ready."""
         assert condition(cluster.await_reason(NAME, reason, SLOW), "Progressing")["status"] == "False"
 
     with service.clients.asking(), cluster.recording(f"baton/{NAME}") as seen:
@@ -199,7 +199,7 @@ def test_under_disaggregate_always_the_old_prefill_worker_outlasts_its_decode_wo
     service: Service,
 ) -> None:
     cluster = service.cluster
-    service.spec["engine"]["disaggregate"] = "always"  # it stays so: the tests that follow have room to spare
+    service.spec["engine"]["disaggregate"] = "always"  # it stays so: the tests that follow have spare GPUs
     with service.clients.asking():
         service.replace()
         service.settle()

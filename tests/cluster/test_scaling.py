@@ -32,7 +32,7 @@ SPEC = {
 def connected(installed: Cluster, model_claim: str, tiny_models: TinyModels) -> Iterator[Clients]:
     installed.apply(inference_service(NAME, **SPEC))
     installed.kubectl("wait", "--for=condition=Ready", f"baton/{NAME}", f"--timeout={SLOW}s")
-    assert installed.get(f"baton/{NAME}")["status"]["decode"]["ready"] == 1  # it is proved before it sleeps
+    assert installed.get(f"baton/{NAME}")["status"]["decode"]["ready"] == 1  # it must serve once first
     with installed.reach(NAME) as url:
         yield Clients(url, tiny_models)
     installed.kubectl("delete", f"baton/{NAME}")
@@ -105,7 +105,9 @@ def test_it_grows_under_load_and_shrinks_during_long_streams(installed: Cluster,
     assert "decode 2 -> 1" in installed.events(NAME, "ScaledDown")[-1]
 
 
-def test_at_zero_a_failed_revision_leaves_the_old_one_to_wake(installed: Cluster, clients: Clients) -> None:
+def test_at_zero_a_failed_revision_leaves_the_old_one_to_scale_up(
+    installed: Cluster, clients: Clients
+) -> None:
     await_zero(installed)
     installed.patch(f"baton/{NAME}", {"spec": {"image": "localhost/Not-A-Reference"}})
     status = installed.await_reason(NAME, "ImagePullFailed")

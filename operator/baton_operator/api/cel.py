@@ -1,4 +1,4 @@
-"""A rule across a spec's fields, and the CEL that rules are written with. In CEL, `self` is the spec."""
+"""The type of a validation rule, and builders for its CEL. In CEL, `self` is the spec."""
 
 import json
 from collections.abc import Callable

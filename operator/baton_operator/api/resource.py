@@ -1,4 +1,4 @@
-"""An `InferenceService` document, checked, with errors that name the field."""
+"""The parser of an `InferenceService` document, with errors that name the field."""
 
 import difflib
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Rules across fields. Each is in CEL for the API server, and in Python for files that never reach one."""
+"""Validation rules across fields, each in CEL for the API server and in Python for `baton render`."""
 
 import re
 from collections.abc import Callable, Iterator

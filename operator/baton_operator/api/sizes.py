@@ -1,4 +1,4 @@
-"""How many ranks a replica in pods has, and the rules that its sizes must meet."""
+"""A replica's number of ranks, and the validation rules for its parallel sizes."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""How many workers each role should have. No I/O and no clock: the operator, `serve` and `simulate` share it.
+"""The autoscaler. It has no I/O and no clock, so the operator, `serve` and `simulate` share it.
 
 history = History()  # one for each service; losing it only delays the next shrinking
 decision = decide(spec, pools, reports, history, now, complete=True)

@@ -1,4 +1,4 @@
-"""Shares `maxGpus` between the roles."""
+"""The GPU budget: how `maxGpus` is divided between the roles."""
 
 import math
 from collections.abc import Mapping

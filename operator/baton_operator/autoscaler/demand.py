@@ -1,4 +1,4 @@
-"""How many workers the load needs, as a fraction.
+"""The demand model: how many workers the load needs, as a fraction.
 
 Each figure is one of the load, and stays about the same when workers are added. So pods that are still
 warming are not asked for twice, and a need can be compared with those of minutes ago.
@@ -13,7 +13,7 @@ from baton_operator.autoscaler.history import MEMORY_SECONDS, LoadHistory, LoadS
 from baton_operator.autoscaler.queueing import workers_for
 
 STEADY_SECONDS = 60  # the load that the targets are planned for is the mean of this long
-SURGE_SECONDS = 10  # and one that the workers cannot even keep up with is believed after this long
+SURGE_SECONDS = 10  # an overload counts after this long
 LEAST_SECONDS = 4
 LEAD_SECONDS = 90  # a rising load is planned for this far ahead: half the mean's length, and a pod's start
 CLEARING_SECONDS = 60  # for a backlog
@@ -21,7 +21,7 @@ CALM_WAIT = 0.25  # of `ttft`. A longer queue is a backlog: a pod must be asked 
 
 BUSIEST = 0.95  # a prefill worker, however lax `ttft` is
 FULLEST = 0.85  # a decode worker's KV pool, and its `maxRunningRequests`
-DEVIATIONS = 1.5  # of the number of streams, that the decode workers have room for
+DEVIATIONS = 1.5  # the decode workers' headroom, in standard deviations of the number of streams
 STEP_MARGIN = 0.85  # the mean step may use this much of what `tpot` leaves above an idle worker's step
 
 
@@ -41,8 +41,8 @@ def measure(spec: Spec, history: LoadHistory, growth: float = 1) -> dict[WorkerR
         return dict.fromkeys(WORKER_ROLES, WorkerDemand(0, "not measured yet"))
     work, prefill = _prefill(spec, history, usage, surge, growth)
 
-    # Decode workers compute what the prefill pool may not grow to take, and what it has room for and is not
-    # sent, such as embeddings.
+    # Prompt work also counts as decode load where it exceeds the prefill pool's maximum, and where it is
+    # never sent to that pool, as for embeddings.
     own = 0 if spec.needs_prefill else max(0, work - BUSIEST * spec.prefill.most)
     own = max(own, usage.mean("unsent_prefill_seconds"))
     planned = _decode(spec, history, usage, growth, own, reserve=True)
@@ -75,7 +75,7 @@ def _dispersion(history: LoadHistory) -> float:
 
 
 def _refusal_factor(usage: LoadSums) -> float:
-    """The factor by which 429s hide load. Clients retry, so they are believed only up to a doubling."""
+    """The factor by which 429s hide load. Clients retry, so it is capped at 2."""
     return 1 + min(1, usage.refused / max(1, usage.streams))
 
 
@@ -104,7 +104,7 @@ def _prefill(
     def backlog(ago: float) -> float:
         """Seconds of work beyond a prompt under way on each worker, and a short wait."""
         then = history.usage(0, ago)
-        # A prompt's cached part is not known until its turn, so the tokens alone may overstate the work.
+        # A prompt's cached part is unknown until it is scheduled, so the tokens may overstate the work.
         unstarted = then.mean("running") + then.mean("waiting") - then.mean("stream_seconds")
         queued = min(then.mean("queued_tokens") / rate, unstarted * per_prompt) if rate else 0
         workers = max(1, then.mean("prefill_workers") or then.mean("decode_workers"))

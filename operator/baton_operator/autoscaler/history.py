@@ -1,4 +1,4 @@
-"""Turns the reports' counters into recent rates, and remembers what each role has needed."""
+"""The load history: recent rates from the reports' counters, and each role's recent demand."""
 
 import math
 from bisect import bisect_right
@@ -26,7 +26,7 @@ class LoadSums(Struct):
     pool_prefill_seconds: float = 0  # on prefill workers, held-up handoffs included
     prefill_tokens: float = 0
     local_prefill_seconds: float = 0  # on decode workers
-    unsent_prefill_seconds: float = 0  # of those, while the prefill pool had room
+    unsent_prefill_seconds: float = 0  # of those, while the prefill pool had spare capacity
     decode_seconds: float = 0
     decode_steps: float = 0
     stream_seconds: float = 0

@@ -1,4 +1,4 @@
-"""From what the load needs to the counts: bounds, delays, sleeping and waking."""
+"""The scaling policy, from demand to replica counts: bounds, delays, and scaling to and from zero."""
 
 import itertools
 import math

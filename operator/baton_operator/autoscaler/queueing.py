@@ -1,4 +1,4 @@
-"""How many workers keep prompts from waiting too long, by the usual approximations of a G/G/c queue."""
+"""A queueing model (G/G/c): how many workers keep prompts from waiting too long."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Calls to the API server, on plain JSON objects."""
+"""The Kubernetes client: calls to the API server, on plain JSON objects."""
 
 import json
 from collections.abc import AsyncIterator

@@ -1,4 +1,4 @@
-"""`baton operator`: kopf watches, and every event only updates the cache, which puts a key in the queue.
+"""The controller, `baton operator`: kopf's watches update the cache, which puts a key in the work queue.
 
 Only `on.event` handlers are used, because kopf's others add a finalizer, which would block deletion
 while the operator is down.
@@ -56,7 +56,7 @@ class Controller:
         async def health(_: web.Request) -> web.Response:
             if not self._parts:
                 return web.Response(status=503, text="the reconcile loop has not started\n")
-            # An API server that is down fails passes but does not stall them, and a restart would not help.
+            # An API server that is down fails reconciles but does not stall them. A restart would not help.
             if self._queue.stalled:
                 return web.Response(status=503, text="the reconcile loop has stalled\n")
             return web.Response(text="ok\n")

@@ -21,9 +21,9 @@ REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
 
 RECONCILES = Histogram(
-    "baton_operator_reconcile_seconds", "Passes over one resource.", ["outcome"], registry=REGISTRY
+    "baton_operator_reconcile_seconds", "Reconciles of one resource.", ["outcome"], registry=REGISTRY
 )
-QUEUE_DEPTH = Gauge("baton_operator_queue_depth", "Resources that wait for a pass.", registry=REGISTRY)
+QUEUE_DEPTH = Gauge("baton_operator_queue_depth", "Resources that wait for a reconcile.", registry=REGISTRY)
 API_REQUESTS = Counter(
     "baton_operator_api_requests",
     "Calls to the API server, watches aside.",

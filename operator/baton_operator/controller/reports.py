@@ -1,4 +1,4 @@
-"""Reads a router's report of its load."""
+"""The client of a router's `GET /load`."""
 
 import aiohttp
 import msgspec
@@ -18,7 +18,7 @@ async def fetch_report(
     """The report of the router at `address`, which is host:port. `secret` is the service's, as text.
 
     The router keeps its answer back for up to `wait` seconds, and at most a minute, while it holds no
-    request. It answers at once while it holds one or is leaving, so a loop needs a pause of its own.
+    request. It answers at once while it holds one or is draining, so a loop needs a pause of its own.
     """
     timeout = wait + TIMEOUT_SECONDS
     try:

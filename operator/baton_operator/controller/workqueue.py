@@ -1,4 +1,4 @@
-"""Runs a handler for keys: never twice at once for one key, and again after a failure or a delay."""
+"""The work queue. It never handles a key twice at once, and requeues it after a failure or a delay."""
 
 import asyncio
 import logging
@@ -29,7 +29,7 @@ class WorkQueue(Generic[K]):
         self._timeout = timeout
         self._queue: deque[K] = deque()
         self._queued = asyncio.Semaphore(0)
-        self._moved_at = time.monotonic()  # when a pass last ended, or work came to an idle queue
+        self._moved_at = time.monotonic()  # when a handler last ended, or work came to an idle queue
         self._due: set[K] = set()  # in the queue, or to join it when their handler returns
         self._active: set[K] = set()
         self._timers: dict[K, asyncio.TimerHandle] = {}
@@ -41,7 +41,7 @@ class WorkQueue(Generic[K]):
 
     @property
     def stalled(self) -> bool:
-        """Whether there is work, and none has ended for longer than any pass may take."""
+        """Whether there is work, and none has ended for longer than any handler may take."""
         return bool(self._due or self._active) and time.monotonic() - self._moved_at > 1.5 * self._timeout
 
     def add(self, key: K, urgent: bool = False) -> None:
@@ -79,7 +79,7 @@ class WorkQueue(Generic[K]):
                 self._push(key)
             elif delay is not None:
                 self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
-            await asyncio.sleep(0)  # a pass that calls nobody never yields
+            await asyncio.sleep(0)  # a handler that awaits nothing never yields
 
     async def _attempt(self, key: K) -> float | None:
         backoff = self._backoffs.pop(key, self._first_backoff)

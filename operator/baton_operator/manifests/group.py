@@ -1,4 +1,4 @@
-"""A replica of several pods: how they find each other, and their StatefulSet."""
+"""A group, which is a replica of several pods: its StatefulSet, and how the pods find each other."""
 
 from baton_operator.api import names
 from baton_operator.api.names import Json

@@ -1,4 +1,4 @@
-"""Merges a user's `podTemplate` into a generated one, much as a strategic merge patch would."""
+"""The merge of a user's `podTemplate` into a generated one, much like a strategic merge patch."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What router and worker pods share: identity, the restricted security profile, and draining."""
+"""The base of router and worker pods: identity, the restricted security profile, and draining."""
 
 import math
 

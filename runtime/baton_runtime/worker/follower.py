@@ -1,15 +1,17 @@
-"""The life of every other rank: find the leader, load, and run its errands until it has gone."""
+"""The process of a follower rank: it joins the leader, loads the model, and serves the leader's RPCs."""
 
+import argparse
 import asyncio
 import gc
 import importlib
 from functools import partial
 
-from baton_runtime.options import ConfigurationError, ErrorLine
-from baton_runtime.protocol import connection
+from baton_runtime.options import ConfigurationError, EngineOptions, ErrorLine
+from baton_runtime.protocol.connection import SILENT_HEARTBEATS
 from baton_runtime.protocol.messages import Join
 from baton_runtime.worker.executor import ExecuteStep
-from baton_runtime.worker.lifecycle import FAREWELL_SECONDS, Ending, RankProcess
+from baton_runtime.worker.lifecycle import FLUSH_SECONDS, ExitReason, RankProcess
+from baton_runtime.worker.pod import RankPlacement
 from baton_runtime.worker.rendezvous import (
     LOADING_HEARTBEATS,
     STOP_SECONDS,
@@ -23,30 +25,35 @@ from baton_runtime.worker.rendezvous import (
 from baton_runtime.worker.rpc import Done
 
 # Beyond the drain timeout, for the leader to hand its last requests over.
-PARTING_SECONDS = 5
+HANDOVER_SECONDS = 5
 
 
 class Follower(RankProcess):
-    async def live(self) -> Ending:
+    def __init__(
+        self, flags: argparse.Namespace, secret: str, options: EngineOptions, placement: RankPlacement
+    ) -> None:
+        super().__init__(flags, secret, options, placement)
+        self._loading = asyncio.Event()
+
+    async def main(self) -> ExitReason:
         leader = self.flags.dist_init_addr
         self.server.follows = True
-        if not self.place.local_rank:
-            self.siblings.start(self.place, leader, self.end)
-        self.runner.put(partial(importlib.import_module, "baton_runtime.worker.loading"))  # while it waits
-        self._begun = asyncio.Event()
+        if not self.placement.local_rank:
+            self.local_ranks.start(self.placement, leader, self.end)
+        self.threads.put(partial(importlib.import_module, "baton_runtime.worker.loading"))  # while it waits
         self.rpc.serve(LoadModel, self._on_load)
         self.rpc.serve(StartServing, self._on_serve)
         self.rpc.serve(StopRank, self._on_stop)
-        join = Join(self.place.topology.rank, leader, self.settings)
-        return f"lost the leader: {await follow(join, self.secret, self.rpc, self._begun)}"
+        join = Join(self.placement.topology.rank, leader, self.settings)
+        return f"lost the leader: {await follow(join, self.secret, self.rpc, self._loading)}"
 
-    async def part(self, ending: Ending) -> None:
-        if self.place.local_rank and not isinstance(ending, str):
+    async def shutdown(self, reason: ExitReason) -> None:
+        if self.placement.local_rank and not isinstance(reason, str):
             # The pod's first rank kills this one as it goes. It would take an earlier exit for a loss.
             await asyncio.sleep(2 * STOP_SECONDS)
-        if link := self.rpc.links.get(0):
-            link.close(ending if isinstance(ending, str) else "it has shut down")
-            await asyncio.sleep(FAREWELL_SECONDS)
+        if connection := self.rpc.connections.get(0):
+            connection.close(reason if isinstance(reason, str) else "it has shut down")
+            await asyncio.sleep(FLUSH_SECONDS)
 
     def _on_load(self, load: LoadModel, reply: Done) -> None:
         async def answer() -> None:
@@ -58,19 +65,19 @@ class Follower(RankProcess):
                 self.rpc.serve(ExecuteStep, loaded.launch)
                 reply(RankReady(loaded.rank, loaded.fingerprint))
 
-        self._begun.set()
-        self.rpc.links[0].patience = LOADING_HEARTBEATS
+        self._loading.set()
+        self.rpc.connections[0].patience = LOADING_HEARTBEATS
         self.start(answer())
 
     def _on_serve(self, serve: StartServing, reply: Done) -> None:
-        async def outlive_the_drain() -> Ending:
-            await self.leave.wait()
+        async def outlive_the_drain() -> ExitReason:
+            await self.drain_requested.wait()
             reply(None)
-            await asyncio.sleep(self.flags.drain_timeout + PARTING_SECONDS)
+            await asyncio.sleep(self.flags.drain_timeout + HANDOVER_SECONDS)
             return "the leader has outlasted --drain-timeout"
 
         self.serving = True
-        self.rpc.links[0].patience = connection.SILENT_HEARTBEATS
+        self.rpc.connections[0].patience = SILENT_HEARTBEATS
         gc.freeze()
         self.start(outlive_the_drain())
 

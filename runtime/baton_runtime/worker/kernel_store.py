@@ -83,27 +83,31 @@ class KernelStore:
         if archive.exists():
             return
         self._shared.mkdir(parents=True, exist_ok=True)
-        draft = archive.with_suffix(f".{uuid.uuid4().hex}")
+        temporary = archive.with_suffix(f".{uuid.uuid4().hex}")
         try:
-            with zipfile.ZipFile(draft, "w") as packed:
+            with zipfile.ZipFile(temporary, "w") as packed:
                 for file in files:
                     member = zipfile.ZipInfo(str(file.relative_to(self._local)))
                     # Rounded down: ninja compiles again if an object is newer than its record of it.
                     member.comment = b"%d" % file.stat().st_mtime
                     packed.writestr(member, file.read_bytes(), zipfile.ZIP_DEFLATED, compresslevel=1)
             if not archive.exists():
-                draft.rename(archive)
+                temporary.rename(archive)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
     def _unpack(self, archive: Path) -> bool:
         try:
-            with tempfile.TemporaryDirectory(dir=self._local) as draft, zipfile.ZipFile(archive) as packed:
+            with (
+                tempfile.TemporaryDirectory(dir=self._local) as temporary,
+                zipfile.ZipFile(archive) as packed,
+            ):
                 files = {
-                    Path(packed.extract(member, draft)): int(member.comment) for member in packed.infolist()
+                    Path(packed.extract(member, temporary)): int(member.comment)
+                    for member in packed.infolist()
                 }
                 for file, modified in files.items():
-                    target = self._local / file.relative_to(draft)
+                    target = self._local / file.relative_to(temporary)
                     target.parent.mkdir(parents=True, exist_ok=True)
                     os.utime(file, (modified, modified))
                     file.replace(target)

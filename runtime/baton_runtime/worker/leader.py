@@ -1,17 +1,19 @@
-"""The life of rank 0: gather the others, load, serve, drain."""
+"""The process of the leader, rank 0: it gathers the followers, loads the model, serves and drains."""
 
+import argparse
 import asyncio
 import gc
 import importlib
 import logging
 import time
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
-from baton_runtime.options import ConfigurationError, ErrorLine, NonFiniteModel
+from baton_runtime.options import ConfigurationError, EngineOptions, ErrorLine, NonFiniteModel
 from baton_runtime.protocol.messages import RankInfo
 from baton_runtime.worker.executor import Executor
-from baton_runtime.worker.lifecycle import FAREWELL_SECONDS, Ending, RankProcess
+from baton_runtime.worker.lifecycle import FLUSH_SECONDS, ExitReason, RankProcess
+from baton_runtime.worker.pod import RankPlacement
 from baton_runtime.worker.rendezvous import STOP_SECONDS, Followers, LoadError, LoadModel, RankReady
 
 if TYPE_CHECKING:
@@ -23,72 +25,83 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # No replacement starts until a worker that restarts itself has gone, so it hands over early.
-WORN_OUT_DRAIN_SECONDS = 10
+SELF_RESTART_DRAIN_SECONDS = 10
 WATCH_SECONDS = 0.5
 
 
 class Leader(RankProcess):
-    _service: "EngineCore | None" = None
-
-    @cached_property
-    def _followers(self) -> Followers:
-        return Followers(self.place.topology.ranks, self.settings, self.rpc, self.end)
+    def __init__(
+        self, flags: argparse.Namespace, secret: str, options: EngineOptions, placement: RankPlacement
+    ) -> None:
+        super().__init__(flags, secret, options, placement)
+        self._followers = Followers(placement.topology.ranks, self.settings, self.rpc, self.end)
+        self._core: EngineCore | None = None
 
     def unhealthy(self) -> str | None:
-        if self._service and self._service.hung:
+        if self._core and self._core.hung:
             return f"a step has run for over {self.options.watchdog_timeout:g} s (--watchdog-timeout)"
         return None
 
     def unready(self) -> str | None:
         return self._followers.missing or super().unready()
 
-    async def live(self) -> Ending:
+    async def main(self) -> ExitReason:
         began, flags = time.monotonic(), self.flags
         loaded, ranks = await self._load_all()
         from baton_runtime.worker.core import EngineCore
 
-        replica = Executor(self.place.topology, self.rpc, loaded.launch)
-        if not await replica.is_finite(loaded.engine.limits):
+        executor = Executor(self.placement.topology, self.rpc, loaded.launch)
+        if not await executor.is_finite(loaded.engine.limits):
             raise NonFiniteModel(
                 "non-finite logits: the model gives NaN or infinity for a trial prompt. "
                 "The checkpoint is damaged, or its activations are too large for --dtype"
             )
-        solo = await replica.time_solo_step() if flags.role == "decode" else 0
-        service = EngineCore(
-            flags.role, flags.host, self.secret, self.options, loaded, ranks, replica, solo, self.leave.set
+        solo = await executor.time_solo_step() if flags.role == "decode" else 0
+        core = EngineCore(
+            flags.role,
+            flags.host,
+            self.secret,
+            self.options,
+            loaded,
+            ranks,
+            executor,
+            solo,
+            self.drain_requested.set,
         )
-        self.server.publish(service.info, loaded.tokenizer)
-        self._service, self.serving = service, True
+        self.server.publish(core.info, loaded.tokenizer)
+        self._core, self.serving = core, True
         if self._followers.ranks:
-            self._followers.serve(self.leave.set)
-            self._watch(replica)
+            self._followers.serve(self.drain_requested.set)
+            self._watch(executor)
         gc.freeze()  # a full collection over torch's objects would stall every stream
         log.info("ready after %.1f s, with fingerprint %s", time.monotonic() - began, loaded.fingerprint)
 
-        await self.leave.wait()
-        timeout = (
-            min(flags.drain_timeout, WORN_OUT_DRAIN_SECONDS)
-            if service.quarantine_full
-            else flags.drain_timeout
-        )
+        await self.drain_requested.wait()
+        return await self._drain(core, executor)
+
+    async def _drain(self, core: "EngineCore", executor: Executor) -> int:
+        """Returns the exit status."""
+        timeout = self.flags.drain_timeout
+        if core.quarantine_full:
+            timeout = min(timeout, SELF_RESTART_DRAIN_SECONDS)
         log.info("draining for up to %g s", timeout)
-        await service.drain(timeout)
+        await core.drain(timeout)
         await self.server.stop()
         deadline = time.monotonic() + STOP_SECONDS
-        while self._followers.ranks and replica.late_ranks and time.monotonic() < deadline:
+        while self._followers.ranks and executor.late_ranks and time.monotonic() < deadline:
             await asyncio.sleep(0.01)  # or the first rank to exit would fail the others' collectives
-        return 1 if service.quarantine_full or service.hung else 0
+        return 1 if core.quarantine_full or core.hung else 0
 
-    async def part(self, ending: Ending) -> None:
-        if isinstance(ending, ConfigurationError):
-            await self._followers.stop(ErrorLine(ending.code, str(ending)))
-        elif ending == 0:
+    async def shutdown(self, reason: ExitReason) -> None:
+        if isinstance(reason, ConfigurationError):
+            await self._followers.stop(ErrorLine(reason.code, str(reason)))
+        elif reason == 0:
             await self._followers.stop(None)
-        self._followers.close(ending if isinstance(ending, str) else "it has shut down")
-        if self._service and isinstance(ending, str):
-            self._service.close(ending)
-        if self._service or self._followers.ranks:
-            await asyncio.sleep(FAREWELL_SECONDS)
+        self._followers.close(reason if isinstance(reason, str) else "it has shut down")
+        if self._core and isinstance(reason, str):
+            self._core.close(reason)
+        if self._core or self._followers.ranks:
+            await asyncio.sleep(FLUSH_SECONDS)
 
     async def _load_all(self) -> tuple["LoadedRank", tuple[RankInfo, ...]]:
         followers, flags, store = self._followers, self.flags, None
@@ -107,8 +120,8 @@ class Leader(RankProcess):
             if flags.dist_init_addr:
                 host, advertised = flags.host, flags.advertise_host or flags.host
             followers.listen(host, flags.dist_init_addr, self.secret)
-            self.siblings.start(self.place, followers.address, self.end)
-            self._store = await self.runner.call(partial(_open_store, host))
+            self.local_ranks.start(self.placement, followers.address, self.end)
+            self._store = await self.threads.call(partial(_open_store, host))
             store = advertised, self._store.port
             await followers.gather()
             self.rpc.call_each(followers.ranks, LoadModel(store), RankReady | LoadError, answered)
@@ -122,12 +135,12 @@ class Leader(RankProcess):
                 )
         return loaded, (loaded.rank, *(others[rank].rank for rank in followers.ranks))
 
-    def _watch(self, replica: Executor) -> None:
+    def _watch(self, executor: Executor) -> None:
         """A rank whose device has frozen still has a heartbeat, while the others wait in a collective."""
-        if fault := self.unhealthy():
-            self.end(f"{fault}; ranks {replica.late_ranks} have not finished it")
+        if problem := self.unhealthy():
+            self.end(f"{problem}; ranks {executor.late_ranks} have not finished it")
         else:
-            self.loop.call_later(WATCH_SECONDS, self._watch, replica)
+            self.loop.call_later(WATCH_SECONDS, self._watch, executor)
 
 
 def _open_store(host: str) -> "TCPStore":

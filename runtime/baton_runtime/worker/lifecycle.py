@@ -1,4 +1,4 @@
-"""What the process of any rank has: probes, signals, the pod's other ranks, and one way to end."""
+"""The base of a rank's process: probes, signals, the pod's other ranks, and a single way to exit."""
 
 import argparse
 import asyncio
@@ -16,7 +16,7 @@ from baton_runtime.checkpoint.tokenizer_files import read_tokenizer_files
 from baton_runtime.kv_transfer.bootstrap import BootstrapServer
 from baton_runtime.options import ConfigurationError, EngineOptions, ErrorLine, OutOfMemory
 from baton_runtime.protocol.addresses import write_address_file
-from baton_runtime.worker.pod import LocalRanks, RankSlot
+from baton_runtime.worker.pod import LocalRanks, RankPlacement
 from baton_runtime.worker.rendezvous import shared_settings
 from baton_runtime.worker.rpc import Rpc
 from baton_runtime.worker.step_threads import StepThreads
@@ -26,59 +26,62 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-FAREWELL_SECONDS = 0.2  # for ZMQ's own thread to send the last messages
+FLUSH_SECONDS = 0.2  # for ZMQ's own thread to send the last messages
 # A lost rank fails the others' collectives too. They hold that error back, and report the loss instead.
-BLAME_SECONDS = 2  # on a busy host the closed link can be that much later than the failed collective
+RANK_LOSS_SECONDS = 2  # on a busy host, the connection can close that much later
 
-# An exit status; or an error that a restart cannot help; or how a rank was lost.
-Ending = int | ConfigurationError | str
+# An exit status, an error that a restart cannot help, or a message that says how a rank was lost.
+ExitReason = int | ConfigurationError | str
 
 
 class RankProcess(ABC):
     def __init__(
-        self, flags: argparse.Namespace, secret: str, options: EngineOptions, place: RankSlot
+        self, flags: argparse.Namespace, secret: str, options: EngineOptions, placement: RankPlacement
     ) -> None:
-        self.flags, self.secret, self.options, self.place = flags, secret, options, place
-        self.settings = shared_settings(flags, options, place.topology)
+        self.flags, self.secret, self.options, self.placement = flags, secret, options, placement
+        self.settings = shared_settings(flags, options, placement.topology)
         self.loop, self.rpc = asyncio.get_running_loop(), Rpc()
-        self.runner = StepThreads(self._on_engine_error)
-        self.siblings = LocalRanks()
+        self.threads = StepThreads(self._on_engine_error)
+        self.local_ranks = LocalRanks()
         self.server = BootstrapServer(secret, self.unhealthy, self.unready)
         self.serving = False
-        self.leave = asyncio.Event()
+        self.drain_requested = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
-        self._endings: asyncio.Queue[Ending] = asyncio.Queue()
+        self._exit_reasons: asyncio.Queue[ExitReason] = asyncio.Queue()
 
     @abstractmethod
-    async def live(self) -> Ending: ...
+    async def main(self) -> ExitReason:
+        """Loads the model and serves."""
 
     @abstractmethod
-    async def part(self, ending: Ending) -> None:
-        """Tell the other ranks, who may not yet know."""
+    async def shutdown(self, reason: ExitReason) -> None:
+        """Tells the other ranks why this one exits."""
 
     def unhealthy(self) -> str | None:
         return None
 
     def unready(self) -> str | None:
-        return "loading" if not self.serving else "draining" if self.leave.is_set() else self.unhealthy()
+        if not self.serving:
+            return "loading"
+        return "draining" if self.drain_requested.is_set() else self.unhealthy()
 
-    def end(self, ending: Ending) -> None:
-        """The first ending counts: the later ones are what it brings about."""
-        self._endings.put_nowait(ending)
+    def end(self, reason: ExitReason) -> None:
+        """Makes the process exit. Only the first reason counts, because the later ones are its effects."""
+        self._exit_reasons.put_nowait(reason)
 
-    def start(self, work: Coroutine[Any, Any, Ending | None]) -> None:
-        """Run it beside the rest. An ending that it returns or raises is the process's."""
+    def start(self, work: Coroutine[Any, Any, ExitReason | None]) -> None:
+        """Runs it as a task. The process exits if it raises, or returns a reason."""
 
         async def run() -> None:
             try:
-                if (ending := await work) is not None:
-                    self.end(ending)
+                if (reason := await work) is not None:
+                    self.end(reason)
             except ConfigurationError as error:
                 self.end(error)
             except Exception as error:
                 log.exception("the worker failed")
                 _report_out_of_memory(error)
-                self.end(f"rank {self.place.topology.rank} failed: {error!r}")
+                self.end(f"rank {self.placement.topology.rank} failed: {error!r}")
 
         self._tasks.append(asyncio.create_task(run()))
 
@@ -86,20 +89,20 @@ class RankProcess(ABC):
         for number in (signal.SIGTERM, signal.SIGINT):
             self.loop.add_signal_handler(number, self._on_signal)
         self.loop.set_exception_handler(_exit_on_bug)
-        if not self.place.local_rank:
+        if not self.placement.local_rank:
             await self._listen()
-        self.start(self.live())
-        ending = await self._endings.get()
+        self.start(self.main())
+        reason = await self._exit_reasons.get()
         for task in self._tasks:
             task.cancel()
-        await self.part(ending)
-        self.siblings.kill()
-        if isinstance(ending, ConfigurationError):
-            raise ending
-        if isinstance(ending, str):
-            log.error("the replica stops: %s", ending)
+        await self.shutdown(reason)
+        self.local_ranks.kill()
+        if isinstance(reason, ConfigurationError):
+            raise reason
+        if isinstance(reason, str):
+            log.error("the replica stops: %s", reason)
             return 1
-        return ending
+        return reason
 
     async def load(self, store: tuple[str, int] | None) -> "LoadedRank":
         """`store` is where the ranks form their groups, if there are several."""
@@ -118,14 +121,13 @@ class RankProcess(ABC):
                     options,
                     checkpoint,
                     files,
-                    self.place,
+                    self.placement,
                     store,
                     self.rpc,
-                    self.runner,
+                    self.threads,
                 )
 
-        loaded = await self.runner.call(load)
-        return loaded
+        return await self.threads.call(load)
 
     async def _listen(self) -> None:
         flags = self.flags
@@ -137,19 +139,19 @@ class RankProcess(ABC):
             write_address_file(flags.address_file, flags.advertise_host or flags.host, port)
 
     def _on_engine_error(self, error: Exception) -> None:
-        async def blame() -> None:
-            await asyncio.sleep(BLAME_SECONDS)
+        async def raise_later() -> None:
+            await asyncio.sleep(RANK_LOSS_SECONDS)
             raise error
 
-        if self.place.topology.ranks == 1:
+        if self.placement.topology.ranks == 1:
             log.error("the engine failed", exc_info=error)
             _report_out_of_memory(error)
             os._exit(1)
-        self.loop.call_soon_threadsafe(self.start, blame())
+        self.loop.call_soon_threadsafe(self.start, raise_later())
 
     def _on_signal(self) -> None:
         if self.serving:
-            self.leave.set()
+            self.drain_requested.set()
         else:
             self.end(0)
 

@@ -37,7 +37,7 @@ from baton_runtime.scheduler.output import ModelRunnerOutput
 from baton_runtime.spec_decode.setup import check_speculation
 from baton_runtime.worker.eplb_stats import ReadEplbStats
 from baton_runtime.worker.executor import ExecuteStep
-from baton_runtime.worker.pod import RankSlot
+from baton_runtime.worker.pod import RankPlacement
 from baton_runtime.worker.rpc import Rpc
 from baton_runtime.worker.step_threads import StepThreads
 
@@ -60,18 +60,18 @@ def load(
     options: EngineOptions,
     checkpoint: Checkpoint,
     tokenizer_files: Future[TokenizerFiles],
-    place: RankSlot,
+    placement: RankPlacement,
     store: tuple[str, int] | None,
     rpc: Rpc,
     runner: StepThreads,
 ) -> LoadedRank:
     """One rank's part. Whatever can be refused quickly comes before the weights."""
-    device, share = _take_device(place, flags.device_share)
+    device, share = _take_device(placement, flags.device_share)
     if device.type == "cuda":  # or waiting for a step would take half a GiB of GPU 0, for a context there
         runner.prepare_waiter(partial(torch.cuda.set_device, device))
     config = read_config(checkpoint.config, options.context_length)
     config = settle_quantization(config, options, device)
-    check_layout(config, place.topology)
+    check_layout(config, placement.topology)
     check_names(config, checkpoint.announced_tensors())
     tokenizer = tokenizer_files.result()
     if draft := check_speculation(config, options, device):
@@ -82,7 +82,7 @@ def load(
     if store:
         from baton_runtime.parallel.init_groups import join  # one rank needs nothing of torch.distributed
 
-        groups = join(place.topology, device, *store, options.watchdog_timeout)
+        groups = join(placement.topology, device, *store, options.watchdog_timeout)
     weights = checkpoint.weight_files()
     slot_bytes = choose_slot_bytes(transport, device, share)
     reserved = SLOTS * slot_bytes
@@ -109,17 +109,19 @@ def load(
         checkpoint.config, engine.weight_hash, tokenizer, engine.pool.regions, *deciding
     )
     return LoadedRank(
-        engine, launch, staging, staging.describe(place.topology.dp_rank), tokenizer, fingerprint
+        engine, launch, staging, staging.describe(placement.topology.dp_rank), tokenizer, fingerprint
     )
 
 
-def _take_device(place: RankSlot, share: float | None) -> tuple[torch.device, float]:
+def _take_device(placement: RankPlacement, share: float | None) -> tuple[torch.device, float]:
     """Also gives the rank's share of the device's memory, and leaves the pod's other ranks their cores."""
-    several = place.local_ranks > 1
-    name, sharers = place.device(torch.cuda.device_count() if several and torch.cuda.is_available() else 0)
+    several = placement.local_ranks > 1
+    name, sharers = placement.device(
+        torch.cuda.device_count() if several and torch.cuda.is_available() else 0
+    )
     device = choose_device(name)
     if several and "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, torch.get_num_threads() // place.local_ranks))
+        torch.set_num_threads(max(1, torch.get_num_threads() // placement.local_ranks))
     return device, share or 1 / sharers
 
 

@@ -1,4 +1,4 @@
-"""A pod's ranks: which they are, their devices, and the processes that live and die with the first."""
+"""A pod's ranks: their numbers and devices, and the subprocesses that the pod's first rank starts."""
 
 import argparse
 import asyncio
@@ -21,8 +21,8 @@ REAP_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class RankSlot:
-    """Where this process stands in its replica."""
+class RankPlacement:
+    """This process's rank in its replica and in its pod."""
 
     topology: Topology
     local_rank: int
@@ -70,20 +70,22 @@ class LocalRanks:
     def __init__(self) -> None:
         self._processes: list[subprocess.Popen[bytes]] = []
 
-    def start(self, place: RankSlot, leader: str, on_exit: Callable[[str], None]) -> None:
+    def start(self, placement: RankPlacement, leader: str, on_exit: Callable[[str], None]) -> None:
         """Call it on the main thread: `die_with_parent` watches the thread, not the process."""
         loop = asyncio.get_running_loop()
 
         def watch(process: subprocess.Popen[bytes], rank: int) -> None:
             status = process.wait()
-            ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-            loop.call_soon_threadsafe(on_exit, f"rank {rank} {ending}")
+            reason = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+            loop.call_soon_threadsafe(on_exit, f"rank {rank} {reason}")
 
-        for index in range(1, place.local_ranks):
+        for index in range(1, placement.local_ranks):
             own = [f"--local-rank={index}", f"--dist-init-addr={leader}", "--exit-with-stdin"]
             process = subprocess.Popen([sys.executable, *sys.orig_argv[1:], *own], stdin=subprocess.PIPE)
             self._processes.append(process)
-            threading.Thread(target=watch, args=(process, place.topology.rank + index), daemon=True).start()
+            threading.Thread(
+                target=watch, args=(process, placement.topology.rank + index), daemon=True
+            ).start()
 
     def kill(self) -> None:
         """Waits too, so that their memory is free for a restart and no line of theirs follows ours."""

@@ -1,4 +1,4 @@
-"""The process of one rank. A replica of one rank is its leader alone."""
+"""The entry point of a rank's process, which runs a `Leader` for rank 0 and a `Follower` for any other."""
 
 import argparse
 import logging
@@ -9,7 +9,7 @@ from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.worker.follower import Follower
 from baton_runtime.worker.kernel_store import share_kernels
 from baton_runtime.worker.leader import Leader
-from baton_runtime.worker.pod import RankSlot, die_with_parent
+from baton_runtime.worker.pod import RankPlacement, die_with_parent
 
 
 def run(flags: argparse.Namespace, secret: str) -> int:
@@ -18,18 +18,18 @@ def run(flags: argparse.Namespace, secret: str) -> int:
         raise ConfigurationError(f"--device-share {flags.device_share} must be above 0 and at most 1")
     if not flags.advertise_host and flags.host in ("0.0.0.0", "::"):
         raise ConfigurationError(f"--host {flags.host} needs --advertise-host, the address that peers use")
-    place = RankSlot.of(flags, options)
-    if place.local_rank:
+    placement = RankPlacement.of(flags, options)
+    if placement.local_rank:
         die_with_parent()
     else:  # before it starts the pod's other ranks
         share_kernels()
-    if rank := place.topology.rank:
-        _name_in_logs(rank, quiet=place.local_rank > 0)
+    if rank := placement.topology.rank:
+        _name_in_logs(rank, quiet=placement.local_rank > 0)
 
-    async def live() -> int:
-        return await (Follower if rank else Leader)(flags, secret, options, place).run()
+    async def main() -> int:
+        return await (Follower if rank else Leader)(flags, secret, options, placement).run()
 
-    return uvloop.new_event_loop().run_until_complete(live())
+    return uvloop.new_event_loop().run_until_complete(main())
 
 
 def _name_in_logs(rank: int, quiet: bool) -> None:

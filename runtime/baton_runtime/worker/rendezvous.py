@@ -1,7 +1,7 @@
-"""How a replica's ranks find their leader, and what it tells them besides steps.
+"""The rendezvous of a replica's ranks: how followers join their leader, and its RPCs to start and stop them.
 
-Until they are told to load, any of them may come and go. From then on, the loss of one ends them all. So each
-start of a replica is a new set of processes, and nothing of an earlier one can be mixed into it.
+Until they are told to load, any rank may leave and join again. From then on, the loss of one stops them all.
+So each start of a replica is a new set of processes, with no rank of an earlier start among them.
 """
 
 import argparse
@@ -15,8 +15,8 @@ from contextlib import suppress
 from msgspec import Struct
 
 from baton_runtime.options import ConfigurationError, EngineOptions, ErrorLine, flag_of, read_lora_flags
-from baton_runtime.protocol import connection
 from baton_runtime.protocol.addresses import split_address
+from baton_runtime.protocol.connection import SILENT_HEARTBEATS, Connection, Listener, dial
 from baton_runtime.protocol.messages import Join, Message, RankInfo
 from baton_runtime.topology import Topology
 from baton_runtime.worker.rpc import Rpc
@@ -49,7 +49,7 @@ class LoadError(Struct, tag=True):
 
 
 class StartServing(Struct):
-    """The replica is ready. A rank answers only if it is told to leave, which makes the replica drain."""
+    """The replica is ready. A rank answers only if it gets SIGTERM, which makes the replica drain."""
 
 
 class StopRank(Struct):
@@ -82,18 +82,18 @@ class Followers:
         self.address = ""
         self._settings, self._rpc, self._fail = settings, rpc, fail
         self._complete, self._gathered = asyncio.Event(), False
-        self._listener: connection.Listener | None = None
+        self._listener: Listener | None = None
 
     @property
     def missing(self) -> str | None:
-        joined = self._rpc.links
+        joined = self._rpc.connections
         ranks = [str(rank) for rank in self.ranks if rank not in joined or joined[rank].closed]
         return f"waiting for rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}" if ranks else None
 
     def listen(self, host: str, address: str | None, secret: str) -> None:
         port = split_address(address)[1] if address else 0
         try:
-            self._listener = connection.Listener(
+            self._listener = Listener(
                 host, port, incarnation=LEADER, secret=secret, on_message=self._receive, on_close=self._closed
             )
         except OSError as error:
@@ -111,16 +111,16 @@ class Followers:
             except TimeoutError:
                 log.info("%s to join at %s", self.missing, self.address)
         self._gathered = True
-        for link in self._rpc.links.values():
-            link.patience = LOADING_HEARTBEATS
+        for connection in self._rpc.connections.values():
+            connection.patience = LOADING_HEARTBEATS
 
-    def serve(self, on_leaving: Callable[[], None]) -> None:
-        for rank, link in self._rpc.links.items():
-            link.patience = connection.SILENT_HEARTBEATS
-            self._rpc.call(rank, StartServing(), None, lambda _: on_leaving())
+    def serve(self, on_drain: Callable[[], None]) -> None:
+        for rank, connection in self._rpc.connections.items():
+            connection.patience = SILENT_HEARTBEATS
+            self._rpc.call(rank, StartServing(), None, lambda _: on_drain())
 
     async def stop(self, error: ErrorLine | None) -> None:
-        if ranks := [rank for rank, link in self._rpc.links.items() if not link.closed]:
+        if ranks := [rank for rank, connection in self._rpc.connections.items() if not connection.closed]:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._rpc.gather(ranks, StopRank(error), None), STOP_SECONDS)
 
@@ -128,20 +128,20 @@ class Followers:
         if self._listener:
             self._listener.close(reason)
 
-    def _receive(self, link: connection.Connection, message: Message) -> None:
+    def _receive(self, connection: Connection, message: Message) -> None:
         if isinstance(message, Join):
-            self._admit(link, message)
-        elif self._rank_of(link):
-            self._rpc.receive(link, message)
+            self._admit(connection, message)
+        elif self._rank_of(connection):
+            self._rpc.receive(connection, message)
 
-    def _admit(self, link: connection.Connection, join: Join) -> None:
-        joined = self._rpc.links
+    def _admit(self, connection: Connection, join: Join) -> None:
+        joined = self._rpc.connections
         if join.leader != self.address:  # a name can still resolve to an IP address that is now another pod's
-            link.close(f"this is the leader of --dist-init-addr {self.address}")
+            connection.close(f"this is the leader of --dist-init-addr {self.address}")
         elif self._gathered or join.rank in joined:
-            link.close(f"an earlier start of this replica still has rank {join.rank}")
+            connection.close(f"an earlier start of this replica still has rank {join.rank}")
         else:
-            joined[join.rank] = link
+            joined[join.rank] = connection
             differences = [
                 f"{flag} is {join.settings.get(flag)} there and {own} on rank 0"
                 for flag, own in self._settings.items()
@@ -152,30 +152,30 @@ class Followers:
             elif not self.missing:
                 self._complete.set()
 
-    def _closed(self, link: connection.Connection, reason: str) -> None:
-        if rank := self._rank_of(link):
+    def _closed(self, connection: Connection, reason: str) -> None:
+        if rank := self._rank_of(connection):
             if self._gathered:
                 self._fail(f"lost rank {rank}: {reason}")
             else:
-                del self._rpc.links[rank]
+                del self._rpc.connections[rank]
 
-    def _rank_of(self, link: connection.Connection) -> int | None:
-        return next((rank for rank, member in self._rpc.links.items() if member is link), None)
+    def _rank_of(self, connection: Connection) -> int | None:
+        return next((rank for rank, member in self._rpc.connections.items() if member is connection), None)
 
 
-async def follow(join: Join, secret: str, rpc: Rpc, begun: asyncio.Event) -> str:
-    """The follower's side: take errands from whichever leader has `begun`. Returns why that one was lost."""
-    said = ""
+async def follow(join: Join, secret: str, rpc: Rpc, loading: asyncio.Event) -> str:
+    """The follower's side: joins, and joins again until `loading` is set. Returns why it lost the leader."""
+    logged = ""
     while True:
-        reason = await _attend(join, secret, rpc)
-        if begun.is_set():
+        reason = await _join_once(join, secret, rpc)
+        if loading.is_set():
             return reason
-        if reason != said:
-            log.info("waiting for the leader at %s: %s", join.leader, said := reason)
+        if reason != logged:
+            log.info("waiting for the leader at %s: %s", join.leader, logged := reason)
         await asyncio.sleep(RETRY_SECONDS)
 
 
-async def _attend(join: Join, secret: str, rpc: Rpc) -> str:
+async def _join_once(join: Join, secret: str, rpc: Rpc) -> str:
     host, port = split_address(join.leader)
     try:
         # IPv4 first, as `localhost` is often both. Anew each time, because a new pod has a new address.
@@ -183,7 +183,7 @@ async def _attend(join: Join, secret: str, rpc: Rpc) -> str:
     except (OSError, UnicodeError) as error:
         return f"its name does not resolve: {error}"
     closed: asyncio.Queue[str] = asyncio.Queue()
-    rpc.links[0] = link = connection.dial(
+    rpc.connections[0] = connection = dial(
         str(address[0]),
         port,
         peer=LEADER,
@@ -192,6 +192,6 @@ async def _attend(join: Join, secret: str, rpc: Rpc) -> str:
         on_message=rpc.receive,
         on_close=lambda _, reason: closed.put_nowait(reason),
     )
-    link.send(join)
+    connection.send(join)
     reason = await closed.get()
-    return reason if link.heard_at else "it does not listen yet, or has another service secret"
+    return reason if connection.heard_at else "it does not listen yet, or has another service secret"

@@ -26,7 +26,7 @@ class Rpc:
     """
 
     def __init__(self) -> None:
-        self.links: dict[int, Connection] = {}  # by rank; a follower has only the leader's
+        self.connections: dict[int, Connection] = {}  # by rank; a follower has only the leader's
         self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._handlers: dict[str, tuple[type, Callable[[Any, Done], None]]] = {}
         self._open: dict[int, tuple[Any, Done]] = {}
@@ -49,7 +49,7 @@ class Rpc:
         for rank in ranks:
             if rank:
                 self._open[number := next(self._ids)] = returns, partial(done, rank)
-                self.links[rank].send(RpcCall(number, kind, body))
+                self.connections[rank].send(RpcCall(number, kind, body))
             else:
                 self._handle(kind, request, partial(done, rank))
 

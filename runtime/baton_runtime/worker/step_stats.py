@@ -1,4 +1,4 @@
-"""Where a worker's time goes, so that scaling needs no calibration. `baton simulate` drives it too."""
+"""Step statistics: where a worker's time goes, for the autoscaler. `baton simulate` uses them too."""
 
 import statistics
 from collections import Counter, deque
@@ -8,14 +8,14 @@ from msgspec.structs import replace
 
 from baton_runtime.load import WorkerLoad, bin_of
 
-SOLO_STEPS = 31  # their median passes over a step that compiled a kernel or lost its core
+SOLO_STEPS = 31  # their median ignores a step that compiled a kernel or lost its core
 
 Span = tuple[int, int, int]  # a row, and the positions of its prompt that a step computes: from, up to
 
 
 class StepStats:
     def __init__(self, solo_step_seconds: float) -> None:
-        """Under steady load no step has a single request, so the first such time comes from the start-up."""
+        """`solo_step_seconds` is the batch-1 latency from start-up: under load, no step may measure it."""
         self.streams = 0
         self.handoff_seconds = 0.0
         self._prefill_seconds = self._decode_seconds = self._stream_seconds = 0.0
@@ -41,7 +41,7 @@ class StepStats:
         decoding, waited = seconds, passage or seconds
         if prompts:
             tokens = sum(end - start for _, start, end in prompts)
-            # The requests that ride along are charged what their step took without a prompt.
+            # The decodes in the same step are charged what their step took without a prompt.
             by_tokens = seconds * decodes / (decodes + tokens)
             decoding = min(seconds, self._last_decode_step or by_tokens) if decodes else 0
             self._prefill_seconds += seconds - decoding

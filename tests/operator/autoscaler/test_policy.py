@@ -230,7 +230,7 @@ def test_losing_the_history_shrinks_nothing(delay):
 
 
 @pytest.mark.parametrize(
-    "blindness",
+    "missing_data",
     [
         {"view": lambda report: [], "complete": False},
         {"view": lambda report: []},
@@ -242,11 +242,11 @@ def test_losing_the_history_shrinks_nothing(delay):
             ]
         },
     ],
-    ids=["no answer", "no router", "a silent router", "an unheard worker", "workers without a meter"],
+    ids=["no answer", "no router", "a silent router", "an unheard worker", "workers without step stats"],
 )
-def test_missing_load_data_holds_the_counts(blindness):
+def test_missing_load_data_holds_the_counts(missing_data):
     service = Service((3, 3), prefill=SLEEPY, decode=SLEEPY)
-    assert service.run(700, rate=0, **blindness) == (3, 3)
+    assert service.run(700, rate=0, **missing_data) == (3, 3)
     assert service.limit.reason == "LoadUnknown"
     assert service.run(290, rate=0) == (3, 3)
     assert service.run(20, rate=0) == (0, 0)
@@ -283,7 +283,7 @@ def test_restarts_of_workers_and_routers_are_no_load():
     assert service.changes == []
 
 
-def test_it_sleeps_when_idle_and_wakes_in_the_very_call_that_shows_a_held_request():
+def test_it_scales_to_zero_when_idle_and_back_in_the_very_call_that_shows_a_held_request():
     service = Service(prefill=SLEEPY, decode=SLEEPY)
     for _ in range(3):
         service.run(1, rate=1)

@@ -34,11 +34,11 @@ def served(*arguments: str) -> Spec:
 def scheduled(machine: Machine, **spec: object) -> list[tuple[str, float, int]]:
     """The device, its share and the threads of each worker that starts first."""
     layout = HostLayout(parse_section(Spec, {"model": "a/b"} | spec), "a/b", machine)
-    seats, parsed = [], []
-    for role, count in layout.first.items():
+    allocations, parsed = [], []
+    for role, count in layout.initial.items():
         for _ in range(count):
-            seats.append(layout.allocate(role, seats))
-            parsed.append(runtime_parser().parse_args(layout.arguments(role, seats[-1])))
+            allocations.append(layout.allocate(role, allocations))
+            parsed.append(runtime_parser().parse_args(layout.arguments(role, allocations[-1])))
     assert {flags.transfer_backend for flags in parsed} == {"local"}
     return [(flags.device, flags.device_share, layout.threads) for flags in parsed]
 
@@ -79,8 +79,11 @@ def test_each_rank_gets_a_card_and_shares_only_when_there_are_too_few() -> None:
 def test_a_replica_takes_different_cards_before_two_places_on_one() -> None:
     spec = parse_section(Spec, {"model": "a/b", "prefill": {"replicas": 2}, "decode": {"gpus": 2}})
     layout = HostLayout(spec, "a/b", Machine(2, 8))
-    assert [slot.device for slot in layout.allocate("decode", [(layout.slots[1],)])] == ["cuda:0", "cuda:1"]
-    assert layout.allocate("decode", [tuple(layout.slots[1:])]) is None
+    assert [slot.device for slot in layout.allocate("decode", [(layout.device_shares[1],)])] == [
+        "cuda:0",
+        "cuda:1",
+    ]
+    assert layout.allocate("decode", [tuple(layout.device_shares[1:])]) is None
 
 
 def test_the_cpu_is_divided_for_the_most_workers_that_may_run() -> None:
@@ -89,16 +92,16 @@ def test_the_cpu_is_divided_for_the_most_workers_that_may_run() -> None:
 
 
 @pytest.mark.parametrize(
-    ("cards", "max_gpus", "seats"), [(4, None, 4), (4, 3, 3), (1, None, 2), (16, 20, 12)]
+    ("cards", "max_gpus", "allocations"), [(4, None, 4), (4, 3, 3), (1, None, 2), (16, 20, 12)]
 )
-def test_scaling_takes_only_free_cards(cards: int, max_gpus: int | None, seats: int) -> None:
+def test_scaling_takes_only_free_cards(cards: int, max_gpus: int | None, allocations: int) -> None:
     roles = {"prefill": {"maxReplicas": 4}, "decode": {"maxReplicas": 8}}
     spec = parse_section(Spec, {"model": "a/b", "autoscaling": {"maxGpus": max_gpus}} | roles)
     layout = HostLayout(spec, "a/b", Machine(cards, 8))
-    assert len(layout.slots) == seats
+    assert len(layout.device_shares) == allocations
     assert layout.spec.autoscaling.max_gpus == min(max(cards, 2), max_gpus or cards + 1)
-    assert {slot.share for slot in layout.slots} == {1 if cards > 1 else 0.5}
-    taken = [(slot,) for slot in layout.slots]
+    assert {slot.share for slot in layout.device_shares} == {1 if cards > 1 else 0.5}
+    taken = [(slot,) for slot in layout.device_shares]
     assert layout.allocate("decode", taken) is None
     assert layout.allocate("decode", taken[1:]) == taken[0]
 

@@ -1,3 +1,5 @@
+"""The informer cache, fed by watches, writes and lists in any order."""
+
 import asyncio
 
 from baton_operator.api.names import SERVICE_LABEL, ResourceKey
@@ -29,7 +31,7 @@ def test_late_news_neither_rewinds_an_object_nor_brings_it_back():
     assert versions(cache) == {"a": 10, "b": 14}
 
 
-def test_a_relabelled_object_wakes_both_resources():
+def test_a_relabelled_object_requeues_both_resources():
     changed = []
     cache = ObjectCache(changed.append)
     cache.put("Service", service("a", 1))

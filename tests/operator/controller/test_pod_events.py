@@ -1,3 +1,5 @@
+"""Failure reasons that only a pod's Events give."""
+
 import asyncio
 
 import pytest

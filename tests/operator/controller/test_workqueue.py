@@ -1,3 +1,5 @@
+"""The work queue's order, back-off and timeouts."""
+
 import asyncio
 import itertools
 import time
@@ -14,7 +16,7 @@ def drive(queue: WorkQueue, scenario) -> None:
     asyncio.run(main())
 
 
-def test_events_during_a_pass_make_one_more_pass_and_block_no_other_key() -> None:
+def test_events_during_a_reconcile_cause_one_more_and_block_no_other_key() -> None:
     calls: asyncio.Queue[str] = asyncio.Queue()
     release = asyncio.Event()
 
@@ -64,16 +66,16 @@ def test_an_urgent_key_goes_first() -> None:
     calls: asyncio.Queue[str] = asyncio.Queue()
 
     async def scenario() -> None:
-        assert [await calls.get() for _ in range(3)] == ["waking", "a", "b"]
+        assert [await calls.get() for _ in range(3)] == ["urgent", "a", "b"]
 
     queue = WorkQueue(calls.put, concurrency=1)
-    for key in ("a", "b", "waking"):
+    for key in ("a", "b", "urgent"):
         queue.add(key)
-    queue.add("waking", urgent=True)
+    queue.add("urgent", urgent=True)
     drive(queue, scenario)
 
 
-def test_a_pass_that_hangs_is_given_up_and_one_that_cannot_be_is_a_stall() -> None:
+def test_a_reconcile_that_hangs_is_given_up_and_one_that_cannot_be_is_a_stall() -> None:
     cancelled, release = asyncio.Event(), asyncio.Event()
 
     async def handle(key: str) -> None:

@@ -1,3 +1,5 @@
+"""From a container's exit to the status reason."""
+
 import subprocess
 import sys
 import threading

@@ -70,6 +70,7 @@ def test_scaling_down_removes_a_group_that_is_not_ready_before_one_that_is():
     assert toy.removed == [(loading, None)]
 
 
+@pytest.mark.slow
 def test_a_partly_scheduled_group_is_removed_and_tried_again_ever_more_rarely():
     toy = ToyGroups(6, prefill=NO_PREFILL, decode=PAIRS | {"replicas": 3})
     toy.run(10)
@@ -88,6 +89,7 @@ def test_a_partly_scheduled_group_is_removed_and_tried_again_ever_more_rarely():
     assert (toy.status["reason"], toy.status["decode"]["summary"]) == ("Ready", "3/3")
 
 
+@pytest.mark.slow
 def test_a_backoff_does_not_delay_the_replacement_of_a_group_that_had_nodes():
     toy = ToyGroups(6, prefill=NO_PREFILL, decode=PAIRS | {"replicas": 2})
     while len(toy.removed) < 6:
@@ -126,6 +128,7 @@ def test_max_gpus_counts_a_draining_group_until_its_last_pod_has_gone():
     assert (toy.most_gpus, toy.status["decode"]["summary"]) == (8, "2/2")
 
 
+@pytest.mark.slow
 def test_a_group_whose_pods_all_restart_keeps_its_nodes_however_long_it_loads():
     toy = serving(replicas=1)
     for pod in toy.workers:

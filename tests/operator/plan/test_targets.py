@@ -1,3 +1,5 @@
+"""Which changes of a spec make a new revision."""
+
 import pytest
 
 from baton_operator.api.names import name_of

@@ -1,4 +1,4 @@
-"""Ranks finding their leader, over real links and without torch."""
+"""Ranks finding their leader, over real connections and without torch."""
 
 import asyncio
 import re
@@ -12,7 +12,7 @@ from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.protocol.addresses import split_address
 from baton_runtime.protocol.messages import Join
 from baton_runtime.worker import rendezvous
-from baton_runtime.worker.pod import RankSlot
+from baton_runtime.worker.pod import RankPlacement
 from baton_runtime.worker.rendezvous import Followers, LoadModel, follow
 from baton_runtime.worker.rpc import Rpc
 
@@ -31,11 +31,11 @@ class Leader:
     """Of three ranks."""
 
     def __init__(self, address):
-        self.rpc, self.endings = Rpc(), asyncio.Queue()
-        self.followers = Followers(3, SETTINGS, self.rpc, self.endings.put_nowait)
+        self.rpc, self.exit_reasons = Rpc(), asyncio.Queue()
+        self.followers = Followers(3, SETTINGS, self.rpc, self.exit_reasons.put_nowait)
         self.followers.listen("127.0.0.1", address, SECRET)
 
-    async def roll_call(self):
+    async def load_all(self):
         await self.followers.gather()
         return await self.rpc.gather([2, 1], LoadModel(("", 0)), str)
 
@@ -46,15 +46,15 @@ class Leader:
         self.followers.close("it has gone")
 
 
-class Member:
+class FakeFollower:
     def __init__(self, name, rank, address, secret=SECRET, settings=SETTINGS):
-        self.rpc, begun = Rpc(), asyncio.Event()
-        self.rpc.serve(LoadModel, lambda _, reply: (begun.set(), reply(name)))
-        self.following = asyncio.create_task(follow(Join(rank, address, settings), secret, self.rpc, begun))
+        self.rpc, loading = Rpc(), asyncio.Event()
+        self.rpc.serve(LoadModel, lambda _, reply: (loading.set(), reply(name)))
+        self.following = asyncio.create_task(follow(Join(rank, address, settings), secret, self.rpc, loading))
 
     def die(self):
         self.following.cancel()
-        self.rpc.links[0].close("it has died")
+        self.rpc.connections[0].close("it has died")
 
 
 async def until(condition):
@@ -75,17 +75,17 @@ def run(scene):
 
 def test_until_all_have_joined_any_may_come_and_go(address):
     async def scene():
-        Member("patient", 1, address)
+        FakeFollower("patient", 1, address)
         with Leader(address) as earlier:
             await until(lambda: earlier.followers.missing == "waiting for rank 2")
         await until(lambda: is_free(address))
         with Leader(address) as leader:
             await until(lambda: leader.followers.missing == "waiting for rank 2")
-            leader.rpc.links[1].close("a hiccup")
+            leader.rpc.connections[1].close("a hiccup")
             await asyncio.sleep(0)
-            Member("late", 2, address)
-            assert await leader.roll_call() == ["late", "patient"]
-            assert leader.endings.empty()
+            FakeFollower("late", 2, address)
+            assert await leader.load_all() == ["late", "patient"]
+            assert leader.exit_reasons.empty()
 
     run(scene)
 
@@ -93,14 +93,14 @@ def test_until_all_have_joined_any_may_come_and_go(address):
 def test_a_rank_that_gives_up_on_a_leader_that_is_still_importing_joins_again(address):
     async def scene():
         with Leader(address) as leader:
-            impatient, _ = Member("impatient", 1, address), Member("patient", 2, address)
+            impatient, _ = FakeFollower("impatient", 1, address), FakeFollower("patient", 2, address)
             await until(lambda: not leader.followers.missing)
-            link = leader.rpc.links[1]
-            impatient.rpc.links[0].close("no heartbeat for 6 s")
-            await until(lambda: link.closed)
+            connection = leader.rpc.connections[1]
+            impatient.rpc.connections[0].close("no heartbeat for 6 s")
+            await until(lambda: connection.closed)
             await asyncio.sleep(0)
-            assert leader.endings.empty()
-            assert await leader.roll_call() == ["patient", "impatient"]
+            assert leader.exit_reasons.empty()
+            assert await leader.load_all() == ["patient", "impatient"]
 
     run(scene)
 
@@ -108,17 +108,17 @@ def test_a_rank_that_gives_up_on_a_leader_that_is_still_importing_joins_again(ad
 def test_a_loss_then_ends_them_all_and_a_replacement_waits_for_the_next_leader(address, caplog):
     async def scene():
         with Leader(address) as leader:
-            first, second = Member("old", 1, address), Member("old", 2, address)
-            await leader.roll_call()
-            Member("new", 1, address)
+            first, second = FakeFollower("old", 1, address), FakeFollower("old", 2, address)
+            await leader.load_all()
+            FakeFollower("new", 1, address)
             await until(lambda: "an earlier start of this replica still has rank 1" in caplog.text)
             first.die()
-            assert await leader.endings.get() == "lost rank 1: it has died"
+            assert await leader.exit_reasons.get() == "lost rank 1: it has died"
         assert await second.following == "it has gone"
         await until(lambda: is_free(address))
         with Leader(address) as leader:
-            Member("new", 2, address)
-            assert await leader.roll_call() == ["new", "new"]
+            FakeFollower("new", 2, address)
+            assert await leader.load_all() == ["new", "new"]
 
     run(scene)
 
@@ -126,8 +126,8 @@ def test_a_loss_then_ends_them_all_and_a_replacement_waits_for_the_next_leader(a
 def test_ranks_of_another_service_or_replica_are_kept_out_and_say_why(address, caplog):
     async def scene():
         with Leader(address) as leader:
-            Member("stranger", 1, address, secret="another")
-            Member("neighbour", 2, address.replace("localhost", "127.0.0.1"))
+            FakeFollower("stranger", 1, address, secret="another")
+            FakeFollower("neighbour", 2, address.replace("localhost", "127.0.0.1"))
             await until(lambda: "another service secret" in caplog.text)
             await until(lambda: f"this is the leader of --dist-init-addr {address}" in caplog.text)
             assert leader.followers.missing == "waiting for ranks 1, 2"
@@ -138,8 +138,8 @@ def test_ranks_of_another_service_or_replica_are_kept_out_and_say_why(address, c
 def test_a_node_with_other_options_is_an_error_that_names_them(address):
     async def scene():
         with Leader(address) as leader:
-            Member("wide", 7, address, settings={"--tp-size": "8"})
-            assert str(await leader.endings.get()) == "rank 7: --tp-size is 8 there and 3 on rank 0"
+            FakeFollower("wide", 7, address, settings={"--tp-size": "8"})
+            assert str(await leader.exit_reasons.get()) == "rank 7: --tp-size is 8 there and 3 on rank 0"
 
     run(scene)
 
@@ -153,9 +153,9 @@ def test_a_busy_port_is_an_error():
         run(scene)
 
 
-def place(flags):
+def placement(flags):
     parsed = build_parser().parse_args(["worker", "--role=decode", "--model=m", *flags.split()])
-    return RankSlot.of(parsed, EngineOptions.from_flags(parsed))
+    return RankPlacement.of(parsed, EngineOptions.from_flags(parsed))
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def place(flags):
     ],
 )
 def test_a_nodes_ranks_take_its_devices_in_turn(flags, gpus, rank, device, sharers):
-    assert (place(flags).topology.rank, *place(flags).device(gpus)) == (rank, device, sharers)
+    assert (placement(flags).topology.rank, *placement(flags).device(gpus)) == (rank, device, sharers)
 
 
 @pytest.mark.parametrize(
@@ -185,4 +185,4 @@ def test_a_nodes_ranks_take_its_devices_in_turn(flags, gpus, rank, device, share
 )
 def test_flags_that_cannot_make_a_replica_are_refused(flags, message):
     with pytest.raises(ConfigurationError, match=re.escape(message)):
-        place(flags)
+        placement(flags)

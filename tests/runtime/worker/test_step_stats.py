@@ -17,28 +17,28 @@ from baton_runtime.worker.step_stats import StepStats
 from baton_runtime.worker.step_threads import StepThreads
 
 
-def read(meter):
-    return meter.stamp(WorkerLoad(), uptime=1)
+def read(stats):
+    return stats.stamp(WorkerLoad(), uptime=1)
 
 
 def test_a_mixed_step_is_split_by_kind_and_the_streams_wait_for_all_of_it():
-    meter = StepStats(0.004)
-    meter.record(0.010, decodes=8)
-    meter.record(0.110, decodes=8, prompts=[(9, 0, 4000)])
-    load = read(meter)
+    stats = StepStats(0.004)
+    stats.record(0.010, decodes=8)
+    stats.record(0.110, decodes=8, prompts=[(9, 0, 4000)])
+    load = read(stats)
     assert (load.prefill_seconds, load.decode_seconds) == pytest.approx((0.100, 0.020))
     assert load.stream_seconds / load.stream_steps == pytest.approx(0.060)
     assert load.decode_steps == 2
 
 
 def test_a_prompts_chunks_add_up_to_one_time():
-    meter = StepStats(0)
-    meter.record(1, 0, [(0, 0, 100)])
-    meter.record(2, 0, [(0, 100, 150), (1, 0, 50)])
-    meter.record(4, 0, [(0, 0, 10)])  # the row's next request
-    assert read(meter).prompt_times == {bin_of(2): 1, bin_of(1): 1}
-    meter.close_prompts()
-    assert read(meter).prompt_times == {bin_of(2): 1, bin_of(1): 1, bin_of(4): 1}
+    stats = StepStats(0)
+    stats.record(1, 0, [(0, 0, 100)])
+    stats.record(2, 0, [(0, 100, 150), (1, 0, 50)])
+    stats.record(4, 0, [(0, 0, 10)])  # the row's next request
+    assert read(stats).prompt_times == {bin_of(2): 1, bin_of(1): 1}
+    stats.close_prompts()
+    assert read(stats).prompt_times == {bin_of(2): 1, bin_of(1): 1, bin_of(4): 1}
 
 
 @pytest.mark.parametrize("seconds", [0.0007, 0.03, 1, 47])
@@ -47,21 +47,21 @@ def test_a_bin_is_within_a_tenth_of_its_times(seconds):
 
 
 def test_the_solo_step_follows_lone_requests_but_not_batches_or_a_hiccup():
-    meter = StepStats(0.004)
+    stats = StepStats(0.004)
     for _ in range(100):
-        meter.record(0.050, decodes=64)
-    meter.record(3, decodes=1)
-    assert read(meter).solo_step_seconds == 0.004
+        stats.record(0.050, decodes=64)
+    stats.record(3, decodes=1)
+    assert read(stats).solo_step_seconds == 0.004
     for _ in range(20):
-        meter.record(0.006, decodes=1)
-    assert read(meter).solo_step_seconds == 0.006
+        stats.record(0.006, decodes=1)
+    assert read(stats).solo_step_seconds == 0.006
 
 
 def test_steps_that_share_a_pipeline_count_as_one_and_their_streams_wait_for_the_whole_passage():
-    meter = StepStats(0.004)
+    stats = StepStats(0.004)
     for _ in range(100):
-        meter.record(0.002, decodes=1, passage=0.008)
-    load = read(meter)
+        stats.record(0.002, decodes=1, passage=0.008)
+    load = read(stats)
     assert (load.decode_seconds, load.decode_steps) == pytest.approx((0.2, 25))
     assert load.stream_seconds / load.stream_steps == pytest.approx(0.008)
     assert load.solo_step_seconds == 0.004

@@ -1,4 +1,4 @@
-"""Starts a router and the workers, says when they answer, and stops them."""
+"""The launcher of `baton serve`: it starts a router and the workers, announces them and stops them."""
 
 import asyncio
 import contextlib
@@ -34,14 +34,14 @@ class ListenOptions:
 
 
 async def serve(spec: Spec, listener: ListenOptions, exit_with_parent: bool) -> None:
-    """Returns once told to stop, with every child gone."""
+    """Returns once told to stop, with every process gone."""
     parent = os.getppid() if exit_with_parent else None
     machine = inspect_machine()
     layout = HostLayout(spec.with_sources(_locate), _locate(spec.model, "model"), machine)
     address = _check_port(listener.host, listener.port)
     if ignored := ignored_fields(spec, machine):
         say("baton", f"ignoring {', '.join(ignored)}")
-    if layout.held_back:
+    if layout.limited_by_host:
         cards = layout.spec.autoscaling.max_gpus
         say("baton", f"scaling as if maxGpus were {cards}, since this host has {machine.gpus}")
 

@@ -1,4 +1,4 @@
-"""Which worker processes a spec may become on a machine, and on which devices. Pure."""
+"""The host layout: how many worker processes a spec gets on a machine, and on which devices. No I/O."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -14,14 +14,14 @@ from baton_operator.manifests.commands import worker_arguments
 
 
 class DeviceShare(NamedTuple):
-    """Room for one rank."""
+    """One rank's part of a device."""
 
     number: int
     device: str
     share: float  # of the device's memory
 
 
-Allocation = tuple[DeviceShare, ...]  # a worker's: one slot for each of its ranks
+Allocation = tuple[DeviceShare, ...]  # a worker's: one share for each of its ranks
 
 
 class HostLayout:
@@ -37,42 +37,46 @@ class HostLayout:
             role: self._ranks[role] if machine.gpus and spec.workers(role).gpus != 0 else 0
             for role in WORKER_ROLES
         }
-        # Even a role that may sleep starts with a worker, so that a model that cannot work fails at once.
-        self.first = {
+        # Even a role that may scale to zero starts with a worker, so that a bad model fails at once.
+        self.initial = {
             role: min(spec.workers(role).most, max(1, spec.workers(role).least)) for role in WORKER_ROLES
         }
         self.scales = any(spec.workers(role).least < spec.workers(role).most for role in WORKER_ROLES)
 
         # A second rank on a card adds no capacity, so scaling takes only cards that are free.
-        budget = max(machine.gpus, sum(self.first[role] * self.gpus[role] for role in WORKER_ROLES))
+        budget = max(machine.gpus, sum(self.initial[role] * self.gpus[role] for role in WORKER_ROLES))
         if spec.autoscaling.max_gpus is not None:
             budget = min(budget, spec.autoscaling.max_gpus)
         self.spec = spec.model_copy(
             update={"autoscaling": spec.autoscaling.model_copy(update={"max_gpus": budget})}
         )
-        if sum(self.first[role] * self.gpus[role] for role in WORKER_ROLES) > budget:
-            self.first["prefill"] = max(spec.prefill.least, int(spec.needs_prefill))
-        if (needed := sum(self.first[role] * self.gpus[role] for role in WORKER_ROLES)) > budget:
+        if sum(self.initial[role] * self.gpus[role] for role in WORKER_ROLES) > budget:
+            self.initial["prefill"] = max(spec.prefill.least, int(spec.needs_prefill))
+        if (needed := sum(self.initial[role] * self.gpus[role] for role in WORKER_ROLES)) > budget:
             raise SpecError(
                 f"spec.autoscaling.maxGpus is {budget}, but the fewest workers take {needed} GPUs"
             )
 
         on_gpus = sum(spec.workers(role).most * self.gpus[role] for role in WORKER_ROLES)
         on_cpu = sum(spec.workers(role).most * self._ranks[role] for role in WORKER_ROLES) - on_gpus
-        self.held_back = on_gpus > budget and budget != spec.autoscaling.max_gpus  # by the host's cards
+        self.limited_by_host = on_gpus > budget and budget != spec.autoscaling.max_gpus  # by the host's cards
         names = [f"cuda:{index % machine.gpus}" for index in range(min(on_gpus, budget))] + ["cpu"] * on_cpu
         sharers = Counter(names)
-        self.slots = [DeviceShare(number, device, 1 / sharers[device]) for number, device in enumerate(names)]
+        self.device_shares = [
+            DeviceShare(number, device, 1 / sharers[device]) for number, device in enumerate(names)
+        ]
         self.threads = max(1, machine.cores // len(names))
 
     def allocate(self, role: WorkerRole, taken: Collection[Allocation]) -> Allocation | None:
         """On as many different cards as are free, since NCCL needs one for each rank."""
-        used = {slot for allocation in taken for slot in allocation}
-        free = [s for s in self.slots if (s.device != "cpu") == bool(self.gpus[role]) and s not in used]
+        used = {part for allocation in taken for part in allocation}
+        free = [
+            s for s in self.device_shares if (s.device != "cpu") == bool(self.gpus[role]) and s not in used
+        ]
         if len(free) < self._ranks[role]:
             return None
         earlier = {
-            slot: sum(other.device == slot.device for other in free[:at]) for at, slot in enumerate(free)
+            part: sum(other.device == part.device for other in free[:at]) for at, part in enumerate(free)
         }
         return tuple(sorted(free, key=earlier.__getitem__)[: self._ranks[role]])
 
@@ -80,8 +84,8 @@ class HostLayout:
         return [
             *worker_arguments(self.spec, role, self._model, "local"),
             f"--tp-size={self._tp[role]}",
-            f"--device={','.join(slot.device for slot in allocation)}",
-            f"--device-share={min(slot.share for slot in allocation):g}",
+            f"--device={','.join(part.device for part in allocation)}",
+            f"--device-share={min(part.share for part in allocation):g}",
         ]
 
 

@@ -1,4 +1,4 @@
-"""What this host offers to workers."""
+"""Detection of this host's GPUs and cores."""
 
 import contextlib
 import math

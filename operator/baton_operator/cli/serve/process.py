@@ -1,4 +1,4 @@
-"""One router or worker process, started again when it dies. A worker's other ranks go with it."""
+"""A managed router or worker process, which is restarted when it exits."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""The worker processes, kept at the counts that the scaling function asks for."""
+"""The supervisor of the worker processes, which keeps them at the autoscaler's counts."""
 
 import asyncio
 import itertools
@@ -37,7 +37,7 @@ class WorkerSupervisor:
         self.started = asyncio.Event()  # the service has answered; until then a worker's failure is final
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._layout, self._environment, self._folder = layout, environment, folder
-        self._desired = dict(layout.first)
+        self._desired = dict(layout.initial)
         self._workers: list[_SupervisedWorker] = []
         self._reports: dict[str, WorkerReport] = {}  # by name
         self._closed = False
@@ -47,7 +47,7 @@ class WorkerSupervisor:
         return [worker.process.name for worker in self._workers]
 
     def adjust(self) -> None:
-        """Start and drain workers. One that finds no seat waits until a draining one has gone."""
+        """Start and drain workers. One that finds no free device waits until a draining one has gone."""
         for role in WORKER_ROLES:
             staying = sorted(self._staying(role), key=self._outstanding_requests, reverse=True)
             for worker in staying[self._desired[role] :]:
@@ -68,7 +68,7 @@ class WorkerSupervisor:
                         await fetch_report(http, router(), self._environment[SECRET_ENV], _POLL_SECONDS)
                     ]
                     self._reports = {worker.pod: worker for worker in reports[0].workers if worker.ready}
-                except ReportError:  # its supervisor says so if it has died
+                except ReportError:  # if the router has died, its `ManagedProcess` reports that
                     reports = []
                 pools = {role: self._pool(role) for role in WORKER_ROLES}
                 decision = decide(spec, pools, reports, history, time.monotonic(), complete=bool(reports))
@@ -111,7 +111,9 @@ class WorkerSupervisor:
     def _start(self, role: WorkerRole, allocation: Allocation) -> None:
         name = next(name for index in itertools.count() if (name := f"{role}-{index}") not in self.names)
         # A rank that has the host to itself picks its own thread count.
-        threads = {"OMP_NUM_THREADS": str(self._layout.threads)} if len(self._layout.slots) > 1 else {}
+        threads = (
+            {"OMP_NUM_THREADS": str(self._layout.threads)} if len(self._layout.device_shares) > 1 else {}
+        )
         environment = {**threads, **self._environment, POD_NAME_ENV: name}
         process = ManagedProcess(name, self._layout.arguments(role, allocation), environment, self._folder)
         worker = _SupervisedWorker(

@@ -1,1 +1,1 @@
-"""`baton simulate`: a trace replayed through the scaling function, against a model of the workers."""
+"""`baton simulate`: a trace replayed through the autoscaler, against a model of the workers."""

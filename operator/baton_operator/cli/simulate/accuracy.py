@@ -1,4 +1,4 @@
-"""How far the model is from what was measured. The workloads played no part in the fit."""
+"""The cost model's error, on measured workloads that played no part in its fit."""
 
 from typing import NamedTuple
 

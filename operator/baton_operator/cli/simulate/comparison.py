@@ -1,4 +1,4 @@
-"""Baton's scaling beside a static layout and an HPA-style policy, on one trace."""
+"""The comparison of Baton's autoscaler with a static layout and an HPA-style policy, on one trace."""
 
 import math
 from concurrent.futures import ProcessPoolExecutor
@@ -13,7 +13,7 @@ from baton_operator.cli.simulate.replay import ReplayOutcome, Scenario, replay
 from baton_operator.cli.simulate.tuning import TuningRun, largest_layout, rank, tune_hpa, tune_static
 
 OPENING_SECONDS = 300
-ROOM = 3  # a search leaves out counts above this many times what is known to be about right
+SEARCH_FACTOR = 3  # a search leaves out counts above this many times what is known to be about right
 
 
 class PolicyRun(NamedTuple):
@@ -72,6 +72,6 @@ def _bounded(scenario: Scenario, about: Counts) -> Scenario:
     update: dict[str, WorkerSpec] = {}
     for role in WORKER_ROLES:
         workers = spec.workers(role)
-        most = min(workers.most, max(workers.least, ROOM * about[role] + 1))
+        most = min(workers.most, max(workers.least, SEARCH_FACTOR * about[role] + 1))
         update[role] = workers.model_copy(update={"max_replicas": most})
     return scenario._replace(spec=spec.model_copy(update=update))

@@ -1,4 +1,4 @@
-"""What a step costs: a formula with four parameters, fitted to measured steps."""
+"""The cost model of a step: a formula with four parameters, fitted to measured steps."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Load, replicas and attainment over time."""
+"""The plot of load, replicas and attainment over time."""
 
 from collections.abc import Mapping
 from pathlib import Path

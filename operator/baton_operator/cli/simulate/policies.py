@@ -1,4 +1,4 @@
-"""What decides the counts in a run: Baton's function, nothing, or the rules of a HorizontalPodAutoscaler."""
+"""The simulated scaling policies: Baton's, static counts, and a HorizontalPodAutoscaler's."""
 
 import math
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""One run: requests meet a router and pods that come and go as a policy says."""
+"""The replay of a trace through a simulated router and pods, under one scaling policy."""
 
 import math
 import random
@@ -16,7 +16,7 @@ from baton_operator.cli.simulate.workers import TICK_SECONDS, SimulatedRequest, 
 from baton_runtime.load import RouterReport
 from baton_runtime.tools.bench.traces import TraceRequest
 
-# These follow router/placement.py and worker/decode.py, and a test keeps them equal.
+# These follow the router's routing costs and worker/decode.py, and a test keeps them equal.
 PENDING_TOKEN_COST = 0.1
 REQUEST_COST = 256
 SWAMPED_SECONDS = 2.0

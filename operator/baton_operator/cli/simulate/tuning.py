@@ -1,4 +1,4 @@
-"""Gives each layout that Baton is compared with its best settings, by trying them on the very trace."""
+"""The search for each baseline's best settings, on the same trace that it is compared on."""
 
 import math
 from collections.abc import Callable, Sequence

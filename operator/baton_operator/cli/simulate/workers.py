@@ -1,4 +1,4 @@
-"""A modelled worker: it batches and chunks as the scheduler does, and reports through the real meter."""
+"""A simulated worker. It batches and chunks as the scheduler does, and reports through `StepStats`."""
 
 import math
 from collections import OrderedDict, deque
@@ -76,7 +76,7 @@ class SimulatedWorker:
         self.waiting.append(job)
 
     def admit(self) -> SimulatedRequest | None:
-        """The first waiting job, if there is room for it."""
+        """The first waiting job, if it fits."""
         if not self.waiting or self.requests - len(self.waiting) >= self.max_running:
             return None
         request = self.waiting[0].request

@@ -1,3 +1,5 @@
+"""The rollout planner, on a toy cluster that moves in random order and on single steps."""
+
 from dataclasses import replace
 from functools import partial
 from random import Random
@@ -87,7 +89,7 @@ def test_under_disaggregate_always_a_pair_is_kept_whole(prefill, decode, spare, 
     toy.check = also_while_decode_drains
     change(toy, "b", model=model)
     toy.run()
-    # Beside one old pair, there must be room for a new pair, or for one pod if old and new can pair.
+    # Beside one old pair, there must be capacity for a new pair, or for one pod if old and new can pair.
     possible = prefill + decode + spare >= (3 if model == "m" else 4)
     assert (toy.is_done(), bool(toy.plan.blocked)) == (possible, not possible)
 
@@ -145,7 +147,7 @@ def test_reverts_and_scaling_at_any_step_converge(spare, limit, always, changes,
 
 
 @pytest.mark.parametrize("limit", ["maxGpus", "node"])
-def test_an_unchanged_prefill_worker_is_not_stopped_to_make_room(limit):
+def test_an_unchanged_prefill_worker_is_not_stopped_to_free_capacity(limit):
     toy = serving(1, 1, spare=0, limit=limit)
     change(toy, "b", ["decode"])
     toy.run()
