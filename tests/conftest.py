@@ -23,13 +23,13 @@ def pytest_addoption(parser):
 
 
 def pytest_xdist_auto_num_workers():
-    """Two, since many tests mostly wait and a few take half of a small machine's memory. A GPU takes one."""
+    """Two by default, since a few tests take half of a small machine's memory. A GPU takes one."""
     import torch
 
     if torch.cuda.is_available():
         return 0
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads spin, and would starve the other process
-    return 2
+    return int(os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS", 2))
 
 
 def pytest_configure(config):

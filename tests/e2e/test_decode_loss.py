@@ -28,6 +28,7 @@ def test_a_killed_workers_stream_goes_on_from_another_within_3_s(two_pairs, fiel
     assert two_pairs.metric("baton_resumes_total", cause="decode_lost") == resumes + 1
 
 
+@pytest.mark.slow
 def test_a_frozen_workers_stream_goes_on_within_10_s_and_its_thaw_adds_nothing(two_pairs, record_property):
     answer, worker, failpoint = held_mid_stream(two_pairs, SEEDED)
     (other,) = set(two_pairs.decodes) - {worker}
@@ -44,6 +45,7 @@ def test_a_frozen_workers_stream_goes_on_within_10_s_and_its_thaw_adds_nothing(t
     answer.assert_undisturbed()
 
 
+@pytest.mark.slow
 def test_with_no_other_worker_the_stream_waits_for_the_restart_at_the_same_address(one_pair):
     answer, worker, _ = held_mid_stream(one_pair, SEEDED)
     address = worker.address
@@ -53,6 +55,7 @@ def test_with_no_other_worker_the_stream_waits_for_the_restart_at_the_same_addre
     one_pair.assert_hands_off()
 
 
+@pytest.mark.slow
 def test_a_request_that_kills_its_worker_twice_gets_an_error_and_kills_no_third(two_pairs):
     reply = two_pairs.post(two_pairs.new_prompt(), 10, temperature=1.0, seed=POISON_SEED)
     assert (reply.status_code, reply.json()["error"]["code"]) == (500, "workers_died")

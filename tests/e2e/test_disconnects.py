@@ -41,6 +41,7 @@ def test_a_disconnect_stops_the_work_on_both_workers(one_pair, state, stream):
     assert_work_stops(one_pair, state, start, lambda client: client.close())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", HOLDS)
 def test_a_routers_death_stops_its_work_on_both_workers(one_pair, state):
     router = one_pair.add_router()
@@ -72,6 +73,7 @@ def test_a_request_that_is_left_in_the_queue_is_never_computed(one_pair, stream)
     assert not asked.passes
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_keeps_no_page_and_holds_up_nobody(one_pair):
     before = one_pair.total("generated_tokens", "decode")
     with one_pair.ask_without_reading(one_pair.new_prompt(), 1000, stream=True):

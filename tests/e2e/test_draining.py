@@ -10,6 +10,8 @@ from baton_runtime.protocol.connection import HEARTBEAT_SECONDS, SILENT_HEARTBEA
 from tests.support.processes.deployment import wait_until
 from tests.support.processes.fleet import SEEDED, Fleet
 
+pytestmark = pytest.mark.slow
+
 
 def terminate(fleet, worker):
     worker.signal(signal.SIGTERM)

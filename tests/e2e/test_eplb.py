@@ -1,9 +1,13 @@
 """What an operator sees of experts that move while a replica serves."""
 
+import pytest
+
 from tests.support.models.checkpoints import greedy, ids_of, random_prompts
 from tests.support.models.moe import write_skewed
 from tests.support.processes.deployment import wait_until
 from tests.support.processes.fleet import Fleet
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_router_reports_the_balance_and_the_moves(tmp_path):

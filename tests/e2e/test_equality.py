@@ -74,12 +74,14 @@ def test_transferred_kv_is_no_cache_hit(pair):
     assert usage["prompt_tokens_details"]["cached_tokens"] == 0
 
 
+@pytest.mark.slow
 def test_preempted_requests_go_on_as_if_nothing_happened(pair, tiny_model):
     before, prompts = pair.total("preemptions", "decode"), prompts_of([300] * 7, 3)
     assert_equal_to_transformers(pair, tiny_model, prompts, 250)
     assert pair.total("preemptions", "decode") > before
 
 
+@pytest.mark.slow
 def test_a_seeded_sample_does_not_depend_on_its_company(pair):
     prompt, *others = prompts_of([40, *[300] * 7], 4)
     fields = {"temperature": 1.0, "top_p": 0.9, "top_k": 50}
@@ -89,6 +91,7 @@ def test_a_seeded_sample_does_not_depend_on_its_company(pair):
     pair.settled()
 
 
+@pytest.mark.slow
 def test_unified_serving_chunks_caches_and_preempts(tiny_model, tmp_path):
     with ForkedDeployment(tmp_path, tiny_model, chunked_prefill_size=CHUNK, max_total_tokens=2400) as service:
         service.add_worker("decode")
@@ -100,6 +103,7 @@ def test_unified_serving_chunks_caches_and_preempts(tiny_model, tmp_path):
         assert row["kv_bytes_received"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_real_model_gives_the_text_of_transformers(transport, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)

@@ -22,6 +22,8 @@ from tests.support.models.checkpoints import write_checkpoint
 from tests.support.processes.deployment import wait_until
 from tests.support.processes.fleet import Fleet
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = int(os.environ.get("BATON_FUZZ_EXAMPLES", 25))
 TEMPLATE = """{% for m in messages %}{{ m.role }}: {{ m.content }}
 {% endfor %}{{ '</think>' if enable_thinking is false }}"""

@@ -10,6 +10,8 @@ from tests.support.models.vision import ask, chats, data_url, file_of, noise, pl
 from tests.support.processes.deployment import MODEL_NAME, ForkedDeployment, wait_until
 from tests.support.processes.fleet import Fleet
 
+pytestmark = pytest.mark.slow
+
 COUNT = 6
 
 

@@ -12,6 +12,8 @@ from tests.support.processes.deployment import wait_until
 from tests.support.processes.failpoints import EVERY, Failpoint
 from tests.support.processes.layout_pairs import LayoutPairs
 
+pytestmark = pytest.mark.slow
+
 # Prefill's layouts, and decode's. The dense model has two KV heads, and three layers for two stages.
 DENSE = ["tp4", "pp2"], ["tp2", "pp2"]
 MLA = ["ep2", "dp2-ep2"], ["dp2-ep2", "tp2"]

@@ -9,6 +9,8 @@ from baton_runtime.kv_transfer.peers import LEASE_SECONDS
 from tests.support.processes.deployment import wait_until
 from tests.support.processes.fleet import NOTICE_SECONDS, SEEDED
 
+pytestmark = pytest.mark.slow
+
 
 def wait_for_pages(fleet, worker, in_use, seconds=60):
     def reached():

@@ -14,6 +14,8 @@ from tests.support.processes.deployment import SECRET, wait_until
 from tests.support.processes.fleet import NOTICE_SECONDS, SEEDED, Fleet
 from tests.support.processes.proxy import Proxy
 
+pytestmark = pytest.mark.slow
+
 
 def port_of(address):
     return address.rpartition(":")[2].encode()

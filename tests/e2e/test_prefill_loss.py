@@ -9,6 +9,8 @@ import pytest
 from tests.support.processes.deployment import wait_until
 from tests.support.processes.fleet import GREEDY, NOTICE_SECONDS, RESUME_SECONDS, SEEDED
 
+pytestmark = pytest.mark.slow
+
 # With one pair the decode worker prefills for itself. With two it uses the other prefill worker.
 CASES = [(name, moment) for name in ("one_pair", "two_pairs") for moment in ("before", "during")]
 CASES.append(("two_pairs", "after"))

@@ -11,6 +11,7 @@ from tests.support.processes.deployment import ForkedDeployment, wait_until
 from tests.support.processes.fleet import Fleet, first_output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["one_pair", "two_pairs"])
 def test_a_prompt_that_only_prefill_rejects_gets_its_reason(name, request):
     fleet = request.getfixturevalue(name)
@@ -47,6 +48,7 @@ def test_workers_with_different_weights_never_pair(tiny_model, tmp_path):
         assert fleet.total("kv_bytes_received", "decode") == 0
 
 
+@pytest.mark.slow
 def test_under_always_a_full_prefill_queue_refuses_nothing_that_decode_has_admitted(tiny_model, tmp_path):
     with ForkedDeployment(tmp_path, tiny_model, transfer_backend="local", disaggregate="always") as service:
         service.add_worker("prefill", max_running_requests=1, max_queued_requests=0, chunked_prefill_size=8)

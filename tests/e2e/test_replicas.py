@@ -20,6 +20,8 @@ from tests.support.processes.fleet import NOTICE_SECONDS, SEEDED, Fleet
 from tests.support.processes.serve import survivors
 from tests.support.runners.in_process import generate, load_engine
 
+pytestmark = pytest.mark.slow
+
 DP_RANK_TOKENS, DP_RANK_ROWS = 320, 4
 SCHEMA = {
     "type": "object",

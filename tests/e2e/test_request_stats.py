@@ -24,6 +24,7 @@ def test_a_short_prompt_is_cheaper_on_the_decode_worker(one_pair):
     assert_prefills_for_itself(one_pair, "cheaper", length=50)
 
 
+@pytest.mark.slow
 def test_without_a_prefill_worker_the_decode_worker_does_its_work(one_pair):
     (prefill,) = one_pair.prefills
     prefill.signal(signal.SIGSTOP)
@@ -31,6 +32,7 @@ def test_without_a_prefill_worker_the_decode_worker_does_its_work(one_pair):
     assert_prefills_for_itself(one_pair, "no_prefill")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "reason"), [("one_pair", "swamped"), ("two_pairs", None)])
 def test_an_overloaded_prefill_worker_is_skipped_unless_disaggregate_is_always(name, reason, request):
     fleet = request.getfixturevalue(name)
@@ -75,6 +77,7 @@ def test_a_probe_beside_a_prompt_is_not_metered_as_one(one_pair):
     assert prompts() == before + 1
 
 
+@pytest.mark.slow
 def test_a_chats_next_turn_goes_where_the_last_was_and_moves_only_what_is_new(two_pairs):
     first = two_pairs.ask(count=129)
     first.assert_undisturbed()
@@ -85,6 +88,7 @@ def test_a_chats_next_turn_goes_where_the_last_was_and_moves_only_what_is_new(tw
     assert two_pairs.total("kv_bytes_received", "decode") - moved == 100 * token_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stage", "role", "point"), [("prefill", "prefills", "step"), ("transfer", "decodes", "read")]
 )

@@ -74,6 +74,7 @@ def test_a_manifest_is_served_restarted_and_drained(tmp_path: Path) -> None:
         assert survivors(children, timeout=0) == []
 
 
+@pytest.mark.slow
 def test_a_replica_that_loses_a_rank_is_restarted_whole(tmp_path: Path, tiny_model: str) -> None:
     with launch([*BATON, "serve", tiny_model, "--tp-size=2", "--port=0"], tmp_path) as served:
         served.await_ready()
@@ -86,6 +87,7 @@ def test_a_replica_that_loses_a_rank_is_restarted_whole(tmp_path: Path, tiny_mod
         assert run_curl(served) == text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_outlives_a_signal_during_loading(tmp_path: Path, number: signal.Signals) -> None:
     with launch(QUICKSTART, tmp_path, os.environ | {"TMPDIR": str(tmp_path)}) as served:
@@ -98,6 +100,7 @@ def test_no_process_outlives_a_signal_during_loading(tmp_path: Path, number: sig
         assert "Traceback" not in served.log.read_text()
 
 
+@pytest.mark.slow
 def test_it_can_go_with_a_parent_that_is_killed(tmp_path: Path) -> None:
     with launch(["sh", "-c", f"{shlex.join(QUICKSTART)} --exit-with-parent; true"], tmp_path) as shell:
         shell.await_output(r"\[router\] ")
@@ -106,6 +109,7 @@ def test_it_can_go_with_a_parent_that_is_killed(tmp_path: Path) -> None:
         assert survivors(children) == []
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_work_stops_it_with_the_workers_message(tmp_path: Path) -> None:
     (tmp_path / "config.json").write_text('{"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}')
     done = subprocess.run([*BATON, "serve", str(tmp_path), "--port=0"], capture_output=True, text=True)

@@ -1,6 +1,7 @@
 """Speculation through HTTP, a router and a handoff."""
 
 import msgspec
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton_runtime.scheduler.output import ScheduledBatch, Verification
@@ -29,6 +30,7 @@ def test_draft_kv_crosses_the_handoff_and_acceptance_is_a_metric(tiny_model, tmp
         assert values["baton_worker_accepted_draft_tokens_total"] == row["draft_tokens"]
 
 
+@pytest.mark.slow
 def test_eagle_kv_crosses_the_handoff_and_a_stop_string_cuts_accepted_tokens(tmp_path):
     """The draft model was trained on these answers, for the first draft token only."""
     model, options, _ = write_drafter(tmp_path, "EAGLE3")

@@ -18,18 +18,21 @@ def last_words(*flags, **environment):
     return worker.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_rdma_that_is_not_there_is_an_error_and_no_fallback(tiny_model):
     # No host has a device of this name, so this holds with RDMA hardware too.
     flags = "--transfer-protocol=rdma", "--disaggregation-ib-device=absent_0", "--device=cpu"
     assert "rdma" in last_words(f"--model={tiny_model}", *flags)
 
 
+@pytest.mark.slow
 def test_an_unsupported_architecture_is_refused_by_name_before_its_weights_are_fetched(tmp_path):
     assert "GPT2LMHeadModel" in last_words("--model=openai-community/gpt2", HF_HUB_CACHE=str(tmp_path))
     assert any(tmp_path.rglob("config.json"))
     assert sum(file.lstat().st_size for file in tmp_path.rglob("*")) < 10 << 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_finite_weights_that_give_infinite_logits_never_become_ready(tiny_model, tmp_path, role):
     model = edited(tiny_model, tmp_path / "model", "model.norm.weight", ..., 3e38)

@@ -15,6 +15,8 @@ from tests.cluster.model import MODEL
 from tests.support.paths import ROOT
 from tests.support.processes.serve import launch
 
+pytestmark = pytest.mark.slow
+
 
 def wheel(folder: Path) -> str:
     """Built by way of the source distribution, so that both are checked."""

@@ -111,6 +111,7 @@ def test_a_sparse_model_that_would_give_wrong_text_is_refused_by_name(
         load_engine(copy)
 
 
+@pytest.mark.slow
 def test_the_real_granite_gives_the_logits_of_transformers():
     tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
     chat = tokenizer.apply_chat_template(

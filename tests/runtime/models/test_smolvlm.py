@@ -1,9 +1,12 @@
 """The real SmolVLM, on pictures that are drawn here."""
 
+import pytest
 from PIL import Image, ImageDraw
 
 from tests.support.models.vision import SMOLVLM, ask, reference_answer, request_for, run, served
 from tests.support.runners.in_process import load_engine
+
+pytestmark = pytest.mark.slow
 
 
 def test_it_describes_a_picture_as_under_transformers():

@@ -66,6 +66,7 @@ def header_only(width, height):
     return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(640, 480), (333, 1000), (7, 7)])
 def test_smolvlm_gets_the_tokens_and_pixels_of_transformers(size):
     messages = [{"role": "system", "content": [{"type": "text", "text": "Be brief."}]}]
@@ -76,6 +77,7 @@ def test_smolvlm_gets_the_tokens_and_pixels_of_transformers(size):
     assert [image.pixels for image in ours.images] == [tile.numpy().tobytes() for tile in tiles]
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.integers(30, 6000), st.integers(30, 6000))
 def test_sizes_are_those_of_transformers(vision_model, width, height):
@@ -162,6 +164,7 @@ def test_a_damaged_file_is_an_image_or_a_400(model, kind, changes):
         assert find_misfit(choice.images, served(model).model.image_rules, len(choice.prompt)) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("parts", "code"),
     [
@@ -271,6 +274,7 @@ def test_an_image_is_not_decoded_for_a_client_that_has_left(kind):
         context.run(files.decode, file_of(PICTURE, kind), PARAM)
 
 
+@pytest.mark.slow
 def test_choices_may_not_multiply_large_images():
     with (
         mock.patch.object(files, "decode", side_effect=AssertionError),
@@ -292,6 +296,7 @@ def test_a_text_model_says_that_it_takes_no_images():
         chat(word_model(), messages=ask(PICTURE))
 
 
+@pytest.mark.slow
 def test_a_worker_refuses_images_that_do_not_fit(model):
     rules, (image,) = served(model).model.image_rules, planned(model, ask(PICTURE)).images
     assert find_misfit([image], rules, image.end) is None
