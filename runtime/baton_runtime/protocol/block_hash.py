@@ -1,4 +1,4 @@
-"""Names for prompt prefixes, by which workers tell routers what they have cached."""
+"""Block hashes, by which workers tell routers which prompt prefixes they have cached."""
 
 import struct
 from array import array
@@ -11,7 +11,7 @@ _WITH_SIGN = bytes(range(128, 256)) * 2
 
 
 def keyed(tokens: list[int], images: Sequence[Image]) -> list[int]:
-    """What a prefix cache knows these tokens by. An image's become negative numbers drawn from its digest."""
+    """The prefix cache's keys for these tokens. An image's are negative numbers drawn from its digest."""
     if not images:
         return tokens
     keys = tokens.copy()
@@ -23,12 +23,12 @@ def keyed(tokens: list[int], images: Sequence[Image]) -> list[int]:
 
 
 def salted(keys: list[int], salt: bytes) -> list[int]:
-    """Every prefix has the first key, so with the whole salt above its 32 bits, no two salts share one."""
+    """The salt goes above the first key's 32 bits. Every prefix has that key, so no two salts share one."""
     return [keys[0] + (int.from_bytes(salt) << 32), *keys[1:]] if salt else keys
 
 
 def block_hash(previous: int, block: Sequence[int]) -> int:
-    """The digest of a prefix, from its last block and the digest of what precedes it (0 for nothing)."""
+    """The hash of a prefix, from its last block and the hash of what precedes it (0 for nothing)."""
     data = previous.to_bytes(8)
     if salt := (block[0] + 2**31) >> 32:
         data, block = data + hex(salt).encode(), [block[0] - (salt << 32), *block[1:]]
@@ -37,8 +37,8 @@ def block_hash(previous: int, block: Sequence[int]) -> int:
 
 
 def prefix_hashes(tokens: Sequence[int], block_tokens: int) -> list[int]:
-    """One digest for each prefix that is a whole number of blocks long, shortest first."""
-    digests = [0]
+    """One hash for each prefix that is a whole number of blocks long, shortest first."""
+    hashes = [0]
     for end in range(block_tokens, len(tokens) + 1, block_tokens):
-        digests.append(block_hash(digests[-1], tokens[end - block_tokens : end]))
-    return digests[1:]
+        hashes.append(block_hash(hashes[-1], tokens[end - block_tokens : end]))
+    return hashes[1:]

@@ -1,13 +1,14 @@
-"""What decides a request's KV besides its tokens, as one small number. 0 is the plain model.
+"""A request's variant: its LoRA adapter and its LongRoPE mode in one small number. 0 is the base model.
 
-The low bits are its adapter, counted from 1 in the order of `WorkerInfo.adapters`.
+Both change the KV of the same tokens. The low bits are the adapter, counted from 1 in the order of
+`WorkerInfo.adapters`.
 """
 
 from typing import Annotated
 
 from msgspec import Meta
 
-LONG = 128  # it is past LongRoPE's switch, so all of its positions turn by the long factors
+LONG = 128  # the request is past LongRoPE's switch, so all of its positions use the long factors
 ADAPTER = LONG - 1
 TOKEN_BITS = 23
 
@@ -15,7 +16,7 @@ Variant = Annotated[int, Meta(ge=0, lt=2 * LONG)]
 
 
 def marked(keys: list[int], variant: int) -> list[int]:
-    """Every prefix has the first token, so with the variant above its bits, no two variants share one."""
+    """The variant goes above the first key's bits. Every prefix has that key, so no two variants share one."""
     return [keys[0] ^ variant << TOKEN_BITS, *keys[1:]] if variant else keys
 
 

@@ -1,3 +1,5 @@
+"""A real router in the test's own loop."""
+
 import pytest
 
 from tests.support.processes.router import Service

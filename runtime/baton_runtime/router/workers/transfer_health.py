@@ -44,8 +44,6 @@ class _PairHealth:
 
 
 class _ProbeInFlight:
-    """A probe under way."""
-
     def __init__(self, pair: WorkerPair) -> None:
         self.pair = pair
         self.output: RequestOutput | None = None

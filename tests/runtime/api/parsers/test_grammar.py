@@ -1,4 +1,4 @@
-"""Grammars under a real matcher: what they accept is what the splitter reads."""
+"""Grammars under a real matcher: what they accept is what the streaming parser reads."""
 
 import pytest
 

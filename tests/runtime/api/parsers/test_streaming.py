@@ -1,3 +1,5 @@
+"""The streaming parser, on texts that are split anywhere."""
+
 import json
 import re
 from itertools import product

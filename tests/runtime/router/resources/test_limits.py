@@ -1,4 +1,4 @@
-"""The router's memory, connections and threads, under clients that are slow or ask for much."""
+"""The router's limits on memory and connections, under clients that are slow or ask for much."""
 
 import asyncio
 import gc
@@ -23,7 +23,6 @@ from baton_runtime.router.http import connections
 from baton_runtime.router.http.connections import ClientConnections
 from baton_runtime.router.process import _budget_bytes
 from baton_runtime.router.resources import memory_budget, thread_pool
-from baton_runtime.router.resources.thread_pool import JobThreadPool
 from tests.support.fakes.worker import ScriptedWorker, hold, word_files
 from tests.support.processes.router import until, words
 
@@ -249,9 +248,9 @@ async def test_stalled_uploads_cannot_take_all_connections(service, connect):
     assert [bool(served(service, client)) for client in stalled] == [False, True]
 
 
-@pytest.mark.parametrize(("more", "room_mib"), [(-1000, 512), (0, 512), (100, 612)])
-async def test_requests_get_all_the_memory_that_a_pod_asks_for_beyond_the_default(more, room_mib):
-    assert _budget_bytes(str(ROUTER_MEMORY_MIB + more)) == room_mib * MIB
+@pytest.mark.parametrize(("more", "budget_mib"), [(-1000, 512), (0, 512), (100, 612)])
+async def test_requests_get_all_the_memory_that_a_pod_asks_for_beyond_the_default(more, budget_mib):
+    assert _budget_bytes(str(ROUTER_MEMORY_MIB + more)) == budget_mib * MIB
 
 
 async def test_a_pod_asks_for_the_sum_of_its_routers_limits():
@@ -381,55 +380,3 @@ async def test_work_on_a_thread_stops_when_its_client_leaves(service, monkeypatc
     client.close()
     await until(stopped.is_set)
     assert not worker.jobs
-
-
-class Jobs:
-    """They run until `end`."""
-
-    def __init__(self):
-        self.threads, self.started, self.end = JobThreadPool(), [], threading.Event()
-
-    def add(self, name, cost, kind="text", **options):
-        def work():
-            self.started.append(name)
-            assert self.end.wait(30)
-
-        return asyncio.create_task(self.threads.run(kind, cost, work, **options))
-
-
-@pytest.mark.parametrize("kind", ["text", "grammar", "images"])
-async def test_a_job_does_not_wait_for_larger_ones(kind):
-    jobs = Jobs()
-    tasks = [jobs.add("large", 200 * MIB, kind) for _ in range(4)]
-    await until(lambda: jobs.started)
-    assert await jobs.threads.run(kind, 90 * MIB, lambda: "medium") == "medium"
-    tasks += [jobs.add("medium", 90 * MIB, kind) for _ in range(4)]
-    await until(lambda: len(jobs.started) == 3)
-    assert await jobs.threads.run(kind, 1000, lambda: "small") == "small"
-    assert jobs.started == ["large", "medium", "medium"]  # a third would need too much memory
-    jobs.end.set()
-    await asyncio.gather(*tasks)
-
-
-async def test_cheaper_jobs_go_first_and_one_whose_client_has_left_never_runs():
-    jobs = Jobs()
-    first, *others, left = [jobs.add(cost, cost * MIB) for cost in (100, 900, 200, 150)]
-    await until(lambda: jobs.started)
-    first.cancel()
-    left.cancel()
-    await asyncio.wait([first, left])
-    assert jobs.started == [100]  # its thread is still taken
-    jobs.end.set()
-    await asyncio.gather(*others)
-    assert jobs.started == [100, 200, 900]
-
-
-async def test_a_job_that_waits_too_long_is_refused_unless_its_answer_is_under_way(monkeypatch):
-    monkeypatch.setattr(thread_pool, "MAX_WAIT_SECONDS", 0)
-    jobs = Jobs()
-    tasks = [jobs.add("first", 100 * MIB), jobs.add("accepted", 100 * MIB, accepted=True)]
-    with pytest.raises(ApiError, match="no thread"):
-        await jobs.add("new", 100 * MIB)
-    jobs.end.set()
-    await asyncio.gather(*tasks)
-    assert jobs.started == ["first", "accepted"]

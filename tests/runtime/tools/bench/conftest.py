@@ -1,3 +1,5 @@
+"""A scripted server, and `baton bench` run against it."""
+
 import json
 import shlex
 

@@ -1,3 +1,5 @@
+"""`baton bench plot`."""
+
 import json
 import sys
 

@@ -1,3 +1,5 @@
+"""Reading traces in Azure's and Mooncake's formats."""
+
 import pytest
 
 from baton_runtime.tools.bench.traces import TraceError, TraceRequest, read_trace
