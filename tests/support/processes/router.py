@@ -61,7 +61,7 @@ class Service:
         )
         self.serving = asyncio.create_task(self.router.serve(listener))
         self.connect(api_key)
-        await until(lambda: len(self.router._registry.workers) >= len(workers) - unusable)
+        await until(lambda: len(self.router.fleet.registry.workers) >= len(workers) - unusable)
 
     def connect(self, api_key: str = "") -> None:
         self.url = f"http://127.0.0.1:{self.port}"

@@ -48,9 +48,8 @@ class WorkerRegistry:
         self._candidates: dict[DiscoverySource, set[str]] = {}
         self._trackers: dict[str, asyncio.Task[None]] = {}
         self._untried: set[str] = set()
-        self._connected: dict[
-            str, RemoteWorker
-        ] = {}  # by incarnation, since two addresses may name one worker
+        # By incarnation, since two addresses may name one worker.
+        self._connected: dict[str, RemoteWorker] = {}
         # By fingerprint. A model lives as long as a worker or a request refers to it.
         self._models: WeakValueDictionary[str, ModelFrontend] = WeakValueDictionary()
         self._loading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
