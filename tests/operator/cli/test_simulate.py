@@ -15,10 +15,10 @@ from baton_operator.cli.simulate import accuracy, costs, loads, replay
 from baton_operator.cli.simulate.policies import BatonPolicy, HpaPolicy, HpaTargets, static
 from baton_operator.cli.simulate.replay import Scenario
 from baton_operator.cli.simulate.tuning import largest_layout, tune_static
+from baton_runtime.kv_transfer import prefill_connector
 from baton_runtime.load import RouterReport, WorkerLoad, WorkerReport
 from baton_runtime.router.workers import placement
 from baton_runtime.tools.bench.traces import TraceRequest
-from baton_runtime.worker import decode
 from tests.support.paths import ROOT
 
 EXAMPLE = str(ROOT / "examples/autoscaling.yaml")
@@ -50,10 +50,10 @@ def test_its_data_are_the_published_figures():
         assert f"`{name}` | {workload.tokens_per_second:,} |" in page
 
 
-def test_it_places_requests_with_the_runtimes_constants():
+def test_it_routes_requests_with_the_runtimes_constants():
     for name in ("PENDING_TOKEN_COST", "REQUEST_COST", "SWAMPED_SECONDS"):
         assert getattr(replay, name) == getattr(placement, name)
-    assert replay.MIN_HANDOFF_TOKENS == decode.MIN_HANDOFF_TOKENS
+    assert replay.MIN_HANDOFF_TOKENS == prefill_connector.MIN_HANDOFF_TOKENS
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_the_command_prints_the_same_figures_as_text_and_json_and_draws_them(tmp
     assert main(command) == 0
     text = capsys.readouterr().out
     assert text.startswith("Simulated")
-    for name, title in {"baton": "BatonPolicy", "static": "Static", "hpa": "HPA-style"}.items():
+    for name, title in {"baton": "Baton", "static": "Static", "hpa": "HPA-style"}.items():
         row = summary["policies"][name]
         assert re.search(rf"{title} +{row['attainment']:.2%} +{row['gpu_hours']:.2f} ", text)
 

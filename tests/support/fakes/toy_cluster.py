@@ -59,6 +59,7 @@ class ToyCluster:
     pods: list = field(default_factory=list)
     plan: RolloutPlan = field(default_factory=lambda: RolloutPlan({}))
     peak_capacity: int = 0
+    fewest: dict = field(default_factory=dict)  # ready pods by role, which a `check` may track
     check: object = lambda: None  # called after every move
 
     def count(self, role):

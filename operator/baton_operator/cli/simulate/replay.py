@@ -16,7 +16,7 @@ from baton_operator.cli.simulate.workers import TICK_SECONDS, SimulatedRequest, 
 from baton_runtime.load import RouterReport
 from baton_runtime.tools.bench.traces import TraceRequest
 
-# These follow the router's routing costs and worker/decode.py, and a test keeps them equal.
+# Copies of the runtime's routing constants. A test keeps them equal.
 PENDING_TOKEN_COST = 0.1
 REQUEST_COST = 256
 SWAMPED_SECONDS = 2.0
@@ -62,7 +62,7 @@ class _SimulatedCluster:
         self._scenario, self._spec = scenario, scenario.spec
         self._ttft, self._tpot = seconds(self._spec.autoscaling.ttft), seconds(self._spec.autoscaling.tpot)
         self._needs_prefill = self._spec.needs_prefill
-        self._swamped_tokens = SWAMPED_SECONDS / scenario.costs.token
+        self._overload_tokens = SWAMPED_SECONDS / scenario.costs.token
         self._outcome = ReplayOutcome(len(scenario.requests))
         self._random = random.Random(0).random
         self._pods: list[SimulatedWorker] = []  # oldest first
@@ -159,10 +159,10 @@ class _SimulatedCluster:
     def _admit(self, owner: SimulatedWorker, now: float) -> None:
         while job := owner.admit():
             request, prefills = job.request, self._ready["prefill"]
-            calm = [pod for pod in prefills if pod.pending_tokens <= self._swamped_tokens]
+            free = [pod for pod in prefills if pod.pending_tokens <= self._overload_tokens]
             missing = request.prompt_tokens - owner.cached_tokens(request)
-            if self._needs_prefill or (calm and missing > MIN_HANDOFF_TOKENS):
-                self._choose(calm or prefills, request).compute(job, now)
+            if self._needs_prefill or (free and missing > MIN_HANDOFF_TOKENS):
+                self._choose(free or prefills, request).compute(job, now)
             else:
                 owner.compute(job, now)
 
