@@ -23,7 +23,7 @@ install-dev: .venv/dev.stamp
 
 # ARGS are more arguments for pytest. `test` and `test-slow` together are `test-all`.
 test: .venv/dev.stamp
-	$(PYTEST) $(PARALLEL) -m "not (slow or gpu)" --ignore tests/gpu --smallest-model-only $(ARGS)
+	$(BIN)/python -m tests.support.smallest_model_only $(PYTEST) $(PARALLEL) -m "not (slow or gpu)" --ignore tests/gpu $(ARGS)
 
 test-slow: .venv/dev.stamp
 	$(PYTEST) $(PARALLEL) -m "slow or gpu" $(ARGS)

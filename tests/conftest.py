@@ -8,18 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.support.downloads import allow_only_the_smallest_model
-
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-
-
-def pytest_addoption(parser):
-    parser.addoption(
-        "--smallest-model-only",
-        action="store_true",
-        help="download SmolLM2-135M, and fail any test that asks the Hub or its cache for another model",
-    )
 
 
 def pytest_xdist_auto_num_workers():
@@ -35,8 +25,6 @@ def pytest_xdist_auto_num_workers():
 def pytest_configure(config):
     import torch
 
-    if config.getoption("smallest_model_only") and not hasattr(config, "workerinput"):
-        config.add_cleanup(allow_only_the_smallest_model().cleanup)  # xdist's workers inherit it
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel's module is imported
 
