@@ -26,8 +26,9 @@ from benchmarks.start import serving
 
 def write_random_adapter(folder: Path, config: ModelConfig, rank: int, size: float = 0.1) -> str:
     """An update is about `size` times as large as its input."""
-    hidden, inner = config.hidden_size, config.intermediate_size
-    q, kv = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
+    attention, mlp = config.layers[0]
+    hidden, inner = config.hidden_size, mlp.intermediate_size
+    q, kv = attention.num_heads * attention.head_dim, attention.num_kv_heads * attention.head_dim
     shapes = {
         "self_attn.q_proj": (q, hidden),
         "self_attn.k_proj": (kv, hidden),

@@ -24,7 +24,7 @@ from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.kernels import launching
 from baton_runtime.kernels.quantized.matrix import KVScales, Scheme
 from baton_runtime.layers.config import Quantization
-from baton_runtime.loader.quantization import settle_quantization
+from baton_runtime.loader.quantization import resolve_quantization
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import EngineOptions
 from baton_runtime.scheduler.limits import EngineLimits
@@ -91,15 +91,15 @@ def main() -> int:
     parser.add_argument("--weights", choices=SCHEMES, help="how the weights are quantized, if they are")
     flags = parser.parse_args()
     compiled, device = compile_instead_of_launching(flags.capability), torch.device("meta")
-    from baton_runtime.model_runner.backends import build_attention, fused_placement
+    from baton_runtime.model_runner.backends import build_attention, fused_context
     from baton_runtime.model_runner.runner import ModelRunner
     from baton_runtime.models.decoder import Decoder
 
     config = read_config(Checkpoint(flags.model, None).config, None)
-    config = settle_quantization(config, EngineOptions(kv_cache_dtype=flags.kv_cache_dtype), device)
+    config = resolve_quantization(config, EngineOptions(kv_cache_dtype=flags.kv_cache_dtype), device)
     config = structs.replace(config, quantization=Quantization(method="fp8") if flags.weights else None)
     limits = EngineLimits(vocab_size=config.vocab_size, context_length=max(flags.tokens), **LIMITS)
-    at = fused_placement(config, device, getattr(torch, flags.dtype), "none")
+    at = fused_context(config, device, getattr(torch, flags.dtype), "none")
     at = replace(at, kv_scales=lambda name: KVScales() if config.fp8_kv else None)
     at = replace(at, scheme=lambda names: SCHEMES.get(flags.weights))
     engine = ModelRunner(

@@ -98,9 +98,9 @@ def main() -> None:
     options, bandwidth = EngineOptions.from_flags(flags), copy_bandwidth() if on_gpu else 0
     engine = load_engine(flags.model, "cuda:0" if on_gpu else "cpu", **options.model_dump(exclude_unset=True))
     # The last layer sees only each text's last token.
-    if not (layers := [mlp for mlp in engine.model.mlps[:-1] if isinstance(mlp, MoE)]):
+    if not (layers := [each.ffn for each in engine.model.decoder_layers[:-1] if isinstance(each.ffn, MoE)]):
         parser.error("the model has no experts")
-    rng, start, experts = random.Random(0), flags.prompt_tokens, layers[0].router.rule.experts
+    rng, start, experts = random.Random(0), flags.prompt_tokens, layers[0].router.config.experts
     prompts = [rng.choices(range(engine.limits.vocab_size), k=start) for _ in range(flags.streams)]
     tokenizer = Tokenizer.from_str(read_tokenizer_files(Checkpoint(flags.model, None), options).tokenizer)
     outputs = {url: ask(url, tokenizer, prompts, flags.output_tokens) for url in flags.server}

@@ -9,8 +9,7 @@ import time
 import torch
 
 from baton_runtime.checkpoint.files import Checkpoint
-from baton_runtime.layers.moe.layer import MoE
-from baton_runtime.loader.weights import weight_shards
+from baton_runtime.layers.weight_shards import weight_shards
 from baton_runtime.model_runner.build import build_runner
 from baton_runtime.model_runner.runner import ModelRunner
 from baton_runtime.models.registry import read_config
@@ -101,9 +100,9 @@ def bytes_read(engine: ModelRunner, length: int) -> int:
     """By one stream's step: each weight that the token goes through, and its KV."""
     model = engine.model
     weights = sum(piece.target.nbytes for piece in weight_shards(model))
-    unused = sum(mlp.idle_bytes for mlp in model.mlps if isinstance(mlp, MoE))
-    if model.table is not model.head:
-        unused += model.table.weight.nbytes
+    unused = sum(moe.idle_bytes for moe in model.moe_layers)
+    if model.embed_tokens is not model.lm_head:
+        unused += model.embed_tokens.weight.nbytes
     return weights - unused + length * engine.pool.token_bytes
 
 

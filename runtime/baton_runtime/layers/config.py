@@ -1,73 +1,20 @@
-"""A model's shape, under the names of its config.json where the families agree on them."""
+"""The model config: a list of layer specs, and the few settings that belong to no layer."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal, Self
 
-from msgspec import Meta, Struct
+from msgspec import Struct, structs
 
-from baton_runtime.kernels.moe.reference import Size, TopKConfig
-from baton_runtime.kv_cache.spec import CacheKind, ChunkedAttention, FullAttention, SlidingWindow
+from baton_runtime.kernels.moe.reference import Size
+from baton_runtime.kv_cache.spec import CacheLayout
+from baton_runtime.layers.attention.mla import MLASpec
+from baton_runtime.layers.build_context import BuildContext
+from baton_runtime.layers.moe.layer import MoESpec
+from baton_runtime.layers.norm import NormSpec
+from baton_runtime.layers.rope import RopeCaches, RopeSpec
+from baton_runtime.layers.spec import LayerContext, LayerSpec, MixerSpec, SoftCap
 from baton_runtime.layers.vision.config import VisionConfig
 
 Config = dict[str, Any]  # as in a config.json
-Count = Annotated[int, Meta(ge=0)]
-
-
-class LayerNames(Struct, frozen=True, kw_only=True):
-    """What a checkpoint calls the parts of a layer. Without a name, it has no such tensor."""
-
-    mlp: str = "mlp"
-    mlp_norm: str = "post_attention_layernorm"
-    attention_result_norm: str | None = None  # of what a half adds to the residual
-    mlp_result_norm: str | None = None
-    qkv: str | None = None  # one matrix for the three
-    gate_up: str | None = None
-
-
-class ExpertNames(Struct, frozen=True, kw_only=True):
-    """Where a checkpoint keeps a sparse layer's matrices. `{}` is an expert's number."""
-
-    block: str = "mlp"
-    router: str = "gate"
-    up: tuple[str, str] = ("experts.{}.gate_proj", "experts.{}.up_proj")  # the gate and the value
-    down: str = "experts.{}.down_proj"
-    shared: str = "shared_experts"
-    inputs_first: bool = False  # a tensor with all the experts is [experts, inputs, outputs]
-
-
-class MoEConfig(Struct, frozen=True, kw_only=True):
-    layers: tuple[int, ...]  # the others have a dense MLP
-    rule: TopKConfig
-    width: Size  # inside one expert
-    shared_width: Count = 0
-    shared_gate: bool = False
-    weighs_inputs: bool = False  # a routing weight multiplies what enters the expert, not what leaves it
-    names: ExpertNames = ExpertNames()
-
-
-class MLAConfig(Struct, frozen=True, kw_only=True):
-    """A head's query and key are `qk_nope_head_dim` plain values, and then the model's `rotary_dim`."""
-
-    q_lora_rank: Count = 0
-    kv_lora_rank: Size
-    qk_nope_head_dim: Size
-    v_head_dim: Size
-    rope_interleave: bool = True
-
-
-class WindowConfig(Struct, frozen=True, kw_only=True):
-    """In `layers`, a query sees the last `size` keys or, if `chunked`, those in its own run of `size`."""
-
-    layers: tuple[int, ...]
-    size: Size
-    chunked: bool = False
-
-
-class NoPEConfig(Struct, frozen=True, kw_only=True):
-    """Layers without RoPE or head norms. Their queries gain `growth` * log(1 + `period`s passed)."""
-
-    layers: tuple[int, ...]
-    growth: float
-    period: Size
 
 
 class Quantization(Struct, frozen=True, kw_only=True):
@@ -82,59 +29,83 @@ class Quantization(Struct, frozen=True, kw_only=True):
         return self.block[1] if self.block and self.rounds and self.method in ("fp8", "w4afp8") else None
 
 
-class ModelConfig(Struct, frozen=True, kw_only=True):
+class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     vocab_size: Size
     hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
-    num_key_value_heads: Size
-    head_dim: Size
-    rotary_dim: Annotated[int, Meta(gt=0, multiple_of=2)]
-    rms_norm_eps: float = 1e-6
-    tie_word_embeddings: bool = False
-    dtype: str | None = None
-    rope_parameters: dict[str, Any]
     context_length: Size
-    num_nextn_predict_layers: Count = 0  # drafting layers, which follow the model's own in the checkpoint
-    needs_head: bool = True
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    qk_norm_weights: bool = True
-    norm_offset: float = 0.0  # added to the weights of norms
-    hidden_act: Literal["silu", "gelu_pytorch_tanh"] = "silu"
-    rope_interleaved: bool = False  # or else value i is paired with i + rotary_dim / 2
-    score_cap: Annotated[float, Meta(ge=0)] = 0.0  # scores become cap * tanh(score / cap); 0 is no cap
-    logit_cap: Annotated[float, Meta(ge=0)] = 0.0
-    window: WindowConfig | None = None
-    nope: NoPEConfig | None = None
-    text_prefix: str = ""  # of the decoder's tensors, where the checkpoint has others that are not used
-    layer_names: LayerNames = LayerNames()
-    score_scale: float | None = None  # None is head_dim ** -0.5
+    layers: tuple[LayerSpec, ...]
+    mtp_layers: tuple[
+        LayerSpec, ...
+    ] = ()  # for multi-token prediction; they follow `layers` in the checkpoint
+    norm: NormSpec
+    tie_word_embeddings: bool = False
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of what each half of a layer adds
     logit_divisor: float = 1.0
-    moe: MoEConfig | None = None
-    mla: MLAConfig | None = None
+    logit_soft_cap: SoftCap = 0.0
+    text_prefix: str = ""  # of the decoder's tensors, where the checkpoint has others that are not used
     vision: VisionConfig | None = None
+    # A family leaves the rest to the registry and to the options.
+    needs_head: bool = True
+    dtype: str | None = None
     quantization: Quantization | None = None
     fp8_kv: bool = False
 
     @property
-    def rope_switch(self) -> int:
-        """The longest sequence that turns by LongRoPE's short factors, if the context allows longer ones."""
-        longest: int = self.rope_parameters["original_max_position_embeddings"]
-        both = self.rope_parameters["rope_type"] == "longrope" and not self.rope_parameters.get("long")
-        return longest if both and longest < self.context_length else 0
-
-    def cache_kind(self, layer: int) -> CacheKind:
-        if not self.window or layer not in self.window.layers:
-            return FullAttention()
-        return (ChunkedAttention if self.window.chunked else SlidingWindow)(self.window.size)
+    def num_hidden_layers(self) -> int:
+        return len(self.layers)
 
     @property
-    def windowed_layers(self) -> tuple[int, ...]:
-        """A window that holds the whole context is none."""
-        return self.window.layers if self.window and self.window.size < self.context_length else ()
+    def num_nextn_predict_layers(self) -> int:
+        return len(self.mtp_layers)
+
+    @property
+    def mixers(self) -> list[MixerSpec]:
+        """In the order of `CacheLayout.layers`, which has no entry for a layer without a mixer."""
+        return [layer.mixer for layer in self.layers if layer.mixer]
+
+    @property
+    def ropes(self) -> list[RopeSpec]:
+        return [mixer.rope for mixer in self.mixers if mixer.rope]
+
+    @property
+    def moe(self) -> MoESpec | None:
+        """The first MoE layer's spec. A rank has one dispatcher and one tuning table, both chosen for it."""
+        return next((ffn for _, ffn in self.layers + self.mtp_layers if isinstance(ffn, MoESpec)), None)
+
+    @property
+    def mla(self) -> MLASpec | None:
+        return next((mixer for mixer in self.mixers if isinstance(mixer, MLASpec)), None)
+
+    @property
+    def rope_switch(self) -> int:
+        """The longest sequence that takes LongRoPE's short factors, if the context allows longer ones."""
+        return max((rope.switch(self.context_length) for rope in self.ropes), default=0)
+
+    def with_long_rope(self) -> Self:
+        """The same model, with LongRoPE's long factors for sequences of every length."""
+
+        def lengthened(mixer: Any) -> Any:
+            rope = mixer and mixer.rope
+            return structs.replace(mixer, rope=rope.with_long_factors()) if rope else mixer
+
+        return structs.replace(
+            self, layers=tuple(LayerSpec(lengthened(mixer), ffn) for mixer, ffn in self.layers)
+        )
+
+    def cache_dtype(self, ctx: BuildContext) -> str:
+        return "float8_e4m3fn" if self.fp8_kv else str(ctx.dtype).removeprefix("torch.")
+
+    def cache_layout(self, ctx: BuildContext) -> CacheLayout:
+        """Its groups do not depend on the context length or the parallel sizes, in which peers may differ."""
+        dtype = self.cache_dtype(ctx)
+        return CacheLayout.of([mixer.cache_spec(ctx.groups.attn_tp, dtype) for mixer in self.mixers])
+
+    def rope_caches(self, ctx: BuildContext) -> RopeCaches:
+        spare_rows = ctx.max_step_tokens if self.vision and self.vision.sections else 0
+        return RopeCaches(self.context_length, self.rope_switch, spare_rows, ctx.device)
+
+    def layer_context(self, prefix: str, rope_caches: RopeCaches, cache_index: int = 0) -> LayerContext:
+        return LayerContext(
+            prefix, cache_index, self.hidden_size, self.norm, self.residual_scale, rope_caches
+        )

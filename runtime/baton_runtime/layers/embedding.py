@@ -1,4 +1,4 @@
-"""A matrix with a row for each token: the embeddings, the head, or both."""
+"""The vocabulary-parallel matrix that is a model's token embedding, its LM head, or both."""
 
 from collections.abc import Iterator
 
@@ -6,25 +6,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton_runtime.kernels.reference import Norm
-from baton_runtime.layers.linear import BuildContext, LoadableModule, WeightShard
+from baton_runtime.layers.build_context import BuildContext
+from baton_runtime.layers.weight_shards import LoadableModule, WeightShard
 from baton_runtime.parallel.groups import Shard
 
 ALIGNMENT = 8  # of a rank's rows, without which cuBLAS takes slower kernels
 
 
 class VocabEmbedding(LoadableModule):
-    """The ranks of a lane hold equally many rows, of which the last ones may be padding.
+    """The ranks of an attention TP group hold equally many rows, of which the last ones may be padding.
 
-    Other lanes have their own copy, so that an idle lane need not take part and logits never cross lanes.
+    Each DP rank has its own copy, so that an idle one need not take part and logits never leave it.
     """
 
-    def __init__(self, name: str, tokens: int, hidden: int, at: BuildContext) -> None:
+    def __init__(self, name: str, tokens: int, hidden: int, ctx: BuildContext, is_lm_head: bool) -> None:
         super().__init__()
-        self._name, self._kernels, self._attn_tp = name, at.kernels, at.groups.attn_tp
+        self.is_lm_head = is_lm_head
+        self._name, self._kernels, self._attn_tp = name, ctx.kernels, ctx.groups.attn_tp
         rank, size = self._attn_tp.rank, self._attn_tp.size
         rows = tokens if size == 1 else -(-tokens // (size * ALIGNMENT)) * ALIGNMENT
         self._held = Shard(tokens, min(tokens, rank * rows), min(tokens, (rank + 1) * rows))
-        self.weight = at.empty(rows, hidden)
+        self.weight = ctx.empty(rows, hidden)
         if self._held.size < rows:
             self.weight[self._held.size :] = 0
 
@@ -41,7 +43,7 @@ class VocabEmbedding(LoadableModule):
         held = rows.clamp(0, len(self.weight) - 1)
         return self._attn_tp.sum(F.embedding(held, self.weight).masked_fill_((held != rows)[:, None], 0))
 
-    def forward(self, hidden: Tensor, norm: Norm | None) -> Tensor:
+    def forward(self, hidden: Tensor, norm: Norm | None = None) -> Tensor:
         """hidden: [rows, hidden]. Returns the logits of all tokens."""
         logits = self._kernels.linear(hidden, self.weight, norm=norm)
         if self._attn_tp.size == 1:

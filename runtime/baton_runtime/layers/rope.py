@@ -1,21 +1,22 @@
-"""Rotary position embeddings: plain, linear, Llama 3's, YaRN and LongRoPE."""
+"""Rotary position embeddings (RoPE): the cos/sin cache, with linear, Llama 3, YaRN or LongRoPE scaling."""
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from msgspec import Meta, Struct, structs
 from torch import Tensor
 
-# Takes the checkpoint's `rope_parameters` and the plain frequencies. Returns frequencies and an amplitude.
+# Takes the checkpoint's `rope_parameters` and unscaled frequencies. Rerotations frequencies and an amplitude.
 Scaling = Callable[[Mapping[str, Any], Tensor], tuple[Tensor, float]]
 
 
 def _llama3(rope: Mapping[str, Any], frequencies: Tensor) -> tuple[Tensor, float]:
-    """Pairs that turn often within the trained length stay, slow ones stretch, and those between blend."""
-    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    """Pairs that rotate often within the trained length stay, slow ones stretch, and those between blend."""
+    rotations = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-    kept = (turns >= high).float() if low == high else ((turns - low) / (high - low)).clamp(0, 1)
+    kept = (rotations >= high).float() if low == high else ((rotations - low) / (high - low)).clamp(0, 1)
     return torch.lerp(frequencies / rope["factor"], frequencies, kept), 1.0
 
 
@@ -27,11 +28,14 @@ def _yarn(rope: Mapping[str, Any], frequencies: Tensor) -> tuple[Tensor, float]:
     """The same idea with a blend that is linear in the pair's index, and a correction of the amplitude."""
     pairs, factor = len(frequencies), rope["factor"]
 
-    def pair_that_turns(times: float) -> float:
+    def pair_that_rotates(times: float) -> float:
         wavelength = rope["original_max_position_embeddings"] / times
         return pairs * math.log(wavelength / (2 * math.pi)) / math.log(rope["rope_theta"])
 
-    first, last = pair_that_turns(rope.get("beta_fast") or 32), pair_that_turns(rope.get("beta_slow") or 1)
+    first, last = (
+        pair_that_rotates(rope.get("beta_fast") or 32),
+        pair_that_rotates(rope.get("beta_slow") or 1),
+    )
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
@@ -66,19 +70,70 @@ SCALINGS: dict[str, Scaling] = {
 }
 
 
-def rotation_table(rope: Mapping[str, Any], width: int, length: int, device: torch.device) -> Tensor:
-    """float32 [length, width]: each position's cosines, then its sines."""
-    plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, device="cpu").float() / width)
-    frequencies, amplitude = SCALINGS[rope["rope_type"]](rope, plain)
-    angles = torch.arange(length, device=device).float()[:, None] * frequencies.to(device)
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude
+class RopeSpec(Struct, frozen=True, kw_only=True):
+    parameters: dict[str, Any]  # as transformers' `rope_parameters`. With "long", LongRoPE never switches.
+    rotary_dim: Annotated[int, Meta(gt=0, multiple_of=2)]  # how many of a head's values rotate
+    max_positions: int  # the longest context that the scaling allows
+
+    def switch(self, context_length: int) -> int:
+        """The longest sequence that takes LongRoPE's short factors, or 0 if no sequence ever switches."""
+        longest: int = self.parameters["original_max_position_embeddings"]
+        both = self.parameters["rope_type"] == "longrope" and not self.parameters.get("long")
+        return longest if both and longest < context_length else 0
+
+    def with_long_factors(self) -> "RopeSpec":
+        return structs.replace(self, parameters=self.parameters | {"long": True})
+
+    def cos_sin(self, length: int, device: torch.device) -> Tensor:
+        """float32 [length, rotary_dim]: each position's cosines, then its sines."""
+        rope, width = self.parameters, self.rotary_dim
+        unscaled = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, device="cpu").float() / width)
+        frequencies, amplitude = SCALINGS[rope["rope_type"]](rope, unscaled)
+        angles = torch.arange(length, device=device).float()[:, None] * frequencies.to(device)
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * amplitude
 
 
-def unturned_table(length: int, device: torch.device) -> Tensor:
-    """A table that turns one pair by no angle."""
-    return torch.tensor([1.0, 0.0], device=device).repeat(length, 1)
+class RopeCaches:
+    """A model's cos/sin caches: one for each distinct `RopeSpec`, shared by the layers that have it.
+
+    With a LongRoPE `switch`, a cache has that many rows for short sequences, and then those of long ones.
+    M-RoPE's `spare_rows` come last, from `first_spare` on.
+    """
+
+    def __init__(self, context_length: int, switch: int, spare_rows: int, device: torch.device) -> None:
+        self._context_length, self._switch, self._device = context_length, switch, device
+        self.first_spare, self._spare_rows = switch + context_length, spare_rows
+        self._caches: list[tuple[RopeSpec | None, Tensor]] = []
+
+    def get(self, spec: RopeSpec | None) -> Tensor:
+        """Without a spec (NoPE), the cache rotates one pair by no angle."""
+        for known, cache in self._caches:
+            if known == spec:
+                return cache
+        self._caches.append((spec, cache := self._build(spec)))
+        return cache
+
+    def _build(self, spec: RopeSpec | None) -> Tensor:
+        length, device = self._context_length, self._device
+        if not spec:
+            return torch.tensor([1.0, 0.0], device=device).repeat(self.first_spare + self._spare_rows, 1)
+        cache = spec.cos_sin(length, device)
+        if self._switch:
+            cache = torch.cat([cache[: self._switch], spec.with_long_factors().cos_sin(length, device)])
+        return torch.cat([cache, cache.new_zeros(self._spare_rows, spec.rotary_dim)])
 
 
-def query_growth(growth: float, period: int, length: int, device: torch.device) -> Tensor:
-    """float32 [length]: what each position's query is multiplied by."""
-    return (torch.arange(1, length + 1, device=device) // period).float().log1p() * growth + 1
+class MRopeRows:
+    """The spare rows of a cos/sin cache, for image tokens, which rotate by time, row and column at once.
+
+    A token takes spare row i as its position `first + i`, so the kernels are those of any text model.
+    """
+
+    def __init__(self, cos_sin: Tensor, first: int, sections: tuple[int, int, int]) -> None:
+        self._cos_sin, self.first = cos_sin, first
+        axes = [axis for axis, pairs in enumerate(sections) for _ in range(pairs)]
+        self._axes = torch.tensor(axes * 2, device=cos_sin.device)
+
+    def write(self, rows: slice, positions: Tensor) -> None:
+        """positions: int64 [rows, 3], each token's time, row and column."""
+        self._cos_sin[self.first :][rows] = self._cos_sin.gather(0, positions[:, self._axes])

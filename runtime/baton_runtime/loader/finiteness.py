@@ -1,24 +1,25 @@
-"""Refusing weights that hold NaN or infinity, by name."""
+"""The check that refuses weights with NaN or infinity, and names the tensor."""
 
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from baton_runtime.kernels.quantized.matrix import tensors_of
-from baton_runtime.loader.weights import weight_shards
-from baton_runtime.models.decoder import Decoder
+from baton_runtime.layers.embedding import VocabEmbedding
+from baton_runtime.layers.weight_shards import LoadableModule, ModuleTree
 from baton_runtime.options import NonFiniteModel
 
 
-def check_weights(model: nn.Module) -> None:
-    """A trial prompt would reach only a few experts.
+def check_weights(model: ModuleTree) -> None:
+    """It reads all the weights, since a trial prompt would reach only a few experts.
 
-    An embedding table that is not also the head is left out: a bad row fails only requests with its token.
+    Embeddings that are not also the LM head are left out: a bad row fails only requests with its token.
     """
-    tied = isinstance(model, Decoder) and model.head is model.table
-    pieces = [p for p in weight_shards(model) if tied or not p.name.endswith("embed_tokens.weight")]
-    named = [(piece.name, tensor) for piece in pieces for tensor in tensors_of(piece.target)]
+    modules = [module for module in model.modules() if isinstance(module, LoadableModule)]
+    checked = [module for module in modules if not isinstance(module, VocabEmbedding) or module.is_lm_head]
+    shards = [shard for module in checked for shard in module.weight_shards()]
+    named = [(shard.name, tensor) for shard in shards for tensor in tensors_of(shard.target)]
     # Thousands of experts lie in a few allocations, which are far quicker to go through.
     allocations = {tensor.untyped_storage().data_ptr(): tensor for _, tensor in named}
     if _is_finite([each.new_empty(0).set_(each.untyped_storage()) for each in allocations.values()]):

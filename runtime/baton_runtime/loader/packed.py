@@ -9,7 +9,7 @@ from torch import Tensor
 
 from baton_runtime.kernels.quantized.matrix import Quantized, Scheme, pack, quantize
 from baton_runtime.layers.config import Quantization
-from baton_runtime.layers.linear import WeightShard
+from baton_runtime.layers.weight_shards import WeightShard
 from baton_runtime.options import ConfigurationError, NonFiniteModel, UnsupportedModel
 
 log = logging.getLogger(__name__)

@@ -64,7 +64,7 @@ def read_quantization(stated: object) -> Quantization | None:
     return quantization
 
 
-def settle_quantization(config: ModelConfig, options: EngineOptions, device: torch.device) -> ModelConfig:
+def resolve_quantization(config: ModelConfig, options: EngineOptions, device: torch.device) -> ModelConfig:
     """Applies --quantization and --kv-cache-dtype, and refuses a GPU that lacks what they need."""
     option, quantization, fp8_kv = options.quantization, config.quantization, options.kv_cache_dtype != "auto"
     if option == "fp8" and not quantization:

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from baton_runtime.layers.config import MoEConfig
+from baton_runtime.layers.moe.layer import MoESpec
 from baton_runtime.options import ConfigurationError
 
 # Scales have the names of ModelOpt, of transformers, or of compressed-tensors.
@@ -14,10 +14,10 @@ STACK = re.compile(r"(.*)\.experts\.(gate_up|down)_proj(_weight_scale|_scale_inv
 
 
 def unstacked(
-    moe: MoEConfig, names: Iterable[str], tensor: Callable[[str], Tensor]
+    moe: MoESpec, names: Iterable[str], tensor: Callable[[str], Tensor]
 ) -> dict[str, dict[str, Callable[[], Tensor]]]:
     """The views that replace each stack. They are named and laid out as if each expert had been saved."""
-    experts, own = moe.rule.experts, moe.names
+    experts, own = moe.routing.experts, moe.names
 
     def view(name: str, scales: bool, expert: int, part: int, parts: int) -> Tensor:
         stack = tensor(name)
@@ -29,15 +29,15 @@ def unstacked(
             return matrix
         return (matrix.t() if own.inputs_first else matrix).tensor_split(parts)[part]
 
-    mm_inputs: dict[str, dict[str, Callable[[], Tensor]]] = {}
+    views: dict[str, dict[str, Callable[[], Tensor]]] = {}
     for found in filter(None, map(STACK.fullmatch, names)):
         name, (block, half, scales) = found[0], found.groups()
         matrices, kind = own.up if half == "gate_up" else (own.down,), "weight_scale" if scales else "weight"
-        mm_inputs[name] = {
+        views[name] = {
             f"{block}.{matrix.format(expert)}.{kind}": partial(
                 view, name, bool(scales), expert, part, len(matrices)
             )
             for expert in range(experts)
             for part, matrix in enumerate(matrices)
         }
-    return mm_inputs
+    return views

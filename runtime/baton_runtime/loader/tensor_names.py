@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.options import UnsupportedModel
 
-HEAD, TABLE = "lm_head.weight", "model.embed_tokens.weight"
+LM_HEAD, EMBEDDINGS = "lm_head.weight", "model.embed_tokens.weight"
 # A model that was saved without its head, as embedding models are, has no "model." before its names.
 RENAMES = {r"^(?=(embed_tokens|layers|norm)\.)": "model."}
 VISION_RENAMES = {
@@ -22,14 +22,14 @@ EXPERT_RENAMES = {
     r"\.output_linear\.weight": ".experts.down_proj",
 }
 DECODER = ("model.embed_tokens.", "model.layers.", "model.norm.", "lm_head.")
-TOWER = ("visual.", "model.vision_model.", "model.connector.")
+VISION_ENCODER = ("visual.", "model.vision_model.", "model.connector.")
 # Buffers that can be derived, which earlier releases of transformers and other trainers saved.
 DERIVED = ("inv_freq", "cos_cached", "sin_cached", "position_ids", "_extra_state")
 # Fixed scales of activations. Only an FP8 cache uses some: products find better ones as they run.
 CALIBRATED = tuple(
     f"{kind}_scale" for kind in ("input", "output", "activation", ".q", ".prob", ".k", ".v", ".kv")
 )
-PLAIN = (".weight", ".bias", "correction_bias", ".experts.gate_up_proj", ".experts.down_proj")
+UNQUANTIZED = (".weight", ".bias", "correction_bias", ".experts.gate_up_proj", ".experts.down_proj")
 AWQ, SCALED = (".qweight", ".qzeros", ".scales"), ("weight_scale", "_scale_inv", "_proj_scale", ".scales")
 
 
@@ -39,19 +39,21 @@ def own_names(config: ModelConfig, stored: Iterable[str]) -> dict[str, str]:
     if (prefix := config.text_prefix) and any(name.startswith(prefix) for name in names):
         names = {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
     renames = RENAMES | (VISION_RENAMES if config.vision else {})
-    if config.moe and config.moe.names.block == "block_sparse_moe":
+    if config.moe and config.moe.names.module == "block_sparse_moe":
         renames |= EXPERT_RENAMES
     for pattern, replacement in renames.items():
         rename = re.compile(pattern).sub
         names = {rename(replacement, name): theirs for name, theirs in names.items()}
-    if config.tie_word_embeddings and TABLE not in names and HEAD in names:  # either may stand for both
-        names[TABLE] = names.pop(HEAD)
+    if (
+        config.tie_word_embeddings and EMBEDDINGS not in names and LM_HEAD in names
+    ):  # either may stand for both
+        names[EMBEDDINGS] = names.pop(LM_HEAD)
     return names
 
 
 def is_beside(config: ModelConfig, name: str) -> bool:
     """Whether it belongs to none of the model's modules, as a trainer's value head does."""
-    return not name.startswith(DECODER + (TOWER if config.vision else ()))
+    return not name.startswith(DECODER + (VISION_ENCODER if config.vision else ()))
 
 
 def must_be_placed(config: ModelConfig, name: str) -> bool:
@@ -59,14 +61,14 @@ def must_be_placed(config: ModelConfig, name: str) -> bool:
     drafting = range(config.num_hidden_layers, config.num_hidden_layers + config.num_nextn_predict_layers)
     return not (
         is_beside(config, name)
-        or name.endswith((*DERIVED, *CALIBRATED, HEAD))
+        or name.endswith((*DERIVED, *CALIBRATED, LM_HEAD))
         or name.startswith(tuple(f"model.layers.{layer}." for layer in drafting))
     )
 
 
 def check_names(config: ModelConfig, stored: Iterable[str]) -> None:
     """Refuses the parts of a quantized layout that Baton does not read. It needs only their names."""
-    quantization, kinds = config.quantization, list(PLAIN)
+    quantization, kinds = config.quantization, list(UNQUANTIZED)
     if quantization and not quantization.at_start:
         kinds += AWQ if quantization.method == "awq" else SCALED
     moe, block = config.moe, quantization and quantization.block
@@ -78,7 +80,7 @@ def check_names(config: ModelConfig, stored: Iterable[str]) -> None:
                 raise UnsupportedModel(
                     f"unsupported model: transposed stacks of experts that are scaled in blocks ({theirs})"
                 )
-            if moe.width % block[0]:
+            if moe.intermediate_size % block[0]:
                 raise UnsupportedModel(
                     f"unsupported model: a block of {block[0]} in {theirs} spans an expert's gate and value"
                 )

@@ -1,8 +1,8 @@
-"""Copying a checkpoint's tensors into a model."""
+"""The weight loader, which builds a model for a checkpoint and copies the tensors into it."""
 
 import logging
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -10,34 +10,35 @@ from typing import cast
 
 import torch
 from msgspec import structs
-from torch import Tensor, nn
+from torch import Tensor
 
+from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.config import ModelConfig, Quantization
-from baton_runtime.layers.linear import BuildContext, LoadableModule, WeightShard
+from baton_runtime.layers.linear import Linear
+from baton_runtime.layers.weight_shards import LoadableModule, ModuleTree, WeightShard, weight_shards
 from baton_runtime.loader.kv_scales import read_kv_scales
 from baton_runtime.loader.packed import PackedWeights, plain, shaped
 from baton_runtime.loader.stacked_experts import unstacked
 from baton_runtime.loader.tensor_files import TensorFiles
 from baton_runtime.loader.tensor_names import (
-    HEAD,
-    TABLE,
+    EMBEDDINGS,
+    LM_HEAD,
     check_names,
     is_beside,
     must_be_placed,
     no_place_for,
     own_names,
 )
+from baton_runtime.lora.peft import LoRAAdapter
+from baton_runtime.lora.updates import stack_updates
 from baton_runtime.models.decoder import Decoder
+from baton_runtime.models.interface import Model
 from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.groups import RankGroup
 
 log = logging.getLogger(__name__)
 
 THREADS = 8
-
-
-def weight_shards(model: nn.Module) -> list[WeightShard]:
-    return [piece for m in model.modules() if isinstance(m, LoadableModule) for piece in m.weight_shards()]
 
 
 class WeightLoader:
@@ -53,64 +54,86 @@ class WeightLoader:
         self._packed = quantization and PackedWeights(quantization, stored, tensor)
         self.names = self._packed.matrices() if self._packed else sorted(stored)
 
-    def placement(self, at: BuildContext, fp8_kv: bool) -> BuildContext:
-        """For building the modules that it is to fill."""
-        at = replace(at, scheme=self._packed.scheme) if self._packed else at
-        return replace(at, kv_scales=partial(read_kv_scales, self._stored, self._tensor)) if fp8_kv else at
+    def context_for(self, ctx: BuildContext, fp8_kv: bool) -> BuildContext:
+        """The context in which to build the modules that it is to fill."""
+        ctx = replace(ctx, scheme=self._packed.scheme) if self._packed else ctx
+        return replace(ctx, kv_scales=partial(read_kv_scales, self._stored, self._tensor)) if fp8_kv else ctx
 
-    def check(self, module: nn.Module) -> set[str]:
-        """Returns the names that it wants. No tensor is read."""
-        wanted = {piece.name for piece in weight_shards(module)}
-        if missing := sorted(wanted.difference(self.names)):
+    def check(self, module: ModuleTree) -> set[str]:
+        """Returns the names of the tensors that it needs. No tensor is read."""
+        needed = {shard.name for shard in weight_shards(module)}
+        if missing := sorted(needed.difference(self.names)):
             raise ConfigurationError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
-        return wanted
+        return needed
 
-    def fill(self, module: nn.Module) -> None:
+    def fill(self, module: ModuleTree) -> None:
         with ThreadPoolExecutor(THREADS) as threads:
             list(threads.map(self._copy, weight_shards(module)))
         for part in module.modules():
             if isinstance(part, LoadableModule):
-                part.settle()
+                part.process_weights_after_loading()
 
-    def _copy(self, piece: WeightShard) -> None:
-        if not (self._packed and self._packed.load(piece)):
-            name, target = self._stored[piece.name], cast(Tensor, piece.target)
-            whole = shaped(name, self._tensor(piece.name), piece.shape or target.shape)
-            target.copy_(plain(name, whole)[piece.index])
+    def _copy(self, shard: WeightShard) -> None:
+        if not (self._packed and self._packed.load(shard)):
+            name, target = self._stored[shard.name], cast(Tensor, shard.target)
+            whole = shaped(name, self._tensor(shard.name), shard.shape or target.shape)
+            target.copy_(plain(name, whole)[shard.index])
 
 
-def build_model(config: ModelConfig, at: BuildContext, sources: TensorFiles) -> tuple[Decoder, WeightLoader]:
-    """The model has room for its weights, and the loader has yet to fill it."""
+def build_model(
+    config: ModelConfig, ctx: BuildContext, sources: TensorFiles, adapters: Sequence[LoRAAdapter] = ()
+) -> tuple[Model, WeightLoader]:
+    """Every rank calls it. The model has its LoRA adapters, and the loader has yet to fill in its weights."""
     check_names(config, sources)
     stored = own_names(config, sources)
-    mm_inputs: dict[str, Callable[[], Tensor]] = {}
+    views: dict[str, Callable[[], Tensor]] = {}
 
     def tensor(name: str) -> Tensor:
-        return mm_inputs[name]() if name in mm_inputs else sources[stored[name]]
+        return views[name]() if name in views else sources[stored[name]]
 
     present = dict(stored)
     for stack, parts in unstacked(config.moe, stored, tensor).items() if config.moe else ():
-        mm_inputs |= parts
+        views |= parts
         present |= dict.fromkeys(parts, present.pop(stack))
     loader = WeightLoader(present, tensor, config.quantization)
-    if config.tie_word_embeddings and {HEAD, TABLE} <= stored.keys() and _differ(tensor(HEAD), tensor(TABLE)):
-        log.warning("%s differs from the embeddings, so it is used despite tie_word_embeddings", HEAD)
+    if (
+        config.tie_word_embeddings
+        and {LM_HEAD, EMBEDDINGS} <= stored.keys()
+        and _differ(tensor(LM_HEAD), tensor(EMBEDDINGS))
+    ):
+        log.warning("%s differs from the embeddings, so it is used despite tie_word_embeddings", LM_HEAD)
         config = structs.replace(config, tie_word_embeddings=False)
-    bare = TABLE in stored and "model" not in stored[TABLE].split(".")  # saved from the decoder alone
-    stores_head = HEAD in stored or (config.needs_head and not bare)
-    model = Decoder(config, loader.placement(at, config.fp8_kv), stores_head)
-    unused = wanted_by_none(loader.names, loader.check(model), at.groups.replica)
+    bare = EMBEDDINGS in stored and "model" not in stored[EMBEDDINGS].split(
+        "."
+    )  # saved from the decoder alone
+    stores_head = LM_HEAD in stored or (config.needs_head and not bare)
+    ctx = replace(loader.context_for(ctx, config.fp8_kv), lora_update=partial(stack_updates, adapters, ctx))
+    model = Decoder(config, ctx, stores_head)
+    unused = _unused_by_all(loader.names, loader.check(model), ctx.groups.replica)
     if extra := next((name for name in unused if must_be_placed(config, name)), None):
         raise no_place_for(present.get(extra, extra))
     if beside := [name for name in unused if is_beside(config, name)]:
         log.warning("skipping %d tensors that are no part of the model, such as %s", len(beside), beside[0])
+    _check_adapters(model, adapters, ctx.groups.replica)
     return model, loader
 
 
-def _differ(head: Tensor, table: Tensor) -> bool:
-    """A merged adapter may have trained the head and left the config tied."""
-    quantized = 1 in (head.itemsize, table.itemsize)
-    return quantized or not torch.equal(head, table)
+def _check_adapters(model: ModuleTree, adapters: Sequence[LoRAAdapter], replica: RankGroup) -> None:
+    linears = [module for module in model.modules() if isinstance(module, Linear)]
+    adapted = {name for linear in linears if linear.lora_update for name, _ in linear.rows}
+    for adapter in adapters:
+        with adapter.blamed():
+            if extra := _unused_by_all(sorted(adapter.updates), adapted, replica):
+                raise ConfigurationError(
+                    f"{extra[0]} is not a matrix of this model that can be adapted: those of dense MLPs, "
+                    "and of attention other than MLA"
+                )
+
+
+def _differ(lm_head: Tensor, embeddings: Tensor) -> bool:
+    """A merged adapter may have trained the LM head and left the config tied."""
+    quantized = 1 in (lm_head.itemsize, embeddings.itemsize)
+    return quantized or not torch.equal(lm_head, embeddings)
 
 
 def require_same_names(names: list[str], replica: RankGroup) -> None:
@@ -120,8 +143,8 @@ def require_same_names(names: list[str], replica: RankGroup) -> None:
         raise ConfigurationError("the ranks of this replica have checkpoints with different tensors")
 
 
-def wanted_by_none(names: list[str], wanted: set[str], replica: RankGroup) -> list[str]:
-    """A rank cannot tell another's tensor from one that has no place, so they compare."""
+def _unused_by_all(names: list[str], needed: set[str], replica: RankGroup) -> list[str]:
+    """A rank cannot tell another's tensor from one that no rank uses, so they compare."""
     require_same_names(names, replica)
-    unwanted = replica.least([name not in wanted for name in names])
-    return [name for name, by_all in zip(names, unwanted, strict=True) if by_all]
+    unused = replica.least([name not in needed for name in names])
+    return [name for name, by_all in zip(names, unused, strict=True) if by_all]

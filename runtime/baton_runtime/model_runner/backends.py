@@ -1,20 +1,22 @@
-"""Choosing the kernels for a device. Triton, which torch's CUDA builds bring, is imported only for a GPU."""
+"""The choice of kernels for a device, and of an attention backend for each cache group.
+
+Triton, which torch's CUDA builds bring, is imported only for a GPU.
+"""
 
 import logging
-from dataclasses import replace
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 import torch
-from msgspec import structs
 
 from baton_runtime.kernels import onednn
 from baton_runtime.kernels.moe.reference import ExpertKernels
 from baton_runtime.kernels.moe.tiles import ExpertShape, MoETiles, fallback
 from baton_runtime.kernels.reference import Kernels
 from baton_runtime.kernels.tuning_tables import read_table
-from baton_runtime.kv_cache.spec import ChunkedAttention, FullAttention
 from baton_runtime.layers.attention.interface import (
     AttentionBackend,
+    AttentionLimits,
     AttentionShape,
     GroupedAttention,
     MLAShape,
@@ -22,98 +24,107 @@ from baton_runtime.layers.attention.interface import (
 )
 from baton_runtime.layers.attention.reference import TorchAttention
 from baton_runtime.layers.attention.reference_mla import TorchMLA
-from baton_runtime.layers.blocks import kv_heads_of
-from baton_runtime.layers.config import ModelConfig, MoEConfig
-from baton_runtime.layers.linear import BuildContext
+from baton_runtime.layers.attention.verify import PlanVerify, plan_reference
+from baton_runtime.layers.build_context import BuildContext
+from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.moe.dispatchers.interface import LocalDispatcher
 from baton_runtime.model_runner.kernel_checks.attention import check_attention
 from baton_runtime.model_runner.kernel_checks.comparison import Comparison
-from baton_runtime.models.decoder import cache_layout_of
-from baton_runtime.options import ConfigurationError, FaultyKernel
+from baton_runtime.options import ConfigurationError, FaultyKernel, UnsupportedModel
 from baton_runtime.parallel.groups import ParallelGroups
 from baton_runtime.scheduler.limits import EngineLimits
-from baton_runtime.topology import Topology
 
 log = logging.getLogger(__name__)
 
 
-def place(
-    config: ModelConfig, device: torch.device, dtype: torch.dtype, groups: ParallelGroups
+def build_context(
+    config: ModelConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    groups: ParallelGroups,
+    max_step_tokens: int = 0,
 ) -> BuildContext:
     if device.type == "cuda":
-        sliced, card = with_sliced_experts(config, groups.topology), torch.cuda.get_device_name(device)
-        return replace(fused_placement(sliced, device, dtype, card), groups=groups)
+        return fused_context(
+            config, device, dtype, torch.cuda.get_device_name(device), groups, max_step_tokens
+        )
     kernels = onednn.OneDnnKernels() if onednn.is_available() else Kernels()
-    return BuildContext(device, dtype, kernels, ExpertKernels(kernels), LocalDispatcher(), groups)
+    return BuildContext(
+        device, dtype, kernels, ExpertKernels(kernels), LocalDispatcher(), groups, max_step_tokens
+    )
 
 
-def with_sliced_experts(config: ModelConfig, topology: Topology) -> ModelConfig:
-    """What tiles are chosen for: a rank's slice of each expert."""
-    if not (moe := config.moe):
-        return config
-    sliced = structs.replace(moe, width=moe.width // topology.expert_slices)
-    return structs.replace(config, moe=sliced)
-
-
-def fused_placement(config: ModelConfig, device: torch.device, dtype: torch.dtype, card: str) -> BuildContext:
+def fused_context(
+    config: ModelConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    card: str,
+    groups: ParallelGroups | None = None,
+    max_step_tokens: int = 0,
+) -> BuildContext:
+    """With the Triton kernels, and the MoE tiles that are tuned for `card`."""
     from baton_runtime.kernels.fused import FusedKernels
     from baton_runtime.kernels.launching import shared_bytes
     from baton_runtime.kernels.moe.fused import FusedExpertKernels
 
-    kernels, experts = FusedKernels(device), FusedExpertKernels
+    groups, kernels, fused_experts = groups or ParallelGroups(), FusedKernels(device), FusedExpertKernels
     if config.quantization:
         from baton_runtime.kernels.quantized.fused import FusedQuantizedExperts, FusedQuantizedKernels
 
-        kernels, experts = FusedQuantizedKernels(device), FusedQuantizedExperts
-    if not config.moe:
-        return BuildContext(device, dtype, kernels, ExpertKernels(kernels), LocalDispatcher())
-    shape, room = expert_shape(config, config.moe), shared_bytes(device)
+        kernels, fused_experts = FusedQuantizedKernels(device), FusedQuantizedExperts
+    experts = ExpertKernels(kernels)
+    if moe := config.moe:
+        shape = moe.sliced(groups.topology).expert_shape(config.hidden_size)
+        experts = fused_experts(kernels, device, _tile_chooser(shape, dtype, card, shared_bytes(device)))
+    return BuildContext(device, dtype, kernels, experts, LocalDispatcher(), groups, max_step_tokens)
+
+
+def _tile_chooser(
+    shape: ExpertShape, dtype: torch.dtype, card: str, shared_bytes: int
+) -> Callable[[int], MoETiles]:
     table = read_table(card, str(dtype).removeprefix("torch."), shape)
     measured = {row.tokens: row for row in table.rows} if table else {}
 
     @cache
-    def setting(tokens: int) -> MoETiles:
+    def tiles_for(tokens: int) -> MoETiles:
         if row := measured.get(tokens):
-            if max(tile.shared_bytes(dtype.itemsize) for tile in (row.up, row.down)) <= room:
+            if max(tile.shared_bytes(dtype.itemsize) for tile in (row.up, row.down)) <= shared_bytes:
                 return row
             log.warning(
                 "ignoring the tuning table's row for %d tokens: it needs too much shared memory", tokens
             )
-        return fallback(shape, tokens, dtype.itemsize, room)
+        return fallback(shape, tokens, dtype.itemsize, shared_bytes)
 
-    return BuildContext(device, dtype, kernels, experts(kernels, device, setting), LocalDispatcher())
-
-
-def expert_shape(config: ModelConfig, moe: MoEConfig) -> ExpertShape:
-    rule = moe.rule
-    return ExpertShape(rule.experts, rule.top_k, config.hidden_size, moe.width, moe.shared_width)
+    return tiles_for
 
 
 def choose_attention(
-    name: str, config: ModelConfig, limits: EngineLimits, at: BuildContext
+    name: str, config: ModelConfig, limits: EngineLimits, ctx: BuildContext
 ) -> GroupedAttention:
-    if at.device.type != "cuda" and name not in ("auto", "torch"):
+    if ctx.device.type != "cuda" and name not in ("auto", "torch"):
         raise ConfigurationError(f"--attention-backend {name} needs a GPU")
-    return build_attention(name if at.device.type == "cuda" else "torch", config, limits, at)
+    return build_attention(name if ctx.device.type == "cuda" else "torch", config, limits, ctx)
 
 
 def checked_attention(
-    backend: GroupedAttention, name: str, config: ModelConfig, limits: EngineLimits, at: BuildContext
+    backend: GroupedAttention, name: str, config: ModelConfig, limits: EngineLimits, ctx: BuildContext
 ) -> GroupedAttention:
     """The backend that was chosen by `name` if it agrees with torch, or else the next best."""
-    reference, shapes = build_attention("torch", config, limits, at), attention_shapes(config, limits, at)
+    reference, shapes = build_attention("torch", config, limits, ctx), _group_shapes(config, limits, ctx)
     try:
-        check_attention(Comparison(at), backend, reference, shapes, limits, config.fp8_kv)
+        check_attention(Comparison(ctx), backend, reference, shapes, limits, config.fp8_kv)
     except FaultyKernel as error:
         if name != "auto" or "flashinfer" not in backend.name:
             raise FaultyKernel(f"{error}. Try another --attention-backend") from None
         log.warning("prompts attend with Triton, which is slower, because of a %s", error)
-        return checked_attention(build_attention("triton", config, limits, at), "triton", config, limits, at)
+        return checked_attention(
+            build_attention("triton", config, limits, ctx), "triton", config, limits, ctx
+        )
     return backend
 
 
 def build_attention(
-    name: str, config: ModelConfig, limits: EngineLimits, at: BuildContext
+    name: str, config: ModelConfig, limits: EngineLimits, ctx: BuildContext
 ) -> GroupedAttention:
     if config.fp8_kv and name != "torch":
         if name == "flashinfer":
@@ -121,48 +132,50 @@ def build_attention(
                 "--attention-backend flashinfer cannot be used with --kv-cache-dtype fp8_e4m3; use triton"
             )
         name = "triton"
-    shape, latent = attention_shapes(config, limits, at)
-    if latent:
-        return GroupedAttention([_latent(name, shape, latent, at)])
-    return GroupedAttention([_per_head(name, each, at) for each in group_shapes(shape, config, at)])
+    shapes = _group_shapes(config, limits, ctx)
+    return GroupedAttention(
+        [_mla(name, shape, shape.mla, ctx) if shape.mla else _per_head(name, shape, ctx) for shape in shapes]
+    )
 
 
-def group_shapes(shape: AttentionShape, config: ModelConfig, at: BuildContext) -> list[AttentionShape]:
-    """`shape` with each cache group's window. A window that holds the whole context is none."""
+def verify_attention(
+    config: ModelConfig, limits: EngineLimits, ctx: BuildContext, fused: bool
+) -> list[PlanVerify]:
+    """For each cache group, the attention of the steps that propose or verify draft tokens."""
+    shapes = _group_shapes(config, limits, ctx)
+    if not fused:
+        return [partial(plan_reference, shape, shape.mla) for shape in shapes]
+    from baton_runtime.layers.attention.triton_mla import TritonAbsorbed
+    from baton_runtime.layers.attention.triton_verify import plan_mla, plan_per_head
+
     return [
-        shape
-        if isinstance(kind, FullAttention) or kind.size >= config.context_length
-        else replace(shape, window=kind.size, chunked=isinstance(kind, ChunkedAttention))
-        for kind in cache_layout_of(config, at).kinds
+        partial(plan_mla, shape, shape.mla, TritonAbsorbed(shape, shape.mla, ctx.dtype, ctx.device))
+        if shape.mla
+        else partial(plan_per_head, shape)
+        for shape in shapes
     ]
 
 
-def attention_shapes(
-    config: ModelConfig, limits: EngineLimits, at: BuildContext
-) -> tuple[AttentionShape, MLAShape | None]:
-    """Of a layer without a window."""
-    attn_tp = at.groups.attn_tp
-    heads = attn_tp.cut(config.num_attention_heads).size, kv_heads_of(config, attn_tp).size, config.head_dim
-    shape = AttentionShape(
-        *heads,
-        limits.page_size,
-        limits.max_running,
-        limits.chunk_tokens,
-        config.score_scale,
-        cap=config.score_cap,
-    )
-    if not (latent := config.mla):
-        return shape, None
-    return shape, MLAShape(latent.kv_lora_rank, latent.qk_nope_head_dim, config.rotary_dim, latent.v_head_dim)
+def _group_shapes(config: ModelConfig, limits: EngineLimits, ctx: BuildContext) -> list[AttentionShape]:
+    """The layers of a cache group share one backend, so they must agree on its shape."""
+    sizes = AttentionLimits(limits.page_size, limits.max_running, limits.chunk_tokens, config.context_length)
+    shapes: dict[int, AttentionShape] = {}
+    for mixer, (group, _) in zip(config.mixers, config.cache_layout(ctx).layers, strict=True):
+        shape = mixer.attention_shape(ctx.groups.attn_tp, sizes)
+        if shapes.setdefault(group, shape) != shape:
+            raise UnsupportedModel(
+                "unsupported model: layers with the same KV cache differ in their heads, scale or soft cap"
+            )
+    return [shapes[group] for group in range(len(shapes))]
 
 
-def _per_head(name: str, shape: AttentionShape, at: BuildContext) -> AttentionBackend:
+def _per_head(name: str, shape: AttentionShape, ctx: BuildContext) -> AttentionBackend:
     """`auto` takes the faster kernel for each half: FlashInfer's extend and Triton's decode."""
     if name == "torch":
         return TorchAttention(shape)
     from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
 
-    given = shape, at.dtype, at.device
+    given = shape, ctx.dtype, ctx.device
     if name == "flashinfer" and (shape.window or shape.cap):
         log.warning("layers with a window or a cap on their scores attend with Triton, not FlashInfer")
     if name == "triton" or shape.window or shape.cap:
@@ -179,17 +192,17 @@ def _per_head(name: str, shape: AttentionShape, at: BuildContext) -> AttentionBa
         log.warning(
             "prompts attend with Triton, which is slower, because FlashInfer failed: %s", _brief(error)
         )
-        return _per_head("triton", shape, at)
+        return _per_head("triton", shape, ctx)
     return SplitAttention(extend, FlashInferDecode(*given) if name == "flashinfer" else TritonDecode(*given))
 
 
-def _latent(name: str, shape: AttentionShape, widths: MLAShape, at: BuildContext) -> AttentionBackend:
+def _mla(name: str, shape: AttentionShape, widths: MLAShape, ctx: BuildContext) -> AttentionBackend:
     """`auto` is Triton, with which steps that have prompts can be graphs too."""
     if name == "torch":
         return TorchMLA(shape, widths)
     from baton_runtime.layers.attention.triton_mla import TritonAbsorbed, TritonMLA
 
-    given = shape, widths, at.dtype, at.device
+    given = shape, widths, ctx.dtype, ctx.device
     if name != "flashinfer":
         return TritonMLA(*given, TritonAbsorbed(*given))
     try:

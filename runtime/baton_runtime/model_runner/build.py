@@ -12,19 +12,17 @@ import torch
 from baton_runtime.kv_cache.manager import longest_context
 from baton_runtime.kv_cache.spec import FullAttention
 from baton_runtime.layers.attention.interface import GroupedAttention
+from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.config import ModelConfig
-from baton_runtime.layers.linear import BuildContext
 from baton_runtime.layers.moe.dispatchers.choice import choose_dispatcher
 from baton_runtime.layers.moe.eplb import ExpertBalancer
-from baton_runtime.layers.moe.layer import MoE
 from baton_runtime.loader.finiteness import check_weights
-from baton_runtime.loader.quantization import settle_quantization
+from baton_runtime.loader.quantization import resolve_quantization
 from baton_runtime.loader.tensor_files import TensorFiles
 from baton_runtime.loader.weight_hash import WeightHash
-from baton_runtime.loader.weights import build_model, weight_shards
-from baton_runtime.lora.attach import adapt
+from baton_runtime.loader.weights import build_model
 from baton_runtime.lora.peft import LoRAAdapter
-from baton_runtime.model_runner.backends import attention_shapes, checked_attention, choose_attention, place
+from baton_runtime.model_runner.backends import build_context, checked_attention, choose_attention
 from baton_runtime.model_runner.cuda_graphs import CaptureSizes
 from baton_runtime.model_runner.devices import memory_limit
 from baton_runtime.model_runner.kernel_checks.comparison import Comparison
@@ -66,12 +64,11 @@ def build_runner(
     All ranks call it, and get the same limits.
     """
     groups = groups or ParallelGroups()
-    config = settle_quantization(config, options, device)
+    config = resolve_quantization(config, options, device)
     check_layout(config, groups.topology)
     if draft := check_speculation(config, options, device):
         draft.weight_files()  # fetched before the ranks meet
     on_gpu = device.type == "cuda"
-    at = place(config, device, choose_dtype(options.dtype, config, on_gpu), groups)
     limits = EngineLimits(
         vocab_size=config.vocab_size,
         context_length=config.context_length,
@@ -84,6 +81,8 @@ def build_runner(
         chunk_tokens=options.chunked_prefill_size or _default_chunk(on_gpu, samples, groups.topology.dp_size),
         images=config.vision.rules if config.vision else None,
     )
+    dtype = choose_dtype(options.dtype, config, on_gpu)
+    at = build_context(config, device, dtype, groups, limits.chunk_tokens + limits.max_running)
     with explaining_out_of_memory(device):
         groups.replica.meet()  # no other group would wait long for a rank that is still downloading
         decodes = limits.max_running if samples else 0
@@ -92,7 +91,7 @@ def build_runner(
             log.info("preparing kernels; the first start on a machine compiles them, which takes minutes")
         attention = choose_attention(options.attention_backend, config, limits, at)
         stored = TensorFiles(weights)
-        model, loader = build_model(config, at, stored)
+        model, loader = build_model(config, at, stored, adapters)
         algorithm = options.speculative_algorithm
         speculation = load_speculation(config, algorithm, draft, model, loader, at, attention, limits)
         kinds = model.cache_layout.kinds
@@ -101,17 +100,16 @@ def build_runner(
         limits = replace(limits, cache_kinds=kinds)
         if speculation and samples:
             limits = replace(limits, drafts=options.speculative_num_steps)
-        adapter_bytes = adapt(model, adapters, at) if adapters else 0
         log.info("loading the weights onto %s as %s, for %s attention", device, at.dtype, attention.name)
         with ThreadPoolExecutor(1) as thread:
             # It takes longest, so a wrong drafter or adapter has been refused by now.
             filled = thread.submit(loader.fill, model)
             if on_gpu:
                 attention = checked_attention(attention, options.attention_backend, config, limits, at)
-                check_elementwise(Comparison(at), config, attention_shapes(config, limits, at))
+                check_elementwise(Comparison(at), config)
             filled.result()
         check_weights(model)
-        moes = [mlp for mlp in model.mlps if isinstance(mlp, MoE)]
+        moes = model.moe_layers
         groups.replica.meet()  # nor for one that is still loading
         weight_hash = WeightHash(stored, groups.replica)
 
@@ -129,20 +127,18 @@ def build_runner(
             return RankRunner(model, at, attention, limits, config.hidden_size, samples, balancer)
 
         if on_gpu:
-            check_layers(Comparison(at), build(limits))
+            check_layers(Comparison(at), model, build(limits).warm_up_one_token, limits.chunk_tokens)
             torch.cuda.empty_cache()  # of what unpacking and the references took, which the KV pool can use
             if moes:
                 moes[0].warm_up(limits.chunk_tokens + limits.max_running)
             groups.replica.meet()  # nor for one that is still compiling
             build(limits).warm_up()
-        weight_bytes = sum(piece.target.nbytes for piece in weight_shards(model))
-        all_bytes = weight_bytes + adapter_bytes + (speculation.weight_bytes if speculation else 0)
-        limits = _fit_pool(limits, all_bytes, reserved, page_token_bytes(model.regions), options, at, share)
+        all_bytes = model.weight_bytes + (speculation.weight_bytes if speculation else 0)
+        regions = model.cache_layout.regions(model.layers) + (speculation.regions if speculation else ())
+        limits = _fit_pool(limits, all_bytes, reserved, page_token_bytes(regions), options, at, share)
         engine = build(limits)
         if on_gpu:
-            active = weight_bytes - sum(moe.idle_bytes for moe in moes)
-            active -= sum(piece.target.nbytes for piece in weight_shards(model.tower)) if model.tower else 0
-            engine.capture_graphs(_capture_sizes(limits, active // len(model.mlps), attention, samples, at))
+            engine.capture_graphs(_capture_sizes(limits, model.active_layer_bytes, attention, samples, at))
     engine.weight_hash = weight_hash.result() + (speculation.digest if speculation else "")
     stored.close()
     return engine

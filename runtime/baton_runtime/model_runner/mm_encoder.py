@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton_runtime.layers.vision.config import VisionConfig
-from baton_runtime.models.decoder import Decoder
+from baton_runtime.models.interface import Model
 from baton_runtime.protocol.images import Image
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import ScheduledBatch
@@ -25,24 +25,21 @@ class MultimodalEncoder:
     """Only the first stage has the tower, and every stage needs the positions."""
 
     def __init__(
-        self, model: Decoder, config: VisionConfig, limits: EngineLimits, device: torch.device
+        self, model: Model, config: VisionConfig, limits: EngineLimits, device: torch.device
     ) -> None:
         self.encoded = 0  # images so far
-        self._tower, self._config, self._device = model.tower, config, device
-        most, self._spare = limits.chunk_tokens + limits.max_running, limits.context_length
+        self._tower, self._config, self._device = model.vision_encoder, config, device
+        most, self._mrope = limits.chunk_tokens + limits.max_running, model.mrope
+        self._spare = model.mrope.first if model.mrope else 0
         self._largest = min(config.rules.largest, limits.context_length)
         self._batch_tokens = max(self._largest, limits.chunk_tokens)
         # By digest, oldest first. A later chunk goes on with one, and so does another question about the same
         # image, since the prefix cache lacks the page in which that ends.
         self._recent: dict[bytes, Tensor] = {}
         self._showing = False
-        if model.tower and model.table:
-            self._embeddings = model.table.weight.new_zeros(most, model.table.weight.shape[1])
+        if model.vision_encoder:
+            self._embeddings = torch.zeros(most, model.hidden_size, dtype=model.dtype, device=device)
             self._shown = torch.zeros(most, 1, dtype=torch.bool, device=device)
-        if config.sections:
-            self._rotations = table = model.rotations
-            table.set_(torch.cat([table[: self._spare], table.new_zeros(most, table.shape[1])]))  # type: ignore[call-overload]
-            self._axes = self._upload(np.tile(np.repeat([0, 1, 2], config.sections), 2))
 
     def prepare(self, step: ScheduledBatch, positions: Tensor) -> None:
         """Before the forward pass, and outside its graph. positions: [padded tokens], changed in place."""
@@ -90,7 +87,8 @@ class MultimodalEncoder:
     def _turn(self, image: Image, own: slice, rows: slice, position: int) -> None:
         row, column = np.divmod(np.arange(own.start, own.stop), image.columns)
         places = self._upload(position + np.stack([np.zeros_like(row), row, column], axis=1))
-        self._rotations[self._spare :][rows] = self._rotations.gather(0, places[:, self._axes])
+        assert self._mrope
+        self._mrope.write(rows, places)
 
     def _show(self, parts: list[tuple[Image, slice, slice]]) -> None:
         assert self._tower

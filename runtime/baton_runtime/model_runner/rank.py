@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from baton_runtime.layers.attention.interface import Attend, GroupedAttention
-from baton_runtime.layers.linear import BuildContext
+from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.moe.eplb import ExpertBalancer
 from baton_runtime.model_runner.cuda_graphs import GraphSize
 from baton_runtime.model_runner.inputs import InputArrays
 from baton_runtime.model_runner.runner import ModelRunner
-from baton_runtime.models.decoder import Decoder
+from baton_runtime.models.interface import Model
 from baton_runtime.parallel.dp_gather import DPGather
+from baton_runtime.protocol.messages import KVRegion
 from baton_runtime.sampling.logits_processors import ProcessorState, SamplingBatch, costliest_turn
 from baton_runtime.sampling.logprobs import ExtraOutputs
 from baton_runtime.scheduler.dp_metadata import DPMetadata
@@ -31,15 +32,16 @@ class RankRunner(ModelRunner):
 
     def __init__(
         self,
-        model: Decoder,
+        model: Model,
         at: BuildContext,
         attention: GroupedAttention,
         limits: EngineLimits,
         hidden_size: int,
         samples: bool,
         balancer: ExpertBalancer | None = None,
+        draft_regions: tuple[KVRegion, ...] = (),
     ) -> None:
-        super().__init__(model, at.kernels, attention, limits, at.device, samples)
+        super().__init__(model, at.kernels, attention, limits, at.device, samples, draft_regions)
         self._groups = groups = at.groups
         self._dispatcher, self.balancer = at.dispatcher, balancer
         most = limits.chunk_tokens + limits.max_running
@@ -83,7 +85,7 @@ class RankRunner(ModelRunner):
                 groups.pp_prev.receive(self._received[:tokens])
         if size:
             graph, outputs = self._graph_for(step, size)
-            self._dispatcher.settle()
+            self._dispatcher.before_replay()
             graph.replay()
             (hidden,) = outputs
             self.graph_steps += 1

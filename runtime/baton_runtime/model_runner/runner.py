@@ -19,9 +19,9 @@ from baton_runtime.model_runner.inputs import InputArrays, InputBatch
 from baton_runtime.model_runner.kv_pool import KVPool
 from baton_runtime.model_runner.mm_encoder import MultimodalEncoder
 from baton_runtime.model_runner.variants import TokenVariants
-from baton_runtime.models.decoder import Decoder
+from baton_runtime.models.interface import Model
 from baton_runtime.parallel.dp_gather import NO_DP, DPGather
-from baton_runtime.protocol.messages import MAX_TOP_LOGPROBS
+from baton_runtime.protocol.messages import MAX_TOP_LOGPROBS, KVRegion
 from baton_runtime.sampling.logits_processors import LogitsProcessors, SamplingBatch, costliest_turn
 from baton_runtime.sampling.logprobs import BLOCK, ExtraOutputs
 from baton_runtime.scheduler.dp_metadata import DPMetadata
@@ -36,16 +36,18 @@ class ModelRunner:
 
     def __init__(
         self,
-        model: Decoder,
+        model: Model,
         kernels: Kernels,
         attention: GroupedAttention,
         limits: EngineLimits,
         device: torch.device,
         samples: bool,
+        draft_regions: tuple[KVRegion, ...] = (),
     ) -> None:
         self.model, self.device, self.attention = model, device, attention
         self.limits = replace(limits, generates=model.generates)
-        self.pool = KVPool(model.regions, limits.pages, limits.page_size, device, kernels)
+        regions = model.cache_layout.regions(model.layers) + draft_regions
+        self.pool = KVPool(regions, limits.pages, limits.page_size, device, kernels)
         self.layer_caches = self.pool.layer_caches(model.cache_layout, model.layers)
         self.logits_processors = LogitsProcessors(device)
         self.graph_steps = 0
@@ -217,8 +219,7 @@ class ModelRunner:
 
     def _decode(self, x: Tensor, batch: ForwardBatch, arrays: InputArrays[Tensor]) -> Tensor:
         """Every ordinary step reaches the model here, which is where a drafter follows it."""
-        hidden: Tensor = self.model(x, batch)
-        return hidden
+        return self.model(x, batch).hidden
 
     def _embed(self, arrays: InputArrays[Tensor]) -> Tensor:
         fed = arrays.tokens[: len(arrays.rows)]  # decodes come first, so their tokens and rows line up
@@ -259,7 +260,7 @@ class ModelRunner:
         readout.errors = turn.errors
         for index, shaped in turn.sampling.items():
             if shaped.params.embed:
-                readout.embedding(index, self.model.normed(hidden[index : index + 1])[0])
+                readout.embedding(index, self.model.final_norm(hidden[index : index + 1])[0])
         return tokens
 
     def _report(

@@ -1,115 +1,109 @@
-"""The decoder that every family is: layers of attention, each followed by an MLP or a mixture of experts."""
+"""The decoder: the `Model` that is built from a family's layer specs."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
-import torch
 from torch import Tensor, nn
 
-from baton_runtime.kv_cache.spec import CacheLayout, CacheSpec, CacheTensor
-from baton_runtime.layers.blocks import Attention, GatedMLP, kv_heads_of, norm_of
+from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.embedding import VocabEmbedding
 from baton_runtime.layers.forward_batch import ForwardBatch
-from baton_runtime.layers.linear import BuildContext
-from baton_runtime.layers.mla import MLAAttention
+from baton_runtime.layers.linear import Linear
 from baton_runtime.layers.moe.layer import MoE
-from baton_runtime.layers.rope import rotation_table
-from baton_runtime.layers.vision.tower import VisionTower
+from baton_runtime.layers.norm import RMSNorm
+from baton_runtime.layers.rope import MRopeRows
+from baton_runtime.layers.spec import DecoderLayer
+from baton_runtime.layers.vision.encoder import VisionEncoder
+from baton_runtime.layers.weight_shards import weight_bytes
+from baton_runtime.models.interface import ModelOutput
 from baton_runtime.parallel.groups import Shard
 from baton_runtime.protocol.variants import ADAPTER, LONG
 
 
-def cache_layout_of(config: ModelConfig, at: BuildContext) -> CacheLayout:
-    """It does not depend on the context length, in which two workers that exchange KV may differ."""
-    heads, mla = kv_heads_of(config, at.groups.attn_tp)[1:], config.mla
-    dtype = "float8_e4m3fn" if config.fp8_kv else str(at.dtype).removeprefix("torch.")
-    widths = {"latent": mla.kv_lora_rank + config.rotary_dim} if mla else dict.fromkeys("kv", config.head_dim)
-    tensors = tuple(CacheTensor(name, heads, width, dtype) for name, width in widths.items())
-    return CacheLayout.of([CacheSpec(config.cache_kind(n), tensors) for n in range(config.num_hidden_layers)])
-
-
 class Decoder(nn.Module):
-    """One rank's part of the model. Only the first stage embeds, and only the last has the head.
+    """One rank's part of the model. Only the first pipeline stage embeds, and only the last has the LM head.
 
-    A model whose head is neither tied to the embeddings nor stored only embeds text: `generates` is false.
+    A model whose LM head is neither tied to the embeddings nor stored only embeds text.
     """
 
-    def __init__(self, config: ModelConfig, at: BuildContext, stores_head: bool = True) -> None:
+    def __init__(self, config: ModelConfig, ctx: BuildContext, stores_head: bool = True) -> None:
         super().__init__()
-        self._config, self._kernels = config, at.kernels
-        hidden, vocab, latent, moe = config.hidden_size, config.vocab_size, config.mla, config.moe
-        self.rotations = rotations = rotation_table(
-            config.rope_parameters, config.rotary_dim, config.context_length, at.device
-        )
-        if switch := config.rope_switch:
-            long = config.rope_parameters | {"long": True}
-            rotations = torch.cat(
-                [rotations[:switch], rotation_table(long, config.rotary_dim, len(rotations), at.device)]
-            )
-        topology, tied = at.groups.topology, config.tie_word_embeddings
-        layers = Shard.of(config.num_hidden_layers, topology.pp_size, topology.pp_rank)
-        prefixes = {layer: f"model.layers.{layer}" for layer in range(layers.start, layers.stop)}
-        first, last = layers.start == 0, layers.stop == layers.whole
-        self.generates = tied or stores_head
-        self.table = (
-            VocabEmbedding("model.embed_tokens", vocab, hidden, at) if first or (last and tied) else None
-        )
-        self.vision = config.vision
-        self.tower = VisionTower(config.vision, hidden, at) if config.vision and first else None
-        self.attentions = nn.ModuleList(
-            MLAAttention(p, i, config, latent, rotations, at)
-            if latent
-            else Attention(p, i, layers.start + i, config, rotations, at)
-            for i, p in enumerate(prefixes.values())
-        )
-        self.mlps = nn.ModuleList(
-            MoE(p, config, moe, at) if moe and i in moe.layers else GatedMLP(p, config, at)
-            for i, p in prefixes.items()
-        )
-        self.final = norm_of("model.norm", config, at) if last else None
-        self.head = None
+        self._config, self._kernels, self._rope_switch = config, ctx.kernels, config.rope_switch
+        self.hidden_size, self.dtype, self.vision = config.hidden_size, ctx.dtype, config.vision
+        hidden, vocab, tied = config.hidden_size, config.vocab_size, config.tie_word_embeddings
+        topology, rope_caches = ctx.groups.topology, config.rope_caches(ctx)
+        stage = Shard.of(config.num_hidden_layers, topology.pp_size, topology.pp_rank)
+        first, last = stage.start == 0, stage.stop == stage.whole
+        self.generates, self._first_layer = tied or stores_head, stage.start
+
+        self.embed_tokens = None
+        if first or (last and tied):
+            self.embed_tokens = VocabEmbedding("model.embed_tokens", vocab, hidden, ctx, last and tied)
+        self.vision_encoder = VisionEncoder(config.vision, hidden, ctx) if config.vision and first else None
+        self.mrope = None
+        if config.vision and config.vision.sections:
+            cos_sin = rope_caches.get(config.ropes[0])
+            self.mrope = MRopeRows(cos_sin, rope_caches.first_spare, config.vision.sections)
+
+        self.decoder_layers, cached = nn.ModuleList(), 0
+        for number, spec in enumerate(config.layers[stage.span], stage.start):
+            layer = config.layer_context(f"model.layers.{number}", rope_caches, cached)
+            self.decoder_layers.append(DecoderLayer(spec, layer, ctx))
+            cached += spec.mixer is not None
+        earlier = sum(spec.mixer is not None for spec in config.layers[: stage.start])
+        self.cache_layout, self.layers = config.cache_layout(ctx), range(earlier, earlier + cached)
+
+        self.norm = RMSNorm("model.norm", hidden, config.norm, ctx) if last else None
+        self.lm_head = None
         if last and self.generates:
-            self.head = self.table if tied else VocabEmbedding("lm_head", vocab, hidden, at)
-        self.cache_layout, self.layers = cache_layout_of(config, at), range(layers.start, layers.stop)
-        self.regions = self.cache_layout.regions(self.layers)
+            self.lm_head = self.embed_tokens if tied else VocabEmbedding("lm_head", vocab, hidden, ctx, True)
+
+    @property
+    def moe_layers(self) -> list[MoE]:
+        return [module for module in self.modules() if isinstance(module, MoE)]
+
+    @property
+    def weight_bytes(self) -> int:
+        updates = [module.lora_update for module in self.modules() if isinstance(module, Linear)]
+        return weight_bytes(self) + sum(each.down.nbytes + each.up.nbytes for each in updates if each)
+
+    @property
+    def active_layer_bytes(self) -> int:
+        idle = sum(moe.idle_bytes for moe in self.moe_layers)
+        idle += weight_bytes(self.vision_encoder) if self.vision_encoder else 0
+        return (weight_bytes(self) - idle) // len(self.decoder_layers)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        assert self.table, "only the first stage embeds"
-        x, scale = self.table.embed(tokens), self._config.embedding_scale
+        assert self.embed_tokens, "only the first stage embeds"
+        x, scale = self.embed_tokens.embed(tokens), self._config.embedding_scale
         return x if scale == 1 else x.mul_(scale)
 
-    def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        """x: [tokens, hidden] embeddings or an earlier stage's states, overwritten. Returns the wanted."""
+    def forward(self, x: Tensor, batch: ForwardBatch, aux_layers: Collection[int] = ()) -> ModelOutput:
         if batch.variants is not None:
-            batch = self._varied(batch, batch.variants)
-        last, dp_gather = self.attentions[-1], batch.dp_gather
-        for attention, mlp in zip(self.attentions, self.mlps, strict=True):
-            wanted = batch.logits_indices if attention is last else None
-            x = attention(x, batch, wanted)
-            if len(x):  # what pads `wanted` repeats a real token
-                real = batch.num_actual_tokens if wanted is None else None
-                x = (
-                    mlp(x, real, dp_gather)
-                    if isinstance(mlp, MoE)
-                    else mlp(x, dp_gather, batch.adapters_of(wanted))
-                )
-        return x
+            batch = self._with_variants(batch, batch.variants)
+        aux, last = [], self._first_layer + len(self.decoder_layers) - 1
+        for number, layer in enumerate(self.decoder_layers, self._first_layer):
+            if number in aux_layers:
+                aux.append(x.clone())
+            x = layer(x, batch, batch.logits_indices if number == last else None)
+        return ModelOutput(x, aux)
 
-    def _varied(self, batch: ForwardBatch, variants: Tensor) -> ForwardBatch:
-        """The rotations of long sequences follow those of short ones in one table."""
-        if switch := self._config.rope_switch:
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        assert self.norm, "only the last stage has the final norm"
+        return self._kernels.rms_norm(hidden, self.norm.norm)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        assert self.lm_head and self.norm, "a rank without an LM head has no logits"
+        logits: Tensor = self.lm_head(hidden, self.norm.norm)
+        if cap := self._config.logit_soft_cap:
+            return logits.float().div_(cap).tanh_().mul_(cap).to(logits.dtype)
+        return logits if self._config.logit_divisor == 1 else logits.div_(self._config.logit_divisor)
+
+    def _with_variants(self, batch: ForwardBatch, variants: Tensor) -> ForwardBatch:
+        """Gives each token its adapter and, in a long sequence, its row among LongRoPE's long ones."""
+        if switch := self._rope_switch:
             return replace(
                 batch, positions=batch.positions + variants // LONG * switch, adapters=variants & ADAPTER
             )
         return replace(batch, adapters=variants)
-
-    def normed(self, hidden: Tensor) -> Tensor:
-        assert self.final, "only the last stage has the final norm"
-        return self._kernels.rms_norm(hidden, self.final.norm)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        assert self.head and self.final, "a rank without a head has no logits"
-        logits: Tensor = self.head(hidden, self.final.norm)
-        if cap := self._config.logit_cap:
-            return logits.float().div_(cap).tanh_().mul_(cap).to(logits.dtype)
-        return logits if self._config.logit_divisor == 1 else logits.div_(self._config.logit_divisor)

@@ -1,11 +1,16 @@
-"""DeepSeek-V2, V2-Lite and V3: latent attention, and shared experts beside the routed ones."""
+"""The DeepSeek-V2, V2-Lite and V3 families: MLA, and MoE layers with shared experts."""
 
 import logging
 
-from baton_runtime.layers.config import Config
+import msgspec
+
+from baton_runtime.layers.attention.mla import MLASpec
+from baton_runtime.layers.config import Config, ModelConfig
+from baton_runtime.layers.moe.layer import MoESpec
 from baton_runtime.layers.rope import yarn_amplitude
-from baton_runtime.models.llama import attention_biases, stated_or
-from baton_runtime.models.rope_config import stated_rope
+from baton_runtime.layers.spec import Count, FFNSpec, LayerSpec, MixerSpec
+from baton_runtime.models import parts
+from baton_runtime.models.rope_config import read_rope, stated_rope
 from baton_runtime.options import UnsupportedModel
 
 log = logging.getLogger(__name__)
@@ -20,63 +25,71 @@ V3_DEFAULTS = {
 }
 
 
-def deepseek_v2(config: Config) -> Config:
+def deepseek_v2(config: Config) -> ModelConfig:
     config = V2_DEFAULTS | config | {"rope_interleave": True}
     _require(config, scoring_func=("softmax",), topk_method=("greedy", "group_limited_greedy"))
     if config.get("norm_topk_prob"):
         log.warning("ignoring norm_topk_prob, as transformers does for DeepSeek-V2; DeepSeek's code obeys it")
-    rule = _groups(config) if config.get("topk_method") == "group_limited_greedy" else {}
-    moe = _mixture(config, config.get("num_experts") or config["n_routed_experts"], rule)
-    return _attention(config) | stated_or(config, mlp_bias=False) | {"moe": moe}
+    routing = {"experts": config.get("num_experts") or config["n_routed_experts"]}
+    if config.get("topk_method") == "group_limited_greedy":
+        routing |= _groups(config)
+    bias = config.get("mlp_bias", False)
+    return parts.decoder(config, _mla(config), _ffns(config, _moe(config, routing, bias), bias))
 
 
-def deepseek_v3(config: Config) -> Config:
+def deepseek_v3(config: Config) -> ModelConfig:
     config = V3_DEFAULTS | config
-    return _attention(config) | corrected_mixture(config)
+    return v3_decoder(config, _mla(config))
 
 
-def corrected_mixture(config: Config) -> Config:
-    """V3's experts, and its drafting layers."""
+def v3_decoder(config: Config, mixer: MixerSpec) -> ModelConfig:
+    """A model with V3's MoE layers, whose router has a correction bias, and with its MTP layers."""
     _require(config, scoring_func=("sigmoid",), topk_method=("noaux_tc",))
-    rule = {"sigmoid": True, "corrected": True, "renormalize": config.get("norm_topk_prob", True)}
-    experts = config.get("num_local_experts") or config["n_routed_experts"]
-    return {
-        "moe": _mixture(config, experts, rule | _groups(config)),
-        "num_nextn_predict_layers": config.get("num_nextn_predict_layers", config.get("num_mtp_layers", 1)),
+    parts.check_types(config, num_nextn_predict_layers=Count, num_mtp_layers=Count)
+    routing = _groups(config) | {
+        "experts": config.get("num_local_experts") or config["n_routed_experts"],
+        "sigmoid": True,
+        "corrected": True,
+        "renormalize": config.get("norm_topk_prob", True),
     }
+    mtp: int = config.get("num_nextn_predict_layers", config.get("num_mtp_layers", 1))
+    moe = _moe(config, routing)
+    return parts.decoder(config, mixer, _ffns(config, moe), mtp_layers=[LayerSpec(mixer, moe)] * mtp)
 
 
-def _attention(config: Config) -> Config:
+def _mla(config: Config) -> MLASpec:
     if config.get("attention_bias") and not config.get("q_lora_rank"):
         raise UnsupportedModel("unsupported model: attention_bias without q_lora_rank")
     rotary, rope = config["qk_rope_head_dim"], stated_rope(config)
-    width = config["qk_nope_head_dim"] + rotary
     # YaRN's correction is for the whole score here, of which RoPE reaches only a part.
     weight = rope["rope_type"] != "default" and rope.get("mscale_all_dim")
     amplitude = yarn_amplitude(rope["factor"], weight) if weight else 1
-    return attention_biases(config) | {
-        "mla": dict(config),
-        "num_key_value_heads": 1,
-        "head_dim": width,
-        "rotary_dim": rotary,
-        "score_scale": amplitude**2 * width**-0.5,
+    fields = {
+        key: config[key] for key in ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim")
+    } | {
+        "num_heads": config["num_attention_heads"],
+        "rope": read_rope(config, rotary),
+        "rope_interleaved": config.get("rope_interleave", True),
+        "scale": amplitude**2 * (config["qk_nope_head_dim"] + rotary) ** -0.5,
     }
+    return msgspec.convert(fields | parts.attention_biases(config), MLASpec)
 
 
-def _mixture(config: Config, experts: int, rule: Config) -> Config:
+def _moe(config: Config, routing: Config, shared_bias: bool = False) -> MoESpec:
     _require(config, moe_layer_freq=(1,))
-    width = config["moe_intermediate_size"]
-    return {
-        "layers": list(range(config.get("first_k_dense_replace", 0), config["num_hidden_layers"])),
-        "rule": {
-            "experts": experts,
-            "top_k": config["num_experts_per_tok"],
-            "scale": config.get("routed_scaling_factor", 1.0),
-            **rule,
-        },
-        "width": width,
-        "shared_width": width * config.get("n_shared_experts", 1),
-    }
+    size = config["moe_intermediate_size"]
+    return parts.moe(
+        config,
+        routing | {"scale": config.get("routed_scaling_factor", 1.0)},
+        intermediate_size=size,
+        shared_size=size * config.get("n_shared_experts", 1),
+        shared_bias=shared_bias,
+    )
+
+
+def _ffns(config: Config, moe: MoESpec, bias: bool = False) -> list[FFNSpec]:
+    mlp, dense = parts.mlp(config, bias=bias), config.get("first_k_dense_replace", 0)
+    return [mlp if i < dense else moe for i in parts.every_layer(config)]
 
 
 def _groups(config: Config) -> Config:

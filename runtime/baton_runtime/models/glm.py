@@ -1,35 +1,39 @@
-"""GLM rotates half of each head. GLM-4-MoE (GLM-4.5 and later) has DeepSeek-V3's experts."""
+"""The GLM family, which rotates half of each head. GLM-4-MoE (GLM-4.5 and later) has DeepSeek-V3's MoE."""
 
-from baton_runtime.layers.config import Config, LayerNames
-from baton_runtime.models.deepseek import corrected_mixture
-from baton_runtime.models.llama import partial_rotation, stated_or
+from baton_runtime.layers.attention.layer import AttentionNames
+from baton_runtime.layers.config import Config, ModelConfig
+from baton_runtime.layers.mlp import MLPNames
+from baton_runtime.models import parts
+from baton_runtime.models.deepseek import v3_decoder
 
 
-def glm(config: Config) -> Config:
+def glm(config: Config) -> ModelConfig:
     """The first GLM-4 models, such as glm-4-9b-chat-hf."""
-    own = stated_or(config, num_key_value_heads=2, head_dim=128, rms_norm_eps=1.5625e-7)
-    return own | {
-        **partial_rotation(config | own, 0.5),
-        "qkv_bias": config.get("attention_bias", True),
-        "rope_interleaved": True,
-        "layer_names": LayerNames(gate_up="gate_up_proj"),
-    }
+    return _dense(config, AttentionNames(), MLPNames(gate_up="gate_up_proj"))
 
 
-def glm4(config: Config) -> Config:
+def glm4(config: Config) -> ModelConfig:
     """GLM-4-0414 and GLM-Z1."""
-    names = LayerNames(
-        gate_up="gate_up_proj",
-        attention_result_norm="post_self_attn_layernorm",
-        mlp_result_norm="post_mlp_layernorm",
+    mlp_names = MLPNames(gate_up="gate_up_proj", output_norm="post_mlp_layernorm")
+    return _dense(config, AttentionNames(output_norm="post_self_attn_layernorm"), mlp_names)
+
+
+def glm4_moe(config: Config) -> ModelConfig:
+    config = {"first_k_dense_replace": 1, "num_key_value_heads": 8, "rms_norm_eps": 1e-5} | config
+    parts.check_types(config, use_qk_norm=bool)
+    attention = parts.attention(
+        config,
+        default_partial=0.5,
+        qkv_bias=config.get("attention_bias", False),
+        qk_norm="weighted" if config.get("use_qk_norm") else None,
     )
-    return glm(config) | {"layer_names": names}
+    return v3_decoder(config, attention)
 
 
-def glm4_moe(config: Config) -> Config:
-    return corrected_mixture({"first_k_dense_replace": 1} | config) | {
-        **stated_or(config, num_key_value_heads=8, rms_norm_eps=1e-5),
-        **partial_rotation(config, 0.5),
-        "qkv_bias": config.get("attention_bias", False),
-        "qk_norm": config.get("use_qk_norm", False),
-    }
+def _dense(config: Config, names: AttentionNames, mlp_names: MLPNames) -> ModelConfig:
+    config = {"num_key_value_heads": 2, "head_dim": 128, "rms_norm_eps": 1.5625e-7} | config
+    bias = config.get("attention_bias", True)
+    attention = parts.attention(
+        config, default_partial=0.5, rope_interleaved=True, qkv_bias=bias, names=names
+    )
+    return parts.decoder(config, attention, parts.mlp(config, names=mlp_names))

@@ -1,20 +1,29 @@
-"""Granite: Llama's layers with four scale factors. Granite-MoE has experts too."""
+"""The Granite family: Llama's layers with four scale factors. Granite-MoE has Mixtral's MoE layers."""
 
-from baton_runtime.layers.config import Config, ExpertNames
-from baton_runtime.models.llama import experts_in_every_layer, llama
+from baton_runtime.layers.config import Config, ModelConfig
+from baton_runtime.layers.moe.experts import ExpertNames
+from baton_runtime.layers.spec import FFNSpec
+from baton_runtime.models import parts
+from baton_runtime.models.llama import mixtral_moe
 
-NAMES = ExpertNames(block="block_sparse_moe", router="router")
-
-
-def granite(config: Config) -> Config:
-    return llama(config) | {
-        "score_scale": config.get("attention_multiplier", 1.0),
-        "embedding_scale": config.get("embedding_multiplier", 1.0),
-        "residual_scale": config.get("residual_multiplier", 1.0),
-        "logit_divisor": config.get("logits_scaling", 1.0),
-    }
+NAMES = ExpertNames(module="block_sparse_moe", router="router")
 
 
-def granite_moe(config: Config) -> Config:
-    moe = experts_in_every_layer(config, config["num_local_experts"], NAMES)
-    return granite(config) | {"mlp_bias": False, "moe": moe}
+def granite(config: Config) -> ModelConfig:
+    return _granite(config, parts.mlp(config, bias=config.get("mlp_bias", False)))
+
+
+def granite_moe(config: Config) -> ModelConfig:
+    return _granite(config, mixtral_moe(config, config["num_local_experts"], NAMES))
+
+
+def _granite(config: Config, ffn: FFNSpec) -> ModelConfig:
+    scale = config.get("attention_multiplier", 1.0)
+    return parts.decoder(
+        config,
+        parts.attention(config, scale=scale, **parts.attention_biases(config)),
+        ffn,
+        embedding_scale=config.get("embedding_multiplier", 1.0),
+        residual_scale=config.get("residual_multiplier", 1.0),
+        logit_divisor=config.get("logits_scaling", 1.0),
+    )

@@ -1,54 +1,66 @@
-"""Qwen2 and Qwen3, dense and sparse."""
+"""The Qwen2 and Qwen3 families, dense and MoE."""
 
-from baton_runtime.layers.config import Config, ExpertNames
-from baton_runtime.models.llama import attention_biases, every_layer, stated_or, window_of, windowed_layers
+from collections.abc import Container
+from typing import Any
 
-
-def qwen2(config: Config) -> Config:
-    later = every_layer(config)[config.get("max_window_layers", 28) :]
-    window = _window(config, windowed_layers(config, later))
-    return stated_or(config, num_key_value_heads=32) | {"qkv_bias": True, "window": window}
-
-
-def qwen3(config: Config) -> Config:
-    return qwen2(config) | attention_biases(config) | stated_or(config, head_dim=128) | {"qk_norm": True}
+from baton_runtime.layers.attention.layer import AttentionSpec
+from baton_runtime.layers.config import Config, ModelConfig
+from baton_runtime.layers.moe.experts import ExpertNames
+from baton_runtime.layers.spec import FFNSpec
+from baton_runtime.models import parts
 
 
-def qwen2_moe(config: Config) -> Config:
-    shared = {
-        "shared_width": config["shared_expert_intermediate_size"],
-        "shared_gate": True,
-        "names": ExpertNames(shared="shared_expert"),
-    }
-    earlier = every_layer(config)[: config.get("max_window_layers", 28) : 2]
-    return stated_or(config, num_key_value_heads=16, qkv_bias=True) | {
-        "window": _window(config, windowed_layers(config, earlier)),
-        "moe": _mixture(config, config["num_experts"]) | shared,
-    }
+def qwen2(config: Config) -> ModelConfig:
+    return _dense(config, qkv_bias=True)
 
 
-def qwen3_moe(config: Config) -> Config:
-    experts = config.get("num_local_experts") or config["num_experts"]  # transformers 5's, Qwen's
-    return (
-        attention_biases(config)
-        | stated_or(config, num_key_value_heads=4)
-        | {"qk_norm": True, "window": _window(config, every_layer(config))}
-        | {"moe": _mixture(config, experts)}
+def qwen3(config: Config) -> ModelConfig:
+    return _dense({"head_dim": 128} | config, qk_norm="weighted", **parts.attention_biases(config))
+
+
+def qwen2_moe(config: Config) -> ModelConfig:
+    config = {"num_key_value_heads": 16} | config
+    attention = parts.attention(config, qkv_bias=config.get("qkv_bias", True))
+    earlier = parts.every_layer(config)[: config.get("max_window_layers", 28) : 2]
+    ffns = _moe_layers(
+        config,
+        config["num_experts"],
+        shared_size=config["shared_expert_intermediate_size"],
+        shared_gate=True,
+        names=ExpertNames(shared="shared_expert"),
+    )
+    return parts.decoder(
+        config, _with_window(config, attention, parts.windowed_layers(config, earlier)), ffns
     )
 
 
-def _window(config: Config, layers: list[int]) -> Config | None:
-    return window_of(config.get("sliding_window", 4096), layers) if config.get("use_sliding_window") else None
+def qwen3_moe(config: Config) -> ModelConfig:
+    config = {"num_key_value_heads": 4} | config
+    attention = parts.attention(config, qk_norm="weighted", **parts.attention_biases(config))
+    experts = config.get("num_local_experts") or config["num_experts"]  # transformers 5's key, and Qwen's
+    attentions = _with_window(config, attention, parts.every_layer(config))
+    return parts.decoder(config, attentions, _moe_layers(config, experts))
 
 
-def _mixture(config: Config, experts: int) -> Config:
-    step, dense = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
-    return {
-        "layers": [i for i in range(config["num_hidden_layers"]) if (i + 1) % step == 0 and i not in dense],
-        "rule": {
-            "experts": experts,
-            "top_k": config["num_experts_per_tok"],
-            "renormalize": config.get("norm_topk_prob", False),
-        },
-        "width": config["moe_intermediate_size"],
-    }
+def _dense(config: Config, **attention_settings: Any) -> ModelConfig:
+    config = {"num_key_value_heads": 32} | config
+    later = parts.every_layer(config)[config.get("max_window_layers", 28) :]
+    attention = parts.attention(config, **attention_settings)
+    attentions = _with_window(config, attention, parts.windowed_layers(config, later))
+    return parts.decoder(config, attentions, parts.mlp(config))
+
+
+def _with_window(config: Config, attention: AttentionSpec, layers: Container[int]) -> list[AttentionSpec]:
+    size = config.get("sliding_window", 4096) if config.get("use_sliding_window") else 0
+    return parts.with_window(config | {"sliding_window": size}, attention, layers)
+
+
+def _moe_layers(config: Config, experts: int, **settings: object) -> list[FFNSpec]:
+    routing = {"experts": experts, "renormalize": config.get("norm_topk_prob", False)}
+    moe = parts.moe(config, routing, intermediate_size=config["moe_intermediate_size"], **settings)
+    mlp, step, dense = (
+        parts.mlp(config),
+        config.get("decoder_sparse_step", 1),
+        config.get("mlp_only_layers", []),
+    )
+    return [mlp if (i + 1) % step or i in dense else moe for i in parts.every_layer(config)]

@@ -1,36 +1,22 @@
-"""Which checkpoints Baton can run, and how their config.json is read."""
+"""The model registry: the families that Baton runs, and the reader of a checkpoint's config.json."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
-import msgspec
-import torch
+from msgspec import structs
 
 from baton_runtime.kernels.moe.reference import Size
 from baton_runtime.layers.config import Config, ModelConfig
-from baton_runtime.layers.rope import rotation_table
+from baton_runtime.layers.spec import Count
 from baton_runtime.loader.quantization import read_quantization
 from baton_runtime.models import deepseek, gemma, glm, granite, llama, llama4, phi, qwen, vision
-from baton_runtime.models.rope_config import read_rope
+from baton_runtime.models.parts import check_types
 from baton_runtime.options import ConfigurationError, UnsupportedModel
 
 
 class Family(NamedTuple):
     model_type: str
-    # Gives the fields of `ModelConfig` that are not `COMMON`, and the keys whose defaults are its own.
-    read: Callable[[Config], Config]
-
-
-class _Sizes(TypedDict, total=False):
-    """The types that the readers rely on, so that a wrong one is reported under its own key."""
-
-    hidden_size: Size
-    num_hidden_layers: Size
-    num_attention_heads: Size
-    max_position_embeddings: Size
-    layer_types: list[str]
-    rope_parameters: Config
-    rope_scaling: Config
+    read: Callable[[Config], ModelConfig]
 
 
 FAMILIES = {
@@ -58,7 +44,7 @@ FAMILIES = {
     "Qwen2_5_VLForConditionalGeneration": Family("qwen2_5_vl", vision.qwen2_5_vl),
     "SmolVLMForConditionalGeneration": Family("smolvlm", vision.idefics3),
 }
-# The same decoders without a head, which is how embedding models are saved.
+# The same decoders without an LM head, which is how embedding models are saved.
 HEADLESS = {f"{name.partition('For')[0]}Model": family for name, family in FAMILIES.items()} | {
     "Llama4TextModel": FAMILIES["Llama4ForCausalLM"]
 }
@@ -67,19 +53,23 @@ MODEL_TYPES = {family.model_type: family for family in FAMILIES.values()} | {
 }
 # These keep the decoder's keys in a `text_config`. Their readers find the rest of config.json under `outer`.
 NESTED = ("idefics3", "llama4", "qwen2_vl", "qwen2_5_vl", "smolvlm")
-# The only keys that become fields without their family's word. Others may mean nothing to transformers.
-COMMON = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "hidden_act",
-    "rms_norm_eps",
-    "tie_word_embeddings",
-)
+# The keys that all families read.
+COMMON_TYPES = {
+    "vocab_size": Size,
+    "hidden_size": Size,
+    "intermediate_size": Size,
+    "num_hidden_layers": Size,
+    "num_attention_heads": Size,
+    "num_key_value_heads": Count,
+    "head_dim": Count,
+    "max_position_embeddings": Size,
+    "rms_norm_eps": float,
+    "layer_types": list[str],
+    "rope_parameters": Config,
+    "rope_scaling": Config,
+}
+# Any other entry of `layer_types` is refused, also in a family that does not read that key.
+LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
 # Leaving one of these out means its family's default. Null turns it off, or derives it from the sizes.
 NULLS: Config = {
     "attention_chunk_size": 0,
@@ -96,12 +86,10 @@ NULLS: Config = {
 }
 # transformers reads these in every family, or in some. Baton has nothing for them.
 UNSUPPORTED = ("configuration_files", "per_layer_config", "use_bidirectional_attention")
-# Other names for the same functions.
-ACTIVATIONS = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh"}
 
 
 def read_config(raw: Config, context_length: int | None) -> ModelConfig:
-    """It means what it means to transformers, or is refused by the name of the key."""
+    """Every key means what it means to transformers, or is refused by name."""
     try:
         family, needs_head = _choose_family(raw)
         config = outer = _stated(raw)
@@ -116,31 +104,36 @@ def read_config(raw: Config, context_length: int | None) -> ModelConfig:
             _refuse_unsupported(level)
         stated = outer.get("quantization_config") or config.get("quantization_config")
         quantization = read_quantization(stated) if stated else None
-        msgspec.convert(config, _Sizes)
-        own = family.read(config)
-        fields = _completed({key: config[key] for key in COMMON if key in config} | own)
-        rope, longest = read_rope(config, own)
-        if context_length and context_length > longest:
-            raise ConfigurationError(f"--context-length {context_length} is more than the model's {longest}")
-        fields |= {
-            "rope_parameters": rope,
-            "context_length": context_length or longest,
-            "needs_head": needs_head,
-            "quantization": quantization,
-            "dtype": _dtype_of(outer) or _dtype_of(config),
-        }
-        model = msgspec.convert(fields, ModelConfig)
-        rotation_table(rope, model.rotary_dim, 1, torch.device("cpu"))  # finds missing RoPE parameters now
-        rotation_table(rope | {"long": True}, model.rotary_dim, 1, torch.device("cpu"))
+        check_types(config, **COMMON_TYPES)
+        check_layer_types(config)
+        model, dtype = family.read(config), _dtype_of(outer) or _dtype_of(config)
     except KeyError as error:
         raise ConfigurationError(f"the model's config.json lacks {error}") from None
     except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise ConfigurationError(f"the model's config.json is not valid: {error}") from None
-    return model
+    if context_length and context_length > model.context_length:
+        raise ConfigurationError(
+            f"--context-length {context_length} is more than the model's {model.context_length}"
+        )
+    return structs.replace(
+        model,
+        context_length=context_length or model.context_length,
+        needs_head=needs_head,
+        dtype=dtype,
+        quantization=quantization,
+    )
+
+
+def check_layer_types(config: Config) -> None:
+    for kind in config.get("layer_types", ()):
+        if kind not in LAYER_TYPES:
+            raise UnsupportedModel(
+                f"unsupported model: {kind!r} in layer_types. Baton has {', '.join(LAYER_TYPES)}"
+            )
 
 
 def _choose_family(raw: Config) -> tuple[Family, bool]:
-    """`model_type` chooses the code, as in transformers. `architectures` says whether there is a head."""
+    """`model_type` chooses the code, as in transformers. `architectures` says whether there is an LM head."""
     known, kind = FAMILIES | HEADLESS, raw.get("model_type") or ""
     stated = raw.get("architectures") or [name for name in FAMILIES if known[name] == MODEL_TYPES.get(kind)]
     # FSDP renames the class that it wraps, and the first Llama checkpoints have "LLaMA".
@@ -168,19 +161,7 @@ def _refuse_unsupported(config: Config) -> None:
         raise UnsupportedModel(f"unsupported model: {key}")
 
 
-def _dtype_of(config: Config) -> object:
-    return config.get("dtype", config.get("torch_dtype"))
-
-
-def _completed(fields: Config) -> Config:
-    stated, heads = fields.get("hidden_act", "silu"), fields["num_attention_heads"]
-    activation = ACTIVATIONS.get(stated, stated)
-    if activation != "silu" and (activation != "gelu_pytorch_tanh" or "moe" in fields):
-        raise UnsupportedModel(f"unsupported model: activation {stated!r}")
-    width = llama.head_dim_of(fields)
-    return fields | {
-        "hidden_act": activation,
-        "num_key_value_heads": fields.get("num_key_value_heads") or heads,
-        "head_dim": width,
-        "rotary_dim": fields.get("rotary_dim", width),
-    }
+def _dtype_of(config: Config) -> str | None:
+    key = "dtype" if "dtype" in config else "torch_dtype"
+    check_types(config, **{key: str})
+    return config.get(key)

@@ -1,7 +1,10 @@
-"""RoPE's parameters in a config.json, under the keys of transformers 4 or 5."""
+"""The reader of RoPE's parameters in a config.json, under the keys of transformers 4 or 5."""
+
+import msgspec
+import torch
 
 from baton_runtime.layers.config import Config
-from baton_runtime.layers.rope import SCALINGS
+from baton_runtime.layers.rope import SCALINGS, RopeSpec
 from baton_runtime.options import UnsupportedModel
 
 ORIGINAL, PARTIAL = "original_max_position_embeddings", "partial_rotary_factor"
@@ -14,25 +17,34 @@ def stated_rope(config: Config) -> Config:
     return rope | {"rope_type": rope.get("rope_type") or rope.get("type") or "default"}
 
 
-def read_rope(config: Config, own: Config) -> tuple[Config, int]:
-    """The parameters, and the longest context that they allow. `own` is what the family has read.
+def with_rope_types(config: Config, **renamed: str) -> Config:
+    """For a family whose checkpoints have names of their own for some types of RoPE."""
+    kind, key = (
+        stated_rope(config)["rope_type"],
+        "rope_scaling" if config.get("rope_scaling") else "rope_parameters",
+    )
+    return config | {key: config[key] | {"rope_type": renamed[kind]}} if kind in renamed else config
 
-    It may have a default `rope_theta`, another `rope_type`, and the `partial_rotary_factor` that it applied.
-    """
-    config = config | own
+
+def read_rope(config: Config, head_dim: int, default_partial: float | None = None) -> RopeSpec:
+    """Only a family that gives a `default_partial` may rotate less than all of `head_dim`."""
     longest = config["max_position_embeddings"]
-    implied = {"rope_theta": 10000.0, ORIGINAL: longest, PARTIAL: own.get(PARTIAL, 1)}
-    rope = implied | stated_rope(config) | {key: own[key] for key in ("rope_type",) if key in own}
+    rope = {"rope_theta": 10000.0, ORIGINAL: longest, PARTIAL: default_partial or 1} | stated_rope(config)
     rope[ORIGINAL] = config.get(ORIGINAL, rope[ORIGINAL])  # Phi-3 has it outside, and that one counts
     rope.pop("long", None)  # Baton's own
+    rope.pop("type", None)  # the old name of rope_type
     _refuse_unsupported(config, rope)
-    if rope.pop(PARTIAL) != own.get(PARTIAL, 1):
+    if (partial := rope.pop(PARTIAL)) != 1 and default_partial is None:
         raise UnsupportedModel(f"unsupported model: {PARTIAL}")
     if rope["rope_type"] in ("longrope", "yarn"):
         rope["factor"] = rope.get("factor") or longest / rope[ORIGINAL]
     if rope["rope_type"] == "yarn":  # Qwen's model cards turn it on without raising max_position_embeddings
         longest = max(longest, int(rope["factor"] * rope[ORIGINAL]))
-    return rope, longest
+    fields = {"parameters": rope, "rotary_dim": int(head_dim * partial), "max_positions": longest}
+    spec = msgspec.convert(fields, RopeSpec)
+    for each in (spec, spec.with_long_factors()):
+        each.cos_sin(1, torch.device("cpu"))  # finds missing parameters now
+    return spec
 
 
 def _refuse_unsupported(config: Config, rope: Config) -> None:

@@ -11,6 +11,7 @@ from baton_runtime.layers.attention.interface import GroupedAttention, Sequences
 from baton_runtime.layers.attention.verify import VerifyMetadata
 from baton_runtime.layers.forward_batch import ForwardBatch
 from baton_runtime.model_runner.inputs import InputArrays
+from baton_runtime.models.interface import ModelOutput
 from baton_runtime.parallel.dp_gather import DPGather
 from baton_runtime.scheduler.output import ScheduledBatch
 
@@ -51,6 +52,7 @@ class Drafter(ABC):
     cache: dict[
         str, tuple[Tensor, ...]
     ]  # its regions, in the first group's pages, by their names without DRAFT
+    aux_layers: tuple[int, ...] = ()  # the model's layers whose inputs it needs
     skips_drafter = False  # it heeds `ScheduledBatch.skips_drafter`, and can `catch_up`
 
     def beside(self, attention: GroupedAttention) -> GroupedAttention:
@@ -62,10 +64,10 @@ class Drafter(ABC):
         return
 
     def follow(
-        self, run: Callable[[ForwardBatch], Tensor], batch: ForwardBatch, arrays: InputArrays[Tensor]
+        self, run: Callable[[ForwardBatch], ModelOutput], batch: ForwardBatch, arrays: InputArrays[Tensor]
     ) -> Tensor:
         """`run` the model for an ordinary step, and keep up with it."""
-        return run(batch)
+        return run(batch).hidden
 
     def catch_up(self, arrays: InputArrays[Tensor], variants: Tensor | None) -> None:
         """Compute the KV of a step that has been planned, and that the model does not run."""
@@ -75,8 +77,8 @@ class Drafter(ABC):
     def propose(self, round: DraftInput) -> Tensor:
         """The drafts: [sequences, depth], int32."""
 
-    def settle(self, round: DraftInput, fed: Tensor, hidden: Tensor) -> Tensor | None:
-        """The model has computed `hidden` [tokens, hidden] from `fed` [sequences, depth + 1].
+    def settle(self, round: DraftInput, fed: Tensor, output: ModelOutput) -> Tensor | None:
+        """The model has computed `output` from `fed` [sequences, depth + 1].
 
         Returns what a sequence would go on from, by how many of those hold: [sequences, depth + 2, ...].
         """

@@ -1,6 +1,6 @@
-"""Drafting heads: one layer that guesses the next token from a token and the model's state before it.
+"""The EAGLE, EAGLE-3 and NextN draft models: one layer that predicts the target model's next hidden state.
 
-A head's KV at a position is made from that position's token and the state of the one before, so a page
+Its KV at a position is made from that position's token and the hidden state of the one before, so a page
 depends only on the tokens up to its end. Position 0 has no state before it, and no query sees it.
 """
 
@@ -9,122 +9,118 @@ from collections.abc import Collection
 from typing import cast
 
 import torch
-from msgspec import structs
 from torch import Tensor, nn
 
-from baton_runtime.layers.blocks import Attention, GatedMLP
+from baton_runtime.kv_cache.spec import CacheLayout
+from baton_runtime.layers.attention.layer import AttentionSpec, QKNorm
+from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.embedding import VocabEmbedding
 from baton_runtime.layers.forward_batch import ForwardBatch
-from baton_runtime.layers.linear import BuildContext, Linear, RMSNorm
-from baton_runtime.layers.mla import MLAAttention
-from baton_runtime.layers.moe.layer import MoE
-from baton_runtime.layers.rope import rotation_table
-from baton_runtime.models.decoder import Decoder
-from baton_runtime.parallel.dp_gather import NO_DP
-from baton_runtime.protocol.messages import KVRegion
+from baton_runtime.layers.linear import Linear
+from baton_runtime.layers.norm import RMSNorm
+from baton_runtime.layers.spec import DecoderLayer, LayerSpec
+from baton_runtime.models.interface import Model, ModelOutput
 from baton_runtime.spec_decode.eagle_config import Eagle3Config
 
 
 class EagleModel(nn.Module, ABC):
-    """`model` is an argument and no member, so that its weights are not taken for the head's."""
+    """The target model is an argument and no member, so that its weights are not taken for the draft's."""
 
-    regions: tuple[KVRegion, ...]
+    aux_layers: tuple[int, ...] = ()  # the target's layers whose inputs `states` needs
 
-    def states(self, model: Decoder, hidden: Tensor) -> Tensor:
-        """What the head takes of the model's latest pass, whose result is `hidden` [tokens, hidden]."""
-        return model.normed(hidden)
+    def __init__(self, config: ModelConfig, layer: LayerSpec, ctx: BuildContext) -> None:
+        super().__init__()
+        assert layer.mixer
+        self._kernels = ctx.kernels
+        cache = layer.mixer.cache_spec(ctx.groups.attn_tp, config.cache_dtype(ctx))
+        self.regions = CacheLayout.of([cache]).regions(range(1))
+
+    def states(self, target: Model, output: ModelOutput) -> Tensor:
+        """The draft model's input states, from a forward pass of the target over all tokens."""
+        return target.final_norm(output.hidden)
 
     @abstractmethod
-    def forward(self, model: Decoder, tokens: Tensor, states: Tensor, batch: ForwardBatch) -> Tensor:
-        """Returns its guess of the next states. If the batch wants no token, it only stores KV."""
+    def forward(self, target: Model, tokens: Tensor, states: Tensor, batch: ForwardBatch) -> Tensor:
+        """Predicts the next states. With empty `logits_indices`, it only stores KV."""
 
-    def logits(self, model: Decoder, states: Tensor) -> Tensor:
-        assert model.head
-        logits: Tensor = model.head(states, None)
-        return logits
+    def logits(self, target: Model, states: Tensor) -> Tensor:
+        assert target.lm_head
+        return target.lm_head(states)
 
 
 class NextN(EagleModel):
-    """The first multi-token prediction layer of DeepSeek-V3 and GLM-4-MoE, divided as the others are.
+    """The first multi-token prediction (MTP) layer of DeepSeek-V3 and GLM-4-MoE, sharded as the others are.
 
-    Its copies of the embeddings and of the output head are the model's own, and are not loaded.
+    The checkpoint's copies of the embeddings and of the LM head equal the target's, and are not loaded.
     """
 
-    def __init__(self, config: ModelConfig, regions: tuple[KVRegion, ...], at: BuildContext) -> None:
-        super().__init__()
-        assert config.moe
-        number, hidden, self._kernels = config.num_hidden_layers, config.hidden_size, at.kernels
-        prefix, rotations = f"model.layers.{number}", _rotations(config, at)
-        self.token_norm, self.state_norm, self.final = (
-            RMSNorm(f"{prefix}.{name}", hidden, config.rms_norm_eps, at)
-            for name in ("enorm", "hnorm", "shared_head.norm")
+    def __init__(self, config: ModelConfig, ctx: BuildContext) -> None:
+        super().__init__(config, spec := config.mtp_layers[0], ctx)
+        layer = config.layer_context(f"model.layers.{config.num_hidden_layers}", config.rope_caches(ctx))
+        self.token_norm, self.state_norm, self.final_norm = (
+            layer.hidden_norm(name, ctx) for name in ("enorm", "hnorm", "shared_head.norm")
         )
-        self.join = Linear({f"{prefix}.eh_proj": hidden}, 2 * hidden, at, quantized=False)
-        self.attention = (
-            MLAAttention(prefix, 0, config, config.mla, rotations, at)
-            if config.mla
-            else Attention(prefix, 0, number, config, rotations, at)
-        )
-        self.mlp = MoE(prefix, config, config.moe, at)
-        self.regions = tuple(structs.replace(region, layers=(0, 1)) for region in regions if not region.group)
+        hidden = config.hidden_size
+        self.fc = Linear({f"{layer.prefix}.eh_proj": hidden}, 2 * hidden, ctx, quantized=False)
+        self.layer = DecoderLayer(spec, layer, ctx)
 
-    def forward(self, model: Decoder, tokens: Tensor, states: Tensor, batch: ForwardBatch) -> Tensor:
+    def forward(self, target: Model, tokens: Tensor, states: Tensor, batch: ForwardBatch) -> Tensor:
         norm = self._kernels.rms_norm
-        both = norm(model.embed(tokens), self.token_norm.norm), norm(states, self.state_norm.norm)
-        x: Tensor = self.attention(self.join(torch.cat(both, 1)), batch, batch.logits_indices)
-        return norm(self.mlp(x, batch.num_actual_tokens, batch.dp_gather), self.final.norm) if len(x) else x
+        both = norm(target.embed(tokens), self.token_norm.norm), norm(states, self.state_norm.norm)
+        x: Tensor = self.layer(self.fc(torch.cat(both, 1)), batch, batch.logits_indices)
+        return norm(x, self.final_norm.norm) if len(x) else x
 
 
-class _Layer(nn.Module):
+class EagleLayer(nn.Module):
     """A Llama or Qwen3 layer whose attention reads something other than its normed residual."""
 
     def __init__(
-        self, prefix: str, inputs: int, config: ModelConfig, names: Collection[str], at: BuildContext
-    ):
+        self, prefix: str, inputs: int, config: ModelConfig, names: Collection[str], ctx: BuildContext
+    ) -> None:
         super().__init__()
-        self._kernels, self._rotations = at.kernels, _rotations(config, at)
-        name, width, kv_heads = f"{prefix}.self_attn", config.head_dim, config.num_key_value_heads
-        q, kv = config.num_attention_heads * width, kv_heads * width
+        (spec, mlp), layer = config.layers[0], config.layer_context(prefix, config.rope_caches(ctx))
+        assert isinstance(spec, AttentionSpec) and mlp
+        self._kernels, self._cos_sin = ctx.kernels, layer.rope_caches.get(spec.rope)
+        name, q, kv = f"{prefix}.self_attn", spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
         parts = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-        self.qkv = Linear(parts, inputs, at, f"{name}.q_proj.bias" in names)
-        self.out = Linear({f"{name}.o_proj": config.hidden_size}, q, at, f"{name}.o_proj.bias" in names)
-        self.mlp, self._head_norms = GatedMLP(prefix, config, at), None
-        if config.qk_norm:
-            self.q, self.k = (RMSNorm(f"{name}.{of}_norm", width, config.rms_norm_eps, at) for of in "qk")
-            self._head_norms = self.q.norm, self.k.norm
-        dtype = str(at.dtype).removeprefix("torch.")
-        self.regions = tuple(KVRegion(name, (0, 1), (0, kv_heads), width, dtype) for name in "kv")
+        self.qkv = Linear(parts, inputs, ctx, f"{name}.q_proj.bias" in names)
+        self.out = Linear({f"{name}.o_proj": config.hidden_size}, q, ctx, f"{name}.o_proj.bias" in names)
+        self.qk_norm = QKNorm(spec, layer, ctx) if spec.qk_norm else None
+        self.mlp = mlp.build(layer, ctx)
 
     def forward(self, inputs: Tensor, residual: Tensor, batch: ForwardBatch) -> Tensor:
         ((_, (keys, values)),) = batch.cache
+        norms = self.qk_norm.norms if self.qk_norm else None
         q = self._kernels.rotate_and_store(
-            self.qkv(inputs), self._head_norms, self._rotations, batch.positions, batch.slots[0], keys, values
+            self.qkv(inputs), norms, self._cos_sin, batch.positions, batch.slots[0], keys, values
         )
         if batch.logits_indices is not None:
             return residual[:0]
-        out: Tensor = self.mlp(self.out(batch.attend[0](q, keys, values).flatten(1)).add_(residual), NO_DP)
+        out: Tensor = self.mlp(self.out(batch.attend[0](q, keys, values).flatten(1)).add_(residual))
         return out
 
 
 class Eagle(EagleModel):
-    """EAGLE and EAGLE-2, which share the model's embeddings and output head. Every rank has all of it."""
+    """EAGLE and EAGLE-2, which share the target's embeddings and LM head. Every rank has all of it."""
 
-    def __init__(self, config: ModelConfig, names: Collection[str], at: BuildContext) -> None:
-        super().__init__()
+    def __init__(self, config: ModelConfig, names: Collection[str], ctx: BuildContext) -> None:
+        super().__init__(config, config.layers[0], ctx)
         hidden = config.hidden_size
-        self.join = Linear({"fc": hidden}, 2 * hidden, at, "fc.bias" in names)
-        self.layer = _Layer("layers.0", hidden, config, names, at)
-        self.regions = self.layer.regions
+        self.fc = Linear({"fc": hidden}, 2 * hidden, ctx, "fc.bias" in names)
+        self.layer = EagleLayer("layers.0", hidden, config, names, ctx)
 
-    def forward(self, model: Decoder, tokens: Tensor, states: Tensor, batch: ForwardBatch) -> Tensor:
-        x = self.join(torch.cat([model.embed(tokens), states], 1))
+    def forward(self, target: Model, tokens: Tensor, states: Tensor, batch: ForwardBatch) -> Tensor:
+        x = self.fc(torch.cat([target.embed(tokens), states], 1))
         out: Tensor = self.layer(x, x, batch)
         return out
 
 
 class Eagle3(EagleModel):
-    """It reads what enters a few of the model's layers, and may have a smaller vocabulary of its own."""
+    """It reads the inputs of a few of the target's layers, and may have a smaller vocabulary of its own.
+
+    `target_ids` has the target's token id for each of its own.
+    """
 
     def __init__(
         self,
@@ -132,59 +128,50 @@ class Eagle3(EagleModel):
         own: Eagle3Config,
         target: ModelConfig,
         names: Collection[str],
-        at: BuildContext,
+        target_ids: Tensor,
+        ctx: BuildContext,
     ) -> None:
-        super().__init__()
-        self._own, self._kernels, self._tokens = own, at.kernels, target.vocab_size
-        hidden, eps, read = config.hidden_size, config.rms_norm_eps, len(own.taps) * target.hidden_size
+        super().__init__(config, config.layers[0], ctx)
+        self._own, self._target_ids, self._target_vocab_size = own, target_ids, target.vocab_size
+        self.aux_layers = own.aux_layers
+        hidden, aux_size = config.hidden_size, len(own.aux_layers) * target.hidden_size
         prefix = "layers.0" if "layers.0.hidden_norm.weight" in names else "midlayer"
-        self.token_norm, self.state_norm, self.final = (
-            RMSNorm(name, hidden, eps, at)
+        self.token_norm, self.state_norm, self.final_norm = (
+            RMSNorm(name, hidden, config.norm, ctx)
             for name in (f"{prefix}.input_layernorm", f"{prefix}.hidden_norm", "norm")
         )
-        self.tap_norms = nn.ModuleList(
-            RMSNorm(f"fc_norm.{tap}", target.hidden_size, eps, at)
-            for tap in range(len(own.taps))
+        self.aux_norms = nn.ModuleList(
+            RMSNorm(f"fc_norm.{index}", target.hidden_size, config.norm, ctx)
+            for index in range(len(own.aux_layers))
             if own.fc_norm
         )
-        self.join_norm = RMSNorm("input_norm", read, eps, at) if own.norm_before_fc else None
-        self.join = Linear({"fc": hidden}, read, at)
-        self.layer = _Layer(prefix, 2 * hidden, config, names, at)
-        embeds = "embed_tokens.weight" in names or hidden != target.hidden_size
-        self.table = VocabEmbedding("embed_tokens", config.vocab_size, hidden, at) if embeds else None
-        self.head = VocabEmbedding("lm_head", own.draft_vocab_size, hidden, at)
-        self.token_ids = torch.arange(
-            own.draft_vocab_size, device=at.device
-        )  # the model's, of each of its own
-        self.regions = self.layer.regions
-        self._tapped: list[Tensor] = []
-
-    def tap(self, model: Decoder) -> None:
-        for layer in self._own.taps:
-            model.attentions[layer].register_forward_pre_hook(
-                lambda _, given: self._tapped.append(given[0].clone())
+        self.fc_norm = RMSNorm("input_norm", aux_size, config.norm, ctx) if own.norm_before_fc else None
+        self.fc = Linear({"fc": hidden}, aux_size, ctx)
+        self.layer = EagleLayer(prefix, 2 * hidden, config, names, ctx)
+        self.embed_tokens = None
+        if "embed_tokens.weight" in names or hidden != target.hidden_size:
+            self.embed_tokens = VocabEmbedding(
+                "embed_tokens", config.vocab_size, hidden, ctx, is_lm_head=False
             )
+        self.lm_head = VocabEmbedding("lm_head", own.draft_vocab_size, hidden, ctx, is_lm_head=True)
 
-    def states(self, model: Decoder, hidden: Tensor) -> Tensor:
-        tapped, self._tapped = self._tapped, []
-        for tap, own in enumerate(self.tap_norms):
-            tapped[tap] = self._kernels.rms_norm(tapped[tap], cast(RMSNorm, own).norm)
-        states: Tensor = self.join(torch.cat(tapped, 1), self.join_norm.norm if self.join_norm else None)
+    def states(self, target: Model, output: ModelOutput) -> Tensor:
+        aux = list(output.aux)
+        for index, module in enumerate(self.aux_norms):
+            aux[index] = self._kernels.rms_norm(aux[index], cast(RMSNorm, module).norm)
+        states: Tensor = self.fc(torch.cat(aux, 1), self.fc_norm.norm if self.fc_norm else None)
         return states
 
-    def forward(self, model: Decoder, tokens: Tensor, states: Tensor, batch: ForwardBatch) -> Tensor:
-        norm, embedded = self._kernels.rms_norm, (self.table or model).embed(tokens)
+    def forward(self, target: Model, tokens: Tensor, states: Tensor, batch: ForwardBatch) -> Tensor:
+        norm, embedded = self._kernels.rms_norm, (self.embed_tokens or target).embed(tokens)
         both = norm(embedded, self.token_norm.norm), norm(states, self.state_norm.norm)
         out: Tensor = self.layer(
             torch.cat(both, 1), both[1] if self._own.norm_before_residual else states, batch
         )
-        return norm(out, self.final.norm) if self._own.norm_output and len(out) else out
+        return norm(out, self.final_norm.norm) if self._own.norm_output and len(out) else out
 
-    def logits(self, model: Decoder, states: Tensor) -> Tensor:
-        """By the model's token ids, because the noise of sampling goes by those."""
-        own: Tensor = self.head(states, None if self._own.norm_output else self.final.norm)
-        return own.new_full((len(own), self._tokens), -torch.inf).index_copy_(1, self.token_ids, own)
-
-
-def _rotations(config: ModelConfig, at: BuildContext) -> Tensor:
-    return rotation_table(config.rope_parameters, config.rotary_dim, config.context_length, at.device)
+    def logits(self, target: Model, states: Tensor) -> Tensor:
+        """By the target's token ids, because the noise of sampling goes by those."""
+        own: Tensor = self.lm_head(states, None if self._own.norm_output else self.final_norm.norm)
+        logits = own.new_full((len(own), self._target_vocab_size), -torch.inf)
+        return logits.index_copy_(1, self._target_ids, own)

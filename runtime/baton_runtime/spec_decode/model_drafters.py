@@ -13,7 +13,7 @@ from baton_runtime.layers.attention.verify import PlanVerify
 from baton_runtime.layers.forward_batch import ForwardBatch, LayerCache
 from baton_runtime.model_runner.devices import upload
 from baton_runtime.model_runner.inputs import InputArrays
-from baton_runtime.models.decoder import Decoder
+from baton_runtime.models.interface import Model, ModelOutput
 from baton_runtime.scheduler.output import ScheduledBatch
 from baton_runtime.spec_decode.drafter import Drafter, DraftInput
 from baton_runtime.spec_decode.eagle import EagleModel
@@ -29,23 +29,24 @@ class EagleDrafter(Drafter):
     A request that starts from cached or received KV has none yet, so that one position is made from zeros.
     """
 
-    def __init__(self, head: EagleModel, model: Decoder, plan: PlanVerify, states: Tensor) -> None:
+    def __init__(self, head: EagleModel, model: Model, plan: PlanVerify, states: Tensor) -> None:
         self._head, self._model, self._plan, self._states = head, model, plan, states
+        self.aux_layers = head.aux_layers
 
     def prepare(self, step: ScheduledBatch) -> None:
         if new := [row for row, _ in step.new_rows]:
             self._states.index_fill_(0, upload(np.array(new), self._states.device), 0)
 
     def follow(
-        self, run: Callable[[ForwardBatch], Tensor], batch: ForwardBatch, arrays: InputArrays[Tensor]
+        self, run: Callable[[ForwardBatch], ModelOutput], batch: ForwardBatch, arrays: InputArrays[Tensor]
     ) -> Tensor:
-        hidden, starts = run(replace(batch, logits_indices=None)), arrays.sequences.query_starts
-        before = F.pad(self._head.states(self._model, hidden), (0, 0, 1, 0))
+        output, starts = run(replace(batch, logits_indices=None)), arrays.sequences.query_starts
+        before = F.pad(self._head.states(self._model, output), (0, 0, 1, 0))
         latest = before[starts[1:]]
         before[starts[:-1]] = self._states[arrays.rows]
         self._states[arrays.rows] = latest
         self._store(arrays.tokens, before[:-1], batch.positions, batch.slots[0])
-        return hidden if batch.logits_indices is None else hidden[batch.logits_indices]
+        return output.hidden if batch.logits_indices is None else output.hidden[batch.logits_indices]
 
     def propose(self, round: DraftInput) -> Tensor:
         tokens, states = [round.last], self._states[round.rows]
@@ -58,9 +59,9 @@ class EagleDrafter(Drafter):
             tokens.append(round.draw(self._head.logits(self._model, states), positions))
         return torch.stack(tokens[1:], 1)
 
-    def settle(self, round: DraftInput, fed: Tensor, hidden: Tensor) -> Tensor:
+    def settle(self, round: DraftInput, fed: Tensor, output: ModelOutput) -> Tensor:
         """The KV that came of guessed states is replaced."""
-        states = self._head.states(self._model, hidden).unflatten(0, fed.shape)
+        states = self._head.states(self._model, output).unflatten(0, fed.shape)
         before = torch.cat([self._states[round.rows, None], states], 1)
         self._store(
             fed.flatten(), before[:, :-1].flatten(0, 1), round.positions.flatten(), round.slots.flatten()
@@ -105,7 +106,7 @@ class StandaloneDrafter(Drafter):
     skips_drafter = True
 
     def __init__(
-        self, draft: Decoder, attention: GroupedAttention, plan: list[PlanVerify], own: int, ids: int
+        self, draft: Model, attention: GroupedAttention, plan: list[PlanVerify], own: int, ids: int
     ) -> None:
         self._draft, self._attention, self._plan, self._own, self._ids = draft, attention, plan, own, ids
 
@@ -117,11 +118,11 @@ class StandaloneDrafter(Drafter):
         self._both.resting = step.skips_drafter
 
     def follow(
-        self, run: Callable[[ForwardBatch], Tensor], batch: ForwardBatch, arrays: InputArrays[Tensor]
+        self, run: Callable[[ForwardBatch], ModelOutput], batch: ForwardBatch, arrays: InputArrays[Tensor]
     ) -> Tensor:
         if not self._both.resting:
             self.catch_up(arrays, batch.variants)
-        return run(batch)
+        return run(batch).hidden
 
     def catch_up(self, arrays: InputArrays[Tensor], variants: Tensor | None) -> None:
         own = ForwardBatch(
@@ -157,5 +158,4 @@ class StandaloneDrafter(Drafter):
 
     def _run(self, tokens: Tensor, batch: ForwardBatch) -> Tensor:
         known = tokens.clamp(max=self._own - 1) if self._own < self._ids else tokens
-        hidden: Tensor = self._draft(self._draft.embed(known), batch)
-        return hidden
+        return self._draft(self._draft.embed(known), batch).hidden

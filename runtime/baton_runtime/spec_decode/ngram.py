@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from baton_runtime.model_runner.devices import upload
+from baton_runtime.models.interface import ModelOutput
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import ScheduledBatch
 from baton_runtime.spec_decode.drafter import Drafter, DraftInput
@@ -61,5 +62,5 @@ class NgramDrafter(Drafter):
         offsets = torch.arange(round.depth, device=ends.device) % (lasts - ends).clamp(min=1)
         return self._history[round.rows[:, None], (ends + 1 + offsets).minimum(lasts)]
 
-    def settle(self, round: DraftInput, fed: Tensor, hidden: Tensor) -> None:
+    def settle(self, round: DraftInput, fed: Tensor, output: ModelOutput) -> None:
         self._history[round.rows[:, None], round.positions] = fed

@@ -11,25 +11,27 @@ from msgspec import structs
 
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.checkpoint.tokenizer_files import read_vocabulary
-from baton_runtime.layers.attention.interface import AttentionShape, GroupedAttention, MLAShape
-from baton_runtime.layers.attention.verify import PlanVerify, plan_plain
+from baton_runtime.layers.attention.interface import GroupedAttention
+from baton_runtime.layers.attention.verify import PlanVerify
+from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.config import ModelConfig
-from baton_runtime.layers.linear import BuildContext
 from baton_runtime.layers.moe.eplb import ExpertBalancer
+from baton_runtime.layers.weight_shards import weight_bytes
 from baton_runtime.loader.finiteness import check_weights
-from baton_runtime.loader.quantization import settle_quantization
+from baton_runtime.loader.quantization import resolve_quantization
 from baton_runtime.loader.tensor_files import TensorFiles
 from baton_runtime.loader.weight_hash import WeightHash
-from baton_runtime.loader.weights import WeightLoader, build_model, weight_shards
-from baton_runtime.model_runner.backends import attention_shapes, build_attention, group_shapes, place
-from baton_runtime.models.decoder import Decoder
+from baton_runtime.loader.weights import WeightLoader, build_model
+from baton_runtime.model_runner.backends import build_attention, build_context, verify_attention
+from baton_runtime.models.interface import Model
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import NEED_DRAFT_MODEL, ConfigurationError, EngineOptions
 from baton_runtime.parallel.groups import ParallelGroups, RankGroup
+from baton_runtime.protocol.messages import KVRegion
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.spec_decode.drafter import DRAFT, Drafter
 from baton_runtime.spec_decode.eagle import EagleModel
-from baton_runtime.spec_decode.eagle_config import Eagle3Config, read_head
+from baton_runtime.spec_decode.eagle_config import Eagle3Config, read_eagle_config
 from baton_runtime.spec_decode.eagle_weights import load_eagle, load_eagle3, load_nextn
 from baton_runtime.spec_decode.model_drafters import EagleDrafter, StandaloneDrafter
 from baton_runtime.spec_decode.ngram import NgramDrafter
@@ -71,6 +73,7 @@ class Speculation:
     drafter: Callable[[EngineLimits], Drafter]
     plan: list[PlanVerify]  # by cache group
     weight_bytes: int = 0
+    regions: tuple[KVRegion, ...] = ()
     digest: str = ""  # of a drafter whose KV is in the pool, and whose weights are not the model's
 
     @property
@@ -79,7 +82,7 @@ class Speculation:
 
     def engine(
         self,
-        model: Decoder,
+        model: Model,
         at: BuildContext,
         attention: GroupedAttention,
         limits: EngineLimits,
@@ -90,9 +93,9 @@ class Speculation:
         drafter = self.drafter(limits)
         attention = drafter.beside(attention)
         if at.groups.topology.ranks == 1:
-            engine = Verifier(model, at.kernels, attention, limits, at.device, samples)
+            engine = Verifier(model, at.kernels, attention, limits, at.device, samples, self.regions)
         else:
-            engine = RankVerifier(model, at, attention, limits, hidden_size, samples, balancer)
+            engine = RankVerifier(model, at, attention, limits, hidden_size, samples, balancer, self.regions)
         engine.speculate(drafter, self.plan, at)
         return engine
 
@@ -125,13 +128,12 @@ def load_speculation(
     config: ModelConfig,
     algorithm: str,
     draft: DraftCheckpoint | None,
-    model: Decoder,
+    model: Model,
     loader: WeightLoader,
     at: BuildContext,
     attention: GroupedAttention,
     limits: EngineLimits,
 ) -> Speculation | None:
-    """Adds the drafter's KV regions to the model's, whose weights it does not read."""
     if algorithm == "NONE":
         return None
     if not model.generates:
@@ -139,16 +141,16 @@ def load_speculation(
             f"--speculative-algorithm {algorithm} needs a model with a language-model head"
         )
     fused = attention.name != "torch"
-    plan = chain_attention(config, limits, at, fused)
+    plan = verify_attention(config, limits, at, fused)
     if algorithm == "NGRAM":
         return Speculation(partial(NgramDrafter, device=at.device), plan)
     if not draft:
         with _blamed("--speculative-algorithm NEXTN"):
-            head = load_nextn(config, model, loader, at)
-        return Speculation(_head_drafter(head, model, plan[0], config, at), plan, _adopt(head, model))
+            head = load_nextn(config, loader, at)
+        return Speculation(_head_drafter(head, model, plan[0], config, at), plan, *_adopt(head))
     own, files = draft.config, draft.weight_files()
-    alone = place(own, at.device, at.dtype, ParallelGroups())  # every rank has the whole drafter
-    own_plan = chain_attention(own, limits, alone, fused)
+    alone = build_context(own, at.device, at.dtype, ParallelGroups())  # every rank has the whole drafter
+    own_plan = verify_attention(own, limits, alone, fused)
     with _blamed():
         stored = TensorFiles(files)
         digest = repr((sorted(draft.checkpoint.config.items()), WeightHash(stored, RankGroup()).result()))
@@ -162,16 +164,16 @@ def load_speculation(
             return Speculation(
                 lambda _: StandaloneDrafter(small, backend, own_plan, *sizes),
                 plan,
-                _adopt(small, model),
+                *_adopt(small),
                 digest,
             )
         if draft.eagle3:
-            head = load_eagle3(own, draft.eagle3, config, model, stored, alone)
+            head = load_eagle3(own, draft.eagle3, config, stored, alone)
         else:
             head = load_eagle(own, stored, alone)
         stored.check_unchanged()
         stored.close()
-    return Speculation(_head_drafter(head, model, own_plan[0], own, at), plan, _adopt(head, model), digest)
+    return Speculation(_head_drafter(head, model, own_plan[0], own, at), plan, *_adopt(head), digest)
 
 
 @contextmanager
@@ -185,7 +187,7 @@ def _blamed(flag: str = "--speculative-draft-model-path") -> Iterator[None]:
 def _open_draft(source: str, algorithm: str, target: ModelConfig, device: torch.device) -> DraftCheckpoint:
     checkpoint, eagle3 = Checkpoint.from_source(source), None
     if head := algorithm != "STANDALONE":
-        config, eagle3 = read_head(checkpoint.config, algorithm, target)
+        config, eagle3 = read_eagle_config(checkpoint.config, algorithm, target)
     else:
         config = _switching_with(target, read_config(checkpoint.config, None))
     fault = None
@@ -198,7 +200,7 @@ def _open_draft(source: str, algorithm: str, target: ModelConfig, device: torch.
     if fault:
         raise ConfigurationError(f"the draft model {fault}")
     as_stored = EngineOptions.model_validate({})
-    return DraftCheckpoint(checkpoint, settle_quantization(config, as_stored, device), head, eagle3)
+    return DraftCheckpoint(checkpoint, resolve_quantization(config, as_stored, device), head, eagle3)
 
 
 def _switching_with(target: ModelConfig, own: ModelConfig) -> ModelConfig:
@@ -206,39 +208,24 @@ def _switching_with(target: ModelConfig, own: ModelConfig) -> ModelConfig:
     own = structs.replace(own, context_length=target.context_length)
     if own.rope_switch in (0, target.rope_switch):
         return own
-    return structs.replace(own, rope_parameters=own.rope_parameters | {"long": True})
+    return own.with_long_rope()
 
 
-def _adopt(drafter: EagleModel | Decoder, model: Decoder) -> int:
-    """Returns the bytes of the drafter's weights."""
+def _adopt(drafter: EagleModel | Model) -> tuple[int, tuple[KVRegion, ...]]:
+    """Returns the bytes of the drafter's weights, and its KV regions."""
     check_weights(drafter)
-    layers = 0, len(drafter.layers) if isinstance(drafter, Decoder) else 1
-    formats = {region.name: region for region in drafter.regions}.values()
-    model.regions += tuple(structs.replace(r, name=DRAFT + r.name, layers=layers, group=0) for r in formats)
-    return sum(piece.target.nbytes for piece in weight_shards(drafter))
+    if isinstance(drafter, EagleModel):
+        layers, regions = (0, 1), drafter.regions
+    else:
+        layers, regions = (0, len(drafter.layers)), drafter.cache_layout.regions(drafter.layers)
+    formats = {region.name: region for region in regions}.values()
+    renamed = tuple(structs.replace(r, name=DRAFT + r.name, layers=layers, group=0) for r in formats)
+    return weight_bytes(drafter), renamed
 
 
 def _head_drafter(
-    head: EagleModel, model: Decoder, plan: PlanVerify, config: ModelConfig, at: BuildContext
+    head: EagleModel, model: Model, plan: PlanVerify, config: ModelConfig, at: BuildContext
 ) -> Callable[[EngineLimits], Drafter]:
     return lambda limits: EagleDrafter(
         head, model, plan, at.empty(limits.max_running + 1, config.hidden_size).zero_()
     )
-
-
-def chain_attention(
-    config: ModelConfig, limits: EngineLimits, at: BuildContext, fused: bool
-) -> list[PlanVerify]:
-    shape, latent = attention_shapes(config, limits, at)
-    return [_plan(each, latent, at, fused) for each in group_shapes(shape, config, at)]
-
-
-def _plan(shape: AttentionShape, latent: MLAShape | None, at: BuildContext, fused: bool) -> PlanVerify:
-    if not fused:
-        return partial(plan_plain, shape, latent)
-    from baton_runtime.layers.attention.triton_mla import TritonAbsorbed
-    from baton_runtime.layers.attention.triton_verify import plan_latent, plan_per_head
-
-    if latent:
-        return partial(plan_latent, shape, latent, TritonAbsorbed(shape, latent, at.dtype, at.device))
-    return partial(plan_per_head, shape)

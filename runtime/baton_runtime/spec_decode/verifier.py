@@ -15,8 +15,8 @@ from torch import Tensor
 
 from baton_runtime.layers.attention.interface import Attend
 from baton_runtime.layers.attention.verify import PlanVerify, VerifyMetadata
+from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.forward_batch import ForwardBatch
-from baton_runtime.layers.linear import BuildContext
 from baton_runtime.model_runner.cuda_graphs import CaptureSizes, GraphSize
 from baton_runtime.model_runner.devices import Memory, capture, upload
 from baton_runtime.model_runner.inputs import InputArrays
@@ -76,7 +76,7 @@ class Verifier(ModelRunner):
             return partial(ModelRunnerOutput, [NO_TOKEN] * len(step.rows))
         if captured:
             graph, verdict = captured
-            self._at.dispatcher.settle()
+            self._at.dispatcher.before_replay()
             graph.replay()
             self.graph_steps += 1
         else:
@@ -141,7 +141,9 @@ class Verifier(ModelRunner):
         return super()._prepare(step, graph)
 
     def _decode(self, x: Tensor, batch: ForwardBatch, arrays: InputArrays[Tensor]) -> Tensor:
-        return self._drafter.follow(partial(self.model, x), batch, arrays)
+        return self._drafter.follow(
+            partial(self.model, x, aux_layers=self._drafter.aux_layers), batch, arrays
+        )
 
     def _upload(self, step: ScheduledBatch, sequences: int) -> InputArrays[Tensor]:
         if self._uploaded:
@@ -200,13 +202,14 @@ class Verifier(ModelRunner):
             round.dp_gather(width),
             None if round.variants is None else round.variants[:, None].repeat(1, width).flatten(),
         )
-        hidden = self.model(self.model.embed(fed.flatten()), batch)
+        output = self.model(self.model.embed(fed.flatten()), batch, self._drafter.aux_layers)
+        hidden = output.hidden
         sampling = arrays.sampling[:, None].expand(-1, width, -1).contiguous().flatten(0, 1)
         sampled = self._draw_after(sampling, self.model.logits(hidden), batch.positions).view(-1, width)
         inside[:, 1:] &= drafts == sampled[:, :-1]
         holds = inside.cumprod(1, dtype=torch.int32)
         kept = holds.sum(1, dtype=torch.int32)
-        states = self._drafter.settle(round, fed, hidden)
+        states = self._drafter.settle(round, fed, output)
         last = sampled.gather(1, (kept - 1).clamp(min=0).long()[:, None])[:, 0]
         self._move_on(rows, starts, kept, last, states)
         tokens = sampled.masked_fill_(holds == 0, NO_TOKEN).T.contiguous()

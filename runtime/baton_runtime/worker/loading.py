@@ -20,7 +20,7 @@ from baton_runtime.kv_transfer.transports.local import LocalTransport
 from baton_runtime.kv_transfer.transports.mooncake.engines import import_engine
 from baton_runtime.kv_transfer.transports.mooncake.transport import MooncakeTransport
 from baton_runtime.load import ExpertBalance
-from baton_runtime.loader.quantization import settle_quantization
+from baton_runtime.loader.quantization import resolve_quantization
 from baton_runtime.loader.tensor_names import check_names
 from baton_runtime.lora.peft import LoRAAdapter
 from baton_runtime.model_runner.build import build_runner, explaining_out_of_memory
@@ -70,7 +70,7 @@ def load(
     if device.type == "cuda":  # or waiting for a step would take half a GiB of GPU 0, for a context there
         runner.prepare_waiter(partial(torch.cuda.set_device, device))
     config = read_config(checkpoint.config, options.context_length)
-    config = settle_quantization(config, options, device)
+    config = resolve_quantization(config, options, device)
     check_layout(config, placement.topology)
     check_names(config, checkpoint.announced_tensors())
     tokenizer = tokenizer_files.result()

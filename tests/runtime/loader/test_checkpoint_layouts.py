@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.checkpoint.pooling import read_pooling
+from baton_runtime.layers.weight_shards import weight_shards
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import ConfigurationError
 from tests.support.models import vision
@@ -113,12 +114,13 @@ def test_experts_may_be_stacked_as_transformers_holds_them(name, tmp_path):
 
 @pytest.mark.parametrize("family", ["Qwen2VL", "Idefics3"])
 def test_a_model_with_images_may_be_saved_without_its_head(family, tmp_path):
-    whole = load_engine(vision.write_vision(tmp_path, family)).model.state_dict()
+    whole = weight_shards(load_engine(vision.write_vision(tmp_path, family)).model)
     transformers.AutoModel.from_pretrained(tmp_path).save_pretrained(tmp_path / "bare")
     shutil.copy(tmp_path / "preprocessor_config.json", tmp_path / "bare")
     model = load_engine(tmp_path / "bare").model
     assert not model.generates
-    assert all(torch.equal(tensor, whole[name]) for name, tensor in model.state_dict().items())
+    expected = [shard.target for shard in whole if shard.name != "lm_head.weight"]
+    torch.testing.assert_close([shard.target for shard in weight_shards(model)], expected, atol=0, rtol=0)
 
 
 def test_a_pickle_runs_no_code(folder):

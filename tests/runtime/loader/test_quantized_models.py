@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.kernels.quantized.matrix import Quantized
 from baton_runtime.layers.moe.dispatchers.choice import _sends_fp8
+from baton_runtime.layers.weight_shards import weight_shards
 from baton_runtime.loader.tensor_names import check_names
-from baton_runtime.loader.weights import weight_shards
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import ConfigurationError
 from tests.support.models.checkpoints import assert_logits_match, edit_config, random_prompts
@@ -74,7 +74,7 @@ def test_linears_experts_and_absorbed_weights_give_the_logits_of_transformers(ch
     packed, plain = checkpoints(form)
     engine, *recorded = recorded_logits(packed, PROMPTS, 2, **OPTIONS)
     assert_logits_match(plain, PROMPTS, *recorded)
-    stacks = engine.model.mlps[1].experts.stacks()
+    stacks = engine.model.decoder_layers[1].ffn.experts.stacks()
     bits = 8 * sum(stack.nbytes for stack in stacks) / (4 * 3 * 128 * 256)
     assert bits == pytest.approx(4.25 if form in ("awq", "w4afp8") else 8.1, abs=0.15)
 
@@ -114,7 +114,9 @@ def test_quantizing_at_the_start_takes_experts_that_are_stored_as_one_stack(tmp_
     model = write_sparse(tmp_path, "granite-moe")
     weights = load_file(tmp_path / "model.safetensors")
     engine = load_engine(model, quantization="fp8", **OPTIONS)
-    for ours, name in zip(engine.model.mlps[0].experts.weights, ("input", "output"), strict=True):
+    for ours, name in zip(
+        engine.model.decoder_layers[0].ffn.experts.weights, ("input", "output"), strict=True
+    ):
         stored = weights[f"model.layers.0.block_sparse_moe.{name}_linear.weight"]
         torch.testing.assert_close(ours.dequantize(), stored, rtol=2**-4, atol=1e-5)
 
@@ -128,10 +130,10 @@ def test_what_was_skipped_stays_unquantized_with_all_that_shares_its_product(che
     packed, plain = checkpoints("fp8-blocks", skip=("q_a_proj", "layers.0.mlp", "experts.3.down_proj"))
     engine, *recorded = recorded_logits(packed, PROMPTS, 1, **OPTIONS)
     assert_logits_match(plain, PROMPTS, *recorded)
-    dense, sparse = engine.model.mlps
-    kept = dense.up.weight, sparse.experts.weights.up, engine.model.attentions[0].down.weight
+    dense, moe = (layer.ffn for layer in engine.model.decoder_layers)
+    kept = dense.up.weight, moe.experts.weights.up, engine.model.decoder_layers[0].mixer.down.weight
     assert all(isinstance(weight, torch.Tensor) for weight in kept)
-    assert isinstance(sparse.shared.up.weight, Quantized)
+    assert isinstance(moe.shared.up.weight, Quantized)
 
 
 @pytest.mark.parametrize(
@@ -254,7 +256,7 @@ def test_a_quantized_head_is_used_although_the_config_is_tied(tmp_path):
     ones = torch.ones_like(weights["model.embed_tokens.weight"])
     head = {"lm_head.weight": ones.to(torch.float8_e4m3fn), "lm_head.weight_scale_inv": torch.tensor(0.5)}
     save_file(weights | head, file)
-    assert load_engine(file.parent, **OPTIONS).model.head.weight.unique().tolist() == [0.5]
+    assert load_engine(file.parent, **OPTIONS).model.lm_head.weight.unique().tolist() == [0.5]
 
 
 def test_quantized_tensors_without_metadata_and_an_option_that_contradicts_it_are_refused(tmp_path):

@@ -12,7 +12,7 @@ from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.checkpoint.tokenizer_files import read_tokenizer_files
 from baton_runtime.layers.attention.interface import AttentionShape, MLAShape
 from baton_runtime.loader.kv_scales import read_kv_scales
-from baton_runtime.loader.quantization import settle_quantization
+from baton_runtime.loader.quantization import resolve_quantization
 from baton_runtime.model_runner.backends import build_attention
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import ConfigurationError, EngineOptions
@@ -106,6 +106,6 @@ def test_a_scale_that_cannot_be_one_is_refused(scale):
 
 def test_flashinfer_is_refused(calibrated):
     config = read_config(Checkpoint(calibrated(False), None).config, None)
-    config = settle_quantization(config, EngineOptions(**OPTIONS), torch.device("cpu"))
+    config = resolve_quantization(config, EngineOptions(**OPTIONS), torch.device("cpu"))
     with pytest.raises(ConfigurationError, match="flashinfer cannot be used with --kv-cache-dtype"):
         build_attention("flashinfer", config, None, None)

@@ -65,11 +65,13 @@ def test_a_sparse_model_gives_its_tokens_through_the_fused_kernels_and_pads_no_e
     model = write_sparse(tmp_path, name, **small, first_k_dense_replace=0)
     options = {"page_size": 4, "chunked_prefill_size": 9, "max_running_requests": 4, "max_total_tokens": 256}
     with (
-        mock.patch.object(build, "place", lambda *given: backends.fused_placement(*given[:3], "none")),
+        mock.patch.object(build, "build_context", lambda *given: backends.fused_context(*given[:3], "none")),
         mock.patch.object(build, "choose_attention", backends.build_attention),
     ):
         engine = load_engine(model, DEVICE, dtype="float32", attention_backend="triton", **options)
-    engine.model.head._kernels = engine._kernels = backends.Kernels()  # slow to interpret, and tested apart
+    engine.model.lm_head._kernels = engine._kernels = (
+        backends.Kernels()
+    )  # slow to interpret, and tested apart
     steps, prompts, routed = pad_steps(engine), random_prompts(1, 3, 8), []
     experts = next(module for module in engine.model.modules() if isinstance(module, Experts))
     experts.register_forward_pre_hook(

@@ -40,34 +40,34 @@ def loaded(tmp_path_factory):
             tmp_path_factory.mktemp(family), family, **SMALL
         )
         config = read_config(Checkpoint(model, None).config, None)
-        at = backends.fused_placement(config, DEVICE, DTYPE, "none")
-        with mock.patch.object(build, "place", lambda *given: at):
-            return load_engine(model, DEVICE, max_running_requests=2, max_total_tokens=64), config, at
+        ctx = backends.fused_context(config, DEVICE, DTYPE, "none")
+        with mock.patch.object(build, "build_context", lambda *given: ctx):
+            return load_engine(model, DEVICE, max_running_requests=2, max_total_tokens=64), config, ctx
 
     return load
 
 
-def check_kernels(engine, config, at):
-    check_elementwise(Comparison(at), config, backends.attention_shapes(config, engine.limits, at))
-    layers.check_layers(Comparison(at), engine)
+def check_kernels(engine, config, ctx):
+    check_elementwise(Comparison(ctx), config)
+    layers.check_layers(Comparison(ctx), engine.model, engine.warm_up_one_token, engine.limits.chunk_tokens)
 
 
-def checked(name, engine, config, at):
-    given = config, engine.limits, at
+def checked(name, engine, config, ctx):
+    given = config, engine.limits, ctx
     return backends.checked_attention(backends.build_attention(name, *given), name, *given)
 
 
 @pytest.mark.parametrize("family", ["Qwen3", "deepseek-v3"])
 def test_sound_kernels_pass(loaded, family):
-    engine, config, at = loaded(family)
-    check_kernels(engine, config, at)
-    assert checked("triton", engine, config, at).name == "triton"
+    engine, config, ctx = loaded(family)
+    check_kernels(engine, config, ctx)
+    assert checked("triton", engine, config, ctx).name == "triton"
 
 
 @pytest.mark.parametrize(
     ("owner", "method", "spoil", "named"),
     [
-        (FusedKernels, "linear", lambda y: y * 1.1, r"the product of \d+ x 16 weights for 1 tokens"),
+        (FusedKernels, "linear", lambda y: y * 1.1, r"the matmul of \d+ x 16 weights for 1 tokens"),
         (FusedKernels, "rotate_and_store", lambda q: q.flip(0), "RoPE"),
         (FusedKernels, "sample", lambda tokens: tokens ^ 1, "sampling"),
         (FusedKernels, "checksum", lambda sums: sums + 1, "the checksum of KV"),
@@ -103,14 +103,16 @@ class Unfit(TritonExtend):
 
 @pytest.mark.parametrize(("kernel", "fault"), [(Silent, "differs from torch"), (Unfit, "does not run")])
 def test_faulty_flashinfer_gives_way_to_triton_unless_it_was_asked_for(loaded, monkeypatch, kernel, fault):
-    (engine, config, at), per_head = loaded("Qwen3"), backends._per_head
+    (engine, config, ctx), per_head = loaded("Qwen3"), backends._per_head
 
-    def with_fault(name, shape, at):
+    def with_fault(name, shape, ctx):
         if name in ("triton", "torch"):
-            return per_head(name, shape, at)
-        return SplitAttention(kernel(shape, at.dtype, at.device), TritonDecode(shape, at.dtype, at.device))
+            return per_head(name, shape, ctx)
+        return SplitAttention(
+            kernel(shape, ctx.dtype, ctx.device), TritonDecode(shape, ctx.dtype, ctx.device)
+        )
 
     monkeypatch.setattr(backends, "_per_head", with_fault)
-    assert checked("auto", engine, config, at).name == "triton"
+    assert checked("auto", engine, config, ctx).name == "triton"
     with pytest.raises(FaultyKernel, match=f"flashinfer.triton attention for prompts {fault}"):
-        checked("flashinfer", engine, config, at)
+        checked("flashinfer", engine, config, ctx)

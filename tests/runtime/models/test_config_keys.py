@@ -45,7 +45,8 @@ LISTS = {"layer_types": ["sliding_attention", "full_attention", "sliding_attenti
 # Baton's own fields, which a config.json may have by chance.
 FIELDS = {"rotary_dim": 8, "qk_norm": True, "output_bias": True, "norm_offset": 1.0, "score_cap": 1.0,
           "logit_cap": 1.0, "score_scale": 1.0, "embedding_scale": 2.0, "residual_scale": 0.3, "window": 3,
-          "logit_divisor": 3.0, "rope_interleaved": True, "fp8_kv": True}  # fmt: skip
+          "logit_divisor": 3.0, "rope_interleaved": True, "fp8_kv": True, "num_heads": 1, "soft_cap": 1.0,
+          "logit_soft_cap": 1.0, "scale": 1.0, "chunked": True, "bias": True, "layers": 1}  # fmt: skip
 VARIANTS = {
     "on": dict.fromkeys(SWITCHES, True) | {"rope_theta": 300.0, "rope_scaling": YARN},
     "lists": dict.fromkeys(SWITCHES, False) | LISTS | {"use_sliding_window": True},
@@ -134,12 +135,6 @@ def full_size(kind):
     return config
 
 
-def as_read(config):
-    model = read_config(config, None)
-    rope = {key: value for key, value in model.rope_parameters.items() if key != "type"}
-    return {field: getattr(model, field) for field in model.__struct_fields__} | {"rope_parameters": rope}
-
-
 @pytest.mark.parametrize("kind", [*TEXT, *VISION, "llama4"])
 def test_an_absent_or_null_key_has_the_value_that_transformers_gives_it(kind):
     base, compared = full_size(kind), 0
@@ -155,11 +150,11 @@ def test_an_absent_or_null_key_has_the_value_that_transformers_gives_it(kind):
                 level |= {key: None} if null else {}
                 try:
                     filled = transformers.CONFIG_MAPPING[kind](**deepcopy(config)).to_dict()
-                    theirs = as_read(filled)
+                    theirs = read_config(filled, None)
                 except Exception:  # it is no model
                     continue
                 try:
-                    assert as_read(config) == theirs, (part, key, null)
+                    assert read_config(config, None) == theirs, (part, key, null)
                     compared += 1
                 except ConfigurationError as error:
                     assert key.replace("_local", "") in str(error).replace("_local", "")

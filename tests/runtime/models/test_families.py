@@ -8,7 +8,9 @@ import transformers
 
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.kernels.reference import Kernels
+from baton_runtime.layers.attention.interface import AttentionLimits
 from baton_runtime.models.registry import read_config
+from baton_runtime.parallel.groups import RankGroup
 from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.scheduler.scheduler import Scheduler
 from tests.support.models.checkpoints import assert_logits_match, greedy, random_prompts, relative_errors
@@ -98,8 +100,8 @@ def test_a_norm_in_bfloat16_rounds_where_transformers_does(checkpoint, tmp_path,
     theirs.save_pretrained(tmp_path)
     ours = load_engine(tmp_path, dtype="bfloat16", **OPTIONS).model
     x = torch.randn(9, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
-    norm = ours.mlps[0].input.norm
-    own = getattr(theirs.model.layers[0], ours._config.layer_names.mlp_norm)
+    norm = ours.decoder_layers[0].ffn.input_norm.norm
+    own = getattr(theirs.model.layers[0], ours._config.layers[0].ffn.names.input_norm)
     torch.testing.assert_close(Kernels().rms_norm(x, norm), own(x).detach(), atol=0, rtol=0)
 
 
@@ -111,7 +113,13 @@ def test_llama4_loads_from_beside_its_vision_tower(checkpoint, tmp_path):
 
 def test_a_null_window_is_none_and_an_absent_one_is_the_default(checkpoint):
     config = Checkpoint(checkpoint("mistral"), None).config | {"max_position_embeddings": 8192}
-    assert read_config(config | {"sliding_window": None}, None).window is None
+
+    def windows(config, context_length=8192):
+        """As the cache declares them, and as the kernels get them."""
+        limits, mixers = AttentionLimits(16, 1, 1, context_length), read_config(config, context_length).mixers
+        return [(mixer.window, mixer.attention_shape(RankGroup(), limits).window) for mixer in mixers]
+
+    assert windows(config | {"sliding_window": None}) == [(0, 0)] * 2
     del config["sliding_window"]
-    assert read_config(config, None).windowed_layers == (0, 1)
-    assert read_config(config, 4096).windowed_layers == ()
+    assert windows(config) == [(4096, 4096)] * 2
+    assert windows(config, 4096) == [(4096, 0)] * 2

@@ -9,7 +9,7 @@ from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.checkpoint.tokenizer_files import read_tokenizer_files
 from baton_runtime.layers.attention.interface import AttentionMetadata, Sequences
 from baton_runtime.layers.forward_batch import ForwardBatch
-from baton_runtime.loader.quantization import settle_quantization
+from baton_runtime.loader.quantization import resolve_quantization
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.protocol.fingerprint import fingerprint_of
@@ -64,7 +64,7 @@ def test_a_tied_config_shares_a_stored_head_only_if_it_equals_the_embeddings(cop
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].double()
     save_file(tensors, Path(copy) / "model.safetensors")
     model = load_engine(copy).model
-    assert model.head is model.table
+    assert model.lm_head is model.embed_tokens
 
 
 def test_yarn_turned_on_as_qwen_documents_it_extends_the_context(copy):
@@ -124,15 +124,17 @@ def test_an_embedding_checkpoint_gives_the_hidden_states_of_transformers(
     edit_config(copy, architectures=[architecture], tie_word_embeddings=tied)
     engine = load_engine(copy)
     model, size = engine.model, engine.limits.page_size
-    assert model.head is (model.table if tied else None)
+    assert model.lm_head is (model.embed_tokens if tied else None)
     positions, pages = torch.arange(20), torch.arange(-(-20 // size))
     sequences = Sequences(*map(torch.tensor, ([0, 20], [0, len(pages)], [20], [0])), pages)
     attend = engine.attention.plan([AttentionMetadata(sequences, sequences, 0, 1, 20, False)])
     hidden = model(
         model.embed(torch.tensor(prompt)),
         ForwardBatch(positions, [positions], None, engine.layer_caches, attend),
+    ).hidden
+    torch.testing.assert_close(
+        model.final_norm(hidden), decoder(torch.tensor([prompt]))[0][0], atol=1e-4, rtol=0
     )
-    torch.testing.assert_close(model.normed(hidden), decoder(torch.tensor([prompt]))[0][0], atol=1e-4, rtol=0)
 
 
 def test_a_causal_checkpoint_that_lost_its_head_is_refused(copy):
@@ -158,7 +160,7 @@ def test_a_missing_folder_is_not_looked_up_on_the_hub(tmp_path):
 def fingerprint(model, template=None, **options):
     checkpoint, engine = Checkpoint(model, None), load_engine(model, **options)
     tokenizer = read_tokenizer_files(checkpoint, EngineOptions(chat_template=template))
-    config = settle_quantization(
+    config = resolve_quantization(
         read_config(checkpoint.config, None), EngineOptions(**options), torch.device("cpu")
     )
     return fingerprint_of(

@@ -118,7 +118,7 @@ def test_quantizing_leaves_the_encoder_as_it_is(vision_model):
     engine, (output,), (ours,) = recorded_logits(model, [chat], COUNT, quantization="fp8")
     theirs = reference_logits(model, chat, output)
     assert 1e-3 < (ours - theirs).norm() / theirs.norm() < 0.2
-    assert engine.model.tower.layers[0].qkv.weight.dtype == torch.float32
+    assert engine.model.vision_encoder.layers[0].qkv.weight.dtype == torch.float32
 
 
 def test_a_checkpoint_without_its_image_processor_is_refused(vision_model, tmp_path):

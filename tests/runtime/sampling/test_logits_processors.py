@@ -117,7 +117,7 @@ def test_logprobs_are_the_models_own_whatever_the_cache_holds(engine, tiny_model
 
 def test_a_prefill_worker_rehearses_scoring_since_only_that_needs_its_head(tiny_model):
     engine, rows = load_engine(tiny_model, DEVICE, samples=False, max_total_tokens=4096), []
-    with engine.model.head.register_forward_hook(lambda head, given, logits: rows.append(len(logits))):
+    with engine.model.lm_head.register_forward_hook(lambda head, given, logits: rows.append(len(logits))):
         engine.warm_up()
     assert rows == [1, BLOCK]
 

@@ -14,7 +14,7 @@ from baton_runtime.loader.weights import WeightLoader
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.protocol.messages import SamplingParams
-from baton_runtime.spec_decode.eagle_config import read_head
+from baton_runtime.spec_decode.eagle_config import read_eagle_config
 from baton_runtime.spec_decode.setup import check_speculation
 from tests.support.models.checkpoints import VOCAB, edit_config, random_prompts
 from tests.support.models.families import SWITCH, write_family
@@ -63,7 +63,7 @@ def test_a_plain_config_may_have_the_same_keys(tmp_path):
     ],
 )
 def test_layers_are_named_by_their_inputs_at_the_top_and_by_their_outputs_in_eagle_config(keys, inputs):
-    assert read_head(LAYER | keys, "EAGLE3", TARGET)[1].taps == inputs
+    assert read_eagle_config(LAYER | keys, "EAGLE3", TARGET)[1].aux_layers == inputs
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_layers_are_named_by_their_inputs_at_the_top_and_by_their_outputs_in_eag
         ("EAGLE3", RAW | layer(model_type="gemma2"), "model_type 'gemma2'"),
         ("EAGLE3", RAW | layer(hidden_act="relu"), "activation 'relu'"),
         ("EAGLE3", RAW | layer(partial_rotary_factor=0.5), "partial_rotary_factor"),
-        ("EAGLE3", RAW | layer(rope_parameters=LONGROPE), "a head with RoPE type 'longrope'"),
+        ("EAGLE3", RAW | layer(rope_parameters=LONGROPE), "a draft model with RoPE type 'longrope'"),
         ("EAGLE3", LAYER | {"logit_scale": 0.5}, "logit_scale 0.5"),
         ("EAGLE3", LAYER | {"use_sliding_window": True, "sliding_window": 4}, "use_sliding_window"),
         ("EAGLE3", LAYER | {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state False"),
@@ -92,7 +92,7 @@ def test_layers_are_named_by_their_inputs_at_the_top_and_by_their_outputs_in_eag
 )
 def test_a_key_that_would_change_a_heads_arithmetic_is_refused_by_name(algorithm, raw, error):
     with pytest.raises(ConfigurationError, match=error):
-        read_head(raw, algorithm, TARGET)
+        read_eagle_config(raw, algorithm, TARGET)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.kernels.moe.fused import FusedExpertKernels
 from baton_runtime.kernels.moe.tiles import ExpertShape, MoETiles, Tile, fallback
 from baton_runtime.kernels.tuning_tables import read_table
-from baton_runtime.model_runner.backends import expert_shape, fused_placement
+from baton_runtime.model_runner.backends import fused_context
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import ConfigurationError
 from baton_runtime.tools.tuning import cli, timing
@@ -52,7 +52,7 @@ def setting_of_worker(tokens):
               "vocab_size": 9, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "intermediate_size": 9,
               "num_hidden_layers": 1, "num_attention_heads": 16, "max_position_embeddings": 9}  # fmt: skip
     with mock.patch("baton_runtime.kernels.launching.shared_bytes", lambda device: HOPPER):
-        chosen = fused_placement(read_config(config, None), DEVICE, torch.bfloat16, CARD).experts._setting(
+        chosen = fused_context(read_config(config, None), DEVICE, torch.bfloat16, CARD).experts._setting(
             tokens
         )
     return MoETiles(chosen.up, chosen.down, chosen.overlap)
@@ -142,7 +142,7 @@ def test_tuning_adds_to_the_table_and_never_overwrites_one_that_it_cannot_read(m
     given = config, config.moe, DEVICE, torch.float32, "A card/1"
     for tokens in (2, 1):
         cli.tune(*given, [tokens])
-    table = read_table("A card/1", "float32", expert_shape(config, config.moe))
+    table = read_table("A card/1", "float32", config.moe.expert_shape(config.hidden_size))
     assert [(row.tokens, row.microseconds) for row in table.rows] == [(1, 5.0), (2, 5.0)]
     (path,) = folder.iterdir()
     assert json.loads(path.read_text()).keys() == json.loads(VERSION_1).keys()
@@ -153,7 +153,7 @@ def test_tuning_adds_to_the_table_and_never_overwrites_one_that_it_cannot_read(m
 
 def test_a_setting_that_gives_wrong_results_is_never_the_fastest(model, monkeypatch):
     config = read_config(Checkpoint(model, None).config, None)
-    setting = fallback(expert_shape(config, config.moe), 1, 4, HOPPER)
+    setting = fallback(config.moe.expert_shape(config.hidden_size), 1, 4, HOPPER)
     measure = timing.LayerTimer(config, config.moe, DEVICE, torch.float32).measure(1, setting)
     monkeypatch.setattr(FusedExpertKernels, "run", lambda *given: lambda add_to: add_to)
     assert measure(setting) == math.inf
@@ -166,7 +166,7 @@ def test_the_command_tunes_the_slice_that_a_rank_holds(model, monkeypatch, capsy
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A card")
     assert cli.main([model, "--tp-size=4", "--ep-size=2"]) == 0
-    assert tune.call_args.args[1].width == 2
+    assert tune.call_args.args[1].intermediate_size == 2
     assert cli.main([model, "--tp-size=4", "--ep-size=3"]) == 1
     assert "--ep-size 3" in capsys.readouterr().err
 

@@ -98,7 +98,7 @@ def errors_in_a_graph(groups, setting, fp8, rows, larger):
         exchange.run(larger, *exchange.tokens(larger, load))
         for tensor, new in zip(tokens, exchange.tokens(rows, load), strict=True):
             tensor.copy_(new)
-        exchange.dispatcher.settle()
+        exchange.dispatcher.before_replay()
         graph.replay()
         found.append(exchange.error(sums, *tokens))
     return found

@@ -3,11 +3,10 @@
 import torch
 
 from baton_runtime.layers.moe import eplb
-from baton_runtime.layers.moe.layer import MoE
 
 
 def moes(model):
-    return [mlp for mlp in model.mlps if isinstance(mlp, MoE)]
+    return model.moe_layers
 
 
 def holdings(engine):

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton_runtime.checkpoint.files import Checkpoint
-from baton_runtime.loader.weights import WeightLoader, weight_shards
+from baton_runtime.layers.weight_shards import weight_shards
+from baton_runtime.loader.weights import WeightLoader
 from baton_runtime.model_runner import build
 from baton_runtime.model_runner.build import build_runner
 from baton_runtime.model_runner.cuda_graphs import CaptureSizes
@@ -166,7 +167,7 @@ def logits_with_and_without_graphs(_, model, topology, device, backend, options)
     steps = [ScheduledBatch([0, 1, 2], [3] * 3, [3] * 3, list(range(9)), new_pages=pages)]
     steps += [ScheduledBatch([0, 1, 2], [end] * 3, [1] * 3, [end, 50, 60], 3) for end in (4, 5, 6)]
     runs = []
-    with engine.model.head.register_forward_hook(lambda *call: runs[-1].append(call[2][:3].float().cpu())):
+    with engine.model.lm_head.register_forward_hook(lambda *call: runs[-1].append(call[2][:3].float().cpu())):
         for _ in range(2):
             runs.append([])
             for step in steps:

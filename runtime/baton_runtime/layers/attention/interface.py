@@ -21,24 +21,12 @@ AttendInto = Callable[[Tensor, Tensor, Tensor, Tensor], object]
 MAX_GRAPH_SEQUENCES, MAX_GRAPH_EXTENDS = 512, 64  # in one step that runs as a CUDA graph
 
 
-def attend_scaled(attend: Attend, scales: KVScales, q: Tensor, *cached: Tensor) -> Tensor:
+def attend_scaled(attend: Attend, scales: KVScales | None, q: Tensor, *cached: Tensor) -> Tensor:
     """Attention is linear in keys and in values, so no kernel needs the scales of an FP8 cache."""
+    if not scales:
+        return attend(q, *cached)
     out = attend(q if scales.keys == 1 else q.mul_(scales.keys), *cached)
     return out if scales.values == 1 else out.mul_(scales.values)
-
-
-@dataclass(frozen=True)
-class AttentionShape:
-    heads: int
-    kv_heads: int
-    width: int
-    page_size: int
-    max_sequences: int
-    max_tokens: int
-    scale: float | None = None  # of the scores; None is width ** -0.5
-    window: int = 0  # how many keys a query sees; 0 is all
-    chunked: bool = False  # the window begins at a multiple of its size, and does not slide
-    cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is no cap
 
 
 class MLAShape(NamedTuple):
@@ -58,6 +46,30 @@ class MLAShape(NamedTuple):
         expanded = (keys - queries) * self.rank * (self.plain + self.value)
         expanded_pair, absorbed_pair = self.plain + self.rotary + self.value, 2 * self.rank + self.rotary
         return queries > 1 and expanded + pairs * expanded_pair < pairs * absorbed_pair
+
+
+class AttentionLimits(NamedTuple):
+    page_size: int
+    max_sequences: int
+    max_tokens: int
+    context_length: int
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """One rank's attention in the layers of one cache group."""
+
+    heads: int
+    kv_heads: int
+    width: int
+    page_size: int
+    max_sequences: int
+    max_tokens: int
+    scale: float | None = None  # of the scores; None is width ** -0.5
+    window: int = 0  # how many keys a query sees; 0 is all
+    chunked: bool = False  # the window begins at a multiple of its size, and does not slide
+    cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is no cap
+    mla: MLAShape | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -49,7 +49,7 @@ def plan_per_head(shape: AttentionShape, chains: VerifyMetadata) -> Attend:
     return attend
 
 
-def plan_latent(
+def plan_mla(
     shape: AttentionShape, widths: MLAShape, kernel: TritonAbsorbed, chains: VerifyMetadata
 ) -> Attend:
     """Each query is absorbed, and attends by itself."""

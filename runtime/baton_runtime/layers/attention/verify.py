@@ -21,7 +21,7 @@ class VerifyMetadata(NamedTuple):
 PlanVerify = Callable[[VerifyMetadata], Attend]
 
 
-def plan_plain(shape: AttentionShape, latent: MLAShape | None, chains: VerifyMetadata) -> Attend:
+def plan_reference(shape: AttentionShape, latent: MLAShape | None, chains: VerifyMetadata) -> Attend:
     by_size: dict[int, list[int]] = {}
     for index, position in enumerate(chains.positions[:, -1].tolist()):  # padding at most doubles the work
         by_size.setdefault(position.bit_length(), []).append(index)

@@ -1,83 +1,132 @@
-"""The sparse second half of a layer: route, dispatch, run, combine."""
+"""The MoE feed-forward network: its spec, and the module that routes, dispatches, runs and combines."""
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Literal
 
 import torch
+from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from baton_runtime.kernels.moe.reference import NO_EXPERT, Outputs, Routing
-from baton_runtime.layers.blocks import width_of
-from baton_runtime.layers.config import ModelConfig, MoEConfig
-from baton_runtime.layers.linear import BuildContext, Linear, LoadableModule, RMSNorm, WeightShard
+from baton_runtime.kernels.moe.reference import NO_EXPERT, Outputs, Routing, Size, TopKConfig
+from baton_runtime.kernels.moe.tiles import ExpertShape
+from baton_runtime.layers.build_context import BuildContext
+from baton_runtime.layers.linear import Linear
 from baton_runtime.layers.moe.dispatchers.interface import Run, summed
-from baton_runtime.layers.moe.experts import Experts
+from baton_runtime.layers.moe.experts import ExpertNames, Experts
+from baton_runtime.layers.spec import Count, LayerContext
+from baton_runtime.layers.weight_shards import LoadableModule, WeightShard, intermediate_shard
+from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.dp_gather import NO_DP, DPGather
+from baton_runtime.topology import Topology
+
+
+class MoESpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    routing: TopKConfig
+    intermediate_size: Size  # of one routed expert
+    activation: Literal["silu"] = "silu"
+    shared_size: Count = 0  # the intermediate size of all shared experts together
+    shared_gate: bool = False
+    shared_bias: bool = False
+    weighs_inputs: bool = False  # a routing weight multiplies what enters the expert, not what leaves it
+    names: ExpertNames = ExpertNames()
+
+    def sliced(self, topology: Topology) -> "MoESpec":
+        """With one rank's slice of each expert, which is what tiles are chosen for."""
+        return replace(self, intermediate_size=self.intermediate_size // topology.expert_slices)
+
+    def expert_shape(self, hidden_size: int) -> ExpertShape:
+        """The key of a tuning table."""
+        routing = self.routing
+        return ExpertShape(
+            routing.experts, routing.top_k, hidden_size, self.intermediate_size, self.shared_size
+        )
+
+    def check_parallel(self, topology: Topology) -> None:
+        if self.intermediate_size < topology.expert_slices:
+            raise ConfigurationError(
+                f"--tp-size {topology.tp_size} with --ep-size {topology.ep_size} cuts each expert into more "
+                f"slices than its width of {self.intermediate_size}. Raise --ep-size"
+            )
+        if 0 < self.shared_size < topology.attn_tp_size:
+            raise ConfigurationError(
+                f"the shared experts' width of {self.shared_size} is less than the {topology.attn_tp_size} "
+                "ranks of an attention TP group. Raise --attn-dp-size"
+            )
+
+    def build(self, layer: LayerContext, ctx: BuildContext) -> "MoE":
+        return MoE(self, layer, ctx)
 
 
 class MoERouter(LoadableModule):
-    def __init__(self, name: str, config: ModelConfig, moe: MoEConfig, at: BuildContext) -> None:
+    def __init__(self, name: str, routing: TopKConfig, layer: LayerContext, ctx: BuildContext) -> None:
         super().__init__()
-        self._name, rule = name, moe.rule
-        self.rule = replace(rule, scale=rule.scale * config.residual_scale)
-        self.weight = at.empty(rule.experts, config.hidden_size)
-        # Corrections differ by less than bfloat16 can tell apart.
-        self.correction = torch.empty(rule.experts, device=at.device) if rule.corrected else None
+        self._name, self.config = name, replace(routing, scale=routing.scale * layer.residual_scale)
+        self.weight = ctx.empty(routing.experts, layer.hidden_size)
+        # In float32: the biases differ by less than bfloat16 can tell apart.
+        self.correction_bias = torch.empty(routing.experts, device=ctx.device) if routing.corrected else None
 
     def weight_shards(self) -> Iterator[WeightShard]:
         yield WeightShard(f"{self._name}.weight", self.weight)
-        if self.correction is not None:
-            yield WeightShard(f"{self._name}.e_score_correction_bias", self.correction)
+        if self.correction_bias is not None:
+            yield WeightShard(f"{self._name}.e_score_correction_bias", self.correction_bias)
 
 
 class SharedExperts(nn.Module):
-    """One MLP that every token goes through. A lane's ranks divide it, so no token travels for it."""
+    """One MLP that every token goes through. An attention TP group shards it, so no token travels for it."""
 
-    def __init__(self, name: str, config: ModelConfig, moe: MoEConfig, at: BuildContext) -> None:
+    def __init__(self, name: str, spec: MoESpec, layer: LayerContext, ctx: BuildContext) -> None:
         super().__init__()
-        hidden, bias, attn_tp = config.hidden_size, config.mlp_bias, at.groups.attn_tp
-        width = width_of(moe.shared_width, attn_tp.size, attn_tp.rank)
-        self.up = Linear({f"{name}.gate_proj": width, f"{name}.up_proj": width}, hidden, at, bias)
-        self.down = Linear({f"{name}.down_proj": hidden}, width, at, bias)
-        self.gate = Linear({f"{name}_gate": 1}, hidden, at, quantized=False) if moe.shared_gate else None
+        hidden, bias, attn_tp = layer.hidden_size, spec.shared_bias, ctx.groups.attn_tp
+        inner = intermediate_shard(spec.shared_size, attn_tp.size, attn_tp.rank)
+        self.up = Linear({f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden, ctx, bias)
+        self.down = Linear({f"{name}.down_proj": hidden}, inner, ctx, bias)
+        self.gate = Linear({f"{name}_gate": 1}, hidden, ctx, quantized=False) if spec.shared_gate else None
+        self._residual_scale = layer.residual_scale
 
     def forward(self, x: Tensor, add_to: Tensor) -> None:
-        inner = self.up(x, gated=True)
+        inner, scale = self.up(x, gated=True), self._residual_scale
         if self.gate:
-            add_to.addcmul_(self.down(inner), self.gate(x).sigmoid_())
+            add_to.addcmul_(self.down(inner), self.gate(x).sigmoid_(), value=scale)
+        elif scale != 1:
+            add_to.add_(self.down(inner), alpha=scale)
         else:
             self.down(inner, add_to=add_to)
 
 
 class MoE(nn.Module):
-    def __init__(self, prefix: str, config: ModelConfig, moe: MoEConfig, at: BuildContext) -> None:
+    def __init__(self, spec: MoESpec, layer: LayerContext, ctx: BuildContext) -> None:
         super().__init__()
-        self._kernels, self.dispatcher, self._attn_tp = at.experts, at.dispatcher, at.groups.attn_tp
-        names, hidden = moe.names, config.hidden_size
-        block = f"{prefix}.{names.block}"
-        self.input = RMSNorm(f"{prefix}.post_attention_layernorm", hidden, config.rms_norm_eps, at)
-        self.router = MoERouter(f"{block}.{names.router}", config, moe, at)
-        self.experts = Experts(block, hidden, moe, at)
-        self.shared, self._weighs_inputs = None, moe.weighs_inputs
-        if moe.shared_width:
-            self.shared = SharedExperts(f"{block}.{names.shared}", config, moe, at)
+        self._kernels, self.dispatcher, self._attn_tp = ctx.experts, ctx.dispatcher, ctx.groups.attn_tp
+        names, self._weighs_inputs = spec.names, spec.weighs_inputs
+        name = f"{layer.prefix}.{names.module}"
+        self.input_norm = layer.hidden_norm(names.input_norm, ctx)
+        self.router = MoERouter(f"{name}.{names.router}", spec.routing, layer, ctx)
+        self.experts = Experts(
+            name, names, spec.routing.experts, layer.hidden_size, spec.intermediate_size, ctx
+        )
+        self.shared = SharedExperts(f"{name}.{names.shared}", spec, layer, ctx) if spec.shared_size else None
 
     @property
     def idle_bytes(self) -> int:
-        """Of the experts that one token does not go through."""
-        rule = self.router.rule
-        return (
-            sum(stack.nbytes for stack in self.experts.weights) * (rule.experts - rule.top_k) // rule.experts
-        )
+        """The bytes of the experts that one token does not go through."""
+        experts, top_k = self.router.config.experts, self.router.config.top_k
+        return sum(stack.nbytes for stack in self.experts.weights) * (experts - top_k) // experts
 
-    def forward(self, x: Tensor, real: Tensor | None, dp_gather: DPGather = NO_DP) -> Tensor:
-        """x: [tokens, hidden], which the result is added to. `real` is as in `Batch`."""
+    def forward(
+        self,
+        x: Tensor,
+        num_actual_tokens: Tensor | None = None,
+        dp_gather: DPGather = NO_DP,
+        adapters: Tensor | None = None,
+    ) -> Tensor:
+        """x: [tokens, hidden], which the result is added to. No LoRA adapter changes an MoE layer."""
         router, slots = self.router, self.experts.slots
-        normed, logits = self._kernels.score(x, self.input.norm, router.weight)
+        normed, logits = self._kernels.score(x, self.input_norm.norm, router.weight)
         part = x if self._attn_tp.size == 1 else torch.zeros_like(x)
         join = self._kernels.beside(len(x), partial(self.shared, normed, part)) if self.shared else None
-        routing = self._kernels.route(logits, router.rule, router.correction, real)
+        routing = self._kernels.route(logits, router.config, router.correction_bias, num_actual_tokens)
         if slots:
             routing = slots.assign(routing)
         run = self._run_weighted if self._weighs_inputs else self.dispatcher.run
@@ -96,18 +145,19 @@ class MoE(nn.Module):
 
     @torch.inference_mode()
     def warm_up(self, rows: int) -> None:
-        """Compile what steps of up to `rows` tokens a lane need, and take their memory. No collectives.
+        """Compile what steps of up to `rows` tokens a DP rank need, and take their memory.
 
         Each power of two has its own tiles, and a step that has no graph must not wait for the compiler.
+        It makes no collective call.
         """
         router, hidden = self.router, self.router.weight.shape[1]
         for tokens in _halving(rows):
             x = router.weight.new_zeros(tokens, hidden)
-            normed, logits = self._kernels.score(x, self.input.norm, router.weight)
-            self._kernels.route(logits, router.rule, router.correction, None)
+            normed, logits = self._kernels.score(x, self.input_norm.norm, router.weight)
+            self._kernels.route(logits, router.config, router.correction_bias, None)
             if self.shared:
                 self.shared(normed, x)
-        for most, top_k in self.dispatcher.arrivals(rows, 1 if self._weighs_inputs else router.rule.top_k):
+        for most, top_k in self.dispatcher.arrivals(rows, 1 if self._weighs_inputs else router.config.top_k):
             for tokens in _halving(most):
                 x = router.weight.new_zeros(tokens, hidden)
                 nowhere = x.new_full((tokens, top_k), NO_EXPERT, dtype=torch.int32)

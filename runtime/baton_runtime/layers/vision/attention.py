@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# qkv [patches, 3, heads, width], which may be overwritten, and perhaps float32 rotations [patches, width]
+# qkv [patches, 3, heads, width], which may be overwritten, and perhaps float32 cos_sin [patches, width]
 # of cosines and then sines -> [patches, heads, width]
 AttendPacked = Callable[[Tensor, Tensor | None], Tensor]
 
@@ -17,16 +17,16 @@ class Segments:
     def __init__(self, lengths: list[int]) -> None:
         self._lengths = lengths
 
-    def __call__(self, qkv: Tensor, rotations: Tensor | None) -> Tensor:
-        if rotations is not None:
-            cos, sin = rotations[:, None, None].chunk(2, dim=-1)
+    def __call__(self, qkv: Tensor, cos_sin: Tensor | None) -> Tensor:
+        if cos_sin is not None:
+            cos, sin = cos_sin[:, None, None].chunk(2, dim=-1)
             low, high = qkv[:, :2].chunk(2, dim=-1)
             qkv[:, :2] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
         segments = qkv.permute(1, 2, 0, 3)[:, None].split(self._lengths, dim=3)
         return torch.cat([F.scaled_dot_product_attention(*each)[0].transpose(0, 1) for each in segments])
 
 
-def within(lengths: list[int], device: torch.device) -> AttendPacked:
+def packed_attention(lengths: list[int], device: torch.device) -> AttendPacked:
     if device.type != "cuda":
         return Segments(lengths)
     from baton_runtime.kernels.attention.varlen import FusedSegments

@@ -1,4 +1,4 @@
-"""An image encoder's shape, and where a checkpoint keeps its tensors."""
+"""The vision encoder's config: its sizes, and the names of its tensors."""
 
 from typing import Literal
 
@@ -7,11 +7,11 @@ from msgspec import Struct
 from baton_runtime.protocol.images import ImageRules, Positive
 
 
-class TowerNames(Struct, frozen=True, kw_only=True):
+class VisionNames(Struct, frozen=True, kw_only=True):
     """Those from `norms` to `down` are inside a `layer`, where `{}` is its number."""
 
     patches: str
-    places: str | None = None  # learned embeddings of a patch's place; without them, queries and keys turn
+    position_embedding: str | None = None  # learned; without it, the encoder has 2D RoPE
     layer: str
     norms: tuple[str, str]
     qkv: tuple[str, ...]  # three, or one for all
@@ -24,7 +24,7 @@ class TowerNames(Struct, frozen=True, kw_only=True):
 
 class VisionConfig(Struct, frozen=True, kw_only=True):
     rules: ImageRules
-    names: TowerNames
+    names: VisionNames
     depth: Positive
     width: Positive
     heads: Positive

@@ -1,5 +1,6 @@
-"""Comparing an attention backend with torch's, in the model's shape."""
+"""The check of each cache group's attention backend against the torch reference."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -7,10 +8,10 @@ import torch
 from torch import Tensor
 
 from baton_runtime.layers.attention.interface import (
+    AttentionBackend,
     AttentionMetadata,
     AttentionShape,
     GroupedAttention,
-    MLAShape,
 )
 from baton_runtime.model_runner.inputs import InputBatch
 from baton_runtime.model_runner.kernel_checks.comparison import Comparison
@@ -18,7 +19,7 @@ from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import ScheduledBatch
 
 CONTEXT = 700  # several tiles of keys, and the last one ragged
-# Each sequence's new tokens and its length. Latent attention absorbs the second step, and expands the third.
+# Each sequence's new tokens and its length. MLA absorbs the second step, and expands the third.
 STEPS = {
     "decoding": [(1, CONTEXT), (1, 3)],
     "a few tokens after a prefix": [(20, CONTEXT)],
@@ -28,43 +29,51 @@ STEPS = {
 
 def check_attention(
     comparison: Comparison,
-    backend: GroupedAttention,
+    attention: GroupedAttention,
     reference: GroupedAttention,
-    shapes: tuple[AttentionShape, MLAShape | None],
+    shapes: Sequence[AttentionShape],
     limits: EngineLimits,
     fp8_kv: bool,
 ) -> None:
-    (shape, latent), random, each = shapes, comparison.random, -(-CONTEXT // limits.page_size)
-    cache_type, pages = torch.float8_e4m3fn if fp8_kv else comparison.at.dtype, (2 * each, limits.page_size)
-    if latent:
-        expansion = random(shape.heads, latent.plain + latent.value, latent.rank) * latent.rank**-0.5
-        cached = [random(*pages, 1, latent.rank + latent.rotary).to(cache_type), expansion]
-    else:
-        cached = [random(*pages, shape.kv_heads, shape.width).to(cache_type) for _ in "kv"]
-    inputs = InputBatch(replace(limits, context_length=CONTEXT), 0, comparison.at.device)
-    for case, sequences in STEPS.items():
-        layout = _layout(inputs, sequences, limits, each)
-        q = _queries(comparison, layout.tokens, shape, latent)
-        expected = _attend(reference, layout, q.float(), *(part.float() for part in cached))
-        run = partial(_attend, backend, layout, q, *cached)
-        comparison.check(f"{backend.name} attention for {case}", run, expected)
+    """`shapes` are by cache group."""
+    pages = -(-CONTEXT // limits.page_size)
+    dtype = torch.float8_e4m3fn if fp8_kv else comparison.ctx.dtype
+    inputs = InputBatch(replace(limits, context_length=CONTEXT), 0, comparison.ctx.device)
+    for backend, expected_backend, shape in zip(attention.backends, reference.backends, shapes, strict=True):
+        cached = _random_cache(comparison, shape, 2 * pages, dtype)
+        for case, sequences in STEPS.items():
+            metadata = _metadata(inputs, sequences, limits, pages)
+            q = _queries(comparison, metadata.tokens, shape)
+            expected = _attend(expected_backend, metadata, q.float(), *(part.float() for part in cached))
+            run = partial(_attend, backend, metadata, q, *cached)
+            comparison.check(f"{backend.name} attention for {case}", run, expected)
 
 
-def _attend(backend: GroupedAttention, layout: AttentionMetadata, q: Tensor, *cached: Tensor) -> Tensor:
-    """In every cache group, with the same pages."""
-    return torch.cat([attend(q, *cached) for attend in backend.plan([layout] * len(backend.backends))])
+def _random_cache(
+    comparison: Comparison, shape: AttentionShape, pages: int, dtype: torch.dtype
+) -> list[Tensor]:
+    """The two tensors that attention takes after the queries."""
+    random, size = comparison.random, shape.page_size
+    if mla := shape.mla:
+        expansion = random(shape.heads, mla.plain + mla.value, mla.rank) * mla.rank**-0.5
+        return [random(pages, size, 1, mla.rank + mla.rotary).to(dtype), expansion]
+    return [random(pages, size, shape.kv_heads, shape.width).to(dtype) for _ in "kv"]
 
 
-def _layout(
+def _attend(backend: AttentionBackend, metadata: AttentionMetadata, q: Tensor, *cached: Tensor) -> Tensor:
+    return backend.plan(metadata)(q, *cached)
+
+
+def _metadata(
     inputs: InputBatch, sequences: list[tuple[int, int]], limits: EngineLimits, pages: int
 ) -> AttentionMetadata:
     """As much of the step as the limits allow. Each sequence has that many `pages`, out of order."""
-    counts, ends, room = [], [], limits.chunk_tokens
+    counts, ends, budget = [], [], limits.chunk_tokens
     for count, end in sequences[: limits.max_running]:
-        if count := min(count, room):
+        if count := min(count, budget):
             counts.append(count)
             ends.append(end)
-            room -= count
+            budget -= count
     rows, tokens = list(range(len(counts))), sum(counts)
     decodes = len(rows) if tokens == len(rows) else 0
     held = [(row, 0, 0, list(range(row, 2 * pages, 2))[::-1]) for row in rows]
@@ -76,7 +85,7 @@ def _layout(
     )
 
 
-def _queries(comparison: Comparison, tokens: int, shape: AttentionShape, latent: MLAShape | None) -> Tensor:
+def _queries(comparison: Comparison, tokens: int, shape: AttentionShape) -> Tensor:
     """Strided as a layer's are, so that the kernels compiled for them are the ones that serve."""
-    beside = 0 if latent else 2 * shape.kv_heads
+    beside = 0 if shape.mla else 2 * shape.kv_heads
     return comparison.random(tokens, shape.heads + beside, shape.width)[:, : shape.heads]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from baton_runtime.layers.linear import BuildContext
+from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.options import FaultyKernel
 
 # Shares of the reference's norm. A wrong kernel is off by about the whole of it.
@@ -14,11 +14,11 @@ ROUNDING_TO_8_BITS = 0.15
 
 
 class Comparison:
-    def __init__(self, at: BuildContext) -> None:
-        self.at, self._generator = at, torch.Generator(at.device).manual_seed(0)
+    def __init__(self, ctx: BuildContext) -> None:
+        self.ctx, self._generator = ctx, torch.Generator(ctx.device).manual_seed(0)
 
     def random(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator, device=self.at.device).to(self.at.dtype)
+        return torch.randn(shape, generator=self._generator, device=self.ctx.device).to(self.ctx.dtype)
 
     def check(
         self, kernel: str, run: Callable[[], Tensor], reference: Tensor, most: float = ROUNDING
@@ -36,6 +36,6 @@ class Comparison:
             )
 
     def _fault(self, what: str, detail: str) -> FaultyKernel:
-        device = self.at.device
+        device = self.ctx.device
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         return FaultyKernel(f"faulty kernel: {what} on {card}: {detail}")

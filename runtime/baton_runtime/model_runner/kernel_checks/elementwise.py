@@ -1,4 +1,4 @@
-"""Comparing the kernels that need no weights with torch: norms, gates, RoPE, copies and sampling."""
+"""The checks of the kernels that need no weights: norms, gates, RoPE, copies and sampling."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,25 +9,28 @@ from torch import Tensor
 
 from baton_runtime.kernels.quantized.matrix import KVScales
 from baton_runtime.kernels.reference import SAMPLING_COLUMNS, SEED_LOW, TOP_K, Kernels, Norm
-from baton_runtime.layers.attention.interface import AttentionShape, MLAShape
+from baton_runtime.layers.attention.layer import AttentionSpec
+from baton_runtime.layers.attention.mla import MLASpec
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.model_runner.kernel_checks.comparison import ROUNDING, ROUNDING_TO_8_BITS, Comparison
 
 TOKENS = 5
 
 
-def check_elementwise(
-    comparison: Comparison, config: ModelConfig, shapes: tuple[AttentionShape, MLAShape | None]
-) -> None:
+def check_elementwise(comparison: Comparison, config: ModelConfig) -> None:
     def check(name: str, run: Callable[[Kernels], Tensor], most: float = ROUNDING) -> None:
-        comparison.check(name, partial(run, comparison.at.kernels), run(Kernels()), most)
+        comparison.check(name, partial(run, comparison.ctx.kernels), run(Kernels()), most)
 
-    random, device = comparison.random, comparison.at.device
+    random, device = comparison.random, comparison.ctx.device
     x, norm = random(TOKENS, config.hidden_size), Norm(random(config.hidden_size), 1e-6)
-    gated = random(TOKENS, 2 * config.intermediate_size)
     check("the norm", lambda own: own.rms_norm(x, norm))
-    check("the gate", lambda own: (own.silu_gate if config.hidden_act == "silu" else own.gelu_gate)(gated))
-    check("RoPE", _rope(comparison, config, *shapes), ROUNDING_TO_8_BITS if config.fp8_kv else ROUNDING)
+    for activation, size in sorted(
+        {(ffn.activation, ffn.intermediate_size) for _, ffn in config.layers if ffn}
+    ):
+        check("the gate", partial(_gate, activation, random(TOKENS, 2 * size)))
+    for mixer in {repr(mixer): mixer for mixer in config.mixers}.values():
+        if isinstance(mixer, AttentionSpec | MLASpec):
+            check("RoPE", _rope(comparison, config, mixer), ROUNDING_TO_8_BITS if config.fp8_kv else ROUNDING)
 
     pool, slots = random(2, 8, 64), torch.tensor([5, 0, 3], device=device)
 
@@ -40,7 +43,7 @@ def check_elementwise(
     packed = pool.view(torch.uint8).flatten()
     check("the checksum of KV", lambda own: own.checksum(packed).reshape(1).view(torch.uint8), 0)
 
-    params = np.zeros((3, SAMPLING_COLUMNS), np.int32)  # greedy, plain sampling, and top-p with top-k
+    params = np.zeros((3, SAMPLING_COLUMNS), np.int32)  # greedy, unfiltered sampling, and top-p with top-k
     params[:, :TOP_K] = np.array([[0, 1], [1, 1], [0.7, 0.9]], np.float32).view(np.int32)
     params[2, TOP_K], params[:, SEED_LOW] = 20, 1
     logits, rows = random(len(params), config.vocab_size), torch.from_numpy(params).to(device)
@@ -48,30 +51,38 @@ def check_elementwise(
     check("sampling", lambda own: own.sample(logits, rows, positions), 0)
 
 
+def _gate(activation: str, x: Tensor, kernels: Kernels) -> Tensor:
+    return kernels.silu_gate(x) if activation == "silu" else kernels.gelu_gate(x)
+
+
 def _rope(
-    comparison: Comparison, config: ModelConfig, shape: AttentionShape, latent: MLAShape | None
+    comparison: Comparison, config: ModelConfig, spec: AttentionSpec | MLASpec
 ) -> Callable[[Kernels], Tensor]:
-    """What it returns gives the queries and the cache, after both are rotated."""
-    random, at = comparison.random, comparison.at
-    rotations = random(TOKENS, config.rotary_dim).float()
-    positions = torch.arange(TOKENS, dtype=torch.int32, device=at.device)
+    """The function returned gives the queries and the cache, after both are rotated."""
+    random, ctx, attn_tp = comparison.random, comparison.ctx, comparison.ctx.groups.attn_tp
+    cos_sin = random(TOKENS, spec.rope.rotary_dim if spec.rope else 2).float()
+    positions = torch.arange(TOKENS, dtype=torch.int32, device=ctx.device)
     slots, scales = positions.flip(0), KVScales() if config.fp8_kv else None
-    heads, width = (1, latent.rank + latent.rotary) if latent else (shape.kv_heads, shape.width)
-    q, kv = random(TOKENS, shape.heads, shape.width), random(TOKENS, 2 * heads, width)
-    norm = Norm(random(latent.rank if latent else width), 1e-6)
+    if isinstance(spec, MLASpec):
+        heads, width, norm_width = 1, spec.cache_width, spec.kv_lora_rank
+    else:
+        heads, width, norm_width = spec.kv_heads(attn_tp).size, spec.head_dim, spec.head_dim
+    q, kv = random(TOKENS, spec.num_heads // attn_tp.size, spec.head_dim), random(TOKENS, 2 * heads, width)
+    norm = Norm(random(norm_width).to(torch.float32 if config.norm.offset else ctx.dtype), 1e-6)
+    interleaved = spec.rope_interleaved
 
     def run(own: Kernels) -> Tensor:
-        cache = at.empty(2, 1, TOKENS, heads, width).zero_().to(torch.float8_e4m3fn if scales else at.dtype)
-        if config.mla:
-            turned, interleaved = q.clone(), config.mla.rope_interleave
+        cache = ctx.empty(2, 1, TOKENS, heads, width).zero_().to(torch.float8_e4m3fn if scales else ctx.dtype)
+        if isinstance(spec, MLASpec):
+            rotated = q.clone()
             own.rotate_and_store_latent(
-                turned, kv[:, 0], norm, rotations, interleaved, positions, slots, cache[0], scales
+                rotated, kv[:, 0], norm, cos_sin, interleaved, positions, slots, cache[0], scales
             )
         else:
-            qkv, norms = torch.cat([q, kv], 1).flatten(1), (norm, norm) if config.qk_norm else None
-            turned = own.rotate_and_store(
-                qkv, norms, rotations, positions, slots, cache[0], cache[1], scales, config.rope_interleaved
+            qkv, norms = torch.cat([q, kv], 1).flatten(1), (norm, norm) if spec.qk_norm else None
+            rotated = own.rotate_and_store(
+                qkv, norms, cos_sin, positions, slots, cache[0], cache[1], scales, interleaved
             )
-        return torch.cat([turned.float().flatten(), cache.float().flatten()])
+        return torch.cat([rotated.float().flatten(), cache.float().flatten()])
 
     return run

@@ -17,8 +17,8 @@ from baton_runtime.kernels.tuning_tables import (
     table_path,
     write_table,
 )
-from baton_runtime.layers.config import ModelConfig, MoEConfig
-from baton_runtime.model_runner.backends import expert_shape, with_sliced_experts
+from baton_runtime.layers.config import ModelConfig
+from baton_runtime.layers.moe.layer import MoESpec
 from baton_runtime.model_runner.build import choose_dtype, explaining_out_of_memory
 from baton_runtime.model_runner.devices import choose_device
 from baton_runtime.models.parallel_sizes import check_layout
@@ -63,14 +63,14 @@ def main(arguments: list[str] | None = None) -> int:
     flags = build_parser().parse_args(arguments)
     try:
         config = read_config(Checkpoint(flags.model, flags.model_revision).config, None)
-        config = with_sliced_experts(config, _topology(config, flags.tp_size, flags.ep_size))
+        topology = _topology(config, flags.tp_size, flags.ep_size)
         if not config.moe:
             raise ConfigurationError(f"model {flags.model!r} has no experts, so there is nothing to tune")
         if not torch.cuda.is_available() or (device := choose_device(flags.device)).type != "cuda":
             raise ConfigurationError("tuning needs a GPU: only the GPU's kernels have tiles")
         dtype, card = choose_dtype(flags.dtype, config, True), torch.cuda.get_device_name(device)
         with explaining_out_of_memory(device):
-            tune(config, config.moe, device, dtype, card, sorted(set(flags.tokens)))
+            tune(config, config.moe.sliced(topology), device, dtype, card, sorted(set(flags.tokens)))
     except (ConfigurationError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -82,14 +82,14 @@ def main(arguments: list[str] | None = None) -> int:
 def _topology(config: ModelConfig, tp: int, ep: int) -> Topology:
     if min(tp, ep) < 1 or tp % ep:
         raise ConfigurationError(f"--ep-size {ep} must be positive, and divide a positive --tp-size {tp}")
-    topology = Topology(tp_size=tp, dp_size=tp, ep_size=ep)  # lanes make no difference to the experts
+    topology = Topology(tp_size=tp, dp_size=tp, ep_size=ep)  # attention DP makes no difference to the experts
     check_layout(config, topology)
     return topology
 
 
 def tune(
     config: ModelConfig,
-    moe: MoEConfig,
+    moe: MoESpec,
     device: torch.device,
     dtype: torch.dtype,
     card: str,
@@ -101,7 +101,7 @@ def tune(
     from baton_runtime.kernels.launching import shared_bytes
     from baton_runtime.tools.tuning.timing import LayerTimer
 
-    shape, name = expert_shape(config, moe), str(dtype).removeprefix("torch.")
+    shape, name = moe.expert_shape(config.hidden_size), str(dtype).removeprefix("torch.")
     if not (earlier := read_table(card, name, shape)) and (path := table_path(card, name, shape)).exists():
         raise ConfigurationError(f"{path} cannot be read, and would be lost; move it away first")
     rows, best = {row.tokens: row for row in earlier.rows} if earlier else {}, None

@@ -1,4 +1,4 @@
-"""Timing a model's sparse layer with random weights, so that tuning needs only its config.json."""
+"""The timer of a model's MoE layer. It has random weights, so that tuning needs only config.json."""
 
 import logging
 import math
@@ -12,11 +12,11 @@ from triton.runtime.errors import OutOfResources
 from baton_runtime.kernels.fused import FusedKernels
 from baton_runtime.kernels.moe.fused import FusedExpertKernels
 from baton_runtime.kernels.moe.tiles import MoETiles
-from baton_runtime.layers.config import ModelConfig, MoEConfig
-from baton_runtime.layers.linear import BuildContext
+from baton_runtime.layers.build_context import BuildContext
+from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.moe.dispatchers.interface import LocalDispatcher
-from baton_runtime.layers.moe.layer import MoE
-from baton_runtime.loader.weights import weight_shards
+from baton_runtime.layers.moe.layer import MoE, MoESpec
+from baton_runtime.layers.weight_shards import weight_shards
 
 log = logging.getLogger(__name__)
 
@@ -50,23 +50,23 @@ def microseconds(work: Callable[[], object]) -> float:
 
 
 class LayerTimer:
-    def __init__(self, config: ModelConfig, moe: MoEConfig, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, config: ModelConfig, moe: MoESpec, device: torch.device, dtype: torch.dtype) -> None:
         self._setting: MoETiles  # the one being tried
         self._hidden, kernels = config.hidden_size, FusedKernels(device)
         experts = FusedExpertKernels(kernels, device, lambda tokens: self._setting)
-        self._at = BuildContext(device, dtype, kernels, experts, LocalDispatcher())
+        self._ctx = BuildContext(device, dtype, kernels, experts, LocalDispatcher())
         self._layers: list[MoE] = []
-        size = 0
+        size, context = 0, config.layer_context("", config.rope_caches(self._ctx))
         while size < MIN_BYTES and len(self._layers) < CALLS:
-            self._layers.append(layer := MoE("", config, moe, self._at))
+            self._layers.append(layer := moe.build(context, self._ctx))
             for _, tensor, _, _ in weight_shards(layer):
                 assert isinstance(tensor, torch.Tensor)
                 size += tensor.normal_(0, tensor.shape[-1] ** -0.5 if tensor.dim() > 1 else 0.01).nbytes
-            layer.input.norm.weight.fill_(1)
+            layer.input_norm.norm.weight.fill_(1)
 
     def measure(self, tokens: int, trusted: MoETiles) -> Callable[[MoETiles], float]:
         """What gives a setting's microseconds a layer, or infinity if it differs from `trusted`."""
-        inputs = self._at.empty(CALLS, tokens, self._hidden).normal_(0, 0.01)
+        inputs = self._ctx.empty(CALLS, tokens, self._hidden).normal_(0, 0.01)
 
         def first_output(setting: MoETiles) -> torch.Tensor:
             self._setting = setting

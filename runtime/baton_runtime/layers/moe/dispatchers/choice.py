@@ -7,8 +7,8 @@ import zlib
 import torch
 
 from baton_runtime.kernels.moe.dispatch_reference import FP8_GROUP, DispatchKernels
-from baton_runtime.layers.config import ModelConfig, MoEConfig
-from baton_runtime.layers.linear import BuildContext
+from baton_runtime.layers.build_context import BuildContext
+from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.moe.dispatchers.all_reduce import AllReduceDispatcher
 from baton_runtime.layers.moe.dispatchers.all_to_all import TorchDispatcher
 from baton_runtime.layers.moe.dispatchers.deepep import DeepEPDispatcher
@@ -19,6 +19,7 @@ from baton_runtime.layers.moe.dispatchers.deepep_limits import (
     safe_caps,
 )
 from baton_runtime.layers.moe.dispatchers.interface import LocalDispatcher, MoEDispatcher
+from baton_runtime.layers.moe.layer import MoESpec
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.topology import Topology
 
@@ -26,37 +27,37 @@ log = logging.getLogger(__name__)
 
 
 def choose_dispatcher(
-    config: ModelConfig, options: EngineOptions, at: BuildContext, decodes: int
+    config: ModelConfig, options: EngineOptions, ctx: BuildContext, decodes: int
 ) -> MoEDispatcher:
     """Every rank calls it. `decodes` is the most requests that a lane decodes at once: 0 on a prefill worker.
 
     The options for experts are no error where none travel, because both roles may be given the same.
     """
-    groups, topology, backend = at.groups, at.groups.topology, options.moe_a2a_backend
+    groups, topology, backend = ctx.groups, ctx.groups.topology, options.moe_a2a_backend
     if not (moe := config.moe) or topology.ep_size == topology.dp_size == 1:
         return LocalDispatcher()
-    slots, kernels = _count_slots(moe, options.ep_num_redundant_experts, topology), _kernels(at.device)
+    slots, kernels = _count_slots(moe, options.ep_num_redundant_experts, topology), _kernels(ctx.device)
     if backend == "none":
         if options.moe_dispatch_dtype == "fp8":
             raise ConfigurationError("--moe-dispatch-dtype fp8 needs --moe-a2a-backend torch or deepep")
-        return AllReduceDispatcher(slots, kernels, groups, at.device)
-    fp8 = _sends_fp8(options.moe_dispatch_dtype, config, at.device)
+        return AllReduceDispatcher(slots, kernels, groups, ctx.device)
+    fp8 = _sends_fp8(options.moe_dispatch_dtype, config, ctx.device)
     if backend == "torch":
         return TorchDispatcher(slots, kernels, groups, fp8)
-    library = import_deepep(at.device)
-    if at.dtype != torch.bfloat16:
+    library = import_deepep(ctx.device)
+    if ctx.dtype != torch.bfloat16:
         raise ConfigurationError("--moe-a2a-backend deepep needs --dtype bfloat16")
-    host = torch.tensor([zlib.crc32(socket.gethostname().encode())], device=at.device)
-    shape = DeepEPShape(config.hidden_size, moe.rule.top_k, slots, groups.tp.gather(host).tolist())
-    caps = safe_caps(library, torch.cuda.get_device_capability(at.device))
+    host = torch.tensor([zlib.crc32(socket.gethostname().encode())], device=ctx.device)
+    shape = DeepEPShape(config.hidden_size, moe.routing.top_k, slots, groups.tp.gather(host).tolist())
+    caps = safe_caps(library, torch.cuda.get_device_capability(ctx.device))
     modes = choose_modes(options.deepep_mode, shape, -(-decodes // topology.attn_tp_size), caps)
     log.info("connecting DeepEP: normal mode %s, low-latency mode up to %d tokens a rank", *modes)
-    return DeepEPDispatcher(slots, kernels, groups, fp8, library, modes, config.hidden_size, at.device)
+    return DeepEPDispatcher(slots, kernels, groups, fp8, library, modes, config.hidden_size, ctx.device)
 
 
-def _count_slots(moe: MoEConfig, redundant: int, topology: Topology) -> int:
+def _count_slots(moe: MoESpec, redundant: int, topology: Topology) -> int:
     """Rounded up, so that every rank has equally many. A rank has no use for an expert twice."""
-    experts, sets = moe.rule.experts, topology.ep_size
+    experts, sets = moe.routing.experts, topology.ep_size
     if sets > 1 and redundant > experts * (sets - 1):
         raise ConfigurationError(
             f"--ep-num-redundant-experts {redundant} is more than the {experts * (sets - 1)} that would put "

@@ -44,14 +44,14 @@ class DeepEPDispatcher(AllToAllDispatcher):
     def exchange(self, x: Tensor, routing: Routing, most: int, experts: Run) -> Tensor:
         if most > self._cap and self._normal:
             return self._exchange_normally(*_never_empty(x, routing), experts)[: len(x)]
-        self.settle()
+        self.before_replay()
         rounds = []
         for start in range(0, most, self._cap):
             some, bound = slice(start, start + self._cap), min(self._cap, most - start)
             rounds.append(self._exchange_quickly(*_never_empty(x[some], routing.of(some)), bound, experts))
         return (rounds[0] if len(rounds) == 1 else torch.cat(rounds))[: len(x)]
 
-    def settle(self) -> None:
+    def before_replay(self) -> None:
         """The normal mode overwrites flags that the low-latency mode needs to be zero."""
         if self._dirty and self._cap:
             self._buffer.clean_low_latency_buffer(self._cap, self._hidden, self.slots)

@@ -35,7 +35,7 @@ class MoEDispatcher(ABC):
         The result adds this rank's part of their outputs. The lane's parts together are the whole.
         """
 
-    def settle(self) -> None:  # noqa: B027
+    def before_replay(self) -> None:  # noqa: B027
         """Every rank of the stage calls it before it replays a graph."""
 
     def arrivals(self, rows: int, top_k: int) -> list[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""The vision transformer that every family's encoder is. Each rank of the first stage holds all of it."""
+"""The vision encoder (a ViT) of every family. Each rank of the first pipeline stage holds all of it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from baton_runtime.kernels.reference import Norm
-from baton_runtime.layers.linear import BuildContext, Linear, LoadableModule, WeightShard
-from baton_runtime.layers.vision.attention import AttendPacked, within
+from baton_runtime.layers.build_context import BuildContext
+from baton_runtime.layers.linear import Linear
+from baton_runtime.layers.vision.attention import AttendPacked, packed_attention
 from baton_runtime.layers.vision.config import VisionConfig
+from baton_runtime.layers.weight_shards import LoadableModule, WeightShard
 from baton_runtime.protocol.images import Image
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -23,13 +25,13 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Stored(LoadableModule):
+class ReplicatedWeight(LoadableModule):
     """A weight of any shape, perhaps with a bias for its first dimension."""
 
-    def __init__(self, name: str, shape: Sequence[int], bias: bool, at: BuildContext) -> None:
+    def __init__(self, name: str, shape: Sequence[int], bias: bool, ctx: BuildContext) -> None:
         super().__init__()
-        self._name, self.weight = name, at.empty(*shape)
-        self.bias = at.empty(shape[0]) if bias else None
+        self._name, self.weight = name, ctx.empty(*shape)
+        self.bias = ctx.empty(shape[0]) if bias else None
 
     def weight_shards(self) -> Iterator[WeightShard]:
         yield WeightShard(f"{self._name}.weight", self.weight)
@@ -37,10 +39,10 @@ class Stored(LoadableModule):
             yield WeightShard(f"{self._name}.bias", self.bias)
 
 
-class TowerNorm(Stored):
-    def __init__(self, name: str, config: VisionConfig, at: BuildContext) -> None:
-        super().__init__(name, [config.width], not config.rms_norm, at)
-        self._eps, self._kernels = config.eps, at.kernels
+class VisionNorm(ReplicatedWeight):
+    def __init__(self, name: str, config: VisionConfig, ctx: BuildContext) -> None:
+        super().__init__(name, [config.width], not config.rms_norm, ctx)
+        self._eps, self._kernels = config.eps, ctx.kernels
 
     def forward(self, x: Tensor) -> Tensor:
         if self.bias is None:
@@ -49,14 +51,16 @@ class TowerNorm(Stored):
 
 
 class VisionLayer(nn.Module):
-    def __init__(self, prefix: str, config: VisionConfig, at: BuildContext) -> None:
+    def __init__(self, prefix: str, config: VisionConfig, ctx: BuildContext) -> None:
         super().__init__()
         names, width = config.names, config.width
 
         def linear(parts: Sequence[str], height: int, inputs: int) -> Linear:
-            return Linear({f"{prefix}.{part}": height for part in parts}, inputs, at, True, quantized=False)
+            return Linear({f"{prefix}.{part}": height for part in parts}, inputs, ctx, True, quantized=False)
 
-        self.before, self.between = (TowerNorm(f"{prefix}.{name}", config, at) for name in names.norms)
+        self.attention_norm, self.mlp_norm = (
+            VisionNorm(f"{prefix}.{name}", config, ctx) for name in names.norms
+        )
         self.qkv = linear(names.qkv, 3 * width // len(names.qkv), width)
         self.out = linear([names.out], width, width)
         self.up = linear(names.up, config.inner, width)
@@ -64,58 +68,66 @@ class VisionLayer(nn.Module):
         self._heads, self._gated = config.heads, len(names.up) == 2
         self._activation = ACTIVATIONS[config.activation]
 
-    def forward(self, x: Tensor, attend: AttendPacked, rotations: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, attend: AttendPacked, cos_sin: Tensor | None) -> Tensor:
         """x: [patches, width]"""
-        qkv = self.qkv(self.before(x)).view(len(x), 3, self._heads, -1)
-        x = x.add_(self.out(attend(qkv, rotations).flatten(1)))
-        inner = self.up(self.between(x), gated=self._gated)
+        qkv = self.qkv(self.attention_norm(x)).view(len(x), 3, self._heads, -1)
+        x = x.add_(self.out(attend(qkv, cos_sin).flatten(1)))
+        inner = self.up(self.mlp_norm(x), gated=self._gated)
         return x.add_(self.down(inner if self._gated else self._activation(inner)))
 
 
-class VisionTower(nn.Module):
+class VisionEncoder(nn.Module):
     """The patches of a cell stay together, and so do the cells of a window."""
 
-    def __init__(self, config: VisionConfig, hidden: int, at: BuildContext) -> None:
+    def __init__(self, config: VisionConfig, hidden: int, ctx: BuildContext) -> None:
         super().__init__()
-        self._config, self._at = config, at
+        self._config, self._ctx = config, ctx
         names, width, rules = config.names, config.width, config.rules
         kernel = [config.frames] * bool(config.frames) + [config.patch] * 2
-        self.patches = Stored(names.patches, [width, 3, *kernel], config.patch_bias, at)
-        self.places = None
-        if names.places:
-            self.places = Stored(names.places, [rules.largest * config.merge**2, width], False, at)
+        self.patches = ReplicatedWeight(names.patches, [width, 3, *kernel], config.patch_bias, ctx)
+        self.position_embedding = None
+        if names.position_embedding:
+            self.position_embedding = ReplicatedWeight(
+                names.position_embedding, [rules.largest * config.merge**2, width], False, ctx
+            )
         self.layers = nn.ModuleList(
-            VisionLayer(names.layer.format(i), config, at) for i in range(config.depth)
+            VisionLayer(names.layer.format(i), config, ctx) for i in range(config.depth)
         )
-        self.final = TowerNorm(names.final, config, at)
+        self.final_norm = VisionNorm(names.final, config, ctx)
         merged = width * config.merge**2
         heights = [merged] * (len(names.projection) - 1) + [hidden]
         self.projection = nn.ModuleList(
-            Linear({name: height}, merged, at, config.projection_bias, quantized=False)
+            Linear({name: height}, merged, ctx, config.projection_bias, quantized=False)
             for name, height in zip(names.projection, heights, strict=True)
         )
-        self._mean, self._std = torch.tensor([rules.mean, rules.std], device=at.device)[..., None, None]
+        self._mean, self._std = torch.tensor([rules.mean, rules.std], device=ctx.device)[..., None, None]
         half = width // config.heads // 2
-        self._frequencies = (1 / config.rope_theta ** (torch.arange(0, half, 2) / half)).to(at.device)
+        self._frequencies = (1 / config.rope_theta ** (torch.arange(0, half, 2) / half)).to(ctx.device)
 
     def forward(self, images: Sequence[Image]) -> Sequence[Tensor]:
         """Each image's embeddings, row by row: [tokens, hidden]."""
-        config, device, area = self._config, self._at.device, self._config.merge**2
+        config, device, area = self._config, self._ctx.device, self._config.merge**2
         orders, windows = zip(*(_by_window(image, config.window) for image in images), strict=True)
         pairs = list(zip(images, orders, strict=True))
         x = torch.cat([self._embed(image, self._upload(order)) for image, order in pairs])
-        places = self._upload(np.concatenate([_places(i, order, config.merge) for i, order in pairs]))
-        rotations = None
-        if self.places:
-            x += self.places.weight[places[:, 0] * (images[0].columns * config.merge) + places[:, 1]]
+        positions = self._upload(
+            np.concatenate([_patch_positions(i, order, config.merge) for i, order in pairs])
+        )
+        cos_sin = None
+        if self.position_embedding:
+            x += self.position_embedding.weight[
+                positions[:, 0] * (images[0].columns * config.merge) + positions[:, 1]
+            ]
         else:
-            angles = (places[:, :, None] * self._frequencies).flatten(1)
-            rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
-        whole = within([image.tokens * area for image in images], device)
-        near = within((np.concatenate(windows) * area).tolist(), device) if config.window else whole
+            angles = (positions[:, :, None] * self._frequencies).flatten(1)
+            cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
+        whole = packed_attention([image.tokens * area for image in images], device)
+        windowed = (
+            packed_attention((np.concatenate(windows) * area).tolist(), device) if config.window else whole
+        )
         for number, layer in enumerate(self.layers):
-            x = layer(x, whole if number in config.whole else near, rotations)
-        x = self.final(x).view(len(x) // area, -1)
+            x = layer(x, whole if number in config.whole else windowed, cos_sin)
+        x = self.final_norm(x).view(len(x) // area, -1)
         for number, linear in enumerate(self.projection):
             x = linear(F.gelu(x) if number else x)
         parts = x.split([image.tokens for image in images])
@@ -126,12 +138,12 @@ class VisionTower(nn.Module):
         pixels = self._upload(np.frombuffer(image.pixels, np.uint8).copy())
         cells = pixels.view(image.rows, merge, patch, image.columns, merge, patch, 3)
         patches = cells.permute(0, 3, 1, 4, 6, 2, 5).flatten(0, 1)[order].flatten(0, 2)
-        values = (patches * config.rules.scale).sub_(self._mean).div_(self._std).to(self._at.dtype)
+        values = (patches * config.rules.scale).sub_(self._mean).div_(self._std).to(self._ctx.dtype)
         frames = values[:, :, None].expand(-1, -1, config.frames or 1, -1, -1)
         return F.linear(frames.flatten(1), self.patches.weight.flatten(1), self.patches.bias)
 
     def _upload(self, array: NDArray[np.integer]) -> Tensor:
-        return torch.from_numpy(array).to(self._at.device, non_blocking=True)
+        return torch.from_numpy(array).to(self._ctx.device, non_blocking=True)
 
 
 def _by_window(image: Image, side: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
@@ -142,9 +154,9 @@ def _by_window(image: Image, side: int) -> tuple[NDArray[np.intp], NDArray[np.in
     return window.argsort(kind="stable"), np.bincount(window)
 
 
-def _places(image: Image, order: NDArray[np.intp], merge: int) -> NDArray[np.intp]:
+def _patch_positions(image: Image, order: NDArray[np.intp], merge: int) -> NDArray[np.intp]:
     """The row and column of each patch of these cells: [patches, 2]."""
     cells = np.stack(np.divmod(order, image.columns), axis=1)
     inside = np.stack(np.divmod(np.arange(merge**2), merge), axis=1)
-    places: NDArray[np.intp] = (cells[:, None] * merge + inside).reshape(-1, 2)
-    return places
+    positions: NDArray[np.intp] = (cells[:, None] * merge + inside).reshape(-1, 2)
+    return positions

@@ -1,0 +1,84 @@
+"""The dense feed-forward network: a gated MLP."""
+
+from typing import Literal
+
+from msgspec import Struct
+from torch import Tensor, nn
+
+from baton_runtime.kernels.moe.reference import Size
+from baton_runtime.layers.build_context import BuildContext
+from baton_runtime.layers.linear import Linear
+from baton_runtime.layers.spec import LayerContext
+from baton_runtime.layers.weight_shards import intermediate_shard
+from baton_runtime.options import ConfigurationError
+from baton_runtime.parallel.dp_gather import NO_DP, DPGather
+from baton_runtime.topology import Topology
+
+
+class MLPNames(Struct, frozen=True, kw_only=True):
+    """What a checkpoint calls the layer's tensors. None means that it has no such tensor."""
+
+    module: str = "mlp"
+    input_norm: str = "post_attention_layernorm"
+    output_norm: str | None = None  # of what is added to the residual
+    gate_up: str | None = None  # one matrix for the two
+
+
+class MLPSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    intermediate_size: Size
+    activation: Literal["silu", "gelu_pytorch_tanh"] = "silu"
+    bias: bool = False
+    names: MLPNames = MLPNames()
+
+    def check_parallel(self, topology: Topology) -> None:
+        if self.intermediate_size < topology.tp_size:
+            raise ConfigurationError(
+                f"--tp-size {topology.tp_size} is more than the model's intermediate_size "
+                f"{self.intermediate_size}"
+            )
+
+    def build(self, layer: LayerContext, ctx: BuildContext) -> "GatedMLP":
+        return GatedMLP(self, layer, ctx)
+
+
+class GatedMLP(nn.Module):
+    """The whole TP group shards it, so with attention DP it takes the tokens of all DP ranks."""
+
+    def __init__(self, spec: MLPSpec, layer: LayerContext, ctx: BuildContext) -> None:
+        super().__init__()
+        self._kernels, self._groups = ctx.kernels, ctx.groups
+        names, hidden, tp = spec.names, layer.hidden_size, ctx.groups.tp
+        name, self._silu = f"{layer.prefix}.{names.module}", spec.activation == "silu"
+        inner = intermediate_shard(spec.intermediate_size, tp.size, tp.rank)
+        parts = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        merged = names.gate_up and f"{name}.{names.gate_up}"
+        self.input_norm = layer.hidden_norm(names.input_norm, ctx)
+        self.up = Linear(parts, hidden, ctx, spec.bias, merged=merged, lora=True)
+        self.down = Linear({f"{name}.down_proj": hidden}, inner, ctx, spec.bias, lora=True)
+        self.output_norm = layer.hidden_norm(names.output_norm, ctx) if names.output_norm else None
+        self._residual_scale = layer.residual_scale
+        self._fuses_residual = not names.output_norm and layer.residual_scale == 1 and tp.size == 1
+
+    def forward(
+        self,
+        x: Tensor,
+        num_actual_tokens: Tensor | None = None,
+        dp_gather: DPGather = NO_DP,
+        adapters: Tensor | None = None,
+    ) -> Tensor:
+        """x: [tokens, hidden], which the result is added to. It computes the padding too."""
+        if self._groups.dp.size > 1:  # each DP rank norms only its own tokens
+            adapters = None if adapters is None else dp_gather.gather(adapters)
+            normed = dp_gather.gather(self._kernels.rms_norm(x, self.input_norm.norm))
+            inner = self.up(normed, gated=self._silu, adapters=adapters)
+        else:
+            inner = self.up(x, norm=self.input_norm.norm, gated=self._silu, adapters=adapters)
+        if not self._silu:
+            inner = self._kernels.gelu_gate(inner)
+        if self._fuses_residual:
+            out: Tensor = self.down(inner, add_to=x, adapters=adapters)
+            return out
+        out = dp_gather.reduce(self.down(inner, adapters=adapters))
+        if self.output_norm:
+            out = self._kernels.rms_norm(out, self.output_norm.norm)
+        return x.add_(out, alpha=self._residual_scale)

@@ -1,0 +1,125 @@
+"""The readers that families share. Each makes a spec from the keys of config.json that they agree on.
+
+Its `settings` are fields of the spec, and overrule those keys. Every field's type and range is checked.
+"""
+
+from collections.abc import Container, Iterable
+
+import msgspec
+from msgspec import structs
+
+from baton_runtime.layers.attention.layer import AttentionSpec
+from baton_runtime.layers.config import Config, ModelConfig
+from baton_runtime.layers.mlp import MLPSpec
+from baton_runtime.layers.moe.layer import MoESpec
+from baton_runtime.layers.spec import Count, FFNSpec, LayerSpec, MixerSpec
+from baton_runtime.models.rope_config import read_rope
+from baton_runtime.options import UnsupportedModel
+
+# Other names for the same functions.
+ACTIVATIONS = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh"}
+
+
+def check_types(config: Config, **types: object) -> None:
+    """Reports a wrong value under its own key, before a reader computes with it."""
+    for key in filter(config.__contains__, types):
+        try:
+            msgspec.convert(config[key], types[key])
+        except msgspec.ValidationError as error:
+            raise ValueError(f"{key}: {error}") from None
+
+
+def head_dim_of(config: Config) -> int:
+    width: int = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    return width
+
+
+def attention_biases(config: Config) -> Config:
+    bias = config.get("attention_bias", False)
+    return {"qkv_bias": bias, "output_bias": bias}
+
+
+def attention(config: Config, default_partial: float | None = None, **settings: object) -> AttentionSpec:
+    """`default_partial` is as in `read_rope`."""
+    heads, head_dim = config["num_attention_heads"], head_dim_of(config)
+    fields = {
+        "num_heads": heads,
+        "num_kv_heads": config.get("num_key_value_heads") or heads,
+        "head_dim": head_dim,
+        "rope": read_rope(config, head_dim, default_partial),
+    }
+    return msgspec.convert(fields | settings, AttentionSpec)
+
+
+def mlp(config: Config, **settings: object) -> MLPSpec:
+    activation = _activation(config, "silu", "gelu_pytorch_tanh")
+    fields = {"intermediate_size": config["intermediate_size"], "activation": activation}
+    return msgspec.convert(fields | settings, MLPSpec)
+
+
+def moe(config: Config, routing: Config, **settings: object) -> MoESpec:
+    """`routing` has the fields of a `TopKConfig`, but for `top_k`."""
+    routing = routing | {"top_k": config["num_experts_per_tok"]}
+    return msgspec.convert(
+        {"routing": routing, "activation": _activation(config, "silu")} | settings, MoESpec
+    )
+
+
+def every_layer(config: Config) -> range:
+    return range(config["num_hidden_layers"])
+
+
+def windowed_layers(config: Config, usual: Iterable[int], kind: str = "sliding_attention") -> list[int]:
+    """For the families that read `layer_types`. Without that key, the `usual` layers have the window."""
+    if not (kinds := config.get("layer_types")):
+        return list(usual)
+    if set(kinds) == {"full_attention"}:
+        return []
+    others = [each for each in kinds if each not in (kind, "full_attention")]
+    if others or len(kinds) != config["num_hidden_layers"]:
+        raise UnsupportedModel(
+            f"unsupported model: layer_types must say {kind} or full_attention for each of its "
+            f"{config['num_hidden_layers']} layers, and has {repr(others[0]) if others else len(kinds)}"
+        )
+    return [layer for layer, each in enumerate(kinds) if each == kind]
+
+
+def with_window(
+    config: Config, spec: AttentionSpec, layers: Container[int], key: str = "sliding_window"
+) -> list[AttentionSpec]:
+    """Each layer's attention. In `layers`, it has the window that `key` states, if any."""
+    check_types(config, **{key: Count})
+    windowed = structs.replace(spec, window=config.get(key, 0))
+    return [windowed if layer in layers else spec for layer in every_layer(config)]
+
+
+def decoder(
+    config: Config,
+    mixers: MixerSpec | Iterable[MixerSpec | None],
+    ffns: FFNSpec | Iterable[FFNSpec | None],
+    mtp_layers: Iterable[LayerSpec] = (),
+    norm_offset: float = 0.0,
+    **settings: object,
+) -> ModelConfig:
+    """`mixers` and `ffns` each have an entry for every layer, or are the one spec that all layers share."""
+    count = config["num_hidden_layers"]
+    halves = (each if isinstance(each, Iterable) else [each] * count for each in (mixers, ffns))
+    layers = tuple(map(LayerSpec._make, zip(*halves, strict=True)))
+    scaled = [mixer.rope.max_positions for mixer, _ in layers if mixer and mixer.rope]
+    fields = {
+        "vocab_size": config["vocab_size"],
+        "hidden_size": config["hidden_size"],
+        "context_length": min(scaled, default=config["max_position_embeddings"]),
+        "layers": (),  # msgspec cannot check a protocol
+        "norm": {"eps": config.get("rms_norm_eps", 1e-6), "offset": norm_offset},
+        "tie_word_embeddings": config.get("tie_word_embeddings", False),
+    }
+    model = msgspec.convert(fields | settings, ModelConfig)
+    return structs.replace(model, layers=layers, mtp_layers=tuple(mtp_layers))
+
+
+def _activation(config: Config, *supported: str) -> str:
+    stated: str = config.get("hidden_act", "silu")
+    if (activation := ACTIVATIONS.get(stated, stated)) not in supported:
+        raise UnsupportedModel(f"unsupported model: activation {stated!r}")
+    return activation
