@@ -99,17 +99,17 @@ def main() -> int:
     config = resolve_quantization(config, EngineOptions(kv_cache_dtype=flags.kv_cache_dtype), device)
     config = structs.replace(config, quantization=Quantization(method="fp8") if flags.weights else None)
     limits = EngineLimits(vocab_size=config.vocab_size, context_length=max(flags.tokens), **LIMITS)
-    at = fused_context(config, device, getattr(torch, flags.dtype), "none")
-    at = replace(at, kv_scales=lambda name: KVScales() if config.fp8_kv else None)
-    at = replace(at, scheme=lambda names: SCHEMES.get(flags.weights))
+    ctx = fused_context(config, device, getattr(torch, flags.dtype), "none")
+    ctx = replace(ctx, kv_scales=lambda name: KVScales() if config.fp8_kv else None)
+    ctx = replace(ctx, scheme=lambda names: SCHEMES.get(flags.weights))
     engine = ModelRunner(
-        Decoder(config, at), at.kernels, build_attention("triton", config, limits, at), limits, device, True
+        Decoder(config, ctx), ctx, build_attention("triton", config, limits, ctx), limits, samples=True
     )
     for tokens in flags.tokens:
         decodes, known = tokens if tokens <= limits.max_running else 0, len(compiled)
         counts = [1] * decodes or [tokens]
         step = ScheduledBatch(list(range(len(counts))), counts, counts, [0] * tokens, decodes)
-        engine.forward(*engine._prepare(step, None), not decodes)
+        engine.eager.run(engine.eager.prepare(step, None))
         print(f"{'a decode' if decodes else 'a prefill'} of {tokens} tokens adds:")
         for kernel in list(compiled.values())[known:]:
             print("   ", describe(kernel), flush=True)

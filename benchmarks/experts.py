@@ -49,7 +49,6 @@ def routes(engine: ModelRunner, layers: list[MoE], texts: list[list[int]]) -> to
         layer.experts.register_forward_pre_hook(lambda _, given, to=to: to.append(given[1].experts))
         for layer, to in zip(layers, seen, strict=True)
     ]
-    engine._capture_sizes = None  # a graph calls no hooks
     for text in texts:
         generate(engine, [text[:length]], SamplingParams(1))
     for hook in hooks:
@@ -96,7 +95,10 @@ def main() -> None:
     EngineOptions.add_flags(parser)
     flags, on_gpu = parser.parse_args(), torch.cuda.is_available()
     options, bandwidth = EngineOptions.from_flags(flags), copy_bandwidth() if on_gpu else 0
-    engine = load_engine(flags.model, "cuda:0" if on_gpu else "cpu", **options.model_dump(exclude_unset=True))
+    # A graph would call no hooks.
+    engine = load_engine(
+        flags.model, "cuda:0" if on_gpu else "cpu", recorder=None, **options.model_dump(exclude_unset=True)
+    )
     # The last layer sees only each text's last token.
     if not (layers := [each.ffn for each in engine.model.decoder_layers[:-1] if isinstance(each.ffn, MoE)]):
         parser.error("the model has no experts")

@@ -79,11 +79,11 @@ def main() -> None:
         rounds = [
             [rate(service, kinds, flags.output, others) for kinds in loads.values()] for _ in range(ROUNDS)
         ]
-    plain = statistics.median(rates[0] for rates in rounds)
+    base = statistics.median(rates[0] for rates in rounds)
     for name, rates in zip(loads, zip(*rounds, strict=True), strict=True):
         median = statistics.median(rates)
         print(
-            f"{name}: {median:.0f} tokens/s, {median / plain:.1%}; the median of {[round(r) for r in rates]}"
+            f"{name}: {median:.0f} tokens/s, {median / base:.1%}; the median of {[round(r) for r in rates]}"
         )
 
 

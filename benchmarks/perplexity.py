@@ -47,13 +47,16 @@ def main() -> None:
     tokenizer = Tokenizer.from_str(read_tokenizer_files(checkpoint, EngineOptions()).tokenizer)
     texts = (tokenizer.encode(" ".join(topics[name].split())).ids for name in sorted(topics))
     passages = [ids[: flags.length] for ids in texts if len(ids) >= flags.length][: flags.passages]
-    plain = losses(source, passages)
-    print(f"{SMOLLM} in float32: {np.exp(plain.mean()):.3f} over {len(plain)} tokens", flush=True)
+    unquantized = losses(source, passages)
+    print(f"{SMOLLM} in float32: {np.exp(unquantized.mean()):.3f} over {len(unquantized)} tokens", flush=True)
 
     def report(name: str, model: object, **options: str) -> None:
-        changes = losses(model, passages, **options) - plain
+        changes = losses(model, passages, **options) - unquantized
         mean, error = changes.mean(), changes.std() / len(changes) ** 0.5
-        print(f"{name:42} {np.exp(plain.mean() + mean):.3f} {np.expm1(mean):+.1%} ± {error:.1%}", flush=True)
+        print(
+            f"{name:42} {np.exp(unquantized.mean() + mean):.3f} {np.expm1(mean):+.1%} ± {error:.1%}",
+            flush=True,
+        )
 
     report("FP8 KV cache", source, kv_cache_dtype="fp8_e4m3")
     for form in quantizers.FORMATS:

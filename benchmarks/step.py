@@ -40,37 +40,37 @@ def step_of(
     )
     step.new_pages = [(row, 0, 0, list(range(row * pages, (row + 1) * pages))) for row in rows]
     step.new_params = [(row, params) for row in rows]
-    engine.launch(step)()
+    engine.execute_model(step)()
     step.new_pages, step.new_params = [], []
     return step
 
 
-def chain_of(engine: ModelRunner, sequences: int, length: int, depth: int) -> ScheduledBatch:
+def verification_of(engine: ModelRunner, sequences: int, length: int, depth: int) -> ScheduledBatch:
     """A step that drafts and verifies, which has run once from `length`. It has room for 40 more."""
     step = step_of(engine, sequences, length + 41 * (depth + 1), 1, GREEDY)
     known = torch.randint(engine.limits.vocab_size, (length - 1,)).tolist()
     step.verification = Verification(depth, [(row, length - 1, known) for row in step.rows])
-    engine.launch(step)()
+    engine.execute_model(step)()
     step.verification, step.tokens = Verification(depth), [LAST_SAMPLED] * sequences
     return step
 
 
 def print_verifying(engine: ModelRunner) -> None:
     for sequences, length in VERIFIED:
-        plain, _ = milliseconds(engine, step_of(engine, sequences, length, 1, GREEDY), 30)
-        line = f"{sequences:4} of {length:4} tokens: {plain:.3f} ms plain"
+        ordinary, _ = milliseconds(engine, step_of(engine, sequences, length, 1, GREEDY), 30)
+        line = f"{sequences:4} of {length:4} tokens: {ordinary:.3f} ms ordinary"
         for depth in depths_for(engine.limits.drafts, sequences):
-            whole, launch = milliseconds(engine, chain_of(engine, sequences, length, depth), 30)
-            line += f"; {depth} drafts {whole:.3f} ({whole / plain:.2f} times, launch {launch:.2f})"
+            whole, launch = milliseconds(engine, verification_of(engine, sequences, length, depth), 30)
+            line += f"; {depth} drafts {whole:.3f} ({whole / ordinary:.2f} times, launch {launch:.2f})"
         print(line, flush=True)
 
 
 def milliseconds(engine: ModelRunner, step: ScheduledBatch, repeats: int) -> tuple[float, float]:
     """Of a step when two are in flight, and of the CPU's part in launching one."""
-    wait, launches = engine.launch(step), []
+    wait, launches = engine.execute_model(step), []
     for _ in range(repeats + 1):
         began = time.perf_counter()
-        previous, wait = wait, engine.launch(step)
+        previous, wait = wait, engine.execute_model(step)
         launches.append((began, time.perf_counter() - began))
         previous()
     wait()
@@ -79,7 +79,7 @@ def milliseconds(engine: ModelRunner, step: ScheduledBatch, repeats: int) -> tup
 
 def print_kernels(engine: ModelRunner, step: ScheduledBatch) -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        engine.launch(step)()
+        engine.execute_model(step)()
     for kernel in sorted(profile.key_averages(), key=lambda k: -k.device_time_total)[:11]:
         print(f"    {kernel.device_time_total:9.0f} us {kernel.count:4} x {kernel.key[:70]}")
 
@@ -138,7 +138,7 @@ def main() -> None:
         print_verifying(engine)
         if flags.profile:
             print(f"1 x {drafts} drafts:")
-            print_kernels(engine, chain_of(engine, *VERIFIED[0], drafts))
+            print_kernels(engine, verification_of(engine, *VERIFIED[0], drafts))
     for case in CASES if flags.profile else ():  # last, because the profiler slows all later launches
         print("{0} x {2} of {1} tokens:".format(*case))
         print_kernels(engine, step_of(engine, *case, GREEDY))

@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 
 from baton_runtime.checkpoint.files import Checkpoint
-from baton_runtime.model_runner import build as assembly
+from baton_runtime.model_runner import build
 from baton_runtime.model_runner.devices import choose_device
 from baton_runtime.model_runner.runner import ModelRunner
 from baton_runtime.models.registry import read_config
@@ -35,7 +35,7 @@ TEMPERATURE = 0.4
 class Run:
     prompts: float  # seconds until every request has a token
     rate: float  # tokens a second from then on
-    extras: str
+    summary: str
 
 
 def measure(engine: ModelRunner, batch: int, prompt: int, output: int) -> Run:
@@ -45,22 +45,24 @@ def measure(engine: ModelRunner, batch: int, prompt: int, output: int) -> Run:
         tokens = rng.choices(range(limits.vocab_size), k=prompt)
         params = SamplingParams(output, TEMPERATURE, seed=seed)
         scheduler.add(last := Request.to_generate(tokens, [], params, limits.context_length))
-    flying: deque[Future[Any]] = deque()
+    in_flight: deque[Future[Any]] = deque()
     began, decoding, before, verified = time.perf_counter(), 0.0, 0, 0
     with ThreadPoolExecutor(1, initializer=choose_device, initargs=(str(engine.device),)) as launcher:
         while scheduler.waiting or scheduler.num_active:
             while scheduled := scheduler.schedule():
                 steps = scheduled.batches
-                flying.append(launcher.submit(engine.launch, steps[0]))
+                in_flight.append(launcher.submit(engine.execute_model, steps[0]))
                 verified += bool(steps[0].verification)
-            scheduler.commit([flying.popleft().result()()])
+            scheduler.commit([in_flight.popleft().result()()])
             if not decoding and len(last.tokens) > prompt:
                 decoding, before = time.perf_counter(), scheduler.generated_tokens
         rate = (scheduler.generated_tokens - before) / (time.perf_counter() - decoding)
-    held = (
-        f"{scheduler.speculation.accepted_draft_tokens} of {scheduler.speculation.draft_tokens} drafts held"
+    accepted = (
+        f"{planner.accepted_draft_tokens} of {planner.draft_tokens}"
+        if (planner := scheduler.speculation)
+        else "no"
     )
-    return Run(decoding - began, rate, f"{verified} steps verified, {held}")
+    return Run(decoding - began, rate, f"{verified} steps verified, {accepted} drafts accepted")
 
 
 def main() -> None:
@@ -76,33 +78,33 @@ def main() -> None:
     device, checkpoint, most = choose_device(flags.device), Checkpoint(flags.model, None), max(flags.batches)
     length = flags.prompt + flags.output
     sizes = {"max_running_requests": most, "max_total_tokens": (most + 1) * (length + 64)}
-    config, build, built = read_config(checkpoint.config, length), assembly.build_model, []
+    config, build_model, built = read_config(checkpoint.config, length), build.build_model, []
 
     def build_once(*given: Any) -> Any:
         """Later engines get the first one's model, and a loader that does nothing."""
         if built:
             return built[0], mock.Mock()
-        model, loader = build(*given)
+        model, loader = build_model(*given)
         built.append(model)
         return model, loader
 
     print(f"{flags.model} on {torch.cuda.get_device_name() if device.type == 'cuda' else 'a CPU'}")
-    plain: dict[int, Run] = {}
+    baselines: dict[int, Run] = {}
     for drafter in ["NONE", "NGRAM", *flags.drafters]:
         began, (algorithm, _, path) = time.perf_counter(), drafter.partition("=")
         drafting = {"speculative_algorithm": algorithm, "speculative_draft_model_path": path or None}
         own = EngineOptions.from_flags(flags).model_copy(update=sizes | drafting)
-        with mock.patch.object(assembly, "build_model", build_once):
-            engine = assembly.build_runner(config, checkpoint.weight_files(), own, device, 1, samples=True)
+        with mock.patch.object(build, "build_model", build_once):
+            engine = build.build_runner(config, checkpoint.weight_files(), own, device, 1, samples=True)
         measure(engine, min(2, most), flags.prompt, min(16, flags.output))  # warms up
         gc.collect()
         print(f"{algorithm}, ready in {time.perf_counter() - began:.1f} s", flush=True)
         for batch in flags.batches:
             run = measure(engine, batch, flags.prompt, flags.output)
-            base = plain.setdefault(batch, run)
+            base = baselines.setdefault(batch, run)
             print(
                 f"{batch:5} requests: {run.rate:8.1f} tokens/s ({run.rate / base.rate - 1:+.1%}); prompts "
-                f"{1000 * run.prompts:.0f} ms ({run.prompts / base.prompts - 1:+.0%}); {run.extras}",
+                f"{1000 * run.prompts:.0f} ms ({run.prompts / base.prompts - 1:+.0%}); {run.summary}",
                 flush=True,
             )
 

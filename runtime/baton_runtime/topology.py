@@ -1,4 +1,4 @@
-"""How a replica's ranks divide its work. Ranks count through a lane, then the lanes, then the stages."""
+"""A replica's parallel sizes. Ranks are numbered within a DP rank, then by DP rank, then by stage."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -8,7 +8,7 @@ from baton_runtime.options import ConfigurationError, EngineOptions
 
 @dataclass(frozen=True)
 class Topology:
-    """The sizes, and one rank's place among them. The default is a replica of one rank."""
+    """The sizes, and one rank's number. The default is a replica of one rank."""
 
     tp_size: int = 1
     pp_size: int = 1
@@ -38,7 +38,7 @@ class Topology:
 
     @property
     def attn_tp_size(self) -> int:
-        """The ranks of one stage that share a lane's attention heads."""
+        """The ranks of one stage that share a DP rank's attention heads."""
         return self.tp_size // self.dp_size
 
     @property
@@ -63,6 +63,6 @@ class Topology:
         return self.rank % self.expert_slices
 
     def ranks_of(self, dp_rank: int) -> list[int]:
-        """Those that hold a lane's KV, in every stage."""
+        """Those that hold a DP rank's KV, in every stage."""
         firsts = range(dp_rank * self.attn_tp_size, self.ranks, self.tp_size)
         return [first + offset for first in firsts for offset in range(self.attn_tp_size)]

@@ -1,5 +1,6 @@
-"""Drafts beside other features, in CUDA graphs: shaped requests, FP8 and adapters."""
+"""Drafts beside other features, in CUDA graphs: logits processors, FP8 and adapters."""
 
+import random
 from functools import cache
 
 import pytest
@@ -10,8 +11,9 @@ from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.sampling import grammar
 from benchmarks.adapters import write_random_adapter
 from tests.support.models.checkpoints import random_prompts, write_checkpoint
+from tests.support.runners.grammars import masks_late_by_chance, patient
 from tests.support.runners.in_process import DEVICE, load_engine, serve
-from tests.support.runners.processed_drafts import FEATURES, VOCAB, assert_alike, follow_grammars, orders_with
+from tests.support.runners.processed_drafts import FEATURES, TOKENIZER, VOCAB, assert_alike, orders_with
 from tests.support.runners.speculation import drafting_for_itself, paced
 
 pytestmark = pytest.mark.gpu
@@ -33,12 +35,14 @@ def drafting(model, algorithm="STANDALONE", **options):
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
     model = write_checkpoint(tmp_path_factory.mktemp("letters"), vocab_size=VOCAB)
-    return cache(lambda algorithm: follow_grammars(drafting(model, algorithm, dtype="float32")))
+    return cache(lambda algorithm: drafting(model, algorithm, tokenizer=TOKENIZER, dtype="float32"))
 
 
 @pytest.mark.parametrize("feature", FEATURES)
 @pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE"])
-def test_shaped_requests_get_drafts_and_the_answers_of_plain_steps(engines, monkeypatch, algorithm, feature):
+def test_requests_with_logits_processors_get_drafts_and_the_answers_of_ordinary_steps(
+    engines, monkeypatch, algorithm, feature
+):
     monkeypatch.setattr(grammar, "PATIENCE_SECONDS", 10)
     engine, orders = engines(algorithm), orders_with(FEATURES[feature]) + orders_with({})[:1]
     expected, before = serve(engine, orders, paced(engine.limits, 0)), engine.graph_steps
@@ -47,13 +51,24 @@ def test_shaped_requests_get_drafts_and_the_answers_of_plain_steps(engines, monk
     assert engine.graph_steps - before >= scheduler.speculation.draft_length.depths.total()
 
 
-def test_a_draft_model_rests_in_graphs_and_catches_up(engines):
+@pytest.mark.parametrize("others", [0, 2])
+@pytest.mark.parametrize("algorithm", ["NONE", "NGRAM", "STANDALONE"])
+def test_late_masks_change_no_answer(engines, algorithm, others):
+    engine, orders = engines(algorithm), orders_with(FEATURES["all"])[1:3] + orders_with({})[:others]
+    with patient():
+        expected = serve(engines("NONE"), orders)
+    with masks_late_by_chance(random.Random(0)):
+        answers = serve(engine, orders, paced(engine.limits) if engine.limits.drafts else None)
+    assert_alike(answers, expected)
+
+
+def test_a_draft_model_is_skipped_in_graphs_and_backfills(engines):
     engine, orders = engines("STANDALONE"), orders_with({})[:1]
-    for layers in engine._drafter.cache.values():
+    for layers in engine.drafter.cache.values():
         for layer in layers:
             layer.zero_()
     expected = serve(engine, orders, paced(engine.limits, 0))
-    keys = engine._drafter.cache["k"][0][: engine.pool.scratch_page]
+    keys = engine.drafter.cache["k"][0][: engine.pool.scratch_page]
     assert int(keys.flatten(2).any(2).sum()) == len(orders[0][0])
     assert serve(engine, orders, scheduler := paced(engine.limits, *[0] * 8, 4, 4, 4, 4)) == expected
     assert scheduler.speculation.accepted_draft_tokens == scheduler.speculation.draft_tokens > 8
@@ -69,8 +84,10 @@ def test_a_draft_model_rests_in_graphs_and_catches_up(engines):
     ],
     ids=["adapter", "fp8-weights", "fp8-kv", "all"],
 )
-def test_chains_give_the_best_tokens_of_plain_steps_up_to_rounding(tmp_path, options, adapter, tolerance):
-    """Rounding may part two outputs, so a plain step judges each token after those that came before it."""
+def test_verification_gives_the_best_tokens_of_ordinary_steps_up_to_rounding(
+    tmp_path, options, adapter, tolerance
+):
+    """Rounding may part two outputs, so an ordinary step judges each token after those before it."""
     model = write_checkpoint(tmp_path / "model", **WIDE)
     config = read_config(Checkpoint(model, None).config, None)
     adapters = [write_random_adapter(tmp_path / "adapter", config, 8, size=0.5)] * adapter
@@ -85,7 +102,7 @@ def test_chains_give_the_best_tokens_of_plain_steps_up_to_rounding(tmp_path, opt
     )
     for prompt, own, answer in zip(prompts, chosen, answers, strict=True):
         params = SamplingParams(1, adapter=own, top_logprobs=20)
-        forced = [(prompt + answer.tokens[:place], [], params) for place in range(24)]
+        forced = [(prompt + answer.tokens[:position], [], params) for position in range(24)]
         tops = [dict(judged.scores[0].top) for judged in serve(engine, forced, paced(engine.limits, 0))]
         shortfall = [max(top.values()) - top.get(t, -99) for top, t in zip(tops, answer.tokens, strict=True)]
         assert max(shortfall) <= tolerance, shortfall  # a token from wrong KV is about 4 below the best

@@ -1,5 +1,7 @@
 """Steps that verify drafts, as CUDA graphs with the Triton kernels."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -21,7 +23,7 @@ SMALL = {
 
 
 @pytest.mark.parametrize("name", ["NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN:deepseek-v3"])
-def test_graphs_give_the_tokens_of_plain_steps_and_accept_good_drafts(name, tmp_path):
+def test_graphs_give_the_tokens_of_ordinary_steps_and_accept_good_drafts(name, tmp_path):
     model, options, _ = write_drafter(tmp_path, name)
     engine = load_engine(model, "cuda:0", dtype="float32", attention_backend="triton", **SMALL, **options)
     engine.warm_up()
@@ -39,8 +41,8 @@ def test_graphs_give_the_tokens_of_plain_steps_and_accept_good_drafts(name, tmp_
     if name != "NGRAM":
         assert scheduler.speculation.draft_length.first_accepted > (0.99 if name == "STANDALONE" else 0.6)
 
-    shaped = SamplingParams(15, 1.0, seed=2, repetition_penalty=1.5)
-    orders = [(PROMPTS[0], [], SamplingParams(20, 0.8, top_p=0.9, seed=1)), (PROMPTS[1], [], shaped)]
+    processed = SamplingParams(15, 1.0, seed=2, repetition_penalty=1.5)
+    orders = [(PROMPTS[0], [], SamplingParams(20, 0.8, top_p=0.9, seed=1)), (PROMPTS[1], [], processed)]
     assert serve(engine, orders, paced(engine.limits)) == serve(engine, orders, paced(engine.limits, 0))
 
 
@@ -60,7 +62,9 @@ def test_bfloat16_over_long_prefixes_gives_the_best_tokens_up_to_rounding(tmp_pa
 
 
 @pytest.mark.parametrize("name", HEADS)
-def test_a_head_that_speculators_wrote_gives_its_logits_with_the_fused_kernels(name):
-    engine = load_with_head(FOLDER / name, device="cuda:0", dtype="float32", attention_backend="triton")
-    engine._chain_graphs.clear()  # they have been captured, but a replay shows no logits
-    assert_drafts_as_its_maker_does(engine, name, atol=0.05)
+def test_an_eagle_model_that_speculators_wrote_gives_its_logits_with_the_fused_kernels(name):
+    load = partial(
+        load_with_head, FOLDER / name, device="cuda:0", dtype="float32", attention_backend="triton"
+    )
+    load()  # its graphs can be captured, but a replay shows no logits
+    assert_drafts_as_its_maker_does(load(recorder=None), name, atol=0.05)

@@ -1,1 +1,1 @@
-"""Running steps on a device."""
+"""The model runner: it runs the scheduler's batches on one rank's device."""

@@ -1,15 +1,15 @@
-"""Building an engine: types, kernels, weights, and a KV pool that fits what is left."""
+"""The construction of a model runner: its limits, kernels, weights, KV pool and CUDA graphs."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from baton_runtime.kv_cache.manager import longest_context
 from baton_runtime.kv_cache.spec import FullAttention
 from baton_runtime.layers.attention.interface import GroupedAttention
 from baton_runtime.layers.build_context import BuildContext
@@ -23,29 +23,34 @@ from baton_runtime.loader.weight_hash import WeightHash
 from baton_runtime.loader.weights import build_model
 from baton_runtime.lora.peft import LoRAAdapter
 from baton_runtime.model_runner.backends import build_context, checked_attention, choose_attention
-from baton_runtime.model_runner.cuda_graphs import CaptureSizes
-from baton_runtime.model_runner.devices import memory_limit
+from baton_runtime.model_runner.cuda_graphs import CaptureSizes, GraphPlan, GraphRecorder
 from baton_runtime.model_runner.kernel_checks.comparison import Comparison
 from baton_runtime.model_runner.kernel_checks.elementwise import check_elementwise
 from baton_runtime.model_runner.kernel_checks.layers import check_layers
 from baton_runtime.model_runner.kv_pool import page_token_bytes
-from baton_runtime.model_runner.rank import RankRunner
-from baton_runtime.model_runner.runner import ModelRunner
+from baton_runtime.model_runner.memory import MemoryUse, explaining_out_of_memory, fit_kv_pool
+from baton_runtime.model_runner.runner import ModelRunner, kv_regions
+from baton_runtime.models.interface import Model
 from baton_runtime.models.parallel_sizes import check_layout
-from baton_runtime.options import ConfigurationError, EngineOptions, OutOfMemory
+from baton_runtime.options import EngineOptions
 from baton_runtime.parallel.groups import ParallelGroups
+from baton_runtime.protocol.messages import TokenizerFiles
+from baton_runtime.sampling.grammar import Grammars
 from baton_runtime.scheduler.limits import EngineLimits
-from baton_runtime.spec_decode.setup import check_speculation, load_speculation
+from baton_runtime.spec_decode.draft_checkpoint import DraftCheckpoint, check_speculation
+from baton_runtime.spec_decode.drafter import SpeculationParts
+from baton_runtime.spec_decode.setup import load_speculation
 
 log = logging.getLogger(__name__)
 
-GIB = 1 << 30
-# What a worker needs beyond its weights, its pool, its staging slots and its largest step. On a GPU that is
-# the graphs; on a CPU, the process itself.
-OVERHEAD_BYTES = {"cuda": 1536 << 20, "cpu": 896 << 20}
-CUDA_CONTEXT_BYTES = 768 << 20
-MIN_LANE_CHUNK = 512
-CPU_POOL_CONTEXTS = 8  # more would mostly be prefix cache, in memory that a host has other uses for
+MIN_CHUNK_TOKENS = 512
+CUDA_GRAPHS = GraphRecorder()
+
+
+class _LoadedModel(NamedTuple):
+    model: Model
+    attention: GroupedAttention
+    speculation: SpeculationParts | None
 
 
 def build_runner(
@@ -56,127 +61,47 @@ def build_runner(
     share: float,
     samples: bool,
     groups: ParallelGroups | None = None,
+    *,
     reserved: int = 0,
     adapters: Sequence[LoRAAdapter] = (),
+    tokenizer: TokenizerFiles | None = None,
+    recorder: GraphRecorder | None = CUDA_GRAPHS,
 ) -> ModelRunner:
-    """`share` is this rank's of the device's memory, of which the caller will take `reserved` bytes.
+    """All ranks call it, and get the same limits.
 
-    All ranks call it, and get the same limits.
+    `share` is this rank's of the device's memory, of which the caller will take `reserved` bytes. Grammars
+    need the `tokenizer`. Without a `recorder`, no step runs as a graph.
     """
-    groups = groups or ParallelGroups()
+    groups, on_gpu = groups or ParallelGroups(), device.type == "cuda"
     config = resolve_quantization(config, options, device)
     check_layout(config, groups.topology)
     if draft := check_speculation(config, options, device):
         draft.weight_files()  # fetched before the ranks meet
-    on_gpu = device.type == "cuda"
-    limits = EngineLimits(
-        vocab_size=config.vocab_size,
-        context_length=config.context_length,
-        pages=0,
-        page_size=options.page_size,
-        max_running=options.max_running_requests or (256 if on_gpu else 64),
-        max_queued=options.max_queued_requests,
-        adapters=tuple(adapter.name for adapter in adapters),
-        rope_switch=config.rope_switch,
-        chunk_tokens=options.chunked_prefill_size or _default_chunk(on_gpu, samples, groups.topology.dp_size),
-        images=config.vision.rules if config.vision else None,
-    )
+    limits = _configured_limits(config, options, adapters, on_gpu, samples, groups.topology.dp_size)
     dtype = choose_dtype(options.dtype, config, on_gpu)
-    at = build_context(config, device, dtype, groups, limits.chunk_tokens + limits.max_running)
+    ctx = build_context(config, device, dtype, groups, limits.chunk_tokens + limits.max_running)
     with explaining_out_of_memory(device):
         groups.replica.meet()  # no other group would wait long for a rank that is still downloading
         decodes = limits.max_running if samples else 0
-        at = replace(at, dispatcher=choose_dispatcher(config, options, at, decodes))
-        if on_gpu:
-            log.info("preparing kernels; the first start on a machine compiles them, which takes minutes")
-        attention = choose_attention(options.attention_backend, config, limits, at)
+        ctx = replace(ctx, dispatcher=choose_dispatcher(config, options, ctx, decodes))
         stored = TensorFiles(weights)
-        model, loader = build_model(config, at, stored, adapters)
-        algorithm = options.speculative_algorithm
-        speculation = load_speculation(config, algorithm, draft, model, loader, at, attention, limits)
-        kinds = model.cache_layout.kinds
-        if speculation and speculation.has_kv:  # which lies in the first group's pages, and is all needed
-            kinds = (FullAttention(), *kinds[1:])
-        limits = replace(limits, cache_kinds=kinds)
-        if speculation and samples:
-            limits = replace(limits, drafts=options.speculative_num_steps)
-        log.info("loading the weights onto %s as %s, for %s attention", device, at.dtype, attention.name)
-        with ThreadPoolExecutor(1) as thread:
-            # It takes longest, so a wrong drafter or adapter has been refused by now.
-            filled = thread.submit(loader.fill, model)
-            if on_gpu:
-                attention = checked_attention(attention, options.attention_backend, config, limits, at)
-                check_elementwise(Comparison(at), config)
-            filled.result()
-        check_weights(model)
-        moes = model.moe_layers
+        model, attention, speculation = loaded = _load(config, stored, draft, adapters, options, limits, ctx)
+        limits = _model_limits(limits, loaded, options.speculative_num_steps if samples else 0)
         groups.replica.meet()  # nor for one that is still loading
-        weight_hash = WeightHash(stored, groups.replica)
-
-        balancer = None
-        if moes and groups.topology.ep_size > 1:
-            balancer = ExpertBalancer(
-                [m.experts for m in moes], groups, options.eplb_rebalance_num_iterations
-            )
-
-        def build(limits: EngineLimits) -> ModelRunner:
-            if speculation:
-                return speculation.engine(model, at, attention, limits, config.hidden_size, samples, balancer)
-            if groups.topology.ranks == 1:
-                return ModelRunner(model, at.kernels, attention, limits, device, samples)
-            return RankRunner(model, at, attention, limits, config.hidden_size, samples, balancer)
-
+        hashing, balancer = WeightHash(stored, groups.replica), _balancer_for(model, options, groups)
+        runner_for = partial(
+            ModelRunner, model, ctx, attention, samples=samples, speculation=speculation, balancer=balancer
+        )
         if on_gpu:
-            check_layers(Comparison(at), model, build(limits).warm_up_one_token, limits.chunk_tokens)
-            torch.cuda.empty_cache()  # of what unpacking and the references took, which the KV pool can use
-            if moes:
-                moes[0].warm_up(limits.chunk_tokens + limits.max_running)
-            groups.replica.meet()  # nor for one that is still compiling
-            build(limits).warm_up()
-        all_bytes = model.weight_bytes + (speculation.weight_bytes if speculation else 0)
-        regions = model.cache_layout.regions(model.layers) + (speculation.regions if speculation else ())
-        limits = _fit_pool(limits, all_bytes, reserved, page_token_bytes(regions), options, at, share)
-        engine = build(limits)
-        if on_gpu:
-            engine.capture_graphs(_capture_sizes(limits, model.active_layer_bytes, attention, samples, at))
-    engine.weight_hash = weight_hash.result() + (speculation.digest if speculation else "")
-    stored.close()
-    return engine
-
-
-def _default_chunk(on_gpu: bool, samples: bool, dp_size: int) -> int:
-    """A prefill worker's are smaller, so that one chunk travels while the next is computed.
-
-    Lanes divide it, since an MLP takes the tokens of all of them at once.
-    """
-    return max(MIN_LANE_CHUNK, (512 if not on_gpu else 8192 if samples else 4096) // dp_size)
-
-
-def _capture_sizes(
-    limits: EngineLimits, layer_bytes: int, attention: GroupedAttention, samples: bool, at: BuildContext
-) -> CaptureSizes:
-    """The same on all ranks, though their weights differ and one may have had to do without FlashInfer.
-
-    Lanes replay a graph all or none, and one with prompts cannot stand in for a lane that has no prompt.
-    """
-    groups = at.groups
-    decodes = groups.tp.capturable and attention.captures_decodes and samples
-    extends = groups.tp.capturable and attention.captures_extends and groups.topology.dp_size == 1
-    layer_bytes, all_decodes, all_extends, rows = groups.replica.least(
-        [layer_bytes, decodes, extends, at.dispatcher.graph_rows]
-    )
-    return CaptureSizes(limits, layer_bytes, attention, bool(all_decodes), bool(all_extends), rows)
-
-
-@contextmanager
-def explaining_out_of_memory(device: torch.device) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise OutOfMemory(
-            f"out of memory on {device}: the model, --mem-fraction-static or --chunked-prefill-size is too "
-            f"large. {'. '.join(str(error).split('. ')[1:3])}"
-        ) from None
+            _check_and_profile(model, partial(runner_for, limits), limits, ctx)
+        weight_bytes = model.weight_bytes + (speculation.weight_bytes if speculation else 0)
+        use = MemoryUse(share, weight_bytes, reserved, page_token_bytes(kv_regions(model, speculation)))
+        limits = fit_kv_pool(limits, use, options, ctx)
+        weight_hash = hashing.result() + (speculation.weight_hash if speculation else "")
+        stored.close()
+        grammars = Grammars(tokenizer, limits) if tokenizer and samples and groups.is_output_rank else None
+        graphs = _plan_graphs(recorder, loaded, limits, samples, ctx)
+        return runner_for(limits, grammars=grammars, graphs=graphs, weight_hash=weight_hash)
 
 
 def choose_dtype(name: str, config: ModelConfig, on_gpu: bool) -> torch.dtype:
@@ -188,45 +113,114 @@ def choose_dtype(name: str, config: ModelConfig, on_gpu: bool) -> torch.dtype:
     return dtype
 
 
-def _fit_pool(
-    limits: EngineLimits,
-    weights: int,
-    reserved: int,
-    size: int,
+def _configured_limits(
+    config: ModelConfig,
     options: EngineOptions,
-    at: BuildContext,
-    share: float,
+    adapters: Sequence[LoRAAdapter],
+    on_gpu: bool,
+    samples: bool,
+    dp_size: int,
 ) -> EngineLimits:
-    """`weights` is the model's bytes, and `size` those of a token in a page."""
-    kinds = limits.cache_kinds
-    size *= len(kinds)  # a token that every cache group holds, as --max-total-tokens counts them
-    device, groups = at.device, at.groups
-    overhead = OVERHEAD_BYTES[device.type] + at.dispatcher.graph_bytes + reserved
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info()
-        room = min(free, total * share - torch.cuda.memory_reserved() - CUDA_CONTEXT_BYTES) - overhead
-    else:
-        total = memory_limit()
-        room = (total * share - weights - overhead) * 0.5
-        if not options.max_total_tokens:
-            room = min(room, size * max(CPU_POOL_CONTEXTS * limits.context_length, limits.page_size))
-    if options.mem_fraction_static:
-        room = total * share * options.mem_fraction_static - weights
-    if options.max_total_tokens and options.max_total_tokens < limits.page_size:
-        raise ConfigurationError(
-            f"no KV page fits: --max-total-tokens {options.max_total_tokens} is less than --page-size "
-            f"{limits.page_size}"
-        )
-    tokens = min(int(room) // size, options.max_total_tokens or 2**31 // len(kinds) - 2 * limits.page_size)
-    if (pages := tokens // limits.page_size) < 1 or tokens < 2:
-        raise OutOfMemory(
-            f"out of memory: no KV page fits beside {weights / GIB:.1f} GiB of weights in "
-            f"{total * share / GIB:.1f} GiB on {device}. Give the worker more, or set --mem-fraction-static"
-        )
-    (pages,) = groups.replica.least([pages])
-    tokens = pages * limits.page_size
-    log.info("the KV pool holds %d tokens in %.2f GiB", tokens, tokens * size / GIB)
-    context = longest_context(kinds, pages * len(kinds), limits.page_size, limits.context_length)
-    if context < limits.context_length:
-        log.warning("that limits the context to %d of %d tokens", context, limits.context_length)
-    return replace(limits, pages=pages * len(kinds), context_length=context)
+    """What the options and config.json decide. There are no pages yet."""
+    # A prefill worker's chunks are smaller, so that one travels while the next is computed. DP ranks divide
+    # a chunk, since an MLP takes the tokens of all of them at once.
+    chunk_tokens = max(MIN_CHUNK_TOKENS, (512 if not on_gpu else 8192 if samples else 4096) // dp_size)
+    return EngineLimits(
+        vocab_size=config.vocab_size,
+        context_length=config.context_length,
+        pages=0,
+        page_size=options.page_size,
+        max_running=options.max_running_requests or (256 if on_gpu else 64),
+        max_queued=options.max_queued_requests,
+        adapters=tuple(adapter.name for adapter in adapters),
+        rope_switch=config.rope_switch,
+        chunk_tokens=options.chunked_prefill_size or chunk_tokens,
+        images=config.vision.rules if config.vision else None,
+    )
+
+
+def _model_limits(limits: EngineLimits, loaded: _LoadedModel, drafts: int) -> EngineLimits:
+    """`limits` with what the model and the drafter decide."""
+    model, _, speculation = loaded
+    kinds = model.cache_layout.kinds
+    if speculation and speculation.regions:  # a drafter's KV is in the first group's pages, and is all needed
+        kinds = (FullAttention(), *kinds[1:])
+    return replace(
+        limits,
+        generates=model.generates,
+        cache_kinds=kinds,
+        drafts=drafts if speculation else 0,
+        drafter_can_skip=bool(speculation and speculation.attention),
+    )
+
+
+def _load(
+    config: ModelConfig,
+    stored: TensorFiles,
+    draft: DraftCheckpoint | None,
+    adapters: Sequence[LoRAAdapter],
+    options: EngineOptions,
+    limits: EngineLimits,
+    ctx: BuildContext,
+) -> _LoadedModel:
+    """The model's weights take longest, so a wrong drafter or adapter is refused before they are read."""
+    on_gpu, backend = ctx.device.type == "cuda", options.attention_backend
+    if on_gpu:
+        log.info("preparing kernels; the first start on a machine compiles them, which takes minutes")
+    attention = choose_attention(backend, config, limits, ctx)
+    model, loader = build_model(config, ctx, stored, adapters)
+    algorithm, fused = options.speculative_algorithm, attention.name != "torch"
+    speculation = load_speculation(algorithm, draft, config, model, loader, limits, ctx, fused)
+    log.info("loading the weights onto %s as %s, for %s attention", ctx.device, ctx.dtype, attention.name)
+    with ThreadPoolExecutor(1) as thread:
+        filled = thread.submit(loader.fill, model)
+        if on_gpu:
+            attention = checked_attention(attention, backend, config, limits, ctx)
+            check_elementwise(Comparison(ctx), config)
+        filled.result()
+    check_weights(model)
+    return _LoadedModel(model, attention, speculation)
+
+
+def _balancer_for(model: Model, options: EngineOptions, groups: ParallelGroups) -> ExpertBalancer | None:
+    if not model.moe_layers or groups.topology.ep_size == 1:
+        return None
+    experts = [layer.experts for layer in model.moe_layers]
+    return ExpertBalancer(experts, groups, options.eplb_rebalance_num_iterations)
+
+
+def _check_and_profile(
+    model: Model, runner_without_pages: Callable[[], ModelRunner], limits: EngineLimits, ctx: BuildContext
+) -> None:
+    """Compare the GPU kernels with the torch reference, and then take the memory of the largest step."""
+    check_layers(Comparison(ctx), model, runner_without_pages().warm_up_one_token, limits.chunk_tokens)
+    torch.cuda.empty_cache()  # of what unpacking and the references took, which the KV pool can use
+    if model.moe_layers:
+        model.moe_layers[0].warm_up(limits.chunk_tokens + limits.max_running)
+    ctx.groups.replica.meet()  # no other group would wait long for a rank that is still compiling
+    runner_without_pages().warm_up()
+
+
+def _plan_graphs(
+    recorder: GraphRecorder | None,
+    loaded: _LoadedModel,
+    limits: EngineLimits,
+    samples: bool,
+    ctx: BuildContext,
+) -> GraphPlan | None:
+    """The same on all ranks, though their weights differ and one may have had to do without FlashInfer.
+
+    DP ranks replay a graph all or none, and one with prompts cannot stand in for a DP rank that has none.
+    """
+    if not (recorder and recorder.supports(ctx.device)):
+        return None
+    (model, attention, speculation), groups = loaded, ctx.groups
+    backends = [attention, speculation.attention] if speculation and speculation.attention else [attention]
+    capturable = recorder.captures_collectives(groups.tp)
+    decodes = capturable and samples and all(backend.captures_decodes for backend in backends)
+    extends = capturable and groups.topology.dp_size == 1 and all(each.captures_extends for each in backends)
+    layer_bytes, all_decode, all_extend, max_tokens = groups.replica.least(
+        [model.active_layer_bytes, decodes, extends, ctx.dispatcher.graph_rows]
+    )
+    sizes = CaptureSizes(limits, layer_bytes, attention, bool(all_decode), bool(all_extend), max_tokens)
+    return GraphPlan(recorder, sizes)

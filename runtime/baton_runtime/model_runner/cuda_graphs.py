@@ -1,16 +1,23 @@
-"""Which steps run as CUDA graphs. A step is padded to the smallest graph that holds it."""
+"""CUDA graphs: the sizes that are captured, and the recorder that captures them."""
 
 import sys
 from bisect import bisect_left
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol, TypeVar
+
+import torch
 
 from baton_runtime.layers.attention.interface import MAX_GRAPH_EXTENDS, MAX_GRAPH_SEQUENCES, GroupedAttention
+from baton_runtime.parallel.groups import RankGroup
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import ScheduledBatch
 
 # Launching a layer's kernels one by one takes about 0.7 ms. Once its tokens times the bytes of its weights
 # exceed this, a Hopper GPU takes longer than that to compute it, and padding would cost more than it saves.
 LAUNCH_BOUND_WORK = 6e11
+
+T = TypeVar("T")
 
 
 class GraphSize(NamedTuple):
@@ -20,6 +27,8 @@ class GraphSize(NamedTuple):
 
 
 class CaptureSizes:
+    """A step is padded to the smallest of these that holds it."""
+
     def __init__(
         self,
         limits: EngineLimits,
@@ -27,22 +36,23 @@ class CaptureSizes:
         attention: GroupedAttention,
         decodes: bool,
         extends: bool,
-        most_tokens: int = sys.maxsize,
+        max_tokens: int = sys.maxsize,
     ) -> None:
         """`layer_bytes` are the weights that one token goes through in a layer.
 
         `decodes` and `extends` say whether there are graphs for steps without prompts, and for those with.
+        `max_tokens` is the most that the MoE dispatcher can take in a graph.
         """
-        self._attention = attention
-        sequences = min(limits.max_running, MAX_GRAPH_SEQUENCES, most_tokens)
+        self._attention, self.max_tokens = attention, max_tokens
+        sequences = min(limits.max_running, MAX_GRAPH_SEQUENCES, max_tokens)
         tokens = min(
             limits.chunk_tokens + sequences,
             limits.context_length,
             int(LAUNCH_BOUND_WORK / layer_bytes),
-            most_tokens,
+            max_tokens,
         )
-        decode_rungs = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, sequences, 32))
-        extend_rungs = (
+        decode_sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, sequences, 32))
+        extend_sizes = (
             16,
             32,
             64,
@@ -50,9 +60,9 @@ class CaptureSizes:
             *range(1280, 2560, 256),
             *range(2560, tokens, 512),
         )
-        self._decodes = [GraphSize(n, n, False) for n in _up_to(sequences, decode_rungs) if decodes]
+        self._decodes = [GraphSize(n, n, False) for n in _up_to(sequences, decode_sizes) if decodes]
         self._extends = [
-            GraphSize(n, min(n, sequences), True) for n in _up_to(tokens, extend_rungs) if extends
+            GraphSize(n, min(n, sequences), True) for n in _up_to(tokens, extend_sizes) if extends
         ]
 
     def largest_first(self) -> list[GraphSize]:
@@ -74,5 +84,48 @@ class CaptureSizes:
         return sizes[index]
 
 
-def _up_to(top: int, rungs: tuple[int, ...]) -> list[int]:
-    return [rung for rung in rungs if rung < top] + [top] * (top > 0)
+def _up_to(top: int, sizes: tuple[int, ...]) -> list[int]:
+    return [size for size in sizes if size < top] + [top] * (top > 0)
+
+
+class RecordGraph(Protocol):
+    def __call__(self, run: Callable[[], T]) -> Callable[[], T]:
+        """Capture `run`. The function returned replays it, and returns the same tensors each time."""
+
+
+class GraphRecorder:
+    """Captures CUDA graphs. Tests subclass it to run the same steps on a CPU."""
+
+    def supports(self, device: torch.device) -> bool:
+        return device.type == "cuda"
+
+    def captures_collectives(self, group: RankGroup) -> bool:
+        return group.capturable
+
+    @contextmanager
+    def session(self) -> Iterator[RecordGraph]:
+        """The graphs of one session share their memory, so record the largest first."""
+        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+        def record(run: Callable[[], T]) -> Callable[[], T]:
+            run()  # kernels cannot be compiled during a capture
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(memory, capture_error_mode="thread_local")
+            outputs = run()
+            graph.capture_end()
+
+            def replay() -> T:
+                graph.replay()
+                return outputs
+
+            return replay
+
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            yield record
+        stream.synchronize()
+
+
+class GraphPlan(NamedTuple):
+    recorder: GraphRecorder
+    sizes: CaptureSizes

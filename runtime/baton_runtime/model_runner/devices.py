@@ -1,11 +1,10 @@
-"""Choosing a device, reaching it, and learning what a container may use of the host."""
+"""Devices: the choice of one, copies to and from it, and a container's limits on the host."""
 
 import math
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,9 +12,6 @@ import torch
 from baton_runtime.options import ConfigurationError
 
 CGROUP = Path("/sys/fs/cgroup")
-
-T = TypeVar("T")
-Memory = Any  # what `torch.cuda.graph_pool_handle` returns, whose type is private
 
 
 def choose_device(name: str) -> torch.device:
@@ -42,14 +38,19 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def capture(run: Callable[[], T], memory: Memory) -> tuple[torch.cuda.CUDAGraph, T]:
-    """A graph of `run` on the current stream, and where its replays leave their results."""
-    run()  # kernels cannot be compiled during a capture
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(memory, capture_error_mode="thread_local")
-    results = run()
-    graph.capture_end()
-    return graph, results
+def fetch(tokens: torch.Tensor) -> Callable[[], list[int]]:
+    """Start a copy to the host. The function returned waits for it, and for all that were started before."""
+    if not tokens.is_cuda:
+        values = tokens.tolist()
+        return lambda: values
+    copy, finished = tokens.to("cpu", non_blocking=True), torch.cuda.Event()
+    finished.record()
+
+    def wait() -> list[int]:
+        finished.synchronize()
+        return copy.tolist()
+
+    return wait
 
 
 def _numbers(root: Path, *names: str) -> list[int]:

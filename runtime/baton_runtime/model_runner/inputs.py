@@ -1,4 +1,4 @@
-"""Turning a step into arrays, which reach the device in one copy."""
+"""A step's input arrays, which reach the device in one copy."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -26,13 +26,14 @@ class InputArrays(Generic[Array]):
     rows: Array  # [sequences]
     sampling: Array  # [sequences, SAMPLING_COLUMNS]
     groups: tuple[Sequences[Array], ...]  # by cache group; they differ only in their pages
+    variants: Array | None  # [tokens]: LoRA adapter and RoPE factors, if the model has a choice of either
 
     @property
     def sequences(self) -> Sequences[Array]:
         return self.groups[0]
 
 
-def _carve(buffer: Array, tokens: int, sequences: int, groups: int) -> InputArrays[Array]:
+def _carve(buffer: Array, tokens: int, sequences: int, groups: int, has_variants: bool) -> InputArrays[Array]:
     """The layout depends on the two sizes alone, so a CUDA graph finds each step's arrays where it did."""
     offset = 0
 
@@ -45,15 +46,16 @@ def _carve(buffer: Array, tokens: int, sequences: int, groups: int) -> InputArra
     rows, sampling = take(sequences), take(sequences * SAMPLING_COLUMNS).reshape(sequences, SAMPLING_COLUMNS)
     query_starts, lengths, last_page_lengths = take(sequences + 1), take(sequences), take(sequences)
     page_starts = [take(sequences + 1) for _ in range(groups)]
+    variants = take(tokens) if has_variants else None
     pages = buffer[offset:]  # of all groups, one after another
     tables = tuple(
         Sequences(query_starts, starts, lengths, last_page_lengths, pages) for starts in page_starts
     )
-    return InputArrays(ids, positions, slots, rows, sampling, tables)
+    return InputArrays(ids, positions, slots, rows, sampling, tables, variants)
 
 
 class InputBatch:
-    """Keeps each row's pages and sampling parameters. One more row, on the scratch page, pads a step."""
+    """Keeps each row's pages, variant and sampling parameters. The scratch row, one more, pads a step."""
 
     def __init__(self, limits: EngineLimits, scratch_page: int, device: torch.device) -> None:
         self._scratch_row = rows = limits.max_running
@@ -62,9 +64,10 @@ class InputBatch:
         row_pages = -(-limits.context_length // limits.page_size)
         self._pages = np.full((self._groups, rows + 1, row_pages), scratch_page, np.int32)
         self._sampling = np.zeros((rows + 1, SAMPLING_COLUMNS), np.int32)
+        self._variants = np.zeros(rows + 1, np.int32) if limits.adapters or limits.rope_switch else None
         tokens = limits.chunk_tokens + rows
         size = (
-            2 * tokens + rows * (SAMPLING_COLUMNS + 4) + self._groups * (tokens + rows * (1 + row_pages) + 64)
+            3 * tokens + rows * (SAMPLING_COLUMNS + 4) + self._groups * (tokens + rows * (1 + row_pages) + 64)
         )
         self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._device = self._host.to(device)
@@ -92,6 +95,10 @@ class InputBatch:
         index, offset = np.divmod(positions, size)
         host.tokens[:tokens], host.positions[:tokens] = step.tokens, positions
         host.tokens[tokens:] = host.positions[tokens:] = 0
+        if self._variants is not None and host.variants is not None:
+            for row, variant in step.new_rows:
+                self._variants[row] = variant
+            host.variants[:tokens], host.variants[tokens:] = self._variants[rows].repeat(counts), 0
 
         last_page, last_offset = np.divmod(sequences.lengths - 1, size)
         sequences.last_page_lengths[:] = last_offset + 1
@@ -122,5 +129,5 @@ class InputBatch:
     def _carve_both(
         self, tokens: int, sequences: int
     ) -> tuple[InputArrays[NDArray[np.int32]], InputArrays[Tensor]]:
-        sizes = tokens, sequences, self._groups
+        sizes = tokens, sequences, self._groups, self._variants is not None
         return _carve(self._host.numpy(), *sizes), _carve(self._device, *sizes)

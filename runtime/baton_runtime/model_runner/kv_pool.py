@@ -10,6 +10,7 @@ from torch import Tensor
 from baton_runtime.kernels.reference import Kernels
 from baton_runtime.kv_cache.spec import CacheLayout
 from baton_runtime.layers.forward_batch import LayerCache
+from baton_runtime.model_runner.devices import upload
 from baton_runtime.protocol.messages import KVRegion
 
 
@@ -46,6 +47,7 @@ class KVPool:
         self.regions, self.page_size, self.device = regions, page_size, device
         self.token_bytes = sum(region.token_bytes for region in regions)  # of a token in every group
         self.scratch_page = pages  # one more than the scheduler has, for padding
+        self.scratch_slot = pages * page_size
         # GPU kernels read whole tiles, which must not hold NaNs. The CPU's memory stays untouched until used.
         create, allocated = torch.zeros if device.type == "cuda" else torch.empty, {}
         for key, region in _allocations(regions).items():
@@ -68,6 +70,12 @@ class KVPool:
             first = self._memory[group, names[0]][0].layers[0]
             caches.append(LayerCache(group, tuple(self.layers[group, name][index - first] for name in names)))
         return caches
+
+    def warm_up(self, cache_groups: int) -> None:
+        """Compile the kernels of `pack` and `unpack`."""
+        packed = torch.empty(self.token_bytes, dtype=torch.uint8, device=self.device)
+        for copy in (self.pack, self.unpack):
+            copy([[self.scratch_page]] * cache_groups, 0, 1, packed)
 
     def pack(
         self,
@@ -122,7 +130,7 @@ class KVPool:
                 touched = np.array(pages[part.group][start // size : (end - 1) // size + 1], dtype=np.int64)
                 slots = (touched[:, None] * size + np.arange(size)).ravel()[start % size :][:tokens]
                 numbers = slots[:, None] * (heads // row) + np.arange(first // row, last // row)
-                rows = uploaded[key] = self._upload(torch.from_numpy(numbers.ravel()))
+                rows = uploaded[key] = upload(numbers.ravel(), self.device)
             self._kernels.copy_slots(
                 memory[low:high].view(high - low, -1, row * part.width),
                 rows,
@@ -130,6 +138,3 @@ class KVPool:
                 into_pool,
             )
         return torch.stack([self._kernels.checksum(piece) for piece in pieces]).to("cpu", non_blocking=True)
-
-    def _upload(self, rows: Tensor) -> Tensor:
-        return rows.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else rows

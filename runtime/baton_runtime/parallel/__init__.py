@@ -1,1 +1,1 @@
-"""What the ranks of a replica do together: meeting, collectives, and passing activations on."""
+"""Communication among the ranks of a replica: process groups, collectives and pipeline transfers."""

@@ -1,4 +1,4 @@
-"""A group on torch.distributed."""
+"""The collectives of a rank group, on torch.distributed."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Bringing the tokens of all lanes together for a layer that the whole stage shares, and back."""
+"""Attention DP's gather and scatter, around a layer that all DP ranks of a pipeline stage share."""
 
 from collections.abc import Sequence
 
@@ -9,10 +9,10 @@ from baton_runtime.parallel.groups import ParallelGroups
 
 
 class DPGather:
-    """How many `rows` each lane has in one step. With one lane they may be left out, and change on the way.
+    """`rows` are how many each DP rank has in one step. With one DP rank they are not used.
 
-    Lanes are padded to the longest, gathered, and reduce-scattered. Where that would be mostly padding, as
-    when one lane of many has a prompt, their rows are laid end to end and all-reduced, which moves less.
+    The rows are padded to the longest, gathered, and reduce-scattered. Where that would be mostly padding, as
+    when one DP rank of many has a prompt, they are laid end to end and all-reduced, which moves less.
     """
 
     def __init__(self, groups: ParallelGroups, rows: Sequence[int] = ()) -> None:
@@ -21,11 +21,11 @@ class DPGather:
         self._packed = 2 * sum(rows) < len(rows) * max(rows, default=0)
 
     def most(self, x: Tensor) -> int:
-        """The rows of the longest lane, where `x` is this one's."""
+        """The rows of the longest DP rank, where `x` is this one's."""
         return max(self._rows) if self._dp.size > 1 else len(x)
 
     def gather(self, x: Tensor, fill: int = 0) -> Tensor:
-        """x: [this lane's rows, ...]. Returns the rows of all lanes, and perhaps some of `fill`."""
+        """x: [this DP rank's rows, ...]. Returns the rows of all DP ranks, and perhaps some of `fill`."""
         if self._dp.size == 1:
             return x
         if self._packed:
@@ -37,7 +37,7 @@ class DPGather:
         return self._dp.gather(x.contiguous())
 
     def reduce(self, partial: Tensor) -> Tensor:
-        """partial: rows as `gather` gave them, which are overwritten. Returns this lane's, over the stage."""
+        """partial: rows as `gather` gave them, which are overwritten. Returns this DP rank's, summed."""
         if self._dp.size == 1:
             return self._tp.sum(partial)
         if self._packed:
@@ -45,7 +45,7 @@ class DPGather:
         return self._attn_tp.sum(self.scatter(partial))
 
     def scatter(self, partial: Tensor) -> Tensor:
-        """As `reduce`, but the sum over this lane's ranks is left to the caller."""
+        """As `reduce`, but the sum over this DP rank's ranks is left to the caller."""
         if self._packed:
             return self._own(self._dp.sum(partial))
         return self._dp.sum_scatter(partial)[: self._rows[self._dp.rank]]

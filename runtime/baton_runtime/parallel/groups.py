@@ -1,4 +1,4 @@
-"""The sets of ranks that one rank works with. A replica of one rank has them too, and they do nothing."""
+"""Process groups. A replica of one rank has them too, and their collectives do nothing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -36,12 +36,12 @@ class Shard(NamedTuple):
         return slice(self.start, self.stop)
 
     def times(self, width: int) -> "Shard":
-        """The same cut, where each element is `width` values."""
+        """The same shard, where each element is `width` values."""
         return Shard(self.whole * width, self.start * width, self.stop * width)
 
 
 class RankGroup:
-    """A rank alone. In a real group every member makes the same calls in the same order.
+    """A group of one rank. In a real group every member makes the same calls in the same order.
 
     Tensors are contiguous, and are joined and split by their first dimension.
     """
@@ -81,20 +81,18 @@ class RankGroup:
 @dataclass(frozen=True)
 class ParallelGroups:
     topology: Topology = field(default_factory=Topology)
-    attn_tp: RankGroup = field(
-        default_factory=RankGroup
-    )  # in this stage; they share the heads and the vocabulary
-    dp: RankGroup = field(
-        default_factory=RankGroup
-    )  # the ranks at this one's place in each lane of the stage
-    tp: RankGroup = field(default_factory=RankGroup)  # they share the MLPs
-    replica: RankGroup = field(
-        default_factory=RankGroup
-    )  # on the host, and patient enough for loading weights
-    pp_prev: "Pipe | None" = None  # to the rank at this one's place in the stage before
+    # This DP rank's ranks in this pipeline stage. They share the attention heads and the vocabulary.
+    attn_tp: RankGroup = field(default_factory=RankGroup)
+    # The ranks of this stage that have this one's index in their `attn_tp`, one of each DP rank.
+    dp: RankGroup = field(default_factory=RankGroup)
+    # All ranks of this stage. They share the MLPs.
+    tp: RankGroup = field(default_factory=RankGroup)
+    # All ranks. It runs on the host, and its timeout is long enough for loading weights.
+    replica: RankGroup = field(default_factory=RankGroup)
+    pp_prev: "Pipe | None" = None  # from the rank with this one's index in the previous stage
     pp_next: "Pipe | None" = None
 
     @property
     def is_output_rank(self) -> bool:
-        """Whether this is the rank that samples for its lane."""
+        """Whether this is the rank that samples for its DP rank."""
         return self.topology.pp_rank == self.topology.pp_size - 1 and self.attn_tp.rank == 0

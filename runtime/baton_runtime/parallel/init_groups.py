@@ -1,4 +1,4 @@
-"""How the ranks of a replica find each other, and form their groups."""
+"""The rendezvous of a replica's ranks, and the creation of their process groups."""
 
 import logging
 import os
@@ -73,11 +73,11 @@ def _form_groups(topology: Topology, backend: str, timeout: timedelta) -> Parall
     """torch has every rank name every group, in the same order."""
     tp, size, ranks = topology.tp_size, topology.attn_tp_size, topology.ranks
     stages = [range(first, first + tp) for first in range(0, ranks, tp)]
-    lanes = [range(first, first + size) for first in range(0, ranks, size)]
-    across = [members[place::size] for members in stages for place in range(size)]
+    attn_tp = [range(first, first + size) for first in range(0, ranks, size)]
+    dp = [members[index::size] for members in stages for index in range(size)]
     pairs = [range(sender, sender + tp + 1, tp) for sender in range(ranks - tp)]
     formed: dict[range, DistributedGroup] = {}
-    for members in dict.fromkeys([*stages, *lanes, *across, *pairs]):  # equal sets are one group
+    for members in dict.fromkeys([*stages, *attn_tp, *dp, *pairs]):  # equal sets are one group
         handle = dist.new_group(list(members), timeout, backend) if len(members) > 1 else None
         if handle and topology.rank in members:
             formed[members] = DistributedGroup(handle)
@@ -91,5 +91,5 @@ def _form_groups(topology: Topology, backend: str, timeout: timedelta) -> Parall
 
     assert dist.group.WORLD
     replica = DistributedGroup(dist.group.WORLD)
-    earlier, later = pipe(topology.rank - tp), pipe(topology.rank)
-    return ParallelGroups(topology, own(lanes), own(across), own(stages), replica, earlier, later)
+    pp_prev, pp_next = pipe(topology.rank - tp), pipe(topology.rank)
+    return ParallelGroups(topology, own(attn_tp), own(dp), own(stages), replica, pp_prev, pp_next)

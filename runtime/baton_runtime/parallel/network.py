@@ -1,4 +1,4 @@
-"""Which of a pod's interfaces the ranks talk on."""
+"""The choice of the network interface on which a replica's ranks communicate."""
 
 import fcntl
 import ipaddress

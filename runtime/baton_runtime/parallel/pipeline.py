@@ -1,4 +1,4 @@
-"""Activations on their way from one pipeline stage to the next."""
+"""The transfer of hidden states from one pipeline stage to the next."""
 
 from collections import deque
 

@@ -1,4 +1,4 @@
-"""Several tensors with equally many rows as one, so that one collective carries them all."""
+"""The packing of tensors with equally many rows into one, so that one collective carries them all."""
 
 from collections.abc import Sequence
 

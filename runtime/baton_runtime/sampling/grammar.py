@@ -1,10 +1,10 @@
-"""Which tokens a request's grammar allows next, worked out on other threads while the model runs.
+"""Grammar masks: the tokens that a request may generate next, computed on other threads while the model runs.
 
-The masks of a step are one parallel job. A step waits only a moment for them, and a request whose mask is
-late sits that step out. Since a late job does not say whose fault it was, its members then go apart for a
-few tokens, and no step waits for one that proves slow.
+The masks of a step are one parallel job. A step waits only a moment for them, and defers the sampling of a
+request whose mask is late. A late job does not say which grammar was slow, so its members then get a job each
+for a few tokens, and no step waits for one that proves slow.
 
-A grammar that exceeds llguidance's limits is compiled again with ample ones, and stays apart from then on.
+A grammar that exceeds llguidance's limits is compiled again with larger ones, and keeps a job of its own.
 """
 
 import logging
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 0.002
 PATIENCE_PER_MASK = 0.0002
 IDLE_SECONDS = 0.005  # how long a step with nothing else to do waits, and so may delay a new request
-TOKENS_APART = 8
+TOKENS_ALONE = 8
 MAX_MASK_THREADS = 8
 BACKGROUND_NICENESS = 10
 
@@ -41,20 +41,18 @@ _UNSUITED = "this model's tokenizer does not suit grammars"
 
 
 class Grammar:
-    """One request's place in its grammar. Until `job` is done, only that job touches the rest."""
+    """One request's state in its grammar. Until `job` is done, only that job touches the other fields."""
 
     job: Future[None]
     matcher: llguidance.LLMatcher
     mask: NDArray[np.int32]  # a bit for each token
-    source: str
-    compile_again: Callable[["Grammar"], None]
 
-    def __init__(self) -> None:
-        self.output: list[int] = []
+    def __init__(self, source: str, output: list[int], compile_again: Callable[["Grammar"], None]) -> None:
+        self.source, self.output, self._compile_again = source, output, compile_again
         self.widened_at: int | None = None  # the length of the output when it last met a limit
         self.error = ""
         self.deadline = 0.0  # no step waits for `job` beyond this
-        self.apart = 0  # for how many more tokens it has a job of its own
+        self.tokens_alone = 0  # for how many more tokens it has a job of its own
         self.slow = False
 
     def is_late(self) -> bool:
@@ -68,7 +66,7 @@ class Grammar:
             self.error = repr(failure)
         if self.error.startswith(_OVER_LIMITS) and self.widened_at != len(self.output):
             self.widened_at, self.error = len(self.output), ""
-            self.compile_again(self)
+            self._compile_again(self)
             return False
         return True
 
@@ -87,6 +85,8 @@ def any_ready(grammars: Sequence[Grammar]) -> bool:
 
 
 class Grammars:
+    """Compiles grammars for one tokenizer, and computes their masks."""
+
     def __init__(self, files: TokenizerFiles, limits: EngineLimits) -> None:
         self._vocab_size = limits.vocab_size
         self._executor = llguidance.LLExecutor(min(MAX_MASK_THREADS, cpu_limit()))
@@ -102,8 +102,7 @@ class Grammars:
             log.warning("%s: %s", _UNSUITED, error)
 
     def start(self, source: str, output: Sequence[int]) -> Grammar:
-        grammar = Grammar()
-        grammar.source, grammar.output, grammar.compile_again = source, list(output), self._begin
+        grammar = Grammar(source, list(output), self._begin)
         self._begin(grammar)
         return grammar
 
@@ -119,7 +118,7 @@ class Grammars:
         for grammar, token in moves:
             grammar.deadline = 0 if grammar.slow else deadline
             grammar.output.append(token)
-            if grammar.apart or grammar.widened_at is not None:
+            if grammar.tokens_alone or grammar.widened_at is not None:
                 threads = self._background if grammar.slow else self._urgent
                 grammar.job = threads.submit(self._step_alone, grammar, token)
             else:
@@ -145,7 +144,7 @@ class Grammars:
         grammar.matcher.consume_token(token)
         self._fill_alone(grammar)
         grammar.slow = time.thread_time() - began > _patience(1)
-        grammar.apart = TOKENS_APART if grammar.slow else max(grammar.apart - 1, 0)
+        grammar.tokens_alone = TOKENS_ALONE if grammar.slow else max(grammar.tokens_alone - 1, 0)
 
     def _fill_alone(self, grammar: Grammar) -> None:
         masks = allocate_token_bitmask(1, self._vocab_size)
@@ -155,11 +154,11 @@ class Grammars:
     def _step_together(self, moves: list[tuple[Grammar, int]], deadline: float) -> None:
         masks = allocate_token_bitmask(len(moves), self._vocab_size)
         self._executor.consume_token_par([(grammar.matcher, token) for grammar, token in moves])
-        places = [(grammar.matcher, index) for index, (grammar, _) in enumerate(moves)]
-        fill_next_token_bitmask_par(self._executor, places, masks)
-        apart = TOKENS_APART if time.monotonic() > deadline else 0
+        targets = [(grammar.matcher, index) for index, (grammar, _) in enumerate(moves)]
+        fill_next_token_bitmask_par(self._executor, targets, masks)
+        alone = TOKENS_ALONE if time.monotonic() > deadline else 0
         for (grammar, _), mask in zip(moves, masks, strict=True):
-            grammar.mask, grammar.error, grammar.apart = mask, grammar.matcher.get_error(), apart
+            grammar.mask, grammar.error, grammar.tokens_alone = mask, grammar.matcher.get_error(), alone
 
 
 def _within(tokenizer: str, vocab_size: int) -> str:

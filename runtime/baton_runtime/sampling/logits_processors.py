@@ -1,7 +1,7 @@
-"""Changing logits before they are sampled, for the requests that ask for more than the sampling kernel does.
+"""Logits processors: penalties, biases, grammar masks and min-p, for the requests that ask for them.
 
-This needs each such request's latest token on the host. The engine fetches it only after it has launched the
-next forward pass, so the device works meanwhile.
+They need each such request's latest token on the host. It is fetched only after the next forward pass has
+been launched, so the device works meanwhile.
 """
 
 import math
@@ -23,114 +23,103 @@ from baton_runtime.scheduler.output import ScheduledBatch
 
 @dataclass(slots=True)
 class ProcessorState:
+    """One request's logits processors."""
+
     params: SamplingParams
     length: int  # of prompt and output, once the steps in flight are over
     penalties: Penalties
     grammar: Grammar | None
 
 
+ProcessorStates = dict[int, ProcessorState]  # by the sequence's index in its step
+
+
 @dataclass(slots=True)
 class SamplingBatch:
-    """The shaped requests of one step, by their index in it."""
+    """The sequences of one step that have logits processors, by their index in it."""
 
-    sampling: dict[int, ProcessorState] = field(default_factory=dict)
-    passing: dict[int, str] = field(default_factory=dict)  # they get no token; with an error, never again
-
-    @property
-    def errors(self) -> dict[int, str]:
-        return {index: error for index, error in self.passing.items() if error}
+    ready: ProcessorStates = field(default_factory=dict)
+    # These get no token, because the grammar mask is late. With an error message, they never will.
+    deferred: dict[int, str] = field(default_factory=dict)
 
 
-def costliest_turn(sequences: int, vocab_size: int) -> SamplingBatch:
-    """One that uses all there is, for a rehearsal."""
+def costliest_batch(sequences: int, vocab_size: int) -> SamplingBatch:
+    """One that uses every processor, for the warm-up."""
     params = SamplingParams(1, min_p=0.5, logit_bias=((0, 1),), top_logprobs=MAX_TOP_LOGPROBS)
-    grammar = Grammar()
+    grammar = Grammar("", [], lambda _: None)
     grammar.mask = allocate_token_bitmask(1, vocab_size)[0]
-    return SamplingBatch(
-        dict.fromkeys(range(sequences), ProcessorState(params, 1, Penalties(params, [], []), grammar))
-    )
+    state = ProcessorState(params, 1, Penalties(params, [], []), grammar)
+    return SamplingBatch(dict.fromkeys(range(sequences), state))
 
 
 class LogitsProcessors:
-    def __init__(self, device: torch.device) -> None:
-        self.grammars: Grammars | None = None  # set by whoever has the tokenizer
-        self._device = device
+    """The processors of all rows. Without `grammars`, no request may have a grammar."""
+
+    def __init__(self, device: torch.device, grammars: Grammars | None) -> None:
+        self._device, self._grammars = device, grammars
+        self._tokens_arrive_late = device.type == "cuda"
         self._bits = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device=device)
         self._rows: dict[int, ProcessorState] = {}
-        self._unseen: tuple[SamplingBatch, Callable[[], list[int]]] | None = None
+        self._expected: tuple[SamplingBatch, Callable[[], list[int]]] | None = None
 
-    def due(self, step: ScheduledBatch) -> dict[int, ProcessorState]:
-        """Take in a step's news. Returns the shaped requests whose next token it is to sample."""
+    def update(self, step: ScheduledBatch) -> ProcessorStates:
+        """Add and remove a step's rows. Returns the sequences whose next token the step is to sample."""
         for row in step.ended_processors:
             self._rows.pop(row, None)
         for row, params, prompt, output in step.new_processors:
             grammar = None
             if params.grammar is not None:
-                assert self.grammars
-                grammar = self.grammars.start(params.grammar, output)
+                assert self._grammars, "this runner was built without a tokenizer"
+                grammar = self._grammars.start(params.grammar, output)
             penalties = Penalties(params, prompt, output)
             self._rows[row] = ProcessorState(params, len(prompt) + len(output), penalties, grammar)
         if not self._rows:
             return {}
         found = enumerate(zip(map(self._rows.get, step.rows), step.ends, strict=True))
         if step.verification:  # whose ends are only bounds
-            return {index: shaped for index, (shaped, end) in found if shaped and end >= shaped.length}
-        return {index: shaped for index, (shaped, end) in found if shaped and end == shaped.length}
+            return {index: state for index, (state, end) in found if state and end >= state.length}
+        return {index: state for index, (state, end) in found if state and end == state.length}
 
-    def holds_up(self, step: ScheduledBatch) -> bool:
-        """Whether all of a step's sequences would sit it out, even after a moment's wait."""
-        late = []
-        for row, end, count in zip(step.rows, step.ends, step.counts, strict=True):
-            shaped = self._rows.get(row)
-            if not (shaped and shaped.grammar) or count > 1 or end < shaped.length:
-                return False
-            if (
-                step.verification or end == shaped.length
-            ):  # or else it was planned on top of a step that it sat out
-                if not shaped.grammar.is_late():
-                    return False
-                late.append(shaped.grammar)
-        return not any_ready(late)
+    @staticmethod
+    def all_masks_late(due: ProcessorStates) -> bool:
+        """Whether none of these sequences could be sampled, even after a moment's wait."""
+        late = [state.grammar for state in due.values() if state.grammar and state.grammar.is_late()]
+        return len(late) == len(due) and not any_ready(late)
 
-    def expect(self, turn: SamplingBatch, sampled: Callable[[], list[int]]) -> None:
-        """`sampled` waits for the tokens of the turn's step."""
-        self._unseen = turn, sampled
-
-    def catch_up(self) -> None:
-        """Wait for the last turn's tokens."""
-        if self._unseen:
-            (turn, sampled), self._unseen = self._unseen, None
-            self.advance(turn, sampled())
-
-    def advance(self, turn: SamplingBatch, tokens: list[int]) -> None:
-        """Count a turn's tokens, and start on the masks that follow them."""
-        sampled = [
-            (s, tokens[index]) for index, s in turn.sampling.items() if tokens[index] != NON_FINITE_TOKEN
-        ]
-        moves = [(shaped.grammar, token) for shaped, token in sampled if shaped.grammar]
-        if self.grammars and moves:
-            self.grammars.advance(moves)
-        for shaped, token in sampled:
-            shaped.penalties.add(token)
-
-    def take_turn(self, due: dict[int, ProcessorState]) -> SamplingBatch:
-        self.catch_up()
-        turn = SamplingBatch()
-        for index, shaped in due.items():
-            if (grammar := shaped.grammar) and not grammar.is_ready():
-                turn.passing[index] = ""
+    def next_batch(self, due: ProcessorStates) -> SamplingBatch:
+        """Split `due` into the sequences that are sampled now, and those whose mask is not ready."""
+        self._collect_expected()
+        batch = SamplingBatch()
+        for index, state in due.items():
+            if (grammar := state.grammar) and not grammar.is_ready():
+                batch.deferred[index] = ""
             elif grammar and grammar.error:
-                turn.passing[index] = f"the output cannot follow its schema or regex: {grammar.reason}"
+                batch.deferred[index] = f"the output cannot follow its schema or regex: {grammar.reason}"
             else:
-                turn.sampling[index] = shaped
-                shaped.length += 1
-        return turn
+                batch.ready[index] = state
+                state.length += 1
+        return batch
 
-    def apply(self, logits: Tensor, turn: SamplingBatch) -> Tensor:
+    def expect(self, batch: SamplingBatch, sampled: Callable[[], list[int]]) -> None:
+        """`advance` by the tokens that `sampled` waits for, at the latest when the next batch needs them."""
+        self._expected = batch, sampled
+        if not self._tokens_arrive_late:
+            self._collect_expected()
+
+    def advance(self, batch: SamplingBatch, tokens: list[int]) -> None:
+        """Count a batch's tokens, and start on the masks that follow them."""
+        sampled = [(state, tokens[i]) for i, state in batch.ready.items() if tokens[i] != NON_FINITE_TOKEN]
+        moves = [(state.grammar, token) for state, token in sampled if state.grammar]
+        if self._grammars and moves:
+            self._grammars.advance(moves)
+        for state, token in sampled:
+            state.penalties.add(token)
+
+    def apply(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         """logits: [sequences, vocabulary], which stay as they are."""
-        members = turn.sampling.items()
-        penalties = {index: shaped.penalties for index, shaped in members if shaped.penalties.tokens}
-        masks = {index: shaped.grammar.mask for index, shaped in members if shaped.grammar}
+        members = batch.ready.items()
+        penalties = {index: state.penalties for index, state in members if state.penalties.tokens}
+        masks = {index: state.grammar.mask for index, state in members if state.grammar}
         gaps = {i: s.params.temperature * math.log(s.params.min_p) for i, s in members if s.params.min_p}
         if not (penalties or masks or gaps):
             return logits
@@ -149,12 +138,17 @@ class LogitsProcessors:
             logits.masked_fill_(logits < floors, -math.inf)
         return logits
 
+    def _collect_expected(self) -> None:
+        if self._expected:
+            (batch, sampled), self._expected = self._expected, None
+            self.advance(batch, sampled())
+
     def _penalize(self, logits: Tensor, penalties: dict[int, Penalties]) -> None:
         each = penalties.values()
         starts = np.repeat(np.array(list(penalties)) * logits.shape[1], [len(p.tokens) for p in each])
-        places = upload(np.concatenate([p.tokens for p in each]) + starts, self._device)
+        indices = upload(np.concatenate([p.tokens for p in each]) + starts, self._device)
         both = np.concatenate([*(p.factors for p in each), *(p.shifts for p in each)])
         factors, shifts = upload(both, self._device).chunk(2)
         flat = logits.view(-1)
-        old = flat[places]
-        flat[places] = torch.where(old > 0, old / factors, old * factors) + shifts
+        old = flat[indices]
+        flat[indices] = torch.where(old > 0, old / factors, old * factors) + shifts

@@ -1,4 +1,4 @@
-"""What a step reports beside its tokens: log-probabilities, embeddings and failures."""
+"""A step's outputs beside its tokens: logprobs, embeddings and failures."""
 
 import math
 from collections import defaultdict
@@ -14,48 +14,53 @@ from baton_runtime.protocol.non_finite import NON_FINITE
 from baton_runtime.sampling.logits_processors import SamplingBatch
 from baton_runtime.scheduler.output import ExtraOutput
 
-BLOCK = 128  # positions whose logits exist at one time, however long the prompt
+LOGITS_BLOCK = 128  # positions whose logits exist at one time, however long the prompt
 LOWEST = -9999.0  # as in OpenAI's API, since JSON has no infinity
 
 
 class ExtraOutputs:
-    """Starts copies to the host. `extras` may be called once the step is over."""
+    """Starts copies to the host. `collect` may be called once the step is over."""
 
     def __init__(self) -> None:
-        self.errors: dict[int, str] = {}
+        self._errors: dict[int, str] = {}
         self._prompts: list[tuple[int, Callable[[], list[Logprob]]]] = []
         self._outputs: list[tuple[list[tuple[int, int]], Callable[[], list[Logprob]]]] = []
         self._embeddings: dict[int, Tensor] = {}
-        self._keys: tuple[Tensor, list[int]] | None = None
+        self._keys: tuple[Tensor, int, list[int]] | None = None
 
-    def prompt(
+    def add_prompt_logprobs(
         self, index: int, hidden: Tensor, targets: list[int], top: int, logits: Callable[[Tensor], Tensor]
     ) -> None:
         """hidden: [len(targets), hidden], the states that predict `targets`."""
         tokens = upload(np.array(targets), hidden.device)
-        for states, following in zip(hidden.split(BLOCK), tokens.split(BLOCK), strict=True):
+        for states, following in zip(hidden.split(LOGITS_BLOCK), tokens.split(LOGITS_BLOCK), strict=True):
             self._prompts.append((index, _score(logits(states), following, top)))
 
-    def outputs(self, turn: SamplingBatch, logits: Tensor, tokens: Tensor) -> None:
+    def add_logprobs(self, batch: SamplingBatch, logits: Tensor, tokens: Tensor) -> None:
         """logits: [sequences, vocabulary]; tokens: [sequences]"""
-        tops = [(i, top) for i, s in turn.sampling.items() if (top := s.params.top_logprobs) is not None]
-        for start in range(0, len(tops), BLOCK):
-            block = tops[start : start + BLOCK]
+        tops = [(i, top) for i, s in batch.ready.items() if (top := s.params.top_logprobs) is not None]
+        for start in range(0, len(tops), LOGITS_BLOCK):
+            block = tops[start : start + LOGITS_BLOCK]
             rows = upload(np.array([index for index, _ in block]), logits.device)
             self._outputs.append((block, _score(logits[rows], tokens[rows], max(top for _, top in block))))
 
-    def embedding(self, index: int, normed: Tensor) -> None:
+    def add_errors(self, batch: SamplingBatch) -> None:
+        self._errors |= {index: error for index, error in batch.deferred.items() if error}
+
+    def add_embedding(self, index: int, normed: Tensor) -> None:
         """normed: [hidden]"""
         self._embeddings[index] = normed.float().to("cpu", non_blocking=True)
 
-    def keys(self, stored: Tensor, counts: list[int]) -> None:
-        """stored: [tokens, ...], the last layer's keys, which a NaN in any layer reaches.
+    def add_keys(self, stored: Tensor, first: int, counts: list[int]) -> None:
+        """stored: [tokens, ...], the last layer's keys of the sequences from the index `first` on.
 
-        A NaN also spreads to the earlier positions of its chunk, which other prompts could find in the cache.
+        A NaN in any layer reaches them. It also spreads to the earlier positions of its chunk, which other
+        prompts could find in the prefix cache.
         """
-        self._keys = stored.flatten(1).sum(1, dtype=torch.float32).to("cpu", non_blocking=True), counts
+        sums = stored.flatten(1).sum(1, dtype=torch.float32).to("cpu", non_blocking=True)
+        self._keys = sums, first, counts
 
-    def extras(self) -> dict[int, ExtraOutput]:
+    def collect(self) -> dict[int, ExtraOutput]:
         extras: defaultdict[int, ExtraOutput] = defaultdict(ExtraOutput)
         for index, scores in self._prompts:
             extras[index].prompt_logprobs += scores()
@@ -64,7 +69,7 @@ class ExtraOutputs:
                 extras[index].logprobs.append(Logprob(score.logprob, score.packed[: top * ALTERNATIVE.size]))
         for index, embedding in self._embeddings.items():
             extras[index].embedding = embedding.numpy().astype("<f4").tobytes()
-        for index, error in self.errors.items():
+        for index, error in self._errors.items():
             extras[index].failure = Failure("grammar", error)
         for index in [*self._non_finite_keys(), *(i for i, extra in extras.items() if not _is_finite(extra))]:
             extras[index] = ExtraOutput(failure=NON_FINITE)
@@ -73,8 +78,8 @@ class ExtraOutputs:
     def _non_finite_keys(self) -> set[int]:
         if not self._keys:
             return set()
-        sums, counts = self._keys
-        return set(np.arange(len(counts)).repeat(counts)[~np.isfinite(sums.numpy())].tolist())
+        sums, first, counts = self._keys
+        return set(np.arange(first, first + len(counts)).repeat(counts)[~np.isfinite(sums.numpy())].tolist())
 
 
 def _is_finite(extra: ExtraOutput) -> bool:

@@ -1,4 +1,4 @@
-"""What a request does to single logits: penalties, biases, and the ban on stopping early."""
+"""A request's changes to single logits: penalties, biases, and the ban on stopping early."""
 
 from array import array
 from collections import Counter
@@ -24,7 +24,7 @@ class Penalties:
             params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
         )
         repeats = dict.fromkeys(prompt) if params.repetition_penalty != 1 else {}
-        self._places = {token: place for place, token in enumerate(repeats)}
+        self._indices = {token: index for index, token in enumerate(repeats)}
         self.tokens = array("q", repeats)
         self.factors = array("f", [params.repetition_penalty]) * len(repeats)
         self.shifts = array("f", [0]) * len(repeats)
@@ -42,14 +42,14 @@ class Penalties:
                 self._update(stop)
 
     def _update(self, token: int) -> None:
-        params, place = self._params, self._places.setdefault(token, len(self.tokens))
-        if place == len(self.tokens):
+        params, index = self._params, self._indices.setdefault(token, len(self.tokens))
+        if index == len(self.tokens):
             self.tokens.append(token)
             self.factors.append(1)
             self.shifts.append(0)
         shift = self._biases.get(token, 0.0)
         if count := self._counts[token]:
-            self.factors[place] = params.repetition_penalty
+            self.factors[index] = params.repetition_penalty
             shift -= params.presence_penalty + count * params.frequency_penalty
         banned = self._length < params.min_tokens and token in self._stops
-        self.shifts[place] = BAN if banned else shift
+        self.shifts[index] = BAN if banned else shift

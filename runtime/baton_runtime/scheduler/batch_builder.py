@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from baton_runtime.scheduler.output import LAST_SAMPLED, ScheduledBatch
+from baton_runtime.scheduler.output import LAST_SAMPLED, SAMPLE_ONLY, ScheduledBatch
 from baton_runtime.scheduler.request import Request
 
 
@@ -33,7 +33,10 @@ class BatchBuilder:
         batch.rows.append(row)
         batch.ends.append(end)
         batch.counts.append(count)
-        batch.tokens += request.tokens[start:end] or (LAST_SAMPLED,)
+        if start < request.num_computed_tokens:
+            batch.tokens.append(SAMPLE_ONLY)
+        else:
+            batch.tokens += request.tokens[start:end] or (LAST_SAMPLED,)
 
     def _introduce(self, request: Request) -> None:
         batch, row, request.is_new = self.batch, request.row, False

@@ -7,8 +7,12 @@ from baton_runtime.protocol.messages import Failure, Logprob, SamplingParams
 
 # In a batch, it stands for the token that the same row sampled last, which may not have left the device yet.
 LAST_SAMPLED = -1
-# In an output: the sequence got no token, because its grammar's mask was not ready.
+# In an output: the sequence got no token, because its grammar's mask was not ready. After an ordinary batch
+# its KV is written all the same, and the runner keeps the row's hidden state.
 NO_TOKEN = -2
+# In a batch: the position is computed already, so sample from the hidden state that the runner kept. Such an
+# entry writes no cache. Neither does LAST_SAMPLED after NO_TOKEN, which gets NO_TOKEN again.
+SAMPLE_ONLY = -4
 
 # A sequence's index, the sum of the `shift`s of the images that it is past, and those that it computes now.
 MultimodalInput = tuple[int, int, list[Image]]

@@ -263,14 +263,15 @@ class Scheduler:
                 return True
             if request.prompt_logprobs:
                 request.prompt_logprobs.record(start, extra.prompt_logprobs)
-        if params is not None and end == len(tokens) and token == NO_TOKEN:
-            request.num_scheduled_tokens = end = end - 1
         request.num_computed_tokens = end
         if end - start > 1 or end <= request.num_prompt_tokens:
             if not request.is_probe:
                 self.prefill_tokens += max(0, min(end, request.num_prompt_tokens) - start)
             self.dp_ranks[request.dp_rank].cache_computed(request)
         if not params or end < len(tokens):
+            return False
+        if token == NO_TOKEN:  # its next entry is SAMPLE_ONLY, and any that is in flight gives nothing
+            request.num_scheduled_tokens, request.decodes_until = end - 1, 0
             return False
         if params.max_tokens:
             tokens.append(token)

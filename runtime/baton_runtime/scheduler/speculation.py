@@ -109,7 +109,7 @@ class SpeculationPlanner:
         self._committed_at, self._runs = now, []
 
     def _decoding(self, ranks: list[DPRank], head: Request | None) -> ByRank | None:
-        """Each DP rank's requests that need a further token, or None if there is a prompt to compute."""
+        """Each DP rank's requests that need a further token, or None if one needs an ordinary step."""
         if head and any(rank.plan_admission(head) for rank in ranks):
             return None
         decoding: ByRank = []
@@ -121,6 +121,8 @@ class SpeculationPlanner:
                 in_flight = request in self._ahead
                 position = request.num_computed_tokens + 1 if in_flight else request.num_scheduled_tokens
                 if position < max(request.num_prompt_tokens, len(request.tokens) - 1) or request.is_new:
+                    return None
+                if request.num_scheduled_tokens < request.num_computed_tokens:  # it is due a SAMPLE_ONLY
                     return None
                 if position < request.limit:
                     own.append(request)

@@ -1,1 +1,1 @@
-"""Speculative decoding: one verifier, and the drafters behind it."""
+"""Speculative decoding: the speculator, which verifies draft tokens, and the drafters that propose them."""

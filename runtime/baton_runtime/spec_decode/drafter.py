@@ -1,33 +1,39 @@
-"""What the verifier asks of a source of drafts. Whatever it proposes, the output is the model's own."""
+"""The drafter interface: a source of draft tokens. Whatever it proposes, the output is the model's own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from baton_runtime.layers.attention.interface import GroupedAttention, Sequences
-from baton_runtime.layers.attention.verify import VerifyMetadata
+from baton_runtime.layers.attention.interface import Attend, AttentionMetadata, GroupedAttention, Sequences
+from baton_runtime.layers.attention.verify import PlanVerify, VerifyMetadata
 from baton_runtime.layers.forward_batch import ForwardBatch
 from baton_runtime.model_runner.inputs import InputArrays
+from baton_runtime.model_runner.kv_pool import KVPool
 from baton_runtime.models.interface import ModelOutput
 from baton_runtime.parallel.dp_gather import DPGather
+from baton_runtime.protocol.messages import KVRegion
+from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import ScheduledBatch
 
-DRAFT = "draft_"  # begins the names of a drafter's KV regions
+DRAFT_PREFIX = "draft_"  # begins the names of a drafter's KV regions
+
+# Each layer's tensor of a drafter's KV regions, by their names without the prefix.
+DraftCache = dict[str, tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
 class DraftInput:
-    """A step that verifies, as the device sees it. A sequence's first place is its last token's."""
+    """A step that verifies, as the device sees it. A sequence's first position is that of its last token."""
 
     rows: Tensor  # [sequences]
-    last: Tensor  # [sequences]: tokens
+    last_tokens: Tensor  # [sequences]
     positions: Tensor  # [sequences, depth + 1]. Those beyond a sequence's pages repeat the last inside.
-    slots: Tensor  # likewise, of the first cache group, and those are on the scratch page
+    slots: Tensor  # likewise, of the first cache group, and those beyond are on the scratch page
     sequences: Sequences[Tensor]
-    real: Tensor  # [1]: how many sequences come before the padding
+    num_actual_sequences: Tensor  # [1]: how many come before the padding
     dp_gather: Callable[[int], DPGather]  # for so many tokens of each sequence
     # The tokens after these logits [sequences, vocabulary] at these positions, with the requests' own noise.
     draw: Callable[[Tensor, Tensor], Tensor]
@@ -37,53 +43,73 @@ class DraftInput:
     def depth(self) -> int:
         return self.positions.shape[1] - 1
 
-    def place(self, index: int, first: int = 0) -> tuple[VerifyMetadata, Tensor, Tensor]:
-        """One place of every sequence, with its positions and slots."""
+    def at_offset(self, offset: int, first_visible: int = 0) -> tuple[VerifyMetadata, Tensor, Tensor]:
+        """One draft position of every sequence: its attention metadata, positions and slots."""
         positions, slots = (
-            each[:, index].clone(memory_format=torch.contiguous_format)
+            each[:, offset].clone(memory_format=torch.contiguous_format)
             for each in (self.positions, self.slots)
         )
-        return VerifyMetadata(positions[:, None], self.sequences, first), positions, slots
+        return VerifyMetadata(positions[:, None], self.sequences, first_visible), positions, slots
 
 
 class Drafter(ABC):
-    """One for each engine. All that it does on the device can be captured in a graph, except `prepare`."""
+    """A model runner has one. A CUDA graph can hold all of its methods except `prepare` and `plan`."""
 
-    cache: dict[
-        str, tuple[Tensor, ...]
-    ]  # its regions, in the first group's pages, by their names without DRAFT
-    aux_layers: tuple[int, ...] = ()  # the model's layers whose inputs it needs
-    skips_drafter = False  # it heeds `ScheduledBatch.skips_drafter`, and can `catch_up`
-
-    def beside(self, attention: GroupedAttention) -> GroupedAttention:
-        """The backend that is to plan ordinary steps."""
-        return attention
+    def __init__(self, cache: DraftCache, aux_layers: Sequence[int] = ()) -> None:
+        self.cache = cache
+        self.aux_layers = aux_layers  # the model's layers whose inputs it reads
 
     def prepare(self, step: ScheduledBatch) -> None:
         """Before every step."""
         return
 
-    def follow(
-        self, run: Callable[[ForwardBatch], ModelOutput], batch: ForwardBatch, arrays: InputArrays[Tensor]
-    ) -> Tensor:
-        """`run` the model for an ordinary step, and keep up with it."""
-        return run(batch).hidden
+    def plan(self, metadata: AttentionMetadata) -> list[Attend]:
+        """Its own attention in an ordinary step, if it needs any. `metadata` is the first cache group's."""
+        return []
 
-    def catch_up(self, arrays: InputArrays[Tensor], variants: Tensor | None) -> None:
-        """Compute the KV of a step that has been planned, and that the model does not run."""
+    def follow(
+        self,
+        run_model: Callable[[ForwardBatch], ModelOutput],
+        batch: ForwardBatch,
+        arrays: InputArrays[Tensor],
+        attend: list[Attend],
+    ) -> Tensor:
+        """Run the model for an ordinary step, and keep up with it. `attend` is empty if the step skips it."""
+        return run_model(batch).hidden
+
+    def backfill(self, arrays: InputArrays[Tensor], attend: list[Attend]) -> None:
+        """Compute its KV for positions that the model has computed without it."""
         return
 
     @abstractmethod
-    def propose(self, round: DraftInput) -> Tensor:
-        """The drafts: [sequences, depth], int32."""
+    def propose(self, given: DraftInput) -> Tensor:
+        """The draft tokens: [sequences, depth], int32."""
 
-    def settle(self, round: DraftInput, fed: Tensor, output: ModelOutput) -> Tensor | None:
-        """The model has computed `output` from `fed` [sequences, depth + 1].
+    def observe(self, given: DraftInput, inputs: Tensor, output: ModelOutput) -> Tensor | None:
+        """The model has computed `output` from `inputs` [sequences, depth + 1].
 
-        Returns what a sequence would go on from, by how many of those hold: [sequences, depth + 2, ...].
+        Returns the state that a sequence would go on from, by how many positions it keeps:
+        [sequences, depth + 2, ...]. None if the drafter has no such state.
         """
         return None
 
-    def keep(self, rows: Tensor, states: Tensor) -> None:
-        """These rows go on from these of `settle`'s states. A later call overrules an earlier one."""
+    def commit(self, rows: Tensor, states: Tensor) -> None:
+        """These rows go on from these of `observe`'s states."""
         return
+
+
+@dataclass(frozen=True)
+class SpeculationParts:
+    """What is loaded once for speculative decoding. Each model runner builds its own drafter from it."""
+
+    build_drafter: Callable[[EngineLimits, DraftCache], Drafter]
+    verify_attention: list[PlanVerify]  # the model's, by cache group
+    regions: tuple[KVRegion, ...] = ()  # the drafter's KV, which lies in the first cache group's pages
+    weight_bytes: int = 0
+    weight_hash: str = ""  # of a drafter that has KV, and a checkpoint of its own
+    # Of a draft model that runs beside ordinary steps. It can also skip them, and backfill its KV later.
+    attention: GroupedAttention | None = None
+
+    def drafter_for(self, limits: EngineLimits, pool: KVPool) -> Drafter:
+        cache = {r.name.removeprefix(DRAFT_PREFIX): pool.layers[r.group, r.name] for r in self.regions}
+        return self.build_drafter(limits, cache)

@@ -1,4 +1,4 @@
-"""NGRAM: propose what followed the last time that the request's latest tokens occurred in it."""
+"""The n-gram drafter: it proposes what followed the last occurrence of the request's latest tokens."""
 
 import numpy as np
 import torch
@@ -43,6 +43,7 @@ class NgramDrafter(Drafter):
     """The tokens are kept on the device, since the host learns them a step too late."""
 
     def __init__(self, limits: EngineLimits, device: torch.device) -> None:
+        super().__init__({})
         self._history = torch.zeros(
             limits.max_running + 1, limits.context_length, dtype=torch.int32, device=device
         )
@@ -54,13 +55,13 @@ class NgramDrafter(Drafter):
                 known = upload(np.array(tokens, np.int32), self._history.device)
                 self._history[row, start - len(tokens) : start] = known
 
-    def propose(self, round: DraftInput) -> Tensor:
-        lasts = round.positions[:, 0].contiguous()
-        self._history[round.rows, lasts] = round.last
-        ends, lasts = self._find(self._history, round.rows, lasts)[:, None], lasts[:, None]
-        # A copy that runs into the present goes on with itself.
-        offsets = torch.arange(round.depth, device=ends.device) % (lasts - ends).clamp(min=1)
-        return self._history[round.rows[:, None], (ends + 1 + offsets).minimum(lasts)]
+    def propose(self, given: DraftInput) -> Tensor:
+        lasts = given.positions[:, 0].contiguous()
+        self._history[given.rows, lasts] = given.last_tokens
+        ends, lasts = self._find(self._history, given.rows, lasts)[:, None], lasts[:, None]
+        # A match that runs up to the last token repeats itself.
+        offsets = torch.arange(given.depth, device=ends.device) % (lasts - ends).clamp(min=1)
+        return self._history[given.rows[:, None], (ends + 1 + offsets).minimum(lasts)]
 
-    def settle(self, round: DraftInput, fed: Tensor, output: ModelOutput) -> None:
-        self._history[round.rows[:, None], round.positions] = fed
+    def observe(self, given: DraftInput, inputs: Tensor, output: ModelOutput) -> None:
+        self._history[given.rows[:, None], given.positions] = inputs

@@ -46,7 +46,7 @@ class EngineCore:
         solo_step_seconds: float,
         on_quarantine_full: Callable[[], object],
     ) -> None:
-        self._options, self._executor, self._limits = options, executor, loaded.engine.limits
+        self._options, self._executor, self._limits = options, executor, loaded.runner.limits
         self._loop, self._advance_due = asyncio.get_running_loop(), False
         incarnation = secrets.token_hex(8)
         self._listener = Listener(
@@ -56,7 +56,7 @@ class EngineCore:
         self._staging = ReplicaStaging(ranks, self._limits.page_size, self._send_command, on_quarantine_full)
         self._scheduler, self._role = self._prefill_role() if role == "prefill" else self._decode_role(secret)
         self._reporter = LoadReporter(
-            role, self._scheduler, self._role, executor, lambda: loaded.engine.graph_steps, solo_step_seconds
+            role, self._scheduler, self._role, executor, lambda: loaded.runner.graph_steps, solo_step_seconds
         )
         self._tick()
 
@@ -155,8 +155,8 @@ class EngineCore:
             message_port=self._listener.port,
             pod=os.environ.get(POD_NAME_ENV) or socket.gethostname(),
             pid=os.getpid(),
-            device=str(loaded.engine.device),
-            attention_backend=loaded.engine.attention.name,
+            device=str(loaded.runner.device),
+            attention_backend=loaded.runner.attention.name,
             transport=loaded.staging.transport.name,
             needs_prefill=role == "decode" and self._options.disaggregate == "always",
             context_length=limits.context_length,

@@ -51,7 +51,7 @@ class Leader(RankProcess):
         from baton_runtime.worker.core import EngineCore
 
         executor = Executor(self.placement.topology, self.rpc, loaded.launch)
-        if not await executor.is_finite(loaded.engine.limits):
+        if not await executor.is_finite(loaded.runner.limits):
             raise NonFiniteModel(
                 "non-finite logits: the model gives NaN or infinity for a trial prompt. "
                 "The checkpoint is damaged, or its activations are too large for --dtype"

@@ -1,4 +1,4 @@
-"""From a model's name to an engine that is ready to step."""
+"""The loading of one rank: its device, process groups, model runner and staging slots."""
 
 import argparse
 import logging
@@ -23,8 +23,9 @@ from baton_runtime.load import ExpertBalance
 from baton_runtime.loader.quantization import resolve_quantization
 from baton_runtime.loader.tensor_names import check_names
 from baton_runtime.lora.peft import LoRAAdapter
-from baton_runtime.model_runner.build import build_runner, explaining_out_of_memory
+from baton_runtime.model_runner.build import build_runner
 from baton_runtime.model_runner.devices import choose_device
+from baton_runtime.model_runner.memory import explaining_out_of_memory
 from baton_runtime.model_runner.runner import ModelRunner
 from baton_runtime.models.parallel_sizes import check_layout
 from baton_runtime.models.registry import read_config
@@ -32,9 +33,8 @@ from baton_runtime.options import ConfigurationError, EngineOptions, read_lora_f
 from baton_runtime.parallel.groups import ParallelGroups
 from baton_runtime.protocol.fingerprint import fingerprint_of
 from baton_runtime.protocol.messages import RankInfo, TokenizerFiles
-from baton_runtime.sampling.grammar import Grammars
 from baton_runtime.scheduler.output import ModelRunnerOutput
-from baton_runtime.spec_decode.setup import check_speculation
+from baton_runtime.spec_decode.draft_checkpoint import check_speculation
 from baton_runtime.worker.eplb_stats import ReadEplbStats
 from baton_runtime.worker.executor import ExecuteStep
 from baton_runtime.worker.pod import RankPlacement
@@ -46,7 +46,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LoadedRank:
-    engine: ModelRunner
+    runner: ModelRunner
     launch: Callable[[ExecuteStep, Callable[[ModelRunnerOutput], None]], None]
     staging: StagingSlots
     rank: RankInfo
@@ -63,12 +63,12 @@ def load(
     placement: RankPlacement,
     store: tuple[str, int] | None,
     rpc: Rpc,
-    runner: StepThreads,
+    threads: StepThreads,
 ) -> LoadedRank:
     """One rank's part. Whatever can be refused quickly comes before the weights."""
     device, share = _take_device(placement, flags.device_share)
     if device.type == "cuda":  # or waiting for a step would take half a GiB of GPU 0, for a context there
-        runner.prepare_waiter(partial(torch.cuda.set_device, device))
+        threads.prepare_waiter(partial(torch.cuda.set_device, device))
     config = read_config(checkpoint.config, options.context_length)
     config = resolve_quantization(config, options, device)
     check_layout(config, placement.topology)
@@ -85,31 +85,37 @@ def load(
         groups = join(placement.topology, device, *store, options.watchdog_timeout)
     weights = checkpoint.weight_files()
     slot_bytes = choose_slot_bytes(transport, device, share)
-    reserved = SLOTS * slot_bytes
-    engine = build_runner(
-        config, weights, options, device, share, flags.role == "decode", groups, reserved, adapters
+    runner = build_runner(
+        config,
+        weights,
+        options,
+        device,
+        share,
+        flags.role == "decode",
+        groups,
+        reserved=SLOTS * slot_bytes,
+        adapters=adapters,
+        tokenizer=tokenizer,
     )
-    if flags.role == "decode" and groups.is_output_rank:
-        engine.logits_processors.grammars = Grammars(tokenizer, engine.limits)
     with explaining_out_of_memory(device):
-        staging = StagingSlots(engine.pool, transport, flags.role == "prefill", slot_bytes)
+        staging = StagingSlots(runner.pool, transport, flags.role == "prefill", slot_bytes)
         if device.type == "cuda":
-            engine.warm_up()  # again, now that all memory is taken: better to fail here than on a request
+            runner.warm_up()  # again, now that all memory is taken: better to fail here than on a request
     for kind in get_args(Command):
         rpc.serve(kind, staging.serve)
     rpc.serve(
-        ReadEplbStats, lambda _, reply: reply(engine.balancer.balance if engine.balancer else ExpertBalance())
+        ReadEplbStats, lambda _, reply: reply(runner.balancer.balance if runner.balancer else ExpertBalance())
     )
 
     def launch(call: ExecuteStep, done: Callable[[ModelRunnerOutput], None]) -> None:
-        runner.submit(partial(engine.launch, call.step, call.dp_metadata), done)
+        threads.submit(partial(runner.execute_model, call.step, call.dp_metadata), done)
 
     deciding = config.quantization, {adapter.name: adapter.digest for adapter in adapters}
     fingerprint = fingerprint_of(
-        checkpoint.config, engine.weight_hash, tokenizer, engine.pool.regions, *deciding
+        checkpoint.config, runner.weight_hash, tokenizer, runner.pool.regions, *deciding
     )
     return LoadedRank(
-        engine, launch, staging, staging.describe(placement.topology.dp_rank), tokenizer, fingerprint
+        runner, launch, staging, staging.describe(placement.topology.dp_rank), tokenizer, fingerprint
     )
 
 

@@ -1,4 +1,4 @@
-"""The threads that run the engine, so that the event loop never waits for a step."""
+"""The threads that launch steps and wait for them, so that the event loop never blocks on the device."""
 
 import asyncio
 import threading

@@ -49,7 +49,7 @@ def test_a_request_ten_times_its_window_holds_and_reads_only_the_window(checkpoi
             if kind != FullAttention():
                 most = max(most, len(table.pages) - table.pages.count(NO_PAGE))
         spoil_unheld_pages(engine, request)
-        scheduler.commit([engine.launch(scheduled.batches[0])()])
+        scheduler.commit([engine.execute_model(scheduled.batches[0])()])
     assert request.tokens[len(prompt) :] == greedy(model, prompt, 30)
     assert WINDOW_PAGES <= most <= WINDOW_PAGES + CHUNK // PAGE
 

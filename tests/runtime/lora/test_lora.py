@@ -22,8 +22,8 @@ from tests.support.models.adapters import EVERYWHERE, assert_logits_match_peft, 
 from tests.support.models.checkpoints import random_prompts
 from tests.support.models.families import uncached, write_family
 from tests.support.processes.ranks import Ranks
+from tests.support.runners.graphs import FakeGraphs
 from tests.support.runners.in_process import generate, load_engine, recorded_logits, scheduler_for, serve
-from tests.support.runners.shards import imitate_graphs
 
 OPTIONS = {"chunked_prefill_size": 27, "page_size": 8, "max_total_tokens": 1024}
 PROMPTS, CHOSEN = random_prompts(30, 9, 1, 45, 12), [1, 0, 3, 2, 1]
@@ -103,9 +103,10 @@ def test_divided_models_give_the_logits_of_peft(tiny_model, adapters, tmp_path):
     own = [write_adapter(tmp_path / str(seed), gemma, seed, **KINDS[seed]) for seed in range(3)]
     with Ranks(2) as ranks:
         for model, loras, layout in [*cases, (gemma, own, {"tp_size": 2, "attn_dp_size": 2})]:
-            replica = ranks.load(model, adapters=loras, max_running_requests=8, **layout, **OPTIONS)
-            if layout == {"tp_size": 2}:
-                replica.inspect(imitate_graphs)
+            recorder = FakeGraphs() if layout == {"tp_size": 2} else None
+            replica = ranks.load(
+                model, adapters=loras, recorder=recorder, max_running_requests=8, **layout, **OPTIONS
+            )
             recorded = replica.recorded_logits(PROMPTS, 3, chosen=CHOSEN)
             assert_logits_match_peft(model, loras, CHOSEN, PROMPTS, *recorded)
 

@@ -75,7 +75,7 @@ def test_a_handoff_takes_a_byte_for_each_value_between_workers_with_their_own_fi
     wide = load_engine(model, dtype="bfloat16", page_size=4, max_total_tokens=64)
     assert 2 * sender.pool.token_bytes == wide.pool.token_bytes
     first = ScheduledBatch([0], [7], [7], prompt[:7], new_pages=[(0, 0, 0, [0, 1])])
-    sender.launch(first)()
+    sender.execute_model(first)()
     sender.pool.pack([[0, 1]], 0, 7, packed := torch.empty(7 * sender.pool.token_bytes, dtype=torch.uint8))
     receiver.pool.unpack([[5, 2, 3]], 0, 7, packed)
     for name, layers in sender.pool.layers.items():

@@ -1,86 +1,109 @@
-"""Whole models through the Triton kernels, with steps padded as for CUDA graphs but run without them."""
+"""Steps as graphs, which are faked: their sizes, and whole models through their padding."""
 
 from unittest import mock
 
 import pytest
 import torch
 
+from baton_runtime.kernels.reference import Kernels
 from baton_runtime.layers.attention.interface import (
     AttentionShape,
-    GroupedAttention,
     MLAShape,
     SplitAttention,
 )
 from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
 from baton_runtime.layers.attention.triton_mla import TritonAbsorbed, TritonMLA
-from baton_runtime.layers.moe.layer import Experts
 from baton_runtime.model_runner import backends, build
 from baton_runtime.model_runner.cuda_graphs import CaptureSizes, GraphSize
 from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import ModelRunnerOutput, ScheduledBatch
 from tests.support.models.checkpoints import VOCAB, greedy, random_prompts
+from tests.support.models.families import write_family
 from tests.support.models.moe import write_sparse
+from tests.support.runners import shards
+from tests.support.runners.graphs import FakeGraphs
 from tests.support.runners.in_process import DEVICE, generate, load_engine
 
 # Padding rows compute on whatever memory held.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-def pad_steps(engine):
-    """Returns the steps that have run, with their sizes. A size's first plan runs all of its later steps."""
-    capture_sizes, steps, captured = CaptureSizes(engine.limits, 1, engine.attention, True, True), [], {}
+def fused_context(config, device, dtype, *_):
+    return backends.fused_context(config, device, dtype, "none")
 
-    @torch.inference_mode()
-    def launch(step):
-        steps.append((step, size := capture_sizes.fit(step)))
-        if size not in captured:
-            first = ScheduledBatch(
-                [engine.limits.max_running], [size.tokens], [size.tokens], [0] * size.tokens
-            )
-            captured[size] = engine._prepare(first if size.extends else ScheduledBatch(), size)
-        engine._prepare(step, size)
-        tokens = engine._run(*captured[size], size)[1][: len(step.rows)].tolist()
-        return lambda: ModelRunnerOutput(tokens)
 
-    engine.launch = launch
-    return steps
+def load_with_triton(model, fused_layers=False, **options):
+    """Interpreting a kernel takes long, so graphs do not run at their capture."""
+    fused = {"build_context": fused_context} if fused_layers else {}
+    options |= {
+        "dtype": "float32",
+        "attention_backend": "triton",
+        "recorder": FakeGraphs(runs_at_capture=False),
+    }
+    with mock.patch.multiple(build, choose_attention=backends.build_attention, **fused):
+        return load_engine(model, DEVICE, **options)
+
+
+def generate_in_graphs(engine, prompts, count):
+    """The outputs, and the steps: some with prompts and some without, and each a graph."""
+    with mock.patch.object(engine, "execute_model", wraps=engine.execute_model) as execute_model:
+        outputs = generate(engine, prompts, SamplingParams(count))
+    steps = [call.args[0] for call in execute_model.mock_calls]
+    assert engine.graph_steps == len(steps)
+    assert {step.decodes < len(step.rows) for step in steps} == {False, True}
+    return outputs, steps
 
 
 @pytest.mark.parametrize(("page_size", "chunk", "running"), [(1, 20, 5), (1024, 7, 3)])
 def test_padding_changes_no_token(tiny_model, page_size, chunk, running):
     options = {"page_size": page_size, "chunked_prefill_size": chunk, "max_running_requests": running}
-    options["max_total_tokens"] = 4096
-    engine = load_engine(tiny_model, DEVICE, dtype="float32", attention_backend="torch", **options)
-    given = AttentionShape(4, 2, 16, page_size, running, chunk), torch.float32, engine.device
-    engine.attention = GroupedAttention([SplitAttention(TritonExtend(*given), TritonDecode(*given))])
-    steps, prompts = pad_steps(engine), random_prompts(1, 3, 17, 9)
-    assert generate(engine, prompts, SamplingParams(4)) == [greedy(tiny_model, p, 4) for p in prompts]
-    assert {size.extends for _, size in steps} == {False, True}
+    engine, prompts = (
+        load_with_triton(tiny_model, max_total_tokens=4096, **options),
+        random_prompts(1, 3, 17, 9),
+    )
+    assert generate_in_graphs(engine, prompts, 4)[0] == [greedy(tiny_model, p, 4) for p in prompts]
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3", "glm4-moe", "qwen2-moe"])
-def test_a_sparse_model_gives_its_tokens_through_the_fused_kernels_and_pads_no_expert(name, tmp_path):
+def test_an_moe_model_gives_its_tokens_through_the_fused_kernels_and_pads_no_expert(
+    name, tmp_path, monkeypatch
+):
     small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "moe_intermediate_size": 8}
-    model = write_sparse(tmp_path, name, **small, first_k_dense_replace=0)
+    model, prompts = write_sparse(tmp_path, name, **small, first_k_dense_replace=0), random_prompts(1, 3, 8)
     options = {"page_size": 4, "chunked_prefill_size": 9, "max_running_requests": 4, "max_total_tokens": 256}
-    with (
-        mock.patch.object(build, "build_context", lambda *given: backends.fused_context(*given[:3], "none")),
-        mock.patch.object(build, "choose_attention", backends.build_attention),
-    ):
-        engine = load_engine(model, DEVICE, dtype="float32", attention_backend="triton", **options)
-    engine.model.lm_head._kernels = engine._kernels = (
-        backends.Kernels()
-    )  # slow to interpret, and tested apart
-    steps, prompts, routed = pad_steps(engine), random_prompts(1, 3, 8), []
-    experts = next(module for module in engine.model.modules() if isinstance(module, Experts))
-    experts.register_forward_pre_hook(
-        lambda _, given: routed.append(int((given[1].experts >= 0).any(1).sum()))
+    engine, routings = load_with_triton(model, fused_layers=True, **options), []
+    # These two are slow to interpret, and have tests of their own.
+    monkeypatch.setattr(engine.model.lm_head, "_kernels", Kernels())
+    monkeypatch.setattr(engine.ctx.kernels, "sample", Kernels().sample)
+    engine.model.moe_layers[0].experts.register_forward_pre_hook(
+        lambda _, given: routings.append((given[1].experts >= 0).any(1).tolist())
     )
-    assert generate(engine, prompts, SamplingParams(2)) == [greedy(model, p, 2) for p in prompts]
-    assert routed == [len(step.tokens) for step, _ in steps]
-    assert sum(routed) < sum(size.tokens for _, size in steps)
-    assert {size.extends for _, size in steps} == {False, True}
+    outputs, steps = generate_in_graphs(engine, prompts, 2)
+    assert outputs == [greedy(model, prompt, 2) for prompt in prompts]
+    assert [sum(routed) for routed in routings] == [len(step.tokens) for step in steps]
+    assert not all(map(all, routings))
+
+
+@pytest.mark.parametrize("name", ["mistral", "gemma2", "llama4-scout"])
+def test_graphs_follow_every_cache_group_far_beyond_its_window(tmp_path, name):
+    model, prompts = write_family(tmp_path, name), random_prompts(170, 3)
+    options = {"page_size": 4, "chunked_prefill_size": 24, "max_running_requests": 3, "max_total_tokens": 256}
+    engine = load_engine(model, recorder=FakeGraphs(), **options)
+    assert generate_in_graphs(engine, prompts, 30)[0] == [greedy(model, prompt, 30) for prompt in prompts]
+
+
+def test_a_prefill_worker_has_graphs_only_for_prompts_and_they_store_the_same_kv(tiny_model):
+    (prompt,), pools = random_prompts(9), []
+    for recorder in (None, FakeGraphs()):
+        engine = load_engine(tiny_model, samples=False, recorder=recorder, page_size=5, max_total_tokens=60)
+        engine.warm_up()
+        first = ScheduledBatch([0], [9], [9], prompt, new_pages=[(0, 0, 0, [0, 1])])
+        for step in (first, ScheduledBatch([0], [10], [1], [5], decodes=1)):
+            assert engine.execute_model(step)() == ModelRunnerOutput([])
+        pools.append(list(shards.first_pages(engine, 2).values()))
+    assert engine.graph_steps == 1
+    torch.testing.assert_close(*pools)
 
 
 def fit(attention, decodes, *counts, prefix=0):
@@ -108,11 +131,11 @@ def test_a_step_takes_the_smallest_graph_that_holds_it_or_none():
     assert fit(heads, 0, *[2] * 65) is None
 
 
-def test_a_latent_step_has_no_graph_if_its_prefixes_need_more_room():
+def test_an_mla_step_has_no_graph_if_its_prefixes_need_more_room():
     shape, widths = AttentionShape(16, 1, 192, 16, 256, 8192), MLAShape(512, 128, 64, 128)
     given = shape, widths, torch.bfloat16, torch.device(DEVICE)
-    latent = TritonMLA(*given, TritonAbsorbed(*given))
-    assert fit(latent, 63, 1024, prefix=1000) == GraphSize(1152, 256, True)
-    assert fit(latent, 63, 1024, prefix=2000) is None
-    assert fit(latent, 0, 100, 100, prefix=30000) == GraphSize(256, 256, True)
-    assert fit(latent, 0, 100, 100, 100, prefix=30000) is None
+    mla = TritonMLA(*given, TritonAbsorbed(*given))
+    assert fit(mla, 63, 1024, prefix=1000) == GraphSize(1152, 256, True)
+    assert fit(mla, 63, 1024, prefix=2000) is None
+    assert fit(mla, 0, 100, 100, prefix=30000) == GraphSize(256, 256, True)
+    assert fit(mla, 0, 100, 100, 100, prefix=30000) is None

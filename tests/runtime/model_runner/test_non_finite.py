@@ -20,7 +20,7 @@ PROMPT, OTHER = ([token % BAD_TOKEN for token in prompt] for prompt in random_pr
 KINDS = {
     "greedy": SamplingParams(6),
     "sampled": SamplingParams(6, temperature=1, top_k=5, top_p=0.9),
-    "shaped": SamplingParams(6, temperature=1, min_p=0.1, repetition_penalty=1.2, top_logprobs=2),
+    "processed": SamplingParams(6, temperature=1, min_p=0.1, repetition_penalty=1.2, top_logprobs=2),
     "scored": SamplingParams(0, prompt_logprobs=1),
     "embedded": SamplingParams(0, embed=True),
 }
@@ -42,9 +42,12 @@ def test_one_nan_or_infinity_leaves_a_row_without_a_token(kernels, settings):
     assert tokens.tolist() == [NON_FINITE_TOKEN] * 3 + [7, 7]
 
 
-@pytest.mark.parametrize("place", [0, 15, 30])
-def test_every_kind_of_request_fails_while_its_neighbour_goes_on(poisoned, place):
-    engine, bad = load_engine(poisoned, DEVICE, **OPTIONS), [*PROMPT[:place], BAD_TOKEN, *PROMPT[place:]]
+@pytest.mark.parametrize("position", [0, 15, 30])
+def test_every_kind_of_request_fails_while_its_neighbour_goes_on(poisoned, position):
+    engine, bad = (
+        load_engine(poisoned, DEVICE, **OPTIONS),
+        [*PROMPT[:position], BAD_TOKEN, *PROMPT[position:]],
+    )
     alone = generate(engine, [OTHER], KINDS["greedy"])
     *failed, neighbour = serve(
         engine, [*((bad, [], p) for p in KINDS.values()), (OTHER, [], KINDS["greedy"])]
@@ -54,10 +57,10 @@ def test_every_kind_of_request_fails_while_its_neighbour_goes_on(poisoned, place
 
 
 @pytest.mark.parametrize("algorithm", ["NONE", "NGRAM", "STANDALONE"])
-@pytest.mark.parametrize("kind", ["greedy", "shaped"])
+@pytest.mark.parametrize("kind", ["greedy", "processed"])
 def test_an_answer_that_meets_nan_stops_there(tiny_model, tmp_path, algorithm, kind):
     (right,) = generate(load_engine(tiny_model, DEVICE, **OPTIONS), [OTHER], KINDS[kind])
-    last = max(place for place, token in enumerate(right[:-1]) if token not in OTHER + right[:place])
+    last = max(position for position, token in enumerate(right[:-1]) if token not in OTHER + right[:position])
     model = with_bad_token(tiny_model, tmp_path / "model", right[last])
     engine = load_engine(model, DEVICE, **OPTIONS, **drafting_for_itself(algorithm, model))
     scheduler = paced(engine.limits, 2) if engine.limits.drafts else None

@@ -24,6 +24,8 @@ from tests.support.models.damage import BAD_TOKEN, edited, with_bad_token
 from tests.support.models.moe import SPARSE, write_sparse
 from tests.support.processes.ranks import Ranks
 from tests.support.runners import shards
+from tests.support.runners.grammars import byte_tokenizer
+from tests.support.runners.graphs import FakeGraphs
 from tests.support.runners.in_process import load_engine, serve
 
 OPTIONS = {"chunked_prefill_size": 24, "page_size": 4, "max_total_tokens": 1024, "max_running_requests": 8}
@@ -89,15 +91,15 @@ def test_every_family_gives_the_logits_of_transformers_on_two_ranks(ranks, check
 
 
 @pytest.mark.parametrize("layout", ["tp2-pp2", "tp2-dp2-pp2"])
-def test_padding_as_for_graphs_changes_no_logit_and_lanes_agree_on_each_graph(ranks, checkpoint, layout):
+def test_graphs_change_no_logit_and_all_ranks_replay_the_same_one(ranks, checkpoint, layout):
     model, prompts = checkpoint("deepseek-v3"), random_prompts(1, 7, 30, 10, *[2] * 7)
-    replica = ranks.load(model, **LAYOUTS[layout], **OPTIONS)
-    replica.inspect(shards.imitate_graphs)
+    replica = ranks.load(model, recorder=FakeGraphs(), **LAYOUTS[layout], **OPTIONS)
     assert_logits_match(model, prompts, *replica.recorded_logits(prompts, 4))
-    first, *others = replica.inspect(shards.replayed)
-    assert all(sizes == first for sizes in others)
-    assert len({size.tokens for size in first}) > 1
-    assert {size.extends for size in first} == {False, replica.topology.dp_size == 1}
+    first, *others = ranks.call("replayed_graphs")
+    assert all(replayed == first for replayed in others) and len(set(first)) > 1
+    decoding = sum(DPMetadata.of(steps).only_decodes for steps in replica.steps)
+    assert 0 < decoding < len(replica.steps)
+    assert len(first) == (len(replica.steps) if replica.topology.dp_size == 1 else decoding)
 
 
 def gist(answer):
@@ -108,9 +110,9 @@ def gist(answer):
 
 
 @pytest.mark.parametrize("layout", ["tp2", "tp2-dp2-pp2"])
-def test_shaped_requests_get_what_one_process_gives_them_though_masks_are_late(ranks, checkpoint, layout):
+def test_logits_processors_give_what_one_process_gives_though_masks_are_late(ranks, checkpoint, layout):
     model, sampled = checkpoint("llama"), {"temperature": 0.9, "seed": 5}
-    wishes = [
+    params = [
         SamplingParams(6, **sampled, top_k=20, top_p=0.9),
         SamplingParams(6, **sampled, repetition_penalty=1.5, frequency_penalty=1, logit_bias=((522, 3),)),
         SamplingParams(4, top_logprobs=3, prompt_logprobs=2),
@@ -118,42 +120,42 @@ def test_shaped_requests_get_what_one_process_gives_them_though_masks_are_late(r
         SamplingParams(3, **sampled, grammar="start: /[a-f]{9}/"),
         SamplingParams(3, grammar="start: /(/"),
     ]
-    orders = [(p, [], wish) for p, wish in zip(random_prompts(3, 9, 30, 27, 2, 2), wishes, strict=True)]
-    shards.follow_grammars(alone := load_engine(model, **OPTIONS))
-    replica = ranks.load(model, **LAYOUTS[layout], **OPTIONS)
-    replica.inspect(shards.follow_grammars_late)
+    orders = [(p, [], each) for p, each in zip(random_prompts(3, 9, 30, 27, 2, 2), params, strict=True)]
+    alone = load_engine(model, tokenizer=byte_tokenizer(), **OPTIONS)
+    replica = ranks.load(model, tokenizer=byte_tokenizer(), **LAYOUTS[layout], **OPTIONS)
+    replica.inspect(shards.delay_masks)
     for ours, expected in zip(map(gist, replica.serve(orders)), map(gist, serve(alone, orders)), strict=True):
         assert ours[0] == expected[0]
         assert ours[1] == pytest.approx(expected[1], abs=1e-3)
     replica.steps.clear()
     replica.serve(orders[4:5])
-    assert len(replica.steps) > 3  # it sat some out
+    assert len(replica.steps) > 3  # its sampling was deferred
 
 
 @pytest.mark.parametrize(
-    ("name", "layout", "places"),
+    ("name", "layout", "parts"),
     [
         ("llama", "tp4", [((0, 3), (0, 1))] * 2 + [((0, 3), (1, 2))] * 2),
         ("llama", "tp2-pp2", [((0, 2), (0, 1)), ((0, 2), (1, 2)), ((2, 3), (0, 1)), ((2, 3), (1, 2))]),
         ("deepseek-v3", "tp2-pp2", [((0, 2), (0, 1))] * 2 + [((2, 3), (0, 1))] * 2),
     ],
 )
-def test_a_prefill_rank_holds_the_kv_that_its_regions_name(ranks, checkpoint, name, layout, places):
+def test_a_prefill_rank_holds_the_kv_that_its_regions_name(ranks, checkpoint, name, layout, parts):
     model, (prompt,) = checkpoint(name), random_prompts(8)
     step, whole = (
         ScheduledBatch([0], [8], [8], prompt, new_pages=[(0, 0, 0, [0, 1])]),
         load_engine(model, **OPTIONS),
     )
-    whole.launch(step)()
+    whole.execute_model(step)()
     replica = ranks.load(model, samples=False, **LAYOUTS[layout], **OPTIONS)
     replica.launch([step])()
     assert set(replica.inspect(getattr, "weight_hash")) == {whole.weight_hash}
-    rest = Checkpoint(model, None).config, whole.weight_hash, shards.byte_tokenizer()
+    rest = Checkpoint(model, None).config, whole.weight_hash, byte_tokenizer()
     fingerprint = fingerprint_of(*rest, whole.pool.regions)
-    for held, place in zip(replica.inspect(shards.first_pages, 2), places, strict=True):
+    for held, part in zip(replica.inspect(shards.first_pages, 2), parts, strict=True):
         assert fingerprint_of(*rest, tuple(held)) == fingerprint
         for (region, kv), everything in zip(held.items(), shards.first_pages(whole, 2).values(), strict=True):
-            assert (region.layers, region.heads) == place
+            assert (region.layers, region.heads) == part
             torch.testing.assert_close(kv, everything[slice(*region.layers), :, :, slice(*region.heads)])
 
 
@@ -180,7 +182,7 @@ def test_a_stage_runs_ahead_of_the_next(ranks, checkpoint):
     assert tokens == [greedy(model, prompt, 1) for prompt in prompts]
 
 
-def test_ranks_settle_on_the_smallest_pool_and_rehearse_together(ranks, checkpoint):
+def test_ranks_settle_on_the_smallest_pool_and_warm_up_together(ranks, checkpoint):
     model, prompts = checkpoint("deepseek-v3"), random_prompts(9)
     pages = ranks.run(shards.pages_with_unequal_memory, LAYOUTS["dp2-pp2"], model)
     assert pages == [61] * 4
@@ -206,10 +208,10 @@ def test_sizes_that_cannot_work_are_refused_from_the_config_alone(checkpoint, ch
 
 
 def test_a_tensor_that_no_rank_takes_is_refused_and_so_are_unequal_checkpoints(ranks, checkpoint, tmp_path):
-    model, extra = checkpoint("qwen3"), "model.layers.1.mlp.extra.weight"
+    model, unused = checkpoint("qwen3"), "model.layers.1.mlp.extra.weight"
     file = Path(shutil.copytree(model, tmp_path / "copy")) / "model.safetensors"
-    save_file(load_file(Path(model) / file.name) | {extra: torch.zeros(1)}, file)
-    for models, named in [([file.parent] * 2, extra), ([file.parent, model], "different tensors")]:
+    save_file(load_file(Path(model) / file.name) | {unused: torch.zeros(1)}, file)
+    for models, named in [([file.parent] * 2, unused), ([file.parent, model], "different tensors")]:
         assert all(named in error for error in ranks.run(shards.refusal, {"pp_size": 2}, models))
 
 

@@ -38,9 +38,7 @@ def files():
 def engine(tmp_path_factory, files):
     # More ids than the tokenizer has, and not a whole number of mask words, as in many checkpoints.
     model = write_checkpoint(tmp_path_factory.mktemp("wide"), vocab_size=49152 + 21)
-    engine = load_engine(model, DEVICE, dtype="float32", max_total_tokens=128, page_size=4)
-    engine.logits_processors.grammars = grammars.Grammars(files, engine.limits)
-    return engine
+    return load_engine(model, DEVICE, tokenizer=files, dtype="float32", max_total_tokens=128, page_size=4)
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +109,7 @@ def test_others_finish_while_a_grammar_is_stuck_and_its_output_is_unchanged(engi
 @pytest.mark.parametrize("prompt", [[9], [9, 8, 7]])
 def test_the_model_does_not_run_while_its_only_request_waits_for_a_grammar(engine, monkeypatch, prompt):
     expected = generate(engine, [prompt], under(REGEX))
-    compile_now, launch, forwards = grammars.Grammars._compile, engine.launch, []
+    compile_now, launch, forwards = grammars.Grammars._compile, engine.execute_model, []
     released, before_release = threading.Event(), []
 
     def counted_launch(step):
@@ -124,7 +122,7 @@ def test_the_model_does_not_run_while_its_only_request_waits_for_a_grammar(engin
     monkeypatch.setattr(
         grammars.Grammars, "_compile", lambda *given: released.wait(60) and compile_now(*given)
     )
-    monkeypatch.setattr(engine, "launch", counted_launch)
+    monkeypatch.setattr(engine, "execute_model", counted_launch)
     with engine.model.register_forward_hook(lambda *_: forwards.append(1)):
         assert generate(engine, [prompt], under(REGEX)) == expected
     assert before_release[-1] <= 1  # the prompt's own pass

@@ -15,7 +15,7 @@ from baton_runtime.checkpoint.tokenizer_files import read_tokenizer_files
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.protocol.non_finite import NON_FINITE
-from baton_runtime.sampling.logprobs import BLOCK, LOWEST, ExtraOutputs
+from baton_runtime.sampling.logprobs import LOGITS_BLOCK, LOWEST, ExtraOutputs
 from tests.support.models.checkpoints import VOCAB, greedy, reference
 from tests.support.runners.in_process import DEVICE, generate, load_engine, serve
 
@@ -73,11 +73,11 @@ def test_penalties_follow_their_definitions_also_when_resumed(engine, tiny_model
     assert [answer.tokens for answer in resumed] == [output[9:] for output in expected]
 
 
-def test_a_shaped_request_changes_nothing_for_its_neighbours(engine):
-    plain = SamplingParams(20, temperature=0.9, top_p=0.9, seed=3)
-    shaped = SamplingParams(8, temperature=1, min_p=0.3, logit_bias=((1, 9.0),), top_logprobs=2)
-    alone = generate(engine, PROMPTS[1:3], plain)
-    mixed = serve(engine, [(PROMPTS[0], [], shaped), *((prompt, [], plain) for prompt in PROMPTS[1:3])])
+def test_logits_processors_change_nothing_for_other_requests(engine):
+    ordinary = SamplingParams(20, temperature=0.9, top_p=0.9, seed=3)
+    processed = SamplingParams(8, temperature=1, min_p=0.3, logit_bias=((1, 9.0),), top_logprobs=2)
+    alone = generate(engine, PROMPTS[1:3], ordinary)
+    mixed = serve(engine, [(PROMPTS[0], [], processed), *((prompt, [], ordinary) for prompt in PROMPTS[1:3])])
     assert [answer.tokens for answer in mixed[1:]] == alone
     assert [len(answer.scores) for answer in mixed] == [8, 0, 0]
 
@@ -95,15 +95,15 @@ def assert_scores(scores, logits, tokens, top):
     values, likeliest = logprobs.topk(top)
     assert [[token for token, _ in score.top] for score in scores] == likeliest.tolist()
     found = [value for score in scores for value in (score.logprob, *(value for _, value in score.top))]
-    wanted = torch.cat([logprobs.gather(1, torch.tensor(tokens, dtype=torch.long)[:, None]), values], 1)
-    assert found == pytest.approx(wanted.flatten().tolist(), abs=1e-3)
+    expected = torch.cat([logprobs.gather(1, torch.tensor(tokens, dtype=torch.long)[:, None]), values], 1)
+    assert found == pytest.approx(expected.flatten().tolist(), abs=1e-3)
 
 
 @pytest.mark.parametrize("max_tokens", [0, 60])
 def test_logprobs_are_the_models_own_whatever_the_cache_holds(engine, tiny_model, max_tokens):
     def params(top):
-        logits_processors = {"temperature": 0.7, "repetition_penalty": 1.3}
-        return SamplingParams(max_tokens, top_logprobs=top, prompt_logprobs=top, **logits_processors)
+        processors = {"temperature": 0.7, "repetition_penalty": 1.3}
+        return SamplingParams(max_tokens, top_logprobs=top, prompt_logprobs=top, **processors)
 
     orders = [
         (prompt, [], params(top)) for prompt, top in zip(PROMPTS * 2, [0, 3, 1, 5, 2, 0, 4, 1], strict=True)
@@ -115,20 +115,20 @@ def test_logprobs_are_the_models_own_whatever_the_cache_holds(engine, tiny_model
         assert_scores(answer.scores, logits[cut:-1], answer.tokens, given.top_logprobs)
 
 
-def test_a_prefill_worker_rehearses_scoring_since_only_that_needs_its_head(tiny_model):
+def test_a_prefill_worker_warms_up_prompt_logprobs_since_only_that_needs_its_lm_head(tiny_model):
     engine, rows = load_engine(tiny_model, DEVICE, samples=False, max_total_tokens=4096), []
     with engine.model.lm_head.register_forward_hook(lambda head, given, logits: rows.append(len(logits))):
         engine.warm_up()
-    assert rows == [1, BLOCK]
+    assert rows == [1, LOGITS_BLOCK]
 
 
 def test_an_impossible_token_has_a_finite_logprob_and_nan_fails_the_request():
-    logits, readout = torch.tensor([[0, -torch.inf], [0, torch.nan]]), ExtraOutputs()
+    logits, extras = torch.tensor([[0, -torch.inf], [0, torch.nan]]), ExtraOutputs()
     for index in range(2):
-        readout.prompt(index, logits[index, None], [1], 2, lambda states: states)
-    (impossible,) = readout.extras()[0].prompt_logprobs
+        extras.add_prompt_logprobs(index, logits[index, None], [1], 2, lambda states: states)
+    (impossible,) = extras.collect()[0].prompt_logprobs
     assert (impossible.logprob, list(impossible.top)) == (LOWEST, [(0, 0), (1, LOWEST)])
-    assert [extra.failure for extra in readout.extras().values()] == [None, NON_FINITE]
+    assert [extra.failure for extra in extras.collect().values()] == [None, NON_FINITE]
 
 
 def test_an_embedding_is_the_last_hidden_state_even_of_a_full_context(engine, tiny_model):

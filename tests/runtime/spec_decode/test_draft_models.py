@@ -14,8 +14,8 @@ from baton_runtime.loader.weights import WeightLoader
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.protocol.messages import SamplingParams
+from baton_runtime.spec_decode.draft_checkpoint import check_speculation
 from baton_runtime.spec_decode.eagle_config import read_eagle_config
-from baton_runtime.spec_decode.setup import check_speculation
 from tests.support.models.checkpoints import VOCAB, edit_config, random_prompts
 from tests.support.models.families import SWITCH, write_family
 from tests.support.models.speculators import (
@@ -41,11 +41,11 @@ def layer(**changes):
 
 
 @pytest.mark.parametrize("name", HEADS)
-def test_a_head_that_speculators_wrote_gives_the_logits_of_its_forward_pass(name):
+def test_an_eagle_model_that_speculators_wrote_gives_the_logits_of_its_forward_pass(name):
     assert_drafts_as_its_maker_does(load_with_head(FOLDER / name), name)
 
 
-def test_a_plain_config_may_have_the_same_keys(tmp_path):
+def test_an_ordinary_config_may_have_the_same_keys(tmp_path):
     head = shutil.copytree(FOLDER / "residual", tmp_path / "head")
     (head / "config.json").write_text(
         json.dumps(LAYER | {"draft_vocab_size": 8, "norm_before_residual": True})
@@ -90,7 +90,7 @@ def test_layers_are_named_by_their_inputs_at_the_top_and_by_their_outputs_in_eag
         ("EAGLE3", LAYER | {"eagle_config": {"use_mtp_layernorm": True}}, "use_mtp_layernorm True"),
     ],
 )
-def test_a_key_that_would_change_a_heads_arithmetic_is_refused_by_name(algorithm, raw, error):
+def test_a_key_that_would_change_an_eagle_models_arithmetic_is_refused_by_name(algorithm, raw, error):
     with pytest.raises(ConfigurationError, match=error):
         read_eagle_config(raw, algorithm, TARGET)
 
@@ -149,7 +149,7 @@ def test_a_draft_model_may_rename_a_few_tokens_or_have_no_tokenizer_but_not_anot
     draft.check_tokenizer(model)
 
 
-def test_a_draft_model_with_longrope_turns_as_the_model_does(tmp_path):
+def test_a_draft_model_with_longrope_rotates_as_the_model_does(tmp_path):
     model, (prompt,) = write_family(tmp_path / "model", "phi3-longrope"), random_prompts(SWITCH + 9)
     always_long = shutil.copytree(model, tmp_path / "long")
     rope = Checkpoint(model, None).config["rope_scaling"]

@@ -1,7 +1,6 @@
 """Requests of every kind come, share prefixes, are preempted and are aborted, while the depth changes."""
 
 import random
-from unittest import mock
 
 import pytest
 
@@ -9,13 +8,13 @@ from baton_runtime.protocol.messages import Abort, GenerateRequest, SamplingPara
 from baton_runtime.sampling import grammar
 from tests.support.kv.prefixes import cached_pages
 from tests.support.models.checkpoints import write_checkpoint
+from tests.support.runners.grammars import masks_late_by_chance, see_tokens_late
 from tests.support.runners.in_process import Answer, Router, generate, load_engine, serve, unified_role
 from tests.support.runners.processed_drafts import (
     FEATURES,
+    TOKENIZER,
     VOCAB,
     assert_alike,
-    follow_grammars,
-    masks_late_by_chance,
 )
 from tests.support.runners.speculation import (
     FixedPace,
@@ -58,7 +57,7 @@ def traffic(engine, scheduler, rng, after_step):
             decodes.receive(router, Abort(len(orders) - rng.randint(1, 4)))
         while scheduled := scheduler.schedule():
             steps = scheduled.batches
-            waits.append(engine.launch(steps[0]))
+            waits.append(engine.execute_model(steps[0]))
         assert waits or not (scheduler.waiting or scheduler.num_active), "the scheduler is stuck"
         if waits:
             decodes.deliver(scheduler.commit([waits.pop(0)()]))
@@ -66,22 +65,11 @@ def traffic(engine, scheduler, rng, after_step):
     return orders, answers
 
 
-def see_tokens_late(engine):
-    """As on a GPU, where shaping hears of a step's tokens only when the next one needs them."""
-    report = engine._report
-
-    def reporting(*given):
-        with mock.patch.object(engine.logits_processors, "catch_up", lambda: None):
-            return report(*given)
-
-    engine._report = reporting
-
-
 @pytest.mark.parametrize(("algorithm", "seed"), [("NGRAM", 0), ("STANDALONE", 1)])
-def test_answers_are_those_of_plain_steps_and_no_page_is_lost(model, monkeypatch, algorithm, seed):
+def test_answers_are_those_of_ordinary_steps_and_no_page_is_lost(model, monkeypatch, algorithm, seed):
     monkeypatch.setattr(grammar, "PATIENCE_SECONDS", 60)
     rng, options = random.Random(seed), drafting_for_itself(algorithm, model)
-    see_tokens_late(engine := follow_grammars(load_engine(model, **TIGHT, **options)))
+    engine = see_tokens_late(load_engine(model, tokenizer=TOKENIZER, **TIGHT, **options))
     spoil_draft_kv(engine)
     depths = [depth for depth in (0, 0, 1, 2, 4) * 4 for depth in [depth] * rng.choice([1, 2, 9])]
     scheduler = paced(engine.limits, *depths)
@@ -92,7 +80,9 @@ def test_answers_are_those_of_plain_steps_and_no_page_is_lost(model, monkeypatch
 
     with masks_late_by_chance(rng):
         orders, answers = traffic(engine, scheduler, rng, check_the_cache)
-    expected = serve(follow_grammars(load_engine(model, context_length=engine.limits.context_length)), orders)
+    expected = serve(
+        load_engine(model, tokenizer=TOKENIZER, context_length=engine.limits.context_length), orders
+    )
     for whole, answer in zip(expected, answers, strict=True):
         if not (answer.finish or answer.failure):
             count = len(answer.tokens)

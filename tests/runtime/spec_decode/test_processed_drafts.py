@@ -1,4 +1,4 @@
-"""Requests with penalties, grammars and logprobs get drafts, and the answers of plain steps."""
+"""Requests with penalties, grammars and logprobs get drafts, and the answers of ordinary steps."""
 
 import random
 from functools import cache
@@ -9,19 +9,20 @@ from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.sampling import grammar as grammars
 from tests.support.models.checkpoints import write_checkpoint
 from tests.support.processes.ranks import Ranks
+from tests.support.runners.grammars import masks_late_by_chance, time_masks
+from tests.support.runners.graphs import FakeGraphs
 from tests.support.runners.in_process import load_engine, serve
 from tests.support.runners.processed_drafts import (
     FEATURES,
+    TOKENIZER,
     VOCAB,
     assert_alike,
-    follow_grammars,
-    follow_patiently,
-    masks_late_by_chance,
     orders_with,
 )
 from tests.support.runners.speculation import drafting_for_itself, paced
 
 SMALL = {"page_size": 4, "chunked_prefill_size": 16, "max_total_tokens": 512, "max_running_requests": 8}
+SMALL |= {"tokenizer": TOKENIZER}
 DRAFTERS = ["NGRAM", "STANDALONE"]
 
 
@@ -36,7 +37,7 @@ def options_for(algorithm, model):
 
 @pytest.fixture(scope="module")
 def engines(model):
-    return cache(lambda algorithm: follow_grammars(load_engine(model, **options_for(algorithm, model))))
+    return cache(lambda algorithm: load_engine(model, **options_for(algorithm, model)))
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +67,7 @@ def test_each_of_those_features_changes_the_answers(engines, expected, feature):
     assert serve(engines("NONE"), orders_with(stops)) != expected(feature)
 
 
-def test_drafts_that_shaping_does_not_touch_all_hold(engines):
+def test_drafts_that_no_processor_touches_are_all_accepted(engines):
     engine = engines("STANDALONE")
     serve(engine, orders_with(FEATURES["logprobs"]), scheduler := paced(engine.limits, 4))
     assert scheduler.speculation.accepted_draft_tokens == scheduler.speculation.draft_tokens > 50
@@ -98,9 +99,7 @@ def test_a_stop_inside_a_run_ends_the_scores_too(engines):
 
 
 def test_preempted_requests_go_on_alike(model, expected):
-    engine = follow_grammars(
-        load_engine(model, **options_for("STANDALONE", model) | {"max_total_tokens": 56})
-    )
+    engine = load_engine(model, **options_for("STANDALONE", model) | {"max_total_tokens": 56})
     assert_alike(
         serve(engine, orders_with(FEATURES["all"]), scheduler := paced(engine.limits)), expected("all")
     )
@@ -109,8 +108,9 @@ def test_preempted_requests_go_on_alike(model, expected):
 
 @pytest.mark.parametrize("others", [0, 1])
 @pytest.mark.parametrize("algorithm", DRAFTERS)
-def test_masks_may_be_late_at_any_place(engines, algorithm, others):
-    engine, orders = engines(algorithm), orders_with(FEATURES["all"])[1:3] + orders_with({})[:others]
+def test_masks_may_be_late_at_any_position(model, engines, algorithm, others):
+    engine = load_engine(model, recorder=FakeGraphs() if others else None, **options_for(algorithm, model))
+    orders = orders_with(FEATURES["all"])[1:3] + orders_with({})[:others]
     with masks_late_by_chance(random.Random(0)):
         answers = serve(engine, orders, scheduler := paced(engine.limits))
     assert_alike(answers, serve(engines("NONE"), orders))
@@ -132,8 +132,8 @@ def test_ranks_give_the_answers_of_one(model, engines):
     with Ranks(2) as ranks:
         for algorithm, layout in [("STANDALONE", {}), ("NGRAM", {"attn_dp_size": 2})]:
             replica = ranks.load(model, tp_size=2, **layout, **options_for(algorithm, model))
-            replica.inspect(follow_patiently)
-            for part in (orders, orders[1:2]):
+            for part, late in [(orders, False), (orders[1:2], False), (orders, True)]:
+                replica.inspect(time_masks, late)
                 scheduler = paced(replica.limits, dp_size=replica.topology.dp_size)
                 assert_alike(replica.serve(part, scheduler), serve(engines("NONE"), part))
                 assert scheduler.speculation.accepted_draft_tokens, (algorithm, layout)

@@ -1,5 +1,6 @@
-"""Speculating engines give the tokens of plain ones, and their drafters draft what their papers say."""
+"""Speculation changes no token, and each drafter drafts what its paper says."""
 
+import random
 import shutil
 from collections import Counter
 from contextlib import contextmanager
@@ -15,15 +16,18 @@ from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.scheduler.output import ScheduledBatch
 from baton_runtime.spec_decode import ngram
-from baton_runtime.spec_decode.setup import check_speculation
+from baton_runtime.spec_decode.draft_checkpoint import check_speculation
+from tests.support.kv.prefixes import cached_pages
 from tests.support.models.checkpoints import edit_config, greedy, random_prompts, reference, write_checkpoint
 from tests.support.models.eagle import COUNT, PROMPTS, write_drafter
 from tests.support.models.quantizers import write_quantized
 from tests.support.processes.ranks import Ranks
+from tests.support.runners.grammars import byte_tokenizer, masks_late_by_chance, patient
+from tests.support.runners.graphs import FakeGraphs
 from tests.support.runners.in_process import DEVICE, generate, load_engine, serve
 from tests.support.runners.speculation import FixedPace, paced, spoil_draft_kv
 
-HEADS = ["EAGLE", "EAGLE3", "NEXTN:deepseek-v3", "NEXTN:glm4-moe"]
+EAGLES = ["EAGLE", "EAGLE3", "NEXTN:deepseek-v3", "NEXTN:glm4-moe"]
 SMALL = {"page_size": 4, "chunked_prefill_size": 7, "max_total_tokens": 512, "max_running_requests": 8}
 
 
@@ -47,25 +51,25 @@ def engines(case):
 @contextmanager
 def recording_drafts(engine):
     """The first sequence's position and drafts, in each step."""
-    propose, seen = engine._drafter.propose, []
+    propose, seen = engine.drafter.propose, []
 
-    def recording(round):
-        seen.append((int(round.positions[0, 0]), (drafts := propose(round))[0].tolist()))
+    def recording(given):
+        seen.append((int(given.positions[0, 0]), (drafts := propose(given))[0].tolist()))
         return drafts
 
-    with mock.patch.object(engine._drafter, "propose", recording):
+    with mock.patch.object(engine.drafter, "propose", recording):
         yield seen
 
 
-def assert_drafted_by(head, text, seen):
+def assert_drafted_by(eagle, text, seen):
     inside = [(last, drafts) for last, drafts in seen if last + len(drafts) < len(text) - 1]
     assert len(inside) > 3
-    assert inside == [(last, head.drafts(text[: last + 1], len(drafts))) for last, drafts in inside]
+    assert inside == [(last, eagle.drafts(text[: last + 1], len(drafts))) for last, drafts in inside]
 
 
-@pytest.mark.parametrize("name", ["NGRAM", "STANDALONE", *HEADS])
+@pytest.mark.parametrize("name", ["NGRAM", "STANDALONE", *EAGLES])
 def test_drafts_change_no_answer(engines, name):
-    engine, plain = engines(name)
+    engine, ordinary = engines(name)
     settings = [
         SamplingParams(COUNT),
         SamplingParams(COUNT - 5, 0.3, top_k=20, top_p=0.9, seed=3),
@@ -74,7 +78,7 @@ def test_drafts_change_no_answer(engines, name):
         SamplingParams(2),
     ]
     orders = [(prompt, [], params) for prompt, params in zip(PROMPTS * 2, settings, strict=False)]
-    expected, answers = serve(plain, orders), serve(engine, orders, scheduler := paced(engine.limits))
+    expected, answers = serve(ordinary, orders), serve(engine, orders, scheduler := paced(engine.limits))
     assert [(a.tokens, a.finish) for a in answers] == [(a.tokens, a.finish) for a in expected]
     assert [s.logprob for s in answers[2].scores] == pytest.approx(
         [s.logprob for s in expected[2].scores], abs=1e-4
@@ -83,47 +87,67 @@ def test_drafts_change_no_answer(engines, name):
     assert scheduler.generated_tokens == sum(len(answer.tokens) for answer in answers)
 
 
-@pytest.mark.parametrize("name", HEADS)
-def test_a_trained_head_drafts_as_its_reference_does_and_is_accepted(case, engines, name):
-    (model, _, head), (engine, _) = case(name), engines(name)
+@pytest.mark.parametrize("name", EAGLES)
+def test_a_trained_eagle_model_drafts_as_its_reference_does_and_is_accepted(case, engines, name):
+    (model, _, eagle), (engine, _) = case(name), engines(name)
     with recording_drafts(engine) as seen:
         (output,) = generate(engine, PROMPTS[:1], SamplingParams(COUNT), scheduler := paced(engine.limits))
     assert output == greedy(model, PROMPTS[0], COUNT)
     assert scheduler.speculation.draft_length.first_accepted > 0.6  # chance is 1 in 512
-    assert_drafted_by(head, PROMPTS[0] + output, seen)
+    assert_drafted_by(eagle, PROMPTS[0] + output, seen)
 
 
-@pytest.mark.parametrize("name", HEADS)
-def test_a_head_gets_from_a_prefill_worker_the_kv_that_it_would_compute_itself(case, name):
+@pytest.mark.parametrize("name", EAGLES)
+def test_an_eagle_model_gets_from_a_prefill_worker_the_kv_that_it_would_compute_itself(case, name):
     (model, options, _), prompt = case(name), PROMPTS[0][:8]
     prefill, decode = (load_engine(model, samples=samples, **SMALL, **options) for samples in (False, True))
     for engine in (prefill, decode):
         spoil_draft_kv(engine)
-        engine.launch(ScheduledBatch([0], [5], [5], prompt[:5], new_pages=[(0, 0, 0, [0, 1])]))()
-        engine.launch(ScheduledBatch([0], [8], [3], prompt[5:]))()
+        engine.execute_model(ScheduledBatch([0], [5], [5], prompt[:5], new_pages=[(0, 0, 0, [0, 1])]))()
+        engine.execute_model(ScheduledBatch([0], [8], [3], prompt[5:]))()
     prefill.pool.pack([[0, 1]], 0, 8, packed := torch.empty(8 * prefill.pool.token_bytes, dtype=torch.uint8))
     decode.pool.unpack([[3, 2]], 0, 8, packed)
-    for (layer,) in decode._drafter.cache.values():
+    for (layer,) in decode.drafter.cache.values():
         torch.testing.assert_close(layer[[3, 2]], layer[[0, 1]])
 
 
-def test_a_head_goes_on_from_where_shaping_ends_a_run(case, engines):
-    (model, _, head), (engine, _) = case("EAGLE"), engines("EAGLE")
+def test_a_late_grammar_mask_leaves_an_eagle_models_kv_as_it_would_have_been(case):
+    (model, options, _), params, caches = (
+        case("EAGLE"),
+        SamplingParams(17, 1.0, grammar="start: /[a-z]+/"),
+        [],
+    )
+    for masks in (patient(), masks_late_by_chance(random.Random(0))):
+        engine = load_engine(model, tokenizer=byte_tokenizer(), **SMALL, **options)
+        orders, scheduler = (
+            [(PROMPTS[0][:4], [], params), (PROMPTS[1], [], SamplingParams(40))],
+            paced(engine.limits, 0),
+        )
+        with masks:
+            answer, _ = serve(engine, orders, scheduler)
+        pages = cached_pages(scheduler.dp_ranks[0], PROMPTS[0][:4] + answer.tokens)
+        caches.append([layer[pages] for (layer,) in engine.drafter.cache.values()])
+    assert len(pages) == 5
+    torch.testing.assert_close(*caches, atol=1e-4, rtol=0)
+
+
+def test_an_eagle_model_goes_on_from_where_a_logits_processor_ends_a_run(case, engines):
+    (model, _, eagle), (engine, _) = case("EAGLE"), engines("EAGLE")
     params = SamplingParams(COUNT, logit_bias=((greedy(model, PROMPTS[0], COUNT)[3], -100),))
     with recording_drafts(engine) as seen:
         (output,) = generate(engine, PROMPTS[:1], params, paced(engine.limits, 4))
-    assert_drafted_by(head, PROMPTS[0] + output, seen)
+    assert_drafted_by(eagle, PROMPTS[0] + output, seen)
 
 
-@pytest.mark.parametrize("name", HEADS[2:])
+@pytest.mark.parametrize("name", EAGLES[2:])
 def test_a_quantized_nextn_layer_drafts_as_its_dequantized_copy_does(case, tmp_path, name):
     model, options, _ = case(name)
     packed = write_quantized(model, tmp_path / "packed", "fp8-blocks", 32, dequantized=tmp_path / "plain")
 
     def drafts_of(folder):
         engine, seen = load_engine(folder, **SMALL, **options), []
-        propose = engine._drafter.propose
-        engine._drafter.propose = lambda round: seen.append(drafts := propose(round)) or drafts
+        propose = engine.drafter.propose
+        engine.drafter.propose = lambda given: seen.append(drafts := propose(given)) or drafts
         generate(engine, PROMPTS[:1], SamplingParams(8), paced(engine.limits, 4))
         return torch.cat(seen).tolist()
 
@@ -139,33 +163,33 @@ def test_a_draft_model_shares_the_noise_and_its_kv_is_cached_with_the_prefix(eng
     assert scheduler.speculation.accepted_draft_tokens == scheduler.speculation.draft_tokens > 30
 
 
-def test_a_draft_model_rests_in_plain_steps_and_catches_up_also_on_cached_pages(engines):
-    (engine, plain), passes = engines("STANDALONE"), []
+def test_a_draft_model_skips_ordinary_steps_and_backfills_also_on_cached_pages(engines):
+    (engine, ordinary), passes = engines("STANDALONE"), []
     scheduler, params = paced(engine.limits, 0), SamplingParams(30, 1.0, top_k=9, top_p=0.9, seed=1)
     spoil_draft_kv(engine)
-    with engine._drafter._draft.register_forward_hook(lambda *_: passes.append(1)):
+    with engine.drafter.draft_model.register_forward_hook(lambda *_: passes.append(1)):
         (first,) = generate(engine, PROMPTS[:1], params, scheduler)
     assert len(passes) == 2  # the prompt's chunks
     prompts = [[*PROMPTS[0], *first, 5]]
-    for catching_up in (True, False):
+    for backfilling in (True, False):
         scheduler.speculation.draft_length = FixedPace([4])
         drafts, accepted = scheduler.speculation.draft_tokens, scheduler.speculation.accepted_draft_tokens
-        assert generate(engine, prompts, params, scheduler) == generate(plain, prompts, params)
+        assert generate(engine, prompts, params, scheduler) == generate(ordinary, prompts, params)
         assert scheduler.speculation.draft_length.runs and all(
-            drafts == held for drafts, held in scheduler.speculation.draft_length.runs
+            drafts == kept for drafts, kept in scheduler.speculation.draft_length.runs
         )
         failed = (
             scheduler.speculation.draft_tokens
             - drafts
             - (scheduler.speculation.accepted_draft_tokens - accepted)
         )
-        assert bool(failed) == catching_up  # which takes several steps, whose drafts do not count
+        assert bool(failed) == backfilling  # which takes several steps, whose drafts do not count
     assert scheduler.prefill_tokens < 20
 
 
 def test_a_request_stops_and_resumes_anywhere_in_an_accepted_run(engines):
-    engine, plain = engines("STANDALONE")
-    (whole,) = generate(plain, PROMPTS[:1], params := SamplingParams(12, 1.0, seed=7))
+    engine, ordinary = engines("STANDALONE")
+    (whole,) = generate(ordinary, PROMPTS[:1], params := SamplingParams(12, 1.0, seed=7))
     stopping = [(PROMPTS[0], [], SamplingParams(12, 1.0, seed=7, stop_token_ids=(token,))) for token in whole]
     answers = serve(engine, stopping, paced(engine.limits, 4))
     assert [(a.tokens, a.finish) for a in answers] == [(whole[: whole.index(t) + 1], "stop") for t in whole]
@@ -180,7 +204,7 @@ def test_a_request_stops_and_resumes_anywhere_in_an_accepted_run(engines):
         ("Qwen3", {}, {"kv_cache_dtype": "fp8_e4m3", "quantization": "fp8"}),
     ],
 )
-def test_windows_and_quantization_hold_in_a_chain(tmp_path, family, changes, options):
+def test_windows_and_quantization_work_in_verification(tmp_path, family, changes, options):
     model, params = write_checkpoint(tmp_path, family, **changes), SamplingParams(COUNT, 1.0)
     drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": model}
     engine = load_engine(model, **SMALL, **options, **drafting)
@@ -238,8 +262,8 @@ def test_ngram_drafts_what_followed_the_longest_match_also_in_a_cached_prompt(en
             return next(n for n in range(9) if n == 8 or n > end or text[end - n] != text[-1 - n])
 
         end, text = max(range(len(text) - 1), key=lambda end: (length(end), end)), list(text)
-        for place in range(depth):
-            text.append(text[end + 1 + place])
+        for offset in range(depth):
+            text.append(text[end + 1 + offset])
         return text[-depth:]
 
     prompt = list(range(0, 512, 2))
@@ -251,7 +275,7 @@ def test_ngram_drafts_what_followed_the_longest_match_also_in_a_cached_prompt(en
         assert inside == [(last, expected(text[: last + 1], len(drafts))) for last, drafts in inside]
 
 
-def test_the_fused_lookup_finds_what_its_twin_does():
+def test_the_fused_lookup_finds_what_the_reference_does():
     history = torch.randint(3, (6, 2500), generator=torch.Generator().manual_seed(0), dtype=torch.int32)
     history[5, 30], history[4] = 9, 1
     rows, lasts = torch.tensor([[5, 4, 3, 2, 1, 0], [30, 20, 0, 1, 100, 2499]], dtype=torch.int32)
@@ -259,51 +283,15 @@ def test_the_fused_lookup_finds_what_its_twin_does():
     assert fused.tolist() == ngram.find_matches(history, rows, lasts).tolist()
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("latent", [False, True])
-@pytest.mark.parametrize("first", [0, 1])
-def test_fused_attention_to_chains_is_its_twins(latent, first):
-    from baton_runtime.layers.attention.interface import AttentionShape, MLAShape, Sequences
-    from baton_runtime.layers.attention.verify import VerifyMetadata
-    from baton_runtime.spec_decode.setup import _plan
-
-    torch.manual_seed(0)
-    at = mock.Mock(dtype=torch.float32, device=torch.device(DEVICE))
-    positions = torch.tensor([[0, 0, 0], [62, 63, 64], [150, 151, 151]], dtype=torch.int32, device=DEVICE)
-    starts = torch.tensor([0, 1, 6, 16], dtype=torch.int32, device=DEVICE)
-    chains = VerifyMetadata(
-        positions, Sequences(None, starts, None, None, torch.randperm(16).int().to(DEVICE)), first
-    )
-    if latent:
-        shapes, widths = [AttentionShape(2, 1, 24, 16, 3, 9)], MLAShape(32, 16, 8, 20)
-        given = [torch.randn(size, device=DEVICE) / 2 for size in ((9, 2, 24), (16, 16, 1, 40), (2, 36, 32))]
-    else:
-        kinds = {}, {"window": 70, "cap": 2.0}, {"window": 64, "chunked": True}
-        shapes, widths = [AttentionShape(6, 2, 24, 16, 3, 9, **kind) for kind in kinds], None
-        given = [torch.randn(size, device=DEVICE) for size in ((9, 6, 24), (16, 16, 2, 24), (16, 16, 2, 24))]
-    for shape in shapes:
-        fused, plain = (_plan(shape, widths, at, fused)(chains)(*given) for fused in (True, False))
-        torch.testing.assert_close(fused, plain, atol=1e-4, rtol=1e-4)
-
-
 @pytest.mark.parametrize("name", ["STANDALONE", "NEXTN:deepseek-v3"])
 def test_padding_to_a_graphs_size_changes_neither_tokens_nor_drafts(case, engines, name):
     model, options, _ = case(name)
-    engine, unpadded = load_engine(model, **SMALL, **options), engines(name)[0]
-    with torch.inference_mode():
-        for depth in (1, 2, 4):
-            run, verdict = (run := engine._verify_nothing(4, depth)), run()
-
-            def replay(run=run, verdict=verdict):
-                for old, new in zip(verdict, run(), strict=True):
-                    if old is not None:
-                        old.copy_(new)
-
-            engine._chain_graphs[4, depth] = mock.Mock(replay=replay), verdict
+    engine, unpadded = load_engine(model, recorder=FakeGraphs(), **SMALL, **options), engines(name)[0]
     ours, theirs = paced(engine.limits), paced(engine.limits)
     orders = [(p, [], SamplingParams(COUNT, presence_penalty=n % 2)) for n, p in enumerate(PROMPTS)]
     assert serve(engine, orders, ours) == serve(unpadded, orders, theirs)
-    assert engine.graph_steps and ours.speculation.draft_length.runs == theirs.speculation.draft_length.runs
+    assert engine.speculator.graph_steps and engine.graph_steps > engine.speculator.graph_steps
+    assert ours.speculation.draft_length.runs == theirs.speculation.draft_length.runs
 
 
 def test_ranks_give_the_tokens_and_the_acceptance_of_one(case, engines):

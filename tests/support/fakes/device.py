@@ -10,7 +10,7 @@ from baton_runtime.kv_cache.spec import ChunkedAttention, FullAttention, Sliding
 from baton_runtime.protocol.block_hash import prefix_hashes
 from baton_runtime.protocol.messages import Logprob, SamplingParams
 from baton_runtime.scheduler.limits import EngineLimits
-from baton_runtime.scheduler.output import LAST_SAMPLED, NO_TOKEN, ExtraOutput, ModelRunnerOutput
+from baton_runtime.scheduler.output import LAST_SAMPLED, NO_TOKEN, SAMPLE_ONLY, ExtraOutput, ModelRunnerOutput
 
 VOCAB = 50
 FULL = (FullAttention(),)
@@ -135,11 +135,13 @@ class RankDevice:
         self._memory = [[None] * self._size for _ in range(limits.pages)]
         self._tables, self._params, self._last_sampled = {}, {}, {}
         self._sequences = {}
+        self._computed, self._hidden = {}, {}  # by row: its next position, and its last one's state
         self._lengths, self._rng = {}, random.Random(0)  # of the rows with logits processors
 
     def run(self, batch):
         for row, _ in batch.new_rows:
             self._tables[row] = [{} for _ in self._limits.cache_kinds]
+            self._computed.pop(row, None)
         for row, group, first, pages in batch.new_pages:
             self._tables[row][group].update(enumerate(pages, first))
         self._params.update(batch.new_params)
@@ -156,13 +158,18 @@ class RankDevice:
             if tokens == [LAST_SAMPLED]:
                 assert self._pp_size == 1, "a pipeline's first stage does not have that token"
                 tokens = [self._last_sampled[row]]
-            values = self._forward(request, end - length, tokens)
+            if is_deferred := tokens in ([SAMPLE_ONLY], [NO_TOKEN]):
+                assert self._last_sampled[row] == NO_TOKEN, "no hidden state was kept"
+                assert end == self._computed[row] + (tokens == [NO_TOKEN])
+                values = [self._hidden[row]]
+            else:
+                values = self._forward(request, end - length, tokens)
             if index in targets:
                 pairs = zip(values, targets[index], strict=False)
                 extras[index] = ExtraOutput(prompt_logprobs=[Logprob(hash(pair)) for pair in pairs])
             assert request.needs_logits_processing == (row in self._lengths)
-            if end == self._lengths.get(row) and self._rng.random() < 0.2:
-                self._last_sampled[row] = -5
+            if self._rng.random() < 0.2 if end == self._lengths.get(row) else is_deferred:
+                self._last_sampled[row], self._hidden[row] = NO_TOKEN, values[-1]
                 sampled.append(NO_TOKEN)
             elif request.params:
                 if end == self._lengths.get(row):
@@ -172,6 +179,8 @@ class RankDevice:
         return ModelRunnerOutput(sampled, extras)
 
     def _forward(self, request, start, tokens):
+        assert start == self._computed.get(request.row, start), "a position is written twice, or left out"
+        self._computed[request.row] = start + len(tokens)
         before = [0, *kv_of(request.tokens[:start])][-1]
         values = list(accumulate(tokens, lambda kv, token: hash((kv, token)), initial=before))[1:]
         for group, kind in enumerate(self._limits.cache_kinds):

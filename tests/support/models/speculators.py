@@ -24,7 +24,7 @@ def load_with_head(head, algorithm="EAGLE3", **options):
 def assert_drafts_as_its_maker_does(engine, name, atol=1e-4):
     """As in the maker's forward pass, each step of a chain is given the model's own token."""
     made = json.loads((FOLDER / name / "drafts.json").read_text())
-    tokens, theirs, propose, seen = made["tokens"], torch.tensor(made["logits"]), engine._drafter.propose, []
+    tokens, theirs, propose, seen = made["tokens"], torch.tensor(made["logits"]), engine.drafter.propose, []
 
     def forced(round):
         last = int(round.positions[0, 0])
@@ -38,7 +38,7 @@ def assert_drafts_as_its_maker_does(engine, name, atol=1e-4):
 
         return propose(replace(round, draw=draw))
 
-    engine._drafter.propose, count = forced, len(tokens) - PROMPT_LENGTH
+    engine.drafter.propose, count = forced, len(tokens) - PROMPT_LENGTH
     outputs = generate(
         engine, [tokens[:PROMPT_LENGTH]], SamplingParams(count), paced(engine.limits, len(theirs))
     )

@@ -20,9 +20,9 @@ from baton_runtime.api.openai.chat import plan_chat
 from baton_runtime.api.openai.requests import ChatRequest
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.checkpoint.tokenizer_files import read_tokenizer_files
-from baton_runtime.model_runner.runner import ModelRunner
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol.messages import SamplingParams
+from baton_runtime.sampling.sampler import Sampler
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
 from tests.support.models.checkpoints import SHAPE, VOCAB
@@ -218,27 +218,27 @@ def run(engine, requests, scheduler=None):
     while scheduler.waiting or scheduler.num_active:
         while scheduled := scheduler.schedule():
             steps = scheduled.batches
-            waits.append(engine.launch(steps[0]))
+            waits.append(engine.execute_model(steps[0]))
         scheduler.commit([waits.pop(0)()])
     return [request.tokens[request.num_prompt_tokens :] for request in requests]
 
 
 def recorded_logits(model, chats, count, device="cpu", **options):
     """Generate greedily. Returns the engine, the outputs, and each one's logits as [count, vocabulary]."""
-    sample, latest = ModelRunner.sample, torch.zeros(len(chats), VOCAB, device=device)
+    sample, latest = Sampler.sample, torch.zeros(len(chats), VOCAB, device=device)
 
-    def recording(engine, hidden, arrays):  # CUDA graphs capture this copy too
-        latest[: len(hidden)] = engine.model.logits(hidden)
-        return sample(engine, hidden, arrays)
+    def recording(sampler, hidden, arrays):  # CUDA graphs capture this copy too
+        latest[: len(hidden)] = sampler.logits(hidden)
+        return sample(sampler, hidden, arrays)
 
-    with mock.patch.object(ModelRunner, "sample", recording):
+    with mock.patch.object(Sampler, "sample", recording):
         engine = load_engine(model, device, max_running_requests=len(chats), **options)
         scheduler, logits = Scheduler(engine.limits), {request_for(model, chat, count): [] for chat in chats}
         for request in logits:
             scheduler.add(request)
         while scheduled := scheduler.schedule():
             steps = scheduled.batches
-            for request in scheduler.commit([engine.launch(steps[0])()]).requests:
+            for request in scheduler.commit([engine.execute_model(steps[0])()]).requests:
                 logits[request].append(latest[steps[0].rows.index(request.row)].to("cpu", copy=True))
     outputs = [request.tokens[request.num_prompt_tokens :] for request in logits]
     return engine, outputs, [torch.stack(rows) for rows in logits.values()]

@@ -1,6 +1,6 @@
 """`python -m baton_runtime`, with failpoints patched in.
 
-step      holds the engine before a step
+step      holds the model runner before a step
 fault     makes a step raise
 read      holds a transfer thread before it reads a chunk
 end       counts the requests that the scheduler is told to stop
@@ -18,7 +18,6 @@ from msgspec.structs import replace
 from baton_runtime.kv_transfer import bootstrap
 from baton_runtime.kv_transfer.receiver import KVReceiver
 from baton_runtime.kv_transfer.staging import StagingSlots
-from baton_runtime.model_runner.rank import RankRunner
 from baton_runtime.model_runner.runner import ModelRunner
 from baton_runtime.scheduler.scheduler import Scheduler
 from baton_runtime.worker.prefill import PrefillRole
@@ -34,9 +33,8 @@ def around(owner, name):
     return patch
 
 
-@around(ModelRunner, "launch")
-@around(RankRunner, "launch")
-def launch(original, engine, step, *rest):
+@around(ModelRunner, "execute_model")
+def execute_model(original, engine, step, *rest):
     if any(params.seed == POISON_SEED for _, params in step.new_params):
         os.kill(os.getpid(), signal.SIGKILL)
     if caught("fault"):

@@ -17,21 +17,16 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from baton_runtime.checkpoint.files import Checkpoint
-from baton_runtime.lora.peft import LoRAAdapter
-from baton_runtime.model_runner.build import build_runner
 from baton_runtime.model_runner.devices import choose_device
-from baton_runtime.models.registry import read_config
 from baton_runtime.options import EngineOptions
 from baton_runtime.parallel.init_groups import join, open_rendezvous
 from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.scheduler.dp_metadata import DPMetadata
-from baton_runtime.scheduler.output import ScheduledBatch
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
 from baton_runtime.topology import Topology
 from tests.support.processes import fork_server
-from tests.support.runners.in_process import converse
+from tests.support.runners.in_process import converse, forget_requests, load_engine
 
 HOST = "127.0.0.1"
 TIMEOUT_SECONDS = 100
@@ -40,7 +35,7 @@ TIMEOUT_SECONDS = 100
 class RankState:
     """What one process holds."""
 
-    groups = device = engine = logits = None
+    groups = device = engine = logits = recorder = None
 
     def join(self, topology, device, port):
         self.engine = self.groups = None
@@ -52,15 +47,9 @@ class RankState:
     def run(self, function, given):
         return function(self.groups, *given)
 
-    def load(self, model, options, samples, sources):
-        adapters = [LoRAAdapter(str(number), source) for number, source in enumerate(sources, 1)]
-        checkpoint, share = Checkpoint(model, None), 1 / self.groups.topology.ranks
-        config = read_config(checkpoint.config, options.context_length)
-        weights = checkpoint.weight_files()
-        self.engine = engine = build_runner(
-            config, weights, options, self.device, share, samples, self.groups, adapters=adapters
-        )
-        logits = engine.model.logits
+    def load(self, model, given):
+        self.engine = engine = load_engine(model, self.device, groups=self.groups, **given)
+        logits, self.recorder = engine.model.logits, given.get("recorder")
 
         def recording(hidden):
             self.logits = logits(hidden)
@@ -69,11 +58,14 @@ class RankState:
         engine.model.logits = recording
         return engine.limits
 
+    def replayed_graphs(self):
+        return self.recorder.replayed
+
     def inspect(self, function, given):
         return function(self.engine, *given)
 
-    def step(self, step, dp_size, with_logits):
-        result = self.engine.launch(step, dp_size)()
+    def step(self, step, dp_metadata, with_logits):
+        result = self.engine.execute_model(step, dp_metadata)()
         return result, self.logits.float().cpu().numpy() if with_logits and result.tokens else None
 
 
@@ -113,11 +105,11 @@ class Ranks:
         self._join(Topology.of(EngineOptions(**layout)))
         return self.call("run", function, given)
 
-    def load(self, model, samples=True, adapters=(), **options):
-        """The replica lasts until the next `load` or `run`."""
-        options = EngineOptions(**options)
-        self._join(Topology.of(options))
-        limits = self.call("load", str(model), options, samples, adapters)
+    def load(self, model, **given):
+        """`given` is as for `load_engine`. The replica lasts until the next `load` or `run`."""
+        options = {name: value for name, value in given.items() if name in EngineOptions.model_fields}
+        self._join(Topology.of(EngineOptions(**options)))
+        limits = self.call("load", str(model), given)
         assert len(set(limits)) == 1, limits
         return Replica(self, self._topology, limits[0])
 
@@ -201,7 +193,7 @@ class Replica:
 
     def serve(self, requests, scheduler=None):
         """As `in_process.serve`."""
-        self.inspect(_forget_requests)
+        self.inspect(forget_requests)
         return converse(scheduler or self.scheduler(), self.launch, requests)
 
     def generate(self, prompts, params, scheduler=None):
@@ -227,8 +219,3 @@ class Replica:
                 logits[request].append(torch.from_numpy(row))
         outputs = [request.tokens[request.num_prompt_tokens :] for request in logits]
         return outputs, [torch.stack(rows) for rows in logits.values()]
-
-
-def _forget_requests(engine):
-    """Those of an earlier scheduler."""
-    engine.logits_processors.due(ScheduledBatch(ended_processors=list(range(engine.limits.max_running))))

@@ -1,6 +1,7 @@
-"""An engine in this process."""
+"""A model runner in this process, and a decode worker around it."""
 
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest import mock
@@ -11,28 +12,43 @@ from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.kv_transfer.prefill_connector import PrefillConnector
 from baton_runtime.kv_transfer.receiver import KVReceiver
 from baton_runtime.lora.peft import LoRAAdapter
-from baton_runtime.model_runner.build import build_runner
+from baton_runtime.model_runner.build import CUDA_GRAPHS, build_runner
 from baton_runtime.model_runner.runner import ModelRunner
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol.messages import Failure, GenerateRequest, SamplingParams
+from baton_runtime.sampling.sampler import Sampler
 from baton_runtime.scheduler.output import ScheduledBatch
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
 from baton_runtime.scheduler.speculation import planner_for
 from baton_runtime.worker.decode import DecodeRole
 from baton_runtime.worker.role import advance
+from tests.support.runners.graphs import FakeGraphs, capturable_torch_attention
 
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 
 
-def load_engine(model, device="cpu", samples=True, adapters=(), **options):
+def load_engine(
+    model,
+    device="cpu",
+    samples=True,
+    adapters=(),
+    tokenizer=None,
+    recorder=CUDA_GRAPHS,
+    groups=None,
+    **options,
+):
+    """`options` are the engine's. `groups` make it one rank of several, which share the device."""
     options, checkpoint = EngineOptions(**options), Checkpoint(str(model), None)
-    config = read_config(checkpoint.config, options.context_length)
-    loaded = [LoRAAdapter(str(number), str(source)) for number, source in enumerate(adapters, 1)]
-    return build_runner(
-        config, checkpoint.weight_files(), options, torch.device(device), 1, samples, adapters=loaded
+    config, share = (
+        read_config(checkpoint.config, options.context_length),
+        1 / groups.topology.ranks if groups else 1,
     )
+    loaded = [LoRAAdapter(str(number), str(source)) for number, source in enumerate(adapters, 1)]
+    given = config, checkpoint.weight_files(), options, torch.device(device), share, samples, groups
+    with capturable_torch_attention() if isinstance(recorder, FakeGraphs) else nullcontext():
+        return build_runner(*given, adapters=loaded, tokenizer=tokenizer, recorder=recorder)
 
 
 def scheduler_for(limits):
@@ -58,14 +74,14 @@ def recorded_logits(model, prompts, steps, device="cpu", chosen=None, **options)
 
     Returns the engine, the outputs, and each one's logits as [steps, vocabulary].
     """
-    vocab, sample = Checkpoint(str(model), None).config["vocab_size"], ModelRunner.sample
+    vocab, sample = Checkpoint(str(model), None).config["vocab_size"], Sampler.sample
     latest = torch.zeros(len(prompts), vocab, device=device)
 
-    def recording(engine, hidden, arrays):  # CUDA graphs capture this copy too
-        latest[: len(hidden)] = engine.model.logits(hidden)
-        return sample(engine, hidden, arrays)
+    def recording(sampler, hidden, arrays):  # CUDA graphs capture this copy too
+        latest[: len(hidden)] = sampler.logits(hidden)
+        return sample(sampler, hidden, arrays)
 
-    with mock.patch.object(ModelRunner, "sample", recording):
+    with mock.patch.object(Sampler, "sample", recording):
         engine = load_engine(model, device, max_running_requests=len(prompts), **options)
         scheduler, length = Scheduler(engine.limits), engine.limits.context_length
         logits = {
@@ -78,7 +94,7 @@ def recorded_logits(model, prompts, steps, device="cpu", chosen=None, **options)
             scheduler.add(request)
         while scheduled := scheduler.schedule():
             steps = scheduled.batches
-            for request in scheduler.commit([engine.launch(steps[0])()]).requests:
+            for request in scheduler.commit([engine.execute_model(steps[0])()]).requests:
                 logits[request].append(latest[steps[0].rows.index(request.row)].clone())
     outputs = [request.tokens[request.num_prompt_tokens :] for request in logits]
     return engine, outputs, [torch.stack(rows) for rows in logits.values()]
@@ -101,13 +117,16 @@ def serve(engine, orders, scheduler=None, on_finish=lambda: None):
     """
 
     def launch(steps):
-        wait = engine.launch(steps[0])
+        wait = engine.execute_model(steps[0])
         return lambda: [wait()]
 
-    engine.logits_processors.due(
-        ScheduledBatch(ended_processors=list(range(engine.limits.max_running)))
-    )  # an earlier scheduler's
+    forget_requests(engine)
     return converse(scheduler or scheduler_for(engine.limits), launch, orders, on_finish)
+
+
+def forget_requests(engine):
+    """Those of an earlier scheduler."""
+    engine.sampler.update(ScheduledBatch(ended_processors=list(range(engine.limits.max_running))))
 
 
 class Router:
@@ -129,7 +148,7 @@ class Router:
 
 
 def converse(scheduler, launch, orders, on_finish=lambda: None):
-    """`launch` takes a step for each lane, and returns what waits for their results."""
+    """`launch` takes a batch for each DP rank, and returns what waits for their results."""
     answers, waits = [Answer() for _ in orders], []
     decodes, router = unified_role(scheduler), Router(answers, on_finish)
     for number, (prompt, output, params) in enumerate(orders):
@@ -147,17 +166,15 @@ def converse(scheduler, launch, orders, on_finish=lambda: None):
 @torch.inference_mode()
 def across_a_handoff(decode, prompt, steps):
     """The output and its logits, when another engine with the same weights computes the prompt in chunks."""
-    limits, (*head, token) = decode.limits, prompt
-    prefill = ModelRunner(
-        decode.model, decode._kernels, decode.attention, limits, decode.device, samples=False
-    )
+    limits, (*prefix, token) = decode.limits, prompt
+    prefill = ModelRunner(decode.model, decode.ctx, decode.attention, limits, samples=False)
     groups, each = range(len(limits.cache_kinds)), -(-(len(prompt) + steps) // limits.page_size)
     sent = [list(range(group * each, (group + 1) * each)) for group in groups]
     received = [pages[::-1] for pages in sent[::-1]]
-    for start in range(0, len(head), limits.chunk_tokens):
-        chunk = head[start : start + limits.chunk_tokens]
+    for start in range(0, len(prefix), limits.chunk_tokens):
+        chunk = prefix[start : start + limits.chunk_tokens]
         end, packed = start + len(chunk), torch.empty(len(chunk) * decode.pool.token_bytes, dtype=torch.uint8)
-        prefill.launch(
+        prefill.execute_model(
             ScheduledBatch([0], [end], [len(chunk)], chunk, new_pages=[(0, g, 0, sent[g]) for g in groups])
         )()
         prefill.pool.pack(sent, start, end, packed)
@@ -165,6 +182,6 @@ def across_a_handoff(decode, prompt, steps):
     output, logits = [], []
     for end in range(len(prompt), len(prompt) + steps):
         step = ScheduledBatch([0], [end], [1], [token], 1, new_pages=[(0, g, 0, received[g]) for g in groups])
-        logits.append(decode.model.logits(decode.forward(*decode._prepare(step, None), False))[0])
+        logits.append(decode.model.logits(decode.eager.run(decode.eager.prepare(step, None)).hidden)[0])
         output.append(token := int(logits[-1].argmax()))
     return [output], [torch.stack(logits)]

@@ -1,4 +1,4 @@
-"""What the tests of experts run on each rank."""
+"""The functions that tests of experts run inside each rank."""
 
 import torch
 
@@ -10,12 +10,12 @@ def moes(model):
 
 
 def holdings(engine):
-    """For each sparse layer: the expert in each slot here, with the bytes of its weights."""
+    """For each MoE layer: the expert in each slot here, with the bytes of its weights."""
     layers = [moe.experts for moe in moes(engine.model)]
     return [
         [
-            (expert, b"".join(_bytes(stack[place]) for stack in layer.stacks()))
-            for place, expert in enumerate(layer.held)
+            (expert, b"".join(_bytes(stack[index]) for stack in layer.stacks()))
+            for index, expert in enumerate(layer.held)
         ]
         for layer in layers
     ]

@@ -1,16 +1,13 @@
-"""Shaped requests for a model of so few tokens that even NGRAM often guesses the next."""
-
-from contextlib import contextmanager
-from unittest import mock
+"""Requests with logits processors, for a model of so few tokens that even NGRAM often guesses the next."""
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from baton_runtime.protocol.messages import SamplingParams, TokenizerFiles
-from baton_runtime.sampling import grammar
+from baton_runtime.protocol.messages import SamplingParams
+from tests.support.runners.grammars import tokenizer_of
 
 LETTERS, MARK, END = "abcdef", 6, 7
 VOCAB = 8
+TOKENIZER = tokenizer_of(LETTERS, "<mark>", "<end>")
 FEATURES = {
     "repetition_penalty": {"repetition_penalty": 3.0},
     "presence_penalty": {"presence_penalty": 2.0},
@@ -31,32 +28,6 @@ def orders_with(settings):
         ([seed] * 3, [], SamplingParams(24 - seed, min(seed, 1.0), seed=seed, **settings))
         for seed in range(4)
     ]
-
-
-def follow_grammars(engine):
-    tokenizer = Tokenizer(models.BPE({letter: number for number, letter in enumerate(LETTERS)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<mark>", "<end>"])
-    files = TokenizerFiles(tokenizer.to_str(), "{}", "{}", None, (END,))
-    engine.logits_processors.grammars = grammar.Grammars(files, engine.limits)
-    return engine
-
-
-def follow_patiently(engine):
-    """For a rank, whose process ends with the test."""
-    grammar.PATIENCE_SECONDS = 60
-    follow_grammars(engine)
-
-
-@contextmanager
-def masks_late_by_chance(rng):
-    is_ready = grammar.Grammar.is_ready
-    with (
-        mock.patch.object(grammar.Grammar, "is_ready", lambda own: is_ready(own) and rng.random() < 0.6),
-        mock.patch.object(grammar.Grammar, "is_late", lambda _: rng.random() < 0.5),
-        mock.patch("baton_runtime.sampling.logits_processors.any_ready", lambda _: False),
-    ):
-        yield
 
 
 def assert_alike(answers, expected):

@@ -1,35 +1,28 @@
-"""What tests of divided models run inside the ranks."""
+"""The functions that tests of sharded models run inside each rank."""
 
 import os
 import threading
 from contextlib import ExitStack
-from types import SimpleNamespace
+from functools import partial
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.layers.weight_shards import weight_shards
 from baton_runtime.loader.weights import WeightLoader
 from baton_runtime.model_runner import build
-from baton_runtime.model_runner.build import build_runner
-from baton_runtime.model_runner.cuda_graphs import CaptureSizes
-from baton_runtime.models.registry import read_config
-from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.collectives import DistributedGroup
 from baton_runtime.parallel.groups import ParallelGroups, RankGroup
-from baton_runtime.protocol.messages import TokenizerFiles
 from baton_runtime.sampling.grammar import Grammars
 from baton_runtime.scheduler.dp_metadata import DPMetadata
 from baton_runtime.scheduler.output import ScheduledBatch
+from tests.support.runners.in_process import load_engine
 
 
 def load(groups, model, device="cpu", **options):
-    checkpoint = Checkpoint(str(model), None)
-    config, weights = read_config(checkpoint.config, None), checkpoint.weight_files()
-    return build_runner(config, weights, EngineOptions(**options), torch.device(device), 1, True, groups)
+    return load_engine(model, device, groups=groups, **options)
 
 
 def refusal(groups, models):
@@ -84,61 +77,50 @@ def first_pages(engine, count):
     }
 
 
-def byte_tokenizer():
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({byte: number for number, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<end>"])
-    return TokenizerFiles(tokenizer.to_str(), "{}", "{}", None, (256,))
-
-
-def follow_grammars(engine):
-    engine.logits_processors.grammars = Grammars(byte_tokenizer(), engine.limits)
-
-
-def follow_grammars_late(engine):
-    """The mask after a request's first token is ready only three steps later."""
-    follow_grammars(engine)
-    grammars, launch, launched = engine.logits_processors.grammars, engine.launch, threading.Condition()
-    together = grammars._step_together
+def delay_masks(engine):
+    """The masks after a request's first token are ready only three steps later."""
+    step_together, execute_model, launched = (
+        Grammars._step_together,
+        engine.execute_model,
+        threading.Condition(),
+    )
 
     def late(*given):
         with launched:
             for _ in range(3):
                 launched.wait(60)
-        together(*given)
+        step_together(*given)
 
     def announced(*given):
         with launched:
             launched.notify_all()
-        return launch(*given)
+        return execute_model(*given)
 
-    grammars._step_together, engine.launch = late, announced
-
-
-def imitate_graphs(engine):
-    """Steps are padded and chosen as for CUDA graphs, and a replay runs what would have been captured."""
-    prepare, engine.replayed = engine._prepare, []
-    engine._capture_sizes = CaptureSizes(
-        engine.limits, 1, engine.attention, True, engine._groups.topology.dp_size == 1
-    )
-
-    def prepare_and_run(step, size):
-        planned = prepare(step, size)
-        if size:
-            outputs = [None]
-            engine._graphs[size] = SimpleNamespace(replay=lambda: replay(planned, size, outputs)), outputs
-        return planned
-
-    def replay(planned, size, outputs):
-        outputs[:] = engine._run(*planned, size)
-        engine.replayed.append(size)
-
-    engine._prepare = prepare_and_run
+    if grammars := engine.sampler.processors._grammars:
+        grammars._step_together, engine.execute_model = partial(late, grammars), announced
 
 
-def replayed(engine):
-    return engine.replayed
+def record_writes(engine):
+    """From now on, `writes` has the positions that the model stores outside the scratch page."""
+    engine.writes = [[] for _ in engine.limits.cache_kinds]
+
+    def record(_, given):
+        for written, slots in zip(engine.writes, given[1].slots, strict=True):
+            written += given[1].positions[slots < engine.pool.scratch_slot].tolist()
+
+    engine.model.register_forward_pre_hook(record)
+
+
+def writes(engine):
+    """By cache group."""
+    return engine.writes
+
+
+@torch.inference_mode()
+def fill_pool_with_nan(engine):
+    for layers in engine.pool.layers.values():
+        for layer in layers:
+            layer.fill_(torch.nan)
 
 
 class Mirrored(DistributedGroup):
@@ -160,17 +142,19 @@ def logits_with_and_without_graphs(_, model, topology, device, backend, options)
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     if not dist.is_initialized():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    stage = Mirrored(dist.new_group([0], backend=backend))
-    dp_rank, across = (stage, RankGroup()) if topology.dp_size == 1 else (RankGroup(), stage)
-    engine = load(ParallelGroups(topology, dp_rank, across, stage), model, device, **options)
+    tp = Mirrored(dist.new_group([0], backend=backend))
+    attn_tp, dp = (tp, RankGroup()) if topology.dp_size == 1 else (RankGroup(), tp)
+    groups = ParallelGroups(topology, attn_tp, dp, tp)
     pages = [(row, 0, 0, [row]) for row in range(3)]
     steps = [ScheduledBatch([0, 1, 2], [3] * 3, [3] * 3, list(range(9)), new_pages=pages)]
     steps += [ScheduledBatch([0, 1, 2], [end] * 3, [1] * 3, [end, 50, 60], 3) for end in (4, 5, 6)]
-    runs = []
-    with engine.model.lm_head.register_forward_hook(lambda *call: runs[-1].append(call[2][:3].float().cpu())):
-        for _ in range(2):
-            runs.append([])
-            for step in steps:
-                engine.launch(step, DPMetadata.of([step] * topology.dp_size))()
-            engine._capture_sizes = None
-    return *map(torch.cat, runs), engine.graph_steps
+
+    def run(**given):
+        engine, logits = load(groups, model, device, **options, **given), []
+        engine.model.lm_head.register_forward_hook(lambda *call: logits.append(call[2][:3].float().cpu()))
+        for step in steps:
+            engine.execute_model(step, DPMetadata.of([step] * topology.dp_size))()
+        return torch.cat(logits), engine.graph_steps
+
+    (replayed, graph_steps), (eager, _) = run(), run(recorder=None)
+    return replayed, eager, graph_steps

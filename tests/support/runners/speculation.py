@@ -18,8 +18,8 @@ class FixedPace(DraftLengthPolicy):
         self._cycle = cycle(depths)
         self._depth, self.runs, self.depths = next(self._cycle), [], Counter()
 
-    def choose(self, load, sequences):
-        return DraftChoice(self._depth, load, sequences)
+    def choose(self, shape, sequences):
+        return DraftChoice(self._depth, shape, sequences)
 
     def launched(self, choice):
         self.depths[choice.depth] += 1
@@ -30,7 +30,7 @@ class FixedPace(DraftLengthPolicy):
 
     @property
     def first_accepted(self):
-        """The share of chains whose first draft held."""
+        """The share of verifications whose first draft token was accepted."""
         return sum(accepted > 0 for _, accepted in self.runs) / sum(drafts > 0 for drafts, _ in self.runs)
 
 
@@ -45,7 +45,7 @@ def drafting_for_itself(algorithm, model):
 
 
 def spoil_draft_kv(engine):
-    for layers in engine._drafter.cache.values():
+    for layers in engine.drafter.cache.values():
         for layer in layers:
             layer.fill_(torch.nan)
 
@@ -54,6 +54,6 @@ def assert_cached_draft_kv_is_the_models(engine, dp_rank):
     """For a model that drafts for itself. Only the pages that are known to lack it may differ."""
     pages = sorted(set(dp_rank.cache.groups[0].index.values()) - dp_rank.draft_kv_gaps.pages)
     assert pages
-    for name, layers in engine._drafter.cache.items():
+    for name, layers in engine.drafter.cache.items():
         for own, models in zip(layers, engine.pool.layers[0, name], strict=True):
             torch.testing.assert_close(own[pages], models[pages], atol=1e-4, rtol=0)

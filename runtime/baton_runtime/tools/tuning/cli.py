@@ -19,8 +19,9 @@ from baton_runtime.kernels.tuning_tables import (
 )
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.moe.layer import MoESpec
-from baton_runtime.model_runner.build import choose_dtype, explaining_out_of_memory
+from baton_runtime.model_runner.build import choose_dtype
 from baton_runtime.model_runner.devices import choose_device
+from baton_runtime.model_runner.memory import explaining_out_of_memory
 from baton_runtime.models.parallel_sizes import check_layout
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import ConfigurationError
