@@ -22,8 +22,8 @@ from triton.backends.compiler import GPUTarget
 
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.kernels import launching
-from baton_runtime.kernels.quantized.matrix import KVScales, Scheme
-from baton_runtime.layers.config import Quantization
+from baton_runtime.kernels.quantized.matrix import KVScales, QuantScheme
+from baton_runtime.layers.config import QuantizationConfig
 from baton_runtime.loader.quantization import resolve_quantization
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import EngineOptions
@@ -36,11 +36,11 @@ SHARED_BYTES = {
 }
 # A checkpoint's tensors decide its scheme, and they are not read here.
 SCHEMES = {
-    "fp8": Scheme("fp8", "fp8"),
-    "fp8-blocks": Scheme("fp8", "fp8", 128, 128),
-    "int8-blocks": Scheme("int8", "int8", 128, 128),
-    "awq": Scheme("int4", None, 1, 128),
-    "w4afp8": Scheme("int4", "fp8", 1, 128),
+    "fp8": QuantScheme("fp8", "fp8"),
+    "fp8-blocks": QuantScheme("fp8", "fp8", 128, 128),
+    "int8-blocks": QuantScheme("int8", "int8", 128, 128),
+    "awq": QuantScheme("int4", None, 1, 128),
+    "w4afp8": QuantScheme("int4", "fp8", 1, 128),
 }
 LIMITS = {"pages": 1, "page_size": 16, "max_running": 256, "max_queued": 0, "chunk_tokens": 8192}
 
@@ -97,7 +97,7 @@ def main() -> int:
 
     config = read_config(Checkpoint(flags.model, None).config, None)
     config = resolve_quantization(config, EngineOptions(kv_cache_dtype=flags.kv_cache_dtype), device)
-    config = structs.replace(config, quantization=Quantization(method="fp8") if flags.weights else None)
+    config = structs.replace(config, quantization=QuantizationConfig(method="fp8") if flags.weights else None)
     limits = EngineLimits(vocab_size=config.vocab_size, context_length=max(flags.tokens), **LIMITS)
     ctx = fused_context(config, device, getattr(torch, flags.dtype), "none")
     ctx = replace(ctx, kv_scales=lambda name: KVScales() if config.fp8_kv else None)

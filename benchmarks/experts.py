@@ -1,4 +1,4 @@
-"""How a sparse model's tokens load its experts, and what share of the GPU the experts' kernels reach.
+"""How an MoE model's tokens load its experts, and what share of the GPU the experts' kernels reach.
 
 Usage: python -m benchmarks.experts MODEL [--server URL ...] [--max-total-tokens 20000]
 
@@ -71,7 +71,7 @@ def print_load(name: str, chosen: torch.Tensor, experts: int) -> None:
 
 @torch.inference_mode()
 def print_shares(layers: list[MoE], chosen: torch.Tensor, bandwidth: float, peak: float) -> None:
-    """chosen: [layers, tokens, top_k]. The time is of grouping, both products and combining."""
+    """chosen: [layers, tokens, top_k]. The time is of grouping, both matmuls and combining."""
     up, down = layers[0].experts.weights
     routings = [Routing(each.clone(), torch.full_like(each, 0.1, dtype=torch.float32)) for each in chosen]
     x, out = torch.randn(2, chosen.shape[1], up.shape[2], device=up.device).to(up.dtype)

@@ -1,4 +1,4 @@
-"""Time the quantized products beside bfloat16 on a GPU, at the shapes of Llama-3-8B and Qwen3-30B-A3B.
+"""Time the quantized matmuls beside bfloat16 on a GPU, at the shapes of Llama-3-8B and Qwen3-30B-A3B.
 
 Usage: python -m benchmarks.quantized
 """
@@ -16,15 +16,15 @@ from baton_runtime.kernels.launching import shared_bytes
 from baton_runtime.kernels.moe.reference import ExpertWeights
 from baton_runtime.kernels.moe.tiles import ExpertShape, fallback
 from baton_runtime.kernels.quantized.fused import FusedQuantizedExperts
-from baton_runtime.kernels.quantized.matrix import Matrix, Quantized
-from baton_runtime.kernels.reference import Norm
+from baton_runtime.kernels.quantized.matrix import Matrix, QuantizedMatrix
+from baton_runtime.kernels.reference import NormWeights
 from baton_runtime.tools.tuning.timing import microseconds
 from tests.support.kernels.compare import DEVICE, random
 from tests.support.kernels.moe import routing_for
 from tests.support.kernels.quantized import SCHEMES, kernels, random_matrix
 
 EXPERTS = ExpertShape(128, 8, 2048, 768, 0)
-# Outputs and inputs. The first of each pair of products norms, and the second adds to the residual.
+# Outputs and inputs. The first of each pair of matmuls norms, and the second adds to the residual.
 LINEARS = {
     "llama-qkv": (6144, 4096),
     "llama-out": (4096, 4096),
@@ -56,7 +56,7 @@ def matrices(scheme: str, count: int, height: int, inputs: int) -> Matrix:
     if scheme == "bfloat16":
         return random(height, inputs, scale=inputs**-0.5).repeat(count, 1, 1)
     one = random_matrix(SCHEMES[scheme], height, inputs)
-    return Quantized(one.values.repeat(count, 1, 1), one.scales.repeat(count, 1, 1), one.scheme)
+    return QuantizedMatrix(one.values.repeat(count, 1, 1), one.scales.repeat(count, 1, 1), one.scheme)
 
 
 @lru_cache(1)
@@ -82,10 +82,12 @@ def calls_of(case: Case) -> list[Callable[[], object]]:
     height, inputs = LINEARS[case.layer]
     x, given = random(tokens, inputs), {"bias": None, "norm": None, "gated": False, "add_to": None}
     if case.layer.endswith(("qkv", "up")):
-        given |= {"norm": Norm(random(inputs), 1e-6), "gated": case.layer.endswith("up")}
+        given |= {"norm": NormWeights(random(inputs), 1e-6), "gated": case.layer.endswith("up")}
     else:
         given["add_to"] = random(tokens, height)
-    linear = kernels._linear if isinstance(weights, Quantized) else kernels.linear  # which compiles one size
+    linear = (
+        kernels._linear if isinstance(weights, QuantizedMatrix) else kernels.linear
+    )  # which compiles one size
     return [lambda i=i: linear(x, weights[i], **given) for i in range(2 if many else len(weights))]
 
 

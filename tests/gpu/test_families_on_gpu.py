@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton_runtime.kernels.reference import Norm
+from baton_runtime.kernels.reference import NormWeights
 from baton_runtime.layers.attention.interface import AttentionShape, SplitAttention
 from baton_runtime.layers.attention.reference import TorchAttention
 from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
@@ -37,7 +37,7 @@ def test_attention(name):
 @pytest.mark.parametrize("rotary", [64, 128])
 def test_rotating_neighbours(rotary):
     torch.manual_seed(0)
-    qkv, cache, norm = random(5, 36 * 128), random(2, 4, 3, 2, 128), Norm(random(128), 1e-2)
+    qkv, cache, norm = random(5, 36 * 128), random(2, 4, 3, 2, 128), NormWeights(random(128), 1e-2)
     angles, places = torch.rand(5, rotary // 2, device=DEVICE) * 6, torch.arange(5, device=DEVICE).int()
     where, twin_cache = (torch.cat([angles.cos(), angles.sin()], 1), places, places), exact(cache)
     twin = plain.rotate_and_store(exact(qkv), (exact(norm),) * 2, *where, *twin_cache, None, True)

@@ -8,7 +8,7 @@ from baton_runtime.kernels.launching import shared_bytes
 from baton_runtime.kernels.moe.fused import FusedExpertKernels
 from baton_runtime.kernels.moe.reference import ExpertWeights, Routing, TopKConfig
 from baton_runtime.kernels.moe.tiles import ExpertShape, fallback
-from baton_runtime.kernels.reference import Norm
+from baton_runtime.kernels.reference import NormWeights
 from baton_runtime.layers.attention.interface import MLAShape
 from baton_runtime.layers.attention.triton_mla import TritonAbsorbed
 from baton_runtime.tools.tuning import cli
@@ -19,8 +19,8 @@ from tests.support.kernels.moe import (
     assert_runs_like_torch,
     fused_with,
     random_weights,
+    reference_experts,
     routing_for,
-    twin,
 )
 from tests.support.models.checkpoints import assert_logits_match, random_prompts
 from tests.support.models.moe import SPARSE, write_sparse
@@ -30,11 +30,11 @@ pytestmark = pytest.mark.gpu
 
 TOKENS = [1, 2, 3, 8, 17, 64, 255, 1025, 8192]
 SHAPES = {"qwen3-moe": ExpertShape(128, 8, 2048, 768, 0), "deepseek-lite": ExpertShape(64, 6, 2048, 1408, 0)}
-RULES = {
+TOP_K_CONFIGS = {
     "qwen3-moe": TopKConfig(experts=128, top_k=8, renormalize=True),
     "deepseek-v2": TopKConfig(experts=160, top_k=6, groups=8, top_groups=3, scale=16),
-    "deepseek-v3": TopKConfig(experts=256, top_k=8, sigmoid=True, corrected=True, groups=8, top_groups=4,
-                        renormalize=True, scale=2.5),
+    "deepseek-v3": TopKConfig(experts=256, top_k=8, sigmoid=True, has_correction_bias=True, groups=8,
+                              top_groups=4, renormalize=True, scale=2.5),
 }  # fmt: skip
 # counts, lengths
 STEPS = {
@@ -60,14 +60,17 @@ def layer(request):
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", TOP_K_CONFIGS)
 def test_scoring_and_routing(name, tokens):
-    x, norm = random(tokens, 2048), Norm(random(2048), 1e-6)
-    router = random(RULES[name].experts, 2048, scale=2048**-0.5)
-    ours, theirs = fused_with(None).score(x, norm, router), twin.score(exact(x), exact(norm), exact(router))
+    x, norm = random(tokens, 2048), NormWeights(random(2048), 1e-6)
+    router = random(TOP_K_CONFIGS[name].experts, 2048, scale=2048**-0.5)
+    ours, theirs = (
+        fused_with(None).score(x, norm, router),
+        reference_experts.score(exact(x), exact(norm), exact(router)),
+    )
     assert_close(ours[0], theirs[0])
     assert_close(ours[1], theirs[1])
-    assert_routes_like_torch(RULES[name], tokens, real=tokens - tokens // 3)
+    assert_routes_like_torch(TOP_K_CONFIGS[name], tokens, actual=tokens - tokens // 3)
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
@@ -84,7 +87,7 @@ def test_experts_whose_weights_lie_beyond_32_bits_of_index(tokens):
     for whole, part in zip(weights, last, strict=True):
         whole[-8:] = part
     routing, (x, out) = routing_for("even", tokens, 8, 8), random(2, tokens, shape.hidden)
-    expected = twin.run(exact(x), routing, ExpertWeights(*map(exact, last)))(exact(out))
+    expected = reference_experts.run(exact(x), routing, ExpertWeights(*map(exact, last)))(exact(out))
     kernels = fused_with(fallback(shape, tokens, 2, shared_bytes(DEVICE)))
     moved = Routing(routing.experts + shape.experts - 8, routing.weights)
     assert_close(kernels.run(x, moved, weights)(out), expected)
@@ -103,7 +106,9 @@ def test_a_graph_of_the_experts_follows_any_later_routing(layer, tokens):
             *map(torch.Tensor.copy_, routing, routing_for(load, tokens, shape.experts, shape.top_k))
         )
         graph.replay()
-        assert_close(out, twin.run(exact(x), routing, ExpertWeights(*map(exact, weights)))(exact(x) * 0))
+        assert_close(
+            out, reference_experts.run(exact(x), routing, ExpertWeights(*map(exact, weights)))(exact(x) * 0)
+        )
 
 
 @pytest.mark.parametrize("step", STEPS)

@@ -5,8 +5,8 @@ from functools import cache
 import pytest
 import torch
 
-from baton_runtime.kernels.attention.varlen import FusedSegments
-from baton_runtime.layers.vision.attention import Segments
+from baton_runtime.kernels.attention.varlen import FusedSegmentAttention
+from baton_runtime.layers.vision.attention import SegmentAttention
 from tests.support.kernels.compare import DEVICE, assert_close, exact, random
 from tests.support.models.checkpoints import ids_of
 from tests.support.models.vision import FAMILIES, chats, recorded_logits, reference_logits, write_vision
@@ -39,8 +39,8 @@ def test_packed_attention_equals_its_twin(heads, width, turns, lengths):
     qkv = random(sum(lengths), 3, heads, width, scale=1.5)
     angles = torch.randn(sum(lengths), width // 2, device=DEVICE)
     rotations = torch.cat([angles.cos(), angles.sin()], dim=1) if turns else None
-    twin = Segments(lengths)(exact(qkv), rotations)
-    assert_close(FusedSegments(lengths, DEVICE)(qkv, rotations), twin, looser=2)
+    twin = SegmentAttention(lengths)(exact(qkv), rotations)
+    assert_close(FusedSegmentAttention(lengths, DEVICE)(qkv, rotations), twin, looser=2)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

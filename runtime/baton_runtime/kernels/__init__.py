@@ -1,1 +1,1 @@
-"""The tensor operations of a step: plain torch, and fused twins for the GPU."""
+"""The tensor operations of a step: fused Triton kernels, and a torch reference for each."""

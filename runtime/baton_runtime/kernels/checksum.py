@@ -1,4 +1,4 @@
-"""The checksum of `plain_checksum.py` in Triton: one pass over the bytes."""
+"""The checksum of `checksum_reference.py` in Triton: one pass over the bytes."""
 
 import torch
 import triton
@@ -32,8 +32,8 @@ def fused_checksum(data: Tensor) -> Tensor:
 def add_rows(words: tl.tensor, total: tl.tensor, loads: int, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> None:
     """The length comes in fours of words, so that the compiler knows that it may load four at once."""
     rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    places = rows[:, None] * WIDTH + columns[None, :]
-    tile = tl.load(words + places, places < 4 * loads, 0).to(tl.int64)
+    offsets = rows[:, None] * WIDTH + columns[None, :]
+    tile = tl.load(words + offsets, offsets < 4 * loads, 0).to(tl.int64)
     products = tl.sum(tile * (_mix(columns.to(tl.int64) + 1) | 1)[None, :], 1)
     mixed = _mix(products + _mix(rows.to(tl.int64) + WIDTH + 1))
     tl.atomic_add(total, tl.sum(tl.where(rows * WIDTH < 4 * loads, mixed, 0)), sem="relaxed")

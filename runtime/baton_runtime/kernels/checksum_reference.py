@@ -1,8 +1,8 @@
 """A 64-bit checksum that a GPU and a CPU compute alike, in any order.
 
 The bytes are rows of 32-bit words. Each row is multiplied by a fixed vector of odd numbers, the product is
-mixed with the row's number, and the results are added up. So a word counts by its place, and a change to one
-word always shows. It has no secret: it finds accidents, not forgeries.
+mixed with the row's number, and the results are added up. So a word counts by its position, and a change to
+one word always shows. It has no secret: it finds accidents, not forgeries.
 """
 
 from functools import cache
@@ -18,11 +18,11 @@ FIRST_FACTOR, SECOND_FACTOR = 0x3C79AC492BA7B653, 0x1C69B3F74AC4AE35  # odd, and
 ROWS_AT_ONCE = 2048  # torch's products take 16 MiB for these
 
 
-def plain_checksum(data: Tensor) -> Tensor:
+def reference_checksum(data: Tensor) -> Tensor:
     """data: [bytes], uint8. Returns an int64 scalar."""
     whole = len(data) - len(data) % ROW_BYTES
-    pieces = [aligned(data[:whole], 4), F.pad(data[whole:], (0, -len(data) % ROW_BYTES))]
-    products = torch.cat([_multiply(p.view(torch.int32).view(-1, ROW_WORDS)) for p in pieces if len(p)])
+    chunks = [aligned(data[:whole], 4), F.pad(data[whole:], (0, -len(data) % ROW_BYTES))]
+    products = torch.cat([_multiply(p.view(torch.int32).view(-1, ROW_WORDS)) for p in chunks if len(p)])
     return _mix(products + _mix(torch.arange(len(products), device=data.device) + ROW_WORDS + 1)).sum()
 
 

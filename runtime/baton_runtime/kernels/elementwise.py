@@ -1,4 +1,4 @@
-"""Triton kernels for the work between the matrix products. They compute in float32 and round once."""
+"""Triton kernels for norms, gates, RoPE and KV copies. They compute in float32 and round once."""
 
 import triton
 import triton.language as tl
@@ -60,7 +60,7 @@ def rotate_and_store(
     qkv: tl.tensor,
     q_gain: tl.tensor,
     k_gain: tl.tensor,
-    rotations: tl.tensor,
+    cos_sin: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     keys: tl.tensor,
@@ -85,18 +85,18 @@ def rotate_and_store(
     in_half = columns < HALF
     inside = (heads < HEADS + KV_HEADS) & in_half
     is_query, is_key = inside & (heads < HEADS), inside & (heads >= HEADS)
-    angles = rotations + tl.load(positions + token).to(tl.int64) * ROTARY + columns
+    angles = cos_sin + tl.load(positions + token).to(tl.int64) * ROTARY + columns
     if ROTARY == WIDTH and not INTERLEAVED:
         cos, sin = tl.load(angles, in_half), tl.load(angles + HALF, in_half)
         apart: tl.constexpr = HALF
-    else:  # the values past ROTARY are paired up too, and turned by no angle
-        turns = columns < ROTARY // 2
-        cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + ROTARY // 2, turns, 0.0)
+    else:  # the values past ROTARY are paired up too, and rotated by no angle
+        rotates = columns < ROTARY // 2
+        cos, sin = tl.load(angles, rotates, 1.0), tl.load(angles + ROTARY // 2, rotates, 0.0)
         if INTERLEAVED:
             columns, apart = 2 * columns, 1
         else:
-            columns = tl.where(turns, columns, columns + ROTARY // 2)
-            apart = tl.where(turns, ROTARY // 2, HALF - ROTARY // 2)
+            columns = tl.where(rotates, columns, columns + ROTARY // 2)
+            apart = tl.where(rotates, ROTARY // 2, HALF - ROTARY // 2)
     cached = (tl.load(slots + token).to(tl.int64) * KV_HEADS + heads - HEADS) * WIDTH + columns
     if q_gain is not None:
         low_gain = tl.where(is_query, tl.load(q_gain + columns, in_half), tl.load(k_gain + columns, in_half))
@@ -148,25 +148,25 @@ def copy_slots(
 def _rotate(
     source: tl.tensor,
     target: tl.tensor,
-    real: tl.tensor,
+    valid: tl.tensor,
     angles: tl.tensor,
     scale: float | None,
     ROTARY: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> None:
-    """`source`, `target` and `real` are [rows, 1]."""
+    """`source`, `target` and `valid` are [rows, 1]."""
     HALF: tl.constexpr = ROTARY // 2
     half = tl.arange(0, BLOCK_HALF)[None, :]
     cos, sin = tl.load(angles + half, half < HALF), tl.load(angles + HALF + half, half < HALF)
     if INTERLEAVED:
         columns = tl.arange(0, 2 * BLOCK_HALF)[None, :]
-        x = tl.load(source + columns, real & (columns < ROTARY)).to(tl.float32)
+        x = tl.load(source + columns, valid & (columns < ROTARY)).to(tl.float32)
         low, high = tl.split(tl.reshape(x, (x.shape[0], BLOCK_HALF, 2)))
-        turned = tl.interleave(low * cos - high * sin, high * cos + low * sin)
-        tl.store(target + columns, _cached(turned, scale), real & (columns < ROTARY))
+        rotated = tl.interleave(low * cos - high * sin, high * cos + low * sin)
+        tl.store(target + columns, _cached(rotated, scale), valid & (columns < ROTARY))
     else:
-        inside = real & (half < HALF)
+        inside = valid & (half < HALF)
         low = tl.load(source + half, inside).to(tl.float32)
         high = tl.load(source + HALF + half, inside).to(tl.float32)
         tl.store(target + half, _cached(low * cos - high * sin, scale), inside)
@@ -174,11 +174,11 @@ def _rotate(
 
 
 @triton.jit
-def rotate_and_store_latent(
+def rotate_and_store_mla(
     queries: tl.tensor,
     latents: tl.tensor,
     gain: tl.tensor,
-    rotations: tl.tensor,
+    cos_sin: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     cache: tl.tensor,
@@ -198,7 +198,7 @@ def rotate_and_store_latent(
 ) -> None:
     """A token's first program takes its latent, and the others some query heads each."""
     token = tl.program_id(0).to(tl.int64)
-    angles = rotations + tl.load(positions + token).to(tl.int64) * ROTARY
+    angles = cos_sin + tl.load(positions + token).to(tl.int64) * ROTARY
     cache += tl.load(slots + token).to(tl.int64) * (RANK + ROTARY)
     await_inputs(EARLY)
     if tl.program_id(1) == 0:

@@ -8,7 +8,7 @@ from baton_runtime.kernels import elementwise, lora, matvec, sampling
 from baton_runtime.kernels.checksum import fused_checksum
 from baton_runtime.kernels.launching import launch_options
 from baton_runtime.kernels.quantized.matrix import KVScales
-from baton_runtime.kernels.reference import SAMPLING_COLUMNS, Kernels, LoRAUpdate, Norm
+from baton_runtime.kernels.reference import SAMPLING_COLUMNS, Kernels, LoRAUpdate, NormWeights
 
 
 class FusedKernels(Kernels):
@@ -17,7 +17,7 @@ class FusedKernels(Kernels):
     def __init__(self, device: torch.device) -> None:
         self._launch = launch_options(device)
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def rms_norm(self, x: Tensor, norm: NormWeights) -> Tensor:
         out, width = torch.empty_like(x), x.shape[-1]
         block = triton.next_power_of_2(width)
         elementwise.rms_norm[(x.numel() // width,)](
@@ -52,7 +52,7 @@ class FusedKernels(Kernels):
         weight: Tensor,
         bias: Tensor | None = None,
         *,
-        norm: Norm | None = None,
+        norm: NormWeights | None = None,
         gated: bool = False,
         add_to: Tensor | None = None,
     ) -> Tensor:
@@ -85,8 +85,8 @@ class FusedKernels(Kernels):
     def rotate_and_store(
         self,
         qkv: Tensor,
-        norms: tuple[Norm, Norm] | None,
-        rotations: Tensor,
+        norms: tuple[NormWeights, NormWeights] | None,
+        cos_sin: Tensor,
         positions: Tensor,
         slots: Tensor,
         keys: Tensor,
@@ -100,7 +100,7 @@ class FusedKernels(Kernels):
             qkv,
             norms[0].weight if norms else None,
             norms[1].weight if norms else None,
-            rotations,
+            cos_sin,
             positions,
             slots,
             keys,
@@ -111,7 +111,7 @@ class FusedKernels(Kernels):
             HEADS=heads,
             KV_HEADS=kv_heads,
             WIDTH=width,
-            ROTARY=rotations.shape[1],
+            ROTARY=cos_sin.shape[1],
             INTERLEAVED=interleaved,
             BLOCK_HEADS=elementwise.HEADS_PER_PROGRAM,
             BLOCK_HALF=triton.next_power_of_2(width // 2),
@@ -120,21 +120,21 @@ class FusedKernels(Kernels):
         )
         return qkv.view(tokens, -1, width)[:, :heads]
 
-    def rotate_and_store_latent(
+    def rotate_and_store_mla(
         self,
         q: Tensor,
         latents: Tensor,
-        norm: Norm,
-        rotations: Tensor,
+        norm: NormWeights,
+        cos_sin: Tensor,
         interleaved: bool,
         positions: Tensor,
         slots: Tensor,
         cache: Tensor,
         scales: KVScales | None = None,
     ) -> None:
-        (tokens, heads, width), rank, rotary, block = q.shape, len(norm.weight), rotations.shape[1], 16
-        elementwise.rotate_and_store_latent[(tokens, 1 + triton.cdiv(heads, block))](
-            q, latents, norm.weight, rotations, positions, slots, cache, norm.eps,
+        (tokens, heads, width), rank, rotary, block = q.shape, len(norm.weight), cos_sin.shape[1], 16
+        elementwise.rotate_and_store_mla[(tokens, 1 + triton.cdiv(heads, block))](
+            q, latents, norm.weight, cos_sin, positions, slots, cache, norm.eps,
             scales.keys if scales else None, q.stride(0), latents.stride(0), heads, width, rank, rotary,
             interleaved, block, triton.next_power_of_2(rank), triton.next_power_of_2(rotary // 2),
             num_warps=2, **self._launch,

@@ -1,6 +1,6 @@
-"""Each token's own low-rank update of a product, in two Triton kernels.
+"""Two Triton kernels that add each token's own LoRA update to a matmul's result.
 
-A grid depends only on the number of tokens, so steps with any mixture of adapters share a CUDA graph. A tile
+A grid depends only on the number of tokens, so steps with any mix of adapters share a CUDA graph. A tile
 of tokens reads only the weights of the adapters that it has.
 """
 
@@ -77,10 +77,10 @@ def _shrink(
 
 
 @triton.jit
-def _summed(inner: tl.tensor, wanted: tl.tensor, SPLITS: tl.constexpr, RANKS: tl.constexpr) -> tl.tensor:
-    sums = tl.load(inner, wanted, 0.0)
+def _summed(inner: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr, RANKS: tl.constexpr) -> tl.tensor:
+    sums = tl.load(inner, mask, 0.0)
     for split in tl.static_range(1, SPLITS):
-        sums += tl.load(inner + split * RANKS, wanted, 0.0)
+        sums += tl.load(inner + split * RANKS, mask, 0.0)
     return sums
 
 

@@ -1,4 +1,4 @@
-"""A linear layer for one token, with the norm before it and the gate or the addition after it."""
+"""The Triton matvec: a linear layer for one token, fused with the norm and the gate or residual addition."""
 
 import triton
 import triton.language as tl

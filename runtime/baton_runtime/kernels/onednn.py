@@ -1,4 +1,4 @@
-"""Matrix products on oneDNN, which torch bundles but does not use for float32.
+"""CPU matmuls on oneDNN, which torch bundles but does not use for float32.
 
 Torch's default, MKL, leaves the wide vector units of AMD processors idle and takes about twice as long.
 """
@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton_runtime.kernels.reference import Kernels, Norm
+from baton_runtime.kernels.reference import Kernels, NormWeights
 
-# oneDNN builds and keeps half a megabyte of code for each shape that it sees. A small product does not repay
+# oneDNN builds and keeps half a megabyte of code for each shape that it sees. A small matmul does not repay
 # that, and the number of tokens is rounded up so that a large one has a few dozen shapes.
 SIGNIFICANT_BITS = 3
 MIN_WEIGHTS = 1 << 16
@@ -32,7 +32,7 @@ class OneDnnKernels(Kernels):
         weight: Tensor,
         bias: Tensor | None = None,
         *,
-        norm: Norm | None = None,
+        norm: NormWeights | None = None,
         gated: bool = False,
         add_to: Tensor | None = None,
     ) -> Tensor:
@@ -54,13 +54,13 @@ class OneDnnKernels(Kernels):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        norm: Norm | None,
+        norm: NormWeights | None,
         gated: bool,
         add_to: Tensor | None,
     ) -> Tensor:
         wide = (self.rms_norm(x, norm) if norm else x).float()
-        pieces = weight.split(max(1, WIDENED_WEIGHTS // weight.shape[1]))
-        out = torch.cat([self.linear(wide, piece.float()) for piece in pieces], dim=1)
+        chunks = weight.split(max(1, WIDENED_WEIGHTS // weight.shape[1]))
+        out = torch.cat([self.linear(wide, chunk.float()) for chunk in chunks], dim=1)
         if bias is not None:
             out += bias
         if add_to is not None:

@@ -1,4 +1,4 @@
-"""Every operation in plain torch. This is the CPU path, and the reference for the fused kernels."""
+"""The torch reference for each fused kernel of a dense layer and of sampling. It is also the CPU path."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton_runtime.kernels.checksum_reference import plain_checksum
-from baton_runtime.kernels.quantized.matrix import KVScales, Matrix, Quantized, write_rows
+from baton_runtime.kernels.checksum_reference import reference_checksum
+from baton_runtime.kernels.quantized.matrix import KVScales, Matrix, QuantizedMatrix, write_rows
 from baton_runtime.protocol.non_finite import NON_FINITE_TOKEN
 
 # The columns of a row of sampling parameters. All are int32; the first two hold a float32's bits.
@@ -17,13 +17,13 @@ TEMPERATURE, TOP_P, TOP_K, SEED_LOW, SEED_HIGH = range(SAMPLING_COLUMNS := 5)
 Word = TypeVar("Word", int, Tensor)
 
 
-class Norm(NamedTuple):
+class NormWeights(NamedTuple):
     weight: Tensor  # of the activations' type, or float32
     eps: float
 
 
 class LoRAUpdate(NamedTuple):
-    """Every adapter's update of a product that has up to three parts, whose outputs number `heights`.
+    """Every adapter's update of a matmul that has up to three parts, whose outputs number `heights`.
 
     Ranks are padded with zeros to one multiple of 16, and an adapter that leaves a part alone has only zeros.
     """
@@ -34,7 +34,7 @@ class LoRAUpdate(NamedTuple):
 
 
 class Kernels:
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def rms_norm(self, x: Tensor, norm: NormWeights) -> Tensor:
         """x: [..., width]"""
         wide = x.float()
         unit = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps)
@@ -55,13 +55,13 @@ class Kernels:
         weight: Tensor,
         bias: Tensor | None = None,
         *,
-        norm: Norm | None = None,
+        norm: NormWeights | None = None,
         gated: bool = False,
         add_to: Tensor | None = None,
     ) -> Tensor:
         """x: [tokens, inputs]; weight: [outputs, inputs].
 
-        `norm` comes before the product. After it comes either `silu_gate`, or an addition in place.
+        `norm` comes before the matmul. After it comes either `silu_gate`, or an addition in place.
         """
         if norm:
             x = self.rms_norm(x, norm)
@@ -73,10 +73,10 @@ class Kernels:
     def quantized_linear(
         self,
         x: Tensor,
-        weight: Quantized,
+        weight: QuantizedMatrix,
         bias: Tensor | None = None,
         *,
-        norm: Norm | None = None,
+        norm: NormWeights | None = None,
         gated: bool = False,
         add_to: Tensor | None = None,
     ) -> Tensor:
@@ -84,10 +84,10 @@ class Kernels:
         return self.linear(x, weight.dequantize().to(x.dtype), bias, norm=norm, gated=gated, add_to=add_to)
 
     def linear_for(self, weight: Matrix) -> Callable[..., Tensor]:
-        return self.quantized_linear if isinstance(weight, Quantized) else self.linear
+        return self.quantized_linear if isinstance(weight, QuantizedMatrix) else self.linear
 
     def add_low_rank(self, y: Tensor, x: Tensor, update: LoRAUpdate, adapters: Tensor, gated: bool) -> Tensor:
-        """y: [tokens, outputs], the base product of x: [tokens, inputs]. It is updated in place.
+        """y: [tokens, outputs], the base matmul of x: [tokens, inputs]. It is updated in place.
 
         adapters: int32 [tokens], which count from 1; 0 is none. `gated` applies `silu_gate` to the result.
         """
@@ -100,8 +100,8 @@ class Kernels:
     def rotate_and_store(
         self,
         qkv: Tensor,
-        norms: tuple[Norm, Norm] | None,
-        rotations: Tensor,
+        norms: tuple[NormWeights, NormWeights] | None,
+        cos_sin: Tensor,
         positions: Tensor,
         slots: Tensor,
         keys: Tensor,
@@ -112,7 +112,7 @@ class Kernels:
         """Norm and rotate queries and keys, write keys and values to their slots, and return the queries.
 
         qkv: [tokens, (heads + 2 * kv_heads) * width], which may be overwritten
-        rotations: [max positions, rotary], cosines then sines, for the first `rotary` values of a head
+        cos_sin: [max positions, rotary], cosines then sines, for the first `rotary` values of a head
         keys, values: [pages, page_size, kv_heads, width], in FP8 if there are `scales`
         `interleaved` pairs neighbours, instead of the two halves of those values.
         """
@@ -121,21 +121,21 @@ class Kernels:
         q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         if norms:
             q, k = self.rms_norm(q, norms[0]), self.rms_norm(k, norms[1])
-        cos, sin = rotations[positions, None].chunk(2, dim=-1)
-        turned, half = torch.cat([q, k], dim=1), cos.shape[-1]
-        rotary = turned[..., : 2 * half]
+        cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
+        rotated, half = torch.cat([q, k], dim=1), cos.shape[-1]
+        rotary = rotated[..., : 2 * half]
         low, high = (rotary[..., ::2], rotary[..., 1::2]) if interleaved else rotary.chunk(2, dim=-1)
         low[:], high[:] = low * cos - high * sin, high * cos + low * sin
-        write_rows(keys.flatten(0, 1), slots, turned[:, -kv_heads:], scales.keys if scales else None)
+        write_rows(keys.flatten(0, 1), slots, rotated[:, -kv_heads:], scales.keys if scales else None)
         write_rows(values.flatten(0, 1), slots, v, scales.values if scales else None)
-        return turned[:, :-kv_heads]
+        return rotated[:, :-kv_heads]
 
-    def rotate_and_store_latent(
+    def rotate_and_store_mla(
         self,
         q: Tensor,
         latents: Tensor,
-        norm: Norm,
-        rotations: Tensor,
+        norm: NormWeights,
+        cos_sin: Tensor,
         interleaved: bool,
         positions: Tensor,
         slots: Tensor,
@@ -144,18 +144,18 @@ class Kernels:
     ) -> None:
         """Rotate the end of each query in place. Norm each latent, rotate its key, and store both.
 
-        q: [tokens, heads, plain + rotary]; latents: [tokens, rank + rotary]. Their rows may have gaps.
+        q: [tokens, heads, nope + rotary]; latents: [tokens, rank + rotary]. Their rows may have gaps.
         cache: [pages, page_size, 1, rank + rotary], in FP8 if there are `scales`
         `interleaved` pairs neighbours, instead of the two halves.
         """
-        rank, rotary = len(norm.weight), rotations.shape[1]
-        cos, sin = rotations[positions, None].chunk(2, dim=-1)
+        rank, rotary = len(norm.weight), cos_sin.shape[1]
+        cos, sin = cos_sin[positions, None].chunk(2, dim=-1)
         both = torch.cat([q[..., -rotary:], latents[:, None, rank:]], dim=1)
         low, high = (both[..., ::2], both[..., 1::2]) if interleaved else both.chunk(2, dim=-1)
         pairs = torch.stack([low * cos - high * sin, high * cos + low * sin], dim=3 if interleaved else 2)
-        turned = pairs.flatten(2).to(q.dtype)
-        q[..., -rotary:] = turned[:, :-1]
-        rows = torch.cat([self.rms_norm(latents[:, :rank], norm), turned[:, -1]], dim=1)
+        rotated = pairs.flatten(2).to(q.dtype)
+        q[..., -rotary:] = rotated[:, :-1]
+        rows = torch.cat([self.rms_norm(latents[:, :rank], norm), rotated[:, -1]], dim=1)
         write_rows(cache.flatten(0, 2), slots, rows, scales.keys if scales else None)
 
     def copy_slots(self, pool: Tensor, slots: Tensor, packed: Tensor, into_pool: bool) -> None:
@@ -167,7 +167,7 @@ class Kernels:
 
     def checksum(self, data: Tensor) -> Tensor:
         """data: [bytes], uint8. Returns an int64 scalar, the same on every device."""
-        return plain_checksum(data)
+        return reference_checksum(data)
 
     def sample(self, logits: Tensor, params: Tensor, positions: Tensor) -> Tensor:
         """logits: [sequences, vocabulary]; params: [sequences, SAMPLING_COLUMNS]. Returns int32 tokens.

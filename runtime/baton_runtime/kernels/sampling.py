@@ -1,4 +1,4 @@
-"""Sampling without a sort, one program a sequence. `Kernels.sample` defines the result.
+"""The Triton sampling kernel: no sort, and one program a sequence. `Kernels.sample` defines the result.
 
 Logits are compared as `_key`s: integers in the same order, so that "the next larger" is plus one.
 """

@@ -1,4 +1,4 @@
-"""Tuning tables: the settings that `baton tune` measured for one shape, type and card."""
+"""Tuning tables: the MoE tiles that `baton tune` measured for one shape, type and card."""
 
 import logging
 import os
@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from baton_runtime.kernels.moe.reference import Size
 from baton_runtime.kernels.moe.tiles import ExpertShape, MoETiles
+from baton_runtime.kernels.sizes import Size
 
 log = logging.getLogger(__name__)
 
@@ -17,21 +17,21 @@ FOLDER_ENV = "BATON_TUNING_DIR"
 VERSION = 1  # raised only if an older Baton would misread a table; it ignores fields that it does not know
 
 
-class Row(MoETiles, frozen=True, kw_only=True):
+class TuningRow(MoETiles, frozen=True, kw_only=True):
     tokens: Size  # a power of two, for the steps that round up to it
     microseconds: float | None = None  # of a layer, as measured
 
 
-class Table(Struct, frozen=True, kw_only=True):
+class TuningTable(Struct, frozen=True, kw_only=True):
     version: int
     card: str
     dtype: str
     shape: ExpertShape
     triton: str | None = None
-    rows: list[Row]
+    rows: list[TuningRow]
 
 
-class _Header(Struct):
+class _TableVersion(Struct):
     version: int
 
 
@@ -42,23 +42,23 @@ def table_path(card: str, dtype: str, shape: ExpertShape) -> Path:
     return Path(os.environ.get(FOLDER_ENV) or cache / "baton" / "tuning") / name
 
 
-def write_table(table: Table) -> Path:
+def write_table(table: TuningTable) -> Path:
     """Workers may be reading the folder, so the file appears whole."""
     path = table_path(table.card, table.dtype, table.shape)
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.urandom(4).hex()}")
-    draft.write_bytes(msgspec.json.format(msgspec.json.encode(table)) + b"\n")
-    return draft.replace(path)
+    temporary = path.with_suffix(f".{os.urandom(4).hex()}")
+    temporary.write_bytes(msgspec.json.format(msgspec.json.encode(table)) + b"\n")
+    return temporary.replace(path)
 
 
-def read_table(card: str, dtype: str, shape: ExpertShape) -> Table | None:
+def read_table(card: str, dtype: str, shape: ExpertShape) -> TuningTable | None:
     """A table only adds speed, so a bad one is reported and the worker starts without it."""
     path = table_path(card, dtype, shape)
     try:
         text = path.read_bytes()
-        if (version := msgspec.json.decode(text, type=_Header).version) != VERSION:
+        if (version := msgspec.json.decode(text, type=_TableVersion).version) != VERSION:
             raise ValueError(f"it has version {version}, and this Baton reads {VERSION}")
-        table = msgspec.json.decode(text, type=Table)
+        table = msgspec.json.decode(text, type=TuningTable)
         if (table.card, table.dtype, table.shape) != (card, dtype, shape):
             raise ValueError(f"it is for {table.shape} in {table.dtype} on {table.card}")
     except FileNotFoundError:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from baton_runtime.kernels.moe.reference import ExpertKernels
-from baton_runtime.kernels.quantized.matrix import KVScales, Matrix, Quantized, Scheme
+from baton_runtime.kernels.quantized.matrix import KVScales, Matrix, QuantizedMatrix, QuantScheme
 from baton_runtime.kernels.reference import Kernels, LoRAUpdate
 from baton_runtime.layers.moe.dispatchers.interface import MoEDispatcher
 from baton_runtime.parallel.groups import ParallelGroups, Shard
@@ -26,7 +26,7 @@ class BuildContext:
     groups: ParallelGroups = field(default_factory=ParallelGroups)
     max_step_tokens: int = 0  # M-RoPE needs a spare row of the cos/sin cache for each
     # The quantization of the checkpoint's matrices of these names, which one matmul takes together.
-    scheme: Callable[[Iterable[str]], Scheme | None] = lambda names: None
+    scheme: Callable[[Iterable[str]], QuantScheme | None] = lambda names: None
     # The scales of the attention module of this name, if the KV cache is in FP8.
     kv_scales: Callable[[str], KVScales | None] = lambda name: None
     # What the LoRA adapters add to a linear layer, given its matrices' names and rows, and its columns.
@@ -37,9 +37,9 @@ class BuildContext:
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
-    def matrix(self, scheme: Scheme | None, heights: list[int], inputs: int, *stack: int) -> Matrix:
+    def matrix(self, scheme: QuantScheme | None, heights: list[int], inputs: int, *stack: int) -> Matrix:
         """Allocates matrices of `heights`, one above the other. No scale is shared between two."""
         if not scheme:
             return self.empty(*stack, sum(heights), inputs)
         scheme = scheme._replace(rows=math.gcd(scheme.rows, *heights))
-        return Quantized.empty((*stack, sum(heights), inputs), scheme, self.device)
+        return QuantizedMatrix.empty((*stack, sum(heights), inputs), scheme, self.device)

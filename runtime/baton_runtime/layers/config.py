@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from msgspec import Struct, structs
 
-from baton_runtime.kernels.moe.reference import Size
+from baton_runtime.kernels.sizes import Size
 from baton_runtime.kv_cache.spec import CacheLayout
 from baton_runtime.layers.attention.mla import MLASpec
 from baton_runtime.layers.build_context import BuildContext
@@ -17,7 +17,7 @@ from baton_runtime.layers.vision.config import VisionConfig
 Config = dict[str, Any]  # as in a config.json
 
 
-class Quantization(Struct, frozen=True, kw_only=True):
+class QuantizationConfig(Struct, frozen=True, kw_only=True):
     method: Literal["fp8", "awq", "blockwise_int8", "w4afp8"]
     block: tuple[Size, Size] | None = None  # the outputs and inputs that share a scale
     rounds: bool = True  # activations too
@@ -48,7 +48,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     # A family leaves the rest to the registry and to the options.
     needs_head: bool = True
     dtype: str | None = None
-    quantization: Quantization | None = None
+    quantization: QuantizationConfig | None = None
     fp8_kv: bool = False
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch.nn.functional as F
 from torch import Tensor
 
-from baton_runtime.kernels.reference import Norm
+from baton_runtime.kernels.reference import NormWeights
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.weight_shards import LoadableModule, WeightShard
 from baton_runtime.parallel.groups import Shard
@@ -43,7 +43,7 @@ class VocabEmbedding(LoadableModule):
         held = rows.clamp(0, len(self.weight) - 1)
         return self._attn_tp.sum(F.embedding(held, self.weight).masked_fill_((held != rows)[:, None], 0))
 
-    def forward(self, hidden: Tensor, norm: Norm | None = None) -> Tensor:
+    def forward(self, hidden: Tensor, norm: NormWeights | None = None) -> Tensor:
         """hidden: [rows, hidden]. Returns the logits of all tokens."""
         logits = self._kernels.linear(hidden, self.weight, norm=norm)
         if self._attn_tp.size == 1:

@@ -1,4 +1,4 @@
-"""What a forward pass is given beside its embeddings."""
+"""The forward batch: the positions, KV slots and attention plans that a forward pass is given."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class LayerCache(NamedTuple):
 class ForwardBatch:
     positions: Tensor  # [tokens]
     slots: Sequence[Tensor]  # by cache group, [tokens]: page * page_size + offset, where each token's KV goes
-    logits_indices: Tensor | None  # the tokens whose hidden states are wanted; None is all
+    logits_indices: Tensor | None  # the tokens whose hidden states the model returns; None is all
     cache: Sequence[LayerCache]  # by the pipeline stage's layer
     attend: Sequence[Attend]  # by cache group
     num_actual_tokens: Tensor | None = None  # [1]: how many tokens come before the padding; None is all

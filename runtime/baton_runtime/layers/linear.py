@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from baton_runtime.kernels.reference import Norm
+from baton_runtime.kernels.reference import NormWeights
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.weight_shards import LoadableModule, WeightShard
 from baton_runtime.parallel.groups import Shard
@@ -54,7 +54,7 @@ class Linear(LoadableModule):
     def forward(
         self,
         x: Tensor,
-        norm: Norm | None = None,
+        norm: NormWeights | None = None,
         gated: bool = False,
         add_to: Tensor | None = None,
         adapters: Tensor | None = None,

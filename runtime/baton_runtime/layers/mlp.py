@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 from torch import Tensor, nn
 
-from baton_runtime.kernels.moe.reference import Size
+from baton_runtime.kernels.sizes import Size
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.linear import Linear
 from baton_runtime.layers.spec import LayerContext

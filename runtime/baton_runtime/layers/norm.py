@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from msgspec import Struct
 
-from baton_runtime.kernels.reference import Norm
+from baton_runtime.kernels.reference import NormWeights
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.weight_shards import LoadableModule, WeightShard
 
@@ -24,7 +24,7 @@ class RMSNorm(LoadableModule):
     def __init__(self, name: str, width: int, spec: NormSpec, ctx: BuildContext) -> None:
         super().__init__()
         self._name, self._offset = name, spec.offset
-        self.norm = Norm(ctx.empty(width).to(torch.float32 if spec.offset else ctx.dtype), spec.eps)
+        self.norm = NormWeights(ctx.empty(width).to(torch.float32 if spec.offset else ctx.dtype), spec.eps)
 
     def weight_shards(self) -> Iterator[WeightShard]:
         yield WeightShard(f"{self._name}.weight", self.norm.weight)

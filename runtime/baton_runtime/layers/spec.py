@@ -19,7 +19,6 @@ from baton_runtime.layers.rope import RopeCaches, RopeSpec
 from baton_runtime.parallel.groups import RankGroup
 from baton_runtime.topology import Topology
 
-Count = Annotated[int, Meta(ge=0)]
 SoftCap = Annotated[float, Meta(ge=0)]  # values become cap * tanh(value / cap); 0 is no cap
 
 

@@ -1,1 +1,1 @@
-"""Loading a checkpoint's weights into a model, quantized formats included."""
+"""The loader of a checkpoint's weights, quantized formats included."""

@@ -1,7 +1,7 @@
-"""Which quantized checkpoints Baton can run, and how each maker's metadata is read.
+"""The readers of `quantization_config`, one for each quantization tool that Baton supports.
 
 The metadata says what the tensors mean. Which layers were skipped is read from the tensors, in `packed.py`:
-every maker matches its list by other rules, against the names of its own modules, and some write none.
+every tool matches its list by other rules, against the names of its own modules, and some write none.
 """
 
 from collections.abc import Callable
@@ -11,41 +11,41 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
-from baton_runtime.kernels.moe.reference import Size
 from baton_runtime.kernels.quantized.matrix import GROUPS
-from baton_runtime.layers.config import Config, ModelConfig, Quantization
+from baton_runtime.kernels.sizes import Size
+from baton_runtime.layers.config import Config, ModelConfig, QuantizationConfig
 from baton_runtime.options import ConfigurationError, EngineOptions, UnsupportedModel
 
 # ModelOpt's names for FP8, and whether each has blocks.
 MODELOPT_FP8 = {"FP8": False, "FP8_PER_CHANNEL_PER_TOKEN": False, "FP8_PB_WO": True, "FP8_BLOCK_SCALES": True}
-# Where these makers say how the weights are quantized, if they are.
+# Where these tools say how the weights are quantized, if they are.
 WEIGHT_KEYS = {"modelopt": "quant_algo", "compressed-tensors": "config_groups"}
 CAPABILITIES = {"fp8": (8, 9), "w4afp8": (8, 9), "awq": (8, 0), "blockwise_int8": (8, 0)}
 
 
-class _Numbers(TypedDict, total=False):
+class _NumberFormat(TypedDict, total=False):
     block_structure: tuple[Size, Size] | None
 
 
-class _Group(TypedDict, total=False):
-    weights: _Numbers | None
-    input_activations: _Numbers | None
+class _ConfigGroup(TypedDict, total=False):
+    weights: _NumberFormat | None
+    input_activations: _NumberFormat | None
 
 
-class _Layer(TypedDict, total=False):
+class _ModelOptLayer(TypedDict, total=False):
     group_size: int | None
 
 
-class _Stated(_Layer, total=False):
+class _QuantizationKeys(_ModelOptLayer, total=False):
     """The types that the readers rely on, so that a wrong one is reported under its own key."""
 
     weight_block_size: tuple[Size, Size]
-    config_groups: dict[str, _Group]
+    config_groups: dict[str, _ConfigGroup]
     sparsity_config: Config
-    quantized_layers: dict[str, _Layer]
+    quantized_layers: dict[str, _ModelOptLayer]
 
 
-def read_quantization(stated: object) -> Quantization | None:
+def read_quantization(stated: object) -> QuantizationConfig | None:
     """`stated` is a `quantization_config`. One that is only for the KV cache gives None."""
     invalid = "the model's quantization config is not valid"
     try:
@@ -53,8 +53,8 @@ def read_quantization(stated: object) -> Quantization | None:
         method = _expect("quantization", config.get("quant_method"), *READERS)
         if method in WEIGHT_KEYS and not config.get(WEIGHT_KEYS[method]):
             return None
-        msgspec.convert(config, _Stated)
-        quantization = msgspec.convert(READERS[method](config), Quantization)
+        msgspec.convert(config, _QuantizationKeys)
+        quantization = msgspec.convert(READERS[method](config), QuantizationConfig)
     except msgspec.ValidationError as error:
         raise ConfigurationError(f"{invalid}: {error}") from None
     except KeyError as error:
@@ -68,7 +68,7 @@ def resolve_quantization(config: ModelConfig, options: EngineOptions, device: to
     """Applies --quantization and --kv-cache-dtype, and refuses a GPU that lacks what they need."""
     option, quantization, fp8_kv = options.quantization, config.quantization, options.kv_cache_dtype != "auto"
     if option == "fp8" and not quantization:
-        quantization = Quantization(method="fp8", at_start=True)
+        quantization = QuantizationConfig(method="fp8", at_start=True)
     if quantization:
         method = quantization.method
         if option not in ("auto", method):
@@ -141,7 +141,7 @@ def _compressed_tensors(config: Config) -> Config:
 
 
 def _modelopt(config: Config) -> Config:
-    """TensorRT-LLM's W4AFP8 script lists no layers. ModelOpt's own mixtures do, and pack 4 bits otherwise."""
+    """TensorRT-LLM's W4AFP8 script lists no layers. ModelOpt's exports do, and pack 4 bits otherwise."""
     algorithm = _expect("ModelOpt's", config.get("quant_algo"), *MODELOPT_FP8, "MIXED_PRECISION")
     if algorithm == "MIXED_PRECISION" and not config.get("quantized_layers"):
         return _w4afp8(config)

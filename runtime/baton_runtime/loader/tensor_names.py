@@ -1,4 +1,4 @@
-"""What Baton calls a checkpoint's tensors, which transformers accepts under several names."""
+"""Tensor names: the mapping from the spellings that transformers accepts to Baton's own."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from baton_runtime.layers.config import ModelConfig
 from baton_runtime.options import UnsupportedModel
 
 LM_HEAD, EMBEDDINGS = "lm_head.weight", "model.embed_tokens.weight"
-# A model that was saved without its head, as embedding models are, has no "model." before its names.
+# A model that was saved without its LM head, as embedding models are, has no "model." prefix.
 RENAMES = {r"^(?=(embed_tokens|layers|norm)\.)": "model."}
 VISION_RENAMES = {
     r"^(model\.)?(language|text)_model\.": "model.",
@@ -25,7 +25,7 @@ DECODER = ("model.embed_tokens.", "model.layers.", "model.norm.", "lm_head.")
 VISION_ENCODER = ("visual.", "model.vision_model.", "model.connector.")
 # Buffers that can be derived, which earlier releases of transformers and other trainers saved.
 DERIVED = ("inv_freq", "cos_cached", "sin_cached", "position_ids", "_extra_state")
-# Fixed scales of activations. Only an FP8 cache uses some: products find better ones as they run.
+# Fixed scales of activations. Only an FP8 cache uses some: matmuls find better ones as they run.
 CALIBRATED = tuple(
     f"{kind}_scale" for kind in ("input", "output", "activation", ".q", ".prob", ".k", ".v", ".kv")
 )
@@ -51,16 +51,16 @@ def own_names(config: ModelConfig, stored: Iterable[str]) -> dict[str, str]:
     return names
 
 
-def is_beside(config: ModelConfig, name: str) -> bool:
+def is_outside_model(config: ModelConfig, name: str) -> bool:
     """Whether it belongs to none of the model's modules, as a trainer's value head does."""
     return not name.startswith(DECODER + (VISION_ENCODER if config.vision else ()))
 
 
-def must_be_placed(config: ModelConfig, name: str) -> bool:
+def must_be_used(config: ModelConfig, name: str) -> bool:
     """Without such a tensor, the model would not be the one that was saved."""
     drafting = range(config.num_hidden_layers, config.num_hidden_layers + config.num_nextn_predict_layers)
     return not (
-        is_beside(config, name)
+        is_outside_model(config, name)
         or name.endswith((*DERIVED, *CALIBRATED, LM_HEAD))
         or name.startswith(tuple(f"model.layers.{layer}." for layer in drafting))
     )
@@ -73,8 +73,8 @@ def check_names(config: ModelConfig, stored: Iterable[str]) -> None:
         kinds += AWQ if quantization.method == "awq" else SCALED
     moe, block = config.moe, quantization and quantization.block
     for name, theirs in sorted(own_names(config, stored).items()):
-        if not name.endswith(tuple(kinds)) and must_be_placed(config, name):
-            raise no_place_for(theirs)
+        if not name.endswith(tuple(kinds)) and must_be_used(config, name):
+            raise unused_tensor_error(theirs)
         if moe and block and ".experts.gate_up_proj_" in name and name.endswith(SCALED):
             if moe.names.inputs_first:  # ModelOpt 0.49 rounds such blocks with the scales of others
                 raise UnsupportedModel(
@@ -86,5 +86,5 @@ def check_names(config: ModelConfig, stored: Iterable[str]) -> None:
                 )
 
 
-def no_place_for(name: str) -> UnsupportedModel:
+def unused_tensor_error(name: str) -> UnsupportedModel:
     return UnsupportedModel(f"unsupported model: its architecture has no place for tensor {name}")

@@ -13,21 +13,21 @@ from msgspec import structs
 from torch import Tensor
 
 from baton_runtime.layers.build_context import BuildContext
-from baton_runtime.layers.config import ModelConfig, Quantization
+from baton_runtime.layers.config import ModelConfig, QuantizationConfig
 from baton_runtime.layers.linear import Linear
 from baton_runtime.layers.weight_shards import LoadableModule, ModuleTree, WeightShard, weight_shards
 from baton_runtime.loader.kv_scales import read_kv_scales
-from baton_runtime.loader.packed import PackedWeights, plain, shaped
+from baton_runtime.loader.packed import PackedWeights, require_shape, require_unquantized
 from baton_runtime.loader.stacked_experts import unstacked
 from baton_runtime.loader.tensor_files import TensorFiles
 from baton_runtime.loader.tensor_names import (
     EMBEDDINGS,
     LM_HEAD,
     check_names,
-    is_beside,
-    must_be_placed,
-    no_place_for,
+    is_outside_model,
+    must_be_used,
     own_names,
+    unused_tensor_error,
 )
 from baton_runtime.lora.peft import LoRAAdapter
 from baton_runtime.lora.updates import stack_updates
@@ -48,7 +48,7 @@ class WeightLoader:
         self,
         stored: Mapping[str, str],
         tensor: Callable[[str], Tensor],
-        quantization: Quantization | None = None,
+        quantization: QuantizationConfig | None = None,
     ) -> None:
         self._stored, self._tensor = stored, tensor
         self._packed = quantization and PackedWeights(quantization, stored, tensor)
@@ -76,8 +76,8 @@ class WeightLoader:
     def _copy(self, shard: WeightShard) -> None:
         if not (self._packed and self._packed.load(shard)):
             name, target = self._stored[shard.name], cast(Tensor, shard.target)
-            whole = shaped(name, self._tensor(shard.name), shard.shape or target.shape)
-            target.copy_(plain(name, whole)[shard.index])
+            whole = require_shape(name, self._tensor(shard.name), shard.shape or target.shape)
+            target.copy_(require_unquantized(name, whole)[shard.index])
 
 
 def build_model(
@@ -110,10 +110,10 @@ def build_model(
     ctx = replace(loader.context_for(ctx, config.fp8_kv), lora_update=partial(stack_updates, adapters, ctx))
     model = Decoder(config, ctx, stores_head)
     unused = _unused_by_all(loader.names, loader.check(model), ctx.groups.replica)
-    if extra := next((name for name in unused if must_be_placed(config, name)), None):
-        raise no_place_for(present.get(extra, extra))
-    if beside := [name for name in unused if is_beside(config, name)]:
-        log.warning("skipping %d tensors that are no part of the model, such as %s", len(beside), beside[0])
+    if extra := next((name for name in unused if must_be_used(config, name)), None):
+        raise unused_tensor_error(present.get(extra, extra))
+    if outside := [name for name in unused if is_outside_model(config, name)]:
+        log.warning("skipping %d tensors that are no part of the model, such as %s", len(outside), outside[0])
     _check_adapters(model, adapters, ctx.groups.replica)
     return model, loader
 

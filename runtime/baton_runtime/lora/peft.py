@@ -49,7 +49,7 @@ class PeftConfig(msgspec.Struct):
     alpha_pattern: dict[str, float] = {}
 
 
-class Targets(msgspec.Struct):
+class LoRATargets(msgspec.Struct):
     """PEFT adapts only the modules that these choose, whatever tensors there are."""
 
     target_modules: list[str] | str | None = None
@@ -77,7 +77,7 @@ class LoRAWeights(NamedTuple):
     scale: float
 
 
-class _Files(Checkpoint):
+class _AdapterFiles(Checkpoint):
     CONFIG, WEIGHTS = ADAPTER_CONFIG, ("adapter_model.safetensors", "adapter_model.bin")
     FIRST_FILES, MORE_FILES = [CONFIG], []
 
@@ -88,9 +88,9 @@ class LoRAAdapter:
     def __init__(self, name: str, source: str) -> None:
         self.name = name
         with self.blamed():
-            files = _Files.from_source(source)
+            files = _AdapterFiles.from_source(source)
             settings, (path,) = _settings(files.config), files.weight_files()
-            self.updates = dict(_updates(TensorFiles([path]), settings, _convert(files.config, Targets)))
+            self.updates = dict(_updates(TensorFiles([path]), settings, _convert(files.config, LoRATargets)))
             with path.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256")
         digest.update(msgspec.json.encode(settings))
@@ -122,7 +122,9 @@ def _convert(config: dict[str, Any], kind: type[Read]) -> Read:
         raise ConfigurationError(f"its {ADAPTER_CONFIG} is not valid: {error}") from None
 
 
-def _updates(file: TensorFiles, settings: PeftConfig, targets: Targets) -> Iterator[tuple[str, LoRAWeights]]:
+def _updates(
+    file: TensorFiles, settings: PeftConfig, targets: LoRATargets
+) -> Iterator[tuple[str, LoRAWeights]]:
     if not (names := set(file)):
         raise ConfigurationError("it has no tensors")
     for name in sorted(names):

@@ -4,11 +4,12 @@ import logging
 
 import msgspec
 
+from baton_runtime.kernels.sizes import Count
 from baton_runtime.layers.attention.mla import MLASpec
 from baton_runtime.layers.config import Config, ModelConfig
 from baton_runtime.layers.moe.layer import MoESpec
 from baton_runtime.layers.rope import yarn_amplitude
-from baton_runtime.layers.spec import Count, FFNSpec, LayerSpec, MixerSpec
+from baton_runtime.layers.spec import FFNSpec, LayerSpec, MixerSpec
 from baton_runtime.models import parts
 from baton_runtime.models.rope_config import read_rope, stated_rope
 from baton_runtime.options import UnsupportedModel
@@ -49,10 +50,11 @@ def v3_decoder(config: Config, mixer: MixerSpec) -> ModelConfig:
     routing = _groups(config) | {
         "experts": config.get("num_local_experts") or config["n_routed_experts"],
         "sigmoid": True,
-        "corrected": True,
+        "has_correction_bias": True,
         "renormalize": config.get("norm_topk_prob", True),
     }
-    mtp: int = config.get("num_nextn_predict_layers", config.get("num_mtp_layers", 1))
+    usual: int = config.get("num_mtp_layers", 1)
+    mtp: int = config.get("num_nextn_predict_layers", usual)
     moe = _moe(config, routing)
     return parts.decoder(config, mixer, _ffns(config, moe), mtp_layers=[LayerSpec(mixer, moe)] * mtp)
 

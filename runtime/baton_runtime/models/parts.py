@@ -8,11 +8,12 @@ from collections.abc import Container, Iterable
 import msgspec
 from msgspec import structs
 
+from baton_runtime.kernels.sizes import Count
 from baton_runtime.layers.attention.layer import AttentionSpec
 from baton_runtime.layers.config import Config, ModelConfig
 from baton_runtime.layers.mlp import MLPSpec
 from baton_runtime.layers.moe.layer import MoESpec
-from baton_runtime.layers.spec import Count, FFNSpec, LayerSpec, MixerSpec
+from baton_runtime.layers.spec import FFNSpec, LayerSpec, MixerSpec
 from baton_runtime.models.rope_config import read_rope
 from baton_runtime.options import UnsupportedModel
 

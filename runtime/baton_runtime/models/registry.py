@@ -5,44 +5,43 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from baton_runtime.kernels.moe.reference import Size
+from baton_runtime.kernels.sizes import Count, Size
 from baton_runtime.layers.config import Config, ModelConfig
-from baton_runtime.layers.spec import Count
 from baton_runtime.loader.quantization import read_quantization
 from baton_runtime.models import deepseek, gemma, glm, granite, llama, llama4, phi, qwen, vision
 from baton_runtime.models.parts import check_types
 from baton_runtime.options import ConfigurationError, UnsupportedModel
 
 
-class Family(NamedTuple):
+class ModelFamily(NamedTuple):
     model_type: str
     read: Callable[[Config], ModelConfig]
 
 
 FAMILIES = {
-    "DeepseekV2ForCausalLM": Family("deepseek_v2", deepseek.deepseek_v2),
-    "DeepseekV3ForCausalLM": Family("deepseek_v3", deepseek.deepseek_v3),
-    "Gemma2ForCausalLM": Family("gemma2", gemma.gemma2),
-    "GlmForCausalLM": Family("glm", glm.glm),
-    "Glm4ForCausalLM": Family("glm4", glm.glm4),
-    "Glm4MoeForCausalLM": Family("glm4_moe", glm.glm4_moe),
-    "GraniteForCausalLM": Family("granite", granite.granite),
-    "GraniteMoeForCausalLM": Family("granitemoe", granite.granite_moe),
-    "LlamaForCausalLM": Family("llama", llama.llama),
-    "Llama4ForCausalLM": Family("llama4_text", llama4.llama4),
-    "Llama4ForConditionalGeneration": Family("llama4", llama4.llama4),
-    "MinistralForCausalLM": Family("ministral", llama.mistral),
-    "MistralForCausalLM": Family("mistral", llama.mistral),
-    "MixtralForCausalLM": Family("mixtral", llama.mixtral),
-    "Phi3ForCausalLM": Family("phi3", phi.phi3),
-    "Qwen2ForCausalLM": Family("qwen2", qwen.qwen2),
-    "Qwen2MoeForCausalLM": Family("qwen2_moe", qwen.qwen2_moe),
-    "Qwen3ForCausalLM": Family("qwen3", qwen.qwen3),
-    "Qwen3MoeForCausalLM": Family("qwen3_moe", qwen.qwen3_moe),
-    "Idefics3ForConditionalGeneration": Family("idefics3", vision.idefics3),
-    "Qwen2VLForConditionalGeneration": Family("qwen2_vl", vision.qwen2_vl),
-    "Qwen2_5_VLForConditionalGeneration": Family("qwen2_5_vl", vision.qwen2_5_vl),
-    "SmolVLMForConditionalGeneration": Family("smolvlm", vision.idefics3),
+    "DeepseekV2ForCausalLM": ModelFamily("deepseek_v2", deepseek.deepseek_v2),
+    "DeepseekV3ForCausalLM": ModelFamily("deepseek_v3", deepseek.deepseek_v3),
+    "Gemma2ForCausalLM": ModelFamily("gemma2", gemma.gemma2),
+    "GlmForCausalLM": ModelFamily("glm", glm.glm),
+    "Glm4ForCausalLM": ModelFamily("glm4", glm.glm4),
+    "Glm4MoeForCausalLM": ModelFamily("glm4_moe", glm.glm4_moe),
+    "GraniteForCausalLM": ModelFamily("granite", granite.granite),
+    "GraniteMoeForCausalLM": ModelFamily("granitemoe", granite.granite_moe),
+    "LlamaForCausalLM": ModelFamily("llama", llama.llama),
+    "Llama4ForCausalLM": ModelFamily("llama4_text", llama4.llama4),
+    "Llama4ForConditionalGeneration": ModelFamily("llama4", llama4.llama4),
+    "MinistralForCausalLM": ModelFamily("ministral", llama.mistral),
+    "MistralForCausalLM": ModelFamily("mistral", llama.mistral),
+    "MixtralForCausalLM": ModelFamily("mixtral", llama.mixtral),
+    "Phi3ForCausalLM": ModelFamily("phi3", phi.phi3),
+    "Qwen2ForCausalLM": ModelFamily("qwen2", qwen.qwen2),
+    "Qwen2MoeForCausalLM": ModelFamily("qwen2_moe", qwen.qwen2_moe),
+    "Qwen3ForCausalLM": ModelFamily("qwen3", qwen.qwen3),
+    "Qwen3MoeForCausalLM": ModelFamily("qwen3_moe", qwen.qwen3_moe),
+    "Idefics3ForConditionalGeneration": ModelFamily("idefics3", vision.idefics3),
+    "Qwen2VLForConditionalGeneration": ModelFamily("qwen2_vl", vision.qwen2_vl),
+    "Qwen2_5_VLForConditionalGeneration": ModelFamily("qwen2_5_vl", vision.qwen2_5_vl),
+    "SmolVLMForConditionalGeneration": ModelFamily("smolvlm", vision.idefics3),
 }
 # The same decoders without an LM head, which is how embedding models are saved.
 HEADLESS = {f"{name.partition('For')[0]}Model": family for name, family in FAMILIES.items()} | {
@@ -132,7 +131,7 @@ def check_layer_types(config: Config) -> None:
             )
 
 
-def _choose_family(raw: Config) -> tuple[Family, bool]:
+def _choose_family(raw: Config) -> tuple[ModelFamily, bool]:
     """`model_type` chooses the code, as in transformers. `architectures` says whether there is an LM head."""
     known, kind = FAMILIES | HEADLESS, raw.get("model_type") or ""
     stated = raw.get("architectures") or [name for name in FAMILIES if known[name] == MODEL_TYPES.get(kind)]

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import structs
 
-from baton_runtime.kernels.moe.reference import Size
+from baton_runtime.kernels.sizes import Size
 from baton_runtime.layers.attention.layer import AttentionSpec
 from baton_runtime.layers.config import Config, ModelConfig
 from baton_runtime.layers.spec import LayerSpec

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.config import ModelConfig
-from baton_runtime.loader.packed import shaped
+from baton_runtime.loader.packed import require_shape
 from baton_runtime.loader.tensor_files import TensorFiles
 from baton_runtime.loader.weights import WeightLoader
 from baton_runtime.options import ConfigurationError, UnsupportedModel
@@ -47,7 +47,7 @@ def _target_ids(stored: TensorFiles, draft_vocab_size: int, vocab_size: int) -> 
     """The tensor d2t has what to add to each of the draft model's token ids."""
     ids = torch.arange(draft_vocab_size, device="cpu")
     if "d2t" in stored:
-        ids += shaped("d2t", stored["d2t"], (draft_vocab_size,)).long()
+        ids += require_shape("d2t", stored["d2t"], (draft_vocab_size,)).long()
     elif draft_vocab_size != vocab_size:
         raise ConfigurationError(
             "the EAGLE3 draft model has a draft_vocab_size of its own, and lacks tensor d2t"

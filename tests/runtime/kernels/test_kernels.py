@@ -1,10 +1,10 @@
-"""Each Triton kernel against its torch twin: on the GPU in bfloat16, or in the interpreter in float32."""
+"""Each Triton kernel against its torch reference: on a GPU in bfloat16, or interpreted in float32."""
 
 import pytest
 import torch
 
 from baton_runtime.kernels.onednn import OneDnnKernels
-from baton_runtime.kernels.reference import Norm
+from baton_runtime.kernels.reference import NormWeights
 from baton_runtime.layers.attention.interface import AttentionShape, SplitAttention
 from baton_runtime.layers.attention.reference import TorchAttention
 from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
@@ -29,7 +29,7 @@ def seeded():
 
 @pytest.mark.parametrize(("tokens", "width"), [(1, 7), (3, 576), (5, 2049)])
 def test_norm_and_gate(tokens, width):
-    x, norm = random(tokens, width), Norm(random(width), 1e-2)
+    x, norm = random(tokens, width), NormWeights(random(width), 1e-2)
     assert_close(fused.rms_norm(x, norm), plain.rms_norm(exact(x), exact(norm)))
     x = random(tokens, 2 * width)
     assert_close(fused.silu_gate(x), plain.silu_gate(exact(x)))
@@ -44,14 +44,14 @@ def test_norm_and_gate(tokens, width):
 def test_linear_of_one_token(height, inputs, parts):
     x, weight = random(1, inputs), random(height, inputs, scale=inputs**-0.5)
     extras = {
-        "norm": Norm(random(inputs), 1e-2),
+        "norm": NormWeights(random(inputs), 1e-2),
         "bias": random(height),
         "gated": True,
         "add_to": random(1, height),
     }
     extras = {name: extras[name] for name in parts.split()}
-    twin = plain.linear(exact(x), exact(weight), **{name: exact(value) for name, value in extras.items()})
-    assert_close(fused.linear(x, weight, **extras), twin)
+    theirs = plain.linear(exact(x), exact(weight), **{name: exact(value) for name, value in extras.items()})
+    assert_close(fused.linear(x, weight, **extras), theirs)
 
 
 @pytest.mark.parametrize("parts", ["", "norm bias", "norm gated", "bias add_to"])
@@ -62,20 +62,30 @@ def test_linear_in_bfloat16_on_a_cpu_that_lacks_it(parts):
         OneDnnKernels(),
     )
     kernels._widens = True
-    extras = {"norm": Norm(x[0], 1e-2), "bias": x[1, :1000], "gated": True, "add_to": x[:, 100:].clone()}
+    extras = {
+        "norm": NormWeights(x[0], 1e-2),
+        "bias": x[1, :1000],
+        "gated": True,
+        "add_to": x[:, 100:].clone(),
+    }
     extras = {name: extras[name] for name in parts.split()}
-    twin = plain.linear(exact(x), exact(weight), **{name: exact(value) for name, value in extras.items()})
-    torch.testing.assert_close(kernels.linear(x, weight, **extras), twin.bfloat16(), atol=0.05, rtol=0.02)
+    theirs = plain.linear(exact(x), exact(weight), **{name: exact(value) for name, value in extras.items()})
+    torch.testing.assert_close(kernels.linear(x, weight, **extras), theirs.bfloat16(), atol=0.05, rtol=0.02)
 
 
 @pytest.mark.parametrize("tokens", [1, 37])
 @pytest.mark.parametrize("parts", ["", "norm bias", "norm gated", "bias add_to"])
 def test_linear_on_onednn(tokens, parts):
     x, weight = torch.randn(tokens, 301), torch.randn(250, 301) / 17
-    extras = {"norm": Norm(x[0], 1e-2), "bias": torch.randn(250), "gated": True, "add_to": x @ weight.T}
+    extras = {
+        "norm": NormWeights(x[0], 1e-2),
+        "bias": torch.randn(250),
+        "gated": True,
+        "add_to": x @ weight.T,
+    }
     extras = {name: extras[name] for name in parts.split()}
-    twin = plain.linear(x, weight, **{name: exact(value) for name, value in extras.items()})
-    torch.testing.assert_close(OneDnnKernels().linear(x, weight, **extras), twin, atol=1e-4, rtol=1e-4)
+    theirs = plain.linear(x, weight, **{name: exact(value) for name, value in extras.items()})
+    torch.testing.assert_close(OneDnnKernels().linear(x, weight, **extras), theirs, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -85,25 +95,25 @@ def test_linear_on_onednn(tokens, parts):
 @pytest.mark.parametrize(("normed", "interleaved"), [(False, False), (True, False), (True, True)])
 def test_rotate_and_store(heads, kv_heads, width, rotary, normed, interleaved):
     qkv, cache = random(5, (heads + 2 * kv_heads) * width), random(2, 4, 3, kv_heads, width)
-    norms = (Norm(random(width), 1e-2), Norm(random(width), 1e-2)) if normed else None
+    norms = (NormWeights(random(width), 1e-2), NormWeights(random(width), 1e-2)) if normed else None
     angles = torch.rand(20, rotary // 2, device=DEVICE) * 6
     positions, slots = torch.tensor([[0, 19, 4, 4, 7], [11, 0, 3, 5, 4]], dtype=torch.int32, device=DEVICE)
-    where, twin_cache = (torch.cat([angles.cos(), angles.sin()], 1), positions, slots), exact(cache)
-    twin = plain.rotate_and_store(
-        exact(qkv), norms and tuple(map(exact, norms)), *where, *twin_cache, None, interleaved
+    where, their_cache = (torch.cat([angles.cos(), angles.sin()], 1), positions, slots), exact(cache)
+    theirs = plain.rotate_and_store(
+        exact(qkv), norms and tuple(map(exact, norms)), *where, *their_cache, None, interleaved
     )
-    assert_close(fused.rotate_and_store(qkv, norms, *where, *cache, None, interleaved), twin)
-    assert_close(cache, twin_cache)
+    assert_close(fused.rotate_and_store(qkv, norms, *where, *cache, None, interleaved), theirs)
+    assert_close(cache, their_cache)
 
 
 @pytest.mark.parametrize("width", [3, 192, 4100])
 @pytest.mark.parametrize("into_pool", [False, True])
 def test_copy_slots(width, into_pool):
     pool, packed, slots = random(3, 11, width), random(3, 4, width), torch.tensor([10, 0, 4, 5]).to(DEVICE)
-    twins = pool.clone(), packed.clone()
+    copies = pool.clone(), packed.clone()
     fused.copy_slots(pool, slots, packed, into_pool)
-    plain.copy_slots(twins[0], slots, twins[1], into_pool)
-    assert pool.equal(twins[0]) and packed.equal(twins[1]) and packed.equal(pool[:, slots])
+    plain.copy_slots(copies[0], slots, copies[1], into_pool)
+    assert pool.equal(copies[0]) and packed.equal(copies[1]) and packed.equal(pool[:, slots])
 
 
 @pytest.mark.filterwarnings("ignore:overflow")  # the interpreter's 32-bit hashing wraps, as it should
@@ -135,8 +145,8 @@ def assert_attends_like_torch(backend, shape, counts, lengths, padding=0):
     layout, tokens = layout_of(counts, lengths, shape.page_size, padding), sum(counts)
     q = random(layout.tokens, shape.heads + 2, shape.width, scale=2)[:, : shape.heads]
     keys, values = random(2, len(layout.host.pages), shape.page_size, shape.kv_heads, shape.width)
-    twin = TorchAttention(shape).plan(layout)(exact(q), exact(keys), exact(values))
-    assert_close(backend.plan(layout)(q, keys, values)[:tokens], twin[:tokens])
+    theirs = TorchAttention(shape).plan(layout)(exact(q), exact(keys), exact(values))
+    assert_close(backend.plan(layout)(q, keys, values)[:tokens], theirs[:tokens])
 
 
 STEPS = {

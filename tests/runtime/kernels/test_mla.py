@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton_runtime.kernels.reference import Norm
+from baton_runtime.kernels.reference import NormWeights
 from baton_runtime.layers.attention.interface import MLAShape
 from baton_runtime.layers.attention.mla_work import MAX_ABSORBED, divide, parts_of, passes_of
 from tests.support.kernels.compare import DEVICE, assert_close, exact, fused, layout_of, plain, random
@@ -34,17 +34,17 @@ def test_rotate_and_store(heads, rank, width, rotary, interleaved):
     both, cache, norm = (
         random(3, heads * width + rank + rotary),
         random(4, 3, 1, rank + rotary),
-        Norm(random(rank), 1e-2),
+        NormWeights(random(rank), 1e-2),
     )
     angles = torch.rand(20, rotary // 2, device=DEVICE) * 6
     positions, slots = torch.tensor([[0, 19, 4], [11, 0, 5]], dtype=torch.int32, device=DEVICE)
     where = torch.cat([angles.cos(), angles.sin()], 1), interleaved, positions, slots
-    twins = exact(both), exact(cache), exact(norm)
-    for kernels, (x, pool, gain) in ((fused, (both, cache, norm)), (plain, twins)):
+    copies = exact(both), exact(cache), exact(norm)
+    for kernels, (x, pool, gain) in ((fused, (both, cache, norm)), (plain, copies)):
         q, latents = x.split([heads * width, rank + rotary], dim=1)
-        kernels.rotate_and_store_latent(q.unflatten(1, (heads, -1)), latents, gain, *where, pool)
-    assert_close(both, twins[0])
-    assert_close(cache, twins[1])
+        kernels.rotate_and_store_mla(q.unflatten(1, (heads, -1)), latents, gain, *where, pool)
+    assert_close(both, copies[0])
+    assert_close(cache, copies[1])
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # a tile's spare rows divide by zero
@@ -73,8 +73,8 @@ def visible_slots(host, page_size):
     """Of each token, in order."""
     for i, length in enumerate(host.lengths):
         slots = [
-            host.pages[host.page_starts[i] + at // page_size] * page_size + at % page_size
-            for at in range(length)
+            host.pages[host.page_starts[i] + position // page_size] * page_size + position % page_size
+            for position in range(length)
         ]
         count = host.query_starts[i + 1] - host.query_starts[i]
         yield from (slots[: length - count + 1 + query] for query in range(count))

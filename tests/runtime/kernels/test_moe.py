@@ -3,25 +3,25 @@ import torch
 
 from baton_runtime.kernels.moe.reference import NO_EXPERT, TopKConfig
 from baton_runtime.kernels.moe.tiles import MoETiles, Tile
-from baton_runtime.kernels.reference import Norm
+from baton_runtime.kernels.reference import NormWeights
 from tests.support.kernels.compare import DEVICE, assert_close, exact, random
 from tests.support.kernels.moe import (
     assert_routes_like_torch,
     assert_runs_like_torch,
     fused_with,
     random_weights,
+    reference_experts,
     routing_for,
-    twin,
 )
 
-RULES = {
+TOP_K_CONFIGS = {
     "softmax": TopKConfig(experts=60, top_k=4),
     "renormalized": TopKConfig(experts=128, top_k=8, renormalize=True, scale=0.22),
     "all-experts": TopKConfig(experts=3, top_k=3, renormalize=True),
     "best-of-groups": TopKConfig(experts=160, top_k=6, groups=8, top_groups=3, scale=16),
-    "corrected": TopKConfig(experts=20, top_k=1, sigmoid=True, corrected=True),
-    "corrected-groups": TopKConfig(experts=35, top_k=5, sigmoid=True, corrected=True, groups=5, top_groups=2,
-                             renormalize=True, scale=2.5),
+    "corrected": TopKConfig(experts=20, top_k=1, sigmoid=True, has_correction_bias=True),
+    "corrected-groups": TopKConfig(experts=35, top_k=5, sigmoid=True, has_correction_bias=True, groups=5,
+                                   top_groups=2, renormalize=True, scale=2.5),
 }  # fmt: skip
 SINGLE, GROUPED = Tile(1, 16, 32, 1), Tile(16, 32, 32, 4, 2)
 
@@ -37,35 +37,38 @@ def seeded():
 def test_scoring(tokens, experts, hidden):
     x, norm, router = (
         random(tokens, hidden),
-        Norm(random(hidden), 1e-2),
+        NormWeights(random(hidden), 1e-2),
         random(experts, hidden, scale=hidden**-0.5),
     )
-    ours, theirs = fused_with(None).score(x, norm, router), twin.score(exact(x), exact(norm), exact(router))
+    ours, theirs = (
+        fused_with(None).score(x, norm, router),
+        reference_experts.score(exact(x), exact(norm), exact(router)),
+    )
     assert ours[1].dtype == torch.float32
     assert_close(ours[0], theirs[0])
     assert_close(ours[1], theirs[1])
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", TOP_K_CONFIGS)
 def test_routing(name):
-    assert_routes_like_torch(RULES[name], 9)
+    assert_routes_like_torch(TOP_K_CONFIGS[name], 9)
 
 
 def test_padding_goes_to_no_expert():
-    experts, weights = assert_routes_like_torch(RULES["softmax"], 4, real=3)
+    experts, weights = assert_routes_like_torch(TOP_K_CONFIGS["softmax"], 4, actual=3)
     assert (experts[3] == NO_EXPERT).all() and not weights[3].any() and (experts[:3] >= 0).all()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", ["softmax", "best-of-groups", "corrected-groups"])
 def test_ties_and_nans_still_give_distinct_experts(name):
-    rule = RULES[name]
+    config = TOP_K_CONFIGS[name]
     logits = torch.tensor([0, torch.nan, -torch.inf, torch.inf], device=DEVICE)[:, None].repeat(
-        1, rule.experts
+        1, config.experts
     )
-    correction = logits[0] if rule.corrected else None
-    for row in fused_with(None).route(logits, rule, correction, None).experts.tolist():
-        assert len(set(row) & set(range(rule.experts))) == rule.top_k
+    correction_bias = logits[0] if config.has_correction_bias else None
+    for row in fused_with(None).route(logits, config, correction_bias, None).experts.tolist():
+        assert len(set(row) & set(range(config.experts))) == config.top_k
 
 
 @pytest.mark.parametrize("load", ["even", "gaps", "hot", "padded"])
@@ -76,11 +79,9 @@ def test_experts(load, tokens, tile):
     )
 
 
-@pytest.mark.parametrize(
-    "setting", [MoETiles(SINGLE, GROUPED), MoETiles(GROUPED, SINGLE)], ids=["up", "down"]
-)
-def test_either_product_may_go_without_grouping(setting):
-    assert_runs_like_torch(fused_with(setting), routing_for("even", 2, 4, 2), random_weights(4, 64, 32))
+@pytest.mark.parametrize("tiles", [MoETiles(SINGLE, GROUPED), MoETiles(GROUPED, SINGLE)], ids=["up", "down"])
+def test_either_matmul_may_go_without_grouping(tiles):
+    assert_runs_like_torch(fused_with(tiles), routing_for("even", 2, 4, 2), random_weights(4, 64, 32))
 
 
 def test_an_expert_may_have_several_bands_of_tiles():

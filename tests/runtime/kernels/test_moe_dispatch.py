@@ -1,4 +1,4 @@
-"""The kernels on the way to other ranks' experts, against their twins."""
+"""The kernels on the way to other ranks' experts, against their references."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from baton_runtime.topology import Topology
 from tests.support.kernels.compare import DEVICE, DTYPE, ON_GPU, assert_close, random
 from tests.support.kernels.moe import assert_runs_like_torch, fused_with, random_weights, routing_for
 
-twin, fused = DispatchKernels(), FusedDispatchKernels(DEVICE)
+reference, fused = DispatchKernels(), FusedDispatchKernels(DEVICE)
 
 
 @pytest.fixture(autouse=True)
@@ -22,10 +22,10 @@ def seeded():
 @pytest.mark.parametrize(("tokens", "load"), [(1, "even"), (200, "padded"), (200, "hot")])
 def test_tokens_are_given_to_copies_in_turn_and_counted(tokens, load):
     routing, held, found = routing_for(load, tokens, 6, 3), [5, 0, 1, 2, 5, 3, 4, 5, 0, 2], []
-    for kernels in (fused, twin):
+    for kernels in (fused, reference):
         slots = ExpertSlots(6, 10, kernels, Topology(tp_size=2, dp_size=2, ep_size=2, rank=1), DEVICE)
         slots.hold(held)
-        found.append((slots.assign(routing).experts.tolist(), slots.directory.tokens.tolist()))
+        found.append((slots.assign(routing).experts.tolist(), slots.expert_map.tokens.tolist()))
     assert found[0] == found[1]
     assert [[[*held, -1][slot] for slot in row] for row in found[0][0]] == routing.experts.tolist()
     assert sum(found[0][1]) == (routing.experts >= 0).sum()
@@ -34,11 +34,11 @@ def test_tokens_are_given_to_copies_in_turn_and_counted(tokens, load):
 @pytest.mark.parametrize("tokens", [0, 1, 11])
 def test_fp8_keeps_each_group_to_its_own_scale(tokens):
     x = random(tokens, 384) * torch.tensor([1e3, 0, 1e-2], device=DEVICE).repeat_interleave(128).to(DTYPE)
-    (values, scales), theirs = fused.compress(x), twin.compress(x)
+    (values, scales), theirs = fused.compress(x), reference.compress(x)
     torch.testing.assert_close(scales, theirs[1])
-    torch.testing.assert_close(fused.expand(*theirs, DTYPE), twin.expand(*theirs, DTYPE))
+    torch.testing.assert_close(fused.expand(*theirs, DTYPE), reference.expand(*theirs, DTYPE))
     if ON_GPU:  # the interpreter does not round to FP8 as a GPU does
-        error = (twin.expand(values, scales, torch.float32) - x).abs()
+        error = (reference.expand(values, scales, torch.float32) - x).abs()
         assert (error <= x.float().abs() / 15.9 + scales.repeat_interleave(128, 1) / 1000).all()
 
 
@@ -47,17 +47,17 @@ def test_fp8_keeps_each_group_to_its_own_scale(tokens):
 def test_the_rows_that_arrived_are_unpacked_and_go_back_to_their_places(counts, fp8):
     packed, scales, arrived = random(3, 9, 384), None, sum(counts)
     if fp8:
-        values, scales = twin.compress(packed.flatten(0, 1))
+        values, scales = reference.compress(packed.flatten(0, 1))
         packed, scales = values.view_as(packed), scales.view(3, 9, 3).mT.contiguous().mT  # as DeepEP has them
     counts = torch.tensor(counts, dtype=torch.int32, device=DEVICE)
-    ours, theirs = (kernels.unpack(packed, scales, counts, 16, DTYPE) for kernels in (fused, twin))
+    ours, theirs = (kernels.unpack(packed, scales, counts, 16, DTYPE) for kernels in (fused, reference))
     assert ours.slots.tolist() == theirs.slots.tolist()
     assert_close(ours.x[:arrived], theirs.x[:arrived].float())
     assert not ours.sums[:arrived].any()
-    rooms = torch.zeros(2, 3, 9, 384, dtype=DTYPE, device=DEVICE)
-    for kernels, room in zip((fused, twin), rooms, strict=True):
-        kernels.pack(theirs.x, counts, room)
-    assert torch.equal(*rooms)
+    buffers = torch.zeros(2, 3, 9, 384, dtype=DTYPE, device=DEVICE)
+    for kernels, buffer in zip((fused, reference), buffers, strict=True):
+        kernels.pack(theirs.x, counts, buffer)
+    assert torch.equal(*buffers)
 
 
 def test_unpacked_rows_go_through_one_expert_each_and_empty_ones_through_none():

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from baton_runtime.kernels.quantized import matmul
-from baton_runtime.kernels.quantized.matrix import Scheme
+from baton_runtime.kernels.quantized.matrix import QuantScheme
 from tests.support.kernels.moe import routing_for
 from tests.support.kernels.quantized import (
     SCHEMES,
@@ -14,7 +14,7 @@ from tests.support.kernels.quantized import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of numpy, for NaNs in the padding
 
-EVERY = SCHEMES | {"awq-32": Scheme("int4", None, 1, 32), "fp8-weights-only": Scheme("fp8", None)}
+EVERY = SCHEMES | {"awq-32": QuantScheme("int4", None, 1, 32), "fp8-weights-only": QuantScheme("fp8", None)}
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +47,7 @@ def test_a_wide_tile_of_tokens_meets_4_bit_weights_that_are_scaled_first(name):
 
 
 def test_many_tokens_meet_expanded_4_bit_weights():
-    assert_multiplies_like_torch(random_matrix(Scheme("int4", None, 1, 64), 21, 192), 600, add=True)
+    assert_multiplies_like_torch(random_matrix(QuantScheme("int4", None, 1, 64), 21, 192), 600, add=True)
 
 
 @pytest.mark.parametrize("name", SCHEMES)
@@ -58,7 +58,7 @@ def test_experts_in_tiles(name):
 
 @pytest.fixture
 def only_by_blocks(monkeypatch):
-    monkeypatch.delattr(matmul, "product")
+    monkeypatch.delattr(matmul, "matmul")
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_many_tokens_meet_experts_in_whole_blocks(only_by_blocks):
     assert_experts_run_like_torch(weights, routing_for("padded", 50, 3, 2), rounds=True)
 
 
-@pytest.mark.parametrize("scheme", [Scheme("fp8", "fp8", 32, 32), Scheme("int4", "fp8", 1, 32)])
+@pytest.mark.parametrize("scheme", [QuantScheme("fp8", "fp8", 32, 32), QuantScheme("int4", "fp8", 1, 32)])
 def test_the_experts_of_one_token(scheme):
     weights = random_experts(scheme, 3, 32, 32)
     assert_experts_run_like_torch(weights, routing_for("hot", 1, 3, 2), rounds=False)

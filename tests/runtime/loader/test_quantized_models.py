@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton_runtime.checkpoint.files import Checkpoint
-from baton_runtime.kernels.quantized.matrix import Quantized
+from baton_runtime.kernels.quantized.matrix import QuantizedMatrix
 from baton_runtime.layers.moe.dispatchers.choice import _sends_fp8
 from baton_runtime.layers.weight_shards import weight_shards
 from baton_runtime.loader.tensor_names import check_names
@@ -25,7 +25,7 @@ from tests.support.processes.ranks import Ranks
 from tests.support.runners.in_process import load_engine, recorded_logits
 from tests.support.runners.moe_ranks import shift_experts
 
-MAKERS = FIXTURES / "makers"
+PACKED = FIXTURES / "makers"
 OPTIONS = {"chunked_prefill_size": 24, "page_size": 4, "max_total_tokens": 256}
 PROMPTS = random_prompts(2, 30)
 UP = "model.layers.0.mlp.up_proj"
@@ -44,26 +44,26 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def checkpoints(source, tmp_path_factory):
-    """A quantized checkpoint, and its dequantized twin."""
+    """A quantized checkpoint, and its dequantized copy."""
 
     @cache
     def write(form, **how):
-        packed, plain = tmp_path_factory.mktemp("packed"), str(tmp_path_factory.mktemp("plain"))
-        return write_quantized(source, packed, form, dequantized=plain, **how), plain
+        packed, dequantized = tmp_path_factory.mktemp("packed"), str(tmp_path_factory.mktemp("dequantized"))
+        return write_quantized(source, packed, form, dequantized=dequantized, **how), dequantized
 
     return write
 
 
 def quantized_in(engine):
     """The last part of the name of each module that is quantized in memory."""
-    pieces = weight_shards(engine.model)
-    return {piece.name.split(".")[-2] for piece in pieces if isinstance(piece.target, Quantized)}
+    shards = weight_shards(engine.model)
+    return {shard.name.split(".")[-2] for shard in shards if isinstance(shard.target, QuantizedMatrix)}
 
 
-@pytest.mark.parametrize("name", sorted(path.parent.name for path in MAKERS.glob("*/logits.json")))
-def test_a_checkpoint_that_its_makers_library_packed_gives_the_makers_logits(name):
-    expected = json.loads((MAKERS / name / "logits.json").read_text())
-    engine, _, (logits,) = recorded_logits(MAKERS / name, [expected["prompt"]], 1, **OPTIONS)
+@pytest.mark.parametrize("name", sorted(path.parent.name for path in PACKED.glob("*/logits.json")))
+def test_a_checkpoint_that_a_quantization_tool_packed_gives_that_tools_logits(name):
+    expected = json.loads((PACKED / name / "logits.json").read_text())
+    engine, _, (logits,) = recorded_logits(PACKED / name, [expected["prompt"]], 1, **OPTIONS)
     torch.testing.assert_close(logits[0], torch.tensor(expected["logits"]), atol=1e-4, rtol=0)
     skipped = set() if name == "transformers-blocks" else {"o"}
     assert quantized_in(engine) == {f"{p}_proj" for p in {"q", "k", "v", "o", "gate", "up", "down"} - skipped}
@@ -71,9 +71,9 @@ def test_a_checkpoint_that_its_makers_library_packed_gives_the_makers_logits(nam
 
 @pytest.mark.parametrize("form", FORMATS)
 def test_linears_experts_and_absorbed_weights_give_the_logits_of_transformers(checkpoints, form):
-    packed, plain = checkpoints(form)
+    packed, dequantized = checkpoints(form)
     engine, *recorded = recorded_logits(packed, PROMPTS, 2, **OPTIONS)
-    assert_logits_match(plain, PROMPTS, *recorded)
+    assert_logits_match(dequantized, PROMPTS, *recorded)
     stacks = engine.model.decoder_layers[1].ffn.experts.stacks()
     bits = 8 * sum(stack.nbytes for stack in stacks) / (4 * 3 * 128 * 256)
     assert bits == pytest.approx(4.25 if form in ("awq", "w4afp8") else 8.1, abs=0.15)
@@ -81,25 +81,27 @@ def test_linears_experts_and_absorbed_weights_give_the_logits_of_transformers(ch
 
 @pytest.mark.parametrize("form", ["fp8-channel", "fp8-blocks", "awq", "w4afp8"])
 def test_slices_of_experts_keep_their_scales_as_they_move_between_ranks(ranks, checkpoints, form):
-    packed, plain = checkpoints(form)
+    packed, dequantized = checkpoints(form)
     layout = {"tp_size": 4, "attn_dp_size": 2, "ep_size": 2, "ep_num_redundant_experts": 2}
     if form != "fp8-channel":  # the dense MLP has only two blocks
         layout = {"tp_size": 2, "ep_size": 1 if form == "awq" else 2}
     replica = ranks.load(packed, **layout, **OPTIONS)
     if replica.topology.ep_size > 1:
         replica.inspect(shift_experts, 1)
-    assert_logits_match(plain, PROMPTS, *replica.recorded_logits(PROMPTS, 2))
+    assert_logits_match(dequantized, PROMPTS, *replica.recorded_logits(PROMPTS, 2))
 
 
 def test_4_bit_experts_are_sliced_between_their_groups(ranks, checkpoints):
-    packed, plain = checkpoints("w4afp8")
-    assert_logits_match(plain, PROMPTS, *ranks.load(packed, tp_size=2, **OPTIONS).recorded_logits(PROMPTS, 2))
+    packed, dequantized = checkpoints("w4afp8")
+    assert_logits_match(
+        dequantized, PROMPTS, *ranks.load(packed, tp_size=2, **OPTIONS).recorded_logits(PROMPTS, 2)
+    )
 
 
 def test_quantizing_at_the_start_is_by_whole_rows_on_any_number_of_ranks(ranks, source, checkpoints):
-    _, plain = checkpoints("fp8-channel", skip=("kv_b_proj",))
+    _, dequantized = checkpoints("fp8-channel", skip=("kv_b_proj",))
     replica = ranks.load(source, tp_size=2, quantization="fp8", **OPTIONS)
-    assert_logits_match(plain, PROMPTS, *replica.recorded_logits(PROMPTS, 2))
+    assert_logits_match(dequantized, PROMPTS, *replica.recorded_logits(PROMPTS, 2))
 
 
 def test_no_other_thread_empties_the_cuda_cache_of_a_load(source, monkeypatch):
@@ -126,14 +128,14 @@ def test_a_shard_that_would_split_a_block_is_refused(ranks, checkpoints):
         ranks.load(checkpoints("fp8-blocks")[0], tp_size=4, **OPTIONS)
 
 
-def test_what_was_skipped_stays_unquantized_with_all_that_shares_its_product(checkpoints):
-    packed, plain = checkpoints("fp8-blocks", skip=("q_a_proj", "layers.0.mlp", "experts.3.down_proj"))
+def test_what_was_skipped_stays_unquantized_with_all_that_shares_its_matmul(checkpoints):
+    packed, dequantized = checkpoints("fp8-blocks", skip=("q_a_proj", "layers.0.mlp", "experts.3.down_proj"))
     engine, *recorded = recorded_logits(packed, PROMPTS, 1, **OPTIONS)
-    assert_logits_match(plain, PROMPTS, *recorded)
+    assert_logits_match(dequantized, PROMPTS, *recorded)
     dense, moe = (layer.ffn for layer in engine.model.decoder_layers)
     kept = dense.up.weight, moe.experts.weights.up, engine.model.decoder_layers[0].mixer.down.weight
     assert all(isinstance(weight, torch.Tensor) for weight in kept)
-    assert isinstance(moe.shared.up.weight, Quantized)
+    assert isinstance(moe.shared.up.weight, QuantizedMatrix)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +190,7 @@ def test_an_unknown_format_is_refused_by_name(source, stated, named):
 
 
 @pytest.mark.parametrize(
-    ("maker", "changes", "named"),
+    ("tool", "changes", "named"),
     [
         ("transformers-blocks", {"weight_scale_inv": None}, "up_proj.weight is .*float8.* has no scales"),
         ("transformers-blocks", {"weight_scale_inv": torch.ones(2, 3)}, r"has shape \[2, 3\].* \[3, 2\]"),
@@ -201,9 +203,9 @@ def test_an_unknown_format_is_refused_by_name(source, stated, named):
         ("autoawq", {"qweight": torch.ones(64, 12)}, "qweight is torch.float32, not torch.int32"),
     ],
 )
-def test_a_tensor_that_does_not_suit_its_format_is_refused_by_name(tmp_path, maker, changes, named):
-    file = shutil.copytree(MAKERS / maker, tmp_path / "model") / "model.safetensors"
-    weights = load_file(MAKERS / maker / file.name) | {f"{UP}.{kind}": t for kind, t in changes.items()}
+def test_a_tensor_that_does_not_suit_its_format_is_refused_by_name(tmp_path, tool, changes, named):
+    file = shutil.copytree(PACKED / tool, tmp_path / "model") / "model.safetensors"
+    weights = load_file(PACKED / tool / file.name) | {f"{UP}.{kind}": t for kind, t in changes.items()}
     save_file({name: tensor for name, tensor in weights.items() if tensor is not None}, file)
     with pytest.raises(ConfigurationError, match=named):
         load_engine(file.parent, **OPTIONS)
@@ -230,7 +232,7 @@ def test_the_names_in_an_index_show_a_layout_that_cannot_be_served(source, state
 
 
 def test_modelopts_blocks_of_stacked_llama4_experts_are_refused():
-    checkpoint = Checkpoint(str(MAKERS / "modelopt-llama4-tensor"), None)
+    checkpoint = Checkpoint(str(PACKED / "modelopt-llama4-tensor"), None)
     checkpoint.config["quantization_config"]["quant_algo"] = "FP8_PB_WO"
     with pytest.raises(ConfigurationError, match="stacks of experts that are scaled in blocks"):
         check_names(read_config(checkpoint.config, None), load_file(*checkpoint.weight_files()))
@@ -238,7 +240,7 @@ def test_modelopts_blocks_of_stacked_llama4_experts_are_refused():
 
 def test_blocks_of_stacked_experts_give_the_logits_of_transformers(checkpoints, tmp_path):
     """transformers holds them so, and saves them so without `save_original_format`."""
-    packed, plain = checkpoints("fp8-blocks")
+    packed, dequantized = checkpoints("fp8-blocks")
     weights, experts = load_file(Path(packed, "model.safetensors")), "model.layers.1.mlp.experts"
     for stack, parts in {"gate_up": ("gate", "up"), "down": ("down",)}.items():
         for kind, suffix in {"weight": "", "weight_scale_inv": "_scale_inv"}.items():
@@ -246,13 +248,13 @@ def test_blocks_of_stacked_experts_give_the_logits_of_transformers(checkpoints, 
             weights[f"{experts}.{stack}_proj{suffix}"] = torch.stack([torch.cat(one) for one in each])
     save_file(weights, tmp_path / "model.safetensors")
     shutil.copy(Path(packed, "config.json"), tmp_path)
-    assert_logits_match(plain, PROMPTS, *recorded_logits(tmp_path, PROMPTS, 1, **OPTIONS)[1:])
+    assert_logits_match(dequantized, PROMPTS, *recorded_logits(tmp_path, PROMPTS, 1, **OPTIONS)[1:])
 
 
 def test_a_quantized_head_is_used_although_the_config_is_tied(tmp_path):
-    file = shutil.copytree(MAKERS / "transformers-blocks", tmp_path / "model") / "model.safetensors"
+    file = shutil.copytree(PACKED / "transformers-blocks", tmp_path / "model") / "model.safetensors"
     edit_config(file.parent, tie_word_embeddings=True)
-    weights = load_file(MAKERS / "transformers-blocks" / file.name)
+    weights = load_file(PACKED / "transformers-blocks" / file.name)
     ones = torch.ones_like(weights["model.embed_tokens.weight"])
     head = {"lm_head.weight": ones.to(torch.float8_e4m3fn), "lm_head.weight_scale_inv": torch.tensor(0.5)}
     save_file(weights | head, file)
@@ -260,9 +262,9 @@ def test_a_quantized_head_is_used_although_the_config_is_tied(tmp_path):
 
 
 def test_quantized_tensors_without_metadata_and_an_option_that_contradicts_it_are_refused(tmp_path):
-    edit_config(shutil.copytree(MAKERS / "transformers-blocks", tmp_path / "m"), drop=["quantization_config"])
+    edit_config(shutil.copytree(PACKED / "transformers-blocks", tmp_path / "m"), drop=["quantization_config"])
     for option in ("auto", "fp8"):
         with pytest.raises(ConfigurationError, match="weight_scale_inv"):
             load_engine(tmp_path / "m", quantization=option, **OPTIONS)
     with pytest.raises(ConfigurationError, match=r"--quantization fp8 does not suit .* awq"):
-        load_engine(MAKERS / "autoawq", quantization="fp8", **OPTIONS)
+        load_engine(PACKED / "autoawq", quantization="fp8", **OPTIONS)

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from baton_runtime.loader.weights import WeightLoader
-from baton_runtime.lora.peft import UNSUPPORTED, LoRAAdapter, PeftConfig, Targets
+from baton_runtime.lora.peft import UNSUPPORTED, LoRAAdapter, LoRATargets, PeftConfig
 from baton_runtime.options import ConfigurationError, read_lora_flags
 from baton_runtime.protocol.block_hash import prefix_hashes
 from baton_runtime.protocol.messages import SamplingParams
@@ -66,7 +66,7 @@ def renamed(old, new):
     [(1, 70, [24], 16, False), (40, 100, [72, 24, 24], 48, False), (37, 64, [70, 70], 128, True)],
     ids=str,
 )
-def test_the_kernels_equal_their_twin(case):
+def test_the_kernels_equal_their_reference(case):
     assert_adapts_like_torch(*case, adapters=3)
 
 
@@ -170,7 +170,7 @@ def test_every_setting_of_peft_is_read_or_refused_or_changes_nothing():
     }  # fmt: skip
     read = {
         *PeftConfig.__struct_fields__,
-        *Targets.__struct_fields__,
+        *LoRATargets.__struct_fields__,
         "peft_type",
         "bias",
         "init_lora_weights",

@@ -11,7 +11,7 @@ import transformers
 
 from baton_runtime.models.registry import FAMILIES, read_config
 from baton_runtime.options import ConfigurationError
-from tests.support.models import vision as pictures
+from tests.support.models import vision as vision_models
 from tests.support.models.checkpoints import SHAPE, assert_logits_match, random_prompts, seed_weights
 from tests.support.runners.in_process import recorded_logits
 
@@ -101,7 +101,7 @@ def test_stated_keys_give_the_logits_of_transformers(kind, variant, tmp_path):
 @pytest.mark.parametrize("kind", VISION)
 def test_stated_keys_of_a_model_with_images_give_the_logits_of_transformers(kind, tmp_path):
     """The top level's keys are not the decoder's, once there is a `text_config`."""
-    config = json.loads(Path(pictures.write_vision(tmp_path, VISION[kind]), "config.json").read_text())
+    config = json.loads(Path(vision_models.write_vision(tmp_path, VISION[kind]), "config.json").read_text())
     text = NUMBERS | FIELDS | VARIANTS["on"] | {"use_sliding_window": False, "sliding_window": None}
     del text["attention_chunk_size"]
     if kind.startswith("qwen"):
@@ -114,9 +114,9 @@ def test_stated_keys_of_a_model_with_images_give_the_logits_of_transformers(kind
     config |= {"text_config": text, "vision_config": config["vision_config"] | vision}
     outer = {"rope_theta": 7.0, "partial_rotary_factor": 0.5, "num_key_value_heads": 1, "hidden_act": "relu"}
     model = write_as_stated(tmp_path, config | outer, transformers.AutoModelForImageTextToText)
-    chat = pictures.chats()[0]
-    _, (output,), (logits,) = pictures.recorded_logits(model, [chat], 1, max_total_tokens=512)
-    torch.testing.assert_close(logits, pictures.reference_logits(model, chat, output), atol=2e-4, rtol=0)
+    chat = vision_models.chats()[0]
+    _, (output,), (logits,) = vision_models.recorded_logits(model, [chat], 1, max_total_tokens=512)
+    torch.testing.assert_close(logits, vision_models.reference_logits(model, chat, output), atol=2e-4, rtol=0)
 
 
 def full_size(kind):
@@ -190,6 +190,15 @@ def test_a_key_that_baton_cannot_honour_is_refused_by_name(kind, key):
 def test_a_value_that_baton_cannot_honour_is_refused_by_name(kind, changes, named):
     with pytest.raises(ConfigurationError, match=named):
         read_config(full_size(kind) | changes, None)
+
+
+@pytest.mark.parametrize("kind", [*TEXT, *VISION, "llama4"])
+def test_an_unknown_layer_type_is_refused_by_name(kind):
+    config = full_size(kind)
+    text = config.get("text_config", config)
+    text["layer_types"] = ["full_attention"] * (text["num_hidden_layers"] - 1) + ["linear_attention"]
+    with pytest.raises(ConfigurationError, match=r"^unsupported model: 'linear_attention' in layer_types"):
+        read_config(config, None)
 
 
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "LLaMAForCausalLM", "FSDPMistralForCausalLM"])

@@ -72,13 +72,13 @@ def test_fp8_only_rounds(checkpoint, name, option):
 
 @pytest.mark.parametrize(("name", "form"), [("phi3", "awq"), ("phi3", "fp8-blocks"), ("glm4", "fp8-tensor")])
 def test_ranks_read_their_parts_of_joined_quantized_matrices(ranks, tmp_path, name, form):
-    source, plain = (
+    source, dequantized = (
         write_family(tmp_path / "source", name, intermediate_size=128, head_dim=32),
-        str(tmp_path / "plain"),
+        str(tmp_path / "dequantized"),
     )
-    packed = write_quantized(source, tmp_path / "packed", form, block=32, dequantized=plain)
+    packed = write_quantized(source, tmp_path / "packed", form, block=32, dequantized=dequantized)
     replica = ranks.load(packed, tp_size=2, **OPTIONS)
-    assert_logits_match(plain, PROMPTS[2:3], *replica.recorded_logits(PROMPTS[2:3], 3))
+    assert_logits_match(dequantized, PROMPTS[2:3], *replica.recorded_logits(PROMPTS[2:3], 3))
 
 
 def test_longrope_switches_where_transformers_does_and_shares_no_prefix_across_the_switch(checkpoint):
@@ -105,7 +105,7 @@ def test_a_norm_in_bfloat16_rounds_where_transformers_does(checkpoint, tmp_path,
     torch.testing.assert_close(Kernels().rms_norm(x, norm), own(x).detach(), atol=0, rtol=0)
 
 
-def test_llama4_loads_from_beside_its_vision_tower(checkpoint, tmp_path):
+def test_llama4_loads_from_beside_its_vision_encoder(checkpoint, tmp_path):
     text = checkpoint("llama4-scout")
     engine = load_engine(wrap_as_meta_does(text, tmp_path), **OPTIONS)
     assert generate(engine, PROMPTS[-1:], SamplingParams(5)) == [greedy(text, PROMPTS[-1], 5)]

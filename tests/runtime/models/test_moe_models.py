@@ -1,4 +1,4 @@
-"""The families with experts or latent attention, on the plain path."""
+"""The families with MoE layers or MLA, on the torch reference."""
 
 import gc
 import shutil
@@ -103,7 +103,7 @@ def test_the_cache_holds_only_the_latent(checkpoint):
         ("qwen3-moe", {"num_experts": None}, "lacks 'num_experts'"),
     ],
 )
-def test_a_sparse_model_that_would_give_wrong_text_is_refused_by_name(
+def test_an_moe_model_that_would_give_wrong_text_is_refused_by_name(
     checkpoint, name, changes, named, tmp_path
 ):
     edit_config(copy := shutil.copytree(checkpoint(name), tmp_path / "copy"), **changes)

@@ -1,4 +1,4 @@
-"""The real SmolVLM, on pictures that are drawn here."""
+"""The real SmolVLM, on an image that is drawn here."""
 
 import pytest
 from PIL import Image, ImageDraw
@@ -9,10 +9,10 @@ from tests.support.runners.in_process import load_engine
 pytestmark = pytest.mark.slow
 
 
-def test_it_describes_a_picture_as_under_transformers():
-    picture = Image.new("RGB", (400, 300), "white")
-    ImageDraw.Draw(picture).ellipse((100, 50, 300, 250), "red")
-    chat = ask(picture, "What shape and color is this?", detail="low")
+def test_it_describes_an_image_as_under_transformers():
+    image = Image.new("RGB", (400, 300), "white")
+    ImageDraw.Draw(image).ellipse((100, 50, 300, 250), "red")
+    chat = ask(image, "What shape and color is this?", detail="low")
     engine = load_engine(SMOLVLM, max_total_tokens=256, chunked_prefill_size=48)
     (output,) = run(engine, [request_for(SMOLVLM, chat, 7)])
     assert output == reference_answer(SMOLVLM, chat, 7, do_image_splitting=False)[0]

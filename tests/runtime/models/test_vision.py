@@ -58,10 +58,10 @@ def test_an_encoded_image_is_shared_only_within_a_cache_salt(vision_model):
 @pytest.mark.parametrize("page_size", [1, 16])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_prefix_cache_tells_images_apart_and_keeps_positions(vision_model, family, page_size):
-    model, picture = vision_model(family), noise(200, 190)
+    model, image = vision_model(family), noise(200, 190)
     engine = load_engine(model, page_size=page_size)
     scheduler = Scheduler(engine.limits)
-    asked = [ask("t5 ", picture, " t6"), ask("t5 ", picture, " t7 t8"), ask("t5 ", noise(200, 190, 1), " t6")]
+    asked = [ask("t5 ", image, " t6"), ask("t5 ", image, " t7 t8"), ask("t5 ", noise(200, 190, 1), " t6")]
     first, again, other = requests = [request_for(model, chat, COUNT) for chat in asked]
     assert first.tokens == other.tokens
     for chat, request in zip(asked, requests, strict=True):
@@ -83,7 +83,7 @@ def test_a_preempted_request_goes_on_at_its_positions(vision_model):
     assert outputs == [reference_answer(model, chat, 24)[0] for chat in asked]
 
 
-def test_the_largest_image_can_be_rehearsed(vision_model):
+def test_the_warm_up_takes_the_largest_image(vision_model):
     model, chat = vision_model("Qwen2_5_VL"), chats()[0]
     engine = load_engine(model, chunked_prefill_size=16, max_running_requests=2)
     engine.warm_up()

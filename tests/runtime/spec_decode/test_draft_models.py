@@ -83,6 +83,7 @@ def test_layers_are_named_by_their_inputs_at_the_top_and_by_their_outputs_in_eag
         ("EAGLE3", RAW | layer(model_type="gemma2"), "model_type 'gemma2'"),
         ("EAGLE3", RAW | layer(hidden_act="relu"), "activation 'relu'"),
         ("EAGLE3", RAW | layer(partial_rotary_factor=0.5), "partial_rotary_factor"),
+        ("EAGLE3", RAW | layer(layer_types=["linear_attention"]), "'linear_attention' in layer_types"),
         ("EAGLE3", RAW | layer(rope_parameters=LONGROPE), "a draft model with RoPE type 'longrope'"),
         ("EAGLE3", LAYER | {"logit_scale": 0.5}, "logit_scale 0.5"),
         ("EAGLE3", LAYER | {"use_sliding_window": True, "sliding_window": 4}, "use_sliding_window"),

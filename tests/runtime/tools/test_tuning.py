@@ -18,7 +18,7 @@ from baton_runtime.model_runner.backends import fused_context
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import ConfigurationError
 from baton_runtime.tools.tuning import cli, timing
-from baton_runtime.tools.tuning.search import Search
+from baton_runtime.tools.tuning.search import TileSearch
 from tests.support.kernels.compare import DEVICE
 from tests.support.models.moe import write_sparse
 
@@ -52,7 +52,7 @@ def setting_of_worker(tokens):
               "vocab_size": 9, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "intermediate_size": 9,
               "num_hidden_layers": 1, "num_attention_heads": 16, "max_position_embeddings": 9}  # fmt: skip
     with mock.patch("baton_runtime.kernels.launching.shared_bytes", lambda device: HOPPER):
-        chosen = fused_context(read_config(config, None), DEVICE, torch.bfloat16, CARD).experts._setting(
+        chosen = fused_context(read_config(config, None), DEVICE, torch.bfloat16, CARD).experts._tiles_for(
             tokens
         )
     return MoETiles(chosen.up, chosen.down, chosen.overlap)
@@ -94,9 +94,11 @@ def test_tables_are_kept_in_the_cache_folder_by_default(folder, monkeypatch):
 
 @given(st.integers(1, 512), st.integers(1, 20), st.integers(1, 20000), st.integers(0, 15),
        st.sampled_from([2, 4]), st.sampled_from([64 << 10, 99 << 10, HOPPER]))  # fmt: skip
-def test_the_defaults_suit_any_shape_and_card(experts, top_k, width, power, itemsize, room):
-    setting = fallback(ExpertShape(experts + top_k, top_k, width + 7, width, 0), 1 << power, itemsize, room)
-    assert max(setting.up.shared_bytes(itemsize), setting.down.shared_bytes(itemsize)) <= room
+def test_the_defaults_suit_any_shape_and_card(experts, top_k, width, power, itemsize, shared_bytes):
+    setting = fallback(
+        ExpertShape(experts + top_k, top_k, width + 7, width, 0), 1 << power, itemsize, shared_bytes
+    )
+    assert max(setting.up.shared_bytes(itemsize), setting.down.shared_bytes(itemsize)) <= shared_bytes
 
 
 @pytest.mark.parametrize(
@@ -116,17 +118,17 @@ def test_the_search_climbs_to_the_fastest_setting_of_either_form(tokens, goal):
         gaps = [math.log2(getattr(a, f) / getattr(b, f)) for a, b in pairs for f in Tile.__struct_fields__]
         return 1 + sum(map(abs, gaps)) + (setting.overlap != goal.overlap)
 
-    assert Search(replace(QWEN, shared_width=768), 2, HOPPER).best(tokens, measure, None) == (goal, 1)
+    assert TileSearch(replace(QWEN, shared_width=768), 2, HOPPER).best(tokens, measure, None) == (goal, 1)
     assert len(tried) == len(set(tried)) < 120
 
 
-@pytest.mark.parametrize("product", ["up", "down"])
-def test_a_large_step_is_never_tried_without_grouping(product):
+@pytest.mark.parametrize("matmul", ["up", "down"])
+def test_a_large_step_is_never_tried_without_grouping(matmul):
     """That would launch a program for each of 65,536 pairs along an axis that holds 65,535."""
-    search, tried = Search(QWEN, 2, HOPPER), []
-    hint = replace(search.default(64), **{product: getattr(search.default(1), product)})
+    search, tried = TileSearch(QWEN, 2, HOPPER), []
+    hint = replace(search.default(64), **{matmul: getattr(search.default(1), matmul)})
     search.best(8192, lambda setting: tried.append(setting) or 1.0, hint)
-    assert min(getattr(setting, product).tokens for setting in tried) >= 16
+    assert min(getattr(setting, matmul).tokens for setting in tried) >= 16
 
 
 @pytest.fixture(scope="module")

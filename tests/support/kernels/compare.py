@@ -1,4 +1,4 @@
-"""Comparing a Triton kernel with its torch twin: on the GPU in bfloat16, or in the interpreter in float32."""
+"""The comparison of a Triton kernel with torch: on a GPU in bfloat16, or interpreted in float32."""
 
 import numpy as np
 import torch
@@ -6,7 +6,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from baton_runtime.kernels.fused import FusedKernels
-from baton_runtime.kernels.reference import Kernels, LoRAUpdate, Norm
+from baton_runtime.kernels.reference import Kernels, LoRAUpdate, NormWeights
 from baton_runtime.layers.attention.interface import AttentionMetadata, Sequences
 
 ON_GPU = torch.cuda.is_available()
@@ -31,14 +31,14 @@ def random(*shape, scale=1.0):
 
 
 def exact(value):
-    """The twin runs in float32, so the tolerance is the kernel's own error."""
-    if isinstance(value, Norm):
-        return Norm(value.weight.float(), value.eps)
+    """The reference runs in float32, so the tolerance is the kernel's own error."""
+    if isinstance(value, NormWeights):
+        return NormWeights(value.weight.float(), value.eps)
     return value.float().clone() if isinstance(value, torch.Tensor) else value
 
 
-def assert_close(ours, twin, looser=1):
-    torch.testing.assert_close(ours.float(), twin, atol=TOLERANCE * looser, rtol=TOLERANCE * looser)
+def assert_close(ours, theirs, looser=1):
+    torch.testing.assert_close(ours.float(), theirs, atol=TOLERANCE * looser, rtol=TOLERANCE * looser)
 
 
 def layout_of(counts, lengths, page_size, padding=0):
@@ -64,5 +64,7 @@ def assert_adapts_like_torch(tokens, inputs, heights, rank, gated, adapters=5):
     chosen = torch.randint(adapters + 1, (tokens,), dtype=torch.int32, device=DEVICE)
     chosen[: tokens // 2], chosen[: tokens // 4] = adapters, 0
     chosen[-1] = 1
-    twin = plain.add_low_rank(exact(y), exact(x), LoRAUpdate(exact(down), exact(up), heights), chosen, gated)
-    assert_close(fused.add_low_rank(y, x, LoRAUpdate(down, up, heights), chosen, gated), twin, looser=2)
+    theirs = plain.add_low_rank(
+        exact(y), exact(x), LoRAUpdate(exact(down), exact(up), heights), chosen, gated
+    )
+    assert_close(fused.add_low_rank(y, x, LoRAUpdate(down, up, heights), chosen, gated), theirs, looser=2)

@@ -1,4 +1,4 @@
-"""An FP8 KV cache: its kernels beside their twins, and transformers with a cache that rounds the same way."""
+"""Checks of the FP8 KV cache's kernels, and a cache for transformers that rounds the same way."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from baton_runtime.kernels.quantized.matrix import KVScales
-from baton_runtime.kernels.reference import Norm
+from baton_runtime.kernels.reference import NormWeights
 from baton_runtime.layers.attention.interface import SplitAttention
 from baton_runtime.layers.attention.reference import TorchAttention
 from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
@@ -48,26 +48,26 @@ def assert_stores_like_torch(store, x, shape):
     """`store` takes kernels, `x`, rotations, positions, slots and a cache. A value may round either way."""
     angles = torch.rand(20, 8, device=DEVICE) * 6
     where = torch.tensor([[0, 19, 4], [11, 0, 5]], dtype=torch.int32, device=DEVICE)
-    ours, twin = torch.zeros(2, *shape, device=DEVICE).to(FP8)
-    for kernels, given, cache in ((plain, exact(x), twin), (fused, x, ours)):
+    ours, theirs = torch.zeros(2, *shape, device=DEVICE).to(FP8)
+    for kernels, given, cache in ((plain, exact(x), theirs), (fused, x, ours)):
         store(kernels, given, torch.cat([angles.cos(), angles.sin()], 1), *where, cache)
-    torch.testing.assert_close(ours.float(), twin.float(), rtol=2**-3, atol=2**-9)
-    assert (ours.float() != twin.float()).float().mean() < 0.01
-    assert twin.float().abs().max() == 448
+    torch.testing.assert_close(ours.float(), theirs.float(), rtol=2**-3, atol=2**-9)
+    assert (ours.float() != theirs.float()).float().mean() < 0.01
+    assert theirs.float().abs().max() == 448
 
 
 def assert_stores_heads_like_torch(heads, kv_heads, width):
-    def store(kernels, qkv, rotations, positions, slots, cache):
-        kernels.rotate_and_store(qkv, None, rotations, positions, slots, *cache, KVScales(0.003, 0.7))
+    def store(kernels, qkv, cos_sin, positions, slots, cache):
+        kernels.rotate_and_store(qkv, None, cos_sin, positions, slots, *cache, KVScales(0.003, 0.7))
 
     assert_stores_like_torch(store, random(3, (heads + 2 * kv_heads) * width), (2, 4, 3, kv_heads, width))
 
 
 def assert_stores_latents_like_torch(rank, interleaved):
-    def store(kernels, x, rotations, positions, slots, cache):
-        q, norm = x[:, :48].unflatten(1, (2, -1)), Norm(gain.to(x.dtype), 1e-2)
-        kernels.rotate_and_store_latent(
-            q, x[:, 48:], norm, rotations, interleaved, positions, slots, cache, KVScales(0.003, 0.003)
+    def store(kernels, x, cos_sin, positions, slots, cache):
+        q, norm = x[:, :48].unflatten(1, (2, -1)), NormWeights(gain.to(x.dtype), 1e-2)
+        kernels.rotate_and_store_mla(
+            q, x[:, 48:], norm, cos_sin, interleaved, positions, slots, cache, KVScales(0.003, 0.003)
         )
 
     gain = random(rank)
@@ -78,5 +78,5 @@ def assert_attends_to_heads_like_torch(shape, counts, lengths):
     layout, q = layout_of(counts, lengths, shape.page_size), random(sum(counts), shape.heads, shape.width)
     keys, values = random(2, len(layout.host.pages), shape.page_size, shape.kv_heads, shape.width).to(FP8)
     ours = SplitAttention(TritonExtend(shape, DTYPE, DEVICE), TritonDecode(shape, DTYPE, DEVICE))
-    twin = TorchAttention(shape).plan(layout)(exact(q), exact(keys), exact(values))
-    assert_close(ours.plan(layout)(q, keys, values), twin)
+    theirs = TorchAttention(shape).plan(layout)(exact(q), exact(keys), exact(values))
+    assert_close(ours.plan(layout)(q, keys, values), theirs)

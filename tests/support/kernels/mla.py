@@ -1,4 +1,4 @@
-"""Running latent attention beside its twin."""
+"""The comparison of an MLA backend with its torch reference."""
 
 from baton_runtime.layers.attention.interface import AttentionShape
 from baton_runtime.layers.attention.reference_mla import TorchMLA
@@ -9,7 +9,7 @@ from tests.support.kernels.compare import DEVICE, DTYPE, assert_close, exact, la
 def assert_attends_like_torch(
     heads, widths, page_size, chunk, counts, lengths, padding=0, kernel=TritonAbsorbed, stored=DTYPE
 ):
-    shape = AttentionShape(heads, 1, widths.plain + widths.rotary, page_size, len(counts), chunk, 0.09)
+    shape = AttentionShape(heads, 1, widths.nope + widths.rotary, page_size, len(counts), chunk, 0.09)
     given, layout, tokens = (
         (shape, widths, DTYPE, DEVICE),
         layout_of(counts, lengths, page_size, padding),
@@ -17,7 +17,9 @@ def assert_attends_like_torch(
     )
     q = random(layout.tokens, heads + 3, shape.width, scale=2)[:, :heads]
     cache = random(len(layout.host.pages), page_size, 1, widths.rank + widths.rotary).to(stored)
-    expansion = random(heads, widths.plain + widths.value, widths.rank, scale=widths.rank**-0.5)
-    twin = TorchMLA(shape, widths).plan(layout)(exact(q), exact(cache), exact(expansion))
+    expansion = random(heads, widths.nope + widths.value, widths.rank, scale=widths.rank**-0.5)
+    theirs = TorchMLA(shape, widths).plan(layout)(exact(q), exact(cache), exact(expansion))
     ours = TritonMLA(*given, kernel(*given)).plan(layout)(q, cache, expansion)
-    assert_close(ours[:tokens], twin[:tokens], looser=2)  # either form rounds once more than plain attention
+    assert_close(
+        ours[:tokens], theirs[:tokens], looser=2
+    )  # either form rounds once more than other attention

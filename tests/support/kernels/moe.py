@@ -1,4 +1,4 @@
-"""Running the experts' kernels beside their twins."""
+"""The comparison of the MoE kernels with their torch references."""
 
 import torch
 
@@ -6,7 +6,7 @@ from baton_runtime.kernels.moe.fused import FusedExpertKernels
 from baton_runtime.kernels.moe.reference import ExpertKernels, ExpertWeights, Routing
 from tests.support.kernels.compare import DEVICE, assert_close, exact, fused, plain, random
 
-twin = ExpertKernels(plain)
+reference_experts = ExpertKernels(plain)
 
 
 def fused_with(setting):
@@ -37,16 +37,21 @@ def routing_for(load, tokens, experts, top_k):
 def assert_runs_like_torch(kernels, routing, weights):
     x, residual = random(2, len(routing.experts), weights.up.shape[2])
     x[(routing.experts < 0).all(1)] = torch.nan  # padding holds anything
-    expected = twin.run(exact(x), routing, ExpertWeights(*map(exact, weights)))(exact(residual))
+    expected = reference_experts.run(exact(x), routing, ExpertWeights(*map(exact, weights)))(exact(residual))
     assert_close(kernels.run(x, routing, weights)(residual), expected)
 
 
-def assert_routes_like_torch(rule, tokens, real=None):
-    logits = torch.randn(tokens, rule.experts, device=DEVICE) * 2
+def assert_routes_like_torch(config, tokens, actual=None):
+    logits = torch.randn(tokens, config.experts, device=DEVICE) * 2
     # Some corrected scores are negative, where an excluded expert's must still be lower.
-    correction = torch.randn(rule.experts, device=DEVICE) * 0.3 - 0.8 if rule.corrected else None
-    real = None if real is None else torch.tensor([0, real], dtype=torch.int32, device=DEVICE)[1:]
-    ours, theirs = (kernels.route(logits, rule, correction, real) for kernels in (fused_with(None), twin))
+    correction_bias = (
+        torch.randn(config.experts, device=DEVICE) * 0.3 - 0.8 if config.has_correction_bias else None
+    )
+    actual = None if actual is None else torch.tensor([0, actual], dtype=torch.int32, device=DEVICE)[1:]
+    ours, theirs = (
+        kernels.route(logits, config, correction_bias, actual)
+        for kernels in (fused_with(None), reference_experts)
+    )
     same = (ours.experts == theirs.experts).all(1)
     assert int((~same).sum()) <= tokens // 2000  # two scores may differ only in how they were rounded
     torch.testing.assert_close(ours.weights[same], theirs.weights[same], atol=1e-6, rtol=1e-4)

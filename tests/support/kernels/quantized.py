@@ -1,20 +1,20 @@
-"""Random quantized matrices, and their kernels beside a twin that rounds activations as a GPU does."""
+"""Random quantized matrices, and their kernels beside a reference that rounds activations as a GPU does."""
 
 import numpy as np
 import torch
 
 from baton_runtime.kernels.moe.reference import ExpertKernels, ExpertWeights
 from baton_runtime.kernels.quantized.fused import FusedQuantizedExperts, FusedQuantizedKernels
-from baton_runtime.kernels.quantized.matrix import Quantized, Scheme, pack, quantize
-from baton_runtime.kernels.reference import Kernels, Norm
+from baton_runtime.kernels.quantized.matrix import QuantizedMatrix, QuantScheme, pack, quantize
+from baton_runtime.kernels.reference import Kernels, NormWeights
 from tests.support.kernels.compare import DEVICE, ON_GPU, exact, plain, random
 
 SCHEMES = {
-    "fp8-rows": Scheme("fp8", "fp8"),
-    "fp8-blocks": Scheme("fp8", "fp8", 128, 128),
-    "awq": Scheme("int4", None, 1, 128),
-    "int8-blocks": Scheme("int8", "int8", 128, 128),
-    "w4afp8": Scheme("int4", "fp8", 1, 128),
+    "fp8-rows": QuantScheme("fp8", "fp8"),
+    "fp8-blocks": QuantScheme("fp8", "fp8", 128, 128),
+    "awq": QuantScheme("int4", None, 1, 128),
+    "int8-blocks": QuantScheme("int8", "int8", 128, 128),
+    "w4afp8": QuantScheme("int4", "fp8", 1, 128),
 }
 kernels = FusedQuantizedKernels(DEVICE)
 experts = FusedQuantizedExperts(kernels, DEVICE, None)
@@ -34,7 +34,7 @@ class RoundingKernels(Kernels):
 
 
 def random_matrix(scheme, *shape):
-    """Scales differ up to threefold, so a misplaced one shows. A product with it is about 1 in size."""
+    """Scales differ up to threefold, so a misplaced one shows. A matmul with it is about 1 in size."""
     *stack, outputs, inputs = shape
     scheme = scheme._replace(rows=int(np.gcd(scheme.rows, outputs)))
     scales = (
@@ -44,7 +44,7 @@ def random_matrix(scheme, *shape):
         nibbles = torch.randint(16, shape, device=DEVICE, dtype=torch.uint8)
         return pack(nibbles, scales / 6, torch.randint_like(scales, 16, dtype=torch.int32), scheme)
     rounded = quantize(torch.randn(shape, device=DEVICE), scheme)
-    return Quantized(rounded.values, scales * rounded.scales.mean(), scheme)
+    return QuantizedMatrix(rounded.values, scales * rounded.scales.mean(), scheme)
 
 
 def random_experts(scheme, count, hidden, width):
@@ -53,12 +53,13 @@ def random_experts(scheme, count, hidden, width):
     )
 
 
-def assert_near(ours, twin, tolerance):
+def assert_near(ours, expected, tolerance):
     """By each token's error as a whole: an activation on the edge may be rounded either way."""
-    errors = (ours.float() - twin).norm(dim=1) / twin.norm(dim=1)
+    errors = (ours.float() - expected).norm(dim=1) / expected.norm(dim=1)
     worst = int(errors.nan_to_num(9).argmax())
     assert errors[worst] < tolerance, (
-        f"token {worst} of {len(twin)} errs by {errors[worst]:.4f}: {ours[worst, :8]} for {twin[worst, :8]}"
+        f"token {worst} of {len(expected)} errs by {errors[worst]:.4f}: "
+        f"{ours[worst, :8]} for {expected[worst, :8]}"
     )
 
 
@@ -67,11 +68,13 @@ def assert_multiplies_like_torch(weight, tokens, bias=False, norm=False, gated=F
     x = random(tokens, inputs) * random(tokens, 1).exp()
     given = {
         "bias": random(height) if bias else None,
-        "norm": Norm(random(inputs), 1e-2) if norm else None,
+        "norm": NormWeights(random(inputs), 1e-2) if norm else None,
         "add_to": random(tokens, height) if add else None,
     }
-    twin = RoundingKernels() if tokens > 1 else plain
-    expected = twin.quantized_linear(exact(x), weight, gated=gated, **{k: exact(v) for k, v in given.items()})
+    kernels = RoundingKernels() if tokens > 1 else plain
+    expected = kernels.quantized_linear(
+        exact(x), weight, gated=gated, **{k: exact(v) for k, v in given.items()}
+    )
     assert_near(
         kernels.quantized_linear(x, weight, gated=gated, **given), expected, 1.2e-2 if ON_GPU else 2e-3
     )

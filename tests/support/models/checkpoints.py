@@ -44,8 +44,8 @@ def write_checkpoint(folder, family="Qwen3", seed=0, shard_size="1GB", **changes
 def seed_weights(model):
     corrections = [(name, b) for name, b in model.named_buffers() if name.endswith("correction_bias")]
     for name, weight in [*model.named_parameters(), *corrections]:
-        dp_gather = 0.3 if weight.dim() == 1 else 1.5 / weight.shape[-1] ** 0.5
-        weight.data.normal_(1 if "norm" in name else 0, dp_gather)
+        spread = 0.3 if weight.dim() == 1 else 1.5 / weight.shape[-1] ** 0.5
+        weight.data.normal_(1 if "norm" in name else 0, spread)
     return model
 
 

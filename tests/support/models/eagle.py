@@ -48,8 +48,8 @@ class Head(nn.Module):
     def context(self, x):
         rotary = type(self.target.model.rotary_emb) if isinstance(self, NextN) else llama.LlamaRotaryEmbedding
         causal = torch.full((1, 1, x.shape[1], x.shape[1]), -torch.inf).triu(1)
-        turns = rotary(self.config)(x, torch.arange(x.shape[1])[None])
-        return {"position_embeddings": turns, "attention_mask": causal}
+        cos_sin = rotary(self.config)(x, torch.arange(x.shape[1])[None])
+        return {"position_embeddings": cos_sin, "attention_mask": causal}
 
     def read(self, outputs):
         return outputs.hidden_states[-1]

@@ -63,7 +63,7 @@ def uncached(model, prompt, count):
 
 
 def wrap_as_meta_does(text_model, folder):
-    """The text model inside a checkpoint that has a vision tower too."""
+    """The text model inside a checkpoint that has a vision encoder too."""
     weights = {f"language_model.{n}": t for n, t in load_file(Path(text_model, "model.safetensors")).items()}
     weights["vision_model.class_embedding"] = weights["language_model.model.norm.weight"].clone()
     save_file(weights, folder / "model.safetensors")

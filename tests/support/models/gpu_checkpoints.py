@@ -51,7 +51,7 @@ def assert_as_close_as_transformers(ranks, model, **layout):
     ours, theirs = ((other - exact).abs() for other in (torch.cat(logits), theirs))
     print(f"{layout}: mean errors by prompt and step:\n{ours.mean(1).view(-1, STEPS)}")
     print(f"transformers in bfloat16 errs by {theirs.mean():.4f} on average, {theirs.max():.4f} at worst")
-    print("tokens by step and lane:", [[len(step.tokens) for step in steps] for steps in replica.steps])
+    print("tokens by step and DP rank:", [[len(step.tokens) for step in steps] for steps in replica.steps])
     assert ours.mean() <= 2 * theirs.mean()
     assert ours.max() <= 2 * theirs.max()
     return replica.inspect(shards.graph_steps)

@@ -1,4 +1,4 @@
-"""A seeded checkpoint of each sparse family, with the tensor names and config keys of its maker's files."""
+"""A seeded checkpoint of each MoE family, with the tensor names and config keys of its published files."""
 
 import shutil
 from pathlib import Path
@@ -29,7 +29,7 @@ def yarn(mscale, mscale_all_dim):
     return {"rope_theta": 10000, "rope_scaling": scaling}
 
 
-# The name in transformers, the settings to build it with, and what the maker's config.json says otherwise.
+# The name in transformers, the settings to build it with, and what the published config.json says otherwise.
 SPARSE = {
     "deepseek-v2": ("DeepseekV2", LATENT | {"topk_method": "group_limited_greedy"}, V2 | yarn(1.0, 0.707)),
     "deepseek-v2-lite": ("DeepseekV2", LATENT | {"q_lora_rank": None}, V2 | yarn(0.707, 0.707)),

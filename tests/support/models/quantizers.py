@@ -2,7 +2,7 @@
 
 Usage: python -m tests.support.models.quantizers SOURCE TARGET FORMAT
 
-It shares no code with the loader. `tests/fixtures/makers` has checkpoints that the makers' libraries packed.
+It shares no code with the loader. `tests/fixtures/makers` has checkpoints that the quantization tools packed.
 """
 
 import json
@@ -109,7 +109,7 @@ def write_quantized(source, target, form, block=128, skip=(), dequantized=None):
         shutil.copytree(source, folder, ignore=others, dirs_exist_ok=True)
     homes = {}
     for file in source.glob("*.safetensors"):
-        packed, plain = {}, {}
+        packed, unpacked = {}, {}
         for name, tensor in load_file(file).items():
             if (match := PROJECTION.fullmatch(name)) and not any(part in name for part in skip):
                 parts, tensor = FORMATS[form](name, tensor.to(device).float(), block)
@@ -117,11 +117,11 @@ def write_quantized(source, target, form, block=128, skip=(), dequantized=None):
             else:
                 packed[name] = tensor
             if dequantized:
-                plain[name] = tensor.float().contiguous().cpu()
+                unpacked[name] = tensor.float().contiguous().cpu()
         save_file(packed, target / file.name, {"format": "pt"})
         homes |= dict.fromkeys(packed, file.name)
         if dequantized:
-            save_file(plain, Path(dequantized) / file.name, {"format": "pt"})
+            save_file(unpacked, Path(dequantized) / file.name, {"format": "pt"})
     if (index := source / WEIGHT_INDEX).exists():
         (target / WEIGHT_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": homes}))
         if dequantized:

@@ -37,7 +37,7 @@ def balances(engine):
 
 def counted(engine):
     """The tokens of each slot of each layer, since its last review."""
-    return [moe.experts.slots.directory.tokens.tolist() for moe in moes(engine.model)]
+    return [moe.experts.slots.expert_map.tokens.tolist() for moe in moes(engine.model)]
 
 
 def move_in_pieces_of(_, size):

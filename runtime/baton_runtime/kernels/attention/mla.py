@@ -1,6 +1,6 @@
-"""Latent attention in Triton, in the terms of `LatentShape`. Scores are kept in base 2.
+"""Triton kernels for MLA, in the terms of `MLAShape`. Scores are kept in base 2.
 
-`cache` is [slots, RANK + ROTARY]. `queries` is [tokens, HEADS, PLAIN + ROTARY], with STRIDE between tokens.
+`cache` is [slots, RANK + ROTARY]. `queries` is [tokens, HEADS, NOPE + ROTARY], with STRIDE between tokens.
 """
 
 import triton
@@ -13,10 +13,10 @@ PART_COLUMNS, TILE_COLUMNS = tl.constexpr(6), tl.constexpr(6)
 
 
 @triton.jit
-def _load(rows: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """The first WIDTH values at each of the pointers `rows`, padded with zeros for a product."""
+def _load(rows: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """The first WIDTH values at each of the pointers `rows`, padded with zeros for a matmul."""
     columns = tl.arange(0, _block(WIDTH))[None, :]
-    return tl.load(rows[:, None] + columns, real[:, None] & (columns < WIDTH), 0.0)
+    return tl.load(rows[:, None] + columns, valid[:, None] & (columns < WIDTH), 0.0)
 
 
 @triton.constexpr_function
@@ -37,7 +37,7 @@ def absorbed(
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
-    PLAIN: tl.constexpr,
+    NOPE: tl.constexpr,
     ROTARY: tl.constexpr,
     SCALE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -49,7 +49,7 @@ def absorbed(
 
     A row of `parts` is the query's row in `absorbed_queries` and `out`, its token, where its pages start, the
     part's first and end key, and its row in `part_outs`, or -1 if it is the only part.
-    Both products are transposed: Hopper's tensor cores want 64 rows, which the keys have and the heads lack.
+    Both matmuls are transposed: Hopper's tensor cores want 64 rows, which the keys have and the heads lack.
     """
     ACROSS: tl.constexpr = (HEADS + BLOCK_HEADS - 1) // BLOCK_HEADS
     part = parts + tl.program_id(0) // ACROSS * PART_COLUMNS
@@ -59,23 +59,23 @@ def absorbed(
     await_inputs(EARLY)
     if begin < end:
         q = tl.trans(_load(absorbed_queries + (row * HEADS + heads) * RANK, heads < HEADS, RANK))
-        turned = queries + token.to(tl.int64) * STRIDE + heads * (PLAIN + ROTARY) + PLAIN
-        q_rotary = tl.trans(_load(turned, heads < HEADS, ROTARY))
+        rotated = queries + token.to(tl.int64) * STRIDE + heads * (NOPE + ROTARY) + NOPE
+        q_rotary = tl.trans(_load(rotated, heads < HEADS, ROTARY))
         sums, weights = tl.zeros(q.shape, tl.float32), tl.zeros((BLOCK_KEYS, BLOCK_HEADS), tl.float32)
         peak = tl.full((BLOCK_HEADS,), NO_SCORE, tl.float32)
         # Pages are looked up a tile ahead, or the compiler spends half of the stages on that.
         first = begin + tl.arange(0, BLOCK_KEYS)
         held = tl.load(pages + first // PAGE_SIZE, first < end, 0)
         for start in range(begin, end, BLOCK_KEYS):
-            at = start + tl.arange(0, BLOCK_KEYS)
-            slots = held.to(tl.int64) * PAGE_SIZE + at % PAGE_SIZE
-            held = tl.load(pages + (at + BLOCK_KEYS) // PAGE_SIZE, at + BLOCK_KEYS < end, 0)
-            latents = _load(cache + slots * (RANK + ROTARY), at < end, RANK).to(q.dtype)
-            k_rotary = _load(cache + slots * (RANK + ROTARY) + RANK, at < end, ROTARY).to(q.dtype)
+            key_rows = start + tl.arange(0, BLOCK_KEYS)
+            slots = held.to(tl.int64) * PAGE_SIZE + key_rows % PAGE_SIZE
+            held = tl.load(pages + (key_rows + BLOCK_KEYS) // PAGE_SIZE, key_rows + BLOCK_KEYS < end, 0)
+            latents = _load(cache + slots * (RANK + ROTARY), key_rows < end, RANK).to(q.dtype)
+            k_rotary = _load(cache + slots * (RANK + ROTARY) + RANK, key_rows < end, ROTARY).to(q.dtype)
             scores = tl.dot(
                 latents, q, tl.dot(k_rotary, q_rotary, input_precision="ieee"), input_precision="ieee"
             )
-            scores = tl.where(at[:, None] < end, scores * (LOG2_E * SCALE), float("-inf"))
+            scores = tl.where(key_rows[:, None] < end, scores * (LOG2_E * SCALE), float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 0))
             fade, shares = tl.exp2(peak - new_peak)[None, :], tl.exp2(scores - new_peak[None, :])
             sums = tl.dot(tl.trans(latents), shares.to(q.dtype), sums * fade, input_precision="ieee")
@@ -101,7 +101,7 @@ def _accumulate(
     end: tl.tensor,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
-    PLAIN: tl.constexpr,
+    NOPE: tl.constexpr,
     ROTARY: tl.constexpr,
     VALUE: tl.constexpr,
     SCALE: tl.constexpr,
@@ -111,15 +111,17 @@ def _accumulate(
     """Fold the rows [begin, end) into the running softmax of queries that see no row after `own_rows`."""
     sums, peak, weight = state
     for start in range(begin, end, BLOCK_KEYS):
-        at = start + tl.arange(0, BLOCK_KEYS)
-        real = at < end if MASKED else tl.full((BLOCK_KEYS,), 1, tl.int1)
-        rows = keys + at.to(tl.int64) * (HEADS * (PLAIN + VALUE))
-        k, v = _load(rows, real, PLAIN), _load(rows + PLAIN, real, VALUE)
-        k_rotary = _load(rotary_keys + at * (RANK + ROTARY), real, ROTARY)
+        key_rows = start + tl.arange(0, BLOCK_KEYS)
+        valid = key_rows < end if MASKED else tl.full((BLOCK_KEYS,), 1, tl.int1)
+        rows = keys + key_rows.to(tl.int64) * (HEADS * (NOPE + VALUE))
+        k, v = _load(rows, valid, NOPE), _load(rows + NOPE, valid, VALUE)
+        k_rotary = _load(rotary_keys + key_rows * (RANK + ROTARY), valid, ROTARY)
         scores = tl.dot(q_rotary, tl.trans(k_rotary), input_precision="ieee")
         scores = tl.dot(q, tl.trans(k), scores, input_precision="ieee")
         if MASKED:
-            scores = tl.where(real[None, :] & (at[None, :] <= own_rows[:, None]), scores, float("-inf"))
+            scores = tl.where(
+                valid[None, :] & (key_rows[None, :] <= own_rows[:, None]), scores, float("-inf")
+            )
         new_peak = tl.maximum(peak, tl.max(scores, 1) * (LOG2_E * SCALE))
         fade, shares = tl.exp2(peak - new_peak), tl.exp2(scores * (LOG2_E * SCALE) - new_peak[:, None])
         sums = tl.dot(shares.to(v.dtype), v, sums * fade[:, None], input_precision="ieee")
@@ -138,14 +140,14 @@ def expanded(
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
-    PLAIN: tl.constexpr,
+    NOPE: tl.constexpr,
     ROTARY: tl.constexpr,
     VALUE: tl.constexpr,
     SCALE: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> None:
-    """One head and tile of queries, over rows of `latents` and their `keys`: [rows, HEADS, PLAIN + VALUE].
+    """One head and tile of queries, over rows of `latents` and their `keys`: [rows, HEADS, NOPE + VALUE].
 
     A row of `tiles` is the first token, the number of queries, the first and end row, the row that the first
     query's own key has or would have, and whether `out` and `totals` already hold what earlier keys gave.
@@ -154,22 +156,22 @@ def expanded(
     count, begin, end, own = tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4)
     if count > 0:
         members = tl.arange(0, BLOCK_QUERIES)
-        tokens, real = (tl.load(tile) + members).to(tl.int64), members < count
-        rows = queries + tokens * STRIDE + head * (PLAIN + ROTARY)
-        q, q_rotary = _load(rows, real, PLAIN), _load(rows + PLAIN, real, ROTARY)
-        outs, resumed = out + (tokens * HEADS + head) * VALUE, real & (tl.load(tile + 5) > 0)
+        tokens, valid = (tl.load(tile) + members).to(tl.int64), members < count
+        rows = queries + tokens * STRIDE + head * (NOPE + ROTARY)
+        q, q_rotary = _load(rows, valid, NOPE), _load(rows + NOPE, valid, ROTARY)
+        outs, resumed = out + (tokens * HEADS + head) * VALUE, valid & (tl.load(tile + 5) > 0)
         peak = tl.load(totals + tokens * HEADS + head, resumed, NO_SCORE)
         state = _load(outs, resumed, VALUE).to(tl.float32), peak, resumed.to(tl.float32)
-        keys += head * (PLAIN + VALUE)
+        keys += head * (NOPE + VALUE)
         masked_from = begin + (tl.minimum(own, end) - begin) // BLOCK_KEYS * BLOCK_KEYS
         state = _accumulate(
             q, q_rotary, own + members, state, keys, latents + RANK, begin, masked_from,
-            HEADS, RANK, PLAIN, ROTARY, VALUE, SCALE, BLOCK_KEYS, False,
+            HEADS, RANK, NOPE, ROTARY, VALUE, SCALE, BLOCK_KEYS, False,
         )  # fmt: skip
         sums, peak, weight = _accumulate(
             q, q_rotary, own + members, state, keys, latents + RANK, masked_from, end,
-            HEADS, RANK, PLAIN, ROTARY, VALUE, SCALE, BLOCK_KEYS, True,
+            HEADS, RANK, NOPE, ROTARY, VALUE, SCALE, BLOCK_KEYS, True,
         )  # fmt: skip
         columns = tl.arange(0, sums.shape[1])[None, :]
-        tl.store(outs[:, None] + columns, sums / weight[:, None], real[:, None] & (columns < VALUE))
-        tl.store(totals + tokens * HEADS + head, peak + tl.log2(weight), real)
+        tl.store(outs[:, None] + columns, sums / weight[:, None], valid[:, None] & (columns < VALUE))
+        tl.store(totals + tokens * HEADS + head, peak + tl.log2(weight), valid)

@@ -44,9 +44,9 @@ def _accumulate(
     sums, peak, weight = state
     columns = tl.arange(0, q.shape[1])[None, :]
     for start in range(begin, end, BLOCK_KEYS):
-        at = start + tl.arange(0, BLOCK_KEYS)
-        real = tl.minimum(at, end - 1)
-        slots = tl.load(pages + real // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + real % PAGE_SIZE
+        key_rows = start + tl.arange(0, BLOCK_KEYS)
+        clamped = tl.minimum(key_rows, end - 1)
+        slots = tl.load(pages + clamped // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + clamped % PAGE_SIZE
         offsets = slots[:, None] * (KV_HEADS * WIDTH) + columns
         k = tl.load(keys + offsets, columns < WIDTH, 0.0).to(q.dtype)
         v = tl.load(values + offsets, columns < WIDTH, 0.0).to(q.dtype)
@@ -56,9 +56,9 @@ def _accumulate(
         else:
             scores *= LOG2_E * SCALE
         if MASKED:
-            visible = (at[None, :] <= positions[:, None]) & (at[None, :] < end)
+            visible = (key_rows[None, :] <= positions[:, None]) & (key_rows[None, :] < end)
             if WINDOW:
-                visible &= at[None, :] >= _earliest(positions, WINDOW, CHUNKED)[:, None]
+                visible &= key_rows[None, :] >= _earliest(positions, WINDOW, CHUNKED)[:, None]
             scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         fade, shares = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])

@@ -1,4 +1,4 @@
-"""Small products with a matrix for each head, between strided tensors of any types."""
+"""A Triton kernel for small matmuls with a matrix for each head, between strided tensors of any types."""
 
 from typing import Any
 
@@ -63,18 +63,18 @@ def _project(
         read = tl.load(gather + rows, rows < tokens, -1)
     if scatter is not None:
         written = tl.load(scatter + rows, rows < tokens, -1)
-    real = (read >= 0) & (written >= 0)
+    valid = (read >= 0) & (written >= 0)
     source += read.to(tl.int64) * SOURCE_TOKEN + head * SOURCE_HEAD
     weight += head * WEIGHT_HEAD + outputs * WEIGHT_OUTPUT
     await_inputs(EARLY)
     sums = tl.zeros((SIDE, SIDE), tl.float32)
     for start in range(0, INPUTS, DEPTH):
         inputs = start + tl.arange(0, DEPTH)
-        x = tl.load(source + inputs[None, :], real & (inputs[None, :] < INPUTS), 0.0)
+        x = tl.load(source + inputs[None, :], valid & (inputs[None, :] < INPUTS), 0.0)
         w = tl.load(
             weight + inputs[:, None] * WEIGHT_INPUT, (inputs[:, None] < INPUTS) & (outputs < OUTPUTS), 0.0
         )
         sums = tl.dot(x, w, sums, input_precision="ieee")
     tl.store(
-        out + written.to(tl.int64) * OUT_TOKEN + head * OUT_HEAD + outputs, sums, real & (outputs < OUTPUTS)
+        out + written.to(tl.int64) * OUT_TOKEN + head * OUT_HEAD + outputs, sums, valid & (outputs < OUTPUTS)
     )

@@ -17,7 +17,7 @@ QUERIES = KEYS = 64  # a window of Qwen2.5-VL is one block
 @triton.jit
 def rotate(
     qkv: tl.tensor,
-    rotations: tl.tensor,
+    cos_sin: tl.tensor,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
@@ -27,8 +27,8 @@ def rotate(
     HALF: tl.constexpr = WIDTH // 2
     patch = tl.program_id(0).to(tl.int64)
     heads, columns = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
-    cos = tl.load(rotations + patch * WIDTH + columns, columns < HALF)
-    sin = tl.load(rotations + patch * WIDTH + HALF + columns, columns < HALF)
+    cos = tl.load(cos_sin + patch * WIDTH + columns, columns < HALF)
+    sin = tl.load(cos_sin + patch * WIDTH + HALF + columns, columns < HALF)
     at, inside = qkv + patch * (3 * HEADS * WIDTH) + heads * WIDTH + columns, heads < 2 * HEADS
     inside &= columns < HALF
     low, high = tl.load(at, inside).to(tl.float32), tl.load(at + HALF, inside).to(tl.float32)
@@ -77,14 +77,14 @@ def attend(
         if BACK:
             v_back = tl.load(keys + ROW + back, back < WIDTH, 0.0)
             sums_back = tl.dot(shares.to(v.dtype), v_back, sums_back * fade[:, None], input_precision="ieee")
-    targets, real = out + queries.to(tl.int64)[:, None] * ROW + head * WIDTH, queries[:, None] < end
-    tl.store(targets + front, sums / weight[:, None], real & (front < WIDTH))
+    targets, valid = out + queries.to(tl.int64)[:, None] * ROW + head * WIDTH, queries[:, None] < end
+    tl.store(targets + front, sums / weight[:, None], valid & (front < WIDTH))
     if BACK:
-        tl.store(targets + back, sums_back / weight[:, None], real & (back < WIDTH))
+        tl.store(targets + back, sums_back / weight[:, None], valid & (back < WIDTH))
 
 
-class FusedSegments:
-    """The twin of `layers.vision.attention.Segments`."""
+class FusedSegmentAttention:
+    """Its torch reference is `layers.vision.attention.SegmentAttention`."""
 
     def __init__(self, lengths: list[int], device: torch.device) -> None:
         blocks, begin = [], 0
@@ -93,11 +93,11 @@ class FusedSegments:
             begin += length
         self._blocks = torch.tensor(blocks, dtype=torch.int32).to(device, non_blocking=True)
 
-    def __call__(self, qkv: Tensor, rotations: Tensor | None) -> Tensor:
+    def __call__(self, qkv: Tensor, cos_sin: Tensor | None) -> Tensor:
         patches, _, heads, width = qkv.shape
         fit = triton.next_power_of_2
-        if rotations is not None:
-            rotate[(patches,)](qkv, rotations, heads, width, fit(2 * heads), fit(width // 2))
+        if cos_sin is not None:
+            rotate[(patches,)](qkv, cos_sin, heads, width, fit(2 * heads), fit(width // 2))
         front = max(16, fit(width + 1) // 2)
         back = max(16, fit(width - front)) if width > front else 0
         out = qkv.new_empty(patches, heads, width)

@@ -1,4 +1,4 @@
-"""Kernels for chains of drafts. They take every position from the device, where the host cannot see it."""
+"""Triton kernels for draft tokens. They read every position from the device, unseen by the host."""
 
 import triton
 import triton.language as tl
@@ -34,19 +34,19 @@ def attend(
     BLOCK_KEYS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """One of `parts` equal parts of a sequence's keys from FIRST on. `attention.merge` joins them.
+    """One of `parts` equal parts of a sequence's keys from FIRST on. `paged.merge` joins them.
 
     All of its queries, times the heads that share a KV head, are the rows of one tile, so keys are read once.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     part, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     sequence, rows = tl.program_id(1), tl.program_id(2) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    real, columns = rows < QUERIES * GROUP, tl.arange(0, BLOCK_WIDTH)[None, :]
+    valid, columns = rows < QUERIES * GROUP, tl.arange(0, BLOCK_WIDTH)[None, :]
     tokens, heads = (
         sequence * QUERIES + tl.minimum(rows // GROUP, QUERIES - 1),
         kv_head * GROUP + rows % GROUP,
     )
-    inside = real[:, None] & (columns < WIDTH)
+    inside = valid[:, None] & (columns < WIDTH)
     pages += tl.load(page_starts + sequence)
     await_inputs(EARLY)
     at = tl.load(positions + tokens)
@@ -64,7 +64,7 @@ def attend(
     weight = tl.maximum(weight, 1.0)  # it is less only for a row that saw no key
     out = (tokens * parts + part) * HEADS + heads
     tl.store(part_outs + out[:, None] * WIDTH + columns, sums / weight[:, None], inside)
-    tl.store(part_scores + out, peak + tl.log2(weight), real)
+    tl.store(part_scores + out, peak + tl.log2(weight), valid)
 
 
 @triton.jit
@@ -77,7 +77,7 @@ def look_up(
     LONGEST: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """As `speculation.lookup.find_matches`, with one program a sequence."""
+    """As `spec_decode.ngram.find_matches`, with one program a sequence."""
     sequence = tl.program_id(0)
     tokens, last = history + tl.load(rows + sequence).to(tl.int64) * STRIDE, tl.load(lasts + sequence)
     best = tl.zeros((BLOCK,), tl.int32)

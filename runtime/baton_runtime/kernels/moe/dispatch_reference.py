@@ -1,4 +1,4 @@
-"""What tokens go through on their way to other ranks' experts, in plain torch."""
+"""The torch reference for what MoE dispatchers do to tokens: assign slots, compress and pack."""
 
 from typing import NamedTuple
 
@@ -12,15 +12,15 @@ FP8_MAX = 448.0
 FP8_FLOOR = 1e-4  # the least magnitude that a group is scaled for, so that zeros stay zeros
 
 
-class Directory(NamedTuple):
-    """Where a layer's experts are. It changes in place, because graphs hold its addresses."""
+class ExpertMap(NamedTuple):
+    """The slots of a layer's experts. It changes in place, because graphs hold its addresses."""
 
     slots: Tensor  # int32 [experts, most copies]
     copies: Tensor  # int32 [experts]: how many of an expert's `slots` count
     tokens: Tensor  # int64 [slots]: how many each has been given
 
 
-class Unpacked(NamedTuple):
+class UnpackedTokens(NamedTuple):
     """The rows that arrived for each slot, one slot after another. Those past them hold anything."""
 
     x: Tensor  # [rows, hidden]
@@ -29,16 +29,16 @@ class Unpacked(NamedTuple):
 
 
 class DispatchKernels:
-    def assign(self, experts: Tensor, directory: Directory, turn: int) -> Tensor:
+    def assign(self, experts: Tensor, expert_map: ExpertMap, first_copy: int) -> Tensor:
         """The slot for each of `experts`, [tokens, top_k], which is counted.
 
-        An expert's copies take tokens in rotation, which starts at `turn`.
+        An expert's copies take tokens in rotation, which starts at `first_copy`.
         """
-        turns = torch.arange(len(experts), device=experts.device)[:, None] + turn
-        real = experts != NO_EXPERT
-        slots = directory.slots[experts, turns % directory.copies[experts]]
-        directory.tokens.index_add_(0, slots.flatten(), real.flatten().long())
-        return slots.where(real, NO_EXPERT)
+        copies = torch.arange(len(experts), device=experts.device)[:, None] + first_copy
+        valid = experts != NO_EXPERT
+        slots = expert_map.slots[experts, copies % expert_map.copies[experts]]
+        expert_map.tokens.index_add_(0, slots.flatten(), valid.flatten().long())
+        return slots.where(valid, NO_EXPERT)
 
     def compress(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """x: [tokens, hidden]. Returns it in FP8, and float32 scales: [tokens, hidden / FP8_GROUP]."""
@@ -51,14 +51,14 @@ class DispatchKernels:
 
     def unpack(
         self, packed: Tensor, scales: Tensor | None, counts: Tensor, rows: int, dtype: torch.dtype
-    ) -> Unpacked:
-        """packed: [slots, room, hidden], in FP8 if it has `scales`. A slot has `counts` rows of its room."""
+    ) -> UnpackedTokens:
+        """packed: [slots, capacity, hidden], in FP8 if it has `scales`. `counts` has each slot's rows."""
         filled = _filled(packed, counts)
         arrived = packed[filled] if scales is None else self.expand(packed[filled], scales[filled], dtype)
         x = packed.new_zeros(rows, packed.shape[2], dtype=dtype)
         slots = counts.new_full((rows, 1), NO_EXPERT)
         x[: len(arrived)], slots[: len(arrived)] = arrived, filled.nonzero()[:, :1]
-        return Unpacked(x, slots, torch.zeros_like(x))
+        return UnpackedTokens(x, slots, torch.zeros_like(x))
 
     def pack(self, x: Tensor, counts: Tensor, packed: Tensor) -> None:
         """Put the rows of `x` where `unpack` took them from."""

@@ -1,4 +1,4 @@
-"""The experts' two products in Triton. A pair is `token * TOP_K + choice`, and has a row between the two.
+"""The experts' two matmuls in Triton. A pair is `token * TOP_K + choice`, and has a row between the two.
 
 `weight` is [experts, HEIGHT, INPUTS]. Every grid depends on the number of tokens alone, not on their routing.
 """
@@ -24,7 +24,7 @@ def find_expert(
     BLOCK_EXPERTS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """This program's expert, and its place among that one's programs. Spare ones are past the last expert."""
+    """This program's expert, and its index among that one's programs. Spare ones are past the last expert."""
     expert, index = 0, tl.program_id(0)
     if counts is not None:
         every = tl.arange(0, BLOCK_EXPERTS)
@@ -44,15 +44,15 @@ def find_tile(
     ACROSS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The rows of `out` that a program has, which of them are real, and its run of the outputs."""
+    """The rows of `out` that a program has, which of them are valid, and its run of the outputs."""
     count = tokens if counts is None else tl.load(counts + expert)
-    band, place = index // (BAND * ACROSS) * BAND, index % (BAND * ACROSS)
+    band, in_band = index // (BAND * ACROSS) * BAND, index % (BAND * ACROSS)
     tiles = tl.minimum(tl.cdiv(count, BLOCK_TOKENS) - band, BAND)
-    pairs = (band + place % tiles) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
-    real = pairs < count
+    pairs = (band + in_band % tiles) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+    valid = pairs < count
     if members is not None:
-        pairs = tl.load(members + expert * tokens + pairs, real, 0)
-    return pairs, real, place // tiles
+        pairs = tl.load(members + expert * tokens + pairs, valid, 0)
+    return pairs, valid, in_band // tiles
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -82,8 +82,8 @@ def grouped(
     await_inputs(EARLY)
     expert, index = find_expert(counts, ACROSS, EXPERTS, BLOCK_EXPERTS, BLOCK_TOKENS)
     if expert < EXPERTS:
-        pairs, real, across = find_tile(members, counts, expert, index, tokens, ACROSS, BLOCK_TOKENS)
-        pairs, real, inputs = pairs.to(tl.int64)[:, None], real[:, None], tl.arange(0, BLOCK_INPUTS)
+        pairs, valid, across = find_tile(members, counts, expert, index, tokens, ACROSS, BLOCK_TOKENS)
+        pairs, valid, inputs = pairs.to(tl.int64)[:, None], valid[:, None], tl.arange(0, BLOCK_INPUTS)
         outputs = tl.minimum(across * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS), HEIGHT - 1)
         if UP:
             outputs = _beside_its_gate(outputs, HEIGHT)
@@ -92,17 +92,17 @@ def grouped(
         sums = tl.zeros((BLOCK_TOKENS, BLOCK_OUTPUTS), tl.float32)
         for start in range(0, INPUTS, BLOCK_INPUTS):
             if INPUTS % BLOCK_INPUTS:
-                x = tl.load(xs + start, real & (inputs[None, :] < INPUTS - start), 0.0)
+                x = tl.load(xs + start, valid & (inputs[None, :] < INPUTS - start), 0.0)
                 w = tl.load(ws + start, inputs[:, None] < INPUTS - start, 0.0)
             else:
-                x, w = tl.load(xs + start, real, 0.0), tl.load(ws + start)
+                x, w = tl.load(xs + start, valid, 0.0), tl.load(ws + start)
             sums = tl.dot(x, w, sums, input_precision="ieee")
         if UP:
             gate, value = tl.split(tl.reshape(sums, (BLOCK_TOKENS, BLOCK_OUTPUTS // 2, 2)))
             sums = gate * tl.sigmoid(gate) * value
         WIDTH: tl.constexpr = HEIGHT // 2 if UP else HEIGHT
         columns = across * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
-        tl.store(out + pairs * WIDTH + columns, sums, real & (columns < WIDTH))
+        tl.store(out + pairs * WIDTH + columns, sums, valid & (columns < WIDTH))
 
 
 @triton.jit
@@ -120,7 +120,7 @@ def combine(
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < HIDDEN
     await_inputs(EARLY)
-    if TOP_K == 1:  # as after a low-latency dispatch, where most rows are room that stayed empty
+    if TOP_K == 1:  # as after a low-latency dispatch, where most rows are empty
         inside &= tl.load(experts + token) >= 0
     sums = tl.load(out + token * HIDDEN + columns, inside).to(tl.float32)
     for choice in tl.static_range(TOP_K):

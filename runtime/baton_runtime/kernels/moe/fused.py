@@ -10,9 +10,15 @@ from torch import Tensor
 from baton_runtime.kernels.attention.projection import project
 from baton_runtime.kernels.launching import launch_options
 from baton_runtime.kernels.moe import experts, routing
-from baton_runtime.kernels.moe.reference import ExpertKernels, ExpertWeights, Outputs, Routing, TopKConfig
+from baton_runtime.kernels.moe.reference import (
+    AddExpertOutputs,
+    ExpertKernels,
+    ExpertWeights,
+    Routing,
+    TopKConfig,
+)
 from baton_runtime.kernels.moe.tiles import MoETiles, Tile, power_of_two
-from baton_runtime.kernels.reference import Kernels, Norm
+from baton_runtime.kernels.reference import Kernels, NormWeights
 
 MOST_TOKENS_SCORED_SINGLY = 8
 
@@ -20,12 +26,12 @@ MOST_TOKENS_SCORED_SINGLY = 8
 class FusedExpertKernels(ExpertKernels):
     """What is compiled depends only on the number of tokens rounded up to a power of two."""
 
-    def __init__(self, kernels: Kernels, device: torch.device, setting: Callable[[int], MoETiles]) -> None:
+    def __init__(self, kernels: Kernels, device: torch.device, tiles_for: Callable[[int], MoETiles]) -> None:
         super().__init__(kernels)
-        self._launch, self._setting = launch_options(device), setting
+        self._launch, self._tiles_for = launch_options(device), tiles_for
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def score(self, x: Tensor, norm: Norm, router: Tensor) -> tuple[Tensor, Tensor]:
+    def score(self, x: Tensor, norm: NormWeights, router: Tensor) -> tuple[Tensor, Tensor]:
         tokens, (count, hidden) = len(x), router.shape
         logits = x.new_empty(tokens, count, dtype=torch.float32)
         if tokens > MOST_TOKENS_SCORED_SINGLY:
@@ -40,21 +46,25 @@ class FusedExpertKernels(ExpertKernels):
         return normed, logits
 
     def route(
-        self, logits: Tensor, rule: TopKConfig, correction: Tensor | None, real: Tensor | None
+        self,
+        logits: Tensor,
+        config: TopKConfig,
+        correction_bias: Tensor | None,
+        num_actual_tokens: Tensor | None,
     ) -> Routing:
-        weights = logits.new_empty(len(logits), rule.top_k)
+        weights = logits.new_empty(len(logits), config.top_k)
         chosen = torch.empty_like(weights, dtype=torch.int32)
-        groups = rule.groups if rule.top_groups < rule.groups else 1
-        members = rule.experts // groups
+        groups = config.groups if config.top_groups < config.groups else 1
+        members = config.experts // groups
         routing.route[(len(logits),)](
-            logits, correction, real, chosen, weights, rule.scale, groups, members, rule.top_groups,
-            rule.top_k, rule.sigmoid, rule.renormalize, power_of_two(groups), power_of_two(members),
-            num_warps=1, **self._launch,
+            logits, correction_bias, num_actual_tokens, chosen, weights, config.scale, groups, members,
+            config.top_groups, config.top_k, config.sigmoid, config.renormalize, power_of_two(groups),
+            power_of_two(members), num_warps=1, **self._launch,
         )  # fmt: skip
         return Routing(chosen, weights)
 
     def beside(self, tokens: int, work: Callable[[], object]) -> Callable[[], object]:
-        if not (side := self._side) or not self._setting(power_of_two(tokens)).overlap:
+        if not (side := self._side) or not self._tiles_for(power_of_two(tokens)).overlap:
             return super().beside(tokens, work)
         main = torch.cuda.current_stream()
         side.wait_stream(main)
@@ -62,14 +72,14 @@ class FusedExpertKernels(ExpertKernels):
             work()
         return lambda: main.wait_stream(side)
 
-    def run(self, x: Tensor, routed: Routing, weights: ExpertWeights) -> Outputs:
+    def run(self, x: Tensor, routed: Routing, weights: ExpertWeights) -> AddExpertOutputs:
         (tokens, top_k), (count, hidden, width) = routed.experts.shape, weights.down.shape
-        (ups, downs), setting = cast("tuple[Tensor, Tensor]", weights), self._setting(power_of_two(tokens))
-        up, down, inner = setting.up, setting.down, x.new_empty(tokens * top_k, width)
+        (ups, downs), tiles = cast("tuple[Tensor, Tensor]", weights), self._tiles_for(power_of_two(tokens))
+        up, down, inner = tiles.up, tiles.down, x.new_empty(tokens * top_k, width)
         if max(up.tokens, down.tokens) > 1:
             groups = self._group(routed.experts, count)
         if up.tokens > 1:
-            self._product(x, ups, inner, groups, up, is_up=True)
+            self._grouped_matmul(x, ups, inner, groups, up, is_up=True)
         else:
             experts.up_by_pair[(triton.cdiv(2 * width, up.outputs), len(inner))](
                 x, ups, inner, routed.experts, top_k, 2 * width, hidden, up.outputs, up.inputs,
@@ -78,7 +88,7 @@ class FusedExpertKernels(ExpertKernels):
         if down.tokens == 1:
             return lambda add_to: self._down_by_token(inner, downs, routed, down, add_to)
         outputs = x.new_empty(len(inner), hidden)
-        self._product(inner, downs, outputs, groups, down, is_up=False)
+        self._grouped_matmul(inner, downs, outputs, groups, down, is_up=False)
         return lambda add_to: self._combine(outputs, routed, add_to)
 
     def _group(self, chosen: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -98,7 +108,7 @@ class FusedExpertKernels(ExpertKernels):
         )
         return members, counts
 
-    def _product(
+    def _grouped_matmul(
         self, x: Tensor, weight: Tensor, out: Tensor, groups: tuple[Tensor, Tensor], tile: Tile, is_up: bool
     ) -> None:
         (count, height, inputs), pairs, tokens = weight.shape, len(out), groups[0].shape[1]

@@ -47,25 +47,25 @@ def _ordered(x: tl.tensor, valid: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _in_best_groups(
-    merits: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BEST_TWO: tl.constexpr
+    choice_scores: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BEST_TWO: tl.constexpr
 ) -> tl.tensor:
-    """merits: [groups, members], padded with -inf."""
-    groups, members = tl.arange(0, merits.shape[0]), tl.arange(0, merits.shape[1])[None, :]
-    standing = tl.max(merits, 1)
+    """choice_scores: [groups, members], padded with -inf."""
+    groups, members = tl.arange(0, choice_scores.shape[0]), tl.arange(0, choice_scores.shape[1])[None, :]
+    group_scores = tl.max(choice_scores, 1)
     if BEST_TWO:
-        best = tl.min(tl.where(merits == standing[:, None], members, merits.shape[1]), 1)
-        standing += tl.max(tl.where(members == best[:, None], float("-inf"), merits), 1)
-    keys = _ordered(standing, groups < GROUPS)
+        best = tl.min(tl.where(choice_scores == group_scores[:, None], members, choice_scores.shape[1]), 1)
+        group_scores += tl.max(tl.where(members == best[:, None], float("-inf"), choice_scores), 1)
+    keys = _ordered(group_scores, groups < GROUPS)
     tied_and_earlier = (keys[None, :] == keys[:, None]) & (groups[None, :] < groups[:, None])
     ahead = tl.sum(((keys[None, :] > keys[:, None]) | tied_and_earlier).to(tl.int32), 1)
-    return tl.broadcast_to(ahead[:, None] < TOP_GROUPS, merits.shape)
+    return tl.broadcast_to(ahead[:, None] < TOP_GROUPS, choice_scores.shape)
 
 
-@triton.jit(do_not_specialize_on_alignment=["real"])
+@triton.jit(do_not_specialize_on_alignment=["num_actual_tokens"])
 def route(
     logits: tl.tensor,
-    correction: tl.tensor,
-    real: tl.tensor,
+    correction_bias: tl.tensor,
+    num_actual_tokens: tl.tensor,
     out_experts: tl.tensor,
     out_weights: tl.tensor,
     scale: float,
@@ -79,11 +79,11 @@ def route(
     BLOCK_MEMBERS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """One token's experts and weights, by `Rule`."""
+    """One token's experts and weights, as `TopKConfig` defines them."""
     BLOCK: tl.constexpr = BLOCK_GROUPS * BLOCK_MEMBERS
-    token, places = tl.program_id(0), tl.arange(0, BLOCK)
-    experts = places // BLOCK_MEMBERS * MEMBERS + places % BLOCK_MEMBERS
-    allowed = (places // BLOCK_MEMBERS < GROUPS) & (places % BLOCK_MEMBERS < MEMBERS)
+    token, indices = tl.program_id(0), tl.arange(0, BLOCK)
+    experts = indices // BLOCK_MEMBERS * MEMBERS + indices % BLOCK_MEMBERS
+    allowed = (indices // BLOCK_MEMBERS < GROUPS) & (indices % BLOCK_MEMBERS < MEMBERS)
     await_inputs(EARLY)
     x = tl.load(logits + token * (GROUPS * MEMBERS) + experts, allowed, float("-inf"))
     if SIGMOID:
@@ -91,22 +91,24 @@ def route(
     else:
         scores = tl.exp(x - tl.max(x))
         scores /= tl.sum(scores)
-    merits = scores
-    if correction is not None:
-        merits += tl.load(correction + experts, allowed, 0.0)
+    choice_scores = scores
+    if correction_bias is not None:
+        choice_scores += tl.load(correction_bias + experts, allowed, 0.0)
     if TOP_GROUPS < GROUPS:
-        grouped = tl.reshape(tl.where(allowed, merits, float("-inf")), (BLOCK_GROUPS, BLOCK_MEMBERS))
-        allowed &= tl.reshape(_in_best_groups(grouped, GROUPS, TOP_GROUPS, correction is not None), (BLOCK,))
-    keys, choices = _ordered(merits, allowed), tl.full((BLOCK,), TOP_K, tl.int32)
+        grouped = tl.reshape(tl.where(allowed, choice_scores, float("-inf")), (BLOCK_GROUPS, BLOCK_MEMBERS))
+        allowed &= tl.reshape(
+            _in_best_groups(grouped, GROUPS, TOP_GROUPS, correction_bias is not None), (BLOCK,)
+        )
+    keys, choices = _ordered(choice_scores, allowed), tl.full((BLOCK,), TOP_K, tl.int32)
     for choice in tl.static_range(TOP_K):
-        taken = places == tl.min(tl.where(keys == tl.max(keys), places, BLOCK))
+        taken = indices == tl.min(tl.where(keys == tl.max(keys), indices, BLOCK))
         keys, choices = tl.where(taken, EXCLUDED, keys), tl.where(taken, choice, choices)
     chosen = choices < TOP_K
     if RENORMALIZE:
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
-    if real is not None:
-        is_real = token < tl.load(real)
-        experts, scores = tl.where(is_real, experts, -1), tl.where(is_real, scores, 0.0)
+    if num_actual_tokens is not None:
+        is_actual = token < tl.load(num_actual_tokens)
+        experts, scores = tl.where(is_actual, experts, -1), tl.where(is_actual, scores, 0.0)
     tl.store(out_experts + token * TOP_K + choices, experts, chosen)
     tl.store(out_weights + token * TOP_K + choices, scores * scale, chosen)
 

@@ -1,14 +1,12 @@
-"""How the experts' kernels cut up their work, and what they do where nothing was measured.
+"""Tile sizes for the MoE kernels, and their defaults where nothing was measured.
 
 These structs are stored in users' tuning tables: a field may be added with a default, and never changed.
 """
 
-from typing import Annotated
-
-from msgspec import Meta, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 
-from baton_runtime.kernels.moe.reference import Size
+from baton_runtime.kernels.sizes import Count, Size
 
 
 class ExpertShape(Struct, frozen=True):
@@ -16,11 +14,11 @@ class ExpertShape(Struct, frozen=True):
     top_k: Size
     hidden: Size
     width: Size
-    shared_width: Annotated[int, Meta(ge=0)]
+    shared_width: Count
 
 
 class Tile(Struct, frozen=True):
-    """One program's share of a product. A tile of one token uses no tensor cores, and needs no grouping."""
+    """One program's share of a matmul. A tile of one token uses no tensor cores, and needs no grouping."""
 
     tokens: Size
     outputs: Size
@@ -47,26 +45,26 @@ class MoETiles(Struct, frozen=True):
 
 
 def power_of_two(count: int) -> int:
-    """A step's tokens are rounded up like this to choose its setting."""
+    """A step's tokens are rounded up like this to choose its tiles."""
     return 1 << (count - 1).bit_length()
 
 
 def fallback(shape: ExpertShape, tokens: int, itemsize: int, shared_bytes: int) -> MoETiles:
     """By how many tokens an expert can expect. `shared_bytes` is the most that a program may have."""
-    crowd = tokens * shape.top_k / shape.experts
+    expert_tokens = tokens * shape.top_k / shape.experts
     overlap = shape.shared_width > 0 and tokens <= 128  # a larger step fills the card without it
-    if tokens == 1 or (tokens <= 4 and crowd <= 0.25):
+    if tokens == 1 or (tokens <= 4 and expert_tokens <= 0.25):
         up = Tile(1, 4, dividing(shape.hidden, 1024), 4)
         down = Tile(1, 2, dividing(shape.width, 2048 // min(16, power_of_two(shape.top_k))), 8)
         return MoETiles(up, down, overlap)
-    if crowd <= 8:  # bound by reading the weights, so many small programs
+    if expert_tokens <= 8:  # bound by reading the weights, so many small programs
         tile = Tile(16, 64, 128, 4, 4)
-    elif crowd <= 16:
+    elif expert_tokens <= 16:
         tile = Tile(32, 128, 128, 4, 3)
-    elif crowd <= 64:
+    elif expert_tokens <= 64:
         tile = Tile(64, 128, 64, 4, 3)
     else:
-        tile = Tile(128, 256, 64, 8, 4 if crowd <= 256 else 3)
+        tile = Tile(128, 256, 64, 8, 4 if expert_tokens <= 256 else 3)
     if itemsize > 2:  # float32 is multiplied in registers
         tile = Tile(min(tile.tokens, 32), 64, 32, 4, 3)
     while tile.shared_bytes(itemsize) > shared_bytes:

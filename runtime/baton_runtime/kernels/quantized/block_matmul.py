@@ -8,7 +8,7 @@ from baton_runtime.kernels.moe.experts import find_expert, find_tile
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def block_product(
+def block_matmul(
     source: tl.tensor,
     source_scales: tl.tensor,
     values: tl.tensor,
@@ -33,10 +33,10 @@ def block_product(
     STAGES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """As `quantized_product.product`, for a matrix of whole tiles, each within one block of outputs.
+    """As `matmul.matmul`, for a matrix of whole tiles, each within one block of outputs.
 
     The tokens are the left operand here. A thread then has few of them, so scaling a sum and adding it is
-    one instruction, where `product` takes two and a scale for nearly every register.
+    one instruction, where `matmul` takes two and a scale for nearly every register.
     """
     OUTPUTS: tl.constexpr = HEIGHT // 2 if GATED else HEIGHT
     KEPT: tl.constexpr = BLOCK_OUTPUTS // 2 if GATED else BLOCK_OUTPUTS
@@ -45,7 +45,7 @@ def block_product(
     expert, index = find_expert(counts, OUTPUTS // KEPT, EXPERTS, BLOCK_EXPERTS, BLOCK_TOKENS)
     if expert >= EXPERTS:
         return
-    pairs, real, across = find_tile(members, counts, expert, index, tokens, OUTPUTS // KEPT, BLOCK_TOKENS)
+    pairs, valid, across = find_tile(members, counts, expert, index, tokens, OUTPUTS // KEPT, BLOCK_TOKENS)
     lanes, inputs = tl.arange(0, BLOCK_OUTPUTS), tl.arange(0, BLOCK_INPUTS)
     rows = across * KEPT + (lanes // 2 + lanes % 2 * OUTPUTS if GATED else lanes)
     read = (pairs // SHARERS).to(tl.int64)
@@ -56,9 +56,9 @@ def block_product(
     sums = tl.zeros((BLOCK_TOKENS, BLOCK_OUTPUTS), tl.float32)
     for step in tl.range(BLOCKS // SPLITS, num_stages=STAGES):
         block = step if SPLITS == 1 else tl.program_id(1) * (BLOCKS // SPLITS) + step
-        x = tl.load(source + block * BLOCK_INPUTS, real[:, None], 0.0)
+        x = tl.load(source + block * BLOCK_INPUTS, valid[:, None], 0.0)
         part = tl.dot(x, tl.load(values + block * BLOCK_INPUTS))
-        by_token = tl.load(source_scales + block, real, 0.0)[:, None]
+        by_token = tl.load(source_scales + block, valid, 0.0)[:, None]
         scale = by_token * tl.load(scales + block)
         if GATED:  # a gate's value lies in another block
             of_values = by_token * tl.load(scales + OUTPUTS // SCALE_ROWS * BLOCKS + block)
@@ -72,4 +72,4 @@ def block_product(
     out += (tl.program_id(1) * tokens + pairs).to(tl.int64)[:, None] * OUTPUTS
     out += across * KEPT + tl.arange(0, KEPT)[None, :]
     result = sums.to(out.dtype.element_ty)
-    tl.store(out, result + tl.load(out, real[:, None]) if ADD else result, real[:, None])
+    tl.store(out, result + tl.load(out, valid[:, None]) if ADD else result, valid[:, None])

@@ -1,4 +1,4 @@
-"""Linears and experts with quantized weights on a GPU: which kernel takes a product."""
+"""Quantized linear layers and experts on a GPU, and the choice of a kernel for each matmul."""
 
 from collections.abc import Callable, Hashable
 
@@ -9,21 +9,21 @@ from torch import Tensor
 from baton_runtime.kernels.fused import FusedKernels
 from baton_runtime.kernels.launching import processors, shared_bytes
 from baton_runtime.kernels.moe.fused import FusedExpertKernels
-from baton_runtime.kernels.moe.reference import ExpertWeights, Outputs, Routing
+from baton_runtime.kernels.moe.reference import AddExpertOutputs, ExpertWeights, Routing
 from baton_runtime.kernels.moe.tiles import MoETiles, Tile, power_of_two
 from baton_runtime.kernels.quantized import matmul
 from baton_runtime.kernels.quantized import matvec as quantized_matvec
-from baton_runtime.kernels.quantized.block_matmul import block_product
-from baton_runtime.kernels.quantized.matrix import LARGEST, STORAGE, Quantized, Scheme
+from baton_runtime.kernels.quantized.block_matmul import block_matmul
+from baton_runtime.kernels.quantized.matrix import LARGEST, STORAGE, QuantizedMatrix, QuantScheme
 from baton_runtime.kernels.quantized.tiles import (
     SIZES,
     expert_tile,
     in_blocks,
+    matmul_tile,
     matvec_tile,
-    product_tile,
     splits_for,
 )
-from baton_runtime.kernels.reference import Kernels, Norm
+from baton_runtime.kernels.reference import Kernels, NormWeights
 
 # From these many tokens torch multiplies: FP8 with a scale for each row, and a 16-bit copy of 4-bit weights.
 SCALED_MM_TOKENS, EXPANDING_TOKENS = 129, 513
@@ -32,20 +32,20 @@ SCALED_MM_TOKENS, EXPANDING_TOKENS = 129, 513
 class FusedQuantizedKernels(FusedKernels):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._room, self._processors = shared_bytes(device), processors(device)
+        self._shared_bytes, self._processors = shared_bytes(device), processors(device)
         self._compiled: set[Hashable] = set()
 
     def quantized_linear(
         self,
         x: Tensor,
-        weight: Quantized,
+        weight: QuantizedMatrix,
         bias: Tensor | None = None,
         *,
-        norm: Norm | None = None,
+        norm: NormWeights | None = None,
         gated: bool = False,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        """The first product of a kind, in a worker's rehearsal, compiles that kind for every size."""
+        """The first matmul of a kind, in a worker's warm-up, compiles that kind for every size."""
         kind = weight.values.shape, weight.scheme, bias is None, norm is None, gated, add_to is None
         if x.is_cuda and kind not in self._compiled:
             self._compiled.add(kind)
@@ -57,16 +57,16 @@ class FusedQuantizedKernels(FusedKernels):
     def _linear(
         self,
         x: Tensor,
-        weight: Quantized,
+        weight: QuantizedMatrix,
         bias: Tensor | None,
-        norm: Norm | None,
+        norm: NormWeights | None,
         gated: bool,
         add_to: Tensor | None,
     ) -> Tensor:
         tokens, (height, inputs), scheme = len(x), weight.shape, weight.scheme
         if scheme.weights == "int4" and not scheme.activations and tokens >= EXPANDING_TOKENS:
             return self.linear(x, self._expand(weight, x.dtype), bias, norm=norm, gated=gated, add_to=add_to)
-        by_rows = scheme == Scheme("fp8", "fp8") and height % 16 == inputs % 16 == 0
+        by_rows = scheme == QuantScheme("fp8", "fp8") and height % 16 == inputs % 16 == 0
         if by_rows and tokens >= SCALED_MM_TOKENS and x.is_cuda and x.dtype == torch.bfloat16:
             rounded, scales = self.round(x, scheme, norm)
             y = torch._scaled_mm(
@@ -84,19 +84,19 @@ class FusedQuantizedKernels(FusedKernels):
         if tokens == 1:
             return self.matvec(x, weight, out, bias, norm, gated, add)
         size = min(max(16, power_of_two(tokens)), SIZES[-1])
-        tile = product_tile(size, scheme, x.itemsize, self._room)
+        tile = matmul_tile(size, scheme, x.itemsize, self._shared_bytes)
         splits = 1 if gated else splits_for(size, height, inputs, tile, self._processors)
         if splits == 1:
-            return self.product(x, weight, out, tile, bias, norm, gated, add)
+            return self.matmul(x, weight, out, tile, bias, norm, gated, add)
         parts, block = x.new_empty(splits, tokens, height, dtype=torch.float32), 512
-        self.product(x, weight, parts, tile, bias, norm)
+        self.matmul(x, weight, parts, tile, bias, norm)
         matmul.add_splits[(tokens, triton.cdiv(height, block))](
             parts, out, tokens, height, splits, add, block, **self._launch
         )
         return out
 
-    def round(self, x: Tensor, scheme: Scheme, norm: Norm | None) -> tuple[Tensor, Tensor]:
-        """The twin is `quantize`."""
+    def round(self, x: Tensor, scheme: QuantScheme, norm: NormWeights | None) -> tuple[Tensor, Tensor]:
+        """Its torch reference is `quantize`."""
         assert scheme.activations
         tokens, width = x.shape
         out = torch.empty_like(x, dtype=STORAGE[scheme.activations])
@@ -112,10 +112,10 @@ class FusedQuantizedKernels(FusedKernels):
     def matvec(
         self,
         x: Tensor,
-        weight: Quantized,
+        weight: QuantizedMatrix,
         out: Tensor,
         bias: Tensor | None = None,
-        norm: Norm | None = None,
+        norm: NormWeights | None = None,
         gated: bool = False,
         add: bool = False,
         experts: Tensor | None = None,
@@ -129,14 +129,14 @@ class FusedQuantizedKernels(FusedKernels):
         )  # fmt: skip
         return out
 
-    def product(
+    def matmul(
         self,
         x: Tensor,
-        weight: Quantized,
+        weight: QuantizedMatrix,
         out: Tensor,
         tile: Tile,
         bias: Tensor | None = None,
-        norm: Norm | None = None,
+        norm: NormWeights | None = None,
         gated: bool = False,
         add: bool = False,
         groups: tuple[Tensor, Tensor] | None = None,
@@ -152,7 +152,7 @@ class FusedQuantizedKernels(FusedKernels):
         tiles = (rows + min(count, rows) * (tile.tokens - 1)) // tile.tokens
         splits = len(out) if out.dim() == 3 else 1
         by_blocks = in_blocks(weight, tile, gated)
-        kernel, more = (block_product, ()) if by_blocks else (matmul.product, (scheme.group > 0,))
+        kernel, more = (block_matmul, ()) if by_blocks else (matmul.matmul, (scheme.group > 0,))
         kernel[(tiles * triton.cdiv(height, tile.outputs), splits)](
             x, scales, weight.values, weight.scales, bias, *groups or (None, None), out, tokens, count,
             rows // len(x), height, inputs, scheme.rows, gated, add, splits, power_of_two(count), tile.tokens,
@@ -161,8 +161,8 @@ class FusedQuantizedKernels(FusedKernels):
         )  # fmt: skip
         return out
 
-    def _expand(self, weight: Quantized, dtype: torch.dtype) -> Tensor:
-        """It does not start early, since the product after it may read its weights at once."""
+    def _expand(self, weight: QuantizedMatrix, dtype: torch.dtype) -> Tensor:
+        """It does not start early, since the matmul after it may read its weights at once."""
         out, groups = weight.scales.new_empty(weight.shape, dtype=dtype), weight.scales.numel()
         group, block = weight.scheme.group, 32
         matmul.expand[(triton.cdiv(groups, block),)](weight.values, weight.scales, out, groups, group, block)
@@ -172,23 +172,23 @@ class FusedQuantizedKernels(FusedKernels):
 class FusedQuantizedExperts(FusedExpertKernels):
     """A tuning table's tiles are for 16-bit weights. Only its choice to overlap applies here."""
 
-    def __init__(self, kernels: Kernels, device: torch.device, setting: Callable[[int], MoETiles]) -> None:
-        super().__init__(kernels, device, setting)
-        self._products, self._room = FusedQuantizedKernels(device), shared_bytes(device)
+    def __init__(self, kernels: Kernels, device: torch.device, tiles_for: Callable[[int], MoETiles]) -> None:
+        super().__init__(kernels, device, tiles_for)
+        self._matmuls, self._shared_bytes = FusedQuantizedKernels(device), shared_bytes(device)
 
-    def run(self, x: Tensor, routed: Routing, weights: ExpertWeights) -> Outputs:
+    def run(self, x: Tensor, routed: Routing, weights: ExpertWeights) -> AddExpertOutputs:
         up, down = weights
         if isinstance(up, Tensor) or isinstance(down, Tensor):
             return super().run(x, routed, weights)
-        (tokens, top_k), (count, hidden, width), products = routed.experts.shape, down.shape, self._products
+        (tokens, top_k), (count, hidden, width), matmuls = routed.experts.shape, down.shape, self._matmuls
         inner, outputs = x.new_empty(tokens * top_k, width), x.new_empty(tokens * top_k, hidden)
-        crowd = power_of_two(tokens) * top_k / count
-        if tokens == 1 or (tokens <= 4 and crowd <= 0.25):
-            products.matvec(x, up, inner, gated=True, experts=routed.experts)
-            products.matvec(inner, down, outputs, experts=routed.experts)
+        expert_tokens = power_of_two(tokens) * top_k / count
+        if tokens == 1 or (tokens <= 4 and expert_tokens <= 0.25):
+            matmuls.matvec(x, up, inner, gated=True, experts=routed.experts)
+            matmuls.matvec(inner, down, outputs, experts=routed.experts)
         else:
             groups = self._group(routed.experts, count)
-            tile = expert_tile(crowd, up.scheme, x.itemsize, self._room)
-            products.product(x, up, inner, tile, gated=True, groups=groups)
-            products.product(inner, down, outputs, tile, groups=groups)
+            tile = expert_tile(expert_tokens, up.scheme, x.itemsize, self._shared_bytes)
+            matmuls.matmul(x, up, inner, tile, gated=True, groups=groups)
+            matmuls.matmul(inner, down, outputs, tile, groups=groups)
         return lambda add_to: self._combine(outputs, routed, add_to)

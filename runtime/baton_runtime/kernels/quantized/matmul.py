@@ -58,7 +58,7 @@ def _nibbles(words: tl.tensor, zeros: tl.tensor, SHIFT: tl.constexpr) -> tl.tens
 def _unpack(words: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """words: [rows, group / 8]; scale: [rows]. Returns the group's whole numbers as float32, and its scale.
 
-    Joined, the nibbles stay in the registers that the product reads. Broadcast, they would be exchanged.
+    Joined, the nibbles stay in the registers that the matmul reads. Broadcast, they would be exchanged.
     """
     words, bits = words.to(tl.uint32), scale.to(tl.int32, bitcast=True)
     zeros = (bits & 15)[:, None]
@@ -71,7 +71,7 @@ def _unpack(words: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def product(
+def matmul(
     source: tl.tensor,
     source_scales: tl.tensor,
     values: tl.tensor,
@@ -111,7 +111,7 @@ def product(
     expert, index = find_expert(counts, ACROSS, EXPERTS, BLOCK_EXPERTS, BLOCK_TOKENS)
     if expert >= EXPERTS:
         return
-    pairs, real, across = find_tile(members, counts, expert, index, tokens, ACROSS, BLOCK_TOKENS)
+    pairs, valid, across = find_tile(members, counts, expert, index, tokens, ACROSS, BLOCK_TOKENS)
     lanes, inputs = tl.arange(0, BLOCK_OUTPUTS), tl.arange(0, BLOCK_INPUTS)[None, :]
     if GATED:  # a thread holds rows that are eight apart, and so both a gate and its value
         rows = tl.minimum(across * KEPT + lanes // 16 * 8 + lanes % 8, OUTPUTS - 1) + lanes // 8 % 2 * OUTPUTS
@@ -126,10 +126,10 @@ def product(
         block = tl.program_id(1) * (BLOCKS // SPLITS) + step
         start = block * BLOCK_INPUTS
         if INPUTS % BLOCK_INPUTS:
-            x = tl.load(source + start, real[:, None] & (inputs < INPUTS - start), 0.0)
+            x = tl.load(source + start, valid[:, None] & (inputs < INPUTS - start), 0.0)
             w = tl.load(values + start, inputs < INPUTS - start, 0.0)
         else:
-            x = tl.load(source + start, real[:, None], 0.0)
+            x = tl.load(source + start, valid[:, None], 0.0)
             w = tl.load(values + block * (BLOCK_INPUTS // PACKING))
         if PACKING == 8 and source_scales is None and BLOCK_TOKENS >= 64:  # then a group needs no sums
             w, scale = _unpack(w, tl.load(scales + block))
@@ -140,14 +140,14 @@ def product(
                 w, scale = _unpack(w, scale)
             part = tl.dot(w.to(x.dtype), x.T, input_precision="ieee").to(tl.float32)
             if source_scales is not None:
-                part *= tl.load(source_scales + read * BLOCKS + block, real, 0.0)[None, :]
+                part *= tl.load(source_scales + read * BLOCKS + block, valid, 0.0)[None, :]
             sums += part * scale[:, None]
         else:
             sums = tl.dot(w.to(x.dtype), x.T, sums, input_precision="ieee")
     if not GROUPED:
         sums *= tl.load(scales)[:, None]
         if source_scales is not None:
-            sums *= tl.load(source_scales + read, real, 0.0)[None, :]
+            sums *= tl.load(source_scales + read, valid, 0.0)[None, :]
     if bias is not None:
         sums += tl.where(tl.program_id(1) == 0, tl.load(bias + rows).to(tl.float32), 0.0)[:, None]
     if GATED:
@@ -155,7 +155,7 @@ def product(
         sums = tl.reshape(gate * tl.sigmoid(gate) * value, (KEPT, BLOCK_TOKENS))
     outputs = across * KEPT + tl.arange(0, KEPT)[:, None]
     out += (tl.program_id(1) * tokens + pairs).to(tl.int64)[None, :] * OUTPUTS + outputs
-    inside = real[None, :] & (outputs < OUTPUTS)
+    inside = valid[None, :] & (outputs < OUTPUTS)
     result = sums.to(out.dtype.element_ty)
     tl.store(out, result + tl.load(out, inside) if ADD else result, inside)
 

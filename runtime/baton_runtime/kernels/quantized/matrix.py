@@ -21,7 +21,7 @@ GROUPS = (32, 64, 128)
 LEAST_RANGE = 1e-12  # so that a row of zeros has a scale to divide by
 
 
-class Scheme(NamedTuple):
+class QuantScheme(NamedTuple):
     """A scale belongs to a block of `rows` outputs and `group` inputs. A group of 0 is all the inputs.
 
     A GPU rounds each token's `activations` with a scale for each group, which it finds as it runs.
@@ -41,15 +41,15 @@ class Scheme(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Quantized:
+class QuantizedMatrix:
     """A matrix [outputs, inputs], or a stack of them. It has those methods of a tensor that layers use."""
 
     values: Tensor  # [..., outputs, inputs / packing]
     scales: Tensor  # float32 [..., outputs / rows, groups]
-    scheme: Scheme
+    scheme: QuantScheme
 
     @classmethod
-    def empty(cls, shape: Sequence[int], scheme: Scheme, device: torch.device) -> "Quantized":
+    def empty(cls, shape: Sequence[int], scheme: QuantScheme, device: torch.device) -> "QuantizedMatrix":
         *stack, outputs, inputs = shape
         values = torch.empty(
             *stack, outputs, inputs // scheme.packing, dtype=STORAGE[scheme.weights], device=device
@@ -69,22 +69,22 @@ class Quantized:
     def __len__(self) -> int:
         return len(self.values)
 
-    def __getitem__(self, index: int) -> "Quantized":
+    def __getitem__(self, index: int) -> "QuantizedMatrix":
         """One matrix of a stack."""
-        return Quantized(self.values[index], self.scales[index], self.scheme)
+        return QuantizedMatrix(self.values[index], self.scales[index], self.scheme)
 
-    def split(self, heights: list[int], dim: int = 0) -> list["Quantized"]:
+    def split(self, heights: list[int], dim: int = 0) -> list["QuantizedMatrix"]:
         """Views of runs of outputs, which `dim` must count."""
         scales = self.scales.split([height // self.scheme.rows for height in heights], dim)
         return [
-            Quantized(*pair, self.scheme)
+            QuantizedMatrix(*pair, self.scheme)
             for pair in zip(self.values.split(heights, dim), scales, strict=True)
         ]
 
-    def chunk(self, count: int, dim: int) -> list["Quantized"]:
+    def chunk(self, count: int, dim: int) -> list["QuantizedMatrix"]:
         return self.split([self.shape[dim] // count] * count, dim)
 
-    def copy_(self, source: "Quantized") -> None:
+    def copy_(self, source: "QuantizedMatrix") -> None:
         """The source's blocks may be a multiple as high, and its last ones may be cut short."""
         scales = source.scales.repeat_interleave(source.scheme.rows // self.scheme.rows, -2)
         self.values.copy_(source.values)
@@ -102,7 +102,7 @@ class Quantized:
         return torch.mul(nibbles - (bits & 15), (bits & -16).view(torch.float32)).flatten(-2)
 
 
-Matrix = Tensor | Quantized
+Matrix = Tensor | QuantizedMatrix
 
 
 class KVScales(NamedTuple):
@@ -113,10 +113,10 @@ class KVScales(NamedTuple):
 
 
 def tensors_of(matrix: Matrix) -> list[Tensor]:
-    return [matrix.values, matrix.scales] if isinstance(matrix, Quantized) else [matrix]
+    return [matrix.values, matrix.scales] if isinstance(matrix, QuantizedMatrix) else [matrix]
 
 
-def quantize(x: Tensor, scheme: Scheme) -> Quantized:
+def quantize(x: Tensor, scheme: QuantScheme) -> QuantizedMatrix:
     """x: [..., rows, inputs], to the nearest 8-bit numbers, with a scale for each row and group.
 
     16-bit values often lie halfway between two of those, so the kernel does the very same arithmetic.
@@ -125,7 +125,7 @@ def quantize(x: Tensor, scheme: Scheme) -> Quantized:
     scales = groups.abs().amax(-1).clamp(min=LEAST_RANGE) * (1 / LARGEST[scheme.weights])
     scaled = (groups * scales.reciprocal()[..., None]).flatten(-2)[..., : x.shape[-1]]
     values = (scaled.round() if scheme.weights == "int8" else scaled).to(STORAGE[scheme.weights])
-    return Quantized(values, scales, scheme._replace(rows=1))
+    return QuantizedMatrix(values, scales, scheme._replace(rows=1))
 
 
 def write_rows(cache: Tensor, slots: Tensor, rows: Tensor, scale: float | None) -> None:
@@ -143,11 +143,11 @@ def read_rows(cache: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
     return cache.view(torch.uint8).index_select(0, slots).view(cache.dtype).to(dtype)
 
 
-def pack(nibbles: Tensor, scales: Tensor, zeros: Tensor | int, scheme: Scheme) -> Quantized:
+def pack(nibbles: Tensor, scales: Tensor, zeros: Tensor | int, scheme: QuantScheme) -> QuantizedMatrix:
     """nibbles: [..., outputs, inputs], from 0 to 15; scales and zeros: [..., outputs, groups]."""
     dealt = nibbles.int().unflatten(-1, (-1, 8, scheme.group // 8)) << _shifts(nibbles.device)
     bits = scales.float().contiguous().view(torch.int32) & -16 | zeros
-    return Quantized(dealt.sum(-2, dtype=torch.int32).flatten(-2), bits.view(torch.float32), scheme)
+    return QuantizedMatrix(dealt.sum(-2, dtype=torch.int32).flatten(-2), bits.view(torch.float32), scheme)
 
 
 def _shifts(device: torch.device) -> Tensor:

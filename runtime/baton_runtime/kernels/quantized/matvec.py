@@ -69,8 +69,8 @@ def matvec(
         )
         if GROUP:  # loaded as one row, each scale goes to the thread that has its run
             runs = tl.minimum(start + tl.arange(0, COLUMNS // RUN)[None, :] * RUN, WIDTH - 1)
-            places = scales[:, None] + runs // SPAN
-            tile_scales += (tl.reshape(tl.load(tl.reshape(places, (places.numel,))), places.shape),)
+            pointers = scales[:, None] + runs // SPAN
+            tile_scales += (tl.reshape(tl.load(tl.reshape(pointers, (pointers.numel,))), pointers.shape),)
     row_scale = 1.0 if GROUP else tl.load(scales)
     if experts is None:
         await_inputs(EARLY)
@@ -83,14 +83,14 @@ def matvec(
                 tl.multiple_of(inputs // SPAN * GROUP + inputs % SPAN, (1, RUN)), (1, RUN)
             )
         products, xs = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((1, COLUMNS), tl.float32)
-        for place in tl.static_range(PACKING):
-            x = tl.load(source + place * SPAN + inputs, inside, 0.0).to(tl.float32)
+        for nibble in tl.static_range(PACKING):
+            x = tl.load(source + nibble * SPAN + inputs, inside, 0.0).to(tl.float32)
             if gain is not None:
                 squares += x * x
-                x *= tl.load(gain + place * SPAN + inputs, inside, 0.0).to(tl.float32)
+                x *= tl.load(gain + nibble * SPAN + inputs, inside, 0.0).to(tl.float32)
             if PACKING == 8:
-                nibbles = (tiles[index].to(tl.uint32) >> place // 4 * 16) & (15 << place % 4 * 4)
-                products += nibbles.to(tl.float32, bitcast=True) * (x * (LIFT / 16 ** (place % 4)))
+                nibbles = (tiles[index].to(tl.uint32) >> nibble // 4 * 16) & (15 << nibble % 4 * 4)
+                products += nibbles.to(tl.float32, bitcast=True) * (x * (LIFT / 16 ** (nibble % 4)))
                 xs += x
             else:
                 products = tiles[index].to(tl.float32) * x

@@ -1,4 +1,4 @@
-"""FlashInfer's paged kernels."""
+"""The FlashInfer attention backend: its paged decode and prefill kernels."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ DECODE_PLAN_BYTES = 1 << 20
 PARTS_PER_PROCESSOR, LARGEST_TILE, ALIGNMENT_BYTES = 2, 128, 32
 
 
-class _Kernel:
+class _FlashInferKernel:
     name = "flashinfer"
 
     def __init__(self, shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> None:
@@ -42,7 +42,7 @@ class _Kernel:
         return parts * LARGEST_TILE
 
 
-class FlashInferDecode(_Kernel):
+class FlashInferDecode(_FlashInferKernel):
     in_mixed_graphs = False
 
     def __init__(self, shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> None:
@@ -58,33 +58,33 @@ class FlashInferDecode(_Kernel):
         tile = smallest if group <= smallest else 64 if group <= 64 else LARGEST_TILE
         return max(parts * tile, sequences * (group + tile))
 
-    def plan(self, layout: AttentionMetadata) -> AttendInto:
-        host, device = layout.host, layout.device
-        count = len(host.lengths) if layout.graph else layout.decodes
+    def plan(self, metadata: AttentionMetadata) -> AttendInto:
+        host, device = metadata.host, metadata.device
+        count = len(host.lengths) if metadata.graph else metadata.decodes
         starts, last = torch.from_numpy(host.page_starts), torch.from_numpy(host.last_page_lengths)
-        if layout.graph and (wrapper := self._graphs.get(count)):
+        if metadata.graph and (wrapper := self._graphs.get(count)):
             # The wrapper's buffers are the step's own, so only the split of the work is left to upload.
             fast_decode_plan(wrapper, starts, device.pages, last, *self._shape, **self._settings)
         else:
-            wrapper = self._add_graph(layout) if layout.graph else self._eager
+            wrapper = self._add_graph(metadata) if metadata.graph else self._eager
             pages = device.pages[: int(starts[count])].clone()
             wrapper.plan(starts[: count + 1], pages, last[:count], *self._shape, **self._settings)
         return lambda q, keys, values, out: wrapper.run(q[:count], (keys, values), out=out[:count])
 
-    def _add_graph(self, layout: AttentionMetadata) -> Any:
-        wrapper = self._graphs[len(layout.host.lengths)] = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+    def _add_graph(self, metadata: AttentionMetadata) -> Any:
+        wrapper = self._graphs[len(metadata.host.lengths)] = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
             self._workspace,
             use_cuda_graph=True,
             use_tensor_cores=True,
-            paged_kv_indptr_buffer=layout.device.page_starts,
-            paged_kv_indices_buffer=layout.device.pages,
-            paged_kv_last_page_len_buffer=layout.device.last_page_lengths,
+            paged_kv_indptr_buffer=metadata.device.page_starts,
+            paged_kv_indices_buffer=metadata.device.pages,
+            paged_kv_last_page_len_buffer=metadata.device.last_page_lengths,
         )
         wrapper.reset_workspace_buffer(self._workspace, self._graph_plan)
         return wrapper
 
 
-class FlashInferExtend(_Kernel):
+class FlashInferExtend(_FlashInferKernel):
     """Only the Hopper kernel can be captured: it takes all of its work from the plan, so it can start in the
     middle of the queries. The first graph planned must be the largest."""
 
@@ -99,19 +99,19 @@ class FlashInferExtend(_Kernel):
         )  # compiles it
         torch.cuda.synchronize()
 
-    def plan(self, layout: AttentionMetadata) -> AttendInto:
-        host, first, end = layout.host, layout.decodes, layout.decodes + layout.extends
-        wrapper = self._graph_wrapper(layout.device.pages) if layout.graph else self._eager
-        skipped, padding = (0, MAX_GRAPH_EXTENDS - layout.extends) if layout.graph else (first, 0)
+    def plan(self, metadata: AttentionMetadata) -> AttendInto:
+        host, first, end = metadata.host, metadata.decodes, metadata.decodes + metadata.extends
+        wrapper = self._graph_wrapper(metadata.device.pages) if metadata.graph else self._eager
+        skipped, padding = (0, MAX_GRAPH_EXTENDS - metadata.extends) if metadata.graph else (first, 0)
         page_starts = host.page_starts[first : end + 1]
         wrapper.plan(
             _pinned(host.query_starts[first : end + 1] - skipped, padding),
             _pinned(page_starts - page_starts[0], padding),
-            layout.device.pages[int(page_starts[0]) : int(page_starts[-1])],
+            metadata.device.pages[int(page_starts[0]) : int(page_starts[-1])],
             _pinned(host.last_page_lengths[first:end], padding),
             *self._shape,
             causal=True,
-            max_token_per_sequence=layout.tokens,
+            max_token_per_sequence=metadata.tokens,
             **self._settings,
         )
         return lambda q, keys, values, out: wrapper.run(q[skipped:], (keys, values), out=out[skipped:])

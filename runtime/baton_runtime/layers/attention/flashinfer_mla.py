@@ -1,4 +1,4 @@
-"""FlashInfer's kernel for absorbed latent attention."""
+"""FlashInfer's kernel for MLA in its absorbed form."""
 
 import flashinfer
 import numpy as np
@@ -14,7 +14,7 @@ WORKSPACE_BYTES = 128 << 20
 
 
 class FlashInferAbsorbed:
-    """One wrapper serves every graph: its kernel reads only the plan, at fixed places, and the step's pages.
+    """One wrapper serves every graph: its kernel reads only the plan, at a fixed address, and the pages.
 
     Its grid depends on the mean number of queries, so only graphs of decodes can hold it.
     """
@@ -36,11 +36,11 @@ class FlashInferAbsorbed:
         self._wrapper.plan(one, one, one[:1], one[1:], *self._settings)  # compiles it
         torch.cuda.synchronize()
 
-    def plan(self, layout: AttentionMetadata, members: Ints, rows: int) -> AttendAbsorbed:
-        host, (rank, plain, _, _), tokens = layout.host, self._widths, None
-        if len(members) == layout.decodes:  # a padding sequence gets a query too, on the scratch page
+    def plan(self, metadata: AttentionMetadata, members: Ints, rows: int) -> AttendAbsorbed:
+        host, (rank, nope, _, _), tokens = metadata.host, self._widths, None
+        if len(members) == metadata.decodes:  # a padding sequence gets a query too, on the scratch page
             query_starts, page_starts = np.arange(rows + 1), host.page_starts[: rows + 1]
-            pages, lengths = layout.device.pages, host.lengths[:rows]
+            pages, lengths = metadata.device.pages, host.lengths[:rows]
         else:
             held = [host.pages[host.page_starts[i] : host.page_starts[i + 1]] for i in members]
             query_starts = np.cumsum([0, *np.diff(host.query_starts)[members]])
@@ -52,7 +52,7 @@ class FlashInferAbsorbed:
         )
 
         def attend(absorbed: Tensor, q: Tensor, cache: Tensor) -> Tensor:
-            rotary, cache = q[:rows, :, plain:] if tokens is None else q[tokens, :, plain:], cache[:, :, 0]
+            rotary, cache = q[:rows, :, nope:] if tokens is None else q[tokens, :, nope:], cache[:, :, 0]
             out: Tensor = self._wrapper.run(absorbed, rotary, cache[..., :rank], cache[..., rank:])
             return out
 

@@ -1,4 +1,4 @@
-"""What an attention backend is told of a step, and what it gives back."""
+"""The attention backend protocol, and the metadata that a backend plans a step from."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from baton_runtime.kernels.quantized.matrix import KVScales
 Array = TypeVar("Array", NDArray[np.int32], Tensor)
 
 # queries [tokens, heads, width], keys and values [pages, page_size, kv_heads, width] -> like the queries
-# Latent attention takes the cache and the expansion [heads, plain + value, rank] -> [tokens, heads, value]
+# MLA takes the cache and the expansion [heads, nope + value, rank] -> [tokens, heads, value]
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 # The same for some of the queries, whose rows it writes into a fourth tensor.
 AttendInto = Callable[[Tensor, Tensor, Tensor, Tensor], object]
@@ -30,21 +30,21 @@ def attend_scaled(attend: Attend, scales: KVScales | None, q: Tensor, *cached: T
 
 
 class MLAShape(NamedTuple):
-    """A cached token is `rank` values that expand to a head's `plain` key and `value`, then a `rotary` key.
+    """A cached token is `rank` values that expand to a head's `nope` key and `value`, then a `rotary` key.
 
     Attention can expand every key, or absorb the expansion into every query and attend to the cache itself.
     """
 
     rank: int
-    plain: int
+    nope: int
     rotary: int
     value: int
 
     def expands(self, queries: int, keys: int) -> bool:
         """Whether expanding takes fewer multiplications, for a sequence's last `queries`."""
         pairs = queries * (keys - (queries - 1) / 2)
-        expanded = (keys - queries) * self.rank * (self.plain + self.value)
-        expanded_pair, absorbed_pair = self.plain + self.rotary + self.value, 2 * self.rank + self.rotary
+        expanded = (keys - queries) * self.rank * (self.nope + self.value)
+        expanded_pair, absorbed_pair = self.nope + self.rotary + self.value, 2 * self.rank + self.rotary
         return queries > 1 and expanded + pairs * expanded_pair < pairs * absorbed_pair
 
 
@@ -113,7 +113,7 @@ class AttentionBackend(Protocol):
         """Whether a step with extends can run in the graph of `tokens`, given that its queries can."""
         return True
 
-    def plan(self, layout: AttentionMetadata) -> Attend: ...
+    def plan(self, metadata: AttentionMetadata) -> Attend: ...
 
 
 class AttentionKernel(Protocol):
@@ -122,7 +122,7 @@ class AttentionKernel(Protocol):
     name: str
     in_mixed_graphs: bool  # whether a graph of it allows the number of decodes and extends to vary
 
-    def plan(self, layout: AttentionMetadata) -> AttendInto: ...
+    def plan(self, metadata: AttentionMetadata) -> AttendInto: ...
 
 
 class SplitAttention(AttentionBackend):
@@ -135,10 +135,10 @@ class SplitAttention(AttentionBackend):
         self.captures_extends = extend.in_mixed_graphs and decode.in_mixed_graphs
         self._extend, self._decode = extend, decode
 
-    def plan(self, layout: AttentionMetadata) -> Attend:
-        parts = [self._extend.plan(layout)] if layout.extends else []
-        if layout.decodes or layout.graph:
-            parts.append(self._decode.plan(layout))
+    def plan(self, metadata: AttentionMetadata) -> Attend:
+        parts = [self._extend.plan(metadata)] if metadata.extends else []
+        if metadata.decodes or metadata.graph:
+            parts.append(self._decode.plan(metadata))
 
         def attend(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             out = q.new_empty(q.shape)

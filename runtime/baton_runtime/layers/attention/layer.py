@@ -6,8 +6,8 @@ import torch
 from msgspec import Struct
 from torch import Tensor, nn
 
-from baton_runtime.kernels.moe.reference import Size
-from baton_runtime.kernels.reference import Norm
+from baton_runtime.kernels.reference import NormWeights
+from baton_runtime.kernels.sizes import Count, Size
 from baton_runtime.kv_cache.spec import (
     CacheKind,
     CacheSpec,
@@ -22,7 +22,7 @@ from baton_runtime.layers.forward_batch import ForwardBatch
 from baton_runtime.layers.linear import Linear
 from baton_runtime.layers.norm import RMSNorm
 from baton_runtime.layers.rope import RopeSpec
-from baton_runtime.layers.spec import Count, LayerContext, SoftCap
+from baton_runtime.layers.spec import LayerContext, SoftCap
 from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.groups import RankGroup, Shard
 from baton_runtime.topology import Topology
@@ -119,7 +119,7 @@ class QKNorm(nn.Module):
         super().__init__()
         name, width = f"{layer.prefix}.{spec.names.module}", spec.head_dim
         if spec.qk_norm == "weightless":
-            self.norms = (ones := Norm(ctx.empty(width).fill_(1), layer.norm.eps)), ones
+            self.norms = (ones := NormWeights(ctx.empty(width).fill_(1), layer.norm.eps)), ones
         else:
             self.q, self.k = (RMSNorm(f"{name}.{of}_norm", width, layer.norm, ctx) for of in "qk")
             self.norms = self.q.norm, self.k.norm

@@ -5,8 +5,8 @@ from typing import cast
 from msgspec import Struct, structs
 from torch import Tensor, nn
 
-from baton_runtime.kernels.moe.reference import Size
 from baton_runtime.kernels.quantized.matrix import KVScales
+from baton_runtime.kernels.sizes import Count, Size
 from baton_runtime.kv_cache.spec import CacheSpec, CacheTensor, FullAttention
 from baton_runtime.layers.attention.interface import AttentionLimits, AttentionShape, MLAShape, attend_scaled
 from baton_runtime.layers.attention.layer import check_heads_divide
@@ -15,7 +15,7 @@ from baton_runtime.layers.forward_batch import ForwardBatch
 from baton_runtime.layers.linear import Linear
 from baton_runtime.layers.norm import RMSNorm
 from baton_runtime.layers.rope import RopeSpec
-from baton_runtime.layers.spec import Count, LayerContext
+from baton_runtime.layers.spec import LayerContext
 from baton_runtime.parallel.groups import RankGroup, Shard
 from baton_runtime.topology import Topology
 
@@ -104,7 +104,7 @@ class MLAAttention(nn.Module):
         if self.q_up and self.q_norm:
             q = self.q_up(q.contiguous(), norm=self.q_norm.norm)
         q = q.unflatten(1, (self._heads, -1))
-        self._kernels.rotate_and_store_latent(
+        self._kernels.rotate_and_store_mla(
             q,
             latents,
             self.kv_norm.norm,

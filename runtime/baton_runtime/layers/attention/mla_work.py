@@ -1,4 +1,4 @@
-"""Dividing a step of latent attention between its two forms, as the rows of work that the kernels read."""
+"""The lists of work that the MLA kernels read, and the choice between the absorbed and expanded forms."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -23,16 +23,16 @@ class MLAPass(NamedTuple):
 
 
 def divide(
-    latent: MLAShape, counts: Sequence[int], lengths: Sequence[int], decodes: int
+    mla: MLAShape, counts: Sequence[int], lengths: Sequence[int], decodes: int
 ) -> tuple[list[int], list[int]]:
     """The extends to absorb, and those to expand."""
-    absorbed, expanded, room = [], [], MAX_ABSORBED
+    absorbed, expanded, budget = [], [], MAX_ABSORBED
     for index in range(decodes, len(counts)):
-        if counts[index] > room or latent.expands(counts[index], lengths[index]):
+        if counts[index] > budget or mla.expands(counts[index], lengths[index]):
             expanded.append(index)
         else:
             absorbed.append(index)
-            room -= counts[index]
+            budget -= counts[index]
     return absorbed, expanded
 
 

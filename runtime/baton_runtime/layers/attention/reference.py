@@ -1,4 +1,4 @@
-"""Paged attention in plain torch."""
+"""The torch reference for paged attention, which is also the CPU's backend."""
 
 from functools import partial
 from typing import NamedTuple
@@ -36,11 +36,11 @@ class TorchAttention(AttentionBackend):
         self._shape = shape
         self._scale = shape.scale or shape.width**-0.5
 
-    def plan(self, layout: AttentionMetadata) -> Attend:
-        return partial(_attend, self._groups(layout), self._scale, self._shape.cap)
+    def plan(self, metadata: AttentionMetadata) -> Attend:
+        return partial(_attend, self._groups(metadata), self._scale, self._shape.cap)
 
-    def _groups(self, layout: AttentionMetadata) -> list[PaddedBatch]:
-        host, device, decodes = layout.host, layout.device, layout.decodes
+    def _groups(self, metadata: AttentionMetadata) -> list[PaddedBatch]:
+        host, device, decodes = metadata.host, metadata.device, metadata.decodes
         lengths, starts = host.lengths.tolist(), host.query_starts.tolist()
         by_size: dict[int, list[int]] = {}
         for index in range(decodes):  # padding at most doubles the work
@@ -49,7 +49,7 @@ class TorchAttention(AttentionBackend):
         for bits, members in by_size.items():
             most = max(1, MAX_GATHERED_TOKENS >> bits)
             groups += [self._group(device, members[i : i + most], 0, 1) for i in range(0, len(members), most)]
-        for index in range(decodes, decodes + layout.extends):
+        for index in range(decodes, decodes + metadata.extends):
             count, most = starts[index + 1] - starts[index], max(1, MAX_SCORES // lengths[index])
             groups += [self._group(device, [index], i, min(i + most, count)) for i in range(0, count, most)]
         return groups
@@ -66,8 +66,10 @@ class TorchAttention(AttentionBackend):
             )
         keys = torch.arange(int(earliest.min()), int(positions.max()) + 1, device=device)
         # Padding repeats a real key, because other memory may hold NaNs that no mask removes.
-        real = keys.clamp(earliest[:, :1], positions[:, -1:])
-        slots = sequences.pages[sequences.page_starts[chosen] + real // size].long() * size + real % size
+        clamped = keys.clamp(earliest[:, :1], positions[:, -1:])
+        slots = (
+            sequences.pages[sequences.page_starts[chosen] + clamped // size].long() * size + clamped % size
+        )
         return PaddedBatch(
             queries, slots, ((keys >= earliest[..., None]) & (keys <= positions[..., None]))[:, None]
         )

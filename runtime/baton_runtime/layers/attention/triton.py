@@ -1,4 +1,4 @@
-"""Baton's own attention kernels: the lists of work that they run on, and their tiles."""
+"""The Triton attention backend: the lists of work that its kernels run on, and their tiles."""
 
 from functools import cache
 
@@ -17,19 +17,19 @@ PARTS_PER_PROCESSOR = 2
 EXTEND_TILE = {"BLOCK_QUERIES": 128, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 3}
 
 
-def decode_tile(crowd: float) -> dict[str, int]:
+def decode_tile(programs_per_sm: float) -> dict[str, int]:
     """Few programs a processor need deep pipelines to keep memory busy; many are better off small."""
-    block, pp_size = (64, 5) if crowd < 2 else (64, 3) if crowd < 8 else (32, 3)
-    return {"BLOCK_KEYS": block, "num_warps": 2, "num_stages": pp_size}
+    block, stages = (64, 5) if programs_per_sm < 2 else (64, 3) if programs_per_sm < 8 else (32, 3)
+    return {"BLOCK_KEYS": block, "num_warps": 2, "num_stages": stages}
 
 
-@cache  # it asks the driver, and a chain's attention calls it for each layer
+@cache  # it asks the driver, and the attention of draft tokens calls it for each layer
 def tile_shrink(head_bytes: int, device: torch.device) -> int:
     """By how much tiles must have fewer rows. They are sized for heads of 256 bytes, in 96 KiB."""
     return max(1, head_bytes * (1 if shared_bytes(device) >= 96 << 10 else 2) // 256)
 
 
-class _Kernel:
+class _TritonKernel:
     name = "triton"
     in_mixed_graphs = True
 
@@ -67,14 +67,14 @@ class _Kernel:
         return {key: max(16, n // self._shrink) if key.startswith("BLOCK") else n for key, n in tile.items()}
 
 
-class TritonDecode(_Kernel):
+class TritonDecode(_TritonKernel):
     """Cuts the keys into parts of equal length, so that few or uneven sequences still fill the GPU."""
 
-    def plan(self, layout: AttentionMetadata) -> AttendInto:
-        shape, sequences = self._shape, layout.device
-        capacity = len(sequences.lengths) if layout.graph else layout.decodes
+    def plan(self, metadata: AttentionMetadata) -> AttendInto:
+        shape, sequences = self._shape, metadata.device
+        capacity = len(sequences.lengths) if metadata.graph else metadata.decodes
         parts = capacity + self._spare_parts
-        self._split(layout.host.lengths[: layout.decodes], capacity, parts)
+        self._split(metadata.host.lengths[: metadata.decodes], capacity, parts)
 
         def attend(q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
             tile = self._fit(decode_tile(capacity * shape.kv_heads / self._processors))
@@ -112,16 +112,16 @@ class TritonDecode(_Kernel):
         self._upload(len(work))
 
 
-class TritonExtend(_Kernel):
-    def plan(self, layout: AttentionMetadata) -> AttendInto:
-        tile, sequences = self._fit(EXTEND_TILE), layout.device
-        step, starts = tile["BLOCK_QUERIES"], layout.host.query_starts.tolist()
+class TritonExtend(_TritonKernel):
+    def plan(self, metadata: AttentionMetadata) -> AttendInto:
+        tile, sequences = self._fit(EXTEND_TILE), metadata.device
+        step, starts = tile["BLOCK_QUERIES"], metadata.host.query_starts.tolist()
         tiles = [
             (sequence, row, min(row + step, starts[sequence + 1] - starts[sequence]))
-            for sequence in range(layout.decodes, layout.decodes + layout.extends)
+            for sequence in range(metadata.decodes, metadata.decodes + metadata.extends)
             for row in range(0, starts[sequence + 1] - starts[sequence], step)
         ]
-        capacity = layout.tokens // step + len(sequences.lengths) if layout.graph else len(tiles)
+        capacity = metadata.tokens // step + len(sequences.lengths) if metadata.graph else len(tiles)
         work = self._blank_work(3 * capacity)
         work.reshape(-1, 3)[: len(tiles)] = tiles[::-1]  # a sequence's last tile has the most keys
         self._upload(len(work))

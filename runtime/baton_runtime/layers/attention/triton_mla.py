@@ -1,4 +1,4 @@
-"""Latent attention on a GPU. Each sequence takes its cheaper form, and decodes are always absorbed."""
+"""The Triton backend for MLA. Decodes take the absorbed form, and each extend the cheaper of the two."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -24,7 +24,7 @@ from baton_runtime.layers.attention.interface import (
 from baton_runtime.layers.attention.mla_work import Ints, MLAPass, divide, parts_of, passes_of, tokens_of
 
 PARTS_PER_PROCESSOR = 2
-# What a graph with extends has room for. A step that needs more runs without one.
+# The capacity of a graph with extends. A step that needs more runs without one.
 GRAPH_ABSORBED = 256
 GRAPH_KEYS_PER_TOKEN = 2
 # The first of each is for 16-bit types in Hopper's shared memory.
@@ -46,11 +46,11 @@ class AbsorbedKernel(Protocol):
     name: str
     in_mixed_graphs: bool
 
-    def plan(self, layout: AttentionMetadata, members: Ints, rows: int) -> AttendAbsorbed:
+    def plan(self, metadata: AttentionMetadata, members: Ints, rows: int) -> AttendAbsorbed:
         """The queries of the sequences `members` are the first of `rows`."""
 
 
-class _Uploads:
+class _WorkUploads:
     """Lists of work on the device. A graph finds each where it did, padded to the same size."""
 
     def __init__(self, device: torch.device) -> None:
@@ -58,24 +58,24 @@ class _Uploads:
         self._kept: dict[tuple[str, int], Tensor] = {}
 
     def __call__(
-        self, layout: AttentionMetadata, name: str, array: Ints, rows: int, padding: int = 0
+        self, metadata: AttentionMetadata, name: str, array: Ints, rows: int, padding: int = 0
     ) -> Tensor:
         shape, pinned = (rows, *array.shape[1:]), self._device.type == "cuda"
         host = torch.full(shape, padding, dtype=torch.int32, pin_memory=pinned)
         host.numpy()[: len(array)] = array
-        if not layout.graph:
+        if not metadata.graph:
             return host.to(self._device, non_blocking=True)
         if (name, rows) not in self._kept:
             self._kept[name, rows] = torch.empty_like(host, device=self._device)
         return self._kept[name, rows].copy_(host, non_blocking=True)
 
 
-def _is_cramped(dtype: torch.dtype, device: torch.device) -> bool:
+def _has_small_shared_memory(dtype: torch.dtype, device: torch.device) -> bool:
     return shared_bytes(device) // dtype.itemsize < 100_000
 
 
 def _constants(shape: AttentionShape, widths: MLAShape) -> dict[str, float]:
-    sizes = {"HEADS": shape.heads, "RANK": widths.rank, "PLAIN": widths.plain, "ROTARY": widths.rotary}
+    sizes = {"HEADS": shape.heads, "RANK": widths.rank, "NOPE": widths.nope, "ROTARY": widths.rotary}
     return sizes | {"SCALE": shape.scale or shape.width**-0.5}
 
 
@@ -86,24 +86,24 @@ class TritonAbsorbed:
     def __init__(
         self, shape: AttentionShape, widths: MLAShape, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self._heads, self._launch, self._upload = shape.heads, launch_options(device), _Uploads(device)
-        cramped = _is_cramped(dtype, device)
-        tile = ABSORBED_TILES[cramped] if cramped or shape.heads <= 16 else MANY_HEADS_TILE
+        self._heads, self._launch, self._upload = shape.heads, launch_options(device), _WorkUploads(device)
+        small = _has_small_shared_memory(dtype, device)
+        tile = ABSORBED_TILES[small] if small or shape.heads <= 16 else MANY_HEADS_TILE
         self.across = triton.cdiv(shape.heads, tile["BLOCK_HEADS"])
         self._spare = max(1, PARTS_PER_PROCESSOR * processors(device) // self.across)
         self.constants = _constants(shape, widths) | tile | {"PAGE_SIZE": shape.page_size}
 
-    def plan(self, layout: AttentionMetadata, members: Ints, rows: int) -> AttendAbsorbed:
-        work, starts = parts_of(layout.host, members, self._spare)
-        parts = self._upload(layout, "parts", work, rows + self._spare if layout.graph else len(work))
-        part_starts = self._upload(layout, "starts", starts, rows + 1)
+    def plan(self, metadata: AttentionMetadata, members: Ints, rows: int) -> AttendAbsorbed:
+        work, starts = parts_of(metadata.host, members, self._spare)
+        parts = self._upload(metadata, "parts", work, rows + self._spare if metadata.graph else len(work))
+        part_starts = self._upload(metadata, "starts", starts, rows + 1)
 
         def attend(absorbed: Tensor, q: Tensor, cache: Tensor) -> Tensor:
             out, (_, heads, rank) = torch.empty_like(absorbed), absorbed.shape
             outs = q.new_empty(2 * self._spare, heads, rank, dtype=torch.float32)
             scores = outs.new_empty(len(outs), heads)
             mla.absorbed[(len(parts) * self.across,)](
-                absorbed, q, cache, out, outs, scores, parts, layout.device.pages, q.stride(0),
+                absorbed, q, cache, out, outs, scores, parts, metadata.device.pages, q.stride(0),
                 **self.constants, **self._launch,
             )  # fmt: skip
             together, at_once = (1, 32) if rows <= 8 else (4, 4)
@@ -130,8 +130,8 @@ class TritonMLA:
         self.name = "triton" if absorbed.name == "triton" else f"triton+{absorbed.name}"
         self.captures_extends = absorbed.in_mixed_graphs
         self._shape, self._widths, self._absorbed = shape, widths, absorbed
-        self._launch, self._upload = launch_options(device), _Uploads(device)
-        self._tile = EXPANDED_TILES[_is_cramped(dtype, device)]
+        self._launch, self._upload = launch_options(device), _WorkUploads(device)
+        self._tile = EXPANDED_TILES[_has_small_shared_memory(dtype, device)]
         self._constants = _constants(shape, widths) | self._tile | {"VALUE": widths.value}
 
     def fits_graph(self, counts: Sequence[int], lengths: Sequence[int], decodes: int, tokens: int) -> bool:
@@ -139,14 +139,14 @@ class TritonMLA:
         queries, keys = sum(counts[i] for i in absorbed), sum(lengths[i] for i in expanded)
         return queries <= GRAPH_ABSORBED and keys <= GRAPH_KEYS_PER_TOKEN * tokens
 
-    def plan(self, layout: AttentionMetadata) -> Attend:
-        host = layout.host
-        counts = np.diff(host.query_starts[: layout.decodes + layout.extends + 1]).tolist()
-        absorbed, expanded = divide(self._widths, counts, host.lengths.tolist(), layout.decodes)
-        members = np.array([*range(layout.decodes), *absorbed], np.int32)
-        forms = [self._plan_absorbed(layout, members)] if len(members) or layout.graph else []
-        if expanded or (layout.graph and layout.extends):
-            forms.append(self._plan_expanded(layout, expanded))
+    def plan(self, metadata: AttentionMetadata) -> Attend:
+        host = metadata.host
+        counts = np.diff(host.query_starts[: metadata.decodes + metadata.extends + 1]).tolist()
+        absorbed, expanded = divide(self._widths, counts, host.lengths.tolist(), metadata.decodes)
+        members = np.array([*range(metadata.decodes), *absorbed], np.int32)
+        forms = [self._plan_absorbed(metadata, members)] if len(members) or metadata.graph else []
+        if expanded or (metadata.graph and metadata.extends):
+            forms.append(self._plan_expanded(metadata, expanded))
 
         def attend(q: Tensor, cache: Tensor, expansion: Tensor) -> Tensor:
             out = q.new_empty(*q.shape[:2], self._widths.value)
@@ -156,39 +156,42 @@ class TritonMLA:
 
         return attend
 
-    def _plan_absorbed(self, layout: AttentionMetadata, members: Ints) -> AttendInto:
-        rank, plain, _, _ = self._widths
-        own, _ = tokens_of(layout.host, members)
-        rows = min(layout.tokens, len(layout.host.lengths) + GRAPH_ABSORBED) if layout.graph else len(own)
+    def _plan_absorbed(self, metadata: AttentionMetadata, members: Ints) -> AttendInto:
+        rank, nope, _, _ = self._widths
+        own, _ = tokens_of(metadata.host, members)
+        rows = (
+            min(metadata.tokens, len(metadata.host.lengths) + GRAPH_ABSORBED) if metadata.graph else len(own)
+        )
         tokens, kernel = (
-            self._upload(layout, "tokens", own, rows, -1),
-            self._absorbed.plan(layout, members, rows),
+            self._upload(metadata, "tokens", own, rows, -1),
+            self._absorbed.plan(metadata, members, rows),
         )
 
         def attend(q: Tensor, cache: Tensor, expansion: Tensor, out: Tensor) -> None:
             absorbed = q.new_empty(rows, q.shape[1], rank)
-            project(q, expansion[:, :plain].mT, absorbed, self._launch, gather=tokens)
-            project(kernel(absorbed, q, cache), expansion[:, plain:], out, self._launch, scatter=tokens)
+            project(q, expansion[:, :nope].mT, absorbed, self._launch, gather=tokens)
+            project(kernel(absorbed, q, cache), expansion[:, nope:], out, self._launch, scatter=tokens)
 
         return attend
 
-    def _plan_expanded(self, layout: AttentionMetadata, members: list[int]) -> AttendInto:
+    def _plan_expanded(self, metadata: AttentionMetadata, members: list[int]) -> AttendInto:
         shape, step = self._shape, self._tile["BLOCK_QUERIES"]
-        # Without a graph, no more than the largest step without a prefix, which start-up has made room for.
-        most = GRAPH_KEYS_PER_TOKEN * layout.tokens if layout.graph else shape.max_tokens
-        passes = list(passes_of(layout.host, members, shape.page_size, most, step))
-        if layout.graph:
+        # Without a graph, no more than the largest step without a prefix, whose memory the warm-up took.
+        most = GRAPH_KEYS_PER_TOKEN * metadata.tokens if metadata.graph else shape.max_tokens
+        passes = list(passes_of(metadata.host, members, shape.page_size, most, step))
+        if metadata.graph:
             (only,) = passes or [MLAPass(np.zeros(0, np.int32), np.zeros((0, 6), np.int32))]
-            tiles = layout.tokens // step + min(len(layout.host.lengths), MAX_GRAPH_EXTENDS)
+            tiles = metadata.tokens // step + min(len(metadata.host.lengths), MAX_GRAPH_EXTENDS)
             work = [
                 (
-                    self._upload(layout, "slots", only.slots, most),
-                    self._upload(layout, "tiles", only.tiles, tiles),
+                    self._upload(metadata, "slots", only.slots, most),
+                    self._upload(metadata, "tiles", only.tiles, tiles),
                 )
             ]
         else:
             work = [
-                (self._upload(layout, "", s, len(s)), self._upload(layout, "", t, len(t))) for s, t in passes
+                (self._upload(metadata, "", s, len(s)), self._upload(metadata, "", t, len(t)))
+                for s, t in passes
             ]
 
         def attend(q: Tensor, cache: Tensor, expansion: Tensor, out: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Attention for equally many queries of each sequence, at positions that only the device knows."""
+"""Attention for draft tokens: equally many for each sequence, at positions that only the device knows."""
 
 from collections.abc import Callable
 from functools import partial
@@ -21,28 +21,37 @@ class VerifyMetadata(NamedTuple):
 PlanVerify = Callable[[VerifyMetadata], Attend]
 
 
-def plan_reference(shape: AttentionShape, latent: MLAShape | None, chains: VerifyMetadata) -> Attend:
+def plan_reference(shape: AttentionShape, mla: MLAShape | None, metadata: VerifyMetadata) -> Attend:
     by_size: dict[int, list[int]] = {}
-    for index, position in enumerate(chains.positions[:, -1].tolist()):  # padding at most doubles the work
+    for index, position in enumerate(metadata.positions[:, -1].tolist()):  # padding at most doubles the work
         by_size.setdefault(position.bit_length(), []).append(index)
     groups = []
     for bits, members in by_size.items():
         most = max(1, MAX_GATHERED_TOKENS >> bits)
-        groups += [_group(shape, chains, members[i : i + most]) for i in range(0, len(members), most)]
-    if latent:
-        return partial(TorchMLA(shape, latent)._attend, groups)
+        groups += [_group(shape, metadata, members[i : i + most]) for i in range(0, len(members), most)]
+    if mla:
+        return partial(TorchMLA(shape, mla)._attend, groups)
     return partial(_attend, groups, shape.scale or shape.width**-0.5, shape.cap)
 
 
-def _group(shape: AttentionShape, chains: VerifyMetadata, members: list[int]) -> PaddedBatch:
-    sequences, size, window, device = chains.sequences, shape.page_size, shape.window, chains.positions.device
-    chosen, width = torch.tensor(members, device=device), chains.positions.shape[1]
-    positions = chains.positions[chosen]
-    earliest = positions.clamp(max=chains.first)
+def _group(shape: AttentionShape, metadata: VerifyMetadata, members: list[int]) -> PaddedBatch:
+    sequences, size, window, device = (
+        metadata.sequences,
+        shape.page_size,
+        shape.window,
+        metadata.positions.device,
+    )
+    chosen, width = torch.tensor(members, device=device), metadata.positions.shape[1]
+    positions = metadata.positions[chosen]
+    earliest = positions.clamp(max=metadata.first)
     if window:
         earliest = earliest.maximum(positions // window * window if shape.chunked else positions - window + 1)
     keys = torch.arange(int(earliest.min()), int(positions.max()) + 1, device=device)
-    real = keys.clamp(earliest[:, :1], positions[:, -1:])  # other memory may hold NaNs that no mask removes
-    slots = sequences.pages[sequences.page_starts[chosen, None] + real // size].long() * size + real % size
+    clamped = keys.clamp(
+        earliest[:, :1], positions[:, -1:]
+    )  # other memory may hold NaNs that no mask removes
+    slots = (
+        sequences.pages[sequences.page_starts[chosen, None] + clamped // size].long() * size + clamped % size
+    )
     visible = (keys >= earliest[..., None]) & (keys <= positions[..., None])
     return PaddedBatch(chosen[:, None] * width + torch.arange(width, device=device), slots, visible[:, None])

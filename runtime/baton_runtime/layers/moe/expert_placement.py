@@ -1,4 +1,4 @@
-"""Which expert each slot of a layer holds. Slots are numbered through the ranks, equally many on each.
+"""Expert placement: which expert each slot of a layer holds. Every rank has equally many slots.
 
 These are pure functions, so ranks that start from the same counts reach the same answer without talking.
 """
@@ -14,7 +14,7 @@ import numpy as np
 EVEN_ENOUGH = 1.02
 
 
-def arrange(loads: Sequence[int], held: Sequence[int], ranks: int) -> list[int]:
+def balanced_placement(loads: Sequence[int], held: Sequence[int], ranks: int) -> list[int]:
     """Even out the ranks' loads, and change few slots of `held` to do so.
 
     `loads` has each expert's tokens, which its copies share equally. Every expert keeps at least one slot.
@@ -32,18 +32,18 @@ def rank_loads(loads: Sequence[int], held: Sequence[int], ranks: int) -> list[fl
     return [math.fsum(shares[rank * each :][:each]) for rank in range(ranks)]
 
 
-def improved(loads: Sequence[int], held: Sequence[int], ranks: int) -> list[int] | None:
-    """A new arrangement, if it relieves the busiest rank by more than chance could explain."""
+def improved_placement(loads: Sequence[int], held: Sequence[int], ranks: int) -> list[int] | None:
+    """A new placement, if it relieves the busiest rank by more than chance could explain."""
     mean, busiest = sum(loads) / ranks, max(rank_loads(loads, held, ranks))
     # A count of n varies by about its square root.
     target = busiest - (EVEN_ENOUGH - 1) * mean - 3 * math.sqrt(mean)
     if target <= mean:
         return None
-    better = arrange(loads, held, ranks)
+    better = balanced_placement(loads, held, ranks)
     return better if max(rank_loads(loads, better, ranks)) < target else None
 
 
-def moves(held: Sequence[int], wanted: Sequence[int], ranks: int) -> list[tuple[int, int]]:
+def moves(held: Sequence[int], placement: Sequence[int], ranks: int) -> list[tuple[int, int]]:
     """For each slot that changes, in order: the slot to copy from, and itself.
 
     A copy on the same rank is preferred, and then one on the rank that has least to send so far.
@@ -52,7 +52,7 @@ def moves(held: Sequence[int], wanted: Sequence[int], ranks: int) -> list[tuple[
     for slot, expert in enumerate(held):
         sources[expert].append(slot)
     found = []
-    for slot, expert in enumerate(wanted):
+    for slot, expert in enumerate(placement):
         if expert != held[slot]:
             _, _, source = min((s // each != slot // each, sent[s // each], s) for s in sources[expert])
             sent[source // each] += 1

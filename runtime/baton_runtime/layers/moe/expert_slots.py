@@ -1,10 +1,10 @@
-"""A layer's experts, divided among ranks. Each set of ranks has equally many slots, which hold one each."""
+"""Expert slots: with expert parallelism, each EP rank has equally many, and each holds one expert."""
 
 from collections.abc import Sequence
 
 import torch
 
-from baton_runtime.kernels.moe.dispatch_reference import Directory, DispatchKernels
+from baton_runtime.kernels.moe.dispatch_reference import DispatchKernels, ExpertMap
 from baton_runtime.kernels.moe.reference import Routing
 from baton_runtime.topology import Topology
 
@@ -21,8 +21,9 @@ class ExpertSlots:
         self, experts: int, slots: int, kernels: DispatchKernels, topology: Topology, device: torch.device
     ) -> None:
         self.experts, self.own = experts, own_slots(slots, topology)
-        self._kernels, self._turn = kernels, topology.dp_rank  # or every lane would begin with the same copy
-        self.directory = Directory(
+        self._kernels = kernels
+        self._first_copy = topology.dp_rank  # or every DP rank would begin with the same copy
+        self.expert_map = ExpertMap(
             torch.empty(experts, slots - experts + 1, dtype=torch.int32, device=device),
             torch.empty(experts, dtype=torch.int32, device=device),
             torch.zeros(slots, dtype=torch.int64, device=device),
@@ -30,13 +31,15 @@ class ExpertSlots:
         self.hold([slot % experts for slot in range(slots)])
 
     def hold(self, held: Sequence[int]) -> None:
-        self.held, room = list(held), self.directory.slots.shape[1]
+        self.held, max_copies = list(held), self.expert_map.slots.shape[1]
         copies: list[list[int]] = [[] for _ in range(self.experts)]
         for slot, expert in enumerate(held):
             copies[expert].append(slot)
-        self.directory.slots.copy_(torch.tensor([some + [0] * (room - len(some)) for some in copies]))
-        self.directory.copies.copy_(torch.tensor([len(some) for some in copies]))
+        self.expert_map.slots.copy_(torch.tensor([some + [0] * (max_copies - len(some)) for some in copies]))
+        self.expert_map.copies.copy_(torch.tensor([len(some) for some in copies]))
 
     def assign(self, routing: Routing) -> Routing:
         """The same routing by slots."""
-        return Routing(self._kernels.assign(routing.experts, self.directory, self._turn), routing.weights)
+        return Routing(
+            self._kernels.assign(routing.experts, self.expert_map, self._first_copy), routing.weights
+        )

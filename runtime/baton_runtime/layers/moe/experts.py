@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 from torch import Tensor
 
-from baton_runtime.kernels.moe.reference import ExpertWeights, Outputs, Routing
+from baton_runtime.kernels.moe.reference import AddExpertOutputs, ExpertWeights, Routing
 from baton_runtime.kernels.quantized.matrix import Matrix, tensors_of
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.moe.expert_slots import ExpertSlots
@@ -60,7 +60,7 @@ class Experts(LoadableModule):
             yield from self._shards(name, stack, (inner.whole, hidden), (inner.span, slice(0, hidden)))
         yield from self._shards(names.down, down, (hidden, inner.whole), (slice(0, hidden), inner.span))
 
-    def forward(self, x: Tensor, routing: Routing) -> Outputs:
+    def forward(self, x: Tensor, routing: Routing) -> AddExpertOutputs:
         """x: [tokens, hidden], routed by position in `held`."""
         return self._kernels.run(x, routing, self.weights)
 

@@ -9,13 +9,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from baton_runtime.kernels.moe.reference import NO_EXPERT, Outputs, Routing, Size, TopKConfig
+from baton_runtime.kernels.moe.reference import NO_EXPERT, AddExpertOutputs, Routing, TopKConfig
 from baton_runtime.kernels.moe.tiles import ExpertShape
+from baton_runtime.kernels.sizes import Count, Size
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.linear import Linear
-from baton_runtime.layers.moe.dispatchers.interface import Run, summed
+from baton_runtime.layers.moe.dispatchers.interface import RunExperts, summed
 from baton_runtime.layers.moe.experts import ExpertNames, Experts
-from baton_runtime.layers.spec import Count, LayerContext
+from baton_runtime.layers.spec import LayerContext
 from baton_runtime.layers.weight_shards import LoadableModule, WeightShard, intermediate_shard
 from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.dp_gather import NO_DP, DPGather
@@ -65,7 +66,9 @@ class MoERouter(LoadableModule):
         self._name, self.config = name, replace(routing, scale=routing.scale * layer.residual_scale)
         self.weight = ctx.empty(routing.experts, layer.hidden_size)
         # In float32: the biases differ by less than bfloat16 can tell apart.
-        self.correction_bias = torch.empty(routing.experts, device=ctx.device) if routing.corrected else None
+        self.correction_bias = (
+            torch.empty(routing.experts, device=ctx.device) if routing.has_correction_bias else None
+        )
 
     def weight_shards(self) -> Iterator[WeightShard]:
         yield WeightShard(f"{self._name}.weight", self.weight)
@@ -135,7 +138,9 @@ class MoE(nn.Module):
             join()
         return outputs(x) if part is x else x.add_(self._attn_tp.sum(outputs(part)))
 
-    def _run_weighted(self, x: Tensor, routing: Routing, dp_gather: DPGather, experts: Run) -> Outputs:
+    def _run_weighted(
+        self, x: Tensor, routing: Routing, dp_gather: DPGather, experts: RunExperts
+    ) -> AddExpertOutputs:
         """Each choice has an input of its own, so each is a dispatch. Published models make only one."""
         sums = torch.zeros_like(x)
         for chosen, weights in zip(routing.experts.split(1, 1), routing.weights.split(1, 1), strict=True):

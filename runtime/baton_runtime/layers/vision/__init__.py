@@ -1,1 +1,1 @@
-"""The encoder that turns images into a decoder's embeddings."""
+"""The vision encoder, which makes a decoder's embeddings from images."""

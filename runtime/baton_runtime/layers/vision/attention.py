@@ -11,7 +11,7 @@ from torch import Tensor
 AttendPacked = Callable[[Tensor, Tensor | None], Tensor]
 
 
-class Segments:
+class SegmentAttention:
     """A patch sees all of its segment, which is an image or a window of one, and nothing else."""
 
     def __init__(self, lengths: list[int]) -> None:
@@ -28,7 +28,7 @@ class Segments:
 
 def packed_attention(lengths: list[int], device: torch.device) -> AttendPacked:
     if device.type != "cuda":
-        return Segments(lengths)
-    from baton_runtime.kernels.attention.varlen import FusedSegments
+        return SegmentAttention(lengths)
+    from baton_runtime.kernels.attention.varlen import FusedSegmentAttention
 
-    return FusedSegments(lengths, device)
+    return FusedSegmentAttention(lengths, device)

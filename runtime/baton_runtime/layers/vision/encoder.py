@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from baton_runtime.kernels.reference import Norm
+from baton_runtime.kernels.reference import NormWeights
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.linear import Linear
 from baton_runtime.layers.vision.attention import AttendPacked, packed_attention
@@ -46,7 +46,7 @@ class VisionNorm(ReplicatedWeight):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.bias is None:
-            return self._kernels.rms_norm(x, Norm(self.weight, self._eps))
+            return self._kernels.rms_norm(x, NormWeights(self.weight, self._eps))
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self._eps)
 
 

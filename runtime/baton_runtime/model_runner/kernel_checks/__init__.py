@@ -1,1 +1,1 @@
-"""At start, a worker compares its fast kernels with their torch references, on the GPU that it has."""
+"""Kernel checks: at start, a worker compares its GPU's kernels with their torch references."""

@@ -55,7 +55,7 @@ def _random_cache(
     """The two tensors that attention takes after the queries."""
     random, size = comparison.random, shape.page_size
     if mla := shape.mla:
-        expansion = random(shape.heads, mla.plain + mla.value, mla.rank) * mla.rank**-0.5
+        expansion = random(shape.heads, mla.nope + mla.value, mla.rank) * mla.rank**-0.5
         return [random(pages, size, 1, mla.rank + mla.rotary).to(dtype), expansion]
     return [random(pages, size, shape.kv_heads, shape.width).to(dtype) for _ in "kv"]
 

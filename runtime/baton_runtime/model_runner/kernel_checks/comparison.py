@@ -1,4 +1,4 @@
-"""Random inputs, and the verdict on one kernel's result."""
+"""The random inputs of a kernel check, and the comparison of its result with the reference."""
 
 from collections.abc import Callable
 

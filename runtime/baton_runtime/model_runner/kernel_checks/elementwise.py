@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from baton_runtime.kernels.quantized.matrix import KVScales
-from baton_runtime.kernels.reference import SAMPLING_COLUMNS, SEED_LOW, TOP_K, Kernels, Norm
+from baton_runtime.kernels.reference import SAMPLING_COLUMNS, SEED_LOW, TOP_K, Kernels, NormWeights
 from baton_runtime.layers.attention.layer import AttentionSpec
 from baton_runtime.layers.attention.mla import MLASpec
 from baton_runtime.layers.config import ModelConfig
@@ -22,7 +22,7 @@ def check_elementwise(comparison: Comparison, config: ModelConfig) -> None:
         comparison.check(name, partial(run, comparison.ctx.kernels), run(Kernels()), most)
 
     random, device = comparison.random, comparison.ctx.device
-    x, norm = random(TOKENS, config.hidden_size), Norm(random(config.hidden_size), 1e-6)
+    x, norm = random(TOKENS, config.hidden_size), NormWeights(random(config.hidden_size), 1e-6)
     check("the norm", lambda own: own.rms_norm(x, norm))
     for activation, size in sorted(
         {(ffn.activation, ffn.intermediate_size) for _, ffn in config.layers if ffn}
@@ -68,14 +68,14 @@ def _rope(
     else:
         heads, width, norm_width = spec.kv_heads(attn_tp).size, spec.head_dim, spec.head_dim
     q, kv = random(TOKENS, spec.num_heads // attn_tp.size, spec.head_dim), random(TOKENS, 2 * heads, width)
-    norm = Norm(random(norm_width).to(torch.float32 if config.norm.offset else ctx.dtype), 1e-6)
+    norm = NormWeights(random(norm_width).to(torch.float32 if config.norm.offset else ctx.dtype), 1e-6)
     interleaved = spec.rope_interleaved
 
     def run(own: Kernels) -> Tensor:
         cache = ctx.empty(2, 1, TOKENS, heads, width).zero_().to(torch.float8_e4m3fn if scales else ctx.dtype)
         if isinstance(spec, MLASpec):
             rotated = q.clone()
-            own.rotate_and_store_latent(
+            own.rotate_and_store_mla(
                 rotated, kv[:, 0], norm, cos_sin, interleaved, positions, slots, cache[0], scales
             )
         else:

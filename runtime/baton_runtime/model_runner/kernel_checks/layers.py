@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from baton_runtime.kernels.moe.reference import NO_EXPERT, ExpertKernels, Routing
-from baton_runtime.kernels.quantized.matrix import Matrix, Quantized, Scheme
-from baton_runtime.kernels.reference import Kernels, Norm
+from baton_runtime.kernels.quantized.matrix import Matrix, QuantizedMatrix, QuantScheme
+from baton_runtime.kernels.reference import Kernels, NormWeights
 from baton_runtime.layers.embedding import VocabEmbedding
 from baton_runtime.layers.linear import Linear
 from baton_runtime.layers.moe.layer import MoE
@@ -26,7 +26,7 @@ class MatmulKind(NamedTuple):
     """What decides a matmul's kernels."""
 
     shape: torch.Size
-    scheme: Scheme | None
+    scheme: QuantScheme | None
     biased: bool
     norm_type: torch.dtype | None
     gated: bool
@@ -67,8 +67,10 @@ def _find_matmuls(model: Model, run: Callable[[], object]) -> dict[MatmulKind, L
 def _check_matmul(comparison: Comparison, kind: MatmulKind, linear: Linear, max_tokens: int) -> None:
     (outputs, inputs), kernels, weight = kind.shape, comparison.ctx.kernels, linear.weight
     name = f"the matmul of {outputs} x {inputs}{f' {kind.scheme.weights}' if kind.scheme else ''} weights"
-    norm = kind.norm_type and Norm(comparison.random(inputs).to(kind.norm_type), 1e-6)
-    dequantized = weight.dequantize().to(comparison.ctx.dtype) if isinstance(weight, Quantized) else weight
+    norm = kind.norm_type and NormWeights(comparison.random(inputs).to(kind.norm_type), 1e-6)
+    dequantized = (
+        weight.dequantize().to(comparison.ctx.dtype) if isinstance(weight, QuantizedMatrix) else weight
+    )
     for tokens in _sizes(max_tokens):
         x, residual = comparison.random(tokens, inputs), comparison.random(tokens, outputs)
 
@@ -88,7 +90,7 @@ def _check_matmul(comparison: Comparison, kind: MatmulKind, linear: Linear, max_
 def _check_lm_head(comparison: Comparison, weight: Tensor, norm_type: torch.dtype) -> None:
     """For more than one token, torch multiplies."""
     hidden = weight.shape[1]
-    x, norm = comparison.random(1, hidden), Norm(comparison.random(hidden).to(norm_type), 1e-6)
+    x, norm = comparison.random(1, hidden), NormWeights(comparison.random(hidden).to(norm_type), 1e-6)
     run = partial(comparison.ctx.kernels.linear, x, weight, norm=norm)
     comparison.check("the language-model head", run, REFERENCE.linear(x, weight, norm=norm))
 
@@ -133,8 +135,8 @@ def _sizes(most: int) -> Iterator[int]:
     return (tokens for tokens in TOKENS if tokens <= most)
 
 
-def _scheme(weight: Matrix) -> Scheme | None:
-    return weight.scheme if isinstance(weight, Quantized) else None
+def _scheme(weight: Matrix) -> QuantScheme | None:
+    return weight.scheme if isinstance(weight, QuantizedMatrix) else None
 
 
 def _tolerance(weight: Matrix) -> float:

@@ -11,8 +11,8 @@ from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.kernels.tuning_tables import (
     FOLDER_ENV,
     VERSION,
-    Row,
-    Table,
+    TuningRow,
+    TuningTable,
     read_table,
     table_path,
     write_table,
@@ -25,7 +25,7 @@ from baton_runtime.model_runner.memory import explaining_out_of_memory
 from baton_runtime.models.parallel_sizes import check_layout
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import ConfigurationError
-from baton_runtime.tools.tuning.search import Search
+from baton_runtime.tools.tuning.search import TileSearch
 from baton_runtime.topology import Topology
 
 TOKENS = [1 << power for power in range(15)]
@@ -106,21 +106,21 @@ def tune(
     if not (earlier := read_table(card, name, shape)) and (path := table_path(card, name, shape)).exists():
         raise ConfigurationError(f"{path} cannot be read, and would be lost; move it away first")
     rows, best = {row.tokens: row for row in earlier.rows} if earlier else {}, None
-    search, trial = (
-        Search(shape, dtype.itemsize, shared_bytes(device)),
+    search, timer = (
+        TileSearch(shape, dtype.itemsize, shared_bytes(device)),
         LayerTimer(config, moe, device, dtype),
     )
     print(f"{'tokens':>6} {'default':>10} {'tuned':>10}  microseconds a layer, in {name} on {card}")
     for tokens in sizes:
-        measure = cache(trial.measure(tokens, default := search.default(tokens)))
+        measure = cache(timer.measure(tokens, default := search.default(tokens)))
         best, time = search.best(tokens, measure, best)
-        rows[tokens] = Row(**asdict(best), tokens=tokens, microseconds=round(time, 1))
+        rows[tokens] = TuningRow(**asdict(best), tokens=tokens, microseconds=round(time, 1))
         ordered = [rows[size] for size in sorted(rows)]
         path = write_table(
-            Table(
+            TuningTable(
                 version=VERSION, card=card, dtype=name, shape=shape, triton=triton.__version__, rows=ordered
             )
         )
-        extra = "  shared experts on a second stream" if best.overlap else ""
-        print(f"{tokens:6} {measure(default):10.1f} {time:10.1f}{extra}", flush=True)
+        note = "  shared experts on a second stream" if best.overlap else ""
+        print(f"{tokens:6} {measure(default):10.1f} {time:10.1f}{note}", flush=True)
     print(f"wrote {path}; workers read it when they start")

@@ -1,4 +1,4 @@
-"""Finding a fast setting by climbing from the default, because each tile tried takes a second to compile."""
+"""The search for fast tiles. It climbs from the default, because each tile takes a second to compile."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -16,7 +16,7 @@ MOVES = ("tokens", "outputs", "inputs", "warps", "tokens warps", "outputs warps"
 
 
 @dataclass(frozen=True)
-class Search:
+class TileSearch:
     shape: ExpertShape
     itemsize: int
     shared_bytes: int
@@ -27,7 +27,7 @@ class Search:
     def best(
         self, tokens: int, measure: Callable[[MoETiles], float], hint: MoETiles | None
     ) -> tuple[MoETiles, float]:
-        """`measure` gives a time, or infinity for a setting that fails. `hint` won at a smaller size."""
+        """`measure` gives a time, or infinity for tiles that fail. `hint` won at a smaller size."""
         measure, best = cache(measure), self.default(tokens)
 
         def take_best(candidates: list[MoETiles]) -> bool:
@@ -43,15 +43,15 @@ class Search:
         else:  # the hint may be from a far smaller size, and ungrouped kernels cannot launch the largest
             starts = [start for start in starts if min(start.up.tokens, start.down.tokens) > 1]
         take_best(starts)
-        for product in ("up", "down"):
-            while take_best([replace(best, **{product: t}) for t in self._neighbours(best, product, tokens)]):
+        for matmul in ("up", "down"):
+            while take_best([replace(best, **{matmul: t}) for t in self._neighbours(best, matmul, tokens)]):
                 pass
         if self.shape.shared_width:
             take_best([replace(best, overlap=not best.overlap)])
         return best, measure(best)
 
-    def _neighbours(self, setting: MoETiles, product: str, tokens: int) -> Iterator[Tile]:
-        tile: Tile = getattr(setting, product)
+    def _neighbours(self, tiles: MoETiles, matmul: str, tokens: int) -> Iterator[Tile]:
+        tile: Tile = getattr(tiles, matmul)
         changes = [
             {name: int(getattr(tile, name) * factor) for name in move.split()}
             for move in MOVES
@@ -63,16 +63,16 @@ class Search:
             ]
         for change in changes:
             with suppress(ValueError):  # no kernel has such a tile
-                if self._is_sensible(other := replace(tile, **change), product, tokens):
+                if self._is_sensible(other := replace(tile, **change), matmul, tokens):
                     yield other
 
-    def _is_sensible(self, tile: Tile, product: str, tokens: int) -> bool:
+    def _is_sensible(self, tile: Tile, matmul: str, tokens: int) -> bool:
         """A tile that overflows the registers is slow to run, and very slow to compile."""
         threads, shape = 32 * tile.warps, self.shape
-        if tile.warps > 16 or tile.inputs > power_of_two(shape.hidden if product == "up" else shape.width):
+        if tile.warps > 16 or tile.inputs > power_of_two(shape.hidden if matmul == "up" else shape.width):
             return False
         if tile.tokens == 1:
-            experts = 1 if product == "up" else power_of_two(shape.top_k)
+            experts = 1 if matmul == "up" else power_of_two(shape.top_k)
             return 8 <= experts * tile.outputs * tile.inputs // threads <= 64
         fits = tile.shared_bytes(self.itemsize) <= self.shared_bytes and max(tile.outputs, tile.inputs) <= 256
         return fits and tile.tokens <= max(16, tokens) and 4 <= tile.tokens * tile.outputs // threads <= 128

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 CALLS = 8  # in one measurement, each with other tokens
 MIN_BYTES = 1 << 30  # of the layers that take turns, so that weights come from memory and not from L2
 REPLAYS = 7
-MAX_ERROR = 0.02  # between two settings, which differ in rounding
+MAX_ERROR = 0.02  # between two sets of tiles, which differ in rounding
 
 
 @cache
@@ -51,9 +51,9 @@ def microseconds(work: Callable[[], object]) -> float:
 
 class LayerTimer:
     def __init__(self, config: ModelConfig, moe: MoESpec, device: torch.device, dtype: torch.dtype) -> None:
-        self._setting: MoETiles  # the one being tried
+        self._tiles: MoETiles  # those being tried
         self._hidden, kernels = config.hidden_size, FusedKernels(device)
-        experts = FusedExpertKernels(kernels, device, lambda tokens: self._setting)
+        experts = FusedExpertKernels(kernels, device, lambda tokens: self._tiles)
         self._ctx = BuildContext(device, dtype, kernels, experts, LocalDispatcher())
         self._layers: list[MoE] = []
         size, context = 0, config.layer_context("", config.rope_caches(self._ctx))
@@ -65,11 +65,11 @@ class LayerTimer:
             layer.input_norm.norm.weight.fill_(1)
 
     def measure(self, tokens: int, trusted: MoETiles) -> Callable[[MoETiles], float]:
-        """What gives a setting's microseconds a layer, or infinity if it differs from `trusted`."""
+        """Returns a function from tiles to microseconds a layer: infinity if they disagree with `trusted`."""
         inputs = self._ctx.empty(CALLS, tokens, self._hidden).normal_(0, 0.01)
 
-        def first_output(setting: MoETiles) -> torch.Tensor:
-            self._setting = setting
+        def first_output(tiles: MoETiles) -> torch.Tensor:
+            self._tiles = tiles
             return self._layers[0].forward(inputs[0].clone(), None).float()
 
         def run() -> None:
@@ -78,13 +78,13 @@ class LayerTimer:
 
         expected = first_output(trusted)
 
-        def measure(setting: MoETiles) -> float:
+        def measure(tiles: MoETiles) -> float:
             try:
-                error = float((first_output(setting) - expected).norm() / expected.norm())
+                error = float((first_output(tiles) - expected).norm() / expected.norm())
             except OutOfResources:
                 return math.inf
             if not error <= MAX_ERROR:
-                log.warning("leaving out %s, whose results are off by %.0f%%", setting, 100 * error)
+                log.warning("leaving out %s, whose results are off by %.0f%%", tiles, 100 * error)
                 return math.inf
             return microseconds(run) / CALLS
 

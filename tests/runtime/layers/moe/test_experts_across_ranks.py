@@ -1,4 +1,4 @@
-"""Sparse layers divided among real processes, against transformers."""
+"""MoE layers divided among real processes, against transformers."""
 
 from functools import cache
 
@@ -92,7 +92,7 @@ def test_only_the_group_that_is_patient_for_hours_waits_for_a_rank_with_slow_sto
     assert found == [["replica", "replica"]] * 4
 
 
-def test_only_real_tokens_are_counted_and_copies_share_theirs(ranks, skewed):
+def test_only_actual_tokens_are_counted_and_copies_share_theirs(ranks, skewed):
     replica = ranks.load(skewed, ep_num_redundant_experts=4, **LAYOUTS["ep4-dp4-torch"], **OPTIONS)
     replica.generate(random_prompts(90), SamplingParams(1))
     for slots in torch.tensor(replica.inspect(counted)).sum(0):
@@ -110,7 +110,7 @@ def test_a_skewed_load_is_evened_out_in_mid_generation_and_no_token_changes(rank
     "modes", [None, DeepEPModes(True, 0), DeepEPModes(False, 4), DeepEPModes(True, 4)], ids=str
 )
 def test_an_all_to_all_gives_the_sums_of_the_experts_in_one_place(ranks, modes, fp8):
-    """A lane has two ranks, so with one row one of them has none. Over 8 rows are past the cap."""
+    """A DP rank is two TP ranks, so with one row one of them has none. Over 8 rows are past the cap."""
     calls = [([1, 8], "even"), ([19, 3], "even"), ([2, 1], "first"), ([9, 9], "first"), ([1, 1], "none")]
     setting = "cpu", 256, modes and "tests.support.fakes.deepep", modes
     found = ranks.run(dispatchers.errors, LAYOUTS["ep4-dp2-torch"], setting, fp8, calls)

@@ -1,1 +1,1 @@
-"""The ways in which tokens reach experts on other ranks."""
+"""MoE dispatchers, which take tokens to experts on other ranks."""

@@ -1,4 +1,4 @@
-"""Dispatchers that send a token only to the ranks with its experts, and `--moe-a2a-backend torch`."""
+"""The all-to-all dispatchers' base class, and the one for `--moe-a2a-backend torch`."""
 
 from abc import abstractmethod
 
@@ -6,23 +6,26 @@ import torch
 from torch import Tensor
 
 from baton_runtime.kernels.moe.dispatch_reference import DispatchKernels
-from baton_runtime.kernels.moe.reference import NO_EXPERT, Outputs, Routing
-from baton_runtime.layers.moe.dispatchers.interface import MoEDispatcher, Run, summed
+from baton_runtime.kernels.moe.reference import NO_EXPERT, AddExpertOutputs, Routing
+from baton_runtime.layers.moe.dispatchers.interface import MoEDispatcher, RunExperts, summed
 from baton_runtime.parallel.dp_gather import DPGather
 from baton_runtime.parallel.groups import ParallelGroups
 from baton_runtime.parallel.rows import join_rows, split_rows
 
 
 class AllToAllDispatcher(MoEDispatcher):
-    """A lane's ranks all have its tokens, so each sends its own part of them. Experts are never sliced."""
+    """Sends a token only to the ranks that have its experts, which are never sliced.
+
+    The ranks of an attention TP group all have the same tokens, so each sends its own share of them.
+    """
 
     def __init__(self, slots: int, kernels: DispatchKernels, groups: ParallelGroups, fp8: bool) -> None:
         super().__init__(slots, kernels)
         self.fp8, self.graph_rows = fp8, 0
-        self._stage, self._attn_tp = groups.tp, groups.attn_tp
+        self._tp, self._attn_tp = groups.tp, groups.attn_tp
         self._each = slots // groups.tp.size
 
-    def run(self, x: Tensor, routing: Routing, dp_gather: DPGather, experts: Run) -> Outputs:
+    def run(self, x: Tensor, routing: Routing, dp_gather: DPGather, experts: RunExperts) -> AddExpertOutputs:
         own = self._attn_tp.cut(len(x)).span
         sums = self.exchange(x[own], routing.of(own), self._part(dp_gather.most(x)), experts)
 
@@ -33,10 +36,10 @@ class AllToAllDispatcher(MoEDispatcher):
         return add
 
     def arrivals(self, rows: int, top_k: int) -> list[tuple[int, int]]:
-        return [(self._part(rows) * self._stage.size, top_k)]
+        return [(self._part(rows) * self._tp.size, top_k)]
 
     @abstractmethod
-    def exchange(self, x: Tensor, routing: Routing, most: int, experts: Run) -> Tensor:
+    def exchange(self, x: Tensor, routing: Routing, most: int, experts: RunExperts) -> Tensor:
         """The experts' weighted sum for each row of `x`, which may have none. No rank has over `most`."""
 
     def _part(self, rows: int) -> int:
@@ -46,22 +49,22 @@ class AllToAllDispatcher(MoEDispatcher):
 class TorchDispatcher(AllToAllDispatcher):
     """The host waits to learn how many tokens come, so this cannot be in a graph."""
 
-    def exchange(self, x: Tensor, routing: Routing, most: int, experts: Run) -> Tensor:
-        stage, each = self._stage, self._each
+    def exchange(self, x: Tensor, routing: Routing, most: int, experts: RunExperts) -> Tensor:
+        tp, each = self._tp, self._each
         owners = routing.experts // each  # NO_EXPERT stays negative
-        goes = (owners == torch.arange(stage.size, device=x.device)[:, None, None]).any(2)  # [ranks, tokens]
-        counts, ones = goes.sum(1), [1] * stage.size
-        sent, received = torch.stack([counts, stage.exchange(counts, ones, ones)]).tolist()
+        goes = (owners == torch.arange(tp.size, device=x.device)[:, None, None]).any(2)  # [ranks, tokens]
+        counts, ones = goes.sum(1), [1] * tp.size
+        sent, received = torch.stack([counts, tp.exchange(counts, ones, ones)]).tolist()
         tokens = goes.nonzero()[:, 1]
 
         parts = (*routing, *(self.kernels.compress(x) if self.fp8 else (x,)))
         slots, weights, rows, *scales = split_rows(
-            stage.exchange(join_rows(parts)[tokens], sent, received), parts
+            tp.exchange(join_rows(parts)[tokens], sent, received), parts
         )
         if scales:
             rows = self.kernels.expand(rows, scales[0], x.dtype)
-        places = torch.where(slots // each == stage.rank, slots % each, NO_EXPERT)
-        returned = stage.exchange(summed(experts, rows, Routing(places, weights)), received, sent)
+        local_slots = torch.where(slots // each == tp.rank, slots % each, NO_EXPERT)
+        returned = tp.exchange(summed(experts, rows, Routing(local_slots, weights)), received, sent)
 
         sums = torch.zeros_like(x, dtype=torch.float32)
         for some, results in zip(tokens.split(sent), returned.split(sent), strict=True):

@@ -1,4 +1,4 @@
-"""From the options to a dispatcher."""
+"""The choice of an MoE dispatcher from the options."""
 
 import logging
 import socket
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 def choose_dispatcher(
     config: ModelConfig, options: EngineOptions, ctx: BuildContext, decodes: int
 ) -> MoEDispatcher:
-    """Every rank calls it. `decodes` is the most requests that a lane decodes at once: 0 on a prefill worker.
+    """Every rank calls it. `decodes` is the most requests that a DP rank decodes at once: 0 for prefill.
 
     The options for experts are no error where none travel, because both roles may be given the same.
     """

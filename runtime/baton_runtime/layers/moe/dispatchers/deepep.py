@@ -1,4 +1,4 @@
-"""`--moe-a2a-backend deepep`: DeepEP's `Buffer`, in its normal mode, its low-latency mode, or both."""
+"""The DeepEP dispatcher (`--moe-a2a-backend deepep`), in the normal mode, the low-latency mode, or both."""
 
 from types import ModuleType
 from typing import Any
@@ -12,7 +12,7 @@ from baton_runtime.kernels.moe.dispatch_reference import DispatchKernels
 from baton_runtime.kernels.moe.reference import NO_EXPERT, Routing
 from baton_runtime.layers.moe.dispatchers.all_to_all import AllToAllDispatcher
 from baton_runtime.layers.moe.dispatchers.deepep_limits import NODE, DeepEPModes
-from baton_runtime.layers.moe.dispatchers.interface import Run, summed
+from baton_runtime.layers.moe.dispatchers.interface import RunExperts, summed
 from baton_runtime.parallel.groups import ParallelGroups, RankGroup
 
 HANDSHAKE_BYTES = 1024
@@ -41,14 +41,16 @@ class DeepEPDispatcher(AllToAllDispatcher):
         self.graph_bytes = 4 * slots * self._cap * hidden * 2 if groups.tp.capturable else 0
         self._buffer = self._connect(library.Buffer, device)
 
-    def exchange(self, x: Tensor, routing: Routing, most: int, experts: Run) -> Tensor:
+    def exchange(self, x: Tensor, routing: Routing, most: int, experts: RunExperts) -> Tensor:
         if most > self._cap and self._normal:
-            return self._exchange_normally(*_never_empty(x, routing), experts)[: len(x)]
+            return self._exchange_normal(*_never_empty(x, routing), experts)[: len(x)]
         self.before_replay()
         rounds = []
         for start in range(0, most, self._cap):
             some, bound = slice(start, start + self._cap), min(self._cap, most - start)
-            rounds.append(self._exchange_quickly(*_never_empty(x[some], routing.of(some)), bound, experts))
+            rounds.append(
+                self._exchange_low_latency(*_never_empty(x[some], routing.of(some)), bound, experts)
+            )
         return (rounds[0] if len(rounds) == 1 else torch.cat(rounds))[: len(x)]
 
     def before_replay(self) -> None:
@@ -61,13 +63,13 @@ class DeepEPDispatcher(AllToAllDispatcher):
         normal = super().arrivals(rows, top_k) if self._normal else []
         return normal + ([(self._most_pairs(self._cap, top_k), 1)] if self._cap else [])
 
-    def _exchange_normally(self, x: Tensor, routing: Routing, experts: Run) -> Tensor:
-        """A token arrives once at a rank, with its places among that rank's slots. Combining only sums."""
+    def _exchange_normal(self, x: Tensor, routing: Routing, experts: RunExperts) -> Tensor:
+        """A token arrives once at a rank, with its indices among that rank's slots. Combining only sums."""
         buffer, self._dirty = self._buffer, True
-        if self._stage.size <= NODE:  # there DeepEP waits for late ranks with the GIL, which stops heartbeats
-            self._stage.meet()
+        if self._tp.size <= NODE:  # there DeepEP waits for late ranks with the GIL, which stops heartbeats
+            self._tp.meet()
         by_rank, by_node, by_slot, is_for_rank, _ = buffer.get_dispatch_layout(routing.experts, self.slots)
-        rows, places, weights, _, handle, _ = buffer.dispatch(
+        rows, local_slots, weights, _, handle, _ = buffer.dispatch(
             self.kernels.compress(x) if self.fp8 else x,
             num_tokens_per_rank=by_rank,
             num_tokens_per_rdma_rank=by_node,
@@ -78,20 +80,20 @@ class DeepEPDispatcher(AllToAllDispatcher):
         )
         if self.fp8:
             rows = self.kernels.expand(rows[0], rows[1], x.dtype)
-        sums: Tensor = buffer.combine(summed(experts, rows, Routing(places.int(), weights)), handle)[0]
+        sums: Tensor = buffer.combine(summed(experts, rows, Routing(local_slots.int(), weights)), handle)[0]
         return sums
 
-    def _exchange_quickly(self, x: Tensor, routing: Routing, most: int, experts: Run) -> Tensor:
-        """A token arrives once for each slot, in that slot's room. Combining applies the weights."""
+    def _exchange_low_latency(self, x: Tensor, routing: Routing, most: int, experts: RunExperts) -> Tensor:
+        """A token arrives once for each slot, in that slot's buffer. Combining applies the weights."""
         buffer, pairs = self._buffer, self._most_pairs(most, routing.experts.shape[1])
         packed, counts, handle, _, _ = buffer.low_latency_dispatch(
             x, routing.experts, self._cap, self.slots, use_fp8=self.fp8
         )
         packed, scales = packed if self.fp8 else (packed, None)
         shape = packed.shape
-        rows, places, results = self.kernels.unpack(packed, scales, counts, pairs, x.dtype)
+        rows, local_slots, results = self.kernels.unpack(packed, scales, counts, pairs, x.dtype)
         del packed  # each of these may take a gigabyte
-        experts(rows, Routing(places, torch.ones_like(places, dtype=torch.float32)))(results)
+        experts(rows, Routing(local_slots, torch.ones_like(local_slots, dtype=torch.float32)))(results)
         del rows
         self.kernels.pack(results, counts, packed := x.new_empty(shape))
         sums: Tensor = buffer.low_latency_combine(packed, *routing, handle)[0]
@@ -99,10 +101,10 @@ class DeepEPDispatcher(AllToAllDispatcher):
 
     def _most_pairs(self, rows: int, top_k: int) -> int:
         """That can arrive here, if each rank sends `rows` tokens."""
-        return self._stage.size * rows * min(top_k, self._each)
+        return self._tp.size * rows * min(top_k, self._each)
 
     def _connect(self, buffer: Any, device: torch.device) -> Any:
-        ranks, width, nvlink, rdma = self._stage.size, self._hidden * 2, 0, 0
+        ranks, width, nvlink, rdma = self._tp.size, self._hidden * 2, 0, 0
         if self._normal:
             configs = buffer.get_dispatch_config(ranks), buffer.get_combine_config(ranks)
             nvlink = max(config.get_nvl_buffer_size_hint(width, ranks) for config in configs)
@@ -119,7 +121,7 @@ class DeepEPDispatcher(AllToAllDispatcher):
             # One mode needs a queue pair for each slot, and the other one for each processor that it uses.
             num_qps_per_rank=max(self._each, buffer.num_sms if self._normal else 0),
             explicitly_destroy=True,  # or an exiting process would wait for ranks that may be dead
-            comm=_Handshake(self._stage, device),
+            comm=_DeepEPCommunicator(self._tp, device),
         )
 
 
@@ -132,7 +134,7 @@ def _never_empty(x: Tensor, routing: Routing) -> tuple[Tensor, Routing]:
     return F.pad(x, row), Routing(F.pad(slots, row, value=NO_EXPERT), F.pad(weights, row))
 
 
-class _Handshake:
+class _DeepEPCommunicator:
     """What DeepEP uses of an MPI communicator. Given a process group, it would unpickle what others send."""
 
     def __init__(self, group: RankGroup, device: torch.device) -> None:

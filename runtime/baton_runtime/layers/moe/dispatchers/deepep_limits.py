@@ -1,4 +1,4 @@
-"""What DeepEP 1.2.1 can do. Past these limits it aborts or hangs, so they are checked first."""
+"""The limits of DeepEP 1.2.1. Past them it aborts or hangs, so they are checked first."""
 
 import importlib
 import logging
@@ -58,9 +58,9 @@ def safe_caps(library: ModuleType, capability: tuple[int, int]) -> Sequence[int]
 def choose_modes(name: str, shape: DeepEPShape, decodes: int, caps: Sequence[int]) -> DeepEPModes:
     """`decodes` is the most tokens that a rank sends in a step without prompts: 0 on a prefill worker."""
     faults = {"normal": _against_normal(shape), "low_latency": _against_low_latency(shape)}
-    wanted = [name] if name != "auto" else list(faults) if decodes or faults["normal"] else ["normal"]
-    usable = [mode for mode in wanted if not faults[mode]]
-    reasons = "; ".join(f"DeepEP's {mode} mode {faults[mode]}" for mode in wanted if faults[mode])
+    candidates = [name] if name != "auto" else list(faults) if decodes or faults["normal"] else ["normal"]
+    usable = [mode for mode in candidates if not faults[mode]]
+    reasons = "; ".join(f"DeepEP's {mode} mode {faults[mode]}" for mode in candidates if faults[mode])
     if not usable:
         raise ConfigurationError(f"--deepep-mode {name} cannot work: {reasons}")
     if reasons:

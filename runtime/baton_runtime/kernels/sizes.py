@@ -1,0 +1,8 @@
+"""Integer types whose ranges msgspec checks, for model configs and tuning tables."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+Size = Annotated[int, Meta(gt=0)]
+Count = Annotated[int, Meta(ge=0)]
