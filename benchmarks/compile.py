@@ -102,14 +102,14 @@ def main() -> int:
     ctx = fused_context(config, device, getattr(torch, flags.dtype), "none")
     ctx = replace(ctx, kv_scales=lambda name: KVScales() if config.fp8_kv else None)
     ctx = replace(ctx, scheme=lambda names: SCHEMES.get(flags.weights))
-    engine = ModelRunner(
+    runner = ModelRunner(
         Decoder(config, ctx), ctx, build_attention("triton", config, limits, ctx), limits, samples=True
     )
     for tokens in flags.tokens:
         decodes, known = tokens if tokens <= limits.max_running else 0, len(compiled)
         counts = [1] * decodes or [tokens]
         step = ScheduledBatch(list(range(len(counts))), counts, counts, [0] * tokens, decodes)
-        engine.eager.run(engine.eager.prepare(step, None))
+        runner.eager.run(runner.eager.prepare(step, None))
         print(f"{'a decode' if decodes else 'a prefill'} of {tokens} tokens adds:")
         for kernel in list(compiled.values())[known:]:
             print("   ", describe(kernel), flush=True)

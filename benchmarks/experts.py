@@ -23,7 +23,7 @@ from baton_runtime.options import EngineOptions
 from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.tools.tuning.timing import microseconds
 from benchmarks.step import copy_bandwidth
-from tests.support.runners.in_process import generate, load_engine
+from tests.support.runners.in_process import generate, load_runner
 
 PEAK_TFLOPS = 989  # NVIDIA's figure for dense bfloat16 on the H100 SXM and the H200
 
@@ -42,7 +42,7 @@ def ask(url: str, tokenizer: Tokenizer, prompts: list[list[int]], count: int) ->
     return [tokenizer.encode(text, add_special_tokens=False).ids for text in texts]
 
 
-def routes(engine: ModelRunner, layers: list[MoE], texts: list[list[int]]) -> torch.Tensor:
+def routes(runner: ModelRunner, layers: list[MoE], texts: list[list[int]]) -> torch.Tensor:
     """The experts of each token: [layers, texts, tokens, top_k]. Texts are cut to the shortest."""
     seen, length = [[] for _ in layers], min(map(len, texts))
     hooks = [
@@ -50,7 +50,7 @@ def routes(engine: ModelRunner, layers: list[MoE], texts: list[list[int]]) -> to
         for layer, to in zip(layers, seen, strict=True)
     ]
     for text in texts:
-        generate(engine, [text[:length]], SamplingParams(1))
+        generate(runner, [text[:length]], SamplingParams(1))
     for hook in hooks:
         hook.remove()
     return torch.stack([torch.cat(parts).view(len(texts), length, -1) for parts in seen])
@@ -96,19 +96,19 @@ def main() -> None:
     flags, on_gpu = parser.parse_args(), torch.cuda.is_available()
     options, bandwidth = EngineOptions.from_flags(flags), copy_bandwidth() if on_gpu else 0
     # A graph would call no hooks.
-    engine = load_engine(
+    runner = load_runner(
         flags.model, "cuda:0" if on_gpu else "cpu", recorder=None, **options.model_dump(exclude_unset=True)
     )
     # The last layer sees only each text's last token.
-    if not (layers := [each.ffn for each in engine.model.decoder_layers[:-1] if isinstance(each.ffn, MoE)]):
+    if not (layers := [each.ffn for each in runner.model.decoder_layers[:-1] if isinstance(each.ffn, MoE)]):
         parser.error("the model has no experts")
     rng, start, experts = random.Random(0), flags.prompt_tokens, layers[0].router.config.experts
-    prompts = [rng.choices(range(engine.limits.vocab_size), k=start) for _ in range(flags.streams)]
+    prompts = [rng.choices(range(runner.limits.vocab_size), k=start) for _ in range(flags.streams)]
     tokenizer = Tokenizer.from_str(read_tokenizer_files(Checkpoint(flags.model, None), options).tokenizer)
     outputs = {url: ask(url, tokenizer, prompts, flags.output_tokens) for url in flags.server}
-    outputs["this engine"] = generate(engine, prompts, SamplingParams(flags.output_tokens))
+    outputs["this runner"] = generate(runner, prompts, SamplingParams(flags.output_tokens))
     for name, texts in outputs.items():
-        chosen = routes(engine, layers, [prompt + text for prompt, text in zip(prompts, texts, strict=True)])
+        chosen = routes(runner, layers, [prompt + text for prompt, text in zip(prompts, texts, strict=True)])
         print_load(f"outputs of {name}", chosen[:, :, start:], experts)
     print_load("prompts", chosen[:, :, :start], experts)
     if on_gpu:

@@ -22,7 +22,7 @@ from baton_runtime.protocol.messages import SamplingParams
 from tests.support.kernels.quantized import RoundingKernels
 from tests.support.models import quantizers
 from tests.support.models.checkpoints import SMOLLM
-from tests.support.runners.in_process import load_engine, serve
+from tests.support.runners.in_process import load_runner, serve
 
 # The model's 576 inputs are no whole groups of 128.
 BLOCKS = {"awq": 64}
@@ -33,8 +33,8 @@ class Rounding(RoundingKernels, onednn.OneDnnKernels):
 
 
 def losses(model: object, passages: list[list[int]], **options: str) -> np.ndarray:
-    engine = load_engine(model, context_length=2 * len(passages[0]), **options)
-    answers = serve(engine, [(passage, [], SamplingParams(1, prompt_logprobs=0)) for passage in passages])
+    runner = load_runner(model, context_length=2 * len(passages[0]), **options)
+    answers = serve(runner, [(passage, [], SamplingParams(1, prompt_logprobs=0)) for passage in passages])
     return -np.array([score.logprob for answer in answers for score in answer.prompt_scores if score])
 
 

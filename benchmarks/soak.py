@@ -27,7 +27,7 @@ from baton_runtime.protocol.messages import SamplingParams
 from tests.support.kernels.sampling import sampling_rows
 from tests.support.models.checkpoints import VOCAB, ids_of, reference, write_checkpoint
 from tests.support.processes.deployment import Deployment, Process, wait_until
-from tests.support.runners.in_process import generate, load_engine
+from tests.support.runners.in_process import generate, load_runner
 
 CLIENTS = 24
 WARM_UP_REQUESTS = 200
@@ -51,15 +51,15 @@ class Order:
 
 
 def make_orders(model: str, count: int, rng: random.Random) -> list[Order]:
-    """The expected outputs come from an engine in this process, which nothing disturbs."""
+    """The expected outputs come from a runner in this process, which nothing disturbs."""
     prefixes = [rng.choices(range(VOCAB), k=rng.randrange(50, 400)) for _ in range(12)]
-    engine, orders = load_engine(model), []
+    runner, orders = load_runner(model), []
     while len(orders) < count:
         draws = rng.choice([(0.0, 0, 1.0), (0.0, 0, 1.0), (1.0, 0, 1.0), (0.8, 40, 0.9)])
         params = SamplingParams(rng.randrange(1, rng.choice([20, 120])), *draws, rng.randrange(2**62))
         lengths = [rng.randrange(1, rng.choice([30, 300, 800])) for _ in range(REFERENCE_BATCH)]
         prompts = [rng.choice([[], rng.choice(prefixes)]) + rng.choices(range(VOCAB), k=n) for n in lengths]
-        for prompt, output in zip(prompts, generate(engine, prompts, params), strict=True):
+        for prompt, output in zip(prompts, generate(runner, prompts, params), strict=True):
             orders.append(
                 Order(prompt, params, *rng.choices(["plain", "stream", "leave"], [9, 10, 1]), output)
             )

@@ -10,8 +10,8 @@ import transformers
 
 from baton_runtime.protocol.messages import SamplingParams
 from tests.support.models.checkpoints import SMOLLM
-from tests.support.runners.in_process import generate, load_engine
-from tests.support.runners.speculation import paced
+from tests.support.runners.in_process import generate, load_runner
+from tests.support.runners.speculation import with_depths
 
 LETTER = """Dear Ms. Alvarez, thank you for you're letter of 3 March. We have recieved the two boxes of \
 glass jars that you sent, but the lids was missing from one of them. Could you send twelve more lids \
@@ -40,16 +40,16 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default=SMOLLM)
     flags = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(flags.model)
-    engine = load_engine(flags.model, speculative_algorithm="NGRAM", max_total_tokens=2048)
+    runner = load_runner(flags.model, speculative_algorithm="NGRAM", max_total_tokens=2048)
     params = SamplingParams(96, stop_token_ids=(tokenizer.eos_token_id,))
-    generate(engine, [[1] * 8], SamplingParams(8), paced(engine.limits))  # warms up
+    generate(runner, [[1] * 8], SamplingParams(8), with_depths(runner.limits))  # warms up
     for name, task in TASKS.items():
         chat = [{"role": "user", "content": task}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-        fixed, seconds, outputs = paced(engine.limits, 4), [], []
-        for scheduler in (paced(engine.limits, 0), fixed):
+        fixed, seconds, outputs = with_depths(runner.limits, 4), [], []
+        for scheduler in (with_depths(runner.limits, 0), fixed):
             began = time.process_time()
-            outputs += generate(engine, [prompt], params, scheduler)
+            outputs += generate(runner, [prompt], params, scheduler)
             seconds.append(time.process_time() - began)
         print(
             f"{name}: {len(outputs[1])} tokens, "

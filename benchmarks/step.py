@@ -12,6 +12,7 @@ from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.layers.weight_shards import weight_shards
 from baton_runtime.model_runner.build import build_runner
 from baton_runtime.model_runner.runner import ModelRunner
+from baton_runtime.models.decoder import Decoder
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol.messages import SamplingParams
@@ -30,56 +31,56 @@ VERIFIED = [(1, 1152), (1, 7168), (8, 1152), (32, 1152)]
 
 
 def step_of(
-    engine: ModelRunner, sequences: int, length: int, count: int, params: SamplingParams
+    runner: ModelRunner, sequences: int, length: int, count: int, params: SamplingParams
 ) -> ScheduledBatch:
-    """Runs it once, so that the engine knows its pages, and returns it without them."""
-    rows, pages = list(range(sequences)), -(-length // engine.limits.page_size)
-    tokens = torch.randint(engine.limits.vocab_size, (sequences * count,)).tolist()
+    """Runs it once, so that the runner knows its pages, and returns it without them."""
+    rows, pages = list(range(sequences)), -(-length // runner.limits.page_size)
+    tokens = torch.randint(runner.limits.vocab_size, (sequences * count,)).tolist()
     step = ScheduledBatch(
         rows, [length] * sequences, [count] * sequences, tokens, sequences if count == 1 else 0
     )
     step.new_pages = [(row, 0, 0, list(range(row * pages, (row + 1) * pages))) for row in rows]
     step.new_params = [(row, params) for row in rows]
-    engine.execute_model(step)()
+    runner.execute_model(step)()
     step.new_pages, step.new_params = [], []
     return step
 
 
-def verification_of(engine: ModelRunner, sequences: int, length: int, depth: int) -> ScheduledBatch:
+def verification_of(runner: ModelRunner, sequences: int, length: int, depth: int) -> ScheduledBatch:
     """A step that drafts and verifies, which has run once from `length`. It has room for 40 more."""
-    step = step_of(engine, sequences, length + 41 * (depth + 1), 1, GREEDY)
-    known = torch.randint(engine.limits.vocab_size, (length - 1,)).tolist()
+    step = step_of(runner, sequences, length + 41 * (depth + 1), 1, GREEDY)
+    known = torch.randint(runner.limits.vocab_size, (length - 1,)).tolist()
     step.verification = Verification(depth, [(row, length - 1, known) for row in step.rows])
-    engine.execute_model(step)()
+    runner.execute_model(step)()
     step.verification, step.tokens = Verification(depth), [LAST_SAMPLED] * sequences
     return step
 
 
-def print_verifying(engine: ModelRunner) -> None:
+def print_verifying(runner: ModelRunner) -> None:
     for sequences, length in VERIFIED:
-        ordinary, _ = milliseconds(engine, step_of(engine, sequences, length, 1, GREEDY), 30)
+        ordinary, _ = milliseconds(runner, step_of(runner, sequences, length, 1, GREEDY), 30)
         line = f"{sequences:4} of {length:4} tokens: {ordinary:.3f} ms ordinary"
-        for depth in depths_for(engine.limits.drafts, sequences):
-            whole, launch = milliseconds(engine, verification_of(engine, sequences, length, depth), 30)
+        for depth in depths_for(runner.limits.drafts, sequences):
+            whole, launch = milliseconds(runner, verification_of(runner, sequences, length, depth), 30)
             line += f"; {depth} drafts {whole:.3f} ({whole / ordinary:.2f} times, launch {launch:.2f})"
         print(line, flush=True)
 
 
-def milliseconds(engine: ModelRunner, step: ScheduledBatch, repeats: int) -> tuple[float, float]:
+def milliseconds(runner: ModelRunner, step: ScheduledBatch, repeats: int) -> tuple[float, float]:
     """Of a step when two are in flight, and of the CPU's part in launching one."""
-    wait, launches = engine.execute_model(step), []
+    wait, launches = runner.execute_model(step), []
     for _ in range(repeats + 1):
         began = time.perf_counter()
-        previous, wait = wait, engine.execute_model(step)
+        previous, wait = wait, runner.execute_model(step)
         launches.append((began, time.perf_counter() - began))
         previous()
     wait()
     return 1000 * (launches[-1][0] - launches[1][0]) / (repeats - 1), 1000 * min(t for _, t in launches)
 
 
-def print_kernels(engine: ModelRunner, step: ScheduledBatch) -> None:
+def print_kernels(runner: ModelRunner, step: ScheduledBatch) -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        engine.execute_model(step)()
+        runner.execute_model(step)()
     for kernel in sorted(profile.key_averages(), key=lambda k: -k.device_time_total)[:11]:
         print(f"    {kernel.device_time_total:9.0f} us {kernel.count:4} x {kernel.key[:70]}")
 
@@ -96,14 +97,15 @@ def copy_bandwidth() -> float:
     return 40 * source.nbytes / (time.perf_counter() - began) / 1e12
 
 
-def bytes_read(engine: ModelRunner, length: int) -> int:
+def bytes_read(runner: ModelRunner, length: int) -> int:
     """By one stream's step: each weight that the token goes through, and its KV."""
-    model = engine.model
+    model = runner.model
+    assert isinstance(model, Decoder)
     weights = sum(piece.target.nbytes for piece in weight_shards(model))
     unused = sum(moe.idle_bytes for moe in model.moe_layers)
     if model.embed_tokens is not model.lm_head:
         unused += model.embed_tokens.weight.nbytes
-    return weights - unused + length * engine.pool.token_bytes
+    return weights - unused + length * runner.pool.token_bytes
 
 
 def main() -> None:
@@ -118,30 +120,30 @@ def main() -> None:
     torch.cuda.empty_cache()
     options, checkpoint = EngineOptions.from_flags(flags), Checkpoint(flags.model, None)
     config = read_config(checkpoint.config, options.context_length)
-    engine = build_runner(config, checkpoint.weight_files(), options, torch.device("cuda:0"), 1, samples=True)
-    print(f"{flags.model} on {torch.cuda.get_device_name()}, with {engine.attention.name} attention")
-    pool = sum(layer.nbytes for layers in engine.pool.layers.values() for layer in layers)
+    runner = build_runner(config, checkpoint.weight_files(), options, torch.device("cuda:0"), 1, samples=True)
+    print(f"{flags.model} on {torch.cuda.get_device_name()}, with {runner.attention.name} attention")
+    pool = sum(layer.nbytes for layers in runner.pool.layers.values() for layer in layers)
     held = torch.cuda.memory_allocated() - pool
     print(f"the weights and all other tensors but the KV pool take {held / 1e9:.2f} GB")
-    read = bytes_read(engine, CASES[0][1])
+    read = bytes_read(runner, CASES[0][1])
     print(f"one stream reads {read / 1e9:.2f} GB a token, so its floor is {read / bandwidth / 1e9:.2f} ms")
     for sequences, length, count in reversed(CASES):  # prefills first, so that decodes read real KV
-        step = step_of(engine, sequences, length, count, GREEDY)
-        whole, launch = milliseconds(engine, step, 30 if count == 1 else 3)
+        step = step_of(runner, sequences, length, count, GREEDY)
+        whole, launch = milliseconds(runner, step, 30 if count == 1 else 3)
         line = f"{sequences:4} x {count:4} of {length:4} tokens: {whole:8.3f} ms (launch {launch:.2f})"
         if count == 1:
             for name, params in SAMPLED.items():
-                sampled, _ = milliseconds(engine, step_of(engine, sequences, length, count, params), 30)
+                sampled, _ = milliseconds(runner, step_of(runner, sequences, length, count, params), 30)
                 line += f", {sampled:.3f} with {name}"
         print(line, flush=True)
-    if drafts := engine.limits.drafts:
-        print_verifying(engine)
+    if drafts := runner.limits.drafts:
+        print_verifying(runner)
         if flags.profile:
             print(f"1 x {drafts} drafts:")
-            print_kernels(engine, verification_of(engine, *VERIFIED[0], drafts))
+            print_kernels(runner, verification_of(runner, *VERIFIED[0], drafts))
     for case in CASES if flags.profile else ():  # last, because the profiler slows all later launches
         print("{0} x {2} of {1} tokens:".format(*case))
-        print_kernels(engine, step_of(engine, *case, GREEDY))
+        print_kernels(runner, step_of(runner, *case, GREEDY))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What speculation costs when its drafts are useless: tokens a second through the scheduler and the engine.
+"""What speculation costs when its drafts are useless: tokens a second through the scheduler and the runner.
 
 Usage: python benchmarks/useless_drafts.py MODEL [ALGORITHM=DRAFT ...] [--device cpu] [ENGINE FLAGS]
 
@@ -38,20 +38,20 @@ class Run:
     summary: str
 
 
-def measure(engine: ModelRunner, batch: int, prompt: int, output: int) -> Run:
+def measure(runner: ModelRunner, batch: int, prompt: int, output: int) -> Run:
     """As in a worker, another thread launches the steps, and two are in flight."""
-    limits, rng, scheduler = engine.limits, random.Random(batch), scheduler_for(engine.limits)
+    limits, rng, scheduler = runner.limits, random.Random(batch), scheduler_for(runner.limits)
     for seed in range(batch):
         tokens = rng.choices(range(limits.vocab_size), k=prompt)
         params = SamplingParams(output, TEMPERATURE, seed=seed)
         scheduler.add(last := Request.to_generate(tokens, [], params, limits.context_length))
     in_flight: deque[Future[Any]] = deque()
     began, decoding, before, verified = time.perf_counter(), 0.0, 0, 0
-    with ThreadPoolExecutor(1, initializer=choose_device, initargs=(str(engine.device),)) as launcher:
+    with ThreadPoolExecutor(1, initializer=choose_device, initargs=(str(runner.device),)) as launcher:
         while scheduler.waiting or scheduler.num_active:
             while scheduled := scheduler.schedule():
                 steps = scheduled.batches
-                in_flight.append(launcher.submit(engine.execute_model, steps[0]))
+                in_flight.append(launcher.submit(runner.execute_model, steps[0]))
                 verified += bool(steps[0].verification)
             scheduler.commit([in_flight.popleft().result()()])
             if not decoding and len(last.tokens) > prompt:
@@ -81,7 +81,7 @@ def main() -> None:
     config, build_model, built = read_config(checkpoint.config, length), build.build_model, []
 
     def build_once(*given: Any) -> Any:
-        """Later engines get the first one's model, and a loader that does nothing."""
+        """Later runners get the first one's model, and a loader that does nothing."""
         if built:
             return built[0], mock.Mock()
         model, loader = build_model(*given)
@@ -95,12 +95,12 @@ def main() -> None:
         drafting = {"speculative_algorithm": algorithm, "speculative_draft_model_path": path or None}
         own = EngineOptions.from_flags(flags).model_copy(update=sizes | drafting)
         with mock.patch.object(build, "build_model", build_once):
-            engine = build.build_runner(config, checkpoint.weight_files(), own, device, 1, samples=True)
-        measure(engine, min(2, most), flags.prompt, min(16, flags.output))  # warms up
+            runner = build.build_runner(config, checkpoint.weight_files(), own, device, 1, samples=True)
+        measure(runner, min(2, most), flags.prompt, min(16, flags.output))  # warms up
         gc.collect()
         print(f"{algorithm}, ready in {time.perf_counter() - began:.1f} s", flush=True)
         for batch in flags.batches:
-            run = measure(engine, batch, flags.prompt, flags.output)
+            run = measure(runner, batch, flags.prompt, flags.output)
             base = baselines.setdefault(batch, run)
             print(
                 f"{batch:5} requests: {run.rate:8.1f} tokens/s ({run.rate / base.rate - 1:+.1%}); prompts "

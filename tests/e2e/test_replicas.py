@@ -18,7 +18,7 @@ from tests.support.models.checkpoints import VOCAB, reference, write_checkpoint
 from tests.support.processes.deployment import MODEL_NAME, wait_until
 from tests.support.processes.fleet import NOTICE_SECONDS, SEEDED, Fleet
 from tests.support.processes.serve import survivors
-from tests.support.runners.in_process import generate, load_engine
+from tests.support.runners.in_process import generate, load_runner
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +56,7 @@ class Nodes(Fleet):
 
     def expected(self, prompt, count, **fields):
         """The text from one process."""
-        [tokens] = generate(cache_engine(self.model), [prompt], SamplingParams(count, **fields))
+        [tokens] = generate(cached_runner(self.model), [prompt], SamplingParams(count, **fields))
         return Tokenizer.from_file(f"{self.model}/tokenizer.json").decode(tokens, skip_special_tokens=False)
 
     def assert_exact(self, prompts, count, **fields):
@@ -64,7 +64,7 @@ class Nodes(Fleet):
         assert self.complete_all(prompts, count, **fields) == wanted
 
 
-cache_engine = cache(load_engine)
+cached_runner = cache(load_runner)
 
 
 def ranks_of(*nodes):
@@ -146,7 +146,7 @@ def test_logprobs_are_those_of_transformers(fleet):
     prompts = [fleet.new_prompt(length) for length in (150, 9)]
     choices = fleet.post(prompts, 4, echo=True, logprobs=1).json()["choices"]
     for prompt, choice in zip(prompts, choices, strict=True):
-        tokens = prompt + generate(cache_engine(fleet.model), [prompt], SamplingParams(4))[0]
+        tokens = prompt + generate(cached_runner(fleet.model), [prompt], SamplingParams(4))[0]
         with torch.inference_mode():
             scores = reference(fleet.model)(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
         wanted = scores[range(len(scores)), tokens[1:]].tolist()

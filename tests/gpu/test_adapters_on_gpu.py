@@ -43,13 +43,13 @@ def test_a_mixed_batch_in_graphs_follows_the_cpu(tmp_path, options, most):
         "adapters": adapters,
     }
     prompts, chosen = random_prompts(30, 9, 1, 120, 12), [1, 0, 3, 2, 1]
-    engine, outputs, logits = recorded_logits(model, prompts, 5, "cuda:0", chosen, **shared, **options)
-    assert engine.graph_steps >= 5
+    runner, outputs, logits = recorded_logits(model, prompts, 5, "cuda:0", chosen, **shared, **options)
+    assert runner.graph_steps >= 5
 
     forced = [
         prompt + output[:step] for prompt, output in zip(prompts, outputs, strict=True) for step in range(5)
     ]
     each = [adapter for adapter in chosen for _ in range(5)]
-    twins = torch.cat(recorded_logits(model, forced, 1, "cpu", each, **shared)[2])
-    errors = (torch.cat(logits).cpu() - twins).norm(dim=1) / twins.norm(dim=1)
+    expected = torch.cat(recorded_logits(model, forced, 1, "cpu", each, **shared)[2])
+    errors = (torch.cat(logits).cpu() - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.max() < 2 * most and errors.median() < most, errors

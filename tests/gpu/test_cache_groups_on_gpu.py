@@ -16,10 +16,10 @@ WINDOW = 20
 def test_a_request_ten_times_its_window_runs_in_graphs_in_a_pool_too_small_to_keep_it_all(tmp_path, name):
     model, prompts, steps = write_family(tmp_path, name), random_prompts(7 * WINDOW, 3), 3 * WINDOW
     options = {"page_size": 4, "chunked_prefill_size": 24, "max_total_tokens": 8 * WINDOW, "dtype": "float32"}
-    engine, *recorded = recorded_logits(model, prompts, steps, "cuda:0", **options)
+    runner, *recorded = recorded_logits(model, prompts, steps, "cuda:0", **options)
     errors = relative_errors(model, prompts, *recorded)
     print("median", errors.median(), "largest", errors.max())
-    assert engine.graph_steps >= steps
+    assert runner.graph_steps >= steps
     assert errors.median() < 1e-3 and errors.max() < 1e-2, errors
 
 
@@ -37,12 +37,12 @@ def test_flashinfer_attends_in_a_second_cache_group(tmp_path, backend, recorder)
         "max_total_tokens": 2048,
         "dtype": "bfloat16",
     }
-    engine, *recorded = recorded_logits(
+    runner, *recorded = recorded_logits(
         model, prompts, 20, "cuda:0", attention_backend=backend, recorder=recorder, **options
     )
     errors = relative_errors(model, prompts, *recorded)
     print("median", errors.median(), "largest", errors.max())
-    assert len(engine.limits.cache_kinds) == 2
-    assert engine.attention.name == ("flashinfer" if backend == "flashinfer" else "flashinfer+triton")
-    assert bool(engine.graph_steps) == bool(recorder)
+    assert len(runner.limits.cache_kinds) == 2
+    assert runner.attention.name == ("flashinfer" if backend == "flashinfer" else "flashinfer+triton")
+    assert bool(runner.graph_steps) == bool(recorder)
     assert errors.median() < 0.08 and errors.max() < 0.4, errors

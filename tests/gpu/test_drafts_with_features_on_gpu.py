@@ -12,9 +12,9 @@ from baton_runtime.sampling import grammar
 from benchmarks.adapters import write_random_adapter
 from tests.support.models.checkpoints import random_prompts, write_checkpoint
 from tests.support.runners.grammars import masks_late_by_chance, patient
-from tests.support.runners.in_process import DEVICE, load_engine, serve
-from tests.support.runners.processed_drafts import FEATURES, TOKENIZER, VOCAB, assert_alike, orders_with
-from tests.support.runners.speculation import drafting_for_itself, paced
+from tests.support.runners.in_process import DEVICE, load_runner, serve
+from tests.support.runners.processed_drafts import FEATURES, TOKENIZER, VOCAB, assert_alike, requests_with
+from tests.support.runners.speculation import drafting_for_itself, with_depths
 
 pytestmark = pytest.mark.gpu
 
@@ -29,11 +29,11 @@ WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
 
 def drafting(model, algorithm="STANDALONE", **options):
     options |= drafting_for_itself(algorithm, model)
-    return load_engine(model, DEVICE, attention_backend="triton", **SMALL, **options)
+    return load_runner(model, DEVICE, attention_backend="triton", **SMALL, **options)
 
 
 @pytest.fixture(scope="module")
-def engines(tmp_path_factory):
+def runners(tmp_path_factory):
     model = write_checkpoint(tmp_path_factory.mktemp("letters"), vocab_size=VOCAB)
     return cache(lambda algorithm: drafting(model, algorithm, tokenizer=TOKENIZER, dtype="float32"))
 
@@ -41,36 +41,36 @@ def engines(tmp_path_factory):
 @pytest.mark.parametrize("feature", FEATURES)
 @pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE"])
 def test_requests_with_logits_processors_get_drafts_and_the_answers_of_ordinary_steps(
-    engines, monkeypatch, algorithm, feature
+    runners, monkeypatch, algorithm, feature
 ):
     monkeypatch.setattr(grammar, "PATIENCE_SECONDS", 10)
-    engine, orders = engines(algorithm), orders_with(FEATURES[feature]) + orders_with({})[:1]
-    expected, before = serve(engine, orders, paced(engine.limits, 0)), engine.graph_steps
-    assert_alike(serve(engine, orders, scheduler := paced(engine.limits)), expected)
+    runner, requests = runners(algorithm), requests_with(FEATURES[feature]) + requests_with({})[:1]
+    expected, before = serve(runner, requests, with_depths(runner.limits, 0)), runner.graph_steps
+    assert_alike(serve(runner, requests, scheduler := with_depths(runner.limits)), expected)
     assert scheduler.speculation.accepted_draft_tokens > 0
-    assert engine.graph_steps - before >= scheduler.speculation.draft_length.depths.total()
+    assert runner.graph_steps - before >= scheduler.speculation.draft_length.depths.total()
 
 
 @pytest.mark.parametrize("others", [0, 2])
 @pytest.mark.parametrize("algorithm", ["NONE", "NGRAM", "STANDALONE"])
-def test_late_masks_change_no_answer(engines, algorithm, others):
-    engine, orders = engines(algorithm), orders_with(FEATURES["all"])[1:3] + orders_with({})[:others]
+def test_late_masks_change_no_answer(runners, algorithm, others):
+    runner, requests = runners(algorithm), requests_with(FEATURES["all"])[1:3] + requests_with({})[:others]
     with patient():
-        expected = serve(engines("NONE"), orders)
+        expected = serve(runners("NONE"), requests)
     with masks_late_by_chance(random.Random(0)):
-        answers = serve(engine, orders, paced(engine.limits) if engine.limits.drafts else None)
+        answers = serve(runner, requests, with_depths(runner.limits) if runner.limits.drafts else None)
     assert_alike(answers, expected)
 
 
-def test_a_draft_model_is_skipped_in_graphs_and_backfills(engines):
-    engine, orders = engines("STANDALONE"), orders_with({})[:1]
-    for layers in engine.drafter.cache.values():
+def test_a_draft_model_is_skipped_in_graphs_and_backfills(runners):
+    runner, requests = runners("STANDALONE"), requests_with({})[:1]
+    for layers in runner.drafter.cache.values():
         for layer in layers:
             layer.zero_()
-    expected = serve(engine, orders, paced(engine.limits, 0))
-    keys = engine.drafter.cache["k"][0][: engine.pool.scratch_page]
-    assert int(keys.flatten(2).any(2).sum()) == len(orders[0][0])
-    assert serve(engine, orders, scheduler := paced(engine.limits, *[0] * 8, 4, 4, 4, 4)) == expected
+    expected = serve(runner, requests, with_depths(runner.limits, 0))
+    keys = runner.drafter.cache["k"][0][: runner.pool.scratch_page]
+    assert int(keys.flatten(2).any(2).sum()) == len(requests[0][0])
+    assert serve(runner, requests, scheduler := with_depths(runner.limits, *[0] * 8, 4, 4, 4, 4)) == expected
     assert scheduler.speculation.accepted_draft_tokens == scheduler.speculation.draft_tokens > 8
 
 
@@ -91,21 +91,21 @@ def test_verification_gives_the_best_tokens_of_ordinary_steps_up_to_rounding(
     model = write_checkpoint(tmp_path / "model", **WIDE)
     config = read_config(Checkpoint(model, None).config, None)
     adapters = [write_random_adapter(tmp_path / "adapter", config, 8, size=0.5)] * adapter
-    engine, prompts = drafting(model, adapters=adapters, **options), random_prompts(30, 9, 1)
+    runner, prompts = drafting(model, adapters=adapters, **options), random_prompts(30, 9, 1)
     chosen = [adapter, 0, adapter]
-    orders = [(p, [], SamplingParams(24, adapter=a)) for p, a in zip(prompts, chosen, strict=True)]
-    answers = serve(engine, orders, scheduler := paced(engine.limits))
+    requests = [(p, [], SamplingParams(24, adapter=a)) for p, a in zip(prompts, chosen, strict=True)]
+    answers = serve(runner, requests, scheduler := with_depths(runner.limits))
     print(f"accepted {scheduler.speculation.accepted_draft_tokens} of {scheduler.speculation.draft_tokens}")
     assert (
-        engine.graph_steps >= scheduler.speculation.draft_length.depths.total()
+        runner.graph_steps >= scheduler.speculation.draft_length.depths.total()
         and scheduler.speculation.accepted_draft_tokens
     )
     for prompt, own, answer in zip(prompts, chosen, answers, strict=True):
         params = SamplingParams(1, adapter=own, top_logprobs=20)
         forced = [(prompt + answer.tokens[:position], [], params) for position in range(24)]
-        tops = [dict(judged.scores[0].top) for judged in serve(engine, forced, paced(engine.limits, 0))]
+        tops = [dict(judged.scores[0].top) for judged in serve(runner, forced, with_depths(runner.limits, 0))]
         shortfall = [max(top.values()) - top.get(t, -99) for top, t in zip(tops, answer.tokens, strict=True)]
         assert max(shortfall) <= tolerance, shortfall  # a token from wrong KV is about 4 below the best
     if adapter:
-        (base,) = serve(engine, [(prompts[0], [], SamplingParams(24))], paced(engine.limits))
+        (base,) = serve(runner, [(prompts[0], [], SamplingParams(24))], with_depths(runner.limits))
         assert base.tokens != answers[0].tokens

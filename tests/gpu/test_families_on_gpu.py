@@ -30,26 +30,26 @@ def test_attention(name):
     q = random(layout.tokens, shape.heads, shape.width, scale=2)
     keys, values = random(2, len(layout.host.pages), 16, shape.kv_heads, shape.width)
     backend = SplitAttention(TritonExtend(shape, DTYPE, DEVICE), TritonDecode(shape, DTYPE, DEVICE))
-    twin = TorchAttention(shape).plan(layout)(exact(q), exact(keys), exact(values))
-    assert_close(backend.plan(layout)(q, keys, values), twin)
+    expected = TorchAttention(shape).plan(layout)(exact(q), exact(keys), exact(values))
+    assert_close(backend.plan(layout)(q, keys, values), expected)
 
 
 @pytest.mark.parametrize("rotary", [64, 128])
 def test_rotating_neighbours(rotary):
     torch.manual_seed(0)
     qkv, cache, norm = random(5, 36 * 128), random(2, 4, 3, 2, 128), NormWeights(random(128), 1e-2)
-    angles, places = torch.rand(5, rotary // 2, device=DEVICE) * 6, torch.arange(5, device=DEVICE).int()
-    where, twin_cache = (torch.cat([angles.cos(), angles.sin()], 1), places, places), exact(cache)
-    twin = plain.rotate_and_store(exact(qkv), (exact(norm),) * 2, *where, *twin_cache, None, True)
-    assert_close(fused.rotate_and_store(qkv, (norm, norm), *where, *cache, None, True), twin)
-    assert_close(cache, twin_cache)
+    angles, slots = torch.rand(5, rotary // 2, device=DEVICE) * 6, torch.arange(5, device=DEVICE).int()
+    where, expected_cache = (torch.cat([angles.cos(), angles.sin()], 1), slots, slots), exact(cache)
+    expected = plain.rotate_and_store(exact(qkv), (exact(norm),) * 2, *where, *expected_cache, None, True)
+    assert_close(fused.rotate_and_store(qkv, (norm, norm), *where, *cache, None, True), expected)
+    assert_close(cache, expected_cache)
 
 
 def assert_close_in_graphs(model, median, **options):
-    engine, *recorded = recorded_logits(model, PROMPTS, 6, "cuda:0", **OPTIONS, **options)
+    runner, *recorded = recorded_logits(model, PROMPTS, 6, "cuda:0", **OPTIONS, **options)
     errors = relative_errors(model, PROMPTS, *recorded)
-    print(engine.attention.name, "median", errors.median(), "largest", errors.max())
-    assert engine.graph_steps >= 5
+    print(runner.attention.name, "median", errors.median(), "largest", errors.max())
+    assert runner.graph_steps >= 5
     assert errors.isfinite().all() and errors.median() < median, errors
     return errors
 

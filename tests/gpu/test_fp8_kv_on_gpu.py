@@ -44,16 +44,16 @@ def test_attending_to_latents(heads, step):
     assert_attends_like_torch(heads, MLAShape(512, 128, 64, 128), 16, 8192, *STEPS[step], stored=fp8_kv.FP8)
 
 
-@pytest.mark.parametrize("latent", [False, True], ids=["heads", "latents"])
-def test_a_whole_model_in_graphs_and_its_packed_cache(tmp_path, latent):
-    model, prompts = fp8_kv.write_calibrated(tmp_path, latent), random_prompts(1, 7, 33, 300)
+@pytest.mark.parametrize("mla", [False, True], ids=["heads", "mla"])
+def test_a_whole_model_in_graphs_and_its_packed_cache(tmp_path, mla):
+    model, prompts = fp8_kv.write_calibrated(tmp_path, mla), random_prompts(1, 7, 33, 300)
     options = {"dtype": "float32", "chunked_prefill_size": 50, "max_total_tokens": 4096}
-    engine, *recorded = recorded_logits(model, prompts, 6, "cuda:0", kv_cache_dtype="fp8_e4m3", **options)
-    assert engine.graph_steps >= 5
+    runner, *recorded = recorded_logits(model, prompts, 6, "cuda:0", kv_cache_dtype="fp8_e4m3", **options)
+    assert runner.graph_steps >= 5
     errors = relative_errors(model, prompts, *recorded, fp8_kv.RoundingCache)
     assert errors.isfinite().all() and errors.median() < 5e-3, errors  # a few values round the other way
 
-    pool = engine.pool
+    pool = runner.pool
     sent = torch.randint(0x7F, (9 * pool.token_bytes,), dtype=torch.uint8)
     pool.unpack([[3]], 0, 9, sent)
     pool.pack([[3]], 0, 9, back := torch.empty_like(sent))

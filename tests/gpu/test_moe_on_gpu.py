@@ -1,4 +1,4 @@
-"""The kernels of experts and latent attention at the sizes of real models, and whole seeded models."""
+"""The kernels of experts and MLA at the sizes of real models, and whole seeded models."""
 
 import pytest
 import torch
@@ -124,10 +124,10 @@ def test_latent_attention(backend, heads, step):
 def assert_float32_matches_transformers(model):
     prompts = random_prompts(1, 7, 33, 300)
     options = {"dtype": "float32", "chunked_prefill_size": 50, "max_total_tokens": 4096}
-    engine, outputs, logits = recorded_logits(
+    runner, outputs, logits = recorded_logits(
         model, prompts, 6, "cuda:0", attention_backend="triton", **options
     )
-    assert engine.graph_steps >= 5
+    assert runner.graph_steps >= 5
     assert_logits_match(model, prompts, outputs, logits, atol=1e-3)
 
 

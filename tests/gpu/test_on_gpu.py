@@ -14,11 +14,11 @@ from baton_runtime.scheduler.scheduler import Scheduler
 from tests.support.models.checkpoints import ids_of, write_checkpoint
 from tests.support.models.moe import write_sparse
 from tests.support.processes.deployment import Deployment
-from tests.support.runners.in_process import generate, load_engine, recorded_logits
+from tests.support.runners.in_process import generate, load_runner, recorded_logits
 
 pytestmark = pytest.mark.gpu
 
-MODELS = os.environ.get("BATON_TEST_MODELS", "seeded-64:seeded-128:seeded-latent").split(":")
+MODELS = os.environ.get("BATON_TEST_MODELS", "seeded-64:seeded-128:seeded-mla").split(":")
 OPTIONS = {"chunked_prefill_size": 512, "max_total_tokens": 16384}
 LENGTHS = [1, 15, 17, 513, 1000, 2000]
 STEPS = 16
@@ -31,7 +31,7 @@ class Reference:
         self._models = [
             load(folder, dtype=dtype, device_map="cuda") for dtype in (torch.float32, torch.bfloat16)
         ]
-        self.latent = hasattr(self._models[0].config, "kv_lora_rank")
+        self.is_mla = hasattr(self._models[0].config, "kv_lora_rank")
         rng = random.Random(0)
         self.prompts = [rng.choices(range(self._models[0].config.vocab_size), k=n) for n in LENGTHS]
 
@@ -58,7 +58,7 @@ class Reference:
 def reference(request, tmp_path_factory):
     if not request.param.startswith("seeded-"):
         return Reference(request.param)
-    if request.param == "seeded-latent":  # every expert is chosen, so that rounding cannot change the choice
+    if request.param == "seeded-mla":  # every expert is chosen, so that rounding cannot change the choice
         shape = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
         shape |= {"hidden_size": 512, "head_dim": 64, "num_experts_per_tok": 12, "topk_group": 4}
         return Reference(write_sparse(tmp_path_factory.mktemp("model"), "deepseek-v3", **shape))
@@ -74,10 +74,10 @@ def free_memory():
 
 @pytest.mark.parametrize("backend", ["auto", "flashinfer", "triton"])
 def test_logits_are_as_close_to_float32_as_those_of_transformers_in_bfloat16(reference, backend):
-    engine, outputs, logits = recorded_logits(
+    runner, outputs, logits = recorded_logits(
         reference.folder, reference.prompts, STEPS, "cuda:0", attention_backend=backend, **OPTIONS
     )
-    assert engine.graph_steps >= STEPS - 1
+    assert runner.graph_steps >= STEPS - 1
     exact, theirs = reference.logits(reference.prompts, outputs)
     errors = [(other - exact).abs() for other in (torch.cat(logits), theirs)]
     means, worsts = [float(e.mean()) for e in errors], [float(e.max()) for e in errors]
@@ -99,7 +99,7 @@ def test_served_tokens_are_the_best_in_float32_up_to_rounding(reference, transpo
         outputs = [ids_of(text) for text in service.complete_all(reference.prompts, STEPS)]
         rows = {row["role"]: row for row in service.settled()}
     assert {row["attention_backend"] for row in rows.values()} == {
-        "triton" if reference.latent else "flashinfer+triton"
+        "triton" if reference.is_mla else "flashinfer+triton"
     }
     assert rows["decode"]["graph_steps"] >= STEPS - 1
     assert rows["decode"]["prefill_tokens"] == (len(LENGTHS) if transport else sum(LENGTHS))
@@ -109,8 +109,8 @@ def test_served_tokens_are_the_best_in_float32_up_to_rounding(reference, transpo
 def test_a_crowd_with_shared_prefixes_and_preemption(reference):
     rng, prefix = random.Random(1), reference.prompts[-1]
     prompts = [prefix[: rng.randrange(100)] + rng.choices(prefix, k=rng.randrange(1, 30)) for _ in range(90)]
-    engine = load_engine(reference.folder, "cuda:0", max_total_tokens=4096, chunked_prefill_size=2048)
-    scheduler = Scheduler(engine.limits)
-    reference.assert_best_up_to_rounding(prompts, generate(engine, prompts, SamplingParams(40), scheduler))
+    runner = load_runner(reference.folder, "cuda:0", max_total_tokens=4096, chunked_prefill_size=2048)
+    scheduler = Scheduler(runner.limits)
+    reference.assert_best_up_to_rounding(prompts, generate(runner, prompts, SamplingParams(40), scheduler))
     assert scheduler.preemptions > 0
     assert scheduler.prefill_tokens < sum(map(len, prompts))

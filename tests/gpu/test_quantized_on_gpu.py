@@ -78,12 +78,12 @@ def test_experts_in_a_graph_follow_a_later_routing(name, tokens):
     assert_experts_run_like_torch(weights, routing, tokens > 1, replaying)
 
 
-def assert_near_transformers(model, plain, bound, **options):
+def assert_near_transformers(model, dequantized, bound, **options):
     """By the median, since rounding sends a few tokens to other experts. A wrong layout errs by about 1."""
     prompts = random_prompts(1, 7, 33, 300)
-    engine, outputs, logits = recorded_logits(model, prompts, 6, "cuda:0", **OPTIONS, **options)
-    assert engine.graph_steps >= 5
-    errors = relative_errors(plain, prompts, outputs, logits)
+    runner, outputs, logits = recorded_logits(model, prompts, 6, "cuda:0", **OPTIONS, **options)
+    assert runner.graph_steps >= 5
+    errors = relative_errors(dequantized, prompts, outputs, logits)
     assert errors.isfinite().all() and errors.median() < bound, errors
 
 
@@ -91,14 +91,17 @@ def assert_near_transformers(model, plain, bound, **options):
     ("form", "bound"), [("fp8-blocks", 0.25), ("int8-blocks", 0.1), ("awq", 0.06), ("w4afp8", 0.25)]
 )
 def test_a_whole_sparse_model(tmp_path, form, bound):
-    source, plain = write_in_whole_blocks(tmp_path / "source"), str(tmp_path / "plain")
+    source, dequantized = write_in_whole_blocks(tmp_path / "source"), str(tmp_path / "dequantized")
     assert_near_transformers(
-        write_quantized(source, tmp_path / "packed", form, dequantized=plain), plain, bound
+        write_quantized(source, tmp_path / "packed", form, dequantized=dequantized), dequantized, bound
     )
 
 
 def test_a_whole_dense_model_that_is_quantized_at_the_start(tmp_path):
     shape = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
-    source, plain = write_checkpoint(tmp_path / "source", "Qwen2", **shape), str(tmp_path / "plain")
-    write_quantized(source, tmp_path / "packed", "fp8-channel", dequantized=plain)
-    assert_near_transformers(source, plain, 0.25, quantization="fp8")
+    source, dequantized = (
+        write_checkpoint(tmp_path / "source", "Qwen2", **shape),
+        str(tmp_path / "dequantized"),
+    )
+    write_quantized(source, tmp_path / "packed", "fp8-channel", dequantized=dequantized)
+    assert_near_transformers(source, dequantized, 0.25, quantization="fp8")

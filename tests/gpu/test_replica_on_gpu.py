@@ -61,19 +61,19 @@ def replicas(tmp_path_factory):
     """All start at once, because most of a start is spent on one core."""
     models = {
         False: write_checkpoint(tmp_path_factory.mktemp("dense"), **SHAPE),
-        True: write_sparse(tmp_path_factory.mktemp("sparse"), "mixtral", **SHAPE | EXPERTS),
+        True: write_sparse(tmp_path_factory.mktemp("moe"), "mixtral", **SHAPE | EXPERTS),
     }
     # The children run in another folder.
     path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
     started = {}
     with ExitStack() as stack:
-        for name, (sparse, flags) in LAYOUTS.items():
-            command = [sys.executable, "-m", "baton_operator", "serve", models[sparse], "--port=0", *flags]
+        for name, (is_moe, flags) in LAYOUTS.items():
+            command = [sys.executable, "-m", "baton_operator", "serve", models[is_moe], "--port=0", *flags]
             command += [f"--served-model-name={MODEL_NAME}", "--dtype=bfloat16", "--max-total-tokens=4096"]
             command += ["--chunked-prefill-size=128", "--max-running-requests=8", "--exit-with-parent"]
             environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
             served = stack.enter_context(launch(command, tmp_path_factory.mktemp(name), environment))
-            started[name] = served, models[sparse]
+            started[name] = served, models[is_moe]
         yield started
 
 

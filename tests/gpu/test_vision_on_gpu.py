@@ -39,15 +39,15 @@ def test_packed_attention_equals_its_twin(heads, width, turns, lengths):
     qkv = random(sum(lengths), 3, heads, width, scale=1.5)
     angles = torch.randn(sum(lengths), width // 2, device=DEVICE)
     rotations = torch.cat([angles.cos(), angles.sin()], dim=1) if turns else None
-    twin = SegmentAttention(lengths)(exact(qkv), rotations)
-    assert_close(FusedSegmentAttention(lengths, DEVICE)(qkv, rotations), twin, looser=2)
+    expected = SegmentAttention(lengths)(exact(qkv), rotations)
+    assert_close(FusedSegmentAttention(lengths, DEVICE)(qkv, rotations), expected, looser=2)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_are_as_close_as_transformers_in_bfloat16(seeded, family):
     model = seeded(family)
-    engine, outputs, logits = recorded_logits(model, chats(), COUNT, "cuda:0", **OPTIONS)
-    assert engine.graph_steps >= COUNT
+    runner, outputs, logits = recorded_logits(model, chats(), COUNT, "cuda:0", **OPTIONS)
+    assert runner.graph_steps >= COUNT
     for number, (chat, output, ours) in enumerate(zip(chats(), outputs, logits, strict=True)):
         exactly = reference_logits(model, chat, output)
         rounded = reference_logits(model, chat, output, torch.bfloat16)

@@ -41,12 +41,14 @@ class VocabEmbedding(LoadableModule):
             return F.embedding(tokens, self.weight)
         rows = tokens - self._held.start
         held = rows.clamp(0, len(self.weight) - 1)
-        return self._attn_tp.sum(F.embedding(held, self.weight).masked_fill_((held != rows)[:, None], 0))
+        return self._attn_tp.all_reduce(
+            F.embedding(held, self.weight).masked_fill_((held != rows)[:, None], 0)
+        )
 
     def forward(self, hidden: Tensor, norm: NormWeights | None = None) -> Tensor:
         """hidden: [rows, hidden]. Returns the logits of all tokens."""
         logits = self._kernels.linear(hidden, self.weight, norm=norm)
         if self._attn_tp.size == 1:
             return logits
-        parts: Tensor = self._attn_tp.gather(logits).unflatten(0, (self._attn_tp.size, -1))
+        parts: Tensor = self._attn_tp.all_gather(logits).unflatten(0, (self._attn_tp.size, -1))
         return parts.transpose(0, 1).flatten(1)[:, : self._held.whole].contiguous()

@@ -13,7 +13,7 @@ from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.groups import RankGroup
 
 THREADS = 4
-ABSENT = 2**63 - 1  # above every hash, so that `RankGroup.least` passes over it
+ABSENT = 2**63 - 1  # above every hash, so that `RankGroup.all_min` passes over it
 
 
 class WeightHash:
@@ -33,8 +33,8 @@ class WeightHash:
     def result(self) -> str:
         own = {name: value for part in self._parts for name, value in part.result().items()}
         self._stored.check_unchanged()
-        lowest = self._replica.least([own.get(name, ABSENT) for name in self._names])
-        negated = self._replica.least([-own.get(name, 0) for name in self._names])
+        lowest = self._replica.all_min([own.get(name, ABSENT) for name in self._names])
+        negated = self._replica.all_min([-own.get(name, 0) for name in self._names])
         for name, low, high in zip(self._names, lowest, negated, strict=True):
             if low != -high:
                 raise ConfigurationError(
@@ -50,13 +50,15 @@ class WeightHash:
         used are dealt out to all.
         """
         replica, names, used = self._replica, self._names, self._stored.used
-        unused = replica.least([name not in used for name in names])
+        unused = replica.all_min([name not in used for name in names])
         share = [name for i, name in enumerate(names) if unused[i] and i % replica.size == replica.rank]
         own_copy = _hash(repr((socket.gethostname(), self._stored.stamps)))
-        copies = replica.least([own_copy if rank == replica.rank else ABSENT for rank in range(replica.size)])
+        copies = replica.all_min(
+            [own_copy if rank == replica.rank else ABSENT for rank in range(replica.size)]
+        )
         bids = [_hash(f"{replica.rank} {name}") if name in used else ABSENT for name in names]
         for copy in sorted(set(copies)):
-            best = replica.least(bids if copy == own_copy else [ABSENT] * len(names))
+            best = replica.all_min(bids if copy == own_copy else [ABSENT] * len(names))
             if copy == own_copy:
                 share += [name for i, name in enumerate(names) if bids[i] == best[i] != ABSENT]
         return share

@@ -139,12 +139,12 @@ def _differ(lm_head: Tensor, embeddings: Tensor) -> bool:
 def require_same_names(names: list[str], replica: RankGroup) -> None:
     """Ranks call it before they exchange a value for each name."""
     digest = zlib.crc32(" ".join(names).encode())
-    if sum(replica.least([digest, -digest])):
+    if sum(replica.all_min([digest, -digest])):
         raise ConfigurationError("the ranks of this replica have checkpoints with different tensors")
 
 
 def _unused_by_all(names: list[str], needed: set[str], replica: RankGroup) -> list[str]:
     """A rank cannot tell another's tensor from one that no rank uses, so they compare."""
     require_same_names(names, replica)
-    unused = replica.least([name not in needed for name in names])
+    unused = replica.all_min([name not in needed for name in names])
     return [name for name, by_all in zip(names, unused, strict=True) if by_all]

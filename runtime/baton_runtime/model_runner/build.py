@@ -81,13 +81,13 @@ def build_runner(
     dtype = choose_dtype(options.dtype, config, on_gpu)
     ctx = build_context(config, device, dtype, groups, limits.chunk_tokens + limits.max_running)
     with explaining_out_of_memory(device):
-        groups.replica.meet()  # no other group would wait long for a rank that is still downloading
+        groups.replica.barrier()  # no other group would wait long for a rank that is still downloading
         decodes = limits.max_running if samples else 0
         ctx = replace(ctx, dispatcher=choose_dispatcher(config, options, ctx, decodes))
         stored = TensorFiles(weights)
         model, attention, speculation = loaded = _load(config, stored, draft, adapters, options, limits, ctx)
         limits = _model_limits(limits, loaded, options.speculative_num_steps if samples else 0)
-        groups.replica.meet()  # nor for one that is still loading
+        groups.replica.barrier()  # nor for one that is still loading
         hashing, balancer = WeightHash(stored, groups.replica), _balancer_for(model, options, groups)
         runner_for = partial(
             ModelRunner, model, ctx, attention, samples=samples, speculation=speculation, balancer=balancer
@@ -197,7 +197,7 @@ def _check_and_profile(
     torch.cuda.empty_cache()  # of what unpacking and the references took, which the KV pool can use
     if model.moe_layers:
         model.moe_layers[0].warm_up(limits.chunk_tokens + limits.max_running)
-    ctx.groups.replica.meet()  # no other group would wait long for a rank that is still compiling
+    ctx.groups.replica.barrier()  # no other group would wait long for a rank that is still compiling
     runner_without_pages().warm_up()
 
 
@@ -219,7 +219,7 @@ def _plan_graphs(
     capturable = recorder.captures_collectives(groups.tp)
     decodes = capturable and samples and all(backend.captures_decodes for backend in backends)
     extends = capturable and groups.topology.dp_size == 1 and all(each.captures_extends for each in backends)
-    layer_bytes, all_decode, all_extend, max_tokens = groups.replica.least(
+    layer_bytes, all_decode, all_extend, max_tokens = groups.replica.all_min(
         [model.active_layer_bytes, decodes, extends, ctx.dispatcher.graph_rows]
     )
     sizes = CaptureSizes(limits, layer_bytes, attention, bool(all_decode), bool(all_extend), max_tokens)

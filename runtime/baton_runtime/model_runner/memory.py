@@ -52,7 +52,7 @@ def fit_kv_pool(
             f"out of memory: no KV page fits beside {use.weight_bytes / GIB:.1f} GiB of weights in "
             f"{own_bytes / GIB:.1f} GiB on {ctx.device}. Give the worker more, or set --mem-fraction-static"
         )
-    (group_pages,) = ctx.groups.replica.least([tokens // page_size])
+    (group_pages,) = ctx.groups.replica.all_min([tokens // page_size])
     tokens, pages = group_pages * page_size, group_pages * len(kinds)
     log.info("the KV pool holds %d tokens in %.2f GiB", tokens, tokens * token_bytes / GIB)
     context = longest_context(kinds, pages, page_size, limits.context_length)

@@ -160,7 +160,7 @@ class ModelRunner:
             hidden = self.sampler.score_prompts(step, hidden, arrays, extras)
         self._check_keys(prepared, extras)
         if not self._samples:
-            self._groups.attn_tp.sum(self._zero)  # so that the output rank waits for the others
+            self._groups.attn_tp.all_reduce(self._zero)  # so that the output rank waits for the others
             return self._without_tokens(extras)
         if diversion:
             hidden = self.sampler.deferred.restore(diversion, arrays, hidden)

@@ -29,30 +29,30 @@ class DistributedGroup(RankGroup):
         """`x`, or a copy of it where the backend can read it."""
         return x if self.capturable else x.cpu()
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         near = self.reachable(x)
         dist.all_reduce(near, group=self.handle)
         return x if near is x else x.copy_(near)
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         near = self.reachable(x)
         out = near.new_empty(self.size * len(x), *x.shape[1:])
         _all_gather(out, near, group=self.handle)
         return out.to(x.device)
 
-    def sum_scatter(self, x: Tensor) -> Tensor:
+    def reduce_scatter(self, x: Tensor) -> Tensor:
         near = self.reachable(x)
         out = near.new_empty(len(x) // self.size, *x.shape[1:])
         _reduce_scatter(out, near, group=self.handle)
         return out.to(x.device)
 
-    def exchange(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         near = self.reachable(x)
         out = near.new_empty(sum(received), *x.shape[1:])
         dist.all_to_all_single(out, near, list(received), list(sent), group=self.handle)
         return out.to(x.device)
 
-    def least(self, numbers: Sequence[int]) -> list[int]:
+    def all_min(self, numbers: Sequence[int]) -> list[int]:
         values = torch.tensor(numbers, dtype=torch.int64, device="cuda" if self.capturable else "cpu")
         dist.all_reduce(values, dist.ReduceOp.MIN, self.handle)
         return values.tolist()

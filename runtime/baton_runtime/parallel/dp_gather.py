@@ -31,24 +31,24 @@ class DPGather:
         if self._packed:
             everyone = x.new_zeros(sum(self._rows), *x.shape[1:])
             self._own(everyone).copy_(x)
-            return self._dp.sum(everyone)
+            return self._dp.all_reduce(everyone)
         if padding := max(self._rows) - len(x):
             x = torch.cat([x, x.new_full((padding, *x.shape[1:]), fill)])
-        return self._dp.gather(x.contiguous())
+        return self._dp.all_gather(x.contiguous())
 
     def reduce(self, partial: Tensor) -> Tensor:
         """partial: rows as `gather` gave them, which are overwritten. Returns this DP rank's, summed."""
         if self._dp.size == 1:
-            return self._tp.sum(partial)
+            return self._tp.all_reduce(partial)
         if self._packed:
-            return self._own(self._tp.sum(partial))
-        return self._attn_tp.sum(self.scatter(partial))
+            return self._own(self._tp.all_reduce(partial))
+        return self._attn_tp.all_reduce(self.scatter(partial))
 
     def scatter(self, partial: Tensor) -> Tensor:
         """As `reduce`, but the sum over this DP rank's ranks is left to the caller."""
         if self._packed:
-            return self._own(self._dp.sum(partial))
-        return self._dp.sum_scatter(partial)[: self._rows[self._dp.rank]]
+            return self._own(self._dp.all_reduce(partial))
+        return self._dp.reduce_scatter(partial)[: self._rows[self._dp.rank]]
 
     def _own(self, packed: Tensor) -> Tensor:
         dp_rank = self._dp.rank

@@ -50,32 +50,31 @@ class RankGroup:
     capturable = True  # in a CUDA graph
     handle: "ProcessGroup | None" = None
 
-    def cut(self, whole: int) -> Shard:
+    def shard(self, whole: int) -> Shard:
         return Shard.of(whole, self.size, self.rank)
 
-    def sum(self, x: Tensor) -> Tensor:
-        """All-reduce, in place."""
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum, in place."""
         return x
 
-    def gather(self, x: Tensor) -> Tensor:
-        """All-gather, of equal shapes."""
+    def all_gather(self, x: Tensor) -> Tensor:
+        """The members have equal shapes."""
         return x
 
-    def sum_scatter(self, x: Tensor) -> Tensor:
-        """Reduce-scatter, into equal shapes."""
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """The sum, split into equal shapes."""
         return x
 
-    def exchange(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        """All-to-all: `sent[i]` rows go to rank i, and `received[i]` come from it."""
+    def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """`sent[i]` rows go to rank i, and `received[i]` come from it."""
         return x
 
-    def least(self, numbers: Sequence[int]) -> list[int]:
+    def all_min(self, numbers: Sequence[int]) -> list[int]:
         """The minimum of each over the members. The host waits for it."""
         return list(numbers)
 
-    def meet(self) -> None:
-        """Wait for all members."""
-        self.least([0])
+    def barrier(self) -> None:
+        self.all_min([0])
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class Sampler:
 
     def agree(self, tokens: Tensor) -> Tensor:
         """The output rank's tokens. A sum, not a broadcast, so that the output rank waits for the others."""
-        return self._attn_tp.sum(tokens if self._is_output_rank else tokens.zero_())
+        return self._attn_tp.all_reduce(tokens if self._is_output_rank else tokens.zero_())
 
     def sample(self, hidden: Tensor, arrays: InputArrays[Tensor]) -> Tensor:
         """Without logits processors, which a CUDA graph can hold. hidden: [sequences, hidden]"""

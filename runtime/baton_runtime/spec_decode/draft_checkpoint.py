@@ -90,7 +90,7 @@ def _open_draft(source: str, algorithm: str, target: ModelConfig, device: torch.
     if abs(config.vocab_size - target.vocab_size) > (0 if is_eagle else VOCABULARY_PADDING):
         fault = f"has a vocabulary of {config.vocab_size}, and the model one of {target.vocab_size}"
     elif is_eagle and (config.num_hidden_layers != 1 or config.quantization):
-        fault = f"is no {algorithm} head, which has num_hidden_layers 1 and no quantization_config"
+        fault = f"is no {algorithm} model, which has num_hidden_layers 1 and no quantization_config"
     elif config.moe or config.mla or config.vision or not config.needs_head:
         fault = "must be a dense text model with a language-model head"
     if fault:

@@ -17,7 +17,7 @@ from baton_runtime.options import ConfigurationError
 from tests.support.models import vision
 from tests.support.models.checkpoints import assert_logits_match, edit_config, random_prompts, reference
 from tests.support.models.moe import write_sparse
-from tests.support.runners.in_process import load_engine, recorded_logits
+from tests.support.runners.in_process import load_runner, recorded_logits
 
 PROMPTS = random_prompts(12)
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -114,10 +114,10 @@ def test_experts_may_be_stacked_as_transformers_holds_them(name, tmp_path):
 
 @pytest.mark.parametrize("family", ["Qwen2VL", "Idefics3"])
 def test_a_model_with_images_may_be_saved_without_its_head(family, tmp_path):
-    whole = weight_shards(load_engine(vision.write_vision(tmp_path, family)).model)
+    whole = weight_shards(load_runner(vision.write_vision(tmp_path, family)).model)
     transformers.AutoModel.from_pretrained(tmp_path).save_pretrained(tmp_path / "bare")
     shutil.copy(tmp_path / "preprocessor_config.json", tmp_path / "bare")
-    model = load_engine(tmp_path / "bare").model
+    model = load_runner(tmp_path / "bare").model
     assert not model.generates
     expected = [shard.target for shard in whole if shard.name != "lm_head.weight"]
     torch.testing.assert_close([shard.target for shard in weight_shards(model)], expected, atol=0, rtol=0)
@@ -130,7 +130,7 @@ def test_a_pickle_runs_no_code(folder):
 
     pickled(folder, take_weights(folder) | {"more": Trap()})
     with pytest.raises(ConfigurationError, match="is not a file of tensors"):
-        load_engine(folder)
+        load_runner(folder)
     assert not (folder / "ran").exists()
 
 
@@ -149,7 +149,7 @@ def test_files_that_are_no_model_are_refused_by_name(folder, files, named):
     for name, content in files.items():
         write_json(folder / name, content)
     with pytest.raises(ConfigurationError, match=named):
-        load_engine(folder)
+        load_runner(folder)
 
 
 def modules(*more, path="1_Pooling"):
@@ -193,7 +193,7 @@ def test_a_model_that_could_serve_nothing_with_its_pooling_is_refused(folder):
 def test_a_sentence_transformer_needs_no_head_whatever_its_architecture(folder):
     save_file({name: t for name, t in take_weights(folder).items() if "head" not in name}, folder / SINGLE)
     write_json(folder / "modules.json", modules())
-    assert not load_engine(folder).model.generates
+    assert not load_runner(folder).model.generates
 
 
 @pytest.mark.parametrize("headless", [False, True])

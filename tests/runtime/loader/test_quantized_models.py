@@ -22,7 +22,7 @@ from tests.support.models.moe import write_in_whole_blocks, write_sparse
 from tests.support.models.quantizers import FORMATS, write_quantized
 from tests.support.paths import FIXTURES
 from tests.support.processes.ranks import Ranks
-from tests.support.runners.in_process import load_engine, recorded_logits
+from tests.support.runners.in_process import load_runner, recorded_logits
 from tests.support.runners.moe_ranks import shift_experts
 
 PACKED = FIXTURES / "makers"
@@ -54,27 +54,27 @@ def checkpoints(source, tmp_path_factory):
     return write
 
 
-def quantized_in(engine):
+def quantized_in(runner):
     """The last part of the name of each module that is quantized in memory."""
-    shards = weight_shards(engine.model)
+    shards = weight_shards(runner.model)
     return {shard.name.split(".")[-2] for shard in shards if isinstance(shard.target, QuantizedMatrix)}
 
 
 @pytest.mark.parametrize("name", sorted(path.parent.name for path in PACKED.glob("*/logits.json")))
 def test_a_checkpoint_that_a_quantization_tool_packed_gives_that_tools_logits(name):
     expected = json.loads((PACKED / name / "logits.json").read_text())
-    engine, _, (logits,) = recorded_logits(PACKED / name, [expected["prompt"]], 1, **OPTIONS)
+    runner, _, (logits,) = recorded_logits(PACKED / name, [expected["prompt"]], 1, **OPTIONS)
     torch.testing.assert_close(logits[0], torch.tensor(expected["logits"]), atol=1e-4, rtol=0)
     skipped = set() if name == "transformers-blocks" else {"o"}
-    assert quantized_in(engine) == {f"{p}_proj" for p in {"q", "k", "v", "o", "gate", "up", "down"} - skipped}
+    assert quantized_in(runner) == {f"{p}_proj" for p in {"q", "k", "v", "o", "gate", "up", "down"} - skipped}
 
 
 @pytest.mark.parametrize("form", FORMATS)
 def test_linears_experts_and_absorbed_weights_give_the_logits_of_transformers(checkpoints, form):
     packed, dequantized = checkpoints(form)
-    engine, *recorded = recorded_logits(packed, PROMPTS, 2, **OPTIONS)
+    runner, *recorded = recorded_logits(packed, PROMPTS, 2, **OPTIONS)
     assert_logits_match(dequantized, PROMPTS, *recorded)
-    stacks = engine.model.decoder_layers[1].ffn.experts.stacks()
+    stacks = runner.model.decoder_layers[1].ffn.experts.stacks()
     bits = 8 * sum(stack.nbytes for stack in stacks) / (4 * 3 * 128 * 256)
     assert bits == pytest.approx(4.25 if form in ("awq", "w4afp8") else 8.1, abs=0.15)
 
@@ -108,16 +108,16 @@ def test_no_other_thread_empties_the_cuda_cache_of_a_load(source, monkeypatch):
     """A new thread's current GPU is the first, on which every rank would then keep a context."""
     callers = set()
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: callers.add(threading.current_thread()))
-    load_engine(source, quantization="fp8", **OPTIONS)
+    load_runner(source, quantization="fp8", **OPTIONS)
     assert callers <= {threading.current_thread()}
 
 
 def test_quantizing_at_the_start_takes_experts_that_are_stored_as_one_stack(tmp_path):
     model = write_sparse(tmp_path, "granite-moe")
     weights = load_file(tmp_path / "model.safetensors")
-    engine = load_engine(model, quantization="fp8", **OPTIONS)
+    runner = load_runner(model, quantization="fp8", **OPTIONS)
     for ours, name in zip(
-        engine.model.decoder_layers[0].ffn.experts.weights, ("input", "output"), strict=True
+        runner.model.decoder_layers[0].ffn.experts.weights, ("input", "output"), strict=True
     ):
         stored = weights[f"model.layers.0.block_sparse_moe.{name}_linear.weight"]
         torch.testing.assert_close(ours.dequantize(), stored, rtol=2**-4, atol=1e-5)
@@ -130,10 +130,10 @@ def test_a_shard_that_would_split_a_block_is_refused(ranks, checkpoints):
 
 def test_what_was_skipped_stays_unquantized_with_all_that_shares_its_matmul(checkpoints):
     packed, dequantized = checkpoints("fp8-blocks", skip=("q_a_proj", "layers.0.mlp", "experts.3.down_proj"))
-    engine, *recorded = recorded_logits(packed, PROMPTS, 1, **OPTIONS)
+    runner, *recorded = recorded_logits(packed, PROMPTS, 1, **OPTIONS)
     assert_logits_match(dequantized, PROMPTS, *recorded)
-    dense, moe = (layer.ffn for layer in engine.model.decoder_layers)
-    kept = dense.up.weight, moe.experts.weights.up, engine.model.decoder_layers[0].mixer.down.weight
+    dense, moe = (layer.ffn for layer in runner.model.decoder_layers)
+    kept = dense.up.weight, moe.experts.weights.up, runner.model.decoder_layers[0].mixer.down.weight
     assert all(isinstance(weight, torch.Tensor) for weight in kept)
     assert isinstance(moe.shared.up.weight, QuantizedMatrix)
 
@@ -208,7 +208,7 @@ def test_a_tensor_that_does_not_suit_its_format_is_refused_by_name(tmp_path, too
     weights = load_file(PACKED / tool / file.name) | {f"{UP}.{kind}": t for kind, t in changes.items()}
     save_file({name: tensor for name, tensor in weights.items() if tensor is not None}, file)
     with pytest.raises(ConfigurationError, match=named):
-        load_engine(file.parent, **OPTIONS)
+        load_runner(file.parent, **OPTIONS)
 
 
 @pytest.mark.parametrize(
@@ -258,13 +258,13 @@ def test_a_quantized_head_is_used_although_the_config_is_tied(tmp_path):
     ones = torch.ones_like(weights["model.embed_tokens.weight"])
     head = {"lm_head.weight": ones.to(torch.float8_e4m3fn), "lm_head.weight_scale_inv": torch.tensor(0.5)}
     save_file(weights | head, file)
-    assert load_engine(file.parent, **OPTIONS).model.lm_head.weight.unique().tolist() == [0.5]
+    assert load_runner(file.parent, **OPTIONS).model.lm_head.weight.unique().tolist() == [0.5]
 
 
 def test_quantized_tensors_without_metadata_and_an_option_that_contradicts_it_are_refused(tmp_path):
     edit_config(shutil.copytree(PACKED / "transformers-blocks", tmp_path / "m"), drop=["quantization_config"])
     for option in ("auto", "fp8"):
         with pytest.raises(ConfigurationError, match="weight_scale_inv"):
-            load_engine(tmp_path / "m", quantization=option, **OPTIONS)
+            load_runner(tmp_path / "m", quantization=option, **OPTIONS)
     with pytest.raises(ConfigurationError, match=r"--quantization fp8 does not suit .* awq"):
-        load_engine(PACKED / "autoawq", quantization="fp8", **OPTIONS)
+        load_runner(PACKED / "autoawq", quantization="fp8", **OPTIONS)

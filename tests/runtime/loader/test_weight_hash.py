@@ -16,7 +16,7 @@ from baton_runtime.parallel.groups import RankGroup
 from tests.support.models.damage import edited
 from tests.support.models.moe import write_sparse
 from tests.support.models.quantizers import write_quantized
-from tests.support.runners.in_process import load_engine
+from tests.support.runners.in_process import load_runner
 
 TENSORS = {
     "matrix": torch.arange(1 << 16).view(256, 256).bfloat16(),
@@ -68,11 +68,11 @@ def test_a_file_that_is_written_while_it_loads_is_refused(tmp_path):
 
 def test_one_value_of_a_draft_model_changes_the_hash(tiny_model, tmp_path):
     other = edited(tiny_model, tmp_path / "other", "model.layers.1.mlp.up_proj.weight", (50, 9), 1)
-    engines = [
-        load_engine(tiny_model, speculative_algorithm="STANDALONE", speculative_draft_model_path=draft)
+    runners = [
+        load_runner(tiny_model, speculative_algorithm="STANDALONE", speculative_draft_model_path=draft)
         for draft in (tiny_model, other)
     ]
-    assert engines[0].weight_hash != engines[1].weight_hash
+    assert runners[0].weight_hash != runners[1].weight_hash
 
 
 @pytest.mark.parametrize("options", [{}, {"quantization": "fp8"}])
@@ -82,6 +82,6 @@ def test_no_file_stays_mapped_once_it_is_loaded_and_hashed(tiny_model, tmp_path,
     drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": draft}
     gc.disable()  # a worker freezes its garbage along with the rest
     request.addfinalizer(gc.enable)
-    engine = load_engine(model, max_total_tokens=64, **drafting, **options)
-    assert engine.weight_hash
+    runner = load_runner(model, max_total_tokens=64, **drafting, **options)
+    assert runner.weight_hash
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()

@@ -23,7 +23,7 @@ from tests.support.models.checkpoints import random_prompts
 from tests.support.models.families import uncached, write_family
 from tests.support.processes.ranks import Ranks
 from tests.support.runners.graphs import FakeGraphs
-from tests.support.runners.in_process import generate, load_engine, recorded_logits, scheduler_for, serve
+from tests.support.runners.in_process import generate, load_runner, recorded_logits, scheduler_for, serve
 
 OPTIONS = {"chunked_prefill_size": 27, "page_size": 8, "max_total_tokens": 1024}
 PROMPTS, CHOSEN = random_prompts(30, 9, 1, 45, 12), [1, 0, 3, 2, 1]
@@ -76,11 +76,11 @@ def test_a_mixed_batch_gives_the_logits_of_peft(tiny_model, adapters):
 
 
 def test_an_adapter_reuses_only_its_own_prefixes_and_leaves_its_row_clean(tiny_model, adapters):
-    engine, (prompt,) = load_engine(tiny_model, adapters=adapters, **OPTIONS), random_prompts(65)
-    scheduler, outputs = Scheduler(engine.limits), set()
+    runner, (prompt,) = load_runner(tiny_model, adapters=adapters, **OPTIONS), random_prompts(65)
+    scheduler, outputs = Scheduler(runner.limits), set()
     for number, computed in [(1, 65), (0, 65), (2, 65), (1, 1), (0, 1)]:
         before = scheduler.prefill_tokens
-        (output,) = generate(engine, [prompt], SamplingParams(4, adapter=number), scheduler)
+        (output,) = generate(runner, [prompt], SamplingParams(4, adapter=number), scheduler)
         assert output == uncached(with_adapter(tiny_model, [None, *adapters][number]), prompt, 4)
         assert scheduler.prefill_tokens - before == computed
         outputs.add(tuple(output))
@@ -89,9 +89,9 @@ def test_an_adapter_reuses_only_its_own_prefixes_and_leaves_its_row_clean(tiny_m
 
 
 def test_drafts_are_verified_with_each_requests_adapter(tiny_model, adapters):
-    engine = load_engine(tiny_model, adapters=adapters, speculative_algorithm="NGRAM", **OPTIONS)
-    scheduler = scheduler_for(engine.limits)
-    answers = serve(engine, [(PROMPTS[1], [], SamplingParams(10, adapter=n)) for n in range(3)], scheduler)
+    runner = load_runner(tiny_model, adapters=adapters, speculative_algorithm="NGRAM", **OPTIONS)
+    scheduler = scheduler_for(runner.limits)
+    answers = serve(runner, [(PROMPTS[1], [], SamplingParams(10, adapter=n)) for n in range(3)], scheduler)
     for answer, adapter in zip(answers, [None, *adapters[:2]], strict=True):
         assert answer.tokens == uncached(with_adapter(tiny_model, adapter), PROMPTS[1], 10)
     assert scheduler.speculation.draft_tokens
@@ -156,7 +156,7 @@ def test_tensors_that_would_give_wrong_text_are_refused_before_the_models_are_re
     rewrite(copy, change)
     configure(copy, target_modules=PROJECTIONS)
     with mock.patch.object(WeightLoader, "fill") as fill, pytest.raises(ConfigurationError, match=named):
-        load_engine(tiny_model, adapters=[copy], **OPTIONS)
+        load_runner(tiny_model, adapters=[copy], **OPTIONS)
     fill.assert_not_called()
 
 

@@ -22,7 +22,7 @@ from tests.support.kernels import fp8_kv
 from tests.support.kernels.mla import assert_attends_like_torch
 from tests.support.models.checkpoints import assert_logits_match, edit_config, random_prompts, relative_errors
 from tests.support.paths import FIXTURES
-from tests.support.runners.in_process import load_engine, recorded_logits
+from tests.support.runners.in_process import load_runner, recorded_logits
 
 OPTIONS = {"kv_cache_dtype": "fp8_e4m3", "chunked_prefill_size": 24, "max_total_tokens": 256}
 MAKERS = FIXTURES / "makers"
@@ -36,7 +36,7 @@ def seeded():
 
 @pytest.fixture(scope="module")
 def calibrated(tmp_path_factory):
-    return cache(lambda latent: fp8_kv.write_calibrated(tmp_path_factory.mktemp("calibrated"), latent))
+    return cache(lambda mla: fp8_kv.write_calibrated(tmp_path_factory.mktemp("calibrated"), mla))
 
 
 def test_kernels_store_and_read_heads():
@@ -51,9 +51,9 @@ def test_kernels_store_and_read_latents():
     assert_attends_like_torch(2, MLAShape(40, 8, 6, 12), 4, 64, [1, 20], [40, 22], stored=fp8_kv.FP8)
 
 
-@pytest.mark.parametrize("latent", [False, True])
-def test_logits_are_those_of_transformers_with_a_cache_rounded_by_the_checkpoints_scales(calibrated, latent):
-    model, prompts = calibrated(latent), random_prompts(2, 40)
+@pytest.mark.parametrize("mla", [False, True])
+def test_logits_are_those_of_transformers_with_a_cache_rounded_by_the_checkpoints_scales(calibrated, mla):
+    model, prompts = calibrated(mla), random_prompts(2, 40)
     _, *recorded = recorded_logits(model, prompts, 4, **OPTIONS)
     assert relative_errors(model, prompts, *recorded, fp8_kv.RoundingCache).max() < 2e-3
     assert relative_errors(model, prompts, *recorded, transformers.DynamicCache).min() > 2e-2
@@ -68,11 +68,11 @@ def test_without_the_option_a_checkpoint_that_quantizes_only_its_cache_runs_as_a
     assert_logits_match(calibrated(False), prompts, *recorded)
 
 
-@pytest.mark.parametrize("latent", [False, True])
-def test_a_handoff_takes_a_byte_for_each_value_between_workers_with_their_own_fingerprint(calibrated, latent):
-    model, (prompt,) = calibrated(latent), random_prompts(8)
-    sender, receiver = (load_engine(model, page_size=size, **OPTIONS) for size in (4, 3))
-    wide = load_engine(model, dtype="bfloat16", page_size=4, max_total_tokens=64)
+@pytest.mark.parametrize("mla", [False, True])
+def test_a_handoff_takes_a_byte_for_each_value_between_workers_with_their_own_fingerprint(calibrated, mla):
+    model, (prompt,) = calibrated(mla), random_prompts(8)
+    sender, receiver = (load_runner(model, page_size=size, **OPTIONS) for size in (4, 3))
+    wide = load_runner(model, dtype="bfloat16", page_size=4, max_total_tokens=64)
     assert 2 * sender.pool.token_bytes == wide.pool.token_bytes
     first = ScheduledBatch([0], [7], [7], prompt[:7], new_pages=[(0, 0, 0, [0, 1])])
     sender.execute_model(first)()

@@ -23,7 +23,7 @@ from tests.support.models.families import write_family
 from tests.support.models.moe import write_sparse
 from tests.support.runners import shards
 from tests.support.runners.graphs import FakeGraphs
-from tests.support.runners.in_process import DEVICE, generate, load_engine
+from tests.support.runners.in_process import DEVICE, generate, load_runner
 
 # Padding rows compute on whatever memory held.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -42,15 +42,15 @@ def load_with_triton(model, fused_layers=False, **options):
         "recorder": FakeGraphs(runs_at_capture=False),
     }
     with mock.patch.multiple(build, choose_attention=backends.build_attention, **fused):
-        return load_engine(model, DEVICE, **options)
+        return load_runner(model, DEVICE, **options)
 
 
-def generate_in_graphs(engine, prompts, count):
+def generate_in_graphs(runner, prompts, count):
     """The outputs, and the steps: some with prompts and some without, and each a graph."""
-    with mock.patch.object(engine, "execute_model", wraps=engine.execute_model) as execute_model:
-        outputs = generate(engine, prompts, SamplingParams(count))
+    with mock.patch.object(runner, "execute_model", wraps=runner.execute_model) as execute_model:
+        outputs = generate(runner, prompts, SamplingParams(count))
     steps = [call.args[0] for call in execute_model.mock_calls]
-    assert engine.graph_steps == len(steps)
+    assert runner.graph_steps == len(steps)
     assert {step.decodes < len(step.rows) for step in steps} == {False, True}
     return outputs, steps
 
@@ -58,11 +58,11 @@ def generate_in_graphs(engine, prompts, count):
 @pytest.mark.parametrize(("page_size", "chunk", "running"), [(1, 20, 5), (1024, 7, 3)])
 def test_padding_changes_no_token(tiny_model, page_size, chunk, running):
     options = {"page_size": page_size, "chunked_prefill_size": chunk, "max_running_requests": running}
-    engine, prompts = (
+    runner, prompts = (
         load_with_triton(tiny_model, max_total_tokens=4096, **options),
         random_prompts(1, 3, 17, 9),
     )
-    assert generate_in_graphs(engine, prompts, 4)[0] == [greedy(tiny_model, p, 4) for p in prompts]
+    assert generate_in_graphs(runner, prompts, 4)[0] == [greedy(tiny_model, p, 4) for p in prompts]
 
 
 @pytest.mark.parametrize("name", ["deepseek-v3", "glm4-moe", "qwen2-moe"])
@@ -72,14 +72,14 @@ def test_an_moe_model_gives_its_tokens_through_the_fused_kernels_and_pads_no_exp
     small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "moe_intermediate_size": 8}
     model, prompts = write_sparse(tmp_path, name, **small, first_k_dense_replace=0), random_prompts(1, 3, 8)
     options = {"page_size": 4, "chunked_prefill_size": 9, "max_running_requests": 4, "max_total_tokens": 256}
-    engine, routings = load_with_triton(model, fused_layers=True, **options), []
+    runner, routings = load_with_triton(model, fused_layers=True, **options), []
     # These two are slow to interpret, and have tests of their own.
-    monkeypatch.setattr(engine.model.lm_head, "_kernels", Kernels())
-    monkeypatch.setattr(engine.ctx.kernels, "sample", Kernels().sample)
-    engine.model.moe_layers[0].experts.register_forward_pre_hook(
+    monkeypatch.setattr(runner.model.lm_head, "_kernels", Kernels())
+    monkeypatch.setattr(runner.ctx.kernels, "sample", Kernels().sample)
+    runner.model.moe_layers[0].experts.register_forward_pre_hook(
         lambda _, given: routings.append((given[1].experts >= 0).any(1).tolist())
     )
-    outputs, steps = generate_in_graphs(engine, prompts, 2)
+    outputs, steps = generate_in_graphs(runner, prompts, 2)
     assert outputs == [greedy(model, prompt, 2) for prompt in prompts]
     assert [sum(routed) for routed in routings] == [len(step.tokens) for step in steps]
     assert not all(map(all, routings))
@@ -89,20 +89,20 @@ def test_an_moe_model_gives_its_tokens_through_the_fused_kernels_and_pads_no_exp
 def test_graphs_follow_every_cache_group_far_beyond_its_window(tmp_path, name):
     model, prompts = write_family(tmp_path, name), random_prompts(170, 3)
     options = {"page_size": 4, "chunked_prefill_size": 24, "max_running_requests": 3, "max_total_tokens": 256}
-    engine = load_engine(model, recorder=FakeGraphs(), **options)
-    assert generate_in_graphs(engine, prompts, 30)[0] == [greedy(model, prompt, 30) for prompt in prompts]
+    runner = load_runner(model, recorder=FakeGraphs(), **options)
+    assert generate_in_graphs(runner, prompts, 30)[0] == [greedy(model, prompt, 30) for prompt in prompts]
 
 
 def test_a_prefill_worker_has_graphs_only_for_prompts_and_they_store_the_same_kv(tiny_model):
     (prompt,), pools = random_prompts(9), []
     for recorder in (None, FakeGraphs()):
-        engine = load_engine(tiny_model, samples=False, recorder=recorder, page_size=5, max_total_tokens=60)
-        engine.warm_up()
+        runner = load_runner(tiny_model, samples=False, recorder=recorder, page_size=5, max_total_tokens=60)
+        runner.warm_up()
         first = ScheduledBatch([0], [9], [9], prompt, new_pages=[(0, 0, 0, [0, 1])])
         for step in (first, ScheduledBatch([0], [10], [1], [5], decodes=1)):
-            assert engine.execute_model(step)() == ModelRunnerOutput([])
-        pools.append(list(shards.first_pages(engine, 2).values()))
-    assert engine.graph_steps == 1
+            assert runner.execute_model(step)() == ModelRunnerOutput([])
+        pools.append(list(shards.first_pages(runner, 2).values()))
+    assert runner.graph_steps == 1
     torch.testing.assert_close(*pools)
 
 

@@ -19,7 +19,7 @@ from baton_runtime.options import FaultyKernel
 from tests.support.kernels.compare import DEVICE, DTYPE
 from tests.support.models.checkpoints import write_checkpoint
 from tests.support.models.moe import SPARSE, write_sparse
-from tests.support.runners.in_process import load_engine
+from tests.support.runners.in_process import load_runner
 
 SMALL = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
 
@@ -42,26 +42,26 @@ def loaded(tmp_path_factory):
         config = read_config(Checkpoint(model, None).config, None)
         ctx = backends.fused_context(config, DEVICE, DTYPE, "none")
         with mock.patch.object(build, "build_context", lambda *given: ctx):
-            return load_engine(model, DEVICE, max_running_requests=2, max_total_tokens=64), config, ctx
+            return load_runner(model, DEVICE, max_running_requests=2, max_total_tokens=64), config, ctx
 
     return load
 
 
-def check_kernels(engine, config, ctx):
+def check_kernels(runner, config, ctx):
     check_elementwise(Comparison(ctx), config)
-    layers.check_layers(Comparison(ctx), engine.model, engine.warm_up_one_token, engine.limits.chunk_tokens)
+    layers.check_layers(Comparison(ctx), runner.model, runner.warm_up_one_token, runner.limits.chunk_tokens)
 
 
-def checked(name, engine, config, ctx):
-    given = config, engine.limits, ctx
+def checked(name, runner, config, ctx):
+    given = config, runner.limits, ctx
     return backends.checked_attention(backends.build_attention(name, *given), name, *given)
 
 
 @pytest.mark.parametrize("family", ["Qwen3", "deepseek-v3"])
 def test_sound_kernels_pass(loaded, family):
-    engine, config, ctx = loaded(family)
-    check_kernels(engine, config, ctx)
-    assert checked("triton", engine, config, ctx).name == "triton"
+    runner, config, ctx = loaded(family)
+    check_kernels(runner, config, ctx)
+    assert checked("triton", runner, config, ctx).name == "triton"
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ class Unfit(TritonExtend):
 
 @pytest.mark.parametrize(("kernel", "fault"), [(Silent, "differs from torch"), (Unfit, "does not run")])
 def test_faulty_flashinfer_gives_way_to_triton_unless_it_was_asked_for(loaded, monkeypatch, kernel, fault):
-    (engine, config, ctx), per_head = loaded("Qwen3"), backends._per_head
+    (runner, config, ctx), per_head = loaded("Qwen3"), backends._per_head
 
     def with_fault(name, shape, ctx):
         if name in ("triton", "torch"):
@@ -113,6 +113,6 @@ def test_faulty_flashinfer_gives_way_to_triton_unless_it_was_asked_for(loaded, m
         )
 
     monkeypatch.setattr(backends, "_per_head", with_fault)
-    assert checked("auto", engine, config, ctx).name == "triton"
+    assert checked("auto", runner, config, ctx).name == "triton"
     with pytest.raises(FaultyKernel, match=f"flashinfer.triton attention for prompts {fault}"):
-        checked("flashinfer", engine, config, ctx)
+        checked("flashinfer", runner, config, ctx)

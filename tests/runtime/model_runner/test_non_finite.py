@@ -12,8 +12,8 @@ from tests.support.kernels.sampling import sampling_rows
 from tests.support.models.checkpoints import random_prompts, write_checkpoint
 from tests.support.models.damage import BAD_TOKEN, edited, with_bad_token
 from tests.support.models.moe import write_sparse
-from tests.support.runners.in_process import DEVICE, generate, load_engine, serve
-from tests.support.runners.speculation import drafting_for_itself, paced
+from tests.support.runners.in_process import DEVICE, generate, load_runner, serve
+from tests.support.runners.speculation import drafting_for_itself, with_depths
 
 OPTIONS = {"page_size": 4, "max_total_tokens": 512, "max_running_requests": 8, "dtype": "float32"}
 PROMPT, OTHER = ([token % BAD_TOKEN for token in prompt] for prompt in random_prompts(30, 9))
@@ -44,13 +44,13 @@ def test_one_nan_or_infinity_leaves_a_row_without_a_token(kernels, settings):
 
 @pytest.mark.parametrize("position", [0, 15, 30])
 def test_every_kind_of_request_fails_while_its_neighbour_goes_on(poisoned, position):
-    engine, bad = (
-        load_engine(poisoned, DEVICE, **OPTIONS),
+    runner, bad = (
+        load_runner(poisoned, DEVICE, **OPTIONS),
         [*PROMPT[:position], BAD_TOKEN, *PROMPT[position:]],
     )
-    alone = generate(engine, [OTHER], KINDS["greedy"])
+    alone = generate(runner, [OTHER], KINDS["greedy"])
     *failed, neighbour = serve(
-        engine, [*((bad, [], p) for p in KINDS.values()), (OTHER, [], KINDS["greedy"])]
+        runner, [*((bad, [], p) for p in KINDS.values()), (OTHER, [], KINDS["greedy"])]
     )
     assert [(answer.tokens, answer.failure) for answer in failed] == [([], NON_FINITE)] * len(KINDS)
     assert [neighbour.tokens] == alone
@@ -59,12 +59,12 @@ def test_every_kind_of_request_fails_while_its_neighbour_goes_on(poisoned, posit
 @pytest.mark.parametrize("algorithm", ["NONE", "NGRAM", "STANDALONE"])
 @pytest.mark.parametrize("kind", ["greedy", "processed"])
 def test_an_answer_that_meets_nan_stops_there(tiny_model, tmp_path, algorithm, kind):
-    (right,) = generate(load_engine(tiny_model, DEVICE, **OPTIONS), [OTHER], KINDS[kind])
+    (right,) = generate(load_runner(tiny_model, DEVICE, **OPTIONS), [OTHER], KINDS[kind])
     last = max(position for position, token in enumerate(right[:-1]) if token not in OTHER + right[:position])
     model = with_bad_token(tiny_model, tmp_path / "model", right[last])
-    engine = load_engine(model, DEVICE, **OPTIONS, **drafting_for_itself(algorithm, model))
-    scheduler = paced(engine.limits, 2) if engine.limits.drafts else None
-    (answer,) = serve(engine, [(OTHER, [], KINDS[kind])], scheduler)
+    runner = load_runner(model, DEVICE, **OPTIONS, **drafting_for_itself(algorithm, model))
+    scheduler = with_depths(runner.limits, 2) if runner.limits.drafts else None
+    (answer,) = serve(runner, [(OTHER, [], KINDS[kind])], scheduler)
     assert answer.failure == NON_FINITE
     assert answer.tokens == right[: min(last + 1, len(answer.tokens))]
 
@@ -82,11 +82,11 @@ def test_nan_is_left_neither_in_the_prefix_cache_nor_in_reused_pages(poisoned, t
     model = (
         with_bad_token(write_sparse(tmp_path / "sound", family), tmp_path / "model") if family else poisoned
     )
-    engine = load_engine(model, DEVICE, **OPTIONS | options | {"chunked_prefill_size": 32})
-    right, scheduler = generate(engine, [PROMPT], KINDS["greedy"]), Scheduler(engine.limits)
-    (failed,) = serve(engine, [([*PROMPT, BAD_TOKEN, *OTHER], [], KINDS["greedy"])], scheduler)
+    runner = load_runner(model, DEVICE, **OPTIONS | options | {"chunked_prefill_size": 32})
+    right, scheduler = generate(runner, [PROMPT], KINDS["greedy"]), Scheduler(runner.limits)
+    (failed,) = serve(runner, [([*PROMPT, BAD_TOKEN, *OTHER], [], KINDS["greedy"])], scheduler)
     assert failed.failure == NON_FINITE
-    assert generate(engine, [PROMPT], KINDS["greedy"], scheduler) == right
+    assert generate(runner, [PROMPT], KINDS["greedy"], scheduler) == right
 
 
 @pytest.mark.parametrize(
@@ -97,10 +97,10 @@ def test_one_non_finite_weight_is_refused_by_name(tmp_path, value, options):
     name = "model.layers.1.mlp.experts.5.up_proj.weight"
     model = edited(write_sparse(tmp_path / "sound", "deepseek-v3"), tmp_path / "model", name, (3, 4), value)
     with pytest.raises(ConfigurationError, match=f"^non-finite weights: NaN or infinity in {name}\\. "):
-        load_engine(model, DEVICE, **OPTIONS | options)
+        load_runner(model, DEVICE, **OPTIONS | options)
 
 
 def test_a_bad_row_of_a_table_that_is_also_the_head_is_refused_by_name(tmp_path):
     sound = write_checkpoint(tmp_path / "sound", "Qwen3", tie_word_embeddings=True)
     with pytest.raises(ConfigurationError, match=r"^non-finite weights: .* in model\.embed_tokens\.weight"):
-        load_engine(with_bad_token(sound, tmp_path / "model"), DEVICE, **OPTIONS)
+        load_runner(with_bad_token(sound, tmp_path / "model"), DEVICE, **OPTIONS)

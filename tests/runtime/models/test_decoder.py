@@ -24,7 +24,7 @@ from baton_runtime.topology import Topology
 from tests.support.models.checkpoints import assert_logits_match, random_prompts
 from tests.support.models.families import write_family
 from tests.support.models.moe import write_sparse
-from tests.support.runners.in_process import load_engine, recorded_logits
+from tests.support.runners.in_process import load_runner, recorded_logits
 
 PROMPTS = random_prompts(5, 20)
 OPTIONS = {"chunked_prefill_size": 16, "max_total_tokens": 128}
@@ -104,7 +104,7 @@ def test_layers_that_would_share_a_backend_must_attend_alike(tiny_model, respeci
 
     respecify(tiny_model, with_one_scale_changed)
     with pytest.raises(ConfigurationError, match="layers with the same KV cache differ"):
-        load_engine(tiny_model, **OPTIONS)
+        load_runner(tiny_model, **OPTIONS)
 
 
 def test_a_window_keeps_its_cache_group_in_a_context_that_it_covers(tmp_path):

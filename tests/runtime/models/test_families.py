@@ -17,7 +17,7 @@ from tests.support.models.checkpoints import assert_logits_match, greedy, random
 from tests.support.models.families import FAMILIES, SWITCH, uncached, wrap_as_meta_does, write_family
 from tests.support.models.quantizers import write_quantized
 from tests.support.processes.ranks import Ranks
-from tests.support.runners.in_process import across_a_handoff, generate, load_engine, recorded_logits
+from tests.support.runners.in_process import across_a_handoff, generate, load_runner, recorded_logits
 
 OPTIONS = {"chunked_prefill_size": 27, "page_size": 8, "max_total_tokens": 1024}
 PROMPTS = random_prompts(1, 17, 38, 90)
@@ -37,13 +37,13 @@ def ranks():
 @pytest.mark.parametrize("name", FAMILIES)
 def test_chunks_a_handoff_and_a_cached_prefix_all_equal_transformers(checkpoint, name):
     model = checkpoint(name)
-    engine, *recorded = recorded_logits(model, PROMPTS, 6, **OPTIONS)
+    runner, *recorded = recorded_logits(model, PROMPTS, 6, **OPTIONS)
     assert_logits_match(model, PROMPTS, *recorded)
-    assert_logits_match(model, PROMPTS[2:3], *across_a_handoff(engine, PROMPTS[2], 4))
+    assert_logits_match(model, PROMPTS[2:3], *across_a_handoff(runner, PROMPTS[2], 4))
 
-    scheduler, longer = Scheduler(engine.limits), [*PROMPTS[-1][:75], 5, 6]
+    scheduler, longer = Scheduler(runner.limits), [*PROMPTS[-1][:75], 5, 6]
     for prompt in (PROMPTS[-1], longer):
-        assert generate(engine, [prompt], SamplingParams(5), scheduler) == [greedy(model, prompt, 5)]
+        assert generate(runner, [prompt], SamplingParams(5), scheduler) == [greedy(model, prompt, 5)]
     assert scheduler.prefill_tokens == 90 + 5
 
 
@@ -83,11 +83,11 @@ def test_ranks_read_their_parts_of_joined_quantized_matrices(ranks, tmp_path, na
 
 def test_longrope_switches_where_transformers_does_and_shares_no_prefix_across_the_switch(checkpoint):
     model = checkpoint("phi3-longrope")
-    engine = load_engine(model, **OPTIONS)
-    scheduler = Scheduler(engine.limits)
+    runner = load_runner(model, **OPTIONS)
+    scheduler = Scheduler(runner.limits)
     for length, count in [(SWITCH - 4, 5), (SWITCH - 4, 9), (SWITCH, 3), (SWITCH + 1, 3), (40, 3)]:
         prompt = PROMPTS[-1][:length]
-        assert generate(engine, [prompt], SamplingParams(count), scheduler) == [
+        assert generate(runner, [prompt], SamplingParams(count), scheduler) == [
             uncached(model, prompt, count)
         ]
     assert scheduler.prefill_tokens < 2 * SWITCH + 40  # each variant's prefix was computed once
@@ -98,7 +98,7 @@ def test_a_norm_in_bfloat16_rounds_where_transformers_does(checkpoint, tmp_path,
     """Gemma's adds 1 to its weight, and multiplies, in float32."""
     theirs = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(name), dtype=torch.bfloat16)
     theirs.save_pretrained(tmp_path)
-    ours = load_engine(tmp_path, dtype="bfloat16", **OPTIONS).model
+    ours = load_runner(tmp_path, dtype="bfloat16", **OPTIONS).model
     x = torch.randn(9, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
     norm = ours.decoder_layers[0].ffn.input_norm.norm
     own = getattr(theirs.model.layers[0], ours._config.layers[0].ffn.names.input_norm)
@@ -107,8 +107,8 @@ def test_a_norm_in_bfloat16_rounds_where_transformers_does(checkpoint, tmp_path,
 
 def test_llama4_loads_from_beside_its_vision_encoder(checkpoint, tmp_path):
     text = checkpoint("llama4-scout")
-    engine = load_engine(wrap_as_meta_does(text, tmp_path), **OPTIONS)
-    assert generate(engine, PROMPTS[-1:], SamplingParams(5)) == [greedy(text, PROMPTS[-1], 5)]
+    runner = load_runner(wrap_as_meta_does(text, tmp_path), **OPTIONS)
+    assert generate(runner, PROMPTS[-1:], SamplingParams(5)) == [greedy(text, PROMPTS[-1], 5)]
 
 
 def test_a_null_window_is_none_and_an_absent_one_is_the_default(checkpoint):

@@ -20,7 +20,7 @@ from tests.support.models.checkpoints import (
     reference,
     write_checkpoint,
 )
-from tests.support.runners.in_process import load_engine, recorded_logits
+from tests.support.runners.in_process import load_runner, recorded_logits
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0,
           "high_freq_factor": 4.0, "original_max_position_embeddings": 64}  # fmt: skip
@@ -63,7 +63,7 @@ def test_a_tied_config_shares_a_stored_head_only_if_it_equals_the_embeddings(cop
     tensors = {name: tensor.clone() for name, tensor in load_file(Path(copy) / "model.safetensors").items()}
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].double()
     save_file(tensors, Path(copy) / "model.safetensors")
-    model = load_engine(copy).model
+    model = load_runner(copy).model
     assert model.lm_head is model.embed_tokens
 
 
@@ -92,7 +92,7 @@ def test_yarn_turned_on_as_qwen_documents_it_extends_the_context(copy):
 def test_a_model_that_would_give_wrong_text_is_refused_by_name(copy, changes, named):
     edit_config(copy, **changes)
     with pytest.raises(ConfigurationError, match=named):
-        load_engine(copy)
+        load_runner(copy)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_a_model_that_would_give_wrong_text_is_refused_by_name(copy, changes, na
 )
 def test_options_that_cannot_work_are_refused(tiny_model, options, named):
     with pytest.raises(ConfigurationError, match=named):
-        load_engine(tiny_model, **options)
+        load_runner(tiny_model, **options)
 
 
 @pytest.mark.parametrize(
@@ -122,15 +122,15 @@ def test_an_embedding_checkpoint_gives_the_hidden_states_of_transformers(
         {prefix + name: t for name, t in decoder.state_dict().items()}, Path(copy) / "model.safetensors"
     )
     edit_config(copy, architectures=[architecture], tie_word_embeddings=tied)
-    engine = load_engine(copy)
-    model, size = engine.model, engine.limits.page_size
+    runner = load_runner(copy)
+    model, size = runner.model, runner.limits.page_size
     assert model.lm_head is (model.embed_tokens if tied else None)
     positions, pages = torch.arange(20), torch.arange(-(-20 // size))
     sequences = Sequences(*map(torch.tensor, ([0, 20], [0, len(pages)], [20], [0])), pages)
-    attend = engine.attention.plan([AttentionMetadata(sequences, sequences, 0, 1, 20, False)])
+    attend = runner.attention.plan([AttentionMetadata(sequences, sequences, 0, 1, 20, False)])
     hidden = model(
         model.embed(torch.tensor(prompt)),
-        ForwardBatch(positions, [positions], None, engine.layer_caches, attend),
+        ForwardBatch(positions, [positions], None, runner.layer_caches, attend),
     ).hidden
     torch.testing.assert_close(
         model.final_norm(hidden), decoder(torch.tensor([prompt]))[0][0], atol=1e-4, rtol=0
@@ -142,14 +142,14 @@ def test_a_causal_checkpoint_that_lost_its_head_is_refused(copy):
     del weights["lm_head.weight"]
     save_file(weights, Path(copy) / "model.safetensors")
     with pytest.raises(ConfigurationError, match=r"lacks 1 tensors, such as lm_head\.weight"):
-        load_engine(copy)
+        load_runner(copy)
 
 
 def test_a_truncated_weight_file_is_named(copy):
     weights = Path(copy) / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(ConfigurationError, match=r"model\.safetensors is damaged"):
-        load_engine(copy)
+        load_runner(copy)
 
 
 def test_a_missing_folder_is_not_looked_up_on_the_hub(tmp_path):
@@ -158,13 +158,13 @@ def test_a_missing_folder_is_not_looked_up_on_the_hub(tmp_path):
 
 
 def fingerprint(model, template=None, **options):
-    checkpoint, engine = Checkpoint(model, None), load_engine(model, **options)
+    checkpoint, runner = Checkpoint(model, None), load_runner(model, **options)
     tokenizer = read_tokenizer_files(checkpoint, EngineOptions(chat_template=template))
     config = resolve_quantization(
         read_config(checkpoint.config, None), EngineOptions(**options), torch.device("cpu")
     )
     return fingerprint_of(
-        checkpoint.config, engine.weight_hash, tokenizer, engine.pool.regions, config.quantization
+        checkpoint.config, runner.weight_hash, tokenizer, runner.pool.regions, config.quantization
     )
 
 

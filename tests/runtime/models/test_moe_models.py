@@ -21,7 +21,7 @@ from tests.support.models.checkpoints import (
     write_checkpoint,
 )
 from tests.support.models.moe import LATENT, SPARSE, write_sparse
-from tests.support.runners.in_process import across_a_handoff, generate, load_engine, recorded_logits
+from tests.support.runners.in_process import across_a_handoff, generate, load_runner, recorded_logits
 
 OPTIONS = {"chunked_prefill_size": 50, "page_size": 8}
 
@@ -41,16 +41,16 @@ def test_logits_equal_those_of_transformers_in_chunks(checkpoint, name):
 
 @pytest.mark.parametrize("name", SPARSE)
 def test_logits_equal_those_of_transformers_across_a_handoff(checkpoint, name):
-    engine, prompts = load_engine(checkpoint(name), **OPTIONS), random_prompts(111)
-    assert_logits_match(checkpoint(name), prompts, *across_a_handoff(engine, prompts[0], 4))
+    runner, prompts = load_runner(checkpoint(name), **OPTIONS), random_prompts(111)
+    assert_logits_match(checkpoint(name), prompts, *across_a_handoff(runner, prompts[0], 4))
 
 
 @pytest.mark.parametrize("name", SPARSE)
 def test_a_cached_prefix_changes_no_token(checkpoint, name):
-    engine, (prefix, *endings) = load_engine(checkpoint(name), **OPTIONS), random_prompts(80, 1, 3, 70)
-    scheduler, prompts = Scheduler(engine.limits), [prefix + ending for ending in endings]
-    generate(engine, [[*prefix, 0]], SamplingParams(1), scheduler)
-    outputs = generate(engine, prompts, SamplingParams(5), scheduler)
+    runner, (prefix, *endings) = load_runner(checkpoint(name), **OPTIONS), random_prompts(80, 1, 3, 70)
+    scheduler, prompts = Scheduler(runner.limits), [prefix + ending for ending in endings]
+    generate(runner, [[*prefix, 0]], SamplingParams(1), scheduler)
+    outputs = generate(runner, prompts, SamplingParams(5), scheduler)
     assert outputs == [greedy(checkpoint(name), prompt, 5) for prompt in prompts]
     assert scheduler.prefill_tokens == 81 + 1 + 3 + 70
 
@@ -85,7 +85,7 @@ def test_a_checkpoint_saved_again_by_transformers_loads_too(family, settings, tm
 
 
 def test_the_cache_holds_only_the_latent(checkpoint):
-    assert load_engine(checkpoint("deepseek-v3")).pool.token_bytes == 3 * (48 + 8) * 4
+    assert load_runner(checkpoint("deepseek-v3")).pool.token_bytes == 3 * (48 + 8) * 4
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_an_moe_model_that_would_give_wrong_text_is_refused_by_name(
 ):
     edit_config(copy := shutil.copytree(checkpoint(name), tmp_path / "copy"), **changes)
     with pytest.raises(ConfigurationError, match=named):
-        load_engine(copy)
+        load_runner(copy)
 
 
 @pytest.mark.slow
@@ -118,9 +118,9 @@ def test_the_real_granite_gives_the_logits_of_transformers():
         [{"role": "user", "content": "What is the capital of France?"}], add_generation_prompt=True
     )
     prompts = [chat["input_ids"], tokenizer.encode("def fibonacci(n):")]
-    engine, outputs, logits = recorded_logits(GRANITE, prompts, 10, context_length=256, **OPTIONS)
-    handed = across_a_handoff(engine, prompts[1], 3)
-    del engine
+    runner, outputs, logits = recorded_logits(GRANITE, prompts, 10, context_length=256, **OPTIONS)
+    handed = across_a_handoff(runner, prompts[1], 3)
+    del runner
     gc.collect()
     try:
         assert_logits_match(GRANITE, prompts, outputs, logits, atol=1e-3)

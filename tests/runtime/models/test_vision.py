@@ -27,7 +27,7 @@ from tests.support.models.vision import (
     run,
     write_vision,
 )
-from tests.support.runners.in_process import load_engine
+from tests.support.runners.in_process import load_runner
 
 COUNT = 6
 
@@ -36,22 +36,22 @@ COUNT = 6
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_are_transformers_and_each_image_is_encoded_once(vision_model, family, chunk):
     model = vision_model(family)
-    engine, outputs, logits = recorded_logits(model, chats(), COUNT, chunked_prefill_size=chunk)
+    runner, outputs, logits = recorded_logits(model, chats(), COUNT, chunked_prefill_size=chunk)
     for chat, output, ours in zip(chats(), outputs, logits, strict=True):
         tokens, theirs = reference_answer(model, chat, COUNT)
         torch.testing.assert_close(ours, theirs, atol=3e-4, rtol=0)
         assert output == tokens
-    assert engine.mm_encoder.encoded == sum(len(planned(model, chat).images) for chat in chats())
+    assert runner.mm_encoder.encoded == sum(len(planned(model, chat).images) for chat in chats())
 
 
 def test_an_encoded_image_is_shared_only_within_a_cache_salt(vision_model):
     model, chat, counts = vision_model("Qwen2VL"), ask("t5 ", noise(200, 190), " t6"), []
-    engine = load_engine(model)
+    runner = load_runner(model)
     for salt in (b"", b"a" * 32, b"a" * 32):
         request = request_for(model, chat, 1)
         request.cache_salt = salt
-        run(engine, [request], Scheduler(engine.limits))
-        counts.append(engine.mm_encoder.encoded)
+        run(runner, [request], Scheduler(runner.limits))
+        counts.append(runner.mm_encoder.encoded)
     assert counts == [1, 2, 2]
 
 
@@ -59,16 +59,16 @@ def test_an_encoded_image_is_shared_only_within_a_cache_salt(vision_model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_prefix_cache_tells_images_apart_and_keeps_positions(vision_model, family, page_size):
     model, image = vision_model(family), noise(200, 190)
-    engine = load_engine(model, page_size=page_size)
-    scheduler = Scheduler(engine.limits)
+    runner = load_runner(model, page_size=page_size)
+    scheduler = Scheduler(runner.limits)
     asked = [ask("t5 ", image, " t6"), ask("t5 ", image, " t7 t8"), ask("t5 ", noise(200, 190, 1), " t6")]
     first, again, other = requests = [request_for(model, chat, COUNT) for chat in asked]
     assert first.tokens == other.tokens
     for chat, request in zip(asked, requests, strict=True):
-        assert run(engine, [request], scheduler) == [reference_answer(model, chat, COUNT)[0]]
+        assert run(runner, [request], scheduler) == [reference_answer(model, chat, COUNT)[0]]
     assert again.num_cached_tokens > first.images[-1].end - page_size
     assert other.num_cached_tokens <= other.images[0].start
-    assert engine.mm_encoder.encoded == len(first.images) + len(other.images)
+    assert runner.mm_encoder.encoded == len(first.images) + len(other.images)
     block = scheduler.dp_ranks[0].cache.block_tokens
     known_to_routers = prefix_hashes(keyed(first.tokens[:-1], first.images), block)
     assert set(known_to_routers) <= set(scheduler.kv_events.cached())
@@ -76,18 +76,18 @@ def test_the_prefix_cache_tells_images_apart_and_keeps_positions(vision_model, f
 
 def test_a_preempted_request_goes_on_at_its_positions(vision_model):
     model = vision_model("Qwen2VL")
-    engine = load_engine(model, max_total_tokens=80, page_size=4)
-    scheduler, asked = Scheduler(engine.limits), [ask(noise(140, 110, seed), " t6") for seed in range(3)]
-    outputs = run(engine, [request_for(model, chat, 24) for chat in asked], scheduler)
+    runner = load_runner(model, max_total_tokens=80, page_size=4)
+    scheduler, asked = Scheduler(runner.limits), [ask(noise(140, 110, seed), " t6") for seed in range(3)]
+    outputs = run(runner, [request_for(model, chat, 24) for chat in asked], scheduler)
     assert scheduler.preemptions
     assert outputs == [reference_answer(model, chat, 24)[0] for chat in asked]
 
 
 def test_the_warm_up_takes_the_largest_image(vision_model):
     model, chat = vision_model("Qwen2_5_VL"), chats()[0]
-    engine = load_engine(model, chunked_prefill_size=16, max_running_requests=2)
-    engine.warm_up()
-    assert run(engine, [request_for(model, chat, COUNT)]) == [reference_answer(model, chat, COUNT)[0]]
+    runner = load_runner(model, chunked_prefill_size=16, max_running_requests=2)
+    runner.warm_up()
+    assert run(runner, [request_for(model, chat, COUNT)]) == [reference_answer(model, chat, COUNT)[0]]
 
 
 def test_qwens_own_flat_config_and_either_naming_of_tensors_are_read(vision_model, tmp_path):
@@ -103,22 +103,22 @@ def test_qwens_own_flat_config_and_either_naming_of_tensors_are_read(vision_mode
     renamed = {nested[n.split(".")[0]] + n[n.index(".") :]: t.clone() for n, t in tensors.items()}
     save_file(renamed, model / "model.safetensors")
     expected, _ = reference_answer(vision_model("Qwen2_5_VL"), chat, COUNT)
-    assert run(load_engine(model), [request_for(vision_model("Qwen2_5_VL"), chat, COUNT)]) == [expected]
+    assert run(load_runner(model), [request_for(vision_model("Qwen2_5_VL"), chat, COUNT)]) == [expected]
 
 
 def test_smolvlms_own_architecture_is_idefics3(tmp_path):
     model, chat = write_vision(tmp_path, "SmolVLM"), chats()[0]
-    assert run(load_engine(model), [request_for(model, chat, COUNT)]) == [
+    assert run(load_runner(model), [request_for(model, chat, COUNT)]) == [
         reference_answer(model, chat, COUNT)[0]
     ]
 
 
 def test_quantizing_leaves_the_encoder_as_it_is(vision_model):
     model, chat = vision_model("Qwen2VL"), chats()[0]
-    engine, (output,), (ours,) = recorded_logits(model, [chat], COUNT, quantization="fp8")
+    runner, (output,), (ours,) = recorded_logits(model, [chat], COUNT, quantization="fp8")
     theirs = reference_logits(model, chat, output)
     assert 1e-3 < (ours - theirs).norm() / theirs.norm() < 0.2
-    assert engine.model.vision_encoder.layers[0].qkv.weight.dtype == torch.float32
+    assert runner.model.vision_encoder.layers[0].qkv.weight.dtype == torch.float32
 
 
 def test_a_checkpoint_without_its_image_processor_is_refused(vision_model, tmp_path):

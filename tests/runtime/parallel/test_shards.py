@@ -26,7 +26,7 @@ from tests.support.processes.ranks import Ranks
 from tests.support.runners import shards
 from tests.support.runners.grammars import byte_tokenizer
 from tests.support.runners.graphs import FakeGraphs
-from tests.support.runners.in_process import load_engine, serve
+from tests.support.runners.in_process import load_runner, serve
 
 OPTIONS = {"chunked_prefill_size": 24, "page_size": 4, "max_total_tokens": 1024, "max_running_requests": 8}
 ODD = {"vocab_size": 523, "intermediate_size": 101, "num_hidden_layers": 3}
@@ -120,15 +120,17 @@ def test_logits_processors_give_what_one_process_gives_though_masks_are_late(ran
         SamplingParams(3, **sampled, grammar="start: /[a-f]{9}/"),
         SamplingParams(3, grammar="start: /(/"),
     ]
-    orders = [(p, [], each) for p, each in zip(random_prompts(3, 9, 30, 27, 2, 2), params, strict=True)]
-    alone = load_engine(model, tokenizer=byte_tokenizer(), **OPTIONS)
+    requests = [(p, [], each) for p, each in zip(random_prompts(3, 9, 30, 27, 2, 2), params, strict=True)]
+    alone = load_runner(model, tokenizer=byte_tokenizer(), **OPTIONS)
     replica = ranks.load(model, tokenizer=byte_tokenizer(), **LAYOUTS[layout], **OPTIONS)
     replica.inspect(shards.delay_masks)
-    for ours, expected in zip(map(gist, replica.serve(orders)), map(gist, serve(alone, orders)), strict=True):
+    for ours, expected in zip(
+        map(gist, replica.serve(requests)), map(gist, serve(alone, requests)), strict=True
+    ):
         assert ours[0] == expected[0]
         assert ours[1] == pytest.approx(expected[1], abs=1e-3)
     replica.steps.clear()
-    replica.serve(orders[4:5])
+    replica.serve(requests[4:5])
     assert len(replica.steps) > 3  # its sampling was deferred
 
 
@@ -144,7 +146,7 @@ def test_a_prefill_rank_holds_the_kv_that_its_regions_name(ranks, checkpoint, na
     model, (prompt,) = checkpoint(name), random_prompts(8)
     step, whole = (
         ScheduledBatch([0], [8], [8], prompt, new_pages=[(0, 0, 0, [0, 1])]),
-        load_engine(model, **OPTIONS),
+        load_runner(model, **OPTIONS),
     )
     whole.execute_model(step)()
     replica = ranks.load(model, samples=False, **LAYOUTS[layout], **OPTIONS)
@@ -161,7 +163,7 @@ def test_a_prefill_rank_holds_the_kv_that_its_regions_name(ranks, checkpoint, na
 
 def test_a_rank_holds_only_its_part_of_the_weights(ranks, checkpoint):
     model = checkpoint("qwen3")
-    whole = shards.matrix_sizes(load_engine(model, **OPTIONS))
+    whole = shards.matrix_sizes(load_runner(model, **OPTIONS))
     first, _, last, _ = ranks.load(model, **LAYOUTS["tp2-pp2"], **OPTIONS).inspect(shards.matrix_sizes)
     assert {name.split(".")[-2 if "layers" not in name else 2] for name in first} == {"embed_tokens", "0"}
     assert first.keys() ^ last.keys() == whole.keys()

@@ -24,7 +24,7 @@ from tests.support.runners.grammars import (
     time_masks,
 )
 from tests.support.runners.graphs import FakeGraphs
-from tests.support.runners.in_process import load_engine, serve
+from tests.support.runners.in_process import load_runner, serve
 from tests.support.runners.processed_drafts import assert_alike
 
 OPTIONS = {"page_size": 4, "chunked_prefill_size": 6, "max_running_requests": 4, "max_total_tokens": 512}
@@ -49,7 +49,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def expected(model):
     with patient():
-        return serve(load_engine(model, **OPTIONS), REQUESTS)
+        return serve(load_runner(model, **OPTIONS), REQUESTS)
 
 
 def assert_each_written_once(ranks, requests, copies=1):
@@ -63,7 +63,7 @@ def assert_each_written_once(ranks, requests, copies=1):
 @pytest.mark.parametrize("graphs", [False, True], ids=["eager", "graphs"])
 @pytest.mark.parametrize("count", [1, 4], ids=["alone", "among-others"])
 def test_one_rank_writes_each_position_once_and_gives_the_same_tokens(model, expected, graphs, count):
-    runner = see_tokens_late(load_engine(model, recorder=FakeGraphs() if graphs else None, **OPTIONS))
+    runner = see_tokens_late(load_runner(model, recorder=FakeGraphs() if graphs else None, **OPTIONS))
     shards.record_writes(runner)
     shards.fill_pool_with_nan(runner)  # which is what an entry reads if its position is not written
     with (
@@ -96,7 +96,7 @@ def test_several_ranks_write_each_position_once_and_give_the_same_tokens(model, 
 
 
 def test_a_deferred_request_may_be_preempted(model):
-    runner = load_engine(model, **OPTIONS | {"max_total_tokens": 40})
+    runner = load_runner(model, **OPTIONS | {"max_total_tokens": 40})
     requests = [(prompt, [], PARAMS[0]) for prompt in random_prompts(7, 8, 9)]
     with patient():
         undisturbed = serve(runner, requests)
@@ -106,7 +106,7 @@ def test_a_deferred_request_may_be_preempted(model):
 
 
 def test_nan_in_a_deferred_position_fails_the_request_before_it_is_cached(tiny_model, tmp_path):
-    runner = load_engine(with_bad_token(tiny_model, tmp_path / "model"), **OPTIONS | {"page_size": 1})
+    runner = load_runner(with_bad_token(tiny_model, tmp_path / "model"), **OPTIONS | {"page_size": 1})
     scheduler, readiness = Scheduler(runner.limits), iter([False])
     is_ready = Grammar.is_ready
     with (
@@ -119,7 +119,7 @@ def test_nan_in_a_deferred_position_fails_the_request_before_it_is_cached(tiny_m
 
 
 def test_steps_without_a_deferred_row_run_no_masking(model):
-    runner = load_engine(model, **OPTIONS)
+    runner = load_runner(model, **OPTIONS)
     with patient(), mock.patch.object(runner.sampler.deferred, "restore") as restore:
         serve(runner, REQUESTS)
     assert not restore.called

@@ -17,19 +17,19 @@ from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.protocol.non_finite import NON_FINITE
 from baton_runtime.sampling.logprobs import LOGITS_BLOCK, LOWEST, ExtraOutputs
 from tests.support.models.checkpoints import VOCAB, greedy, reference
-from tests.support.runners.in_process import DEVICE, generate, load_engine, serve
+from tests.support.runners.in_process import DEVICE, generate, load_runner, serve
 
 RNG = random.Random(0)
 PROMPTS = [RNG.choices(range(VOCAB), k=length) for length in (1, 16, 33, 150)]
 
 
 @pytest.fixture(scope="module")
-def engine(tiny_model):
+def runner(tiny_model):
     """Its pool is so small that requests are preempted."""
     options = {"dtype": "float32", "max_total_tokens": 256, "chunked_prefill_size": 40, "page_size": 4}
-    engine = load_engine(tiny_model, DEVICE, **options)
-    engine.warm_up()
-    return engine
+    runner = load_runner(tiny_model, DEVICE, **options)
+    runner.warm_up()
+    return runner
 
 
 @torch.inference_mode()
@@ -64,30 +64,30 @@ def by_the_definitions(model, prompt, params):
         {"logit_bias": ((7, 100.0),), "stop_token_ids": (7,), "min_tokens": 11},
     ],
 )
-def test_penalties_follow_their_definitions_also_when_resumed(engine, tiny_model, settings):
+def test_penalties_follow_their_definitions_also_when_resumed(runner, tiny_model, settings):
     params = SamplingParams(30, **settings)
     expected = [by_the_definitions(tiny_model, prompt, params) for prompt in PROMPTS]
     assert expected != [greedy(tiny_model, prompt, 30) for prompt in PROMPTS]
-    assert generate(engine, PROMPTS, params) == expected
-    resumed = serve(engine, [(p, out[:9], params) for p, out in zip(PROMPTS, expected, strict=True)])
+    assert generate(runner, PROMPTS, params) == expected
+    resumed = serve(runner, [(p, out[:9], params) for p, out in zip(PROMPTS, expected, strict=True)])
     assert [answer.tokens for answer in resumed] == [output[9:] for output in expected]
 
 
-def test_logits_processors_change_nothing_for_other_requests(engine):
+def test_logits_processors_change_nothing_for_other_requests(runner):
     ordinary = SamplingParams(20, temperature=0.9, top_p=0.9, seed=3)
     processed = SamplingParams(8, temperature=1, min_p=0.3, logit_bias=((1, 9.0),), top_logprobs=2)
-    alone = generate(engine, PROMPTS[1:3], ordinary)
-    mixed = serve(engine, [(PROMPTS[0], [], processed), *((prompt, [], ordinary) for prompt in PROMPTS[1:3])])
+    alone = generate(runner, PROMPTS[1:3], ordinary)
+    mixed = serve(runner, [(PROMPTS[0], [], processed), *((prompt, [], ordinary) for prompt in PROMPTS[1:3])])
     assert [answer.tokens for answer in mixed[1:]] == alone
     assert [len(answer.scores) for answer in mixed] == [8, 0, 0]
 
 
-def test_min_p_keeps_exactly_the_tokens_that_transformers_keeps(engine, tiny_model):
+def test_min_p_keeps_exactly_the_tokens_that_transformers_keeps(runner, tiny_model):
     scaled = logits_of(tiny_model, PROMPTS[0])[-1:] / 0.8
     kept = transformers.MinPLogitsWarper(0.25)(None, scaled)[0].isfinite().nonzero().flatten().tolist()
-    orders = [(PROMPTS[0], [], SamplingParams(1, 0.8, min_p=0.25, seed=seed)) for seed in range(300)]
+    requests = [(PROMPTS[0], [], SamplingParams(1, 0.8, min_p=0.25, seed=seed)) for seed in range(300)]
     assert len(kept) > 1
-    assert {answer.tokens[0] for answer in serve(engine, orders)} == set(kept)
+    assert {answer.tokens[0] for answer in serve(runner, requests)} == set(kept)
 
 
 def assert_scores(scores, logits, tokens, top):
@@ -100,15 +100,15 @@ def assert_scores(scores, logits, tokens, top):
 
 
 @pytest.mark.parametrize("max_tokens", [0, 60])
-def test_logprobs_are_the_models_own_whatever_the_cache_holds(engine, tiny_model, max_tokens):
+def test_logprobs_are_the_models_own_whatever_the_cache_holds(runner, tiny_model, max_tokens):
     def params(top):
         processors = {"temperature": 0.7, "repetition_penalty": 1.3}
         return SamplingParams(max_tokens, top_logprobs=top, prompt_logprobs=top, **processors)
 
-    orders = [
+    requests = [
         (prompt, [], params(top)) for prompt, top in zip(PROMPTS * 2, [0, 3, 1, 5, 2, 0, 4, 1], strict=True)
     ]
-    for (prompt, _, given), answer in zip(orders, serve(engine, orders), strict=True):
+    for (prompt, _, given), answer in zip(requests, serve(runner, requests), strict=True):
         logits, cut = logits_of(tiny_model, prompt + answer.tokens), len(prompt) - 1
         assert (len(answer.tokens), answer.finish) == (max_tokens, "length")
         assert_scores(answer.prompt_scores, logits[:cut], prompt[1:], given.top_logprobs)
@@ -116,9 +116,9 @@ def test_logprobs_are_the_models_own_whatever_the_cache_holds(engine, tiny_model
 
 
 def test_a_prefill_worker_warms_up_prompt_logprobs_since_only_that_needs_its_lm_head(tiny_model):
-    engine, rows = load_engine(tiny_model, DEVICE, samples=False, max_total_tokens=4096), []
-    with engine.model.lm_head.register_forward_hook(lambda head, given, logits: rows.append(len(logits))):
-        engine.warm_up()
+    runner, rows = load_runner(tiny_model, DEVICE, samples=False, max_total_tokens=4096), []
+    with runner.model.lm_head.register_forward_hook(lambda head, given, logits: rows.append(len(logits))):
+        runner.warm_up()
     assert rows == [1, LOGITS_BLOCK]
 
 
@@ -131,9 +131,9 @@ def test_an_impossible_token_has_a_finite_logprob_and_nan_fails_the_request():
     assert [extra.failure for extra in extras.collect().values()] == [None, NON_FINITE]
 
 
-def test_an_embedding_is_the_last_hidden_state_even_of_a_full_context(engine, tiny_model):
-    prompts = [*PROMPTS, PROMPTS[-1], random.Random(1).choices(range(VOCAB), k=engine.limits.context_length)]
-    answers = serve(engine, [(prompt, [], SamplingParams(0, embed=True)) for prompt in prompts])
+def test_an_embedding_is_the_last_hidden_state_even_of_a_full_context(runner, tiny_model):
+    prompts = [*PROMPTS, PROMPTS[-1], random.Random(1).choices(range(VOCAB), k=runner.limits.context_length)]
+    answers = serve(runner, [(prompt, [], SamplingParams(0, embed=True)) for prompt in prompts])
     for prompt, answer in zip(prompts, answers, strict=True):
         with torch.inference_mode():
             expected = reference(tiny_model).model(torch.tensor([prompt])).last_hidden_state[0, -1]
@@ -143,8 +143,8 @@ def test_an_embedding_is_the_last_hidden_state_even_of_a_full_context(engine, ti
 def test_a_model_without_a_head_embeds_and_refuses_to_generate(tiny_model, tmp_path):
     body = transformers.AutoModel.from_pretrained(tiny_model)
     body.save_pretrained(tmp_path)
-    orders = [(PROMPTS[1], [], params) for params in (SamplingParams(0, embed=True), SamplingParams(1))]
-    embedded, refused = serve(load_engine(tmp_path, DEVICE, dtype="float32", max_total_tokens=64), orders)
+    requests = [(PROMPTS[1], [], params) for params in (SamplingParams(0, embed=True), SamplingParams(1))]
+    embedded, refused = serve(load_runner(tmp_path, DEVICE, dtype="float32", max_total_tokens=64), requests)
     expected = body(torch.tensor([PROMPTS[1]])).last_hidden_state[0, -1].detach()
     assert np.frombuffer(embedded.embedding, "<f4") == pytest.approx(expected.numpy(), abs=1e-3)
     assert "only /v1/embeddings" in refused.failure.message
@@ -169,6 +169,6 @@ def test_a_checkpoint_says_how_it_pools(tiny_model, tmp_path, files, pooling):
 
 
 @pytest.mark.parametrize("settings", [{"logit_bias": ((VOCAB, 1.0),)}, {"stop_token_ids": (VOCAB,)}])
-def test_a_worker_refuses_an_id_outside_the_vocabulary(engine, settings):
-    (answer,) = serve(engine, [([1], [], SamplingParams(3, min_tokens=2, **settings))])
+def test_a_worker_refuses_an_id_outside_the_vocabulary(runner, settings):
+    (answer,) = serve(runner, [([1], [], SamplingParams(3, min_tokens=2, **settings))])
     assert f"token id {VOCAB} is outside the vocabulary" in answer.failure.message

@@ -25,8 +25,8 @@ from tests.support.models.speculators import (
     assert_drafts_as_its_maker_does,
     load_with_head,
 )
-from tests.support.runners.in_process import generate, load_engine
-from tests.support.runners.speculation import assert_cached_draft_kv_is_the_models, paced
+from tests.support.runners.in_process import generate, load_runner
+from tests.support.runners.speculation import assert_cached_draft_kv_is_the_models, with_depths
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 RAW = json.loads((FOLDER / "residual/config.json").read_text())
@@ -46,11 +46,11 @@ def test_an_eagle_model_that_speculators_wrote_gives_the_logits_of_its_forward_p
 
 
 def test_an_ordinary_config_may_have_the_same_keys(tmp_path):
-    head = shutil.copytree(FOLDER / "residual", tmp_path / "head")
-    (head / "config.json").write_text(
+    draft = shutil.copytree(FOLDER / "residual", tmp_path / "draft")
+    (draft / "config.json").write_text(
         json.dumps(LAYER | {"draft_vocab_size": 8, "norm_before_residual": True})
     )
-    assert_drafts_as_its_maker_does(load_with_head(head), "residual")
+    assert_drafts_as_its_maker_does(load_with_head(draft), "residual")
 
 
 @pytest.mark.parametrize(
@@ -160,8 +160,8 @@ def test_a_draft_model_with_longrope_rotates_as_the_model_does(tmp_path):
     edit_config(other_switch, original_max_position_embeddings=SWITCH // 2, rope_scaling=rope)
     for target, draft in [(model, model), (always_long, other_switch)]:
         options = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(draft)}
-        engine = load_engine(target, max_total_tokens=256, page_size=4, **options)
-        scheduler = paced(engine.limits, 0, 0, 4)
-        generate(engine, [prompt, prompt[:9]], SamplingParams(16, 1.0), scheduler)
+        runner = load_runner(target, max_total_tokens=256, page_size=4, **options)
+        scheduler = with_depths(runner.limits, 0, 0, 4)
+        generate(runner, [prompt, prompt[:9]], SamplingParams(16, 1.0), scheduler)
         assert scheduler.speculation.accepted_draft_tokens == scheduler.speculation.draft_tokens > 10
-        assert_cached_draft_kv_is_the_models(engine, scheduler.dp_ranks[0])
+        assert_cached_draft_kv_is_the_models(runner, scheduler.dp_ranks[0])

@@ -7,8 +7,8 @@ import torch
 
 from baton_runtime.protocol.messages import SamplingParams
 from tests.support.paths import FIXTURES
-from tests.support.runners.in_process import generate, load_engine
-from tests.support.runners.speculation import paced
+from tests.support.runners.in_process import generate, load_runner
+from tests.support.runners.speculation import with_depths
 
 FOLDER = FIXTURES / "makers/speculators"
 MODEL, HEADS = FOLDER / "model", ["residual", "qwen3", "window"]
@@ -18,13 +18,13 @@ PROMPT_LENGTH = 6
 
 def load_with_head(head, algorithm="EAGLE3", **options):
     drafting = {"speculative_algorithm": algorithm, "speculative_draft_model_path": str(head)}
-    return load_engine(MODEL, **OPTIONS, **drafting, **options)
+    return load_runner(MODEL, **OPTIONS, **drafting, **options)
 
 
-def assert_drafts_as_its_maker_does(engine, name, atol=1e-4):
+def assert_drafts_as_its_maker_does(runner, name, atol=1e-4):
     """As in the maker's forward pass, each step of a chain is given the model's own token."""
     made = json.loads((FOLDER / name / "drafts.json").read_text())
-    tokens, theirs, propose, seen = made["tokens"], torch.tensor(made["logits"]), engine.drafter.propose, []
+    tokens, theirs, propose, seen = made["tokens"], torch.tensor(made["logits"]), runner.drafter.propose, []
 
     def forced(round):
         last = int(round.positions[0, 0])
@@ -38,9 +38,9 @@ def assert_drafts_as_its_maker_does(engine, name, atol=1e-4):
 
         return propose(replace(round, draw=draw))
 
-    engine.drafter.propose, count = forced, len(tokens) - PROMPT_LENGTH
+    runner.drafter.propose, count = forced, len(tokens) - PROMPT_LENGTH
     outputs = generate(
-        engine, [tokens[:PROMPT_LENGTH]], SamplingParams(count), paced(engine.limits, len(theirs))
+        runner, [tokens[:PROMPT_LENGTH]], SamplingParams(count), with_depths(runner.limits, len(theirs))
     )
     assert outputs == [tokens[PROMPT_LENGTH:]] and len(seen) > 3
     assert {step for step, _, _ in seen} == set(range(len(theirs)))

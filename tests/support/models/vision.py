@@ -26,7 +26,7 @@ from baton_runtime.sampling.sampler import Sampler
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
 from tests.support.models.checkpoints import SHAPE, VOCAB
-from tests.support.runners.in_process import load_engine
+from tests.support.runners.in_process import load_runner
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FAMILIES = ("Qwen2VL", "Qwen2_5_VL", "Idefics3")
@@ -210,21 +210,21 @@ def chats():
     ]
 
 
-def run(engine, requests, scheduler=None):
+def run(runner, requests, scheduler=None):
     """Each request's output. Two steps are in flight, as in a worker."""
-    scheduler, waits = scheduler or Scheduler(engine.limits), []
+    scheduler, waits = scheduler or Scheduler(runner.limits), []
     for request in requests:
         scheduler.add(request)
     while scheduler.waiting or scheduler.num_active:
         while scheduled := scheduler.schedule():
             steps = scheduled.batches
-            waits.append(engine.execute_model(steps[0]))
+            waits.append(runner.execute_model(steps[0]))
         scheduler.commit([waits.pop(0)()])
     return [request.tokens[request.num_prompt_tokens :] for request in requests]
 
 
 def recorded_logits(model, chats, count, device="cpu", **options):
-    """Generate greedily. Returns the engine, the outputs, and each one's logits as [count, vocabulary]."""
+    """Generate greedily. Returns the runner, the outputs, and each one's logits as [count, vocabulary]."""
     sample, latest = Sampler.sample, torch.zeros(len(chats), VOCAB, device=device)
 
     def recording(sampler, hidden, arrays):  # CUDA graphs capture this copy too
@@ -232,16 +232,16 @@ def recorded_logits(model, chats, count, device="cpu", **options):
         return sample(sampler, hidden, arrays)
 
     with mock.patch.object(Sampler, "sample", recording):
-        engine = load_engine(model, device, max_running_requests=len(chats), **options)
-        scheduler, logits = Scheduler(engine.limits), {request_for(model, chat, count): [] for chat in chats}
+        runner = load_runner(model, device, max_running_requests=len(chats), **options)
+        scheduler, logits = Scheduler(runner.limits), {request_for(model, chat, count): [] for chat in chats}
         for request in logits:
             scheduler.add(request)
         while scheduled := scheduler.schedule():
             steps = scheduled.batches
-            for request in scheduler.commit([engine.execute_model(steps[0])()]).requests:
+            for request in scheduler.commit([runner.execute_model(steps[0])()]).requests:
                 logits[request].append(latest[steps[0].rows.index(request.row)].to("cpu", copy=True))
     outputs = [request.tokens[request.num_prompt_tokens :] for request in logits]
-    return engine, outputs, [torch.stack(rows) for rows in logits.values()]
+    return runner, outputs, [torch.stack(rows) for rows in logits.values()]
 
 
 @torch.inference_mode()

@@ -34,13 +34,13 @@ def around(owner, name):
 
 
 @around(ModelRunner, "execute_model")
-def execute_model(original, engine, step, *rest):
+def execute_model(original, runner, step, *rest):
     if any(params.seed == POISON_SEED for _, params in step.new_params):
         os.kill(os.getpid(), signal.SIGKILL)
     if caught("fault"):
         raise RuntimeError("the device has failed")
     hold("step")
-    return original(engine, step, *rest)
+    return original(runner, step, *rest)
 
 
 @around(StagingSlots, "_read")

@@ -23,7 +23,7 @@ from tests.support.models.checkpoints import VOCAB, ids_of
 from tests.support.paths import ROOT
 from tests.support.processes.deployment import SECRET, ForkedDeployment, request_body, wait_until
 from tests.support.processes.failpoints import EVERY, FOLDER_ENV, Failpoint
-from tests.support.runners.in_process import generate, load_engine
+from tests.support.runners.in_process import generate, load_runner
 
 CHUNK = 64
 # More chunks than a peer gets slots, so a prefill worker holds pages for as long as nobody pulls.
@@ -34,7 +34,7 @@ BOTH = (GREEDY, SEEDED)
 # The promises of docs/reference/reliability.md.
 RESUME_SECONDS, NOTICE_SECONDS = 3, 10
 
-_engine = cache(load_engine)
+_engine = cache(load_runner)
 
 
 @asynccontextmanager

@@ -26,7 +26,7 @@ from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
 from baton_runtime.topology import Topology
 from tests.support.processes import fork_server
-from tests.support.runners.in_process import converse, forget_requests, load_engine
+from tests.support.runners.in_process import converse, forget_requests, load_runner
 
 HOST = "127.0.0.1"
 TIMEOUT_SECONDS = 100
@@ -35,10 +35,10 @@ TIMEOUT_SECONDS = 100
 class RankState:
     """What one process holds."""
 
-    groups = device = engine = logits = recorder = None
+    groups = device = runner = logits = recorder = None
 
     def join(self, topology, device, port):
-        self.engine = self.groups = None
+        self.runner = self.groups = None
         if dist.is_initialized():
             dist.destroy_process_group()
         self.device = choose_device(device)
@@ -48,24 +48,24 @@ class RankState:
         return function(self.groups, *given)
 
     def load(self, model, given):
-        self.engine = engine = load_engine(model, self.device, groups=self.groups, **given)
-        logits, self.recorder = engine.model.logits, given.get("recorder")
+        self.runner = runner = load_runner(model, self.device, groups=self.groups, **given)
+        logits, self.recorder = runner.model.logits, given.get("recorder")
 
         def recording(hidden):
             self.logits = logits(hidden)
             return self.logits
 
-        engine.model.logits = recording
-        return engine.limits
+        runner.model.logits = recording
+        return runner.limits
 
     def replayed_graphs(self):
         return self.recorder.replayed
 
     def inspect(self, function, given):
-        return function(self.engine, *given)
+        return function(self.runner, *given)
 
     def step(self, step, dp_metadata, with_logits):
-        result = self.engine.execute_model(step, dp_metadata)()
+        result = self.runner.execute_model(step, dp_metadata)()
         return result, self.logits.float().cpu().numpy() if with_logits and result.tokens else None
 
 
@@ -106,7 +106,7 @@ class Ranks:
         return self.call("run", function, given)
 
     def load(self, model, **given):
-        """`given` is as for `load_engine`. The replica lasts until the next `load` or `run`."""
+        """`given` is as for `load_runner`. The replica lasts until the next `load` or `run`."""
         options = {name: value for name, value in given.items() if name in EngineOptions.model_fields}
         self._join(Topology.of(EngineOptions(**options)))
         limits = self.call("load", str(model), given)
@@ -172,7 +172,7 @@ class Replica:
         return Scheduler(self.limits, self.topology.dp_size, self.topology.pp_size)
 
     def inspect(self, function, *given):
-        """Each rank's `function(engine, *given)`."""
+        """Each rank's `function(runner, *given)`."""
         return self.ranks.call("inspect", function, given)
 
     def launch(self, steps, logits=None):

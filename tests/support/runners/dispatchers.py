@@ -1,4 +1,4 @@
-"""Running a dispatcher on a rank without a model, beside the same experts in one place."""
+"""A dispatcher on a rank without a model, and the same experts undivided as its reference."""
 
 import importlib
 from functools import cache
@@ -35,7 +35,7 @@ class Exchange:
         up, down = torch.randn(SLOTS, 2 * WIDTH, hidden), torch.randn(SLOTS, hidden, WIDTH)
         stacks = (up / hidden**0.5).bfloat16(), (down / WIDTH**0.5).bfloat16()
         self._all = ExpertWeights(*(stack.float() for stack in stacks))
-        self._own = ExpertWeights(*(stack[groups.tp.cut(SLOTS).span].to(device) for stack in stacks))
+        self._own = ExpertWeights(*(stack[groups.tp.shard(SLOTS).span].to(device) for stack in stacks))
         given = SLOTS, kernels, groups, False
         self.dispatcher = (
             DeepEPDispatcher(*given, importlib.import_module(library), modes, hidden, self._device)
@@ -44,7 +44,7 @@ class Exchange:
         )
 
     def tokens(self, rows, load):
-        """This lane's. Under `first`, only rank 0's experts are chosen, and under `none` no expert."""
+        """This DP rank's. Under `first`, only rank 0's experts are chosen, and under `none` no expert."""
         count = rows[self._groups.topology.dp_rank]
         torch.manual_seed(count * 10 + len(load) + 1000 * self._groups.topology.dp_rank)
         x, merits = torch.randn(count, self._hidden).bfloat16(), torch.rand(count, SLOTS)
@@ -60,7 +60,7 @@ class Exchange:
             return self._experts.run(x, routing, self._own)
 
         outputs = self.dispatcher.run(x, Routing(*routing), DPGather(self._groups, rows), experts)
-        return self._groups.attn_tp.sum(outputs(torch.zeros_like(x)))
+        return self._groups.attn_tp.all_reduce(outputs(torch.zeros_like(x)))
 
     def error(self, sums, *tokens):
         """Of the worst token, as a share of its result or of what one expert gives. NaN counts as 1."""
@@ -77,7 +77,7 @@ _exchange = cache(Exchange)  # NVSHMEM starts once in a process
 
 @torch.inference_mode()
 def errors(groups, setting, fp8, calls):
-    """Each call has the rows of each lane, and a load."""
+    """Each call has the rows of each DP rank, and a load."""
     exchange, found = _exchange(groups, *setting), []
     exchange.dispatcher.fp8 = fp8
     for rows, load in calls:

@@ -29,7 +29,7 @@ from tests.support.runners.graphs import FakeGraphs, capturable_torch_attention
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 
 
-def load_engine(
+def load_runner(
     model,
     device="cpu",
     samples=True,
@@ -52,7 +52,7 @@ def load_engine(
 
 
 def scheduler_for(limits):
-    """It speculates if the engine does."""
+    """It speculates if the runner does."""
     return Scheduler(limits, speculation=planner_for(limits))
 
 
@@ -62,17 +62,17 @@ def unified_role(scheduler):
     return DecodeRole(scheduler, PrefillConnector(receiver, False, 1), False, time.monotonic)
 
 
-def generate(engine, prompts, params, scheduler=None):
+def generate(runner, prompts, params, scheduler=None):
     """Each prompt's output."""
     return [
-        answer.tokens for answer in serve(engine, [(prompt, [], params) for prompt in prompts], scheduler)
+        answer.tokens for answer in serve(runner, [(prompt, [], params) for prompt in prompts], scheduler)
     ]
 
 
 def recorded_logits(model, prompts, steps, device="cpu", chosen=None, **options):
     """Generate greedily, with the adapter `chosen` for each prompt.
 
-    Returns the engine, the outputs, and each one's logits as [steps, vocabulary].
+    Returns the runner, the outputs, and each one's logits as [steps, vocabulary].
     """
     vocab, sample = Checkpoint(str(model), None).config["vocab_size"], Sampler.sample
     latest = torch.zeros(len(prompts), vocab, device=device)
@@ -82,11 +82,11 @@ def recorded_logits(model, prompts, steps, device="cpu", chosen=None, **options)
         return sample(sampler, hidden, arrays)
 
     with mock.patch.object(Sampler, "sample", recording):
-        engine = load_engine(model, device, max_running_requests=len(prompts), **options)
-        scheduler, length = Scheduler(engine.limits), engine.limits.context_length
+        runner = load_runner(model, device, max_running_requests=len(prompts), **options)
+        scheduler, length = Scheduler(runner.limits), runner.limits.context_length
         logits = {
             Request.to_generate(
-                prompt, [], SamplingParams(steps, adapter=adapter), length, engine.limits.rope_switch
+                prompt, [], SamplingParams(steps, adapter=adapter), length, runner.limits.rope_switch
             ): []
             for prompt, adapter in zip(prompts, chosen or [0] * len(prompts), strict=True)
         }
@@ -94,10 +94,10 @@ def recorded_logits(model, prompts, steps, device="cpu", chosen=None, **options)
             scheduler.add(request)
         while scheduled := scheduler.schedule():
             steps = scheduled.batches
-            for request in scheduler.commit([engine.execute_model(steps[0])()]).requests:
+            for request in scheduler.commit([runner.execute_model(steps[0])()]).requests:
                 logits[request].append(latest[steps[0].rows.index(request.row)].clone())
     outputs = [request.tokens[request.num_prompt_tokens :] for request in logits]
-    return engine, outputs, [torch.stack(rows) for rows in logits.values()]
+    return runner, outputs, [torch.stack(rows) for rows in logits.values()]
 
 
 @dataclass
@@ -110,23 +110,23 @@ class Answer:
     failure: Failure | None = None
 
 
-def serve(engine, orders, scheduler=None, on_finish=lambda: None):
+def serve(runner, requests, scheduler=None, on_finish=lambda: None):
     """What a router hears from a decode worker about each (prompt, output so far, parameters).
 
     Two steps are in flight, as in a worker.
     """
 
     def launch(steps):
-        wait = engine.execute_model(steps[0])
+        wait = runner.execute_model(steps[0])
         return lambda: [wait()]
 
-    forget_requests(engine)
-    return converse(scheduler or scheduler_for(engine.limits), launch, orders, on_finish)
+    forget_requests(runner)
+    return converse(scheduler or scheduler_for(runner.limits), launch, requests, on_finish)
 
 
-def forget_requests(engine):
+def forget_requests(runner):
     """Those of an earlier scheduler."""
-    engine.sampler.update(ScheduledBatch(ended_processors=list(range(engine.limits.max_running))))
+    runner.sampler.update(ScheduledBatch(ended_processors=list(range(runner.limits.max_running))))
 
 
 class Router:
@@ -147,11 +147,11 @@ class Router:
                 self._on_finish()
 
 
-def converse(scheduler, launch, orders, on_finish=lambda: None):
+def converse(scheduler, launch, requests, on_finish=lambda: None):
     """`launch` takes a batch for each DP rank, and returns what waits for their results."""
-    answers, waits = [Answer() for _ in orders], []
+    answers, waits = [Answer() for _ in requests], []
     decodes, router = unified_role(scheduler), Router(answers, on_finish)
-    for number, (prompt, output, params) in enumerate(orders):
+    for number, (prompt, output, params) in enumerate(requests):
         decodes.receive(router, GenerateRequest(number, prompt, params, output, attempt=1))
     outputs = None
     while True:
@@ -165,7 +165,7 @@ def converse(scheduler, launch, orders, on_finish=lambda: None):
 
 @torch.inference_mode()
 def across_a_handoff(decode, prompt, steps):
-    """The output and its logits, when another engine with the same weights computes the prompt in chunks."""
+    """The output and its logits, when another runner with the same weights computes the prompt in chunks."""
     limits, (*prefix, token) = decode.limits, prompt
     prefill = ModelRunner(decode.model, decode.ctx, decode.attention, limits, samples=False)
     groups, each = range(len(limits.cache_kinds)), -(-(len(prompt) + steps) // limits.page_size)

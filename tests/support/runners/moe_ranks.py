@@ -9,9 +9,9 @@ def moes(model):
     return model.moe_layers
 
 
-def holdings(engine):
+def holdings(runner):
     """For each MoE layer: the expert in each slot here, with the bytes of its weights."""
-    layers = [moe.experts for moe in moes(engine.model)]
+    layers = [moe.experts for moe in moes(runner.model)]
     return [
         [
             (expert, b"".join(_bytes(stack[index]) for stack in layer.stacks()))
@@ -25,27 +25,27 @@ def _bytes(tensor):
     return tensor.view(torch.uint8).cpu().numpy().tobytes()
 
 
-def record_balances(engine):
-    balancer, before_step, engine.balances = engine.balancer, engine.balancer.before_step, []
-    balancer.before_step = lambda: before_step() or engine.balances.append(balancer.balance)
+def record_balances(runner):
+    balancer, before_step, runner.balances = runner.balancer, runner.balancer.before_step, []
+    balancer.before_step = lambda: before_step() or runner.balances.append(balancer.balance)
 
 
-def balances(engine):
+def balances(runner):
     """At the start of each step."""
-    return engine.balances
+    return runner.balances
 
 
-def counted(engine):
+def counted(runner):
     """The tokens of each slot of each layer, since its last review."""
-    return [moe.experts.slots.expert_map.tokens.tolist() for moe in moes(engine.model)]
+    return [moe.experts.slots.expert_map.tokens.tolist() for moe in moes(runner.model)]
 
 
 def move_in_pieces_of(_, size):
     eplb.TRANSIT_BYTES = size
 
 
-def shift_experts(engine, by):
+def shift_experts(runner, by):
     """Every expert goes `by` slots further, whatever the load."""
-    for moe in moes(engine.model):
+    for moe in moes(runner.model):
         held = moe.experts.slots.held
-        engine.balancer.rearrange(moe.experts, held[-by:] + held[:-by])
+        runner.balancer.rearrange(moe.experts, held[-by:] + held[:-by])

@@ -22,7 +22,7 @@ FEATURES = {
 FEATURES["all"] = {key: value for each in FEATURES.values() for key, value in each.items()}
 
 
-def orders_with(settings):
+def requests_with(settings):
     """A greedy request and three sampled ones."""
     return [
         ([seed] * 3, [], SamplingParams(24 - seed, min(seed, 1.0), seed=seed, **settings))

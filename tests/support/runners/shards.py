@@ -18,11 +18,11 @@ from baton_runtime.parallel.groups import ParallelGroups, RankGroup
 from baton_runtime.sampling.grammar import Grammars
 from baton_runtime.scheduler.dp_metadata import DPMetadata
 from baton_runtime.scheduler.output import ScheduledBatch
-from tests.support.runners.in_process import load_engine
+from tests.support.runners.in_process import load_runner
 
 
 def load(groups, model, device="cpu", **options):
-    return load_engine(model, device, groups=groups, **options)
+    return load_runner(model, device, groups=groups, **options)
 
 
 def refusal(groups, models):
@@ -45,8 +45,8 @@ def collectives_after_each_wait(groups, model):
 
     with ExitStack() as patches:
         for owner, method, name in [
-            (groups.replica, "least", "replica"),
-            *((groups.tp, method, "stage") for method in ("least", "gather", "exchange")),
+            (groups.replica, "all_min", "replica"),
+            *((groups.tp, method, "stage") for method in ("all_min", "all_gather", "all_to_all")),
             (build, "choose_dispatcher", "stage"),  # DeepEP's would connect
             (WeightLoader, "fill", "copy"),
         ]:
@@ -55,33 +55,33 @@ def collectives_after_each_wait(groups, model):
     return [events[events.index(wait) + 1] for wait in ("download", "copy")]
 
 
-def warm_up(engine):
-    engine.warm_up()
+def warm_up(runner):
+    runner.warm_up()
 
 
-def graph_steps(engine):
-    return engine.graph_steps
+def graph_steps(runner):
+    return runner.graph_steps
 
 
-def matrix_sizes(engine):
+def matrix_sizes(runner):
     return {
-        piece.name: piece.target.numel() for piece in weight_shards(engine.model) if piece.target.dim() > 1
+        piece.name: piece.target.numel() for piece in weight_shards(runner.model) if piece.target.dim() > 1
     }
 
 
-def first_pages(engine, count):
+def first_pages(runner, count):
     """By region: [layers, count, page_size, heads, width]."""
     return {
-        region: torch.stack(engine.pool.layers[region.group, region.name])[:, :count]
-        for region in engine.pool.regions
+        region: torch.stack(runner.pool.layers[region.group, region.name])[:, :count]
+        for region in runner.pool.regions
     }
 
 
-def delay_masks(engine):
+def delay_masks(runner):
     """The masks after a request's first token are ready only three steps later."""
     step_together, execute_model, launched = (
         Grammars._step_together,
-        engine.execute_model,
+        runner.execute_model,
         threading.Condition(),
     )
 
@@ -96,29 +96,29 @@ def delay_masks(engine):
             launched.notify_all()
         return execute_model(*given)
 
-    if grammars := engine.sampler.processors._grammars:
-        grammars._step_together, engine.execute_model = partial(late, grammars), announced
+    if grammars := runner.sampler.processors._grammars:
+        grammars._step_together, runner.execute_model = partial(late, grammars), announced
 
 
-def record_writes(engine):
+def record_writes(runner):
     """From now on, `writes` has the positions that the model stores outside the scratch page."""
-    engine.writes = [[] for _ in engine.limits.cache_kinds]
+    runner.writes = [[] for _ in runner.limits.cache_kinds]
 
     def record(_, given):
-        for written, slots in zip(engine.writes, given[1].slots, strict=True):
-            written += given[1].positions[slots < engine.pool.scratch_slot].tolist()
+        for written, slots in zip(runner.writes, given[1].slots, strict=True):
+            written += given[1].positions[slots < runner.pool.scratch_slot].tolist()
 
-    engine.model.register_forward_pre_hook(record)
+    runner.model.register_forward_pre_hook(record)
 
 
-def writes(engine):
+def writes(runner):
     """By cache group."""
-    return engine.writes
+    return runner.writes
 
 
 @torch.inference_mode()
-def fill_pool_with_nan(engine):
-    for layers in engine.pool.layers.values():
+def fill_pool_with_nan(runner):
+    for layers in runner.pool.layers.values():
         for layer in layers:
             layer.fill_(torch.nan)
 
@@ -130,11 +130,11 @@ class Mirrored(DistributedGroup):
         super().__init__(handle)
         self._alone, self.size = DistributedGroup(handle), 2
 
-    def gather(self, x):
-        return torch.cat([self._alone.gather(x)] * 2)
+    def all_gather(self, x):
+        return torch.cat([self._alone.all_gather(x)] * 2)
 
-    def sum_scatter(self, x):
-        return self._alone.sum_scatter(x[: len(x) // 2])
+    def reduce_scatter(self, x):
+        return self._alone.reduce_scatter(x[: len(x) // 2])
 
 
 def logits_with_and_without_graphs(_, model, topology, device, backend, options):
@@ -150,11 +150,11 @@ def logits_with_and_without_graphs(_, model, topology, device, backend, options)
     steps += [ScheduledBatch([0, 1, 2], [end] * 3, [1] * 3, [end, 50, 60], 3) for end in (4, 5, 6)]
 
     def run(**given):
-        engine, logits = load(groups, model, device, **options, **given), []
-        engine.model.lm_head.register_forward_hook(lambda *call: logits.append(call[2][:3].float().cpu()))
+        runner, logits = load(groups, model, device, **options, **given), []
+        runner.model.lm_head.register_forward_hook(lambda *call: logits.append(call[2][:3].float().cpu()))
         for step in steps:
-            engine.execute_model(step, DPMetadata.of([step] * topology.dp_size))()
-        return torch.cat(logits), engine.graph_steps
+            runner.execute_model(step, DPMetadata.of([step] * topology.dp_size))()
+        return torch.cat(logits), runner.graph_steps
 
     (replayed, graph_steps), (eager, _) = run(), run(recorder=None)
     return replayed, eager, graph_steps

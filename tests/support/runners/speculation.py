@@ -12,7 +12,7 @@ from baton_runtime.scheduler.speculation import SpeculationPlanner
 CHANGING = (4, 4, 4, 0, 0, 1, 2, 4, 0, 2)
 
 
-class FixedPace(DraftLengthPolicy):
+class FixedDepths(DraftLengthPolicy):
     def __init__(self, depths):
         super().__init__(max(depths))
         self._cycle = cycle(depths)
@@ -34,8 +34,8 @@ class FixedPace(DraftLengthPolicy):
         return sum(accepted > 0 for _, accepted in self.runs) / sum(drafts > 0 for drafts, _ in self.runs)
 
 
-def paced(limits, *depths, dp_size=1):
-    return Scheduler(limits, dp_size, speculation=SpeculationPlanner(limits, FixedPace(depths or CHANGING)))
+def with_depths(limits, *depths, dp_size=1):
+    return Scheduler(limits, dp_size, speculation=SpeculationPlanner(limits, FixedDepths(depths or CHANGING)))
 
 
 def drafting_for_itself(algorithm, model):
@@ -44,16 +44,16 @@ def drafting_for_itself(algorithm, model):
     return {"speculative_algorithm": algorithm, "speculative_draft_model_path": path}
 
 
-def spoil_draft_kv(engine):
-    for layers in engine.drafter.cache.values():
+def spoil_draft_kv(runner):
+    for layers in runner.drafter.cache.values():
         for layer in layers:
             layer.fill_(torch.nan)
 
 
-def assert_cached_draft_kv_is_the_models(engine, dp_rank):
+def assert_cached_draft_kv_is_the_models(runner, dp_rank):
     """For a model that drafts for itself. Only the pages that are known to lack it may differ."""
     pages = sorted(set(dp_rank.cache.groups[0].index.values()) - dp_rank.draft_kv_gaps.pages)
     assert pages
-    for name, layers in engine.drafter.cache.items():
-        for own, models in zip(layers, engine.pool.layers[0, name], strict=True):
+    for name, layers in runner.drafter.cache.items():
+        for own, models in zip(layers, runner.pool.layers[0, name], strict=True):
             torch.testing.assert_close(own[pages], models[pages], atol=1e-4, rtol=0)

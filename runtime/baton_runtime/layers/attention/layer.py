@@ -132,7 +132,10 @@ class Attention(nn.Module):
         self._attn_tp = attn_tp = ctx.groups.attn_tp
         names, hidden = spec.names, layer.hidden_size
         name = f"{layer.prefix}.{names.module}"
-        q, kv = attn_tp.cut(spec.num_heads).times(spec.head_dim), spec.kv_heads(attn_tp).times(spec.head_dim)
+        q, kv = (
+            attn_tp.shard(spec.num_heads).times(spec.head_dim),
+            spec.kv_heads(attn_tp).times(spec.head_dim),
+        )
         parts = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
         merged = names.qkv and f"{name}.{names.qkv}"
         self.input_norm = layer.hidden_norm(names.input_norm, ctx)
@@ -172,7 +175,7 @@ class Attention(nn.Module):
         if self._fuses_residual:
             out: Tensor = self.out(attended, add_to=x, adapters=adapters)
             return out
-        out = self._attn_tp.sum(self.out(attended, adapters=adapters))
+        out = self._attn_tp.all_reduce(self.out(attended, adapters=adapters))
         if self.output_norm:
             out = self._kernels.rms_norm(out, self.output_norm.norm)
         return x.add_(out, alpha=self._residual_scale)

@@ -74,7 +74,7 @@ class MLAAttention(nn.Module):
         super().__init__()
         self._cache_index, self._kernels = layer.cache_index, ctx.kernels
         self._cos_sin, self._interleaved = layer.rope_caches.get(spec.rope), spec.rope_interleaved
-        self._attn_tp, heads = ctx.groups.attn_tp, ctx.groups.attn_tp.cut(spec.num_heads)
+        self._attn_tp, heads = ctx.groups.attn_tp, ctx.groups.attn_tp.shard(spec.num_heads)
         self._heads, self._residual_scale = heads.size, layer.residual_scale
         name, hidden, rank = f"{layer.prefix}.self_attn", layer.hidden_size, spec.kv_lora_rank
         queries, q_rank = heads.times(spec.head_dim), spec.q_lora_rank
@@ -121,6 +121,6 @@ class MLAAttention(nn.Module):
         if indices is not None:
             x, attended = x[indices], attended[indices]
         if self._attn_tp.size > 1 or self._residual_scale != 1:
-            return x.add_(self._attn_tp.sum(self.out(attended)), alpha=self._residual_scale)
+            return x.add_(self._attn_tp.all_reduce(self.out(attended)), alpha=self._residual_scale)
         out: Tensor = self.out(attended, add_to=x)
         return out

@@ -32,10 +32,10 @@ class ExpertBalancer:
         self._latest = [(0, 0.0)] * len(layers)  # the tokens of the busiest set, and their mean
         # Slices of an expert may differ in width, and all ranks must split a move into equally many chunks.
         largest = max(sum(stack[0].nbytes for stack in layer.stacks()) for layer in layers)
-        self._expert_bytes = -self._tp.least([-largest])[0]
+        self._expert_bytes = -self._tp.all_min([-largest])[0]
         if self._may_move:  # NCCL takes memory when two ranks first talk, and later none may be left
             ones, device = [1] * self._tp.size, layers[0].stacks()[0].device
-            self._tp.exchange(torch.zeros(len(ones), device=device), ones, ones)
+            self._tp.all_to_all(torch.zeros(len(ones), device=device), ones, ones)
 
     def before_step(self) -> None:
         rounds, rest = divmod(self._steps, self._every)
@@ -58,7 +58,7 @@ class ExpertBalancer:
     def _rebalance(self, index: int) -> None:
         (layer, slots), sets, moved = self._layers[index], self._topology.ep_size, self.balance.moves
         # Each rank of an attention TP group has counted all of the group's tokens.
-        counts = self._tp.sum(slots.expert_map.tokens).cpu() // self._topology.attn_tp_size
+        counts = self._tp.all_reduce(slots.expert_map.tokens).cpu() // self._topology.attn_tp_size
         slots.expert_map.tokens.zero_()
         self._latest[index] = int(counts.view(sets, -1).sum(1).max()), int(counts.sum()) / sets
         loads = self._loads[index] = [load // 2 for load in self._loads[index]]
@@ -82,7 +82,7 @@ class ExpertBalancer:
         )
         chunks = -(-most * self._expert_bytes // TRANSIT_BYTES)
         for columns in zip(*(stack.tensor_split(chunks, 1) for stack in stacks), strict=True):
-            arrived = self._tp.exchange(join_rows([chunk[sources] for chunk in columns]), sent, received)
+            arrived = self._tp.all_to_all(join_rows([chunk[sources] for chunk in columns]), sent, received)
             for chunk, rows in zip(columns, split_rows(arrived, columns), strict=True):
                 chunk[targets] = rows
 

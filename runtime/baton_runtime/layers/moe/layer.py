@@ -136,7 +136,7 @@ class MoE(nn.Module):
         outputs = run(normed, routing, dp_gather, self.experts)
         if join:
             join()
-        return outputs(x) if part is x else x.add_(self._attn_tp.sum(outputs(part)))
+        return outputs(x) if part is x else x.add_(self._attn_tp.all_reduce(outputs(part)))
 
     def _run_weighted(
         self, x: Tensor, routing: Routing, dp_gather: DPGather, experts: RunExperts

@@ -26,7 +26,7 @@ class AllToAllDispatcher(MoEDispatcher):
         self._each = slots // groups.tp.size
 
     def run(self, x: Tensor, routing: Routing, dp_gather: DPGather, experts: RunExperts) -> AddExpertOutputs:
-        own = self._attn_tp.cut(len(x)).span
+        own = self._attn_tp.shard(len(x)).span
         sums = self.exchange(x[own], routing.of(own), self._part(dp_gather.most(x)), experts)
 
         def add(add_to: Tensor) -> Tensor:
@@ -54,17 +54,17 @@ class TorchDispatcher(AllToAllDispatcher):
         owners = routing.experts // each  # NO_EXPERT stays negative
         goes = (owners == torch.arange(tp.size, device=x.device)[:, None, None]).any(2)  # [ranks, tokens]
         counts, ones = goes.sum(1), [1] * tp.size
-        sent, received = torch.stack([counts, tp.exchange(counts, ones, ones)]).tolist()
+        sent, received = torch.stack([counts, tp.all_to_all(counts, ones, ones)]).tolist()
         tokens = goes.nonzero()[:, 1]
 
         parts = (*routing, *(self.kernels.compress(x) if self.fp8 else (x,)))
         slots, weights, rows, *scales = split_rows(
-            tp.exchange(join_rows(parts)[tokens], sent, received), parts
+            tp.all_to_all(join_rows(parts)[tokens], sent, received), parts
         )
         if scales:
             rows = self.kernels.expand(rows, scales[0], x.dtype)
         local_slots = torch.where(slots // each == tp.rank, slots % each, NO_EXPERT)
-        returned = tp.exchange(summed(experts, rows, Routing(local_slots, weights)), received, sent)
+        returned = tp.all_to_all(summed(experts, rows, Routing(local_slots, weights)), received, sent)
 
         sums = torch.zeros_like(x, dtype=torch.float32)
         for some, results in zip(tokens.split(sent), returned.split(sent), strict=True):

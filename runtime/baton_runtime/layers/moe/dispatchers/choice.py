@@ -48,7 +48,7 @@ def choose_dispatcher(
     if ctx.dtype != torch.bfloat16:
         raise ConfigurationError("--moe-a2a-backend deepep needs --dtype bfloat16")
     host = torch.tensor([zlib.crc32(socket.gethostname().encode())], device=ctx.device)
-    shape = DeepEPShape(config.hidden_size, moe.routing.top_k, slots, groups.tp.gather(host).tolist())
+    shape = DeepEPShape(config.hidden_size, moe.routing.top_k, slots, groups.tp.all_gather(host).tolist())
     caps = safe_caps(library, torch.cuda.get_device_capability(ctx.device))
     modes = choose_modes(options.deepep_mode, shape, -(-decodes // topology.attn_tp_size), caps)
     log.info("connecting DeepEP: normal mode %s, low-latency mode up to %d tokens a rank", *modes)

@@ -67,7 +67,7 @@ class DeepEPDispatcher(AllToAllDispatcher):
         """A token arrives once at a rank, with its indices among that rank's slots. Combining only sums."""
         buffer, self._dirty = self._buffer, True
         if self._tp.size <= NODE:  # there DeepEP waits for late ranks with the GIL, which stops heartbeats
-            self._tp.meet()
+            self._tp.barrier()
         by_rank, by_node, by_slot, is_for_rank, _ = buffer.get_dispatch_layout(routing.experts, self.slots)
         rows, local_slots, weights, _, handle, _ = buffer.dispatch(
             self.kernels.compress(x) if self.fp8 else x,
@@ -149,6 +149,6 @@ class _DeepEPCommunicator:
     def allgather(self, value: int | bytearray | None) -> list[int | bytearray | None]:
         text = bytearray(msgspec.json.encode(value).ljust(HANDSHAKE_BYTES))
         assert len(text) == HANDSHAKE_BYTES
-        texts = self._group.gather(torch.frombuffer(text, dtype=torch.uint8).to(self._device)[None])
+        texts = self._group.all_gather(torch.frombuffer(text, dtype=torch.uint8).to(self._device)[None])
         decode = msgspec.json.Decoder(int | bytearray | None).decode
         return [decode(bytes(each)) for each in texts.tolist()]
