@@ -111,11 +111,14 @@ class WindowGroup(CacheGroup):
 
     def longest_prefix(self, hashes: Sequence[bytes], limit: int, keep_from: int) -> int:
         length = entry = limit
-        first = self.first_needed(length * self._page_size, keep_from)
-        while entry > first:
-            entry -= 1
-            if hashes[entry] not in self.index:
-                length, first = entry, self.first_needed(entry * self._page_size, keep_from)
+        while length:
+            # A chunk that begins here needs no page at all, but then nothing of the prefix was cached.
+            first = min(length - 1, self.first_needed(length * self._page_size, keep_from))
+            while entry > first and hashes[entry - 1] in self.index:
+                entry -= 1
+            if entry == first:
+                break
+            length = entry = entry - 1
         return length
 
 

@@ -57,7 +57,10 @@ class PagePool:
         return sum(page in self._evictable for page in pages)
 
     def cache(self, page: int, index: PageIndex, page_hash: bytes) -> int:
-        """List a held page in `index`, unless another has its hash. Returns the page that is listed."""
+        """List a held page in `index`, unless another held page has its hash. Returns the one listed."""
+        if (old := index.get(page_hash)) is not None and old in self._evictable:
+            self._evictable.move_to_end(old, last=False)
+            self._free.append(self._evict())
         listed = index.setdefault(page_hash, page)
         if listed == page:
             self._listed[page] = index, page_hash

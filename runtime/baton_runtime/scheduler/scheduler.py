@@ -184,7 +184,9 @@ class Scheduler:
             return False
         offers = []
         for number, rank, builder in unstarved:
-            if plan := rank.plan_admission(request):
+            plan = rank.plan_admission(request)
+            # A window takes its pages with its first chunk. Until then, others would count on them too.
+            if plan and (builder.budget or plan.loads or not rank.cache.frees_early):
                 wait = builder.backlog + REQUEST_COST * len(rank.active) - plan.num_cached_tokens
                 offers.append((wait, -rank.cache.pool.free, number, plan))  # most free pages evict least
         if not offers:
@@ -267,7 +269,9 @@ class Scheduler:
         if end - start > 1 or end <= request.num_prompt_tokens:
             if not request.is_probe:
                 self.prefill_tokens += max(0, min(end, request.num_prompt_tokens) - start)
-            self.dp_ranks[request.dp_rank].cache_computed(request)
+            rank = self.dp_ranks[request.dp_rank]
+            rank.cache_computed(request)
+            rank.free_unneeded(request)
         if not params or end < len(tokens):
             return False
         if token == NO_TOKEN:  # its next entry is SAMPLE_ONLY, and any that is in flight gives nothing

@@ -156,7 +156,7 @@ class DecodeRole:
             limits.rope_switch,
             message.images,
             is_probe,
-            PrefillHint(message.prefill, message.prefill_swamped),
+            _prefill_hint(message),
         )
         if fault := self._check(message.params, request):
             failure = Failure("invalid", fault)
@@ -223,6 +223,8 @@ class DecodeRole:
         prefill = max(0.0, self._clock() - job.arrived_at - queue - transfer)
         cached = min(cached, request.num_prompt_tokens)
         output.start = FirstTokenStats(cached, queue, prefill, transfer, kv_bytes, job.local_reason)
+        # After a preemption, a prefill worker that failed this time is tried again.
+        job.load, request.prefill = None, _prefill_hint(job.message)
 
     def _is_at_rope_switch(self, job: DecodeJob) -> bool:
         """Whether it ended only because its sequence has outgrown LongRoPE's short factors."""
@@ -237,3 +239,7 @@ class DecodeRole:
             self._connector.cancel(job.load)
         if failure:
             job.router.send(OutputBatch([RequestOutput(job.message.id, [], failure=failure)]))
+
+
+def _prefill_hint(message: GenerateRequest) -> PrefillHint:
+    return PrefillHint(message.prefill, message.prefill_swamped)

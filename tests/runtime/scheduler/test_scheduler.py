@@ -5,6 +5,7 @@ from collections import Counter, deque
 
 import pytest
 
+from baton_runtime.kv_cache.spec import ChunkedAttention, FullAttention, SlidingWindow
 from baton_runtime.protocol.block_hash import prefix_hashes, salted
 from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.scheduler.limits import EngineLimits
@@ -138,3 +139,58 @@ def test_a_prefix_is_shared_only_under_the_same_salt_to_its_last_bit():
     assert sorted(scheduler.kv_events.cached()) == sorted(
         prefix_hashes(salted([1] * 70, salt), 64)[0] for salt in salts
     )
+
+
+def windowed_scheduler(kinds, pages, dp_size=1):
+    """With its device, and a function that adds a request."""
+    scheduler = Scheduler(EngineLimits(VOCAB, CONTEXT, pages, 4, 32, 4, 40, cache_kinds=kinds), dp_size)
+
+    def add(prompt, max_tokens):
+        scheduler.add(request := Request.to_generate(prompt, [], SamplingParams(max_tokens), CONTEXT))
+        return request
+
+    return scheduler, Device(scheduler), add
+
+
+def run_to_the_end(scheduler, device):
+    """Returns the pages in use after each step."""
+    in_use = []
+    while scheduled := scheduler.schedule():
+        scheduler.commit(device.run(scheduled.batches))
+        in_use.append(scheduler.pages_in_use)
+    return in_use
+
+
+def test_a_dp_rank_admits_a_window_only_with_its_first_chunk():
+    """Or the pages that it has yet to take would make room for the whole queue."""
+    scheduler, device, add = windowed_scheduler((SlidingWindow(64),), pages=17, dp_size=2)
+    add([0] * 60, 50)
+    for _ in range(2):
+        scheduler.commit(device.run(scheduler.schedule().batches))
+    for token in range(1, 20):
+        add([token] * 41, 1)
+    assert len(scheduler.schedule().admitted) == 1
+
+
+def test_a_prompt_that_is_computed_again_for_its_window_does_not_hold_its_full_pages_twice():
+    scheduler, device, add = windowed_scheduler((FullAttention(), SlidingWindow(8)), pages=400)
+    add([1] * 161, 3)
+    first = run_to_the_end(scheduler, device)
+    assert first[-2] == 41 + 3  # the window was freed with the last chunk
+    cache = scheduler.dp_ranks[0].cache
+    cache.pool.hold(full := list(cache.groups[0].index.values()))
+    cache.pool.release(cache.pool.allocate(cache.pool.available))  # which evicts the windows
+    cache.pool.release(full)
+    add([1] * 161, 3)
+    assert run_to_the_end(scheduler, device) == first
+    device.assert_idle()
+
+
+def test_a_chunk_boundary_is_no_cache_hit_by_itself():
+    scheduler, device, add = windowed_scheduler((ChunkedAttention(24),), pages=50)
+    hits = []
+    for _ in range(2):
+        request = add([1] * 49, 1)
+        run_to_the_end(scheduler, device)
+        hits.append(request.num_cached_tokens)
+    assert hits == [0, 48]
