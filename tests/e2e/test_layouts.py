@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.models.checkpoints import greedy, write_checkpoint
 from tests.support.models.gpu_checkpoints import assert_greedy_up_to_rounding
-from tests.support.models.moe import write_sparse
+from tests.support.models.moe import write_moe
 from tests.support.processes.deployment import wait_until
 from tests.support.processes.failpoints import EVERY, Failpoint
 from tests.support.processes.layout_pairs import LayoutPairs
@@ -28,7 +28,7 @@ class TestDeepSeekOverLocal:
     @classmethod
     def pairs(cls, tmp_path_factory):
         model, folder = (
-            write_sparse(tmp_path_factory.mktemp("m"), "deepseek-v3"),
+            write_moe(tmp_path_factory.mktemp("m"), "deepseek-v3"),
             tmp_path_factory.mktemp("p"),
         )
         with LayoutPairs(folder, model, *MLA, assert_greedy, transfer_backend="local") as pairs:

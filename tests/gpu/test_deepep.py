@@ -11,7 +11,7 @@ import torch
 
 from baton_runtime.layers.moe.dispatchers.deepep_limits import DeepEPModes
 from tests.support.models.checkpoints import ids_of, random_prompts
-from tests.support.models.moe import write_sparse
+from tests.support.models.moe import write_moe
 from tests.support.processes.deployment import Deployment
 from tests.support.processes.ranks import Ranks
 from tests.support.runners import dispatchers
@@ -65,7 +65,7 @@ def test_a_low_latency_exchange_in_a_graph_follows_any_later_routing(ranks, fp8)
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return write_sparse(tmp_path_factory.mktemp("deepseek"), "deepseek-v3", **SHAPE)
+    return write_moe(tmp_path_factory.mktemp("deepseek"), "deepseek-v3", **SHAPE)
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,16 @@ from baton_runtime.kernels.reference import NormWeights
 from baton_runtime.layers.attention.interface import AttentionShape, SplitAttention
 from baton_runtime.layers.attention.reference import TorchAttention
 from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
-from tests.support.kernels.compare import DEVICE, DTYPE, assert_close, exact, fused, layout_of, plain, random
+from tests.support.kernels.compare import (
+    DEVICE,
+    DTYPE,
+    assert_close,
+    exact,
+    fused,
+    metadata_of,
+    random,
+    torch_kernels,
+)
 from tests.support.models.checkpoints import random_prompts, relative_errors
 from tests.support.models.families import write_family
 from tests.support.runners.in_process import recorded_logits
@@ -26,7 +35,7 @@ PROMPTS = random_prompts(1, 17, 38, 200)
 @pytest.mark.parametrize("name", SHAPES)
 def test_attention(name):
     torch.manual_seed(0)
-    shape, layout = SHAPES[name], layout_of([1, 1, 1, 1, 300, 700], [3, 2048, 2049, 5000, 4200, 700], 16)
+    shape, layout = SHAPES[name], metadata_of([1, 1, 1, 1, 300, 700], [3, 2048, 2049, 5000, 4200, 700], 16)
     q = random(layout.tokens, shape.heads, shape.width, scale=2)
     keys, values = random(2, len(layout.host.pages), 16, shape.kv_heads, shape.width)
     backend = SplitAttention(TritonExtend(shape, DTYPE, DEVICE), TritonDecode(shape, DTYPE, DEVICE))
@@ -40,7 +49,9 @@ def test_rotating_neighbours(rotary):
     qkv, cache, norm = random(5, 36 * 128), random(2, 4, 3, 2, 128), NormWeights(random(128), 1e-2)
     angles, slots = torch.rand(5, rotary // 2, device=DEVICE) * 6, torch.arange(5, device=DEVICE).int()
     where, expected_cache = (torch.cat([angles.cos(), angles.sin()], 1), slots, slots), exact(cache)
-    expected = plain.rotate_and_store(exact(qkv), (exact(norm),) * 2, *where, *expected_cache, None, True)
+    expected = torch_kernels.rotate_and_store(
+        exact(qkv), (exact(norm),) * 2, *where, *expected_cache, None, True
+    )
     assert_close(fused.rotate_and_store(qkv, (norm, norm), *where, *cache, None, True), expected)
     assert_close(cache, expected_cache)
 

@@ -7,7 +7,7 @@ import torch
 
 from baton_runtime.layers.attention.interface import AttentionShape, SplitAttention
 from baton_runtime.layers.attention.reference import TorchAttention
-from tests.support.kernels.compare import DEVICE, DTYPE, assert_close, layout_of, random
+from tests.support.kernels.compare import DEVICE, DTYPE, assert_close, metadata_of, random
 
 pytestmark = pytest.mark.gpu
 
@@ -24,11 +24,11 @@ def test_every_length_of_prompt_fits_when_many_heads_share_a_kv_head(monkeypatch
     backend = SplitAttention(FlashInferExtend(*given), FlashInferDecode(*given))
     for count in range(2, 513):
         for cached in (0, 4096):
-            backend.plan(layout_of([count], [cached + count], 16))
+            backend.plan(metadata_of([count], [cached + count], 16))
             torch.cuda.synchronize()  # the next plan reuses its pinned memory
-    layout, q = layout_of([256], [4352], 16), random(256, heads, 128)
+    layout, q = metadata_of([256], [4352], 16), random(256, heads, 128)
     cache = random(2, 272, 16, kv_heads, 128)
     assert_close(
         backend.plan(layout)(q, *cache), TorchAttention(shape).plan(layout)(q.float(), *cache.float())
     )
-    backend.plan(layout_of([1] * 255, [9] * 255, 16, padding=1))  # the largest graph of decodes
+    backend.plan(metadata_of([1] * 255, [9] * 255, 16, padding=1))  # the largest graph of decodes

@@ -23,7 +23,7 @@ from tests.support.kernels.moe import (
     routing_for,
 )
 from tests.support.models.checkpoints import assert_logits_match, random_prompts
-from tests.support.models.moe import SPARSE, write_sparse
+from tests.support.models.moe import MOE_FAMILIES, write_moe
 from tests.support.runners.in_process import recorded_logits
 
 pytestmark = pytest.mark.gpu
@@ -131,9 +131,9 @@ def assert_float32_matches_transformers(model):
     assert_logits_match(model, prompts, outputs, logits, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize("name", MOE_FAMILIES)
 def test_in_float32_a_family_gives_the_logits_of_transformers(name, tmp_path):
-    assert_float32_matches_transformers(write_sparse(tmp_path, name))
+    assert_float32_matches_transformers(write_moe(tmp_path, name))
 
 
 @pytest.mark.parametrize("name", ["deepseek-v2", "qwen2-moe"])
@@ -142,12 +142,12 @@ def test_the_shared_experts_stream_changes_nothing(name, overlap, tmp_path, monk
     monkeypatch.setattr(
         "baton_runtime.model_runner.backends.fallback", lambda *a: replace(fallback(*a), overlap=overlap)
     )
-    assert_float32_matches_transformers(write_sparse(tmp_path, name))
+    assert_float32_matches_transformers(write_moe(tmp_path, name))
 
 
 def test_a_worker_runs_with_the_table_that_was_tuned_for_it(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("BATON_TUNING_DIR", str(tmp_path / "tables"))
-    model = write_sparse(tmp_path / "model", "deepseek-v2")
+    model = write_moe(tmp_path / "model", "deepseek-v2")
     assert cli.main([model, "--dtype=float32", "--tokens", "1", "64"]) == 0
     with caplog.at_level("INFO", "baton_runtime"):
         assert_float32_matches_transformers(model)

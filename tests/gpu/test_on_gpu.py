@@ -12,7 +12,7 @@ import transformers
 from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.scheduler.scheduler import Scheduler
 from tests.support.models.checkpoints import ids_of, write_checkpoint
-from tests.support.models.moe import write_sparse
+from tests.support.models.moe import write_moe
 from tests.support.processes.deployment import Deployment
 from tests.support.runners.in_process import generate, load_runner, recorded_logits
 
@@ -61,7 +61,7 @@ def reference(request, tmp_path_factory):
     if request.param == "seeded-mla":  # every expert is chosen, so that rounding cannot change the choice
         shape = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
         shape |= {"hidden_size": 512, "head_dim": 64, "num_experts_per_tok": 12, "topk_group": 4}
-        return Reference(write_sparse(tmp_path_factory.mktemp("model"), "deepseek-v3", **shape))
+        return Reference(write_moe(tmp_path_factory.mktemp("model"), "deepseek-v3", **shape))
     shape = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": int(request.param[7:])}
     return Reference(write_checkpoint(tmp_path_factory.mktemp("model"), hidden_size=576, **shape))
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.support.models.checkpoints import ids_of, random_prompts, reference, write_checkpoint
-from tests.support.models.moe import write_sparse
+from tests.support.models.moe import write_moe
 from tests.support.processes.deployment import MODEL_NAME, request_body
 from tests.support.processes.serve import launch, survivors
 
@@ -61,7 +61,7 @@ def replicas(tmp_path_factory):
     """All start at once, because most of a start is spent on one core."""
     models = {
         False: write_checkpoint(tmp_path_factory.mktemp("dense"), **SHAPE),
-        True: write_sparse(tmp_path_factory.mktemp("moe"), "mixtral", **SHAPE | EXPERTS),
+        True: write_moe(tmp_path_factory.mktemp("moe"), "mixtral", **SHAPE | EXPERTS),
     }
     # The children run in another folder.
     path = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)

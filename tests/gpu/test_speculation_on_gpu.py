@@ -8,7 +8,12 @@ import torch
 from baton_runtime.protocol.messages import SamplingParams
 from tests.support.models.checkpoints import greedy, random_prompts, reference, write_checkpoint
 from tests.support.models.eagle import COUNT, PROMPTS, write_drafter
-from tests.support.models.speculators import FOLDER, HEADS, assert_drafts_as_its_maker_does, load_with_head
+from tests.support.models.speculators import (
+    DRAFT_MODELS,
+    FOLDER,
+    assert_drafts_like_speculators,
+    load_with_draft_model,
+)
 from tests.support.runners.in_process import generate, load_runner, serve
 from tests.support.runners.speculation import with_depths
 
@@ -63,10 +68,10 @@ def test_bfloat16_over_long_prefixes_gives_the_best_tokens_up_to_rounding(tmp_pa
     assert scheduler.speculation.draft_length.first_accepted > 0.8
 
 
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("name", DRAFT_MODELS)
 def test_an_eagle_model_that_speculators_wrote_gives_its_logits_with_the_fused_kernels(name):
     load = partial(
-        load_with_head, FOLDER / name, device="cuda:0", dtype="float32", attention_backend="triton"
+        load_with_draft_model, FOLDER / name, device="cuda:0", dtype="float32", attention_backend="triton"
     )
     load()  # its graphs can be captured, but a replay shows no logits
-    assert_drafts_as_its_maker_does(load(recorder=None), name, atol=0.05)
+    assert_drafts_like_speculators(load(recorder=None), name, atol=0.05)

@@ -29,7 +29,7 @@ from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.moe.dispatchers.interface import LocalDispatcher
 from baton_runtime.model_runner.kernel_checks.attention import check_attention
-from baton_runtime.model_runner.kernel_checks.comparison import Comparison
+from baton_runtime.model_runner.kernel_checks.comparison import KernelComparison
 from baton_runtime.options import ConfigurationError, FaultyKernel, UnsupportedModel
 from baton_runtime.parallel.groups import ParallelGroups
 from baton_runtime.scheduler.limits import EngineLimits
@@ -112,7 +112,7 @@ def checked_attention(
     """The backend that was chosen by `name` if it agrees with torch, or else the next best."""
     reference, shapes = build_attention("torch", config, limits, ctx), _group_shapes(config, limits, ctx)
     try:
-        check_attention(Comparison(ctx), backend, reference, shapes, limits, config.fp8_kv)
+        check_attention(KernelComparison(ctx), backend, reference, shapes, limits, config.fp8_kv)
     except FaultyKernel as error:
         if name != "auto" or "flashinfer" not in backend.name:
             raise FaultyKernel(f"{error}. Try another --attention-backend") from None

@@ -24,7 +24,7 @@ from baton_runtime.loader.weights import build_model
 from baton_runtime.lora.peft import LoRAAdapter
 from baton_runtime.model_runner.backends import build_context, checked_attention, choose_attention
 from baton_runtime.model_runner.cuda_graphs import CaptureSizes, GraphPlan, GraphRecorder
-from baton_runtime.model_runner.kernel_checks.comparison import Comparison
+from baton_runtime.model_runner.kernel_checks.comparison import KernelComparison
 from baton_runtime.model_runner.kernel_checks.elementwise import check_elementwise
 from baton_runtime.model_runner.kernel_checks.layers import check_layers
 from baton_runtime.model_runner.kv_pool import page_token_bytes
@@ -176,7 +176,7 @@ def _load(
         filled = thread.submit(loader.fill, model)
         if on_gpu:
             attention = checked_attention(attention, backend, config, limits, ctx)
-            check_elementwise(Comparison(ctx), config)
+            check_elementwise(KernelComparison(ctx), config)
         filled.result()
     check_weights(model)
     return _LoadedModel(model, attention, speculation)
@@ -193,7 +193,7 @@ def _check_and_profile(
     model: Model, runner_without_pages: Callable[[], ModelRunner], limits: EngineLimits, ctx: BuildContext
 ) -> None:
     """Compare the GPU kernels with the torch reference, and then take the memory of the largest step."""
-    check_layers(Comparison(ctx), model, runner_without_pages().warm_up_one_token, limits.chunk_tokens)
+    check_layers(KernelComparison(ctx), model, runner_without_pages().warm_up_one_token, limits.chunk_tokens)
     torch.cuda.empty_cache()  # of what unpacking and the references took, which the KV pool can use
     if model.moe_layers:
         model.moe_layers[0].warm_up(limits.chunk_tokens + limits.max_running)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton_runtime.kernels.reference import SAMPLING_COLUMNS, SEED_LOW, TOP_K
-from baton_runtime.layers.attention.interface import Array, Sequences
+from baton_runtime.layers.attention.interface import Array, PagedSequences
 from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import ScheduledBatch
@@ -25,11 +25,11 @@ class InputArrays(Generic[Array]):
     slots: tuple[Array, ...]  # by cache group: [tokens]
     rows: Array  # [sequences]
     sampling: Array  # [sequences, SAMPLING_COLUMNS]
-    groups: tuple[Sequences[Array], ...]  # by cache group; they differ only in their pages
+    groups: tuple[PagedSequences[Array], ...]  # by cache group; they differ only in their pages
     variants: Array | None  # [tokens]: LoRA adapter and RoPE factors, if the model has a choice of either
 
     @property
-    def sequences(self) -> Sequences[Array]:
+    def sequences(self) -> PagedSequences[Array]:
         return self.groups[0]
 
 
@@ -49,7 +49,7 @@ def _carve(buffer: Array, tokens: int, sequences: int, groups: int, has_variants
     variants = take(tokens) if has_variants else None
     pages = buffer[offset:]  # of all groups, one after another
     tables = tuple(
-        Sequences(query_starts, starts, lengths, last_page_lengths, pages) for starts in page_starts
+        PagedSequences(query_starts, starts, lengths, last_page_lengths, pages) for starts in page_starts
     )
     return InputArrays(ids, positions, slots, rows, sampling, tables, variants)
 

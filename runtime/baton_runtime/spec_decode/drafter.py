@@ -7,7 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baton_runtime.layers.attention.interface import Attend, AttentionMetadata, GroupedAttention, Sequences
+from baton_runtime.layers.attention.interface import (
+    Attend,
+    AttentionMetadata,
+    GroupedAttention,
+    PagedSequences,
+)
 from baton_runtime.layers.attention.verify import PlanVerify, VerifyMetadata
 from baton_runtime.layers.forward_batch import ForwardBatch
 from baton_runtime.model_runner.inputs import InputArrays
@@ -32,7 +37,7 @@ class DraftInput:
     last_tokens: Tensor  # [sequences]
     positions: Tensor  # [sequences, depth + 1]. Those beyond a sequence's pages repeat the last inside.
     slots: Tensor  # likewise, of the first cache group, and those beyond are on the scratch page
-    sequences: Sequences[Tensor]
+    sequences: PagedSequences[Tensor]
     num_actual_sequences: Tensor  # [1]: how many come before the padding
     dp_gather: Callable[[int], DPGather]  # for so many tokens of each sequence
     # The tokens after these logits [sequences, vocabulary] at these positions, with the requests' own noise.

@@ -15,9 +15,9 @@ from tests.support.kernels.compare import (
     assert_close,
     exact,
     fused,
-    layout_of,
-    plain,
+    metadata_of,
     random,
+    torch_kernels,
 )
 from tests.support.kernels.sampling import sampling_rows
 
@@ -30,10 +30,10 @@ def seeded():
 @pytest.mark.parametrize(("tokens", "width"), [(1, 7), (3, 576), (5, 2049)])
 def test_norm_and_gate(tokens, width):
     x, norm = random(tokens, width), NormWeights(random(width), 1e-2)
-    assert_close(fused.rms_norm(x, norm), plain.rms_norm(exact(x), exact(norm)))
+    assert_close(fused.rms_norm(x, norm), torch_kernels.rms_norm(exact(x), exact(norm)))
     x = random(tokens, 2 * width)
-    assert_close(fused.silu_gate(x), plain.silu_gate(exact(x)))
-    assert_close(fused.gelu_gate(x), plain.gelu_gate(exact(x)))
+    assert_close(fused.silu_gate(x), torch_kernels.silu_gate(exact(x)))
+    assert_close(fused.gelu_gate(x), torch_kernels.gelu_gate(exact(x)))
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,9 @@ def test_linear_of_one_token(height, inputs, parts):
         "add_to": random(1, height),
     }
     extras = {name: extras[name] for name in parts.split()}
-    theirs = plain.linear(exact(x), exact(weight), **{name: exact(value) for name, value in extras.items()})
+    theirs = torch_kernels.linear(
+        exact(x), exact(weight), **{name: exact(value) for name, value in extras.items()}
+    )
     assert_close(fused.linear(x, weight, **extras), theirs)
 
 
@@ -69,7 +71,9 @@ def test_linear_in_bfloat16_on_a_cpu_that_lacks_it(parts):
         "add_to": x[:, 100:].clone(),
     }
     extras = {name: extras[name] for name in parts.split()}
-    theirs = plain.linear(exact(x), exact(weight), **{name: exact(value) for name, value in extras.items()})
+    theirs = torch_kernels.linear(
+        exact(x), exact(weight), **{name: exact(value) for name, value in extras.items()}
+    )
     torch.testing.assert_close(kernels.linear(x, weight, **extras), theirs.bfloat16(), atol=0.05, rtol=0.02)
 
 
@@ -84,7 +88,7 @@ def test_linear_on_onednn(tokens, parts):
         "add_to": x @ weight.T,
     }
     extras = {name: extras[name] for name in parts.split()}
-    theirs = plain.linear(x, weight, **{name: exact(value) for name, value in extras.items()})
+    theirs = torch_kernels.linear(x, weight, **{name: exact(value) for name, value in extras.items()})
     torch.testing.assert_close(OneDnnKernels().linear(x, weight, **extras), theirs, atol=1e-4, rtol=1e-4)
 
 
@@ -99,7 +103,7 @@ def test_rotate_and_store(heads, kv_heads, width, rotary, normed, interleaved):
     angles = torch.rand(20, rotary // 2, device=DEVICE) * 6
     positions, slots = torch.tensor([[0, 19, 4, 4, 7], [11, 0, 3, 5, 4]], dtype=torch.int32, device=DEVICE)
     where, their_cache = (torch.cat([angles.cos(), angles.sin()], 1), positions, slots), exact(cache)
-    theirs = plain.rotate_and_store(
+    theirs = torch_kernels.rotate_and_store(
         exact(qkv), norms and tuple(map(exact, norms)), *where, *their_cache, None, interleaved
     )
     assert_close(fused.rotate_and_store(qkv, norms, *where, *cache, None, interleaved), theirs)
@@ -112,7 +116,7 @@ def test_copy_slots(width, into_pool):
     pool, packed, slots = random(3, 11, width), random(3, 4, width), torch.tensor([10, 0, 4, 5]).to(DEVICE)
     copies = pool.clone(), packed.clone()
     fused.copy_slots(pool, slots, packed, into_pool)
-    plain.copy_slots(copies[0], slots, copies[1], into_pool)
+    torch_kernels.copy_slots(copies[0], slots, copies[1], into_pool)
     assert pool.equal(copies[0]) and packed.equal(copies[1]) and packed.equal(pool[:, slots])
 
 
@@ -136,17 +140,18 @@ def test_sampling_draws_the_same_tokens(vocab):
     logits[::3, 1] = -torch.inf
     positions = torch.arange(len(params), dtype=torch.int32, device=DEVICE) * 1000
     assert (
-        fused.sample(logits, params, positions).tolist() == plain.sample(logits, params, positions).tolist()
+        fused.sample(logits, params, positions).tolist()
+        == torch_kernels.sample(logits, params, positions).tolist()
     )
 
 
 @pytest.mark.filterwarnings("ignore")
 def assert_attends_like_torch(backend, shape, counts, lengths, padding=0):
-    layout, tokens = layout_of(counts, lengths, shape.page_size, padding), sum(counts)
-    q = random(layout.tokens, shape.heads + 2, shape.width, scale=2)[:, : shape.heads]
-    keys, values = random(2, len(layout.host.pages), shape.page_size, shape.kv_heads, shape.width)
-    theirs = TorchAttention(shape).plan(layout)(exact(q), exact(keys), exact(values))
-    assert_close(backend.plan(layout)(q, keys, values)[:tokens], theirs[:tokens])
+    metadata, tokens = metadata_of(counts, lengths, shape.page_size, padding), sum(counts)
+    q = random(metadata.tokens, shape.heads + 2, shape.width, scale=2)[:, : shape.heads]
+    keys, values = random(2, len(metadata.host.pages), shape.page_size, shape.kv_heads, shape.width)
+    theirs = TorchAttention(shape).plan(metadata)(exact(q), exact(keys), exact(values))
+    assert_close(backend.plan(metadata)(q, keys, values)[:tokens], theirs[:tokens])
 
 
 STEPS = {

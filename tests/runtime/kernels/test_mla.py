@@ -7,7 +7,15 @@ from hypothesis import strategies as st
 from baton_runtime.kernels.reference import NormWeights
 from baton_runtime.layers.attention.interface import MLAShape
 from baton_runtime.layers.attention.mla_work import MAX_ABSORBED, divide, parts_of, passes_of
-from tests.support.kernels.compare import DEVICE, assert_close, exact, fused, layout_of, plain, random
+from tests.support.kernels.compare import (
+    DEVICE,
+    assert_close,
+    exact,
+    fused,
+    metadata_of,
+    random,
+    torch_kernels,
+)
 from tests.support.kernels.mla import assert_attends_like_torch
 
 DEEPSEEK = MLAShape(512, 128, 64, 128)
@@ -40,7 +48,7 @@ def test_rotate_and_store(heads, rank, width, rotary, interleaved):
     positions, slots = torch.tensor([[0, 19, 4], [11, 0, 5]], dtype=torch.int32, device=DEVICE)
     where = torch.cat([angles.cos(), angles.sin()], 1), interleaved, positions, slots
     copies = exact(both), exact(cache), exact(norm)
-    for kernels, (x, pool, gain) in ((fused, (both, cache, norm)), (plain, copies)):
+    for kernels, (x, pool, gain) in ((fused, (both, cache, norm)), (torch_kernels, copies)):
         q, latents = x.split([heads * width, rank + rotary], dim=1)
         kernels.rotate_and_store_mla(q.unflatten(1, (heads, -1)), latents, gain, *where, pool)
     assert_close(both, copies[0])
@@ -82,7 +90,7 @@ def visible_slots(host, page_size):
 
 @given(sequences, st.integers(1, 200), st.integers(1, 16))
 def test_passes_show_each_query_each_of_its_keys_once(sizes, most, step):
-    host = layout_of([count for count, _ in sizes], [sum(size) for size in sizes], 4).host
+    host = metadata_of([count for count, _ in sizes], [sum(size) for size in sizes], 4).host
     seen = [[] for _ in range(host.query_starts[-1])]
     for slots, tiles in passes_of(host, list(range(len(sizes))), 4, most, step):
         assert len(slots) <= most
@@ -95,7 +103,7 @@ def test_passes_show_each_query_each_of_its_keys_once(sizes, most, step):
 
 @given(sequences, st.integers(1, 300))
 def test_parts_cover_each_query_and_fit_their_buffers(sizes, spare):
-    host = layout_of([count for count, _ in sizes], [sum(size) for size in sizes], 4).host
+    host = metadata_of([count for count, _ in sizes], [sum(size) for size in sizes], 4).host
     rows, starts = parts_of(host, np.arange(len(sizes)), spare)
     assert len(rows) <= host.query_starts[-1] + spare and starts[-1] <= 2 * spare
     for token, slots in enumerate(visible_slots(host, 4)):

@@ -16,7 +16,7 @@ from baton_runtime.models.registry import read_config
 from baton_runtime.options import ConfigurationError
 from tests.support.models import vision
 from tests.support.models.checkpoints import assert_logits_match, edit_config, random_prompts, reference
-from tests.support.models.moe import write_sparse
+from tests.support.models.moe import write_moe
 from tests.support.runners.in_process import load_runner, recorded_logits
 
 PROMPTS = random_prompts(12)
@@ -106,7 +106,7 @@ def test_a_layout_gives_the_logits_of_transformers(folder, save):
 
 @pytest.mark.parametrize("name", ["mixtral", "granite-moe", "qwen3-moe", "deepseek-v2"])
 def test_experts_may_be_stacked_as_transformers_holds_them(name, tmp_path):
-    model = reference(write_sparse(tmp_path / "published", name))
+    model = reference(write_moe(tmp_path / "published", name))
     model.save_pretrained(tmp_path, save_original_format=False)
     assert any(name.endswith("experts.gate_up_proj") for name in load_file(tmp_path / SINGLE))
     assert_matches_transformers(tmp_path)

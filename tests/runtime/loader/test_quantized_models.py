@@ -18,7 +18,7 @@ from baton_runtime.loader.tensor_names import check_names
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import ConfigurationError
 from tests.support.models.checkpoints import assert_logits_match, edit_config, random_prompts
-from tests.support.models.moe import write_in_whole_blocks, write_sparse
+from tests.support.models.moe import write_in_whole_blocks, write_moe
 from tests.support.models.quantizers import FORMATS, write_quantized
 from tests.support.paths import FIXTURES
 from tests.support.processes.ranks import Ranks
@@ -113,7 +113,7 @@ def test_no_other_thread_empties_the_cuda_cache_of_a_load(source, monkeypatch):
 
 
 def test_quantizing_at_the_start_takes_experts_that_are_stored_as_one_stack(tmp_path):
-    model = write_sparse(tmp_path, "granite-moe")
+    model = write_moe(tmp_path, "granite-moe")
     weights = load_file(tmp_path / "model.safetensors")
     runner = load_runner(model, quantization="fp8", **OPTIONS)
     for ours, name in zip(

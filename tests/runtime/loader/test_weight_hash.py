@@ -14,7 +14,7 @@ from baton_runtime.loader.weight_hash import WeightHash
 from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.groups import RankGroup
 from tests.support.models.damage import edited
-from tests.support.models.moe import write_sparse
+from tests.support.models.moe import write_moe
 from tests.support.models.quantizers import write_quantized
 from tests.support.runners.in_process import load_runner
 
@@ -77,7 +77,7 @@ def test_one_value_of_a_draft_model_changes_the_hash(tiny_model, tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"quantization": "fp8"}])
 def test_no_file_stays_mapped_once_it_is_loaded_and_hashed(tiny_model, tmp_path, request, options):
-    model, draft = write_sparse(tmp_path / "model", "granite-moe"), str(tmp_path / "draft")
+    model, draft = write_moe(tmp_path / "model", "granite-moe"), str(tmp_path / "draft")
     write_quantized(tiny_model, draft, "fp8-channel")
     drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": draft}
     gc.disable()  # a worker freezes its garbage along with the rest

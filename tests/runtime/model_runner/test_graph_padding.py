@@ -20,7 +20,7 @@ from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import ModelRunnerOutput, ScheduledBatch
 from tests.support.models.checkpoints import VOCAB, greedy, random_prompts
 from tests.support.models.families import write_family
-from tests.support.models.moe import write_sparse
+from tests.support.models.moe import write_moe
 from tests.support.runners import shards
 from tests.support.runners.graphs import FakeGraphs
 from tests.support.runners.in_process import DEVICE, generate, load_runner
@@ -70,7 +70,7 @@ def test_an_moe_model_gives_its_tokens_through_the_fused_kernels_and_pads_no_exp
     name, tmp_path, monkeypatch
 ):
     small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "moe_intermediate_size": 8}
-    model, prompts = write_sparse(tmp_path, name, **small, first_k_dense_replace=0), random_prompts(1, 3, 8)
+    model, prompts = write_moe(tmp_path, name, **small, first_k_dense_replace=0), random_prompts(1, 3, 8)
     options = {"page_size": 4, "chunked_prefill_size": 9, "max_running_requests": 4, "max_total_tokens": 256}
     runner, routings = load_with_triton(model, fused_layers=True, **options), []
     # These two are slow to interpret, and have tests of their own.

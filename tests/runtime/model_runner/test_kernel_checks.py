@@ -12,13 +12,13 @@ from baton_runtime.layers.attention.interface import SplitAttention
 from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
 from baton_runtime.model_runner import backends, build
 from baton_runtime.model_runner.kernel_checks import attention, layers
-from baton_runtime.model_runner.kernel_checks.comparison import Comparison
+from baton_runtime.model_runner.kernel_checks.comparison import KernelComparison
 from baton_runtime.model_runner.kernel_checks.elementwise import check_elementwise
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import FaultyKernel
 from tests.support.kernels.compare import DEVICE, DTYPE
 from tests.support.models.checkpoints import write_checkpoint
-from tests.support.models.moe import SPARSE, write_sparse
+from tests.support.models.moe import MOE_FAMILIES, write_moe
 from tests.support.runners.in_process import load_runner
 
 SMALL = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
@@ -36,7 +36,7 @@ def small(monkeypatch):
 def loaded(tmp_path_factory):
     @cache
     def load(family):
-        model = (write_sparse if family in SPARSE else write_checkpoint)(
+        model = (write_moe if family in MOE_FAMILIES else write_checkpoint)(
             tmp_path_factory.mktemp(family), family, **SMALL
         )
         config = read_config(Checkpoint(model, None).config, None)
@@ -48,8 +48,10 @@ def loaded(tmp_path_factory):
 
 
 def check_kernels(runner, config, ctx):
-    check_elementwise(Comparison(ctx), config)
-    layers.check_layers(Comparison(ctx), runner.model, runner.warm_up_one_token, runner.limits.chunk_tokens)
+    check_elementwise(KernelComparison(ctx), config)
+    layers.check_layers(
+        KernelComparison(ctx), runner.model, runner.warm_up_one_token, runner.limits.chunk_tokens
+    )
 
 
 def checked(name, runner, config, ctx):

@@ -7,11 +7,11 @@ from baton_runtime.options import ConfigurationError
 from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.protocol.non_finite import NON_FINITE, NON_FINITE_TOKEN
 from baton_runtime.scheduler.scheduler import Scheduler
-from tests.support.kernels.compare import fused, plain
+from tests.support.kernels.compare import fused, torch_kernels
 from tests.support.kernels.sampling import sampling_rows
 from tests.support.models.checkpoints import random_prompts, write_checkpoint
 from tests.support.models.damage import BAD_TOKEN, edited, with_bad_token
-from tests.support.models.moe import write_sparse
+from tests.support.models.moe import write_moe
 from tests.support.runners.in_process import DEVICE, generate, load_runner, serve
 from tests.support.runners.speculation import drafting_for_itself, with_depths
 
@@ -31,7 +31,7 @@ def poisoned(tiny_model, tmp_path_factory):
     return with_bad_token(tiny_model, tmp_path_factory.mktemp("poisoned") / "model")
 
 
-@pytest.mark.parametrize("kernels", [plain, fused], ids=["torch", "triton"])
+@pytest.mark.parametrize("kernels", [torch_kernels, fused], ids=["torch", "triton"])
 @pytest.mark.parametrize("settings", [(0.0, 0, 1.0, 0), (1.0, 3, 0.5, 0), (1.0, 0, 0.5, 0)])
 def test_one_nan_or_infinity_leaves_a_row_without_a_token(kernels, settings):
     logits = torch.zeros(5, 9000, device=DEVICE)
@@ -79,9 +79,7 @@ def test_an_answer_that_meets_nan_stops_there(tiny_model, tmp_path, algorithm, k
     ],
 )
 def test_nan_is_left_neither_in_the_prefix_cache_nor_in_reused_pages(poisoned, tmp_path, family, options):
-    model = (
-        with_bad_token(write_sparse(tmp_path / "sound", family), tmp_path / "model") if family else poisoned
-    )
+    model = with_bad_token(write_moe(tmp_path / "sound", family), tmp_path / "model") if family else poisoned
     runner = load_runner(model, DEVICE, **OPTIONS | options | {"chunked_prefill_size": 32})
     right, scheduler = generate(runner, [PROMPT], KINDS["greedy"]), Scheduler(runner.limits)
     (failed,) = serve(runner, [([*PROMPT, BAD_TOKEN, *OTHER], [], KINDS["greedy"])], scheduler)
@@ -95,7 +93,7 @@ def test_nan_is_left_neither_in_the_prefix_cache_nor_in_reused_pages(poisoned, t
 )
 def test_one_non_finite_weight_is_refused_by_name(tmp_path, value, options):
     name = "model.layers.1.mlp.experts.5.up_proj.weight"
-    model = edited(write_sparse(tmp_path / "sound", "deepseek-v3"), tmp_path / "model", name, (3, 4), value)
+    model = edited(write_moe(tmp_path / "sound", "deepseek-v3"), tmp_path / "model", name, (3, 4), value)
     with pytest.raises(ConfigurationError, match=f"^non-finite weights: NaN or infinity in {name}\\. "):
         load_runner(model, DEVICE, **OPTIONS | options)
 

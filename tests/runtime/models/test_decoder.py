@@ -23,7 +23,7 @@ from baton_runtime.parallel.groups import ParallelGroups
 from baton_runtime.topology import Topology
 from tests.support.models.checkpoints import assert_logits_match, random_prompts
 from tests.support.models.families import write_family
-from tests.support.models.moe import write_sparse
+from tests.support.models.moe import write_moe
 from tests.support.runners.in_process import load_runner, recorded_logits
 
 PROMPTS = random_prompts(5, 20)
@@ -62,7 +62,7 @@ def with_halves_apart(config):
 @pytest.mark.parametrize("family", ["qwen3-moe", "deepseek-v3"])
 def test_every_norm_honours_the_offset(family, respecify, tmp_path):
     """Between them, these have the norms of QK, of MLA's low ranks, and of dense and MoE layers."""
-    model = write_sparse(tmp_path / "model", family)
+    model = write_moe(tmp_path / "model", family)
     shifted = rewritten(model, tmp_path / "new", lambda name, t: (name, t - 1 if "norm" in name else t))
     respecify(model, lambda config: replace(config, norm=replace(config.norm, offset=1.0)))
     assert_logits_match(model, PROMPTS, *recorded_logits(shifted, PROMPTS, 2, **OPTIONS)[1:])
@@ -70,7 +70,7 @@ def test_every_norm_honours_the_offset(family, respecify, tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen2-moe", "deepseek-v3"])
 def test_every_half_of_a_layer_honours_the_residual_scale(family, respecify, tmp_path):
-    model, outputs = write_sparse(tmp_path / "model", family), re.compile(r"\.(o|down)_proj")
+    model, outputs = write_moe(tmp_path / "model", family), re.compile(r"\.(o|down)_proj")
     doubled = rewritten(model, tmp_path / "new", lambda name, t: (name, t * 2 if outputs.search(name) else t))
     respecify(model, lambda config: replace(config, residual_scale=0.5))
     assert_logits_match(model, PROMPTS, *recorded_logits(doubled, PROMPTS, 2, **OPTIONS)[1:])

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.checkpoint.tokenizer_files import read_tokenizer_files
-from baton_runtime.layers.attention.interface import AttentionMetadata, Sequences
+from baton_runtime.layers.attention.interface import AttentionMetadata, PagedSequences
 from baton_runtime.layers.forward_batch import ForwardBatch
 from baton_runtime.loader.quantization import resolve_quantization
 from baton_runtime.models.registry import read_config
@@ -126,7 +126,7 @@ def test_an_embedding_checkpoint_gives_the_hidden_states_of_transformers(
     model, size = runner.model, runner.limits.page_size
     assert model.lm_head is (model.embed_tokens if tied else None)
     positions, pages = torch.arange(20), torch.arange(-(-20 // size))
-    sequences = Sequences(*map(torch.tensor, ([0, 20], [0, len(pages)], [20], [0])), pages)
+    sequences = PagedSequences(*map(torch.tensor, ([0, 20], [0, len(pages)], [20], [0])), pages)
     attend = runner.attention.plan([AttentionMetadata(sequences, sequences, 0, 1, 20, False)])
     hidden = model(
         model.embed(torch.tensor(prompt)),

@@ -20,7 +20,7 @@ from tests.support.models.checkpoints import (
     reference,
     write_checkpoint,
 )
-from tests.support.models.moe import LATENT, SPARSE, write_sparse
+from tests.support.models.moe import MLA, MOE_FAMILIES, write_moe
 from tests.support.runners.in_process import across_a_handoff, generate, load_runner, recorded_logits
 
 OPTIONS = {"chunked_prefill_size": 50, "page_size": 8}
@@ -28,10 +28,10 @@ OPTIONS = {"chunked_prefill_size": 50, "page_size": 8}
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    return cache(lambda name: write_sparse(tmp_path_factory.mktemp(name), name))
+    return cache(lambda name: write_moe(tmp_path_factory.mktemp(name), name))
 
 
-@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize("name", MOE_FAMILIES)
 def test_logits_equal_those_of_transformers_in_chunks(checkpoint, name):
     prompts = random_prompts(1, 7, 33, 300)
     assert_logits_match(
@@ -39,13 +39,13 @@ def test_logits_equal_those_of_transformers_in_chunks(checkpoint, name):
     )
 
 
-@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize("name", MOE_FAMILIES)
 def test_logits_equal_those_of_transformers_across_a_handoff(checkpoint, name):
     runner, prompts = load_runner(checkpoint(name), **OPTIONS), random_prompts(111)
     assert_logits_match(checkpoint(name), prompts, *across_a_handoff(runner, prompts[0], 4))
 
 
-@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize("name", MOE_FAMILIES)
 def test_a_cached_prefix_changes_no_token(checkpoint, name):
     runner, (prefix, *endings) = load_runner(checkpoint(name), **OPTIONS), random_prompts(80, 1, 3, 70)
     scheduler, prompts = Scheduler(runner.limits), [prefix + ending for ending in endings]
@@ -72,10 +72,10 @@ def test_the_seeded_checkpoints_have_the_tensor_names_of_the_published_ones(chec
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("DeepseekV3", LATENT | {"rope_interleave": False, "norm_topk_prob": False}),
-        ("DeepseekV2", LATENT | {"norm_topk_prob": True, "mlp_bias": True}),
-        ("Glm4Moe", SPARSE["glm4-moe"][1] | {"partial_rotary_factor": 0.25, "use_qk_norm": False}),
-        ("Qwen3Moe", SPARSE["qwen3-moe"][1] | {"norm_topk_prob": False}),
+        ("DeepseekV3", MLA | {"rope_interleave": False, "norm_topk_prob": False}),
+        ("DeepseekV2", MLA | {"norm_topk_prob": True, "mlp_bias": True}),
+        ("Glm4Moe", MOE_FAMILIES["glm4-moe"][1] | {"partial_rotary_factor": 0.25, "use_qk_norm": False}),
+        ("Qwen3Moe", MOE_FAMILIES["qwen3-moe"][1] | {"norm_topk_prob": False}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -21,7 +21,7 @@ from baton_runtime.scheduler.output import ScheduledBatch
 from baton_runtime.topology import Topology
 from tests.support.models.checkpoints import assert_logits_match, greedy, random_prompts, write_checkpoint
 from tests.support.models.damage import BAD_TOKEN, edited, with_bad_token
-from tests.support.models.moe import SPARSE, write_sparse
+from tests.support.models.moe import MOE_FAMILIES, write_moe
 from tests.support.processes.ranks import Ranks
 from tests.support.runners import shards
 from tests.support.runners.grammars import byte_tokenizer
@@ -60,8 +60,8 @@ def checkpoint(tmp_path_factory):
     @cache
     def write(name):
         folder = tmp_path_factory.mktemp(name)
-        if name in SPARSE:
-            return write_sparse(folder, name)
+        if name in MOE_FAMILIES:
+            return write_moe(folder, name)
         return write_checkpoint(folder, DENSE[name][0], **DENSE[name][1])
 
     return write
@@ -83,7 +83,7 @@ def test_every_layout_gives_the_logits_of_transformers(ranks, checkpoint, layout
         assert any(each[0] == 0 for each in counts) and any(0 < each[0] < each[-1] for each in counts)
 
 
-@pytest.mark.parametrize("name", sorted({*DENSE, *SPARSE} - {"llama", "deepseek-v3"}))
+@pytest.mark.parametrize("name", sorted({*DENSE, *MOE_FAMILIES} - {"llama", "deepseek-v3"}))
 def test_every_family_gives_the_logits_of_transformers_on_two_ranks(ranks, checkpoint, name):
     model, prompts = checkpoint(name), random_prompts(1, 30)
     replica = ranks.load(model, tp_size=2, **OPTIONS)

@@ -19,11 +19,11 @@ from baton_runtime.spec_decode.eagle_config import read_eagle_config
 from tests.support.models.checkpoints import VOCAB, edit_config, random_prompts
 from tests.support.models.families import SWITCH, write_family
 from tests.support.models.speculators import (
+    DRAFT_MODELS,
     FOLDER,
-    HEADS,
     MODEL,
-    assert_drafts_as_its_maker_does,
-    load_with_head,
+    assert_drafts_like_speculators,
+    load_with_draft_model,
 )
 from tests.support.runners.in_process import generate, load_runner
 from tests.support.runners.speculation import assert_cached_draft_kv_is_the_models, with_depths
@@ -40,9 +40,9 @@ def layer(**changes):
     return {"transformer_layer_config": LAYER | changes}
 
 
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("name", DRAFT_MODELS)
 def test_an_eagle_model_that_speculators_wrote_gives_the_logits_of_its_forward_pass(name):
-    assert_drafts_as_its_maker_does(load_with_head(FOLDER / name), name)
+    assert_drafts_like_speculators(load_with_draft_model(FOLDER / name), name)
 
 
 def test_an_ordinary_config_may_have_the_same_keys(tmp_path):
@@ -50,7 +50,7 @@ def test_an_ordinary_config_may_have_the_same_keys(tmp_path):
     (draft / "config.json").write_text(
         json.dumps(LAYER | {"draft_vocab_size": 8, "norm_before_residual": True})
     )
-    assert_drafts_as_its_maker_does(load_with_head(draft), "residual")
+    assert_drafts_like_speculators(load_with_draft_model(draft), "residual")
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_wrong_tensors_are_blamed_on_the_draft_model_before_the_models_are_read(
         mock.patch.object(WeightLoader, "_copy", autospec=True, side_effect=WeightLoader._copy) as copy,
         pytest.raises(ConfigurationError, match=f"{error}.*--speculative-draft-model-path"),
     ):
-        load_with_head(draft, algorithm)
+        load_with_draft_model(draft, algorithm)
     assert not [call for call in copy.mock_calls if call.args[1].name.startswith("model.")]
 
 

@@ -20,7 +20,7 @@ from baton_runtime.options import ConfigurationError
 from baton_runtime.tools.tuning import cli, timing
 from baton_runtime.tools.tuning.search import TileSearch
 from tests.support.kernels.compare import DEVICE
-from tests.support.models.moe import write_sparse
+from tests.support.models.moe import write_moe
 
 HOPPER = 227 << 10
 QWEN = ExpertShape(128, 8, 2048, 768, 0)
@@ -134,7 +134,7 @@ def test_a_large_step_is_never_tried_without_grouping(matmul):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     small = {"hidden_size": 16, "moe_intermediate_size": 4, "shared_expert_intermediate_size": 4}
-    return write_sparse(tmp_path_factory.mktemp("tuned"), "qwen2-moe", num_experts_per_tok=1, **small)
+    return write_moe(tmp_path_factory.mktemp("tuned"), "qwen2-moe", num_experts_per_tok=1, **small)
 
 
 def test_tuning_adds_to_the_table_and_never_overwrites_one_that_it_cannot_read(model, folder, monkeypatch):

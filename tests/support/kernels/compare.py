@@ -7,13 +7,13 @@ from triton.runtime import interpreter
 
 from baton_runtime.kernels.fused import FusedKernels
 from baton_runtime.kernels.reference import Kernels, LoRAUpdate, NormWeights
-from baton_runtime.layers.attention.interface import AttentionMetadata, Sequences
+from baton_runtime.layers.attention.interface import AttentionMetadata, PagedSequences
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 TOLERANCE = 2e-2 if ON_GPU else 1e-4
-plain, fused = Kernels(), FusedKernels(DEVICE)
+torch_kernels, fused = Kernels(), FusedKernels(DEVICE)
 
 
 def convert_float(data, source, target, rounding, original=interpreter._convert_float):
@@ -41,17 +41,17 @@ def assert_close(ours, theirs, looser=1):
     torch.testing.assert_close(ours.float(), theirs, atol=TOLERANCE * looser, rtol=TOLERANCE * looser)
 
 
-def layout_of(counts, lengths, page_size, padding=0):
+def metadata_of(counts, lengths, page_size, padding=0):
     """With `padding`, as a graph has it: that many more sequences and tokens."""
     lengths = np.array(lengths + [1] * padding)
     needed = -(-lengths // page_size)
     pages = np.random.default_rng(0).permutation(needed.sum())
     arrays = [np.cumsum([0, *counts] + [0] * padding), np.cumsum([0, *needed]), lengths]
     host = [array.astype(np.int32) for array in (*arrays, (lengths - 1) % page_size + 1, pages)]
-    device = Sequences(*(torch.from_numpy(array).to(DEVICE) for array in host))
+    device = PagedSequences(*(torch.from_numpy(array).to(DEVICE) for array in host))
     decodes = counts.count(1)
     return AttentionMetadata(
-        Sequences(*host), device, decodes, len(counts) - decodes, sum(counts) + padding, padding > 0
+        PagedSequences(*host), device, decodes, len(counts) - decodes, sum(counts) + padding, padding > 0
     )
 
 
@@ -64,7 +64,7 @@ def assert_adapts_like_torch(tokens, inputs, heights, rank, gated, adapters=5):
     chosen = torch.randint(adapters + 1, (tokens,), dtype=torch.int32, device=DEVICE)
     chosen[: tokens // 2], chosen[: tokens // 4] = adapters, 0
     chosen[-1] = 1
-    theirs = plain.add_low_rank(
+    theirs = torch_kernels.add_low_rank(
         exact(y), exact(x), LoRAUpdate(exact(down), exact(up), heights), chosen, gated
     )
     assert_close(fused.add_low_rank(y, x, LoRAUpdate(down, up, heights), chosen, gated), theirs, looser=2)

@@ -4,9 +4,9 @@ import torch
 
 from baton_runtime.kernels.moe.fused import FusedExpertKernels
 from baton_runtime.kernels.moe.reference import ExpertKernels, ExpertWeights, Routing
-from tests.support.kernels.compare import DEVICE, assert_close, exact, fused, plain, random
+from tests.support.kernels.compare import DEVICE, assert_close, exact, fused, random, torch_kernels
 
-reference_experts = ExpertKernels(plain)
+reference_experts = ExpertKernels(torch_kernels)
 
 
 def fused_with(setting):

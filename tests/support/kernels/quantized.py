@@ -7,7 +7,7 @@ from baton_runtime.kernels.moe.reference import ExpertKernels, ExpertWeights
 from baton_runtime.kernels.quantized.fused import FusedQuantizedExperts, FusedQuantizedKernels
 from baton_runtime.kernels.quantized.matrix import QuantizedMatrix, QuantScheme, pack, quantize
 from baton_runtime.kernels.reference import Kernels, NormWeights
-from tests.support.kernels.compare import DEVICE, ON_GPU, exact, plain, random
+from tests.support.kernels.compare import DEVICE, ON_GPU, exact, random, torch_kernels
 
 SCHEMES = {
     "fp8-rows": QuantScheme("fp8", "fp8"),
@@ -71,7 +71,7 @@ def assert_multiplies_like_torch(weight, tokens, bias=False, norm=False, gated=F
         "norm": NormWeights(random(inputs), 1e-2) if norm else None,
         "add_to": random(tokens, height) if add else None,
     }
-    kernels = RoundingKernels() if tokens > 1 else plain
+    kernels = RoundingKernels() if tokens > 1 else torch_kernels
     expected = kernels.quantized_linear(
         exact(x), weight, gated=gated, **{k: exact(v) for k, v in given.items()}
     )
@@ -84,7 +84,7 @@ def assert_experts_run_like_torch(weights, routing, rounds, run=experts.run):
     x, residual = random(2, len(routing.experts), weights.up.shape[2])
     x[(routing.experts < 0).all(1)] = torch.nan  # padding holds anything
     residual *= 0.01
-    expected = ExpertKernels(RoundingKernels() if rounds else plain).run(exact(x), routing, weights)(
+    expected = ExpertKernels(RoundingKernels() if rounds else torch_kernels).run(exact(x), routing, weights)(
         exact(residual)
     )
     # On a GPU the inner values pass through bfloat16, and some are then rounded the other way.

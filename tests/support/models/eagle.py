@@ -1,5 +1,8 @@
-"""Tiny drafting heads, built of transformers' layers as their papers describe them, trained, and saved under
-their makers' tensor names. Entry i of a head takes the model's state at i and token i + 1."""
+"""Tiny EAGLE and NextN draft models, built of transformers' layers as their papers describe them.
+
+They are trained, and saved under the published tensor names. Entry i takes the target model's state at i and
+token i + 1.
+"""
 
 import copy
 import json
@@ -12,7 +15,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama as llama
 
 from tests.support.models.checkpoints import VOCAB, greedy, random_prompts, reference, write_checkpoint
-from tests.support.models.moe import write_sparse
+from tests.support.models.moe import write_moe
 
 PROMPTS, COUNT = random_prompts(9, 9, 9), 24
 HIDDEN = 64
@@ -24,7 +27,7 @@ def _norm(config):
     return norm
 
 
-class Head(nn.Module):
+class ReferenceDraftModel(nn.Module):
     def __init__(self, folder):
         super().__init__()
         torch.manual_seed(0)
@@ -87,7 +90,7 @@ class Head(nn.Module):
         (folder / "config.json").write_text(json.dumps(self.config.to_dict() | more))
 
 
-class Eagle(Head):
+class Eagle(ReferenceDraftModel):
     def __init__(self, folder):
         super().__init__(folder)
         self.fc = nn.Linear(2 * HIDDEN, HIDDEN)
@@ -104,7 +107,7 @@ class Eagle(Head):
         torch.save(self.state_dict() | table, folder / "pytorch_model.bin")
 
 
-class Eagle3(Head):
+class Eagle3(ReferenceDraftModel):
     def __init__(self, folder):
         super().__init__(folder)
         self.fc, self.norm = nn.Linear(3 * HIDDEN, HIDDEN, bias=False), _norm(self.config)
@@ -141,8 +144,8 @@ class Eagle3(Head):
         save_file(self.state_dict() | maps, folder / "model.safetensors")
 
 
-class NextN(Head):
-    """Its layer is the copy of the model's last that `write_sparse` stores."""
+class NextN(ReferenceDraftModel):
+    """Its layer is the copy of the model's last that `write_moe` stores."""
 
     def __init__(self, folder):
         super().__init__(folder)
@@ -165,22 +168,22 @@ class NextN(Head):
             f"model.layers.{self.config.num_hidden_layers}.",
         )
         own = {prefix + name: tensor for name, tensor in self.state_dict().items()}
-        save_file(load_file(file) | own, folder / "with-head", {"format": "pt"})
-        (folder / "with-head").replace(file)
+        save_file(load_file(file) | own, folder / "with-mtp", {"format": "pt"})
+        (folder / "with-mtp").replace(file)
 
 
 def write_drafter(root, case):
-    """The model's folder, the engine options, and the head if there is one."""
+    """The model's folder, the engine options, and the draft model if there is one."""
     algorithm, _, family = case.partition(":")
     (own := root / "draft").mkdir()
     options = {"speculative_algorithm": algorithm}
     if family:
-        model = write_sparse(root / "model", family)
+        model = write_moe(root / "model", family)
     else:
         model = write_checkpoint(root / "model", "Llama", num_hidden_layers=7 if algorithm == "EAGLE3" else 2)
     if algorithm in ("STANDALONE", "EAGLE", "EAGLE3"):  # a model is its own best draft model
         options["speculative_draft_model_path"] = model if algorithm == "STANDALONE" else str(own)
     if kind := {"EAGLE": Eagle, "EAGLE3": Eagle3, "NEXTN": NextN}.get(algorithm):
-        (head := kind(model).fit()).save(own)
-        return model, options, head
+        (draft := kind(model).fit()).save(own)
+        return model, options, draft
     return model, options, None

@@ -5,7 +5,7 @@ import copy
 import torch
 
 from tests.support.models.checkpoints import random_prompts, reference, write_checkpoint
-from tests.support.models.moe import write_sparse
+from tests.support.models.moe import write_moe
 from tests.support.runners import shards
 
 OPTIONS = {
@@ -24,7 +24,7 @@ def write_wide(folders, name):
         return write_checkpoint(folder, **shape, num_attention_heads=8, head_dim=128)
     shape |= {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
     shape |= {"head_dim": 64, "moe_intermediate_size": 64, "num_experts_per_tok": 12, "topk_group": 4}
-    return write_sparse(folder, "deepseek-v3", **shape)
+    return write_moe(folder, "deepseek-v3", **shape)
 
 
 @torch.inference_mode()

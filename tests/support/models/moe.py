@@ -11,7 +11,7 @@ from tests.support.models.checkpoints import edit_config, write_checkpoint
 EXPERTS = {"num_hidden_layers": 3, "moe_intermediate_size": 24, "num_experts_per_tok": 3}
 DEEPSEEK = EXPERTS | {"n_routed_experts": 12, "n_shared_experts": 2, "first_k_dense_replace": 1,
                       "routed_scaling_factor": 2.5, "n_group": 4, "topk_group": 2}  # fmt: skip
-LATENT = DEEPSEEK | {"num_key_value_heads": 4, "q_lora_rank": 40, "kv_lora_rank": 48, "qk_nope_head_dim": 16,
+MLA = DEEPSEEK | {"num_key_value_heads": 4, "q_lora_rank": 40, "kv_lora_rank": 48, "qk_nope_head_dim": 16,
                      "qk_rope_head_dim": 8, "head_dim": 8, "v_head_dim": 20,
                      "rms_norm_eps": 1e-2}  # fmt: skip
 V2 = {"scoring_func": "softmax", "moe_layer_freq": 1}
@@ -30,10 +30,10 @@ def yarn(mscale, mscale_all_dim):
 
 
 # The name in transformers, the settings to build it with, and what the published config.json says otherwise.
-SPARSE = {
-    "deepseek-v2": ("DeepseekV2", LATENT | {"topk_method": "group_limited_greedy"}, V2 | yarn(1.0, 0.707)),
-    "deepseek-v2-lite": ("DeepseekV2", LATENT | {"q_lora_rank": None}, V2 | yarn(0.707, 0.707)),
-    "deepseek-v3": ("DeepseekV3", LATENT | {"attention_bias": True}, V3 | yarn(1.0, 1.0)),
+MOE_FAMILIES = {
+    "deepseek-v2": ("DeepseekV2", MLA | {"topk_method": "group_limited_greedy"}, V2 | yarn(1.0, 0.707)),
+    "deepseek-v2-lite": ("DeepseekV2", MLA | {"q_lora_rank": None}, V2 | yarn(0.707, 0.707)),
+    "deepseek-v3": ("DeepseekV3", MLA | {"attention_bias": True}, V3 | yarn(1.0, 1.0)),
     "glm4-moe": (
         "Glm4Moe",
         DEEPSEEK | {"attention_bias": True, "use_qk_norm": True, "n_group": 1, "topk_group": 1},
@@ -59,8 +59,8 @@ SPARSE = {
 }  # fmt: skip
 
 
-def write_sparse(folder, name, **changes):
-    family, settings, published = SPARSE[name]
+def write_moe(folder, name, **changes):
+    family, settings, published = MOE_FAMILIES[name]
     write_checkpoint(folder, family, **settings | changes)
     later = ["rope_parameters", "rope_interleave", "num_mtp_layers", "qkv_bias", "layer_types", "qk_head_dim"]
     later += ["head_dim"] * ("kv_lora_rank" in settings) + ["num_local_experts"] * (
@@ -74,7 +74,7 @@ def write_sparse(folder, name, **changes):
 
 def write_skewed(folder):
     """A DeepSeek-V3 whose tokens favour the first of its 12 experts, which start out on one rank."""
-    file = Path(write_sparse(folder, "deepseek-v3")) / "model.safetensors"
+    file = Path(write_moe(folder, "deepseek-v3")) / "model.safetensors"
     weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
     weights |= {name: 0.6 / torch.arange(1, 13) for name in weights if name.endswith("correction_bias")}
     save_file(weights, file, {"format": "pt"})
@@ -88,7 +88,7 @@ def write_in_whole_blocks(folder):
     experts = {"n_routed_experts": 4, "n_shared_experts": 1, "n_group": 1, "topk_group": 1,
                "num_experts_per_tok": 2, "moe_intermediate_size": 256}  # fmt: skip
     shape = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-    return write_sparse(folder, "deepseek-v3", **attention, **experts, **shape)
+    return write_moe(folder, "deepseek-v3", **attention, **experts, **shape)
 
 
 def _add_drafting_layer(file, layer):

@@ -1,4 +1,4 @@
-"""Comparing Baton's drafting with that of the heads that the `speculators` library wrote."""
+"""The comparison of Baton's draft tokens with those of draft models that the `speculators` library wrote."""
 
 import json
 from dataclasses import replace
@@ -11,18 +11,18 @@ from tests.support.runners.in_process import generate, load_runner
 from tests.support.runners.speculation import with_depths
 
 FOLDER = FIXTURES / "makers/speculators"
-MODEL, HEADS = FOLDER / "model", ["residual", "qwen3", "window"]
+MODEL, DRAFT_MODELS = FOLDER / "model", ["residual", "qwen3", "window"]
 OPTIONS = {"page_size": 4, "chunked_prefill_size": 4, "max_total_tokens": 64, "max_running_requests": 2}
 PROMPT_LENGTH = 6
 
 
-def load_with_head(head, algorithm="EAGLE3", **options):
-    drafting = {"speculative_algorithm": algorithm, "speculative_draft_model_path": str(head)}
+def load_with_draft_model(draft, algorithm="EAGLE3", **options):
+    drafting = {"speculative_algorithm": algorithm, "speculative_draft_model_path": str(draft)}
     return load_runner(MODEL, **OPTIONS, **drafting, **options)
 
 
-def assert_drafts_as_its_maker_does(runner, name, atol=1e-4):
-    """As in the maker's forward pass, each step of a chain is given the model's own token."""
+def assert_drafts_like_speculators(runner, name, atol=1e-4):
+    """As in that library's forward pass, each draft step is given the target model's own token."""
     made = json.loads((FOLDER / name / "drafts.json").read_text())
     tokens, theirs, propose, seen = made["tokens"], torch.tensor(made["logits"]), runner.drafter.propose, []
 

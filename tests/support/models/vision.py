@@ -1,4 +1,4 @@
-"""Generated pictures, small seeded vision checkpoints, and transformers as the reference for chats."""
+"""Generated images, small seeded vision checkpoints, and transformers as the reference for chats."""
 
 import base64
 import io
@@ -48,8 +48,8 @@ def noise(width, height, seed=0):
     return Image.blend(coarse, Image.fromarray(rng.integers(0, 256, (height, width, 3), np.uint8)), 0.3)
 
 
-def file_of(picture, kind="PNG", **settings):
-    picture.save(file := io.BytesIO(), kind, **settings)
+def file_of(image, kind="PNG", **settings):
+    image.save(file := io.BytesIO(), kind, **settings)
     return file.getvalue()
 
 
@@ -58,7 +58,7 @@ def data_url(file):
 
 
 def ask(*parts, detail="auto"):
-    """A user's message. A part is a text, a picture, or a picture's file."""
+    """A user's message. A part is a text, an image, or an image's file."""
     files = [file_of(part) if isinstance(part, Image.Image) else part for part in parts]
     content = [
         {"type": "text", "text": part}
@@ -69,12 +69,12 @@ def ask(*parts, detail="auto"):
     return [{"role": "user", "content": content}]
 
 
-def write_vision(folder, family, tower_width=32, **changes):
+def write_vision(folder, family, encoder_width=32, **changes):
     """Token 17 is the word "t17". A Qwen's windows are 2 by 2 cells, and a tile is 3 by 3."""
     torch.manual_seed(0)
     text = SHAPE | changes
     if family in ("Idefics3", "SmolVLM"):
-        vision = {"hidden_size": tower_width, "intermediate_size": 48, "num_hidden_layers": 2}
+        vision = {"hidden_size": encoder_width, "intermediate_size": 48, "num_hidden_layers": 2}
         vision |= {"num_attention_heads": 2, "image_size": 50, "patch_size": 8}
         own = {"image_token_id": IDS["<image>"], "scale_factor": 2}
         text |= {"model_type": "llama", "pad_token_id": 0}
@@ -83,9 +83,9 @@ def write_vision(folder, family, tower_width=32, **changes):
     else:
         vision = {"depth": 3, "num_heads": 2, "patch_size": 14}
         if family == "Qwen2VL":
-            vision |= {"embed_dim": tower_width, "hidden_size": text["hidden_size"], "mlp_ratio": 2}
+            vision |= {"embed_dim": encoder_width, "hidden_size": text["hidden_size"], "mlp_ratio": 2}
         else:
-            vision |= {"hidden_size": tower_width, "out_hidden_size": text["hidden_size"]}
+            vision |= {"hidden_size": encoder_width, "out_hidden_size": text["hidden_size"]}
             vision |= {"intermediate_size": 44, "window_size": 56, "fullatt_block_indexes": [1]}
         own = {"image_token_id": IDS[IMAGE], "vision_start_token_id": IDS[START], "video_token_id": VOCAB}
         eighth = text.pop("head_dim") // 16
@@ -137,7 +137,7 @@ def reference(model, dtype=torch.float32):
     return transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=dtype).eval()
 
 
-def pictures_of(messages):
+def images_of(messages):
     parts = [part for message in messages for part in message["content"] if "image_url" in part]
     files = [base64.b64decode(part["image_url"]["url"].partition(",")[2]) for part in parts]
     return [ImageOps.exif_transpose(Image.open(io.BytesIO(file))) for file in files]
@@ -161,7 +161,7 @@ def _idefics_processor(model):
 
 def reference_inputs(model, messages, **settings):
     """Qwen's whole processor needs torchvision for videos, so its image processor's counts are used here."""
-    pictures, checkpoint = pictures_of(messages), Checkpoint(model, None)
+    images, checkpoint = images_of(messages), Checkpoint(model, None)
     template = read_tokenizer_files(checkpoint, EngineOptions()).chat_template
     theirs = json.loads(json.dumps(messages).replace('"type": "image_url"', '"type": "image"'))
     is_qwen = "qwen" in checkpoint.config["model_type"]
@@ -169,11 +169,11 @@ def reference_inputs(model, messages, **settings):
     text = tokenizer.apply_chat_template(
         theirs, chat_template=template, tokenize=False, add_generation_prompt=True
     )
-    if not pictures:
+    if not images:
         return dict(tokenizer(text, return_tensors="pt", return_token_type_ids=False))
     if not is_qwen:
-        return dict(_idefics_processor(model)(text=text, images=[pictures], return_tensors="pt", **settings))
-    inputs = dict(_qwen_processor(model)(pictures, return_tensors="pt", **settings))
+        return dict(_idefics_processor(model)(text=text, images=[images], return_tensors="pt", **settings))
+    inputs = dict(_qwen_processor(model)(images, return_tensors="pt", **settings))
     counts = [*(inputs["image_grid_thw"].prod(1) // 4).tolist(), 0]
     text = "".join(part + IMAGE * count for part, count in zip(text.split(IMAGE), counts, strict=True))
     inputs |= tokenizer(text, return_tensors="pt", return_token_type_ids=False)

@@ -73,7 +73,7 @@ class AttentionShape:
 
 
 @dataclass(frozen=True, slots=True)
-class Sequences(Generic[Array]):
+class PagedSequences(Generic[Array]):
     """Sequence i has the queries from `query_starts[i]`, and the `pages` from `page_starts[i]`.
 
     Its queries are the last of its `lengths[i]` positions, of which `last_page_lengths[i]` are in its last
@@ -96,8 +96,8 @@ class AttentionMetadata:
     follow every later plan with the same padded sizes.
     """
 
-    host: Sequences[NDArray[np.int32]]
-    device: Sequences[Tensor]
+    host: PagedSequences[NDArray[np.int32]]
+    device: PagedSequences[Tensor]
     decodes: int
     extends: int
     tokens: int

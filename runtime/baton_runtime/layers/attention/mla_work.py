@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from baton_runtime.layers.attention.interface import MLAShape, Sequences
+from baton_runtime.layers.attention.interface import MLAShape, PagedSequences
 
 Ints = NDArray[np.int32]
 
@@ -36,14 +36,14 @@ def divide(
     return absorbed, expanded
 
 
-def tokens_of(host: Sequences[Ints], members: Ints) -> tuple[Ints, Ints]:
+def tokens_of(host: PagedSequences[Ints], members: Ints) -> tuple[Ints, Ints]:
     """The tokens of these sequences, and the sequence of each."""
     counts = host.query_starts[members + 1] - host.query_starts[members]
     owners = members.repeat(counts)
     return (host.query_starts[members + 1] - counts.cumsum()).repeat(counts) + np.arange(len(owners)), owners
 
 
-def parts_of(host: Sequences[Ints], members: Ints, spare: int) -> tuple[Ints, Ints]:
+def parts_of(host: PagedSequences[Ints], members: Ints, spare: int) -> tuple[Ints, Ints]:
     """Rows for `kernels.attention.mla.absorbed`, and where each query's rows of partial results start.
 
     Keys are cut into parts of equal length, so that few or uneven queries still fill the GPU. There are at
@@ -62,7 +62,7 @@ def parts_of(host: Sequences[Ints], members: Ints, spare: int) -> tuple[Ints, In
 
 
 def passes_of(
-    host: Sequences[Ints], members: list[int], page_size: int, most: int, step: int
+    host: PagedSequences[Ints], members: list[int], page_size: int, most: int, step: int
 ) -> Iterator[MLAPass]:
     """Expanded keys are large, so a pass has at `most` so many. A tile has up to `step` queries."""
     slots: list[Ints] = []

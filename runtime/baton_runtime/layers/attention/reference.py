@@ -13,7 +13,7 @@ from baton_runtime.layers.attention.interface import (
     AttentionBackend,
     AttentionMetadata,
     AttentionShape,
-    Sequences,
+    PagedSequences,
 )
 
 MAX_SCORES = 1 << 22  # of one head at a time, which bounds the memory of a long context
@@ -54,7 +54,9 @@ class TorchAttention(AttentionBackend):
             groups += [self._group(device, [index], i, min(i + most, count)) for i in range(0, count, most)]
         return groups
 
-    def _group(self, sequences: Sequences[Tensor], members: list[int], first: int, end: int) -> PaddedBatch:
+    def _group(
+        self, sequences: PagedSequences[Tensor], members: list[int], first: int, end: int
+    ) -> PaddedBatch:
         device, size = sequences.lengths.device, self._shape.page_size
         chosen = torch.tensor(members, device=device)[:, None]
         queries = sequences.query_starts[chosen] + torch.arange(first, end, device=device)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from baton_runtime.layers.attention.interface import Attend, AttentionShape, MLAShape, Sequences
+from baton_runtime.layers.attention.interface import Attend, AttentionShape, MLAShape, PagedSequences
 from baton_runtime.layers.attention.reference import MAX_GATHERED_TOKENS, PaddedBatch, _attend
 from baton_runtime.layers.attention.reference_mla import TorchMLA
 
 
 class VerifyMetadata(NamedTuple):
     positions: Tensor  # [sequences, queries]: contiguous, int32, and never falling along a row
-    sequences: Sequences[Tensor]  # of which only the pages count
+    sequences: PagedSequences[Tensor]  # of which only the pages count
     first: int = 0  # no query sees a key before this one, unless it is there itself
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from baton_runtime.layers.moe.expert_placement import improved_placement, moves
-from baton_runtime.layers.moe.experts import Experts
+from baton_runtime.layers.moe.experts import RoutedExperts
 from baton_runtime.load import ExpertBalance
 from baton_runtime.parallel.groups import ParallelGroups
 from baton_runtime.parallel.rows import join_rows, split_rows
@@ -23,7 +23,7 @@ class ExpertBalancer:
     layer's move. With `steps` of 0 they are only measured.
     """
 
-    def __init__(self, layers: Sequence[Experts], groups: ParallelGroups, steps: int) -> None:
+    def __init__(self, layers: Sequence[RoutedExperts], groups: ParallelGroups, steps: int) -> None:
         self.balance = ExpertBalance()  # replaced whole, since other threads read it
         self._tp, self._topology, self._may_move = groups.tp, groups.topology, steps > 0
         self._layers = [(layer, layer.slots) for layer in layers if layer.slots]
@@ -47,7 +47,7 @@ class ExpertBalancer:
         self._steps += 1
 
     @torch.inference_mode()
-    def rearrange(self, layer: Experts, placement: list[int]) -> int:
+    def rearrange(self, layer: RoutedExperts, placement: list[int]) -> int:
         """Between two steps, on every rank of the stage. Returns how many slots changed."""
         assert layer.slots
         if changes := moves(layer.slots.held, placement, self._topology.ep_size):
@@ -69,7 +69,7 @@ class ExpertBalancer:
         busiest, mean = map(sum, zip(*self._latest, strict=True))
         self.balance = ExpertBalance(busiest, mean, moved)
 
-    def _move(self, layer: Experts, changes: list[tuple[int, int]], each: int) -> None:
+    def _move(self, layer: RoutedExperts, changes: list[tuple[int, int]], each: int) -> None:
         """A chunk of every expert is read before that chunk of any is written, so two slots may swap."""
         stacks = [stack.view(each, -1).view(torch.uint8) for stack in layer.stacks()]
         own, device = self._topology.expert_set, stacks[0].device

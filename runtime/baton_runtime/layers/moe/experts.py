@@ -24,7 +24,7 @@ class ExpertNames(Struct, frozen=True, kw_only=True):
     inputs_first: bool = False  # a tensor with all the experts is [experts, inputs, outputs]
 
 
-class Experts(LoadableModule):
+class RoutedExperts(LoadableModule):
     def __init__(
         self, prefix: str, names: ExpertNames, count: int, hidden: int, intermediate: int, ctx: BuildContext
     ) -> None:

@@ -15,7 +15,7 @@ from baton_runtime.kernels.sizes import Count, Size
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.linear import Linear
 from baton_runtime.layers.moe.dispatchers.interface import RunExperts, summed
-from baton_runtime.layers.moe.experts import ExpertNames, Experts
+from baton_runtime.layers.moe.experts import ExpertNames, RoutedExperts
 from baton_runtime.layers.spec import LayerContext
 from baton_runtime.layers.weight_shards import LoadableModule, WeightShard, intermediate_shard
 from baton_runtime.options import ConfigurationError
@@ -106,7 +106,7 @@ class MoE(nn.Module):
         name = f"{layer.prefix}.{names.module}"
         self.input_norm = layer.hidden_norm(names.input_norm, ctx)
         self.router = MoERouter(f"{name}.{names.router}", spec.routing, layer, ctx)
-        self.experts = Experts(
+        self.experts = RoutedExperts(
             name, names, spec.routing.experts, layer.hidden_size, spec.intermediate_size, ctx
         )
         self.shared = SharedExperts(f"{name}.{names.shared}", spec, layer, ctx) if spec.shared_size else None

@@ -14,7 +14,7 @@ from baton_runtime.layers.attention.interface import (
     GroupedAttention,
 )
 from baton_runtime.model_runner.inputs import InputBatch
-from baton_runtime.model_runner.kernel_checks.comparison import Comparison
+from baton_runtime.model_runner.kernel_checks.comparison import KernelComparison
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import ScheduledBatch
 
@@ -28,7 +28,7 @@ STEPS = {
 
 
 def check_attention(
-    comparison: Comparison,
+    comparison: KernelComparison,
     attention: GroupedAttention,
     reference: GroupedAttention,
     shapes: Sequence[AttentionShape],
@@ -50,7 +50,7 @@ def check_attention(
 
 
 def _random_cache(
-    comparison: Comparison, shape: AttentionShape, pages: int, dtype: torch.dtype
+    comparison: KernelComparison, shape: AttentionShape, pages: int, dtype: torch.dtype
 ) -> list[Tensor]:
     """The two tensors that attention takes after the queries."""
     random, size = comparison.random, shape.page_size
@@ -85,7 +85,7 @@ def _metadata(
     )
 
 
-def _queries(comparison: Comparison, tokens: int, shape: AttentionShape) -> Tensor:
+def _queries(comparison: KernelComparison, tokens: int, shape: AttentionShape) -> Tensor:
     """Strided as a layer's are, so that the kernels compiled for them are the ones that serve."""
     beside = 0 if shape.mla else 2 * shape.kv_heads
     return comparison.random(tokens, shape.heads + beside, shape.width)[:, : shape.heads]

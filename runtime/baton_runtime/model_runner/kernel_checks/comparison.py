@@ -13,7 +13,7 @@ ROUNDING = 0.03
 ROUNDING_TO_8_BITS = 0.15
 
 
-class Comparison:
+class KernelComparison:
     def __init__(self, ctx: BuildContext) -> None:
         self.ctx, self._generator = ctx, torch.Generator(ctx.device).manual_seed(0)
 

@@ -12,12 +12,12 @@ from baton_runtime.kernels.reference import SAMPLING_COLUMNS, SEED_LOW, TOP_K, K
 from baton_runtime.layers.attention.layer import AttentionSpec
 from baton_runtime.layers.attention.mla import MLASpec
 from baton_runtime.layers.config import ModelConfig
-from baton_runtime.model_runner.kernel_checks.comparison import ROUNDING, ROUNDING_TO_8_BITS, Comparison
+from baton_runtime.model_runner.kernel_checks.comparison import ROUNDING, ROUNDING_TO_8_BITS, KernelComparison
 
 TOKENS = 5
 
 
-def check_elementwise(comparison: Comparison, config: ModelConfig) -> None:
+def check_elementwise(comparison: KernelComparison, config: ModelConfig) -> None:
     def check(name: str, run: Callable[[Kernels], Tensor], most: float = ROUNDING) -> None:
         comparison.check(name, partial(run, comparison.ctx.kernels), run(Kernels()), most)
 
@@ -56,7 +56,7 @@ def _gate(activation: str, x: Tensor, kernels: Kernels) -> Tensor:
 
 
 def _rope(
-    comparison: Comparison, config: ModelConfig, spec: AttentionSpec | MLASpec
+    comparison: KernelComparison, config: ModelConfig, spec: AttentionSpec | MLASpec
 ) -> Callable[[Kernels], Tensor]:
     """The function returned gives the queries and the cache, after both are rotated."""
     random, ctx, attn_tp = comparison.random, comparison.ctx, comparison.ctx.groups.attn_tp

@@ -14,7 +14,7 @@ from baton_runtime.layers.embedding import VocabEmbedding
 from baton_runtime.layers.linear import Linear
 from baton_runtime.layers.moe.layer import MoE
 from baton_runtime.layers.norm import RMSNorm
-from baton_runtime.model_runner.kernel_checks.comparison import ROUNDING, ROUNDING_TO_8_BITS, Comparison
+from baton_runtime.model_runner.kernel_checks.comparison import ROUNDING, ROUNDING_TO_8_BITS, KernelComparison
 from baton_runtime.models.interface import Model
 
 TOKENS = (1, 4, 16, 64, 256, 1024)  # different numbers take different kernels and tiles
@@ -35,7 +35,7 @@ class MatmulKind(NamedTuple):
 
 @torch.inference_mode()
 def check_layers(
-    comparison: Comparison, model: Model, run_one_token: Callable[[], object], max_tokens: int
+    comparison: KernelComparison, model: Model, run_one_token: Callable[[], object], max_tokens: int
 ) -> None:
     """Every rank calls it. `run_one_token` runs a step, which shows how each linear layer is called."""
     for kind, linear in _find_matmuls(model, run_one_token).items():
@@ -64,7 +64,7 @@ def _find_matmuls(model: Model, run: Callable[[], object]) -> dict[MatmulKind, L
     return found
 
 
-def _check_matmul(comparison: Comparison, kind: MatmulKind, linear: Linear, max_tokens: int) -> None:
+def _check_matmul(comparison: KernelComparison, kind: MatmulKind, linear: Linear, max_tokens: int) -> None:
     (outputs, inputs), kernels, weight = kind.shape, comparison.ctx.kernels, linear.weight
     name = f"the matmul of {outputs} x {inputs}{f' {kind.scheme.weights}' if kind.scheme else ''} weights"
     norm = kind.norm_type and NormWeights(comparison.random(inputs).to(kind.norm_type), 1e-6)
@@ -87,7 +87,7 @@ def _check_matmul(comparison: Comparison, kind: MatmulKind, linear: Linear, max_
             comparison.check(f"the adapters' update for {tokens} tokens", run, expected)
 
 
-def _check_lm_head(comparison: Comparison, weight: Tensor, norm_type: torch.dtype) -> None:
+def _check_lm_head(comparison: KernelComparison, weight: Tensor, norm_type: torch.dtype) -> None:
     """For more than one token, torch multiplies."""
     hidden = weight.shape[1]
     x, norm = comparison.random(1, hidden), NormWeights(comparison.random(hidden).to(norm_type), 1e-6)
@@ -95,7 +95,7 @@ def _check_lm_head(comparison: Comparison, weight: Tensor, norm_type: torch.dtyp
     comparison.check("the language-model head", run, REFERENCE.linear(x, weight, norm=norm))
 
 
-def _check_moe(comparison: Comparison, moe: MoE, max_tokens: int) -> None:
+def _check_moe(comparison: KernelComparison, moe: MoE, max_tokens: int) -> None:
     fast, reference, router = comparison.ctx.experts, ExpertKernels(REFERENCE), moe.router
     weights, hidden, config = moe.experts.weights, router.weight.shape[1], router.config
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from baton_runtime.layers.attention.interface import AttentionShape, MLAShape, Sequences
+from baton_runtime.layers.attention.interface import AttentionShape, MLAShape, PagedSequences
 from baton_runtime.layers.attention.triton_mla import TritonAbsorbed
 from baton_runtime.layers.attention.triton_verify import plan_mla, plan_per_head
 from baton_runtime.layers.attention.verify import VerifyMetadata, plan_reference
@@ -17,7 +17,7 @@ def metadata(request):
     torch.manual_seed(0)
     positions = torch.tensor([[0, 0, 0], [62, 63, 64], [150, 151, 151]], dtype=torch.int32, device=DEVICE)
     starts = torch.tensor([0, 1, 6, 16], dtype=torch.int32, device=DEVICE)
-    sequences = Sequences(None, starts, None, None, torch.randperm(16).int().to(DEVICE))
+    sequences = PagedSequences(None, starts, None, None, torch.randperm(16).int().to(DEVICE))
     return VerifyMetadata(positions, sequences, request.param)
 
 

@@ -9,7 +9,7 @@ from baton_runtime.layers.moe.dispatchers.deepep_limits import DeepEPModes
 from baton_runtime.options import ConfigurationError
 from baton_runtime.protocol.messages import SamplingParams
 from tests.support.models.checkpoints import assert_logits_match, random_prompts
-from tests.support.models.moe import SPARSE, write_skewed, write_sparse
+from tests.support.models.moe import MOE_FAMILIES, write_moe, write_skewed
 from tests.support.processes.ranks import Ranks
 from tests.support.runners import dispatchers, shards
 from tests.support.runners.eplb import assert_balancing_changes_no_token
@@ -40,7 +40,7 @@ def ranks():
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    return cache(lambda name, **changes: write_sparse(tmp_path_factory.mktemp(name), name, **changes))
+    return cache(lambda name, **changes: write_moe(tmp_path_factory.mktemp(name), name, **changes))
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +62,7 @@ def test_a_layout_gives_the_logits_of_transformers_before_and_after_its_experts_
         assert any(each[0] == 0 for each in counts) and any(0 < each[0] < each[-1] for each in counts)
 
 
-@pytest.mark.parametrize("name", sorted(SPARSE.keys() - {"deepseek-v3"}))
+@pytest.mark.parametrize("name", sorted(MOE_FAMILIES.keys() - {"deepseek-v3"}))
 def test_a_family_gives_the_logits_of_transformers_from_slices_of_some_experts(ranks, checkpoint, name):
     model, prompts = checkpoint(name), random_prompts(1, 20)
     replica = ranks.load(model, **LAYOUTS["ep2-sliced"], **OPTIONS)
