@@ -11,6 +11,9 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+# xdist hands out whole files in order. A long one at the end would leave the other processes idle.
+LONGEST_FIRST = ("e2e", "spec_decode", "kernels", "models", "loader", "parallel", "packaging", "operator")
+
 
 def pytest_xdist_auto_num_workers():
     """Two by default, since a few tests take half of a small machine's memory. A GPU takes one."""
@@ -38,6 +41,14 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    def position(item):
+        folders = item.nodeid.partition("::")[0].split("/")
+        return next((n for n, name in enumerate(LONGEST_FIRST) if name in folders), len(LONGEST_FIRST))
+
+    items.sort(key=position)
 
 
 def pytest_runtest_setup(item):
