@@ -35,6 +35,7 @@ def counts(prefill, decode):
     return {"prefill": prefill, "decode": decode}
 
 
+@pytest.mark.slow
 def test_the_model_is_near_the_measured_steps_and_predicts_the_measured_workloads():
     assert max(map(abs, costs.errors(COSTS))) < 0.06
     assert max(map(abs, accuracy.throughput_errors(COSTS).values())) < 0.07
@@ -97,6 +98,7 @@ def test_a_request_at_zero_waits_for_a_pod_to_start(ttft, attainment):
     assert outcome.gpu_seconds == pytest.approx(2 * 300, abs=10)
 
 
+@pytest.mark.slow
 def test_the_static_layout_is_the_smallest_that_attains_the_goal():
     requests = [request for request in loads.generate("steps", 2, 0) if request.at < 40]
     run = scenario(requests, autoscaling={"ttft": "1s", "tpot": "15ms"})
@@ -135,6 +137,7 @@ def test_multiplied_tenants_keep_their_own_prefixes():
     assert loads.multiply(trace, 1, seed=5) == trace
 
 
+@pytest.mark.slow
 def test_on_the_ramp_it_attains_99_percent_with_30_percent_fewer_gpu_hours_than_eight_gpus():
     [resource] = read_resources(EXAMPLE)
     ramp = Scenario(resource.spec, loads.generate("ramp", 1, 0), COSTS, 60)
@@ -149,6 +152,7 @@ def test_on_the_ramp_it_attains_99_percent_with_30_percent_fewer_gpu_hours_than_
         assert len(replay.replay(peak, static, counts(prefill, 7 - prefill), allowed).missed_at) > allowed
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_same_figures_as_text_and_json_and_draws_them(tmp_path, capsys):
     trace = tmp_path / "trace.csv"
     rows = (f"2024-01-01 00:00:{second:02},6000,50" for second in range(30))
@@ -166,6 +170,7 @@ def test_the_command_prints_the_same_figures_as_text_and_json_and_draws_them(tmp
         assert re.search(rf"{title} +{row['attainment']:.2%} +{row['gpu_hours']:.2f} ", text)
 
 
+@pytest.mark.slow
 def test_a_saving_is_told_with_what_it_costs_and_a_baseline_that_misses_the_goal_says_so(tmp_path, capsys):
     """A jump that only a static layout is ready for."""
     trace = tmp_path / "trace.csv"

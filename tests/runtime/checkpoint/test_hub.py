@@ -123,6 +123,7 @@ def test_a_cache_that_an_earlier_release_filled_starts_without_the_hub(cache_wit
     assert start(cache_without(*lacking), broken) == WHOLE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lacking", "broken", "named"),
     [

@@ -120,6 +120,7 @@ def test_copy_slots(width, into_pool):
     assert pool.equal(copies[0]) and packed.equal(copies[1]) and packed.equal(pool[:, slots])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:overflow")  # the interpreter's 32-bit hashing wraps, as it should
 @pytest.mark.parametrize("vocab", [5, 1000, 151936 if ON_GPU else 9001])
 def test_sampling_draws_the_same_tokens(vocab):
@@ -162,6 +163,7 @@ STEPS = {
 } | ({"wide": ([1] * 700, [*range(1, 700), 9000])} if ON_GPU else {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize(
     ("heads", "variant"),

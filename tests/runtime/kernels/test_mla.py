@@ -55,12 +55,14 @@ def test_rotate_and_store(heads, rank, width, rotary, interleaved):
     assert_close(cache, copies[1])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # a tile's spare rows divide by zero
 @pytest.mark.parametrize("step", STEPS)
 def test_attention(step):
     assert_attends_like_torch(3, MLAShape(40, 24, 6, 20), 5, 200, *STEPS[step])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(("heads", "widths"), [(2, DEEPSEEK), (33, MLAShape(16, 8, 8, 8))])
 def test_attention_of_other_shapes(heads, widths):

@@ -71,6 +71,7 @@ def test_ties_and_nans_still_give_distinct_experts(name):
         assert len(set(row) & set(range(config.experts))) == config.top_k
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load", ["even", "gaps", "hot", "padded"])
 @pytest.mark.parametrize(("tokens", "tile"), [(1, SINGLE), (3, SINGLE), (1, GROUPED), (37, GROUPED)], ids=str)
 def test_experts(load, tokens, tile):
@@ -84,12 +85,14 @@ def test_either_matmul_may_go_without_grouping(tiles):
     assert_runs_like_torch(fused_with(tiles), routing_for("even", 2, 4, 2), random_weights(4, 64, 32))
 
 
+@pytest.mark.slow
 def test_an_expert_may_have_several_bands_of_tiles():
     assert_runs_like_torch(
         fused_with(MoETiles(GROUPED, GROUPED)), routing_for("hot", 150, 2, 1), random_weights(2, 32, 23)
     )
 
 
+@pytest.mark.slow
 def test_grouping_lists_each_pair_once_however_many_tokens_there_are():
     chosen = routing_for("padded", 4100, 4, 3).experts
     members, counts = fused_with(None)._group(chosen, 4)

@@ -22,6 +22,7 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [1, 19])
 @pytest.mark.parametrize("name", EVERY)
 def test_a_linear_with_a_norm_a_bias_and_a_gate(name, tokens):
@@ -41,6 +42,7 @@ def test_a_matrix_that_ends_in_part_of_a_block_is_dequantized_without_gaps():
     assert random_matrix(SCHEMES["fp8-blocks"], 4, 200).dequantize().stride() == (200, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["awq", "awq-32"])
 def test_a_wide_tile_of_tokens_meets_4_bit_weights_that_are_scaled_first(name):
     assert_multiplies_like_torch(random_matrix(EVERY[name], 48, 256), 70, bias=True, norm=True, gated=True)
@@ -50,6 +52,7 @@ def test_many_tokens_meet_expanded_4_bit_weights():
     assert_multiplies_like_torch(random_matrix(QuantScheme("int4", None, 1, 64), 21, 192), 600, add=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCHEMES)
 def test_experts_in_tiles(name):
     weights = random_experts(SCHEMES[name], 3, 256, 128)
@@ -61,6 +64,7 @@ def only_by_blocks(monkeypatch):
     monkeypatch.delattr(matmul, "matmul")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "shape", "parts"),
     [
@@ -73,11 +77,13 @@ def test_many_tokens_meet_a_linear_in_whole_blocks(only_by_blocks, name, shape, 
     assert_multiplies_like_torch(random_matrix(SCHEMES[name], *shape), 70, bias=True, **parts)
 
 
+@pytest.mark.slow
 def test_many_tokens_meet_experts_in_whole_blocks(only_by_blocks):
     weights = random_experts(SCHEMES["fp8-blocks"], 3, 256, 128)
     assert_experts_run_like_torch(weights, routing_for("padded", 50, 3, 2), rounds=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", [QuantScheme("fp8", "fp8", 32, 32), QuantScheme("int4", "fp8", 1, 32)])
 def test_the_experts_of_one_token(scheme):
     weights = random_experts(scheme, 3, 32, 32)

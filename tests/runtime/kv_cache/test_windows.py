@@ -94,6 +94,7 @@ def test_the_next_turn_starts_from_a_cached_window_whose_beginning_was_evicted(c
     assert scheduler.prefill_tokens - before > PAGE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE"])
 @pytest.mark.parametrize("name", ["mistral", "gemma2"])
 def test_draft_tokens_are_verified_in_windows_that_move(checkpoint, name, algorithm):

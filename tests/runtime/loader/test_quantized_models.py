@@ -69,6 +69,7 @@ def test_a_checkpoint_that_a_quantization_tool_packed_gives_that_tools_logits(na
     assert quantized_in(runner) == {f"{p}_proj" for p in {"q", "k", "v", "o", "gate", "up", "down"} - skipped}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMATS)
 def test_linears_experts_and_absorbed_weights_give_the_logits_of_transformers(checkpoints, form):
     packed, dequantized = checkpoints(form)
@@ -79,6 +80,7 @@ def test_linears_experts_and_absorbed_weights_give_the_logits_of_transformers(ch
     assert bits == pytest.approx(4.25 if form in ("awq", "w4afp8") else 8.1, abs=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["fp8-channel", "fp8-blocks", "awq", "w4afp8"])
 def test_slices_of_experts_keep_their_scales_as_they_move_between_ranks(ranks, checkpoints, form):
     packed, dequantized = checkpoints(form)
@@ -91,6 +93,7 @@ def test_slices_of_experts_keep_their_scales_as_they_move_between_ranks(ranks, c
     assert_logits_match(dequantized, PROMPTS, *replica.recorded_logits(PROMPTS, 2))
 
 
+@pytest.mark.slow
 def test_4_bit_experts_are_sliced_between_their_groups(ranks, checkpoints):
     packed, dequantized = checkpoints("w4afp8")
     assert_logits_match(
@@ -98,6 +101,7 @@ def test_4_bit_experts_are_sliced_between_their_groups(ranks, checkpoints):
     )
 
 
+@pytest.mark.slow
 def test_quantizing_at_the_start_is_by_whole_rows_on_any_number_of_ranks(ranks, source, checkpoints):
     _, dequantized = checkpoints("fp8-channel", skip=("kv_b_proj",))
     replica = ranks.load(source, tp_size=2, quantization="fp8", **OPTIONS)
@@ -123,6 +127,7 @@ def test_quantizing_at_the_start_takes_experts_that_are_stored_as_one_stack(tmp_
         torch.testing.assert_close(ours.dequantize(), stored, rtol=2**-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_shard_that_would_split_a_block_is_refused(ranks, checkpoints):
     with pytest.raises(ConfigurationError, match=r"q_b_proj would split a block of 128\. Lower"):
         ranks.load(checkpoints("fp8-blocks")[0], tp_size=4, **OPTIONS)
@@ -138,6 +143,7 @@ def test_what_was_skipped_stays_unquantized_with_all_that_shares_its_matmul(chec
     assert isinstance(moe.shared.up.weight, QuantizedMatrix)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "sends"), [("fp8-blocks", True), ("w4afp8", True), ("fp8-channel", False), ("awq", False)]
 )

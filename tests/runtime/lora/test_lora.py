@@ -97,6 +97,7 @@ def test_drafts_are_verified_with_each_requests_adapter(tiny_model, adapters):
     assert scheduler.speculation.draft_tokens
 
 
+@pytest.mark.slow
 def test_divided_models_give_the_logits_of_peft(tiny_model, adapters, tmp_path):
     gemma = write_family(tmp_path / "gemma", "gemma2")
     cases = [(tiny_model, adapters, layout) for layout in ({"tp_size": 2}, {"pp_size": 2})]

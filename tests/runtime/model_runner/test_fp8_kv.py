@@ -51,6 +51,7 @@ def test_kernels_store_and_read_latents():
     assert_attends_like_torch(2, MLAShape(40, 8, 6, 12), 4, 64, [1, 20], [40, 22], stored=fp8_kv.FP8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mla", [False, True])
 def test_logits_are_those_of_transformers_with_a_cache_rounded_by_the_checkpoints_scales(calibrated, mla):
     model, prompts = calibrated(mla), random_prompts(2, 40)
@@ -68,6 +69,7 @@ def test_without_the_option_a_checkpoint_that_quantizes_only_its_cache_runs_as_a
     assert_logits_match(calibrated(False), prompts, *recorded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mla", [False, True])
 def test_a_handoff_takes_a_byte_for_each_value_between_workers_with_their_own_fingerprint(calibrated, mla):
     model, (prompt,) = calibrated(mla), random_prompts(8)

@@ -65,6 +65,7 @@ def test_padding_changes_no_token(tiny_model, page_size, chunk, running):
     assert generate_in_graphs(runner, prompts, 4)[0] == [greedy(tiny_model, p, 4) for p in prompts]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["deepseek-v3", "glm4-moe", "qwen2-moe"])
 def test_an_moe_model_gives_its_tokens_through_the_fused_kernels_and_pads_no_expert(
     name, tmp_path, monkeypatch
@@ -85,6 +86,7 @@ def test_an_moe_model_gives_its_tokens_through_the_fused_kernels_and_pads_no_exp
     assert not all(map(all, routings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mistral", "gemma2", "llama4-scout"])
 def test_graphs_follow_every_cache_group_far_beyond_its_window(tmp_path, name):
     model, prompts = write_family(tmp_path, name), random_prompts(170, 3)

@@ -21,6 +21,8 @@ from tests.support.models.checkpoints import write_checkpoint
 from tests.support.models.moe import MOE_FAMILIES, write_moe
 from tests.support.runners.in_process import load_runner
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
 
 

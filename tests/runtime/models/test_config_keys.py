@@ -98,6 +98,7 @@ def test_stated_keys_give_the_logits_of_transformers(kind, variant, tmp_path):
     assert_logits_match(model, PROMPTS, *recorded_logits(model, PROMPTS, 1, max_total_tokens=64)[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", VISION)
 def test_stated_keys_of_a_model_with_images_give_the_logits_of_transformers(kind, tmp_path):
     """The top level's keys are not the decoder's, once there is a `text_config`."""

@@ -47,6 +47,7 @@ def test_chunks_a_handoff_and_a_cached_prefix_all_equal_transformers(checkpoint,
     assert scheduler.prefill_tokens == 90 + 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
@@ -63,6 +64,7 @@ def test_two_ranks_give_the_logits_of_transformers(ranks, checkpoint, name, layo
     assert_logits_match(model, prompts, *replica.recorded_logits(prompts, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma2", "glm4", "phi3", "llama4-scout"])
 @pytest.mark.parametrize("option", [{"quantization": "fp8"}, {"kv_cache_dtype": "fp8_e4m3"}], ids=str)
 def test_fp8_only_rounds(checkpoint, name, option):
@@ -70,6 +72,7 @@ def test_fp8_only_rounds(checkpoint, name, option):
     assert 1e-3 < relative_errors(checkpoint(name), PROMPTS, *recorded).median() < 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "form"), [("phi3", "awq"), ("phi3", "fp8-blocks"), ("glm4", "fp8-tensor")])
 def test_ranks_read_their_parts_of_joined_quantized_matrices(ranks, tmp_path, name, form):
     source, dequantized = (

@@ -39,12 +39,14 @@ def test_logits_equal_those_of_transformers_in_chunks(checkpoint, name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MOE_FAMILIES)
 def test_logits_equal_those_of_transformers_across_a_handoff(checkpoint, name):
     runner, prompts = load_runner(checkpoint(name), **OPTIONS), random_prompts(111)
     assert_logits_match(checkpoint(name), prompts, *across_a_handoff(runner, prompts[0], 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MOE_FAMILIES)
 def test_a_cached_prefix_changes_no_token(checkpoint, name):
     runner, (prefix, *endings) = load_runner(checkpoint(name), **OPTIONS), random_prompts(80, 1, 3, 70)

@@ -55,6 +55,7 @@ def test_an_encoded_image_is_shared_only_within_a_cache_salt(vision_model):
     assert counts == [1, 2, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page_size", [1, 16])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_prefix_cache_tells_images_apart_and_keeps_positions(vision_model, family, page_size):

@@ -67,6 +67,7 @@ def checkpoint(tmp_path_factory):
     return write
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "deepseek-v3"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_logits_of_transformers(ranks, checkpoint, layout, name):
@@ -83,6 +84,7 @@ def test_every_layout_gives_the_logits_of_transformers(ranks, checkpoint, layout
         assert any(each[0] == 0 for each in counts) and any(0 < each[0] < each[-1] for each in counts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", sorted({*DENSE, *MOE_FAMILIES} - {"llama", "deepseek-v3"}))
 def test_every_family_gives_the_logits_of_transformers_on_two_ranks(ranks, checkpoint, name):
     model, prompts = checkpoint(name), random_prompts(1, 30)
@@ -90,6 +92,7 @@ def test_every_family_gives_the_logits_of_transformers_on_two_ranks(ranks, check
     assert_logits_match(model, prompts, *replica.recorded_logits(prompts, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["tp2-pp2", "tp2-dp2-pp2"])
 def test_graphs_change_no_logit_and_all_ranks_replay_the_same_one(ranks, checkpoint, layout):
     model, prompts = checkpoint("deepseek-v3"), random_prompts(1, 7, 30, 10, *[2] * 7)
@@ -109,6 +112,7 @@ def gist(answer):
     return exact, [*(score.logprob for score in scores), *np.frombuffer(answer.embedding or b"", "<f4")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["tp2", "tp2-dp2-pp2"])
 def test_logits_processors_give_what_one_process_gives_though_masks_are_late(ranks, checkpoint, layout):
     model, sampled = checkpoint("llama"), {"temperature": 0.9, "seed": 5}
@@ -134,6 +138,7 @@ def test_logits_processors_give_what_one_process_gives_though_masks_are_late(ran
     assert len(replica.steps) > 3  # its sampling was deferred
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "layout", "parts"),
     [
@@ -224,6 +229,7 @@ def test_ranks_whose_copies_differ_in_one_value_are_refused(ranks, checkpoint, t
         assert f"differ among the ranks of this replica, in {name}" in refusal
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["tp2-pp2", "tp2-dp2"])
 def test_nan_fails_only_its_own_request_across_ranks(ranks, checkpoint, tmp_path, layout):
     model, sound = with_bad_token(checkpoint("qwen3"), tmp_path / "model"), [1, 2, 3]

@@ -54,6 +54,7 @@ async def test_a_client_that_leaves_between_attempts_is_not_resumed(service):
     assert [job.request.prompt for job in second.jobs] == [[50]]
 
 
+@pytest.mark.slow
 async def test_a_client_that_stops_reading_costs_little_memory_and_slows_nobody(service):
     page = Tokenizer(models.WordLevel({"t0": 0, "x" * 100_000: 1}, "t0"))
     await service.start(worker := ScriptedWorker(hold, word_files(tokenizer=page.to_str())))
@@ -143,6 +144,7 @@ async def test_a_busy_port_is_a_configuration_error(tmp_path):
     assert f"cannot listen on 127.0.0.1:{port}".encode() in await process.stderr.read()
 
 
+@pytest.mark.slow
 async def test_a_router_serves_and_leaves_while_nothing_reads_its_log(service):
     file = service.folder / ".router"
     await service.add(ScriptedWorker())

@@ -65,6 +65,7 @@ def traffic(runner, scheduler, rng, after_step):
     return requests, answers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("algorithm", "seed"), [("NGRAM", 0), ("STANDALONE", 1)])
 def test_answers_are_those_of_ordinary_steps_and_no_page_is_lost(model, monkeypatch, algorithm, seed):
     monkeypatch.setattr(grammar, "PATIENCE_SECONDS", 60)

@@ -21,6 +21,8 @@ from tests.support.runners.processed_drafts import (
 )
 from tests.support.runners.speculation import drafting_for_itself, with_depths
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"page_size": 4, "chunked_prefill_size": 16, "max_total_tokens": 512, "max_running_requests": 8}
 SMALL |= {"tokenizer": TOKENIZER}
 DRAFTERS = ["NGRAM", "STANDALONE"]

@@ -67,6 +67,7 @@ def assert_drafted_by(eagle, text, seen):
     assert inside == [(last, eagle.drafts(text[: last + 1], len(drafts))) for last, drafts in inside]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["NGRAM", "STANDALONE", *EAGLES])
 def test_drafts_change_no_answer(runners, name):
     runner, ordinary = runners(name)
@@ -90,6 +91,7 @@ def test_drafts_change_no_answer(runners, name):
     assert scheduler.generated_tokens == sum(len(answer.tokens) for answer in answers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EAGLES)
 def test_a_trained_eagle_model_drafts_as_its_reference_does_and_is_accepted(case, runners, name):
     (model, _, eagle), (runner, _) = case(name), runners(name)
@@ -102,6 +104,7 @@ def test_a_trained_eagle_model_drafts_as_its_reference_does_and_is_accepted(case
     assert_drafted_by(eagle, PROMPTS[0] + output, seen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EAGLES)
 def test_an_eagle_model_gets_from_a_prefill_worker_the_kv_that_it_would_compute_itself(case, name):
     (model, options, _), prompt = case(name), PROMPTS[0][:8]
@@ -116,6 +119,7 @@ def test_an_eagle_model_gets_from_a_prefill_worker_the_kv_that_it_would_compute_
         torch.testing.assert_close(layer[[3, 2]], layer[[0, 1]])
 
 
+@pytest.mark.slow
 def test_a_late_grammar_mask_leaves_an_eagle_models_kv_as_it_would_have_been(case):
     (model, options, _), params, caches = (
         case("EAGLE"),
@@ -136,6 +140,7 @@ def test_a_late_grammar_mask_leaves_an_eagle_models_kv_as_it_would_have_been(cas
     torch.testing.assert_close(*caches, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_an_eagle_model_goes_on_from_where_a_logits_processor_ends_a_run(case, runners):
     (model, _, eagle), (runner, _) = case("EAGLE"), runners("EAGLE")
     params = SamplingParams(COUNT, logit_bias=((greedy(model, PROMPTS[0], COUNT)[3], -100),))
@@ -144,6 +149,7 @@ def test_an_eagle_model_goes_on_from_where_a_logits_processor_ends_a_run(case, r
     assert_drafted_by(eagle, PROMPTS[0] + output, seen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EAGLES[2:])
 def test_a_quantized_nextn_layer_drafts_as_its_dequantized_copy_does(case, tmp_path, name):
     model, options, _ = case(name)
@@ -206,6 +212,7 @@ def test_a_request_stops_and_resumes_anywhere_in_an_accepted_run(runners):
     assert [answer.tokens for answer in resumed] == [whole[n:] for n in range(12)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes", "options"),
     [
@@ -245,6 +252,7 @@ def test_preempted_requests_go_on_alike(case, runners):
     )
 
 
+@pytest.mark.slow
 def test_sampled_tokens_have_the_models_distribution_although_the_drafts_do_not(tmp_path):
     model, draft = (write_checkpoint(tmp_path / str(seed), seed=seed, vocab_size=4) for seed in (0, 1))
     runner = load_runner(model, speculative_algorithm="STANDALONE", speculative_draft_model_path=draft)
@@ -292,6 +300,7 @@ def test_the_fused_lookup_finds_what_the_reference_does():
     assert fused.tolist() == ngram.find_matches(history, rows, lasts).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["STANDALONE", "NEXTN:deepseek-v3"])
 def test_padding_to_a_graphs_size_changes_neither_tokens_nor_drafts(case, runners, name):
     model, options, _ = case(name)
@@ -304,6 +313,7 @@ def test_padding_to_a_graphs_size_changes_neither_tokens_nor_drafts(case, runner
     assert ours.speculation.draft_length.runs == theirs.speculation.draft_length.runs
 
 
+@pytest.mark.slow
 def test_ranks_give_the_tokens_and_the_acceptance_of_one(case, runners):
     requests = [(prompt, [], SamplingParams(COUNT - 6 * n)) for n, prompt in enumerate(PROMPTS)]
     requests.append((PROMPTS[0], [], SamplingParams(9, 1.0, presence_penalty=1)))

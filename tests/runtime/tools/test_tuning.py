@@ -161,6 +161,7 @@ def test_a_setting_that_gives_wrong_results_is_never_the_fastest(model, monkeypa
     assert measure(setting) == math.inf
 
 
+@pytest.mark.slow
 def test_the_command_tunes_the_slice_that_a_rank_holds(model, monkeypatch, capsys):
     monkeypatch.setattr(cli, "tune", tune := mock.Mock())
     monkeypatch.setattr(cli, "choose_device", torch.device)

@@ -77,6 +77,7 @@ def test_engines_listen_on_loopback_and_only_a_pass_leads_there_from_outside(hos
     check_hosts(*hosts)
 
 
+@pytest.mark.slow
 def test_the_same_holds_over_ipv6():
     """In a process of its own, since Mooncake reads its address family once."""
     code = "check_hosts('::1', '::1'); check_hosts('::1', '::'); os._exit(0)"
@@ -136,6 +137,7 @@ def test_access_ends_with_a_hosts_last_reader_even_on_connections_that_are_open(
         assert latecomer.recv(1) == b""
 
 
+@pytest.mark.slow
 def test_a_pass_that_falls_silent_ends(monkeypatch):
     monkeypatch.setattr(gate, "SILENCE_SECONDS", 0.3)
     monkeypatch.setattr(relay, "BEAT_SECONDS", 600)
@@ -145,6 +147,7 @@ def test_a_pass_that_falls_silent_ends(monkeypatch):
         assert caller.recv(1) == b"" and held  # Mooncake itself would wait for longer than `call` does
 
 
+@pytest.mark.slow
 def test_the_relay_outlasts_a_sigterm_to_all_of_a_workers_processes():
     """In a process of its own, which would end with its relay."""
     code = (

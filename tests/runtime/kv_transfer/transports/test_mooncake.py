@@ -61,6 +61,7 @@ def read_some(read):
     return into.tolist()
 
 
+@pytest.mark.slow
 def test_reads_share_their_connection_because_mooncake_can_hang_on_a_new_one(peer):
     read = peer.open()
     (first,) = peer.each_connection()
@@ -108,6 +109,7 @@ def test_an_engine_is_not_left_waiting_for_clients_when_it_is_destroyed(peer, mo
     assert seconds <= 0.01 and hung_up
 
 
+@pytest.mark.slow
 def test_an_engine_can_be_destroyed_where_accept_has_no_time_limit():
     """As under gVisor. In a process of its own, since a destructor that hangs holds the GIL."""
     require_mooncake()
@@ -126,6 +128,7 @@ def test_an_engine_can_be_destroyed_where_accept_has_no_time_limit():
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("losses", [2, 3])
 def test_a_port_that_another_rank_takes_first_costs_at_most_the_link(peer, monkeypatch, losses):
     initialize, tries = import_engine().initialize, itertools.count()
@@ -162,6 +165,7 @@ def test_an_idle_connection_is_kept_alive(peer, monkeypatch):
     assert read_some(read) == [7, 8, 9]
 
 
+@pytest.mark.slow
 def test_a_peer_is_read_two_at_a_time_and_those_behind_a_failure_do_not_try(peer, monkeypatch):
     read, entered, thaw = peer.open(), [], threading.Event()
 

@@ -57,6 +57,7 @@ def test_rdma_names_the_remedy_where_the_device_does_not_work():
         transport("rdma")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prefill", "decode", "used"),
     [("auto", "auto", "rdma"), ("auto", "tcp", "tcp"), ("tcp", "auto", "tcp"), ("rdma", "auto", "rdma")],
@@ -75,6 +76,7 @@ def test_rdma_never_falls_back_for_a_peer(working_card, prefill, decode, strict)
         protocol_between(transport(prefill), transport(decode))
 
 
+@pytest.mark.slow
 def test_auto_uses_tcp_between_cards_that_do_not_reach_each_other(working_card, caplog):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.2", 0))

@@ -9,7 +9,7 @@ from baton_runtime.layers.attention.triton_verify import plan_mla, plan_per_head
 from baton_runtime.layers.attention.verify import VerifyMetadata, plan_reference
 from tests.support.runners.in_process import DEVICE
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 @pytest.fixture(params=[0, 1], ids=["all-keys", "from-the-second-key"])

@@ -15,6 +15,8 @@ from tests.support.runners import dispatchers, shards
 from tests.support.runners.eplb import assert_balancing_changes_no_token
 from tests.support.runners.moe_ranks import counted, holdings, move_in_pieces_of, shift_experts
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"chunked_prefill_size": 24, "page_size": 4, "max_total_tokens": 2048, "max_running_requests": 8}
 TORCH = {"moe_a2a_backend": "torch"}
 LAYOUTS = {

@@ -325,6 +325,7 @@ async def test_a_full_budget_drops_a_slow_reader_before_it_refuses_anyone(servic
     assert (await service.post(user=" " * 3 * MIB)).json()["error"]["code"] == "too_many_values"
 
 
+@pytest.mark.slow
 async def test_the_budget_counts_what_long_prompts_really_take(service):
     await service.start(worker := ScriptedWorker(hold, context_length=1 << 17, block_tokens=64))
     await service.sees(worker, ready=True)
