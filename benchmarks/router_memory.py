@@ -32,7 +32,7 @@ from tokenizers import Tokenizer
 from baton_runtime.descriptors import raise_descriptor_limit
 from baton_runtime.options import SECRET_ENV
 from baton_runtime.protocol.addresses import split_address
-from baton_runtime.protocol.images import BICUBIC, Grid, ImageRules
+from baton_runtime.protocol.images import BICUBIC, GridSizing, ImageRules
 from baton_runtime.router.http import connections
 from tests.support.fakes.worker import SECRET, Job, ScriptedWorker, count_on, word_files
 from tests.support.paths import FIXTURES
@@ -141,7 +141,7 @@ async def main() -> None:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM3-3B", help="a model's Hugging Face id")
     tokenizer = Tokenizer.from_file(hf_hub_download(parser.parse_args().tokenizer, "tokenizer.json"))
     tokenizer.add_special_tokens(["<image>"])
-    sizing, grey = Grid(56 * 56, 4096 * 28 * 28), (0.5, 0.5, 0.5)
+    sizing, grey = GridSizing(56 * 56, 4096 * 28 * 28), (0.5, 0.5, 0.5)
     rules = ImageRules(sizing, tokenizer.token_to_id("<image>"), 28, BICUBIC, 1 / 255, grey, grey)
     files = word_files(
         tokenizer=tokenizer.to_str(), chat_template=TEMPLATE.replace("IMAGE", "<image>"), images=rules

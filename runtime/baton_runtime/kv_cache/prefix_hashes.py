@@ -3,9 +3,9 @@
 from array import array
 from hashlib import blake2b
 
-from baton_runtime.protocol.block_hash import block_hash, keyed, salted
+from baton_runtime.protocol.block_hash import block_hash, with_image_keys, with_salt
 from baton_runtime.protocol.images import Image
-from baton_runtime.protocol.variants import marked
+from baton_runtime.protocol.variants import with_variant
 
 PAGE_HASH_BYTES = 16
 
@@ -40,7 +40,7 @@ class PrefixHashes:
         start, last = max(known, self._block) if self._block[0] < ends[0] else known
         keys = self._keys(start, ends[-1])
         if not start:
-            keys = salted(marked(keys, self._variant), self._salt)
+            keys = with_salt(with_variant(keys, self._variant), self._salt)
         hashes = {}
         for offset in range(0, len(keys), block_tokens):
             hashes[start + offset + block_tokens] = last = block_hash(
@@ -54,4 +54,4 @@ class PrefixHashes:
 
     def _keys(self, start: int, end: int) -> list[int]:
         with_images = self._images and start < self._images[-1].end
-        return (keyed(self._tokens, self._images) if with_images else self._tokens)[start:end]
+        return (with_image_keys(self._tokens, self._images) if with_images else self._tokens)[start:end]

@@ -11,7 +11,7 @@ from baton_runtime.models.parts import head_dim_of
 from baton_runtime.models.qwen import qwen2
 from baton_runtime.models.rope_config import stated_rope, with_rope_types
 from baton_runtime.options import ConfigurationError, UnsupportedModel
-from baton_runtime.protocol.images import Tiles, read_image_rules
+from baton_runtime.protocol.images import TileSizing, read_image_rules
 
 # What transformers leaves out of a `text_config`, when it equals the default.
 LLAMA_DEFAULTS = {
@@ -60,7 +60,7 @@ def idefics3(config: Config) -> ModelConfig:
     if (kind := config.get("model_type", "llama")) != "llama":
         raise UnsupportedModel(f"unsupported model: Idefics3 with a text model of type {kind!r}")
     rules, patch, side = read_image_rules(outer), vision.get("patch_size", 32), vision.get("image_size", 224)
-    if rules and isinstance(rules.sizing, Tiles) and rules.sizing.side // patch != side // patch:
+    if rules and isinstance(rules.sizing, TileSizing) and rules.sizing.side // patch != side // patch:
         raise UnsupportedModel(
             f"unsupported model: a max_image_size of {rules.sizing.side} for an image_size of {side}"
         )

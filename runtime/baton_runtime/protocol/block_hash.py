@@ -10,7 +10,7 @@ from baton_runtime.protocol.images import Image
 _WITH_SIGN = bytes(range(128, 256)) * 2
 
 
-def keyed(tokens: list[int], images: Sequence[Image]) -> list[int]:
+def with_image_keys(tokens: list[int], images: Sequence[Image]) -> list[int]:
     """The prefix cache's keys for these tokens. An image's are negative numbers drawn from its digest."""
     if not images:
         return tokens
@@ -22,7 +22,7 @@ def keyed(tokens: list[int], images: Sequence[Image]) -> list[int]:
     return keys
 
 
-def salted(keys: list[int], salt: bytes) -> list[int]:
+def with_salt(keys: list[int], salt: bytes) -> list[int]:
     """The salt goes above the first key's 32 bits. Every prefix has that key, so no two salts share one."""
     return [keys[0] + (int.from_bytes(salt) << 32), *keys[1:]] if salt else keys
 

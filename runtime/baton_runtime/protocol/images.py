@@ -15,14 +15,14 @@ CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.261302
 LANCZOS, BICUBIC = 1, 3  # as Pillow numbers them
 
 
-class Grid(Struct, frozen=True, tag="Grid"):
+class GridSizing(Struct, frozen=True, tag="Grid"):
     """An image is scaled to whole cells, and to an area within these bounds."""
 
     min_pixels: Positive
     max_pixels: Positive
 
 
-class Tiles(Struct, frozen=True, tag="Tiles"):
+class TileSizing(Struct, frozen=True, tag="Tiles"):
     """An image is scaled to `longest_edge`. If it is `split`, square tiles come before one of the whole."""
 
     side: Positive
@@ -31,7 +31,7 @@ class Tiles(Struct, frozen=True, tag="Tiles"):
 
 
 class ImageRules(Struct, frozen=True):
-    sizing: Grid | Tiles
+    sizing: GridSizing | TileSizing
     token: int  # stands in the prompt for each cell
     cell: Positive  # the side of the square of pixels that becomes one token
     resample: Annotated[int, Meta(ge=0, le=5)]
@@ -42,7 +42,7 @@ class ImageRules(Struct, frozen=True):
     @property
     def largest(self) -> int:
         """The most tokens of one `Image`."""
-        if isinstance(self.sizing, Tiles):
+        if isinstance(self.sizing, TileSizing):
             return (self.sizing.side // self.cell) ** 2
         return max(self.sizing.max_pixels // self.cell**2, 1)
 
@@ -83,7 +83,7 @@ def find_misfit(images: Sequence[Image], rules: ImageRules | None, limit: int) -
             return f"the image at position {image.start} overlaps another, or the prompt's last token"
         tile = image.rows == image.columns and image.tokens == rules.largest
         if len(image.pixels) != 3 * image.tokens * rules.cell**2 or (
-            isinstance(rules.sizing, Tiles) and not tile
+            isinstance(rules.sizing, TileSizing) and not tile
         ):
             return f"the image at position {image.start} is not of a size that this model takes"
         end = image.end

@@ -15,7 +15,7 @@ TOKEN_BITS = 23
 Variant = Annotated[int, Meta(ge=0, lt=2 * LONG)]
 
 
-def marked(keys: list[int], variant: int) -> list[int]:
+def with_variant(keys: list[int], variant: int) -> list[int]:
     """The variant goes above the first key's bits. Every prefix has that key, so variants share none."""
     return [keys[0] ^ variant << TOKEN_BITS, *keys[1:]] if variant else keys
 

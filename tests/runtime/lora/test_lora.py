@@ -15,7 +15,7 @@ from baton_runtime.lora.peft import UNSUPPORTED, LoRAAdapter, LoRATargets, PeftC
 from baton_runtime.options import ConfigurationError, read_lora_flags
 from baton_runtime.protocol.block_hash import prefix_hashes
 from baton_runtime.protocol.messages import SamplingParams
-from baton_runtime.protocol.variants import marked
+from baton_runtime.protocol.variants import with_variant
 from baton_runtime.scheduler.scheduler import Scheduler
 from tests.support.kernels.compare import assert_adapts_like_torch
 from tests.support.models.adapters import EVERYWHERE, assert_logits_match_peft, with_adapter, write_adapter
@@ -85,7 +85,9 @@ def test_an_adapter_reuses_only_its_own_prefixes_and_leaves_its_row_clean(tiny_m
         assert scheduler.prefill_tokens - before == computed
         outputs.add(tuple(output))
     assert len(outputs) == 3
-    assert set(scheduler.kv_events.cached()) == {prefix_hashes(marked(prompt, n), 64)[0] for n in range(3)}
+    assert set(scheduler.kv_events.cached()) == {
+        prefix_hashes(with_variant(prompt, n), 64)[0] for n in range(3)
+    }
 
 
 def test_drafts_are_verified_with_each_requests_adapter(tiny_model, adapters):

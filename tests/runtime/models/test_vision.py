@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import ConfigurationError
-from baton_runtime.protocol.block_hash import keyed, prefix_hashes
+from baton_runtime.protocol.block_hash import prefix_hashes, with_image_keys
 from baton_runtime.scheduler.scheduler import Scheduler
 from tests.support.models.checkpoints import edit_config
 from tests.support.models.vision import (
@@ -71,7 +71,7 @@ def test_the_prefix_cache_tells_images_apart_and_keeps_positions(vision_model, f
     assert other.num_cached_tokens <= other.images[0].start
     assert runner.mm_encoder.encoded == len(first.images) + len(other.images)
     block = scheduler.dp_ranks[0].cache.block_tokens
-    known_to_routers = prefix_hashes(keyed(first.tokens[:-1], first.images), block)
+    known_to_routers = prefix_hashes(with_image_keys(first.tokens[:-1], first.images), block)
     assert set(known_to_routers) <= set(scheduler.kv_events.cached())
 
 

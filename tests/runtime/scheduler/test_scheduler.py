@@ -6,7 +6,7 @@ from collections import Counter, deque
 import pytest
 
 from baton_runtime.kv_cache.spec import ChunkedAttention, FullAttention, SlidingWindow
-from baton_runtime.protocol.block_hash import prefix_hashes, salted
+from baton_runtime.protocol.block_hash import prefix_hashes, with_salt
 from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.request import Request, RequestStatus
@@ -137,7 +137,7 @@ def test_a_prefix_is_shared_only_under_the_same_salt_to_its_last_bit():
             scheduler.commit(device.run(steps))
     assert [request.num_cached_tokens for request in requests] == [0, 0, 0, 64, 64, 64]
     assert sorted(scheduler.kv_events.cached()) == sorted(
-        prefix_hashes(salted([1] * 70, salt), 64)[0] for salt in salts
+        prefix_hashes(with_salt([1] * 70, salt), 64)[0] for salt in salts
     )
 
 

@@ -3,7 +3,7 @@
 import json
 
 from baton_runtime.api.bodies import parse
-from baton_runtime.api.endpoint import RequestPlan, ServedModel, TokenUsage
+from baton_runtime.api.endpoint import RequestPlan, ServedModel, StreamingReply, TokenUsage
 from baton_runtime.api.model import ModelFrontend
 from baton_runtime.api.openai.endpoints import ENDPOINTS
 from baton_runtime.protocol.messages import RequestOutput
@@ -53,5 +53,6 @@ def whole(planned: RequestPlan, tokens: list[int], finish: str = "length") -> di
 
 def streamed(planned: RequestPlan, groups: list[list[int]], finish: str = "length") -> list[dict]:
     reply = planned.reply
+    assert isinstance(reply, StreamingReply)
     body = reply.opening() + b"".join(map(reply.update, _deltas(planned, groups, finish)))
     return events((body + reply.closing(USAGE)).decode())

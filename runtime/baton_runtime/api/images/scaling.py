@@ -9,7 +9,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from baton_runtime.api.cancellation import stop_if_abandoned
-from baton_runtime.protocol.images import Grid, ImageRules, Tiles
+from baton_runtime.protocol.images import GridSizing, ImageRules, TileSizing
 
 Size = tuple[int, int]  # width and height
 LOW_DETAIL_PIXELS = 512 * 512
@@ -29,7 +29,7 @@ class ImageLayout(NamedTuple):
 
 
 def lay_out(size: Size, rules: ImageRules, low_detail: bool) -> ImageLayout:
-    if isinstance(sizing := rules.sizing, Grid):
+    if isinstance(sizing := rules.sizing, GridSizing):
         return ImageLayout([], (0, 0), _in_cells(size, sizing, rules.cell, low_detail))
     side = sizing.side
     long, short = _with_edge(size, sizing.longest_edge)
@@ -74,7 +74,7 @@ def _resized(image: Image.Image, size: Size, rules: ImageRules) -> Image.Image:
 
 def spell(layout: ImageLayout, rules: ImageRules, placeholder: str) -> str:
     """The image's text in a prompt, with one placeholder for each piece that `cut` gives."""
-    if not isinstance(rules.sizing, Tiles):
+    if not isinstance(rules.sizing, TileSizing):
         return placeholder
     across, down = layout.tiles
     rows = [
@@ -84,7 +84,7 @@ def spell(layout: ImageLayout, rules: ImageRules, placeholder: str) -> str:
     return "".join(rows) + "\n" * bool(rows) + f"{FENCE}{WHOLE}{placeholder}{FENCE}"
 
 
-def _in_cells(size: Size, grid: Grid, cell: int, low_detail: bool) -> Size:
+def _in_cells(size: Size, grid: GridSizing, cell: int, low_detail: bool) -> Size:
     most = min(grid.max_pixels, max(LOW_DETAIL_PIXELS, grid.min_pixels)) if low_detail else grid.max_pixels
     cells, area = [round(side / cell) for side in size], size[0] * size[1]
     if cells[0] * cells[1] * cell**2 > most:

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from baton_runtime.api.openai.choices import RequestChoice
 from baton_runtime.load import Role
-from baton_runtime.protocol.block_hash import keyed, prefix_hashes, salted
+from baton_runtime.protocol.block_hash import prefix_hashes, with_image_keys, with_salt
 from baton_runtime.protocol.messages import FirstTokenStats, GenerateRequest, RequestOutput
-from baton_runtime.protocol.variants import marked, variant_of
+from baton_runtime.protocol.variants import variant_of, with_variant
 from baton_runtime.router.requests.attempt import Attempt, AttemptFailure
 from baton_runtime.router.requests.context import RequestContext
 from baton_runtime.router.requests.retry import DEATHS, RetryBudget
@@ -91,9 +91,10 @@ class Generation:
 
     def _block_hashes(self) -> BlockHashes:
         """Of the prompt and the output so far. They are computed only if routing or a claim needs them."""
-        keys = keyed(self.choice.prompt + self._tokens, self.choice.images)
+        keys = with_image_keys(self.choice.prompt + self._tokens, self.choice.images)
         variant = variant_of(self._admission.adapter_id, len(keys), self._admission.rope_switch)
-        return cache(partial(prefix_hashes, salted(marked(keys, variant), self._context.cache_key.salt)))
+        keys = with_salt(with_variant(keys, variant), self._context.cache_key.salt)
+        return cache(partial(prefix_hashes, keys))
 
     async def _find_route(self, block_hashes: BlockHashes, suspected: set[Role]) -> Route:
         fleet, generated = self._fleet, len(self._tokens)
