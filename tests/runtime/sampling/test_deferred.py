@@ -95,6 +95,23 @@ def test_several_ranks_write_each_position_once_and_give_the_same_tokens(model, 
             assert_each_written_once(replica.inspect(shards.writes), REQUESTS, 2 // replica.topology.dp_size)
 
 
+def test_a_prompt_whose_first_token_is_deferred_gets_its_logprobs_once(model):
+    runner = load_runner(model, **OPTIONS)
+    requests = [(p, [], SamplingParams(2, grammar=LETTERS, prompt_logprobs=1)) for p in random_prompts(6, 9)]
+    with patient():
+        undisturbed = serve(runner, requests)
+    readiness, is_ready = iter([False] * 6), Grammar.is_ready
+    with (
+        patient(),
+        mock.patch.object(Grammar, "is_ready", lambda own: is_ready(own) and next(readiness, True)),
+    ):
+        answers = serve(runner, requests)
+    assert next(readiness, None) is None
+    assert_alike(answers, undisturbed)
+    ours, theirs = ([s.logprob for a in each for s in a.prompt_scores] for each in (answers, undisturbed))
+    assert len(ours) == 5 + 8 and ours == pytest.approx(theirs, abs=1e-4)
+
+
 def test_a_deferred_request_may_be_preempted(model):
     runner = load_runner(model, **OPTIONS | {"max_total_tokens": 40})
     requests = [(prompt, [], PARAMS[0]) for prompt in random_prompts(7, 8, 9)]

@@ -141,6 +141,22 @@ def test_a_late_grammar_mask_leaves_an_eagle_models_kv_as_it_would_have_been(cas
 
 
 @pytest.mark.slow
+def test_a_step_commits_each_row_once_with_or_without_logits_processors(runners):
+    runner, _ = runners("EAGLE")
+    requests = [(p, [], SamplingParams(COUNT, presence_penalty=n % 2)) for n, p in enumerate(PROMPTS)]
+    with (
+        mock.patch.object(runner.speculator, "verify", wraps=runner.speculator.verify) as verify,
+        mock.patch.object(runner.drafter, "commit", wraps=runner.drafter.commit) as commit,
+    ):
+        serve(runner, requests, with_depths(runner.limits, 4))
+    steps = [call.args[0] for call in verify.mock_calls]
+    committed = Counter(row for call in commit.mock_calls for row in call.args[0].tolist())
+    del committed[runner.limits.max_running]  # the scratch row
+    assert committed == Counter(row for step in steps for row in step.rows)
+    assert any(0 < len(step.verification.processed) < len(step.rows) for step in steps)
+
+
+@pytest.mark.slow
 def test_an_eagle_model_goes_on_from_where_a_logits_processor_ends_a_run(case, runners):
     (model, _, eagle), (runner, _) = case("EAGLE"), runners("EAGLE")
     params = SamplingParams(COUNT, logit_bias=((greedy(model, PROMPTS[0], COUNT)[3], -100),))
