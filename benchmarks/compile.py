@@ -102,6 +102,7 @@ def main() -> int:
     ctx = fused_context(config, device, getattr(torch, flags.dtype), "none")
     ctx = replace(ctx, kv_scales=lambda name: KVScales() if config.fp8_kv else None)
     ctx = replace(ctx, scheme=lambda names: SCHEMES.get(flags.weights))
+    limits = replace(limits, cache_kinds=config.cache_layout(ctx).kinds)
     runner = ModelRunner(
         Decoder(config, ctx), ctx, build_attention("triton", config, limits, ctx), limits, samples=True
     )

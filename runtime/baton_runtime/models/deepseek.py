@@ -34,7 +34,7 @@ def deepseek_v2(config: Config) -> ModelConfig:
     routing = {"experts": config.get("num_experts") or config["n_routed_experts"]}
     if config.get("topk_method") == "group_limited_greedy":
         routing |= _groups(config)
-    bias = config.get("mlp_bias", False)
+    bias = parts.mlp_bias(config)
     return parts.decoder(config, _mla(config), _ffns(config, _moe(config, routing, bias), bias))
 
 
@@ -90,6 +90,7 @@ def _moe(config: Config, routing: Config, shared_bias: bool = False) -> MoESpec:
 
 
 def _ffns(config: Config, moe: MoESpec, bias: bool = False) -> list[FFNSpec]:
+    parts.check_types(config, first_k_dense_replace=int)
     mlp, dense = parts.mlp(config, bias=bias), config.get("first_k_dense_replace", 0)
     return [mlp if i < dense else moe for i in parts.every_layer(config)]
 

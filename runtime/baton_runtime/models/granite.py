@@ -10,7 +10,7 @@ NAMES = ExpertNames(module="block_sparse_moe", router="router")
 
 
 def granite(config: Config) -> ModelConfig:
-    return _granite(config, parts.mlp(config, bias=config.get("mlp_bias", False)))
+    return _granite(config, parts.mlp(config, bias=parts.mlp_bias(config)))
 
 
 def granite_moe(config: Config) -> ModelConfig:

@@ -12,7 +12,7 @@ MIXTRAL_NAMES = ExpertNames(
 
 def llama(config: Config) -> ModelConfig:
     attention = parts.attention(config, **parts.attention_biases(config))
-    return parts.decoder(config, attention, parts.mlp(config, bias=config.get("mlp_bias", False)))
+    return parts.decoder(config, attention, parts.mlp(config, bias=parts.mlp_bias(config)))
 
 
 def mistral(config: Config) -> ModelConfig:

@@ -40,6 +40,11 @@ def attention_biases(config: Config) -> Config:
     return {"qkv_bias": bias, "output_bias": bias}
 
 
+def mlp_bias(config: Config) -> bool:
+    check_types(config, mlp_bias=bool)
+    return bool(config.get("mlp_bias"))
+
+
 def attention(config: Config, default_partial: float | None = None, **settings: object) -> AttentionSpec:
     """`default_partial` is as in `read_rope`."""
     heads, head_dim = config["num_attention_heads"], head_dim_of(config)

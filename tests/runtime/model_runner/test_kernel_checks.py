@@ -18,6 +18,7 @@ from baton_runtime.models.registry import read_config
 from baton_runtime.options import FaultyKernel
 from tests.support.kernels.compare import DEVICE, DTYPE
 from tests.support.models.checkpoints import write_checkpoint
+from tests.support.models.families import FAMILIES, write_family
 from tests.support.models.moe import MOE_FAMILIES, write_moe
 from tests.support.runners.in_process import load_runner
 
@@ -38,9 +39,10 @@ def small(monkeypatch):
 def loaded(tmp_path_factory):
     @cache
     def load(family):
-        model = (write_moe if family in MOE_FAMILIES else write_checkpoint)(
-            tmp_path_factory.mktemp(family), family, **SMALL
+        write = (
+            write_moe if family in MOE_FAMILIES else write_family if family in FAMILIES else write_checkpoint
         )
+        model = write(tmp_path_factory.mktemp(family), family, **SMALL)
         config = read_config(Checkpoint(model, None).config, None)
         ctx = backends.fused_context(config, DEVICE, DTYPE, "none")
         with mock.patch.object(build, "build_context", lambda *given: ctx):
@@ -61,7 +63,15 @@ def checked(name, runner, config, ctx):
     return backends.checked_attention(backends.build_attention(name, *given), name, *given)
 
 
-@pytest.mark.parametrize("family", ["Qwen3", "deepseek-v3"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "Qwen3",
+        "deepseek-v3",
+        pytest.param("gemma2", marks=pytest.mark.slow),
+        pytest.param("llama4-scout", marks=pytest.mark.slow),
+    ],
+)
 def test_sound_kernels_pass(loaded, family):
     runner, config, ctx = loaded(family)
     check_kernels(runner, config, ctx)
