@@ -1,0 +1,62 @@
+"""Conventions of the source tree that no linter checks."""
+
+import ast
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+
+from tests.support.paths import ROOT
+
+PACKAGES = ("runtime", "operator")
+
+
+@cache
+def modules(*folders: str) -> dict[Path, ast.Module]:
+    files = sorted(file for folder in folders for file in (ROOT / folder).rglob("*.py"))
+    return {file.relative_to(ROOT): ast.parse(file.read_bytes()) for file in files}
+
+
+def imported_names(module: ast.Module) -> list[str]:
+    names = []
+    for node in ast.walk(module):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names += [f"{node.module}.{alias.name}" for alias in node.names]
+    return names
+
+
+def is_test_module(name: str) -> bool:
+    first, *parts = name.split(".")
+    return first == "tests" and any(part == "conftest" or part.startswith("test_") for part in parts)
+
+
+def test_no_class_name_is_defined_twice() -> None:
+    """So that a search for a name finds one thing. A leading underscore does not make a name another."""
+    definitions = defaultdict(list)
+    for path, module in modules(*PACKAGES).items():
+        for node in ast.walk(module):
+            if isinstance(node, ast.ClassDef):
+                definitions[node.name.lstrip("_")].append(f"{path}:{node.lineno}")
+    repeated = [f"{name}: {', '.join(where)}" for name, where in definitions.items() if len(where) > 1]
+    assert not repeated, "\n".join(repeated)
+
+
+def test_every_module_starts_with_a_summary_of_one_line() -> None:
+    def has_summary(module: ast.Module) -> bool:
+        summary = (ast.get_docstring(module) or "").partition("\n\n")[0]
+        return bool(summary) and "\n" not in summary
+
+    lacking = [str(path) for path, module in modules(*PACKAGES).items() if not has_summary(module)]
+    assert not lacking, "\n".join(lacking)
+
+
+def test_nothing_imports_a_test_module() -> None:
+    """What tests share goes in tests/support, or in a fixture."""
+    imports = [
+        f"{path} imports {name}"
+        for path, module in modules("tests", "benchmarks", "scripts").items()
+        for name in imported_names(module)
+        if is_test_module(name)
+    ]
+    assert not imports, "\n".join(imports)
