@@ -73,7 +73,7 @@ class KVCacheManager:
             self._pages_for(tokens) - first - len(pages) + self.pool.count_evictable(pages)
             for first, pages in hits
         )
-        return PagePlan(cached, hits, True, needed)
+        return PagePlan(cached, hits, cached < end, needed)
 
     def admit(self, kv: RequestKV, tokens: int, plan: PagePlan) -> None:
         for _, pages in plan.hits:  # all of them first, or allocating could evict one

@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 from msgspec.structs import replace
 
-from baton_runtime.kv_cache.spec import FullAttention, SlidingWindow
+from baton_runtime.kv_cache.spec import ChunkedAttention, FullAttention, SlidingWindow
 from baton_runtime.kv_transfer.peers import LEASE_SECONDS, SLOTS
 from baton_runtime.kv_transfer.plan import size_of
 from baton_runtime.protocol.messages import (
@@ -387,3 +387,8 @@ def test_a_prefill_pool_too_small_for_the_window_in_larger_pages_says_so():
     decode.after(0, partial(decode.role.receive, inbox, message))
     world.run(1)
     assert "same --page-size" in inbox[0].items[0].failure.message
+
+
+def test_nothing_is_loaded_where_a_chunk_begins_and_the_full_layers_are_cached():
+    _, _, ask = windowed_pair((FullAttention(), ChunkedAttention(32)), disaggregate="always")
+    assert [ask([1] * 321).start.kv_bytes for _ in range(2)] == [320 * size_of(ONE_RANK[0]), 0]
