@@ -35,7 +35,7 @@ class Rounding(RoundingKernels, onednn.OneDnnKernels):
 def losses(model: object, passages: list[list[int]], **options: str) -> np.ndarray:
     runner = load_runner(model, context_length=2 * len(passages[0]), **options)
     answers = serve(runner, [(passage, [], SamplingParams(1, prompt_logprobs=0)) for passage in passages])
-    return -np.array([score.logprob for answer in answers for score in answer.prompt_scores if score])
+    return -np.array([score.logprob for answer in answers for score in answer.prompt_logprobs if score])
 
 
 def main() -> None:

@@ -148,8 +148,8 @@ def test_logprobs_are_those_of_transformers(fleet):
     for prompt, choice in zip(prompts, choices, strict=True):
         tokens = prompt + generate(cached_runner(fleet.model), [prompt], SamplingParams(4))[0]
         with torch.inference_mode():
-            scores = reference(fleet.model)(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
-        wanted = scores[range(len(scores)), tokens[1:]].tolist()
+            logprobs = reference(fleet.model)(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+        wanted = logprobs[range(len(logprobs)), tokens[1:]].tolist()
         assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(wanted, abs=1e-3)
 
 

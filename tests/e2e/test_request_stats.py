@@ -37,7 +37,9 @@ def test_without_a_prefill_worker_the_decode_worker_does_its_work(one_pair):
 def test_an_overloaded_prefill_worker_is_skipped_unless_disaggregate_is_always(name, reason, request):
     fleet = request.getfixturevalue(name)
     address = fleet.prefills[0].address
-    message = GenerateRequest(0, fleet.new_prompt(), SamplingParams(1), prefill=address, prefill_swamped=True)
+    message = GenerateRequest(
+        0, fleet.new_prompt(), SamplingParams(1), prefill=address, prefill_overloaded=True
+    )
     start = asyncio.run(first_output(fleet.decodes[0], message)).start
     assert (start.local_reason, start.kv_bytes > 0) == (reason, reason is None)
 

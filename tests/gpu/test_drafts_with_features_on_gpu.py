@@ -103,7 +103,9 @@ def test_verification_gives_the_best_tokens_of_ordinary_steps_up_to_rounding(
     for prompt, own, answer in zip(prompts, chosen, answers, strict=True):
         params = SamplingParams(1, adapter=own, top_logprobs=20)
         forced = [(prompt + answer.tokens[:position], [], params) for position in range(24)]
-        tops = [dict(judged.scores[0].top) for judged in serve(runner, forced, with_depths(runner.limits, 0))]
+        tops = [
+            dict(judged.logprobs[0].top) for judged in serve(runner, forced, with_depths(runner.limits, 0))
+        ]
         shortfall = [max(top.values()) - top.get(t, -99) for top, t in zip(tops, answer.tokens, strict=True)]
         assert max(shortfall) <= tolerance, shortfall  # a token from wrong KV is about 4 below the best
     if adapter:

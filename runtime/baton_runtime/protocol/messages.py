@@ -188,9 +188,9 @@ class RequestOutput(Struct, array_like=True, omit_defaults=True):
     finish: Literal["stop", "length"] | None = None
     start: FirstTokenStats | None = None  # with the attempt's first token
     failure: Failure | None = None
-    scores: list[Logprob] | None = None  # one for each of `tokens`
+    logprobs: list[Logprob] | None = None  # one for each of `tokens`
     # These two come with `start`, if the attempt began with no output.
-    prompt_scores: list[Logprob] | None = None
+    prompt_logprobs: list[Logprob] | None = None
     embedding: bytes | None = None  # little-endian float32, not scaled to length 1
 
 
@@ -236,7 +236,8 @@ class GenerateRequest(Tagged, tag="Generate"):
     output: list[Count] = field(default_factory=list)  # what earlier attempts generated
     attempt: Count = 0  # above 0: the service has already accepted it, so a full queue takes it too
     prefill: str | None = None  # host:port of the suggested prefill worker's bootstrap server
-    prefill_swamped: bool = False  # under `disaggregate: auto`, better not to go there
+    # Under `disaggregate: auto`, better not to go there.
+    prefill_overloaded: bool = field(default=False, name="prefill_swamped")
     images: tuple[Image, ...] = ()  # in the prompt's order
 
 

@@ -62,10 +62,10 @@ class ExtraOutputs:
 
     def collect(self) -> dict[int, ExtraOutput]:
         extras: defaultdict[int, ExtraOutput] = defaultdict(ExtraOutput)
-        for index, scores in self._prompts:
-            extras[index].prompt_logprobs += scores()
-        for block, scores in self._outputs:
-            for (index, top), score in zip(block, scores(), strict=True):
+        for index, logprobs in self._prompts:
+            extras[index].prompt_logprobs += logprobs()
+        for block, logprobs in self._outputs:
+            for (index, top), score in zip(block, logprobs(), strict=True):
                 extras[index].logprobs.append(Logprob(score.logprob, score.packed[: top * ALTERNATIVE.size]))
         for index, embedding in self._embeddings.items():
             extras[index].embedding = embedding.numpy().astype("<f4").tobytes()

@@ -128,7 +128,7 @@ class DecodeRole:
                 if extra.failure:
                     self._drop(job, extra.failure)
                     continue
-                output.scores, output.embedding = extra.logprobs[:count] or None, extra.embedding
+                output.logprobs, output.embedding = extra.logprobs[:count] or None, extra.embedding
             if not job.started:
                 self._complete_first(job, output)
             by_router.setdefault(job.router, []).append(output)
@@ -206,9 +206,9 @@ class DecodeRole:
         """Add what only an attempt's first output has."""
         request, job.started = job.request, True
         if not job.message.params.max_tokens:
-            output.tokens, output.scores = [], None
+            output.tokens, output.logprobs = [], None
         if request.prompt_logprobs:
-            output.prompt_scores, request.prompt_logprobs = request.prompt_logprobs.logprobs, None
+            output.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs.logprobs, None
         cached, queue, transfer, kv_bytes = (
             request.num_cached_tokens,
             job.admitted_at - job.arrived_at,
@@ -242,4 +242,4 @@ class DecodeRole:
 
 
 def _prefill_hint(message: GenerateRequest) -> PrefillHint:
-    return PrefillHint(message.prefill, message.prefill_swamped)
+    return PrefillHint(message.prefill, message.prefill_overloaded)

@@ -99,7 +99,7 @@ class Cluster:
             expected = undisturbed(message.prompt, message.params, CONTEXT)
             assert output == (expected if item.finish else expected[: len(output)])
             if item.start and message.params.prompt_logprobs is not None and not message.output:
-                assert item.prompt_scores == scores_of(message.prompt)
+                assert item.prompt_logprobs == scores_of(message.prompt)
             if item.start:
                 self.world.seen["handed off" if item.start.kv_bytes else "not handed off"] += 1
             if item.failure:
@@ -365,7 +365,7 @@ def test_prompt_logprobs_come_for_the_positions_whose_kv_does_not():
     _, _, ask = windowed_pair(MISTRAL, disaggregate="always")
     prompt = [n % VOCAB for n in range(321)]
     output = ask(prompt, prompt_logprobs=0)
-    assert (output.prompt_scores, output.start.kv_bytes) == (scores_of(prompt), 32 * size_of(ONE_RANK[0]))
+    assert (output.prompt_logprobs, output.start.kv_bytes) == (scores_of(prompt), 32 * size_of(ONE_RANK[0]))
 
 
 @pytest.mark.parametrize("kinds", [GEMMA, MISTRAL], ids=["Gemma", "Mistral"])

@@ -107,9 +107,9 @@ def test_graphs_change_no_logit_and_all_ranks_replay_the_same_one(ranks, checkpo
 
 def gist(answer):
     """Its exact parts, and its numbers."""
-    scores = [score for score in (*answer.scores, *(answer.prompt_scores or ())) if score]
-    exact = answer.tokens, answer.finish, answer.failure, [[t for t, _ in score.top] for score in scores]
-    return exact, [*(score.logprob for score in scores), *np.frombuffer(answer.embedding or b"", "<f4")]
+    logprobs = [score for score in (*answer.logprobs, *(answer.prompt_logprobs or ())) if score]
+    exact = answer.tokens, answer.finish, answer.failure, [[t for t, _ in score.top] for score in logprobs]
+    return exact, [*(score.logprob for score in logprobs), *np.frombuffer(answer.embedding or b"", "<f4")]
 
 
 @pytest.mark.slow

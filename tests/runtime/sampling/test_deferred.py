@@ -108,7 +108,7 @@ def test_a_prompt_whose_first_token_is_deferred_gets_its_logprobs_once(model):
         answers = serve(runner, requests)
     assert next(readiness, None) is None
     assert_alike(answers, undisturbed)
-    ours, theirs = ([s.logprob for a in each for s in a.prompt_scores] for each in (answers, undisturbed))
+    ours, theirs = ([s.logprob for a in each for s in a.prompt_logprobs] for each in (answers, undisturbed))
     assert len(ours) == 5 + 8 and ours == pytest.approx(theirs, abs=1e-4)
 
 

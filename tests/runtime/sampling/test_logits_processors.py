@@ -79,7 +79,7 @@ def test_logits_processors_change_nothing_for_other_requests(runner):
     alone = generate(runner, PROMPTS[1:3], ordinary)
     mixed = serve(runner, [(PROMPTS[0], [], processed), *((prompt, [], ordinary) for prompt in PROMPTS[1:3])])
     assert [answer.tokens for answer in mixed[1:]] == alone
-    assert [len(answer.scores) for answer in mixed] == [8, 0, 0]
+    assert [len(answer.logprobs) for answer in mixed] == [8, 0, 0]
 
 
 def test_min_p_keeps_exactly_the_tokens_that_transformers_keeps(runner, tiny_model):
@@ -90,11 +90,11 @@ def test_min_p_keeps_exactly_the_tokens_that_transformers_keeps(runner, tiny_mod
     assert {answer.tokens[0] for answer in serve(runner, requests)} == set(kept)
 
 
-def assert_scores(scores, logits, tokens, top):
+def assert_logprobs(reported, logits, tokens, top):
     logprobs = logits.log_softmax(-1)
     values, likeliest = logprobs.topk(top)
-    assert [[token for token, _ in score.top] for score in scores] == likeliest.tolist()
-    found = [value for score in scores for value in (score.logprob, *(value for _, value in score.top))]
+    assert [[token for token, _ in score.top] for score in reported] == likeliest.tolist()
+    found = [value for score in reported for value in (score.logprob, *(value for _, value in score.top))]
     expected = torch.cat([logprobs.gather(1, torch.tensor(tokens, dtype=torch.long)[:, None]), values], 1)
     assert found == pytest.approx(expected.flatten().tolist(), abs=1e-3)
 
@@ -111,8 +111,8 @@ def test_logprobs_are_the_models_own_whatever_the_cache_holds(runner, tiny_model
     for (prompt, _, given), answer in zip(requests, serve(runner, requests), strict=True):
         logits, cut = logits_of(tiny_model, prompt + answer.tokens), len(prompt) - 1
         assert (len(answer.tokens), answer.finish) == (max_tokens, "length")
-        assert_scores(answer.prompt_scores, logits[:cut], prompt[1:], given.top_logprobs)
-        assert_scores(answer.scores, logits[cut:-1], answer.tokens, given.top_logprobs)
+        assert_logprobs(answer.prompt_logprobs, logits[:cut], prompt[1:], given.top_logprobs)
+        assert_logprobs(answer.logprobs, logits[cut:-1], answer.tokens, given.top_logprobs)
 
 
 def test_a_prefill_worker_warms_up_prompt_logprobs_since_only_that_needs_its_lm_head(tiny_model):

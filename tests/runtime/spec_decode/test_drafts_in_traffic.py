@@ -87,7 +87,7 @@ def test_answers_are_those_of_ordinary_steps_and_no_page_is_lost(model, monkeypa
     for whole, answer in zip(expected, answers, strict=True):
         if not (answer.finish or answer.failure):
             count = len(answer.tokens)
-            whole.tokens[count:], whole.scores[count:], whole.finish, whole.failure = [], [], None, None
+            whole.tokens[count:], whole.logprobs[count:], whole.finish, whole.failure = [], [], None, None
     assert_alike(answers, expected)
     ends = {answer.finish or (answer.failure and answer.failure.code) for answer in answers}
     assert ends == {"length", "stop", "grammar", None}

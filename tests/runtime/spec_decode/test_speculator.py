@@ -84,8 +84,8 @@ def test_drafts_change_no_answer(runners, name):
         serve(runner, requests, scheduler := with_depths(runner.limits)),
     )
     assert [(a.tokens, a.finish) for a in answers] == [(a.tokens, a.finish) for a in expected]
-    assert [s.logprob for s in answers[2].scores] == pytest.approx(
-        [s.logprob for s in expected[2].scores], abs=1e-4
+    assert [s.logprob for s in answers[2].logprobs] == pytest.approx(
+        [s.logprob for s in expected[2].logprobs], abs=1e-4
     )
     assert scheduler.speculation.draft_tokens and not scheduler.pages_in_use
     assert scheduler.generated_tokens == sum(len(answer.tokens) for answer in answers)

@@ -39,9 +39,9 @@ def _deltas(planned: RequestPlan, groups: list[list[int]], finish: str):
     for number, tokens in enumerate(groups):
         output = RequestOutput(0, list(tokens), finish if number == len(groups) - 1 else None)
         if params.top_logprobs is not None:
-            output.scores = [score_of(token, params.top_logprobs) for token in tokens]
+            output.logprobs = [score_of(token, params.top_logprobs) for token in tokens]
         if params.prompt_logprobs is not None and not number:
-            output.prompt_scores = [score_of(token, params.prompt_logprobs) for token in choice.prompt[1:]]
+            output.prompt_logprobs = [score_of(token, params.prompt_logprobs) for token in choice.prompt[1:]]
         yield (delta := choice.read(output))
         if delta.finish:
             return

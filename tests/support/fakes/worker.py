@@ -86,10 +86,10 @@ class Job:
         output = wire.RequestOutput(self.request.id, tokens, finish, None if self.sent else start)
         params, prompt = self.request.params, self.request.prompt
         if params.top_logprobs is not None:
-            output.scores = [score_of(token, params.top_logprobs) for token in tokens]
+            output.logprobs = [score_of(token, params.top_logprobs) for token in tokens]
         if output.start and not self.request.output:
             if params.prompt_logprobs is not None:
-                output.prompt_scores = [score_of(token, params.prompt_logprobs) for token in prompt[1:]]
+                output.prompt_logprobs = [score_of(token, params.prompt_logprobs) for token in prompt[1:]]
             if params.embed:
                 output.embedding = struct.pack("<3f", prompt[0], prompt[-1], len(prompt))
         self.sent += tokens

@@ -103,8 +103,8 @@ def recorded_logits(model, prompts, steps, device="cpu", chosen=None, **options)
 @dataclass
 class Answer:
     tokens: list = field(default_factory=list)
-    scores: list = field(default_factory=list)
-    prompt_scores: list | None = None
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list | None = None
     embedding: bytes | None = None
     finish: str | None = None
     failure: Failure | None = None
@@ -139,10 +139,10 @@ class Router:
         for item in outputs.items:
             answer = self._answers[item.id]
             answer.tokens += item.tokens
-            answer.scores += item.scores or []
+            answer.logprobs += item.logprobs or []
             answer.finish, answer.failure = item.finish, item.failure
             if item.start:
-                answer.prompt_scores, answer.embedding = item.prompt_scores, item.embedding
+                answer.prompt_logprobs, answer.embedding = item.prompt_logprobs, item.embedding
             if item.finish:
                 self._on_finish()
 

@@ -38,5 +38,5 @@ def assert_alike(answers, expected):
 
 
 def _numbers(answers):
-    pairs = [pair for answer in answers for s in answer.scores for pair in ((-1, s.logprob), *s.top)]
+    pairs = [pair for answer in answers for s in answer.logprobs for pair in ((-1, s.logprob), *s.top)]
     return [number for pair in pairs for number in pair]

@@ -6,7 +6,7 @@ from itertools import accumulate
 from baton_runtime.api.detokenize import Detokenizer, StopStrings
 from baton_runtime.api.model import ModelFrontend
 from baton_runtime.api.openai.choices import ChoiceDelta, RequestChoice
-from baton_runtime.api.openai.logprobs import ContentTokenFilter, LogprobFormatter, ScoredToken
+from baton_runtime.api.openai.logprobs import ContentTokenFilter, LogprobFormatter, TokenLogprob
 from baton_runtime.api.openai.requests import ChatRequest
 from baton_runtime.api.parsers import ContentDelta, OutputEvent, ReasoningDelta, RenderedChat
 from baton_runtime.api.parsers.streaming import THINK_END
@@ -61,7 +61,7 @@ class ChatChoice(RequestChoice):
     def _read_each_token(self, output: RequestOutput) -> ChoiceDelta:
         text, scored = self._text, self._scored
         events: list[OutputEvent] = []
-        content: list[ScoredToken] = []
+        content: list[TokenLogprob] = []
         for position in range(len(output.tokens) + bool(output.finish)):
             token = output.tokens[position : position + 1]  # empty for the end
             start, opens_text = text.characters, text.at_start
@@ -71,9 +71,9 @@ class ChatChoice(RequestChoice):
                 new.append(ContentDelta(more))
             events += new
             if scored:
-                if token and output.scores and token[0] not in self.params.stop_token_ids:
+                if token and output.logprobs and token[0] not in self.params.stop_token_ids:
                     scored.add(
-                        ScoredToken(token[0], output.scores[position], start, opens_text), text.characters
+                        TokenLogprob(token[0], output.logprobs[position], start, opens_text), text.characters
                     )
                 content += scored.take(piece, new, not token)
             if self._stops and self._stops.found:

@@ -1,4 +1,4 @@
-"""The `/v1/completions` route. A choice's events are pieces of text, and its logprobs `ScoredToken`s."""
+"""The `/v1/completions` route. A choice's events are pieces of text, and its logprobs `TokenLogprob`s."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from baton_runtime.api.model import ModelFrontend, as_batch
 from baton_runtime.api.openai.choices import ChoiceDelta, RequestChoice
 from baton_runtime.api.openai.chunks import ChunkedReply
 from baton_runtime.api.openai.constraints import answer_format
-from baton_runtime.api.openai.logprobs import LogprobFormatter, ScoredToken, locate_prompt_tokens
+from baton_runtime.api.openai.logprobs import LogprobFormatter, TokenLogprob, locate_prompt_tokens
 from baton_runtime.api.openai.requests import CompletionRequest
 from baton_runtime.api.openai.sampling import sampling_params
 from baton_runtime.api.parsers import answer_grammar
@@ -76,10 +76,10 @@ class CompletionChoice(RequestChoice):
                 delta.events.append(piece)
         else:
             # Every token that `usage` counts has one, even the stop token: evaluations go by position.
-            for token, score in zip(output.tokens, output.scores or [], strict=True):
+            for token, score in zip(output.tokens, output.logprobs or [], strict=True):
                 if not text.stopped:
                     delta.logprobs.append(
-                        ScoredToken(token, score, self._offset + text.characters, text.at_start)
+                        TokenLogprob(token, score, self._offset + text.characters, text.at_start)
                     )
                     delta.events.append(text.feed([token], False))
             if output.finish and not text.stopped:
@@ -91,8 +91,8 @@ class CompletionChoice(RequestChoice):
         self._echo = None
         delta.events.append(text)
         if delta.logprobs is not None:
-            scores = output.prompt_scores or []
-            delta.logprobs += locate_prompt_tokens(self.prompt, scores, text, self._model)
+            logprobs = output.prompt_logprobs or []
+            delta.logprobs += locate_prompt_tokens(self.prompt, logprobs, text, self._model)
 
 
 class CompletionReply(ChunkedReply):

@@ -13,7 +13,7 @@ from baton_runtime.api.parsers import ContentDelta, OutputEvent
 from baton_runtime.protocol.messages import Logprob
 
 
-class ScoredToken(Struct, gc=False):
+class TokenLogprob(Struct, gc=False):
     token: int
     score: Logprob | None  # a prompt's first token has none
     offset: int  # of the character that it is part of, in the choice's text
@@ -29,7 +29,7 @@ class LogprobFormatter:
     def __init__(self, pieces: TokenPieces, all_pieces: TokenPieces) -> None:
         self._pieces, self._all_pieces = pieces, all_pieces
 
-    def for_chat(self, tokens: list[ScoredToken]) -> list[Raw]:
+    def for_chat(self, tokens: list[TokenLogprob]) -> list[Raw]:
         def entry(token: int, logprob: float, opens_text: bool) -> dict[str, Any]:
             piece = self._pieces.opening(token) if opens_text else self._pieces[token]
             return {"token": self._name(token, opens_text), "logprob": logprob, "bytes": list(piece)}
@@ -40,7 +40,7 @@ class LogprobFormatter:
 
         return [encoded(scored.token, scored.score, scored.opens_text) for scored in tokens if scored.score]
 
-    def for_completion(self, tokens: list[ScoredToken]) -> dict[str, Any]:
+    def for_completion(self, tokens: list[TokenLogprob]) -> dict[str, Any]:
         return {
             "tokens": [self._name(scored.token, scored.opens_text) for scored in tokens],
             "token_logprobs": [scored.score and scored.score.logprob for scored in tokens],
@@ -48,7 +48,7 @@ class LogprobFormatter:
             "text_offset": [scored.offset for scored in tokens],
         }
 
-    def _alternatives(self, scored: ScoredToken) -> Raw | None:
+    def _alternatives(self, scored: TokenLogprob) -> Raw | None:
         """The chosen token is always among them. Of two with the same name, the likelier stays."""
         if scored.score is None:
             return None
@@ -69,14 +69,14 @@ class ContentTokenFilter:
     """Tells the tokens of a chat's content from those of its reasoning, its calls and their markers."""
 
     def __init__(self) -> None:
-        self._tokens: deque[tuple[ScoredToken, int]] = deque()  # each with the offset of its end
+        self._tokens: deque[tuple[TokenLogprob, int]] = deque()  # each with the offset of its end
         self._text, self._offset = "", 0  # what was written since the last content, and where that starts
         self._in_content = True
 
-    def add(self, scored: ScoredToken, end: int) -> None:
+    def add(self, scored: TokenLogprob, end: int) -> None:
         self._tokens.append((scored, end))
 
-    def take(self, written: str, events: list[OutputEvent], last: bool) -> list[ScoredToken]:
+    def take(self, written: str, events: list[OutputEvent], last: bool) -> list[TokenLogprob]:
         """Those that have a part in these events' content, which became certain through `written`."""
         self._text += written
         taken = []
@@ -99,12 +99,12 @@ class ContentTokenFilter:
 
 
 def locate_prompt_tokens(
-    prompt: list[int], scores: list[Logprob], text: str, model: ModelFrontend
-) -> list[ScoredToken]:
+    prompt: list[int], logprobs: list[Logprob], text: str, model: ModelFrontend
+) -> list[TokenLogprob]:
     """Find each token in the prompt's text, which lacks the special tokens that the tokenizer added."""
     located, offset, partial = [], 0, b""
-    for token, score in zip(prompt, [None, *scores], strict=True):
-        located.append(ScoredToken(token, score, min(offset, len(text)), offset == 0))
+    for token, score in zip(prompt, [None, *logprobs], strict=True):
+        located.append(TokenLogprob(token, score, min(offset, len(text)), offset == 0))
         piece = model.all_pieces[token] if offset else model.all_pieces.opening(token)
         if model.pieces[token] or text.startswith(piece.decode(), offset):
             more, used = codecs.utf_8_decode(partial + piece, "replace", False)

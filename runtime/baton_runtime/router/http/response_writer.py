@@ -21,8 +21,8 @@ from baton_runtime.router.resources.thread_pool import JobThreadPool
 T = TypeVar("T")
 
 # A request gets this many logprobs rendered on the event loop, before a turn in a thread lets others run.
-HEAVY_SCORES = 1000
-MAX_WHOLE_SCORES = 2_000_000  # some 70 bytes each, which the router holds until the answer ends
+HEAVY_LOGPROBS = 1000
+MAX_WHOLE_LOGPROBS = 2_000_000  # some 70 bytes each, which the router holds until the answer ends
 MAX_UNSENT_BYTES = 1 << 20
 # More is written in slices, so that what a slow reader leaves stays in its request's memory share.
 SLICE_BYTES = 64 << 10
@@ -48,7 +48,7 @@ class ResponseWriter:
         self._stats, self._send, self._threads, self._share = stats, send, threads, share
         self.has_sent_status = False
         self._stream: StreamingReply | None = None
-        self._inline_scores = 0
+        self._inline_logprobs = 0
 
     async def stream(self, plan: RequestPlan, group: ChoiceGroup) -> bytes:
         reply = plan.reply
@@ -64,7 +64,7 @@ class ResponseWriter:
                 if choice in ended:
                     continue
                 before = choice.tokens
-                if output.scores or output.prompt_scores:
+                if output.logprobs or output.prompt_logprobs:
                     if len(events) > MAX_UNSENT_BYTES:  # a slow reader's backlog is smaller unrendered
                         await self._write(events, group, outputs)
                     cost = self._cost_if_heavy(choice, output)
@@ -92,15 +92,17 @@ class ResponseWriter:
         if not plan.choices:
             return await self._whole(plan, [])
         answers: dict[int, ChoiceDelta] = {}
-        ended, scores, held = set[RequestChoice](), 0, 0
+        ended, logprobs, held = set[RequestChoice](), 0, 0
         outputs = await self._first_outputs(plan, group, eager=False)
         while True:
             self._share.hold("tokens", held := held + memory_costs.of_outputs(outputs), accepted=True)
             for choice, output in outputs:
                 if choice not in ended:
                     delta = await self._read(choice, output, self._cost_if_heavy(choice, output))
-                    if (scores := scores + _weigh(choice, len(delta.logprobs or ()))) > MAX_WHOLE_SCORES:
-                        fact = f"the answer has more than {MAX_WHOLE_SCORES:,} logprobs and alternatives"
+                    if (
+                        logprobs := logprobs + _weigh(choice, len(delta.logprobs or ()))
+                    ) > MAX_WHOLE_LOGPROBS:
+                        fact = f"the answer has more than {MAX_WHOLE_LOGPROBS:,} logprobs and alternatives"
                         raise invalid("logprobs", f"{fact}; stream it, or ask for fewer", "too_many_values")
                     if answers.setdefault(choice.index, delta) is not delta:
                         answers[choice.index].add(delta)
@@ -175,10 +177,12 @@ class ResponseWriter:
 
         Logprobs add up, since hundreds of choices can have output at once.
         """
-        self._inline_scores += _weigh(choice, len(output.scores or ()) + len(output.prompt_scores or ()))
-        if self._inline_scores <= HEAVY_SCORES:
+        self._inline_logprobs += _weigh(
+            choice, len(output.logprobs or ()) + len(output.prompt_logprobs or ())
+        )
+        if self._inline_logprobs <= HEAVY_LOGPROBS:
             return 0
-        self._inline_scores = 0
+        self._inline_logprobs = 0
         return 2 * memory_costs.of_outputs([(choice, output)])
 
     async def _run(self, work: Callable[[], T], cost: int) -> T:
@@ -201,5 +205,5 @@ class ResponseWriter:
         return plan.usage()
 
 
-def _weigh(choice: RequestChoice, scores: int) -> int:
-    return scores * (1 + (choice.params.top_logprobs or 0))
+def _weigh(choice: RequestChoice, logprobs: int) -> int:
+    return logprobs * (1 + (choice.params.top_logprobs or 0))

@@ -51,7 +51,7 @@ class Attempt:
         wire_id = decode.generate(message, receiver)  # first, since hashing a long prompt takes time
         tokens = len(message.prompt) + len(message.output)
         decode.claim(block_hashes(decode.info.block_tokens), tokens)
-        if prefill and (decode.info.needs_prefill or not message.prefill_swamped):
+        if prefill and (decode.info.needs_prefill or not message.prefill_overloaded):
             self._prefill_claim = prefill, block_hashes(prefill.info.block_tokens)
             prefill.claim(self._prefill_claim[1], tokens)
         self._note_shared_workers()

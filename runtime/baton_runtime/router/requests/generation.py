@@ -136,7 +136,7 @@ class Generation:
             output=self._tokens,
             attempt=self._accepted_attempts,
             prefill=route.prefill.address if route.prefill else None,
-            prefill_swamped=bool(route.prefill and route.prefill.swamped),
+            prefill_overloaded=bool(route.prefill and route.prefill.overloaded),
             images=self.choice.images,
         )
 
@@ -183,9 +183,9 @@ class Generation:
             if output.tokens or not output.failure:
                 self._pending = output
                 self._notify(self, False)
-        elif output.scores:
-            self._pending.scores = self._pending.scores or []
-            self._pending.scores += output.scores
+        elif output.logprobs:
+            self._pending.logprobs = self._pending.logprobs or []
+            self._pending.logprobs += output.logprobs
         if output.start:
             attempt.on_first_token(output.start)
             self._on_first_token(output.start)

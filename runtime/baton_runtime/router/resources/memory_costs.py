@@ -94,7 +94,7 @@ def of_outputs(outputs: Iterable[tuple[RequestChoice, RequestOutput]]) -> int:
     """Once they are read into an answer."""
     size = 0
     for choice, output in outputs:
-        scores = len(output.scores or ()) + len(output.prompt_scores or ())
-        size += scores * (SCORE + RENDERED_SCORE * (1 + (choice.params.top_logprobs or 0)))
+        logprobs = len(output.logprobs or ()) + len(output.prompt_logprobs or ())
+        size += logprobs * (SCORE + RENDERED_SCORE * (1 + (choice.params.top_logprobs or 0)))
         size += COLLECTED_TOKEN * len(output.tokens) + len(output.embedding or b"")
     return size

@@ -15,7 +15,7 @@ REQUEST_COST = 256
 # However much it has cached, a worker gets no more while it is this far above the mean.
 MAX_LOAD_RATIO = 1.5
 MAX_LOAD_SLACK = 4
-SWAMPED_SECONDS = 2.0
+OVERLOADED_SECONDS = 2.0
 RATE_MEMORY = 0.98  # for each report, so a rate is that of the last dozen busy seconds
 # A report may have left the worker before it saw our message; the one after it cannot have.
 REPORTS_IN_FLIGHT = 2
@@ -56,16 +56,16 @@ class WorkerView:
         return self.load.pending_tokens + self._unreported_tokens
 
     @property
-    def swamped(self) -> bool:
+    def overloaded(self) -> bool:
         """Whether a prefill worker is full, or its backlog is long at the rate it has shown.
 
         Only its reports count. What was claimed for it may wait long on a decode worker, or never come.
         """
         full = self.load.running + self.load.waiting >= self.info.max_running + self.info.max_queued
-        if self._busy_seconds < SWAMPED_SECONDS / 2 or not self._busy_tokens:
+        if self._busy_seconds < OVERLOADED_SECONDS / 2 or not self._busy_tokens:
             return full
         rate = self._busy_tokens / self._busy_seconds
-        return full or self.load.pending_tokens > SWAMPED_SECONDS * rate
+        return full or self.load.pending_tokens > OVERLOADED_SECONDS * rate
 
     def cached_tokens(self, block_hashes: Sequence[int]) -> int:
         if self.info.caches_windows:  # it needs only a prefix's end, and may never have had the rest

@@ -73,7 +73,7 @@ class WorkerSelector:
             lambda worker: not health.fails(WorkerPair(decode, worker)),
             lambda worker: health.state_of(worker) != "fails",
             lambda worker: worker not in query.avoid,
-            lambda worker: not worker.swamped,
+            lambda worker: not worker.overloaded,
         )
 
     def _best(

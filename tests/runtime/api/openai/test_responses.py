@@ -40,7 +40,7 @@ def streamed(text, finish="stop", error=None, **fields):
     (choice,), reply = planned(stream=True, **fields)
     body = reply.opening()
     for token in TOKENIZER.encode(text).ids:
-        body += reply.update(choice.read(RequestOutput(0, [token], scores=[score_of(token, 0)])))
+        body += reply.update(choice.read(RequestOutput(0, [token], logprobs=[score_of(token, 0)])))
     if error:
         body += reply.failure(error)
     else:

@@ -222,9 +222,9 @@ async def test_a_stream_whose_model_is_replaced_before_all_choices_began_fails_a
 async def test_a_whole_answer_with_too_many_logprobs_is_refused_and_its_stream_is_served(
     service, monkeypatch
 ):
-    monkeypatch.setattr(response_writer, "MAX_WHOLE_SCORES", 4 * 6 * 3)
+    monkeypatch.setattr(response_writer, "MAX_WHOLE_LOGPROBS", 4 * 6 * 3)
     monkeypatch.setattr(response_writer, "MAX_UNSENT_BYTES", 0)
-    monkeypatch.setattr(response_writer, "HEAVY_SCORES", 5)
+    monkeypatch.setattr(response_writer, "HEAVY_LOGPROBS", 5)
     await service.start(worker := ScriptedWorker())
     assert (await service.post(n=4, logprobs=2, max_tokens=6)).status_code == 200
     error = (await service.post(n=4, logprobs=2, max_tokens=900)).json()["error"]

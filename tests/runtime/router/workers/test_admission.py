@@ -118,10 +118,10 @@ async def test_both_legs_go_where_the_prefix_is_reported(service):
         assert [job.request.prefill for job in decode.jobs] == [prefill.address]
 
 
-async def test_a_full_prefill_pool_is_marked_as_swamped(service):
+async def test_a_full_prefill_pool_is_marked_as_overloaded(service):
     await service.start(decode := ScriptedWorker(), prefill := ScriptedWorker(role="prefill"))
     await service.text()
     prefill.load.waiting = 128
     await service.sees(prefill, waiting=128)
     await service.text()
-    assert [job.request.prefill_swamped for job in decode.jobs] == [False, True]
+    assert [job.request.prefill_overloaded for job in decode.jobs] == [False, True]

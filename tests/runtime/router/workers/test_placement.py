@@ -80,12 +80,12 @@ def test_what_was_just_sent_counts_until_reports_can_show_it():
     assert worker.cached_tokens(HASHES) == 0
 
 
-@pytest.mark.parametrize(("rate", "swamped"), [(1_000, True), (15_000, False)])
-def test_a_backlog_swamps_a_worker_by_the_rate_it_has_shown(rate, swamped):
+@pytest.mark.parametrize(("rate", "overloaded"), [(1_000, True), (15_000, False)])
+def test_a_backlog_overloads_a_worker_by_the_rate_it_has_shown(rate, overloaded):
     worker = view()
     for second in range(1, 5):
         worker.update(LoadReport(WorkerLoad(pending_tokens=20_000, prefill_tokens=rate * second)), second)
-    assert worker.swamped is swamped
+    assert worker.overloaded is overloaded
 
 
 def test_light_traffic_is_not_mistaken_for_a_slow_worker():
@@ -93,7 +93,7 @@ def test_light_traffic_is_not_mistaken_for_a_slow_worker():
     for second in range(1, 20):
         worker.update(LoadReport(WorkerLoad(pending_tokens=500, prefill_tokens=1000 * second)), second)
     worker.claim(HASHES, 50_000)
-    assert not worker.swamped
+    assert not worker.overloaded
 
 
 def conversations(rng: random.Random) -> list[benchmark.Request]:
@@ -118,8 +118,8 @@ def test_conversations_hit_nearly_as_in_one_pooled_cache_with_even_load(routers)
     assert benchmark.simulate(trace, 8, 600, 0, decodes=True).hit_rate < 0.6 * pooled
 
 
-def test_requests_that_still_wait_on_decode_workers_swamp_no_prefill_worker():
+def test_requests_that_still_wait_on_decode_workers_overload_no_prefill_worker():
     worker = view()
     for _ in range(worker.free_capacity + 1):
         worker.claim(HASHES, 1000)
-    assert not worker.swamped
+    assert not worker.overloaded
