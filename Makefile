@@ -9,7 +9,7 @@ LINUX := $(filter Linux,$(shell uname -s))
 # After the user's own PATH, so that an installed Helm comes first.
 export PATH := $(PATH):$(CURDIR)/.venv/helm/bin
 PYTEST := $(BIN)/python -m pytest
-PARALLEL := --numprocesses auto --dist loadfile --no-loadscope-reorder --ignore tests/cluster --ignore tests/clients
+PARALLEL := --numprocesses auto --dist loadfile --no-loadscope-reorder
 # The tests start hundreds of processes, which would each compile Baton's modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -23,13 +23,14 @@ install-dev: .venv/dev.stamp
 
 # ARGS are more arguments for pytest. `test` and `test-slow` together are `test-all`.
 test: .venv/dev.stamp
-	$(BIN)/python -m tests.support.smallest_model_only $(PYTEST) $(PARALLEL) -m "not (slow or gpu)" --ignore tests/gpu $(ARGS)
+	$(BIN)/python -m tests.support.smallest_model_only \
+		$(PYTEST) $(PARALLEL) -m "not (slow or gpu or cluster or clients)" $(ARGS)
 
 test-slow: .venv/dev.stamp
-	$(PYTEST) $(PARALLEL) -m "slow or gpu" $(ARGS)
+	$(PYTEST) $(PARALLEL) -m "(slow or gpu) and not (cluster or clients)" $(ARGS)
 
 test-all: .venv/dev.stamp
-	$(PYTEST) $(PARALLEL) $(ARGS)
+	$(PYTEST) $(PARALLEL) -m "not (cluster or clients)" $(ARGS)
 
 test-cluster: .venv/dev.stamp
 	scripts/test-cluster.sh $(PYTEST) -m cluster tests/cluster $(ARGS)

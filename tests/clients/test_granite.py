@@ -8,6 +8,8 @@ import pytest
 from tests.clients.questions import GREEDY, WEATHER, asking
 from tests.support.processes.deployment import Deployment
 
+pytestmark = pytest.mark.slow
+
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 FUNCTION = {

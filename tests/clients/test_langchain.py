@@ -6,6 +6,8 @@ from langchain_openai import ChatOpenAI
 
 from tests.clients.questions import CAPITAL, GREEDY, WEATHER, Capital, GetWeather
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["chat", "responses"])
 def model(request, smol):

@@ -3,6 +3,8 @@ import pytest
 
 from tests.clients.questions import CAPITAL, GREEDY, WEATHER, Capital, GetWeather, asking
 
+pytestmark = pytest.mark.slow
+
 TOOL = openai.pydantic_function_tool(GetWeather)
 ONE_CALL = {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False}
 

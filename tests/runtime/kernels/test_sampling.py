@@ -26,6 +26,7 @@ def draw(rows, positions):
     return Kernels().sample(LOGITS.expand(len(rows), -1), sampling_rows(rows), torch.tensor(positions))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "varied"),
     [

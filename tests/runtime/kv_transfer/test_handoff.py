@@ -146,6 +146,7 @@ class Cluster:
             worker.assert_idle()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("disaggregate", ["always", "auto"])
 @pytest.mark.parametrize("weather", WEATHERS)
 def test_no_mishap_gives_wrong_text_or_keeps_a_page_or_a_slot(weather, disaggregate):

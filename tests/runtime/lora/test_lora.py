@@ -61,6 +61,7 @@ def renamed(old, new):
     return lambda tensors: {name.replace(old, new): tensor for name, tensor in tensors.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [(1, 70, [24], 16, False), (40, 100, [72, 24, 24], 48, False), (37, 64, [70, 70], 128, True)],

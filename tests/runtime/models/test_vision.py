@@ -32,6 +32,7 @@ from tests.support.runners.in_process import load_runner
 COUNT = 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunk", [512, 7])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_are_transformers_and_each_image_is_encoded_once(vision_model, family, chunk):

@@ -54,6 +54,7 @@ def by_the_definitions(model, prompt, params):
     return output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -99,6 +100,7 @@ def assert_logprobs(reported, logits, tokens, top):
     assert found == pytest.approx(expected.flatten().tolist(), abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_tokens", [0, 60])
 def test_logprobs_are_the_models_own_whatever_the_cache_holds(runner, tiny_model, max_tokens):
     def params(top):

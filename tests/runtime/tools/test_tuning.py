@@ -137,6 +137,7 @@ def model(tmp_path_factory):
     return write_moe(tmp_path_factory.mktemp("tuned"), "qwen2-moe", num_experts_per_tok=1, **small)
 
 
+@pytest.mark.slow
 def test_tuning_adds_to_the_table_and_never_overwrites_one_that_it_cannot_read(model, folder, monkeypatch):
     config = read_config(Checkpoint(model, None).config, None)
     monkeypatch.setattr(timing, "CALLS", 1)
@@ -174,6 +175,7 @@ def test_the_command_tunes_the_slice_that_a_rank_holds(model, monkeypatch, capsy
     assert "--ep-size 3" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_command_says_why_it_cannot_tune(model, tiny_model, capsys):
     assert cli.main([model, "--device=cpu"]) == 1
     assert "needs a GPU" in capsys.readouterr().err

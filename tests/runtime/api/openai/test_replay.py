@@ -10,6 +10,8 @@ from baton_runtime.protocol.messages import TokenizerFiles
 from tests.support.api.chat_formats import FAMILIES, SAMPLES, TOOLS, family
 from tests.support.api.plans import chat, plan, whole
 
+pytestmark = pytest.mark.slow
+
 ASK = [{"role": "user", "content": "Hello"}]
 CHAT_TOOLS = [tool.described() for tool in TOOLS]
 FUNCTIONS = [{"type": "function", **tool["function"]} for tool in CHAT_TOOLS]

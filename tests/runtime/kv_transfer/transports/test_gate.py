@@ -107,6 +107,7 @@ def test_another_secret_gets_no_pass():
         transport(secret="another").open(served.endpoint)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("answer", [b"\n", b"\xff\xfe x\n", b"x" * 1000], ids=["empty", "binary", "endless"])
 def test_a_malformed_answer_is_turned_away_and_the_gate_goes_on(answer):
     door = gate.PortGate("127.0.0.2", "127.0.0.2", SECRET)
@@ -165,6 +166,7 @@ def test_the_relay_goes_with_its_gate():
     wait_until(lambda: not process.is_running(), "it has exited")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("missed", ["libasio", "/mooncake"], ids=["the data port", "both ports"])
 def test_a_build_of_mooncake_that_cannot_be_confined_is_refused(monkeypatch, missed):
     find, maps = binding._find_entries, psutil.Process().memory_maps(grouped=False)
