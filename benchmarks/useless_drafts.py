@@ -1,6 +1,6 @@
 """What speculation costs when its drafts are useless: tokens a second through the scheduler and the runner.
 
-Usage: python benchmarks/useless_drafts.py MODEL [ALGORITHM=DRAFT ...] [--device cpu] [ENGINE FLAGS]
+Usage: python -m benchmarks.useless_drafts MODEL [ALGORITHM=DRAFT ...] [--device cpu] [ENGINE FLAGS]
 
 Give it a model and drafters with random weights. NGRAM is always measured. Each run has a new scheduler.
 """

@@ -52,7 +52,7 @@ def test_its_data_are_the_published_figures():
 
 
 def test_it_routes_requests_with_the_runtimes_constants():
-    for name in ("PENDING_TOKEN_COST", "REQUEST_COST", "SWAMPED_SECONDS"):
+    for name in ("PENDING_TOKEN_COST", "REQUEST_COST", "OVERLOADED_SECONDS"):
         assert getattr(replay, name) == getattr(placement, name)
     assert replay.MIN_HANDOFF_TOKENS == prefill_connector.MIN_HANDOFF_TOKENS
 

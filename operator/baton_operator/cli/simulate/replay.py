@@ -19,7 +19,7 @@ from baton_runtime.tools.bench.traces import TraceRequest
 # Copies of the runtime's routing constants. A test keeps them equal.
 PENDING_TOKEN_COST = 0.1
 REQUEST_COST = 256
-SWAMPED_SECONDS = 2.0
+OVERLOADED_SECONDS = 2.0
 MIN_HANDOFF_TOKENS = 128
 
 Policy = Callable[[float, Mapping[WorkerRole, PoolState], Callable[[], RouterReport]], Counts]
@@ -62,7 +62,7 @@ class _SimulatedCluster:
         self._scenario, self._spec = scenario, scenario.spec
         self._ttft, self._tpot = seconds(self._spec.autoscaling.ttft), seconds(self._spec.autoscaling.tpot)
         self._needs_prefill = self._spec.needs_prefill
-        self._overload_tokens = SWAMPED_SECONDS / scenario.costs.token
+        self._overload_tokens = OVERLOADED_SECONDS / scenario.costs.token
         self._outcome = ReplayOutcome(len(scenario.requests))
         self._random = random.Random(0).random
         self._pods: list[SimulatedWorker] = []  # oldest first

@@ -152,8 +152,9 @@ def test_a_pass_that_falls_silent_ends(monkeypatch):
 def test_the_relay_outlasts_a_sigterm_to_all_of_a_workers_processes():
     """In a process of its own, which would end with its relay."""
     code = (
-        "import psutil; from baton_runtime.kv_transfer import gate; "
-        "door = gate.Gate('127.0.0.2', '127.0.0.2', 's'); psutil.Process().children()[0].terminate(); "
+        "import psutil; from baton_runtime.kv_transfer.transports.mooncake import gate; "
+        "door = gate.PortGate('127.0.0.2', '127.0.0.2', 's'); "
+        "psutil.Process().children()[0].terminate(); "
         "gate.take_pass(f'127.0.0.2:{door.port}', 's')"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -116,9 +116,9 @@ def test_an_engine_can_be_destroyed_where_accept_has_no_time_limit():
     code = """if True:
         import socket, struct, time
         from baton_runtime.descriptors import open_sockets
-        from baton_runtime.kv_transfer import peer_engines
-        from baton_runtime.kv_transfer.transports.mooncake.engines import Engines
-        engine = Engines("127.0.0.1", "127.0.0.1", "").start_tcp_reader()
+        from baton_runtime.kv_transfer.transports.mooncake import peer_engines
+        from baton_runtime.kv_transfer.transports.mooncake.engines import MooncakeEngines
+        engine = MooncakeEngines("127.0.0.1", "127.0.0.1", "").start_tcp_reader()
         for each in open_sockets():
             each.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 0))
         time.sleep(1.1 * peer_engines.ACCEPT_SECONDS)
