@@ -62,7 +62,9 @@ class InputBatch:
         self._page_size, self._groups = limits.page_size, len(limits.cache_kinds)
         self._scratch_slot = scratch_page * limits.page_size
         row_pages = -(-limits.context_length // limits.page_size)
-        self._pages = np.full((self._groups, rows + 1, row_pages), scratch_page, np.int32)
+        self._pages = list(np.full((self._groups, rows + 1, row_pages), scratch_page, np.int32))
+        self._counting = np.arange(rows + 2, dtype=np.int32)
+        self._row_starts = np.arange(rows + 1) * row_pages  # in a flattened page table
         self._sampling = np.zeros((rows + 1, SAMPLING_COLUMNS), np.int32)
         self._variants = np.zeros(rows + 1, np.int32) if limits.adapters or limits.rope_switch else None
         tokens = limits.chunk_tokens + rows
@@ -78,42 +80,48 @@ class InputBatch:
     ) -> tuple[InputArrays[NDArray[np.int32]], InputArrays[Tensor]]:
         """The last upload must have reached the device, because this one reuses its memory."""
         for row, group, first, pages in step.new_pages:
-            self._pages[group, row, first : first + len(pages)] = pages
+            self._pages[group][row, first : first + len(pages)] = pages
         for row, params in step.new_params:
             self._set_params(row, params)
         host, device = self._arrays(padded_tokens, padded_sequences)
         sequences, rows, size = host.sequences, host.rows, self._page_size
         tokens, padding = len(step.tokens), padded_sequences - len(step.rows)
         rows[:] = step.rows + [self._scratch_row] * padding
-        host.sampling[:] = self._sampling[rows]
+        self._sampling.take(rows, 0, host.sampling, "clip")
         sequences.lengths[:] = step.ends + [1] * padding
-        counts = np.array(step.counts + [0] * padding)
-        sequences.query_starts[0] = sequences.page_starts[0] = 0
-        sequences.query_starts[1:] = counts.cumsum()
+        last_positions = sequences.lengths - 1
+        last_entries, last_offsets = np.divmod(last_positions, size)
+        np.add(last_offsets, 1, out=sequences.last_page_lengths)
 
-        positions = np.arange(tokens) + (sequences.lengths - sequences.query_starts[1:]).repeat(counts)
-        index, offset = np.divmod(positions, size)
+        if tokens == len(step.rows):  # a small model's decodes wait for the host, so they take few calls
+            np.minimum(self._counting[: padded_sequences + 1], tokens, out=sequences.query_starts)
+            positions, token_rows = last_positions[:tokens], rows[:tokens]
+            entries, offsets = last_entries[:tokens], last_offsets[:tokens]
+        else:
+            counts = np.array(step.counts + [0] * padding)
+            sequences.query_starts[0], sequences.query_starts[1:] = 0, counts.cumsum()
+            positions = np.arange(tokens) + (sequences.lengths - sequences.query_starts[1:]).repeat(counts)
+            token_rows, (entries, offsets) = rows.repeat(counts), np.divmod(positions, size)
         host.tokens[:tokens], host.positions[:tokens] = step.tokens, positions
-        host.tokens[tokens:] = host.positions[tokens:] = 0
+        if tokens < padded_tokens:
+            host.tokens[tokens:] = host.positions[tokens:] = 0
+            for slots in host.slots:
+                slots[tokens:] = self._scratch_slot
         if self._variants is not None and host.variants is not None:
             for row, variant in step.new_rows:
                 self._variants[row] = variant
-            host.variants[:tokens], host.variants[tokens:] = self._variants[rows].repeat(counts), 0
+            host.variants[:tokens], host.variants[tokens:] = self._variants[token_rows], 0
 
-        last_page, last_offset = np.divmod(sequences.lengths - 1, size)
-        sequences.last_page_lengths[:] = last_offset + 1
-        held = last_page + 1
-        sequences.page_starts[1:] = held.cumsum()
-        each = int(sequences.page_starts[-1])
-        firsts = rows.astype(np.int64) * self._pages.shape[2] - sequences.page_starts[:-1]
-        entries, token_rows, used = firsts.repeat(held) + np.arange(each), rows.repeat(counts), 0
+        held, page_starts = last_entries + 1, sequences.page_starts
+        page_starts[0], page_starts[1:] = 0, held.cumsum()
+        each, used = int(page_starts[-1]), 0
+        indices = (self._row_starts[rows] - page_starts[:-1]).repeat(held) + np.arange(each)
         # An entry that a window has freed is stale, and no attention backend reads it.
-        for table, slots, group_sequences in zip(self._pages, host.slots, host.groups, strict=True):
-            slots[:tokens] = table[token_rows, index] * size + offset
-            slots[tokens:] = self._scratch_slot
+        for table, slots, group in zip(self._pages, host.slots, host.groups, strict=True):
+            slots[:tokens] = table[token_rows, entries] * size + offsets
             if used:
-                group_sequences.page_starts[:] = sequences.page_starts + used
-            sequences.pages[used : used + each] = table.take(entries)
+                np.add(page_starts, used, out=group.page_starts)
+            table.take(indices, None, sequences.pages[used : used + each], "clip")
             used += each
         if self._device is not self._host:
             end = len(self._host) - len(sequences.pages) + used

@@ -61,6 +61,8 @@ class ExtraOutputs:
         self._keys = sums, first, counts
 
     def collect(self) -> dict[int, ExtraOutput]:
+        if not (self._prompts or self._outputs or self._embeddings or self._errors or self._keys):
+            return {}
         extras: defaultdict[int, ExtraOutput] = defaultdict(ExtraOutput)
         for index, logprobs in self._prompts:
             extras[index].prompt_logprobs += logprobs()

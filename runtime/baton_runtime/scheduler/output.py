@@ -37,6 +37,7 @@ class Verification(Struct):
 class ScheduledBatch(Struct):
     """One DP rank's part of a step. Sequence i computes `counts[i]` positions of `rows[i]`, up to `ends[i]`.
 
+    `counts` are the query lengths, and `ends` the sequence lengths.
     The first `decodes` sequences have one position each. The model runner keeps each row's pages and
     parameters, so a batch lists only what is new.
     """

@@ -16,7 +16,7 @@ from baton_runtime.scheduler.request import Request, RequestStatus
 from baton_runtime.scheduler.speculation import SpeculationPlanner
 from baton_runtime.scheduler.waiting_queue import WaitingQueue
 
-# In prompt tokens: how much more of a prompt a DP rank must have cached for each request more that it runs.
+# The cost of one running request, in prompt tokens, when a DP rank is chosen.
 REQUEST_COST = 64
 
 STEPS_IN_FLIGHT = 2  # without pipeline stages: one runs while the next is prepared
@@ -55,6 +55,7 @@ class Scheduler:
         self.dp_ranks = [DPRank(limits, self.waiting, self.kv_events, connector) for _ in range(dp_size)]
         self.prefill_tokens = self.generated_tokens = 0
         self._in_flight: deque[list[BatchBuilder]] = deque()
+        self._most_in_flight = max(STEPS_IN_FLIGHT, pp_size)
 
     @property
     def steps_in_flight(self) -> int:
@@ -144,7 +145,7 @@ class Scheduler:
 
     def schedule(self) -> SchedulerOutput | None:
         """Admit what fits, and plan the next step. None if there is nothing to do, or enough is in flight."""
-        if len(self._in_flight) >= max(STEPS_IN_FLIGHT, self.pp_size):
+        if len(self._in_flight) >= self._most_in_flight:
             return None
         builders, admitted = None, []
         if self.speculation:

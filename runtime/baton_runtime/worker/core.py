@@ -26,7 +26,7 @@ from baton_runtime.worker.executor import Executor, InFlightStep
 from baton_runtime.worker.load_reporter import LoadReporter
 from baton_runtime.worker.loading import LoadedRank
 from baton_runtime.worker.prefill import PrefillRole
-from baton_runtime.worker.role import WorkerRole, advance
+from baton_runtime.worker.role import RoleHandler, advance
 
 TICK_SECONDS = 0.25
 
@@ -128,12 +128,12 @@ class EngineCore:
 
         self._executor.rpc.call(rank, command, CommandResult, answered)
 
-    def _prefill_role(self) -> tuple[Scheduler, WorkerRole]:
+    def _prefill_role(self) -> tuple[Scheduler, RoleHandler]:
         topology = self._executor.topology
         scheduler = Scheduler(self._limits, topology.dp_size, topology.pp_size)
         return scheduler, PrefillRole(scheduler, self._staging, time.monotonic)
 
-    def _decode_role(self, secret: str) -> tuple[Scheduler, WorkerRole]:
+    def _decode_role(self, secret: str) -> tuple[Scheduler, RoleHandler]:
         options, topology, required = self._options, self._executor.topology, self.info.needs_prefill
         timeout = options.disaggregation_bootstrap_timeout
         peers = PrefillPeers(self.info, secret, self._staging, timeout, self._wake)

@@ -37,7 +37,7 @@ DRAINING = Failure("draining", "the decode worker is shutting down")
 
 @dataclass(slots=True, eq=False)
 class DecodeJob:
-    """A request with what its router is to hear of it."""
+    """A request, its router, and the timings that its first output reports."""
 
     router: Peer
     message: GenerateRequest
@@ -93,7 +93,7 @@ class DecodeRole:
         for job in list(self._jobs.values()):
             self._drop(job, DRAINING)
 
-    def begin(self, admitted: list[Request]) -> None:
+    def on_admitted(self, admitted: list[Request]) -> None:
         for request in admitted:
             job = self._by_request[request]
             if job.load and job.load.failure:  # it is back after a failed load, whose figures stand

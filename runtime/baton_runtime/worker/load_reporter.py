@@ -9,7 +9,7 @@ from baton_runtime.protocol.messages import LoadReport
 from baton_runtime.scheduler.scheduler import Scheduler
 from baton_runtime.worker.eplb_stats import EplbStats
 from baton_runtime.worker.executor import Executor, InFlightStep
-from baton_runtime.worker.role import WorkerRole
+from baton_runtime.worker.role import RoleHandler
 from baton_runtime.worker.step_stats import StepStats
 
 
@@ -18,7 +18,7 @@ class LoadReporter:
         self,
         name: Role,
         scheduler: Scheduler,
-        role: WorkerRole,
+        role: RoleHandler,
         executor: Executor,
         graph_steps: Callable[[], int],
         solo_step_seconds: float,

@@ -69,7 +69,7 @@ class PrefillRole:
         for handoff in list(self._handoffs.values()):
             self._drop(handoff, SHUTTING_DOWN)
 
-    def begin(self, admitted: list[Request]) -> None:
+    def on_admitted(self, admitted: list[Request]) -> None:
         for request in admitted:
             self._by_request[request].admitted_at = self._clock()
 

@@ -10,7 +10,7 @@ from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler, StepOutputs
 
 
-class WorkerRole(Protocol):
+class RoleHandler(Protocol):
     draining: bool  # it takes no new requests
 
     @property
@@ -29,7 +29,7 @@ class WorkerRole(Protocol):
     def abort_all(self) -> None:
         """Tell every peer to go on elsewhere."""
 
-    def begin(self, admitted: list[Request]) -> None:
+    def on_admitted(self, admitted: list[Request]) -> None:
         """The scheduler has given these requests their pages."""
 
     def deliver(self, outputs: StepOutputs) -> None:
@@ -41,7 +41,7 @@ class WorkerRole(Protocol):
 
 def advance(
     scheduler: Scheduler,
-    role: WorkerRole,
+    role: RoleHandler,
     submit: Callable[[list[ScheduledBatch]], None],
     outputs: StepOutputs | None = None,
 ) -> None:
@@ -50,7 +50,8 @@ def advance(
         while scheduled := scheduler.schedule():
             if scheduled.batches:
                 submit(scheduled.batches)
-            role.begin(scheduled.admitted)
+            if scheduled.admitted:
+                role.on_admitted(scheduled.admitted)
         if outputs:
             role.deliver(outputs)
         if not role.poll():
