@@ -5,4 +5,4 @@ from typing import Annotated
 from msgspec import Meta
 
 Size = Annotated[int, Meta(gt=0)]
-Count = Annotated[int, Meta(ge=0)]
+NonNegative = Annotated[int, Meta(ge=0)]

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 # Commands to one rank arrive in order. The result comes on the event loop.
 SendCommand = Callable[[int, Command, Callable[[CommandResult], None]], None]
-Done = Callable[[str | None], None]  # gets the error, if any
+CommandDone = Callable[[str | None], None]  # gets the error, if any
 Results = dict[int, CommandResult]  # by rank
 
 
@@ -97,7 +97,7 @@ class ReplicaStaging(RankTable):
         self._gather({rank: Pack(chunk.slot, parts, *place) for rank, parts in shares if parts}, packed)
 
     def unpack(
-        self, plan: TransferPlan, chunk: KVChunk, dp_rank: int, slot: int, kv: RequestKV, done: Done
+        self, plan: TransferPlan, chunk: KVChunk, dp_rank: int, slot: int, kv: RequestKV, done: CommandDone
     ) -> None:
         """After an error, the chunk's positions hold no usable KV."""
         place = self._locate(kv, chunk)
@@ -106,7 +106,7 @@ class ReplicaStaging(RankTable):
             {rank: Unpack(slot, parts, *place, sums) for rank, parts, sums in shares if parts}, done
         )
 
-    def open(self, ranks: Sequence[RankInfo], done: Done) -> RemoteLayout:
+    def open(self, ranks: Sequence[RankInfo], done: CommandDone) -> RemoteLayout:
         """Each of our ranks reaches those of a prefill worker that share KV with it. Always `close` it."""
         remote, commands = RemoteLayout(next(self._remotes), ranks, self.layout), {}
         for number, own in enumerate(self.ranks):
@@ -123,7 +123,13 @@ class ReplicaStaging(RankTable):
         self._send_all(dict.fromkeys(range(len(self.ranks)), Close(remote.number)), lambda _: None)
 
     def read(
-        self, remote: RemoteLayout, plan: TransferPlan, chunk: KVChunk, dp_rank: int, slot: int, done: Done
+        self,
+        remote: RemoteLayout,
+        plan: TransferPlan,
+        chunk: KVChunk,
+        dp_rank: int,
+        slot: int,
+        done: CommandDone,
     ) -> None:
         tokens, sources, commands = chunk.end - chunk.start, remote.members[chunk.dp_rank], {}
         for rank, spans in zip(self.members[dp_rank], plan.reads, strict=True):
@@ -140,7 +146,7 @@ class ReplicaStaging(RankTable):
         entries = slice(first, (chunk.end - 1) // self.page_size + 1)
         return [table.pages[entries] for table in kv.tables], start, start + chunk.end - chunk.start
 
-    def _send_all(self, commands: Mapping[int, Command], done: Done) -> None:
+    def _send_all(self, commands: Mapping[int, Command], done: CommandDone) -> None:
         self._gather(
             commands, lambda results: done(next((r.error for r in results.values() if r.error), None))
         )

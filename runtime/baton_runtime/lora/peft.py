@@ -14,7 +14,7 @@ from baton_runtime.loader.tensor_files import TensorFiles
 from baton_runtime.options import ConfigurationError, NonFiniteModel
 
 Rank = Annotated[int, msgspec.Meta(ge=1, le=512)]
-Read = TypeVar("Read")
+T = TypeVar("T")
 
 # A module's path in transformers depends on what wraps the decoder.
 TENSOR = re.compile(
@@ -115,7 +115,7 @@ def _settings(config: dict[str, Any]) -> PeftConfig:
     return _convert(config, PeftConfig)
 
 
-def _convert(config: dict[str, Any], kind: type[Read]) -> Read:
+def _convert(config: dict[str, Any], kind: type[T]) -> T:
     try:
         return msgspec.convert(config, kind)
     except msgspec.ValidationError as error:

@@ -4,7 +4,7 @@ import logging
 
 import msgspec
 
-from baton_runtime.kernels.sizes import Count
+from baton_runtime.kernels.sizes import NonNegative
 from baton_runtime.layers.attention.mla import MLASpec
 from baton_runtime.layers.config import Config, ModelConfig
 from baton_runtime.layers.moe.layer import MoESpec
@@ -46,7 +46,7 @@ def deepseek_v3(config: Config) -> ModelConfig:
 def v3_decoder(config: Config, mixer: MixerSpec) -> ModelConfig:
     """A model with V3's MoE layers, whose router has a correction bias, and with its MTP layers."""
     _require(config, scoring_func=("sigmoid",), topk_method=("noaux_tc",))
-    parts.check_types(config, num_nextn_predict_layers=Count, num_mtp_layers=Count)
+    parts.check_types(config, num_nextn_predict_layers=NonNegative, num_mtp_layers=NonNegative)
     routing = _groups(config) | {
         "experts": config.get("num_local_experts") or config["n_routed_experts"],
         "sigmoid": True,

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable
 import msgspec
 from msgspec import structs
 
-from baton_runtime.kernels.sizes import Count
+from baton_runtime.kernels.sizes import NonNegative
 from baton_runtime.layers.attention.layer import AttentionSpec
 from baton_runtime.layers.config import Config, ModelConfig
 from baton_runtime.layers.mlp import MLPSpec
@@ -94,7 +94,7 @@ def with_window(
     config: Config, spec: AttentionSpec, layers: Container[int], key: str = "sliding_window"
 ) -> list[AttentionSpec]:
     """Each layer's attention. In `layers`, it has the window that `key` states, if any."""
-    check_types(config, **{key: Count})
+    check_types(config, **{key: NonNegative})
     windowed = structs.replace(spec, window=config.get(key, 0))
     return [windowed if layer in layers else spec for layer in every_layer(config)]
 

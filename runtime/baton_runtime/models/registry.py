@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from baton_runtime.kernels.sizes import Count, Size
+from baton_runtime.kernels.sizes import NonNegative, Size
 from baton_runtime.layers.config import Config, ModelConfig
 from baton_runtime.loader.quantization import read_quantization
 from baton_runtime.models import deepseek, gemma, glm, granite, llama, llama4, phi, qwen, vision
@@ -59,8 +59,8 @@ COMMON_TYPES = {
     "intermediate_size": Size,
     "num_hidden_layers": Size,
     "num_attention_heads": Size,
-    "num_key_value_heads": Count,
-    "head_dim": Count,
+    "num_key_value_heads": NonNegative,
+    "head_dim": NonNegative,
     "max_position_embeddings": Size,
     "rms_norm_eps": float,
     "layer_types": list[str],

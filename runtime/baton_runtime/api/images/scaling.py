@@ -11,7 +11,7 @@ from PIL import Image
 from baton_runtime.api.cancellation import stop_if_abandoned
 from baton_runtime.protocol.images import GridSizing, ImageRules, TileSizing
 
-Size = tuple[int, int]  # width and height
+ImageSize = tuple[int, int]  # width and height
 LOW_DETAIL_PIXELS = 512 * 512
 MAX_TILED_EDGE = 4096
 FENCE, WHOLE = "<fake_token_around_image>", "<global-img>"
@@ -20,15 +20,15 @@ FENCE, WHOLE = "<fake_token_around_image>", "<global-img>"
 class ImageLayout(NamedTuple):
     """The image is scaled to each of `sizes` in turn, cut into `tiles`, and then scaled to `whole`."""
 
-    sizes: list[Size]
-    tiles: Size
-    whole: Size
+    sizes: list[ImageSize]
+    tiles: ImageSize
+    whole: ImageSize
 
     def tokens(self, cell: int) -> int:
         return (self.tiles[0] * self.tiles[1] + 1) * (self.whole[0] // cell) * (self.whole[1] // cell)
 
 
-def lay_out(size: Size, rules: ImageRules, low_detail: bool) -> ImageLayout:
+def lay_out(size: ImageSize, rules: ImageRules, low_detail: bool) -> ImageLayout:
     if isinstance(sizing := rules.sizing, GridSizing):
         return ImageLayout([], (0, 0), _in_cells(size, sizing, rules.cell, low_detail))
     side = sizing.side
@@ -60,13 +60,13 @@ def cut(image: Image.Image, layout: ImageLayout, rules: ImageRules) -> Iterator[
     yield _resized(image, layout.whole, rules).crop((0, 0, used_width, used_height))
 
 
-def peak_bytes(size: Size, layout: ImageLayout) -> int:
+def peak_bytes(size: ImageSize, layout: ImageLayout) -> int:
     """The most memory that `cut` needs. Pillow scales the rows first, and keeps a pixel in 4 bytes."""
     steps = pairwise([size, *layout.sizes, layout.whole, layout.whole])
     return max(4 * (old[0] * old[1] + new[0] * old[1] + new[0] * new[1]) for old, new in steps)
 
 
-def _resized(image: Image.Image, size: Size, rules: ImageRules) -> Image.Image:
+def _resized(image: Image.Image, size: ImageSize, rules: ImageRules) -> Image.Image:
     stop_if_abandoned()
     with closing(image):
         return image.resize(size, rules.resample)
@@ -84,7 +84,7 @@ def spell(layout: ImageLayout, rules: ImageRules, placeholder: str) -> str:
     return "".join(rows) + "\n" * bool(rows) + f"{FENCE}{WHOLE}{placeholder}{FENCE}"
 
 
-def _in_cells(size: Size, grid: GridSizing, cell: int, low_detail: bool) -> Size:
+def _in_cells(size: ImageSize, grid: GridSizing, cell: int, low_detail: bool) -> ImageSize:
     most = min(grid.max_pixels, max(LOW_DETAIL_PIXELS, grid.min_pixels)) if low_detail else grid.max_pixels
     cells, area = [round(side / cell) for side in size], size[0] * size[1]
     if cells[0] * cells[1] * cell**2 > most:
@@ -94,11 +94,11 @@ def _in_cells(size: Size, grid: GridSizing, cell: int, low_detail: bool) -> Size
     return cells[0] * cell, cells[1] * cell
 
 
-def _with_edge(size: Size, long: int) -> tuple[int, int]:
+def _with_edge(size: ImageSize, long: int) -> tuple[int, int]:
     """The long and the short side, in the same proportion."""
     aspect = size[0] / size[1]
     return long, int(long / aspect if aspect >= 1 else long * aspect)
 
 
-def _oriented_like(size: Size, long: int, short: int) -> Size:
+def _oriented_like(size: ImageSize, long: int, short: int) -> ImageSize:
     return (long, short) if size[0] >= size[1] else (short, long)

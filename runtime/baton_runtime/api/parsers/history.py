@@ -19,8 +19,8 @@ from baton_runtime.api.errors import ApiError
 from baton_runtime.api.parsers.constraints import ToolSpec
 from baton_runtime.api.parsers.tool_format import ToolCallFormat, dumps
 
-Message = dict[str, Any]
-Render = Callable[[list[Message], list[dict[str, Any]] | None], str]
+TemplateMessage = dict[str, Any]
+Render = Callable[[list[TemplateMessage], list[dict[str, Any]] | None], str]
 Escape = Callable[[Any], Any]  # keeps the control tokens in any JSON as text
 RESULT, RESULT_END = "<tool_response>", "</tool_response>"
 
@@ -33,7 +33,7 @@ def verbatim(value: Any) -> Any:
     return value
 
 
-def _rendered(render: Render, messages: list[Message], tools: Sequence[ToolSpec]) -> str:
+def _rendered(render: Render, messages: list[TemplateMessage], tools: Sequence[ToolSpec]) -> str:
     given, whole = [tool.as_given() for tool in tools], [tool.described() for tool in tools]
     if given != whole:
         with suppress(ApiError):
@@ -41,7 +41,7 @@ def _rendered(render: Render, messages: list[Message], tools: Sequence[ToolSpec]
     return render(messages, whole or None)
 
 
-def _tried(render: Render, messages: list[Message], tools: Sequence[ToolSpec] = ()) -> str:
+def _tried(render: Render, messages: list[TemplateMessage], tools: Sequence[ToolSpec] = ()) -> str:
     try:
         return _rendered(render, messages, tools)
     except ApiError:
@@ -58,14 +58,14 @@ class _CallForm(NamedTuple):
 _FORMS = [_CallForm(objects, silence) for silence in ("", None) for objects in (True, False)]
 
 
-def _round_trip(content: str, count: int, prefix: str = "probecal") -> list[Message]:
+def _round_trip(content: str, count: int, prefix: str = "probecal") -> list[TemplateMessage]:
     function = {"arguments": dumps({"probe_key": "probe_value"})}
     calls = [{"id": f"{prefix}{n}", "function": {"name": "probe", **function}} for n in range(count)]
     results = [{"role": "tool", "tool_call_id": call["id"], "content": "probe_result"} for call in calls]
     return [_QUESTION, {"role": "assistant", "content": content, "tool_calls": calls}, *results]
 
 
-def _as_calls(message: Message, form: _CallForm, escape: Escape) -> Message:
+def _as_calls(message: TemplateMessage, form: _CallForm, escape: Escape) -> TemplateMessage:
     if not (calls := message.get("tool_calls")):
         return _without_calls(message)
     stop_if_abandoned()
@@ -79,13 +79,17 @@ def _as_calls(message: Message, form: _CallForm, escape: Escape) -> Message:
     return {**message, "content": message.get("content") or form.silence, "tool_calls": given}
 
 
-def _without_calls(message: Message) -> Message:
+def _without_calls(message: TemplateMessage) -> TemplateMessage:
     """Some templates ask only whether the key is there."""
     return {key: value for key, value in message.items() if key != "tool_calls"}
 
 
 def _shows_all(
-    render: Render, messages: list[Message], form: _CallForm, tools: Sequence[ToolSpec] = (), but: str = ""
+    render: Render,
+    messages: list[TemplateMessage],
+    form: _CallForm,
+    tools: Sequence[ToolSpec] = (),
+    but: str = "",
 ) -> bool:
     """Whether every text and call appears, but for those of one role. Numbers stand in for them."""
     marks: list[str] = []
@@ -114,7 +118,7 @@ class HistoryRenderer:
         self._call_format = call_format
         self.shows_tools = "probe_tool" in _tried(render, [_QUESTION], [_TOOL])
 
-        def form_for(*trips: list[Message]) -> _CallForm | None:
+        def form_for(*trips: list[TemplateMessage]) -> _CallForm | None:
             fits = (all(_shows_all(render, trip, form, but="tool") for trip in trips) for form in _FORMS)
             return next(compress(_FORMS, fits), None)
 
@@ -130,7 +134,7 @@ class HistoryRenderer:
         self._shows_system = "probe_system" in _tried(render, [system, _QUESTION])
 
     def prompt(
-        self, render: Render, messages: list[Message], tools: Sequence[ToolSpec], escape: Escape
+        self, render: Render, messages: list[TemplateMessage], tools: Sequence[ToolSpec], escape: Escape
     ) -> str:
         tools = [ToolSpec(*escape([tool.name, tool.description, tool.parameters])) for tool in tools]
         if text := self._unchanged(render, messages, tools, escape):
@@ -143,7 +147,7 @@ class HistoryRenderer:
         return _rendered(render, messages, tools)
 
     def _unchanged(
-        self, render: Render, messages: list[Message], tools: Sequence[ToolSpec], escape: Escape
+        self, render: Render, messages: list[TemplateMessage], tools: Sequence[ToolSpec], escape: Escape
     ) -> str:
         """The prompt, if a template that loses parts of some conversations loses none of this one."""
         form = self._narrow_form or (None if self._shows_results else self._form)
@@ -157,7 +161,7 @@ class HistoryRenderer:
             return _tried(render, [_as_calls(message, form, escape) for message in messages], tools)
         return ""
 
-    def _with_calls(self, message: Message, escape: Escape) -> Message:
+    def _with_calls(self, message: TemplateMessage, escape: Escape) -> TemplateMessage:
         if self._form:
             return _as_calls(message, self._form, escape)
         stripped = _without_calls(message)
@@ -170,7 +174,9 @@ class HistoryRenderer:
         content = message.get("content") or ""
         return {**stripped, "content": content + self._call_format.lead * bool(content) + written}
 
-    def _with_instructions(self, messages: list[Message], tools: Sequence[ToolSpec]) -> list[Message]:
+    def _with_instructions(
+        self, messages: list[TemplateMessage], tools: Sequence[ToolSpec]
+    ) -> list[TemplateMessage]:
         listing = "\n".join(dumps(tool.described()["function"]) for tool in tools)
         example = self._call_format.write([("function_name", {"parameter_name": "value"})])
         text = (
@@ -205,9 +211,9 @@ def _is_object(arguments: str) -> bool:
     return False
 
 
-def _results_from_user(messages: list[Message], must_alternate: bool) -> list[Message]:
+def _results_from_user(messages: list[TemplateMessage], must_alternate: bool) -> list[TemplateMessage]:
     """Results in a row become one message, and the user's next joins it if the roles must alternate."""
-    changed: list[Message] = []
+    changed: list[TemplateMessage] = []
     for role, group in groupby(messages, lambda message: message["role"]):
         run = list(group)
         if role == "tool":

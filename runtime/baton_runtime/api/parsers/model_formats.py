@@ -10,7 +10,7 @@ from baton_runtime.api.errors import invalid
 from baton_runtime.api.parsers import deepseek, glm
 from baton_runtime.api.parsers.constraints import OutputConstraints
 from baton_runtime.api.parsers.grammar import chat_grammar
-from baton_runtime.api.parsers.history import Escape, HistoryRenderer, Message, Render, verbatim
+from baton_runtime.api.parsers.history import Escape, HistoryRenderer, Render, TemplateMessage, verbatim
 from baton_runtime.api.parsers.json_calls import GraniteFormat, HermesFormat, Llama3Format
 from baton_runtime.api.parsers.streaming import THINK, THINK_END, ReasoningState, StreamingParser
 from baton_runtime.api.parsers.tool_format import ToolCallFormat
@@ -71,7 +71,7 @@ class ModelFormats:
 
     def render_chat(
         self,
-        messages: list[Message],
+        messages: list[TemplateMessage],
         render: Render,
         constraints: OutputConstraints,
         escape: Escape = verbatim,

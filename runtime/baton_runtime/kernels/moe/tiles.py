@@ -6,7 +6,7 @@ These structs are stored in users' tuning tables: a field may be added with a de
 from msgspec import Struct
 from msgspec.structs import replace
 
-from baton_runtime.kernels.sizes import Count, Size
+from baton_runtime.kernels.sizes import NonNegative, Size
 
 
 class ExpertShape(Struct, frozen=True):
@@ -14,7 +14,7 @@ class ExpertShape(Struct, frozen=True):
     top_k: Size
     hidden: Size
     width: Size
-    shared_width: Count
+    shared_width: NonNegative
 
 
 class Tile(Struct, frozen=True):

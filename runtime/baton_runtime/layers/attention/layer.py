@@ -7,7 +7,7 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from baton_runtime.kernels.reference import NormWeights
-from baton_runtime.kernels.sizes import Count, Size
+from baton_runtime.kernels.sizes import NonNegative, Size
 from baton_runtime.kv_cache.spec import (
     CacheKind,
     CacheSpec,
@@ -53,7 +53,7 @@ class AttentionSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     head_dim: Size
     rope: RopeSpec | None  # None is a NoPE layer
     rope_interleaved: bool = False  # or else value i is paired with i + rotary_dim / 2
-    window: Count = 0  # how many keys a query sees; 0 is all
+    window: NonNegative = 0  # how many keys a query sees; 0 is all
     chunked: bool = False  # the window begins at a multiple of its size, and does not slide
     scale: float | None = None  # of the scores; None is head_dim ** -0.5
     soft_cap: SoftCap = 0.0  # of the scores

@@ -6,7 +6,7 @@ from msgspec import Struct, structs
 from torch import Tensor, nn
 
 from baton_runtime.kernels.quantized.matrix import KVScales
-from baton_runtime.kernels.sizes import Count, Size
+from baton_runtime.kernels.sizes import NonNegative, Size
 from baton_runtime.kv_cache.spec import CacheSpec, CacheTensor, FullAttention
 from baton_runtime.layers.attention.interface import AttentionLimits, AttentionShape, MLAShape, attend_scaled
 from baton_runtime.layers.attention.layer import check_heads_divide
@@ -27,7 +27,7 @@ class MLASpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A head's query and key are `qk_nope_head_dim` values without RoPE, and then `rope.rotary_dim` with."""
 
     num_heads: Size
-    q_lora_rank: Count = 0
+    q_lora_rank: NonNegative = 0
     kv_lora_rank: Size
     qk_nope_head_dim: Size
     v_head_dim: Size

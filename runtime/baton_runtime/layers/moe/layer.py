@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from baton_runtime.kernels.moe.reference import NO_EXPERT, AddExpertOutputs, Routing, TopKConfig
 from baton_runtime.kernels.moe.tiles import ExpertShape
-from baton_runtime.kernels.sizes import Count, Size
+from baton_runtime.kernels.sizes import NonNegative, Size
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.linear import Linear
 from baton_runtime.layers.moe.dispatchers.interface import RunExperts, summed
@@ -27,7 +27,7 @@ class MoESpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     routing: TopKConfig
     intermediate_size: Size  # of one routed expert
     activation: Literal["silu"] = "silu"
-    shared_size: Count = 0  # the intermediate size of all shared experts together
+    shared_size: NonNegative = 0  # the intermediate size of all shared experts together
     shared_gate: bool = False
     shared_bias: bool = False
     weighs_inputs: bool = False  # a routing weight multiplies what enters the expert, not what leaves it
