@@ -26,9 +26,10 @@ _queues: list["QueuedOutput"] = []
 class QueuedOutput(io.RawIOBase):
     """A thread writes its lines to a descriptor. Those that find the queue full are dropped and counted."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, notices: "QueuedOutput | None" = None) -> None:
+        """`notices` gets the line that reports dropped lines. By default, this queue does."""
         self.dropped = 0
-        self.notices = self  # where it says so
+        self._notices = notices or self
         self._descriptor, self._pid = descriptor, os.getpid()
         self._lines: deque[bytes] = deque()
         self._errors: deque[bytes] = deque()
@@ -111,7 +112,7 @@ class QueuedOutput(io.RawIOBase):
     def _caught_up(self) -> None:
         missed, self._unreported, self._behind, self._stalled = self._unreported, 0, False, False
         if missed:
-            self.notices.write(f"{missed} log lines were dropped, because nothing read them\n".encode())
+            self._notices.write(f"{missed} log lines were dropped, because nothing read them\n".encode())
 
     def _write_out(self, data: bytes) -> bool:
         rest = memoryview(data)
@@ -164,8 +165,8 @@ def unblocked() -> Iterator[None]:
         yield
         return
     errors = QueuedOutput(error)
-    output = errors if os.path.sameopenfile(out, error) else QueuedOutput(out)  # one queue keeps their order
-    output.notices = errors
+    # For one file, one queue keeps the order of both streams.
+    output = errors if os.path.sameopenfile(out, error) else QueuedOutput(out, notices=errors)
     _queues[:] = dict.fromkeys([output, errors])
     ours = [_text(queue, stream) for queue, stream in zip((output, errors), streams, strict=True)]
     sys.stdout, sys.stderr = ours

@@ -41,12 +41,18 @@ class BootstrapServer:
     """
 
     def __init__(
-        self, secret: str, unhealthy: Callable[[], str | None], unready: Callable[[], str | None]
+        self,
+        secret: str,
+        unhealthy: Callable[[], str | None],
+        unready: Callable[[], str | None],
+        *,
+        is_follower: bool = False,
     ) -> None:
         self._authorization = _authorization(secret).encode()
         self._probes = {"/health": unhealthy, "/ready": unready}
         self._documents: dict[str, bytes] = {}
-        self.follows = False
+        self._fingerprint = ""  # until `publish`
+        self._is_follower = is_follower
         app = web.Application()
         app.add_routes([web.get(path, self._probe) for path in self._probes])
         app.add_routes([web.get(path, self._document) for path in ("/bootstrap", "/tokenizer")])
@@ -73,7 +79,7 @@ class BootstrapServer:
         given = request.headers.get("Authorization", "").encode(errors="replace")
         if not hmac.compare_digest(given, self._authorization):
             return web.Response(status=401, text="the service secret differs")
-        if self.follows:
+        if self._is_follower:
             return web.Response(status=421, text="this is a follower: ask its leader")
         if not self._documents:
             return web.Response(status=503, text="the model is loading")

@@ -32,12 +32,11 @@ class Follower(RankProcess):
     def __init__(
         self, flags: argparse.Namespace, secret: str, options: EngineOptions, placement: RankPlacement
     ) -> None:
-        super().__init__(flags, secret, options, placement)
+        super().__init__(flags, secret, options, placement, is_follower=True)
         self._loading = asyncio.Event()
 
     async def main(self) -> ExitReason:
         leader = self.flags.dist_init_addr
-        self.server.follows = True
         if not self.placement.local_rank:
             self.local_ranks.start(self.placement, leader, self.end)
         self.threads.put(partial(importlib.import_module, "baton_runtime.worker.loading"))  # while it waits

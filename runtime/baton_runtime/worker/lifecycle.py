@@ -36,14 +36,20 @@ ExitReason = int | ConfigurationError | str
 
 class RankProcess(ABC):
     def __init__(
-        self, flags: argparse.Namespace, secret: str, options: EngineOptions, placement: RankPlacement
+        self,
+        flags: argparse.Namespace,
+        secret: str,
+        options: EngineOptions,
+        placement: RankPlacement,
+        *,
+        is_follower: bool = False,
     ) -> None:
         self.flags, self.secret, self.options, self.placement = flags, secret, options, placement
         self.settings = shared_settings(flags, options, placement.topology)
         self.loop, self.rpc = asyncio.get_running_loop(), Rpc()
         self.threads = StepThreads(self._on_engine_error)
         self.local_ranks = LocalRanks()
-        self.server = BootstrapServer(secret, self.unhealthy, self.unready)
+        self.server = BootstrapServer(secret, self.unhealthy, self.unready, is_follower=is_follower)
         self.serving = False
         self.drain_requested = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []

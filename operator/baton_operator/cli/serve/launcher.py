@@ -52,8 +52,7 @@ async def serve(spec: Spec, listener: ListenOptions, exit_with_parent: bool) -> 
         folder.mkdir()
         arguments = [*router_arguments(spec, f"dir:{folder}"), f"--host={address}"]
         key = {API_KEY_ENV: listener.api_key} if listener.api_key else {}
-        router = ManagedProcess("router", arguments, environment | key, Path(temporary))
-        router.port = listener.port
+        router = ManagedProcess("router", arguments, environment | key, Path(temporary), listener.port)
         await _LocalService(
             layout, listener.api_key, router, WorkerSupervisor(layout, environment, folder)
         ).run(parent)

@@ -29,10 +29,12 @@ def say(source: str, text: str) -> None:
 
 
 class ManagedProcess:
-    def __init__(self, name: str, arguments: list[str], environment: Mapping[str, str], folder: Path) -> None:
+    def __init__(
+        self, name: str, arguments: list[str], environment: Mapping[str, str], folder: Path, port: int = 0
+    ) -> None:
         self.name = name
         self.arguments = arguments
-        self.port = 0
+        self.port = port
         self.address_file = folder / name
         self._environment = environment
         self._process: asyncio.subprocess.Process | None = None

@@ -38,12 +38,7 @@ def chat_choices(request: ChatRequest, served: ServedModel) -> list[RequestChoic
     prompt, images = expand_images(chat.prompt, request.messages, served, longest, tokenize, request.n or 1)
     top = (request.top_logprobs or 0) if request.logprobs else None
     (each,) = sampling_params(request, served, [prompt], grammar=chat.grammar, top_logprobs=top)
-    choices: list[RequestChoice] = [
-        ChatChoice(n, prompt, own, request, model, chat) for n, own in enumerate(each)
-    ]
-    for choice in choices:
-        choice.images = images
-    return choices
+    return [ChatChoice(n, prompt, images, own, request, model, chat) for n, own in enumerate(each)]
 
 
 def render_chat(request: ChatRequest, model: ModelFrontend) -> RenderedChat:

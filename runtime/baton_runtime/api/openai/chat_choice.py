@@ -10,6 +10,7 @@ from baton_runtime.api.openai.logprobs import ContentTokenFilter, LogprobFormatt
 from baton_runtime.api.openai.requests import ChatRequest
 from baton_runtime.api.parsers import ContentDelta, OutputEvent, ReasoningDelta, RenderedChat
 from baton_runtime.api.parsers.streaming import THINK_END
+from baton_runtime.protocol.images import Image
 from baton_runtime.protocol.messages import RequestOutput, SamplingParams
 
 
@@ -23,12 +24,13 @@ class ChatChoice(RequestChoice):
         self,
         index: int,
         prompt: list[int],
+        images: tuple[Image, ...],
         params: SamplingParams,
         request: ChatRequest,
         model: ModelFrontend,
         chat: RenderedChat,
     ) -> None:
-        super().__init__(index, prompt, params, opens_prompt=index == 0)
+        super().__init__(index, prompt, params, opens_prompt=index == 0, images=images)
         spelled = request.skip_special_tokens is False
         self._pieces = model.all_pieces if spelled else model.pieces_with(chat.kept_tokens)
         self._formatter = LogprobFormatter(self._pieces, model.all_pieces)

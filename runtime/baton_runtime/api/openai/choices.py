@@ -27,10 +27,16 @@ class ChoiceDelta:
 class RequestChoice(ABC):
     """Choices with the same prompt are neighbours, and the first of them `opens_prompt`."""
 
-    images: tuple[Image, ...] = ()
-
-    def __init__(self, index: int, prompt: list[int], params: SamplingParams, opens_prompt: bool) -> None:
+    def __init__(
+        self,
+        index: int,
+        prompt: list[int],
+        params: SamplingParams,
+        opens_prompt: bool,
+        images: tuple[Image, ...] = (),
+    ) -> None:
         self.index, self.prompt, self.params, self.opens_prompt = index, prompt, params, opens_prompt
+        self.images = images
         self.tokens = 0  # generated, up to the one that ended it
         self.reasoning_tokens = 0
         self.cached_tokens = 0  # of the prompt, for the choice that opens it; known at the first token

@@ -31,6 +31,8 @@ def check_elementwise(comparison: KernelComparison, config: ModelConfig) -> None
     for mixer in {repr(mixer): mixer for mixer in config.mixers}.values():
         if isinstance(mixer, AttentionSpec | MLASpec):
             check("RoPE", _rope(comparison, config, mixer), ROUNDING_TO_8_BITS if config.fp8_kv else ROUNDING)
+        elif mixer.rope:
+            raise NotImplementedError(f"{type(mixer).__name__} uses RoPE, so `_rope` needs a case for it")
 
     pool, slots = random(2, 8, 64), torch.tensor([5, 0, 3], device=device)
 
