@@ -1,6 +1,7 @@
 """One attempt to generate a choice on one route: what it holds there, and how it ended."""
 
 import asyncio
+import re
 import time
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -97,7 +98,7 @@ class Attempt:
             if cause == "handoff" and await _has_died(prefill):
                 cause = "prefill_lost"
         elif prefill and cause == "invalid":  # the client hears this message, and must not learn an address
-            message = message.replace(f" {prefill.address}", "")
+            message = re.sub(f" ?{re.escape(prefill.address)}", "", message)
         reached = self._sent_at - culprit.heard_at < UNHEARD_SECONDS
         kept = time.monotonic() - self._sent_at > ACCEPTED_AFTER_SECONDS
         turned_away = cause == "overloaded" or (cause == "draining" and not kept) or not reached

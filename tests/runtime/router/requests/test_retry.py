@@ -2,11 +2,15 @@
 
 import asyncio
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
+from baton_runtime.kv_transfer.receiver import KVReceiver
+from baton_runtime.options import EngineOptions
 from baton_runtime.protocol import connection
+from baton_runtime.protocol.messages import Failure
 from baton_runtime.router.requests import attempt, generation
 from baton_runtime.router.workers import remote
 from tests.support.fakes.worker import START, ScriptedWorker, count_on, hold, word_files
@@ -210,12 +214,35 @@ async def test_a_request_with_no_token_yet_moves_to_another_model_when_its_own_h
     assert await asyncio.wait_for(answer, 20) == await service.text()
 
 
+def rejection_by(address: str) -> Failure:
+    """What a decode worker's receiver reports when the prefill worker at `address` rejects a prompt."""
+
+    def connect(address, listener, done):
+        done(Failure("invalid", "it is too long"))
+
+    receiver = KVReceiver(SimpleNamespace(members=[]), connect, EngineOptions(), lambda: 0.0)
+    request = SimpleNamespace(num_computed_tokens=0, dp_rank=0, prefill=SimpleNamespace(address=address))
+    return receiver.start(request, required=True).failure
+
+
 async def test_a_prompt_that_prefill_rejects_gets_the_reason_without_that_workers_address(service):
     async def relay(job):
-        job.fail("invalid", f"the handoff from prefill worker {job.request.prefill} failed: it is too long")
+        failure = rejection_by(job.request.prefill)
+        assert job.request.prefill in failure.message
+        job.fail(failure.code, failure.message)
 
     await service.start(decode := ScriptedWorker(relay), prefill := ScriptedWorker(role="prefill"))
     error = (await service.post()).json()["error"]
     assert decode.jobs[0].request.prefill == prefill.address
     assert error["code"] == "rejected_by_worker"
-    assert error["message"] == "the handoff from prefill worker failed: it is too long"
+    assert error["message"] == "the handoff from prefill worker failed while bootstrapping: it is too long"
+
+
+async def test_the_prefill_workers_address_is_hidden_wherever_it_stands(service):
+    async def relay(job):
+        job.fail("invalid", f"{job.request.prefill} refused it (peer={job.request.prefill})")
+
+    await service.start(ScriptedWorker(relay), prefill := ScriptedWorker(role="prefill"))
+    message = (await service.post()).json()["error"]["message"]
+    assert "refused it" in message
+    assert prefill.address not in message
