@@ -25,6 +25,14 @@ class NameTaken(Exception):
         super().__init__(f"{kind} {name} exists and does not belong to this {names.KIND}")
 
 
+def scaling_order(revisions: Sequence[Revision], replicas: Mapping[str, int]) -> list[Revision]:
+    """Those that grow come last, and current revisions come before old ones.
+
+    So pending pods are withdrawn before old pods free capacity, which the pending ones would take.
+    """
+    return sorted(revisions, key=lambda r: (replicas.get(r.name, 0) > r.replicas, not r.current))
+
+
 class ResourceWriter:
     def __init__(self, kube: KubeClient, cache: ObjectCache, body: Json) -> None:
         self._kube, self._cache, self._body = kube, cache, body
@@ -72,10 +80,7 @@ class ResourceWriter:
     async def scale(self, revisions: Sequence[Revision], replicas: Mapping[str, int]) -> None:
         """Sets the counts, and deletes the workloads that have none. It may be cut short anywhere."""
         live = self._owned(*WORKLOAD_KINDS)
-        # Pending pods are withdrawn before old ones free capacity, or they would take it.
-        for revision in sorted(
-            revisions, key=lambda r: (replicas.get(r.name, 0) > r.replicas, not r.current)
-        ):
+        for revision in scaling_order(revisions, replicas):
             if not (workload := live.get(revision.name)):
                 continue
             if (count := replicas.get(revision.name)) is None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from baton_operator.controller.writer import scaling_order
 from baton_operator.plan.rollout.planner import RolloutPlan, plan_rollout
 from baton_operator.plan.rollout.state import RolloutGoal, RolloutSignals
 from tests.support.observations import revision as make_revision
@@ -134,10 +135,7 @@ class ToyCluster:
         if plan.peak_capacity != self.peak_capacity:
             writes.append(lambda: setattr(self, "peak_capacity", plan.peak_capacity))
         by_name = {version.name: version for version in known}
-        # As the operator does: what shrinks goes first, and new revisions before old ones.
-        for revision in sorted(
-            revisions, key=lambda r: (plan.replicas.get(r.name, 0) > r.replicas, not r.current)
-        ):
+        for revision in scaling_order(revisions, plan.replicas):
             version, replicas = by_name[revision.name], plan.replicas.get(revision.name)
             if replicas is None:
                 writes.append(lambda v=version: (self.deployments.pop(v), self.served.discard(v)))
