@@ -83,7 +83,7 @@ class Worker:
 def simulate(
     trace: list[Request], workers: int, blocks: int, routers: int, *, decodes: bool, seed: int = 0
 ) -> Result:
-    """With no routers, requests go round robin. Workers that do not decode are a prefill pool."""
+    """With no routers, requests go round robin. Workers that do not decode are prefill workers."""
     rng = random.Random(seed)
     pool = [Worker(blocks) for _ in range(workers)]
     views = [[WorkerView(INFO) for _ in pool] for _ in range(routers)]

@@ -28,11 +28,11 @@ def first(*paths: str, default: object) -> str:
     return "(" + "".join(f"{has(path)} ? self.{path} : " for path in paths) + f"{json.dumps(default)})"
 
 
-def least(role: WorkerRole) -> str:
+def lower_bound(role: WorkerRole) -> str:
     return first(f"{role}.replicas", f"{role}.minReplicas", default=1)
 
 
-def most(role: WorkerRole) -> str:
+def upper_bound(role: WorkerRole) -> str:
     return first(f"{role}.maxReplicas", f"{role}.replicas", default=1)
 
 

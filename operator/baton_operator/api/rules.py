@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from pydantic.alias_generators import to_camel
 
-from baton_operator.api.cel import ValidationRule, effective, first, has, least, most
+from baton_operator.api.cel import ValidationRule, effective, first, has, lower_bound, upper_bound
 from baton_operator.api.names import MAX_NAME_LENGTH, NAME_PATTERN, WORKER_ROLES, WorkerRole
 from baton_operator.api.sizes import size_rules
 from baton_operator.api.spec import Spec, SpecError, WorkerSpec, seconds
@@ -20,7 +20,7 @@ NAME_MESSAGE = (
 _CLAIM_PATTERN = "^pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?$"
 
 
-_NO_PREFILL = f"({most('prefill')} == 0)"
+_NO_PREFILL = f"({upper_bound('prefill')} == 0)"
 
 
 def _same_in_both_roles(option: str) -> ValidationRule:
@@ -30,7 +30,7 @@ def _same_in_both_roles(option: str) -> ValidationRule:
         f"prefill and decode must have the same {name}; set it once, in spec.engine",
         f"{_NO_PREFILL} || {effective('prefill', option)} == {effective('decode', option)}",
         lambda spec: (
-            not spec.prefill.most
+            not spec.prefill.upper_bound
             or getattr(spec.engine_of("prefill"), option) == getattr(spec.engine_of("decode"), option)
         ),
     )
@@ -58,8 +58,8 @@ def _of_role(role: WorkerRole) -> Iterator[ValidationRule]:
     yield rule(
         "minReplicas",
         "must not be above maxReplicas; unset, it is 1",
-        f"{fixed} || !{high} || {least(role)} <= self.{role}.maxReplicas",
-        lambda workers: workers.replicas is not None or workers.least <= workers.most,
+        f"{fixed} || !{high} || {lower_bound(role)} <= self.{role}.maxReplicas",
+        lambda workers: workers.replicas is not None or workers.lower_bound <= workers.upper_bound,
     )
 
 
@@ -77,13 +77,13 @@ def _fits_max_gpus() -> ValidationRule:
     """The API server does not know the chart's `defaults.gpus`, so an unset `gpus` counts as 1."""
 
     def cel(role: WorkerRole, needed: str) -> str:
-        woken = f"{needed} && {least(role)} == 0 && {most(role)} > 0"
+        woken = f"{needed} && {lower_bound(role)} == 0 && {upper_bound(role)} > 0"
         each = " * ".join(first(f"{role}.{field}", default=1) for field in ("gpus", "nodes"))
-        return f"({woken} ? 1 : {least(role)}) * {each}"
+        return f"({woken} ? 1 : {lower_bound(role)}) * {each}"
 
     def gpus(workers: WorkerSpec, needed: bool) -> int:
         each = (1 if workers.gpus is None else workers.gpus) * workers.nodes
-        return max(workers.least, needed and workers.most > 0) * each
+        return max(workers.lower_bound, needed and workers.upper_bound > 0) * each
 
     always = f"{effective('decode', 'disaggregate')} == 'always'"
     return ValidationRule(
@@ -144,7 +144,7 @@ RULES = (
         f" || (self.prefill.gpus == 0) == (self.decode.gpus == 0)"
         f" || {effective('decode', 'dtype')} != 'auto'",
         lambda spec: (
-            not spec.prefill.most
+            not spec.prefill.upper_bound
             or None in (spec.prefill.gpus, spec.decode.gpus)
             or bool(spec.prefill.gpus) == bool(spec.decode.gpus)
             or spec.engine_of("decode").dtype != "auto"
@@ -155,14 +155,14 @@ RULES = (
         "prefill.replicas",
         "disaggregate: always needs at least one prefill replica",
         f"!{_NO_PREFILL} || {effective('decode', 'disaggregate')} != 'always'",
-        lambda spec: bool(spec.prefill.most) or not spec.needs_prefill,
+        lambda spec: bool(spec.prefill.upper_bound) or not spec.needs_prefill,
     ),
     ValidationRule(
         "engine.transferBackend",
         "transferBackend: local cannot reach another pod; use auto or mooncake",
         f"{_NO_PREFILL} || {effective('decode', 'transfer_backend')} != 'local'",
         lambda spec: (
-            not spec.prefill.most
+            not spec.prefill.upper_bound
             or all(spec.engine_of(role).transfer_backend != "local" for role in WORKER_ROLES)
         ),
         pods_only=True,

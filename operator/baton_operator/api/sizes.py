@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from baton_operator.api.cel import ValidationRule, effective, first, has, most
+from baton_operator.api.cel import ValidationRule, effective, first, has, upper_bound
 from baton_operator.api.names import WorkerRole
 from baton_operator.api.spec import Spec, SpecError, WorkerSpec
 from baton_runtime.options import EngineOptions
@@ -49,9 +49,9 @@ def size_rules(role: WorkerRole) -> Iterator[ValidationRule]:
         def check(spec: Spec) -> bool:
             sizes = _ReplicaSizes.of(spec, role)
             unknown = sizes.gpus is None and sizes.engine.tp_size is None
-            return not spec.workers(role).most or unknown or holds(sizes)
+            return not spec.workers(role).upper_bound or unknown or holds(sizes)
 
-        exempt = f"{most(role)} == 0 || (!{has(f'{role}.gpus')} && {given} == 0)"
+        exempt = f"{upper_bound(role)} == 0 || (!{has(f'{role}.gpus')} && {given} == 0)"
         return ValidationRule(
             f"{role}.{field}", message, f"{exempt} || {with_tp}{cel})", check, pods_only=True
         )

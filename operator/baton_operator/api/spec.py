@@ -92,12 +92,12 @@ class WorkerSpec(Section):
     pod_template: Json = Field({}, description="Merged into this role's pods, after `spec.podTemplate`.")
 
     @property
-    def least(self) -> int:
+    def lower_bound(self) -> int:
         return next(count for count in (self.replicas, self.min_replicas, 1) if count is not None)
 
     @property
-    def most(self) -> int:
-        return self.least if self.max_replicas is None else self.max_replicas
+    def upper_bound(self) -> int:
+        return self.lower_bound if self.max_replicas is None else self.max_replicas
 
 
 class RouterSpec(Section):
@@ -211,7 +211,7 @@ class Spec(Section):
     def scales_to_zero(self) -> bool:
         """Whether scaling may leave nothing that can answer, and start it again for a request."""
         needed = [self.decode, self.prefill] if self.needs_prefill else [self.decode]
-        return all(role.most for role in needed) and not all(role.least for role in needed)
+        return all(role.upper_bound for role in needed) and not all(role.lower_bound for role in needed)
 
     def sources(self, role: WorkerRole) -> list[str]:
         """Of what the role's workers load beside the model."""
@@ -233,7 +233,7 @@ class Spec(Section):
         return self.prefill if role == "prefill" else self.decode
 
     def replicas(self, role: PodRole) -> int:
-        return self.router.replicas if role == "router" else self.workers(role).least
+        return self.router.replicas if role == "router" else self.workers(role).lower_bound
 
     def engine_of(self, role: WorkerRole) -> EngineOptions:
         return self.engine.overridden_by(self.workers(role).engine)

@@ -1,4 +1,4 @@
-"""The chart's values that shape a resource's pods."""
+"""The chart's values that apply to a resource's pods."""
 
 from typing import Literal
 

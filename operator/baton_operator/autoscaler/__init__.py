@@ -1,11 +1,11 @@
 """The autoscaler. It has no I/O and no clock, so the operator, `serve` and `simulate` share it.
 
 history = History()  # one for each service; losing it only delays the next shrinking
-decision = decide(spec, pools, reports, history, now, complete=True)
+decision = decide(spec, states, reports, history, now, complete=True)
 """
 
-from baton_operator.autoscaler.decision import PoolState, ScalingChange, ScalingDecision, ScalingLimit
+from baton_operator.autoscaler.decision import RoleState, ScalingChange, ScalingDecision, ScalingLimit
 from baton_operator.autoscaler.history import LoadHistory
 from baton_operator.autoscaler.policy import decide
 
-__all__ = ["LoadHistory", "PoolState", "ScalingChange", "ScalingDecision", "ScalingLimit", "decide"]
+__all__ = ["LoadHistory", "RoleState", "ScalingChange", "ScalingDecision", "ScalingLimit", "decide"]

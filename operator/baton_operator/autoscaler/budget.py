@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from baton_operator.api.names import WorkerRole
 from baton_operator.api.spec import Spec
-from baton_operator.autoscaler.decision import Counts, PoolState
+from baton_operator.autoscaler.decision import Counts, RoleState
 
 # A GPU moves only if its giver ends up this much less pressed than its taker was, so it does not move back.
 MOVE_MARGIN = 1.15
@@ -14,13 +14,13 @@ _ROLES: tuple[WorkerRole, ...] = ("decode", "prefill")  # decode wins ties: it c
 
 
 def fit(
-    spec: Spec, pools: Mapping[WorkerRole, PoolState], wanted: Counts, needs: Mapping[WorkerRole, float]
+    spec: Spec, states: Mapping[WorkerRole, RoleState], wanted: Counts, needs: Mapping[WorkerRole, float]
 ) -> Counts:
     """The counts nearest to `wanted` that fit."""
     budget = spec.autoscaling.max_gpus
 
     def fits(counts: Counts) -> bool:
-        return budget is None or sum(counts[role] * pools[role].gpus for role in _ROLES) <= budget
+        return budget is None or sum(counts[role] * states[role].gpus for role in _ROLES) <= budget
 
     def pressure(role: WorkerRole, count: int) -> float:
         return needs[role] / count if count else math.inf
@@ -38,14 +38,14 @@ def fit(
         while roles := [r for r in _ROLES if counts[r] < goal[r] and fits(counts | {r: counts[r] + 1})]:
             counts[max(roles, key=lambda role: (pressure(role, counts[role]), -counts[role]))] += 1
 
-    grow({role: spec.workers(role).least for role in _ROLES})
+    grow({role: spec.workers(role).lower_bound for role in _ROLES})
     floor = dict(counts)
-    grow({role: min(wanted[role], pools[role].desired) for role in _ROLES})
+    grow({role: min(wanted[role], states[role].desired) for role in _ROLES})
     grow(wanted)
 
     for taker, giver in (_ROLES, _ROLES[::-1]):
         # A role whose last pods have not arrived has yet to show what it does with them.
-        while counts[taker] < wanted[taker] and pools[taker].ready >= pools[taker].desired:
+        while counts[taker] < wanted[taker] and states[taker].ready >= states[taker].desired:
             moved = counts | {taker: counts[taker] + 1}
             while not fits(moved) and moved[giver] > floor[giver]:
                 moved[giver] -= 1

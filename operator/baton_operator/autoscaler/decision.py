@@ -9,7 +9,7 @@ Counts = dict[WorkerRole, int]
 
 
 @dataclass(frozen=True)
-class PoolState:
+class RoleState:
     """One role's replicas, of all revisions together."""
 
     desired: int  # as last decided
@@ -39,5 +39,5 @@ class ScalingLimit:
 @dataclass(frozen=True)
 class ScalingDecision:
     desired: Counts  # of both roles; together they fit `maxGpus`
-    change: ScalingChange | None = None  # one for both roles, exactly when `desired` differs from the pools'
+    change: ScalingChange | None = None  # one for both roles, exactly when `desired` has changed
     limit: ScalingLimit | None = None

@@ -41,14 +41,14 @@ def measure(spec: Spec, history: LoadHistory, growth: float = 1) -> dict[WorkerR
         return dict.fromkeys(WORKER_ROLES, WorkerDemand(0, "not measured yet"))
     work, prefill = _prefill(spec, history, usage, surge, growth)
 
-    # Prompt work also counts as decode load where it exceeds the prefill pool's maximum, and where it is
-    # never sent to that pool, as for embeddings.
-    own = 0 if spec.needs_prefill else max(0, work - BUSIEST * spec.prefill.most)
+    # Prompt work also counts as decode load where it exceeds the prefill role's maximum, and where it is
+    # never sent to that role, as for embeddings.
+    own = 0 if spec.needs_prefill else max(0, work - BUSIEST * spec.prefill.upper_bound)
     own = max(own, usage.mean("unsent_prefill_seconds"))
     planned = _decode(spec, history, usage, growth, own, reserve=True)
     pressing = _decode(spec, history, surge, _unserved(history, surge), own, reserve=False)
     decode = max(planned, pressing, key=lambda need: need.workers)
-    if not spec.prefill.most:
+    if not spec.prefill.upper_bound:
         missed = "; ".join(filter(None, [prefill.unreachable, decode.unreachable])) or None
         decode = WorkerDemand(
             max(prefill.workers, decode.workers), f"{decode.evidence}; {prefill.evidence}", missed
@@ -97,7 +97,7 @@ def _prefill(
     count = sum(times.values())
     slow = sum(n for own, n in times.items() if own >= target)
     past = history.usage(MEMORY_SECONDS)
-    busy = past.pool_prefill_seconds + past.local_prefill_seconds
+    busy = past.remote_prefill_seconds + past.local_prefill_seconds
     rate = past.prefill_tokens / busy if busy > 0 else 0
     per_prompt = sum(own * n for own, n in times.items()) / count if count else 0
 
@@ -114,7 +114,7 @@ def _prefill(
 
     def arriving(usage: LoadSums) -> float:
         # A long step is counted when it ends, so a window may hold more work than time.
-        done = min(usage.pool_prefill_seconds, usage.prefill_workers)
+        done = min(usage.remote_prefill_seconds, usage.prefill_workers)
         done += min(usage.local_prefill_seconds, usage.decode_workers)
         return max(0, done + queued - backlog(usage.seconds)) / usage.seconds * _refusal_factor(usage)
 

@@ -15,7 +15,7 @@ from baton_runtime.load import RouterReport, WorkerLoad, WorkerReport, seconds_o
 MEMORY_SECONDS = 300
 SLICE_SECONDS = 1.5  # calls that come faster share a slice, which bounds the memory
 PROMPT_MEMORY_SECONDS = 120
-SATURATED = 0.9  # a prefill pool that is busier than this makes requests wait
+SATURATED = 0.9  # a prefill role that is busier than this makes requests wait
 GAP_SECONDS = 30  # without load data for longer, what came before says nothing of now
 
 
@@ -23,10 +23,10 @@ class LoadSums(Struct):
     """Sums over a stretch of time, and over all workers."""
 
     seconds: float = 0
-    pool_prefill_seconds: float = 0  # on prefill workers, held-up handoffs included
+    remote_prefill_seconds: float = 0  # on prefill workers, held-up handoffs included
     prefill_tokens: float = 0
     local_prefill_seconds: float = 0  # on decode workers
-    unsent_prefill_seconds: float = 0  # of those, while the prefill pool had spare capacity
+    unsent_prefill_seconds: float = 0  # of those, while the prefill role had spare capacity
     decode_seconds: float = 0
     decode_steps: float = 0
     stream_seconds: float = 0
@@ -44,7 +44,7 @@ class LoadSums(Struct):
     waiting: float = 0
     kv_held: float = 0  # in whole pools
     rows_held: float = 0  # in multiples of `maxRunningRequests`
-    held: float = 0  # the larger of those two, less what waited for a saturated prefill pool
+    held: float = 0  # the larger of those two, less what waited for a saturated prefill role
 
     def mean(self, name: str) -> float:
         """A rate for each second, or a state's mean."""
@@ -138,7 +138,7 @@ class LoadHistory:
         if before.seconds:  # the change from one slice to the next, so that a trend is not taken for bursts
             change = usage.mean("requests") - before.mean("requests")
             usage.unevenness = change**2 / (1 / usage.seconds + 1 / before.seconds) * usage.seconds
-        # Slice by slice, or what an overloaded prefill pool caused would be decode's need once it is over.
+        # Slice by slice, or what an overloaded prefill role caused would be decode's need once it is over.
         usage.held = max(usage.kv_held, usage.rows_held)
         if usage.busy_prefill_workers < SATURATED * usage.prefill_workers:
             usage.unsent_prefill_seconds = usage.local_prefill_seconds
@@ -166,7 +166,7 @@ def _count(usage: LoadSums, worker: WorkerReport, before: WorkerLoad, load: Work
     usage.prefill_tokens += computed
     if worker.role == "prefill":
         busy = prefill_seconds + load.handoff_seconds - before.handoff_seconds
-        usage.pool_prefill_seconds += busy
+        usage.remote_prefill_seconds += busy
         # A long step is counted only when it ends, but a queue that lasted shows that there was no pause.
         usage.busy_prefill_workers += usage.seconds if before.pending_tokens > computed else busy
         usage.prefill_workers += usage.seconds

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from baton_operator.api.names import WORKER_ROLES, WorkerRole
 from baton_operator.api.spec import Spec, seconds
 from baton_operator.autoscaler.budget import fit
-from baton_operator.autoscaler.decision import Counts, PoolState, ScalingChange, ScalingDecision, ScalingLimit
+from baton_operator.autoscaler.decision import Counts, RoleState, ScalingChange, ScalingDecision, ScalingLimit
 from baton_operator.autoscaler.demand import SURGE_SECONDS, WorkerDemand, measure, trend
 from baton_operator.autoscaler.history import GAP_SECONDS, LoadHistory, RollingMax
 from baton_runtime.load import RouterReport
@@ -22,7 +22,7 @@ PRESSURE_SECONDS = 30  # the roles' claims on a GPU, and the limit, go by their 
 
 def decide(
     spec: Spec,
-    pools: Mapping[WorkerRole, PoolState],
+    states: Mapping[WorkerRole, RoleState],
     reports: Sequence[RouterReport],
     history: LoadHistory,
     now: float,
@@ -37,12 +37,12 @@ def decide(
     if history.known_at is None:
         history.known_at = history.known_since = history.active_at = now
     requested = bool(reports) and history.read(reports, now)
-    known = bool(reports) and complete and _all_measured(pools, history)
+    known = bool(reports) and complete and _all_measured(states, history)
     load_unknown = now - history.known_at > GAP_SECONDS
     if known:
         history.known_since = now if load_unknown else history.known_since
         history.known_at = now
-    if _is_starting_from_zero(spec, pools, history, now) or requested:
+    if _is_starting_from_zero(spec, states, history, now) or requested:
         history.active_at = now
     settled = known and now - history.known_since >= max(delay, SURGE_SECONDS)
     idle = settled and now - history.active_at > delay
@@ -54,7 +54,7 @@ def decide(
     wanted: Counts = {}
     recent: dict[WorkerRole, float] = {}
     for role in WORKER_ROLES:
-        count, peak = pools[role].desired, history.needs[role]
+        count, peak = states[role].desired, history.needs[role]
         # Without the forecast: a rise that did not come is no reason to keep a worker, but one ahead is.
         peak.add(now, present[role].workers if reports else 0, keep)
         recent[role] = 0 if idle else growth * peak.since(now - PRESSURE_SECONDS)
@@ -68,11 +68,11 @@ def decide(
     if spec.needs_prefill and wanted["decode"]:
         wanted["prefill"] = _within_range(spec, "prefill", max(1, wanted["prefill"]))
 
-    desired = fit(spec, pools, wanted, recent)
-    history.grown_at |= {role: now for role in WORKER_ROLES if desired[role] > pools[role].desired}
-    limit = _limit(spec, pools, desired, wanted, recent, needs, load_unknown and not known)
+    desired = fit(spec, states, wanted, recent)
+    history.grown_at |= {role: now for role in WORKER_ROLES if desired[role] > states[role].desired}
+    limit = _limit(spec, states, desired, wanted, recent, needs, load_unknown and not known)
     held = sum(report.held for report in reports)
-    return ScalingDecision(desired, _change(spec, pools, desired, needs, history, now, held, idle), limit)
+    return ScalingDecision(desired, _change(spec, states, desired, needs, history, now, held, idle), limit)
 
 
 def _enough(need: RollingMax, rise: float, now: float, delay: float) -> float:
@@ -85,21 +85,21 @@ def _enough(need: RollingMax, rise: float, now: float, delay: float) -> float:
 
 
 def _within_range(spec: Spec, role: WorkerRole, count: int) -> int:
-    return max(spec.workers(role).least, min(count, spec.workers(role).most))
+    return max(spec.workers(role).lower_bound, min(count, spec.workers(role).upper_bound))
 
 
-def _all_measured(pools: Mapping[WorkerRole, PoolState], history: LoadHistory) -> bool:
+def _all_measured(states: Mapping[WorkerRole, RoleState], history: LoadHistory) -> bool:
     """Whether each ready pod's load is in the reports."""
     heard = [worker.role for worker in history.workers if worker.load.uptime and not worker.load.draining]
-    return all(heard.count(role) >= pools[role].ready for role in WORKER_ROLES)
+    return all(heard.count(role) >= states[role].ready for role in WORKER_ROLES)
 
 
 def _is_starting_from_zero(
-    spec: Spec, pools: Mapping[WorkerRole, PoolState], history: LoadHistory, now: float
+    spec: Spec, states: Mapping[WorkerRole, RoleState], history: LoadHistory, now: float
 ) -> bool:
     """Whether the first workers are loading. That may outlast both the client's patience and the delay."""
     required = WORKER_ROLES if spec.needs_prefill else ("decode",)
-    if not any(pools[role].desired and pools[role].warming and not pools[role].ready for role in required):
+    if not any(states[role].desired and states[role].warming and not states[role].ready for role in required):
         history.starting_since = None
         return False
     if history.starting_since is None:
@@ -109,7 +109,7 @@ def _is_starting_from_zero(
 
 def _change(
     spec: Spec,
-    pools: Mapping[WorkerRole, PoolState],
+    states: Mapping[WorkerRole, RoleState],
     desired: Counts,
     needs: Mapping[WorkerRole, WorkerDemand],
     history: LoadHistory,
@@ -117,7 +117,7 @@ def _change(
     held: int,
     idle: bool,
 ) -> ScalingChange | None:
-    before = {role: pools[role].desired for role in WORKER_ROLES}
+    before = {role: states[role].desired for role in WORKER_ROLES}
     changed = [role for role in WORKER_ROLES if desired[role] != before[role]]
     if not changed:
         return None
@@ -125,9 +125,11 @@ def _change(
     both = ", ".join(moves.values())
     targets = spec.autoscaling
     if any(before[role] != _within_range(spec, role, before[role]) for role in changed):
-        ranges = (f"{role} {spec.workers(role).least} to {spec.workers(role).most}" for role in changed)
+        ranges = (
+            f"{role} {spec.workers(role).lower_bound} to {spec.workers(role).upper_bound}" for role in changed
+        )
         return ScalingChange("FittedToSpec", f"{both}: the spec allows {', '.join(ranges)}")
-    gpus = sum(pool.desired * pool.gpus for pool in pools.values())
+    gpus = sum(state.desired * state.gpus for state in states.values())
     if targets.max_gpus is not None and gpus > targets.max_gpus:
         return ScalingChange("FittedToSpec", f"{both}: {gpus} GPUs are more than maxGpus, {targets.max_gpus}")
     if idle:
@@ -147,7 +149,7 @@ def _change(
     if not grown:
         return ScalingChange("ScaledDown", message)
     if len(grown) < len(changed) and targets.max_gpus is not None:
-        kept = sum(max(before[role], desired[role]) * pools[role].gpus for role in WORKER_ROLES)
+        kept = sum(max(before[role], desired[role]) * states[role].gpus for role in WORKER_ROLES)
         if kept > targets.max_gpus:
             return ScalingChange("MovedGpus", f"{message}; maxGpus is {targets.max_gpus}")
     return ScalingChange("ScaledUp", message)
@@ -155,24 +157,26 @@ def _change(
 
 def _limit(
     spec: Spec,
-    pools: Mapping[WorkerRole, PoolState],
+    states: Mapping[WorkerRole, RoleState],
     desired: Counts,
     wanted: Counts,
     recent: Mapping[WorkerRole, float],
     needs: Mapping[WorkerRole, WorkerDemand],
     load_unknown: bool,
 ) -> ScalingLimit | None:
-    ranged = [role for role in WORKER_ROLES if spec.workers(role).least < spec.workers(role).most]
+    ranged = [
+        role for role in WORKER_ROLES if spec.workers(role).lower_bound < spec.workers(role).upper_bound
+    ]
     budget = spec.autoscaling.max_gpus
-    gpus = sum(desired[role] * pools[role].gpus for role in WORKER_ROLES)
+    gpus = sum(desired[role] * states[role].gpus for role in WORKER_ROLES)
     short = [
         role
         for role in WORKER_ROLES
         if desired[role] < wanted[role]
         or (
-            desired[role] < min(recent[role] - SLIVER, spec.workers(role).most)
+            desired[role] < min(recent[role] - SLIVER, spec.workers(role).upper_bound)
             and budget is not None
-            and gpus + pools[role].gpus > budget
+            and gpus + states[role].gpus > budget
         )
     ]
     if short:
@@ -186,7 +190,9 @@ def _limit(
         return ScalingLimit(
             "LoadUnknown", "a router or a ready worker does not report its load, so nothing shrinks"
         )
-    if full := [role for role in ranged if desired[role] == spec.workers(role).most < recent[role] - SLIVER]:
+    if full := [
+        role for role in ranged if desired[role] == spec.workers(role).upper_bound < recent[role] - SLIVER
+    ]:
         parts = (f"{role} needs more than its maxReplicas, {desired[role]}" for role in full)
         return ScalingLimit("AtMaxReplicas", "; ".join(parts))
     if missed := [text for role in ranged if (text := needs[role].unreachable)]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 # The target is a p95, but the load is only an estimate and pods come late, so the aim is far above it.
 LATE_SHARE = 0.004
-# A prompt that takes almost all of the target alone would ask for a pool in which nothing ever waits.
+# A prompt that takes almost all of the target alone would ask for so many workers that nothing waits.
 LEAST_PATIENCE = 0.1
 
 

@@ -1,4 +1,7 @@
-"""The reader of manifests and values files, in YAML or JSON. Values get the types that kubectl gives them."""
+"""The reader of manifests and values files, in YAML or JSON.
+
+Its rules for scalars replace PyYAML's, so that a file means here what it means to kubectl.
+"""
 
 import json
 import math
@@ -88,6 +91,7 @@ def _parse(text: str) -> list[Any]:
         try:
             return list(yaml.load_all(text, _ManifestLoader))
         except yaml.YAMLError as yaml_error:
+            # For a file that starts like JSON, YAML's error could blame a tab and hide the real mistake.
             raise (json_error if re.match(r'[\s\[]*\{\s*"', text) else yaml_error) from None
 
 

@@ -1,8 +1,10 @@
 """Error codes for a container that exited without writing one.
 
-Workers of the first release write only a message, and they stay on their image through `helm upgrade`. The
-patterns here match that release's wording, which can no longer change. Never add one: raise a subclass of
-`ConfigurationError` in the runtime.
+Workers of the first release write only a message, and they stay on their image through `helm upgrade`.
+`_FIRST_RELEASE_ERRORS` matches that release's wording, which can no longer change. Never add to it: raise a
+subclass of `ConfigurationError` in the runtime.
+
+`_OUT_OF_MEMORY` applies to any crash without a code, in any release.
 """
 
 import re

@@ -1,11 +1,11 @@
-"""Each role's desired replicas: the autoscaler's, but not zero before a new revision has served."""
+"""Each role's desired replicas, from the autoscaler. A new revision serves before it scales to zero."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from baton_operator.api.names import WORKER_ROLES, Json, WorkerRole
 from baton_operator.api.spec import Spec
-from baton_operator.autoscaler import LoadHistory, PoolState, ScalingChange, ScalingDecision, decide
+from baton_operator.autoscaler import LoadHistory, RoleState, ScalingChange, ScalingDecision, decide
 from baton_operator.autoscaler.decision import Counts
 from baton_operator.observe.revisions import Revision
 from baton_runtime.load import RouterReport
@@ -37,8 +37,10 @@ def next_counts(
     """`history` and `complete` are as for `decide`. `rollout_blocked` is from the last plan."""
     kept = _kept_above_zero(spec, before, revisions, rollout_blocked)
     floors: Json = {role: spec.workers(role).model_copy(update={"min_replicas": 1}) for role in kept}
-    pools = {role: _pool(before[role], [r for r in revisions if r.role == role]) for role in WORKER_ROLES}
-    decision = decide(spec.model_copy(update=floors), pools, reports, history, now, complete=complete)
+    states = {
+        role: _role_state(before[role], [r for r in revisions if r.role == role]) for role in WORKER_ROLES
+    }
+    decision = decide(spec.model_copy(update=floors), states, reports, history, now, complete=complete)
 
     if started := [role for role in kept if decision.desired[role] > before[role] == 0]:
         moves = ", ".join(f"{r} {before[r]} -> {n}" for r, n in decision.desired.items() if n != before[r])
@@ -53,7 +55,9 @@ def _kept_above_zero(
     """The roles that could scale to zero, and must not yet."""
     if not spec.router.replicas:
         return []
-    roles = [role for role in WORKER_ROLES if spec.workers(role).least == 0 < spec.workers(role).most]
+    roles = [
+        role for role in WORKER_ROLES if spec.workers(role).lower_bound == 0 < spec.workers(role).upper_bound
+    ]
     # An old router may not know how to hold a request.
     old_routers = any(r.role == "router" and r.replicas and not r.current for r in revisions)
     # A blocked rollout waits for the last worker to stop, so it goes on when the service scales to zero.
@@ -66,8 +70,8 @@ def _kept_above_zero(
     ]
 
 
-def _pool(desired: int, revisions: list[Revision]) -> PoolState:
-    return PoolState(
+def _role_state(desired: int, revisions: list[Revision]) -> RoleState:
+    return RoleState(
         desired,
         gpus=next(r.template.gpus for r in revisions if r.current),
         ready=sum(r.status.ready for r in revisions),

@@ -113,15 +113,15 @@ def build_status(body: Json, inputs: StatusInputs, now: str) -> Json:
         observed_generation=metadata["generation"],
         reason=(failure or (progressing if busy else ready)).reason,
         url=names.service_url(metadata["name"], metadata["namespace"]),
-        prefill=_pool(inputs, "prefill"),
-        decode=_pool(inputs, "decode"),
-        router=_pool(inputs, "router"),
+        prefill=_role_status(inputs, "prefill"),
+        decode=_role_status(inputs, "decode"),
+        router=_role_status(inputs, "router"),
         images=dict(inputs.images),
         conditions=conditions,
     ).model_dump(by_alias=True)
 
 
-def _pool(inputs: StatusInputs, role: PodRole) -> RoleStatus:
+def _role_status(inputs: StatusInputs, role: PodRole) -> RoleStatus:
     ready, desired = inputs.count(role, "ready"), inputs.desired[role]
     return RoleStatus(ready=ready, desired=desired, summary=f"{ready}/{desired}")
 
@@ -141,7 +141,7 @@ def _failure(inputs: StatusInputs) -> FailureReason | None:
         return inputs.failures[current[0].name]
     if handoffs := sorted(report.handoff_fault for report in inputs.reports if report.handoff_fault):
         return FailureReason("HandoffFailed", handoffs[0])
-    # No handoff is even tried between these.
+    # Workers with different fingerprints never attempt a handoff, so no fault would show.
     models = {w.fingerprint for report in inputs.reports for w in report.workers if not w.load.draining}
     if len(models) > 1 and all(revision.current for revision in inputs.revisions):
         advice = "pin modelRevision, and restart the workers"
@@ -170,9 +170,9 @@ def _progressing(inputs: StatusInputs, failure: FailureReason | None) -> _Condit
 
 
 def _ready(inputs: StatusInputs, failure: FailureReason | None) -> _ConditionState:
-    if (spec := inputs.spec) and not (spec.decode.most and spec.router.replicas):
+    if (spec := inputs.spec) and not (spec.decode.upper_bound and spec.router.replicas):
         return _ConditionState(
-            False, "Stopped", f"spec.{'router' if spec.decode.most else 'decode'}.replicas is 0"
+            False, "Stopped", f"spec.{'router' if spec.decode.upper_bound else 'decode'}.replicas is 0"
         )
     missing = _missing_roles(inputs)
     if inputs.limit and inputs.limit.reason == "AtMaxGpus" and not inputs.desired["decode"]:
@@ -231,4 +231,4 @@ def _limited(inputs: StatusInputs) -> _ConditionState:
 
 
 def has_range(spec: Spec) -> bool:
-    return any(role.least < role.most for role in (spec.prefill, spec.decode))
+    return any(role.lower_bound < role.upper_bound for role in (spec.prefill, spec.decode))

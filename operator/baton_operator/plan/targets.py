@@ -51,7 +51,7 @@ def last_good_workloads(resource: Resource, live: Sequence[Json]) -> list[Json]:
 
 
 def _inputs(spec: Spec, role: WorkerRole, values: Values) -> Json:
-    """All that the user gave, less what is known not to reach this role's pods: a new field counts."""
+    """The spec's fields and the values that can affect this role's pods. A new field counts by default."""
     unrelated: Json = {
         **dict.fromkeys(("router", "autoscaling", "served_model_name", "api_key_secret_ref"), True),
         **dict.fromkeys((*names.WORKER_ROLES, "rollout"), True),

@@ -1,4 +1,4 @@
-"""One commit of a repository on the Hugging Face Hub, as far as the Hub's cache holds it."""
+"""One commit of a repository on the Hugging Face Hub, and its files in the local cache."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""Programmatic dependent launch: on Hopper and later, a kernel may start before the one before it ends.
+"""Programmatic dependent launch: on Hopper and later, a kernel may start before the previous one ends.
 
 A decode step is hundreds of short kernels, and this hides the gap between them. Until a kernel has called
 `await_inputs` it may read only what no kernel of the step writes, such as weights, and must write nothing.

@@ -1,4 +1,4 @@
-"""Tuning tables: the MoE tiles that `baton tune` measured for one shape, type and card."""
+"""Tuning tables: the MoE tiles that `baton tune` measured for one shape, type and GPU."""
 
 import logging
 import os

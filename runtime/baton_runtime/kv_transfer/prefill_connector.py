@@ -1,4 +1,4 @@
-"""The KV connector for prefill workers: which prompts a decode worker hands off, and which it computes."""
+"""A decode worker's KV connector, which decides whether to load a prompt's KV from a prefill worker."""
 
 from baton_runtime.kv_transfer.connector import KVLoad
 from baton_runtime.kv_transfer.receiver import KVReceiver
@@ -25,8 +25,8 @@ class PrefillConnector:
         return self._receiver.bytes_received
 
     def match(self, request: Request, num_cached_tokens: int) -> int:
-        computed_here = self._reason_to_compute(request, num_cached_tokens)
-        return num_cached_tokens if computed_here else len(request.tokens) - 1
+        reason = self._reason_to_compute(request, num_cached_tokens)
+        return num_cached_tokens if reason else len(request.tokens) - 1
 
     def why_not(self, request: Request) -> LocalReason:
         reason = self._reason_to_compute(request, request.num_cached_tokens)

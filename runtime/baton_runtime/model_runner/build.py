@@ -81,7 +81,8 @@ def build_runner(
     dtype = choose_dtype(options.dtype, config, on_gpu)
     ctx = build_context(config, device, dtype, groups, limits.chunk_tokens + limits.max_running)
     with explaining_out_of_memory(device):
-        groups.replica.barrier()  # no other group would wait long for a rank that is still downloading
+        # Only this group's timeout is long enough for a rank that is still downloading.
+        groups.replica.barrier()
         decodes = limits.max_running if samples else 0
         ctx = replace(ctx, dispatcher=choose_dispatcher(config, options, ctx, decodes))
         stored = TensorFiles(weights)
@@ -197,7 +198,8 @@ def _check_and_profile(
     torch.cuda.empty_cache()  # of what unpacking and the references took, which the KV pool can use
     if model.moe_layers:
         model.moe_layers[0].warm_up(limits.chunk_tokens + limits.max_running)
-    ctx.groups.replica.barrier()  # no other group would wait long for a rank that is still compiling
+    # Only this group's timeout is long enough for a rank that is still compiling.
+    ctx.groups.replica.barrier()
     runner_without_pages().warm_up()
 
 

@@ -1,4 +1,4 @@
-"""One rank's part of a forward pass: from token ids or the previous pipeline stage, through its layers."""
+"""`ModelStage`: one rank's pipeline stage, which embeds or receives its input and runs its layers."""
 
 from functools import partial
 

@@ -82,7 +82,7 @@ class Connection:
     ) -> None:
         self.peer = peer  # its incarnation
         self.closed = False
-        self.patience = SILENT_HEARTBEATS
+        self.max_missed_heartbeats = SILENT_HEARTBEATS
         self.heard_at: float | None = None  # on the monotonic clock; None until the peer has spoken
         self.settled = asyncio.Event()  # the peer's first heartbeat has come, or the connection has closed
         self._incarnation = incarnation
@@ -131,8 +131,8 @@ class Connection:
     def _beat(self) -> None:
         self._timer = self._loop.call_later(HEARTBEAT_SECONDS, self._beat)
         self._silence += 1
-        if self._silence > self.patience:
-            self.close(f"no heartbeat for {self.patience * HEARTBEAT_SECONDS:g} s")
+        if self._silence > self.max_missed_heartbeats:
+            self.close(f"no heartbeat for {self.max_missed_heartbeats * HEARTBEAT_SECONDS:g} s")
         else:
             self.send(Heartbeat())
 

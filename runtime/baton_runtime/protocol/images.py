@@ -1,4 +1,4 @@
-"""Images on the wire, and the rules by which a model wants them scaled."""
+"""Images on the wire, and a model's resizing rules."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any

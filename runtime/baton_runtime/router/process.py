@@ -99,7 +99,7 @@ class RouterServer:
         loop = asyncio.get_running_loop()
         loop.call_later(min(lag, timeout), setattr, self._server, "should_exit", True)
         loop.call_later(min(lag, timeout), self.fleet.demand.close)
-        loop.call_later(timeout, self._handler.cut_short)
+        loop.call_later(timeout, self._handler.abort_all)
         # A client that reads nothing does not even take the error.
         loop.call_later(timeout + LAST_WRITE_SECONDS, self.connections.abort)
 

@@ -1,4 +1,4 @@
-"""The sampler: from hidden states to tokens that all ranks of a DP rank agree on.
+"""The sampler: from hidden states to tokens, which are the same on every rank of an attention TP group.
 
 Only the output rank runs logits processors and samples. It tells the others the tokens, so neither a late
 grammar mask nor a difference in rounding can send the ranks different ways.

@@ -65,7 +65,7 @@ class Follower(RankProcess):
                 reply(RankReady(loaded.rank, loaded.fingerprint))
 
         self._loading.set()
-        self.rpc.connections[0].patience = LOADING_HEARTBEATS
+        self.rpc.connections[0].max_missed_heartbeats = LOADING_HEARTBEATS
         self.start(answer())
 
     def _on_serve(self, serve: StartServing, reply: Done) -> None:
@@ -76,7 +76,7 @@ class Follower(RankProcess):
             return "the leader has outlasted --drain-timeout"
 
         self.serving = True
-        self.rpc.connections[0].patience = SILENT_HEARTBEATS
+        self.rpc.connections[0].max_missed_heartbeats = SILENT_HEARTBEATS
         gc.freeze()
         self.start(outlive_the_drain())
 

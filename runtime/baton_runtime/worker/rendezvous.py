@@ -112,11 +112,11 @@ class Followers:
                 log.info("%s to join at %s", self.missing, self.address)
         self._gathered = True
         for connection in self._rpc.connections.values():
-            connection.patience = LOADING_HEARTBEATS
+            connection.max_missed_heartbeats = LOADING_HEARTBEATS
 
     def serve(self, on_drain: Callable[[], None]) -> None:
         for rank, connection in self._rpc.connections.items():
-            connection.patience = SILENT_HEARTBEATS
+            connection.max_missed_heartbeats = SILENT_HEARTBEATS
             self._rpc.call(rank, StartServing(), None, lambda _: on_drain())
 
     async def stop(self, error: ErrorLine | None) -> None:

@@ -55,7 +55,7 @@ def test_a_role_overrides_only_the_options_that_it_sets() -> None:
 
 
 def test_an_empty_field_is_unset() -> None:
-    assert checked({"model": "a/b", "engine": None, "decode": {"replicas": None}}).decode.least == 1
+    assert checked({"model": "a/b", "engine": None, "decode": {"replicas": None}}).decode.lower_bound == 1
 
 
 @pytest.mark.parametrize(

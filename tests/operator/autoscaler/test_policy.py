@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from baton_operator.api.resource import parse_section
 from baton_operator.api.spec import Spec
-from baton_operator.autoscaler import LoadHistory, PoolState, decide
+from baton_operator.autoscaler import LoadHistory, RoleState, decide
 from baton_runtime.load import RouterReport, WorkerLoad, WorkerReport, bin_of
 
 ROLES = ("prefill", "decode")
@@ -55,11 +55,11 @@ class Service:
                 refused=self.router.refused + refused,
                 workers=[*self.workers["prefill"], *self.workers["decode"]],
             )
-            pools = {}
+            states = {}
             for role, workers in self.workers.items():
                 missing = {self.stuck: self.desired[role] - len(workers)} if self.stuck else {}
-                pools[role] = PoolState(self.desired[role], 1, len(workers), **missing)
-            decision = decide(self.spec, pools, view(self.router), self.history, self.now, complete=complete)
+                states[role] = RoleState(self.desired[role], 1, len(workers), **missing)
+            decision = decide(self.spec, states, view(self.router), self.history, self.now, complete=complete)
             assert bool(decision.change) == (decision.desired != self.desired)
             self.changes += filter(None, [decision.change])
             self.desired, self.limit = decision.desired, decision.limit

@@ -8,7 +8,7 @@ import pytest
 
 from baton_operator.api.resource import parse_section
 from baton_operator.api.spec import Spec
-from baton_operator.autoscaler import PoolState
+from baton_operator.autoscaler import RoleState
 from baton_operator.cli.documents import read_resources
 from baton_operator.cli.main import main
 from baton_operator.cli.simulate import accuracy, costs, loads, replay
@@ -119,7 +119,7 @@ def test_the_hpa_has_the_tolerance_the_rate_limit_and_the_window_of_kubernetes()
             "", workers=[WorkerReport("", "", "decode", "", True, 1, 1, 1, WorkerLoad(running=requests))]
         )
         for _ in range(seconds):
-            desired = hpa(now, {"prefill": PoolState(1, 1), "decode": PoolState(desired, 1)}, lambda: report)[
+            desired = hpa(now, {"prefill": RoleState(1, 1), "decode": RoleState(desired, 1)}, lambda: report)[
                 "decode"
             ]
             now += 1

@@ -28,7 +28,7 @@ class HostLayout:
     """A running worker cannot give memory or threads back, so the host is divided for the most workers."""
 
     def __init__(self, spec: Spec, model: str, machine: Machine) -> None:
-        if not spec.decode.most:
+        if not spec.decode.upper_bound:
             raise SpecError("spec.decode.replicas is 0, so nothing would answer")
         self._model = model
         self._tp = {r: tp_size(spec.engine_of(r), devices(spec.workers(r))) for r in WORKER_ROLES}
@@ -39,9 +39,12 @@ class HostLayout:
         }
         # Even a role that may scale to zero starts with a worker, so that a bad model fails at once.
         self.initial = {
-            role: min(spec.workers(role).most, max(1, spec.workers(role).least)) for role in WORKER_ROLES
+            role: min(spec.workers(role).upper_bound, max(1, spec.workers(role).lower_bound))
+            for role in WORKER_ROLES
         }
-        self.scales = any(spec.workers(role).least < spec.workers(role).most for role in WORKER_ROLES)
+        self.scales = any(
+            spec.workers(role).lower_bound < spec.workers(role).upper_bound for role in WORKER_ROLES
+        )
 
         # A second rank on a card adds no capacity, so scaling takes only cards that are free.
         budget = max(machine.gpus, sum(self.initial[role] * self.gpus[role] for role in WORKER_ROLES))
@@ -51,14 +54,14 @@ class HostLayout:
             update={"autoscaling": spec.autoscaling.model_copy(update={"max_gpus": budget})}
         )
         if sum(self.initial[role] * self.gpus[role] for role in WORKER_ROLES) > budget:
-            self.initial["prefill"] = max(spec.prefill.least, int(spec.needs_prefill))
+            self.initial["prefill"] = max(spec.prefill.lower_bound, int(spec.needs_prefill))
         if (needed := sum(self.initial[role] * self.gpus[role] for role in WORKER_ROLES)) > budget:
             raise SpecError(
                 f"spec.autoscaling.maxGpus is {budget}, but the fewest workers take {needed} GPUs"
             )
 
-        on_gpus = sum(spec.workers(role).most * self.gpus[role] for role in WORKER_ROLES)
-        on_cpu = sum(spec.workers(role).most * self._ranks[role] for role in WORKER_ROLES) - on_gpus
+        on_gpus = sum(spec.workers(role).upper_bound * self.gpus[role] for role in WORKER_ROLES)
+        on_cpu = sum(spec.workers(role).upper_bound * self._ranks[role] for role in WORKER_ROLES) - on_gpus
         self.limited_by_host = on_gpus > budget and budget != spec.autoscaling.max_gpus  # by the host's cards
         names = [f"cuda:{index % machine.gpus}" for index in range(min(on_gpus, budget))] + ["cpu"] * on_cpu
         sharers = Counter(names)
@@ -123,7 +126,7 @@ def ignored_fields(spec: Spec, machine: Machine) -> list[str]:
         not machine.gpus or spec.prefill.gpus == spec.decode.gpus == 0
     ):
         ignored.append("spec.autoscaling.maxGpus (no worker has a GPU)")
-    if all(spec.workers(role).least == spec.workers(role).most for role in WORKER_ROLES):
+    if all(spec.workers(role).lower_bound == spec.workers(role).upper_bound for role in WORKER_ROLES):
         targets = sorted(spec.autoscaling.model_fields_set - {"max_gpus"})
         ignored += [f"spec.autoscaling.{to_camel(name)} (no role has a range)" for name in targets]
     return ignored

@@ -12,7 +12,7 @@ import aiohttp
 
 from baton_operator.api.names import WORKER_ROLES, WorkerRole
 from baton_operator.api.spec import seconds
-from baton_operator.autoscaler import LoadHistory, PoolState, decide
+from baton_operator.autoscaler import LoadHistory, RoleState, decide
 from baton_operator.cli.serve.layout import Allocation, HostLayout
 from baton_operator.cli.serve.process import EXIT_SECONDS, ManagedProcess, say
 from baton_operator.controller.reports import ReportError, fetch_report
@@ -70,8 +70,8 @@ class WorkerSupervisor:
                     self._reports = {worker.pod: worker for worker in reports[0].workers if worker.ready}
                 except ReportError:  # if the router has died, its `ManagedProcess` reports that
                     reports = []
-                pools = {role: self._pool(role) for role in WORKER_ROLES}
-                decision = decide(spec, pools, reports, history, time.monotonic(), complete=bool(reports))
+                states = {role: self._role_state(role) for role in WORKER_ROLES}
+                decision = decide(spec, states, reports, history, time.monotonic(), complete=bool(reports))
                 if decision.change:
                     say("baton", f"{decision.change.reason}: {decision.change.message}")
                 if limit != (limit := decision.limit):
@@ -100,11 +100,11 @@ class WorkerSupervisor:
         report = self._reports.get(worker.process.name)
         return report.load.running + report.load.waiting if report else -1
 
-    def _pool(self, role: WorkerRole) -> PoolState:
+    def _role_state(self, role: WorkerRole) -> RoleState:
         staying, desired = self._staying(role), self._desired[role]
         ready = sum(worker.process.name in self._reports for worker in staying)
         terminating = sum(worker.role == role and worker.terminating for worker in self._workers)
-        return PoolState(
+        return RoleState(
             desired, self._layout.gpus[role], ready, len(staying) - ready, desired - len(staying), terminating
         )
 

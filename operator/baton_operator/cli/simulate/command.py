@@ -54,18 +54,18 @@ def _say(text: str) -> None:
 
 
 def _check_layout(spec: Spec) -> None:
-    if not spec.decode.most:
+    if not spec.decode.upper_bound:
         raise SpecError("spec.decode allows no replica, so nothing would answer")
     for role in WORKER_ROLES:
-        if spec.workers(role).most and (size := devices(spec.workers(role))) > 1:
+        if spec.workers(role).upper_bound and (size := devices(spec.workers(role))) > 1:
             raise SpecError(f"spec.{role} has replicas of {size} devices, but the model is of one GPU each")
     roles = [spec.workers(role) for role in WORKER_ROLES]
-    fewest = sum(min(workers.most, max(1, workers.least)) for workers in roles)
+    fewest = sum(min(workers.upper_bound, max(1, workers.lower_bound)) for workers in roles)
     if (budget := spec.autoscaling.max_gpus) is not None and budget < fewest:
         raise SpecError(
             f"spec.autoscaling.maxGpus is {budget}, but the smallest static layout takes {fewest}"
         )
-    if all(workers.least == workers.most for workers in roles):
+    if all(workers.lower_bound == workers.upper_bound for workers in roles):
         _say("no role has a maxReplicas, so there is nothing to scale")
 
 

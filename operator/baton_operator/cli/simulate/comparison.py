@@ -53,7 +53,9 @@ def run_baselines(scenario: Scenario, share: float, baton: PolicyRun) -> Baselin
     scenario = _bounded(scenario, {"prefill": max(prefills), "decode": max(decodes)})
     largest, prefill = largest_layout(scenario), scenario.spec.prefill
     allowed = _allowed(largest.outcome, share)
-    metrics: list[Metric] = ["requests", "busy"] if prefill.most > max(1, prefill.least) else ["requests"]
+    metrics: list[Metric] = (
+        ["requests", "busy"] if prefill.upper_bound > max(1, prefill.lower_bound) else ["requests"]
+    )
     with ProcessPoolExecutor(len(metrics)) as pool:
         tunings = [pool.submit(tune_hpa, scenario, allowed, baton.initial, metric) for metric in metrics]
         static = tune_static(scenario, allowed, largest.setting)[0]
@@ -72,6 +74,6 @@ def _bounded(scenario: Scenario, about: Counts) -> Scenario:
     update: dict[str, WorkerSpec] = {}
     for role in WORKER_ROLES:
         workers = spec.workers(role)
-        most = min(workers.most, max(workers.least, SEARCH_FACTOR * about[role] + 1))
+        most = min(workers.upper_bound, max(workers.lower_bound, SEARCH_FACTOR * about[role] + 1))
         update[role] = workers.model_copy(update={"max_replicas": most})
     return scenario._replace(spec=spec.model_copy(update=update))

@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 
 from baton_operator.api.names import WORKER_ROLES, WorkerRole
 from baton_operator.api.spec import Spec, seconds
-from baton_operator.autoscaler import LoadHistory, PoolState, ScalingChange, ScalingLimit, decide
+from baton_operator.autoscaler import LoadHistory, RoleState, ScalingChange, ScalingLimit, decide
 from baton_operator.autoscaler.decision import Counts
 from baton_operator.autoscaler.history import RollingMax
 from baton_runtime.load import RouterReport
 
-Pools = Mapping[WorkerRole, PoolState]
+RoleStates = Mapping[WorkerRole, RoleState]
 Metric = Literal["requests", "busy"]
 
 # Kubernetes' defaults.
@@ -20,8 +20,8 @@ TOLERANCE = 0.1
 GROWTH_PODS, GROWTH_FACTOR = 4, 2
 
 
-def static(now: float, pools: Pools, report: Callable[[], RouterReport]) -> Counts:
-    return {role: pool.desired for role, pool in pools.items()}
+def static(now: float, states: RoleStates, report: Callable[[], RouterReport]) -> Counts:
+    return {role: state.desired for role, state in states.items()}
 
 
 class BatonPolicy:
@@ -30,8 +30,8 @@ class BatonPolicy:
         self.limits: dict[str, tuple[float, ScalingLimit]] = {}  # by reason: for how long, and the last one
         self._spec, self._history, self._asked_at = spec, LoadHistory(), 0.0
 
-    def __call__(self, now: float, pools: Pools, report: Callable[[], RouterReport]) -> Counts:
-        decision = decide(self._spec, pools, [report()], self._history, now, complete=True)
+    def __call__(self, now: float, states: RoleStates, report: Callable[[], RouterReport]) -> Counts:
+        decision = decide(self._spec, states, [report()], self._history, now, complete=True)
         if decision.change:
             self.changes.append((now, decision.change))
         if limit := decision.limit:
@@ -60,7 +60,7 @@ class HpaPolicy:
         self._busy: dict[str, float] = {}
         self._asked_at, self._synced_at = -1.0, 0.0
 
-    def __call__(self, now: float, pools: Pools, report: Callable[[], RouterReport]) -> Counts:
+    def __call__(self, now: float, states: RoleStates, report: Callable[[], RouterReport]) -> Counts:
         totals = dict.fromkeys(WORKER_ROLES, 0.0)
         for worker in report().workers:
             load = worker.load
@@ -73,12 +73,12 @@ class HpaPolicy:
         for role in WORKER_ROLES:
             self._samples[role].append(totals[role])
             if self._asked_at < 0:
-                self._advice[role].add(now, pools[role].desired, self._delay)
+                self._advice[role].add(now, states[role].desired, self._delay)
         self._asked_at = now
         if now < self._synced_at + SYNC_SECONDS:
-            return static(now, pools, report)
+            return static(now, states, report)
         self._synced_at += SYNC_SECONDS
-        return {role: self._sync(role, pools[role].desired, now) for role in WORKER_ROLES}
+        return {role: self._sync(role, states[role].desired, now) for role in WORKER_ROLES}
 
     def _sync(self, role: WorkerRole, count: int, now: float) -> int:
         samples, self._samples[role] = self._samples[role], []
@@ -90,4 +90,4 @@ class HpaPolicy:
         else:
             count = min(count, int(self._advice[role].since(now - self._delay)))
         workers = self._spec.workers(role)
-        return min(max(count, workers.least, 1), workers.most)
+        return min(max(count, workers.lower_bound, 1), workers.upper_bound)

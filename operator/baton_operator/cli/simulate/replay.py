@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from baton_operator.api.names import WORKER_ROLES, WorkerRole
 from baton_operator.api.spec import Spec, seconds
-from baton_operator.autoscaler import PoolState
+from baton_operator.autoscaler import RoleState
 from baton_operator.autoscaler.decision import Counts
 from baton_operator.cli.simulate.costs import StepCosts, handoff_seconds
 from baton_operator.cli.simulate.workers import TICK_SECONDS, SimulatedRequest, SimulatedWorker
@@ -22,7 +22,7 @@ REQUEST_COST = 256
 OVERLOADED_SECONDS = 2.0
 MIN_HANDOFF_TOKENS = 128
 
-Policy = Callable[[float, Mapping[WorkerRole, PoolState], Callable[[], RouterReport]], Counts]
+Policy = Callable[[float, Mapping[WorkerRole, RoleState], Callable[[], RouterReport]], Counts]
 POLICY_TICKS = 8  # a policy is asked every 2 s, and at once when a request is held
 
 
@@ -79,7 +79,7 @@ class _SimulatedCluster:
             if len(outcome.missed_at) > give_up:
                 break
             if tick % POLICY_TICKS == 0 or self._held:
-                self._desired = policy(now, self._pools(now), lambda: self._report(now))
+                self._desired = policy(now, self._role_states(now), lambda: self._report(now))
                 self._reconcile(now)
             until = now + TICK_SECONDS
             while self._arrived < len(requests) and requests[self._arrived].at < until:
@@ -95,15 +95,15 @@ class _SimulatedCluster:
             tick += 1
         return outcome
 
-    def _pools(self, now: float) -> dict[WorkerRole, PoolState]:
-        pools = {}
+    def _role_states(self, now: float) -> dict[WorkerRole, RoleState]:
+        states = {}
         for role in WORKER_ROLES:
             pods = [pod for pod in self._pods if pod.role == role]
             starts = [pod.ready_at for pod in pods if pod.stopping_since is None]
             ready, pending = sum(at <= now for at in starts), starts.count(math.inf)
             warming = len(starts) - ready - pending
-            pools[role] = PoolState(self._desired[role], 1, ready, warming, pending, len(pods) - len(starts))
-        return pools
+            states[role] = RoleState(self._desired[role], 1, ready, warming, pending, len(pods) - len(starts))
+        return states
 
     def _report(self, now: float) -> RouterReport:
         workers = [pod.report(now) for pod in self._pods if pod.ready_at <= now]

@@ -51,7 +51,10 @@ def tune_static(scenario: Scenario, allowed: float, largest: Counts) -> list[Tun
 
 def _ranges(spec: Spec) -> tuple[range, ...]:
     """Each role's static counts, falling. Like an HPA, a static layout keeps a worker of each role."""
-    return tuple(range(w.most, min(w.most, max(1, w.least)) - 1, -1) for w in (spec.prefill, spec.decode))
+    return tuple(
+        range(w.upper_bound, min(w.upper_bound, max(1, w.lower_bound)) - 1, -1)
+        for w in (spec.prefill, spec.decode)
+    )
 
 
 def _run_static(scenario: Scenario, prefill: int, decode: int, give_up: float) -> TuningRun[Counts]:

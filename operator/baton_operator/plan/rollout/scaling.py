@@ -1,4 +1,4 @@
-"""The planner's steps that scale old revisions down and new ones up, within the capacity that there is."""
+"""The planner's steps that scale old revisions down and new ones up, within the available capacity."""
 
 from baton_operator.api.names import PodRole
 from baton_operator.observe.revisions import Revision

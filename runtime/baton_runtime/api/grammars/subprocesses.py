@@ -71,7 +71,7 @@ def cpu_seconds_spent() -> float:
 
 
 def run_check(task: str, *arguments: object) -> Any:
-    """The result of a method of `child.Tasks`."""
+    """The result of a method of `child.GrammarTasks`."""
     stop_if_abandoned()
     job = json.dumps([task, *arguments]).encode() + b"\n"
     key = blake2b(job, digest_size=16).digest()

@@ -1,4 +1,4 @@
-"""The JSON of a chat's answer."""
+"""The JSON of a chat's response."""
 
 import uuid
 from itertools import groupby

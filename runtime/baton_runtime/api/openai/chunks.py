@@ -1,4 +1,4 @@
-"""The envelope that the answers of both completion routes share, whole and as server-sent events."""
+"""The envelope that the responses of both completion routes share, whole and as server-sent events."""
 
 import time
 import uuid

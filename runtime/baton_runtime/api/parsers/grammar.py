@@ -1,4 +1,4 @@
-"""The grammar of a whole answer: free reasoning, and then tool calls, a formatted answer or text."""
+"""The grammar of a model's whole output: free reasoning, and then tool calls, formatted content or text."""
 
 from collections.abc import Mapping
 from typing import Any

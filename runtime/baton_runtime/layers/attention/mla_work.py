@@ -1,4 +1,4 @@
-"""The lists of work that the MLA kernels read, and the choice between the absorbed and expanded forms."""
+"""The MLA kernels' metadata, and the choice between the absorbed and expanded forms."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

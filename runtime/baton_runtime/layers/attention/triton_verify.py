@@ -1,4 +1,4 @@
-"""Triton attention for draft tokens. Its lists of work are made on the device, inside the CUDA graph."""
+"""Triton attention for draft tokens. Its kernel metadata is made on the device, inside the CUDA graph."""
 
 import torch
 import triton

@@ -36,11 +36,11 @@ class RequestHandler:
         self._fleet, self._model_name, self._budget, self._fetcher = fleet, model_name, budget, fetcher
         self._coalescer = WriteCoalescer()
         self._threads = JobThreadPool()
-        self._answers: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
 
-    def cut_short(self) -> None:
+    def abort_all(self) -> None:
         """End every answer under way with an error."""
-        for answer in self._answers:
+        for answer in self._tasks:
             answer.cancel()
 
     async def __call__(self, endpoint: ApiEndpoint, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,7 +67,7 @@ class RequestHandler:
         """Run `work`, or return False as soon as the client leaves."""
         answer = asyncio.create_task(work)
         left = asyncio.ensure_future(receive())  # after the body, the only message is the disconnect
-        self._answers.add(answer)
+        self._tasks.add(answer)
         try:
             await asyncio.wait([answer, left], return_when=asyncio.FIRST_COMPLETED)
             if not answer.done():
@@ -77,7 +77,7 @@ class RequestHandler:
             answer.result()
             return True
         finally:
-            self._answers.discard(answer)
+            self._tasks.discard(answer)
             answer.cancel()
             left.cancel()
 

@@ -53,7 +53,7 @@ class ResponseWriter:
     async def stream(self, plan: RequestPlan, group: ChoiceGroup) -> bytes:
         reply = plan.reply
         assert isinstance(reply, StreamingReply)
-        # The status waits for the first token, so that any earlier failure can still be one.
+        # The status waits for the first token, so that an earlier failure can still set the HTTP status.
         outputs = await self._first_outputs(plan, group, eager=True)
         stats, tokens, counted = self._stats, 0, 0
         self._stream = reply

@@ -1,4 +1,4 @@
-"""One attempt to generate a choice on one route: what it holds there, and how it ended."""
+"""One attempt to generate a choice on a decode worker, and the diagnosis of its failure."""
 
 import asyncio
 import re
@@ -25,9 +25,9 @@ NOTICE_SECONDS = 0.1
 class AttemptFailure(NamedTuple):
     cause: str  # a `Failure`'s code, or `decode_lost`
     message: str
-    culprit: RemoteWorker
-    reached: bool  # the culprit may have seen the request
-    alone: bool  # the culprit had no other request
+    failed_worker: RemoteWorker
+    was_delivered: bool  # that worker may have seen the request
+    was_only_request: bool  # that worker had no other request
     accepted: bool  # a worker took the attempt on, rather than turning it away
 
 
@@ -92,18 +92,25 @@ class Attempt:
         """After `run` has returned False. It `progressed` if it generated any token."""
         failure = self._failure.result()
         assert failure
-        (cause, message), (culprit, prefill) = failure, self._route
+        (cause, message), (failed_worker, prefill) = failure, self._route
         if prefill and cause in ("prefill_lost", "handoff"):
-            culprit = prefill
+            failed_worker = prefill
             if cause == "handoff" and await _has_died(prefill):
                 cause = "prefill_lost"
         elif prefill and cause == "invalid":  # the client hears this message, and must not learn an address
             message = re.sub(f" ?{re.escape(prefill.address)}", "", message)
-        reached = self._sent_at - culprit.heard_at < UNHEARD_SECONDS
+        was_delivered = self._sent_at - failed_worker.heard_at < UNHEARD_SECONDS
         kept = time.monotonic() - self._sent_at > ACCEPTED_AFTER_SECONDS
-        turned_away = cause == "overloaded" or (cause == "draining" and not kept) or not reached
-        alone = culprit not in self._shared
-        return AttemptFailure(cause, message, culprit, reached, alone, accepted=progressed or not turned_away)
+        turned_away = cause == "overloaded" or (cause == "draining" and not kept) or not was_delivered
+        was_only_request = failed_worker not in self._shared
+        return AttemptFailure(
+            cause,
+            message,
+            failed_worker,
+            was_delivered,
+            was_only_request,
+            accepted=progressed or not turned_away,
+        )
 
     def _end(self, failure: tuple[str, str] | None) -> None:
         if not self._failure.done():

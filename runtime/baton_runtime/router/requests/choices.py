@@ -1,4 +1,4 @@
-"""The group of a request's choices: when each one starts, and the outputs that they have for the client."""
+"""`ChoiceGroup`, which starts a request's generations and merges their outputs."""
 
 import asyncio
 from collections import deque

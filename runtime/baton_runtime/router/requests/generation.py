@@ -29,7 +29,7 @@ RESUME_WAIT_SECONDS = 120.0  # long enough for a worker to restart
 SUSPECT_WAIT_SECONDS = 600.0  # for a spare worker, and behind other suspects. OpenAI's clients wait as long
 FIRST_BACKOFF_SECONDS = 0.02
 MAX_BACKOFF_SECONDS = 1.0
-# Causes whose details no client hears, and that the loss of a connection has not logged already.
+# Causes that are logged here, since neither the client nor the connection reports their details.
 _LOGGED = ("handoff", "prefill_lost", "mismatch", "non_finite")
 
 
@@ -154,8 +154,14 @@ class Generation:
         if cause in _LOGGED:
             log.warning("request %s failed on %s: %s", self._context.id, route.decode.name, message)
         generated = len(self._tokens)
-        self._retries.add(cause, message, generated=generated, reached=failure.reached, alone=failure.alone)
-        self._avoid.add(failure.culprit)
+        self._retries.add(
+            cause,
+            message,
+            generated=generated,
+            was_delivered=failure.was_delivered,
+            was_only_request=failure.was_only_request,
+        )
+        self._avoid.add(failure.failed_worker)
         if failure.accepted:
             self._accepted_attempts += 1
             self._waiting_since = time.monotonic()
@@ -163,9 +169,9 @@ class Generation:
 
     async def _wait_to_retry(self, failure: AttemptFailure, progressed: bool) -> None:
         if failure.cause == "overloaded" and not self._accepted_attempts:  # try the next worker at once
-            self._refused.add(failure.culprit)
+            self._refused.add(failure.failed_worker)
             self._waiting_since = time.monotonic()
-        elif failure.cause in DEATHS and failure.reached:
+        elif failure.cause in DEATHS and failure.was_delivered:
             self._heard_after = await self._fleet.quarantine.settle()
         else:
             doubled = min(2 * self._backoff, MAX_BACKOFF_SECONDS)

@@ -31,7 +31,7 @@ _FINAL = {"x-should-retry": "false"}
 class _WorkerDeath(NamedTuple):
     role: Role
     generated: int  # the length of the output
-    alone: bool  # the worker had no other request
+    was_only_request: bool  # the worker had no other request
 
 
 class RetryBudget:
@@ -50,8 +50,10 @@ class RetryBudget:
             return {death.role for death in self._suspicious}
         return set()
 
-    def add(self, cause: str, message: str, *, generated: int, reached: bool, alone: bool) -> None:
-        """Raise the client's error if this is the end. `reached`: the worker may have seen the request."""
+    def add(
+        self, cause: str, message: str, *, generated: int, was_delivered: bool, was_only_request: bool
+    ) -> None:
+        """Raise the client's error if this is the end. `was_delivered`: the worker may have seen it."""
         if cause == "invalid":
             raise ApiError(400, "rejected_by_worker", message)
         if cause == "grammar":
@@ -68,8 +70,8 @@ class RetryBudget:
             self._handoffs.append(generated)
             if (tries := self._handoffs.count(generated)) > MAX_FAILED_HANDOFFS:
                 raise ApiError(502, "handoff_failed", f"{self._last} in {tries} tries; see the router's log")
-        if cause in DEATHS and reached:
-            self._add_death(_WorkerDeath(DEATHS[cause], generated, alone))
+        if cause in DEATHS and was_delivered:
+            self._add_death(_WorkerDeath(DEATHS[cause], generated, was_only_request))
 
     def why_unrouted(self, seconds: float, generated: int) -> ApiError:
         """The client's error when no worker was found in that time."""
@@ -87,7 +89,7 @@ class RetryBudget:
                 and death.generated - latest[0].generated <= tokens
             ):
                 self._suspicious = latest
-        only_suspect = self._suspicious and all(death.alone for death in self._suspicious)
+        only_suspect = self._suspicious and all(death.was_only_request for death in self._suspicious)
         if in_quarantine or only_suspect or len(self._deaths) == MAX_DEATHS:
             raise self._workers_died("it is not tried again")
 

@@ -100,7 +100,7 @@ class JobThreadPool:
         loop, done = job.result.get_loop(), partial(self._on_done, job, queue, counted)
         try:
             loop.call_soon_threadsafe(done, job.result.set_result, None if job.result.done() else job.work())
-        except BaseException as error:  # `Abandoned` too
+        except BaseException as error:  # `RequestAbandoned` too
             loop.call_soon_threadsafe(done, job.result.set_exception, error)
         if job.cost >= TRIM_COST:
             trim()

@@ -15,7 +15,7 @@ RESTART_SECONDS = 45.0
 
 
 class Quarantine:
-    """A suspect runs beside no other suspect of this router, and leaves a worker that has none.
+    """A worker runs at most one suspect of this router, and one worker is kept free of suspects.
 
     So a further death shows which request is to blame, and costs the pool only a worker that it can spare.
     """

@@ -1,4 +1,4 @@
-"""A router's end of its connection to one worker."""
+"""`RemoteWorker`: the router's client for one worker."""
 
 import asyncio
 import itertools

@@ -1,1 +1,1 @@
-"""`baton tune`, which measures the fastest MoE tiles on this card."""
+"""`baton tune`, which measures the fastest MoE tiles on this GPU."""

@@ -123,7 +123,7 @@ def test_a_count_on_the_command_line_replaces_a_range(tmp_path: Path) -> None:
     )
     assert ignored_fields(served(str(path)), Machine(1, 2)) == []
     fixed = served(str(path), "--decode=2")
-    assert (fixed.decode.least, fixed.decode.most) == (2, 2)
+    assert (fixed.decode.lower_bound, fixed.decode.upper_bound) == (2, 2)
     assert ignored_fields(fixed, Machine(0, 2)) == [
         "spec.autoscaling.maxGpus (no worker has a GPU)",
         "spec.autoscaling.tpot (no role has a range)",
@@ -132,13 +132,18 @@ def test_a_count_on_the_command_line_replaces_a_range(tmp_path: Path) -> None:
 
 def test_the_short_form_is_one_decode_worker() -> None:
     spec = served("a/b", "--context-length", "64")
-    assert (spec.model, spec.prefill.most, spec.decode.least, spec.decode.most) == ("a/b", 0, 1, 1)
+    assert (spec.model, spec.prefill.upper_bound, spec.decode.lower_bound, spec.decode.upper_bound) == (
+        "a/b",
+        0,
+        1,
+        1,
+    )
     assert spec.engine_of("decode").context_length == 64
 
 
 def test_flags_override_a_manifest() -> None:
     spec = served(str(EXAMPLES / "llama-gpu.yaml"), "--decode=1", "--model=c/d", "--context-length=64")
-    assert (spec.model, spec.served_name, spec.prefill.least, spec.decode.most) == (
+    assert (spec.model, spec.served_name, spec.prefill.lower_bound, spec.decode.upper_bound) == (
         "c/d",
         "llama",
         1,

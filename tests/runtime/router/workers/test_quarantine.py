@@ -187,6 +187,6 @@ def test_a_request_is_a_suspect_before_it_is_given_up(deaths, suspect_at, ended_
     retries, suspected = RetryBudget(), []
     with pytest.raises(ApiError, match=f"{ended_at} workers died"):
         for generated in deaths:
-            retries.add("decode_lost", "", generated=generated, reached=True, alone=False)
+            retries.add("decode_lost", "", generated=generated, was_delivered=True, was_only_request=False)
             suspected.append(bool(retries.suspected_roles(generated)))
     assert suspected.index(True) + 1 == suspect_at

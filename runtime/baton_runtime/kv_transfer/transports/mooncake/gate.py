@@ -1,4 +1,4 @@
-"""The gate before Mooncake's ports, which have no authentication of their own, and the passes that open it.
+"""An authenticating proxy for Mooncake's ports, which have no authentication of their own.
 
 Mooncake listens on loopback. The ports that it announces belong to `relay.py`, which lets a host through only
 while that host holds a pass. A pass takes the service's secret.
