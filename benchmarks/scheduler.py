@@ -20,7 +20,7 @@ ROUNDS = 5  # the best counts: on a shared machine, others evict the larger batc
 
 def add(scheduler: Scheduler, prompt_tokens: int, max_tokens: int) -> None:
     prompt = random.choices(range(30000), k=prompt_tokens)
-    scheduler.add(Request.to_generate(prompt, [], SamplingParams(max_tokens), 1 << 15))
+    scheduler.add(Request.for_generation(prompt, [], SamplingParams(max_tokens), 1 << 15))
 
 
 def step(scheduler: Scheduler) -> None:

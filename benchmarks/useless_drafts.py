@@ -44,7 +44,7 @@ def measure(runner: ModelRunner, batch: int, prompt: int, output: int) -> Run:
     for seed in range(batch):
         tokens = rng.choices(range(limits.vocab_size), k=prompt)
         params = SamplingParams(output, TEMPERATURE, seed=seed)
-        scheduler.add(last := Request.to_generate(tokens, [], params, limits.context_length))
+        scheduler.add(last := Request.for_generation(tokens, [], params, limits.context_length))
     in_flight: deque[Future[Any]] = deque()
     began, decoding, before, verified = time.perf_counter(), 0.0, 0, 0
     with ThreadPoolExecutor(1, initializer=choose_device, initargs=(str(runner.device),)) as launcher:

@@ -31,13 +31,23 @@ def is_test_module(name: str) -> bool:
     return first == "tests" and any(part == "conftest" or part.startswith("test_") for part in parts)
 
 
-def test_no_class_name_is_defined_twice() -> None:
+def type_names(module: ast.Module) -> list[tuple[str, int]]:
+    """Each class and type alias, with its line. An alias is a module's variable with a name in CamelCase."""
+    names = [(node.name, node.lineno) for node in ast.walk(module) if isinstance(node, ast.ClassDef)]
+    for node in module.body:
+        match node:
+            case ast.Assign(targets=[ast.Name(name)]) | ast.AnnAssign(target=ast.Name(name)):
+                if name.lstrip("_")[:1].isupper() and not name.isupper():
+                    names.append((name, node.lineno))
+    return names
+
+
+def test_no_type_name_is_defined_twice() -> None:
     """So that a search for a name finds one thing. A leading underscore does not make a name another."""
     definitions = defaultdict(list)
     for path, module in modules(*PACKAGES).items():
-        for node in ast.walk(module):
-            if isinstance(node, ast.ClassDef):
-                definitions[node.name.lstrip("_")].append(f"{path}:{node.lineno}")
+        for name, line in type_names(module):
+            definitions[name.lstrip("_")].append(f"{path}:{line}")
     repeated = [f"{name}: {', '.join(where)}" for name, where in definitions.items() if len(where) > 1]
     assert not repeated, "\n".join(repeated)
 

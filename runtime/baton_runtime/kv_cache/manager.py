@@ -22,7 +22,7 @@ class RequestKV:
     # By group: the position from which its KV is kept until release, because a handoff will send it.
     keep_from: dict[int, int] = field(default_factory=dict)
     tables: list[PageTable] = field(default_factory=list)
-    room: int = 0  # the positions before this one have a page in every group
+    num_allocated_tokens: int = 0  # the positions before this one have a page in every group
 
 
 class PagePlan(NamedTuple):
@@ -83,26 +83,25 @@ class KVCacheManager:
             if plan.loads or not group.grows_with_prompt:
                 table.pages += self.pool.allocate(self._pages_for(tokens) - len(table.pages))
             kv.tables.append(table)
-        kv.room = min(len(table.pages) for table in kv.tables) * self.page_size
+        kv.num_allocated_tokens = min(len(table.pages) for table in kv.tables) * self.page_size
 
-    def lacking(self, kv: RequestKV, end: int) -> int:
+    def pages_missing(self, kv: RequestKV, end: int) -> int:
         """How many more pages the positions before `end` need."""
         length = self._pages_for(end)
         return sum(max(0, length - len(table.pages)) for table in kv.tables)
 
-    def reach(self, kv: RequestKV, end: int, pages: int) -> int:
+    def furthest_position(self, kv: RequestKV, end: int, pages: int) -> int:
         """The furthest position, up to `end`, for which so many more pages would do."""
-        ends = range(kv.room + self.page_size, end + self.page_size, self.page_size)
-        return min(
-            end, kv.room + self.page_size * bisect_right(ends, pages, key=lambda e: self.lacking(kv, e))
-        )
+        ends = range(kv.num_allocated_tokens + self.page_size, end + self.page_size, self.page_size)
+        covered = bisect_right(ends, pages, key=lambda e: self.pages_missing(kv, e))
+        return min(end, kv.num_allocated_tokens + self.page_size * covered)
 
     def allocate(self, kv: RequestKV, end: int) -> None:
         """Give the positions before `end` their pages. The caller has checked that they are available."""
         length = -(-end // self.page_size)
         for table in kv.tables:
             table.pages += self.pool.allocate(length - len(table.pages))
-        kv.room = max(kv.room, length * self.page_size)
+        kv.num_allocated_tokens = max(kv.num_allocated_tokens, length * self.page_size)
 
     def cache(self, kv: RequestKV, computed: int) -> range:
         """Offer the prefix cache the full pages before `computed`. Returns the first group's new entries."""
@@ -137,7 +136,7 @@ class KVCacheManager:
         """Windows go first, so they are evicted first: a load can still use the others' pages."""
         for group, table in zip(reversed(self.groups), reversed(kv.tables), strict=True):
             group.free(table, len(table.pages))
-        kv.tables, kv.room = [], 0
+        kv.tables, kv.num_allocated_tokens = [], 0
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

@@ -32,8 +32,8 @@ class KVConnector(ExternalKV, Protocol):
     @property
     def bytes_loaded(self) -> int: ...
 
-    def why_not(self, request: Request) -> LocalReason:
-        """Why it does not load the KV that a request lacks, which has just been admitted."""
+    def local_reason(self, request: Request) -> LocalReason:
+        """Why a newly admitted request's prompt is computed locally."""
 
     def start_load(self, request: Request) -> KVLoad:
         """For a request that has just been admitted as LOADING."""

@@ -28,7 +28,7 @@ class PrefillConnector:
         reason = self._reason_to_compute(request, num_cached_tokens)
         return num_cached_tokens if reason else len(request.tokens) - 1
 
-    def why_not(self, request: Request) -> LocalReason:
+    def local_reason(self, request: Request) -> LocalReason:
         reason = self._reason_to_compute(request, request.num_cached_tokens)
         assert reason, "it would have loaded them"
         return reason

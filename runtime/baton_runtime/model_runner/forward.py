@@ -43,8 +43,8 @@ class EagerForward:
         dp_tokens = [max(1, count) for count in (dp_metadata.tokens if dp_metadata else [len(step.tokens)])]
         if step.tokens:
             return self._inputs.prepare(step, None, dp_tokens)
-        stand_in = ScheduledBatch([self._scratch_row], [1], [1], [0], 1, skips_drafter=step.skips_drafter)
-        return self._inputs.prepare(stand_in, None, dp_tokens)._replace(step=step, is_stand_in=True)
+        dummy = ScheduledBatch([self._scratch_row], [1], [1], [0], 1, skips_drafter=step.skips_drafter)
+        return self._inputs.prepare(dummy, None, dp_tokens)._replace(step=step, is_dummy=True)
 
     def run(self, prepared: PreparedStep) -> ForwardOutput:
         self._stage.receive(prepared)

@@ -117,10 +117,10 @@ class InputBatch:
         each, used = int(page_starts[-1]), 0
         indices = (self._row_starts[rows] - page_starts[:-1]).repeat(held) + np.arange(each)
         # An entry that a window has freed is stale, and no attention backend reads it.
-        for table, slots, group in zip(self._pages, host.slots, host.groups, strict=True):
+        for table, slots, paged in zip(self._pages, host.slots, host.groups, strict=True):
             slots[:tokens] = table[token_rows, entries] * size + offsets
             if used:
-                np.add(page_starts, used, out=group.page_starts)
+                np.add(page_starts, used, out=paged.page_starts)
             table.take(indices, None, sequences.pages[used : used + each], "clip")
             used += each
         if self._device is not self._host:

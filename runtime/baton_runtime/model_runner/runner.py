@@ -23,7 +23,7 @@ from baton_runtime.model_runner.stage import ModelStage
 from baton_runtime.model_runner.step_inputs import PreparedStep, StepInputs
 from baton_runtime.models.interface import Model
 from baton_runtime.protocol.messages import MAX_TOP_LOGPROBS, KVRegion
-from baton_runtime.sampling.deferred import Diversion
+from baton_runtime.sampling.deferred import MaskedRows
 from baton_runtime.sampling.grammar import Grammars
 from baton_runtime.sampling.logits_processors import ProcessorStates
 from baton_runtime.sampling.logprobs import LOGITS_BLOCK, ExtraOutputs
@@ -68,7 +68,7 @@ class ModelRunner:
 
         regions = kv_regions(model, speculation)
         self.pool = KVPool(regions, limits.pages, limits.page_size, device, ctx.kernels)
-        self.layer_caches = self.pool.layer_caches(model.cache_layout, model.layers)
+        self.layer_caches = self.pool.layer_caches(model.cache_layout, model.cache_layers)
         self.mm_encoder = MultimodalEncoder(model, model.vision, limits, device) if model.vision else None
         self.drafter = speculation.drafter_for(limits, self.pool) if speculation else None
         self.sampler = sampler = Sampler(model, ctx, limits, self.pool.scratch_slot, grammars)
@@ -102,16 +102,16 @@ class ModelRunner:
         """
         if self.balancer:
             self.balancer.before_step()
-        due = self.sampler.update(step)
+        processor_states = self.sampler.update(step)
         if step.verification:
             assert self.speculator, "this runner has no drafter"
-            return self.speculator.verify(step, step.verification, dp_metadata, due)
+            return self.speculator.verify(step, step.verification, dp_metadata, processor_states)
         forward, prepared = self._prepare(step, dp_metadata)
         deferred = self.sampler.deferred
         if self._is_only_rank and deferred.covers(step):
-            return self._sample_only(prepared, due)
-        diversion = deferred.divert(step, prepared.arrays)
-        return self._finish(prepared, forward.run(prepared), due, diversion)
+            return self._sample_only(prepared, processor_states)
+        masked_rows = deferred.mask_deferred(step, prepared.arrays)
+        return self._finish(prepared, forward.run(prepared), processor_states, masked_rows)
 
     @torch.inference_mode()
     def warm_up(self) -> None:
@@ -148,7 +148,11 @@ class ModelRunner:
         return self.eager, self.eager.prepare(step, dp_metadata)
 
     def _finish(
-        self, prepared: PreparedStep, output: ForwardOutput, due: ProcessorStates, diversion: Diversion | None
+        self,
+        prepared: PreparedStep,
+        output: ForwardOutput,
+        processor_states: ProcessorStates,
+        masked_rows: MaskedRows | None,
     ) -> PendingOutput:
         """All that follows the forward pass."""
         step, arrays, (hidden, sampled) = prepared.step, prepared.arrays, output
@@ -157,29 +161,33 @@ class ModelRunner:
             return self._without_tokens(ExtraOutputs())
         extras = ExtraOutputs()
         if step.prompt_logprobs:
-            hidden = self.sampler.score_prompts(step, hidden, arrays, extras)
+            hidden = self.sampler.compute_prompt_logprobs(step, hidden, arrays, extras)
         self._check_keys(prepared, extras)
         if not self._samples:
             self._groups.attn_tp.all_reduce(self._zero)  # so that the output rank waits for the others
             return self._without_tokens(extras)
-        if diversion:
-            hidden = self.sampler.deferred.restore(diversion, arrays, hidden)
+        if masked_rows:
+            hidden = self.sampler.deferred.restore(masked_rows, arrays, hidden)
         if not self._is_output_rank:
             self.sampler.sample(hidden, arrays)
             return self._without_tokens(ExtraOutputs())
-        if due or diversion:  # after a graph this samples again, which keeps rare work out of the graphs
-            return _pending(self.sampler.sample_processed(step, hidden, arrays, due, extras), extras)
+        # If a graph has already sampled, this samples again, which keeps rare work out of the graphs.
+        if processor_states or masked_rows:
+            return _pending(
+                self.sampler.sample_processed(step, hidden, arrays, processor_states, extras), extras
+            )
         if sampled is None:
             sampled = self.sampler.sample(hidden, arrays)
         return _pending(fetch(sampled[: len(step.rows)]), extras)
 
-    def _sample_only(self, prepared: PreparedStep, due: ProcessorStates) -> PendingOutput:
+    def _sample_only(self, prepared: PreparedStep, processor_states: ProcessorStates) -> PendingOutput:
         """A step in which every row is deferred needs no forward pass."""
         step, arrays, extras = prepared.step, prepared.arrays, ExtraOutputs()
-        if self.sampler.processors.all_masks_late(due):  # even logits would take CPU time from the grammars
+        # Even logits would take CPU time from the grammars.
+        if self.sampler.processors.all_masks_late(processor_states):
             return partial(ModelRunnerOutput, [NO_TOKEN] * len(step.rows))
         hidden = self.sampler.deferred.hidden_of(arrays.rows)
-        return _pending(self.sampler.sample_processed(step, hidden, arrays, due, extras), extras)
+        return _pending(self.sampler.sample_processed(step, hidden, arrays, processor_states, extras), extras)
 
     def _check_keys(self, prepared: PreparedStep, extras: ExtraOutputs) -> None:
         """Look for NaN in the last layer's keys. Decodes that are sampled show it in their logits instead."""
@@ -195,7 +203,7 @@ class ModelRunner:
 
 def kv_regions(model: Model, speculation: SpeculationParts | None) -> tuple[KVRegion, ...]:
     """What a rank's KV pool holds."""
-    return model.cache_layout.regions(model.layers) + (speculation.regions if speculation else ())
+    return model.cache_layout.regions(model.cache_layers) + (speculation.regions if speculation else ())
 
 
 def _pending(tokens: Callable[[], list[int]], extras: ExtraOutputs) -> PendingOutput:

@@ -69,20 +69,20 @@ class ModelStage:
             indices if selects_early else None,
             self.layer_caches,
             prepared.attend,
-            self._zero if prepared.is_stand_in else arrays.sequences.query_starts[-1:],
+            self._zero if prepared.is_dummy else arrays.sequences.query_starts[-1:],
             DPGather(groups, prepared.dp_tokens),
             arrays.variants,
         )
         if drafter := self._drafter:
             run_model = partial(self.model, x, aux_layers=drafter.aux_layers)
-            hidden = drafter.follow(run_model, batch, arrays, prepared.draft_attend)
+            hidden = drafter.run_with_target(run_model, batch, arrays, prepared.draft_attend)
         else:
             hidden = self.model(x, batch).hidden
         return hidden if selects_early or indices is None else hidden[indices]
 
     def _embed(self, arrays: InputArrays[Tensor]) -> Tensor:
         first = arrays.tokens[: len(arrays.rows)]  # decodes come first, so their tokens and rows line up
-        self._sampler.resolve(first, arrays.rows, out=first)
+        self._sampler.fill_last_sampled(first, arrays.rows, out=first)
         x = self.model.embed(arrays.tokens)
         return self._mm_encoder.overlay(x) if self._mm_encoder else x
 

@@ -21,7 +21,7 @@ class PreparedStep(NamedTuple):
     arrays: InputArrays[Tensor]
     attend: list[Attend]  # by cache group
     draft_attend: list[Attend]  # empty unless a draft model runs beside this step
-    is_stand_in: bool = False  # the step is empty, and the arrays hold one token that does not count
+    is_dummy: bool = False  # the step is empty, and the arrays hold one token that does not count
 
 
 class StepInputs:

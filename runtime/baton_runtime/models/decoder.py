@@ -52,7 +52,7 @@ class Decoder(nn.Module):
             self.decoder_layers.append(DecoderLayer(spec, layer, ctx))
             cached += spec.mixer is not None
         earlier = sum(spec.mixer is not None for spec in config.layers[: stage.start])
-        self.cache_layout, self.layers = config.cache_layout(ctx), range(earlier, earlier + cached)
+        self.cache_layout, self.cache_layers = config.cache_layout(ctx), range(earlier, earlier + cached)
 
         self.norm = RMSNorm("model.norm", hidden, config.norm, ctx) if last else None
         self.lm_head = None

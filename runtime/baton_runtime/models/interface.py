@@ -26,7 +26,7 @@ class Model(Protocol):
     dtype: torch.dtype
     generates: bool  # false for a checkpoint without an LM head, which only embeds text
     cache_layout: CacheLayout  # of the whole model
-    layers: range  # this pipeline stage's entries of `cache_layout.layers`
+    cache_layers: range  # this pipeline stage's entries of `cache_layout.layers`
     vision: VisionConfig | None
     mrope: MRopeRows | None
 

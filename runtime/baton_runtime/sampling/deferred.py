@@ -19,11 +19,11 @@ from baton_runtime.sampling.logits_processors import SamplingBatch
 from baton_runtime.scheduler.output import LAST_SAMPLED, NO_TOKEN, SAMPLE_ONLY, ScheduledBatch
 
 
-class Diversion(NamedTuple):
-    """What `divert` changed in a step's arrays. Both are [sequences]."""
+class MaskedRows(NamedTuple):
+    """What `mask_deferred` changed in a step's arrays. Both are [sequences]."""
 
     rows: Tensor  # as they were uploaded
-    diverted: Tensor  # bool
+    is_masked: Tensor  # bool
 
 
 class DeferredRows:
@@ -48,24 +48,24 @@ class DeferredRows:
     def hidden_of(self, rows: Tensor) -> Tensor:
         return self._hidden[rows]
 
-    def divert(self, step: ScheduledBatch, arrays: InputArrays[Tensor]) -> Diversion | None:
+    def mask_deferred(self, step: ScheduledBatch, arrays: InputArrays[Tensor]) -> MaskedRows | None:
         """Before the forward pass, and outside its graph. None if no row of the step may be deferred."""
         if not self._rows or self._rows.isdisjoint(step.rows):
             return None
         rows, tokens = arrays.rows.clone(), arrays.tokens[: len(arrays.rows)]
         got_none = (tokens == LAST_SAMPLED) & (self._last_tokens[rows] == NO_TOKEN)
-        diverted = got_none | (tokens == SAMPLE_ONLY)
-        tokens.masked_fill_(diverted, 0)
-        arrays.rows.masked_fill_(diverted, self._scratch_row)
+        is_masked = got_none | (tokens == SAMPLE_ONLY)
+        tokens.masked_fill_(is_masked, 0)
+        arrays.rows.masked_fill_(is_masked, self._scratch_row)
         for slots in arrays.slots:
-            slots[: len(rows)].masked_fill_(diverted, self._scratch_slot)
-        return Diversion(rows, diverted)
+            slots[: len(rows)].masked_fill_(is_masked, self._scratch_slot)
+        return MaskedRows(rows, is_masked)
 
-    def restore(self, diversion: Diversion, arrays: InputArrays[Tensor], hidden: Tensor) -> Tensor:
-        """After the forward pass: `hidden` [sequences, hidden], with the kept states of diverted entries."""
-        rows, diverted = diversion
+    def restore(self, masked_rows: MaskedRows, arrays: InputArrays[Tensor], hidden: Tensor) -> Tensor:
+        """After the forward pass: `hidden` [sequences, hidden], with the kept states of masked entries."""
+        rows, is_masked = masked_rows
         arrays.rows.copy_(rows)
-        hidden = torch.where(diverted[:, None], self._hidden[rows], hidden)
+        hidden = torch.where(is_masked[:, None], self._hidden[rows], hidden)
         if not self._is_output_rank:  # which may be about to defer any of these rows
             self._hidden[rows] = hidden
         return hidden

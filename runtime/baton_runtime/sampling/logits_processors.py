@@ -81,16 +81,18 @@ class LogitsProcessors:
         return {index: state for index, (state, end) in found if state and end == state.length}
 
     @staticmethod
-    def all_masks_late(due: ProcessorStates) -> bool:
+    def all_masks_late(processor_states: ProcessorStates) -> bool:
         """Whether none of these sequences could be sampled, even after a moment's wait."""
-        late = [state.grammar for state in due.values() if state.grammar and state.grammar.is_late()]
-        return len(late) == len(due) and not any_ready(late)
+        late = [
+            state.grammar for state in processor_states.values() if state.grammar and state.grammar.is_late()
+        ]
+        return len(late) == len(processor_states) and not any_ready(late)
 
-    def next_batch(self, due: ProcessorStates) -> SamplingBatch:
-        """Split `due` into the sequences that are sampled now, and those whose mask is not ready."""
+    def next_batch(self, processor_states: ProcessorStates) -> SamplingBatch:
+        """Split the sequences into those that are sampled now, and those whose mask is not ready."""
         self._collect_expected()
         batch = SamplingBatch()
-        for index, state in due.items():
+        for index, state in processor_states.items():
             if (grammar := state.grammar) and not grammar.is_ready():
                 batch.deferred[index] = ""
             elif grammar and grammar.error:

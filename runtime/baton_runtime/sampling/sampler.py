@@ -51,7 +51,7 @@ class Sampler:
             self.deferred.update(step)
         return self.processors.update(step) if self._is_output_rank else {}
 
-    def resolve(self, tokens: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
+    def fill_last_sampled(self, tokens: Tensor, rows: Tensor, out: Tensor | None = None) -> Tensor:
         """`tokens` with each LAST_SAMPLED replaced. Both are [sequences].
 
         The step after a NON_FINITE_TOKEN is already in flight, and must embed some real token.
@@ -63,7 +63,7 @@ class Sampler:
             return self._model.logits(hidden)
         return hidden.new_zeros(len(hidden), self._limits.vocab_size)  # its requests keep no token
 
-    def agree(self, tokens: Tensor) -> Tensor:
+    def sync_tokens(self, tokens: Tensor) -> Tensor:
         """The output rank's tokens. A sum, not a broadcast, so that the output rank waits for the others."""
         return self._attn_tp.all_reduce(tokens if self._is_output_rank else tokens.zero_())
 
@@ -71,7 +71,7 @@ class Sampler:
         """Without logits processors, which a CUDA graph can hold. hidden: [sequences, hidden]"""
         logits = self.logits(hidden)
         tokens = self._draw(logits, arrays) if self._is_output_rank else torch.empty_like(arrays.rows)
-        self.last_tokens[arrays.rows] = tokens = self.agree(tokens)
+        self.last_tokens[arrays.rows] = tokens = self.sync_tokens(tokens)
         return tokens
 
     def sample_processed(
@@ -79,19 +79,19 @@ class Sampler:
         step: ScheduledBatch,
         hidden: Tensor,
         arrays: InputArrays[Tensor],
-        due: ProcessorStates,
+        processor_states: ProcessorStates,
         extras: ExtraOutputs,
     ) -> Callable[[], list[int]]:
         """With logits processors, on the output rank. The function returned waits for the tokens."""
-        batch = self.processors.next_batch(due)
+        batch = self.processors.next_batch(processor_states)
         tokens = self._draw_processed(hidden, arrays, batch, extras)
         self.deferred.defer(step, batch, arrays.rows, hidden, tokens)
-        self.last_tokens[arrays.rows] = tokens = self.agree(tokens)
+        self.last_tokens[arrays.rows] = tokens = self.sync_tokens(tokens)
         sampled = fetch(tokens[: len(step.rows)])
         self.processors.expect(batch, sampled)
         return sampled
 
-    def score_prompts(
+    def compute_prompt_logprobs(
         self, step: ScheduledBatch, hidden: Tensor, arrays: InputArrays[Tensor], extras: ExtraOutputs
     ) -> Tensor:
         """Add the prompt logprobs. hidden: [tokens, hidden]. Returns that of each sequence's last token."""

@@ -27,7 +27,7 @@ class BatchBuilder:
         if (wanted := request.prompt_logprobs) and (targets := wanted.targets[start:end]):
             batch.prompt_logprobs.append((len(self.requests), wanted.top, targets))
         if end >= len(request.tokens):
-            request.decodes_until = min(request.kv.room, request.limit - 1)
+            request.decodes_until = min(request.kv.num_allocated_tokens, request.max_kv_tokens - 1)
         request.pins += 1
         self.requests.append(request)
         batch.rows.append(row)

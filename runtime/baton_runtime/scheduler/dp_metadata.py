@@ -1,4 +1,4 @@
-"""What a rank must know of the other DP ranks' batches."""
+"""`DPMetadata`: the sizes of all DP ranks' batches in a step."""
 
 from collections.abc import Sequence
 from typing import Self

@@ -54,11 +54,11 @@ class DPRank:
                 ends.append(end)
                 counts.append(1)
                 inputs.append(tokens[position] if position < len(tokens) else LAST_SAMPLED)
-            elif request.status is not RequestStatus.RUNNING or position == request.limit:
+            elif request.status is not RequestStatus.RUNNING or position == request.max_kv_tokens:
                 continue
             elif position + 1 < len(tokens):
                 prompts.append(request)
-            elif position < request.kv.room or self._grow(request):
+            elif position < request.kv.num_allocated_tokens or self._grow(request):
                 builder.add(request, 1)
             else:
                 builder.starved = True
@@ -74,8 +74,8 @@ class DPRank:
         start = request.num_scheduled_tokens
         builder.backlog += len(request.tokens) - start
         end = min(len(request.tokens), start + builder.budget)
-        if end > request.kv.room and not self._grow_prompt(request, end):
-            builder.starved, end = True, request.kv.room
+        if end > request.kv.num_allocated_tokens and not self._grow_prompt(request, end):
+            builder.starved, end = True, request.kv.num_allocated_tokens
         if start < end and request.status is RequestStatus.RUNNING:
             builder.add(request, end - start)
             builder.budget -= end - start
@@ -168,10 +168,10 @@ class DPRank:
         cache, kv = self.cache, request.kv
         self.free_unneeded(request)
         room = cache.pool.available - self._spare_pages(request, len(self.active) - 1)
-        cache.allocate(kv, cache.reach(kv, end, room))
-        if kv.room == request.num_scheduled_tokens:
+        cache.allocate(kv, cache.furthest_position(kv, end, room))
+        if kv.num_allocated_tokens == request.num_scheduled_tokens:
             self._grow(request)
-        return kv.room >= end
+        return kv.num_allocated_tokens >= end
 
     def _grow(self, request: Request) -> bool:
         """Give the next position its pages. If too few are left or on their way, preempt the youngest."""
@@ -181,7 +181,7 @@ class DPRank:
         if cache.pool.available < len(kv.tables):
             if request.pins and cache.can_free(kv, end - 1):  # once its step in flight is over
                 return False
-            while cache.pool.available < cache.lacking(kv, end):
+            while cache.pool.available < cache.pages_missing(kv, end):
                 if self._leaving:
                     return False
                 self.preemptions += 1

@@ -1,4 +1,4 @@
-"""What the scheduler asks the model runner to run, and what the runner answers."""
+"""`ScheduledBatch` and `ModelRunnerOutput`: the model runner's input and output."""
 
 from msgspec import Struct, field
 
@@ -39,7 +39,7 @@ class ScheduledBatch(Struct):
 
     `counts` are the query lengths, and `ends` the sequence lengths.
     The first `decodes` sequences have one position each. The model runner keeps each row's pages and
-    parameters, so a batch lists only what is new.
+    parameters, so a batch lists only what is new. `counts` and `ends` are vLLM's query and sequence lengths.
     """
 
     rows: list[int] = field(default_factory=list)

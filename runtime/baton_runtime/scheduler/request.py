@@ -49,7 +49,7 @@ class Request:
     tokens: list[int]  # the prompt, then the output so far
     num_prompt_tokens: int
     params: SamplingParams | None  # None on a prefill worker, which only computes KV
-    limit: int  # the number of positions that will ever need KV
+    max_kv_tokens: int  # the number of positions that will ever need KV
     images: tuple[Image, ...] = ()
     variant: int = 0  # its LoRA adapter and RoPE factors; see protocol/variants.py
     cache_salt: bytes = b""
@@ -70,7 +70,8 @@ class Request:
     num_scheduled_tokens: int = 0  # positions whose KV is there, or will be after the steps in flight
     num_computed_tokens: int = 0  # positions whose KV is there
     draft_kv_gap: int | None = None  # from this position on, the drafter's KV is missing or wrong
-    decodes_until: int = 0  # the positions before this one are decodes in known pages, and not its last
+    # Below this position, a decode needs no new page and cannot end by length: the scheduler's fast path.
+    decodes_until: int = 0
     pins: int = 0  # steps, copies and loads in flight that touch its pages
 
     def __post_init__(self, keep_from: dict[int, int] | None) -> None:
@@ -79,7 +80,7 @@ class Request:
         self.kv = RequestKV(None if self.is_probe else hashes, keep_from or {})
 
     @classmethod
-    def to_generate(
+    def for_generation(
         cls,
         prompt: list[int],
         output: list[int],
@@ -91,9 +92,10 @@ class Request:
         prefill: PrefillHint = NO_PREFILL,
     ) -> Self:
         tokens, length = prompt + output, min(len(prompt) + params.max_tokens, context_length)
-        limit = length - 1 if params.max_tokens else length
-        if len(tokens) <= rope_switch < limit:  # it must then be computed again, with LongRoPE's long factors
-            limit = rope_switch
+        max_kv_tokens = length - 1 if params.max_tokens else length
+        # Past the switch, it must be computed again with LongRoPE's long factors.
+        if len(tokens) <= rope_switch < max_kv_tokens:
+            max_kv_tokens = rope_switch
         logprobs = None
         if params.prompt_logprobs is not None and not output:
             logprobs = PromptLogprobs(params.prompt_logprobs, prompt[1:])
@@ -102,7 +104,7 @@ class Request:
             tokens,
             len(prompt),
             params,
-            limit,
+            max_kv_tokens,
             images,
             variant,
             params.cache_salt,

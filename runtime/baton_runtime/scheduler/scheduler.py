@@ -207,7 +207,7 @@ class Scheduler:
             zip(builder.requests, batch.ends, sampled, strict=False)
         ):
             tokens, params = request.tokens, request.params
-            if (  # all that `_advance` would do for a token in mid-stream, at a third of its cost
+            if (  # all that `_commit_token` would do for a token in mid-stream, at a third of its cost
                 request.num_prompt_tokens < end <= request.decodes_until
                 and end == len(tokens)
                 and index < decodes
@@ -222,9 +222,9 @@ class Scheduler:
                 updated.append(request)
                 decoded += 1
                 continue
-            # A batch goes past the tokens if it was planned on top of one that gave the request none.
+            # `end` exceeds the tokens if the previous step gave this request none.
             live, extra = request.status is not RequestStatus.ENDED and end <= len(tokens), extras.get(index)
-            if live and self._advance(request, end, token, extra, step):
+            if live and self._commit_token(request, end, token, extra, step):
                 updated.append(request)
             self.unpin(request)
         self.generated_tokens += decoded
@@ -246,13 +246,13 @@ class Scheduler:
         for token in run:
             if request.status is RequestStatus.ENDED or (token == NO_TOKEN and not failed):
                 break
-            self._advance(request, request.num_computed_tokens + 1, token, extra, step)
+            self._commit_token(request, request.num_computed_tokens + 1, token, extra, step)
         step.token_counts[request] = count = request.num_computed_tokens - start
         if count or request.status is RequestStatus.ENDED:
             step.requests.append(request)
         return count
 
-    def _advance(
+    def _commit_token(
         self, request: Request, end: int, token: int, extra: ExtraOutput | None, step: StepOutputs
     ) -> bool:
         """A request's positions before `end` are computed. True if it got a token, finished or failed."""
@@ -283,7 +283,7 @@ class Scheduler:
             self.generated_tokens += 1
         if params.max_tokens and token in params.stop_token_ids:
             request.finish = "stop"
-        elif end == request.limit:
+        elif end == request.max_kv_tokens:
             request.finish = "length"
         if request.finish:
             self.end(request)

@@ -124,7 +124,7 @@ class SpeculationPlanner:
                     return None
                 if request.num_scheduled_tokens < request.num_computed_tokens:  # it is due a SAMPLE_ONLY
                     return None
-                if position < request.limit:
+                if position < request.max_kv_tokens:
                     own.append(request)
         return decoding if any(decoding) else None
 
@@ -182,16 +182,16 @@ def planner_for(limits: EngineLimits) -> SpeculationPlanner | None:
 
 
 def _bound(request: Request, depth: int) -> int:
-    return min(request.num_scheduled_tokens + depth + 1, request.limit)
+    return min(request.num_scheduled_tokens + depth + 1, request.max_kv_tokens)
 
 
 def _allocate(ranks: list[DPRank], decoding: ByRank, depth: int) -> bool:
     """Drafts preempt nobody: without pages for them, the step is an ordinary one."""
     for rank, requests in zip(ranks, decoding, strict=True):
-        growing = [(r, bound) for r in requests if (bound := _bound(r, depth)) > r.kv.room]
+        growing = [(r, bound) for r in requests if (bound := _bound(r, depth)) > r.kv.num_allocated_tokens]
         for request, _ in growing:
             rank.free_unneeded(request)
-        if sum(rank.cache.lacking(r.kv, bound) for r, bound in growing) > rank.cache.pool.available:
+        if sum(rank.cache.pages_missing(r.kv, bound) for r, bound in growing) > rank.cache.pool.available:
             return False
         for request, bound in growing:
             rank.cache.allocate(request.kv, bound)

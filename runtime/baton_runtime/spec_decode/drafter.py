@@ -72,7 +72,7 @@ class Drafter(ABC):
         """Its own attention in an ordinary step, if it needs any. `metadata` is the first cache group's."""
         return []
 
-    def follow(
+    def run_with_target(
         self,
         run_model: Callable[[ForwardBatch], ModelOutput],
         batch: ForwardBatch,

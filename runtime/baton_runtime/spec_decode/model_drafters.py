@@ -40,7 +40,7 @@ class EagleDrafter(Drafter):
         if new := [row for row, _ in step.new_rows]:
             self._states.index_fill_(0, upload(np.array(new), self._states.device), 0)
 
-    def follow(
+    def run_with_target(
         self,
         run_model: Callable[[ForwardBatch], ModelOutput],
         batch: ForwardBatch,
@@ -106,7 +106,7 @@ class StandaloneDrafter(Drafter):
     def plan(self, metadata: AttentionMetadata) -> list[Attend]:
         return self._attention.plan([metadata] * len(self._plans))
 
-    def follow(
+    def run_with_target(
         self,
         run_model: Callable[[ForwardBatch], ModelOutput],
         batch: ForwardBatch,

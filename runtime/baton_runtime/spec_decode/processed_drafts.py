@@ -18,7 +18,7 @@ from baton_runtime.scheduler.output import NO_TOKEN
 
 def verify_with_processors(
     processors: LogitsProcessors,
-    due: ProcessorStates,
+    processor_states: ProcessorStates,
     logits: Tensor,
     drafts: Tensor,
     ends: list[int],
@@ -33,9 +33,9 @@ def verify_with_processors(
     runs = np.full((logits.shape[1], len(logits)), NO_TOKEN, np.int32)
     host_drafts = drafts.to("cpu", non_blocking=True)  # it is there once any later copy is
     for offset, run in enumerate(runs):
-        if not due:
+        if not processor_states:
             break
-        batch = processors.next_batch(due)
+        batch = processors.next_batch(processor_states)
         if not offset:  # an error further on is found again by the next step, after these tokens are sent
             extras.add_errors(batch)
         own = logits[:, offset].clone(memory_format=torch.contiguous_format)
@@ -43,9 +43,9 @@ def verify_with_processors(
         extras.add_logprobs(batch, own, tokens)
         processors.advance(batch, sampled := tokens.tolist())
         drafted = host_drafts[:, offset].tolist() if offset < host_drafts.shape[1] else None
-        due = {}
+        processor_states = {}
         for index, state in batch.ready.items():
             run[index] = sampled[index]
             if drafted and drafted[index] == sampled[index] and state.length <= ends[index]:
-                due[index] = state
+                processor_states[index] = state
     return runs

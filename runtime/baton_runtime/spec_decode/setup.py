@@ -96,7 +96,7 @@ def _load_standalone(
     return SpeculationParts(
         lambda _, cache: StandaloneDrafter(model, attention, plans, *vocab_sizes, cache),
         target.verify_attention,
-        _draft_regions(model.cache_layout.regions(model.layers), len(model.layers)),
+        _draft_regions(model.cache_layout.regions(model.cache_layers), len(model.cache_layers)),
         model.weight_bytes,
         attention=attention,
     )

@@ -74,7 +74,7 @@ class Speculator:
         step: ScheduledBatch,
         verification: Verification,
         dp_metadata: DPMetadata | None,
-        due: ProcessorStates,
+        processor_states: ProcessorStates,
     ) -> Callable[[], ModelRunnerOutput]:
         """As `ModelRunner.execute_model`."""
         counts = dp_metadata.tokens if dp_metadata else [len(step.rows)]
@@ -88,8 +88,12 @@ class Speculator:
         arrays = self._inputs.prepare_verification(step, sequences)
         if verification.starts:
             self._set_starts(step, verification)
-        if self._waits_for_masks(step, due):  # running the model would take CPU time from the grammars
-            self._sampler.last_tokens[arrays.rows] = self._sampler.resolve(arrays.tokens, arrays.rows)
+        if self._waits_for_masks(
+            step, processor_states
+        ):  # running the model would take CPU time from the grammars
+            self._sampler.last_tokens[arrays.rows] = self._sampler.fill_last_sampled(
+                arrays.tokens, arrays.rows
+            )
             return partial(ModelRunnerOutput, [NO_TOKEN] * len(step.rows))
         if replay:
             self._ctx.dispatcher.before_replay()
@@ -99,7 +103,7 @@ class Speculator:
             output = self._draft_and_verify(arrays, verification.depth, [max(1, count) for count in counts])
         extras, processed = ExtraOutputs(), verification.processed
         if processed:
-            self._verify_processed(output, arrays, step, processed, due, extras)
+            self._verify_processed(output, arrays, step, processed, processor_states, extras)
         tokens = fetch(output.tokens[:, : len(step.rows)].flatten())
         return lambda: ModelRunnerOutput(tokens(), {processed[n]: own for n, own in extras.collect().items()})
 
@@ -140,10 +144,10 @@ class Speculator:
         table = upload(np.array(entries, np.int32), self._device)
         self._row_table[table[:, 0]] = table[:, 1:]
 
-    def _waits_for_masks(self, step: ScheduledBatch, due: ProcessorStates) -> bool:
+    def _waits_for_masks(self, step: ScheduledBatch, processor_states: ProcessorStates) -> bool:
         """Only a lone rank may skip a step, since no other would know."""
-        is_possible = len(due) == len(step.rows) and self._groups.topology.ranks == 1
-        return is_possible and self._sampler.processors.all_masks_late(due)
+        is_possible = len(processor_states) == len(step.rows) and self._groups.topology.ranks == 1
+        return is_possible and self._sampler.processors.all_masks_late(processor_states)
 
     def _draft_and_verify(self, arrays: InputArrays[Tensor], depth: int, counts: list[int]) -> VerifyOutput:
         """What a graph holds. `counts` are the sequences of each DP rank."""
@@ -152,7 +156,7 @@ class Speculator:
         positions, slots, inside = self._positions_from(starts, arrays, width)
         given = DraftInput(
             rows,
-            self._sampler.resolve(arrays.tokens, rows),
+            self._sampler.fill_last_sampled(arrays.tokens, rows),
             positions,
             slots[0],
             arrays.sequences,
@@ -218,7 +222,7 @@ class Speculator:
             self._drafter.commit(rows, draft_states[torch.arange(len(kept), device=self._device), kept])
 
     def _draw_after(self, sampling: Tensor, logits: Tensor, positions: Tensor) -> Tensor:
-        return self._sampler.agree(self._ctx.kernels.sample(logits, sampling, positions + 1))
+        return self._sampler.sync_tokens(self._ctx.kernels.sample(logits, sampling, positions + 1))
 
     def _verify_processed(
         self,
@@ -226,12 +230,12 @@ class Speculator:
         arrays: InputArrays[Tensor],
         step: ScheduledBatch,
         indices: list[int],
-        due: ProcessorStates,
+        processor_states: ProcessorStates,
         extras: ExtraOutputs,
     ) -> None:
         """Verify again, with logits processors. `extras` numbers the sequences by their order in `indices`.
 
-        Only the output rank has any `due`. The others hear from it once, however far it gets.
+        Only the output rank has any `processor_states`. The others hear from it once, however far it gets.
         """
         chosen = upload(np.array(indices), self._device)
         rows, sampling, starts, inputs = (
@@ -240,14 +244,18 @@ class Speculator:
         draft_states = None if output.draft_states is None else output.draft_states[chosen]
         runs = verify_with_processors(
             self._sampler.processors,
-            {number: due[index] for number, index in enumerate(indices) if index in due},
+            {
+                number: processor_states[index]
+                for number, index in enumerate(indices)
+                if index in processor_states
+            },
             self._model.logits(output.hidden[chosen].flatten(0, 1)).unflatten(0, inputs.shape),
             inputs[:, 1:],
             [step.ends[index] for index in indices],
             lambda logits, offset: self._ctx.kernels.sample(logits, sampling, starts + (offset + 1)),
             extras,
         )
-        output.tokens[:, chosen] = tokens = self._sampler.agree(upload(runs, self._device))
+        output.tokens[:, chosen] = tokens = self._sampler.sync_tokens(upload(runs, self._device))
         kept = (tokens != NO_TOKEN).sum(0, dtype=torch.int32)
         last_tokens = torch.cat([inputs.T[:1], tokens]).gather(0, kept.long()[None])[0]
         self._commit(rows, starts, kept, last_tokens, draft_states)

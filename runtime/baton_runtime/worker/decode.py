@@ -75,10 +75,8 @@ class DecodeRole:
         if isinstance(message, GenerateRequest):
             self._add(peer, message)
         elif isinstance(message, Probe):
-            stand_in = GenerateRequest(
-                message.id, [0, 0], SamplingParams(0), attempt=1, prefill=message.prefill
-            )
-            self._add(peer, stand_in, is_probe=True)
+            dummy = GenerateRequest(message.id, [0, 0], SamplingParams(0), attempt=1, prefill=message.prefill)
+            self._add(peer, dummy, is_probe=True)
         elif isinstance(message, Abort) and (job := self._jobs.get((peer, message.id))):
             self._drop(job)
 
@@ -102,7 +100,7 @@ class DecodeRole:
             if request.status is RequestStatus.LOADING:
                 job.load = self._connector.start_load(request)
             elif request.num_cached_tokens < len(request.tokens) - 1:
-                job.local_reason = self._connector.why_not(request)
+                job.local_reason = self._connector.local_reason(request)
 
     def poll(self) -> bool:
         changed, self._restarted = self._restarted, False
@@ -148,7 +146,7 @@ class DecodeRole:
         if (router, message.id) in self._jobs:
             return
         limits = self._scheduler.limits
-        request = Request.to_generate(
+        request = Request.for_generation(
             message.prompt,
             message.output,
             message.params,
@@ -179,7 +177,7 @@ class DecodeRole:
         if params.adapter > len(limits.adapters):
             return f"it has no adapter number {params.adapter}"
         named = (*params.stop_token_ids, *(token for token, _ in params.logit_bias))
-        fault = check_prompt(request.tokens, request.limit, limits.vocab_size)
+        fault = check_prompt(request.tokens, request.max_kv_tokens, limits.vocab_size)
         fault = fault or find_misfit(request.images, limits.images, request.num_prompt_tokens - 1)
         return fault or check_token_ids(named, limits.vocab_size)
 

@@ -162,7 +162,7 @@ def _request_for(message: PrefillRequest) -> Request:
         tokens,
         num_prompt_tokens=len(tokens),
         params=None,
-        limit=len(tokens),
+        max_kv_tokens=len(tokens),
         images=message.images,
         variant=message.variant,
         cache_salt=message.cache_salt,

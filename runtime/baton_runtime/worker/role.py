@@ -1,4 +1,4 @@
-"""What the engine core asks of a worker's role, prefill or decode, and the turn of its loop."""
+"""The interface of the prefill and decode roles, and `advance`, one iteration of the engine loop."""
 
 from collections.abc import Callable
 from typing import Protocol

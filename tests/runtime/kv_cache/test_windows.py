@@ -42,7 +42,7 @@ def test_a_request_ten_times_its_window_holds_and_reads_only_the_window(checkpoi
     runner = load_runner(model, **OPTIONS, max_total_tokens=256)
     scheduler, most = Scheduler(runner.limits), 0
     scheduler.add(
-        request := Request.to_generate(prompt, [], SamplingParams(30), runner.limits.context_length)
+        request := Request.for_generation(prompt, [], SamplingParams(30), runner.limits.context_length)
     )
     while scheduled := scheduler.schedule():
         for kind, table in zip(runner.limits.cache_kinds, request.kv.tables, strict=True):

@@ -85,7 +85,7 @@ def test_a_layer_may_lack_either_half_and_only_mixers_have_a_cache(tiny_model, r
     split = rewritten(tiny_model, tmp_path / "new", renumber)
     runner, *recorded = recorded_logits(split, PROMPTS, 3, **OPTIONS)
     assert_logits_match(tiny_model, PROMPTS, *recorded)
-    assert (len(runner.model.decoder_layers), runner.model.layers) == (4, range(2))
+    assert (len(runner.model.decoder_layers), runner.model.cache_layers) == (4, range(2))
 
 
 def test_a_pipeline_stage_without_a_cache_is_refused(tiny_model):

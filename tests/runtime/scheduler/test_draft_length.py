@@ -53,7 +53,7 @@ def rates(device, sequences, chances, drafts=True, visit_every=0, visitor=2, **s
 
     def add(count):
         params = SamplingParams(count, **settings)
-        scheduler.add(request := Request.to_generate([1], [], params, LIMITS.context_length))
+        scheduler.add(request := Request.for_generation([1], [], params, LIMITS.context_length))
         return request
 
     streams = [add(1 << 19) for _ in range(sequences)]

@@ -40,7 +40,7 @@ def play(seed, seen, dp_size, pp_size, windowed):
             prompt, params = orders.pop(0)
             expected = undisturbed(prompt, params, CONTEXT)
             resumed = expected[: rng.choice([0, 0, rng.randrange(len(expected) or 1)])]
-            requests[request := Request.to_generate(prompt, resumed, params, CONTEXT)] = expected
+            requests[request := Request.for_generation(prompt, resumed, params, CONTEXT)] = expected
             scheduler.add(request)
         live = [*scheduler.active(), *scheduler.waiting]
         # A preempted request stays in that state for two steps at most, so chance alone would rarely find it.
@@ -100,7 +100,7 @@ def test_pages_have_one_owner_and_outputs_are_undisturbed_whatever_the_order_of_
 def accepted_of_a_burst(scheduler, length=10):
     count = 0
     while not scheduler.is_full:
-        scheduler.add(Request.to_generate([count % VOCAB] * length, [], SamplingParams(5), CONTEXT))
+        scheduler.add(Request.for_generation([count % VOCAB] * length, [], SamplingParams(5), CONTEXT))
         count += 1
     return count
 
@@ -130,7 +130,7 @@ def test_a_prefix_is_shared_only_under_the_same_salt_to_its_last_bit():
     scheduler = Scheduler(EngineLimits(VOCAB, CONTEXT, 100, 16, 2, 1, 512))
     device, salts, requests = Device(scheduler), [b"", b"\x01" + bytes(31), b"\x01" + bytes(30) + b"\x01"], []
     for salt in salts * 2:
-        requests.append(Request.to_generate([1] * 70, [], SamplingParams(1, cache_salt=salt), CONTEXT))
+        requests.append(Request.for_generation([1] * 70, [], SamplingParams(1, cache_salt=salt), CONTEXT))
         scheduler.add(requests[-1])
         while scheduled := scheduler.schedule():
             steps = scheduled.batches
@@ -146,7 +146,7 @@ def windowed_scheduler(kinds, pages, dp_size=1):
     scheduler = Scheduler(EngineLimits(VOCAB, CONTEXT, pages, 4, 32, 4, 40, cache_kinds=kinds), dp_size)
 
     def add(prompt, max_tokens):
-        scheduler.add(request := Request.to_generate(prompt, [], SamplingParams(max_tokens), CONTEXT))
+        scheduler.add(request := Request.for_generation(prompt, [], SamplingParams(max_tokens), CONTEXT))
         return request
 
     return scheduler, Device(scheduler), add

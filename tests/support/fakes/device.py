@@ -122,7 +122,7 @@ class Device:
         in_flight = -(-max(2, self._scheduler.pp_size) * limits.chunk_tokens // size)
         for group, (kind, table) in enumerate(zip(limits.cache_kinds, request.kv.tables, strict=True)):
             if kind != FullAttention():
-                asked = len(table.pages) - request.kv.keep_from.get(group, request.limit) // size
+                asked = len(table.pages) - request.kv.keep_from.get(group, request.max_kv_tokens) // size
                 held = len(table.pages) - table.pages.count(NO_PAGE)
                 assert held <= max(window_pages(kind, size) + in_flight + 1, asked)
 

@@ -129,7 +129,9 @@ def planned(model, messages):
 
 def request_for(model, messages, count, output=()):
     choice = planned(model, messages)
-    return Request.to_generate(choice.prompt, list(output), SamplingParams(count), 4096, images=choice.images)
+    return Request.for_generation(
+        choice.prompt, list(output), SamplingParams(count), 4096, images=choice.images
+    )
 
 
 @cache

@@ -204,7 +204,7 @@ class Replica:
         scheduler, in_flight, latest = scheduler or self.scheduler(), deque(), []
         length, switch = self.limits.context_length, self.limits.rope_switch
         logits = {
-            Request.to_generate(prompt, [], SamplingParams(count, adapter=adapter), length, switch): []
+            Request.for_generation(prompt, [], SamplingParams(count, adapter=adapter), length, switch): []
             for prompt, adapter in zip(prompts, chosen or [0] * len(prompts), strict=True)
         }
         for request in logits:

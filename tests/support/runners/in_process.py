@@ -85,7 +85,7 @@ def recorded_logits(model, prompts, steps, device="cpu", chosen=None, **options)
         runner = load_runner(model, device, max_running_requests=len(prompts), **options)
         scheduler, length = Scheduler(runner.limits), runner.limits.context_length
         logits = {
-            Request.to_generate(
+            Request.for_generation(
                 prompt, [], SamplingParams(steps, adapter=adapter), length, runner.limits.rope_switch
             ): []
             for prompt, adapter in zip(prompts, chosen or [0] * len(prompts), strict=True)

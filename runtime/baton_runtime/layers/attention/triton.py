@@ -1,4 +1,4 @@
-"""The Triton attention backend: the lists of work that its kernels run on, and their tiles."""
+"""The Triton attention backend: its kernels' metadata and tiles."""
 
 from functools import cache
 
