@@ -84,7 +84,7 @@ def test_the_same_holds_over_ipv6():
     command = [
         sys.executable,
         "-c",
-        f"import os; from tests.runtime.kv_transfer.transports.test_gate import check_hosts; {code}",
+        f"import os; from {__name__} import check_hosts; {code}",
     ]
     subprocess.run(command, cwd=ROOT, check=True)
 
