@@ -29,12 +29,20 @@ class Tenant(Struct, frozen=True):
     tokens_per_minute: _Whole = 0  # likewise
 
 
+class DeclaredAdapter(Struct, frozen=True):
+    """A LoRA adapter of `spec.adapters`."""
+
+    name: Annotated[str, Meta(min_length=1)]
+    source: Annotated[str, Meta(min_length=1)]  # as workers open it
+
+
 class LiveConfig(Struct, frozen=True):
     serial: _Whole = 0  # a router never goes back to a lower one
     requires_key: bool = False
     tenants: tuple[Tenant, ...] = ()
     tpot_seconds: Annotated[float, Meta(gt=0)] = DEFAULT_TPOT_SECONDS  # `spec.autoscaling.tpot`
     secret_id: str = ""  # of the secret that keyed the digests. A router with another one ignores the config.
+    adapters: tuple[DeclaredAdapter, ...] = ()
 
 
 def read_config(data: bytes) -> LiveConfig:
@@ -45,9 +53,10 @@ def read_config(data: bytes) -> LiveConfig:
         config = msgspec.json.decode(data.decode(json.detect_encoding(data)), type=LiveConfig)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"the config is not valid: {error}") from None
-    for name, count in Counter(tenant.name for tenant in config.tenants).items():
-        if count > 1:
-            raise ValueError(f"the config has {count} tenants named {name!r}")
+    for kind, named in (("tenants", config.tenants), ("adapters", config.adapters)):
+        for name, count in Counter(each.name for each in named).items():
+            if count > 1:
+                raise ValueError(f"the config has {count} {kind} named {name!r}")
     return config
 
 

@@ -68,6 +68,10 @@ class WorkerLoad(Struct):
     batch_pending_tokens: int = 0
     batch_prefill_tokens: int = 0
     batch_streams: int = 0
+    adapter_slots_in_use: int = 0  # slots of the adapter pool that requests hold
+    adapter_waiting: int = 0  # the part of `waiting` that waits for its adapter to enter the pool
+    adapter_loads: int = 0  # copies into the pool
+    adapter_evictions: int = 0  # those that replaced another adapter
 
 
 class WorkerReport(Struct, frozen=True):
@@ -85,6 +89,23 @@ class WorkerReport(Struct, frozen=True):
     handoff_fault: str | None = None  # why KV moves between it and none of the peers that it has tried
     states_total: int = 0  # 0 for a model without recurrent layers
     ignores_cache_salt: bool = False  # it is of 0.1.0, so it serves no tenant but the default one
+    loads_adapters: bool = (
+        False  # it takes the live config's. An earlier release has only those of its flags.
+    )
+    adapters_loading: int = 0  # declared ones that it cannot serve yet, and has not failed to load
+
+
+class AdapterSummary(Struct, frozen=True):
+    """One declared adapter. The numbers count the workers of both roles that are not draining."""
+
+    name: str
+    source: str  # as in the live config
+    loaded: int = 0  # they serve it from this source
+    loading: int = 0
+    failed: int = 0  # they try again now and then
+    outdated: int = 0  # of those that are loading or have failed: they serve it from an earlier source
+    code: str = ""  # of one failure, as in `ConfigurationError`
+    cause: str = ""  # likewise
 
 
 class RouterReport(Struct, frozen=True):
@@ -99,6 +120,7 @@ class RouterReport(Struct, frozen=True):
     workers: list[WorkerReport] = field(default_factory=list)
     config_serial: int | None = None  # of the `LiveConfig` in force; None from a release that takes none
     batch_requests: int = 0  # the part of `requests` that is of the priority class `batch`
+    adapters: list[AdapterSummary] = field(default_factory=list)  # those of `config_serial`, in its order
 
 
 def report_token(secret: str) -> str:

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct, field
 
-from baton_runtime.live_config import DEFAULT_TENANT, DEFAULT_TPOT_SECONDS
+from baton_runtime.live_config import DEFAULT_TENANT, DEFAULT_TPOT_SECONDS, DeclaredAdapter
 from baton_runtime.load import Role, WorkerLoad
 from baton_runtime.protocol.images import Image, ImageRules
 from baton_runtime.protocol.variants import Variant
@@ -101,7 +101,7 @@ class WorkerInfo(Struct, frozen=True):
     max_running: int
     max_queued: int
     ranks: tuple[RankInfo, ...]
-    adapters: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()  # of a release without `loads_adapters`, which has no others
     rope_switch: int = 0  # as in `variant_of`
     salts_cache: bool = False  # it honours `SamplingParams.cache_salt`, which 0.1.0 would ignore
     caches_windows: bool = False  # all its layers have a window, so it may hold a prefix's end alone
@@ -109,6 +109,8 @@ class WorkerInfo(Struct, frozen=True):
     ranks_logprobs: bool = False  # it reports `Logprob.rank`
     states_total: int = 0  # state slots; 0 for a model without recurrent layers
     shares_fairly: bool = False  # it honours `FairShare`, so its full queue may take a lighter user's request
+    loads_adapters: bool = False  # it takes `SetAdapters` and `AdapterDemand`
+    adapter_slots: int = 0  # how many its pool holds
 
     def lacks(self, features: Iterable[WorkerFeature]) -> list[WorkerFeature]:
         """Those that its release would ignore. A prefill worker samples nothing."""
@@ -156,9 +158,10 @@ class SamplingParams(Struct, frozen=True):
     top_logprobs: TopCount | None = None  # report a `Logprob` for each token, with this many alternatives
     prompt_logprobs: TopCount | None = None  # the same for the prompt, whose first token has none
     embed: bool = False  # report the normed hidden state of the prompt's last token
-    adapter: Count = 0  # in `WorkerInfo.adapters`, from 1; 0 is the base model
+    adapter: Count = 0  # in `WorkerInfo.adapters`, from 1. Other workers take `adapter_id`.
     cache_salt: bytes = b""  # a SHA-256 digest; only requests with the same one share cached KV
     bad_words: tuple[Annotated[tuple[Count, ...], Meta(min_length=1)], ...] = ()  # never in the output
+    adapter_id: str = ""  # the hash of a LoRA adapter's content; empty for the base model
 
 
 class FairShare(Struct, frozen=True):
@@ -202,12 +205,40 @@ class Failure(Struct, frozen=True):
     handoff       the KV did not arrive for another reason; another prefill worker may do better
     mismatch      the two workers cannot pair, however often they try
     non_finite    the model gave NaN or infinity for this request
+    adapter       this worker does not have that version of the adapter
     """
 
     code: Literal[
-        "invalid", "grammar", "overloaded", "draining", "prefill_lost", "handoff", "mismatch", "non_finite"
-    ]
+        "invalid", "grammar", "overloaded", "draining", "prefill_lost", "handoff", "mismatch", "non_finite",
+        "adapter",
+    ]  # fmt: skip
     message: str
+
+
+class AdapterVersion(Struct, frozen=True):
+    """What a source held when a worker read it."""
+
+    id: str  # the hash of its content
+    source: str
+
+
+class AdapterState(Struct, frozen=True, omit_defaults=True):
+    """One adapter on one worker. It is loading if it has no `code`, and `serving` is not of `source`."""
+
+    name: str
+    source: str
+    serving: AdapterVersion | None = None  # for new requests. It is an earlier one until `source` has loaded.
+    code: str = ""  # why `source` failed to load, as in `ConfigurationError`
+    cause: str = ""
+    may_pass: bool = False  # the failure is of a kind that often ends by itself
+    is_fixed: bool = False  # it comes from the worker's flags
+
+
+class AdapterReport(Struct, frozen=True):
+    serial: int = 0  # of the `SetAdapters` in force
+    states: tuple[AdapterState, ...] = ()
+    retained: tuple[str, ...] = ()  # the ids of other versions, which it has for requests under way
+    lost: tuple[str, ...] = ()  # those of an `AdapterDemand` that their source no longer has
 
 
 class FirstTokenStats(Struct, frozen=True):
@@ -267,6 +298,25 @@ class LoadReport(Tagged, tag="Report"):
     load: WorkerLoad
     cached: list[int] = field(default_factory=list)
     evicted: list[int] = field(default_factory=list)
+    adapters: AdapterReport | None = None  # in the first one, and whenever it has changed
+    pooled_adapters: tuple[str, ...] = ()  # the ids of those on the device
+
+
+class SetAdapters(Tagged, tag="SetAdapters"):
+    """Router to worker: the adapters of its live config. A worker never goes back to a lower serial."""
+
+    serial: int
+    adapters: tuple[DeclaredAdapter, ...]
+
+
+class AdapterDemand(Tagged, tag="AdapterDemand"):
+    """Router to worker: what its requests need, beyond the versions that the worker serves to new ones.
+
+    It holds for some seconds, so a router repeats it.
+    """
+
+    awaited: tuple[str, ...] = ()  # names, to be loaded first
+    in_use: tuple[AdapterVersion, ...] = ()  # to be kept or loaded, because a request may resume there
 
 
 class GenerateRequest(Tagged, tag="Generate"):
@@ -349,6 +399,7 @@ class PrefillRequest(Tagged, tag="Prefill"):
     max_tokens_beside_state: Count = 0  # the last chunk takes the first piece along if it has at most so many
     share: FairShare = FairShare()
     tpot_seconds: float = DEFAULT_TPOT_SECONDS  # as in `GenerateRequest`
+    adapter_id: str = ""  # as in `SamplingParams`
 
     @property
     def segments(self) -> tuple[KVSegment, ...]:
@@ -440,7 +491,7 @@ class RpcReply(Tagged, tag="Reply"):
 
 Message = (
     Hello | Heartbeat | Goodbye
-    | Subscribe | LoadReport | GenerateRequest | Abort | OutputBatch | Probe
+    | Subscribe | LoadReport | GenerateRequest | Abort | OutputBatch | Probe | SetAdapters | AdapterDemand
     | PrefillRequest | KVChunk | ConfirmLease | LeaseHeld | RenewLeases | ReleaseHandoff | HandoffRefused
     | Join | RpcCall | RpcReply
 )  # fmt: skip
