@@ -68,10 +68,10 @@ class WorkerLoad(Struct):
     batch_pending_tokens: int = 0
     batch_prefill_tokens: int = 0
     batch_streams: int = 0
-    adapter_slots_in_use: int = 0  # slots of the adapter pool that requests hold
+    adapter_bytes_in_use: int = 0  # of the adapter pool, held by requests
     adapter_waiting: int = 0  # the part of `waiting` that waits for its adapter to enter the pool
     adapter_loads: int = 0  # copies into the pool
-    adapter_evictions: int = 0  # those that replaced another adapter
+    adapter_evictions: int = 0  # adapters that left the pool to make room
 
 
 class WorkerReport(Struct, frozen=True):

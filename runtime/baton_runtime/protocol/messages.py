@@ -110,7 +110,7 @@ class WorkerInfo(Struct, frozen=True):
     states_total: int = 0  # state slots; 0 for a model without recurrent layers
     shares_fairly: bool = False  # it honours `FairShare`, so its full queue may take a lighter user's request
     loads_adapters: bool = False  # it takes `SetAdapters` and `AdapterDemand`
-    adapter_slots: int = 0  # how many its pool holds
+    adapter_bytes: int = 0  # of its pool, on each rank
 
     def lacks(self, features: Iterable[WorkerFeature]) -> list[WorkerFeature]:
         """Those that its release would ignore. A prefill worker samples nothing."""

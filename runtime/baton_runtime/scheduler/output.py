@@ -63,9 +63,10 @@ class ScheduledBatch(Struct):
     new_states: list[tuple[int, int, int, int]] = field(default_factory=list)
     # A sequence's index, and the snapshot's slot or NO_STATE that it starts from in place of its own slot.
     state_sources: list[tuple[int, int]] = field(default_factory=list)
-    # A slot of the adapter pool, from 1, and the id of the adapter to copy there before this step. Every DP
-    # rank's batch has the same, even an empty one. No step in flight uses those slots.
-    adapter_loads: list[tuple[int, str]] = field(default_factory=list)
+    # A slot of the adapter pool and its new adapter's id, or "" to empty it. They apply in order, before the
+    # forward pass. Every DP rank's batch has the same, even an empty one.
+    new_adapters: list[tuple[int, str]] = field(default_factory=list)
+    adapted: bool = False  # some row has an adapter
 
 
 class ExtraOutput(Struct):
