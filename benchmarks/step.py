@@ -1,6 +1,6 @@
-"""Time single steps on a GPU, with no scheduler or HTTP around them.
+"""Time single steps on a GPU, with no scheduler or HTTP around them, beside their floors.
 
-Usage: python benchmarks/step.py MODEL [--attention-backend NAME] [--profile] [--speculative-algorithm NGRAM]
+Usage: python -m benchmarks.step MODEL [--attention-backend NAME] [--profile] [--speculative-algorithm NGRAM]
 """
 
 import argparse
@@ -9,16 +9,14 @@ import time
 import torch
 
 from baton_runtime.checkpoint.files import Checkpoint
-from baton_runtime.layers.weight_shards import weight_shards
 from baton_runtime.model_runner.build import build_runner
-from baton_runtime.model_runner.kv_pool import state_bytes
 from baton_runtime.model_runner.runner import ModelRunner
-from baton_runtime.models.decoder import Decoder
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.scheduler.draft_length import depths_for
 from baton_runtime.scheduler.output import LAST_SAMPLED, ScheduledBatch, Verification
+from benchmarks.floors import device_rates, floor_ms, step_work
 
 GREEDY = SamplingParams(1)
 SAMPLED = {
@@ -87,29 +85,6 @@ def print_kernels(runner: ModelRunner, step: ScheduledBatch) -> None:
         print(f"    {kernel.device_time_total:9.0f} us {kernel.count:4} x {kernel.key[:70]}")
 
 
-def copy_bandwidth() -> float:
-    """TB/s of a large copy, counting the bytes read and the bytes written."""
-    source, target = torch.zeros(2, 1 << 29, device="cuda")
-    for _ in range(2):  # the first round warms up
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        for _ in range(20):
-            target.copy_(source)
-        torch.cuda.synchronize()
-    return 40 * source.nbytes / (time.perf_counter() - began) / 1e12
-
-
-def bytes_read(runner: ModelRunner, length: int) -> int:
-    """By one stream's step: each weight that the token goes through, its KV, and its state both ways."""
-    model = runner.model
-    assert isinstance(model, Decoder)
-    weights = sum(piece.target.nbytes for piece in weight_shards(model))
-    unused = sum(moe.idle_bytes for moe in model.moe_layers)
-    if model.embed_tokens is not model.lm_head:
-        unused += model.embed_tokens.weight.nbytes
-    return weights - unused + length * runner.pool.token_bytes + 2 * state_bytes(runner.pool.regions)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -118,7 +93,8 @@ def main() -> None:
     flags = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("error: this benchmark needs a CUDA GPU")
-    print(f"a copy moves {(bandwidth := copy_bandwidth()):.2f} TB/s")
+    rates = device_rates()
+    print(f"a copy moves {rates.bytes / 1e12:.2f} TB/s; a product does {rates.operations / 1e12:.0f} TFLOP/s")
     torch.cuda.empty_cache()
     options, checkpoint = EngineOptions.from_flags(flags), Checkpoint(flags.model, None)
     config = read_config(checkpoint.config, options.context_length)
@@ -127,12 +103,12 @@ def main() -> None:
     pool = sum(layer.nbytes for layers in runner.pool.layers.values() for layer in layers)
     held = torch.cuda.memory_allocated() - pool
     print(f"the weights and all other tensors but the KV pool take {held / 1e9:.2f} GB")
-    read = bytes_read(runner, CASES[0][1])
-    print(f"one stream reads {read / 1e9:.2f} GB a token, so its floor is {read / bandwidth / 1e9:.2f} ms")
     for sequences, length, count in reversed(CASES):  # prefills first, so that decodes read real KV
         step = step_of(runner, sequences, length, count, GREEDY)
         whole, launch = milliseconds(runner, step, 30 if count == 1 else 3)
         line = f"{sequences:4} x {count:4} of {length:4} tokens: {whole:8.3f} ms (launch {launch:.2f})"
+        floor, bound = floor_ms(step_work(runner, config, sequences, length, count), rates)
+        line += f", floor {floor:.3f} by {bound} ({floor / whole:.0%})"
         if count == 1:
             for name, params in SAMPLED.items():
                 sampled, _ = milliseconds(runner, step_of(runner, sequences, length, count, params), 30)
