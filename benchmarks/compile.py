@@ -1,7 +1,7 @@
 """Compile a model's Triton kernels for a GPU that need not be there, and report what each takes of it.
 
 Usage: python benchmarks/compile.py MODEL [--capability 90] [--dtype bfloat16] [--tokens 1 64 8192]
-       [--weights fp8-blocks] [--kv-cache-dtype fp8_e4m3]
+       [--weights fp8-blocks] [--kv-cache-dtype fp8_e4m3] [--adapters]
 
 It runs steps on torch's meta device, so only config.json is read. It fails if a kernel would not fit.
 """
@@ -90,6 +90,7 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 64, 256, 1024, 8192])
     parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8_e4m3"], default="auto")
     parser.add_argument("--weights", choices=SCHEMES, help="how the weights are quantized, if they are")
+    parser.add_argument("--adapters", action="store_true", help="the steps have LoRA adapters")
     flags = parser.parse_args()
     compiled, device = compile_instead_of_launching(flags.capability), torch.device("meta")
     from baton_runtime.model_runner.backends import build_attention, build_recurrence, fused_context
@@ -112,7 +113,9 @@ def main() -> int:
     for tokens in flags.tokens:
         decodes, known = tokens if tokens <= limits.max_running else 0, len(compiled)
         counts = [1] * decodes or [tokens]
-        step = ScheduledBatch(list(range(len(counts))), counts, counts, [0] * tokens, decodes)
+        step = ScheduledBatch(
+            list(range(len(counts))), counts, counts, [0] * tokens, decodes, adapted=flags.adapters
+        )
         runner.eager.run(runner.eager.prepare(step, None))
         print(f"{'a decode' if decodes else 'a prefill'} of {tokens} tokens adds:")
         for kernel in list(compiled.values())[known:]:

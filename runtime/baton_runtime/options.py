@@ -54,7 +54,7 @@ TRANSPORT_OPTIONS = ("transfer_backend", "transfer_protocol")
 
 NEED_DRAFT_MODEL = ("STANDALONE", "EAGLE", "EAGLE3")
 
-MAX_ADAPTERS = 64
+MAX_ADAPTERS = 500
 ADAPTER_NAME = r"^[A-Za-z0-9][-A-Za-z0-9._/:]*$"
 
 # Where an adapter or a draft model comes from. The operator turns a claim's address into a path.
@@ -192,6 +192,13 @@ class EngineOptions(BaseModel):
         le=1,
         description="Share of the device's memory for the weights and the KV pool. "
         "Default on a GPU: all that the largest step leaves free.",
+    )
+    lora_pool_gib: float | None = Field(
+        None,
+        ge=0,
+        le=1024,
+        description="GiB on each rank for the LoRA adapters in use. With 0 no adapter loads. Default: room "
+        "for one of rank 512 or 32 of rank 16, but at most 5% of the KV pool's memory.",
     )
     attention_backend: Literal["auto", "flashinfer", "triton", "torch"] = Field(
         "auto",

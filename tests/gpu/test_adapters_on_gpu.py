@@ -6,25 +6,31 @@ import torch
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.models.registry import read_config
 from benchmarks.adapters import write_random_adapter
-from tests.support.kernels.compare import assert_adapts_like_torch
+from tests.support.kernels.compare import assert_adapts_like_torch, assert_same_bits_in_any_batch_and_slot
 from tests.support.models.checkpoints import random_prompts, write_checkpoint
 from tests.support.runners.in_process import recorded_logits
 
 pytestmark = pytest.mark.gpu
 
-# inputs, heights, rank, gated
+# inputs, heights, each adapter's rank, gated
 PRODUCTS = {
-    "qkv": (4096, [4096, 1024, 1024], 16, False),
-    "gate-up": (4096, [14336, 14336], 16, True),
-    "down": (14336, [4096], 16, False),
-    "ragged-high-rank": (1000, [700, 700], 128, True),
+    "qkv": (4096, [4096, 1024, 1024], [16, 8, 0, 64, 16, 1, 16, 16, 16, 32], False),
+    "gate-up": (4096, [14336, 14336], [16, 8, 0, 64], True),
+    "down": (14336, [4096], [16] * 40, False),
+    "ragged-high-rank": (1000, [700, 700], [512, 3, 130], True),
 }
 
 
 @pytest.mark.parametrize("tokens", [1, 64, 1500])
 @pytest.mark.parametrize("product", PRODUCTS)
-def test_the_kernels_equal_their_twin(product, tokens):
-    assert_adapts_like_torch(tokens, *PRODUCTS[product], adapters=8)
+def test_the_kernels_equal_torch(product, tokens):
+    assert_adapts_like_torch(tokens, *PRODUCTS[product])
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+def test_a_token_gets_the_same_bits_in_any_batch_and_slot(product):
+    parts = slice(-1, None), slice(700, 767), slice(900, 1412), slice(301, 1400)
+    assert_same_bits_in_any_batch_and_slot(1500, *PRODUCTS[product], parts)
 
 
 @pytest.mark.parametrize(

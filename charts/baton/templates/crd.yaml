@@ -93,7 +93,7 @@ spec:
                   - name
                   - source
                   type: object
-                maxItems: 64
+                maxItems: 500
                 type: array
               hfTokenSecretRef:
                 properties:
@@ -278,6 +278,12 @@ spec:
                     description: 'Share of the device''s memory for the weights and the KV pool. Default on a GPU:
                       all that the largest step leaves free.'
                     minimum: 0
+                  loraPoolGib:
+                    maximum: 1024
+                    minimum: 0
+                    type: number
+                    description: 'GiB on each rank for the LoRA adapters in use. With 0 no adapter loads. Default:
+                      room for one of rank 512 or 32 of rank 16, but at most 5% of the KV pool''s memory.'
                   attentionBackend:
                     description: '`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton for
                       decoding, or Triton for both where FlashInfer is absent or does not support the model. For
@@ -628,6 +634,12 @@ spec:
                         description: 'Share of the device''s memory for the weights and the KV pool. Default on
                           a GPU: all that the largest step leaves free.'
                         minimum: 0
+                      loraPoolGib:
+                        maximum: 1024
+                        minimum: 0
+                        type: number
+                        description: 'GiB on each rank for the LoRA adapters in use. With 0 no adapter loads. Default:
+                          room for one of rank 512 or 32 of rank 16, but at most 5% of the KV pool''s memory.'
                       attentionBackend:
                         description: '`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton
                           for decoding, or Triton for both where FlashInfer is absent or does not support the model.
@@ -981,6 +993,12 @@ spec:
                         description: 'Share of the device''s memory for the weights and the KV pool. Default on
                           a GPU: all that the largest step leaves free.'
                         minimum: 0
+                      loraPoolGib:
+                        maximum: 1024
+                        minimum: 0
+                        type: number
+                        description: 'GiB on each rank for the LoRA adapters in use. With 0 no adapter loads. Default:
+                          room for one of rank 512 or 32 of rank 16, but at most 5% of the KV pool''s memory.'
                       attentionBackend:
                         description: '`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton
                           for decoding, or Triton for both where FlashInfer is absent or does not support the model.

@@ -7,8 +7,9 @@ from torch import Tensor
 from baton_runtime.kernels import elementwise, gates, lora, matvec, sampling
 from baton_runtime.kernels.checksum import fused_checksum
 from baton_runtime.kernels.launching import launch_options
+from baton_runtime.kernels.lora_table import LoRAUpdate
 from baton_runtime.kernels.quantized.matrix import KVScales
-from baton_runtime.kernels.reference import SAMPLING_COLUMNS, Gating, Kernels, LoRAUpdate, NormWeights
+from baton_runtime.kernels.reference import SAMPLING_COLUMNS, Gating, Kernels, NormWeights
 
 
 class FusedKernels(Kernels):
@@ -110,8 +111,8 @@ class FusedKernels(Kernels):
         )
         return out
 
-    def add_low_rank(self, y: Tensor, x: Tensor, update: LoRAUpdate, adapters: Tensor, gated: bool) -> Tensor:
-        return lora.add_low_rank(y, x, update, adapters, gated, self._launch)
+    def add_low_rank(self, y: Tensor, x: Tensor, update: LoRAUpdate, slots: Tensor, gated: bool) -> Tensor:
+        return lora.add_low_rank(y, x, update, slots, gated, self._launch)
 
     def rotate_and_store(
         self,

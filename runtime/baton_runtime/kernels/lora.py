@@ -1,7 +1,10 @@
 """Two Triton kernels that add each token's own LoRA update to a matmul's result.
 
-A grid depends only on the number of tokens, so steps with any mix of adapters share a CUDA graph. A tile
-of tokens reads only the weights of the adapters that it has.
+A grid depends only on the number of tokens, and the adapters' places and ranks are read from a table. So
+steps with any mix of adapters share a CUDA graph. A tile of tokens reads only the adapters that it has.
+
+A token's sums are made in one order, whatever its batch and its adapter's slot. The matmul's sizes are not
+constants, so that a model's layers share their compiled kernels.
 """
 
 from typing import Any
@@ -10,142 +13,181 @@ import triton
 import triton.language as tl
 from torch import Tensor, float32
 
+from baton_runtime.kernels import lora_table
 from baton_runtime.kernels.launching import await_inputs
-from baton_runtime.kernels.reference import LoRAUpdate
+from baton_runtime.kernels.lora_table import LoRAUpdate
 
 MOST_TOKENS_IN_SMALL_TILES = 512
-MOST_BLOCK_RANK = 64
+LANES = tl.constexpr(8)  # the programs among which a tile's adapters, and the blocks of their ranks, divide
+BLOCK_RANK = tl.constexpr(16)  # the least that a tensor core multiplies
+MAX_RANK, SLOTS = tl.constexpr(lora_table.MAX_RANK), tl.constexpr(lora_table.SLOTS)
+RANK_BITS, RANK_MASK = tl.constexpr(lora_table.RANK_BITS), tl.constexpr((1 << lora_table.RANK_BITS) - 1)
+ALIGNMENT = tl.constexpr(lora_table.ALIGNMENT)
 
 
 def add_low_rank(
-    y: Tensor, x: Tensor, update: LoRAUpdate, adapters: Tensor, gated: bool, launch: dict[str, Any]
+    y: Tensor, x: Tensor, update: LoRAUpdate, slots: Tensor, gated: bool, launch: dict[str, Any]
 ) -> Tensor:
-    """As `Kernels.add_low_rank`. Few tokens make few programs, so those split the inputs further."""
-    tokens, (count, parts, rank, inputs) = len(x), update.down.shape
-    small, block_rank = tokens <= MOST_TOKENS_IN_SMALL_TILES, min(MOST_BLOCK_RANK, rank & -rank)
-    side, splits = (16, 8 if inputs > 8192 else 4) if small else (32, 2)
-    depth = min(512 // x.itemsize, max(16, triton.next_power_of_2(triton.cdiv(inputs, splits))))
-    inner = x.new_empty(tokens, splits, parts * rank, dtype=float32)
-    _shrink[(triton.cdiv(tokens, side) * splits, parts * rank // block_rank, count)](
-        x, update.down, inner, adapters, tokens, inputs, parts * rank, splits,
-        triton.cdiv(inputs, splits * depth) * depth, side, block_rank, depth, num_stages=3, **launch,
+    """As `Kernels.add_low_rank`. Few tokens make few programs, so there each split of the inputs has one."""
+    (tokens, inputs), parts = x.shape, len(update.heights)
+    small, splits, depth = tokens <= MOST_TOKENS_IN_SMALL_TILES, 8 if inputs > 8192 else 4, 512 // x.itemsize
+    side, apart = (16, splits) if small else (32, 1)
+    inner = x.new_empty(tokens, parts, apart, lora_table.MAX_RANK, dtype=float32 if small else x.dtype)
+    _shrink[(triton.cdiv(tokens, side) * apart, LANES.value, parts)](
+        x, update.weights, update.table, slots, inner, tokens, inputs,
+        triton.cdiv(inputs, splits * depth) * depth, apart, side, depth, num_stages=3, **launch,
     )  # fmt: skip
 
     out = y.new_empty(tokens, y.shape[1] // 2) if gated else y
     side, columns, warps = (32, 64, 4) if small else (64, 128, 8)
     heights = update.heights[:1] if gated else update.heights
-    first, second, _ = (*heights, 0, 0)[:3]
+    first, second, third = (*heights, 0, 0)[:3]
     _expand[(sum(triton.cdiv(height, columns) for height in heights), triton.cdiv(tokens, side))](
-        y, out, inner, update.up, adapters, tokens, y.shape[1], first, second, parts, rank, splits, gated,
-        side, block_rank, columns, num_warps=warps, num_stages=3 if small else 1, **launch,
+        y, out, inner, update.weights, update.table, slots, tokens, parts, inputs, y.shape[1], first, second,
+        third, apart, gated, side, columns, num_warps=warps, num_stages=3 if small else 1, **launch,
     )  # fmt: skip
     return out
+
+
+@triton.jit
+def _rank(entry: tl.tensor) -> tl.tensor:
+    return (entry & RANK_MASK).to(tl.int32)
+
+
+@triton.jit
+def _offset(entry: tl.tensor) -> tl.tensor:
+    return (entry >> RANK_BITS) * ALIGNMENT
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _shrink(
     source: tl.tensor,
-    down: tl.tensor,
+    weights: tl.tensor,
+    table: tl.tensor,
+    slots: tl.tensor,
     inner: tl.tensor,
-    adapters: tl.tensor,
     tokens: int,
-    INPUTS: tl.constexpr,
-    RANKS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    SPLIT_INPUTS: tl.constexpr,
+    inputs: int,
+    split_inputs: int,
+    APART: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
-    BLOCK_RANK: tl.constexpr,
     DEPTH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """One adapter's tokens in a tile, times some rows of its first matrices, over one split of the inputs."""
-    split, adapter = tl.program_id(0) % SPLITS, tl.program_id(2)
-    rows = (tl.program_id(0) // SPLITS * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)).to(tl.int64)
-    ranks = tl.program_id(1) * BLOCK_RANK + tl.arange(0, BLOCK_RANK)[None, :]
+    """A tile of tokens times one part's first matrices, over one of APART splits of the inputs, or over all.
+
+    Block b of the rank of the adapter in slot s belongs to lane (s + b) % LANES.
+    """
+    split, lane, part = tl.program_id(0) % APART, tl.program_id(1), tl.program_id(2)
+    rows = (tl.program_id(0) // APART * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)).to(tl.int64)
+    source += rows[:, None] * inputs
+    inner += ((rows[:, None] * tl.num_programs(2) + part) * APART + split) * MAX_RANK
+    begin, end = split * split_inputs, inputs
+    if APART > 1:
+        end = tl.minimum(begin + split_inputs, inputs)
     await_inputs(EARLY)
-    own = tl.load(adapters + rows, rows < tokens, 0) == adapter + 1
-    source += rows[:, None] * INPUTS
-    down += (adapter.to(tl.int64) * RANKS + ranks) * INPUTS
-    if tl.max(own.to(tl.int32)) > 0:
-        sums = tl.zeros((BLOCK_TOKENS, BLOCK_RANK), tl.float32)
-        for start in range(0, SPLIT_INPUTS, DEPTH):
-            inputs = split * SPLIT_INPUTS + start + tl.arange(0, DEPTH)
-            x = tl.load(source + inputs[None, :], own[:, None] & (inputs[None, :] < INPUTS), 0.0)
-            w = tl.load(down + inputs[:, None], inputs[:, None] < INPUTS, 0.0)
-            sums = tl.dot(x, w, sums, input_precision="ieee")
-        tl.store(inner + (rows[:, None] * SPLITS + split) * RANKS + ranks, sums, own[:, None])
+    chosen = tl.load(slots + rows, rows < tokens, 0)
+    entries, blocks = tl.load(table + part * SLOTS + chosen), (lane + SLOTS - chosen) % LANES
+    jobs = tl.where(blocks * BLOCK_RANK < _rank(entries), entries * LANES + blocks, 0)
+    job = tl.max(jobs)
+    while job > 0:
+        own, rank, down = (jobs == job)[:, None], _rank(job // LANES), weights + _offset(job // LANES)
+        for first in range((job % LANES).to(tl.int32) * BLOCK_RANK, rank, LANES * BLOCK_RANK):
+            ranks = first + tl.arange(0, BLOCK_RANK)[None, :]
+            sums = tl.zeros((BLOCK_TOKENS, BLOCK_RANK), tl.float32)
+            earlier = tl.zeros((BLOCK_TOKENS, BLOCK_RANK), tl.float32)
+            for start in range(begin, end, DEPTH):
+                across = start + tl.arange(0, DEPTH)
+                x = tl.load(source + across[None, :], own & (across[None, :] < inputs), 0.0)
+                w = tl.load(
+                    down + ranks * inputs + across[:, None], (ranks < rank) & (across[:, None] < inputs), 0.0
+                )
+                sums = tl.dot(x, w, sums, input_precision="ieee")
+                if APART == 1:  # each split is summed from zero, as where they are apart
+                    is_last = (start + DEPTH) % split_inputs == 0
+                    earlier, sums = tl.where(is_last, earlier + sums, earlier), tl.where(is_last, 0.0, sums)
+            tl.store(inner + ranks, earlier + sums, own)
+        job = tl.max(tl.where(jobs < job, jobs, 0))
 
 
 @triton.jit
-def _summed(inner: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr, RANKS: tl.constexpr) -> tl.tensor:
-    sums = tl.load(inner, mask, 0.0)
-    for split in tl.static_range(1, SPLITS):
-        sums += tl.load(inner + split * RANKS, mask, 0.0)
+def _add_part(
+    sums: tl.tensor,
+    inner: tl.tensor,
+    weights: tl.tensor,
+    entries: tl.tensor,
+    columns: tl.tensor,
+    inputs: int,
+    height: int,
+    APART: tl.constexpr,
+) -> tl.tensor:
+    """A token gains exact zeros from the other tokens' adapters, whose weights are finite."""
+    turns, count, highest = tl.full(entries.shape, -1, tl.int32), 0, tl.max(entries)
+    while highest > 0:  # a loop with a count can load the next adapter while it multiplies
+        turns = tl.where(entries == highest, count, turns)
+        count += 1
+        highest = tl.max(tl.where(entries < highest, entries, 0))
+    for first in range(0, tl.max(_rank(entries)), BLOCK_RANK):
+        ranks, reached = first + tl.arange(0, BLOCK_RANK), first < _rank(entries)[:, None]
+        summed = tl.load(inner + ranks[None, :], reached, 0.0)
+        for split in tl.static_range(1, APART):
+            summed += tl.load(inner + split * MAX_RANK + ranks[None, :], reached, 0.0)
+        low = summed.to(weights.dtype.element_ty)
+        for turn in range(count):
+            own = turns == turn
+            entry = tl.max(tl.where(own, entries, 0))
+            up = weights + _offset(entry) + _rank(entry) * inputs + ranks[:, None] * height + columns
+            w = tl.load(up, (ranks[:, None] < _rank(entry)) & (columns < height), 0.0)
+            sums = tl.dot(tl.where(own[:, None], low, 0.0).to(w.dtype), w, sums, input_precision="ieee")
     return sums
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "parts"])
 def _expand(
     base: tl.tensor,
     out: tl.tensor,
     inner: tl.tensor,
-    up: tl.tensor,
-    adapters: tl.tensor,
+    weights: tl.tensor,
+    table: tl.tensor,
+    slots: tl.tensor,
     tokens: int,
-    OUTPUTS: tl.constexpr,
-    FIRST: tl.constexpr,
-    SECOND: tl.constexpr,
-    PARTS: tl.constexpr,
-    RANK: tl.constexpr,
-    SPLITS: tl.constexpr,
+    parts: int,
+    inputs: int,
+    outputs: int,
+    first: int,
+    second: int,
+    third: int,
+    APART: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
-    BLOCK_RANK: tl.constexpr,
     COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """A tile of one part's outputs or, if GATED, of both the gate's and the value's.
 
-    FIRST and SECOND are the heights of those parts, and a third has the rest.
+    `first`, `second` and `third` are the heights of the parts.
     """
-    FIRST_TILES: tl.constexpr = (FIRST + COLUMNS - 1) // COLUMNS
-    SECOND_TILES: tl.constexpr = (SECOND + COLUMNS - 1) // COLUMNS
-    tile = tl.program_id(0)
-    past_first, past_second = (
-        (tile >= FIRST_TILES).to(tl.int32),
-        (tile >= FIRST_TILES + SECOND_TILES).to(tl.int32),
-    )
-    tile -= past_first * FIRST_TILES + past_second * SECOND_TILES
-    columns = past_first * FIRST + past_second * SECOND + tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    in_part = columns < past_first * SECOND + past_second * (OUTPUTS - FIRST - SECOND) + FIRST
+    tile, first_tiles, second_tiles = tl.program_id(0), tl.cdiv(first, COLUMNS), tl.cdiv(second, COLUMNS)
+    past_first = (tile >= first_tiles).to(tl.int32)
+    past_second = (tile >= first_tiles + second_tiles).to(tl.int32)
+    tile -= past_first * first_tiles + past_second * second_tiles
+    part, height = past_first + past_second, first + past_first * (second - first)
+    height += past_second * (third - second)
+    columns = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     rows = (tl.program_id(1) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)).to(tl.int64)
-    inside, ranks = (rows[:, None] < tokens) & in_part, tl.arange(0, BLOCK_RANK)
-    base += rows[:, None] * OUTPUTS + columns
-    inner += rows[:, None] * (SPLITS * PARTS * RANK) + (past_first + past_second) * RANK + ranks[None, :]
-    up += columns * RANK + ranks[:, None]
+    inside = (rows[:, None] < tokens) & (columns < height)
+    base += rows[:, None] * outputs + (past_first * first + past_second * second) + columns
+    inner += (rows[:, None] * parts + part) * (APART * MAX_RANK)
 
     await_inputs(EARLY)
-    chosen = tl.load(adapters + rows, rows < tokens, 0)
-    lowest, highest = tl.min(tl.where(chosen > 0, chosen, 1 << 30)), tl.max(chosen)
-    sums = tl.load(base, inside, 0.0).to(tl.float32)
+    table += part * SLOTS + tl.load(slots + rows, rows < tokens, 0)
+    entries, sums = tl.load(table), tl.load(base, inside, 0.0).to(tl.float32)
     if GATED:
-        values = tl.load(base + FIRST, inside, 0.0).to(tl.float32)
-    for start in range(0, RANK, BLOCK_RANK):
-        low = _summed(inner + start, chosen[:, None] > 0, SPLITS, PARTS * RANK).to(up.dtype.element_ty)
-        if GATED:
-            other = _summed(inner + start + RANK, chosen[:, None] > 0, SPLITS, PARTS * RANK).to(low.dtype)
-        for adapter in range(lowest, highest + 1):
-            own = chosen == adapter
-            needed = in_part & (tl.max(own.to(tl.int32)) > 0)
-            matrix = up + (adapter - 1) * (OUTPUTS * RANK) + start
-            w = tl.load(matrix, needed, 0.0)
-            sums = tl.dot(tl.where(own[:, None], low, 0.0).to(w.dtype), w, sums, input_precision="ieee")
-            if GATED:
-                w = tl.load(matrix + FIRST * RANK, needed, 0.0)
-                values = tl.dot(
-                    tl.where(own[:, None], other, 0.0).to(w.dtype), w, values, input_precision="ieee"
-                )
+        value_entries, values = tl.load(table + SLOTS), tl.load(base + first, inside, 0.0).to(tl.float32)
+    sums = _add_part(sums, inner, weights, entries, columns, inputs, height, APART)
     if GATED:
-        tl.store(out + rows[:, None] * FIRST + columns, sums * tl.sigmoid(sums) * values, inside)
+        inner += APART * MAX_RANK
+        values = _add_part(values, inner, weights, value_entries, columns, inputs, height, APART)
+        tl.store(out + rows[:, None] * first + columns, sums * tl.sigmoid(sums) * values, inside)
     else:
-        tl.store(base, sums, inside)
+        tl.store(base, sums, inside & (entries[:, None] > 0))

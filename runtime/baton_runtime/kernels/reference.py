@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton_runtime.kernels.checksum_reference import reference_checksum
+from baton_runtime.kernels.lora_table import LoRAUpdate
 from baton_runtime.kernels.quantized.matrix import KVScales, Matrix, QuantizedMatrix, write_rows
 from baton_runtime.protocol.non_finite import NON_FINITE_TOKEN
 
@@ -21,17 +22,6 @@ Gating = Literal["silu", "sigmoid", "silu_first"]  # a gate's function; the last
 class NormWeights(NamedTuple):
     weight: Tensor  # of the activations' type, or float32
     eps: float
-
-
-class LoRAUpdate(NamedTuple):
-    """Every adapter's update of a matmul that has up to three parts, whose outputs number `heights`.
-
-    Ranks are padded with zeros to one multiple of 16, and an adapter that leaves a part alone has only zeros.
-    """
-
-    down: Tensor  # [adapters, parts, rank, inputs]
-    up: Tensor  # [adapters, outputs, rank], with the adapter's scale in it
-    heights: list[int]
 
 
 class Kernels:
@@ -112,15 +102,17 @@ class Kernels:
     def linear_for(self, weight: Matrix) -> Callable[..., Tensor]:
         return self.quantized_linear if isinstance(weight, QuantizedMatrix) else self.linear
 
-    def add_low_rank(self, y: Tensor, x: Tensor, update: LoRAUpdate, adapters: Tensor, gated: bool) -> Tensor:
+    def add_low_rank(self, y: Tensor, x: Tensor, update: LoRAUpdate, slots: Tensor, gated: bool) -> Tensor:
         """y: [tokens, outputs], the base matmul of x: [tokens, inputs]. It is updated in place.
 
-        adapters: int32 [tokens], which count from 1; 0 is none. `gated` applies `silu_gate` to the result.
+        slots: int32 [tokens], each token's in the update's table. `gated` applies `silu_gate` to the result.
         """
-        for adapter in filter(None, adapters.unique().tolist()):
-            rows = (adapters == adapter).nonzero()[:, 0]
-            inners, ups = x[rows] @ update.down[adapter - 1].mT, update.up[adapter - 1].split(update.heights)
-            y.index_add_(0, rows, torch.cat([inner @ up.T for inner, up in zip(inners, ups, strict=True)], 1))
+        for slot in filter(None, slots.unique().tolist()):
+            rows = (slots == slot).nonzero()[:, 0]
+            for entry, part in zip(update.table[:, slot].tolist(), y.split(update.heights, 1), strict=True):
+                if entry:
+                    down, up = update.matrices(entry, x.shape[1], part.shape[1])
+                    part.index_add_(0, rows, x[rows] @ down.T @ up)
         return self.silu_gate(y) if gated else y
 
     def rotate_and_store(

@@ -1,7 +1,7 @@
 """The build context: the device, kernels and ranks that a model's modules are built for."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -9,16 +9,14 @@ from torch import Tensor
 
 from baton_runtime.kernels.moe.reference import ExpertKernels
 from baton_runtime.kernels.quantized.matrix import KVScales, Matrix, QuantizedMatrix, QuantScheme
-from baton_runtime.kernels.reference import Kernels, LoRAUpdate
+from baton_runtime.kernels.reference import Kernels
 from baton_runtime.layers.moe.dispatchers.interface import MoEDispatcher
-from baton_runtime.parallel.groups import ParallelGroups, Shard
-
-LinearParts = Sequence[tuple[str, Sequence[Shard]]]  # each matrix's name, and the runs of its rows
+from baton_runtime.parallel.groups import ParallelGroups
 
 
 @dataclass(frozen=True)
 class BuildContext:
-    """Every module gets it as an argument. The loader supplies the three functions."""
+    """Every module gets it as an argument. The loader supplies the two functions."""
 
     device: torch.device
     dtype: torch.dtype
@@ -31,8 +29,6 @@ class BuildContext:
     scheme: Callable[[Iterable[str]], QuantScheme | None] = lambda names: None
     # The scales of the attention module of this name, if the KV cache is in FP8.
     kv_scales: Callable[[str], KVScales | None] = lambda name: None
-    # What the LoRA adapters add to a linear layer, given its matrices' names and rows, and its columns.
-    lora_update: Callable[[LinearParts, Shard], LoRAUpdate | None] = lambda rows, columns: None
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)

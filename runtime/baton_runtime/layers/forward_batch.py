@@ -8,6 +8,7 @@ from torch import Tensor
 
 from baton_runtime.layers.attention.interface import Attend
 from baton_runtime.layers.recurrent.interface import Scan
+from baton_runtime.layers.token_adapters import TokenAdapters
 from baton_runtime.parallel.dp_gather import NO_DP, DPGather
 
 
@@ -37,10 +38,11 @@ class ForwardBatch:
     attend: Sequence[Attend]  # by cache group
     num_actual_tokens: Tensor | None = None  # [1]: how many tokens come before the padding; None is all
     dp_gather: DPGather = NO_DP
-    variants: Tensor | None = None  # int32 [tokens], if the model has any. The decoder takes them apart.
-    adapters: Tensor | None = None  # int32 [tokens]: each token's, from 1, or 0; None if the model has none
+    variants: Tensor | None = None  # int32 [tokens], if the model has LongRoPE
+    adapters: TokenAdapters | None = None  # None if no token of the step has one
     scan: Scan | None = None  # for recurrent layers, whose group has no `slots` and no `attend`
     images: ImageEmbeddings | None = None  # in the first pipeline stage of a model that takes images
 
-    def adapters_of(self, tokens: Tensor | None) -> Tensor | None:
-        return self.adapters if self.adapters is None or tokens is None else self.adapters[tokens]
+    def adapters_of(self, tokens: Tensor | None) -> TokenAdapters | None:
+        adapters = self.adapters
+        return adapters if adapters is None or tokens is None else adapters.with_slots(adapters.slots[tokens])

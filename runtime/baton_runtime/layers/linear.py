@@ -7,6 +7,7 @@ from torch import Tensor
 
 from baton_runtime.kernels.reference import NormWeights
 from baton_runtime.layers.build_context import BuildContext
+from baton_runtime.layers.token_adapters import TokenAdapters
 from baton_runtime.layers.weight_shards import LoadableModule, WeightShard
 from baton_runtime.parallel.groups import Shard
 
@@ -43,8 +44,12 @@ class Linear(LoadableModule):
         self.weight = ctx.matrix(scheme, self.heights, self.columns.size)
         self._matmul = ctx.kernels.linear_for(self.weight)
         self._kernels = ctx.kernels
-        self.lora_update = ctx.lora_update(own, self.columns) if lora else None
+        self.lora_parts = own if lora else []  # each matrix's name, and the runs of its rows
         self.bias = ctx.empty(len(self.weight)) if bias and not self.columns.start else None
+
+    @property
+    def lora_heights(self) -> list[int]:
+        return [sum(rows.size for rows in runs) for _, runs in self.lora_parts]
 
     def weight_shards(self) -> Iterator[WeightShard]:
         columns = self.columns
@@ -60,15 +65,15 @@ class Linear(LoadableModule):
         norm: NormWeights | None = None,
         gated: bool = False,
         add_to: Tensor | None = None,
-        adapters: Tensor | None = None,
+        adapters: TokenAdapters | None = None,
     ) -> Tensor:
         """x: [tokens, inputs]. `adapters` is as in `ForwardBatch`, and the rest as in `Kernels.linear`."""
-        if adapters is None or not self.lora_update:
+        if adapters is None:
             return self._matmul(x, self.weight, self.bias, norm=norm, gated=gated, add_to=add_to)
         if norm:
             x = self._kernels.rms_norm(x, norm)
         base = self._matmul(x, self.weight, self.bias, add_to=add_to)
-        return self._kernels.add_low_rank(base, x, self.lora_update, adapters, gated)
+        return self._kernels.add_low_rank(base, x, adapters.updates[self], adapters.slots, gated)
 
 
 def stacked(shards: list[Shard]) -> list[Shard]:

@@ -10,6 +10,7 @@ from baton_runtime.kernels.sizes import Size
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.linear import Linear
 from baton_runtime.layers.spec import LayerContext
+from baton_runtime.layers.token_adapters import TokenAdapters
 from baton_runtime.layers.weight_shards import intermediate_shard
 from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.dp_gather import NO_DP, DPGather
@@ -62,7 +63,9 @@ class MLPMatmuls(nn.Module):
         unfused = {"gelu_pytorch_tanh": ctx.kernels.gelu_gate, "relu2": ctx.kernels.relu_squared}
         self._activate = unfused.get(spec.activation)
 
-    def forward(self, x: Tensor, norm: NormWeights | None = None, adapters: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, norm: NormWeights | None = None, adapters: TokenAdapters | None = None
+    ) -> Tensor:
         inner: Tensor = self.up(x, norm=norm, gated=not self._activate, adapters=adapters)
         return self._activate(inner) if self._activate else inner
 
@@ -86,11 +89,11 @@ class DenseMLP(nn.Module):
         x: Tensor,
         num_actual_tokens: Tensor | None = None,
         dp_gather: DPGather = NO_DP,
-        adapters: Tensor | None = None,
+        adapters: TokenAdapters | None = None,
     ) -> Tensor:
         """x: [tokens, hidden], which the result is added to. It computes the padding too."""
         if self._groups.dp.size > 1:  # each DP rank norms only its own tokens
-            adapters = None if adapters is None else dp_gather.gather(adapters)
+            adapters = adapters and adapters.with_slots(dp_gather.gather(adapters.slots))
             normed = dp_gather.gather(self._kernels.rms_norm(x, self.input_norm.norm))
             inner = self.matmuls(normed, None, adapters)
         else:

@@ -2,7 +2,7 @@
 
 import logging
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,6 @@ from torch import Tensor
 
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.config import ModelConfig, QuantizationConfig
-from baton_runtime.layers.linear import Linear
 from baton_runtime.layers.weight_shards import LoadableModule, ModuleTree, WeightShard, weight_shards
 from baton_runtime.loader.kv_scales import read_kv_scales
 from baton_runtime.loader.packed import PackedWeights, require_shape, require_unquantized
@@ -29,8 +28,6 @@ from baton_runtime.loader.tensor_names import (
     own_names,
     unused_tensor_error,
 )
-from baton_runtime.lora.peft import LoRAAdapter
-from baton_runtime.lora.updates import stack_updates
 from baton_runtime.models.decoder import Decoder
 from baton_runtime.models.interface import Model
 from baton_runtime.options import ConfigurationError
@@ -80,10 +77,8 @@ class WeightLoader:
             target.copy_(require_unquantized(name, whole)[shard.index])
 
 
-def build_model(
-    config: ModelConfig, ctx: BuildContext, sources: TensorFiles, adapters: Sequence[LoRAAdapter] = ()
-) -> tuple[Model, WeightLoader]:
-    """Every rank calls it. The model has its LoRA adapters, and the loader has yet to fill in its weights."""
+def build_model(config: ModelConfig, ctx: BuildContext, sources: TensorFiles) -> tuple[Model, WeightLoader]:
+    """Every rank calls it. The loader has yet to fill in the model's weights."""
     check_names(config, sources)
     stored = own_names(config, sources)
     views: dict[str, Callable[[], Tensor]] = {}
@@ -106,27 +101,14 @@ def build_model(
     # Saved from the decoder alone.
     bare = EMBEDDINGS in stored and {"model", "backbone"}.isdisjoint(stored[EMBEDDINGS].split("."))
     stores_head = LM_HEAD in stored or (config.needs_head and not bare)
-    ctx = replace(loader.context_for(ctx, config.fp8_kv), lora_update=partial(stack_updates, adapters, ctx))
+    ctx = loader.context_for(ctx, config.fp8_kv)
     model = Decoder(config, ctx, stores_head)
     unused = _unused_by_all(loader.names, loader.check(model), ctx.groups.replica)
     if extra := next((name for name in unused if must_be_used(config, name)), None):
         raise unused_tensor_error(present.get(extra, extra))
     if outside := [name for name in unused if is_outside_model(config, name)]:
         log.warning("skipping %d tensors that are no part of the model, such as %s", len(outside), outside[0])
-    _check_adapters(model, adapters, ctx.groups.replica)
     return model, loader
-
-
-def _check_adapters(model: ModuleTree, adapters: Sequence[LoRAAdapter], replica: RankGroup) -> None:
-    linears = [module for module in model.modules() if isinstance(module, Linear)]
-    adapted = {name for linear in linears if linear.lora_update for name, _ in linear.rows}
-    for adapter in adapters:
-        with adapter.blamed():
-            if extra := _unused_by_all(sorted(adapter.updates), adapted, replica):
-                raise ConfigurationError(
-                    f"{extra[0]} is not a matrix of this model that can be adapted: those of dense MLPs, "
-                    "and of attention other than MLA. Those of recurrent layers cannot"
-                )
 
 
 def _differ(lm_head: Tensor, embeddings: Tensor) -> bool:

@@ -1,20 +1,26 @@
 """LoRA adapters as PEFT saves them."""
 
+import errno
 import hashlib
+import os
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 from torch import Tensor
 
 from baton_runtime.checkpoint.files import ADAPTER_CONFIG, Checkpoint
+from baton_runtime.kernels.lora_table import MAX_RANK
 from baton_runtime.loader.tensor_files import TensorFiles
 from baton_runtime.options import ConfigurationError, NonFiniteModel
 
-Rank = Annotated[int, msgspec.Meta(ge=1, le=512)]
+Rank = Annotated[int, msgspec.Meta(ge=1, le=MAX_RANK)]
 T = TypeVar("T")
+COPY_BYTES = 1 << 20
 
 # A module's path in transformers depends on what wraps the decoder.
 TENSOR = re.compile(
@@ -75,6 +81,7 @@ class LoRAWeights(NamedTuple):
     down: Tensor  # [rank, inputs]
     up: Tensor  # [outputs, rank]
     scale: float
+    layer: int
 
 
 class _AdapterFiles(Checkpoint):
@@ -87,21 +94,48 @@ class LoRAAdapter:
 
     def __init__(self, name: str, source: str) -> None:
         self.name = name
-        with self.blamed():
+        with blamed(name):
             files = _AdapterFiles.from_source(source)
             settings, (path,) = _settings(files.config), files.weight_files()
-            self.updates = dict(_updates(TensorFiles([path]), settings, _convert(files.config, LoRATargets)))
-            with path.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256")
+            tensors, digest = _private_copy(path)
+            self.updates = dict(_updates(tensors, settings, _convert(files.config, LoRATargets)))
         digest.update(msgspec.json.encode(settings))
         self.digest = digest.hexdigest()
 
-    @contextmanager
-    def blamed(self) -> Iterator[None]:
+
+@contextmanager
+def blamed(name: str) -> Iterator[None]:
+    """Whatever an adapter's files cause is that adapter's failure, and not the worker's."""
+    try:
+        yield
+    except ConfigurationError as error:
+        raise error.reworded(f"adapter {name!r}: {error}") from None
+    except OSError as error:
+        full = f". Its copy goes in {tempfile.gettempdir()}" if error.errno == errno.ENOSPC else ""
+        raise ConfigurationError(f"adapter {name!r}: it cannot be copied: {error}{full}") from None
+    except Exception as error:  # torch has many for tensors of odd kinds
+        raise ConfigurationError(f"adapter {name!r}: it cannot be read: {repr(error)[:300]}") from error
+
+
+def _private_copy(path: Path) -> tuple[TensorFiles, "hashlib._Hash"]:
+    """The tensors, and the hash of the very bytes that they are made of.
+
+    The file may be saved again at any time, and reading a mapped file that has shrunk kills a process.
+    """
+    digest = hashlib.sha256()
+    with path.open("rb") as file, tempfile.NamedTemporaryFile(prefix="baton-", suffix=path.suffix) as copy:
+        before = os.fstat(file.fileno())
+        while block := file.read(COPY_BYTES):
+            digest.update(block)
+            copy.write(block)
+        copy.flush()
+        after = os.fstat(file.fileno())
+        if (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+            raise ConfigurationError(f"{path} changed while it was read")
         try:
-            yield
+            return TensorFiles([Path(copy.name)]), digest
         except ConfigurationError as error:
-            raise error.reworded(f"adapter {self.name!r}: {error}") from None
+            raise error.reworded(str(error).replace(copy.name, str(path))) from None
 
 
 def _settings(config: dict[str, Any]) -> PeftConfig:
@@ -132,12 +166,12 @@ def _updates(
             raise ConfigurationError(
                 f"tensor {name} is not supported: Baton takes only lora_A and lora_B of the decoder's layers"
             )
-        path = found["path"]
+        path, layer = found["path"], int(found["layer"])
         pair = [f"base_model.model.{path}.lora_{side}.weight" for side in "AB"]
         if not names.issuperset(pair):
             raise ConfigurationError(f"it has only one of lora_A and lora_B for {path}")
         if name == pair[0]:
-            if key := targets.leaves_out(path, int(found["layer"])):
+            if key := targets.leaves_out(path, layer):
                 raise ConfigurationError(f"it has tensors for {path}, which its {key} leaves out")
             down, up = (file[each] for each in pair)
             rank = _for_module(settings.rank_pattern, path, settings.r)
@@ -152,7 +186,7 @@ def _updates(
             alpha = _for_module(settings.alpha_pattern, path, settings.lora_alpha)
             yield (
                 f"model.{found['module']}",
-                LoRAWeights(down, up, alpha / rank ** (0.5 if settings.use_rslora else 1)),
+                LoRAWeights(down, up, alpha / rank ** (0.5 if settings.use_rslora else 1), layer),
             )
 
 

@@ -15,6 +15,7 @@ from baton_runtime.kv_cache.states import MIN_STATES
 from baton_runtime.layers.attention.interface import GroupedAttention
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.config import ModelConfig
+from baton_runtime.layers.linear import Linear
 from baton_runtime.layers.moe.dispatchers.choice import choose_dispatcher
 from baton_runtime.layers.moe.eplb import ExpertBalancer
 from baton_runtime.layers.recurrent.interface import RecurrentBackend
@@ -23,7 +24,8 @@ from baton_runtime.loader.quantization import resolve_quantization
 from baton_runtime.loader.tensor_files import TensorFiles
 from baton_runtime.loader.weight_hash import WeightHash
 from baton_runtime.loader.weights import build_model
-from baton_runtime.lora.peft import LoRAAdapter
+from baton_runtime.lora.peft import LoRAAdapter, blamed
+from baton_runtime.lora.store import AdapterStore
 from baton_runtime.model_runner.backends import (
     build_context,
     build_recurrence,
@@ -31,16 +33,17 @@ from baton_runtime.model_runner.backends import (
     choose_attention,
 )
 from baton_runtime.model_runner.cuda_graphs import CaptureSizes, GraphPlan, GraphRecorder
+from baton_runtime.model_runner.kernel_checks.adapters import check_adapters
 from baton_runtime.model_runner.kernel_checks.comparison import KernelComparison
 from baton_runtime.model_runner.kernel_checks.elementwise import check_elementwise
-from baton_runtime.model_runner.kernel_checks.layers import check_layers
+from baton_runtime.model_runner.kernel_checks.layers import MatmulKind, check_layers, find_matmuls
 from baton_runtime.model_runner.kernel_checks.recurrent import check_recurrence
 from baton_runtime.model_runner.kv_pool import page_token_bytes, state_bytes
-from baton_runtime.model_runner.memory import MemoryUse, explaining_out_of_memory, fit_kv_pool
+from baton_runtime.model_runner.memory import MemoryUse, explaining_out_of_memory, fit_pools
 from baton_runtime.model_runner.runner import ModelRunner, kv_regions
 from baton_runtime.models.interface import Model
 from baton_runtime.models.parallel_sizes import check_layout
-from baton_runtime.options import EngineOptions
+from baton_runtime.options import EngineOptions, FaultyKernel
 from baton_runtime.parallel.groups import ParallelGroups
 from baton_runtime.protocol.messages import TokenizerFiles
 from baton_runtime.sampling.grammar import Grammars
@@ -61,6 +64,7 @@ class _LoadedModel(NamedTuple):
     attention: GroupedAttention
     speculation: SpeculationParts | None
     recurrence: RecurrentBackend | None
+    adapter_store: AdapterStore
 
 
 def build_runner(
@@ -80,7 +84,8 @@ def build_runner(
     """All ranks call it, and get the same limits.
 
     `share` is this rank's of the device's memory, of which the caller will take `reserved` bytes. Grammars
-    need the `tokenizer`. Without a `recorder`, no step runs as a graph.
+    need the `tokenizer`. Without a `recorder`, no step runs as a graph. The `adapters` go in the runner's
+    store, and by default its adapter pool can hold them all.
     """
     groups, on_gpu = groups or ParallelGroups(), device.type == "cuda"
     config = resolve_quantization(config, options, device)
@@ -97,7 +102,7 @@ def build_runner(
         ctx = replace(ctx, dispatcher=choose_dispatcher(config, options, ctx, decodes))
         stored = TensorFiles(weights)
         loaded = _load(config, stored, draft, adapters, options, limits, ctx)
-        model, attention, speculation, recurrence = loaded
+        model, attention, speculation, recurrence, store = loaded
         limits = _model_limits(limits, loaded, options.speculative_num_steps if samples else 0)
         groups.replica.barrier()  # nor for one that is still loading
         hashing, balancer = WeightHash(stored, groups.replica), _balancer_for(model, options, groups)
@@ -110,21 +115,30 @@ def build_runner(
             recurrence=recurrence,
             speculation=speculation,
             balancer=balancer,
+            adapter_store=store,
         )
+        largest, given = _adapter_sizes(store, adapters, options, groups)
         if on_gpu:
-            _check_and_profile(loaded, partial(runner_for, limits), limits, ctx)
+            _check_and_profile(loaded, partial(runner_for, limits), limits, ctx, bool(largest))
         weight_bytes = model.weight_bytes + (speculation.weight_bytes if speculation else 0)
         regions = kv_regions(model, speculation)
         if recurrence:  # the largest step's memory, which has been measured, is needed beside these
             layers = max((region.shape[0] for region in regions if region.is_state), default=0)
             reserved += layers * tentative_values(recurrence.shape, limits) * dtype.itemsize
         use = MemoryUse(share, weight_bytes, reserved, page_token_bytes(regions), state_bytes(regions))
-        limits = fit_kv_pool(limits, use, options, ctx)
+        use = use._replace(largest_adapter_bytes=0 if store.fault else largest, given_adapter_bytes=given)
+        limits = fit_pools(limits, use, options, ctx)
+        store.pool_bytes = limits.adapter_bytes
+        for adapter in adapters:
+            with blamed(adapter.name):
+                store.check_fits(store[adapter.digest].size)
         weight_hash = hashing.result() + (speculation.weight_hash if speculation else "")
         stored.close()
         grammars = Grammars(tokenizer, limits) if tokenizer and samples and groups.is_output_rank else None
         graphs = _plan_graphs(recorder, loaded, limits, samples, ctx)
-        return runner_for(limits, grammars=grammars, graphs=graphs, weight_hash=weight_hash)
+        runner = runner_for(limits, grammars=grammars, graphs=graphs, weight_hash=weight_hash)
+        runner.adapter_pool.update(enumerate((each.digest for each in adapters), 1))  # TRANSITION
+        return runner
 
 
 def choose_dtype(name: str, config: ModelConfig, on_gpu: bool) -> torch.dtype:
@@ -192,7 +206,10 @@ def _load(
     if on_gpu:
         log.info("preparing kernels; the first start on a machine compiles them, which takes minutes")
     attention = choose_attention(backend, config, limits, ctx)
-    model, loader = build_model(config, ctx, stored, adapters)
+    model, loader = build_model(config, ctx, stored)
+    store = AdapterStore(model)
+    for adapter in adapters:
+        store.keep(adapter)
     algorithm, fused = options.speculative_algorithm, attention.name != "torch"
     recurrence = build_recurrence(config, limits, ctx, fused)
     speculation = load_speculation(algorithm, draft, config, model, loader, limits, ctx, fused)
@@ -204,7 +221,19 @@ def _load(
             check_elementwise(KernelComparison(ctx), config)
         filled.result()
     check_weights(model)
-    return _LoadedModel(model, attention, speculation, recurrence)
+    return _LoadedModel(model, attention, speculation, recurrence, store)
+
+
+def _adapter_sizes(
+    store: AdapterStore, adapters: Sequence[LoRAAdapter], options: EngineOptions, groups: ParallelGroups
+) -> tuple[int, int]:
+    """The bytes of the largest possible adapter, and of all `adapters`, each on its fullest rank."""
+    own = [
+        0 if options.lora_pool_gib == 0 else store.largest_bytes,
+        *(store[a.digest].size for a in adapters),
+    ]
+    largest, *given = groups.replica.all_min([-size for size in own])
+    return -largest, -sum(given)
 
 
 def _balancer_for(model: Model, options: EngineOptions, groups: ParallelGroups) -> ExpertBalancer | None:
@@ -219,10 +248,16 @@ def _check_and_profile(
     runner_without_pages: Callable[..., ModelRunner],
     limits: EngineLimits,
     ctx: BuildContext,
+    takes_adapters: bool,
 ) -> None:
     """Compare the GPU kernels with the torch reference, and then take the memory of the largest step."""
     model, comparison = loaded.model, KernelComparison(ctx)
-    check_layers(comparison, model, runner_without_pages().warm_up_one_token, limits.chunk_tokens)
+    matmuls = find_matmuls(model, runner_without_pages().warm_up_one_token)
+    check_layers(comparison, model, matmuls, limits.chunk_tokens)
+    if takes_adapters:
+        loaded.adapter_store.fault = _adapter_fault(
+            comparison, matmuls, limits.chunk_tokens + limits.max_running
+        )
     if loaded.recurrence:
         check_recurrence(
             comparison,
@@ -235,7 +270,25 @@ def _check_and_profile(
         model.moe_layers[0].warm_up(limits.chunk_tokens + limits.max_running)
     # Only this group's timeout is long enough for a rank that is still compiling.
     ctx.groups.replica.barrier()
-    runner_without_pages().warm_up()
+    runner = runner_without_pages()
+    runner.warm_up()
+    if takes_adapters and not loaded.adapter_store.fault:
+        runner.warm_up_adapters()
+
+
+def _adapter_fault(
+    comparison: KernelComparison, matmuls: dict[MatmulKind, Linear], max_tokens: int
+) -> FaultyKernel | None:
+    """A fault in the LoRA kernels of any rank fails every adapter, and leaves the base model serving."""
+    fault = None
+    try:
+        check_adapters(comparison, matmuls, max_tokens)
+    except FaultyKernel as error:
+        log.warning("no adapter will load: %s", fault := FaultyKernel(str(error)))
+    (all_sound,) = comparison.ctx.groups.replica.all_min([not fault])
+    return (
+        None if all_sound else fault or FaultyKernel("faulty kernel: another rank's LoRA kernels are wrong")
+    )
 
 
 def _plan_graphs(
@@ -251,7 +304,7 @@ def _plan_graphs(
     """
     if not (recorder and recorder.supports(ctx.device)):
         return None
-    (model, attention, speculation, _), groups = loaded, ctx.groups
+    (model, attention, speculation, *_), groups = loaded, ctx.groups
     backends = [attention, speculation.attention] if speculation and speculation.attention else [attention]
     capturable = recorder.captures_collectives(groups.tp)
     decodes = capturable and samples and all(backend.captures_decodes for backend in backends)

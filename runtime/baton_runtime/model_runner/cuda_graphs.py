@@ -1,10 +1,10 @@
 """CUDA graphs: the sizes that are captured, and the recorder that captures them."""
 
+import logging
 import sys
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -13,10 +13,14 @@ from baton_runtime.parallel.groups import RankGroup
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import ScheduledBatch
 
+log = logging.getLogger(__name__)
+
 # Launching a layer's kernels one by one takes about 0.7 ms. Once its tokens times the bytes of its weights
 # exceed this, a Hopper GPU takes longer than that to compute it, and padding would cost more than it saves.
 LAUNCH_BOUND_WORK = 6e11
+LATE_CAPTURE_BYTES = 256 << 20  # of the device's memory must be free for a capture while a worker serves
 
+K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 
@@ -102,17 +106,22 @@ class GraphRecorder:
     def captures_collectives(self, group: RankGroup) -> bool:
         return group.capturable
 
-    @contextmanager
-    def session(self) -> Iterator[RecordGraph]:
+    def has_room(self) -> bool:
+        return torch.cuda.mem_get_info()[0] >= LATE_CAPTURE_BYTES
+
+    def session(self) -> RecordGraph:
         """The graphs of one session share their memory, so record the largest first."""
         memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
         def record(run: Callable[[], T]) -> Callable[[], T]:
-            run()  # kernels cannot be compiled during a capture
             graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(memory, capture_error_mode="thread_local")
-            outputs = run()
-            graph.capture_end()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                run()  # kernels cannot be compiled during a capture
+                graph.capture_begin(memory, capture_error_mode="thread_local")
+                outputs = run()
+                graph.capture_end()
+            torch.cuda.current_stream().wait_stream(stream)
 
             def replay() -> T:
                 graph.replay()
@@ -120,12 +129,41 @@ class GraphRecorder:
 
             return replay
 
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            yield record
-        stream.synchronize()
+        return record
 
 
 class GraphPlan(NamedTuple):
     recorder: GraphRecorder
     sizes: CaptureSizes
+
+
+class GraphSet(Generic[K, T]):
+    """A graph for each of `keys`, captured at once, and a twin with the LoRA kernels, captured when needed.
+
+    `scratch_step` uploads a step of a key's shape, with or without adapters, and returns what runs it. That
+    step must touch no request's row, since a twin is captured between real steps. All ranks of the `stage`
+    ask for the same graphs in the same order.
+    """
+
+    def __init__(
+        self,
+        recorder: GraphRecorder,
+        stage: RankGroup,
+        keys: list[K],
+        scratch_step: Callable[[K, bool], Callable[[], T]],
+    ) -> None:
+        self._recorder, self._stage, self._scratch_step = recorder, stage, scratch_step
+        self._record = recorder.session()
+        self._plain = {key: self._record(scratch_step(key, False)) for key in keys}
+        self._adapted: dict[K, Callable[[], T] | None] = {}
+
+    def find(self, key: K, adapted: bool) -> Callable[[], T] | None:
+        """What replays the graph, if there is one. Call it before the real step is uploaded."""
+        if not adapted:
+            return self._plain.get(key)
+        if key in self._plain and key not in self._adapted:
+            (has_room,) = self._stage.all_min([self._recorder.has_room()])
+            self._adapted[key] = self._record(self._scratch_step(key, True)) if has_room else None
+            if not has_room:
+                log.warning("no memory is left for a graph with adapters, so steps of %s run eagerly", key)
+        return self._adapted.get(key)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from baton_runtime.layers.build_context import BuildContext
-from baton_runtime.model_runner.cuda_graphs import GraphPlan, GraphSize
+from baton_runtime.model_runner.cuda_graphs import GraphPlan, GraphSet, GraphSize
 from baton_runtime.model_runner.stage import ModelStage
 from baton_runtime.model_runner.step_inputs import PreparedStep, StepInputs
 from baton_runtime.sampling.sampler import Sampler
@@ -43,7 +43,9 @@ class EagerForward:
         dp_tokens = [max(1, count) for count in (dp_metadata.tokens if dp_metadata else [len(step.tokens)])]
         if step.tokens:
             return self._inputs.prepare(step, None, dp_tokens)
-        dummy = ScheduledBatch([self._scratch_row], [1], [1], [0], 1, skips_drafter=step.skips_drafter)
+        dummy = ScheduledBatch(
+            [self._scratch_row], [1], [1], [0], 1, skips_drafter=step.skips_drafter, adapted=step.adapted
+        )
         return self._inputs.prepare(dummy, None, dp_tokens)._replace(step=step, is_dummy=True)
 
     def run(self, prepared: PreparedStep) -> ForwardOutput:
@@ -52,10 +54,7 @@ class EagerForward:
 
 
 class GraphForward:
-    """Pads a step to the smallest graph that holds it, and replays that. With a `sampler`, graphs sample too.
-
-    Build it before the first step, while every row is still on the scratch page.
-    """
+    """Pads a step to the smallest graph that holds it, and replays that. With a `sampler`, that samples."""
 
     @torch.inference_mode()
     def __init__(
@@ -70,25 +69,38 @@ class GraphForward:
         self.graph_steps = 0
         self._inputs, self._stage, self._sizes = inputs, stage, plan.sizes
         self._dispatcher, self._dp_size = ctx.dispatcher, ctx.groups.topology.dp_size
-        self._replays: dict[tuple[GraphSize | None, bool], Callable[[], ForwardOutput]] = {}
-        with plan.recorder.session() as record:
-            for size in plan.sizes.largest_first():  # so that the others fit in the first one's memory
-                for step in _steps_to_capture(size, limits.drafter_can_skip):
-                    run = partial(_forward_and_sample, stage, sampler, self._pad(step, size))
-                    self._replays[size, step.skips_drafter] = record(run)
+        self._sampler, self._scratch_row = sampler, limits.max_running
+        keys = [
+            (size, skips_drafter)
+            for size in plan.sizes.largest_first()  # so that the others fit in the first one's memory
+            for skips_drafter in ((False, True) if limits.drafter_can_skip and not size.extends else (False,))
+        ]
+        self._graphs = GraphSet(plan.recorder, ctx.groups.tp, keys, self._scratch_step)
 
     def prepare(self, step: ScheduledBatch, dp_metadata: DPMetadata | None) -> PreparedStep | None:
         if dp_metadata and self._dp_size > 1:  # all DP ranks replay the same graph, or none does
             size = self._sizes.fit_decodes(max(dp_metadata.tokens)) if dp_metadata.only_decodes else None
         else:
             size = None if step.prompt_logprobs else self._sizes.fit(step)
-        return self._pad(step, size) if size else None
+        if size and self._graphs.find((size, step.skips_drafter), step.adapted):
+            return self._pad(step, size)
+        return None
 
     def run(self, prepared: PreparedStep) -> ForwardOutput:
         self._stage.receive(prepared)
         self._dispatcher.before_replay()
         self.graph_steps += 1
-        return self._replays[prepared.size, prepared.step.skips_drafter]()
+        step, size = prepared.step, prepared.size
+        replay = size and self._graphs.find((size, step.skips_drafter), step.adapted)
+        assert replay, "the step was not prepared for a graph"
+        return replay()
+
+    def _scratch_step(self, key: tuple[GraphSize, bool], adapted: bool) -> Callable[[], ForwardOutput]:
+        (size, skips_drafter), step = key, ScheduledBatch()
+        if size.extends:
+            step = ScheduledBatch([self._scratch_row], [size.tokens], [size.tokens], [0] * size.tokens)
+        step.skips_drafter, step.adapted = skips_drafter, adapted
+        return partial(_forward_and_sample, self._stage, self._sampler, self._pad(step, size))
 
     def _pad(self, step: ScheduledBatch, size: GraphSize) -> PreparedStep:
         return self._inputs.prepare(step, size, [size.tokens] * self._dp_size)
@@ -97,9 +109,3 @@ class GraphForward:
 def _forward_and_sample(stage: ModelStage, sampler: Sampler | None, prepared: PreparedStep) -> ForwardOutput:
     hidden = stage.run(prepared)
     return ForwardOutput(hidden, sampler.sample(hidden, prepared.arrays) if sampler else None)
-
-
-def _steps_to_capture(size: GraphSize, drafter_can_skip: bool) -> list[ScheduledBatch]:
-    if size.extends:
-        return [ScheduledBatch([0], [size.tokens], [size.tokens], [0] * size.tokens)]
-    return [ScheduledBatch(), ScheduledBatch(skips_drafter=True)] if drafter_can_skip else [ScheduledBatch()]

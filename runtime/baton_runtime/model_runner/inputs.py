@@ -1,6 +1,6 @@
 """A step's input arrays, which reach the device in one copy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Generic
 
@@ -14,6 +14,7 @@ from baton_runtime.kernels.reference import SAMPLING_COLUMNS, SEED_LOW, TOP_K
 from baton_runtime.kv_cache.states import NO_STATE
 from baton_runtime.layers.attention.interface import Array, PagedSequences
 from baton_runtime.protocol.messages import SamplingParams
+from baton_runtime.protocol.variants import ADAPTER
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import ScheduledBatch
 
@@ -28,8 +29,9 @@ class InputArrays(Generic[Array]):
     rows: Array  # [sequences]
     sampling: Array  # [sequences, SAMPLING_COLUMNS]
     groups: tuple[PagedSequences[Array], ...]  # by cache group; they differ only in their pages
-    variants: Array | None  # [tokens]: LoRA adapter and RoPE factors, if the model has a choice of either
+    variants: Array | None  # [tokens]: if the model has a choice of RoPE factors
     states: Array | None  # [sequences, STATE_COLUMNS], if the model has recurrent layers
+    adapters: Array | None = None  # [tokens]: slots of the adapter pool, if the step is `adapted`
 
     @property
     def sequences(self) -> PagedSequences[Array]:
@@ -82,13 +84,16 @@ class InputBatch:
         self._counting = np.arange(rows + 2, dtype=np.int32)
         self._row_starts = np.arange(rows + 1) * row_pages  # in a flattened page table
         self._sampling = np.zeros((rows + 1, SAMPLING_COLUMNS), np.int32)
-        self._variants = np.zeros(rows + 1, np.int32) if limits.adapters or limits.rope_switch else None
+        self._variants, self._has_long_rope = np.zeros(rows + 1, np.int32), bool(limits.rope_switch)
         self._zero_state, unused = zero_state_slot(limits), scratch_state_slots(limits)
         self._states = np.array([unused] * (rows + 1), np.int32) if limits.states else None
         tokens, columns = limits.chunk_tokens + rows, SAMPLING_COLUMNS + STATE_COLUMNS + 4
         size = 3 * tokens + rows * columns + self._groups * (tokens + rows * (1 + row_pages) + 64)
         self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._device = self._host.to(device)
+        # Apart from the rest, so that a step without adapters copies nothing for them.
+        self._host_adapters = torch.zeros(tokens, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._device_adapters = self._host_adapters.to(device)
         self._arrays = lru_cache(maxsize=256)(self._carve_both)
 
     def upload(
@@ -99,6 +104,8 @@ class InputBatch:
             self._pages[group][row, first : first + len(pages)] = pages
         for row, params in step.new_params:
             self._set_params(row, params)
+        for row, variant in step.new_rows:
+            self._variants[row] = variant
         host, device = self._arrays(padded_tokens, padded_sequences)
         sequences, rows, size = host.sequences, host.rows, self._page_size
         tokens, padding = len(step.tokens), padded_sequences - len(step.rows)
@@ -123,10 +130,10 @@ class InputBatch:
             host.tokens[tokens:] = host.positions[tokens:] = 0
             for slots in host.slots:
                 slots[tokens:] = self._scratch_slot
-        if self._variants is not None and host.variants is not None:
-            for row, variant in step.new_rows:
-                self._variants[row] = variant
+        if host.variants is not None:
             host.variants[:tokens], host.variants[tokens:] = self._variants[token_rows], 0
+        if step.adapted:
+            device = replace(device, adapters=self._upload_adapters(token_rows, padded_tokens))
         if self._states is not None and host.states is not None:
             for row, slot, snapshot, snapshot_at in step.new_states:
                 self._states[row] = slot, slot, snapshot, snapshot_at
@@ -150,6 +157,12 @@ class InputBatch:
             self._device[:end].copy_(self._host[:end], non_blocking=True)
         return host, device
 
+    def _upload_adapters(self, token_rows: NDArray[np.int32], padded_tokens: int) -> Tensor:
+        host, device = self._host_adapters[:padded_tokens], self._device_adapters[:padded_tokens]
+        slots, tokens = host.numpy(), len(token_rows)
+        slots[:tokens], slots[tokens:] = self._variants[token_rows] & ADAPTER, 0
+        return device.copy_(host, non_blocking=True)
+
     def _set_params(self, row: int, params: SamplingParams) -> None:
         temperature = params.temperature if params.temperature >= MIN_TEMPERATURE else 0.0
         self._sampling[row, :TOP_K] = np.array([temperature, params.top_p], np.float32).view(np.int32)
@@ -159,5 +172,5 @@ class InputBatch:
     def _carve_both(
         self, tokens: int, sequences: int
     ) -> tuple[InputArrays[NDArray[np.int32]], InputArrays[Tensor]]:
-        sizes = tokens, sequences, self._groups, self._variants is not None, self._states is not None
+        sizes = tokens, sequences, self._groups, self._has_long_rope, self._states is not None
         return _carve(self._host.numpy(), *sizes), _carve(self._device, *sizes)

@@ -1,4 +1,4 @@
-"""The size of the KV pool: what fits in a device's memory beside the weights and the largest step."""
+"""The sizes of the KV pool and the adapter pool: what fits beside the weights and the largest step."""
 
 import logging
 from collections.abc import Iterator
@@ -27,6 +27,8 @@ CPU_POOL_CONTEXTS = 8  # more would mostly be prefix cache, in memory that a hos
 STATE_SHARE = 0.5  # of the pool, at most, unless the pages need less
 STATES_PER_REQUEST = 4  # its own and its snapshots', where memory allows
 RUNNING_SHARE = 0.75  # of the state slots, at most, so that a busy worker still keeps snapshots
+ADAPTER_SHARE = 0.05  # of the KV pool's memory, at most, goes to the adapter pool by default
+ADAPTER_GRAPH_BYTES = {"cuda": 256 << 20, "cpu": 0}  # for the graphs with the LoRA kernels
 
 
 class MemoryUse(NamedTuple):
@@ -35,12 +37,14 @@ class MemoryUse(NamedTuple):
     reserved_bytes: int  # what is allocated later
     page_token_bytes: int  # of one token in one page
     state_bytes: int = 0  # of one state slot
+    largest_adapter_bytes: int = 0  # of the largest that there can be, or 0 if none can run
+    given_adapter_bytes: int = 0  # of all that were given at start-up
 
 
-def fit_kv_pool(
+def fit_pools(
     limits: EngineLimits, use: MemoryUse, options: EngineOptions, ctx: BuildContext
 ) -> EngineLimits:
-    """`limits` with the pages and states that fit on every rank, and the requests that those can run.
+    """`limits` with the pages, states and adapter pool that fit on every rank, and the requests that can run.
 
     On a GPU, run the largest step first, so that torch's allocator holds its memory.
     """
@@ -56,6 +60,11 @@ def fit_kv_pool(
     most = options.max_total_tokens or 2**31 // len(kinds) - 2 * page_size
     if ctx.device.type != "cuda" and not (options.max_total_tokens or options.mem_fraction_static):
         most = min(most, max(CPU_POOL_CONTEXTS * limits.context_length, page_size))
+    if use.largest_adapter_bytes:
+        pool_bytes -= ADAPTER_GRAPH_BYTES[ctx.device.type]
+        needed = most * token_bytes + STATES_PER_REQUEST * limits.max_running * use.state_bytes
+        limits = replace(limits, adapter_bytes=_adapter_bytes(use, pool_bytes, needed, options, ctx))
+        pool_bytes -= limits.adapter_bytes
     if limits.states:
         room = max(int(pool_bytes * STATE_SHARE), pool_bytes - most * token_bytes)
         limits = _fit_states(limits, use.state_bytes, room, options, ctx)
@@ -63,8 +72,10 @@ def fit_kv_pool(
     tokens = min(pool_bytes // token_bytes, most)
     if tokens < max(2, page_size):
         states = f" and {limits.states} states (--max-mamba-cache-size)" if limits.states else ""
+        adapters = f", {limits.adapter_bytes / GIB:.1f} GiB of adapters (--lora-pool-gib)"
+        others = (adapters if options.lora_pool_gib or use.given_adapter_bytes else "") + states
         raise OutOfMemory(
-            f"out of memory: no KV page fits beside {use.weight_bytes / GIB:.1f} GiB of weights{states} in "
+            f"out of memory: no KV page fits beside {use.weight_bytes / GIB:.1f} GiB of weights{others} in "
             f"{own_bytes / GIB:.1f} GiB on {ctx.device}. Give the worker more, or set --mem-fraction-static"
         )
     (group_pages,) = ctx.groups.replica.all_min([tokens // page_size])
@@ -74,6 +85,16 @@ def fit_kv_pool(
     if context < limits.context_length:
         log.warning("that limits the context to %d of %d tokens", context, limits.context_length)
     return replace(limits, pages=pages, context_length=context)
+
+
+def _adapter_bytes(use: MemoryUse, room: int, needed: int, options: EngineOptions, ctx: BuildContext) -> int:
+    """`room` is for both pools. The adapters may have all of it that the KV pool has not `needed`."""
+    (affordable,) = ctx.groups.replica.all_min([max(0, int(room * ADAPTER_SHARE), room - needed)])
+    size = max(min(use.largest_adapter_bytes, affordable), use.given_adapter_bytes)
+    if options.lora_pool_gib:
+        size = int(options.lora_pool_gib * GIB)
+    log.info("the adapter pool has %.2f GiB", size / GIB)
+    return size
 
 
 def _fit_states(

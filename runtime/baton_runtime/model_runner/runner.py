@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+from msgspec import structs
 
 from baton_runtime.kernels.quantized.matrix import read_rows
 from baton_runtime.kernels.recurrent.operands import WRITE, LayerStates
@@ -16,6 +17,8 @@ from baton_runtime.layers.attention.interface import GroupedAttention
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.moe.eplb import ExpertBalancer
 from baton_runtime.layers.recurrent.interface import RecurrentBackend
+from baton_runtime.lora.store import AdapterStore
+from baton_runtime.model_runner.adapter_pool import AdapterPool
 from baton_runtime.model_runner.cuda_graphs import GraphPlan
 from baton_runtime.model_runner.devices import fetch
 from baton_runtime.model_runner.forward import EagerForward, Forward, ForwardOutput, GraphForward
@@ -56,6 +59,7 @@ class ModelRunner:
         recurrence: RecurrentBackend | None = None,
         speculation: SpeculationParts | None = None,
         balancer: ExpertBalancer | None = None,
+        adapter_store: AdapterStore | None = None,
         grammars: Grammars | None = None,
         graphs: GraphPlan | None = None,
         weight_hash: str = "",
@@ -73,6 +77,8 @@ class ModelRunner:
         regions = kv_regions(model, speculation)
         self.pool = KVPool(regions, limits.pages, limits.page_size, device, ctx.kernels, limits.states)
         self.layer_caches = self.pool.layer_caches(model.cache_layout, model.cache_layers)
+        self.adapter_store = adapter_store or AdapterStore(model)
+        self.adapter_pool = adapter_pool = AdapterPool(self.adapter_store, limits.adapter_bytes, ctx)
         self.mm_encoder = MultimodalEncoder(model, model.vision, limits, device) if model.vision else None
         self.drafter = speculation.drafter_for(limits, self.pool) if speculation else None
         self.sampler = sampler = Sampler(model, ctx, limits, grammars)
@@ -81,7 +87,15 @@ class ModelRunner:
             limits, self.pool.scratch_page, device, attention, recurrence, self.drafter, self.mm_encoder
         )
         self._stage = stage = ModelStage(
-            model, ctx, limits, self.layer_caches, samples, sampler, self.drafter, self.mm_encoder
+            model,
+            ctx,
+            limits,
+            self.layer_caches,
+            adapter_pool,
+            samples,
+            sampler,
+            self.drafter,
+            self.mm_encoder,
         )
         self.eager = EagerForward(inputs, stage, limits)
         # Several ranks sample outside the graph, so that only the output rank has to.
@@ -109,6 +123,12 @@ class ModelRunner:
         """
         if self.balancer:
             self.balancer.before_step()
+        if step.new_adapters:
+            self.adapter_pool.update(step.new_adapters)
+        if self.limits.adapters:  # TRANSITION
+            step = structs.replace(step, adapted=True)
+        if dp_metadata and dp_metadata.adapted:  # a dense MLP takes the tokens of all DP ranks
+            step = structs.replace(step, adapted=True)
         processor_states = self.sampler.update(step)
         if step.verification:
             assert self.speculator, "this runner has no drafter"
@@ -140,6 +160,11 @@ class ModelRunner:
     def warm_up_one_token(self) -> None:
         """A step of one token has kernels of its own."""
         self._warm_up(ScheduledBatch([0], [1], [1], [0], decodes=1))
+
+    @torch.inference_mode()
+    def warm_up_adapters(self) -> None:
+        """With adapters, the largest step needs more memory."""
+        self._warm_up(structs.replace(next(_largest_steps(self.limits)), adapted=True))
 
     def _warm_up(self, step: ScheduledBatch) -> None:
         prepared = self.eager.prepare(step, DPMetadata.of([step] * self._groups.topology.dp_size))

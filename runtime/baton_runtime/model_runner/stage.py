@@ -7,6 +7,7 @@ from torch import Tensor
 
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.forward_batch import ForwardBatch, LayerCache
+from baton_runtime.model_runner.adapter_pool import AdapterPool
 from baton_runtime.model_runner.inputs import InputArrays
 from baton_runtime.model_runner.mm_encoder import MultimodalEncoder
 from baton_runtime.model_runner.step_inputs import PreparedStep
@@ -27,12 +28,13 @@ class ModelStage:
         ctx: BuildContext,
         limits: EngineLimits,
         layer_caches: list[LayerCache],
+        adapter_pool: AdapterPool,
         samples: bool,
         sampler: Sampler,
         drafter: Drafter | None,
         mm_encoder: MultimodalEncoder | None,
     ) -> None:
-        self.model, self.layer_caches = model, layer_caches
+        self.model, self.layer_caches, self.adapter_pool = model, layer_caches, adapter_pool
         self._groups, self._samples = ctx.groups, samples
         self._sampler, self._drafter, self._mm_encoder = sampler, drafter, mm_encoder
         most_received = limits.chunk_tokens + limits.max_running if ctx.groups.pp_prev else 0
@@ -77,6 +79,7 @@ class ModelStage:
             self._zero if prepared.is_dummy else arrays.sequences.query_starts[-1:],
             DPGather(groups, prepared.dp_tokens),
             arrays.variants,
+            self.adapter_pool.for_tokens(arrays.adapters),
             scan=prepared.scan,
             images=images,
         )

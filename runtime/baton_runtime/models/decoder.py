@@ -9,7 +9,6 @@ from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.config import ModelConfig
 from baton_runtime.layers.embedding import VocabEmbedding
 from baton_runtime.layers.forward_batch import ForwardBatch
-from baton_runtime.layers.linear import Linear
 from baton_runtime.layers.moe.layer import MoE
 from baton_runtime.layers.norm import RMSNorm
 from baton_runtime.layers.rope import MRopeRows
@@ -18,7 +17,7 @@ from baton_runtime.layers.vision.encoder import VisionEncoder
 from baton_runtime.layers.weight_shards import weight_bytes
 from baton_runtime.models.interface import ModelOutput
 from baton_runtime.parallel.groups import Shard
-from baton_runtime.protocol.variants import ADAPTER, LONG
+from baton_runtime.protocol.variants import LONG
 
 
 class Decoder(nn.Module):
@@ -35,7 +34,7 @@ class Decoder(nn.Module):
         topology, rope_caches = ctx.groups.topology, config.rope_caches(ctx)
         stage = Shard.of(config.num_hidden_layers, topology.pp_size, topology.pp_rank)
         first, last = stage.start == 0, stage.stop == stage.whole
-        self.generates, self._first_layer = tied or stores_head, stage.start
+        self.generates, self.stage_layers = tied or stores_head, stage
 
         self.embed_tokens = None
         if first or (last and tied):
@@ -65,8 +64,7 @@ class Decoder(nn.Module):
 
     @property
     def weight_bytes(self) -> int:
-        updates = [module.lora_update for module in self.modules() if isinstance(module, Linear)]
-        return weight_bytes(self) + sum(each.down.nbytes + each.up.nbytes for each in updates if each)
+        return weight_bytes(self)
 
     @property
     def active_layer_bytes(self) -> int:
@@ -80,11 +78,11 @@ class Decoder(nn.Module):
         return x if scale == 1 else x.mul_(scale)
 
     def forward(self, x: Tensor, batch: ForwardBatch, aux_layers: Collection[int] = ()) -> ModelOutput:
-        if batch.variants is not None:
-            batch = self._with_variants(batch, batch.variants)
-        aux, last = [], self._first_layer + len(self.decoder_layers) - 1
+        if batch.variants is not None and self._rope_switch:  # a long sequence has LongRoPE's later rows
+            batch = replace(batch, positions=batch.positions + batch.variants // LONG * self._rope_switch)
+        aux, last = [], self.stage_layers.stop - 1
         deepstack = batch.images.deepstack.unbind() if batch.images else ()
-        for number, layer in enumerate(self.decoder_layers, self._first_layer):
+        for number, layer in enumerate(self.decoder_layers, self.stage_layers.start):
             if number in aux_layers:
                 aux.append(x.clone())
             indices = batch.logits_indices if number == last else None
@@ -103,11 +101,3 @@ class Decoder(nn.Module):
         if cap := self._config.logit_soft_cap:
             return logits.float().div_(cap).tanh_().mul_(cap).to(logits.dtype)
         return logits if self._config.logit_divisor == 1 else logits.div_(self._config.logit_divisor)
-
-    def _with_variants(self, batch: ForwardBatch, variants: Tensor) -> ForwardBatch:
-        """Gives each token its adapter and, in a long sequence, its row among LongRoPE's long ones."""
-        if switch := self._rope_switch:
-            return replace(
-                batch, positions=batch.positions + variants // LONG * switch, adapters=variants & ADAPTER
-            )
-        return replace(batch, adapters=variants)

@@ -11,6 +11,7 @@ from baton_runtime.layers.forward_batch import ForwardBatch
 from baton_runtime.layers.moe.layer import MoE
 from baton_runtime.layers.rope import MRopeRows, RopeCaches
 from baton_runtime.layers.vision.config import VisionConfig
+from baton_runtime.parallel.groups import Shard
 from baton_runtime.protocol.images import Image
 
 
@@ -25,6 +26,7 @@ class Model(Protocol):
     hidden_size: int
     dtype: torch.dtype
     generates: bool  # false for a checkpoint without an LM head, which only embeds text
+    stage_layers: Shard  # this pipeline stage's, of all the decoder's layers
     cache_layout: CacheLayout  # of the whole model
     cache_layers: range  # this pipeline stage's entries of `cache_layout.layers`
     vision: VisionConfig | None
@@ -43,8 +45,7 @@ class Model(Protocol):
     def moe_layers(self) -> Sequence[MoE]: ...
 
     @property
-    def weight_bytes(self) -> int:
-        """LoRA adapters included."""
+    def weight_bytes(self) -> int: ...
 
     @property
     def active_layer_bytes(self) -> int:

@@ -13,8 +13,11 @@ class DPMetadata(Struct, frozen=True):
 
     tokens: list[int]  # of each DP rank
     only_decodes: bool  # and no prompt logprobs
+    adapted: bool = False  # any batch is
 
     @classmethod
     def of(cls, batches: Sequence[ScheduledBatch]) -> Self:
         only_decodes = all(each.decodes == len(each.rows) and not each.prompt_logprobs for each in batches)
-        return cls([len(each.tokens) for each in batches], only_decodes)
+        return cls(
+            [len(each.tokens) for each in batches], only_decodes, any(each.adapted for each in batches)
+        )

@@ -18,7 +18,7 @@ from baton_runtime.layers.attention.verify import PlanVerify, VerifyMetadata
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.forward_batch import ForwardBatch
 from baton_runtime.layers.recurrent.interface import RecurrentBackend
-from baton_runtime.model_runner.cuda_graphs import GraphPlan
+from baton_runtime.model_runner.cuda_graphs import GraphPlan, GraphSet
 from baton_runtime.model_runner.devices import fetch, upload
 from baton_runtime.model_runner.inputs import InputArrays
 from baton_runtime.model_runner.stage import ModelStage
@@ -46,8 +46,6 @@ class VerifyOutput(NamedTuple):
 
 
 class Speculator:
-    """With `graphs`, build it before the first step, while every row is still on the scratch page."""
-
     def __init__(
         self,
         stage: ModelStage,
@@ -62,7 +60,7 @@ class Speculator:
     ) -> None:
         self.graph_steps = 0
         self._model, self._layer_caches, self._attention = stage.model, stage.layer_caches, attention
-        self._rope_offsets = stage.rope_offsets
+        self._rope_offsets, self._adapter_pool = stage.rope_offsets, stage.adapter_pool
         self._ctx, self._groups, self._device = ctx, ctx.groups, ctx.device
         self._limits, self._inputs, self._sampler, self._drafter = limits, inputs, sampler, drafter
         self._scratch_row, self._scratch_slot = limits.max_running, limits.pages * limits.page_size
@@ -72,7 +70,7 @@ class Speculator:
             [[0, self._scratch_row]] * (limits.max_running + 1), dtype=torch.int32, device=self._device
         )
         self._states = TentativeStates(recurrence, limits) if recurrence else None
-        self._replays = self._capture(graphs) if graphs and graphs.sizes.fit_decodes(1) else {}
+        self._graphs = self._capture(graphs) if graphs and graphs.sizes.fit_decodes(1) else None
 
     def verify(
         self,
@@ -87,7 +85,7 @@ class Speculator:
             missing = self._inputs.prepare(verification.backfill, None, [])
             self._drafter.backfill(missing.arrays, missing.draft_attend)
         batch_size = batch_for(max(counts)) or 0
-        replay = self._replays.get((batch_size, verification.depth))
+        replay = self._graphs and self._graphs.find((batch_size, verification.depth), step.adapted)
         # An idle DP rank verifies on the scratch page, so that no collective is empty.
         sequences = self._padded(batch_size) if replay else max(1, len(step.rows))
         arrays = self._inputs.prepare_verification(step, sequences)
@@ -113,16 +111,13 @@ class Speculator:
         return lambda: ModelRunnerOutput(tokens(), {processed[n]: own for n, own in extras.collect().items()})
 
     def warm_up(self) -> None:
-        self._on_scratch_page(*self._shapes()[0])()
+        self._on_scratch_page(self._shapes()[0], False)()
 
     @torch.inference_mode()
-    def _capture(self, graphs: GraphPlan) -> dict[tuple[int, int], Callable[[], VerifyOutput]]:
-        with graphs.recorder.session() as record:
-            return {
-                (batch_size, depth): record(self._on_scratch_page(batch_size, depth))
-                for batch_size, depth in self._shapes()
-                if self._padded(batch_size) * (depth + 1) <= graphs.sizes.max_tokens
-            }
+    def _capture(self, graphs: GraphPlan) -> GraphSet[tuple[int, int], VerifyOutput]:
+        most = graphs.sizes.max_tokens
+        shapes = [(size, depth) for size, depth in self._shapes() if self._padded(size) * (depth + 1) <= most]
+        return GraphSet(graphs.recorder, self._groups.tp, shapes, self._on_scratch_page)
 
     def _shapes(self) -> list[tuple[int, int]]:
         """Every batch size and depth that the scheduler may choose, the most tokens first."""
@@ -133,11 +128,10 @@ class Speculator:
     def _padded(self, batch_size: int) -> int:
         return min(batch_size, self._limits.max_running)
 
-    def _on_scratch_page(self, batch_size: int, depth: int) -> Callable[[], VerifyOutput]:
-        sequences = self._padded(batch_size)
-        arrays = self._inputs.prepare_verification(
-            ScheduledBatch(verification=Verification(depth)), sequences
-        )
+    def _on_scratch_page(self, shape: tuple[int, int], adapted: bool) -> Callable[[], VerifyOutput]:
+        sequences, depth = self._padded(shape[0]), shape[1]
+        step = ScheduledBatch(verification=Verification(depth), adapted=adapted)
+        arrays = self._inputs.prepare_verification(step, sequences)
         return partial(self._draft_and_verify, arrays, depth, [sequences] * self._groups.topology.dp_size)
 
     def _set_starts(self, step: ScheduledBatch, verification: Verification) -> None:
@@ -214,7 +208,8 @@ class Speculator:
             [plan(VerifyMetadata(given.positions, sequences)) for plan, sequences in plans],
             given.num_actual_sequences * width,
             given.dp_gather(width),
-            None if given.variants is None else given.variants[:, None].repeat(1, width).flatten(),
+            _for_each_token(given.variants, width),
+            self._adapter_pool.for_tokens(_for_each_token(arrays.adapters, width)),
             scan=self._states.plan(arrays.states) if self._states and arrays.states is not None else None,
         )
 
@@ -271,3 +266,7 @@ class Speculator:
         if self._states and arrays.states is not None:
             of_all = torch.zeros_like(arrays.rows).index_put_((chosen,), kept)
             self._states.commit(arrays.states, inputs.shape[1], output.starts, of_all)
+
+
+def _for_each_token(by_sequence: Tensor | None, width: int) -> Tensor | None:
+    return None if by_sequence is None else by_sequence[:, None].repeat(1, width).flatten()

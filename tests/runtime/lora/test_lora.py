@@ -17,7 +17,6 @@ from baton_runtime.protocol.block_hash import prefix_hashes
 from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.protocol.variants import with_variant
 from baton_runtime.scheduler.scheduler import Scheduler
-from tests.support.kernels.compare import assert_adapts_like_torch
 from tests.support.models.adapters import EVERYWHERE, assert_logits_match_peft, with_adapter, write_adapter
 from tests.support.models.checkpoints import random_prompts
 from tests.support.models.families import uncached, write_family
@@ -59,16 +58,6 @@ def rewrite(folder, change):
 
 def renamed(old, new):
     return lambda tensors: {name.replace(old, new): tensor for name, tensor in tensors.items()}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "case",
-    [(1, 70, [24], 16, False), (40, 100, [72, 24, 24], 48, False), (37, 64, [70, 70], 128, True)],
-    ids=str,
-)
-def test_the_kernels_equal_their_reference(case):
-    assert_adapts_like_torch(*case, adapters=3)
 
 
 def test_a_mixed_batch_gives_the_logits_of_peft(tiny_model, adapters):
@@ -209,7 +198,7 @@ def test_the_digest_follows_scale_and_weights_but_not_the_folder(adapters, copy)
 
 
 @pytest.mark.parametrize(
-    "given", [["sql"], ["=a/b"], ["a b=c"], ["a=b", "a=c"], [f"a{i}=b" for i in range(65)]]
+    "given", [["sql"], ["=a/b"], ["a b=c"], ["a=b", "a=c"], [f"a{i}=b" for i in range(501)]]
 )
 def test_bad_flags_are_refused(given):
     with pytest.raises(ConfigurationError, match="--lora"):

@@ -62,9 +62,8 @@ def loaded(tmp_path_factory):
 
 def check_kernels(runner, config, ctx):
     check_elementwise(KernelComparison(ctx), config)
-    layers.check_layers(
-        KernelComparison(ctx), runner.model, runner.warm_up_one_token, runner.limits.chunk_tokens
-    )
+    matmuls = layers.find_matmuls(runner.model, runner.warm_up_one_token)
+    layers.check_layers(KernelComparison(ctx), runner.model, matmuls, runner.limits.chunk_tokens)
 
 
 def checked(name, runner, config, ctx):

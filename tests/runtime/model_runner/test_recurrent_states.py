@@ -86,7 +86,7 @@ def test_a_prefill_worker_caches_no_state_that_went_bad_after_the_last_attention
 @pytest.mark.parametrize("name", ["qwen3.5", "nemotron-h", "kimi-linear"])
 def test_the_pool_leaves_room_for_the_inputs_that_drafts_keep(tmp_path, name):
     model = write_hybrid(tmp_path, name)
-    with mock.patch.object(build, "fit_kv_pool", wraps=build.fit_kv_pool) as fit:
+    with mock.patch.object(build, "fit_pools", wraps=build.fit_pools) as fit:
         runner = load_runner(model, speculative_algorithm="NGRAM", max_running_requests=2)
     with torch.inference_mode():
         runner.speculator.warm_up()

@@ -6,7 +6,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from baton_runtime.kernels.fused import FusedKernels
-from baton_runtime.kernels.reference import Kernels, LoRAUpdate, NormWeights
+from baton_runtime.kernels.lora_table import SLOTS, LoRAUpdate
+from baton_runtime.kernels.reference import Kernels, NormWeights
 from baton_runtime.layers.attention.interface import AttentionMetadata, PagedSequences
 
 ON_GPU = torch.cuda.is_available()
@@ -55,16 +56,40 @@ def metadata_of(counts, lengths, page_size, padding=0):
     )
 
 
-def assert_adapts_like_torch(tokens, inputs, heights, rank, gated, adapters=5):
-    """Runs of tokens share an adapter at first, as in prompts, and later each has its own, or none."""
+def adapter_case(tokens, inputs, heights, ranks):
+    """x, y, the matrices by part and slot, and the tokens' slots. An adapter's rank differs between parts.
+
+    Runs of tokens share an adapter at first, as in prompts, and later each has its own, or none.
+    """
     torch.manual_seed(0)
-    x, y = random(tokens, inputs), random(tokens, sum(heights))
-    down = random(adapters, len(heights), rank, inputs, scale=inputs**-0.5)
-    up = random(adapters, sum(heights), rank, scale=rank**-0.5 / 2)
-    chosen = torch.randint(adapters + 1, (tokens,), dtype=torch.int32, device=DEVICE)
-    chosen[: tokens // 2], chosen[: tokens // 4] = adapters, 0
+    slots = [*range(1, len(ranks)), SLOTS - 1]
+    matrices = {
+        (part, slot): (random(rank, inputs, scale=inputs**-0.5), random(rank, height, scale=rank**-0.5 / 2))
+        for part, height in enumerate(heights)
+        for slot, rank in zip(slots, np.roll(ranks, part).tolist(), strict=True)
+        if rank
+    }
+    chosen = torch.tensor([0, *slots], dtype=torch.int32)[torch.randint(len(slots) + 1, (tokens,))]
+    chosen[: tokens // 2], chosen[: tokens // 4] = slots[-1], 0
     chosen[-1] = 1
-    theirs = torch_kernels.add_low_rank(
-        exact(y), exact(x), LoRAUpdate(exact(down), exact(up), heights), chosen, gated
-    )
-    assert_close(fused.add_low_rank(y, x, LoRAUpdate(down, up, heights), chosen, gated), theirs, looser=2)
+    return random(tokens, inputs), random(tokens, sum(heights)), matrices, chosen.to(DEVICE)
+
+
+def assert_adapts_like_torch(tokens, inputs, heights, ranks, gated):
+    x, y, matrices, chosen = adapter_case(tokens, inputs, heights, ranks)
+    theirs = exact(y)
+    for (part, slot), (down, up) in matrices.items():
+        theirs.split(heights, 1)[part][chosen == slot] += exact(x)[chosen == slot] @ exact(down).T @ exact(up)
+    ours = fused.add_low_rank(y, x, LoRAUpdate.of(matrices, heights), chosen, gated)
+    assert_close(ours, torch_kernels.silu_gate(theirs) if gated else theirs, looser=2)
+
+
+def assert_same_bits_in_any_batch_and_slot(tokens, inputs, heights, ranks, gated, parts):
+    """Each of `parts` is a slice of the tokens, which runs alone with the adapters in other slots."""
+    x, y, matrices, chosen = adapter_case(tokens, inputs, heights, ranks)
+    whole = fused.add_low_rank(y.clone(), x, LoRAUpdate.of(matrices, heights), chosen, gated)
+    moved = {(part, SLOTS - slot): pair for (part, slot), pair in reversed(matrices.items())}
+    update, chosen = LoRAUpdate.of(moved, heights), (SLOTS - chosen) % SLOTS
+    for own in parts:
+        alone = fused.add_low_rank(y[own].clone(), x[own].clone(), update, chosen[own].clone(), gated)
+        assert torch.equal(alone, whole[own]), own

@@ -1,6 +1,5 @@
 """Fake CUDA graphs, so that a runner captures, pads and replays its steps on any device."""
 
-from contextlib import contextmanager
 from itertools import count
 from unittest import mock
 
@@ -21,10 +20,12 @@ class FakeGraphs(GraphRecorder):
     def captures_collectives(self, group):
         return True
 
-    @contextmanager
+    def has_room(self):
+        return True
+
     def session(self):
         self._numbers = self._numbers or count()
-        yield self._record
+        return self._record
 
     def _record(self, run):
         number, outputs = next(self._numbers), run() if self._runs_at_capture else None

@@ -18,6 +18,7 @@ from baton_runtime.layers.mlp import MLPMatmuls, MLPSpec
 from baton_runtime.layers.moe.dispatchers.interface import RunExperts, summed
 from baton_runtime.layers.moe.experts import ExpertNames, RoutedExperts
 from baton_runtime.layers.spec import LayerContext
+from baton_runtime.layers.token_adapters import TokenAdapters
 from baton_runtime.layers.weight_shards import LoadableModule, WeightShard, intermediate_shard
 from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.dp_gather import NO_DP, DPGather
@@ -139,7 +140,7 @@ class MoE(nn.Module):
         x: Tensor,
         num_actual_tokens: Tensor | None = None,
         dp_gather: DPGather = NO_DP,
-        adapters: Tensor | None = None,
+        adapters: TokenAdapters | None = None,
     ) -> Tensor:
         """x: [tokens, hidden], which the result is added to. No LoRA adapter changes an MoE layer."""
         router, slots = self.router, self.experts.slots

@@ -32,14 +32,14 @@ class MatmulKind(NamedTuple):
     norm_type: torch.dtype | None
     gated: bool
     adds: bool
+    lora_heights: tuple[int, ...]
 
 
 @torch.inference_mode()
 def check_layers(
-    comparison: KernelComparison, model: Model, run_one_token: Callable[[], object], max_tokens: int
+    comparison: KernelComparison, model: Model, matmuls: dict[MatmulKind, Linear], max_tokens: int
 ) -> None:
-    """Every rank calls it. `run_one_token` runs a step, which shows how each linear layer is called."""
-    for kind, linear in _find_matmuls(model, run_one_token).items():
+    for kind, linear in matmuls.items():
         _check_matmul(comparison, kind, linear, max_tokens)
     if isinstance(model.lm_head, VocabEmbedding):
         norm = next(module.norm for module in model.modules() if isinstance(module, RMSNorm))
@@ -50,14 +50,15 @@ def check_layers(
         _check_moe(comparison, moe_layers[0], max_tokens)
 
 
-def _find_matmuls(model: Model, run: Callable[[], object]) -> dict[MatmulKind, Linear]:
-    """One layer for each kind of matmul that `run` makes."""
+def find_matmuls(model: Model, run: Callable[[], object]) -> dict[MatmulKind, Linear]:
+    """Every rank calls it. One layer for each kind of matmul that `run` makes, which is a step."""
     found: dict[MatmulKind, Linear] = {}
 
     def record(linear: Linear, _: object, given: dict[str, Any]) -> None:
         norm, adds = given.get("norm"), given.get("add_to") is not None
         options = linear.bias is not None, norm and norm.weight.dtype, given.get("gated", False), adds
-        found.setdefault(MatmulKind(linear.weight.shape, _scheme(linear.weight), *options), linear)
+        kind = MatmulKind(linear.weight.shape, _scheme(linear.weight), *options, tuple(linear.lora_heights))
+        found.setdefault(kind, linear)
 
     linears = [module for module in model.modules() if isinstance(module, Linear)]
     hooks = [linear.register_forward_pre_hook(record, with_kwargs=True) for linear in linears]
@@ -74,7 +75,7 @@ def _check_matmul(comparison: KernelComparison, kind: MatmulKind, linear: Linear
     dequantized = (
         weight.dequantize().to(comparison.ctx.dtype) if isinstance(weight, QuantizedMatrix) else weight
     )
-    for tokens in _sizes(max_tokens):
+    for tokens in token_counts(max_tokens):
         x, residual = comparison.random(tokens, inputs), comparison.random(tokens, outputs)
 
         def multiply(own: Kernels, matrix: Matrix, x: Tensor = x, residual: Tensor = residual) -> Tensor:
@@ -83,11 +84,6 @@ def _check_matmul(comparison: KernelComparison, kind: MatmulKind, linear: Linear
 
         run, expected = partial(multiply, kernels, weight), multiply(REFERENCE, dequantized)
         comparison.check(f"{name} for {tokens} tokens", run, expected, _tolerance(weight))
-        if update := linear.lora_update:
-            adapters = (torch.arange(tokens, device=x.device).int() + 1) % (len(update.down) + 1)
-            expected = REFERENCE.add_low_rank(residual.clone(), x, update, adapters, kind.gated)
-            run = partial(kernels.add_low_rank, residual, x, update, adapters, kind.gated)
-            comparison.check(f"the adapters' update for {tokens} tokens", run, expected)
 
 
 def _check_lm_head(comparison: KernelComparison, weight: Tensor, norm_type: torch.dtype) -> None:
@@ -119,7 +115,7 @@ def _check_moe(comparison: KernelComparison, moe: MoE, max_tokens: int) -> None:
         chosen, shares = own.route(logits, config, router.correction_bias, None)
         return torch.zeros_like(logits).scatter_(1, chosen.long(), shares)
 
-    for tokens in _sizes(max_tokens):
+    for tokens in token_counts(max_tokens):
         x = comparison.random(tokens, hidden)
         comparison.check(
             f"the experts' router for {tokens} tokens", partial(score, fast, x), score(reference, x)
@@ -142,7 +138,7 @@ def _routing(tokens: int, top_k: int, held: int, device: torch.device) -> Routin
     return Routing(experts.int().to(device), shares.to(device))
 
 
-def _sizes(most: int) -> Iterator[int]:
+def token_counts(most: int) -> Iterator[int]:
     return (tokens for tokens in TOKENS if tokens <= most)
 
 
