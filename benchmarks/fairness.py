@@ -1,11 +1,13 @@
 """How a running service treats light users beside heavy ones, measured through HTTP.
 
-    python benchmarks/fairness.py --manifest MODEL > fairness.yaml && baton serve fairness.yaml
-    python benchmarks/fairness.py --url http://127.0.0.1:8000
+    python benchmarks/fairness.py --manifest MODEL > fairness.yaml && baton serve fairness.yaml > requests.log
+    python benchmarks/fairness.py --url http://127.0.0.1:8000 --request-log requests.log
 
 probes   a short prompt's first token behind a very long one, a stream's longest pause meanwhile, and what
          both cost the long prompt
 flood    interactive first tokens under a batch flood of ten times capacity, and the throughput that is kept
+         of what one interactive tenant gets alone. With the request log, also where the first tokens' time
+         went. A process of its own sends those requests, so that they do not wait for the flood's client.
 shares   the tokens of two tenants with the weights 3 and 1, which both keep more than every slot busy
 
 It prints a line of JSON for each. A service that needs no key takes the same requests as one tenant's, which
@@ -16,13 +18,18 @@ import argparse
 import asyncio
 import json
 import math
+import multiprocessing
 import random
+import re
 import statistics
 import time
-from collections.abc import AsyncIterator, Coroutine
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -33,11 +40,13 @@ import yaml
 TENANTS = {"chat": {}, "night": {"priority": "batch"}, "triple": {"weight": 3}}
 FLOOD_MULTIPLE = 10
 PROBE_OUTPUT_TOKENS = 4
+STAGES = "tokenize", "queue", "transfer", "prefill"
 TOKEN_IDS = range(100, 1000)  # in every vocabulary
 
 
 @dataclass
 class Answer:
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
     sent_at: float = field(default_factory=time.monotonic)
     arrivals: list[float] = field(default_factory=list)
     started: asyncio.Event = field(default_factory=asyncio.Event)  # or ended without a token
@@ -62,10 +71,12 @@ class Service:
         body = {"prompt": prompt, "max_tokens": output_tokens, "temperature": 0}
         body |= {"ignore_eos": True, "stream": True, "return_token_ids": True}
         answer = answer or Answer()
+        headers = key_of(tenant) | {"X-Request-Id": answer.id}
         try:
-            async with self._http.post("/v1/completions", json=body, headers=key_of(tenant)) as reply:
+            async with self._http.post("/v1/completions", json=body, headers=headers) as reply:
                 if reply.status == 429:
                     self.refused[tenant] += 1
+                    await reply.read()  # or its connection might not be used again
                     return answer
                 if reply.status != 200:
                     raise RuntimeError(f"{reply.status}: {await reply.text()}")
@@ -83,6 +94,12 @@ class Service:
     async def workers(self) -> list[dict[str, Any]]:
         async with self._http.get("/workers", headers=key_of("chat"), raise_for_status=True) as reply:
             return await reply.json()
+
+    async def cpu_seconds(self) -> tuple[float, float]:
+        """The router's so far, and this process's."""
+        async with self._http.get("/metrics", raise_for_status=True) as reply:
+            (seconds,) = re.findall(r"^process_cpu_seconds_total (\S+)", await reply.text(), re.MULTILINE)
+        return float(seconds), time.process_time()
 
     async def slots(self) -> int:
         return sum(row["max_running"] for row in await self.workers() if row["role"] == "decode")
@@ -118,12 +135,13 @@ class Service:
                 due += self._rng.expovariate(rate)
                 await asyncio.sleep(max(0, due - time.monotonic()))
 
-    async def first_tokens(self, count: int, seconds: float) -> list[float]:
-        """Of interactive requests, one at a time, and over about so long unless they are slow."""
-        times, deadline = [], time.monotonic() + 4 * seconds
+    async def first_tokens(self, seconds: float) -> dict[str, float]:
+        """By id, of interactive requests: one at a time, and over about so long unless they are slow."""
+        times, count, deadline = {}, self.flags.samples, time.monotonic() + 4 * seconds
         while len(times) < count and (not times or time.monotonic() < deadline):
             await asyncio.sleep(self._rng.uniform(0, 2 * seconds / count))
-            times.append((await self.ask("chat", self.flags.prompt_tokens, PROBE_OUTPUT_TOKENS)).ttft)
+            answer = await self.ask("chat", self.flags.prompt_tokens, PROBE_OUTPUT_TOKENS)
+            times[answer.id] = answer.ttft
         return times
 
     @asynccontextmanager
@@ -135,7 +153,7 @@ class Service:
                 task.cancel()
         await self.until_idle()
 
-    async def rates_during(self, wait: Coroutine[Any, Any, Any]) -> tuple[dict[str, float], Any]:
+    async def rates_during(self, wait: Awaitable[Any]) -> tuple[dict[str, float], Any]:
         """Each tenant's output tokens a second, and the wait's result."""
         before, began = dict(self.tokens), time.monotonic()
         result = await wait
@@ -143,16 +161,58 @@ class Service:
         return {name: (count - before[name]) / seconds for name, count in self.tokens.items()}, result
 
 
+@asynccontextmanager
+async def connect(flags: argparse.Namespace) -> AsyncIterator[Service]:
+    async with aiohttp.ClientSession(
+        flags.url,
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(),
+        read_bufsize=1 << 22,  # a stream's first event lists its prompt
+    ) as http:
+        service = Service(http, flags)
+        await service.ask("chat", flags.prompt_tokens, PROBE_OUTPUT_TOKENS)
+        yield service
+
+
+def probe(flags: argparse.Namespace, seconds: float) -> dict[str, float]:
+    """`Service.first_tokens`, for another process to run."""
+
+    async def first_tokens() -> dict[str, float]:
+        async with connect(flags) as service:
+            return await service.first_tokens(seconds)
+
+    return uvloop.run(first_tokens())
+
+
 def key_of(tenant: str) -> dict[str, str]:
     return {"Authorization": f"Bearer {tenant}"}
 
 
-def ms(seconds: float) -> int | str:
-    return round(1000 * seconds) if seconds < math.inf else "refused"
+def ms(seconds: float) -> float | str:
+    return round(1000 * seconds, 1) if seconds < math.inf else "refused"
 
 
-def p95(values: list[float]) -> float:
-    return sorted(values)[math.ceil(0.95 * len(values)) - 1]
+def p95(values: Iterable[float]) -> float:
+    ordered = sorted(values)
+    return ordered[math.ceil(0.95 * len(ordered)) - 1]
+
+
+def stages_of(times: dict[str, float], log: Path) -> dict[str, dict[str, float | str]]:
+    """The mean time of each stage: in all those first tokens, and in their slowest tenth."""
+    parts = {}
+    for line in log.read_text(errors="replace").splitlines():
+        if (found := re.search(r'"request_id":"(\w+)"', line)) and times.get(found[1], math.inf) < math.inf:
+            entry = json.loads(line[line.index("{") :])
+            stages, ttft = {name: entry[f"{name}_seconds"] for name in STAGES}, entry["ttft_seconds"]
+            rest = {"rest_in_router": ttft - sum(stages.values()), "http": times[found[1]] - ttft}
+            parts[found[1]] = stages | rest
+    if not parts:
+        raise RuntimeError(f"{log} has none of the requests that were answered; is it the router's output?")
+    ordered = [parts[name] for name in sorted(parts, key=times.__getitem__)]
+    return {
+        name: {stage: ms(statistics.mean(row[stage] for row in rows)) for stage in rows[0]}
+        for name, rows in (("all", ordered), ("slowest_tenth", ordered[len(ordered) * 9 // 10 :]))
+    }
 
 
 async def probes(service: Service) -> dict[str, Any]:
@@ -189,26 +249,42 @@ async def probes(service: Service) -> dict[str, Any]:
     }
 
 
+async def full_rate(service: Service) -> float:
+    """Output tokens a second, of an interactive tenant. A batch one would leave room for the next probe."""
+    async with service.under(service.keep_busy("chat", 2 * await service.slots())):
+        await asyncio.sleep(service.flags.ramp_seconds)
+        rates, _ = await service.rates_during(asyncio.sleep(service.flags.seconds))
+    return rates["chat"]
+
+
 async def flood(service: Service) -> dict[str, Any]:
-    flags = service.flags
-    idle = await service.first_tokens(flags.samples, flags.seconds / 4)
-    async with service.under(service.keep_busy("night", 2 * await service.slots())):
-        await asyncio.sleep(flags.ramp_seconds)
-        rates, _ = await service.rates_during(asyncio.sleep(flags.seconds))
-    full, refused = rates["night"], service.refused["night"]
-    async with service.under(service.offer("night", FLOOD_MULTIPLE * full / flags.output_tokens)):
-        await asyncio.sleep(flags.ramp_seconds)
-        rates, flooded = await service.rates_during(service.first_tokens(flags.samples, flags.seconds))
-    return {
-        "idle_ttft_p95_ms": ms(p95(idle)),
-        "flooded_ttft_p50_ms": ms(statistics.median(flooded)),
-        "flooded_ttft_p95_ms": ms(p95(flooded)),
+    flags, loop = service.flags, asyncio.get_running_loop()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as prober:
+        idle = await loop.run_in_executor(prober, probe, flags, flags.seconds / 4)
+        full = await full_rate(service)
+        async with service.under(service.offer("night", FLOOD_MULTIPLE * full / flags.output_tokens)):
+            await asyncio.sleep(flags.ramp_seconds)
+            refused, cpu, began = service.refused["night"], await service.cpu_seconds(), time.monotonic()
+            rates, flooded = await service.rates_during(
+                loop.run_in_executor(prober, probe, flags, flags.seconds)
+            )
+            refused, seconds = service.refused["night"] - refused, time.monotonic() - began
+            router, client = (now - then for now, then in zip(await service.cpu_seconds(), cpu, strict=True))
+    figures = {
+        "idle_ttft_p95_ms": ms(p95(idle.values())),
+        "flooded_ttft_p50_ms": ms(statistics.median(flooded.values())),
+        "flooded_ttft_p95_ms": ms(p95(flooded.values())),
         "interactive_sent": len(flooded),
-        "interactive_refused": flooded.count(math.inf),
-        "batch_refused": service.refused["night"] - refused,
+        "interactive_refused": list(flooded.values()).count(math.inf),
+        "batch_refused_per_s": round(refused / seconds),
         "full_tokens_per_s": round(full, 1),
-        "throughput_kept": round(sum(rates.values()) / full, 3),
+        "throughput_kept": round(rates["night"] / full, 3),
+        "router_cores": round(router / seconds, 2),
+        "flood_client_cores": round(client / seconds, 2),
     }
+    if log := flags.request_log:
+        figures |= {"idle_stages_ms": stages_of(idle, log), "flooded_stages_ms": stages_of(flooded, log)}
+    return figures
 
 
 async def shares(service: Service) -> dict[str, Any]:
@@ -246,14 +322,7 @@ def manifest(model: str, engine: dict[str, Any]) -> str:
 
 
 async def measure(flags: argparse.Namespace) -> None:
-    async with aiohttp.ClientSession(
-        flags.url,
-        connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(),
-        read_bufsize=1 << 22,  # a stream's first event lists its prompt
-    ) as http:
-        service = Service(http, flags)
-        await service.ask("chat", flags.prompt_tokens, PROBE_OUTPUT_TOKENS)
+    async with connect(flags) as service:
         for name in flags.scenarios:
             print(json.dumps({"scenario": name} | await SCENARIOS[name](service)), flush=True)
 
@@ -266,6 +335,7 @@ def main() -> None:
     action.add_argument("--url", help="of the service, without /v1")
     action.add_argument("--manifest", metavar="MODEL", help="print a manifest with the tenants that it needs")
     parser.add_argument("--engine", type=json.loads, default={}, help="that manifest's spec.engine, as JSON")
+    parser.add_argument("--request-log", type=Path, help="the file that the service's output goes to")
     parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
     parser.add_argument("--long-tokens", type=int, default=30_000)
     parser.add_argument("--prompt-tokens", type=int, default=200, help="of every other prompt")

@@ -47,7 +47,7 @@ def time_decoding(requests: int, tenants: int, full_cache: bool) -> float:
         step(scheduler)
     for index in range(requests):  # uneven, so that some need a page in every step
         scheduler.add(new_request(PROMPT_TOKENS + index % PAGE_SIZE, 4 * STEPS, tenants))
-    while scheduler.pending_tokens():
+    while any(scheduler.pending_tokens()):
         step(scheduler)
     began = time.process_time()
     for _ in range(STEPS):

@@ -54,6 +54,10 @@ def invalid(param: str | None, message: str, code: str = "invalid_value") -> Api
     return ApiError(400, code, message, param=param)
 
 
+def unauthorized(message: str) -> ApiError:
+    return ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
+
+
 def unknown_model(asked: str, *served: str) -> ApiError:
     message = f"the model {asked[:200]!r} does not exist; this service has {', '.join(map(repr, served))}"
     return ApiError(404, "model_not_found", message, param="model")

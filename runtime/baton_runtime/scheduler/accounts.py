@@ -29,9 +29,8 @@ class ShareAccount:
     key: Hashable = None
     is_strict: bool = False
     weight: int = 1
-    served: float = (
-        0  # tokens over weight, on its parent's `clock`. At a strict level, its place in the order.
-    )
+    # Tokens over weight, on its parent's `clock`. At a strict level, its place in the order.
+    served: float = 0
     requests: int = 0  # waiting or active
     waiting: int = 0
     active: dict[Request, None] = field(default_factory=dict)  # oldest first
@@ -40,9 +39,7 @@ class ShareAccount:
     children: dict[Hashable, "ShareAccount"] = field(default_factory=dict)
     total_weight: int = 0
     clock: float = 0  # what a child would have been served that had always had just its share: virtual time
-    backlog: list[tuple[float, int, "ShareAccount"]] = field(
-        default_factory=list
-    )  # those with waiting requests
+    backlog: list[tuple[float, int, "ShareAccount"]] = field(default_factory=list)  # those that wait
     crowded: dict["ShareAccount", None] = field(default_factory=dict)  # those with several active ones
 
     def first_child(self) -> "ShareAccount":

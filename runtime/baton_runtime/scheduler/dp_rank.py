@@ -7,6 +7,7 @@ from baton_runtime.kv_cache.manager import KVCacheManager, PagePlan
 from baton_runtime.scheduler.accounts import CHARGE_TOKENS, Accounts
 from baton_runtime.scheduler.batch_builder import BatchBuilder
 from baton_runtime.scheduler.draft_backfill import DraftKVGaps
+from baton_runtime.scheduler.headroom import Headroom
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.mm_inputs import mm_inputs_of
 from baton_runtime.scheduler.output import LAST_SAMPLED, ScheduledBatch
@@ -14,10 +15,6 @@ from baton_runtime.scheduler.pacing import Pacing
 from baton_runtime.scheduler.request import Request, RequestStatus
 from baton_runtime.scheduler.victims import in_tokens, victim_among
 from baton_runtime.scheduler.waiting_queue import WaitingQueue
-
-# While interactive requests are expected, batch requests leave one slot in so many free. A preempted
-# request's slot comes back only after the steps in flight.
-SLOTS_PER_FREE_SLOT = 16
 
 
 class ExternalKV(Protocol):
@@ -39,6 +36,7 @@ class DPRank:
         accounts: Accounts,
         waiting: WaitingQueue,
         pacing: Pacing,
+        headroom: Headroom,
         events: KVEvents,
         connector: ExternalKV | None,
     ) -> None:
@@ -49,16 +47,17 @@ class DPRank:
         self.preemptions = 0
         self.leaving = 0  # active requests whose pages come back as soon as nothing pins them
         self._limits, self._waiting, self._connector = limits, waiting, connector
-        self._accounts, self._pacing = accounts, pacing
+        self._accounts, self._pacing, self._headroom = accounts, pacing, headroom
         self._ended_processors: list[int] = []
         self._too_small: dict[Request, int] = {}  # for the queue's head and its passer: the room that was
 
-    def start_batch(self, pp_size: int) -> BatchBuilder:
+    def start_batch(self, pp_size: int, pauses_batch: bool = False) -> BatchBuilder:
         """The next step of the requests that are here: their decodes. Their prompts are only listed."""
         builder = BatchBuilder(self._limits.chunk_tokens)
         requests, batch, prompts = builder.requests, builder.batch, builder.prompts
         rows, ends, inputs, running = batch.rows, batch.ends, batch.tokens, RequestStatus.RUNNING
-        for request in list(self.active) if pp_size == 1 else self._microbatch(pp_size):
+        active = list(self.active) if pp_size == 1 else self._microbatch(pp_size)
+        for request in [each for each in active if not each.yields] if pauses_batch else active:
             position, tokens = request.num_scheduled_tokens, request.tokens
             if position < request.decodes_until:  # all that `builder.add` would do, at a third of its cost
                 request.num_scheduled_tokens = end = position + 1
@@ -117,8 +116,7 @@ class DPRank:
         return None
 
     def has_slot_for(self, request: Request) -> bool:
-        leaves_some = request.yields and self._pacing.expects_interactive
-        return len(self.free_rows) > (self._limits.max_running // SLOTS_PER_FREE_SLOT if leaves_some else 0)
+        return len(self.free_rows) > self._headroom.free_slots(request, self._limits.max_running)
 
     def pages_short_for(self, request: Request) -> int:
         return self._plan(request).pages_needed - self._room_for(request)
@@ -194,7 +192,8 @@ class DPRank:
         return plan
 
     def _room_for(self, request: Request) -> int:
-        return self.cache.pool.available - self._spare_pages(request, len(self.active))
+        kept = self._headroom.free_pages(request, self._limits.pages) if self.active else 0
+        return self.cache.pool.available - self._spare_pages(request, len(self.active)) - kept
 
     def _microbatch(self, pp_size: int) -> list[Request]:
         """A pipeline's first stage needs a token that its last one samples, so a request waits for its step.

@@ -11,7 +11,8 @@ from baton_runtime.scheduler.step_cost import StepCost
 # A step's time, as parts of `tpot`. A new prompt waits for the two steps in flight, so those that others are
 # meant to pass are shorter.
 STEP, LONG_PROMPT_STEP, BATCH_STEP = 0.9, 0.5, 0.15
-# For that, a step is not shortened so far that its own overhead is more than this part of its prompts' time.
+# For that, a step is not shortened so far that its own overhead is more than this part: of its prompts' time
+# if they are long, and of its whole time if they are batch prompts.
 LONG_PROMPT_OVERHEAD, BATCH_OVERHEAD = 0.05, 0.15
 # The floors: the least time for prompts, as parts of the rest of the step. The second is for a step that
 # takes half of `tpot` without prompts, and for when prompts queue beside free slots. Short steps of so slow a
@@ -81,7 +82,7 @@ class Pacing:
         floor = (HIGH_FLOOR if is_behind or fixed > tpot / 2 else FLOOR) * fixed
         most = max(STEP * tpot - fixed, floor)
         long = max(LONG_PROMPT_STEP * tpot - fixed, self.cost.overhead / LONG_PROMPT_OVERHEAD, floor)
-        batch = max(BATCH_STEP * expected - fixed, self.cost.overhead / BATCH_OVERHEAD, FLOOR * fixed)
+        batch = max(max(BATCH_STEP * expected, self.cost.overhead / BATCH_OVERHEAD) - fixed, FLOOR * fixed)
         # Where all prompts are long, none would gain by shorter steps.
         return PromptSeconds(most, min(most, long) if has_short else most, min(most, batch))
 

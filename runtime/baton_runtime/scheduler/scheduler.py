@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, repeat
+from math import inf
 from typing import NamedTuple
 
 from baton_runtime.kv_cache.events import KVEvents
@@ -12,6 +13,7 @@ from baton_runtime.scheduler.accounts import Accounts
 from baton_runtime.scheduler.batch_builder import BatchBuilder
 from baton_runtime.scheduler.batch_turns import BatchTurns
 from baton_runtime.scheduler.dp_rank import DPRank, ExternalKV
+from baton_runtime.scheduler.headroom import Headroom
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import NO_TOKEN, ExtraOutput, ModelRunnerOutput, ScheduledBatch
 from baton_runtime.scheduler.pacing import Pacing
@@ -61,7 +63,8 @@ class Scheduler:
         self.kv_events, self.accounts = KVEvents(), Accounts()
         self._pacing = Pacing(self.accounts, pp_size, limits.chunk_tokens)
         self.waiting = WaitingQueue(self.accounts, limits.chunk_tokens)
-        shared = self.accounts, self.waiting, self._pacing, self.kv_events, connector
+        self._headroom = Headroom(self.accounts, self._pacing)
+        shared = self.accounts, self.waiting, self._pacing, self._headroom, self.kv_events, connector
         self.dp_ranks = [DPRank(limits, *shared) for _ in range(dp_size)]
         self.prefill_tokens = self.generated_tokens = self.batch_prefill_tokens = 0
         self._planners = [PromptPlanner(rank, limits, self._pacing) for rank in self.dp_ranks]
@@ -73,6 +76,12 @@ class Scheduler:
     @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
+
+    @property
+    def next_step_after(self) -> float:
+        """For how many seconds the step in flight should have run before `schedule` plans another."""
+        is_next = len(self._in_flight) == 1 and self.pp_size == 1
+        return self._headroom.seconds_before_next(self._in_flight[0]) if is_next else 0
 
     @property
     def num_active(self) -> int:
@@ -120,11 +129,15 @@ class Scheduler:
         """The requests that hold pages, oldest first within each DP rank."""
         return chain.from_iterable(rank.active for rank in self.dp_ranks)
 
-    def pending_tokens(self, only_batch: bool = False) -> int:
-        """Prompt tokens that have been accepted, and not yet computed or loaded."""
-        requests = (r for r in chain(self.waiting, self.active()) if r.share.is_batch or not only_batch)
-        live = (r for r in requests if r.status is not RequestStatus.ENDED)
-        return sum(max(0, r.num_prompt_tokens - r.num_computed_tokens) for r in live if not r.is_probe)
+    def pending_tokens(self) -> tuple[int, int]:
+        """Prompt tokens that have been accepted, and not yet computed or loaded: all, and the batch ones."""
+        total = of_batch = 0
+        for request in chain(self.waiting, self.active()):
+            tokens = request.num_prompt_tokens - request.num_computed_tokens
+            if tokens > 0 and request.status is not RequestStatus.ENDED and not request.is_probe:
+                total += tokens
+                of_batch += tokens * request.share.is_batch
+        return total, of_batch
 
     def add(self, request: Request) -> None:
         request.yields = request.share.is_batch
@@ -183,19 +196,26 @@ class Scheduler:
         if not request.pins and request.status in (RequestStatus.PREEMPTED, RequestStatus.ENDED):
             self.dp_ranks[request.dp_rank].release(request)
 
-    def schedule(self) -> SchedulerOutput | None:
-        """Admit what fits, and plan the next step. None if there is nothing to do, or enough is in flight."""
-        if len(self._in_flight) >= self._most_in_flight:
+    def schedule(self, elapsed: float = inf) -> SchedulerOutput | None:
+        """Admit what fits, and plan the next step. None if there is nothing to do, or enough is in flight.
+
+        The oldest step in flight has run for `elapsed` seconds. Call again when that is `next_step_after`.
+        """
+        if len(self._in_flight) >= self._most_in_flight or elapsed < self.next_step_after:
             return None
         self._batch_turns.update(self._pacing.now)
         head, builders, admitted = self.waiting.peek(), None, []
         interrupted = self._preemptor.make_room(head) if head else []  # first, so that no step pins them anew
         if self.speculation:
             builders = self.speculation.plan(self.dp_ranks, self._next_up())
+        if builders is None and head and self._pauses_batch_for(head):
+            self._headroom.paused()
+            builders, admitted = self._plan_step(pauses_batch=True)
+            if not any(builder.requests for builder in builders):
+                builders = None
         if builders is None:
-            builders = [rank.start_batch(self.pp_size) for rank in self.dp_ranks]
-            if self.waiting or any(builder.prompts for builder in builders):
-                admitted = self._add_prompts(builders)
+            builders, more = self._plan_step()
+            admitted += more
         if not any(builder.requests for builder in builders):
             return SchedulerOutput([], admitted, interrupted) if admitted or interrupted else None
         if self.speculation:
@@ -217,6 +237,16 @@ class Scheduler:
         if self.speculation:
             self.speculation.committed(self.generated_tokens - generated if step.requests else None)
         return step
+
+    def _pauses_batch_for(self, head: Request) -> bool:
+        plans = (rank.plan_admission(head) for rank in self.dp_ranks)
+        return self._headroom.may_pause_for(head) and any(plan and not plan.loads for plan in plans)
+
+    def _plan_step(self, pauses_batch: bool = False) -> tuple[list[BatchBuilder], list[Request]]:
+        """An ordinary one. Also returns the requests that it admitted."""
+        builders = [rank.start_batch(self.pp_size, pauses_batch) for rank in self.dp_ranks]
+        has_prompts = self.waiting or any(builder.prompts for builder in builders)
+        return builders, self._add_prompts(builders) if has_prompts else []
 
     def _next_up(self, is_behind_long: bool = False) -> Iterator[Request]:
         """The queue's head, and then the short prompt that may pass it."""

@@ -2,6 +2,8 @@
 
 from math import inf, sqrt
 
+import numpy as np
+
 from baton_runtime.scheduler.output import ScheduledBatch
 
 DECAY = 0.9  # of a step's weight, with each later one
@@ -31,12 +33,8 @@ class StepCost:
         self._plain = decodes, min(seconds, MAX_RISE * self._plain[1])
 
     def record(self, batches: list[ScheduledBatch], seconds: float) -> None:
-        """The DP rank with the most to compute sets a step's time."""
-        batch = max(batches, key=lambda each: len(each.tokens) - each.decodes)
-        spans = zip(batch.ends[batch.decodes :], batch.counts[batch.decodes :], strict=True)
-        pairs = sum(count * (end - count / 2) for end, count in spans)
-        decodes, tokens = max(each.decodes for each in batches), len(batch.tokens) - batch.decodes
-        expected = self.fixed_seconds(decodes) + self.per_token * tokens + self.per_pair * pairs
+        decodes, tokens, pairs = _work_of(batches)
+        expected = self._fitted_seconds(decodes, tokens, pairs)
         # A step that compiled a kernel or lost its core counts for little, as does one that was seen late.
         weight, sample = max(seconds, expected) ** -2, (1, decodes, tokens, pairs, seconds)
         for row, term in zip(self._sums, sample, strict=False):
@@ -62,6 +60,18 @@ class StepCost:
         """What one more step costs. The fit alone overrates it while the steps are all alike."""
         return min(self.per_step, self._quickest)
 
+    @property
+    def least_seconds(self) -> float:
+        """Of the quickest step so far that had a prompt, or 0."""
+        return self._quickest if self._quickest < inf else 0
+
+    def seconds_of(self, batches: list[ScheduledBatch]) -> float:
+        """What a step should take, or 0 if that is not known."""
+        if batches[0].verification:
+            return 0
+        decodes, tokens, pairs = _work_of(batches)
+        return self._fitted_seconds(decodes, tokens, pairs) if tokens else self.plain_seconds(decodes)
+
     def fixed_seconds(self, decodes: int) -> float:
         return self.per_step + self.per_decode * decodes
 
@@ -83,15 +93,19 @@ class StepCost:
         linear = self.per_token + self.per_pair * start
         return int(2 * seconds / (linear + sqrt(linear**2 + 2 * self.per_pair * seconds)))
 
+    def _fitted_seconds(self, decodes: int, tokens: int, pairs: float) -> float:
+        return self.fixed_seconds(decodes) + self.per_token * tokens + self.per_pair * pairs
+
     def _solve(self, used: list[int]) -> dict[int, float]:
-        """By Gauss-Jordan elimination. The ridge makes the matrix positive definite, so no pivot is zero."""
-        rows = [[self._sums[term][other] for other in (*used, 4)] for term in used]
-        for index, term in enumerate(used):
-            rows[index][index] *= 1 + RIDGE[term]
-        for index in range(len(used)):
-            pivot = rows[index]
-            for number, row in enumerate(rows):
-                if number != index:
-                    factor = row[index] / pivot[index]
-                    rows[number] = [own - factor * other for own, other in zip(row, pivot, strict=True)]
-        return {term: rows[index][-1] / rows[index][index] for index, term in enumerate(used)}
+        """The ridge makes the matrix positive definite, so there is always a solution."""
+        sums = self._sums
+        matrix = [[sums[row][col] * (1 + RIDGE[row] * (row == col)) for col in used] for row in used]
+        return dict(zip(used, np.linalg.solve(matrix, [sums[row][4] for row in used]).tolist(), strict=True))
+
+
+def _work_of(batches: list[ScheduledBatch]) -> tuple[int, int, float]:
+    """A step's decodes, prompt tokens and pairs. The DP rank with the most to compute sets its time."""
+    batch = max(batches, key=lambda each: len(each.tokens) - each.decodes)
+    spans = zip(batch.ends[batch.decodes :], batch.counts[batch.decodes :], strict=True)
+    pairs = sum(count * (end - count / 2) for end, count in spans)
+    return max(each.decodes for each in batches), len(batch.tokens) - batch.decodes, pairs

@@ -29,6 +29,7 @@ from baton_runtime.worker.prefill import PrefillRole
 from baton_runtime.worker.role import RoleHandler, advance
 
 TICK_SECONDS = 0.25
+TIMER_SECONDS = 0.001  # the loop's timers are no finer
 
 
 class EngineCore:
@@ -48,6 +49,7 @@ class EngineCore:
     ) -> None:
         self._options, self._executor, self._limits = options, executor, loaded.runner.limits
         self._loop, self._advance_due = asyncio.get_running_loop(), False
+        self._step_timer: asyncio.TimerHandle | None = None
         incarnation = secrets.token_hex(8)
         self._listener = Listener(
             host, incarnation=incarnation, secret=secret, on_message=self._receive, on_close=self._closed
@@ -105,7 +107,12 @@ class EngineCore:
 
     def _advance(self, outputs: StepOutputs | None = None) -> None:
         self._advance_due = False
-        advance(self._scheduler, self._role, self._submit, outputs)
+        elapsed = self._executor.step_seconds + TIMER_SECONDS
+        advance(self._scheduler, self._role, self._submit, outputs, elapsed)
+        if self._step_timer:
+            self._step_timer.cancel()
+        if (due := self._scheduler.next_step_after) > elapsed:
+            self._step_timer = self._loop.call_later(max(due - self._executor.step_seconds, 0), self._advance)
         self._reporter.record_idling()
 
     def _submit(self, batches: list[ScheduledBatch]) -> None:

@@ -83,6 +83,7 @@ class LoadReporter:
         scheduler, speculation = self._scheduler, self._scheduler.speculation
         batch = scheduler.accounts.of_class(is_batch=True) or ShareAccount()
         batch_pages = sum(len(table.pages) - table.first for r in batch.active for table in r.kv.tables)
+        pending_tokens, batch_pending_tokens = scheduler.pending_tokens()
         load = WorkerLoad(
             draining=self._role.draining or hung,
             running=scheduler.num_active,
@@ -90,13 +91,13 @@ class LoadReporter:
             # Outside the worker, a page is one of each cache group.
             pages_in_use=-(-scheduler.pages_in_use // len(scheduler.limits.cache_kinds)),
             states_in_use=scheduler.states_in_use,
-            pending_tokens=scheduler.pending_tokens(),
+            pending_tokens=pending_tokens,
             prefill_tokens=scheduler.prefill_tokens,
             generated_tokens=scheduler.generated_tokens,
             batch_running=len(batch.active),
             batch_waiting=batch.waiting,
             batch_pages_in_use=batch_pages // len(scheduler.limits.cache_kinds),
-            batch_pending_tokens=scheduler.pending_tokens(only_batch=True),
+            batch_pending_tokens=batch_pending_tokens,
             batch_streams=self._batch_streams,
             batch_prefill_tokens=scheduler.batch_prefill_tokens,
             preemptions=scheduler.preemptions,

@@ -1,6 +1,7 @@
 """The interface of the prefill and decode roles, and `advance`, one iteration of the engine loop."""
 
 from collections.abc import Callable
+from math import inf
 from typing import Protocol
 
 from baton_runtime.kv_transfer.peers import Peer
@@ -47,10 +48,14 @@ def advance(
     role: RoleHandler,
     submit: Callable[[list[ScheduledBatch]], None],
     outputs: StepOutputs | None = None,
+    elapsed: float = inf,
 ) -> None:
-    """What follows every event. The next step is submitted first, so the device works during the rest."""
+    """What follows every event. The next step is submitted first, so the device works during the rest.
+
+    `elapsed` is as for `Scheduler.schedule`.
+    """
     while True:
-        while scheduled := scheduler.schedule():
+        while scheduled := scheduler.schedule(elapsed):
             if scheduled.batches:
                 submit(scheduled.batches)
             if scheduled.interrupted:

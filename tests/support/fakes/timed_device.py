@@ -108,18 +108,24 @@ class TimedWorker:
         return sum(len(request.tokens) for request in own if self.calls[request].token_times)
 
     def _schedule(self):
-        while scheduled := self.scheduler.schedule():
+        while scheduled := self.scheduler.schedule(self._elapsed()):
             (batch,) = scheduled.batches
             seconds = self.costs.seconds(batch) * (
                 1 + self._noise * random.Random(len(self.batches)).random()
             )
             self._free_at = max(self._free_at, self.now) + seconds
             self.batches.append(batch)
-            self._in_flight.append((batch, seconds))
+            self._in_flight.append((batch, seconds, self._free_at - seconds))
             self.after(self._free_at - self.now, self._commit)
+        if (delay := self.scheduler.next_step_after - self._elapsed()) > 0:
+            self.after(delay + 1e-9, lambda: None)
+
+    def _elapsed(self):
+        """Of the oldest step in flight, rounded up."""
+        return self.now - self._in_flight[0][2] + 1e-9 if self._in_flight else 0
 
     def _commit(self):
-        batch, seconds = self._in_flight.popleft()
+        batch, seconds, _ = self._in_flight.popleft()
         for request in self.scheduler.commit([ModelRunnerOutput([7] * len(batch.rows))], seconds).requests:
             call = self.calls[request]
             call.token_times.append(self.now)

@@ -45,9 +45,8 @@ class ClientConnections:
         self.spare: dict[ClientConnection, None] = {}
         self.heads: dict[ClientConnection, None] = {}
         self.extra: dict[ClientConnection, None] = {}
-        self.unread: set[ClientConnection] = (
-            set()
-        )  # accepted in this turn of the loop, so not known to be idle
+        # Those accepted in this turn of the loop are not yet known to be idle.
+        self.unread: set[ClientConnection] = set()
         self._slow: list[ClientConnection] = []  # as of the last sweep, with the slowest last
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self.limit = min(MAX_CONNECTIONS, descriptors * 3 // 4) if descriptors > 0 else MAX_CONNECTIONS

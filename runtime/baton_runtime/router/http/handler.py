@@ -12,7 +12,7 @@ from baton_runtime.api.bodies import MAX_BODY_BYTES
 from baton_runtime.api.endpoint import ApiEndpoint
 from baton_runtime.api.errors import ApiError, unavailable
 from baton_runtime.router.fairness.clients import client_of_connection
-from baton_runtime.router.http.response_writer import ResponseWriter, error_response
+from baton_runtime.router.http.response_writer import ResponseWriter, send_error
 from baton_runtime.router.requests.pipeline import RequestPipeline
 from baton_runtime.router.requests.stats import RequestStats
 from baton_runtime.router.resources import memory_costs
@@ -77,9 +77,7 @@ class RequestHandler:
                 if writer.has_sent_status:
                     await writer.fail(error)
                 else:
-                    await error_response(error, scope)(scope, receive, send)
-                # Its frames hold the request and, through the task, the error itself.
-                error.__traceback__ = error.__context__ = None
+                    await send_error(error, scope, receive, send)
 
     def _make_way_for(self, connection: "ClientConnection", share: MemoryShare) -> bool:
         """Every request under way holds memory, so the budget knows whose connections are the heaviest."""

@@ -4,15 +4,16 @@ import hmac
 import re
 import uuid
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton_runtime.api.anthropic.errors import speaks_anthropic
 from baton_runtime.api.bodies import MAX_BODY_BYTES
-from baton_runtime.api.errors import ApiError
+from baton_runtime.api.errors import ApiError, unauthorized
 from baton_runtime.load import report_token
 from baton_runtime.router.http.api_keys import keys_sent
-from baton_runtime.router.http.response_writer import error_response
+from baton_runtime.router.http.response_writer import send_error
 from baton_runtime.router.http.routes import LIMITED_ROUTES, route_name
 from baton_runtime.router.recorder import RequestRecorder
 from baton_runtime.router.requests.context import RequestContext
@@ -49,7 +50,10 @@ class RequestMiddleware:
             await self._app(scope, receive, send)
             return
         if path == "/load":
-            await self._guard_load(scope)(scope, receive, send)
+            if any(hmac.compare_digest(token, self._report_token) for token in keys_sent(scope)):
+                await self._app(scope, receive, send)
+            else:
+                await send_error(unauthorized(_NO_TOKEN), scope, receive, send)
             return
         given = dict(scope["headers"]).get(b"x-request-id", b"")
         request_id = given.decode() if _SANE_ID.fullmatch(given) else uuid.uuid4().hex
@@ -79,24 +83,20 @@ class RequestMiddleware:
         try:
             tenant, scope["api_key"] = self._directory.identify(keys_sent(scope))
         except ApiError as error:
-            return _refusal(error), RequestContext(request_id)
+            return partial(send_error, error), RequestContext(request_id)
         allowance = self._limiter.allowance(tenant) if scope["path"] in LIMITED_ROUTES else UNLIMITED
         tpot_seconds = self._directory.config.tpot_seconds
         context = RequestContext(request_id, tenant, tpot_seconds=tpot_seconds, allowance=allowance)
         return (self._app if allowance is UNLIMITED else self._serve_limited), context
 
     async def _serve_limited(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app, body_bytes = self._app, int(dict(scope["headers"]).get(b"content-length", MAX_BODY_BYTES))
+        body_bytes = int(dict(scope["headers"]).get(b"content-length", MAX_BODY_BYTES))
         try:
             await scope["context"].allowance.enter(body_bytes)
         except ApiError as error:
-            app = _refusal(error)
-        await app(scope, receive, send)
-
-    def _guard_load(self, scope: Scope) -> ASGIApp:
-        if any(hmac.compare_digest(token, self._report_token) for token in keys_sent(scope)):
-            return self._app
-        return _refusal(ApiError(401, "invalid_api_key", _NO_TOKEN, headers={"WWW-Authenticate": "Bearer"}))
+            await send_error(error, scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
 
     async def _serve_counted(
         self, app: ASGIApp, stats: RequestStats, scope: Scope, receive: Receive, send: Send
@@ -128,8 +128,3 @@ class RequestMiddleware:
             raise
         finally:
             count()
-
-
-def _refusal(error: ApiError) -> ASGIApp:
-    error.__traceback__ = None  # its frames hold the error itself
-    return lambda scope, receive, send: error_response(error, scope)(scope, receive, send)

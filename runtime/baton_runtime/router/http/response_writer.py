@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from starlette.responses import Response
-from starlette.types import Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from baton_runtime.api.anthropic.errors import anthropic_error_body, speaks_anthropic
 from baton_runtime.api.endpoint import RequestPlan, StreamingReply, TokenUsage
@@ -46,6 +46,17 @@ def error_response(error: ApiError, scope: Scope) -> Response:
     if speaks_anthropic(scope["path"], scope["headers"]):
         body = anthropic_error_body(error, scope["context"].id)
     return Response(body, error.status, error.headers, "application/json")
+
+
+async def send_error(error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
+    """The whole answer, from outside the application's own error handlers."""
+    _forget_frames(error)
+    await error_response(error, scope)(scope, receive, send)
+
+
+def _forget_frames(error: ApiError) -> None:
+    """They hold the request and the error itself, which would then wait for the garbage collector."""
+    error.__traceback__ = error.__context__ = None
 
 
 class ResponseWriter:
@@ -174,6 +185,7 @@ class ResponseWriter:
 
     async def fail(self, error: ApiError) -> None:
         """Ends an answer whose status is already sent. Only a stream can still say why."""
+        _forget_frames(error)
         self._stats.failed(error)
         if self._failure:
             await self._send({"type": "http.response.body", "body": self._failure(error)})

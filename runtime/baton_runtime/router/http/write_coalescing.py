@@ -6,25 +6,38 @@ from collections.abc import Callable
 
 # All streams together. One stream alone never waits; 256 write about every 13 ms.
 WRITES_PER_SECOND = 20_000
+# Of streams that yield to others. Their rounds are short, since everything else waits for a round.
+YIELDING_WRITES_PER_SECOND, YIELDING_ROUND_WRITES = 1000, 8
 
 
 class WriteCoalescer:
-    def __init__(self) -> None:
+    """`yields` says whether its streams should now leave the event loop to others."""
+
+    def __init__(self, yields: Callable[[], bool] = lambda: False) -> None:
+        self._yields = yields
         self._due: list[Callable[[], None]] = []
         self._free_at = 0.0
 
     def schedule(self, wake: Callable[[], None]) -> None:
-        """Call `wake` in the next round, which starts once the last one is paid for."""
+        """Call `wake` in a coming round. Each starts once the last one is paid for."""
         if not self._due:
-            loop, delay = asyncio.get_running_loop(), self._free_at - time.monotonic()
-            if delay < 0.001:  # finer than the loop's timers
-                loop.call_soon(self._round)
-            else:
-                loop.call_later(delay, self._round)
+            self._plan_round()
         self._due.append(wake)
 
+    def _plan_round(self) -> None:
+        loop, delay = asyncio.get_running_loop(), self._free_at - time.monotonic()
+        if delay < 0.001:  # finer than the loop's timers
+            loop.call_soon(self._round)
+        else:
+            loop.call_later(delay, self._round)
+
     def _round(self) -> None:
-        due, self._due = self._due, []
-        self._free_at = time.monotonic() + len(due) / WRITES_PER_SECOND
+        rate, count = WRITES_PER_SECOND, len(self._due)
+        if self._yields():
+            rate, count = YIELDING_WRITES_PER_SECOND, YIELDING_ROUND_WRITES
+        due, self._due = self._due[:count], self._due[count:]
+        self._free_at = time.monotonic() + len(due) / rate
+        if self._due:
+            self._plan_round()
         for wake in due:
             wake()

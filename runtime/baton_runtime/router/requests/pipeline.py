@@ -11,6 +11,7 @@ from baton_runtime.api.bodies import RequestBody
 from baton_runtime.api.endpoint import ApiEndpoint, RequestPlan, ServedModel
 from baton_runtime.api.errors import ApiError, unavailable, unknown_model
 from baton_runtime.api.openai.requests import WorkerRequest
+from baton_runtime.router.fairness.batch_gate import BatchGate
 from baton_runtime.router.fairness.clients import client_of_body
 from baton_runtime.router.http.image_fetch import ImageFetcher
 from baton_runtime.router.http.write_coalescing import WriteCoalescer
@@ -35,7 +36,8 @@ class RequestPipeline:
     def __init__(self, fleet: WorkerFleet, model_name: str, fetcher: ImageFetcher | None) -> None:
         self.threads = JobThreadPool()
         self._fleet, self._model_name, self._fetcher = fleet, model_name, fetcher
-        self._coalescer = WriteCoalescer()
+        self._gate = BatchGate()
+        self._writes, self._batch_writes = WriteCoalescer(), WriteCoalescer(self._gate.expects_interactive)
 
     def preprocessor(self, endpoint: ApiEndpoint, body: bytes, share: MemoryShare) -> Preprocessor:
         return Preprocessor(endpoint, body, share, self.threads, self._fetcher)
@@ -49,6 +51,7 @@ class RequestPipeline:
         accepted: bool = False,
     ) -> T:
         """For a new request. After its admission, a full queue still refuses it unless it is `accepted`."""
+        await self._gate.enter(stats.context.share)
         fleet, (context, retries) = self._fleet, await self._arrive(preprocessor, stats)
         stats.held_seconds = await fleet.hold_queue.hold_if_needed(context.share, preprocessor.body_bytes)
         accepted = accepted or stats.held_seconds is not None  # no 429 may end a long wait
@@ -106,8 +109,9 @@ class RequestPipeline:
         stats.planned(plan, began)
         if len(plan.choices) > 1:
             context = replace(context, group=random.randrange(1, 1 << 48))  # routers do not count together
+        writes = self._batch_writes if admission.share.is_batch else self._writes
         group = ChoiceGroup(
-            self._fleet, context, admission, plan.choices, stats, self._coalescer, streaming=stats.stream
+            self._fleet, context, admission, plan.choices, stats, writes, streaming=stats.stream
         )
         return plan, group
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from baton_runtime.api.errors import ApiError, unavailable
+from baton_runtime.api.errors import unauthorized, unavailable
 from baton_runtime.live_config import DEFAULT_TENANT, LiveConfig, Tenant, key_digest, keys_in, secret_id
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class TenantDirectory:
             if tenant := self._by_digest.get(key_digest(self._secret, key)):
                 return Caller(tenant, key)
         if self._requires_key:
-            raise ApiError(401, "invalid_api_key", _NO_KEY, headers={"WWW-Authenticate": "Bearer"})
+            raise unauthorized(_NO_KEY)
         return Caller(self.tenants[DEFAULT_TENANT], b"")
 
     def require_config(self) -> None:
