@@ -28,6 +28,16 @@ class RequestKV:
     tables: list[PageTable] = field(default_factory=list)
     num_allocated_tokens: int = 0  # the positions before this one have a page in every group
     state: RequestState | None = None  # as long as it has `tables`, if the model has recurrent layers
+    # At its latest admission: the cached prefix that it could have computed from, even if it loads instead.
+    num_resumable_tokens: int = 0
+    loading: "LoadedPrefix | None" = None  # until it has those positions
+
+
+class LoadedPrefix(NamedTuple):
+    """What a connector loads for a request that then has more of its prompt to compute."""
+
+    end: int
+    hash: bytes  # of its last whole page
 
 
 class PagePlan(NamedTuple):
@@ -36,9 +46,12 @@ class PagePlan(NamedTuple):
     hashes: list[bytes]  # of the pages that it may reuse
     num_cached_tokens: int
     hits: Hits
-    loads: bool  # a connector brings the rest, so it needs its pages at once
+    loads: bool  # a connector brings more, up to `load_end`
     pages_needed: int  # of those that are available
     state: StatePlan | None
+    load_end: int = 0
+    replaces: "PagePlan | None" = None  # the plan without a connector
+    prefix: LoadedPrefix | None = None
 
     @property
     def cache_value(self) -> int:
@@ -56,6 +69,7 @@ class KVCacheManager:
         self.groups = [group_for(kind, self.pool, page_size) for kind in kinds]
         self.frees_early = any(group.grows_with_prompt for group in self.groups)
         self.block_tokens = block_tokens_for(page_size)
+        self._loading: set[bytes] = set()  # of the requests' `LoadedPrefix`es
 
     def pages_to_run(self, kv: RequestKV, tokens: int) -> int:
         """The most pages that a request of so many tokens must hold at a time."""
@@ -71,7 +85,7 @@ class KVCacheManager:
             length = _longest_prefix([*self.groups, self.states], kv, hashes, shared)
             state = self.states.plan(hashes, length * size, shared * size, tokens)
         hits = self._hits(kv, hashes, length * size, length)
-        needed = self._pages_needed(kv, tokens, hits, at_once=False)
+        needed = self._pages_needed(kv, tokens, hits)
         return PagePlan(hashes, length * size, hits, False, needed, state)
 
     def plan_load(self, kv: RequestKV, tokens: int, reusable: int, computed: PagePlan, end: int) -> PagePlan:
@@ -84,20 +98,33 @@ class KVCacheManager:
         # What precedes a window was not cached, only skipped. And pages save no work without their state.
         if self.states or self.groups[0].grows_with_prompt:
             cached = min(cached, computed.num_cached_tokens)
-        needed = self._pages_needed(kv, tokens, hits, at_once=True)
-        state = StatePlan(end, None) if self.states else None
-        return PagePlan(computed.hashes, cached, hits, cached < end, needed, state)
+        needed, state, prefix = self._pages_needed(kv, tokens, hits), None, None
+        if computed.state:
+            shared = computed.state.shared
+            state = StatePlan(end, None, shared if shared and shared[0] > end else None)
+        if cached < end < tokens - 1 and end >= self.page_size:
+            prefix = LoadedPrefix(end, computed.hashes[end // self.page_size - 1])
+        return PagePlan(computed.hashes, cached, hits, cached < end, needed, state, end, computed, prefix)
 
-    def has_state_for(self, plan: PagePlan) -> bool:
+    def can_admit(self, plan: PagePlan) -> bool:
+        """Apart from its pages. A request waits for a prefix that another is loading, and then shares it."""
+        if plan.prefix and plan.prefix.hash in self._loading:
+            return False
         return not (self.states and plan.state) or self.states.can_admit(plan.state)
 
     def admit(self, kv: RequestKV, tokens: int, plan: PagePlan) -> None:
+        if plan.replaces:
+            self._refresh(plan.replaces)
+        kv.num_resumable_tokens, kv.loading = (plan.replaces or plan).num_cached_tokens, plan.prefix
+        if plan.prefix:
+            self._loading.add(plan.prefix.hash)
         for _, pages in plan.hits:  # all of them first, or allocating could evict one
             self.pool.hold(pages)
         for group, (first, pages) in zip(self.groups, plan.hits, strict=True):
             table = PageTable([NO_PAGE] * first + pages, first, cached=first + len(pages), sent=first)
             if plan.loads or not group.grows_with_prompt:
-                table.pages += self.pool.allocate(self._pages_for(tokens) - len(table.pages))
+                end = min(tokens, plan.load_end + 1) if group.grows_with_prompt else tokens
+                table.pages += self.pool.allocate(self._pages_for(end) - len(table.pages))
             kv.tables.append(table)
         kv.num_allocated_tokens = min(len(table.pages) for table in kv.tables) * self.page_size
         if self.states and plan.state:
@@ -139,8 +166,12 @@ class KVCacheManager:
             for group, table in zip(self.groups, kv.tables, strict=True):
                 group.cache(table, hashes, length)
             self._announce(kv.hashes, first, entries)
+        has_loaded = bool(kv.loading and kv.loading.end <= computed)
+        if has_loaded:
+            self._stop_loading(kv)
         if self.states and kv.state:
-            for slot, position in self.states.cache(kv.state, hashes, computed):
+            added = self.states.keep_loaded(kv.state, hashes) if has_loaded else []
+            for slot, position in added + self.states.cache(kv.state, hashes, computed):
                 if (block := self._block_before(position, hashes)) is not None:
                     self.states.pool.announce(slot, snapshot_hash(block))
         return entries if kv.hashes else range(0)
@@ -173,7 +204,48 @@ class KVCacheManager:
             group.free(table, len(table.pages))
         if self.states and kv.state:
             self.states.release(kv.state)
+        self._stop_loading(kv)
         kv.tables, kv.num_allocated_tokens, kv.state = [], 0, None
+
+    def hold_prefix(self, kv: RequestKV, hashes: PrefixHashes, end: int) -> bool:
+        """Give `kv` the cached pages from its `keep_from` to `end`, and the snapshot there, for reading only.
+
+        If any of it is missing, it gets nothing. Otherwise `release_prefix` must follow.
+        """
+        length, rest = divmod(end, self.page_size)
+        known = hashes.of_pages(length, self.page_size)
+        firsts = [kv.keep_from.get(number, end) // self.page_size for number in range(len(self.groups))]
+        hits = [(n, group.cached_run(known, n, length)) for n, group in zip(firsts, self.groups, strict=True)]
+        if rest or not length or any(first + len(pages) != length for first, pages in hits):
+            return False
+        if self.states:
+            if (slot := self.states.index.get(known[length - 1])) is None:
+                return False
+            self.states.pool.hold([slot])
+            kv.state = RequestState(slot, end, None, None, [], end)
+        for first, pages in hits:
+            self.pool.hold(pages)
+            kv.tables.append(PageTable([NO_PAGE] * first + pages, first, cached=length))
+        return True
+
+    def release_prefix(self, kv: RequestKV) -> None:
+        if self.states and kv.state:
+            self.states.pool.release([kv.state.slot])
+        kv.state = None
+        self.release(kv)
+
+    def _refresh(self, plan: PagePlan) -> None:
+        """Count the windows and the snapshot that a load passes over as used: its source may ask for them."""
+        for group, (_, pages) in zip(self.groups, plan.hits, strict=True):
+            if group.grows_with_prompt:
+                self.pool.refresh(reversed(pages))
+        if self.states and plan.state and plan.state.source is not None:
+            self.states.pool.refresh([plan.state.source])
+
+    def _stop_loading(self, kv: RequestKV) -> None:
+        if kv.loading:
+            self._loading.discard(kv.loading.hash)
+            kv.loading = None
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -185,12 +257,10 @@ class KVCacheManager:
         firsts = zip(self.groups, self._firsts(kv, position), strict=True)
         return [(first, group.cached_run(hashes, first, limit)) for group, first in firsts]
 
-    def _pages_needed(self, kv: RequestKV, tokens: int, hits: Hits, at_once: bool) -> int:
+    def _pages_needed(self, kv: RequestKV, tokens: int, hits: Hits) -> int:
         length, needed = self._pages_for(tokens), 0
         for number, (group, (first, pages)) in enumerate(zip(self.groups, hits, strict=True)):
-            most = length - first
-            if not at_once:
-                most = min(most, group.most_needed(length, kv.keep_from.get(number, NEVER)))
+            most = min(length - first, group.most_needed(length, kv.keep_from.get(number, NEVER)))
             needed += most - len(pages) + self.pool.count_evictable(pages)
         return needed
 

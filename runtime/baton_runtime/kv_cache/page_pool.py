@@ -59,6 +59,11 @@ class PagePool:
         for page in filter(self._evictable.__contains__, pages):
             self._evictable.move_to_end(page, last=False)
 
+    def refresh(self, pages: Iterable[int]) -> None:
+        """These cached pages count as just used."""
+        for page in filter(self._evictable.__contains__, pages):
+            self._evictable.move_to_end(page)
+
     def count_evictable(self, pages: Iterable[int]) -> int:
         return sum(page in self._evictable for page in pages)
 

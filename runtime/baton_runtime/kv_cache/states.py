@@ -143,6 +143,15 @@ class StateCache:
             self._forget_shared(state)
         return added
 
+    def keep_loaded(self, state: RequestState, hashes: Sequence[bytes]) -> list[Snapshot]:
+        """Make a snapshot of a state that was just loaded, and start from it. Returns as `cache` does."""
+        if state.start % self._interval or self.pool.available <= 1:
+            return []
+        state.source = source = state.slot
+        (state.slot,) = self.pool.allocate(1)
+        listed = self.pool.cache(source, self.index, hashes[state.start // self._page_size - 1])
+        return [Snapshot(source, state.start)] if listed == source else []
+
     def release(self, state: RequestState) -> None:
         """The request's snapshots count as just used, however long its answer took."""
         self._forget_shared(state)

@@ -29,7 +29,7 @@ class Unpack(CopyCommand):
 
 
 class Open(Struct, tag=True):
-    """Get ready to read these ranks of a prefill worker, which later commands call `remote`."""
+    """Get ready to read these ranks of another worker, which later commands call `remote`."""
 
     remote: int
     endpoints: dict[int, StagingEndpoint]
@@ -44,7 +44,7 @@ class Read(Struct, tag=True):
 
 
 class Close(Struct, tag=True):
-    """Let go of a prefill worker's memory, once the reads under way have returned."""
+    """Let go of another worker's memory, once the reads under way have returned."""
 
     remote: int
 

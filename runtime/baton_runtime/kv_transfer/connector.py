@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from baton_runtime.protocol.messages import Failure, LocalReason
+from baton_runtime.protocol.messages import Failure
 from baton_runtime.scheduler.dp_rank import ExternalKV
 from baton_runtime.scheduler.request import Request
 
@@ -31,9 +31,6 @@ class KVConnector(ExternalKV, Protocol):
 
     @property
     def bytes_loaded(self) -> int: ...
-
-    def local_reason(self, request: Request) -> LocalReason:
-        """Why a newly admitted request's prompt is computed locally."""
 
     def start_load(self, request: Request) -> KVLoad:
         """For a request that has just been admitted as LOADING."""

@@ -10,6 +10,9 @@ from baton_runtime.protocol.messages import Failure, Message
 # no other.
 SLOTS = 8
 SLOTS_PER_PEER = SLOTS // 2
+# And this many for reverse handoffs, so that neither direction ever waits for the other. One peer may occupy
+# them all: if it stalls, the others only compute more.
+REVERSE_SLOTS = 2
 LEASE_SECONDS = 5.0
 
 
@@ -17,8 +20,8 @@ class Peer(Protocol):
     def send(self, message: Message) -> None: ...
 
 
-class PrefillPeer(Peer, Protocol):
-    """A prefill worker, as a decode worker sees it."""
+class SourcePeer(Peer, Protocol):
+    """A worker that sends KV, as the one that reads it sees it."""
 
     remote: RemoteLayout
 
@@ -27,10 +30,11 @@ class PrefillPeer(Peer, Protocol):
 
 
 class PeerListener(Protocol):
-    def receive(self, peer: PrefillPeer, message: Message) -> None: ...
+    def receive(self, peer: SourcePeer, message: Message) -> None: ...
 
-    def lost(self, peer: PrefillPeer, reason: str) -> None: ...
+    def lost(self, peer: SourcePeer, reason: str) -> None: ...
 
 
-# Reaches the prefill worker at an address. The listener and the callback are called later, on the event loop.
-Connect = Callable[[str, PeerListener, Callable[[PrefillPeer | Failure], None]], None]
+Connected = Callable[[SourcePeer | Failure], None]
+# Reaches the prefill worker at an address. The callback is called later, on the event loop.
+Connect = Callable[[str, Connected], None]

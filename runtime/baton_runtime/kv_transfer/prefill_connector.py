@@ -1,54 +1,106 @@
 """A decode worker's KV connector, which decides whether to load a prompt's KV from a prefill worker."""
 
+from collections.abc import Callable
+from functools import partial
+
 from baton_runtime.kv_cache.states import END_MARGIN, SNAPSHOT_TOKENS
 from baton_runtime.kv_transfer.connector import KVLoad
-from baton_runtime.kv_transfer.receiver import KVReceiver
-from baton_runtime.protocol.messages import LocalReason
+from baton_runtime.kv_transfer.peers import Connect
+from baton_runtime.kv_transfer.receiver import KVReceiver, Source, Timeout
+from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
+from baton_runtime.options import EngineOptions
+from baton_runtime.protocol.messages import Failure, KVOrder, LocalReason, PrefillRequest, PrefixOffer
 from baton_runtime.scheduler.request import Request
 
 # A step is bound by reading the weights up to about this many tokens, so fewer cost the other streams little.
 MIN_HANDOFF_TOKENS = 128
 # A snapshot lies up to this far before the end of the text that it was taken for. A short turn of a chat
-# should not need a handoff for that, in which the whole state travels and the last answer is computed again.
+# should not need a handoff for that, in which the whole state travels both ways.
 SNAPSHOT_LAG = SNAPSHOT_TOKENS + END_MARGIN
+
+NO_PREFILL_WORKER = Failure("handoff", "no prefill worker is ready, and disaggregate is `always`")
 
 
 class PrefillConnector:
-    """It loads the KV of all but a request's last token, whose logits the decode worker needs itself.
+    """It loads the KV of all but a request's last token, whose logits the decode worker needs itself."""
 
-    `required` is `disaggregate: always`.
-    """
-
-    def __init__(self, receiver: KVReceiver, required: bool, dp_size: int, has_state: bool = False) -> None:
-        self._receiver, self._required = receiver, required
+    def __init__(
+        self, staging: ReplicaStaging, connect: Connect, options: EngineOptions, clock: Callable[[], float]
+    ) -> None:
+        connecting = Timeout(options.disaggregation_bootstrap_timeout, "--disaggregation-bootstrap-timeout")
+        waiting = Timeout(options.disaggregation_waiting_timeout, "--disaggregation-waiting-timeout")
+        self.receiver = KVReceiver(staging, connecting, waiting, clock)
+        self._staging, self._connect, self._required = staging, connect, options.disaggregate == "always"
+        dp_size, has_state = len(staging.members), any(staging.state_layout)
         # A prompt of any length takes all DP ranks out of their CUDA graphs.
         self._min_tokens = MIN_HANDOFF_TOKENS if dp_size == 1 else 1
         self._lag = SNAPSHOT_LAG if has_state and dp_size == 1 else 0
 
     @property
     def bytes_loaded(self) -> int:
-        return self._receiver.bytes_received
+        return self.receiver.bytes_received
 
     def match(self, request: Request, num_cached_tokens: int) -> int:
         reason = self._reason_to_compute(request, num_cached_tokens)
         return num_cached_tokens if reason else len(request.tokens) - 1
 
     def local_reason(self, request: Request) -> LocalReason:
+        """Why a newly admitted request's prompt is computed locally."""
         reason = self._reason_to_compute(request, request.num_cached_tokens)
         assert reason, "it would have loaded them"
         return reason
 
     def start_load(self, request: Request) -> KVLoad:
-        return self._receiver.start(request, required=self._required or request.is_probe)
+        if not (address := request.prefill.address):
+            return self.receiver.start(request, NO_PREFILL_WORKER)
+        connect, ask = partial(self._connect, address), partial(self._ask, request)
+        source = Source(f"prefill worker {address}", len(request.tokens) - 1, connect, ask)
+        return self.receiver.start(request, source)
 
     def cancel(self, load: KVLoad) -> None:
-        self._receiver.cancel(load)
+        self.receiver.cancel(load)
 
     def poll(self) -> list[KVLoad]:
-        return self._receiver.poll()
+        return self.receiver.poll()
 
     def tick(self) -> None:
-        self._receiver.tick()
+        self.receiver.tick()
+
+    def _ask(self, request: Request, order: KVOrder) -> PrefillRequest:
+        (first, *later), logprobs = order.segments, request.prompt_logprobs
+        return PrefillRequest(
+            order.handoff,
+            request.tokens[:-1],
+            first.start,
+            order.max_chunk_tokens,
+            first.parts,
+            first.token_bytes,
+            required=self._required or request.is_probe,
+            probe=request.is_probe,
+            prompt_logprobs=(logprobs.top, request.tokens[-1]) if logprobs else None,
+            images=request.images,
+            variant=request.variant,
+            cache_salt=request.cache_salt,
+            later_segments=tuple(later),
+            state_pieces=order.state_pieces,
+            max_tokens_beside_state=order.max_tokens_beside_state,
+            share=request.share,
+            tpot_seconds=request.tpot_seconds,
+            offer=self._offer(request),
+        )
+
+    def _offer(self, request: Request) -> PrefixOffer | None:
+        """Pages without the drafter's KV would spread through the prefill worker's cache, and spoil drafts.
+
+        They are offered only with a state, which cannot be cut short.
+        """
+        kv, size = request.kv, self._staging.page_size
+        tokens = paged = kv.num_resumable_tokens
+        if kv.state:
+            paged = kv.tables[0].cached * size
+        elif request.draft_kv_gap is not None:
+            tokens = paged = min(tokens, request.draft_kv_gap)
+        return PrefixOffer(tokens, paged + size) if tokens else None
 
     def _reason_to_compute(self, request: Request, cached: int) -> LocalReason | None:
         if self._required or request.is_probe:

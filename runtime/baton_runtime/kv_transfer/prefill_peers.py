@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from baton_runtime.kv_transfer import bootstrap
-from baton_runtime.kv_transfer.peers import PeerListener, PrefillPeer
+from baton_runtime.kv_transfer.peers import Connected, PeerListener
 from baton_runtime.kv_transfer.plan import LayoutMismatch
 from baton_runtime.kv_transfer.replica_staging import RemoteLayout, ReplicaStaging
 from baton_runtime.protocol.addresses import split_address
 from baton_runtime.protocol.connection import Connection, dial
-from baton_runtime.protocol.messages import Failure, Message, WorkerInfo
+from baton_runtime.protocol.messages import AnnounceRanks, Failure, Message, WorkerInfo
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +44,10 @@ class PrefillPeers:
     ) -> None:
         self._info, self._secret, self._staging, self._timeout = info, secret, staging, timeout
         self._wake = wake
+        self.listeners: list[PeerListener] = []
         self._attempts: dict[str, asyncio.Task[ConnectedPrefillPeer | Failure]] = {}
 
-    def connect(
-        self, address: str, listener: PeerListener, done: Callable[[PrefillPeer | Failure], None]
-    ) -> None:
+    def connect(self, address: str, done: Connected) -> None:
         def finished(attempt: "asyncio.Task[ConnectedPrefillPeer | Failure]") -> None:
             result = attempt.result()
             closed = isinstance(result, ConnectedPrefillPeer) and result.connection.closed
@@ -56,19 +55,19 @@ class PrefillPeers:
             self._wake()
 
         if address not in self._attempts:
-            self._attempts[address] = asyncio.create_task(self._attempt(address, listener))
+            self._attempts[address] = asyncio.create_task(self._attempt(address))
         self._attempts[address].add_done_callback(finished)
 
-    async def _attempt(self, address: str, listener: PeerListener) -> ConnectedPrefillPeer | Failure:
+    async def _attempt(self, address: str) -> ConnectedPrefillPeer | Failure:
         try:
-            return await self._open(address, listener)
+            return await self._open(address)
         except bootstrap.BootstrapError as error:
             del self._attempts[address]
             return Failure(
                 "mismatch" if isinstance(error, bootstrap.IncompatiblePeer) else "handoff", str(error)
             )
 
-    async def _open(self, address: str, listener: PeerListener) -> ConnectedPrefillPeer:
+    async def _open(self, address: str) -> ConnectedPrefillPeer:
         # Longer than the handoffs' own timeout, so that theirs, which names the option, comes first.
         peer, own = await bootstrap.look_up(address, self._secret, self._timeout + 1), self._info
         if peer.role != "prefill" or not all(rank.staging for rank in peer.ranks):
@@ -87,7 +86,8 @@ class PrefillPeers:
 
         def received(connection: Connection, message: Message) -> None:
             if connected:
-                listener.receive(connected, message)
+                for listener in self.listeners:
+                    listener.receive(connected, message)
                 self._wake()
 
         def closed(connection: Connection, reason: str) -> None:
@@ -95,7 +95,8 @@ class PrefillPeers:
                 return
             log.info("lost prefill worker %s: %s", address, reason)
             del self._attempts[address]
-            listener.lost(connected, reason)
+            for listener in self.listeners:
+                listener.lost(connected, reason)
             self._staging.close(remote)
             self._wake()
 
@@ -113,6 +114,8 @@ class PrefillPeers:
         if connection.closed:
             self._staging.close(remote)
             raise bootstrap.BootstrapError(f"its message port {peer.message_port} cannot be reached")
+        if peer.reads_prefixes and all(rank.staging for rank in own.ranks):
+            connection.send(AnnounceRanks(own.ranks))
         connected = ConnectedPrefillPeer(connection, remote)
         return connected
 

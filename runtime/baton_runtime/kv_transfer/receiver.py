@@ -1,4 +1,4 @@
-"""The KV receiver, a decode worker's half of a handoff: ask, read, confirm the lease, unpack."""
+"""The KV receiver, the reading half of a handoff: ask, read, confirm the lease, unpack."""
 
 from collections import deque
 from collections.abc import Callable
@@ -8,26 +8,37 @@ from itertools import count
 from typing import Literal, NamedTuple
 
 from baton_runtime.kv_transfer.connector import KVLoad
-from baton_runtime.kv_transfer.peers import SLOTS, Connect, PrefillPeer
+from baton_runtime.kv_transfer.peers import SLOTS, Connected, SourcePeer
 from baton_runtime.kv_transfer.plan import TransferPlan
 from baton_runtime.kv_transfer.replica_staging import HandoffPlan, ReplicaStaging
-from baton_runtime.options import EngineOptions
 from baton_runtime.protocol.messages import (
     ConfirmLease,
     Failure,
     HandoffRefused,
     KVChunk,
+    KVOrder,
     KVSegment,
     LeaseHeld,
     Message,
-    PrefillRequest,
     ReleaseHandoff,
     RenewLeases,
     StatePiece,
 )
 from baton_runtime.scheduler.request import Request
 
-NO_PREFILL_WORKER = Failure("handoff", "no prefill worker is ready, and disaggregate is `always`")
+
+class Timeout(NamedTuple):
+    seconds: float
+    name: str  # for the error, such as the option that sets it
+
+
+class Source(NamedTuple):
+    """Where a load comes from, and how it is asked for."""
+
+    name: str
+    end: int  # of the positions to load
+    connect: Callable[[Connected], None]
+    ask: Callable[[KVOrder], Message]
 
 
 @dataclass(slots=True, eq=False)
@@ -35,13 +46,13 @@ class IncomingHandoff:
     id: int
     load: KVLoad
     dp_rank: int  # a read may outlive the request's stay there
-    required: bool
+    source: Source
     progressed_at: float
     # These two and `early` count as in `KVChunk.extent`.
     announced: int  # where the next chunk must start
     arrived: int  # all before this has been unpacked
     state: Literal["bootstrapping", "waiting", "transferring", "done", "failed"] = "bootstrapping"
-    peer: PrefillPeer | None = None
+    peer: SourcePeer | None = None
     plan: HandoffPlan = field(default_factory=lambda: HandoffPlan({}, [], 0))  # once it has its peer
     unconfirmed: dict[int, tuple[int, "IncomingChunk"]] = field(
         default_factory=dict
@@ -55,7 +66,7 @@ class IncomingHandoff:
 
     @property
     def end(self) -> int:
-        return len(self.load.request.tokens) - 1
+        return self.source.end
 
     def expects(self, chunk: KVChunk, slot_tokens: int) -> bool:
         """Whether a chunk is the next one, and fits in a slot."""
@@ -72,7 +83,7 @@ class IncomingHandoff:
 
 class IncomingChunk(NamedTuple):
     handoff: IncomingHandoff
-    peer: PrefillPeer
+    peer: SourcePeer
     chunk: KVChunk
     plan: TransferPlan
 
@@ -85,39 +96,46 @@ class KVReceiver:
     """
 
     def __init__(
-        self, staging: ReplicaStaging, connect: Connect, options: EngineOptions, clock: Callable[[], float]
+        self,
+        staging: ReplicaStaging,
+        connecting: Timeout,
+        waiting: Timeout,
+        clock: Callable[[], float],
+        slots: int = SLOTS,
     ) -> None:
         self.bytes_received = 0
-        self.free_slots = [list(range(SLOTS)) for _ in staging.members]  # of each DP rank
-        self._staging, self._connect, self._options, self._clock = staging, connect, options, clock
+        self.free_slots = [list(range(slots)) for _ in staging.members]  # of each DP rank
+        self._staging, self._connecting, self._waiting, self._clock = staging, connecting, waiting, clock
         self._handoffs: dict[int, IncomingHandoff] = {}
         self._by_load: dict[KVLoad, IncomingHandoff] = {}
         self._unread: list[deque[IncomingChunk]] = [deque() for _ in staging.members]
         self._updated: dict[KVLoad, None] = {}
         self._ids = count()
 
-    def start(self, request: Request, required: bool) -> KVLoad:
-        """`required`: this worker may not compute the prompt, so a full prefill worker takes it too."""
+    def start(self, request: Request, source: Source | Failure) -> KVLoad:
         load = KVLoad(request, start := request.num_computed_tokens)
-        if not (address := request.prefill.address):
-            load.done, load.failure, self._updated[load] = True, NO_PREFILL_WORKER, None
+        if isinstance(source, Failure):
+            load.done, load.failure, self._updated[load] = True, source, None
             return load
-        handoff = IncomingHandoff(
-            next(self._ids), load, request.dp_rank, required, self._clock(), start, start
-        )
+        handoff = IncomingHandoff(next(self._ids), load, request.dp_rank, source, self._clock(), start, start)
         self._handoffs[handoff.id] = self._by_load[load] = handoff
-        self._connect(address, self, partial(self._connected, handoff))
+        source.connect(partial(self._connected, handoff))
         return load
 
-    def cancel(self, load: KVLoad) -> None:
+    def cancel(self, load: KVLoad, reason: str = "the request ended") -> None:
         if handoff := self._by_load.get(load):
-            self._fail(handoff, Failure("handoff", "the request ended"))
+            self._fail(handoff, Failure("handoff", reason))
+
+    def request_of(self, peer: object, number: int) -> Request | None:
+        """Whose handoff that is, if it is under way with this peer."""
+        handoff = self._handoffs.get(number)
+        return handoff.load.request if handoff and handoff.peer is peer else None
 
     def poll(self) -> list[KVLoad]:
         updated, self._updated = self._updated, {}
         return list(updated)
 
-    def receive(self, peer: PrefillPeer, message: Message) -> None:
+    def receive(self, peer: SourcePeer, message: Message) -> None:
         if not isinstance(message, KVChunk | LeaseHeld | HandoffRefused):
             return
         handoff = self._handoffs.get(message.handoff)
@@ -133,26 +151,22 @@ class KVReceiver:
             done, kv = partial(self._unpacked, incoming, slot), handoff.load.request.kv
             self._staging.unpack(incoming.plan, incoming.chunk, handoff.dp_rank, slot, kv, done)
 
-    def lost(self, peer: PrefillPeer, reason: str) -> None:
+    def lost(self, peer: SourcePeer, reason: str) -> None:
         self._fail_all(peer, Failure("prefill_lost", reason))
 
     def tick(self) -> None:
         """Renew the leases, and apply the timeouts."""
-        renewals: dict[PrefillPeer, list[int]] = {}
+        renewals: dict[SourcePeer, list[int]] = {}
         for handoff in list(self._handoffs.values()):
-            if handoff.peer:
-                name, limit = "waiting", self._options.disaggregation_waiting_timeout
-            else:
-                name, limit = "bootstrap", self._options.disaggregation_bootstrap_timeout
-            if self._clock() - handoff.progressed_at > limit:
-                reason = f"no progress for {limit:g} s (--disaggregation-{name}-timeout)"
-                self._fail(handoff, Failure("handoff", reason))
+            limit = self._waiting if handoff.peer else self._connecting
+            if self._clock() - handoff.progressed_at > limit.seconds:
+                self._fail(handoff, Failure("handoff", f"no progress for {limit.seconds:g} s ({limit.name})"))
             elif handoff.peer:
                 renewals.setdefault(handoff.peer, []).append(handoff.id)
         for peer, ids in renewals.items():
             peer.send(RenewLeases(ids))
 
-    def _connected(self, handoff: IncomingHandoff, peer: PrefillPeer | Failure) -> None:
+    def _connected(self, handoff: IncomingHandoff, peer: SourcePeer | Failure) -> None:
         if isinstance(peer, Failure):
             self._fail(handoff, peer)
             return
@@ -162,31 +176,12 @@ class KVReceiver:
         request, size = handoff.load.request, self._staging.page_size
         group_starts = [table.cached * size for table in request.kv.tables]
         handoff.plan = plan = peer.remote.plan_handoff(range(handoff.announced, handoff.end), group_starts)
-        first, *later = (KVSegment(at, each.packs, each.token_bytes) for at, each in plan.segments.items())
-        logprobs = request.prompt_logprobs
-        peer.send(
-            PrefillRequest(
-                handoff.id,
-                request.tokens[:-1],
-                first.start,
-                self._staging.slot_tokens,
-                first.parts,
-                first.token_bytes,
-                required=handoff.required,
-                probe=request.is_probe,
-                prompt_logprobs=(logprobs.top, request.tokens[-1]) if logprobs else None,
-                images=request.images,
-                variant=request.variant,
-                cache_salt=request.cache_salt,
-                later_segments=tuple(later),
-                state_pieces=tuple(StatePiece(piece.packs, piece.token_bytes) for piece in plan.pieces),
-                max_tokens_beside_state=plan.tokens_beside_state,
-                share=request.share,
-                tpot_seconds=request.tpot_seconds,
-            )
-        )
+        segments = tuple(KVSegment(at, each.packs, each.token_bytes) for at, each in plan.segments.items())
+        pieces = tuple(StatePiece(piece.packs, piece.token_bytes) for piece in plan.pieces)
+        order = KVOrder(handoff.id, segments, pieces, self._staging.slot_tokens, plan.tokens_beside_state)
+        peer.send(handoff.source.ask(order))
 
-    def _announced(self, handoff: IncomingHandoff, peer: PrefillPeer, chunk: KVChunk) -> None:
+    def _announced(self, handoff: IncomingHandoff, peer: SourcePeer, chunk: KVChunk) -> None:
         if chunk.extent.start < handoff.announced:  # a duplicate
             return
         if not handoff.expects(chunk, self._staging.slot_tokens):
@@ -226,10 +221,10 @@ class KVReceiver:
             handoff.unconfirmed[chunk.lease] = slot, incoming
             peer.send(ConfirmLease(handoff.id, chunk.lease))
 
-    def _disconnect(self, peer: PrefillPeer, error: str) -> None:
+    def _disconnect(self, peer: SourcePeer, error: str) -> None:
         """Each failed read costs a slot's memory, so read no more until a new connection has been made.
 
-        Otherwise one prefill worker with a broken fabric would use up every decode worker's quarantine. Wrong
+        Otherwise one worker with a broken fabric would use up the quarantine of all that read from it. Wrong
         bytes cost no slot, but the connection that brought them may be out of step.
         """
         self._unread = [deque(each for each in unread if each.peer is not peer) for unread in self._unread]
@@ -265,7 +260,7 @@ class KVReceiver:
         self.free_slots[dp_rank].append(slot)
         self._read_more(dp_rank)
 
-    def _fail_all(self, peer: PrefillPeer, failure: Failure) -> None:
+    def _fail_all(self, peer: SourcePeer, failure: Failure) -> None:
         for handoff in [each for each in self._handoffs.values() if each.peer is peer]:
             self._fail(handoff, failure)
 
@@ -273,9 +268,7 @@ class KVReceiver:
         if not handoff.over:
             # "draining" would tell the router that this decode worker is leaving.
             code, load = "handoff" if failure.code == "draining" else failure.code, handoff.load
-            where = (
-                f"the handoff from prefill worker {load.request.prefill.address} failed while {handoff.state}"
-            )
+            where = f"the handoff from {handoff.source.name} failed while {handoff.state}"
             load.failure = Failure(code, f"{where}: {failure.message}")
             self._end(handoff, "failed")
 

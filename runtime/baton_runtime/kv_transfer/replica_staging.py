@@ -74,7 +74,7 @@ class HandoffPlan(NamedTuple):
 
 
 class RemoteLayout(RankTable):
-    """A prefill worker's ranks, as the decode worker's ranks `into` read them."""
+    """Another worker's ranks, as the ranks `into` read them."""
 
     def __init__(self, number: int, ranks: Sequence[RankInfo], into: RankTable) -> None:
         super().__init__(ranks)
@@ -145,7 +145,7 @@ class ReplicaStaging(RankTable):
         )
 
     def open(self, ranks: Sequence[RankInfo], done: CommandDone) -> RemoteLayout:
-        """Each of our ranks reaches those of a prefill worker that share KV with it. Always `close` it."""
+        """Each of our ranks reaches those of another worker that share KV with it. Always `close` it."""
         remote, commands = RemoteLayout(next(self._remotes), ranks, self), {}
         for number, own in enumerate(self.ranks):
             endpoints = {

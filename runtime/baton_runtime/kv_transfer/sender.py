@@ -1,20 +1,42 @@
-"""The KV sender, a prefill worker's half of a handoff: pack, announce, confirm the lease."""
+"""The KV sender, the half of a handoff that has the KV: pack, announce, confirm the lease."""
 
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
+from itertools import count, pairwise
+from typing import Protocol
 
 from baton_runtime.kv_transfer.peers import LEASE_SECONDS, SLOTS, SLOTS_PER_PEER, Peer
-from baton_runtime.kv_transfer.plan import Checksums, KVLayout, concatenate
+from baton_runtime.kv_transfer.plan import Checksums, KVLayout, can_pack, concatenate
 from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
-from baton_runtime.protocol.messages import Failure, HandoffRefused, KVChunk, KVSegment, LeaseHeld, StatePiece
+from baton_runtime.protocol.messages import (
+    ConfirmLease,
+    Failure,
+    HandoffRefused,
+    KVChunk,
+    KVOrder,
+    KVSegment,
+    LeaseHeld,
+    Message,
+    ReleaseHandoff,
+    RenewLeases,
+    StatePiece,
+)
 from baton_runtime.scheduler.request import Request
-from baton_runtime.scheduler.scheduler import Scheduler
 
 LEASE_ENDED = Failure("handoff", f"its lease ended after {LEASE_SECONDS:g} s without renewal")
 MAX_SLOT_WAIT_SECONDS = 1.0  # then the oldest handoff gets the next slot, whoever it belongs to
+
+
+class PageOwner(Protocol):
+    """Whoever holds the pages of the requests that are sent. The methods are as in `Scheduler`."""
+
+    def pin(self, request: Request) -> None: ...
+
+    def unpin(self, request: Request) -> None: ...
+
+    def end(self, request: Request) -> None: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -29,7 +51,7 @@ class OutgoingHandoff:
     packed: int  # what precedes this needs no more packing, counted as in `KVChunk.extent`
     arrived_at: float
     renewed_at: float
-    admitted_at: float = 0
+    admitted_at: float
     computed: int = 0  # positions that had been computed at `computed_at`
     computed_at: float = 0
     packed_at: float = 0  # of its latest chunk
@@ -54,7 +76,7 @@ class OutgoingHandoff:
         return self.packed < len(self.request.tokens) and not self._segment_at(self.packed).token_bytes
 
     def contents(self, chunk: KVChunk) -> tuple[KVLayout, int]:
-        """What each rank packs for a chunk, and how many bytes the decode worker reads of that."""
+        """What each rank packs for a chunk, and how many bytes the peer reads of that."""
         layouts, size = [], 0
         if tokens := chunk.end - chunk.start:
             segment = self._segment_at(chunk.start)
@@ -71,15 +93,75 @@ class OutgoingHandoff:
 class KVSender:
     """A slot is rewritten only after its lease has ended, and lease numbers are never reused.
 
-    So `LeaseHeld` proves to a decode worker that the bytes it read before it asked were the announced ones.
+    So `LeaseHeld` proves to a reader that the bytes it read before it asked were the announced ones.
     """
 
-    def __init__(self, scheduler: Scheduler, staging: ReplicaStaging, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        owner: PageOwner,
+        staging: ReplicaStaging,
+        clock: Callable[[], float],
+        slots: int = SLOTS,
+        slots_per_peer: int = SLOTS_PER_PEER,
+    ) -> None:
         self.bytes_sent = 0
-        self.free_slots = [list(range(SLOTS)) for _ in staging.members]  # of each DP rank
-        self._scheduler, self._staging, self._clock = scheduler, staging, clock
+        self.free_slots = [list(range(slots)) for _ in staging.members]  # of each DP rank
+        self.handoffs: dict[tuple[Peer, int], OutgoingHandoff] = {}
+        self.by_request: dict[Request, OutgoingHandoff] = {}
+        self._owner, self._staging, self._clock, self._slots_per_peer = owner, staging, clock, slots_per_peer
         self._slots_of: Counter[tuple[Peer, int]] = Counter()  # by peer and DP rank
         self._leases = count()
+
+    def check(self, order: KVOrder, end: int, has_only_windows: bool) -> Failure | None:
+        """Why the positions before `end` cannot be sent as the order asks, if they cannot."""
+        for start, stop in pairwise([*(segment.start for segment in order.segments), end]):
+            if start >= stop:
+                return Failure("invalid", f"position {start} is past the end of its part of the prompt")
+        if not self._holds(order, may_be_empty=has_only_windows or bool(order.state_pieces)):
+            return Failure("mismatch", "its ranks do not hold the KV that was asked of them")
+        return None
+
+    def open(self, peer: Peer, request: Request, order: KVOrder) -> None:
+        """Start a handoff whose order has been checked. It lasts until `drop`, which ends the request."""
+        staging, pieces, now = self._staging, order.state_pieces, self._clock()
+        most = min(order.max_chunk_tokens, staging.slot_tokens)
+        beside = min(order.max_tokens_beside_state, staging.tokens_beside(pieces[0].parts) if pieces else 0)
+        start = order.segments[0].start
+        self.handoffs[peer, order.handoff] = self.by_request[request] = OutgoingHandoff(
+            peer, order.handoff, request, order.segments, pieces, most, beside, start, now, now, now
+        )
+
+    def drop(self, handoff: OutgoingHandoff, failure: Failure | None = None) -> None:
+        """End a handoff, with all its leases."""
+        del self.handoffs[handoff.peer, handoff.id], self.by_request[handoff.request]
+        self._owner.end(handoff.request)
+        handoff.closed = True
+        for chunk in handoff.leases.values():
+            self._free(handoff.peer, chunk)
+        if failure:
+            handoff.peer.send(HandoffRefused(handoff.id, failure))
+
+    def receive(self, peer: Peer, message: Message) -> None:
+        match message:
+            case ConfirmLease(number, lease):
+                if handoff := self._find(peer, number):
+                    self._confirm(handoff, lease)
+            case RenewLeases(numbers):
+                for number in numbers:
+                    if handoff := self._find(peer, number):
+                        handoff.renewed_at = self._clock()
+            case ReleaseHandoff(number):
+                if handoff := self.handoffs.get((peer, number)):
+                    self.drop(handoff)
+
+    def lost(self, peer: Peer) -> None:
+        for handoff in [each for each in self.handoffs.values() if each.peer is peer]:
+            self.drop(handoff)
+
+    def tick(self) -> None:
+        expiry = self._clock() - LEASE_SECONDS
+        for handoff in [each for each in self.handoffs.values() if each.renewed_at < expiry]:
+            self.drop(handoff, LEASE_ENDED)
 
     def send_computed(self, handoffs: list[OutgoingHandoff]) -> None:
         """Pack what running requests have computed, as far as there are slots. They are given oldest first.
@@ -101,25 +183,39 @@ class KVSender:
         for handoff in ready:
             self._send(handoff)
 
-    def confirm(self, handoff: OutgoingHandoff, lease: int) -> None:
+    def _holds(self, order: KVOrder, may_be_empty: bool) -> bool:
+        staging = self._staging
+        for segment in order.segments:
+            has_kv = any(segment.parts)
+            asks_rightly = has_kv == bool(segment.token_bytes) and (has_kv or may_be_empty)
+            if not (asks_rightly and can_pack(staging.layout, segment.parts)):
+                return False
+        return all(
+            any(piece.parts)
+            and piece.bytes
+            and can_pack(staging.state_layout, piece.parts)
+            and staging.tokens_beside(piece.parts) >= 0
+            for piece in order.state_pieces
+        )
+
+    def _find(self, peer: Peer, number: int) -> OutgoingHandoff | None:
+        """A peer that still counts on a handoff that is gone is told so."""
+        if not (handoff := self.handoffs.get((peer, number))):
+            peer.send(HandoffRefused(number, LEASE_ENDED))
+        return handoff
+
+    def _confirm(self, handoff: OutgoingHandoff, lease: int) -> None:
         """The peer has read a chunk. Tell it that the lease held, if it did, and free the slot."""
         if chunk := handoff.leases.pop(lease, None):
             handoff.peer.send(LeaseHeld(handoff.id, lease))
             self._free(handoff.peer, chunk)
             handoff.renewed_at = self._clock()
 
-    def close(self, handoff: OutgoingHandoff, failure: Failure | None) -> None:
-        """End all of a handoff's leases."""
-        handoff.closed = True
-        for chunk in handoff.leases.values():
-            self._free(handoff.peer, chunk)
-        if failure:
-            handoff.peer.send(HandoffRefused(handoff.id, failure))
-
     def _send(self, handoff: OutgoingHandoff) -> None:
         dp_rank = handoff.request.dp_rank
         while handoff.packed < handoff.packable:
-            has_slot = self.free_slots[dp_rank] and self._slots_of[handoff.peer, dp_rank] < SLOTS_PER_PEER
+            taken = self._slots_of[handoff.peer, dp_rank]
+            has_slot = self.free_slots[dp_rank] and taken < self._slots_per_peer
             if not has_slot and not handoff.is_in_empty_segment:
                 return
             chunk = self._next_chunk(handoff, may_take_state=bool(has_slot))
@@ -156,12 +252,12 @@ class KVSender:
     def _pack(self, handoff: OutgoingHandoff, chunk: KVChunk, parts: KVLayout) -> None:
         chunk.slot = self.free_slots[chunk.dp_rank].pop()
         self._slots_of[handoff.peer, chunk.dp_rank] += 1
-        self._scheduler.pin(handoff.request)
+        self._owner.pin(handoff.request)
         self._staging.pack(parts, chunk, handoff.request.kv, partial(self._was_packed, handoff, chunk))
 
     def _was_packed(self, handoff: OutgoingHandoff, chunk: KVChunk, checksums: Checksums) -> None:
         chunk.checksums = checksums
-        self._scheduler.unpin(handoff.request)
+        self._owner.unpin(handoff.request)
         self._announce(handoff)
 
     def _announce(self, handoff: OutgoingHandoff) -> None:
@@ -186,3 +282,8 @@ class KVSender:
         self._slots_of[peer, chunk.dp_rank] -= 1
         if not self._slots_of[peer, chunk.dp_rank]:
             del self._slots_of[peer, chunk.dp_rank]
+
+
+def first_positions(order: KVOrder) -> dict[int, int]:
+    """By cache group: from where its KV is asked for, and so must be kept."""
+    return {part.group: each.start for each in order.segments[::-1] for own in each.parts for part in own}

@@ -12,10 +12,11 @@ import torch
 from msgspec.structs import replace
 
 from baton_runtime.kv_transfer.commands import Close, Command, CommandResult, Open, Pack, Read, Unpack
-from baton_runtime.kv_transfer.peers import SLOTS
+from baton_runtime.kv_transfer.peers import REVERSE_SLOTS, SLOTS
 from baton_runtime.kv_transfer.plan import layer_bytes
 from baton_runtime.kv_transfer.transports.interface import Reader, TransferError, Transport
 from baton_runtime.model_runner.kv_pool import KVPool
+from baton_runtime.options import ConfigurationError
 from baton_runtime.protocol.messages import RankInfo
 
 log = logging.getLogger(__name__)
@@ -35,9 +36,12 @@ def choose_slot_bytes(transport: Transport, device: torch.device, share: float) 
 
 
 class StagingSlots:
-    """Copies run beside the steps, on CUDA streams of their own: they touch no page that a step writes."""
+    """Copies run beside the steps, on CUDA streams of their own: they touch no page that a step writes.
 
-    def __init__(self, pool: KVPool, transport: Transport, exposed: bool, slot_bytes: int) -> None:
+    It packs into slots that peers can read, and reads into others. A prefill rank has more of the first kind.
+    """
+
+    def __init__(self, pool: KVPool, transport: Transport, is_prefill: bool, slot_bytes: int) -> None:
         self.transport, self._pool = transport, pool
         # A slot has room for at least one token, or one layer of a state. A pipeline stage may lack either.
         state = tuple(region for region in pool.regions if region.is_state)
@@ -46,11 +50,16 @@ class StagingSlots:
             pool.regions, None, max(1, slot_bytes // max(1, pool.token_bytes)), 0, state_bytes
         )
         size = self._info.slot_bytes
-        if exposed:
-            memory, endpoint = transport.expose(SLOTS * size)
-            self._slots, self._info = list(memory.split(size)), replace(self._info, staging=endpoint)
-        else:
-            self._slots = [transport.allocate(size) for _ in range(SLOTS)]
+        outgoing, incoming = (SLOTS, REVERSE_SLOTS) if is_prefill else (REVERSE_SLOTS, SLOTS)
+        self._outgoing: list[torch.Tensor] = []
+        try:
+            memory, endpoint = transport.expose(outgoing * size)
+            self._outgoing, self._info = list(memory.split(size)), replace(self._info, staging=endpoint)
+        except ConfigurationError as error:
+            if is_prefill:
+                raise
+            log.warning("prefill workers cannot read this worker's cache, and will compute more: %s", error)
+        self._incoming = [transport.allocate(size) for _ in range(incoming)]
         self._quarantined: list[torch.Tensor] = []
         self._remotes: dict[int, dict[int, Reader]] = {}
         self._copies: deque[tuple[Pack | Unpack, Callable[[CommandResult], None]]] = deque()
@@ -93,11 +102,10 @@ class StagingSlots:
                     done(self._verify(command, tuple(checksums.tolist())))
 
     def _copy(self, command: Pack | Unpack) -> torch.Tensor:
-        move = self._pool.pack if isinstance(command, Pack) else self._pool.unpack
+        pool, packs = self._pool, isinstance(command, Pack)
+        move, slots = (pool.pack, self._outgoing) if packs else (pool.unpack, self._incoming)
         size = sum(part.bytes_for(command.end - command.start) for part in command.parts)
-        return move(
-            command.pages, command.start, command.end, self._slots[command.slot][:size], command.parts
-        )
+        return move(command.pages, command.start, command.end, slots[command.slot][:size], command.parts)
 
     def _wait_for_copies(self) -> None:
         if self._pool.device.type == "cuda":
@@ -109,7 +117,7 @@ class StagingSlots:
         if checksums == command.checksums:
             return CommandResult()
         # Attention reads whole tiles, so a NaN that stayed in these pages could reach their next request.
-        self._slots[command.slot].zero_()
+        self._incoming[command.slot].zero_()
         self._copy(command)
         self._wait_for_copies()
         return CommandResult("the KV that arrived differs from what was packed")
@@ -124,14 +132,14 @@ class StagingSlots:
 
     def _read(self, command: Read, readers: dict[int, Reader]) -> CommandResult:
         """One piece after another, so that a frozen peer holds no more threads than it holds slots."""
-        slot, filled = self._slots[command.slot], 0
+        slot, filled = self._incoming[command.slot], 0
         try:
             for rank, offset, size in command.pieces:
                 readers[rank](offset, slot[filled : filled + size])
                 filled += size
         except TransferError as error:
             self._quarantined.append(slot)  # bytes of the failed read may still land in it
-            self._slots[command.slot] = self.transport.allocate(len(slot))
+            self._incoming[command.slot] = self.transport.allocate(len(slot))
             return CommandResult(
                 str(error), quarantine_full=len(self._quarantined) * len(slot) >= QUARANTINE_BYTES
             )

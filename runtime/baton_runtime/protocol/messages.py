@@ -68,7 +68,7 @@ class StagingEndpoint(Struct, frozen=True):
 
 class RankInfo(Struct, frozen=True):
     regions: tuple[KVRegion, ...]
-    staging: StagingEndpoint | None  # None on decode workers: nobody reads from them
+    staging: StagingEndpoint | None  # None if nobody can read from it
     slot_tokens: Annotated[int, Meta(ge=1)]  # a staging slot has room for the KV of this many
     dp_rank: Count = field(name="lane")
     slot_state_bytes: Count = 0  # or for this much of a state
@@ -111,6 +111,7 @@ class WorkerInfo(Struct, frozen=True):
     shares_fairly: bool = False  # it honours `FairShare`, so its full queue may take a lighter user's request
     loads_adapters: bool = False  # it takes `SetAdapters` and `AdapterDemand`
     adapter_bytes: int = 0  # of its pool, on each rank
+    reads_prefixes: bool = False  # a prefill worker that knows `AnnounceRanks`
 
     def lacks(self, features: Iterable[WorkerFeature]) -> list[WorkerFeature]:
         """Those that its release would ignore. A prefill worker samples nothing."""
@@ -377,6 +378,23 @@ class StatePiece(Struct, frozen=True):
     bytes: Count
 
 
+class KVOrder(Struct, frozen=True):
+    """What the reader of a handoff, in either direction, asks for. The fields are as in `PrefillRequest`."""
+
+    handoff: int
+    segments: Annotated[tuple[KVSegment, ...], Meta(min_length=1)]
+    state_pieces: tuple[StatePiece, ...]
+    max_chunk_tokens: Annotated[int, Meta(ge=1)]
+    max_tokens_beside_state: Count
+
+
+class PrefixOffer(Struct, frozen=True):
+    """The start of a prompt that a decode worker has cached, and could send in a reverse handoff."""
+
+    tokens: Count  # it has all that is needed to go on from this position
+    known_tokens: Count  # the text that it has seen before ends here at the latest
+
+
 class PrefillRequest(Tagged, tag="Prefill"):
     """Decode to prefill: compute the KV of `tokens` and offer it from position `start` on."""
 
@@ -400,10 +418,30 @@ class PrefillRequest(Tagged, tag="Prefill"):
     share: FairShare = FairShare()
     tpot_seconds: float = DEFAULT_TPOT_SECONDS  # as in `GenerateRequest`
     adapter_id: str = ""  # as in `SamplingParams`
+    offer: PrefixOffer | None = None
 
     @property
-    def segments(self) -> tuple[KVSegment, ...]:
-        return KVSegment(self.start, self.parts, self.token_bytes), *self.later_segments
+    def order(self) -> KVOrder:
+        segments = KVSegment(self.start, self.parts, self.token_bytes), *self.later_segments
+        sizes = self.max_chunk_tokens, self.max_tokens_beside_state
+        return KVOrder(self.handoff, segments, self.state_pieces, *sizes)
+
+
+class AnnounceRanks(Tagged, tag="Ranks"):
+    """Decode to prefill, once for each connection: where a reverse handoff can be read."""
+
+    ranks: Annotated[tuple[RankInfo, ...], Meta(min_length=1)]
+
+
+class PrefixRequest(Tagged, tag="Prefix"):
+    """Prefill to decode: send the positions before `end`, which the handoff `offered_by` has offered.
+
+    It starts a reverse handoff, in which the messages below travel the other way, and have their own numbers.
+    """
+
+    offered_by: int
+    end: Count
+    order: KVOrder
 
 
 class KVChunk(Tagged, tag="Chunk"):
@@ -493,5 +531,6 @@ Message = (
     Hello | Heartbeat | Goodbye
     | Subscribe | LoadReport | GenerateRequest | Abort | OutputBatch | Probe | SetAdapters | AdapterDemand
     | PrefillRequest | KVChunk | ConfirmLease | LeaseHeld | RenewLeases | ReleaseHandoff | HandoffRefused
+    | AnnounceRanks | PrefixRequest
     | Join | RpcCall | RpcReply
 )  # fmt: skip

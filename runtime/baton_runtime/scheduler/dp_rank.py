@@ -109,7 +109,7 @@ class DPRank:
             return None  # without looking its prefix up again in every step
         plan = self._plan(request)
         if plan.pages_needed <= room:
-            return plan if self.cache.has_state_for(plan) else None
+            return plan if self.cache.can_admit(plan) else None
         if len(self._too_small) > 2:
             self._too_small.clear()
         self._too_small[request] = room

@@ -139,6 +139,11 @@ class Scheduler:
                 of_batch += tokens * request.share.is_batch
         return total, of_batch
 
+    def prompt_seconds(self, start: int, end: int) -> float:
+        """What computing these positions of a prompt would take, or 0 if no step has shown that yet."""
+        self._pacing.cost.fit()
+        return self._pacing.cost.chunk_seconds(start, end - start)
+
     def add(self, request: Request) -> None:
         request.yields = request.share.is_batch
         self.accounts.open(request)

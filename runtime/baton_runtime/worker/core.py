@@ -10,9 +10,10 @@ from collections.abc import Callable
 from baton_runtime.kv_cache.manager import block_tokens_for
 from baton_runtime.kv_cache.spec import FullAttention
 from baton_runtime.kv_transfer.commands import Command, CommandResult
+from baton_runtime.kv_transfer.decode_connector import DecodeConnector
 from baton_runtime.kv_transfer.prefill_connector import PrefillConnector
 from baton_runtime.kv_transfer.prefill_peers import PrefillPeers
-from baton_runtime.kv_transfer.receiver import KVReceiver
+from baton_runtime.kv_transfer.prefix_lender import PrefixLender
 from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
 from baton_runtime.load import Role
 from baton_runtime.options import POD_NAME_ENV, EngineOptions
@@ -137,18 +138,20 @@ class EngineCore:
 
     def _prefill_role(self) -> tuple[Scheduler, RoleHandler]:
         topology = self._executor.topology
-        scheduler = Scheduler(self._limits, topology.dp_size, topology.pp_size)
-        return scheduler, PrefillRole(scheduler, self._staging, time.monotonic)
+        connector = DecodeConnector(self._staging, self._options, time.monotonic)
+        scheduler = Scheduler(self._limits, topology.dp_size, topology.pp_size, connector)
+        return scheduler, PrefillRole(scheduler, self._staging, connector, time.monotonic)
 
     def _decode_role(self, secret: str) -> tuple[Scheduler, RoleHandler]:
         options, topology, required = self._options, self._executor.topology, self.info.needs_prefill
         timeout = options.disaggregation_bootstrap_timeout
         peers = PrefillPeers(self.info, secret, self._staging, timeout, self._wake)
-        receiver = KVReceiver(self._staging, peers.connect, options, time.monotonic)
-        connector = PrefillConnector(receiver, required, topology.dp_size, bool(self._limits.states))
+        connector = PrefillConnector(self._staging, peers.connect, options, time.monotonic)
         speculation = planner_for(self._limits)
         scheduler = Scheduler(self._limits, topology.dp_size, topology.pp_size, connector, speculation)
-        return scheduler, DecodeRole(scheduler, connector, required, time.monotonic)
+        lender = PrefixLender(scheduler, self._staging, connector.receiver, time.monotonic)
+        peers.listeners += connector.receiver, lender
+        return scheduler, DecodeRole(scheduler, connector, lender, required, time.monotonic)
 
     def _describe(
         self, role: Role, incarnation: str, loaded: LoadedRank, ranks: tuple[RankInfo, ...]
@@ -182,4 +185,5 @@ class EngineCore:
             bans_words=True,
             ranks_logprobs=True,
             shares_fairly=True,
+            reads_prefixes=role == "prefill",
         )

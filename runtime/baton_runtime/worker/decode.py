@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from baton_runtime.kv_transfer.connector import KVConnector, KVLoad
+from baton_runtime.kv_transfer.connector import KVLoad
 from baton_runtime.kv_transfer.peers import Peer
+from baton_runtime.kv_transfer.prefill_connector import PrefillConnector
+from baton_runtime.kv_transfer.prefix_lender import PrefixLender
 from baton_runtime.protocol.images import find_misfit
 from baton_runtime.protocol.messages import (
     Abort,
@@ -55,11 +57,16 @@ class DecodeRole:
     """With `needs_prefill`, a request fails if its handoff does. Otherwise its prompt is computed here."""
 
     def __init__(
-        self, scheduler: Scheduler, connector: KVConnector, needs_prefill: bool, clock: Callable[[], float]
+        self,
+        scheduler: Scheduler,
+        connector: PrefillConnector,
+        lender: PrefixLender,
+        needs_prefill: bool,
+        clock: Callable[[], float],
     ) -> None:
         self.draining = False
         self._scheduler, self._connector, self._clock = scheduler, connector, clock
-        self._needs_prefill = needs_prefill
+        self._lender, self._needs_prefill = lender, needs_prefill
         self._jobs: dict[tuple[Peer, int], DecodeJob] = {}
         self._by_request: dict[Request, DecodeJob] = {}
         self._restarted = False
@@ -69,7 +76,11 @@ class DecodeRole:
         return bool(self._jobs)
 
     @property
-    def kv_bytes(self) -> int:
+    def kv_bytes_sent(self) -> int:
+        return self._lender.sender.bytes_sent
+
+    @property
+    def kv_bytes_received(self) -> int:
         return self._connector.bytes_loaded
 
     def receive(self, peer: Peer, message: Message) -> None:
@@ -87,6 +98,7 @@ class DecodeRole:
 
     def tick(self) -> None:
         self._connector.tick()
+        self._lender.tick()
 
     def abort_all(self) -> None:
         for job in list(self._jobs.values()):
@@ -112,6 +124,7 @@ class DecodeRole:
             job.load = None
 
     def poll(self) -> bool:
+        self._lender.poll()
         changed, self._restarted = self._restarted, False
         for load in self._connector.poll():
             self._scheduler.record_load(load.request, load.num_loaded_tokens)

@@ -104,7 +104,7 @@ class LoadReporter:
             draft_tokens=speculation.draft_tokens if speculation else 0,
             accepted_draft_tokens=speculation.accepted_draft_tokens if speculation else 0,
             graph_steps=self._graph_steps() - self._graph_steps_before,
-            kv_bytes_received=0 if self._is_prefill else self._role.kv_bytes,
-            kv_bytes_sent=self._role.kv_bytes if self._is_prefill else 0,
+            kv_bytes_received=self._role.kv_bytes_received,
+            kv_bytes_sent=self._role.kv_bytes_sent,
         )
         return self._stats.stamp(self._eplb.stamp(load), time.monotonic() - self._started_at)

@@ -13,7 +13,7 @@ import torch
 
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.kv_transfer.commands import Command
-from baton_runtime.kv_transfer.peers import SLOTS
+from baton_runtime.kv_transfer.peers import REVERSE_SLOTS, SLOTS
 from baton_runtime.kv_transfer.staging import StagingSlots, choose_slot_bytes
 from baton_runtime.kv_transfer.transports.interface import Transport
 from baton_runtime.kv_transfer.transports.local import LocalTransport
@@ -93,7 +93,7 @@ def load(
         share,
         flags.role == "decode",
         groups,
-        reserved=SLOTS * slot_bytes,
+        reserved=(SLOTS + REVERSE_SLOTS) * slot_bytes,
         adapters=adapters,
         tokenizer=tokenizer,
     )

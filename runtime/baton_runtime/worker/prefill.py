@@ -1,23 +1,15 @@
 """The prefill role: it computes prompts for decode workers, and sends them the KV."""
 
 from collections.abc import Callable
-from itertools import pairwise
 
 from baton_runtime.kv_cache.spec import FullAttention
-from baton_runtime.kv_transfer.peers import LEASE_SECONDS, Peer
-from baton_runtime.kv_transfer.plan import can_pack
+from baton_runtime.kv_transfer.connector import KVLoad
+from baton_runtime.kv_transfer.decode_connector import DecodeConnector
+from baton_runtime.kv_transfer.peers import Peer
 from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
-from baton_runtime.kv_transfer.sender import LEASE_ENDED, KVSender, OutgoingHandoff
+from baton_runtime.kv_transfer.sender import KVSender, first_positions
 from baton_runtime.protocol.images import find_misfit
-from baton_runtime.protocol.messages import (
-    ConfirmLease,
-    Failure,
-    HandoffRefused,
-    Message,
-    PrefillRequest,
-    ReleaseHandoff,
-    RenewLeases,
-)
+from baton_runtime.protocol.messages import Failure, HandoffRefused, Message, PrefillRequest
 from baton_runtime.protocol.variants import ADAPTER, LONG
 from baton_runtime.scheduler.request import PromptLogprobs, Request, RequestStatus, check_prompt
 from baton_runtime.scheduler.scheduler import Scheduler, StepOutputs
@@ -26,91 +18,103 @@ SHUTTING_DOWN = Failure("draining", "it is shutting down")
 
 
 class PrefillRole:
-    def __init__(self, scheduler: Scheduler, staging: ReplicaStaging, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        staging: ReplicaStaging,
+        connector: DecodeConnector,
+        clock: Callable[[], float],
+    ) -> None:
         self.draining = False
-        self.sender = KVSender(scheduler, staging, clock)
-        self._scheduler, self._staging, self._clock = scheduler, staging, clock
-        self._handoffs: dict[tuple[Peer, int], OutgoingHandoff] = {}
-        self._by_request: dict[Request, OutgoingHandoff] = {}
+        self.sender = KVSender(self, staging, clock)
+        self._scheduler, self._connector, self._clock = scheduler, connector, clock
+        self._loads: dict[Request, KVLoad] = {}
+        connector.prompt_seconds = scheduler.prompt_seconds
 
     @property
     def busy(self) -> bool:
-        return bool(self._handoffs)
+        return bool(self.sender.handoffs)
 
     @property
-    def kv_bytes(self) -> int:
+    def kv_bytes_sent(self) -> int:
         return self.sender.bytes_sent
 
+    @property
+    def kv_bytes_received(self) -> int:
+        return self._connector.bytes_loaded
+
     def receive(self, peer: Peer, message: Message) -> None:
-        match message:
-            case PrefillRequest() if (peer, message.handoff) not in self._handoffs:
-                self._add(peer, message)
-            case ConfirmLease(number, lease):
-                if handoff := self._find(peer, number):
-                    self.sender.confirm(handoff, lease)
-            case RenewLeases(numbers):
-                for number in numbers:
-                    if handoff := self._find(peer, number):
-                        handoff.renewed_at = self._clock()
-            case ReleaseHandoff(number):
-                if handoff := self._handoffs.get((peer, number)):
-                    self._drop(handoff)
+        if not isinstance(message, PrefillRequest):
+            self.sender.receive(peer, message)
+            self._connector.receive(peer, message)
+        elif (peer, message.handoff) not in self.sender.handoffs:
+            self._add(peer, message)
 
     def lost(self, peer: Peer, reason: str) -> None:
-        for handoff in [each for each in self._handoffs.values() if each.peer is peer]:
-            self._drop(handoff)
+        self.sender.lost(peer)
+        self._connector.lost(peer)
 
     def tick(self) -> None:
-        expiry = self._clock() - LEASE_SECONDS
-        for handoff in [each for each in self._handoffs.values() if each.renewed_at < expiry]:
-            self._drop(handoff, LEASE_ENDED)
+        self.sender.tick()
+        self._connector.tick()
 
     def abort_all(self) -> None:
-        for handoff in list(self._handoffs.values()):
-            self._drop(handoff, SHUTTING_DOWN)
+        for handoff in list(self.sender.handoffs.values()):
+            self.sender.drop(handoff, SHUTTING_DOWN)
 
     def on_admitted(self, admitted: list[Request]) -> None:
         for request in admitted:
-            self._by_request[request].admitted_at = self._clock()
+            self.sender.by_request[request].admitted_at = self._clock()
+            if request.status is RequestStatus.LOADING:
+                self._loads[request] = self._connector.start_load(request)
 
     def on_interrupted(self, interrupted: list[Request]) -> None:
-        raise AssertionError("a prefill worker loads no KV")
+        for request in interrupted:
+            self._connector.cancel(self._loads[request])
 
     def deliver(self, outputs: StepOutputs) -> None:
         for request, extra in outputs.extras.items():
             if extra.failure:
-                self._drop(self._by_request[request], extra.failure)
+                self.sender.drop(self.sender.by_request[request], extra.failure)
 
     def poll(self) -> bool:
         """A request that is wholly packed needs its pages only until the copies are over."""
-        running = [self._by_request[r] for r in self._scheduler.active() if r.status is RequestStatus.RUNNING]
+        loads, by_request = self._connector.poll(), self.sender.by_request
+        for load in loads:
+            self._scheduler.record_load(load.request, load.num_loaded_tokens)
+            if load.done:
+                del self._loads[load.request]
+                self._scheduler.finish_load(load.request)
+        running = [by_request[r] for r in self._scheduler.active() if r.status is RequestStatus.RUNNING]
         self.sender.send_computed(running)
         packed = [handoff for handoff in running if handoff.packed == handoff.end]
         for handoff in packed:
             self._scheduler.end(handoff.request)
-        return bool(packed)
+        return bool(packed) or any(load.done for load in loads)
 
-    def _find(self, peer: Peer, number: int) -> OutgoingHandoff | None:
-        """A peer that still counts on a handoff that is gone is told so."""
-        if not (handoff := self._handoffs.get((peer, number))):
-            peer.send(HandoffRefused(number, LEASE_ENDED))
-        return handoff
+    def pin(self, request: Request) -> None:
+        self._scheduler.pin(request)
+
+    def unpin(self, request: Request) -> None:
+        self._scheduler.unpin(request)
+
+    def end(self, request: Request) -> None:
+        """The sender has dropped its handoff."""
+        self._scheduler.end(request)
+        self._connector.forget(request)
+        if load := self._loads.get(request):
+            self._connector.cancel(load)
 
     def _add(self, peer: Peer, message: PrefillRequest) -> None:
         request = _request_for(message)
         if failure := self._check_request(message) or self._check_room(request):
             peer.send(HandoffRefused(message.handoff, failure))
             return
-        staging, pieces, now = self._staging, message.state_pieces, self._clock()
-        most = min(message.max_chunk_tokens, staging.slot_tokens)
-        beside = min(message.max_tokens_beside_state, staging.tokens_beside(pieces[0].parts) if pieces else 0)
-        handoff = OutgoingHandoff(
-            peer, message.handoff, request, message.segments, pieces, most, beside, message.start, now, now
-        )
-        self._handoffs[peer, handoff.id] = self._by_request[request] = handoff
+        self.sender.open(peer, request, message.order)
+        self._connector.note_offer(request, peer, message)
         if refused := self._scheduler.offer(request):
             reason = f"{len(self._scheduler.waiting) - 1} prompts are already waiting"
-            self._drop(self._by_request[refused], Failure("overloaded", reason))
+            self.sender.drop(self.sender.by_request[refused], Failure("overloaded", reason))
 
     def _check_request(self, message: PrefillRequest) -> Failure | None:
         limits, tokens = self._scheduler.limits, message.tokens
@@ -124,28 +128,7 @@ class PrefillRole:
             message.variant & LONG and not limits.rope_switch
         ):
             return Failure("invalid", "it lacks that adapter, or its context ends before LongRoPE's switch")
-        for start, end in pairwise([*(segment.start for segment in message.segments), len(tokens)]):
-            if start >= end:
-                return Failure("invalid", f"position {start} is past the end of its part of the prompt")
-        if not self._holds(message):
-            return Failure("mismatch", "its ranks do not hold the KV that was asked of them")
-        return None
-
-    def _holds(self, message: PrefillRequest) -> bool:
-        staging, limits = self._staging, self._scheduler.limits
-        may_be_empty = FullAttention() not in limits.cache_kinds or bool(message.state_pieces)
-        for segment in message.segments:
-            has_kv = any(segment.parts)
-            asks_rightly = has_kv == bool(segment.token_bytes) and (has_kv or may_be_empty)
-            if not (asks_rightly and can_pack(staging.layout, segment.parts)):
-                return False
-        return all(
-            any(piece.parts)
-            and piece.bytes
-            and can_pack(staging.state_layout, piece.parts)
-            and staging.tokens_beside(piece.parts) >= 0
-            for piece in message.state_pieces
-        )
+        return self.sender.check(message.order, len(tokens), FullAttention() not in limits.cache_kinds)
 
     def _check_room(self, request: Request) -> Failure | None:
         scheduler = self._scheduler
@@ -154,24 +137,12 @@ class PrefillRole:
             return Failure("handoff", f"{reason}. Give both the same --page-size, or this one more memory")
         return SHUTTING_DOWN if self.draining else None
 
-    def _drop(self, handoff: OutgoingHandoff, failure: Failure | None = None) -> None:
-        del self._handoffs[handoff.peer, handoff.id], self._by_request[handoff.request]
-        self._scheduler.end(handoff.request)
-        self.sender.close(handoff, failure)
-
 
 def _request_for(message: PrefillRequest) -> Request:
     tokens, logprobs = message.tokens, None
     if message.prompt_logprobs:
         top, last = message.prompt_logprobs
         logprobs = PromptLogprobs(top, [*tokens[1:], last])
-    # The earliest segment that asks for a group says from where a window must not be freed.
-    keep_from = {
-        part.group: segment.start
-        for segment in message.segments[::-1]
-        for own in segment.parts
-        for part in own
-    }
     return Request(
         tokens,
         num_prompt_tokens=len(tokens),
@@ -182,7 +153,7 @@ def _request_for(message: PrefillRequest) -> Request:
         cache_salt=message.cache_salt,
         prompt_logprobs=logprobs,
         is_probe=message.probe,
-        keep_from=keep_from,
+        keep_from=first_positions(message.order),
         share=message.share,
         tpot_seconds=message.tpot_seconds,
         is_refusable=not message.required,

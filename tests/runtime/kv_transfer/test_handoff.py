@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton_runtime.kv_cache.spec import ChunkedAttention, FullAttention, SlidingWindow
+from baton_runtime.kv_transfer import decode_connector
 from baton_runtime.kv_transfer.peers import LEASE_SECONDS, SLOTS
 from baton_runtime.kv_transfer.plan import size_of
 from baton_runtime.protocol.messages import (
@@ -157,7 +158,8 @@ class Cluster:
 @pytest.mark.slow
 @pytest.mark.parametrize("disaggregate", ["always", "auto"])
 @pytest.mark.parametrize("weather", WEATHERS)
-def test_no_mishap_gives_wrong_text_or_keeps_a_page_or_a_slot(weather, disaggregate):
+def test_no_mishap_gives_wrong_text_or_keeps_a_page_or_a_slot(weather, disaggregate, monkeypatch):
+    monkeypatch.setattr(decode_connector, "MAX_RECOMPUTED_TOKENS", 0)  # these prompts are short
     seen = Counter()
     for seed in range(25):
         print("seed", seed)
@@ -171,11 +173,13 @@ def test_no_mishap_gives_wrong_text_or_keeps_a_page_or_a_slot(weather, disaggreg
         world.weather = Weather()
         cluster.finish()
         seen += world.seen
+        seen["reversed"] += sum(each.connector.bytes_loaded for each in world.prefills.values())
     assert seen["handed off"]
-    assert disaggregate == "auto" or seen["lease ended"]
+    assert disaggregate == "auto" or (seen["lease ended"] and seen["reversed"])
 
 
-def test_in_fair_weather_no_handoff_fails_or_waits_for_a_timeout():
+def test_in_fair_weather_no_handoff_fails_or_waits_for_a_timeout(monkeypatch):
+    monkeypatch.setattr(decode_connector, "MAX_RECOMPUTED_TOKENS", 0)
     for seed in range(25):
         cluster = Cluster("fair", seed, "always")
         cluster.finish()

@@ -119,26 +119,27 @@ def _last_hash(tokens, page_size):
 
 
 class Device:
-    """All DP ranks of a replica."""
+    """All DP ranks of a replica. `lent` has the prefixes that hold pages for reverse handoffs."""
 
-    def __init__(self, scheduler):
-        self._scheduler, self._reported = scheduler, set()
+    def __init__(self, scheduler, lent=()):
+        self._scheduler, self._lent, self._reported = scheduler, lent, set()
         self.ranks = [RankDevice(rank, scheduler.limits, scheduler.pp_size) for rank in scheduler.dp_ranks]
 
     def run(self, batches):
         return [rank.run(batch) for rank, batch in zip(self.ranks, batches, strict=True)]
 
     def owner_of(self, kv):
-        owners = [request for request in self._scheduler.active() if request.kv is kv]
+        owners = [request for request in (*self._scheduler.active(), *self._lent) if request.kv is kv]
         assert owners, "a copy touches pages that were released"
         return owners[0]
 
     def audit(self):
         """The pages in use are those that requests hold, and a router would know the cache exactly."""
         scheduler = self._scheduler
-        held = {(request.dp_rank, page) for request in scheduler.active() for page in held_by(request)}
+        holders = *scheduler.active(), *self._lent
+        held = {(request.dp_rank, page) for request in holders for page in held_by(request)}
         assert scheduler.pages_in_use == len(held)
-        held = {(request.dp_rank, slot) for request in scheduler.active() for slot in states_held_by(request)}
+        held = {(request.dp_rank, slot) for request in holders for slot in states_held_by(request)}
         assert scheduler.states_in_use == len(held)
         for rank in self.ranks:
             rank.assert_snapshots_are_right()

@@ -6,8 +6,8 @@ from itertools import accumulate, pairwise
 
 from msgspec.structs import replace
 
-from baton_runtime.kv_transfer.commands import CommandResult, Open, Pack, Read, Unpack
-from baton_runtime.kv_transfer.peers import SLOTS
+from baton_runtime.kv_transfer.commands import Close, CommandResult, Open, Pack, Read, Unpack
+from baton_runtime.kv_transfer.peers import REVERSE_SLOTS, SLOTS
 from baton_runtime.kv_transfer.plan import size_of
 from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
 from baton_runtime.protocol.messages import KVRegion, RankInfo, StagingEndpoint
@@ -68,23 +68,24 @@ def _checksums(command, slot):
 class Staging(ReplicaStaging):
     """Each rank takes its own time for each command."""
 
-    def __init__(self, worker, layout, slot_tokens):
+    def __init__(self, worker, layout, slot_tokens, is_prefill):
         state_bytes, ranks = 4 * slot_tokens if worker.limits.states else 0, []
+        outgoing, incoming = (SLOTS, REVERSE_SLOTS) if is_prefill else (REVERSE_SLOTS, SLOTS)
+        worker.world.workers[address := str(len(worker.world.workers))] = worker
         for regions in regions_of(layout, worker.limits):
             for dp_rank in range(worker.dp_size):
                 rank = RankInfo(regions, None, slot_tokens, dp_rank, state_bytes)
-                ranks.append(
-                    replace(rank, staging=StagingEndpoint("simulated", "", 0, SLOTS * rank.slot_bytes))
-                )
+                endpoint = StagingEndpoint("simulated", address, 0, outgoing * rank.slot_bytes)
+                ranks.append(replace(rank, staging=endpoint))
         super().__init__(ranks, worker.limits.page_size, self._serve, lambda: None)
-        self._worker, self._world, self._prefills = worker, worker.world, {}
-        self.slots = [[[None] * size for _ in range(SLOTS)] for size in self.slot_bytes]
+        self._worker, self._world = worker, worker.world
+        self.outgoing, self.incoming = (
+            [[[None] * size for _ in range(slots)] for size in self.slot_bytes]
+            for slots in (outgoing, incoming)
+        )
+        self.opened = {}  # the workers that each rank can read, by rank and their number
+        self.open_error = None
         self._state_bytes = Counter()  # that have arrived, by `RequestState`
-
-    def connect(self, prefill):
-        remote = self.open(prefill.staging.ranks, lambda error: None)
-        self._prefills[remote.number] = prefill
-        return remote
 
     def _locate(self, kv, chunk):
         self._copying = kv, range(chunk.start, chunk.end)  # `Device` knows a request by its `kv`
@@ -101,8 +102,13 @@ class Staging(ReplicaStaging):
                 after(self._world.delay() + slowness, lambda: after(0.001, partial(done, copy())))
             case Read():
                 self._read(rank, command, done)
-            case Open():
-                done(CommandResult())
+            case Open(remote, endpoints):
+                self.opened[rank, remote] = {
+                    n: self._world.workers[at.address] for n, at in endpoints.items()
+                }
+                self._worker.after(0.001, partial(done, CommandResult(self.open_error)))
+            case Close(remote):
+                del self.opened[rank, remote]
 
     def _access(self, command, part, kv, span):
         """The rank's device, the pages that the command names, and their request."""
@@ -119,11 +125,11 @@ class Staging(ReplicaStaging):
                 packed += _packed_state(part, device.read_state(state_slot, len(request.tokens), request))
             else:
                 packed += _packed(part, device.read(part.group, table, span.start, span.stop, request))
-        self.slots[rank][command.slot][: len(packed)] = packed
+        self.outgoing[rank][command.slot][: len(packed)] = packed
         return CommandResult(checksums=_checksums(command, packed))
 
     def _unpack(self, rank, command, kv, span):
-        slot = self.slots[rank][command.slot]
+        slot = self.incoming[rank][command.slot]
         if _checksums(command, slot) != command.checksums:
             assert GARBLED in slot, "only the weather may change a chunk whose lease held"
             return CommandResult("the KV differs")
@@ -143,7 +149,7 @@ class Staging(ReplicaStaging):
 
     def _unpack_state(self, part, arrived, device, state_slot, request):
         """The slot has the request's state only once every rank has all its layers."""
-        tokens, state = request.tokens[:-1], request.kv.state
+        tokens, state = request.tokens[: request.kv.state.start], request.kv.state
         assert arrived == _packed_state(part, tokens), "the slot holds other layers, heads or tokens"
         self._state_bytes[state] += len(arrived)
         whole = self._state_bytes[state] == sum(map(size_of, self.state_layout))
@@ -151,12 +157,12 @@ class Staging(ReplicaStaging):
 
     def _read(self, rank, command, done):
         """Takes whatever the peer's memory holds by then. The bytes of a failed read arrive all the same."""
-        world, prefill, into = self._world, self._prefills[command.remote], self.slots[rank][command.slot]
+        world, peers, into = self._world, self.opened[rank, command.remote], self.incoming[rank][command.slot]
 
         def land():
             filled = 0
             for source, offset, size in command.pieces:
-                slots = prefill.staging.slots[source]
+                slots = peers[source].staging.outgoing[source]
                 index, first = divmod(offset, len(slots[0]))
                 into[filled : filled + size] = slots[index][first : first + size]
                 filled += size
@@ -164,8 +170,8 @@ class Staging(ReplicaStaging):
                 into[world.rng.randrange(filled)] = GARBLED
 
         seconds = world.delay()
-        if world.chance("failed_read") or not prefill.alive:
-            self.slots[rank][command.slot] = [None] * len(into)
+        if world.chance("failed_read") or not all(peer.alive for peer in peers.values()):
+            self.incoming[rank][command.slot] = [None] * len(into)
             self._worker.after(seconds, partial(done, CommandResult("the read failed")))
             for _ in range(20):
                 world.after(seconds + world.rng.expovariate(2), land)

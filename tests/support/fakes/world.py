@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
-from baton_runtime.kv_transfer.peers import SLOTS
+from baton_runtime.kv_transfer.decode_connector import DecodeConnector
+from baton_runtime.kv_transfer.peers import REVERSE_SLOTS, SLOTS
 from baton_runtime.kv_transfer.prefill_connector import PrefillConnector
-from baton_runtime.kv_transfer.receiver import KVReceiver
+from baton_runtime.kv_transfer.prefix_lender import PrefixLender
 from baton_runtime.options import EngineOptions
-from baton_runtime.protocol.messages import Failure, HandoffRefused, RenewLeases
+from baton_runtime.protocol.messages import AnnounceRanks, Failure, HandoffRefused, RenewLeases
 from baton_runtime.scheduler.scheduler import Scheduler
 from baton_runtime.worker.decode import DecodeRole
 from baton_runtime.worker.prefill import PrefillRole
@@ -37,6 +38,7 @@ class World:
     def __init__(self, rng):
         self.rng, self.weather, self.now, self.seen = rng, Weather(), 0.0, Counter()
         self.prefills = {}  # by address
+        self.workers = {}  # all that ever were, by the address of their staging slots
         self._events, self._order = [], count()
 
     def chance(self, mishap):
@@ -65,18 +67,20 @@ class Inbox(list):
 
 
 class Worker:
-    """The event loop and the staging slots of one process, as the engine core wires them."""
+    """The event loop and the staging slots of one process, as the engine core wires them.
+
+    `transfers` is its half of handoffs, and `reverse` its half of reverse handoffs.
+    """
 
     def __init__(self, world, limits, slot_tokens, layout, dp_size):
         self.world, self.limits, self.dp_size = world, limits, dp_size
-        self.staging = Staging(self, layout, slot_tokens)
+        self.staging = Staging(self, layout, slot_tokens, isinstance(self, PrefillWorker))
         self._pp_size = len({region.layers for (region,) in layout})
         self.alive, self.wires = True, []
         self._backlog, self._steps, self._results = None, deque(), deque()
 
-    def _start(self, connector=None):
-        self.scheduler = Scheduler(self.limits, self.dp_size, self._pp_size, connector)
-        self.device = Device(self.scheduler)
+    def _start(self, lent=()):
+        self.device = Device(self.scheduler, lent)
         self._tick()
 
     def after(self, seconds, action):
@@ -96,6 +100,7 @@ class Worker:
         self.device.assert_idle()
         assert not self.role.busy
         assert all(sorted(free) == list(range(SLOTS)) for free in self.transfers.free_slots)
+        assert all(sorted(free) == list(range(REVERSE_SLOTS)) for free in self.reverse.free_slots)
 
     def _thaw(self):
         backlog, self._backlog = self._backlog, None
@@ -125,11 +130,14 @@ class Worker:
 
 
 class PrefillWorker(Worker):
-    def __init__(self, world, limits, slot_tokens, address, layout=ONE_RANK, dp_size=1):
+    def __init__(self, world, limits, slot_tokens, address, layout=ONE_RANK, dp_size=1, **options):
         super().__init__(world, limits, slot_tokens, layout, dp_size)
+        self.connector = DecodeConnector(self.staging, EngineOptions(**options), lambda: world.now)
+        self.scheduler = Scheduler(limits, dp_size, self._pp_size, self.connector)
+        self.role = PrefillRole(self.scheduler, self.staging, self.connector, lambda: world.now)
+        self.transfers, self.reverse, self.listeners = self.role.sender, self.connector.receiver, [self.role]
+        self.reads_prefixes = True
         self._start()
-        self.role = self.listener = PrefillRole(self.scheduler, self.staging, lambda: world.now)
-        self.transfers = self.role.sender
         world.prefills[address] = self
 
 
@@ -138,11 +146,15 @@ class DecodeWorker(Worker):
         super().__init__(world, limits, slot_tokens, layout, dp_size)
         options = EngineOptions(**options)
         always = options.disaggregate == "always"
-        self.transfers = self.listener = KVReceiver(self.staging, self._connect, options, lambda: world.now)
-        self._start(connector := PrefillConnector(self.transfers, always, dp_size, bool(limits.states)))
-        self.role = DecodeRole(self.scheduler, connector, always, lambda: world.now)
+        connector = PrefillConnector(self.staging, self._connect, options, lambda: world.now)
+        self.scheduler = Scheduler(limits, dp_size, self._pp_size, connector)
+        lender = PrefixLender(self.scheduler, self.staging, connector.receiver, lambda: world.now)
+        self.role = DecodeRole(self.scheduler, connector, lender, always, lambda: world.now)
+        self.transfers, self.reverse = connector.receiver, lender.sender
+        self.listeners = [connector.receiver, lender]
+        self._start(lender.prefixes)
 
-    def _connect(self, address, listener, done):
+    def _connect(self, address, done):
         def look_up():
             prefill = self.world.prefills[address]
             if not prefill.alive:
@@ -161,7 +173,9 @@ class Wire:
         self.decode, self.prefill, self.whole = decode, prefill, True
         self.source, self.peer = End(self, prefill), End(self, decode)
         self.source.opposite, self.peer.opposite = self.peer, self.source
-        self.source.remote = decode.staging.connect(prefill)
+        self.source.remote = decode.staging.open(prefill.staging.ranks, lambda error: None)
+        if prefill.reads_prefixes:
+            self.source.send(AnnounceRanks(tuple(decode.staging.ranks)))
         decode.wires.append(self)
         prefill.wires.append(self)
 
@@ -169,8 +183,7 @@ class Wire:
         if self.whole:
             self.whole = False
             for end in (self.source, self.peer):
-                lost = partial(end.target.listener.lost, end.opposite, "the connection was lost")
-                end.target.after(end.target.world.delay(), lost)
+                end.target.after(end.target.world.delay(), end.report_loss)
 
 
 class End:
@@ -180,12 +193,17 @@ class End:
     def send(self, message):
         def deliver():
             if self._wire.whole:
-                self.target.listener.receive(self.opposite, message)
+                for listener in self.target.listeners:
+                    listener.receive(self.opposite, message)
 
         if isinstance(message, RenewLeases | HandoffRefused) and self._world.chance("lease_loss"):
             return
         for _ in range(0 if self._world.chance("loss") else 1 + self._world.chance("duplication")):
             self.target.after(self._world.delay(), deliver)
+
+    def report_loss(self):
+        for listener in self.target.listeners:
+            listener.lost(self.opposite, "the connection was lost")
 
     def close(self, reason):
         self._wire.cut()

@@ -33,13 +33,13 @@ def whole_plan(remote, tokens):
 
 class Replica(ReplicaStaging):
     def __init__(
-        self, layout, page_size, exposed, transport=LocalTransport, dp_size=1, device=CPU, kernels=PLAIN
+        self, layout, page_size, is_prefill, transport=LocalTransport, dp_size=1, device=CPU, kernels=PLAIN
     ):
         self.pools = [
             KVPool(regions, PAGES, page_size, device, kernels, STATES) for regions in layout * dp_size
         ]
         self.slots = slots = [
-            StagingSlots(pool, transport(device), exposed, SLOT_BYTES) for pool in self.pools
+            StagingSlots(pool, transport(device), is_prefill, SLOT_BYTES) for pool in self.pools
         ]
         self.restarts, self._callbacks = 0, SimpleQueue()
         ranks = [each.describe(rank // len(layout)) for rank, each in enumerate(slots)]
@@ -83,7 +83,7 @@ def assert_damage_is_caught(prefill, decode, rng):
     remote, _ = decode.wait(decode.open, prefill.ranks)
     plan, rank = whole_plan(remote, tokens), rng.randrange(len(decode.ranks))
     size = tokens * decode.pools[rank].token_bytes
-    slot = decode.slots[rank]._slots[0][:size]
+    slot = decode.slots[rank]._incoming[0][:size]
 
     def read(start):
         chunk = KVChunk(0, 0, start, start + tokens, 0, 0, 0, 0, 0)

@@ -10,7 +10,7 @@ import torch
 
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.kv_transfer.prefill_connector import PrefillConnector
-from baton_runtime.kv_transfer.receiver import KVReceiver
+from baton_runtime.kv_transfer.prefix_lender import PrefixLender
 from baton_runtime.lora.peft import LoRAAdapter
 from baton_runtime.model_runner.build import CUDA_GRAPHS, build_runner
 from baton_runtime.model_runner.runner import ModelRunner
@@ -58,8 +58,10 @@ def scheduler_for(limits):
 
 def unified_role(scheduler):
     """The role of a decode worker that has no prefill worker."""
-    receiver = KVReceiver(SimpleNamespace(members=[]), None, EngineOptions(), time.monotonic)
-    return DecodeRole(scheduler, PrefillConnector(receiver, False, 1), False, time.monotonic)
+    staging = SimpleNamespace(members=[[0]], state_layout=())
+    connector = PrefillConnector(staging, None, EngineOptions(), time.monotonic)
+    lender = PrefixLender(scheduler, staging, connector.receiver, time.monotonic)
+    return DecodeRole(scheduler, connector, lender, False, time.monotonic)
 
 
 def generate(runner, prompts, params, scheduler=None):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from baton_runtime.kv_transfer.receiver import KVReceiver
+from baton_runtime.kv_transfer.prefill_connector import PrefillConnector
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol import connection
 from baton_runtime.protocol.messages import Failure
@@ -217,12 +217,16 @@ async def test_a_request_with_no_token_yet_moves_to_another_model_when_its_own_h
 def rejection_by(address: str) -> Failure:
     """What a decode worker's receiver reports when the prefill worker at `address` rejects a prompt."""
 
-    def connect(address, listener, done):
+    def connect(address, done):
         done(Failure("invalid", "it is too long"))
 
-    receiver = KVReceiver(SimpleNamespace(members=[]), connect, EngineOptions(), lambda: 0.0)
-    request = SimpleNamespace(num_computed_tokens=0, dp_rank=0, prefill=SimpleNamespace(address=address))
-    return receiver.start(request, required=True).failure
+    connector = PrefillConnector(
+        SimpleNamespace(members=[], state_layout=()), connect, EngineOptions(), float
+    )
+    prefill = SimpleNamespace(address=address)
+    return connector.start_load(
+        SimpleNamespace(tokens=[], num_computed_tokens=0, dp_rank=0, prefill=prefill)
+    ).failure
 
 
 async def test_a_prompt_that_prefill_rejects_gets_the_reason_without_that_workers_address(service):

@@ -1,7 +1,7 @@
 """Transfer over Mooncake's engine, by RDMA or TCP.
 
 Under `auto` each pair of ranks settles its own protocol, since RDMA may work in only some pods of a pool.
-So a prefill rank offers TCP beside RDMA.
+So a rank offers TCP beside RDMA.
 """
 
 import logging

@@ -1,0 +1,87 @@
+"""A decode worker's half of a reverse handoff: it sends a prefill worker a prefix from its cache."""
+
+from collections.abc import Callable
+
+from baton_runtime.kv_cache.spec import FullAttention
+from baton_runtime.kv_transfer.peers import REVERSE_SLOTS, Peer
+from baton_runtime.kv_transfer.receiver import KVReceiver
+from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
+from baton_runtime.kv_transfer.sender import KVSender, first_positions
+from baton_runtime.protocol.messages import Failure, HandoffRefused, Message, PrefixRequest
+from baton_runtime.scheduler.request import Request, RequestStatus
+from baton_runtime.scheduler.scheduler import Scheduler
+
+NOT_OFFERED = Failure("handoff", "no handoff that is under way has offered that prefix")
+EVICTED = Failure("handoff", "its prefix cache no longer has all of it")
+
+
+class PrefixLender:
+    """A prefill worker names one of its own handoffs, never tokens, so it gets only that request's prefix.
+
+    Each prefix is sent as a request that the scheduler does not know. It holds cached pages and a snapshot,
+    which no step writes, and needs neither a place in the queue nor a free page.
+    """
+
+    def __init__(
+        self, scheduler: Scheduler, staging: ReplicaStaging, receiver: KVReceiver, clock: Callable[[], float]
+    ) -> None:
+        self.sender = KVSender(self, staging, clock, REVERSE_SLOTS, REVERSE_SLOTS)
+        self.prefixes: set[Request] = set()  # that hold pages
+        self._scheduler, self._receiver = scheduler, receiver
+
+    def receive(self, peer: Peer, message: Message) -> None:
+        if not isinstance(message, PrefixRequest):
+            self.sender.receive(peer, message)
+        elif (peer, message.order.handoff) not in self.sender.handoffs and (
+            failure := self._lend(peer, message)
+        ):
+            peer.send(HandoffRefused(message.order.handoff, failure))
+
+    def lost(self, peer: Peer, reason: str) -> None:
+        self.sender.lost(peer)
+
+    def tick(self) -> None:
+        self.sender.tick()
+
+    def poll(self) -> None:
+        """A prefix that is wholly packed is held only until the copies are over."""
+        if not self.prefixes:
+            return
+        sending = [each for each in self.sender.handoffs.values() if each.packed < each.end]
+        self.sender.send_computed(sending)
+        for handoff in sending:
+            if handoff.packed == handoff.end:
+                self.end(handoff.request)
+
+    def pin(self, request: Request) -> None:
+        request.pins += 1
+
+    def unpin(self, request: Request) -> None:
+        request.pins -= 1
+        self._release_if_unused(request)
+
+    def end(self, request: Request) -> None:
+        request.status = RequestStatus.ENDED
+        self._release_if_unused(request)
+
+    def _lend(self, peer: Peer, message: PrefixRequest) -> Failure | None:
+        request, end, order = self._receiver.request_of(peer, message.offered_by), message.end, message.order
+        if not (request and request.kv.hashes and end <= request.kv.num_resumable_tokens):
+            return NOT_OFFERED
+        if failure := self.sender.check(
+            order, end, FullAttention() not in self._scheduler.limits.cache_kinds
+        ):
+            return failure
+        prefix = Request(request.tokens[:end], end, None, end, keep_from=first_positions(order))
+        if not self._scheduler.dp_ranks[request.dp_rank].cache.hold_prefix(prefix.kv, request.kv.hashes, end):
+            return EVICTED
+        prefix.status, prefix.num_computed_tokens = RequestStatus.RUNNING, end
+        prefix.dp_rank, prefix.flow = request.dp_rank, request.flow
+        self.prefixes.add(prefix)
+        self.sender.open(peer, prefix, order)
+        return None
+
+    def _release_if_unused(self, prefix: Request) -> None:
+        if prefix.status is RequestStatus.ENDED and not prefix.pins and prefix in self.prefixes:
+            self.prefixes.remove(prefix)
+            self._scheduler.dp_ranks[prefix.dp_rank].cache.release_prefix(prefix.kv)
