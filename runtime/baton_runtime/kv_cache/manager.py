@@ -30,7 +30,6 @@ class RequestKV:
     state: RequestState | None = None  # as long as it has `tables`, if the model has recurrent layers
     # At its latest admission: the cached prefix that it could have computed from, even if it loads instead.
     num_resumable_tokens: int = 0
-    loading: "LoadedPrefix | None" = None  # until it has those positions
 
 
 class LoadedPrefix(NamedTuple):
@@ -69,7 +68,7 @@ class KVCacheManager:
         self.groups = [group_for(kind, self.pool, page_size) for kind in kinds]
         self.frees_early = any(group.grows_with_prompt for group in self.groups)
         self.block_tokens = block_tokens_for(page_size)
-        self._loading: set[bytes] = set()  # of the requests' `LoadedPrefix`es
+        self._loading: dict[RequestKV, LoadedPrefix] = {}  # until each has those positions
 
     def pages_to_run(self, kv: RequestKV, tokens: int) -> int:
         """The most pages that a request of so many tokens must hold at a time."""
@@ -108,16 +107,18 @@ class KVCacheManager:
 
     def can_admit(self, plan: PagePlan) -> bool:
         """Apart from its pages. A request waits for a prefix that another is loading, and then shares it."""
-        if plan.prefix and plan.prefix.hash in self._loading:
-            return False
+        for end, page_hash in self._loading.values():
+            entry = end // self.page_size - 1
+            if plan.num_cached_tokens < end and plan.hashes[entry : entry + 1] == [page_hash]:
+                return False
         return not (self.states and plan.state) or self.states.can_admit(plan.state)
 
     def admit(self, kv: RequestKV, tokens: int, plan: PagePlan) -> None:
         if plan.replaces:
             self._refresh(plan.replaces)
-        kv.num_resumable_tokens, kv.loading = (plan.replaces or plan).num_cached_tokens, plan.prefix
+        kv.num_resumable_tokens = (plan.replaces or plan).num_cached_tokens
         if plan.prefix:
-            self._loading.add(plan.prefix.hash)
+            self._loading[kv] = plan.prefix
         for _, pages in plan.hits:  # all of them first, or allocating could evict one
             self.pool.hold(pages)
         for group, (first, pages) in zip(self.groups, plan.hits, strict=True):
@@ -166,9 +167,8 @@ class KVCacheManager:
             for group, table in zip(self.groups, kv.tables, strict=True):
                 group.cache(table, hashes, length)
             self._announce(kv.hashes, first, entries)
-        has_loaded = bool(kv.loading and kv.loading.end <= computed)
-        if has_loaded:
-            self._stop_loading(kv)
+        if has_loaded := kv in self._loading and self._loading[kv].end <= computed:
+            del self._loading[kv]
         if self.states and kv.state:
             added = self.states.keep_loaded(kv.state, hashes) if has_loaded else []
             for slot, position in added + self.states.cache(kv.state, hashes, computed):
@@ -204,7 +204,7 @@ class KVCacheManager:
             group.free(table, len(table.pages))
         if self.states and kv.state:
             self.states.release(kv.state)
-        self._stop_loading(kv)
+        self._loading.pop(kv, None)
         kv.tables, kv.num_allocated_tokens, kv.state = [], 0, None
 
     def hold_prefix(self, kv: RequestKV, hashes: PrefixHashes, end: int) -> bool:
@@ -241,11 +241,6 @@ class KVCacheManager:
                 self.pool.refresh(reversed(pages))
         if self.states and plan.state and plan.state.source is not None:
             self.states.pool.refresh([plan.state.source])
-
-    def _stop_loading(self, kv: RequestKV) -> None:
-        if kv.loading:
-            self._loading.discard(kv.loading.hash)
-            kv.loading = None
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
