@@ -69,6 +69,8 @@ def test_everything_at_once_gives_the_text_of_transformers(model, start, tmp_pat
         for prompt, text in zip(prompts, fleet.complete_all(prompts, 40), strict=True):
             assert_is_greedy(model, prompt, ids_of(text), 40)
 
+        answer, _ = ask(fleet, first := fleet.new_prompt(100), 140)
+        assert ask(fleet, first + answer + fleet.new_prompt(30), 20)[1] <= 30 + 128
         answer, _ = ask(fleet, first := fleet.new_prompt(300), 15)
         assert ask(fleet, first + answer + fleet.new_prompt(30), 20)[1] <= 30 + 128
         assert_shares_a_system_prompt(fleet)
@@ -102,3 +104,16 @@ def test_a_chat_goes_on_from_its_last_answer_with_stages_that_lack_a_kind_of_lay
         answer, _ = ask(fleet, first := fleet.new_prompt(200), 100)
         assert fleet.metric("baton_kv_transfers_total") == 1
         assert ask(fleet, first + answer + fleet.new_prompt(100), 8)[1] <= 100 + 128
+        assert fleet.metric("baton_kv_transfers_total") == 1
+
+        # A long turn is handed off: to a worker that has the last prompt, one that dies, and a new one.
+        assert ask(fleet, first + answer + fleet.new_prompt(230), 8)[1] <= 230 + 128
+        (prefill,) = fleet.prefills
+        held = fleet.failpoint(prefill, "read")
+        answer, _ = ask(fleet, first := first + fleet.new_prompt(30), 140)
+        stream = fleet.ask(prompt=first + answer + fleet.new_prompt(230), count=8)
+        wait_until(lambda: held.hit, "the prefill worker reads from the decode worker")
+        prefill.restart()
+        stream.assert_undisturbed()
+        assert ask(fleet.heal(), first + answer + fleet.new_prompt(230), 8)[1] <= 230 + 128
+        assert fleet.row(prefill)["prefill_tokens"] >= 230 and fleet.row(prefill)["kv_bytes_received"]
