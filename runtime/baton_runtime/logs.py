@@ -120,7 +120,8 @@ class QueuedOutput(io.RawIOBase):
             try:
                 rest = rest[os.write(self._descriptor, rest) :]
             except BlockingIOError:  # whoever shares the descriptor made it so
-                select.select([], [self._descriptor], [])
+                (writable := select.poll()).register(self._descriptor, select.POLLOUT)
+                writable.poll()
             except OSError:  # a closed pipe or terminal, or a full disk
                 return False
         return True

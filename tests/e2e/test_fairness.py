@@ -1,7 +1,6 @@
 """A light user beside a heavy one, with no tenants declared, on one worker and across a handoff."""
 
 import json
-import select
 import socket
 from contextlib import ExitStack
 
@@ -9,6 +8,7 @@ import pytest
 
 from tests.support.processes.deployment import wait_until
 from tests.support.processes.fleet import Fleet
+from tests.support.processes.sockets import readable
 
 pytestmark = pytest.mark.slow
 
@@ -36,8 +36,7 @@ def fleet(_fleet):
 
 def statuses(clients):
     """Of those that have their answer."""
-    answered, _, _ = select.select(clients, [], [], 0)
-    return [int(client.recv(12, socket.MSG_PEEK)[9:]) for client in answered]
+    return [int(client.recv(12, socket.MSG_PEEK)[9:]) for client in readable(clients)]
 
 
 @pytest.mark.parametrize(("kim", "lee"), [({"user": "kim"}, {"user": "lee"}), ({}, {})])

@@ -1,5 +1,6 @@
 """Output whose reader keeps up, falls behind or never reads."""
 
+import fcntl
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import threading
 import pytest
 
 from baton_runtime import logs
+from baton_runtime.descriptors import raise_descriptor_limit
 
 LINE = b"x" * 99 + b"\n"
 PROGRAM = """
@@ -51,3 +53,18 @@ def test_lines_beyond_the_queue_are_dropped_and_counted_and_an_error_passes_the_
         *lines, notice = pipe.readlines()
     assert lines.index(b"an error\n") < len(lines) / 2
     assert 0 < output.dropped == count - lines.count(LINE) == int(notice.split()[0])
+
+
+def test_a_full_pipe_that_does_not_block_is_waited_for_whatever_its_descriptor():
+    raise_descriptor_limit()
+    read, low = os.pipe()
+    write = fcntl.fcntl(low, fcntl.F_DUPFD, 1024)
+    os.close(low)
+    os.set_blocking(write, False)
+    output, count = logs.QueuedOutput(write), logs.MAX_QUEUED_BYTES // len(LINE)
+    for _ in range(count):
+        output.write(LINE)
+    closing = threading.Thread(target=lambda: (output.drain(), os.close(write)))
+    closing.start()
+    with open(read, "rb", buffering=0) as pipe:  # a byte at a time, so the pipe fills
+        assert [pipe.readline() for _ in range(100)] + pipe.readall().splitlines(True) == [LINE] * count

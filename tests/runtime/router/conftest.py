@@ -1,7 +1,12 @@
 """Real routers in the test's own loop."""
 
-import pytest
+import asyncio
+from types import SimpleNamespace
 
+import pytest
+import uvicorn
+
+from baton_runtime.router.workers.discovery import AddressFolder
 from tests.support.processes.router import Service
 from tests.support.processes.routers import RouterSet
 from tests.support.processes.valkey import ValkeyServer
@@ -10,6 +15,14 @@ from tests.support.processes.valkey import ValkeyServer
 @pytest.fixture
 def anyio_backend():
     return "asyncio", {"use_uvloop": True}
+
+
+@pytest.fixture(autouse=True)
+def quick_polls(monkeypatch):
+    """uvicorn sleeps 0.1 s twice to shut down, and discovery once for a new worker: most of a test's time."""
+    hurried = SimpleNamespace(**vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 10)})
+    monkeypatch.setattr(uvicorn.server, "asyncio", hurried)
+    monkeypatch.setattr(AddressFolder, "interval", AddressFolder.interval / 5)
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import json
-import select
 import socket
 import struct
 import threading
@@ -27,6 +26,7 @@ from baton_runtime.router.process import _budget_bytes
 from baton_runtime.router.resources import memory_budget, thread_pool
 from tests.support.fakes.worker import ScriptedWorker, hold, word_files
 from tests.support.processes.router import until, words
+from tests.support.processes.sockets import readable
 
 pytestmark = pytest.mark.anyio
 
@@ -226,9 +226,9 @@ async def test_connections_that_arrive_together_do_not_close_each_other_as_idle(
     service.router.connections.limit = 1
     with ExitStack() as stack:
         first, *others = burst(service, stack, 4, completion())
-        await until(lambda: len(select.select(others, [], [], 0)[0]) == len(others))
+        await until(lambda: len(readable(others)) == len(others))
         assert [raw.recv(12) for raw in others] == [b"HTTP/1.1 429"] * len(others)
-        assert not select.select([first], [], [], 0)[0]
+        assert not readable([first])
 
 
 async def test_a_full_router_still_answers_its_probes(service, connect, monkeypatch):
