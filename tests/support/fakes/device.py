@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from functools import lru_cache
-from itertools import accumulate, count
+from itertools import accumulate, chain, count
 
 from msgspec.structs import replace
 
@@ -29,7 +29,16 @@ WINDOWED = [
 
 def kv_of(tokens):
     """As in a real model, a position's KV depends on every token up to it."""
-    return list(accumulate(tokens, lambda kv, token: hash((kv, token)), initial=0))[1:]
+    return list(_cached_kv(tuple(tokens)))
+
+
+@lru_cache(4096)
+def _cached_kv(tokens):
+    """The checks ask for a sequence again at each step, with a few more tokens."""
+    start = max(len(tokens) - 1, 0) // 16 * 16
+    *known, last = _cached_kv(tokens[:start]) if start else (0,)
+    values = accumulate(tokens[start:], lambda kv, token: hash((kv, token)), initial=last)
+    return (*known, *values)[not start :]
 
 
 def next_token(kv, params):
@@ -50,10 +59,15 @@ def undisturbed(prompt, params, context_length):
     return output
 
 
+@lru_cache
+def _least_pages(kinds, size, context_length):
+    return next(n for n in count(1) if longest_context(kinds, n, size, context_length) == context_length)
+
+
 def random_limits(rng, context_length, kinds=FULL, recurrent=False):
     """Pools from exactly what one context needs up, so that preemption and eviction are common."""
     size = rng.choice([1, 4, 8, 16] if recurrent else [1, 3, 8, 16])
-    least = next(n for n in count(1) if longest_context(kinds, n, size, context_length) == context_length)
+    least = _least_pages(kinds, size, context_length)
     pages, running = (
         int(least * rng.choice([1, 1, 1.3, 3] if kinds == FULL else [1, 1.3, 2, 3])),
         rng.choice([1, 3, 8, 8]),
@@ -92,8 +106,11 @@ def random_share(rng):
 
 
 def held_by(request):
-    pages = {page for table in request.kv.tables for page in (*table.pages, *table.originals.values())}
-    return pages - {NO_PAGE}
+    pages = set()
+    for table in request.kv.tables:
+        pages.update(table.pages, table.originals.values())
+    pages.discard(NO_PAGE)
+    return pages
 
 
 def states_held_by(request):
@@ -307,8 +324,10 @@ class RankDevice:
     def read(self, group, table, start, end, request):
         """`table` has pages by their entries."""
         size, own = self._size, request.kv.tables[group].pages
-        assert all(table[at // size] == own[at // size] for at in range(start, end)), "a read of a freed page"
-        cells = [self._memory[table[at // size]][at % size] for at in range(start, end)]
+        entries = range(start // size, -(-end // size) if start < end else 0)
+        pages = list(map(table.__getitem__, entries))
+        assert pages == list(own[entries.start : entries.stop]), "a read of a freed page"
+        cells = list(chain.from_iterable(map(self._memory.__getitem__, pages)))[start % size :][: end - start]
         values = kv_of(continued(request, end))[start:]
         assert cells == [(group, value) for value in values], "a read of another prefix's KV"
         return values
