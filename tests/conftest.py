@@ -1,5 +1,6 @@
 """Options, markers and fixtures for all tests."""
 
+import ctypes
 import gc
 import os
 from functools import cache
@@ -12,23 +13,34 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # xdist hands out whole files in order. A long one at the end would leave the other processes idle.
-LONGEST_FIRST = ("e2e", "spec_decode", "kernels", "models", "loader", "parallel", "packaging", "operator")
+LONGEST_FIRST = (
+    *("e2e", "test_scheduler.py", "test_handoff.py", "spec_decode", "kernels", "models", "model_runner"),
+    *("loader", "parallel", "packaging", "operator", "clients", "router"),
+)
+
+
+@cache
+def has_gpu():
+    """Without a driver it imports no torch, for which xdist's processes would wait before they even start."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    import torch
+
+    return torch.cuda.is_available()
 
 
 def pytest_xdist_auto_num_workers():
     """Two by default, since a few tests take half of a small machine's memory. A GPU takes one."""
-    import torch
-
-    if torch.cuda.is_available():
+    if has_gpu():
         return 0
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # idle threads spin, and would starve the other process
     return int(os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS", 2))
 
 
 def pytest_configure(config):
-    import torch
-
-    if not torch.cuda.is_available():
+    if not has_gpu():
         os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel's module is imported
 
 
@@ -52,12 +64,13 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    import torch
-
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a CUDA GPU")
-    if (marker := item.get_closest_marker("gpus")) and torch.cuda.device_count() < marker.args[0]:
-        pytest.skip(f"needs {marker.args[0]} CUDA GPUs")
+    if marker := item.get_closest_marker("gpus"):
+        import torch
+
+        if torch.cuda.device_count() < marker.args[0]:
+            pytest.skip(f"needs {marker.args[0]} CUDA GPUs")
     if item.get_closest_marker("rdma") and not any(Path("/dev/infiniband").glob("uverbs*")):
         pytest.skip("needs an RDMA device")
 

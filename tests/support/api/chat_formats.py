@@ -106,10 +106,15 @@ def tokenizer_with(markers: tuple[str, ...], kind: str) -> Tokenizer:
     return tokenizer
 
 
-def renderer(template, **variables):
+@cache
+def _compiled(template):
     environment = jinja2.Environment()
     environment.filters["tojson"] = lambda value, indent=None: json.dumps(value, indent=indent)
-    compiled = environment.from_string(template)
+    return environment.from_string(template)
+
+
+def renderer(template, **variables):
+    compiled = _compiled(template)
 
     def render(messages, tools):
         try:

@@ -92,7 +92,8 @@ class Deployment:
         self._folder, self._model, self._device, self._options = Path(folder), model, device, options
         (self._folder / "workers").mkdir(parents=True)
         self.processes, self._workers = [], []
-        self.http = httpx.Client(timeout=200, trust_env=False, limits=httpx.Limits(max_connections=None))
+        limits = httpx.Limits(max_connections=None)
+        self.http = httpx.Client(timeout=200, trust_env=False, verify=False, limits=limits)
         self.router = self.add_router()
 
     def __enter__(self):
