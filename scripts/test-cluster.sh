@@ -3,6 +3,7 @@
 #
 # With BATON_TEST_KUBECONFIG set, that is the cluster, and it must already have the images.
 # Otherwise this builds the images, starts a throwaway cluster, and removes it afterwards.
+# K8S_IMAGES_ARE_BUILT=1 says that `cluster.sh build` has just made both images.
 # The ambient kubeconfig is never used.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -13,9 +14,11 @@ cd "$(dirname "$0")/.."
 if [[ ${BATON_TEST_KUBECONFIG:-} ]]; then exec "$@"; fi
 
 export K8S_DIR=${K8S_DIR:-/var/tmp/baton-k8s}
-scripts/cluster.sh install
-scripts/cluster.sh build control
-scripts/cluster.sh build runtime-cpu
+if [[ ! ${K8S_IMAGES_ARE_BUILT:-} ]]; then
+  scripts/cluster.sh install
+  scripts/cluster.sh build control
+  scripts/cluster.sh build runtime-cpu
+fi
 
 trap 'scripts/cluster.sh down' EXIT
 scripts/cluster.sh down
