@@ -59,11 +59,11 @@ def test_a_router_lists_an_adapter_that_it_awaits_but_does_not_answer_with_anoth
     assert reply.status_code == 503 and "adapter 'next'" in reply.text
 
 
-def test_a_worker_with_other_adapters_has_another_fingerprint_and_gets_only_its_own(served):
+def test_a_worker_without_an_adapter_joins_the_same_pool_and_gets_none_of_its_requests(served):
     (deployment, references), (prompt,) = served, random_prompts(9)
     other = deployment.add_worker("decode", disaggregate="auto")
     deployment.wait_ready()
-    assert len({row["fingerprint"] for row in deployment.workers()}) == 2
+    assert len({row["fingerprint"] for row in deployment.workers()}) == 1
     texts = deployment.complete_all([prompt] * 8, 2, model="a")
     assert list(map(ids_of, texts)) == [uncached(references["a"], prompt, 2)] * 8
     other.kill()

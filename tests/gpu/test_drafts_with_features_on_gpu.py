@@ -12,7 +12,7 @@ from baton_runtime.sampling import grammar
 from benchmarks.adapters import write_random_adapter
 from tests.support.models.checkpoints import random_prompts, write_checkpoint
 from tests.support.runners.grammars import masks_late_by_chance, patient
-from tests.support.runners.in_process import DEVICE, load_runner, serve
+from tests.support.runners.in_process import DEVICE, adapter_ids, load_runner, serve
 from tests.support.runners.processed_drafts import FEATURES, TOKENIZER, VOCAB, assert_alike, requests_with
 from tests.support.runners.speculation import drafting_for_itself, with_depths
 
@@ -92,20 +92,21 @@ def test_verification_gives_the_best_tokens_of_ordinary_steps_up_to_rounding(
     config = read_config(Checkpoint(model, None).config, None)
     adapters = [write_random_adapter(tmp_path / "adapter", config, 8, size=0.5)] * adapter
     runner, prompts = drafting(model, adapters=adapters, **options), random_prompts(30, 9, 1)
-    chosen = [adapter, 0, adapter]
-    requests = [(p, [], SamplingParams(24, adapter=a)) for p, a in zip(prompts, chosen, strict=True)]
-    answers = serve(runner, requests, scheduler := with_depths(runner.limits))
+    scheduler = with_depths(runner.limits)
+    adapter_id = adapter_ids(adapters, scheduler)[adapter]
+    chosen = [adapter_id, "", adapter_id]
+    requests = [(p, [], SamplingParams(24, adapter_id=a)) for p, a in zip(prompts, chosen, strict=True)]
+    answers = serve(runner, requests, scheduler)
     print(f"accepted {scheduler.speculation.accepted_draft_tokens} of {scheduler.speculation.draft_tokens}")
     assert (
         runner.graph_steps >= scheduler.speculation.draft_length.depths.total()
         and scheduler.speculation.accepted_draft_tokens
     )
     for prompt, own, answer in zip(prompts, chosen, answers, strict=True):
-        params = SamplingParams(1, adapter=own, top_logprobs=20)
+        params = SamplingParams(1, adapter_id=own, top_logprobs=20)
         forced = [(prompt + answer.tokens[:position], [], params) for position in range(24)]
-        tops = [
-            dict(judged.logprobs[0].top) for judged in serve(runner, forced, with_depths(runner.limits, 0))
-        ]
+        adapter_ids(adapters, ordinary := with_depths(runner.limits, 0))
+        tops = [dict(judged.logprobs[0].top) for judged in serve(runner, forced, ordinary)]
         shortfall = [max(top.values()) - top.get(t, -99) for top, t in zip(tops, answer.tokens, strict=True)]
         assert max(shortfall) <= tolerance, shortfall  # a token from wrong KV is about 4 below the best
     if adapter:

@@ -131,7 +131,8 @@ async def test_the_metrics_the_request_log_and_the_list_of_workers_keep_their_na
         job.fail("overloaded")
 
     service, worker = Service(tmp_path), ScriptedWorker()
-    worker.load.draft_tokens = worker.load.expert_imbalance = 1  # or their metrics would have no samples
+    load = worker.load
+    load.draft_tokens = load.expert_imbalance = load.adapter_loads = 1  # or their metrics have no samples
     try:
         await service.start(worker)
         await service.text()

@@ -3,6 +3,8 @@
 import msgspec
 from msgspec import Struct
 
+MAX_MODELS_NAMED = 20
+
 
 class ErrorDetail(Struct):
     message: str
@@ -59,7 +61,9 @@ def unauthorized(message: str) -> ApiError:
 
 
 def unknown_model(asked: str, *served: str) -> ApiError:
-    message = f"the model {asked[:200]!r} does not exist; this service has {', '.join(map(repr, served))}"
+    names = ", ".join(map(repr, served[:MAX_MODELS_NAMED]))
+    more = f" and {len(served) - MAX_MODELS_NAMED} more; see /v1/models" if served[MAX_MODELS_NAMED:] else ""
+    message = f"the model {asked[:200]!r} does not exist; this service has {names}{more}"
     return ApiError(404, "model_not_found", message, param="model")
 
 

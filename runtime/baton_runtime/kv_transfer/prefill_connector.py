@@ -86,6 +86,7 @@ class PrefillConnector:
             max_tokens_beside_state=order.max_tokens_beside_state,
             share=request.share,
             tpot_seconds=request.tpot_seconds,
+            adapter_id=request.adapter_id,
             offer=self._offer(request),
         )
 
@@ -103,6 +104,8 @@ class PrefillConnector:
         return PrefixOffer(tokens, paged + size) if tokens else None
 
     def _reason_to_compute(self, request: Request, cached: int) -> LocalReason | None:
+        if request.prefill.lacks_adapter:
+            return "no_prefill"
         if self._required or request.is_probe:
             return None
         if not request.prefill.address:

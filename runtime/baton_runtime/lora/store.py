@@ -79,6 +79,9 @@ class AdapterStore:
     def discard(self, id: str) -> None:
         self._packed.pop(id, None)
 
+    def __contains__(self, id: str) -> bool:
+        return id in self._packed
+
     def __getitem__(self, id: str) -> StoredAdapter:
         return StoredAdapter(id, self._packed[id].values.nbytes)
 

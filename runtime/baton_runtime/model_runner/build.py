@@ -92,7 +92,7 @@ def build_runner(
     check_layout(config, groups.topology)
     if draft := check_speculation(config, options, device):
         draft.weight_files()  # fetched before the ranks meet
-    limits = _configured_limits(config, options, adapters, on_gpu, samples, groups.topology.dp_size)
+    limits = _configured_limits(config, options, on_gpu, samples, groups.topology.dp_size)
     dtype = choose_dtype(options.dtype, config, on_gpu)
     ctx = build_context(config, device, dtype, groups, limits.chunk_tokens + limits.max_running)
     with explaining_out_of_memory(device):
@@ -136,9 +136,7 @@ def build_runner(
         stored.close()
         grammars = Grammars(tokenizer, limits) if tokenizer and samples and groups.is_output_rank else None
         graphs = _plan_graphs(recorder, loaded, limits, samples, ctx)
-        runner = runner_for(limits, grammars=grammars, graphs=graphs, weight_hash=weight_hash)
-        runner.adapter_pool.update(enumerate((each.digest for each in adapters), 1))  # TRANSITION
-        return runner
+        return runner_for(limits, grammars=grammars, graphs=graphs, weight_hash=weight_hash)
 
 
 def choose_dtype(name: str, config: ModelConfig, on_gpu: bool) -> torch.dtype:
@@ -153,7 +151,6 @@ def choose_dtype(name: str, config: ModelConfig, on_gpu: bool) -> torch.dtype:
 def _configured_limits(
     config: ModelConfig,
     options: EngineOptions,
-    adapters: Sequence[LoRAAdapter],
     on_gpu: bool,
     samples: bool,
     dp_size: int,
@@ -169,7 +166,6 @@ def _configured_limits(
         page_size=options.page_size,
         max_running=options.max_running_requests or (256 if on_gpu else 64),
         max_queued=options.max_queued_requests,
-        adapters=tuple(adapter.name for adapter in adapters),
         rope_switch=config.rope_switch,
         chunk_tokens=options.chunked_prefill_size or chunk_tokens,
         images=config.vision.rules if config.vision else None,

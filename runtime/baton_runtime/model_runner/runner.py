@@ -125,8 +125,6 @@ class ModelRunner:
             self.balancer.before_step()
         if step.new_adapters:
             self.adapter_pool.update(step.new_adapters)
-        if self.limits.adapters:  # TRANSITION
-            step = structs.replace(step, adapted=True)
         if dp_metadata and dp_metadata.adapted:  # a dense MLP takes the tokens of all DP ranks
             step = structs.replace(step, adapted=True)
         processor_states = self.sampler.update(step)

@@ -3,7 +3,7 @@
 import struct
 from array import array
 from collections.abc import Sequence
-from hashlib import blake2b, shake_128
+from hashlib import blake2b, sha256, shake_128
 
 from baton_runtime.protocol.images import Image
 
@@ -29,6 +29,11 @@ def with_image_keys(tokens: list[int], images: Sequence[Image], start: int = 0) 
 def with_salt(keys: list[int], salt: bytes) -> list[int]:
     """The salt goes above the first key's 32 bits. Every prefix has that key, so no two salts share one."""
     return [keys[0] + (int.from_bytes(salt) << 32), *keys[1:]] if salt else keys
+
+
+def salt_with_adapter(salt: bytes, adapter_id: str) -> bytes:
+    """The salt of a request for that version of an adapter. No other is a digest of the byte 0xFD."""
+    return sha256(b"\xfd%s\xfd%s" % (adapter_id.encode(), salt)).digest()
 
 
 def block_hash(previous: int, block: Sequence[int]) -> int:

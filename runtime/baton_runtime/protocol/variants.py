@@ -1,7 +1,7 @@
 """A request's variant: its LoRA adapter and its LongRoPE mode in one small number. 0 is the base model.
 
-Both change the KV of the same tokens. The low bits are the adapter, counted from 1 in the order of
-`WorkerInfo.adapters`.
+In a step, the low bits are the adapter's slot in the pool. In cache keys and handoffs they are 0, since the
+adapter's id stands for it there. Only workers without `loads_adapters` count it in `WorkerInfo.adapters`.
 """
 
 from typing import Annotated

@@ -1,5 +1,6 @@
 """A router's Prometheus metrics. Their names are public: docs/reference/observability.md lists them."""
 
+import time
 from collections.abc import Callable, Iterator
 from typing import get_args
 
@@ -14,9 +15,11 @@ from baton_runtime.protocol.messages import FirstTokenStats, LocalReason
 from baton_runtime.router.requests.stats import RequestStats
 from baton_runtime.router.resources.memory_budget import MemoryBudget
 from baton_runtime.router.usage import UsageMetrics
+from baton_runtime.router.workers.adapters import FleetAdapters
 from baton_runtime.router.workers.fleet import WorkerFleet
 from baton_runtime.router.workers.registry import WorkerRegistry
 from baton_runtime.router.workers.remote import RemoteWorker
+from baton_runtime.router.workers.worker_adapters import AdapterProgress
 
 # Steps of at most two, so that a latency that triples always changes bucket.
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 2, 3, 5)]
@@ -35,6 +38,17 @@ _TOTALS_BY_ROLE: list[_WorkerMetric] = [
     ("baton_worker_pages", "KV pages.", lambda w: w.info.pages_total),
     ("baton_worker_states_in_use", "Recurrent states held by requests.", lambda w: w.load.states_in_use),
     ("baton_worker_states", "Slots for recurrent states.", lambda w: w.info.states_total),
+    ("baton_worker_adapter_pool_bytes", "Device memory for LoRA adapters.", lambda w: w.info.adapter_bytes),
+    (
+        "baton_worker_adapter_pool_bytes_in_use",
+        "The part of it that requests hold.",
+        lambda w: w.load.adapter_bytes_in_use,
+    ),
+    (
+        "baton_worker_adapter_requests_waiting",
+        "Requests that wait for room for their adapter.",
+        lambda w: w.load.adapter_waiting,
+    ),
 ]
 _DRAFT_COUNTERS: list[_WorkerMetric] = [
     ("baton_worker_draft_tokens", "Draft tokens that a worker has verified.", lambda w: w.load.draft_tokens),
@@ -42,6 +56,14 @@ _DRAFT_COUNTERS: list[_WorkerMetric] = [
         "baton_worker_accepted_draft_tokens",
         "Draft tokens that a worker has accepted.",
         lambda w: w.load.accepted_draft_tokens,
+    ),
+]
+_ADAPTER_COUNTERS: list[_WorkerMetric] = [
+    ("baton_worker_adapter_loads", "Adapters copied into a worker's pool.", lambda w: w.load.adapter_loads),
+    (
+        "baton_worker_adapter_evictions",
+        "Adapters that left it to make room.",
+        lambda w: w.load.adapter_evictions,
     ),
 ]
 
@@ -72,6 +94,30 @@ class _WorkerCollector(Collector):
                 if worker.load.draft_tokens:
                     counter.add_metric([worker.info.incarnation], value_of(worker))
             yield counter
+        for name, meaning, value_of in _ADAPTER_COUNTERS:
+            counter = CounterMetricFamily(name, meaning, labels=["incarnation"])
+            for worker in workers:
+                if worker.adapters.states or worker.load.adapter_loads:
+                    counter.add_metric([worker.info.incarnation], value_of(worker))
+            yield counter
+
+
+class _AdapterCollector(Collector):
+    def __init__(self, adapters: FleetAdapters) -> None:
+        self._adapters = adapters
+
+    def collect(self) -> Iterator[Metric]:
+        meaning = "Declared adapters, by their worst state on any worker."
+        family, summaries = (
+            GaugeMetricFamily("baton_adapters", meaning, labels=["state"]),
+            self._adapters.summaries(),
+        )
+        states = [
+            "failed" if s.failed else "loaded" if s.loaded and not s.loading else "loading" for s in summaries
+        ]
+        for state in get_args(AdapterProgress):
+            family.add_metric([state], states.count(state))
+        yield family
 
 
 class _LogCollector(Collector):
@@ -82,10 +128,11 @@ class _LogCollector(Collector):
 
 class RouterMetrics:
     def __init__(self, fleet: WorkerFleet, budget: MemoryBudget, model_name: str) -> None:
-        self.usage = UsageMetrics(model_name)
+        self.usage, self._adapters = UsageMetrics(model_name), fleet.adapters
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = self._registry = CollectorRegistry()
         registry.register(_WorkerCollector(fleet.registry))
+        registry.register(_AdapterCollector(fleet.adapters))
         registry.register(_LogCollector())
         prometheus.ProcessCollector(registry=registry)
 
@@ -151,4 +198,5 @@ class RouterMetrics:
             self._tpot.observe(stats.tpot)
 
     def render(self) -> bytes:
+        self.usage.keep_adapters(self._adapters.names(), time.monotonic())
         return prometheus.generate_latest(self._registry) + self.usage.render()

@@ -89,6 +89,8 @@ class RouterServer:
         self.directory = directory = TenantDirectory(secret, api_key)
         self._config_file = ConfigFile(live_config, directory) if live_config else None
         self.fleet = fleet = WorkerFleet(sources, secret, hold_timeout, adapters)
+        fleet.adapters.declare(directory.config)
+        directory.on_change.append(lambda: fleet.adapters.declare(directory.config))
         self.budget, self.connections = MemoryBudget(budget_bytes), ClientConnections()
         metrics = RouterMetrics(fleet, self.budget, model_name)
         metrics.usage.declare(directory.tenants)

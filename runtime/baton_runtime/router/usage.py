@@ -8,13 +8,15 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, product
 
 from baton_runtime.router.requests.stats import RequestStats
 
 # Pairs of a tenant and an adapter, of which there could be 100,000. Further ones share one `model`.
 MAX_ADAPTER_PAIRS = 2000
+MAX_TIMED_ADAPTERS = 500  # that have latency histograms of their own, with 25 series each
 OTHER_ADAPTERS = "(other adapters)"
+LINGER_SECONDS = 300.0  # a removed adapter keeps its series until its last requests have surely been scraped
 
 _TOKENS = {
     "prompt_tokens": "Prompt tokens of a tenant's requests that have ended.",
@@ -82,6 +84,8 @@ class UsageMetrics:
         self._model_name = model_name
         self._tenants: dict[str, dict[str, _UsageCounts]] = {}  # and by model, which is "" if unknown
         self._adapter_pairs: set[tuple[str, str]] = set()
+        self._timed_adapters: set[str] = set()
+        self._removed_since: dict[str, float] = {}  # by adapter: or since its last request, if that is later
         self._by_tenant = {latency: _LatencyHistogram("tenant", latency) for latency in _LATENCIES}
         self._by_model = {latency: _LatencyHistogram("model", latency) for latency in _LATENCIES}
 
@@ -96,10 +100,23 @@ class UsageMetrics:
             # A series that appears with its first event hides that event from `increase`.
             self._counts(tenant, self._model_name).outcomes["ok"] += 0
 
+    def keep_adapters(self, names: Collection[str], now: float) -> None:
+        """Drops the series of any other, `LINGER_SECONDS` after the first call that finds it idle."""
+        removed = self._timed_adapters.union(model for _, model in self._adapter_pairs).difference(names)
+        self._removed_since = {name: self._removed_since.get(name, now) for name in removed}
+        gone = {name for name, since in self._removed_since.items() if now - since > LINGER_SECONDS}
+        self._timed_adapters -= gone
+        for tenant, model in [pair for pair in self._adapter_pairs if pair[1] in gone]:
+            self._adapter_pairs.remove((tenant, model))
+            del self._tenants[tenant][model]
+        for histogram, name in product(self._by_model.values(), gone):
+            histogram.remove(name)
+
     def first_token(self, stats: RequestStats) -> None:
         self._observe("ttft", stats, stats.ttft)
 
     def ended(self, stats: RequestStats) -> None:
+        self._removed_since.pop(stats.model or "", None)
         self._observe("tpot", stats, stats.tpot)
         self._observe("request_duration", stats, stats.duration)
         if (tenant := stats.tenant) is None or tenant not in self._tenants:
@@ -139,8 +156,15 @@ class UsageMetrics:
             models[model] = _UsageCounts(f"{_label('tenant', tenant)},{_label('model', model)}", bool(model))
         return models[model]
 
+    def _timed_as(self, model: str) -> str:
+        if model != self._model_name and model not in self._timed_adapters:
+            if len(self._timed_adapters) == MAX_TIMED_ADAPTERS:
+                return OTHER_ADAPTERS
+            self._timed_adapters.add(model)
+        return model
+
     def _observe(self, latency: str, stats: RequestStats, seconds: float | None) -> None:
         if seconds is not None and stats.model:
-            self._by_model[latency].observe(stats.model, seconds)
+            self._by_model[latency].observe(self._timed_as(stats.model), seconds)
             if (tenant := stats.tenant) and tenant in self._tenants:
                 self._by_tenant[latency].observe(tenant, seconds)

@@ -55,7 +55,7 @@ class BatchBuilder:
 
     def _introduce(self, request: Request) -> None:
         batch, row, request.is_new = self.batch, request.row, False
-        batch.new_rows.append((row, request.variant))
+        batch.new_rows.append((row, request.variant | request.adapter_slot))
         if params := request.params:
             batch.new_params.append((row, params))
             if request.needs_logits_processing:

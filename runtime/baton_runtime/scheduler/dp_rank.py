@@ -5,6 +5,7 @@ from typing import Protocol
 from baton_runtime.kv_cache.events import KVEvents
 from baton_runtime.kv_cache.manager import KVCacheManager, PagePlan
 from baton_runtime.scheduler.accounts import CHARGE_TOKENS, Accounts
+from baton_runtime.scheduler.adapter_pool import AdapterPool
 from baton_runtime.scheduler.batch_builder import BatchBuilder
 from baton_runtime.scheduler.draft_backfill import DraftKVGaps
 from baton_runtime.scheduler.headroom import Headroom
@@ -39,6 +40,7 @@ class DPRank:
         headroom: Headroom,
         events: KVEvents,
         connector: ExternalKV | None,
+        adapters: AdapterPool,
     ) -> None:
         self.cache = KVCacheManager(limits.cache_kinds, limits.pages, limits.page_size, events, limits.states)
         self.active: dict[Request, None] = {}  # all that hold pages, oldest first
@@ -48,6 +50,7 @@ class DPRank:
         self.leaving = 0  # active requests whose pages come back as soon as nothing pins them
         self._limits, self._waiting, self._connector = limits, waiting, connector
         self._accounts, self._pacing, self._headroom = accounts, pacing, headroom
+        self._adapters = adapters
         self._ended_processors: list[int] = []
         self._too_small: dict[Request, int] = {}  # for the queue's head and its passer: the room that was
 
@@ -138,6 +141,8 @@ class DPRank:
         self.active[request] = None
         self._too_small.clear()
         self._accounts.activate(request)
+        if request.adapter_id:
+            self._adapters.pin(request)
         if not (request.share.is_batch or request.is_probe):
             self._pacing.saw_interactive(request)
 
@@ -176,6 +181,8 @@ class DPRank:
         self.leaving -= 1
         del self.active[request]
         self._accounts.deactivate(request)
+        if request.adapter_slot:
+            self._adapters.unpin(request)
         request.num_scheduled_tokens = request.num_computed_tokens = 0
         if request.status is RequestStatus.PREEMPTED:
             request.status = RequestStatus.WAITING

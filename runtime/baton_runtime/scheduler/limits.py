@@ -19,7 +19,6 @@ class EngineLimits:
     images: ImageRules | None = None
     drafts: int = 0  # the most draft tokens that a step verifies for one request
     drafter_can_skip: bool = False  # its KV can be backfilled from the tokens alone
-    adapters: tuple[str, ...] = ()
     adapter_bytes: int = 0  # of the pool of LoRA adapters on each rank
     rope_switch: int = 0  # a sequence of more tokens is of the LONG variant; 0 is never
     cache_kinds: tuple[CacheKind, ...] = (FullAttention(),)  # which positions each cache group keeps

@@ -125,6 +125,7 @@ def _has_image_from(request: Request, start: int) -> bool:
 
 def _share_prefix(request: Request, other: Request, length: int) -> bool:
     may_share = (request.cache_salt, request.variant) == (other.cache_salt, other.variant)
+    may_share = may_share and request.adapter_id == other.adapter_id
     return may_share and request.tokens[:length] == other.tokens[:length]
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 from baton_runtime.kv_cache.manager import RequestKV
 from baton_runtime.kv_cache.prefix_hashes import PrefixHashes
 from baton_runtime.live_config import DEFAULT_TPOT_SECONDS
+from baton_runtime.protocol.block_hash import salt_with_adapter
 from baton_runtime.protocol.images import Image
 from baton_runtime.protocol.messages import FairShare, Logprob, SamplingParams
 from baton_runtime.protocol.variants import variant_of
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 class RequestStatus(Enum):
     WAITING = auto()  # holds no pages
+    PARKED = auto()  # likewise, and is out of the queue until its LoRA adapter is in the pool
     LOADING = auto()  # holds pages that a KV connector fills
     RUNNING = auto()
     PREEMPTED = auto()  # waits again once nothing pins it
@@ -31,6 +33,7 @@ class PrefillHint(NamedTuple):
     avoid: bool = (
         False  # it is overloaded, or has failed this request, so go there only if there is no choice
     )
+    lacks_adapter: bool = False  # it has said so, which leaves no choice but to compute the prompt here
 
 
 NO_PREFILL = PrefillHint()
@@ -56,7 +59,7 @@ class Request:
     params: SamplingParams | None  # None on a prefill worker, which only computes KV
     max_kv_tokens: int  # the number of positions that will ever need KV
     images: tuple[Image, ...] = ()
-    variant: int = 0  # its LoRA adapter and RoPE factors; see protocol/variants.py
+    variant: int = 0  # its RoPE factors; see protocol/variants.py
     cache_salt: bytes = b""
     prompt_logprobs: PromptLogprobs | None = None
     is_probe: bool = False  # a health check, which leaves no trace in counters or in the prefix cache
@@ -65,6 +68,7 @@ class Request:
     share: FairShare = DEFAULT_SHARE
     tpot_seconds: float = DEFAULT_TPOT_SECONDS
     is_refusable: bool = False  # a full queue may refuse it, until it is first admitted
+    adapter_id: str = ""  # as in `SamplingParams`
     needs_logits_processing: bool = field(init=False)
 
     # Only the scheduler writes the rest.
@@ -73,6 +77,7 @@ class Request:
     finish: Literal["stop", "length"] | None = None
     dp_rank: int = 0  # whose row and pages it has, for as long as it has any
     row: int = -1  # its slot in the model runner's per-request tables
+    adapter_slot: int = 0  # its adapter's in the pool, while it pins that
     is_new: bool = True  # the model runner has not been told of it since it got that row
     num_cached_tokens: int = 0  # positions that the prefix cache supplied
     num_scheduled_tokens: int = 0  # positions whose KV is there, or will be after the steps in flight
@@ -90,7 +95,8 @@ class Request:
 
     def __post_init__(self, keep_from: dict[int, int] | None) -> None:
         self.needs_logits_processing = self.params is not None and _needs_logits_processing(self.params)
-        hashes = PrefixHashes(self.tokens, self.images, self.variant, self.cache_salt)
+        salt = salt_with_adapter(self.cache_salt, self.adapter_id) if self.adapter_id else self.cache_salt
+        hashes = PrefixHashes(self.tokens, self.images, self.variant, salt)
         self.kv = RequestKV(None if self.is_probe else hashes, keep_from or {})
 
     @classmethod
@@ -113,7 +119,7 @@ class Request:
         logprobs = None
         if params.prompt_logprobs is not None and not output:
             logprobs = PromptLogprobs(params.prompt_logprobs, prompt[1:])
-        variant = variant_of(params.adapter, len(tokens), rope_switch)
+        variant = variant_of(0, len(tokens), rope_switch)
         return cls(
             tokens,
             len(prompt),
@@ -125,6 +131,7 @@ class Request:
             logprobs,
             is_probe,
             prefill,
+            adapter_id=params.adapter_id,
         )
 
     @property

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from baton_runtime.kv_cache.events import KVEvents
 from baton_runtime.protocol.non_finite import NON_FINITE, NON_FINITE_TOKEN
 from baton_runtime.scheduler.accounts import Accounts
+from baton_runtime.scheduler.adapter_pool import AdapterPool
+from baton_runtime.scheduler.adapter_queue import AdapterQueue
 from baton_runtime.scheduler.batch_builder import BatchBuilder
 from baton_runtime.scheduler.batch_turns import BatchTurns
 from baton_runtime.scheduler.dp_rank import DPRank, ExternalKV
@@ -63,9 +65,19 @@ class Scheduler:
         self.kv_events, self.accounts = KVEvents(), Accounts()
         self._pacing = Pacing(self.accounts, pp_size, limits.chunk_tokens)
         self.waiting = WaitingQueue(self.accounts, limits.chunk_tokens)
+        self.adapters = AdapterPool(limits.adapter_bytes)
         self._headroom = Headroom(self.accounts, self._pacing)
-        shared = self.accounts, self.waiting, self._pacing, self._headroom, self.kv_events, connector
+        shared = (
+            self.accounts,
+            self.waiting,
+            self._pacing,
+            self._headroom,
+            self.kv_events,
+            connector,
+            self.adapters,
+        )
         self.dp_ranks = [DPRank(limits, *shared) for _ in range(dp_size)]
+        self.parked = AdapterQueue(self.adapters, self.accounts, self.waiting, self.dp_ranks)
         self.prefill_tokens = self.generated_tokens = self.batch_prefill_tokens = 0
         self._planners = [PromptPlanner(rank, limits, self._pacing) for rank in self.dp_ranks]
         self._preemptor = Preemptor(self.dp_ranks, self.waiting)
@@ -129,10 +141,13 @@ class Scheduler:
         """The requests that hold pages, oldest first within each DP rank."""
         return chain.from_iterable(rank.active for rank in self.dp_ranks)
 
+    def requests(self) -> Iterator[Request]:
+        return chain(self.waiting, self.parked.requests, self.active())
+
     def pending_tokens(self) -> tuple[int, int]:
         """Prompt tokens that have been accepted, and not yet computed or loaded: all, and the batch ones."""
         total = of_batch = 0
-        for request in chain(self.waiting, self.active()):
+        for request in self.requests():
             tokens = request.num_prompt_tokens - request.num_computed_tokens
             if tokens > 0 and request.status is not RequestStatus.ENDED and not request.is_probe:
                 total += tokens
@@ -156,14 +171,20 @@ class Scheduler:
         """
         is_full = request.is_refusable and self.is_full
         self.add(request)
+        most = self.limits.max_queued + self.limits.max_running * len(self.dp_ranks)
         if not is_full:
-            return None
+            if (
+                len(self.parked.requests) < most
+                or not request.is_refusable
+                or self.parked.is_open_to(request)
+            ):
+                return None
+            return self.parked.refusable_for(request)
         is_owed_a_place = is_only_batch_request(request)
         for account in heavier_than(request):
             if refused := next(refusable_of(account, self.accounts), None):
                 return refused
             is_owed_a_place = is_owed_a_place or bool(account.waiting) or self.waiting.peek() is request
-        most = self.limits.max_queued + self.limits.max_running * len(self.dp_ranks)
         return None if is_owed_a_place and len(self.waiting) <= most else request
 
     def end(self, request: Request) -> None:
@@ -171,6 +192,11 @@ class Scheduler:
         if request.status is RequestStatus.WAITING:
             self.waiting.remove(request)
             self.accounts.close(request)
+            request.status = RequestStatus.ENDED
+            if request.adapter_slot:
+                self.adapters.unpin(request)
+        elif request.status is RequestStatus.PARKED:
+            self.parked.remove(request)
             request.status = RequestStatus.ENDED
         elif request.status is not RequestStatus.ENDED:
             self.dp_ranks[request.dp_rank].leave(request, RequestStatus.ENDED)
@@ -209,7 +235,10 @@ class Scheduler:
         if len(self._in_flight) >= self._most_in_flight or elapsed < self.next_step_after:
             return None
         self._batch_turns.update(self._pacing.now)
-        head, builders, admitted = self.waiting.peek(), None, []
+        admitted: list[Request] = []
+        head, builders = self.waiting.peek(), None
+        if self.parked.requests or (head and head.adapter_id):
+            head = self._head_with_adapter()
         interrupted = self._preemptor.make_room(head) if head else []  # first, so that no step pins them anew
         if self.speculation:
             builders = self.speculation.plan(self.dp_ranks, self._next_up())
@@ -227,6 +256,8 @@ class Scheduler:
             self.speculation.launched(builders)
         self._in_flight.append(builders)
         batches = [rank.finish_batch(each) for rank, each in zip(self.dp_ranks, builders, strict=True)]
+        if self.adapters.pooled or self.adapters.is_changed:
+            self._add_adapters(builders)
         return SchedulerOutput(batches, admitted, interrupted)
 
     def commit(self, outputs: Sequence[ModelRunnerOutput], seconds: float = 0) -> StepOutputs:
@@ -253,12 +284,29 @@ class Scheduler:
         has_prompts = self.waiting or any(builder.prompts for builder in builders)
         return builders, self._add_prompts(builders) if has_prompts else []
 
+    def _head_with_adapter(self) -> Request | None:
+        """What is parked first takes part in the adapters' turns, and those may bring a new head."""
+        parked, is_stepping = self.parked, bool(self._in_flight)
+        parked.next_head(is_stepping)
+        if parked.requests:
+            parked.update(is_stepping)
+        return parked.next_head(is_stepping)
+
+    def _add_adapters(self, builders: list[BatchBuilder]) -> None:
+        changes = self.adapters.take_changes() if self.adapters.is_changed else []
+        for builder in builders:
+            builder.batch.new_adapters = changes
+            builder.batch.adapted = any(request.adapter_slot for request in builder.requests)
+
     def _next_up(self, is_behind_long: bool = False) -> Iterator[Request]:
         """The queue's head, and then the short prompt that may pass it."""
-        if head := self.waiting.peek():
+        if (head := self.waiting.peek()) and head.adapter_id:
+            head = self.parked.next_head(bool(self._in_flight))
+        if head:
             yield head
             spare_slots = sum(len(rank.free_rows) for rank in self.dp_ranks) - (head is self.waiting.reserved)
-            if spare_slots > 0 and (passer := self.waiting.passer_of(head, is_behind_long)):
+            passer = self.waiting.passer_of(head, is_behind_long) if spare_slots > 0 else None
+            if passer and self.parked.is_open_to(passer):
                 yield passer
 
     def _add_prompts(self, builders: list[BatchBuilder]) -> list[Request]:

@@ -18,10 +18,20 @@ from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
 from baton_runtime.load import Role
 from baton_runtime.options import POD_NAME_ENV, EngineOptions
 from baton_runtime.protocol.connection import Connection, Listener
-from baton_runtime.protocol.messages import VERSION, Message, RankInfo, Subscribe, WorkerInfo
+from baton_runtime.protocol.messages import (
+    VERSION,
+    AdapterDemand,
+    Message,
+    RankInfo,
+    SetAdapters,
+    Subscribe,
+    WorkerInfo,
+)
 from baton_runtime.scheduler.output import ScheduledBatch
 from baton_runtime.scheduler.scheduler import Scheduler, StepOutputs
 from baton_runtime.scheduler.speculation import planner_for
+from baton_runtime.worker.adapter_catalog import AdapterCatalog
+from baton_runtime.worker.adapter_reading import ReplicaAdapters
 from baton_runtime.worker.decode import DecodeRole
 from baton_runtime.worker.executor import Executor, InFlightStep
 from baton_runtime.worker.load_reporter import LoadReporter
@@ -58,8 +68,16 @@ class EngineCore:
         self.info = self._describe(role, incarnation, loaded, ranks)
         self._staging = ReplicaStaging(ranks, self._limits.page_size, self._send_command, on_quarantine_full)
         self._scheduler, self._role = self._prefill_role() if role == "prefill" else self._decode_role(secret)
+        reader = ReplicaAdapters(executor.rpc, executor.topology.ranks)
+        self.adapters = AdapterCatalog(reader, self._scheduler, loaded.fixed_adapters, time.monotonic)
         self._reporter = LoadReporter(
-            role, self._scheduler, self._role, executor, lambda: loaded.runner.graph_steps, solo_step_seconds
+            role,
+            self._scheduler,
+            self._role,
+            self.adapters,
+            executor,
+            lambda: loaded.runner.graph_steps,
+            solo_step_seconds,
         )
         self._tick()
 
@@ -92,6 +110,10 @@ class EngineCore:
     def _receive(self, connection: Connection, message: Message) -> None:
         if isinstance(message, Subscribe):
             self._reporter.subscribe(connection, self.hung)
+        elif isinstance(message, SetAdapters):
+            self.adapters.declare(message)
+        elif isinstance(message, AdapterDemand):
+            self.adapters.demand(message)
         else:
             self._role.receive(connection, message)
             self._wake()
@@ -126,6 +148,7 @@ class EngineCore:
     def _tick(self) -> None:
         self._loop.call_later(TICK_SECONDS, self._tick)
         self._role.tick()
+        self.adapters.tick()
         self._wake()
         self._reporter.report(self.hung)
 
@@ -178,12 +201,13 @@ class EngineCore:
             max_running=limits.max_running * dp_size,
             max_queued=limits.max_queued,
             ranks=ranks,
-            adapters=limits.adapters,
             rope_switch=limits.rope_switch,
             salts_cache=True,
             caches_windows=FullAttention() not in limits.cache_kinds,
             bans_words=True,
             ranks_logprobs=True,
             shares_fairly=True,
+            loads_adapters=True,
+            adapter_bytes=limits.adapter_bytes,
             reads_prefixes=role == "prefill",
         )

@@ -31,6 +31,7 @@ from baton_runtime.scheduler.request import (
     check_token_ids,
 )
 from baton_runtime.scheduler.scheduler import Scheduler, StepOutputs
+from baton_runtime.worker.role import LACKS_ADAPTER
 
 log = logging.getLogger(__name__)
 
@@ -182,6 +183,8 @@ class DecodeRole:
         request.is_refusable = not message.attempt
         if fault := self._check(message.params, request):
             failure = Failure("invalid", fault)
+        elif self._scheduler.adapters.lacks(request.adapter_id):
+            failure = LACKS_ADAPTER
         elif self.draining:
             failure = DRAINING
         else:
@@ -198,7 +201,7 @@ class DecodeRole:
         limits = self._scheduler.limits
         if not limits.generates and (params.max_tokens or params.prompt_logprobs is not None):
             return "this model has no language-model head, so it serves only /v1/embeddings"
-        if params.adapter > len(limits.adapters):
+        if params.adapter:
             return f"it has no adapter number {params.adapter}"
         named = (*params.stop_token_ids, *(token for token, _ in params.logit_bias))
         named += tuple(token for word in params.bad_words for token in word)
@@ -214,6 +217,9 @@ class DecodeRole:
                 job.router.send(OutputBatch([RequestOutput(job.message.id, [], "stop")]))
             return
         if not failure:
+            return
+        if failure.code == "adapter":
+            request.prefill, job.local_reason = request.prefill._replace(lacks_adapter=True), "no_prefill"
             return
         if failure.code != "overloaded" and request.prefill.address:
             log.warning("%s", failure.message)

@@ -68,6 +68,7 @@ class Leader(RankProcess):
             solo,
             self.drain_requested.set,
         )
+        await core.adapters.until_fixed_are_loaded()
         self.server.publish(core.info, loaded.tokenizer)
         self._core, self.serving = core, True
         if self._followers.ranks:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from baton_runtime.load import Role, WorkerLoad
 from baton_runtime.protocol.connection import Connection
-from baton_runtime.protocol.messages import LoadReport
+from baton_runtime.protocol.messages import AdapterReport, LoadReport
 from baton_runtime.scheduler.accounts import ShareAccount
 from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.worker.adapter_catalog import AdapterCatalog
 from baton_runtime.worker.eplb_stats import EplbStats
 from baton_runtime.worker.executor import Executor, InFlightStep
 from baton_runtime.worker.role import RoleHandler
@@ -20,6 +21,7 @@ class LoadReporter:
         name: Role,
         scheduler: Scheduler,
         role: RoleHandler,
+        adapters: AdapterCatalog,
         executor: Executor,
         graph_steps: Callable[[], int],
         solo_step_seconds: float,
@@ -30,11 +32,14 @@ class LoadReporter:
         self._started_at = time.monotonic()
         self._blocked_since: float | None = None
         self._batch_streams = 0
+        self._adapters = adapters
+        self._adapters_sent: AdapterReport | None = None
         self._subscribers: set[Connection] = set()
 
     def subscribe(self, router: Connection, hung: bool) -> None:
         self._subscribers.add(router)
-        router.send(LoadReport(self._load(hung), self._scheduler.kv_events.cached()))
+        cached, pooled = self._scheduler.kv_events.cached(), tuple(self._scheduler.adapters.pooled)
+        router.send(LoadReport(self._load(hung), cached, [], self._adapters.report, pooled))
 
     def unsubscribe(self, router: Connection) -> None:
         self._subscribers.discard(router)
@@ -42,6 +47,9 @@ class LoadReporter:
     def report(self, hung: bool) -> None:
         self._eplb.refresh()
         report = LoadReport(self._load(hung), *self._scheduler.kv_events.take_changes())
+        report.pooled_adapters = tuple(self._scheduler.adapters.pooled)
+        if self._adapters.report is not self._adapters_sent:
+            report.adapters = self._adapters_sent = self._adapters.report
         for router in self._subscribers:
             router.send(report)
 
@@ -87,7 +95,7 @@ class LoadReporter:
         load = WorkerLoad(
             draining=self._role.draining or hung,
             running=scheduler.num_active,
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + len(scheduler.parked.requests),
             # Outside the worker, a page is one of each cache group.
             pages_in_use=-(-scheduler.pages_in_use // len(scheduler.limits.cache_kinds)),
             states_in_use=scheduler.states_in_use,
@@ -95,11 +103,16 @@ class LoadReporter:
             prefill_tokens=scheduler.prefill_tokens,
             generated_tokens=scheduler.generated_tokens,
             batch_running=len(batch.active),
-            batch_waiting=batch.waiting,
+            batch_waiting=batch.waiting
+            + sum(request.share.is_batch for request in scheduler.parked.requests),
             batch_pages_in_use=batch_pages // len(scheduler.limits.cache_kinds),
             batch_pending_tokens=batch_pending_tokens,
             batch_streams=self._batch_streams,
             batch_prefill_tokens=scheduler.batch_prefill_tokens,
+            adapter_bytes_in_use=scheduler.adapters.bytes_in_use,
+            adapter_waiting=len(scheduler.parked.requests),
+            adapter_loads=scheduler.adapters.loads,
+            adapter_evictions=scheduler.adapters.evictions,
             preemptions=scheduler.preemptions,
             draft_tokens=speculation.draft_tokens if speculation else 0,
             accepted_draft_tokens=speculation.accepted_draft_tokens if speculation else 0,

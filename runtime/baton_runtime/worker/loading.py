@@ -35,6 +35,7 @@ from baton_runtime.protocol.fingerprint import fingerprint_of
 from baton_runtime.protocol.messages import RankInfo, TokenizerFiles
 from baton_runtime.scheduler.output import ModelRunnerOutput
 from baton_runtime.spec_decode.draft_checkpoint import check_speculation
+from baton_runtime.worker.adapter_reading import RankAdapters
 from baton_runtime.worker.eplb_stats import ReadEplbStats
 from baton_runtime.worker.executor import ExecuteStep
 from baton_runtime.worker.pod import RankPlacement
@@ -52,6 +53,7 @@ class LoadedRank:
     rank: RankInfo
     tokenizer: TokenizerFiles
     fingerprint: str
+    fixed_adapters: dict[str, str]  # the sources of its flags, by name
 
 
 def load(
@@ -76,7 +78,8 @@ def load(
     tokenizer = tokenizer_files.result()
     if draft := check_speculation(config, options, device):
         draft.check_tokenizer(checkpoint)
-    adapters = [LoRAAdapter(*given) for given in read_lora_flags(flags.lora).items()]
+    sources = read_lora_flags(flags.lora)
+    adapters = [LoRAAdapter(*given) for given in sources.items()]
     transport = _transport(flags, secret, options, device)
     groups = ParallelGroups()
     if store:
@@ -106,17 +109,19 @@ def load(
     rpc.serve(
         ReadEplbStats, lambda _, reply: reply(runner.balancer.balance if runner.balancer else ExpertBalance())
     )
+    RankAdapters(runner.adapter_store, rpc, threads.put)
 
     def launch(call: ExecuteStep, done: Callable[[ModelRunnerOutput], None]) -> None:
         threads.submit(partial(runner.execute_model, call.step, call.dp_metadata), done)
 
-    deciding = config.quantization, {adapter.name: adapter.digest for adapter in adapters}
     # The drafter's, and those of every pipeline stage: a stage may lack a kind of layer.
     layout = runner.model.cache_layout
     regions = runner.pool.regions + layout.regions(range(len(layout.layers)))
-    fingerprint = fingerprint_of(checkpoint.config, runner.weight_hash, tokenizer, regions, *deciding)
+    fingerprint = fingerprint_of(
+        checkpoint.config, runner.weight_hash, tokenizer, regions, config.quantization
+    )
     return LoadedRank(
-        runner, launch, staging, staging.describe(placement.topology.dp_rank), tokenizer, fingerprint
+        runner, launch, staging, staging.describe(placement.topology.dp_rank), tokenizer, fingerprint, sources
     )
 
 

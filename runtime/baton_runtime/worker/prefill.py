@@ -13,6 +13,7 @@ from baton_runtime.protocol.messages import Failure, HandoffRefused, Message, Pr
 from baton_runtime.protocol.variants import ADAPTER, LONG
 from baton_runtime.scheduler.request import PromptLogprobs, Request, RequestStatus, check_prompt
 from baton_runtime.scheduler.scheduler import Scheduler, StepOutputs
+from baton_runtime.worker.role import LACKS_ADAPTER
 
 SHUTTING_DOWN = Failure("draining", "it is shutting down")
 
@@ -124,10 +125,10 @@ class PrefillRole:
             return Failure("invalid", fault)
         if message.prompt_logprobs and message.prompt_logprobs[1] >= limits.vocab_size:
             return Failure("invalid", "the prompt's last token is outside the vocabulary")
-        if message.variant & ADAPTER > len(limits.adapters) or (
-            message.variant & LONG and not limits.rope_switch
-        ):
-            return Failure("invalid", "it lacks that adapter, or its context ends before LongRoPE's switch")
+        if message.variant & ADAPTER or self._scheduler.adapters.lacks(message.adapter_id):
+            return LACKS_ADAPTER
+        if message.variant & LONG and not limits.rope_switch:
+            return Failure("invalid", "its context ends before LongRoPE's switch")
         return self.sender.check(message.order, len(tokens), FullAttention() not in limits.cache_kinds)
 
     def _check_room(self, request: Request) -> Failure | None:
@@ -157,4 +158,5 @@ def _request_for(message: PrefillRequest) -> Request:
         share=message.share,
         tpot_seconds=message.tpot_seconds,
         is_refusable=not message.required,
+        adapter_id=message.adapter_id,
     )

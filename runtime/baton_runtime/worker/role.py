@@ -5,10 +5,12 @@ from math import inf
 from typing import Protocol
 
 from baton_runtime.kv_transfer.peers import Peer
-from baton_runtime.protocol.messages import Message
+from baton_runtime.protocol.messages import Failure, Message
 from baton_runtime.scheduler.output import ScheduledBatch
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler, StepOutputs
+
+LACKS_ADAPTER = Failure("adapter", "it lacks that version of the adapter")
 
 
 class RoleHandler(Protocol):

@@ -13,16 +13,22 @@ from safetensors.torch import load_file, save_file
 from baton_runtime.loader.weights import WeightLoader
 from baton_runtime.lora.peft import UNSUPPORTED, LoRAAdapter, LoRATargets, PeftConfig
 from baton_runtime.options import ConfigurationError, read_lora_flags
-from baton_runtime.protocol.block_hash import prefix_hashes
+from baton_runtime.protocol.block_hash import prefix_hashes, salt_with_adapter, with_salt
 from baton_runtime.protocol.messages import SamplingParams
-from baton_runtime.protocol.variants import with_variant
 from baton_runtime.scheduler.scheduler import Scheduler
 from tests.support.models.adapters import EVERYWHERE, assert_logits_match_peft, with_adapter, write_adapter
 from tests.support.models.checkpoints import random_prompts
 from tests.support.models.families import uncached, write_family
 from tests.support.processes.ranks import Ranks
 from tests.support.runners.graphs import FakeGraphs
-from tests.support.runners.in_process import generate, load_runner, recorded_logits, scheduler_for, serve
+from tests.support.runners.in_process import (
+    adapter_ids,
+    generate,
+    load_runner,
+    recorded_logits,
+    scheduler_for,
+    serve,
+)
 
 OPTIONS = {"chunked_prefill_size": 27, "page_size": 8, "max_total_tokens": 1024}
 PROMPTS, CHOSEN = random_prompts(30, 9, 1, 45, 12), [1, 0, 3, 2, 1]
@@ -68,22 +74,25 @@ def test_a_mixed_batch_gives_the_logits_of_peft(tiny_model, adapters):
 def test_an_adapter_reuses_only_its_own_prefixes_and_leaves_its_row_clean(tiny_model, adapters):
     runner, (prompt,) = load_runner(tiny_model, adapters=adapters, **OPTIONS), random_prompts(65)
     scheduler, outputs = Scheduler(runner.limits), set()
+    ids = adapter_ids(adapters[:2], scheduler)
     for number, computed in [(1, 65), (0, 65), (2, 65), (1, 1), (0, 1)]:
         before = scheduler.prefill_tokens
-        (output,) = generate(runner, [prompt], SamplingParams(4, adapter=number), scheduler)
+        (output,) = generate(runner, [prompt], SamplingParams(4, adapter_id=ids[number]), scheduler)
         assert output == uncached(with_adapter(tiny_model, [None, *adapters][number]), prompt, 4)
         assert scheduler.prefill_tokens - before == computed
         outputs.add(tuple(output))
     assert len(outputs) == 3
-    assert set(scheduler.kv_events.cached()) == {
-        prefix_hashes(with_variant(prompt, n), 64)[0] for n in range(3)
-    }
+    salts = [b"", *(salt_with_adapter(b"", each) for each in ids[1:])]
+    assert set(scheduler.kv_events.cached()) == {prefix_hashes(with_salt(prompt, s), 64)[0] for s in salts}
 
 
 def test_drafts_are_verified_with_each_requests_adapter(tiny_model, adapters):
     runner = load_runner(tiny_model, adapters=adapters, speculative_algorithm="NGRAM", **OPTIONS)
     scheduler = scheduler_for(runner.limits)
-    answers = serve(runner, [(PROMPTS[1], [], SamplingParams(10, adapter=n)) for n in range(3)], scheduler)
+    ids = adapter_ids(adapters[:2], scheduler)
+    answers = serve(
+        runner, [(PROMPTS[1], [], SamplingParams(10, adapter_id=each)) for each in ids], scheduler
+    )
     for answer, adapter in zip(answers, [None, *adapters[:2]], strict=True):
         assert answer.tokens == uncached(with_adapter(tiny_model, adapter), PROMPTS[1], 10)
     assert scheduler.speculation.draft_tokens
@@ -100,7 +109,8 @@ def test_divided_models_give_the_logits_of_peft(tiny_model, adapters, tmp_path):
             replica = ranks.load(
                 model, adapters=loras, recorder=recorder, max_running_requests=8, **layout, **OPTIONS
             )
-            recorded = replica.recorded_logits(PROMPTS, 3, chosen=CHOSEN)
+            ids = adapter_ids(loras, scheduler := replica.scheduler())
+            recorded = replica.recorded_logits(PROMPTS, 3, scheduler, [ids[number] for number in CHOSEN])
             assert_logits_match_peft(model, loras, CHOSEN, PROMPTS, *recorded)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import re
 from collections import Counter
 
 import pytest
@@ -230,3 +231,17 @@ def test_series_grow_with_tenants_and_adapters_but_not_with_their_product():
     metrics.declare(["next"])  # which frees their pairs
     end_request(metrics, "next", "adapter-0")
     assert b'tenant="next",model="adapter-0"' in metrics.render()
+
+
+def test_removed_adapters_keep_their_series_for_a_while_and_then_free_them_for_others():
+    metrics, names = usage.UsageMetrics("base"), [f"old-{n}" for n in range(usage.MAX_ADAPTER_PAIRS + 1)]
+    metrics.declare(["team"])
+    for name in names:
+        end_request(metrics, "team", name)
+    metrics.keep_adapters(["old-0"], 0)
+    assert metrics.render().count(b"baton_model_ttft_seconds_count") == usage.MAX_TIMED_ADAPTERS + 1
+    end_request(metrics, "team", "old-1")  # its last request
+    metrics.keep_adapters(["old-0"], usage.LINGER_SECONDS + 1)
+    end_request(metrics, "team", "new")
+    models = set(re.findall(r'model="(.*?)"', metrics.render().decode()))
+    assert models == {"base", "old-0", "old-1", "new", usage.OTHER_ADAPTERS}

@@ -5,6 +5,7 @@ import random
 from collections import Counter, deque
 
 import pytest
+from msgspec.structs import replace
 
 from baton_runtime.kv_cache.spec import ChunkedAttention, FullAttention, SlidingWindow
 from baton_runtime.protocol.block_hash import prefix_hashes, with_salt
@@ -26,6 +27,7 @@ from tests.support.fakes.device import (
 from tests.support.runners.speculation import with_depths
 
 CONTEXT = 200
+ADAPTER_SIZES = {"a": 1, "b": 1, "c": 2, "d": 3}
 
 
 def play(seed, seen, dp_size, pp_size, model):
@@ -40,27 +42,35 @@ def play(seed, seen, dp_size, pp_size, model):
     )  # with them, steps also take time, and the queue is short
     if users:
         limits = dataclasses.replace(limits, max_queued=users.choice([2, 8, 1000]))
+    adapters = random.Random(-seed) if seed % 2 else None
+    limits = dataclasses.replace(limits, adapter_bytes=adapters.choice([3, 4]) if adapters else 0)
     drafts = pp_size == 1 and rng.random() < 0.3
     scheduler = with_depths(limits, dp_size=dp_size) if drafts else Scheduler(limits, dp_size, pp_size)
+    scheduler.adapters.sizes |= ADAPTER_SIZES
     device, launched, finished = Device(scheduler), deque(), deque()
     orders, requests, aborted = list(random_orders(rng, 20, context)), {}, set()
     arrival_rate, abort_rate = rng.choice([0.1, 0.5]), rng.choice([0, 0.003, 0.02])
     for _ in range(50_000):
-        if not (orders or scheduler.waiting or scheduler.num_active):
+        if not (orders or any(scheduler.requests())):
             break
         if orders and rng.random() < arrival_rate:
             prompt, params = orders.pop(0)
+            if adapters:
+                params = replace(params, adapter_id=adapters.choice(["", *ADAPTER_SIZES]))
             expected = undisturbed(prompt, params, context)
             resumed = expected[: rng.choice([0, 0, rng.randrange(len(expected) or 1)])]
             requests[request := Request.for_generation(prompt, resumed, params, context)] = expected
             if users:
                 request.share, request.is_refusable = random_share(users), not resumed
             if refused := scheduler.offer(request):
-                assert refused.status is RequestStatus.WAITING and not refused.admitted_with
+                assert (
+                    refused.status in (RequestStatus.WAITING, RequestStatus.PARKED)
+                    and not refused.admitted_with
+                )
                 seen["refused the newcomer" if refused is request else "refused another"] += 1
                 aborted.add(refused)
                 scheduler.end(refused)
-        live = [*scheduler.active(), *scheduler.waiting]
+        live = [*scheduler.active(), *scheduler.waiting, *scheduler.parked.requests]
         # A preempted request stays in that state for two steps at most, so chance alone would rarely find it.
         preempted = [request for request in live if request.status is RequestStatus.PREEMPTED]
         if live and rng.random() < (0.2 if preempted else abort_rate):
@@ -93,6 +103,7 @@ def play(seed, seen, dp_size, pp_size, model):
                 seen["scored"] += 1
         seen["cache hits"] += request.num_cached_tokens > 0
     seen["preemptions"] += scheduler.preemptions
+    seen["adapters evicted"] += scheduler.adapters.evictions
 
 
 @pytest.mark.parametrize("model", ["full attention", "windows", "recurrent"])
@@ -102,12 +113,14 @@ def test_pages_and_states_have_one_owner_and_outputs_are_undisturbed_whatever_th
 ):
     wanted = (
         RequestStatus.WAITING,
+        RequestStatus.PARKED,
         RequestStatus.RUNNING,
         RequestStatus.PREEMPTED,
         ("in flight", max(2, pp_size)),
         *(("busy DP ranks", count + 1) for count in range(dp_size)),
         "cache hits",
         "preemptions",
+        "adapters evicted",
         "made room",
         "refused the newcomer",
         "refused another",

@@ -12,10 +12,11 @@ from baton_runtime.kv_cache.manager import longest_context
 from baton_runtime.kv_cache.prefix_hashes import PrefixHashes
 from baton_runtime.kv_cache.spec import ChunkedAttention, FullAttention, SlidingWindow
 from baton_runtime.kv_cache.states import MIN_STATES, NO_STATE
-from baton_runtime.protocol.block_hash import prefix_hashes, snapshot_hash
+from baton_runtime.protocol.block_hash import prefix_hashes, snapshot_hash, with_salt
 from baton_runtime.protocol.messages import FairShare, Logprob, SamplingParams
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import LAST_SAMPLED, NO_TOKEN, SAMPLE_ONLY, ExtraOutput, ModelRunnerOutput
+from tests.support.fakes.adapter_device import AdapterDevice, salt_of
 
 VOCAB = 50
 FULL = (FullAttention(),)
@@ -130,9 +131,9 @@ def continued(request, length):
 
 
 @lru_cache(1024)
-def _last_hash(tokens, page_size):
+def _last_hash(tokens, salt, page_size):
     assert not len(tokens) % page_size
-    return PrefixHashes(list(tokens), (), 0, b"").of_pages(len(tokens) // page_size, page_size)[-1]
+    return PrefixHashes(list(tokens), (), 0, salt).of_pages(len(tokens) // page_size, page_size)[-1]
 
 
 class Device:
@@ -140,9 +141,11 @@ class Device:
 
     def __init__(self, scheduler, lent=()):
         self._scheduler, self._lent, self._reported = scheduler, lent, set()
+        self._adapters = AdapterDevice(scheduler)
         self.ranks = [RankDevice(rank, scheduler.limits, scheduler.pp_size) for rank in scheduler.dp_ranks]
 
     def run(self, batches):
+        self._adapters.run(batches)
         return [rank.run(batch) for rank, batch in zip(self.ranks, batches, strict=True)]
 
     def owner_of(self, kv):
@@ -163,6 +166,7 @@ class Device:
         for request in scheduler.active():
             self._assert_holds_only_its_windows(request)
         self._assert_accounts_are_right()
+        self._adapters.audit()
         cached, evicted = scheduler.kv_events.take_changes()
         self._reported = self._reported.difference(evicted).union(cached)
         assert sorted(self._reported) == sorted(scheduler.kv_events.cached())
@@ -173,6 +177,7 @@ class Device:
         self.audit()
         scheduler, pages = self._scheduler, self._scheduler.limits.pages
         assert (scheduler.num_active, len(scheduler.waiting), scheduler.pages_in_use) == (0, 0, 0)
+        assert not (scheduler.parked.requests or scheduler.adapters.bytes_in_use)
         assert not (
             scheduler.accounts.flows or scheduler.accounts.root.children or scheduler.waiting.reserved
         )
@@ -219,6 +224,7 @@ class RankDevice:
         self._memory = [[None] * self._size for _ in range(limits.pages)]
         self._tables, self._params, self._last_sampled = {}, {}, {}
         self._sequences = {}
+        self._page_salts, self._state_salts = {}, {}  # of their last writers, with their adapters
         # Each state slot's tokens, each row's slots, and the slots that this step's rows start from.
         self._states, self._state_slots, self._sources = {NO_STATE: []}, {}, {}
         self._computed, self._hidden = {}, {}  # by row: its next position, and its last one's state
@@ -307,19 +313,20 @@ class RankDevice:
         """A state is the tokens that it has seen."""
         assert slot == NO_STATE or slot in states_held_by(request), "a read of a freed state"
         assert self._states[slot] == continued(request, position), "a read of another prefix's state"
+        assert slot == NO_STATE or self._state_salts[slot] == salt_of(request), "another adapter's state"
         return self._states[slot]
 
     def write_state(self, slot, tokens, request):
         owners = [other for other in self._rank.active if slot in states_held_by(other)]
         assert owners == [request], "a write to a state that is not the request's alone"
         assert slot not in self._rank.cache.states.index.values(), "a write to a cached snapshot"
-        self._states[slot] = tokens
+        self._states[slot], self._state_salts[slot] = tokens, salt_of(request)
 
     def assert_snapshots_are_right(self):
         index = self._rank.cache.states.index if self._limits.states else {}
         for page_hash, slot in index.items():
-            tokens = self._states[slot]
-            assert page_hash == _last_hash(tuple(tokens), self._size), "a snapshot of another prefix"
+            tokens, salt = self._states[slot], self._state_salts[slot]
+            assert page_hash == _last_hash(tuple(tokens), salt, self._size), "a snapshot of another prefix"
 
     def read(self, group, table, start, end, request):
         """`table` has pages by their entries."""
@@ -330,6 +337,8 @@ class RankDevice:
         cells = list(chain.from_iterable(map(self._memory.__getitem__, pages)))[start % size :][: end - start]
         values = kv_of(continued(request, end))[start:]
         assert cells == [(group, value) for value in values], "a read of another prefix's KV"
+        salts = {self._page_salts[table[at // size]] for at in range(start, end, size)}
+        assert salts <= {salt_of(request)}, "a read of another adapter's KV"
         return values
 
     def write(self, group, table, start, values, request):
@@ -343,7 +352,8 @@ class RankDevice:
             assert other is request or touched.isdisjoint(held_by(other)), "a page has two owners"
         for at, value in enumerate(values, start):
             self._memory[table[at // size]][at % size] = group, value
-        self._sequences[id(request.tokens)] = request.tokens
+        self._page_salts |= dict.fromkeys(touched, salt := salt_of(request))
+        self._sequences[id(request.tokens)] = request.tokens, salt
 
     def cached_blocks(self):
         """The hashes of the blocks whose last page the first group has, and of the snapshots.
@@ -352,10 +362,12 @@ class RankDevice:
         """
         cache, size = self._rank.cache, self._size
         for slot in cache.states.index.values() if cache.states else ():
-            yield snapshot_hash(prefix_hashes(self._states[slot], cache.block_tokens)[-1])
-        for tokens in self._sequences.values():
-            values, blocks = kv_of(tokens), prefix_hashes(tokens, cache.block_tokens)
-            hashes = PrefixHashes(tokens, (), 0, b"").of_pages(len(tokens) // size, size)
+            yield snapshot_hash(
+                prefix_hashes(with_salt(self._states[slot], self._state_salts[slot]), cache.block_tokens)[-1]
+            )
+        for tokens, salt in self._sequences.values():
+            values, blocks = kv_of(tokens), prefix_hashes(with_salt(tokens, salt), cache.block_tokens)
+            hashes = PrefixHashes(tokens, (), 0, salt).of_pages(len(tokens) // size, size)
             for group, each in enumerate(cache.groups):
                 for end, page_hash in zip(count(size, size), hashes):
                     if (page := each.index.get(page_hash)) is not None:

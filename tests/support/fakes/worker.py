@@ -128,6 +128,10 @@ class ScriptedWorker:
         self.script = script
         self.jobs: list[Job] = []
         self.load = wire.WorkerLoad()  # its `running` stands for other routers' requests
+        self.adapters: wire.AdapterReport | None = None
+        self.pooled: tuple[str, ...] = ()
+        self.lists: list[wire.SetAdapters] = []
+        self.demands: list[wire.AdapterDemand] = []
         self.connections: set[Connection] = set()
         self._files, self._secret = files or word_files(), secret
         incarnation = uuid.uuid4().hex
@@ -169,7 +173,8 @@ class ScriptedWorker:
     def report(self, cached=(), evicted=()) -> None:
         running = self.load.running + sum(not job.done and not job.aborted for job in self.jobs)
         for connection in self.connections:
-            connection.send(wire.LoadReport(replace(self.load, running=running), list(cached), list(evicted)))
+            load = replace(self.load, running=running)
+            connection.send(wire.LoadReport(load, list(cached), list(evicted), self.adapters, self.pooled))
 
     async def _keep_reporting(self) -> None:
         while True:
@@ -183,6 +188,10 @@ class ScriptedWorker:
         elif isinstance(message, wire.GenerateRequest):
             self.jobs.append(Job(message, connection))
             self._tasks.append(asyncio.ensure_future(self.script(self.jobs[-1])))
+        elif isinstance(message, wire.SetAdapters):
+            self.lists.append(message)
+        elif isinstance(message, wire.AdapterDemand):
+            self.demands.append(message)
         elif isinstance(message, wire.Probe):
             connection.send(wire.OutputBatch([wire.RequestOutput(message.id, [], "stop")]))
         elif isinstance(message, wire.Abort):

@@ -199,13 +199,13 @@ class Replica:
     def generate(self, prompts, params, scheduler=None):
         return [answer.tokens for answer in self.serve([(p, [], params) for p in prompts], scheduler)]
 
-    def recorded_logits(self, prompts, count, scheduler=None, chosen=None):
+    def recorded_logits(self, prompts, count, scheduler=None, adapter_ids=None):
         """Generate greedily. Returns the outputs, and each one's logits as [count, vocabulary]."""
         scheduler, in_flight, latest = scheduler or self.scheduler(), deque(), []
         length, switch = self.limits.context_length, self.limits.rope_switch
         logits = {
-            Request.for_generation(prompt, [], SamplingParams(count, adapter=adapter), length, switch): []
-            for prompt, adapter in zip(prompts, chosen or [0] * len(prompts), strict=True)
+            Request.for_generation(prompt, [], SamplingParams(count, adapter_id=adapter), length, switch): []
+            for prompt, adapter in zip(prompts, adapter_ids or [""] * len(prompts), strict=True)
         }
         for request in logits:
             scheduler.add(request)

@@ -56,6 +56,14 @@ def scheduler_for(limits):
     return Scheduler(limits, speculation=planner_for(limits))
 
 
+def adapter_ids(adapters, *schedulers):
+    """Of the base model and then of each. The schedulers need not count them, since the pool holds all."""
+    ids = [LoRAAdapter("any", str(source)).digest for source in adapters]
+    for scheduler in schedulers:
+        scheduler.adapters.sizes |= dict.fromkeys(ids, 0)
+    return ["", *ids]
+
+
 def unified_role(scheduler):
     """The role of a decode worker that has no prefill worker."""
     staging = SimpleNamespace(members=[[0]], state_layout=())
@@ -86,9 +94,10 @@ def recorded_logits(model, prompts, steps, device="cpu", chosen=None, **options)
     with mock.patch.object(Sampler, "sample", recording):
         runner = load_runner(model, device, max_running_requests=len(prompts), **options)
         scheduler, length = Scheduler(runner.limits), runner.limits.context_length
+        ids = adapter_ids(options.get("adapters", ()), scheduler)
         logits = {
             Request.for_generation(
-                prompt, [], SamplingParams(steps, adapter=adapter), length, runner.limits.rope_switch
+                prompt, [], SamplingParams(steps, adapter_id=ids[adapter]), length, runner.limits.rope_switch
             ): []
             for prompt, adapter in zip(prompts, chosen or [0] * len(prompts), strict=True)
         }

@@ -54,7 +54,7 @@ def add_api_routes(
         lengths = [worker.info.context_length for pool in fleet.pools.serving().values() for worker in pool]
         model = {"id": model_name, "object": "model", "created": created, "owned_by": "baton"}
         base = {**model, "max_model_len": min(lengths, default=None)}
-        names = [name for name in fleet.pools.adapters() if name != model_name]
+        names = [name for name in fleet.adapters.names() if name != model_name]
         return {model_name: base} | {name: {**base, "id": name, "parent": model_name} for name in names}
 
     @app.get("/v1/models")

@@ -1,11 +1,13 @@
 """The entries of `GET /workers`. Their keys are public, so each is spelled out here."""
 
+from baton_runtime.protocol.messages import AdapterState
 from baton_runtime.router.workers.remote import RemoteWorker
 from baton_runtime.router.workers.transfer_health import TransferHealth
+from baton_runtime.router.workers.worker_adapters import WorkerAdapters
 
 
 def describe_worker(worker: RemoteWorker, transfer_health: TransferHealth) -> dict[str, object]:
-    info, load = worker.info, worker.load
+    info, load, adapters = worker.info, worker.load, worker.adapters
     return {
         "role": info.role,
         "pod": info.pod,
@@ -21,7 +23,14 @@ def describe_worker(worker: RemoteWorker, transfer_health: TransferHealth) -> di
         "device": info.device,
         "attention_backend": info.attention_backend,
         "transport": info.transport,
-        "adapters": info.adapters,
+        "adapters": sorted(name for name, state in adapters.states.items() if state.serving),
+        "adapter_states": {
+            name: _describe_adapter(adapters, state) for name, state in adapters.states.items()
+        },
+        "adapter_pool_bytes": info.adapter_bytes,
+        "adapter_pool_bytes_in_use": load.adapter_bytes_in_use,
+        "adapter_loads": load.adapter_loads,
+        "adapter_evictions": load.adapter_evictions,
         "ranks": len(info.ranks),
         "context_length": info.context_length,
         "page_size": info.page_size,
@@ -47,4 +56,15 @@ def describe_worker(worker: RemoteWorker, transfer_health: TransferHealth) -> di
         # These two are internal, and may change in any release.
         "uptime": load.uptime,
         "prompt_times": load.prompt_times,
+    }
+
+
+def _describe_adapter(adapters: WorkerAdapters, state: AdapterState) -> dict[str, str | None]:
+    """`id` is of the version that serves, which is an earlier one while a change is loading or has failed."""
+    progress, serving = adapters.progress_of(state.name, state.source), state.serving and state.serving.id
+    return {
+        "state": "pooled" if progress == "loaded" and serving in adapters.pooled else progress,
+        "id": serving or None,
+        "code": state.code or None,
+        "cause": state.cause or None,
     }

@@ -51,11 +51,11 @@ class Attempt:
         """False if it failed. `receiver` gets the outputs, and calls the `on_` methods for their events."""
         (decode, prefill), self._sent_at = self._route, time.monotonic()
         self._wire_id = decode.generate(message, receiver)  # first, since hashing a long prompt takes time
-        tokens = len(message.prompt) + len(message.output)
-        decode.claim(block_hashes(decode.info.block_tokens), tokens)
+        tokens, adapter_id = len(message.prompt) + len(message.output), message.params.adapter_id
+        decode.claim(block_hashes(decode.info.block_tokens), tokens, adapter_id)
         if prefill and (decode.info.needs_prefill or not message.prefill_overloaded):
             self._prefill_claim = prefill, block_hashes(prefill.info.block_tokens)
-            prefill.claim(self._prefill_claim[1], tokens)
+            prefill.claim(self._prefill_claim[1], tokens, adapter_id)
         self._note_shared_workers()
         self._fleet.quarantine.enter(self.quarantined)
         try:
@@ -108,7 +108,9 @@ class Attempt:
             message = re.sub(f" ?{re.escape(prefill.address)}", "", message)
         was_delivered = self._sent_at - failed_worker.heard_at < UNHEARD_SECONDS
         kept = time.monotonic() - self._sent_at > ACCEPTED_AFTER_SECONDS
-        turned_away = cause == "overloaded" or (cause == "draining" and not kept) or not was_delivered
+        turned_away = (
+            cause in ("overloaded", "adapter") or (cause == "draining" and not kept) or not was_delivered
+        )
         was_only_request = failed_worker not in self._shared
         return AttemptFailure(
             cause,

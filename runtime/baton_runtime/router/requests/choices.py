@@ -7,7 +7,7 @@ from functools import partial
 
 from baton_runtime.api.errors import unavailable
 from baton_runtime.api.openai.choices import RequestChoice
-from baton_runtime.protocol.messages import RequestOutput
+from baton_runtime.protocol.messages import AdapterVersion, RequestOutput
 from baton_runtime.router.http.write_coalescing import WriteCoalescer
 from baton_runtime.router.requests.context import RequestContext
 from baton_runtime.router.requests.generation import Generation, PoolGone
@@ -57,6 +57,10 @@ class ChoiceGroup:
     @property
     def fingerprint(self) -> str:
         return self._admission.fingerprint
+
+    @property
+    def adapter(self) -> AdapterVersion | None:
+        return self._admission.adapter
 
     def start(self, retries: RetryBudget, *, accepted: bool, output: Sequence[int] = ()) -> None:
         """The arguments are those of the first choice's `Generation`. `close` must follow."""

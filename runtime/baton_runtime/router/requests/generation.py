@@ -9,9 +9,10 @@ from functools import cache, partial
 from msgspec.structs import replace
 
 from baton_runtime.api.chat.thinking_budget import ThinkingBudget
+from baton_runtime.api.errors import unavailable
 from baton_runtime.api.openai.choices import RequestChoice
 from baton_runtime.load import Role
-from baton_runtime.protocol.block_hash import prefix_hashes, with_image_keys, with_salt
+from baton_runtime.protocol.block_hash import prefix_hashes, salt_with_adapter, with_image_keys, with_salt
 from baton_runtime.protocol.messages import FirstTokenStats, GenerateRequest, RequestOutput
 from baton_runtime.protocol.variants import variant_of, with_variant
 from baton_runtime.router.requests.attempt import Attempt, AttemptFailure
@@ -35,7 +36,7 @@ _LOGGED = ("handoff", "prefill_lost", "mismatch", "non_finite")
 
 
 class PoolGone(Exception):
-    """Only workers of another fingerprint are left, and the choice has generated nothing yet."""
+    """No worker has its fingerprint and its adapter's version any more, and the choice has no output yet."""
 
 
 class Generation:
@@ -65,7 +66,12 @@ class Generation:
         self.started = bool(output)  # it has had its first token
         self._fleet, self._context, self._admission = fleet, context, admission
         self._retries, self._stats, self._notify = retries, stats, notify
-        self._params = replace(choice.params, adapter=admission.adapter_id, cache_salt=context.cache_key.salt)
+        self._params = replace(
+            choice.params,
+            adapter=admission.adapter_number,
+            adapter_id=admission.adapter_id,
+            cache_salt=context.cache_key.salt,
+        )
         self._tokens = list(output)
         self._taken = len(output)
         self._pending: RequestOutput | None = None  # the first since `take`; later ones are merged into it
@@ -105,8 +111,14 @@ class Generation:
     def _block_hashes(self) -> BlockHashes:
         """Of the prompt and the output so far. They are computed only if routing or a claim needs them."""
         keys = with_image_keys(self.choice.prompt + self._tokens, self.choice.images)
-        variant = variant_of(self._admission.adapter_id, len(keys), self._admission.rope_switch)
-        keys = with_salt(with_variant(keys, variant), self._context.cache_key.salt)
+        params = self._params
+        variant = variant_of(params.adapter, len(keys), self._admission.rope_switch)
+        salt = (
+            salt_with_adapter(params.cache_salt, params.adapter_id)
+            if params.adapter_id
+            else params.cache_salt
+        )
+        keys = with_salt(with_variant(keys, variant), salt)
         return cache(partial(prefix_hashes, keys))
 
     async def _find_route(self, block_hashes: BlockHashes, suspected: set[Role]) -> Route:
@@ -125,6 +137,7 @@ class Generation:
             avoid=self._avoid,
             refused=None if self._accepted_attempts else self._refused,
             may_displace=lambda workers: fleet.admission.may_displace(workers, self._admission.share, 0),
+            adapter_id=self._params.adapter_id,
         )
         timeout = SUSPECT_WAIT_SECONDS if suspected else RESUME_WAIT_SECONDS
         hold_until = time.monotonic() + fleet.hold_queue.timeout
@@ -137,6 +150,11 @@ class Generation:
             pools = fleet.pools.serving(self._context.worker_features)
             if pools and query.fingerprint not in pools and not generated:
                 raise PoolGone
+            if (pool := pools.get(query.fingerprint)) and all(
+                query.adapter_id in w.adapters.lost for w in pool
+            ):
+                fact = "this request's version of the adapter is on no worker any more, nor at its source"
+                raise unavailable(f"{fact}; send it again", "adapter_failed") if generated else PoolGone
             if not pools and fleet.hold_queue.can_scale_from_zero() and time.monotonic() < hold_until:
                 self._waiting_since = time.monotonic()
             await fleet.hold_queue.hold_until_report(MAX_BACKOFF_SECONDS)

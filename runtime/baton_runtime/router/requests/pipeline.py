@@ -11,6 +11,7 @@ from baton_runtime.api.bodies import RequestBody
 from baton_runtime.api.endpoint import ApiEndpoint, RequestPlan, ServedModel
 from baton_runtime.api.errors import ApiError, unavailable, unknown_model
 from baton_runtime.api.openai.requests import WorkerRequest
+from baton_runtime.protocol.messages import AdapterVersion
 from baton_runtime.router.fairness.batch_gate import BatchGate
 from baton_runtime.router.fairness.clients import client_of_body
 from baton_runtime.router.http.image_fetch import ImageFetcher
@@ -23,10 +24,12 @@ from baton_runtime.router.requests.retry import RetryBudget
 from baton_runtime.router.requests.stats import RequestStats
 from baton_runtime.router.resources.memory_budget import MemoryShare
 from baton_runtime.router.resources.thread_pool import JobThreadPool
-from baton_runtime.router.workers.admission import Admission
+from baton_runtime.router.workers.admission import AdapterLoading, Admission
 from baton_runtime.router.workers.fleet import WorkerFleet
 
 T = TypeVar("T")
+
+ADAPTER_WAIT_SECONDS = 120.0
 
 # Takes the outputs of a group that has started. It is called again if that ends with `PoolGone`.
 OutputReader = Callable[[RequestPlan, ChoiceGroup], Awaitable[T]]
@@ -56,7 +59,13 @@ class RequestPipeline:
         stats.held_seconds = await fleet.hold_queue.hold_if_needed(context.share, preprocessor.body_bytes)
         accepted = accepted or stats.held_seconds is not None  # no 429 may end a long wait
         while True:  # it repeats only if a rollout replaces the pool before the first token
-            with suppress(PoolGone), closing(fleet.admission.admit(context, accepted=accepted)) as admission:
+            if adapter := context.cache_key.adapter:  # it may have been removed meanwhile
+                self._require_adapter(adapter)
+            try:
+                admission = fleet.admission.admit(context, accepted=accepted)
+            except AdapterLoading:
+                admission, accepted = await self._admit_when_loaded(context, stats), True
+            with suppress(PoolGone), closing(admission):
                 plan, group = await self._plan(context, admission, preprocessor, stats)
                 with closing(group), closing(preprocessor):
                     group.start(retries, accepted=accepted)
@@ -68,25 +77,28 @@ class RequestPipeline:
         stats: RequestStats,
         read: OutputReader[T],
         fingerprint: str | None,
+        adapter: AdapterVersion | None,
         output: Sequence[int],
     ) -> T:
         """For a request of one choice that another router accepted, and for which that pool made `output`."""
-        context, retries = await self._arrive(preprocessor, stats)
+        context, retries = await self._arrive(preprocessor, stats, has_adapter=bool(adapter))
         while True:
-            with suppress(PoolGone), closing(await self._readmit(context, fingerprint)) as admission:
+            with suppress(PoolGone), closing(await self._readmit(context, fingerprint, adapter)) as admission:
                 plan, group = await self._plan(context, admission, preprocessor, stats)
                 with closing(group), closing(preprocessor):
                     group.start(retries, accepted=True, output=output)
                     return await read(plan, group)
 
     async def _arrive(
-        self, preprocessor: Preprocessor, stats: RequestStats
+        self, preprocessor: Preprocessor, stats: RequestStats, *, has_adapter: bool = False
     ) -> tuple[RequestContext, RetryBudget]:
+        """A request that `has_adapter` keeps it, even if that has been removed since."""
         request = await preprocessor.parse()
         stats.stream = bool(getattr(request, "stream", False))
         await self._fleet.registry.discovered.wait()
         salt = request.salt_digest if isinstance(request, WorkerRequest) else None
-        context = stats.context.for_body(self._adapter(request), salt, request.worker_features)
+        adapter = request.model if has_adapter else self._adapter(request)
+        context = stats.context.for_body(adapter, salt, request.worker_features)
         stats.model = context.cache_key.adapter or self._model_name
         self._fleet.demand.arrive(context.share.is_batch)
         client = client_of_body(request, context.client)
@@ -115,13 +127,38 @@ class RequestPipeline:
         )
         return plan, group
 
-    async def _readmit(self, context: RequestContext, fingerprint: str | None) -> Admission:
+    async def _admit_when_loaded(self, context: RequestContext, stats: RequestStats) -> Admission:
+        """Waits for the request's adapter, and then for room, since no 429 may end a long wait."""
+        fleet, name, began = self._fleet, context.cache_key.adapter or "", time.monotonic()
+        with fleet.adapters.awaiting(name):
+            while True:
+                await fleet.registry.next_report(MAX_BACKOFF_SECONDS)
+                self._require_adapter(name)
+                is_late = (waited := time.monotonic() - began) > ADAPTER_WAIT_SECONDS
+                try:
+                    admission = fleet.admission.admit(context, accepted=True)
+                except AdapterLoading:
+                    if is_late:
+                        raise fleet.adapters.why_late(name, ADAPTER_WAIT_SECONDS) from None
+                except ApiError as error:
+                    if is_late or (error.status != 429 and fleet.pools.serving()):
+                        raise
+                else:
+                    stats.held_seconds = (stats.held_seconds or 0) + waited
+                    return admission
+
+    async def _readmit(
+        self, context: RequestContext, fingerprint: str | None, kept: AdapterVersion | None
+    ) -> Admission:
         """It reserves nothing, since workers take an accepted request even when their queues are full."""
-        fleet, adapter, began = self._fleet, context.cache_key.adapter, time.monotonic()
+        fleet, name, began = self._fleet, context.cache_key.adapter, time.monotonic()
         while True:
+            if name and not kept:
+                self._require_adapter(name)
             for key, pool in fleet.pools.serving(context.worker_features).items():
-                if fingerprint in (None, key) and (not adapter or adapter in pool[0].info.adapters):
-                    return Admission(fleet.admission, pool, context)
+                adapter = kept or (fleet.adapters.choose(name, pool) if name else None)
+                if fingerprint in (None, key) and (adapter or not name):
+                    return Admission(fleet.admission, pool, context, adapter)
             patience = RESUME_WAIT_SECONDS + fleet.hold_queue.timeout * (not fleet.pools.serving())
             if time.monotonic() - began > patience:
                 raise unavailable(f"no worker with this request's model was ready within {patience:g} s")
@@ -129,8 +166,12 @@ class RequestPipeline:
 
     def _adapter(self, request: RequestBody) -> str | None:
         adapter = request.model if request.model and request.model != self._model_name else None
-        if adapter and adapter not in (adapters := self._fleet.pools.adapters()):
-            if not adapter.startswith(request.alias_prefixes):
-                raise unknown_model(adapter, self._model_name, *adapters)
-            adapter = None
-        return adapter
+        if not adapter or self._fleet.adapters.exists(adapter):
+            return adapter
+        if not adapter.startswith(request.alias_prefixes):
+            self._require_adapter(adapter)
+        return None
+
+    def _require_adapter(self, name: str) -> None:
+        if not self._fleet.adapters.exists(name):
+            raise unknown_model(name, self._model_name, *self._fleet.adapters.names())

@@ -23,6 +23,7 @@ _EXPLANATIONS = {
     "decode_lost": "a decode worker died",
     "prefill_lost": "a prefill worker died",
     "handoff": "the prompt's KV did not arrive",
+    "adapter": "a worker lacked its version of the adapter",
 }
 # OpenAI's clients repeat a request after a 5xx unless they are told not to.
 _FINAL = {"x-should-retry": "false"}

@@ -63,7 +63,7 @@ class RequestStats:
     prefill: str | None = None
     starts: list[FirstTokenStats] = field(default_factory=list)  # one for each attempt that came to a token
     resumes: list[str] = field(default_factory=list)  # their causes
-    held_seconds: float | None = None  # while the service scaled from zero
+    held_seconds: float | None = None  # while the service scaled from zero, or its adapter loaded
     tokenize_seconds: float | None = None
     tokenized_at: float = 0.0
     routed_at: float = 0.0  # of the attempt that gave the first token

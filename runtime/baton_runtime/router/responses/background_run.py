@@ -19,7 +19,7 @@ from baton_runtime.api.errors import ApiError, invalid, unavailable
 from baton_runtime.api.openai.responses.events import cut_short
 from baton_runtime.api.openai.responses.reply import ResponseReply
 from baton_runtime.api.openai.responses.stored import LogEntry, StoredResponse, read_entry
-from baton_runtime.protocol.messages import RequestOutput
+from baton_runtime.protocol.messages import AdapterVersion, RequestOutput
 from baton_runtime.router.requests.choices import ChoiceGroup
 from baton_runtime.router.requests.preprocess import run_by_size
 from baton_runtime.router.requests.stats import RequestStats
@@ -59,11 +59,12 @@ class BackgroundRun:
         self._changed = asyncio.Event()
         self._is_leaving = False
 
-    def progress(self) -> tuple[str | None, list[int]]:
-        """The fingerprint of the workers that have generated its tokens so far, and those."""
+    def progress(self) -> tuple[str | None, AdapterVersion | None, list[int]]:
+        """The workers' fingerprint and the adapter's version that gave its tokens so far, and those."""
         entries = list(map(read_entry, self._entries))
         tokens = [token for entry in entries if entry.output for token in entry.output.tokens]
-        return next((entry.fingerprint for entry in entries if entry.fingerprint), None), tokens
+        first = next((entry for entry in entries if entry.fingerprint), LogEntry(b""))
+        return first.fingerprint or None, first.adapter, tokens
 
     def hand_over(self) -> None:
         self._is_leaving = True
@@ -102,6 +103,7 @@ class BackgroundRun:
                 entry = LogEntry(reply.update(delta), own)
                 if not has_output:
                     entry.fingerprint, entry.cached_tokens = group.fingerprint, choice.cached_tokens
+                    entry.adapter = group.adapter
                 has_output, stats.completion_tokens = True, choice.tokens - earlier
                 if delta.finish:
                     stats.first_choice_ended(delta.finish, stats.completion_tokens)

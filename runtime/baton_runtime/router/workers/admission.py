@@ -9,9 +9,10 @@ import time
 from collections import Counter
 
 from baton_runtime.api.errors import overloaded, unavailable
-from baton_runtime.protocol.messages import FairShare
+from baton_runtime.protocol.messages import AdapterVersion, FairShare
 from baton_runtime.router.fairness.ledger import FairLedger
 from baton_runtime.router.requests.context import RequestContext
+from baton_runtime.router.workers.adapters import FleetAdapters
 from baton_runtime.router.workers.pools import DecodePools, WorkerPools
 from baton_runtime.router.workers.remote import RemoteWorker
 
@@ -21,15 +22,29 @@ OVERFILL_FOR_TENANT, OVERFILL_FOR_CLIENT = 0.5, 0.25
 REFUSAL_SECONDS = 1.0  # the longest that a worker's refusal of a user is remembered
 
 
+class AdapterLoading(Exception):
+    """No worker can serve the request's adapter yet."""
+
+
 class Admission:
-    """The pool that a request was admitted to. The request counts against its user until `close`."""
+    """The pool that a request was admitted to, and the version of its adapter that it keeps.
+
+    The request counts against its user until `close`.
+    """
 
     def __init__(
-        self, control: "AdmissionControl", pool: list[RemoteWorker], context: RequestContext
+        self,
+        control: "AdmissionControl",
+        pool: list[RemoteWorker],
+        context: RequestContext,
+        adapter: AdapterVersion | None,
     ) -> None:
-        first, adapter = pool[0], context.cache_key.adapter
+        first, name = pool[0], context.cache_key.adapter
         self.fingerprint, self.model = first.info.fingerprint, first.model
-        self.adapter_id = first.info.adapters.index(adapter) + 1 if adapter else 0  # as the workers number it
+        self.adapter, self.adapter_id = adapter, adapter.id if adapter else ""
+        self.adapter_number = first.info.adapters.index(name) + 1 if name and not self.adapter_id else 0
+        if adapter:
+            control.adapters.retain(adapter)
         self.rope_switch = max(worker.info.rope_switch for worker in pool)
         self.context_lengths = {worker.info.context_length for worker in pool}
         self.share = context.share
@@ -45,13 +60,16 @@ class Admission:
         self._control.reserving.discard(self)
 
     def close(self) -> None:
+        if self.adapter and not self._is_closed:
+            self._control.adapters.release(self.adapter)
         self._is_closed = True
         self.stop_reserving()
         self._control.ledger.release(self)
 
 
 class AdmissionControl:
-    def __init__(self, pools: WorkerPools) -> None:
+    def __init__(self, pools: WorkerPools, adapters: FleetAdapters) -> None:
+        self.adapters = adapters
         self.ledger = FairLedger[Admission]()
         self.reserving: set[Admission] = set()
         self._pools = pools
@@ -61,7 +79,10 @@ class AdmissionControl:
 
     def admit(self, context: RequestContext, *, accepted: bool) -> Admission:
         """Choose a pool with room for it. No worker will be able to refuse one that is `accepted`."""
-        pools = self._suitable_pools(context)
+        pools, versions = self._suitable_pools(context), {}
+        if name := context.cache_key.adapter:
+            versions = self._versions_in(pools, name)
+            pools = {key: pools[key] for key in versions}
         free = self._free_capacity_in(pools)
         with_room = [key for key in pools if free[key]] or [
             key for key, pool in pools.items() if self._makes_way(pool, context.share, accepted)
@@ -71,7 +92,8 @@ class AdmissionControl:
         # A pool that has gone quiet is a last resort.
         weights = [sum(w.info.max_running for w in pools[key] if not w.quiet) or 1e-9 for key in with_room]
         (fingerprint,) = self._rng.choices(with_room, weights)
-        self.reserving.add(admission := Admission(self, pools[fingerprint], context))
+        admission = Admission(self, pools[fingerprint], context, versions.get(fingerprint))
+        self.reserving.add(admission)
         return admission
 
     def free_capacity(self) -> int:
@@ -116,7 +138,7 @@ class AdmissionControl:
 
     def _suitable_pools(self, context: RequestContext) -> DecodePools:
         """During a rollout, only some may suit a request."""
-        adapter, features = context.cache_key.adapter, context.worker_features
+        features = context.worker_features
         pools = self._pools.preferred(features)
         if not pools and self._pools.serving():
             lacking = min(
@@ -128,9 +150,16 @@ class AdmissionControl:
             )
         if not pools:
             raise self._pools.why_none_serves()
-        if adapter and not (pools := {key: p for key, p in pools.items() if adapter in p[0].info.adapters}):
-            raise unavailable(f"no ready worker has the adapter {adapter!r}")
         return pools
+
+    def _versions_in(self, pools: DecodePools, name: str) -> dict[str, AdapterVersion]:
+        """Of the adapter, for each pool that can serve it."""
+        if versions := {
+            key: each for key, pool in pools.items() if (each := self.adapters.choose(name, pool))
+        }:
+            return versions
+        decodes = [worker for pool in pools.values() for worker in pool]
+        raise self.adapters.why_hopeless(name, decodes) or AdapterLoading
 
     def _makes_way(self, pool: list[RemoteWorker], share: FairShare, accepted: bool) -> bool:
         """For a new request, in a pool whose capacity is all taken or reserved."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from baton_runtime.api.errors import ApiError, unavailable
 from baton_runtime.load import RouterReport
+from baton_runtime.router.workers.adapters import FleetAdapters
 from baton_runtime.router.workers.admission import AdmissionControl
 from baton_runtime.router.workers.demand import DemandCounters
 from baton_runtime.router.workers.discovery import DiscoverySource
@@ -21,9 +22,10 @@ class WorkerFleet:
     ) -> None:
         self.registry = WorkerRegistry(sources, secret)
         self.transfer_health = TransferHealth(self.registry)
-        self.pools = WorkerPools(self.registry, self.transfer_health, adapters)
+        self.pools = WorkerPools(self.registry, self.transfer_health)
+        self.adapters = FleetAdapters(self.registry, adapters)
         self.demand = DemandCounters()
-        self.admission = AdmissionControl(self.pools)
+        self.admission = AdmissionControl(self.pools, self.adapters)
         self.hold_queue = HoldQueue(self.registry, self.pools, self.admission, self.demand, hold_timeout)
         self.selector = WorkerSelector(self.pools, self.transfer_health)
         self.quarantine = Quarantine(self.registry)
@@ -54,7 +56,12 @@ class WorkerFleet:
             refused=demand.refused,
             handoff_fault=health.fault(),
             workers=[
-                worker.report(unverified=health.is_unverified(worker), handoff_fault=health.fault_of(worker))
+                worker.report(
+                    unverified=health.is_unverified(worker),
+                    handoff_fault=health.fault_of(worker),
+                    adapters_loading=self.adapters.count_loading(worker),
+                )
                 for worker in self.registry.workers
             ],
+            adapters=self.adapters.summaries(),
         )

@@ -8,11 +8,14 @@ from typing import TypeVar
 from baton_runtime.load import WorkerLoad
 from baton_runtime.protocol.block_hash import snapshot_hash
 from baton_runtime.protocol.messages import LoadReport, WorkerInfo
+from baton_runtime.router.workers.worker_adapters import WorkerAdapters
 
 # Costs are in prompt tokens computed. Waiting behind a token delays this request alone, while computing
 # one again also delays those behind it and takes cache from them: so waiting counts for less.
 PENDING_TOKEN_COST = 0.1
 REQUEST_COST = 256
+# Copying an adapter to the device pauses every stream there, and may evict one that is then missed.
+ADAPTER_LOAD_COST = 1024
 # Pages beyond a hybrid model's last snapshot save this prompt no computing. But they need not travel, and
 # they show the worker where to take a snapshot for the next prompt that shares them.
 PAGES_WITHOUT_SNAPSHOT = 0.5
@@ -36,6 +39,7 @@ class WorkerView:
     def __init__(self, info: WorkerInfo) -> None:
         self.info = info
         self.load = WorkerLoad()
+        self.adapters = WorkerAdapters(info)
         self._cached: set[int] = set()
         self._expected: Counter[int] = (
             Counter()
@@ -105,9 +109,11 @@ class WorkerView:
     def _has(self, block_hash: int) -> bool:
         return block_hash in self._cached or block_hash in self._expected
 
-    def claim(self, block_hashes: Sequence[int], tokens: int) -> None:
+    def claim(self, block_hashes: Sequence[int], tokens: int, adapter_id: str = "") -> None:
         """Count a request that is being sent there, until `release`."""
         self._own_requests += 1
+        if adapter_id:
+            self.adapters.pooled.add(adapter_id)
         self._unreported_tokens += tokens - self.cached_tokens(block_hashes)
         self._expected.update(block_hashes)
 
@@ -123,6 +129,7 @@ class WorkerView:
             self._busy_tokens = RATE_MEMORY * self._busy_tokens + computed
             self._busy_seconds = RATE_MEMORY * self._busy_seconds + now - self._reported_at
         self.load, self._reported_at = load, now
+        self.adapters.update(report)
         self.other_requests = max(load.running + load.waiting - self._own_requests, 0)
         self._unreported_tokens = 0
         self._cached.difference_update(report.evicted)
@@ -138,7 +145,7 @@ class WorkerView:
 V = TypeVar("V", bound=WorkerView)
 
 
-def choose(views: Sequence[V], block_hashes: BlockHashes, rng: random.Random) -> V:
+def choose(views: Sequence[V], block_hashes: BlockHashes, rng: random.Random, adapter_id: str = "") -> V:
     """The cheapest worker for a prompt."""
     if len(views) == 1:
         return views[0]
@@ -147,6 +154,8 @@ def choose(views: Sequence[V], block_hashes: BlockHashes, rng: random.Random) ->
     def cost(view: V) -> float:
         blocks = block_hashes(view.info.block_tokens)
         load = REQUEST_COST * view.requests + PENDING_TOKEN_COST * view.pending_tokens
+        if adapter_id and adapter_id not in view.adapters.pooled:
+            load += ADAPTER_LOAD_COST
         # Routers that see the same reports would all rush to the same worker. Noise of up to what one
         # such request adds to the load spreads them over near ties.
         noise = rng.uniform(0, REQUEST_COST + PENDING_TOKEN_COST * len(blocks) * view.info.block_tokens)

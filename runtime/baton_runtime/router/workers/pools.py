@@ -1,6 +1,6 @@
 """The ready workers, grouped into pools. Only workers of one fingerprint can share a request."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from baton_runtime.api.errors import ApiError, unavailable
 from baton_runtime.protocol.messages import WorkerFeature
@@ -12,11 +12,8 @@ DecodePools = dict[str, list[RemoteWorker]]  # by fingerprint
 
 
 class WorkerPools:
-    def __init__(
-        self, registry: WorkerRegistry, transfer_health: TransferHealth, declared_adapters: Iterable[str]
-    ) -> None:
+    def __init__(self, registry: WorkerRegistry, transfer_health: TransferHealth) -> None:
         self._registry, self._transfer_health = registry, transfer_health
-        self._declared_adapters = set(declared_adapters)
 
     def ready_workers(self, features: Collection[WorkerFeature] = ()) -> list[RemoteWorker]:
         """Only those that have a request's `features`. The others would serve it wrongly."""
@@ -45,11 +42,6 @@ class WorkerPools:
     def is_cut_off(self, decode: RemoteWorker) -> bool:
         """Whether it needs KV from a prefill worker, and none reaches it."""
         return decode.info.needs_prefill and self._transfer_health.state_of(decode) == "fails"
-
-    def adapters(self) -> list[str]:
-        """Those that the router was told of, and those that any worker has."""
-        loaded = (worker.info.adapters for worker in self._registry.workers)
-        return sorted(self._declared_adapters.union(*loaded))
 
     def why_none_serves(self) -> ApiError:
         ready = [worker.info for worker in self.ready_workers()]

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
@@ -43,6 +43,7 @@ class WorkerRegistry:
         self.loading_at = -math.inf  # when a candidate last said that it is loading
         self._problems: dict[str, tuple[str, str]] = {}  # by address: what clients hear, and what the log has
         self.discovered = asyncio.Event()  # every first candidate has been tried, or that took too long
+        self.on_report: list[Callable[[RemoteWorker], None]] = []
         self._sources, self._secret = sources, secret
         self.incarnation = uuid.uuid4().hex
         self._candidates: dict[DiscoverySource, set[str]] = {}
@@ -77,7 +78,9 @@ class WorkerRegistry:
             async with asyncio.timeout(timeout):
                 await self._reported.wait()
 
-    def _announce(self) -> None:
+    def _announce(self, worker: RemoteWorker) -> None:
+        for listener in self.on_report:
+            listener(worker)
         self._reported.set()
         self._reported.clear()
 

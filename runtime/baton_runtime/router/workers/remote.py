@@ -14,12 +14,14 @@ from baton_runtime.protocol.addresses import split_address
 from baton_runtime.protocol.connection import Connection, dial
 from baton_runtime.protocol.messages import (
     Abort,
+    AdapterDemand,
     GenerateRequest,
     LoadReport,
     Message,
     OutputBatch,
     Probe,
     RequestOutput,
+    SetAdapters,
     Subscribe,
     WorkerInfo,
 )
@@ -44,7 +46,7 @@ class RemoteWorker(WorkerView):
         *,
         incarnation: str,
         secret: str,
-        on_report: Callable[[], None],
+        on_report: Callable[["RemoteWorker"], None],
     ) -> None:
         super().__init__(info)
         self.address = address
@@ -52,6 +54,7 @@ class RemoteWorker(WorkerView):
         self.name = f"{info.role} worker {info.pod} at {address}"
         self.reported = asyncio.Event()  # also set when the connection closes first
         self.gone: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self.adapter_list: SetAdapters | None = None  # the last that it was sent
         self._on_report = on_report
         self._receivers: dict[int, OutputReceiver] = {}
         self._ids = itertools.count()
@@ -89,6 +92,9 @@ class RemoteWorker(WorkerView):
         self._connection.send(replace(message, id=wire_id))
         return wire_id
 
+    def send(self, message: SetAdapters | AdapterDemand) -> None:
+        self._connection.send(message)
+
     def abort(self, wire_id: int) -> None:
         if self._receivers.pop(wire_id, None):
             self._connection.send(Abort(wire_id))
@@ -96,7 +102,7 @@ class RemoteWorker(WorkerView):
     def close(self, reason: str) -> None:
         self._connection.close(reason)
 
-    def report(self, *, unverified: bool, handoff_fault: str | None) -> WorkerReport:
+    def report(self, *, unverified: bool, handoff_fault: str | None, adapters_loading: int) -> WorkerReport:
         info = self.info
         return WorkerReport(
             pod=info.pod,
@@ -111,6 +117,8 @@ class RemoteWorker(WorkerView):
             handoff_fault=handoff_fault,
             states_total=info.states_total,
             ignores_cache_salt=not info.salts_cache,
+            loads_adapters=info.loads_adapters,
+            adapters_loading=adapters_loading,
         )
 
     def _on_message(self, _: Connection, message: Message) -> None:
@@ -124,7 +132,7 @@ class RemoteWorker(WorkerView):
         elif isinstance(message, LoadReport):
             self.update(message, time.monotonic())
             self.reported.set()
-            self._on_report()
+            self._on_report(self)
 
     def _on_close(self, _: Connection, reason: str) -> None:
         receivers, self._receivers = self._receivers, {}

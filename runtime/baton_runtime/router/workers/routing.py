@@ -33,6 +33,7 @@ class RouteQuery(NamedTuple):
     # Those whose queue was full. A new request gets a 429 once no other is left. None for an accepted one.
     refused: Collection[RemoteWorker] | None
     may_displace: Callable[[list[RemoteWorker]], bool]  # whether those full workers may make way for it
+    adapter_id: str  # as in `SamplingParams`
 
 
 class WorkerSelector:
@@ -44,6 +45,8 @@ class WorkerSelector:
         """Where to send the attempt, or None if no worker can take it now."""
         ready = self._pools.ready_workers(context.worker_features)
         usable = [w for w in ready if w.info.fingerprint == query.fingerprint and not w.quiet]
+        if query.adapter_id:
+            usable = [w for w in usable if w.info.role == "prefill" or w.adapters.holds(query.adapter_id)]
         prefills = query.allowed("prefill", [worker for worker in usable if worker.info.role == "prefill"])
         decodes = [w for w in usable if w.info.role == "decode" and (prefills or not w.info.needs_prefill)]
         decode = self._choose_decode(decodes, query)
@@ -70,11 +73,13 @@ class WorkerSelector:
         health = self._transfer_health
         if not decode.info.needs_prefill:  # it would only wait for the handoff to fail
             workers = [worker for worker in workers if not health.has_only_failed(WorkerPair(decode, worker))]
+            workers = [worker for worker in workers if worker.adapters.holds(query.adapter_id)]
         if not workers:
             return None
         return self._best(
             workers,
             query,
+            lambda worker: worker.adapters.holds(query.adapter_id),
             lambda worker: worker.info.context_length > query.prompt_tokens,
             lambda worker: not health.fails(WorkerPair(decode, worker)),
             lambda worker: health.state_of(worker) != "fails",
@@ -88,7 +93,7 @@ class WorkerSelector:
         """The cheapest worker, after applying in order each preference that leaves at least one."""
         for preference in preferences:
             workers = [worker for worker in workers if preference(worker)] or workers
-        return choose(workers, query.block_hashes, self._rng)
+        return choose(workers, query.block_hashes, self._rng, query.adapter_id)
 
 
 def _with_room(

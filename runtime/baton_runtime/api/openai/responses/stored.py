@@ -12,7 +12,7 @@ from msgspec.json import decode, encode
 
 from baton_runtime.api.errors import unavailable
 from baton_runtime.api.openai.responses.request import InputItem
-from baton_runtime.protocol.messages import RequestOutput
+from baton_runtime.protocol.messages import AdapterVersion, RequestOutput
 
 VERSION = 1  # it changes only when a new field with a default will not do
 # Full groups are the same parts in every later turn. The items after the last one are a part each.
@@ -86,6 +86,7 @@ class LogEntry(Struct, omit_defaults=True):
     output: RequestOutput | None = None
     fingerprint: str = ""  # of the workers, with the first output
     cached_tokens: int = 0  # likewise
+    adapter: AdapterVersion | None = None  # likewise
 
 
 class ResponseRecord(NamedTuple):
