@@ -2,7 +2,9 @@
 
 import ctypes
 import gc
+import importlib
 import os
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -49,7 +51,10 @@ def pytest_collection():
     """Imports make a million objects that never die. Walking them would stall a test for half a second."""
     gc.disable()
     try:
-        return (yield)
+        result = yield
+        if "tests.support.models.checkpoints" in sys.modules:  # transformers would wait for the first model
+            importlib.import_module("transformers.modeling_utils")
+        return result
     finally:
         gc.freeze()
         gc.enable()

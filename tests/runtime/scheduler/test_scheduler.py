@@ -106,8 +106,23 @@ def play(seed, seen, dp_size, pp_size, model):
     seen["adapters evicted"] += scheduler.adapters.evictions
 
 
-@pytest.mark.parametrize("model", ["full attention", "windows", "recurrent"])
-@pytest.mark.parametrize(("dp_size", "pp_size", "seeds"), [(1, 1, 80), (3, 1, 20), (1, 4, 20), (2, 2, 20)])
+# DP ranks, stages and seeds, each with the model that `make test` runs it with.
+LAYOUTS = {
+    (1, 1, 80): "full attention",
+    (3, 1, 20): "recurrent",
+    (1, 4, 20): "windows",
+    (2, 2, 20): "windows",
+}
+
+
+@pytest.mark.parametrize(
+    ("dp_size", "pp_size", "seeds", "model"),
+    [
+        pytest.param(*layout, model, marks=[] if model == quick else pytest.mark.slow)
+        for layout, quick in LAYOUTS.items()
+        for model in ("full attention", "windows", "recurrent")
+    ],
+)
 def test_pages_and_states_have_one_owner_and_outputs_are_undisturbed_whatever_the_order_of_events(
     dp_size, pp_size, seeds, model
 ):

@@ -97,6 +97,7 @@ async def test_a_worker_lost_after_the_last_token_needs_no_resume(service):
     assert await service.text(max_tokens=2) == "t11 t12"
 
 
+@pytest.mark.slow
 async def test_a_frozen_worker_is_avoided_and_then_loses_its_requests(service, monkeypatch):
     monkeypatch.setattr(connection, "SILENT_HEARTBEATS", 8)
     await service.start(frozen := ScriptedWorker(hold))

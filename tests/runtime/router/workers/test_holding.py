@@ -127,6 +127,7 @@ async def test_a_held_request_outlasts_a_worker_that_another_router_filled_first
     assert await service.metric("baton_stage_seconds_sum", stage="queue") >= 0.2
 
 
+@pytest.mark.slow
 async def test_a_stream_waits_for_waking_longer_than_for_a_restart(service, monkeypatch):
     monkeypatch.setattr(generation, "RESUME_WAIT_SECONDS", 1.5)
     monkeypatch.setattr(generation, "MAX_BACKOFF_SECONDS", 0.05)

@@ -157,6 +157,7 @@ async def test_suspects_take_the_last_worker_when_the_dead_are_not_restarted(
     await assert_answered(replies)
 
 
+@pytest.mark.slow
 async def test_suspects_leave_the_last_worker_alone_while_another_restarts(
     service, no_settling, monkeypatch, caplog
 ):
