@@ -151,6 +151,7 @@ def test_what_a_folder_lacks_gives_the_reason(tmp_path):
     assert reason(checkpoint.weight_files) == "UnsupportedModel"
 
 
+@pytest.mark.slow
 def test_a_gated_model_is_told_from_a_hub_that_is_down(tmp_path, monkeypatch):
     def reason():
         """In a process of its own, since the Hub's client reads its address when it is imported."""

@@ -101,6 +101,7 @@ def test_a_backoff_does_not_delay_the_replacement_of_a_group_that_had_nodes():
     assert toy.added[0] not in toy.sets
 
 
+@pytest.mark.slow
 def test_a_group_with_no_node_waits_unless_it_is_in_another_roles_way():
     alone = ToyGroups(1, prefill=NO_PREFILL, decode=PAIRS)
     alone.run(10 * TIMEOUT)
@@ -186,6 +187,7 @@ def test_a_rollout_moves_whole_replicas_whatever_their_nodes(before, after, limi
     assert limit != "maxGpus" or toy.most_gpus == 12
 
 
+@pytest.mark.slow
 def test_a_blocked_rollout_stays_so_between_tries_and_goes_on_at_once_when_allowed():
     toy = serving(6, replicas=1)
     toy.apply(image="newer")

@@ -209,6 +209,7 @@ def test_a_checkpoints_code_never_runs(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_worker_builds_the_same_files_without_importing_transformers_or_torch(tmp_path, cache):
     expected = files_of(write(tmp_path, only_in_the_config()))
     shutil.rmtree(cache)

@@ -1,5 +1,6 @@
 """An OpenAPI description of the requests, made from the types that parse them."""
 
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ from baton_runtime.api.errors import ErrorBody
 from baton_runtime.api.openai.endpoints import ENDPOINTS, STORED_RESPONSE_ROUTES
 
 
+@cache
 def describe() -> dict[str, Any]:
     types = [ErrorBody, AnthropicErrorBody, *(endpoint.body for endpoint in ENDPOINTS.values())]
     (error, anthropic_error, *bodies), schemas = msgspec.json.schema_components(

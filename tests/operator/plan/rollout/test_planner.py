@@ -127,6 +127,7 @@ def test_a_revision_that_does_not_start_costs_one_pod_at_most(prefill, decode, s
     assert toy.is_done()
 
 
+@pytest.mark.slow
 @settings(EXAMPLES, max_examples=2 * EXAMPLES.max_examples)
 @given(
     st.integers(0, 2),

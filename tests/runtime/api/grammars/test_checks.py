@@ -197,6 +197,7 @@ AWKWARD = st.lists(
 ).map("".join)
 
 
+@pytest.mark.slow
 @given(AWKWARD)
 @settings(max_examples=150)
 def test_a_users_text_stays_text(text):
