@@ -3,6 +3,7 @@
 from math import inf
 from typing import NamedTuple
 
+from baton_runtime.protocol.sharing import INTERACTIVE_SECONDS
 from baton_runtime.scheduler.accounts import Accounts
 from baton_runtime.scheduler.output import ScheduledBatch
 from baton_runtime.scheduler.request import Request, RequestStatus
@@ -20,7 +21,6 @@ LONG_PROMPT_OVERHEAD, BATCH_OVERHEAD = 0.05, 0.15
 FLOOR, HIGH_FLOOR = 1 / 3, 3
 BACKLOG_PROMPTS = 2
 MIN_CHUNK_TOKENS = 32
-INTERACTIVE_SECONDS = 60.0  # after an interactive request, another is expected for so long
 
 
 class PromptSeconds(NamedTuple):

@@ -44,7 +44,8 @@ class Preemptor:
             self._calls_to_skip = 0
             return []
         has_slot = any(rank.has_slot_for(head) for rank in ranks)
-        victims = [] if not head.may_preempt else self._for_pages(head) if has_slot else self._for_slot(head)
+        may_preempt = head.may_preempt or head.keeps_pages
+        victims = [] if not may_preempt else self._for_pages(head) if has_slot else self._for_slot(head)
         if not victims:
             if head is waiting.reserved:  # they may come back, so it must not try again
                 waiting.reserved, head.may_preempt = None, False

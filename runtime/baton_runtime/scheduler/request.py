@@ -90,6 +90,7 @@ class Request:
     num_charged_tokens: int = 0  # of `tokens`, those that its accounts have paid for or got from the cache
     admitted_with: int = 0  # the length of `tokens` at its latest admission
     yields: bool = False  # it is a batch request, and it is not its turn
+    keeps_pages: bool = False  # it is a batch request that was starved, and this is its turn
     may_preempt: bool = True
     passed_by: float = 0  # the weighted tokens of the short prompts that went first while it was the head
 

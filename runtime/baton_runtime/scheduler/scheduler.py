@@ -81,7 +81,7 @@ class Scheduler:
         self.prefill_tokens = self.generated_tokens = self.batch_prefill_tokens = 0
         self._planners = [PromptPlanner(rank, limits, self._pacing) for rank in self.dp_ranks]
         self._preemptor = Preemptor(self.dp_ranks, self.waiting)
-        self._batch_turns = BatchTurns(self.accounts, self.waiting, self.dp_ranks)
+        self._batch_turns = BatchTurns(self.accounts, self.waiting, self._pacing, self.dp_ranks)
         self._in_flight: deque[list[BatchBuilder]] = deque()
         self._most_in_flight = max(STEPS_IN_FLIGHT, pp_size)
 
@@ -234,7 +234,7 @@ class Scheduler:
         """
         if len(self._in_flight) >= self._most_in_flight or elapsed < self.next_step_after:
             return None
-        self._batch_turns.update(self._pacing.now)
+        self._batch_turns.update()
         admitted: list[Request] = []
         head, builders = self.waiting.peek(), None
         if self.parked.requests or (head and head.adapter_id):

@@ -13,6 +13,7 @@ from baton_runtime.scheduler.accounts import (
     Accounts,
     ShareAccount,
 )
+from baton_runtime.scheduler.passed_clients import has_rival_priorities, heavier_clients
 from baton_runtime.scheduler.request import Request, RequestStatus
 
 # Between two users that both have a backlog, a request keeps its slot for this many tokens. Most answers
@@ -43,6 +44,7 @@ def victim_among(requests: list[Request], size: Measure) -> Request:
 
     Whoever has a single request is not heavy. So the oldest one always finishes, unless it is outranked.
     """
+    requests = [request for request in requests if not request.keeps_pages] or requests
     requests = [request for request in requests if request.share.is_batch] or requests
     for level in LEVELS[1:]:
         by_account: dict[ShareAccount, list[Request]] = {}
@@ -74,6 +76,10 @@ def has_rivals(request: Request) -> bool:
 def claims_of(request: Request, size: Measure) -> Iterator[Claim]:
     """A user yields only if it still holds as much as the claimant afterwards, so it cannot claim it back."""
     need, is_for_pages = size(request), size is in_tokens
+    if request.keeps_pages:
+        root, _ = request.flow.links[CLASS]
+        yield Claim([r for each in root.children.values() for r in each.active if _can_leave(r)], CLASS)
+        return
     for level, (parent, own) in enumerate(request.flow.links):
         if level == CLASS and not request.share.is_batch:
             if batch := parent.children.get(True):
@@ -105,9 +111,13 @@ def claims_of(request: Request, size: Measure) -> Iterator[Claim]:
 
 def heavier_than(request: Request) -> Iterator[ShareAccount]:
     """The users who should lose a place in a full queue before a new request does, the heaviest first."""
-    for parent, own in request.flow.links:
+    by_client = has_rival_priorities(request.flow.accounts[TENANT])
+    for level, (parent, own) in enumerate(request.flow.links):
         others = [each for each in parent.children.values() if each is not own]
-        if own.is_strict:
+        if by_client and level in (PRIORITY, CLIENT):
+            if level == PRIORITY:
+                yield from heavier_clients(parent, request.share.client, request.share.priority)
+        elif own.is_strict:
             yield from _heaviest_first([each for each in others if each.served > own.served])
         else:
             least = own.requests / own.weight if own.requests > 1 else 0  # a first request always has a claim
@@ -140,4 +150,5 @@ def _held(account: ShareAccount, size: Measure) -> int:
 def _can_leave(request: Request) -> bool:
     """One whose last position is scheduled is about to leave anyway."""
     is_live = request.status in (RequestStatus.RUNNING, RequestStatus.LOADING)
-    return is_live and not request.is_probe and request.num_scheduled_tokens < request.max_kv_tokens
+    is_kept = request.is_probe or request.keeps_pages
+    return is_live and not is_kept and request.num_scheduled_tokens < request.max_kv_tokens

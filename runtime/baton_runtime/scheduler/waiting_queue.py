@@ -2,7 +2,11 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
+from baton_runtime.protocol.sharing import STARTS_PER_PASSED_TURN
 from baton_runtime.scheduler.accounts import CLASS, PRIORITY, TENANT, Accounts, ShareAccount
+from baton_runtime.scheduler.passed_clients import MOST_URGENT, has_rival_priorities, next_passed
 from baton_runtime.scheduler.request import Request
 
 PASSING_RATIO = 2  # a prompt passes only one that is at least so many times as long
@@ -16,6 +20,7 @@ class WaitingQueue:
         self._accounts, self._long_tokens = accounts, long_tokens
         self._requests: dict[Request, None] = {}
         self._passer: tuple[Request, Request | None] | None = None  # after its head, until the queue changes
+        self._urgent_starts = 0  # of the default tenant's requests, while less urgent ones waited
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -63,7 +68,13 @@ class WaitingQueue:
             head.passed_by += _passing_tokens(request, head)
         for parent, _ in request.flow.links:
             parent.clock = max(parent.clock, parent.first_child().served)
+        tenant, passed = request.flow.accounts[TENANT], None
+        if len(tenant.backlog) > 1 and has_rival_priorities(tenant):
+            self._urgent_starts += 1
+            passed = None if self._urgent_starts % STARTS_PER_PASSED_TURN else next_passed(tenant)
         self.remove(request)
+        if passed and passed.waiting:
+            self._promote(self.first_of(passed))
 
     def remove(self, request: Request) -> None:
         del self._requests[request], request.flow.waiting[request]
@@ -74,6 +85,14 @@ class WaitingQueue:
             account.waiting -= 1
             if not account.waiting:
                 parent.leave_backlog(account)
+
+    def _promote(self, request: Request) -> None:
+        """For good, or it would be preempted by those that it has passed."""
+        self.remove(request)
+        self._accounts.close(request)
+        request.share, request.is_refusable = replace(request.share, priority=MOST_URGENT), False
+        self._accounts.open(request)
+        self.push(request)
 
 
 def _passing_tokens(request: Request, head: Request) -> float:

@@ -1,8 +1,12 @@
 """Who gets a worker's tokens, slots, pages and places in the queue, on a simulated clock."""
 
+import random
+
 import pytest
 
-from baton_runtime.scheduler.batch_turns import SECONDS_BETWEEN_TURNS
+from baton_runtime.protocol.sharing import STARTS_PER_PASSED_TURN
+from baton_runtime.scheduler.batch_turns import SECONDS_BETWEEN_TURNS, STARVED_SECONDS
+from baton_runtime.scheduler.headroom import PAUSE_SHARE
 from baton_runtime.scheduler.request import RequestStatus
 from baton_runtime.scheduler.victims import TURN_TOKENS
 from tests.support.fakes.timed_device import LLAMA_8B, TimedWorker
@@ -73,6 +77,35 @@ def test_priority_orders_a_tenants_requests_and_no_other_tenants():
     other = worker.send(30, 4, tenant="b", priority=99)
     worker.run()
     assert sorted(worker.calls.values(), key=lambda call: call.ttft) == [first, other, early, late]
+
+
+@pytest.mark.parametrize("priorities", ["the same", "ever lower", "the lowest"])
+def test_without_tenants_an_urgent_flood_goes_first_and_starves_no_other_client(priorities):
+    worker = TimedWorker(running=2, queued=8)
+
+    def send():
+        priority = {"the same": -1, "ever lower": -1 - len(worker.calls), "the lowest": -(2**63)}[priorities]
+        worker.send(30, 4, client=1, priority=priority)
+        worker.after(0.004, send)
+
+    send()
+    worker.run(0.2)
+    assert worker.refused
+    others = [worker.send(30, 4, client=client) for client in (2, 2, 3)]
+    worker.run(0.6)
+    assert all(call.request.finish for call in others)
+    starts = sorted((c for c in worker.calls.values() if c.token_times), key=lambda c: c.token_times[0])
+    first, second, third = sorted(others, key=starts.index)
+    assert [call.request.share.client for call in (first, second, third)] == [2, 3, 2]
+    assert STARTS_PER_PASSED_TURN / 2 < starts.index(third) - starts.index(second) <= STARTS_PER_PASSED_TURN
+
+
+@pytest.mark.parametrize(("tenant", "clients"), [("a", 5), ("default", 1)])
+def test_priority_is_strict_within_a_declared_tenant_and_within_a_client(tenant, clients):
+    worker = TimedWorker(running=1)
+    calls = [worker.send(30, 2, tenant=tenant, client=n % clients, priority=-n) for n in range(30)]
+    worker.run()
+    assert sorted(calls, key=lambda call: -call.ttft) == calls
 
 
 @pytest.mark.parametrize(
@@ -172,6 +205,54 @@ def test_a_batch_flood_hardly_delays_an_interactive_request_and_keeps_its_throug
         worker.run(4)
     assert max(call.ttft for call in flooded) < 3 * idle.ttft
     assert shared.served() > 0.9 * alone.served()
+
+
+@pytest.mark.parametrize("tokens", [130_000, 12_000], ids=["short of slots", "short of pages"])
+def test_beside_batch_work_a_prompt_waits_for_one_step_and_has_the_next_to_itself(tokens):
+    worker, calls = TimedWorker(running=64, tokens=tokens), []
+    worker.finish(idle := worker.send(200, 4))
+    for number in range(128):
+        worker.flood(1, 200, 40 + number, is_batch=True)
+    for number in range(10):
+        worker.after(1 + 0.2037 * number, lambda: calls.append(worker.send(200, 4)))
+    worker.run(3)
+    longest = max(map(worker.costs.seconds, worker.batches[-200:]))
+    assert max(call.ttft for call in calls) < 1.3 * longest + idle.ttft
+    assert sum(batch.counts == [200] for batch in worker.batches[1:]) == len(calls)
+
+
+def test_batch_streams_sit_out_only_a_small_part_of_the_time():
+    worker = TimedWorker(running=16)
+    for _ in range(8):
+        worker.send(20, 5000, is_batch=True)
+    worker.flood(2, 20, 1)
+    worker.run(3)
+    paused = sum(worker.costs.seconds(batch) for batch in worker.batches[1:] if not batch.decodes)
+    assert 0 < paused < 1.2 * PAUSE_SHARE * worker.now
+
+
+def test_a_worker_with_one_class_is_scheduled_alike_whichever_it_is():
+    workers = TimedWorker(running=32, tokens=4000), TimedWorker(running=32, tokens=4000)
+    for worker, is_batch in zip(workers, (False, True), strict=True):
+        worker.flood(40, 100, 30, is_batch=is_batch)
+        while worker.now < 0.5:
+            worker.run(0.003)
+            assert not worker.scheduler.next_step_after
+    assert workers[0].batches == workers[1].batches
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_batch_requests_finish_though_interactive_ones_always_want_their_pages(seed):
+    rng = random.Random(seed)
+    worker = TimedWorker(LLAMA_8B._replace(weights=150_000), running=8, tokens=2000, chunk=256)
+    streams = rng.choice([1, 3, 12])  # a single one leaves the worker to batch requests between its answers
+    for client in range(streams):
+        worker.flood(1, rng.randrange(1400, 1800) // min(streams, 4), rng.randrange(5, 40), client=client)
+    worker.run(2)
+    calls = [worker.send(rng.randrange(1200, 1800), 60, tenant=name, is_batch=True) for name in "ab"]
+    worker.run(4 * STARVED_SECONDS, until=lambda: all(call.request.finish for call in calls))
+    assert all(call.request.finish for call in calls)
+    assert worker.served(is_batch=True) < 0.2 * worker.served()
 
 
 @pytest.mark.parametrize("length", [2500, 3800], ids=["fits at times", "never fits"])

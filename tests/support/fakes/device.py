@@ -102,7 +102,7 @@ def random_share(rng):
     """Most are one heavy user's, whom the others then preempt."""
     if rng.random() < 0.5:
         return FairShare("heavy", group=rng.randrange(2))
-    tenant, weight, is_batch = rng.choice([("heavy", 1, False), ("light", 3, False), ("night", 1, True)])
+    tenant, weight, is_batch = rng.choice([("heavy", 1, False), ("default", 3, False), ("night", 1, True)])
     return FairShare(tenant, weight, is_batch, rng.randrange(2), priority=rng.choice([0, 0, 0, -1]))
 
 

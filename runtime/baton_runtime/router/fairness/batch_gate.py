@@ -5,9 +5,9 @@ import math
 import time
 
 from baton_runtime.protocol.messages import FairShare
+from baton_runtime.protocol.sharing import INTERACTIVE_SECONDS
 from baton_runtime.router.fairness.queue import FairQueue
 
-INTERACTIVE_SECONDS = 60.0  # after an interactive request, another is expected for so long
 # A turn takes one more for each so many that wait. Or a busy router would do little but read new ones.
 WAITING_PER_START = 32
 

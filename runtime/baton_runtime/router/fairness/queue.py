@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from baton_runtime.live_config import DEFAULT_TENANT
 from baton_runtime.protocol.messages import FairShare
+from baton_runtime.protocol.sharing import STARTS_PER_PASSED_TURN
 
 T = TypeVar("T", bound=Hashable)
 
@@ -33,6 +35,7 @@ class _Line:
     first: _Entry
     turn: tuple[int, float] = (0, 0)  # the lowest of its parent's lines goes next
     clock: float = 0
+    starts: int = 0
     lines: dict[Hashable, "_Line"] = field(default_factory=dict)
     entries: list[_Entry] = field(default_factory=list)
 
@@ -73,6 +76,7 @@ class FairQueue(Generic[T]):
         for parent, line in itertools.pairwise(path):
             _, line.start = line.turn
             parent.clock = max(parent.clock, line.start)
+            line.starts += 1
         self.discard(item)
         return item
 
@@ -96,4 +100,6 @@ class FairQueue(Generic[T]):
 
 
 def _first_of(parent: _Line) -> _Entry:
+    if parent.key == DEFAULT_TENANT and (parent.starts + 1) % STARTS_PER_PASSED_TURN == 0:
+        return min(parent.lines.values(), key=lambda client: client.turn[1]).first
     return min(parent.lines.values(), key=attrgetter("turn")).first

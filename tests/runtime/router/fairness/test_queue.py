@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from baton_runtime.protocol.messages import FairShare
+from baton_runtime.protocol.sharing import STARTS_PER_PASSED_TURN
 from baton_runtime.router.fairness.queue import INTERACTIVE_WEIGHT, FairQueue
 
 
@@ -39,6 +40,15 @@ def test_a_tenants_items_go_by_priority_and_then_its_clients_take_turns():
         queue.push(name, FairShare(client=ord(name[0]), priority={"-": -1, "+": 1}.get(name[1], 0)), 1)
     queue.discard("a2")
     assert [queue.pop() for _ in range(len(queue))] == ["c-", "a1", "b1", "a3", "b2", "a4", "c+"]
+
+
+@pytest.mark.parametrize(("tenant", "place"), [("default", STARTS_PER_PASSED_TURN - 1), ("a", 20)])
+def test_only_in_a_declared_tenant_does_priority_pass_other_clients_without_bound(tenant, place):
+    queue = FairQueue()
+    queue.push("passed", FairShare(tenant, client=1), 1)
+    for number in range(20):
+        queue.push(number, FairShare(tenant, client=2, priority=-1), 1)
+    assert [queue.pop() for _ in range(21)].index("passed") == place
 
 
 def test_a_costly_item_is_not_passed_for_ever_by_one_new_user_after_another():
