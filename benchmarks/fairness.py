@@ -1,7 +1,7 @@
 """How a running service treats light users beside heavy ones, measured through HTTP.
 
-    python benchmarks/fairness.py --manifest MODEL > fairness.yaml && baton serve fairness.yaml > requests.log
-    python benchmarks/fairness.py --url http://127.0.0.1:8000 --request-log requests.log
+    python benchmarks/fairness.py --manifest MODEL > fairness.yaml && baton serve fairness.yaml &> serve.log
+    python benchmarks/fairness.py --url http://127.0.0.1:8000 --request-log serve.log
 
 probes   a short prompt's first token behind a very long one, a stream's longest pause meanwhile, and what
          both cost the long prompt
@@ -41,7 +41,7 @@ TENANTS = {"chat": {}, "night": {"priority": "batch"}, "triple": {"weight": 3}}
 FLOOD_MULTIPLE = 10
 PROBE_OUTPUT_TOKENS = 4
 STAGES = "tokenize", "queue", "transfer", "prefill"
-TOKEN_IDS = range(100, 1000)  # in every vocabulary
+TOKEN_IDS = range(100, 500)  # in every vocabulary
 
 
 @dataclass
