@@ -63,9 +63,9 @@ class StagingSlots:
         self._quarantined: list[torch.Tensor] = []
         self._remotes: dict[int, dict[int, Reader]] = {}
         self._copies: deque[tuple[Pack | Unpack, Callable[[CommandResult], None]]] = deque()
-        self._copier = ThreadPoolExecutor(1, "copy", self._start_thread)
-        self._readers = ThreadPoolExecutor(SLOTS, "read", self._start_thread)
-        self._openers = ThreadPoolExecutor(SLOTS, "open", self._start_thread)
+        self._copier = ThreadPoolExecutor(1, "copy", _start_thread, (pool.device,))
+        self._readers = ThreadPoolExecutor(SLOTS, "read", _start_thread, (pool.device,))
+        self._openers = ThreadPoolExecutor(SLOTS, "open", _start_thread, (pool.device,))
 
     def describe(self, dp_rank: int) -> RankInfo:
         return replace(self._info, dp_rank=dp_rank)
@@ -149,10 +149,12 @@ class StagingSlots:
         with _fatal_errors():
             done(job())
 
-    def _start_thread(self) -> None:
-        if self._pool.device.type == "cuda":
-            torch.cuda.set_device(self._pool.device)
-            torch.cuda.set_stream(torch.cuda.Stream(priority=-1))
+
+def _start_thread(device: torch.device) -> None:
+    """Not a method: a thread holds its initializer, so the slots and their threads would never be freed."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(torch.cuda.Stream(priority=-1))
 
 
 @contextmanager

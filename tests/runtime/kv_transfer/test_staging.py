@@ -1,7 +1,9 @@
 """Real pools, slots and the `local` transport, with all ranks of both sides in this process."""
 
+import gc
 import os
 import random
+import weakref
 from pathlib import Path
 
 import pytest
@@ -23,6 +25,7 @@ from tests.support.kv.staging import (
     holding,
     whole_plan,
 )
+from tests.support.processes.deployment import wait_until
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -124,3 +127,11 @@ def test_shared_memory_is_freed_when_its_owner_and_its_reader_have_dropped_it():
     assert into.tolist() == [7] * 4 and is_held()
     del read
     assert not is_held()
+
+
+def test_slots_that_have_copied_are_freed_with_their_shared_memory():
+    prefill = Replica(random_layouts(random.Random(0))[0], 4, True)
+    assert prefill.wait(prefill.open, prefill.ranks)[1] is None
+    slots = weakref.ref(prefill.slots[0])
+    del prefill
+    wait_until(lambda: (gc.collect(), slots() is None)[1], "they are freed", 30)
