@@ -178,6 +178,7 @@ def test_no_mishap_gives_wrong_text_or_keeps_a_page_or_a_slot(weather, disaggreg
     assert disaggregate == "auto" or (seen["lease ended"] and seen["reversed"])
 
 
+@pytest.mark.slow
 def test_in_fair_weather_no_handoff_fails_or_waits_for_a_timeout(monkeypatch):
     monkeypatch.setattr(decode_connector, "MAX_RECOMPUTED_TOKENS", 0)
     for seed in range(25):
