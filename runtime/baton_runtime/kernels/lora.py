@@ -28,14 +28,18 @@ ALIGNMENT = tl.constexpr(lora_table.ALIGNMENT)
 def add_low_rank(
     y: Tensor, x: Tensor, update: LoRAUpdate, slots: Tensor, gated: bool, launch: dict[str, Any]
 ) -> Tensor:
-    """As `Kernels.add_low_rank`. Few tokens make few programs, so there each split of the inputs has one."""
+    """As `Kernels.add_low_rank`. Few tokens make few programs, so there each split of the inputs has one.
+
+    The kernels mostly wait for memory, so a processor must have the registers for several programs at once.
+    """
     (tokens, inputs), parts = x.shape, len(update.heights)
-    small, splits, depth = tokens <= MOST_TOKENS_IN_SMALL_TILES, 8 if inputs > 8192 else 4, 512 // x.itemsize
-    side, apart = (16, splits) if small else (32, 1)
+    small, splits, depth = tokens <= MOST_TOKENS_IN_SMALL_TILES, 8 if inputs > 8192 else 4, 256 // x.itemsize
+    split_inputs = triton.cdiv(inputs, splits * depth) * depth
+    side, apart, stages = (16, splits, 5) if small else (32, 1, 4)
     inner = x.new_empty(tokens, parts, apart, lora_table.MAX_RANK, dtype=float32 if small else x.dtype)
     _shrink[(triton.cdiv(tokens, side) * apart, LANES.value, parts)](
-        x, update.weights, update.table, slots, inner, tokens, inputs,
-        triton.cdiv(inputs, splits * depth) * depth, apart, side, depth, num_stages=3, **launch,
+        x, update.weights, update.table, slots, inner, tokens, inputs, split_inputs, apart, side, depth,
+        num_stages=stages, **launch,
     )  # fmt: skip
 
     out = y.new_empty(tokens, y.shape[1] // 2) if gated else y
@@ -44,7 +48,8 @@ def add_low_rank(
     first, second, third = (*heights, 0, 0)[:3]
     _expand[(sum(triton.cdiv(height, columns) for height in heights), triton.cdiv(tokens, side))](
         y, out, inner, update.weights, update.table, slots, tokens, parts, inputs, y.shape[1], first, second,
-        third, apart, gated, side, columns, num_warps=warps, num_stages=3 if small else 1, **launch,
+        third, apart, gated, side, columns, num_warps=warps, num_stages=3 if small else 1,
+        maxnreg=128 if gated else None, **launch,
     )  # fmt: skip
     return out
 
@@ -80,7 +85,7 @@ def _shrink(
     """
     split, lane, part = tl.program_id(0) % APART, tl.program_id(1), tl.program_id(2)
     rows = (tl.program_id(0) // APART * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)).to(tl.int64)
-    source += rows[:, None] * inputs
+    x_offsets = rows[:, None] * inputs + tl.arange(0, DEPTH)[None, :]
     inner += ((rows[:, None] * tl.num_programs(2) + part) * APART + split) * MAX_RANK
     begin, end = split * split_inputs, inputs
     if APART > 1:
@@ -94,14 +99,13 @@ def _shrink(
         own, rank, down = (jobs == job)[:, None], _rank(job // LANES), weights + _offset(job // LANES)
         for first in range((job % LANES).to(tl.int32) * BLOCK_RANK, rank, LANES * BLOCK_RANK):
             ranks = first + tl.arange(0, BLOCK_RANK)[None, :]
+            w_offsets = ranks * inputs + tl.arange(0, DEPTH)[:, None]
             sums = tl.zeros((BLOCK_TOKENS, BLOCK_RANK), tl.float32)
             earlier = tl.zeros((BLOCK_TOKENS, BLOCK_RANK), tl.float32)
             for start in range(begin, end, DEPTH):
                 across = start + tl.arange(0, DEPTH)
-                x = tl.load(source + across[None, :], own & (across[None, :] < inputs), 0.0)
-                w = tl.load(
-                    down + ranks * inputs + across[:, None], (ranks < rank) & (across[:, None] < inputs), 0.0
-                )
+                x = tl.load(source + start + x_offsets, own & (across[None, :] < inputs), 0.0)
+                w = tl.load(down + start + w_offsets, (ranks < rank) & (across[:, None] < inputs), 0.0)
                 sums = tl.dot(x, w, sums, input_precision="ieee")
                 if APART == 1:  # each split is summed from zero, as where they are apart
                     is_last = (start + DEPTH) % split_inputs == 0
@@ -129,14 +133,16 @@ def _add_part(
         highest = tl.max(tl.where(entries < highest, entries, 0))
     for first in range(0, tl.max(_rank(entries)), BLOCK_RANK):
         ranks, reached = first + tl.arange(0, BLOCK_RANK), first < _rank(entries)[:, None]
-        summed = tl.load(inner + ranks[None, :], reached, 0.0)
+        own_inner = inner + ranks[None, :]
+        summed = tl.load(own_inner, reached, 0.0)
         for split in tl.static_range(1, APART):
-            summed += tl.load(inner + split * MAX_RANK + ranks[None, :], reached, 0.0)
-        low = summed.to(weights.dtype.element_ty)
+            summed += tl.load(own_inner + split * MAX_RANK, reached, 0.0)
+        # Without this sum of one term, the compiler takes each split through shared memory in turn.
+        low = tl.sum(summed[None, :, :], 0).to(weights.dtype.element_ty)
         for turn in range(count):
             own = turns == turn
             entry = tl.max(tl.where(own, entries, 0))
-            up = weights + _offset(entry) + _rank(entry) * inputs + ranks[:, None] * height + columns
+            up = weights + (_offset(entry) + _rank(entry) * inputs) + (ranks[:, None] * height + columns)
             w = tl.load(up, (ranks[:, None] < _rank(entry)) & (columns < height), 0.0)
             sums = tl.dot(tl.where(own[:, None], low, 0.0).to(w.dtype), w, sums, input_precision="ieee")
     return sums

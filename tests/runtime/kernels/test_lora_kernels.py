@@ -20,9 +20,9 @@ def few_tokens_take_large_tiles():
 @pytest.mark.parametrize(
     "case",
     [
-        (1, 70, [24], [512, 1], False),
-        (9, 140, [72, 24, 30], [3, 0, 20], False),
-        (37, 200, [130, 130], [0, 33, 5], True),
+        (1, 40, [24], [512, 1], False),
+        (9, 70, [72, 24, 30], [3, 0, 20], False),
+        (37, 100, [130, 130], [0, 33, 5], True),
     ],
     ids=str,
 )
@@ -37,4 +37,4 @@ def sum_in_order(a, b, dtype):
 
 def test_a_token_gets_the_same_bits_in_any_batch_and_slot(monkeypatch):
     monkeypatch.setattr(np, "matmul", sum_in_order)
-    assert_same_bits_in_any_batch_and_slot(20, 400, [24], [20, 7, 16], False, [slice(19, 20), slice(7, 16)])
+    assert_same_bits_in_any_batch_and_slot(20, 300, [24], [20, 7, 16], False, [slice(19, 20), slice(7, 16)])

@@ -16,6 +16,7 @@ from baton_runtime.model_runner.kernel_checks.comparison import KernelComparison
 from baton_runtime.model_runner.kernel_checks.elementwise import check_elementwise
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import FaultyKernel
+from benchmarks.adapters import write_random_adapter
 from tests.support.kernels.compare import DEVICE, DTYPE
 from tests.support.models.checkpoints import write_checkpoint
 from tests.support.models.families import FAMILIES, write_family
@@ -108,6 +109,17 @@ def test_a_wrong_kernel_is_refused_by_name(loaded, monkeypatch, owner, method, s
     monkeypatch.setattr(owner, method, lambda *args, **options: spoil(sound(*args, **options)))
     with pytest.raises(FaultyKernel, match=f"^faulty kernel: {named} differs from torch on "):
         check_kernels(*given)
+
+
+def test_wrong_lora_kernels_fail_every_adapter_and_not_the_worker(loaded, monkeypatch, tmp_path):
+    (runner, config, ctx), sound = loaded("Qwen3"), FusedKernels.add_low_rank
+    matmuls = layers.find_matmuls(runner.model, runner.warm_up_one_token)
+    given = KernelComparison(ctx), {kind: linear for kind, linear in matmuls.items() if kind.gated}, 1
+    assert build._adapter_fault(*given) is None
+    monkeypatch.setattr(FusedKernels, "add_low_rank", lambda *args: sound(*args) * 1.1)
+    monkeypatch.setattr(runner.adapter_store, "fault", build._adapter_fault(*given))
+    with pytest.raises(FaultyKernel, match=r"^adapter 'sql': faulty kernel: the adapters' update .* differs"):
+        runner.adapter_store.add("sql", write_random_adapter(tmp_path / "sql", config, 2))
 
 
 class Silent(TritonExtend):
