@@ -22,12 +22,13 @@ GIB = 1 << 30
 
 
 @contextmanager
-def serving(model: str, flags: list[str]) -> Iterator[tuple[str, float, str]]:
-    """Its URL, its seconds to the first token, and its log so far."""
+def serving(model: str, flags: list[str], manifest: str = "") -> Iterator[tuple[str, float, str]]:
+    """Its URL, its seconds to the first token, and its log so far. A `manifest` must name the model."""
     with socket.create_server(("127.0.0.1", 0)) as vacant:
         port = vacant.getsockname()[1]
     url, body = f"http://127.0.0.1:{port}", {"model": model, "prompt": [10, 11], "max_tokens": 1}
-    command = [sys.executable, "-m", "baton_operator", "serve", model, f"--port={port}", "--exit-with-parent"]
+    command = [sys.executable, "-m", "baton_operator", "serve", manifest or model, f"--port={port}"]
+    command.append("--exit-with-parent")
     with tempfile.NamedTemporaryFile() as log, httpx.Client(timeout=600, trust_env=False) as http:
         began, server = time.perf_counter(), subprocess.Popen(command + flags, stdout=log, stderr=log)
         try:
