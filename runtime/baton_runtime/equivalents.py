@@ -90,7 +90,8 @@ _NAMES = {
     "speculative-eagle-topk": "leave it out: drafts are a chain, as with 1",
     # The API
     "lora-modules lora-paths enable-lora": "use {adapters} for each adapter's name and source",
-    "max-loras max-lora-rank max-cpu-loras max-loras-per-batch": "leave it out: it follows from {adapters}",
+    "max-loras max-lora-rank max-cpu-loras max-loras-per-batch": "leave it out: adapters share one "
+    "pool, whose size is {lora_pool_gib}",
     "enable-auto-tool-choice": "leave it out: tool calls are on, and {tool_call_parser} sets their format",
     "enable-reasoning": "leave it out: reasoning is parsed, and {reasoning_parser} sets its format",
     "default-chat-template-kwargs": "send `chat_template_kwargs` in requests, or use {chat_template}",

@@ -150,6 +150,11 @@ def test_settings_that_would_give_wrong_text_are_refused_by_name(copy, changes, 
             "another model",
         ),
         (lambda tensors: {name: tensor / 0 for name, tensor in tensors.items()}, "not finite"),
+        (lambda tensors: {name: tensor.sqrt() for name, tensor in tensors.items()}, "not finite"),
+        (
+            lambda tensors: {name: tensor.sign() * 3e38 for name, tensor in tensors.items()},
+            "at a scale of 1.5",
+        ),
         (lambda tensors: {}, "no tensors"),
     ],
 )
@@ -179,6 +184,15 @@ def test_every_setting_of_peft_is_read_or_refused_or_changes_nothing():
         "init_lora_weights",
     }
     assert peft.LoraConfig.__dataclass_fields__.keys() - inert - read - set(UNSUPPORTED) == set()
+
+
+@pytest.mark.parametrize("name", ["adapter_model.safetensors", "adapter_model.bin"])
+def test_a_file_that_is_cut_short_is_refused_by_its_own_name(copy, name):
+    whole = (file := copy / "adapter_model.safetensors").read_bytes()
+    file.unlink()
+    (copy / name).write_bytes(whole[: len(whole) // 2])
+    with pytest.raises(ConfigurationError, match=f"adapter 'sql': {copy / name} is (damaged|not a file of)"):
+        LoRAAdapter("sql", str(copy))
 
 
 def test_an_adapter_may_be_a_pickle_as_in_peft(copy):
