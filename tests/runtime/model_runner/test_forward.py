@@ -55,6 +55,7 @@ def generate_in_graphs(runner, prompts, count):
     return outputs, steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("page_size", "chunk", "running"), [(1, 20, 5), (1024, 7, 3)])
 def test_padding_changes_no_token(tiny_model, page_size, chunk, running):
     options = {"page_size": page_size, "chunked_prefill_size": chunk, "max_running_requests": running}
