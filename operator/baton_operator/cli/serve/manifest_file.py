@@ -1,8 +1,7 @@
 """The manifest that `baton serve` was given, which is read again when it is edited."""
 
-import os
-
 from baton_operator.cli.documents import read_manifest
+from baton_runtime.file_stamp import FileStamp, file_stamp
 
 
 class ManifestFile:
@@ -27,12 +26,5 @@ class ManifestFile:
         self.manifest = manifest
         return True
 
-    def _version(self) -> tuple[int, ...] | None:
-        """None for a file that has gone, and for a pipe, which can be read only once."""
-        try:
-            if self.path != "-" and os.path.isfile(self.path):
-                status = os.stat(self.path)
-                return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        except OSError:
-            pass
-        return None
+    def _version(self) -> FileStamp | None:
+        return None if self.path == "-" else file_stamp(self.path)

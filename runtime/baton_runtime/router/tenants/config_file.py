@@ -4,6 +4,7 @@ import asyncio
 import logging
 from pathlib import Path
 
+from baton_runtime.file_stamp import file_stamp
 from baton_runtime.live_config import MAX_CONFIG_BYTES, LiveConfig, read_config
 from baton_runtime.options import ConfigurationError
 from baton_runtime.router.tenants.directory import TenantDirectory
@@ -18,27 +19,19 @@ class ConfigFile:
 
     def __init__(self, path: Path, directory: TenantDirectory) -> None:
         self._path, self._directory = path, directory
-        self._stamp = self._stamp_now()
+        self._stamp = file_stamp(path)
         directory.is_waiting = True
         directory.apply(self._read())
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            if (stamp := self._stamp_now()) != self._stamp:
+            if (stamp := file_stamp(self._path)) != self._stamp:
                 self._stamp = stamp
                 try:
                     self._directory.apply(self._read())
                 except ConfigurationError as error:
                     log.warning("%s; config %d stays in force", error, self._directory.config.serial)
-
-    def _stamp_now(self) -> tuple[int, ...]:
-        """It follows links, since a kubelet changes a mounted file by replacing one."""
-        try:
-            status = self._path.stat()
-        except OSError:
-            return ()
-        return status.st_ino, status.st_mtime_ns, status.st_size
 
     def _read(self) -> LiveConfig:
         try:
