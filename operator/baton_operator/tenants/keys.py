@@ -1,7 +1,6 @@
 """The tenants' API keys, from their Secrets. A fault in a Secret affects only the tenants that use it."""
 
 import base64
-import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from baton_operator.api.names import Json
 from baton_operator.api.spec import SecretRef, TenantSpec
-from baton_runtime.live_config import DEFAULT_TENANT, keys_in
+from baton_runtime.live_config import DEFAULT_TENANT
 
 # Of a service. Their digests and the most tenants together fit the 1 MiB of a ConfigMap.
 MAX_KEYS = 10_000
@@ -69,14 +68,16 @@ def tenant_keys(tenants: Sequence[TenantSpec], secrets: Mapping[str, Json]) -> T
 
 def _keys_among(lines: list[bytes], tenant: str) -> tuple[list[bytes], str | None]:
     """Also says why some of the lines are not keys, if so."""
-    keys, why = keys_in(b"\n".join(lines)), None
-    if len(keys) < len(lines):
-        why = "has a line that starts with #, which is refused; remove it"
-    is_as_released = tenant == DEFAULT_TENANT and len(lines) == 1  # 0.1.0 took any one line for the key
-    if not is_as_released and any(len(key.split()) > 1 for key in keys):
-        keys = [key for key in keys if len(key.split()) == 1]
-        why = "has a line with a blank inside, which is refused; write one key a line, in YAML after a |"
-    return sorted(set(keys)), why
+    keys, why = set(), None
+    is_alone = len(lines) == 1
+    for line in lines:
+        if line.startswith(b"#") and not is_alone:  # it may be a comment, which anyone could guess
+            why = "has a line that starts with #, which is refused; remove it"
+        elif len(line.split()) > 1 and not (is_alone and tenant == DEFAULT_TENANT):  # 0.1.0 took any one line
+            why = "has a line with a blank inside, which is refused; write one key a line, in YAML after a |"
+        else:
+            keys.add(line)
+    return sorted(keys), why
 
 
 def _read_lines(ref: SecretRef, secret: Json | None) -> list[bytes] | KeyFault:
@@ -105,14 +106,13 @@ def _value(secret: Json, key: str) -> bytes:
 
 
 def _lines(value: bytes) -> list[bytes]:
-    """Those that are not blank."""
+    """Those that are not blank, without the blanks around them."""
     try:
-        text = value.decode(json.detect_encoding(value), errors="strict").lstrip("\ufeff").strip()
-        lines = [line for line in text.encode().splitlines() if line.strip()]
+        text = value.decode("utf-8-sig")
     except UnicodeError:
-        raise ValueError("is not text in UTF-8") from None
-    if _CONTROL_CHARACTER.search(text):
-        raise ValueError("is not text: it has a control character")
-    if not lines:
+        raise ValueError("is not text in UTF-8; if its file is in UTF-16, save it as UTF-8") from None
+    if _CONTROL_CHARACTER.search(text.strip()):
+        raise ValueError("is not text in UTF-8: it has a control character, as text in UTF-16 does")
+    if not (lines := [key.encode() for line in re.split("[\r\n]", text) if (key := line.strip())]):
         raise ValueError("is empty")
     return lines

@@ -30,7 +30,6 @@ def data(**values):
         b"\n two \r\n\r\n\tone\r\ntwo\r\n",
         b"one\rtwo\r",
         "one\r\ntwo\r\n".encode("utf-8-sig"),
-        "one\r\ntwo\r\n".encode("utf-16"),
     ],
 )
 def test_keys_are_read_however_their_file_was_saved(value):
@@ -82,6 +81,8 @@ def test_string_data_wins_and_base64_may_be_wrapped():
         (data(a=b" \r\n"), "InvalidSecret", "a in Secret keys is empty"),
         ({"stringData": {"a": None}}, "InvalidSecret", "is empty"),
         (data(a=b"s3cret\xff"), "InvalidSecret", "is not text"),
+        (data(a="s3cret\r\n".encode("utf-16")), "InvalidSecret", "in UTF-16, save it as UTF-8"),
+        (data(a="s3cret".encode("utf-16-le")), "InvalidSecret", "as text in UTF-16 does"),
         (data(a=b"s3cret\x00"), "InvalidSecret", "is not text"),
         ({"stringData": {"a": "s3cret\ud800"}}, "InvalidSecret", "is not text"),
         ({"data": {"a": "s3cret-key"}}, "InvalidSecret", "is not base64"),
