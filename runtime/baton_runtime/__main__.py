@@ -1,4 +1,4 @@
-"""`python -m baton_runtime worker|router`: the processes that pods and `baton serve` run."""
+"""`python -m baton_runtime worker|router|files`: the processes that pods and `baton serve` run."""
 
 import argparse
 import logging
@@ -11,6 +11,8 @@ from baton_runtime.equivalents import AdvisingParser
 from baton_runtime.options import (
     API_KEY_ENV,
     EXIT_MISCONFIGURED,
+    LIVE_CONFIG_ENV,
+    PEERS_ENV,
     RESPONSE_RETENTION_SECONDS,
     SECRET_ENV,
     STORE_PASSWORD_ENV,
@@ -22,20 +24,23 @@ from baton_runtime.options import (
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("python -m baton_runtime", epilog=f"Both need ${SECRET_ENV}.")
+    parser = argparse.ArgumentParser("python -m baton_runtime", epilog=f"Each needs ${SECRET_ENV}.")
     commands = parser.add_subparsers(dest="command", required=True, parser_class=AdvisingParser)
     worker = commands.add_parser("worker", help="run a prefill or decode worker", allow_abbrev=False)
     router = commands.add_parser(
         "router", help="run a router", epilog=f"${API_KEY_ENV} sets the API key.", allow_abbrev=False
     )
-    for command in (worker, router):
+    files = commands.add_parser("files", help="serve a folder of adapters to the workers", allow_abbrev=False)
+    files.add_argument("--folder", required=True)
+    for command in (worker, router, files):
         command.add_argument("--host", default="127.0.0.1", help="the IP address to listen on")
         command.add_argument("--port", type=int, default=8000, help="the HTTP port; 0 takes a free one")
+        command.add_argument("--exit-with-stdin", action="store_true", help="die when standard input closes")
+    for command in (worker, router):
         command.add_argument("--address-file", help="write host:port here once listening")
         command.add_argument(
             "--drain-timeout", type=float, default=600, help="seconds to finish requests after SIGTERM"
         )
-        command.add_argument("--exit-with-stdin", action="store_true", help="die when standard input closes")
 
     worker.add_argument("--role", choices=["prefill", "decode"], required=True)
     worker.add_argument("--model", required=True, help="a Hugging Face id or a folder")
@@ -90,10 +95,14 @@ def build_parser() -> argparse.ArgumentParser:
         help="an origin whose web pages may call the API (CORS); repeatable",
     )
     router.add_argument(
-        "--live-config", help="a JSON file with the tenants. It is reread, and `PUT /config` replaces it"
+        "--live-config",
+        default=os.environ.get(LIVE_CONFIG_ENV),
+        help="a JSON file with the tenants and adapters. It is reread, and `PUT /config` replaces it",
     )
     router.add_argument(
-        "--peers", help="dns:NAME:PORT of all routers; this one listens for them on that port"
+        "--peers",
+        default=os.environ.get(PEERS_ENV),
+        help="dns:NAME:PORT of all routers; this one listens for them on that port",
     )
     router.add_argument(
         "--response-store",
@@ -130,6 +139,8 @@ def main() -> int:
             raise ConfigurationError(f"set {SECRET_ENV} to the same secret for all routers and workers")
         if flags.command == "router":
             from baton_runtime.router.process import run
+        elif flags.command == "files":
+            from baton_runtime.checkpoint.claim_server import run
         else:
             from baton_runtime.worker.process import run
         return run(flags, secret)

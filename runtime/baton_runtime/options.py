@@ -14,6 +14,8 @@ from pydantic.alias_generators import to_camel
 SECRET_ENV = "BATON_SERVICE_SECRET"
 API_KEY_ENV = "BATON_API_KEY"
 POD_NAME_ENV = "BATON_POD_NAME"
+# A router's pod has these in place of the flags, at which an image of 0.1.0 would exit.
+LIVE_CONFIG_ENV, PEERS_ENV = "BATON_LIVE_CONFIG", "BATON_PEERS"
 KERNELS_ENV = "BATON_KERNELS"  # the folder in which a pod compiles
 KERNEL_STORE_ENV = "BATON_KERNEL_STORE"  # the one through which pods share the results
 ROUTER_MEMORY_ENV = "BATON_ROUTER_MEMORY_MIB"

@@ -95,7 +95,7 @@ def test_a_key_that_is_edited_in_the_file_counts_at_once_and_after_a_restart(
         url = f"{served.url}/v1/completions"
         with httpx.stream("POST", url, json=request, headers=bearer(old), timeout=60) as reply:
             file.write_text(example.replace(old, KEY))
-            served.await_output("the edited tenants and keys are in force")
+            served.await_output("the router has the edited tenants, keys and adapters")
             assert (status(old), status(KEY)) == (401, 200)
             assert '"length"' in reply.read().decode()
         assert {*served.descendants()} >= {*children}

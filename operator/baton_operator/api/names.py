@@ -36,6 +36,8 @@ WorkerRole = Literal["prefill", "decode"]
 PodRole = Literal["prefill", "decode", "router"]
 WORKER_ROLES: tuple[WorkerRole, ...] = ("prefill", "decode")
 POD_ROLES: tuple[PodRole, ...] = (*WORKER_ROLES, "router")
+# A claim's file server has this in place of a role. It has no revisions, and takes no part in a rollout.
+FILES_ROLE = "files"
 
 # Children's names add a role and a revision, and must stay within a DNS label's 63 characters.
 MAX_NAME_LENGTH = 40
@@ -58,9 +60,9 @@ class ResourceKey(NamedTuple):
         return f"{self.namespace}/{self.name}"
 
 
-def component_of(role: PodRole) -> str:
+def component_of(role: str) -> str:
     """Also the name of the role's container."""
-    return "router" if role == "router" else "worker"
+    return "worker" if role in WORKER_ROLES else role
 
 
 def label_of(child: Json, label: str) -> str:
@@ -93,6 +95,10 @@ def workers_service_name(service: str) -> str:
 
 def routers_service_name(service: str) -> str:
     return f"{service}-routers"
+
+
+def files_service_name(service: str) -> str:
+    return f"{service}-{FILES_ROLE}"
 
 
 def secret_name(service: str) -> str:

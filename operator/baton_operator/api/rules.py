@@ -9,7 +9,7 @@ from pydantic.alias_generators import to_camel
 from baton_operator.api.cel import ValidationRule, effective, first, has, lower_bound, upper_bound
 from baton_operator.api.names import MAX_NAME_LENGTH, NAME_PATTERN, WORKER_ROLES, WorkerRole
 from baton_operator.api.sizes import size_rules
-from baton_operator.api.spec import Spec, SpecError, WorkerSpec, seconds
+from baton_operator.api.spec import MAX_ADAPTER_CHARACTERS, Spec, SpecError, WorkerSpec, seconds
 from baton_runtime.live_config import DEFAULT_TENANT
 from baton_runtime.options import FINGERPRINT_OPTIONS, NEED_DRAFT_MODEL, TRANSPORT_OPTIONS, EngineOptions
 
@@ -126,10 +126,17 @@ RULES = (
     ),
     ValidationRule(
         "adapters",
-        "must each have a name of their own, which is not the served model's",
-        "!has(self.adapters) || self.adapters.all(a, self.adapters.exists_one(b, b.name == a.name)"
-        " && a.name != (has(self.servedModelName) ? self.servedModelName : self.model))",
-        lambda spec: len({spec.served_name, *(a.name for a in spec.adapters)}) > len(spec.adapters),
+        "must not have the served model's name",
+        "!has(self.adapters) || self.adapters.all(a,"
+        " a.name != (has(self.servedModelName) ? self.servedModelName : self.model))",
+        lambda spec: all(adapter.name != spec.served_name for adapter in spec.adapters),
+    ),
+    ValidationRule(
+        "adapters",
+        f"must have at most {MAX_ADAPTER_CHARACTERS:,} characters in all their names and sources",
+        "!has(self.adapters)"
+        f" || self.adapters.map(a, a.name.size() + a.source.size()).sum() <= {MAX_ADAPTER_CHARACTERS}",
+        lambda spec: sum(len(a.name) + len(a.source) for a in spec.adapters) <= MAX_ADAPTER_CHARACTERS,
     ),
     ValidationRule(
         "tenants",

@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic.alias_generators import to_camel
 
 from baton_operator.api.names import WORKER_ROLES, Json, PodRole, WorkerRole
@@ -24,15 +24,17 @@ from baton_runtime.options import (
     EngineOptions,
 )
 
-PVC_SCHEME = "pvc://"
 MAX_TENANTS = 1000
+# Of all adapters' names and sources. With the most tenants and keys, they fit the 1 MiB of a ConfigMap.
+MAX_ADAPTER_CHARACTERS = 100_000
 
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _DURATION_PART = r"([0-9]{1,6}(\.[0-9]+)?)(ms|s|m|h)"
+# The API server keeps such a list's names unique. A CEL rule for that would exceed its cost budget.
+_UNIQUE_NAMES: Json = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}
 
 Duration = Annotated[str, Field(pattern=f"^({_DURATION_PART})+$", max_length=32)]
 ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$", max_length=253)]
-SourceKind = Literal["model", "adapter", "draft model"]
 Replicas = Annotated[int, Field(ge=0, le=10_000, strict=True)]
 Gpus = Annotated[int, Field(ge=0, le=1024, strict=True)]
 
@@ -92,6 +94,9 @@ class AdapterSpec(Section):
         pattern=ADAPTER_NAME, max_length=253, description="What clients send as `model` to use it."
     )
     source: str = Field(pattern=SOURCE_PATTERN, max_length=1024, description=f"PEFT's files: {SOURCE_FORMS}.")
+
+
+_Named = TypeVar("_Named", TenantSpec, AdapterSpec)
 
 
 class ModelCacheSpec(Section):
@@ -224,7 +229,10 @@ class Spec(Section):
         description="The name that clients send as `model`. Default: the value of `model`.",
     )
     adapters: list[AdapterSpec] = Field(
-        [], max_length=MAX_ADAPTERS, description="LoRA adapters of the model, which every worker loads."
+        [],
+        max_length=MAX_ADAPTERS,
+        json_schema_extra=_UNIQUE_NAMES,
+        description="LoRA adapters of the model. Running workers follow an edit, so it restarts no pod.",
     )
     hf_token_secret_ref: SecretRef | None = Field(
         None, description="A Hugging Face token, for gated and private models."
@@ -237,8 +245,7 @@ class Spec(Section):
     tenants: list[TenantSpec] | None = Field(
         None,
         max_length=MAX_TENANTS,
-        # The API server keeps such a list's names unique. A CEL rule for that would exceed its cost budget.
-        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]},
+        json_schema_extra=_UNIQUE_NAMES,
         description="Teams that share the service. If it is set, even to `[]`, every request needs a key.",
     )
     cache: ModelCacheSpec | None = Field(
@@ -269,12 +276,12 @@ class Spec(Section):
     )
     rollout: RolloutSpec = Field(RolloutSpec.model_validate({}), description="How pods start and stop.")
 
-    @field_validator("tenants")
+    @field_validator("tenants", "adapters")
     @classmethod
-    def _names_differ(cls, tenants: list[TenantSpec] | None) -> list[TenantSpec] | None:
-        if twice := [name for name, count in Counter(t.name for t in tenants or ()).items() if count > 1]:
-            raise ValueError(f"two tenants are named {twice[0]}")
-        return tenants
+    def _names_differ(cls, items: list[_Named] | None, field: ValidationInfo) -> list[_Named] | None:
+        if twice := [name for name, count in Counter(item.name for item in items or ()).items() if count > 1]:
+            raise ValueError(f"two {field.field_name} are named {twice[0]}")
+        return items
 
     @property
     def requires_key(self) -> bool:
@@ -306,21 +313,15 @@ class Spec(Section):
         needed = [self.decode, self.prefill] if self.needs_prefill else [self.decode]
         return all(role.upper_bound for role in needed) and not all(role.lower_bound for role in needed)
 
-    def sources(self, role: WorkerRole) -> list[str]:
-        """Of what the role's workers load beside the model."""
-        draft = self.engine_of(role).speculative_draft_model_path
-        return [adapter.source for adapter in self.adapters] + ([draft] if draft else [])
-
-    def with_sources(self, locate: Callable[[str, SourceKind], str]) -> "Spec":
-        """With those sources as a worker will find them."""
-        adapters = [a.model_copy(update={"source": locate(a.source, "adapter")}) for a in self.adapters]
+    def with_draft_model(self, locate: Callable[[str], str]) -> "Spec":
+        """With its source as a worker will find it."""
         roles: Json = {}
         for role in WORKER_ROLES:
             if draft := self.engine_of(role).speculative_draft_model_path:
-                workers, found = self.workers(role), locate(draft, "draft model")
-                engine = workers.engine.model_copy(update={"speculative_draft_model_path": found})
+                workers = self.workers(role)
+                engine = workers.engine.model_copy(update={"speculative_draft_model_path": locate(draft)})
                 roles[role] = workers.model_copy(update={"engine": engine})
-        return self.model_copy(update={"adapters": adapters, **roles})
+        return self.model_copy(update=roles)
 
     def workers(self, role: WorkerRole) -> WorkerSpec:
         return self.prefill if role == "prefill" else self.decode

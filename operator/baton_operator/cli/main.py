@@ -22,6 +22,7 @@ from baton_operator.cli.serve.manifest_file import ManifestFile
 from baton_operator.cli.serve.process import StartupError
 from baton_operator.manifests import children
 from baton_operator.manifests.config_map import config_map
+from baton_operator.manifests.file_server import file_server_objects, served_adapters
 from baton_operator.manifests.group import stateful_set
 from baton_operator.manifests.network_policy import network_policy
 from baton_operator.manifests.pdb import disruption_budgets
@@ -224,7 +225,7 @@ def _serve(flags: argparse.Namespace) -> None:
     file = _manifest_file(flags)
     spec = spec_to_serve(flags, file)
     with logs.unblocked():
-        asyncio.run(serve(spec, file, listener, flags.exit_with_parent))
+        asyncio.run(serve(spec, file, read_lora_flags(flags.lora), listener, flags.exit_with_parent))
 
 
 class _ManifestDumper(yaml.SafeDumper):
@@ -249,10 +250,12 @@ def _render(flags: argparse.Namespace) -> None:
         images = worker_images(resource.spec, values, in_use={})
         objects += [network_policy(resource), *disruption_budgets(resource)]
         objects += children.services(resource, images)
-        objects.append(config_map(resource, keyless_config(resource.spec)))
-        for workload in children.workloads(resource, values, images).values():
+        objects.append(config_map(resource, keyless_config(resource.spec, served_adapters(resource))))
+        workloads = [*children.workloads(resource, values, images).values()]
+        for workload in workloads:
             groups = count_of(workload) if is_grouped(workload) else 0
             objects += [workload, *(stateful_set(workload, number) for number in range(groups))]
+        objects += file_server_objects(resource, values, workloads)
         secret = names.secret_name(resource.name)
         notes.append(f"# The operator also makes the Secret {secret}, with a random `{names.SECRET_KEY}`.")
         if resource.spec.requires_key:

@@ -15,6 +15,7 @@ from baton_operator.controller.routers import router_addresses
 from baton_operator.controller.secret import ServiceSecret
 from baton_operator.controller.writer import ResourceWriter
 from baton_operator.manifests.config_map import config_map, stored_config
+from baton_operator.manifests.file_server import served_adapters
 from baton_operator.observe.state import ObservedState
 from baton_operator.plan.key_status import KeyStatus, key_status, unreadable_failure
 from baton_operator.plan.resource import REPORT_GRACE_SECONDS
@@ -58,19 +59,21 @@ class ConfigPublisher:
         if not self._last and (live := self._writer.config_map()):
             self._last = stored_config(live)
         reported = max((report.config_serial or 0 for report in reports), default=0)
-        config = self._last = with_serial(self._config(spec, secret.value), self._last, reported)
+        config = self._last = with_serial(self._config(resource, secret.value), self._last, reported)
 
         # Before the write, so that a key is revoked even while the API server refuses the ConfigMap.
         behind = _routers_behind(config.serial, secret, observed)
-        self._pusher.follow({t: replace(self._config(spec, t.secret), serial=config.serial) for t in behind})
+        self._pusher.follow(
+            {t: replace(self._config(resource, t.secret), serial=config.serial) for t in behind}
+        )
         errors = (error for target, error in self._pusher.errors.items() if target.secret == secret.value)
         push_error = next((why for since, why in errors if observed.now - since > REPORT_GRACE_SECONDS), None)
         self.status = key_status(spec, self._keys, reports, push_error, self._secrets.unreadable(self._key))
         await self._writer.write_config_map(config_map(resource, config))
 
-    def _config(self, spec: Spec, secret: str) -> LiveConfig:
+    def _config(self, resource: Resource, secret: str) -> LiveConfig:
         if secret not in self._configs:
-            self._configs[secret] = build_config(spec, self._keys, secret)
+            self._configs[secret] = build_config(resource.spec, self._keys, secret, served_adapters(resource))
         return self._configs[secret]
 
 

@@ -12,7 +12,7 @@ from baton_operator.controller.cache import ObjectCache
 from baton_operator.controller.pod_events import PodEventReader
 from baton_operator.controller.routers import RouterPoller
 from baton_operator.observe.groups import GroupTracker
-from baton_operator.observe.pods import GONE_SECONDS, has_ended, is_router, is_scheduled
+from baton_operator.observe.pods import GONE_SECONDS, has_ended, is_file_server, is_scheduled, is_worker
 from baton_operator.observe.replicas import ObservedReplica, replicas_of
 from baton_operator.observe.state import ObservedState
 from baton_operator.observe.workloads import WORKLOAD_KINDS
@@ -37,7 +37,7 @@ class ResourceObserver:
     async def read_replicas(self, desired_groups: Mapping[str, int]) -> list[ObservedReplica]:
         """`desired_groups` is `GroupPlan.desired` of the last plan."""
         now, long_ago = time.monotonic(), timestamp(-GONE_SECONDS)
-        workers = {name_of(pod) for pod in self._pods if is_scheduled(pod) and not is_router(pod)}
+        workers = {name_of(pod) for pod in self._pods if is_scheduled(pod) and is_worker(pod)}
         self._pods = [pod for pod in self._cache.children("Pod", self._key) if not has_ended(pod, long_ago)]
         if workers - {*map(name_of, self._pods)}:
             self._worker_gone_at = now
@@ -54,17 +54,19 @@ class ResourceObserver:
 
     def snapshot(self, body: Json, replicas: Sequence[ObservedReplica]) -> ObservedState:
         now, status = time.monotonic(), body.get("status", {})
+        owned = self._cache.owned(self._owner, *WORKLOAD_KINDS)
         return ObservedState(
             now,
             datetime.now(UTC),
             status,
-            workloads=self._cache.owned(self._owner, *WORKLOAD_KINDS),
+            workloads={name: child for name, child in owned.items() if not is_file_server(child)},
             pods=self._cache.children("Pod", self._key),
             replicas=replicas,
             routers=self._routers.snapshot(),
             images_in_use=status.get("images") or json.loads(self._recorded(names.IMAGES_ANNOTATION) or "{}"),
             peak_capacity=int(self._recorded(names.CAPACITY_ANNOTATION) or 0),
             scheduler_grace=now - self._worker_gone_at < SCHEDULER_GRACE_SECONDS,
+            file_servers=[*filter(is_file_server, owned.values())],
         )
 
     def _recorded(self, annotation: str) -> str:

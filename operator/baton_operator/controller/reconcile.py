@@ -21,6 +21,7 @@ from baton_operator.controller.apply_backoff import ApplyBackoff, failure_of, is
 from baton_operator.controller.cache import ObjectCache
 from baton_operator.controller.config_publisher import ConfigPublisher
 from baton_operator.controller.config_push import ConfigPusher
+from baton_operator.controller.file_server_writer import FileServerWriter
 from baton_operator.controller.key_secrets import KeySecretPoller
 from baton_operator.controller.kube import KubeClient, KubeError
 from baton_operator.controller.observer import ResourceObserver
@@ -32,7 +33,13 @@ from baton_operator.controller.writer import NameTaken, ResourceWriter
 from baton_operator.observe.failures import FailureReason
 from baton_operator.observe.state import ObservedState
 from baton_operator.plan.groups import GroupPlan
-from baton_operator.plan.resource import PlanInputs, ResourcePlan, plan_resource, unreadable_spec_status
+from baton_operator.plan.resource import (
+    PlanInputs,
+    ResourcePlan,
+    plan_adapters,
+    plan_resource,
+    unreadable_spec_status,
+)
 from baton_operator.plan.status import StatusInputs, has_range
 
 # The period of reconciles and of load reports: while the counts can change, with fixed counts, and at zero.
@@ -59,6 +66,7 @@ class Reconciler:
         events, routers = PodEventReader(kube.events_of), RouterPoller(context.http, requeue)
         self._observer = ResourceObserver(cache, events, routers, body)
         self._writer = ResourceWriter(kube, cache, body)
+        self._file_servers = FileServerWriter(kube, cache, body)
         self._status = StatusWriter(kube, cache, body)
         self._secret = ServiceSecret(self._writer, context.secret_seconds)
         pusher = ConfigPusher(context.http)
@@ -109,6 +117,7 @@ class Reconciler:
                 body = await self._status.save_counts(body, plan.status, plan.scaling_change)
             await self._writer.apply(plan.to_apply, plan.rollout.replicas)
             scale_failure = await self._scale(plan)
+            refusal = await self._file_servers.write(plan.file_servers, observed.file_servers)
         except (SpecError, NameTaken, KubeError) as error:
             if apply_failure or self._is_transient(error):
                 raise
@@ -117,7 +126,12 @@ class Reconciler:
 
         self._period = _period(resource.spec, plan.status)
         self._observer.poll_routers(self._secret.value, self._period)
-        status = replace(plan.status, apply_failure=apply_failure or scale_failure, keys=self._config.status)
+        status = replace(
+            plan.status,
+            apply_failure=apply_failure or scale_failure,
+            keys=self._config.status,
+            adapters=plan_adapters(inputs, plan, refusal),
+        )
         await self._status.report(body, status)
         return self._delay()
 

@@ -116,8 +116,9 @@ def router_addresses(pods: Sequence[Json]) -> dict[str, str]:
 
 
 def _significant_part(report: RouterReport) -> object:
-    workers = {(worker.pod, worker.ready) for worker in report.workers}
-    return report.held > 0, report.handoff_fault, workers, report.incarnation, report.config_serial
+    workers = {(worker.pod, worker.ready, not worker.adapters_loading) for worker in report.workers}
+    config = report.config_serial, report.adapters
+    return report.held > 0, report.handoff_fault, workers, report.incarnation, config
 
 
 def _address(host: str) -> str:

@@ -31,16 +31,17 @@ class StatusWriter:
     async def report(self, body: Json, inputs: StatusInputs) -> None:
         """Writes the status, and an Event for each scaling change, new failure and new rollout."""
         before, status = body.get("status", {}).get("reason"), build_status(body, inputs, timestamp())
-        keys_before, keys = _keys_ready(body.get("status", {})), _keys_ready(status)
+        keys_before, keys = (_condition(each, "KeysReady") for each in (body.get("status", {}), status))
         await self._write(body, status)
         while self._changes:
             change = self._changes.pop(0)
             metrics.DECISIONS.labels(change.reason).inc()
             await self.record(change.reason, change.message)
         await self._report_keys(keys_before, keys)
+        await self._report_adapters(body.get("status", {}), status)
         for condition in status["conditions"]:
             reason, warning = condition["reason"], condition["type"] == "Degraded"
-            if (reason, condition["message"]) == keys:
+            if (reason, condition["message"]) == keys or reason == "AdapterFailed":
                 continue
             if before != reason == status["reason"] and (warning or reason == "RollingOut"):
                 await self.record(reason, condition["message"], warning=warning)
@@ -54,6 +55,16 @@ class StatusWriter:
             await self.record(reason, message, warning=True)
         elif reason == "NoKeyNeeded" and before[0]:
             await self.record(reason, NOW_OPEN, warning=True)
+
+    async def _report_adapters(self, before: Json, now: Json) -> None:
+        """One Event for each adapter that fails, and one when all have loaded."""
+        known = _adapter_failures(before)
+        for which, message in _adapter_failures(now).items():
+            if which not in known:
+                await self.record("AdapterFailed", f"adapter {which[0]}: {message}", warning=True)
+        reason_before, reason = (_condition(status, "AdaptersReady")[0] for status in (before, now))
+        if reason_before != reason == "AdaptersLoaded":
+            await self.record(reason, f"every worker has the adapters ({now['adapters']['loaded']})")
 
     async def record(self, reason: str, message: str, *, warning: bool = False) -> None:
         """An Event. Losing one must not hold anything up."""
@@ -84,7 +95,13 @@ class StatusWriter:
         return body | {"status": status}
 
 
-def _keys_ready(status: Json) -> tuple[str, str]:
-    """That condition's reason and message."""
-    found = (condition for condition in status.get("conditions", []) if condition["type"] == "KeysReady")
+def _condition(status: Json, kind: str) -> tuple[str, str]:
+    """Its reason and message."""
+    found = (condition for condition in status.get("conditions", []) if condition["type"] == kind)
     return next(((condition["reason"], condition["message"]) for condition in found), ("", ""))
+
+
+def _adapter_failures(status: Json) -> dict[tuple[str, str, str], str]:
+    """The messages, which may differ from one attempt to the next."""
+    failures = status.get("adapters", {}).get("failures", [])
+    return {(each["name"], each["source"], each["reason"]): each["message"] for each in failures}

@@ -3,11 +3,12 @@
 import base64
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from baton_operator.api import names
 from baton_operator.api.names import Json, PodRole
 from baton_operator.api.resource import Resource
+from baton_operator.api.spec import AdapterSpec
 from baton_operator.api.values import Values
 from baton_operator.manifests.pod import service_labels
 from baton_operator.manifests.router import router_pod
@@ -20,11 +21,20 @@ _SETTLE_SECONDS = 2
 
 
 def workloads(
-    resource: Resource, values: Values, images: Mapping[str, str], secret_digest: str | None = None
+    resource: Resource,
+    values: Values,
+    images: Mapping[str, str],
+    secret_digest: str | None = None,
+    flagged: Sequence[AdapterSpec] = (),
 ) -> dict[PodRole, Json]:
-    """The current revision of each role."""
-    pods: dict[PodRole, Json] = {r: worker_pod(resource, r, values, images) for r in names.WORKER_ROLES}
-    pods["router"] = router_pod(resource, values)
+    """The current revision of each role. No pod depends on an adapter, except on the `flagged` ones.
+
+    Those are for workers of 0.1.0, which load only the adapters that their flags name.
+    """
+    pods: dict[PodRole, Json] = {
+        role: worker_pod(resource, role, values, images, flagged) for role in names.WORKER_ROLES
+    }
+    pods["router"] = router_pod(resource, values, flagged)
     if secret_digest:
         # Pods with different secrets cannot talk, so a new secret must replace them all.
         for pod in pods.values():
@@ -34,8 +44,8 @@ def workloads(
 
 def services(resource: Resource, images: Mapping[str, str], peak_capacity: int = 0) -> list[Json]:
     """The Service for clients, and the headless ones where pods find the workers and the routers."""
-    front = _service(resource, resource.name, "router")
-    workers = _service(resource, names.workers_service_name(resource.name), "worker")
+    front = service(resource, resource.name, "router")
+    workers = service(resource, names.workers_service_name(resource.name), "worker")
     # Routers learn readiness from heartbeats, which are quicker than DNS and go on during a drain.
     workers["spec"] |= {"clusterIP": "None", "publishNotReadyAddresses": True}
     # A copy of `status.images`, from which lost status is rebuilt.
@@ -43,7 +53,7 @@ def services(resource: Resource, images: Mapping[str, str], peak_capacity: int =
     if peak_capacity:  # the rollout planner's one piece of state
         workers["metadata"]["annotations"][names.CAPACITY_ANNOTATION] = str(peak_capacity)
     # A router that is not ready, or that drains, still has stored responses.
-    routers = _service(resource, names.routers_service_name(resource.name), "router")
+    routers = service(resource, names.routers_service_name(resource.name), "router")
     routers["spec"] |= {"clusterIP": "None", "publishNotReadyAddresses": True}
     routers["spec"]["ports"] = [
         {"name": "peers", "port": names.PEER_PORT, "targetPort": names.PEER_PORT, "protocol": "TCP"}
@@ -112,7 +122,7 @@ def _workload(resource: Resource, role: PodRole, pod: Json) -> Json:
     }
 
 
-def _service(resource: Resource, name: str, component: str) -> Json:
+def service(resource: Resource, name: str, component: str) -> Json:
     return {
         "apiVersion": "v1",
         "kind": "Service",

@@ -13,21 +13,11 @@ def worker_arguments(spec: Spec, role: WorkerRole, model: str, transport: str) -
     if engine.transfer_backend == "auto":
         engine = engine.model_copy(update={"transfer_backend": transport})
     revision = [f"--model-revision={spec.model_revision}"] if spec.model_revision else []
-    adapters = sorted(f"--lora={adapter.name}={adapter.source}" for adapter in spec.adapters)
-    return [
-        "worker",
-        f"--role={role}",
-        f"--model={model}",
-        *revision,
-        *adapters,
-        _drain(spec),
-        *engine.to_flags(),
-    ]
+    return ["worker", f"--role={role}", f"--model={model}", *revision, _drain(spec), *engine.to_flags()]
 
 
 def router_arguments(spec: Spec, workers: str) -> list[str]:
     arguments = ["router", f"--served-model-name={spec.served_name}", f"--workers={workers}", _drain(spec)]
-    arguments += sorted(f"--served-adapter-name={adapter.name}" for adapter in spec.adapters)
     store = spec.router.response_store
     arguments += [f"--response-store={store.url}"] if store.url else []
     if "retention" in store.model_fields_set:

@@ -1,9 +1,9 @@
-"""The base of router and worker pods: identity, the restricted security profile, and draining."""
+"""The base of all pods: identity, the restricted security profile, and draining."""
 
 import math
 
 from baton_operator.api import names
-from baton_operator.api.names import Json, PodRole
+from baton_operator.api.names import Json
 from baton_operator.api.resource import Resource
 from baton_operator.api.spec import seconds
 from baton_operator.api.values import ImageValues
@@ -44,9 +44,7 @@ def probe(path: str, period: int, failures: int) -> Json:
     }
 
 
-def base_pod(
-    resource: Resource, role: PodRole, image: str, arguments: list[str], images: ImageValues
-) -> Json:
+def base_pod(resource: Resource, role: str, image: str, arguments: list[str], images: ImageValues) -> Json:
     container = {
         "name": names.component_of(role),
         "image": image,

@@ -1,17 +1,18 @@
 """A prefill or decode worker's pod."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from baton_operator.api.names import NODES_ANNOTATION, WORKER_ROLES, Json, WorkerRole
 from baton_operator.api.resource import Resource
 from baton_operator.api.sizes import check_sizes, devices, tp_size
-from baton_operator.api.spec import PVC_SCHEME, SourceKind, Spec, WorkerSpec, seconds
+from baton_operator.api.spec import AdapterSpec, Spec, WorkerSpec, seconds
 from baton_operator.api.values import Values
 from baton_operator.manifests.commands import worker_arguments
 from baton_operator.manifests.group import join_group
 from baton_operator.manifests.merge import merge_template
 from baton_operator.manifests.pod import base_pod, field_variable, literal, probe, secret_variable
+from baton_runtime.claims import PVC_SCHEME, ClaimPath, mount_point
 from baton_runtime.options import KERNEL_STORE_ENV, KERNELS_ENV
 
 GPU_RESOURCE = "nvidia.com/gpu"
@@ -20,7 +21,6 @@ GPU_RESOURCE = "nvidia.com/gpu"
 GPU_PREFIXES = (GPU_RESOURCE, "nvidia.com/mig-")
 _CACHE_PATH = "/var/cache/baton"
 _CLAIM_PATH = "/mnt/baton-model"
-_SOURCES_PATH = "/mnt/baton-sources"
 _KERNELS_PATH = "/tmp/kernels"  # the pod's own: compilers are not safe on a volume that hosts share
 _FOLDERS = {
     "HF_HOME": f"{_CACHE_PATH}/huggingface",
@@ -44,12 +44,19 @@ def worker_images(spec: Spec, values: Values, in_use: Mapping[str, str]) -> dict
     return {kind: spec.image or in_use.get(kind) or chart[kind] for kind in kinds}
 
 
-def worker_pod(resource: Resource, role: WorkerRole, values: Values, images: Mapping[str, str]) -> Json:
+def worker_pod(
+    resource: Resource,
+    role: WorkerRole,
+    values: Values,
+    images: Mapping[str, str],
+    flagged: Sequence[AdapterSpec] = (),
+) -> Json:
     spec, workers = _sized(resource.spec, role, values), resource.spec.workers(role)
     claim, model = _locate(spec.model)
     on_gpu = _on_gpu(workers, values)
     arguments = [
-        *map(literal, worker_arguments(spec.with_sources(_locate_source), role, model, "mooncake")),
+        *map(literal, worker_arguments(spec.with_draft_model(_locate_source), role, model, "mooncake")),
+        *sorted(literal(f"--lora={adapter.name}={_locate_source(adapter.source)}") for adapter in flagged),
         f"--device={'cuda' if on_gpu else 'cpu'}",
         "--advertise-host=$(BATON_POD_IP)",
     ]
@@ -67,7 +74,8 @@ def worker_pod(resource: Resource, role: WorkerRole, values: Values, images: Map
     container["startupProbe"] = probe("/ready", _STARTUP_PERIOD, failures=min(max(attempts, 1), 2**31 - 1))
 
     volumes, mounts = _storage(claim, spec.cache.claim_name if spec.cache else None)
-    _mount_sources(spec.sources(role), volumes, mounts)
+    draft = spec.engine_of(role).speculative_draft_model_path or ""
+    _mount_sources([draft, *(adapter.source for adapter in flagged)], volumes, mounts)
     pod["spec"]["volumes"] += volumes
     container["volumeMounts"] += mounts
     if on_gpu:
@@ -143,21 +151,21 @@ def _locate(model: str) -> tuple[str | None, str]:
     return claim, f"{_CLAIM_PATH}/{path}".rstrip("/")
 
 
-def _locate_source(source: str, _: SourceKind) -> str:
-    return f"{_SOURCES_PATH}/{source.removeprefix(PVC_SCHEME)}" if source.startswith(PVC_SCHEME) else source
+def _locate_source(source: str) -> str:
+    return mount_point(found.claim) + found.path if (found := ClaimPath.parse(source)) else source
 
 
 def _mount_sources(sources: list[str], volumes: list[Json], mounts: list[Json]) -> None:
-    """A claim that already is a volume is only mounted again."""
+    """Also the claims that already are volumes, where an adapter may be declared at any time."""
     named = {
         v["persistentVolumeClaim"]["claimName"]: v["name"] for v in volumes if "persistentVolumeClaim" in v
     }
     claims = {claim for source in sources if (claim := _locate(source)[0])}
-    for number, claim in enumerate(sorted(claims)):
+    for number, claim in enumerate(sorted(claims | named.keys())):
         name = named.get(claim, f"baton-sources-{number}")
         if claim not in named:
             volumes.append({"name": name, "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
-        mounts.append({"name": name, "mountPath": f"{_SOURCES_PATH}/{claim}", "readOnly": True})
+        mounts.append({"name": name, "mountPath": mount_point(claim), "readOnly": True})
 
 
 def _storage(model_claim: str | None, cache_claim: str | None) -> tuple[list[Json], list[Json]]:

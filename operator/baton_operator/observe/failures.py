@@ -41,6 +41,11 @@ class FailureReason:
     missing_secret: str | None = None
 
 
+def reason_of_code(code: str) -> str:
+    """Of a `ConfigurationError`."""
+    return _REASON_OF_CODE.get(code, "Misconfigured")
+
+
 def deployment_failure(deployment: Json) -> FailureReason | None:
     """A quota or an admission policy stops pods before they exist."""
     for condition in deployment.get("status", {}).get("conditions", []):
@@ -125,6 +130,6 @@ def _exit_failure(container: str, ended: Json) -> FailureReason:
     coded = next(filter(None, map(ErrorLine.parse, reversed(lines))), None)
     code, message = coded or read_uncoded_exit(lines, misconfigured)
     if misconfigured:
-        return FailureReason(_REASON_OF_CODE.get(code, "Misconfigured"), message or "see its log")
+        return FailureReason(reason_of_code(code), message or "see its log")
     exited = f"{container} exited with status {ended['exitCode']}"
     return FailureReason(_REASON_OF_CODE.get(code, "Crashing"), f"{exited}: {message}" if message else exited)

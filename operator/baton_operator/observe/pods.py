@@ -16,6 +16,14 @@ def is_router(pod: Json) -> bool:
     return names.label_of(pod, names.ROLE_LABEL) == "router"
 
 
+def is_worker(pod: Json) -> bool:
+    return names.label_of(pod, names.ROLE_LABEL) in names.WORKER_ROLES
+
+
+def is_file_server(child: Json) -> bool:
+    return names.label_of(child, names.ROLE_LABEL) == names.FILES_ROLE
+
+
 def is_scheduled(pod: Json) -> bool:
     return bool(pod["spec"].get("nodeName"))
 

@@ -93,11 +93,17 @@ class _RouterView(NamedTuple):
     silent: list[ObservedReplica]
 
     @classmethod
-    def of(cls, replicas: Sequence[ObservedReplica], reports: Mapping[str, RouterReport]) -> Self:
+    def of(
+        cls, replicas: Sequence[ObservedReplica], reports: Mapping[str, RouterReport], rolling: bool
+    ) -> Self:
+        """While `rolling`, a worker counts only once it has its adapters, since an old one retires for it."""
         routers = [r for r in replicas if r.role == "router" and not r.terminating]
         silent = [router for router in routers if router.ready and router.leader not in reports]
         heard = [reports[router.leader] for router in routers if router.leader in reports]
-        views = [{worker.pod for worker in report.workers if worker.ready} for report in heard]
+        views = [
+            {w.pod for w in report.workers if w.ready and not (rolling and w.adapters_loading)}
+            for report in heard
+        ]
         if silent:  # it may be using no worker at all
             views.append(set())
         workers = {worker.pod: worker for report in reports.values() for worker in report.workers}
@@ -118,7 +124,8 @@ def observe_revisions(
 
     `gang_failures` says, by revision, why its last group was removed before it got its nodes.
     """
-    routers = _RouterView.of(replicas, reports)
+    rolling = any(name_of(w) not in current and label_of(w, names.ROLE_LABEL) != "router" for w in workloads)
+    routers = _RouterView.of(replicas, reports, rolling)
     by_revision: dict[str, list[ObservedReplica]] = {}
     for replica in replicas:
         by_revision.setdefault(replica.revision, []).append(replica)

@@ -29,3 +29,4 @@ class ObservedState:
     images_in_use: Mapping[str, str] = field(default_factory=dict)
     peak_capacity: int = 0  # `RolloutPlan.peak_capacity`, as last recorded
     scheduler_grace: bool = False  # a worker has just gone, and the scheduler may not have reused its node
+    file_servers: Sequence[Json] = ()  # their Deployments, which are not among `workloads`

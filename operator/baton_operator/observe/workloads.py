@@ -25,6 +25,11 @@ def template_of(workload: Json) -> Json:
     return dict(workload["template"] if is_grouped(workload) else workload["spec"]["template"])
 
 
+def container_of(workload: Json) -> Json:
+    """Baton's own, which a template cannot move from the first place."""
+    return dict(template_of(workload)["spec"]["containers"][0])
+
+
 def count_of(workload: Json) -> int:
     return (
         _number(workload, COUNT_ANNOTATION, 0) if is_grouped(workload) else int(workload["spec"]["replicas"])

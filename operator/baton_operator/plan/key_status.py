@@ -43,7 +43,7 @@ def key_status(
     refuses_all = spec.requires_key and not with_keys
     failures = []
     if keys.faults:
-        failures.append(FailureReason(next(iter(keys.faults.values())).reason, _some_of(keys.messages)))
+        failures.append(FailureReason(next(iter(keys.faults.values())).reason, some_of(keys.messages)))
     elif refuses_all:
         failures.append(FailureReason("NoTenants", NO_TENANTS))
     if with_keys - {DEFAULT_TENANT} and (roles := _outdated_roles(reports)):
@@ -65,7 +65,7 @@ def unreadable_failure(unreadable: Mapping[str, str]) -> FailureReason | None:
         f"Secret {name} cannot be read, so its edits have no effect: {cause}"
         for name, cause in sorted(unreadable.items())
     ]
-    return FailureReason("UnreadableSecret", _some_of(messages)) if messages else None
+    return FailureReason("UnreadableSecret", some_of(messages)) if messages else None
 
 
 def _outdated_roles(reports: Sequence[RouterReport]) -> list[str]:
@@ -74,6 +74,6 @@ def _outdated_roles(reports: Sequence[RouterReport]) -> list[str]:
     return sorted({w.role for w in ready} - {w.role for w in ready if not w.ignores_cache_salt})
 
 
-def _some_of(messages: list[str]) -> str:
+def some_of(messages: list[str], separator: str = "; ") -> str:
     more = [f"and {len(messages) - _NAMED_FAULTS} more"] if len(messages) > _NAMED_FAULTS else []
-    return "; ".join(messages[:_NAMED_FAULTS] + more)
+    return separator.join(messages[:_NAMED_FAULTS] + more)

@@ -10,13 +10,22 @@ from baton_operator.api.spec import seconds
 from baton_operator.api.values import Values
 from baton_operator.autoscaler import LoadHistory, ScalingChange
 from baton_operator.manifests import children
+from baton_operator.manifests.file_server import (
+    adapter_claims,
+    file_server_name,
+    file_server_objects,
+    served_adapters,
+)
 from baton_operator.manifests.network_policy import network_policy
 from baton_operator.manifests.pdb import disruption_budgets
 from baton_operator.manifests.worker import worker_images
 from baton_operator.observe.failures import FailureReason
+from baton_operator.observe.file_servers import file_server_state
+from baton_operator.observe.released import released_images
 from baton_operator.observe.revisions import ObservedRevisions, observe_revisions
 from baton_operator.observe.state import ObservedState
 from baton_operator.observe.workloads import is_grouped, with_count
+from baton_operator.plan.adapter_status import AdapterProgress, adapter_progress, flagged_progress
 from baton_operator.plan.counts import last_counts, next_counts
 from baton_operator.plan.groups import GangBackoff, GroupPlan, plan_groups
 from baton_operator.plan.rollout.planner import RolloutPlan, plan_rollout
@@ -49,6 +58,8 @@ class ResourcePlan:
     groups: GroupPlan
     scaling_change: ScalingChange | None
     status: StatusInputs
+    file_servers: list[Json]  # their objects, which are written even while the spec cannot be applied
+    adapters_by_flag: bool
 
 
 def plan_resource(inputs: PlanInputs, history: LoadHistory) -> ResourcePlan:
@@ -107,7 +118,22 @@ def plan_resource(inputs: PlanInputs, history: LoadHistory) -> ResourcePlan:
         _report_error(observed, found),
     )
     to_apply = [] if inputs.apply_failure else _objects(inputs, targets, status.images, rollout)
-    return ResourcePlan(to_apply, rollout, groups, scaling.change, status)
+    servers = file_server_objects(inputs.resource, inputs.values, targets.current, inputs.secret_digest)
+    return ResourcePlan(to_apply, rollout, groups, scaling.change, status, servers, targets.by_flag)
+
+
+def plan_adapters(inputs: PlanInputs, plan: ResourcePlan, refusal: FailureReason | None) -> AdapterProgress:
+    """`refusal` is why the plan's file servers could not be written, if they could not."""
+    resource, observed = inputs.resource, inputs.observed
+    if plan.adapters_by_flag:
+        return flagged_progress([adapter.name for adapter in resource.spec.adapters], plan.status.revisions)
+    wanted, servers = {*map(name_of, plan.file_servers)}, {}
+    for claim in adapter_claims(resource):
+        if (name := file_server_name(resource.name, claim)) in wanted:
+            state = file_server_state(name, observed)
+            is_refused = refusal and name not in map(name_of, observed.file_servers)
+            servers[claim] = state._replace(failure=refusal) if is_refused else state
+    return adapter_progress(served_adapters(resource), plan.status.reports, servers)
 
 
 def unreadable_spec_status(observed: ObservedState, failure: FailureReason) -> StatusInputs:
@@ -123,8 +149,9 @@ def _targets(inputs: PlanInputs, images: Mapping[str, str]) -> TargetWorkloads:
     """After a failure to apply, the spec's workloads stay the targets only if they all exist."""
     live, failure = inputs.observed.workloads, inputs.apply_failure
     if not (failure and failure.reason == "InvalidSpec"):  # or rendering would raise again
+        released = released_images(inputs.observed)
         targets = target_workloads(
-            inputs.resource, inputs.values, images, inputs.secret_digest, [*live.values()]
+            inputs.resource, inputs.values, images, inputs.secret_digest, [*live.values()], released
         )
         if not failure or all(name_of(target) in live for target in targets.current):
             return targets

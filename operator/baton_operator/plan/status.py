@@ -13,11 +13,13 @@ from baton_operator.api.spec import Section, Spec
 from baton_operator.autoscaler import ScalingLimit
 from baton_operator.observe.failures import FailureReason
 from baton_operator.observe.revisions import Revision
-from baton_operator.plan.key_status import KeyStatus
+from baton_operator.plan.adapter_status import AdapterProgress
+from baton_operator.plan.key_status import KeyStatus, some_of
 from baton_operator.plan.rollout.planner import RolloutPlan
 from baton_runtime.load import RouterReport
 
 MAX_MESSAGE = 1000
+MAX_LISTED_ADAPTERS = 20
 
 
 class Condition(Section):
@@ -35,6 +37,20 @@ class RoleStatus(Section):
     summary: str = Field(description="`ready/desired`.")
 
 
+class AdapterFailure(Section):
+    name: str = Field(description="The adapter's name.")
+    source: str = Field(description="The source that failed.")
+    reason: str = Field(description="The cause in one word, such as `ModelNotFound` or `MissingClaim`.")
+    message: str = Field(description="The cause, and whether an earlier version still serves.")
+
+
+class AdaptersStatus(Section):
+    declared: int = Field(description="Adapters in the spec.")
+    loaded: int = Field(description="Those that every worker has loaded from their present source.")
+    failed: int = Field(description="Those that some worker cannot load.")
+    failures: list[AdapterFailure] = Field(description=f"The first {MAX_LISTED_ADAPTERS} that have failed.")
+
+
 class Status(Section):
     """What the operator last saw."""
 
@@ -45,8 +61,9 @@ class Status(Section):
     decode: RoleStatus = Field(description="The decode workers.")
     router: RoleStatus = Field(description="The routers.")
     images: dict[str, str] = Field(description="The workers' images, by the name of the chart's value.")
+    adapters: AdaptersStatus | None = Field(None, description="The LoRA adapters, if the spec has any.")
     conditions: list[Condition] = Field(
-        description="`Ready`, `Progressing`, `Degraded`, `ScalingLimited`, `KeysReady`."
+        description="`Ready`, `Progressing`, `Degraded`, `ScalingLimited`, `KeysReady`, `AdaptersReady`."
     )
 
 
@@ -65,6 +82,7 @@ class StatusInputs:
     probe_error: str | None = None  # why it did not answer 200
     report_error: str | None = None  # why a ready router has given no report for a while
     keys: KeyStatus | None = None  # None until the Secrets have been read
+    adapters: AdapterProgress | None = None  # None if the spec is invalid
 
     def count(self, role: PodRole, state: Literal["ready", "serving"]) -> int:
         return sum(getattr(revision.status, state) for revision in self.revisions if revision.role == role)
@@ -91,6 +109,7 @@ def build_status(body: Json, inputs: StatusInputs, now: str) -> Json:
         failure = failure or key_failure
         if ready.holds and inputs.keys.refuses_all:
             ready = _ConditionState(False, key_failure.reason, key_failure.message)
+    failure = failure or (inputs.adapters.failure if inputs.adapters else None)
     states = {
         "Ready": ready,
         "Progressing": progressing,
@@ -101,6 +120,8 @@ def build_status(body: Json, inputs: StatusInputs, now: str) -> Json:
     }
     if inputs.keys:
         states["KeysReady"] = _keys_ready(inputs.keys)
+    if inputs.adapters:
+        states["AdaptersReady"] = _adapters_ready(inputs.adapters)
 
     conditions = []
     for kind, state in states.items():
@@ -127,8 +148,9 @@ def build_status(body: Json, inputs: StatusInputs, now: str) -> Json:
         decode=_role_status(inputs, "decode"),
         router=_role_status(inputs, "router"),
         images=dict(inputs.images),
+        adapters=_adapters_status(inputs.adapters),
         conditions=conditions,
-    ).model_dump(by_alias=True)
+    ).model_dump(by_alias=True, exclude_none=True)
 
 
 def _role_status(inputs: StatusInputs, role: PodRole) -> RoleStatus:
@@ -244,6 +266,31 @@ def _keys_ready(keys: KeyStatus) -> _ConditionState:
     if keys.failure:
         return _ConditionState(False, keys.failure.reason, keys.failure.message)
     return _ConditionState(True, "KeysLoaded" if keys.required else "NoKeyNeeded")
+
+
+def _adapters_ready(adapters: AdapterProgress) -> _ConditionState:
+    if failure := adapters.failure:
+        return _ConditionState(False, failure.reason, failure.message)
+    if changing := adapters.loading + adapters.removing:
+        return _ConditionState(False, "AdaptersLoading", f"waiting for {some_of(changing, ', ')}")
+    if adapters.unchecked:
+        return _ConditionState(False, "NoWorkers", "the adapters are loaded once a worker runs")
+    return _ConditionState(True, "AdaptersLoaded" if adapters.loaded else "NoAdapters")
+
+
+def _adapters_status(adapters: AdapterProgress | None) -> AdaptersStatus | None:
+    if not (adapters and adapters.declared):
+        return None
+    failures = [
+        AdapterFailure(name=name, source=source, reason=reason, message=cause[:MAX_MESSAGE])
+        for name, source, reason, cause in adapters.faults[:MAX_LISTED_ADAPTERS]
+    ]
+    return AdaptersStatus(
+        declared=adapters.declared,
+        loaded=len(adapters.loaded),
+        failed=len(adapters.faults),
+        failures=failures,
+    )
 
 
 def has_range(spec: Spec) -> bool:

@@ -1,6 +1,6 @@
 """The target workloads: the revision that each role should be running."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from baton_operator.api import names
@@ -9,6 +9,7 @@ from baton_operator.api.resource import Resource
 from baton_operator.api.spec import Spec
 from baton_operator.api.values import Values
 from baton_operator.manifests import children
+from baton_operator.observe.workloads import container_of
 
 
 class TargetWorkloads(NamedTuple):
@@ -16,25 +17,39 @@ class TargetWorkloads(NamedTuple):
 
     current: list[Json]
     to_apply: list[Json]  # those of them that were rendered from the spec; the others are left as they are
+    by_flag: bool = False  # the workers are of 0.1.0, so their pods name the adapters
 
 
 def target_workloads(
-    resource: Resource, values: Values, images: Mapping[str, str], secret_digest: str, live: Sequence[Json]
+    resource: Resource,
+    values: Values,
+    images: Mapping[str, str],
+    secret_digest: str,
+    live: Sequence[Json],
+    released_images: Collection[str] = (),
 ) -> TargetWorkloads:
     """Those that the spec renders to, except where a live one was rendered from the same inputs.
 
     So a newer operator that would write a worker's pod differently restarts no worker.
     """
-    rendered = children.workloads(resource, values, images, secret_digest)
+    spec, rendered = resource.spec, children.workloads(resource, values, images, secret_digest)
+    is_released = any(container_of(rendered[r])["image"] in released_images for r in names.WORKER_ROLES)
+    if by_flag := is_released and bool(spec.adapters):
+        rendered = children.workloads(resource, values, images, secret_digest, spec.adapters)
+
+    def digest(role: WorkerRole, with_adapters: bool) -> str:
+        return children.digest([_inputs(spec, role, values, with_adapters), dict(images), secret_digest])
+
     kept: dict[PodRole, Json] = {}
     for role in names.WORKER_ROLES:
-        inputs = children.digest([_inputs(resource.spec, role, values), dict(images), secret_digest])
+        inputs = digest(role, by_flag)
         rendered[role]["metadata"].setdefault("annotations", {})[names.INPUTS_ANNOTATION] = inputs
-        same = [workload for workload in live if annotation_of(workload, names.INPUTS_ANNOTATION) == inputs]
+        known = inputs, digest(role, True)  # 0.1.0 counted even `adapters: []`
+        same = [workload for workload in live if annotation_of(workload, names.INPUTS_ANNOTATION) in known]
         if same and name_of(rendered[role]) not in map(name_of, live):
             kept[role] = same[0]
     to_apply = [workload for role, workload in rendered.items() if role not in kept]
-    return TargetWorkloads([*(rendered | kept).values()], to_apply)
+    return TargetWorkloads([*(rendered | kept).values()], to_apply, by_flag)
 
 
 def last_good_workloads(resource: Resource, live: Sequence[Json]) -> list[Json]:
@@ -50,12 +65,13 @@ def last_good_workloads(resource: Resource, live: Sequence[Json]) -> list[Json]:
     return targets
 
 
-def _inputs(spec: Spec, role: WorkerRole, values: Values) -> Json:
+def _inputs(spec: Spec, role: WorkerRole, values: Values, with_adapters: bool) -> Json:
     """The spec's fields and the values that can affect this role's pods. A new field counts by default."""
     unrelated: Json = {
         **dict.fromkeys(("router", "autoscaling", "served_model_name"), True),
         **dict.fromkeys(("api_key_secret_ref", "tenants"), True),
         **dict.fromkeys((*names.WORKER_ROLES, "rollout"), True),
+        **({} if with_adapters else {"adapters": True}),
     }
     counts = {"replicas", "min_replicas", "max_replicas"}
     return {

@@ -1,15 +1,23 @@
 """The live config that a spec and its keys give, and its serial."""
 
 import time
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from baton_operator.api.spec import Spec, seconds
 from baton_operator.tenants.keys import TenantKeys
-from baton_runtime.live_config import LiveConfig, Tenant, key_digest, secret_id
+from baton_runtime.live_config import DeclaredAdapter, LiveConfig, Tenant, key_digest, secret_id
 
 
-def build_config(spec: Spec, keys: TenantKeys, secret: str) -> LiveConfig:
+def declared_adapters(spec: Spec, locate: Callable[[str], str]) -> tuple[DeclaredAdapter, ...]:
+    """`locate` gives a source as the workers will open it."""
+    return tuple(DeclaredAdapter(adapter.name, locate(adapter.source)) for adapter in spec.adapters)
+
+
+def build_config(
+    spec: Spec, keys: TenantKeys, secret: str, adapters: tuple[DeclaredAdapter, ...] = ()
+) -> LiveConfig:
     """For the routers that have the service secret `secret`. Its serial is 0."""
     tenants = (
         Tenant(
@@ -22,12 +30,13 @@ def build_config(spec: Spec, keys: TenantKeys, secret: str) -> LiveConfig:
         )
         for tenant in spec.all_tenants
     )
-    return LiveConfig(0, spec.requires_key, tuple(tenants), seconds(spec.autoscaling.tpot), secret_id(secret))
+    tpot = seconds(spec.autoscaling.tpot)
+    return LiveConfig(0, spec.requires_key, tuple(tenants), tpot, secret_id(secret), adapters)
 
 
-def keyless_config(spec: Spec) -> LiveConfig:
+def keyless_config(spec: Spec, adapters: tuple[DeclaredAdapter, ...]) -> LiveConfig:
     """With no digests, so it suits any service secret."""
-    return replace(build_config(spec, TenantKeys({}, {}), ""), secret_id="")
+    return replace(build_config(spec, TenantKeys({}, {}), "", adapters), secret_id="")
 
 
 def with_serial(config: LiveConfig, last: LiveConfig | None, reported: int = 0) -> LiveConfig:

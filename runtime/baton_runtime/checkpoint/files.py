@@ -1,4 +1,4 @@
-"""A model's files, in a folder or on the Hugging Face Hub."""
+"""A model's files, in a folder, on the Hugging Face Hub or on a claim."""
 
 import json
 import logging
@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from baton_runtime.checkpoint.claim_copy import ClaimCopy
+from baton_runtime.claims import ClaimPath, mount_point
 from baton_runtime.options import ConfigurationError, ModelNotFound, UnsupportedModel
 
 if TYPE_CHECKING:
@@ -68,7 +70,9 @@ class Checkpoint:
 
     def __init__(self, model: str, revision: str | None) -> None:
         self.name = model
-        self.folder = Path(model).expanduser()
+        self._copy: ClaimCopy | None = None
+        claim = ClaimPath.parse(model)
+        self.folder = self._open_on_claim(claim) if claim else Path(model).expanduser()
         self._snapshot = None if self.folder.is_dir() else self._open_on_hub(revision)
         if self._snapshot:
             self.folder = self._snapshot.folder
@@ -76,7 +80,7 @@ class Checkpoint:
         if self._snapshot:
             self._check_whole(self._snapshot)
         if not (self.folder / self.CONFIG).is_file():
-            raise ModelNotFound(f"model {model!r} has no {self.CONFIG}")
+            raise ModelNotFound(f"model {self.name!r} has no {self.CONFIG}")
         if not self._snapshot and self.CONFIG != ADAPTER_CONFIG and self._has(ADAPTER_CONFIG):
             raise UnsupportedModel(
                 f"unsupported model: {model!r} also holds an adapter ({ADAPTER_CONFIG}), which transformers "
@@ -92,7 +96,10 @@ class Checkpoint:
 
     @classmethod
     def from_source(cls, source: str) -> Self:
-        """A folder, whose name may have an @ too, or a Hugging Face id with an optional @revision."""
+        """A folder, whose name may have an @ too, a `ClaimPath`, or a Hugging Face id[@revision].
+
+        Files that come from a claim's file server last only as long as the result.
+        """
         name, _, revision = source.partition("@")
         if HUB_ID.fullmatch(name) and not Path(source).is_dir():
             return cls(name, revision or None)
@@ -100,6 +107,8 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         """Downloads those that are not cached."""
+        if self._copy:
+            self._copy.fetch_first(self.WEIGHTS)
         names = self._weight_names()
         if absent := next((name for name in names if not self._has(name)), None):
             raise UnsupportedModel(f"unsupported model: {self.name!r} has no {absent}")
@@ -151,6 +160,15 @@ class Checkpoint:
 
     def _holds(self, names: list[str]) -> bool:
         return bool(names) and all((self.folder / name).is_file() for name in names)
+
+    def _open_on_claim(self, source: ClaimPath) -> Path:
+        """Only adapters are read through a file server, and those have a config and one weight file."""
+        self.name = source.as_written
+        if Path(mounted := mount_point(source.claim)).is_dir():
+            return Path(mounted + source.path)
+        self._copy = ClaimCopy(source)
+        self._copy.fetch_first([self.CONFIG])
+        return self._copy.folder
 
     def _open_on_hub(self, revision: str | None) -> "HubSnapshot":
         from baton_runtime.checkpoint.hub import HubSnapshot  # a folder needs nothing of the Hub's client

@@ -6,6 +6,7 @@ import os
 import sys
 import urllib.error
 import urllib.request
+from collections import Counter
 from collections.abc import Callable
 from http.client import HTTPException
 from typing import Any
@@ -25,6 +26,29 @@ def _state(worker: Worker) -> str:
     return "quiet" if worker["quiet"] else "ready" if worker["ready"] else "draining"
 
 
+def _adapter_states(worker: Worker) -> dict[str, dict[str, str]]:
+    return dict(worker.get("adapter_states", {}))
+
+
+def _adapters(worker: Worker) -> str:
+    """Those that it has loaded, of those that are declared."""
+    states = [adapter["state"] for adapter in _adapter_states(worker).values()]
+    return f"{sum(state in ('loaded', 'pooled') for state in states)}/{len(states)}"
+
+
+def _adapter_faults(workers: list[Worker]) -> list[str]:
+    counts = Counter(
+        (name, adapter["cause"])
+        for worker in workers
+        for name, adapter in _adapter_states(worker).items()
+        if adapter["state"] == "failed"
+    )
+    return [
+        f"adapter {name} failed on {count} of {len(workers)} workers: {cause}"
+        for (name, cause), count in sorted(counts.items())
+    ]
+
+
 _COLUMNS: dict[str, Callable[[Worker], object]] = {
     "ROLE": lambda worker: worker["role"],
     "POD": lambda worker: worker["pod"],
@@ -38,6 +62,7 @@ _COLUMNS: dict[str, Callable[[Worker], object]] = {
     "WAITING": lambda worker: worker["waiting"],
     "PAGES": lambda worker: f"{worker['pages_in_use']}/{worker['pages_total']}",
     "STATES": lambda worker: f"{worker['states_in_use']}/{worker['states_total']}",
+    "ADAPTERS": _adapters,
     "PREFILLED": lambda worker: worker["prefill_tokens"],
     "GENERATED": lambda worker: worker["generated_tokens"],
     "KV-IN": lambda worker: f"{worker['kv_bytes_received'] / 2**20:.1f}MiB",
@@ -46,12 +71,14 @@ _COLUMNS: dict[str, Callable[[Worker], object]] = {
 
 
 def table(workers: list[Worker]) -> str:
-    has_states = any(worker.get("states_total") for worker in workers)
-    columns = {name: cell for name, cell in _COLUMNS.items() if has_states or name != "STATES"}
+    fields = {"STATES": "states_total", "ADAPTERS": "adapter_states"}
+    unused = {name for name, field in fields.items() if not any(worker.get(field) for worker in workers)}
+    columns = {name: cell for name, cell in _COLUMNS.items() if name not in unused}
     rows = [list(columns), *([str(cell(worker)) for cell in columns.values()] for worker in workers)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     faults = sorted({str(worker["handoff_fault"]) for worker in workers if worker.get("handoff_fault")})
+    faults += _adapter_faults(workers)
     return "\n".join([*lines, *([""] if faults else []), *faults])
 
 

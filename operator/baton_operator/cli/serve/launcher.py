@@ -10,23 +10,29 @@ import signal
 import socket
 import tempfile
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
 
-from baton_operator.api.spec import PVC_SCHEME, SourceKind, Spec, SpecError, seconds
+from baton_operator.api.spec import Spec, seconds
+from baton_operator.cli.serve.adapter_log import AdapterLog
 from baton_operator.cli.serve.host_config import HostConfig
 from baton_operator.cli.serve.layout import HostLayout, ignored_fields
 from baton_operator.cli.serve.machine import inspect_machine
 from baton_operator.cli.serve.manifest_file import ManifestFile
 from baton_operator.cli.serve.process import EXIT_SECONDS, ManagedProcess, StartupError, say
+from baton_operator.cli.serve.sources import locate
 from baton_operator.cli.serve.supervisor import WorkerSupervisor
 from baton_operator.controller.reports import ReportError, fetch_report
 from baton_operator.manifests.commands import router_arguments
+from baton_runtime.claims import PVC_SCHEME
+from baton_runtime.load import RouterReport
 from baton_runtime.options import API_KEY_ENV, SECRET_ENV, STORE_PASSWORD_ENV
 
 _REMINDER_SECONDS = 15
+_ADAPTER_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,12 +43,20 @@ class ListenOptions:
 
 
 async def serve(
-    spec: Spec, file: ManifestFile | None, listener: ListenOptions, exit_with_parent: bool
+    spec: Spec,
+    file: ManifestFile | None,
+    lora_flags: Collection[str],
+    listener: ListenOptions,
+    exit_with_parent: bool,
 ) -> None:
-    """Returns once told to stop, with every process gone."""
+    """Returns once told to stop, with every process gone. `lora_flags` names the adapters of `--lora`."""
     parent = os.getppid() if exit_with_parent else None
     machine = inspect_machine()
-    layout = HostLayout(spec.with_sources(_locate), _locate(spec.model, "model"), machine)
+    for adapter in spec.adapters:  # any other fault of a manifest's adapter leaves the rest serving
+        if adapter.name in lora_flags or adapter.source.startswith(PVC_SCHEME):
+            locate(adapter.source, "adapter")
+    located = spec.with_draft_model(lambda source: locate(source, "draft model"))
+    layout = HostLayout(located, locate(spec.model, "model"), machine)
     address = _check_port(listener.host, listener.port)
     if ignored := ignored_fields(spec, machine):
         say("baton", f"ignoring {', '.join(ignored)}")
@@ -57,7 +71,7 @@ async def serve(
     with tempfile.TemporaryDirectory(prefix="baton-") as temporary:
         folder = Path(temporary, "workers")
         folder.mkdir()
-        config = HostConfig(Path(temporary, "config.json"), spec, file, secret, listener.api_key)
+        config = HostConfig(Path(temporary, "config.json"), spec, file, secret, listener.api_key, lora_flags)
         arguments = router_arguments(spec, f"dir:{folder}")
         arguments += [f"--host={address}", f"--live-config={config.path}"]
         key = {API_KEY_ENV: listener.api_key} if listener.api_key else {}
@@ -79,6 +93,7 @@ class _LocalService:
         self._layout, self._spec, self._secret, self._config = layout, layout.spec, secret, config
         self._router, self._supervisor = router, supervisor
         self._address = ""  # the router's
+        self._adapter_log = AdapterLog()
         self._stopping = asyncio.Event()
 
     async def run(self, parent: int | None) -> None:
@@ -94,6 +109,7 @@ class _LocalService:
         say("baton", f"serving {self._spec.model} with {', '.join(supervisor.names)}")
         watchers = [asyncio.create_task(self._announce()), supervisor.failure]
         watchers.append(asyncio.create_task(self._config.follow(lambda: self._address)))
+        watchers.append(asyncio.create_task(self._log_adapters()))
         if parent is not None:
             watchers.append(asyncio.create_task(self._follow(parent)))
         if self._layout.scales:
@@ -150,7 +166,7 @@ class _LocalService:
         await self._stopping.wait()
 
     async def _answering(self, http: aiohttp.ClientSession) -> str | None:
-        """The router's URL, once it is ready and so is every worker."""
+        """The router's URL, once it is ready, so is every worker, and no adapter is still loading."""
         with contextlib.suppress(OSError, aiohttp.ClientError, ReportError):
             host, _, port = self._router.address_file.read_text().rpartition(":")
             self._router.port = int(port)  # so that a restart keeps a port that was picked for it
@@ -161,8 +177,27 @@ class _LocalService:
                 if ready.ok:
                     report = await fetch_report(http, self._address, self._secret)
                     count = sum(worker.ready for worker in report.workers)
-                    return url if count == len(self._supervisor.names) else None
+                    if count == len(self._supervisor.names) and self._adapters_settled(report):
+                        return url
         return None
+
+    def _adapters_settled(self, report: RouterReport) -> bool:
+        """No edit can repair an adapter of `--lora`, so its failure ends the start."""
+        progress = self._adapter_log.update(self._config.adapters, report)
+        for fault in progress.faults:
+            if fault.name in self._config.lora_flags:
+                raise StartupError(f"adapter {fault.name!r}: {fault.cause}")
+        return not progress.loading
+
+    async def _log_adapters(self) -> None:
+        await self._supervisor.started.wait()
+        async with aiohttp.ClientSession() as http:
+            while True:
+                await asyncio.sleep(_ADAPTER_SECONDS)
+                if self._config.adapters or not self._adapter_log.is_empty:
+                    with contextlib.suppress(ReportError):  # the router's `ManagedProcess` reports its end
+                        report = await fetch_report(http, self._address, self._secret)
+                        self._adapter_log.update(self._config.adapters, report)
 
 
 def curl_line(url: str, model: str, key_variable: str | None) -> str:
@@ -173,22 +208,6 @@ def curl_line(url: str, model: str, key_variable: str | None) -> str:
     key = f' -H "Authorization: Bearer ${key_variable}"' if key_variable else ""
     target = shlex.quote(f"{url}/v1/completions")
     return f"curl {target} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}"
-
-
-def _locate(source: str, kind: SourceKind) -> str:
-    if source.startswith(PVC_SCHEME):
-        field, flag = {
-            "model": ("model", "--model"),
-            "adapter": ("adapters", "--lora"),
-            "draft model": ("engine.speculativeDraftModelPath", "--speculative-draft-model-path"),
-        }[kind]
-        raise SpecError(f"spec.{field}: {source} exists only in a cluster; name a folder with {flag}")
-    folder = os.path.expanduser(source)
-    if os.path.isdir(folder):
-        return os.path.abspath(folder)
-    if source.startswith(("/", ".", "~")):
-        raise SpecError(f"there is no {kind} folder at {os.path.abspath(folder)}")
-    return source
 
 
 def _check_port(host: str, port: int) -> str:
