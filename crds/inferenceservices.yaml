@@ -75,7 +75,7 @@ spec:
                 type: string
                 description: 'The name that clients send as `model`. Default: the value of `model`.'
               adapters:
-                description: LoRA adapters of the model, which every worker loads.
+                description: LoRA adapters of the model. Running workers follow an edit, so it restarts no pod.
                 items:
                   properties:
                     name:
@@ -95,6 +95,9 @@ spec:
                   type: object
                 maxItems: 500
                 type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               hfTokenSecretRef:
                 properties:
                   name:
@@ -1416,9 +1419,12 @@ spec:
             - rule: '!self.model.contains(''://'') || self.model.matches(''^pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?$'')'
               message: must be a Hugging Face id, pvc://claim/path or /path
               fieldPath: .model
-            - rule: '!has(self.adapters) || self.adapters.all(a, self.adapters.exists_one(b, b.name == a.name) &&
-                a.name != (has(self.servedModelName) ? self.servedModelName : self.model))'
-              message: must each have a name of their own, which is not the served model's
+            - rule: '!has(self.adapters) || self.adapters.all(a, a.name != (has(self.servedModelName) ? self.servedModelName
+                : self.model))'
+              message: must not have the served model's name
+              fieldPath: .adapters
+            - rule: '!has(self.adapters) || self.adapters.map(a, a.name.size() + a.source.size()).sum() <= 100000'
+              message: must have at most 100,000 characters in all their names and sources
               fieldPath: .adapters
             - rule: '!has(self.tenants) || self.tenants.all(t, has(t.apiKeySecretRef) != (t.name == ''default''
                 && has(self.apiKeySecretRef)))'
@@ -1848,8 +1854,49 @@ spec:
                 type: object
                 additionalProperties:
                   type: string
+              adapters:
+                properties:
+                  declared:
+                    description: Adapters in the spec.
+                    type: integer
+                  loaded:
+                    description: Those that every worker has loaded from their present source.
+                    type: integer
+                  failed:
+                    description: Those that some worker cannot load.
+                    type: integer
+                  failures:
+                    description: The first 20 that have failed.
+                    items:
+                      properties:
+                        name:
+                          description: The adapter's name.
+                          type: string
+                        source:
+                          description: The source that failed.
+                          type: string
+                        reason:
+                          description: The cause in one word, such as `ModelNotFound` or `MissingClaim`.
+                          type: string
+                        message:
+                          description: The cause, and whether an earlier version still serves.
+                          type: string
+                      required:
+                      - name
+                      - source
+                      - reason
+                      - message
+                      type: object
+                    type: array
+                required:
+                - declared
+                - loaded
+                - failed
+                - failures
+                type: object
+                description: The LoRA adapters, if the spec has any.
               conditions:
-                description: '`Ready`, `Progressing`, `Degraded`, `ScalingLimited`, `KeysReady`.'
+                description: '`Ready`, `Progressing`, `Degraded`, `ScalingLimited`, `KeysReady`, `AdaptersReady`.'
                 items:
                   properties:
                     type:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from tests.cluster.driver import Cluster, installation
+from tests.cluster.driver import NAMESPACE, Cluster, installation
 from tests.cluster.model import TinyModels, model_folder, write_tiny_models
 
 
@@ -32,29 +32,35 @@ def tiny_models(tmp_path_factory: pytest.TempPathFactory) -> TinyModels:
 
 @pytest.fixture(scope="session")
 def model_claim(installed: Cluster, tiny_models: TinyModels) -> str:
-    """A `pvc://` address of the real model; the tiny ones are in `tiny`. The profile allows no hostPath."""
+    """A `pvc://` address of the real model; the tiny ones are in `tiny`. The profile allows no hostPath.
+
+    The claim `adapters` has a copy of `tiny/adapters`.
+    """
+    claims = ("models", "adapters")
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
-    if installed.node_dir:  # that cluster has no StorageClass
-        installed.node_dir.mkdir()
-        installed.node_dir.chmod(0o777)
-        volume = {
-            "accessModes": ["ReadWriteOnce"],
-            "capacity": {"storage": "1Gi"},
-            "hostPath": {"path": str(installed.node_dir)},
-        }
-        installed.apply(_object("PersistentVolume", "baton-test-models", volume))
-    installed.apply(_object("PersistentVolumeClaim", "models", claim))
+    for name in claims:
+        if installed.node_dir:  # that cluster has no StorageClass
+            (folder := installed.node_dir / name).mkdir(parents=True)
+            folder.chmod(0o777)
+            volume = {
+                "accessModes": ["ReadWriteOnce"],
+                "capacity": {"storage": "1Gi"},
+                "hostPath": {"path": str(folder)},
+                "claimRef": {"namespace": NAMESPACE, "name": name},
+            }
+            installed.apply(_object("PersistentVolume", f"baton-test-{name}", volume))
+        installed.apply(_object("PersistentVolumeClaim", name, claim))
 
     container = {
         "name": "loader",
         "image": installed.control_image,
         "command": ["sleep", "600"],
-        "volumeMounts": [{"name": "models", "mountPath": "/models"}],
+        "volumeMounts": [{"name": name, "mountPath": f"/{name}"} for name in claims],
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
     pod = {
         "containers": [container],
-        "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
+        "volumes": [{"name": name, "persistentVolumeClaim": {"claimName": name}} for name in claims],
         "terminationGracePeriodSeconds": 1,
         "securityContext": {
             "runAsNonRoot": True,
@@ -70,6 +76,7 @@ def model_claim(installed: Cluster, tiny_models: TinyModels) -> str:
             installed.kubectl("cp", str(file.resolve()), f"loader:/models/smol/{file.name}")
     installed.kubectl("cp", str(tiny_models.folder), "loader:/models/tiny")
     installed.kubectl("exec", "loader", "--", "chmod", "-R", "a+rX", "/models/tiny")
+    installed.kubectl("exec", "loader", "--", "cp", "-r", "/models/tiny/adapters/.", "/adapters")
     installed.kubectl("delete", "pod/loader", "--wait=false")
     return "pvc://models/smol"
 

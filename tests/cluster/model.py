@@ -24,7 +24,7 @@ class TinyModels:
 
 
 def write_tiny_models(folder: Path) -> TinyModels:
-    """`one` and `two` differ in weights and tokenizer. `adapter` is for `one`.
+    """`one` and `two` differ in weights and tokenizer. Those in `adapters` are for `one`.
 
     Baton cannot run `alien`, and `damaged` has a NaN.
     """
@@ -43,7 +43,8 @@ def write_tiny_models(folder: Path) -> TinyModels:
         file.write_text(json.dumps(document))
         words = Tokenizer.from_file(str(file))
         answers[name] = {p: words.decode(greedy(model, words.encode(p).ids, TOKENS)).split() for p in PROMPTS}
-    write_adapter(folder / "adapter", str(folder / "one"), 0, **EVERYWHERE)
+    for seed, version in enumerate(("v1", "v2")):
+        write_adapter(folder / "adapters" / version, str(folder / "one"), seed, **EVERYWHERE)
     weights = shutil.copytree(folder / "one", folder / "damaged") / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
     tensors["model.norm.weight"][0] = float("nan")

@@ -1,5 +1,7 @@
 """After `helm upgrade`, workers of 0.1.0 serve behind today's router, with today's operator's flags."""
 
+import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -7,10 +9,12 @@ import pytest
 from baton_operator.api.resource import Resource, parse_section
 from baton_operator.api.spec import Spec
 from baton_operator.api.values import Values
+from baton_operator.manifests.router import router_pod
 from baton_operator.manifests.worker import worker_images, worker_pod
 from tests.support.models.checkpoints import greedy, ids_of, random_prompts
 from tests.support.paths import FIXTURES
 from tests.support.processes.deployment import Deployment, require_mooncake
+from tests.support.specs import SQL
 
 pytestmark = pytest.mark.slow
 
@@ -51,3 +55,16 @@ def test_released_workers_give_the_right_text_across_a_handoff(tiny_model, tmp_p
         assert "upgrade them" in refusal.json()["error"]["message"]
         for fields in ({"bad_words": ["t5"]}, {"prompt_logprobs": 0}):
             assert service.post(prompts[0], 1, **fields).status_code == 503
+
+
+def test_a_released_router_that_the_user_pins_takes_its_pods_flags(tmp_path):
+    template = {"spec": {"containers": [{"name": "router", "image": "mine:0.1.0"}]}}
+    resource = Resource(
+        "chat", "apps", parse_section(Spec, SPEC | SQL | {"router": {"podTemplate": template}})
+    )
+    flags = router_pod(resource, Values(), resource.spec.adapters)["spec"]["containers"][0]["args"]
+    with tarfile.open(FIXTURES / "released" / "runtime.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    code = "from baton_runtime.__main__ import *; print(build_parser().parse_args())"
+    parsed = subprocess.check_output([sys.executable, "-c", code, *flags], cwd=tmp_path, text=True)
+    assert "served_adapter_name=['sql']" in parsed and "live_config" not in parsed

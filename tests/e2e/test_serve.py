@@ -14,11 +14,14 @@ import httpx
 import psutil
 import pytest
 
+from tests.cluster.driver import inference_service
 from tests.cluster.model import model_folder
+from tests.support.models.adapters import EVERYWHERE, write_adapter
 from tests.support.paths import ROOT
 from tests.support.processes.deployment import wait_until
 from tests.support.processes.router import bearer
 from tests.support.processes.serve import Launch, launch, survivors
+from tests.support.specs import adapters_from
 
 BATON = [sys.executable, "-m", "baton_operator"]
 QUICKSTART = [*BATON, "serve", str(ROOT / "examples/quickstart.yaml"), "--port=0"]
@@ -105,6 +108,48 @@ def test_a_key_that_is_edited_in_the_file_counts_at_once_and_after_a_restart(
         served.wait_until(lambda: status(KEY) == 200)
         assert (status(old), status("")) == (401, 401)
         assert KEY not in served.log.read_text()
+
+
+@pytest.mark.slow
+def test_adapters_follow_the_file_and_a_bad_one_fails_alone(tmp_path: Path, tiny_model: str) -> None:
+    def declare(**sources: str) -> None:
+        spec = {"model": tiny_model, "prefill": {"replicas": 0}} | adapters_from(**sources)
+        file.write_text(json.dumps(inference_service("chat", **spec)))
+
+    def text(model: str) -> str | int:
+        request = {"model": model, "prompt": [5, 6], "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+        reply = httpx.post(f"{served.url}/v1/completions", json=request, verify=False, timeout=60)
+        return reply.json()["choices"][0]["text"] if reply.is_success else reply.status_code
+
+    for seed in (1, 2):
+        write_adapter(tmp_path / f"v{seed}", tiny_model, seed, **EVERYWHERE)
+    file = tmp_path / "chat.json"
+    declare(sql="v1", fixed="./absent", bad="./absent")
+    with launch([*BATON, "serve", str(file), "--lora=fixed=v2", "--port=0"], tmp_path) as served:
+        served.await_ready()
+        assert "[baton] adapter bad failed: " in served.log.read_text()
+        children, first, second = served.descendants(), text("sql"), text("fixed")
+        assert len({first, second, text(tiny_model)}) == 3
+        table = subprocess.check_output([*BATON, "status", served.url], text=True)
+        assert " 2/3 " in table and "adapter bad failed on 1 of 1 workers: " in table
+
+        declare(sql="./v2", bad="v1")
+        served.await_output(r"adapter sql is loaded from \S+/v2")
+        served.await_output("adapter bad is loaded")
+        assert [text(name) for name in ("sql", "bad", "fixed")] == [second, first, second]
+        declare(sql="pvc://adapters/sql")
+        served.await_output("adapter sql failed: its earlier version still serves; .* only in a cluster")
+        served.await_output("adapter bad is removed")
+        assert [text(name) for name in ("sql", "bad", "fixed")] == [second, 404, second]
+        assert {*served.descendants()} >= {*children}
+
+
+@pytest.mark.slow
+def test_a_bad_adapter_of_a_flag_ends_the_start(tmp_path: Path, tiny_model: str) -> None:
+    (tmp_path / "adapter_config.json").write_text('{"use_dora": true}')
+    with launch([*BATON, "serve", tiny_model, "--lora=sql=.", "--port=0"], tmp_path) as served:
+        assert served.process.wait(120) == 1
+        assert "error: adapter 'sql': use_dora True is not supported" in served.log.read_text()
 
 
 @pytest.mark.slow

@@ -1,7 +1,9 @@
 """A resource named `chat` from spec fields, and the parts of the workloads that it renders to."""
 
+import os
 import re
 from typing import Any
+from unittest import mock
 
 from baton_operator.api.resource import Resource, parse_section
 from baton_operator.api.spec import Spec
@@ -41,7 +43,8 @@ def flags(of: dict, labels: dict | None = None) -> Any:
         variables |= {name: value for name, entry in env(of).items() if entry.get("valueFrom") == source}
     expand = re.compile(r"\$\$|\$\((\w+)\)")
     words = [expand.sub(lambda m: variables.get(m[1], m[0]) if m[1] else "$", word) for word in of["args"]]
-    return build_parser().parse_args(words)
+    with mock.patch.dict(os.environ, {e["name"]: e["value"] for e in of["env"] if "value" in e}):
+        return build_parser().parse_args(words)
 
 
 def pod_labels(role: str) -> dict:

@@ -18,6 +18,13 @@ def decode(**fields: object) -> dict:
     return MODEL | {"decode": fields}
 
 
+def adapters_from(**sources: str) -> dict:
+    return {"adapters": [{"name": name, "source": source} for name, source in sources.items()]}
+
+
+SQL = adapters_from(sql="pvc://adapters/sql")
+
+
 def adapters(*names: str, source: str = "a/c") -> dict:
     return MODEL | {"adapters": [{"name": name, "source": source} for name in names]}
 
@@ -129,6 +136,7 @@ ACCEPTED = [
     drafting("EAGLE", "/heads/2026-01-01T10:00"),
     MODEL | {"engine": {"speculativeAlgorithm": "NGRAM"}},
     adapters("sql", "team/chat-v1.2", source="pvc://adapters/one"),
+    adapters(*(f"{number:0100}" for number in range(500)), source="/" * 100),
     {"model": "pvc://models/llama/v1", "cache": {"claimName": "models"}},
     {"model": "/models/llama", "rollout": {"drainTimeout": "1h30m", "startupTimeout": "0.5h"}},
     MODEL | {"engine": {"dtype": "float16"}, "decode": {"engine": {"dtype": "float16", "pageSize": 32}}},
@@ -167,6 +175,8 @@ REFUSED = [
     (MODEL | {"decode": {"engine": {"maxModelLen": 9}}}, "spec.decode.engine.maxModelLen"),
     (adapters("sql", "sql"), "spec.adapters"),
     (adapters("a/b"), "spec.adapters"),
+    (adapters(*map(str, range(501))), "spec.adapters"),
+    (adapters(*map(str, range(100)), source="/" * 1000), "spec.adapters"),
     (tenants("search", "ads", "search"), "spec.tenants"),
     (tenants(*(f"team-{number}" for number in range(1001))), "spec.tenants"),
     (tenants("default") | KEYED, "spec.tenants"),

@@ -3,6 +3,7 @@
 import base64
 import json
 import time
+from functools import partial
 
 import aiohttp
 import pytest
@@ -15,12 +16,13 @@ from baton_operator.controller.key_secrets import KeySecretPoller
 from baton_operator.controller.kube import KubeError
 from baton_operator.controller.reconcile import ReconcileContext, Reconciler
 from baton_operator.manifests import children
+from baton_operator.observe.workloads import container_of
 from baton_runtime.live_config import read_config
 from tests.support.fakes.api_server import FakeApiServer
 from tests.support.fakes.worker import SECRET, ScriptedWorker
-from tests.support.manifests import resource
+from tests.support.manifests import flags, resource
 from tests.support.processes.router import Service, bearer, until
-from tests.support.specs import tenants
+from tests.support.specs import adapters_from, tenants
 
 pytestmark = pytest.mark.anyio
 
@@ -234,3 +236,30 @@ async def test_status_says_when_the_workers_are_too_old_for_tenants(cluster, mon
     await cluster.start_router(monkeypatch, ScriptedWorker(salts_cache=False))
     await until(is_reported)
     assert "the decode workers" in cluster.keys_ready["message"]
+
+
+async def test_workers_of_the_first_release_get_their_adapters_by_flag(cluster, monkeypatch):
+    def lora_flags(image):
+        pods = (container_of(d) for d in cluster.api.of_kind("Deployment") if "-decode-" in names.name_of(d))
+        return [flags(pod).lora for pod in pods if pod["image"] == image]
+
+    async def has_flag(flag):
+        await cluster.step()
+        return [flag] in lora_flags("old")
+
+    cluster.apply(image="old")
+    await cluster.start_router(monkeypatch, worker := ScriptedWorker(salts_cache=False))
+    [workload] = [d for d in cluster.api.of_kind("Deployment") if "-decode-" in names.name_of(d)]
+    template, name = workload["spec"]["template"], (await cluster.router.listed(worker))["pod"]
+    metadata = template["metadata"] | {"name": name, "namespace": "apps"}
+    cluster.api.store(template | {"kind": "Pod", "metadata": metadata, "status": {}})
+    cluster.apply(image="old", **adapters_from(sql="pvc://tuned/sql"))
+    await until(partial(has_flag, "sql=/mnt/baton-sources/tuned/sql"))
+
+    cluster.api.remove("Pod", name)  # as at zero replicas
+    cluster.restart_operator()
+    cluster.apply(image="old", **adapters_from(sql="a/c"))
+    await until(partial(has_flag, "sql=a/c"))
+    cluster.apply(image="new", **adapters_from(sql="a/c"))
+    await cluster.step()
+    assert lora_flags("new") == [[]]

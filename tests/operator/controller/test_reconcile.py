@@ -12,7 +12,9 @@ from baton_operator.controller.cache import ObjectCache
 from baton_operator.controller.key_secrets import KeySecretPoller
 from baton_operator.controller.kube import KubeError
 from baton_operator.controller.reconcile import ReconcileContext, Reconciler
+from baton_operator.observe.workloads import with_count
 from tests.support.fakes.api_server import FakeApiServer
+from tests.support.specs import adapters_from
 
 BAD_TEMPLATE = {"spec": {"containers": [{"name": "wroker"}]}}
 
@@ -160,3 +162,29 @@ def test_a_conflict_is_left_to_the_work_queue(operator):
     with pytest.raises(KubeError):
         operator.reconcile()
     assert "status" not in operator.body
+
+
+def test_a_claims_file_server_comes_and_goes_with_its_adapters_and_no_other_workload_changes(operator):
+    operator.settle()
+    before = operator.api.of_kind("Deployment")
+    operator.apply(**adapters_from(sql="pvc://tuned/sql"))
+    operator.settle()
+    [server] = [d for d in operator.api.of_kind("Deployment") if d not in before]
+    operator.api.store(with_count(server, 0))
+    operator.apply(**adapters_from(chat="pvc://tuned/chat", hub="a/c"))
+    operator.settle()
+    assert operator.api.objects["Deployment", names.name_of(server)]["spec"] == server["spec"]
+    operator.apply()
+    operator.settle()
+    assert operator.api.of_kind("Deployment") == before
+
+
+def test_a_refused_file_server_fails_only_its_adapters_and_says_so_once(operator):
+    operator.settle()
+    operator.refuse("apply", 403)
+    operator.apply(decode={"replicas": 3}, **adapters_from(sql="pvc://tuned/sql", hub="a/c"))
+    assert [operator.settle() for _ in range(2)] == ["AdapterFailed"] * 2
+    assert operator.decode_replicas() == [3]
+    assert [e["message"] for e in operator.api.of_kind("Event") if e["type"] == "Warning"] == [
+        "adapter sql: its claim's file server cannot start: a policy says no"
+    ]

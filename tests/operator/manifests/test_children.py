@@ -18,7 +18,7 @@ from baton_operator.api.values import Values
 from baton_operator.cli.main import main
 from baton_operator.manifests import children
 from baton_operator.manifests.config_map import config_map
-from baton_operator.manifests.worker import worker_images
+from baton_operator.manifests.worker import worker_images, worker_pod
 from baton_operator.observe.workloads import template_of
 from baton_runtime.__main__ import build_parser
 from baton_runtime.live_config import LiveConfig
@@ -32,7 +32,7 @@ from baton_runtime.options import (
 from baton_runtime.router.store.settings import StoreSettings
 from tests.support.manifests import container, deployments, env, flags, pod, resource
 from tests.support.processes.deployment import wait_until
-from tests.support.specs import KEYED, drafting, tenants
+from tests.support.specs import KEYED, adapters_from, drafting, tenants
 
 
 def worker_patch(**fields: Any) -> dict:
@@ -101,10 +101,10 @@ def test_a_router_starts_from_the_config_map() -> None:
 def test_a_router_image_that_may_be_older_gets_the_new_flag_only_with_tenants() -> None:
     named = {"podTemplate": {"spec": {"containers": [{"name": "router", "image": "mine:0.1.0"}]}}}
     router = container("router", router=named, **KEYED)
-    assert not flags(router).live_config
+    assert flags(router).live_config and "--live-config" not in str(router["args"])
     assert env(router)["BATON_API_KEY"]["valueFrom"] == {"secretKeyRef": KEYED["apiKeySecretRef"]}
     router = container("router", router=named, **KEYED, **tenants("search"))
-    assert flags(router).live_config and "BATON_API_KEY" not in env(router)
+    assert "--live-config" in str(router["args"]) and "BATON_API_KEY" not in env(router)
 
 
 @pytest.mark.parametrize(
@@ -302,24 +302,31 @@ def test_a_template_that_would_break_the_pod_is_refused(template: dict, message:
         deployments(decode={"podTemplate": template})
 
 
-def test_adapters_reach_every_process_and_each_claim_is_one_volume():
+@pytest.mark.parametrize(
+    "router", [{}, {"podTemplate": {"spec": {"containers": [{"name": "router", "image": "a"}]}}}]
+)
+def test_adapters_change_no_pod(router):
+    spec = {"model": "pvc://models/base", "router": router}
+    adapters = adapters_from(sql="pvc://tuned/sql", old="pvc://models/a", hub="a/c@v1")
+    assert deployments(**spec, **adapters) == deployments(**spec)
+
+
+def test_released_workers_get_adapters_by_flag_and_each_claim_is_one_volume():
     sources = {"sql": "pvc://tuned/sql", "chat": "pvc://tuned/chat", "old": "pvc://models/a", "hub": "a/c@v1"}
-    spec = {"model": "pvc://models/base", "adapters": [{"name": n, "source": s} for n, s in sources.items()]}
-    worker = container(**spec)
+    subject = resource(model="pvc://models/base", **adapters_from(**sources))
+    spec = worker_pod(subject, "decode", Values(), {"runtime": "old"}, subject.spec.adapters)["spec"]
+    [worker] = spec["containers"]
     assert build_parser().parse_args(worker["args"]).lora == [
         "chat=/mnt/baton-sources/tuned/chat",
         "hub=a/c@v1",
         "old=/mnt/baton-sources/models/a",
         "sql=/mnt/baton-sources/tuned/sql",
     ]
-    volumes = [volume for volume in pod(**spec)["volumes"] if "persistentVolumeClaim" in volume]
+    volumes = [volume for volume in spec["volumes"] if "persistentVolumeClaim" in volume]
     claims = {volume["name"]: volume["persistentVolumeClaim"]["claimName"] for volume in volumes}
     assert sorted(claims.values()) == ["models", "tuned"]
     mounted = {mount["mountPath"]: claims.get(mount["name"]) for mount in worker["volumeMounts"]}
     assert [mounted[f"/mnt/baton-sources/{claim}"] for claim in ("models", "tuned")] == ["models", "tuned"]
-    assert build_parser().parse_args(container("router", **spec)["args"]).served_adapter_name == sorted(
-        sources
-    )
 
 
 @pytest.mark.parametrize(("field", "value"), [("name", "a=b"), ("source", "s3://bucket/sql")])

@@ -1,6 +1,7 @@
 """Revisions, as counted from pods, Deployments and routers' reports."""
 
 import pytest
+from msgspec.structs import replace
 
 from baton_operator.api.names import REVISION_LABEL, ROLE_LABEL, SERVICE_LABEL
 from baton_operator.observe.replicas import replicas_of
@@ -89,3 +90,16 @@ def test_a_full_quota_is_a_full_node():
         [new, old], ["chat-decode-b"], replicas_of([pod("decode", "a")]), {}
     ).revisions[0]
     assert ("chat-decode-a" in counted.scheduling.blocked_by, counted.status.failed) == (True, 0)
+
+
+@pytest.mark.parametrize(("revisions", "serving"), [("b", 1), ("ba", 0)])
+def test_only_a_rollout_waits_for_a_workers_adapters(revisions, serving):
+    deployments = [*(deployment("decode", revision) for revision in revisions), deployment("router", "b")]
+    seen = report("chat-decode-b-1")
+    seen.workers[0] = replace(seen.workers[0], adapters_loading=1)
+    replicas, current = (
+        replicas_of([pod("decode", "b"), pod("router", "b")]),
+        ["chat-decode-b", "chat-router-b"],
+    )
+    found = observe_revisions(deployments, current, replicas, {"chat-router-b-1": seen})
+    assert found.revisions[0].status.serving == serving

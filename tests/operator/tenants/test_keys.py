@@ -2,17 +2,21 @@
 
 import base64
 import json
+from dataclasses import replace
 
 import pytest
 import yaml
 
-from baton_operator.api.spec import MAX_TENANTS
+from baton_operator.api.names import MAX_NAME_LENGTH
+from baton_operator.api.spec import MAX_ADAPTER_CHARACTERS, MAX_TENANTS
 from baton_operator.manifests.config_map import config_map
+from baton_operator.manifests.file_server import served_adapters
 from baton_operator.tenants.config import build_config, with_serial
 from baton_operator.tenants.keys import MAX_KEYS, tenant_keys
 from baton_runtime.live_config import keys_in
+from baton_runtime.options import MAX_ADAPTERS
 from tests.support.manifests import resource
-from tests.support.specs import KEYED, tenants
+from tests.support.specs import KEYED, adapters_from, tenants
 
 
 def read(secret, *names):
@@ -120,9 +124,13 @@ def test_the_default_tenant_may_be_given_limits():
 def test_the_largest_config_fits_a_config_map():
     names = [f"{number:063}" for number in range(MAX_TENANTS)]
     limits = {"concurrentRequests": 10**6, "tokensPerMinute": 10**12}
-    subject = resource(**KEYED, **tenants(*names, weight=10_000, limits=limits))
+    length = MAX_ADAPTER_CHARACTERS // MAX_ADAPTERS - len("pvc://a")
+    adapters = adapters_from(**{f"{number:0{length}}": "pvc://a" for number in range(MAX_ADAPTERS)})
+    subject = resource(**KEYED, **tenants(*names, weight=10_000, limits=limits), **adapters)
+    subject = replace(subject, name="c" * MAX_NAME_LENGTH)
     values = {name: "\n".join(f"{name}-{n}" for n in range(MAX_KEYS // MAX_TENANTS)) for name in names}
     keys = tenant_keys(subject.spec.all_tenants, {"keys": {"stringData": values}})
-    [text] = config_map(subject, with_serial(build_config(subject.spec, keys, "s"), None))["data"].values()
+    config = build_config(subject.spec, keys, "s", served_adapters(subject))
+    [text] = config_map(subject, with_serial(config, None))["data"].values()
     assert sum(len(tenant["key_digests"]) for tenant in json.loads(text)["tenants"]) == MAX_KEYS
     assert len(text) < 1 << 20
