@@ -42,7 +42,7 @@ class AdapterProgress:
 
     @property
     def declared(self) -> int:
-        return sum(map(len, (self.loaded, self.loading, self.unchecked, self.faults)))
+        return len(self.loaded) + len(self.loading) + len(self.unchecked) + len(self.faults)
 
     @property
     def failure(self) -> FailureReason | None:
