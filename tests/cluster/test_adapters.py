@@ -10,11 +10,12 @@ from contextlib import contextmanager
 
 import httpx
 import pytest
+import torch
 
 from tests.cluster.driver import Cluster, condition, eventually, inference_service
 from tests.cluster.model import PROMPTS, TinyModels
 from tests.support.models.adapters import with_adapter
-from tests.support.models.checkpoints import greedy, ids_of
+from tests.support.models.checkpoints import ids_of
 from tests.support.processes.router import bearer
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
@@ -32,11 +33,14 @@ def post(url: str, model: str, key: str = "free") -> httpx.Response:
 class Service:
     def __init__(self, cluster: Cluster, routers: list[str], models: TinyModels) -> None:
         self.cluster, self.routers = cluster, routers
-        base, prompt = str(models.folder / "one"), ids_of(PROMPTS[0])
+        base, prompt = str(models.folder / "one"), torch.tensor([ids_of(PROMPTS[0])])
         self._authors = {tuple(ids_of(" ".join(models.answers["one"][PROMPTS[0]][:TOKENS]))): "base"}
         for version in ("v1", "v2"):
             peft = with_adapter(base, str(models.folder / "adapters" / version))
-            self._authors[tuple(greedy(peft, prompt, TOKENS))] = version
+            tokens = peft.generate(
+                input_ids=prompt, do_sample=False, max_new_tokens=TOKENS, eos_token_id=None
+            )
+            self._authors[tuple(tokens[0, -TOKENS:].tolist())] = version
         assert len(self._authors) == 3
 
     def declare(self, **sources: str) -> None:
