@@ -30,7 +30,7 @@ class AdapterFault(NamedTuple):
 
 
 @dataclass
-class AdapterProgress:
+class AdapterTally:
     """Each declared adapter is in one of the lists, in the order of the spec."""
 
     loaded: list[str] = field(default_factory=list)  # on every worker
@@ -55,9 +55,9 @@ def adapter_progress(
     adapters: Sequence[DeclaredAdapter],
     reports: Sequence[RouterReport],
     servers: Mapping[str, FileServerState],
-) -> AdapterProgress:
+) -> AdapterTally:
     """`servers` are by claim."""
-    progress = AdapterProgress(
+    progress = AdapterTally(
         removing=sorted({s.name for report in reports for s in report.adapters} - {a.name for a in adapters}),
         routers_outdated=bool(adapters) and any(report.config_serial is None for report in reports),
     )
@@ -75,13 +75,13 @@ def adapter_progress(
     return progress
 
 
-def flagged_progress(names: list[str], revisions: Sequence[Revision]) -> AdapterProgress:
+def flagged_progress(names: list[str], revisions: Sequence[Revision]) -> AdapterTally:
     """For workers of 0.1.0. One does not start unless it has all the adapters that its flags name."""
     workers = [revision for revision in revisions if revision.role != "router"]
     if not all(revision.current for revision in workers):
-        return AdapterProgress(loading=names)
+        return AdapterTally(loading=names)
     is_running = any(revision.status.ready for revision in workers)
-    return AdapterProgress(loaded=names) if is_running else AdapterProgress(unchecked=names)
+    return AdapterTally(loaded=names) if is_running else AdapterTally(unchecked=names)
 
 
 def _fault(

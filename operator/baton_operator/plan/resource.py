@@ -25,7 +25,7 @@ from baton_operator.observe.released import released_images
 from baton_operator.observe.revisions import ObservedRevisions, observe_revisions
 from baton_operator.observe.state import ObservedState
 from baton_operator.observe.workloads import is_grouped, with_count
-from baton_operator.plan.adapter_status import AdapterProgress, adapter_progress, flagged_progress
+from baton_operator.plan.adapter_status import AdapterTally, adapter_progress, flagged_progress
 from baton_operator.plan.counts import last_counts, next_counts
 from baton_operator.plan.groups import GangBackoff, GroupPlan, plan_groups
 from baton_operator.plan.rollout.planner import RolloutPlan, plan_rollout
@@ -122,7 +122,7 @@ def plan_resource(inputs: PlanInputs, history: LoadHistory) -> ResourcePlan:
     return ResourcePlan(to_apply, rollout, groups, scaling.change, status, servers, targets.by_flag)
 
 
-def plan_adapters(inputs: PlanInputs, plan: ResourcePlan, refusal: FailureReason | None) -> AdapterProgress:
+def plan_adapters(inputs: PlanInputs, plan: ResourcePlan, refusal: FailureReason | None) -> AdapterTally:
     """`refusal` is why the plan's file servers could not be written, if they could not."""
     resource, observed = inputs.resource, inputs.observed
     if plan.adapters_by_flag:

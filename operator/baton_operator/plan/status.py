@@ -13,7 +13,7 @@ from baton_operator.api.spec import Section, Spec
 from baton_operator.autoscaler import ScalingLimit
 from baton_operator.observe.failures import FailureReason
 from baton_operator.observe.revisions import Revision
-from baton_operator.plan.adapter_status import AdapterProgress
+from baton_operator.plan.adapter_status import AdapterTally
 from baton_operator.plan.key_status import KeyStatus, some_of
 from baton_operator.plan.rollout.planner import RolloutPlan
 from baton_runtime.load import RouterReport
@@ -82,7 +82,7 @@ class StatusInputs:
     probe_error: str | None = None  # why it did not answer 200
     report_error: str | None = None  # why a ready router has given no report for a while
     keys: KeyStatus | None = None  # None until the Secrets have been read
-    adapters: AdapterProgress | None = None  # None if the spec is invalid
+    adapters: AdapterTally | None = None  # None if the spec is invalid
 
     def count(self, role: PodRole, state: Literal["ready", "serving"]) -> int:
         return sum(getattr(revision.status, state) for revision in self.revisions if revision.role == role)
@@ -268,7 +268,7 @@ def _keys_ready(keys: KeyStatus) -> _ConditionState:
     return _ConditionState(True, "KeysLoaded" if keys.required else "NoKeyNeeded")
 
 
-def _adapters_ready(adapters: AdapterProgress) -> _ConditionState:
+def _adapters_ready(adapters: AdapterTally) -> _ConditionState:
     if failure := adapters.failure:
         return _ConditionState(False, failure.reason, failure.message)
     if changing := adapters.loading + adapters.removing:
@@ -278,7 +278,7 @@ def _adapters_ready(adapters: AdapterProgress) -> _ConditionState:
     return _ConditionState(True, "AdaptersLoaded" if adapters.loaded else "NoAdapters")
 
 
-def _adapters_status(adapters: AdapterProgress | None) -> AdaptersStatus | None:
+def _adapters_status(adapters: AdapterTally | None) -> AdaptersStatus | None:
     if not (adapters and adapters.declared):
         return None
     failures = [

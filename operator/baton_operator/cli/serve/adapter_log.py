@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from baton_operator.cli.serve.process import say
-from baton_operator.plan.adapter_status import AdapterProgress, adapter_progress
+from baton_operator.plan.adapter_status import AdapterTally, adapter_progress
 from baton_runtime.live_config import DeclaredAdapter
 from baton_runtime.load import RouterReport
 
@@ -16,7 +16,7 @@ class AdapterLog:
     def is_empty(self) -> bool:
         return not self._said
 
-    def update(self, adapters: Sequence[DeclaredAdapter], report: RouterReport) -> AdapterProgress:
+    def update(self, adapters: Sequence[DeclaredAdapter], report: RouterReport) -> AdapterTally:
         """Says only what has changed, so a worker that starts or tries again adds no line."""
         progress = adapter_progress(adapters, [report], {})
         sources = {adapter.name: adapter.source for adapter in adapters}
