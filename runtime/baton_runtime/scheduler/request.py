@@ -1,6 +1,6 @@
 """A request as one worker sees it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import InitVar, dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self
@@ -70,6 +70,7 @@ class Request:
     is_refusable: bool = False  # a full queue may refuse it, until it is first admitted
     adapter_id: str = ""  # as in `SamplingParams`
     needs_logits_processing: bool = field(init=False)
+    stop_token_ids: Collection[int] = field(init=False)  # those of `params`, which each step reads
 
     # Only the scheduler writes the rest.
     kv: RequestKV = field(init=False)
@@ -95,6 +96,7 @@ class Request:
     passed_by: float = 0  # the weighted tokens of the short prompts that went first while it was the head
 
     def __post_init__(self, keep_from: dict[int, int] | None) -> None:
+        self.stop_token_ids = self.params.stop_token_ids if self.params else ()
         self.needs_logits_processing = self.params is not None and _needs_logits_processing(self.params)
         salt = salt_with_adapter(self.cache_salt, self.adapter_id) if self.adapter_id else self.cache_salt
         hashes = PrefixHashes(self.tokens, self.images, self.variant, salt)

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, repeat
+from itertools import chain
 from math import inf
 from typing import NamedTuple
 
@@ -275,14 +275,17 @@ class Scheduler:
         return step
 
     def _pauses_batch_for(self, head: Request) -> bool:
-        plans = (rank.plan_admission(head) for rank in self.dp_ranks)
-        return self._headroom.may_pause_for(head) and any(plan and not plan.loads for plan in plans)
+        return self._headroom.may_pause_for(head) and any(
+            (plan := rank.plan_admission(head)) and not plan.loads for rank in self.dp_ranks
+        )
 
     def _plan_step(self, pauses_batch: bool = False) -> tuple[list[BatchBuilder], list[Request]]:
         """An ordinary one. Also returns the requests that it admitted."""
         builders = [rank.start_batch(self.pp_size, pauses_batch) for rank in self.dp_ranks]
-        has_prompts = self.waiting or any(builder.prompts for builder in builders)
-        return builders, self._add_prompts(builders) if has_prompts else []
+        for rank, builder in zip(self.dp_ranks, builders, strict=True):
+            if builder.prompts or (rank.free_rows and self.waiting):
+                return builders, self._add_prompts(builders)
+        return builders, []
 
     def _head_with_adapter(self) -> Request | None:
         """What is parked first takes part in the adapters' turns, and those may bring a new head."""
@@ -325,10 +328,15 @@ class Scheduler:
 
     def _admit_all(self, builders: list[BatchBuilder]) -> Iterator[Request]:
         is_behind_long = any(builder.prompts for builder in builders)
+        ranks = self.dp_ranks
         # Admitting only when there is budget left lets a request reuse what those before it computed.
-        while any(builder.budget for builder in builders) and (
-            request := next(
-                (each for each in self._next_up(is_behind_long) if self._admit(each, builders)), None
+        while (
+            any(rank.free_rows for rank in ranks)
+            and any(builder.budget for builder in builders)
+            and (
+                request := next(
+                    (each for each in self._next_up(is_behind_long) if self._admit(each, builders)), None
+                )
             )
         ):
             yield request
@@ -355,34 +363,39 @@ class Scheduler:
         return True
 
     def _commit_batch(self, builder: BatchBuilder, output: ModelRunnerOutput, step: StepOutputs) -> None:
-        batch, extras, updated, decoded = builder.batch, output.extras, step.requests, 0
-        sampled = chain(output.tokens, repeat(NO_TOKEN))  # a prefill worker has none
-        decodes = batch.decodes
-        for index, (request, end, token) in enumerate(
-            zip(builder.requests, batch.ends, sampled, strict=False)
-        ):
-            tokens, params = request.tokens, request.params
-            if (  # all that `_commit_token` would do for a token in mid-stream, at a third of its cost
-                request.num_prompt_tokens < end <= request.decodes_until
+        """First tokens and last ones come first in `step`, so that the router also sends them first."""
+        requests, ends, sampled, extras = builder.requests, builder.batch.ends, output.tokens, output.extras
+        plain = sampled[: builder.batch.decodes]  # a prefill worker has none
+        for index in extras:
+            if index < len(plain):
+                plain[index] = NO_TOKEN
+        decoded: list[Request] = []
+        others: list[int] = []
+        for request, end, token in zip(requests, ends, plain, strict=False):
+            tokens = request.tokens
+            if (  # all that `_commit_token` would do for a token in mid-stream, at a quarter of its cost
+                end <= request.decodes_until
+                and end > request.num_prompt_tokens
                 and end == len(tokens)
-                and index < decodes
                 and token >= 0
-                and index not in extras
-                and params is not None
-                and token not in params.stop_token_ids
+                and token not in request.stop_token_ids
             ):
                 tokens.append(token)
                 request.num_computed_tokens = end
                 request.pins -= 1
-                updated.append(request)
-                decoded += 1
-                continue
+                decoded.append(request)
+            else:
+                others.append(len(decoded) + len(others))
+        for index in chain(others, range(len(plain), len(requests))):
+            request, end = requests[index], ends[index]
+            token = sampled[index] if index < len(sampled) else NO_TOKEN
             # `end` exceeds the tokens if the previous step gave this request none.
-            live, extra = request.status is not RequestStatus.ENDED and end <= len(tokens), extras.get(index)
-            if live and self._commit_token(request, end, token, extra, step):
-                updated.append(request)
+            live = request.status is not RequestStatus.ENDED and end <= len(request.tokens)
+            if live and self._commit_token(request, end, token, extras.get(index), step):
+                step.requests.append(request)
             self.unpin(request)
-        self.generated_tokens += decoded
+        step.requests += decoded
+        self.generated_tokens += len(decoded)
 
     def _commit_verification(
         self, builder: BatchBuilder, output: ModelRunnerOutput, step: StepOutputs

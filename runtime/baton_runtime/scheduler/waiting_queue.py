@@ -33,8 +33,9 @@ class WaitingQueue:
 
     def first_of(self, account: ShareAccount) -> Request:
         """It must have a waiting request."""
-        while account.backlog:
-            account = account.first_child()
+        while backlog := account.backlog:
+            served, _, child = backlog[0]
+            account = child if served == child.served else account.first_child()
         return next(iter(self._accounts.flows[account].waiting))
 
     def passer_of(self, head: Request, is_behind_long: bool) -> Request | None:
