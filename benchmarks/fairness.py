@@ -315,7 +315,7 @@ def manifest(model: str, engine: dict[str, Any]) -> str:
         "kind": "InferenceService",
         "metadata": {"name": "fairness"},
     }
-    spec = {"model": model, "engine": engine, "tenants": tenants}
+    spec = {"model": model, "engine": engine, "prefill": {"replicas": 0}, "tenants": tenants}
     return yaml.safe_dump_all(
         [secret | {"stringData": {name: name for name in TENANTS}}, resource | {"spec": spec}]
     )
