@@ -172,8 +172,7 @@ class KVCacheManager:
         if self.states and kv.state:
             added = self.states.keep_loaded(kv.state, hashes) if has_loaded else []
             for slot, position in added + self.states.cache(kv.state, hashes, computed):
-                if (block := self._block_before(position, hashes)) is not None:
-                    self.states.pool.announce(slot, snapshot_hash(block))
+                self._announce_snapshot(slot, position, hashes)
         return entries if kv.hashes else range(0)
 
     def has_snapshots_to_cache(self, kv: RequestKV, computed: int) -> bool:
@@ -228,6 +227,24 @@ class KVCacheManager:
             kv.tables.append(PageTable([NO_PAGE] * first + pages, first, cached=length))
         return True
 
+    def reserve_snapshot(self, kv: RequestKV, position: int) -> bool:
+        """Give `kv` a state slot and no pages, to load a snapshot into. If True, `release_prefix` follows."""
+        length = position // self.page_size
+        known = kv.hashes.of_pages(length, self.page_size) if kv.hashes else []
+        if not (self.states and known and self.states.can_take(position, known)):
+            return False
+        kv.state = RequestState(self.states.pool.allocate(1)[0], position, None, None, [], position)
+        kv.tables = [PageTable(cached=length) for _ in self.groups]
+        return True
+
+    def cache_snapshot(self, kv: RequestKV) -> None:
+        """The slot of `reserve_snapshot` has been filled."""
+        assert self.states and kv.state and kv.hashes
+        slot, length = kv.state.slot, kv.state.start // self.page_size
+        known = kv.hashes.of_pages(length, self.page_size)
+        if self.states.pool.cache(slot, self.states.index, known[length - 1]) == slot:
+            self._announce_snapshot(slot, kv.state.start, known)
+
     def release_prefix(self, kv: RequestKV) -> None:
         if self.states and kv.state:
             self.states.pool.release([kv.state.slot])
@@ -259,12 +276,12 @@ class KVCacheManager:
             needed += most - len(pages) + self.pool.count_evictable(pages)
         return needed
 
-    def _block_before(self, position: int, hashes: list[bytes]) -> int | None:
-        """The hash by which routers know the last whole block before a position, if it is cached."""
+    def _announce_snapshot(self, slot: int, position: int, hashes: list[bytes]) -> None:
+        """Routers know it by the last whole block before its position, if that is cached."""
         end = position - position % self.block_tokens
-        return self.pool.block_hashes.get(
-            self.groups[0].index.get(hashes[end // self.page_size - 1], NO_PAGE)
-        )
+        page = self.groups[0].index.get(hashes[end // self.page_size - 1], NO_PAGE)
+        if self.states and (block := self.pool.block_hashes.get(page)) is not None:
+            self.states.pool.announce(slot, snapshot_hash(block))
 
     def _announce(self, hashes: PrefixHashes, table: PageTable, entries: range) -> None:
         """Tell routers of the blocks that end in these newly cached entries."""

@@ -55,6 +55,11 @@ class RequestState:
         """Where the state of its computed positions is, while no step of it is in flight."""
         return self.slot if self.source is None else self.source
 
+    @property
+    def prompt_snapshot_at(self) -> int:
+        """The position of the latest snapshot of its prompt that it took or started from, or 0."""
+        return self.of_prompt[-1][0] if self.of_prompt else self.start
+
 
 class StateCache:
     """One DP rank's state slots. Running requests and snapshots share them, and snapshots give way."""
@@ -143,14 +148,20 @@ class StateCache:
             self._forget_shared(state)
         return added
 
+    def can_take(self, position: int, hashes: Sequence[bytes]) -> bool:
+        """Whether a snapshot at that position would be new, and its slot can be spared."""
+        if not position or position % self._interval or self.pool.available <= 1:
+            return False
+        return hashes[position // self._page_size - 1] not in self.index
+
     def keep_loaded(self, state: RequestState, hashes: Sequence[bytes]) -> list[Snapshot]:
         """Make a snapshot of a state that was just loaded, and start from it. Returns as `cache` does."""
-        if state.start % self._interval or self.pool.available <= 1:
+        if not self.can_take(state.start, hashes):
             return []
         state.source = source = state.slot
         (state.slot,) = self.pool.allocate(1)
-        listed = self.pool.cache(source, self.index, hashes[state.start // self._page_size - 1])
-        return [Snapshot(source, state.start)] if listed == source else []
+        self.pool.cache(source, self.index, hashes[state.start // self._page_size - 1])
+        return [Snapshot(source, state.start)]
 
     def release(self, state: RequestState) -> None:
         """The request's snapshots count as just used, however long its answer took."""

@@ -8,6 +8,7 @@ from baton_runtime.kv_transfer.connector import KVLoad
 from baton_runtime.kv_transfer.peers import Connect
 from baton_runtime.kv_transfer.receiver import KVReceiver, Source, Timeout
 from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
+from baton_runtime.kv_transfer.snapshot_loader import SnapshotLoader
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol.messages import Failure, KVOrder, LocalReason, PrefillRequest, PrefixOffer
 from baton_runtime.scheduler.request import Request
@@ -30,6 +31,7 @@ class PrefillConnector:
         connecting = Timeout(options.disaggregation_bootstrap_timeout, "--disaggregation-bootstrap-timeout")
         waiting = Timeout(options.disaggregation_waiting_timeout, "--disaggregation-waiting-timeout")
         self.receiver = KVReceiver(staging, connecting, waiting, clock)
+        self.snapshots: SnapshotLoader | None = None
         self._staging, self._connect, self._required = staging, connect, options.disaggregate == "always"
         dp_size, has_state = len(staging.members), any(staging.state_layout)
         # A prompt of any length takes all DP ranks out of their CUDA graphs.
@@ -54,14 +56,16 @@ class PrefillConnector:
         if not (address := request.prefill.address):
             return self.receiver.start(request, NO_PREFILL_WORKER)
         connect, ask = partial(self._connect, address), partial(self._ask, request)
-        source = Source(f"prefill worker {address}", len(request.tokens) - 1, connect, ask)
+        on_whole = partial(self.snapshots.start, request) if self.snapshots and request.kv.state else None
+        source = Source(f"prefill worker {address}", len(request.tokens) - 1, connect, ask, on_whole)
         return self.receiver.start(request, source)
 
     def cancel(self, load: KVLoad) -> None:
         self.receiver.cancel(load)
 
     def poll(self) -> list[KVLoad]:
-        return self.receiver.poll()
+        loads = self.receiver.poll()
+        return self.snapshots.take_own(loads) if loads and self.snapshots else loads
 
     def tick(self) -> None:
         self.receiver.tick()

@@ -1,4 +1,4 @@
-"""A decode worker's half of a reverse handoff: it sends a prefill worker a prefix from its cache."""
+"""Sending a prefix out of the cache: in a reverse handoff, or as the snapshot of a handed-off prompt."""
 
 from collections.abc import Callable
 
@@ -16,18 +16,18 @@ EVICTED = Failure("handoff", "its prefix cache no longer has all of it")
 
 
 class PrefixLender:
-    """A prefill worker names one of its own handoffs, never tokens, so it gets only that request's prefix.
+    """A peer names a handoff that is under way, never tokens, so it gets only a prefix of that prompt.
 
     Each prefix is sent as a request that the scheduler does not know. It holds cached pages and a snapshot,
     which no step writes, and needs neither a place in the queue nor a free page.
     """
 
     def __init__(
-        self, scheduler: Scheduler, staging: ReplicaStaging, receiver: KVReceiver, clock: Callable[[], float]
+        self, scheduler: Scheduler, sender: KVSender, request_of: Callable[[Peer, int], Request | None]
     ) -> None:
-        self.sender = KVSender(self, staging, clock, REVERSE_SLOTS, REVERSE_SLOTS)
-        self.prefixes: set[Request] = set()  # that hold pages
-        self._scheduler, self._receiver = scheduler, receiver
+        self.sender = sender
+        self.prefixes: dict[Request, None] = {}  # that hold pages, oldest first
+        self._scheduler, self._request_of = scheduler, request_of
 
     def receive(self, peer: Peer, message: Message) -> None:
         if not isinstance(message, PrefixRequest):
@@ -47,7 +47,7 @@ class PrefixLender:
         """A prefix that is wholly packed is held only until the copies are over."""
         if not self.prefixes:
             return
-        sending = [each for each in self.sender.handoffs.values() if each.packed < each.end]
+        sending = [self.sender.by_request[r] for r in self.prefixes if r.status is RequestStatus.RUNNING]
         self.sender.send_computed(sending)
         for handoff in sending:
             if handoff.packed == handoff.end:
@@ -65,8 +65,8 @@ class PrefixLender:
         self._release_if_unused(request)
 
     def _lend(self, peer: Peer, message: PrefixRequest) -> Failure | None:
-        request, end, order = self._receiver.request_of(peer, message.offered_by), message.end, message.order
-        if not (request and request.kv.hashes and end <= request.kv.num_resumable_tokens):
+        request, end, order = self._request_of(peer, message.offered_by), message.end, message.order
+        if not (request and request.kv.hashes and end <= len(request.tokens)):
             return NOT_OFFERED
         if failure := self.sender.check(
             order, end, FullAttention() not in self._scheduler.limits.cache_kinds
@@ -77,11 +77,20 @@ class PrefixLender:
             return EVICTED
         prefix.status, prefix.num_computed_tokens = RequestStatus.RUNNING, end
         prefix.dp_rank, prefix.flow = request.dp_rank, request.flow
-        self.prefixes.add(prefix)
-        self.sender.open(peer, prefix, order)
+        self.prefixes[prefix] = None
+        self.sender.open(peer, prefix, self, order)
         return None
 
     def _release_if_unused(self, prefix: Request) -> None:
         if prefix.status is RequestStatus.ENDED and not prefix.pins and prefix in self.prefixes:
-            self.prefixes.remove(prefix)
+            del self.prefixes[prefix]
             self._scheduler.dp_ranks[prefix.dp_rank].cache.release_prefix(prefix.kv)
+
+
+def reverse_lender(
+    scheduler: Scheduler, staging: ReplicaStaging, receiver: KVReceiver, clock: Callable[[], float]
+) -> PrefixLender:
+    """A decode worker's. `receiver` has its handoffs from prefill workers."""
+    return PrefixLender(
+        scheduler, KVSender(staging, clock, REVERSE_SLOTS, REVERSE_SLOTS), receiver.request_of
+    )

@@ -39,6 +39,8 @@ class Source(NamedTuple):
     end: int  # of the positions to load
     connect: Callable[[Connected], None]
     ask: Callable[[KVOrder], Message]
+    # Gets the last chunk once all has arrived, while the peer still knows the handoff.
+    on_whole: Callable[[SourcePeer, KVChunk], None] | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -57,6 +59,7 @@ class IncomingHandoff:
     unconfirmed: dict[int, tuple[int, "IncomingChunk"]] = field(
         default_factory=dict
     )  # by lease, with its slot
+    latest: KVChunk | None = None  # of those announced
     unpacking: int = 0
     early: dict[int, int] = field(default_factory=dict)  # start: end of chunks that overtook another
 
@@ -193,7 +196,7 @@ class KVReceiver:
             self._fail(handoff, Failure("handoff", flaw))
             return
         load, handoff.state, handoff.announced = handoff.load, "transferring", chunk.extent.stop
-        load.cached_tokens = chunk.cached_tokens
+        handoff.latest, load.cached_tokens = chunk, chunk.cached_tokens
         load.queue_seconds, load.prefill_seconds = chunk.queue_seconds, chunk.prefill_seconds
         if logprobs := load.request.prompt_logprobs:
             logprobs.record(chunk.start, chunk.logprobs)
@@ -242,7 +245,7 @@ class KVReceiver:
         self._finish_if_idle(handoff)
 
     def _accept(self, incoming: IncomingChunk) -> None:
-        handoff, _, chunk, plan = incoming
+        handoff, peer, chunk, plan = incoming
         load = handoff.load
         if not load.request.is_probe:
             self.bytes_received += plan.token_bytes
@@ -254,6 +257,8 @@ class KVReceiver:
         load.num_loaded_tokens = handoff.end if is_whole else min(handoff.arrived, handoff.end - 1)
         self._updated[load] = None
         if is_whole and not handoff.over:
+            if handoff.source.on_whole and handoff.latest:
+                handoff.source.on_whole(peer, handoff.latest)
             self._end(handoff, "done")
 
     def _free(self, dp_rank: int, slot: int) -> None:

@@ -44,6 +44,7 @@ class OutgoingHandoff:
     peer: Peer
     id: int
     request: Request
+    owner: PageOwner
     segments: tuple[KVSegment, ...]
     pieces: tuple[StatePiece, ...]
     max_chunk_tokens: int
@@ -98,7 +99,6 @@ class KVSender:
 
     def __init__(
         self,
-        owner: PageOwner,
         staging: ReplicaStaging,
         clock: Callable[[], float],
         slots: int = SLOTS,
@@ -108,7 +108,7 @@ class KVSender:
         self.free_slots = [list(range(slots)) for _ in staging.members]  # of each DP rank
         self.handoffs: dict[tuple[Peer, int], OutgoingHandoff] = {}
         self.by_request: dict[Request, OutgoingHandoff] = {}
-        self._owner, self._staging, self._clock, self._slots_per_peer = owner, staging, clock, slots_per_peer
+        self._staging, self._clock, self._slots_per_peer = staging, clock, slots_per_peer
         self._slots_of: Counter[tuple[Peer, int]] = Counter()  # by peer and DP rank
         self._leases = count()
 
@@ -121,20 +121,25 @@ class KVSender:
             return Failure("mismatch", "its ranks do not hold the KV that was asked of them")
         return None
 
-    def open(self, peer: Peer, request: Request, order: KVOrder) -> None:
+    def open(self, peer: Peer, request: Request, owner: PageOwner, order: KVOrder) -> None:
         """Start a handoff whose order has been checked. It lasts until `drop`, which ends the request."""
         staging, pieces, now = self._staging, order.state_pieces, self._clock()
         most = min(order.max_chunk_tokens, staging.slot_tokens)
         beside = min(order.max_tokens_beside_state, staging.tokens_beside(pieces[0].parts) if pieces else 0)
         start = order.segments[0].start
         self.handoffs[peer, order.handoff] = self.by_request[request] = OutgoingHandoff(
-            peer, order.handoff, request, order.segments, pieces, most, beside, start, now, now, now
+            peer, order.handoff, request, owner, order.segments, pieces, most, beside, start, now, now, now
         )
+
+    def request_of(self, peer: Peer, number: int) -> Request | None:
+        """Whose handoff that is, if it is under way with this peer."""
+        handoff = self.handoffs.get((peer, number))
+        return handoff.request if handoff else None
 
     def drop(self, handoff: OutgoingHandoff, failure: Failure | None = None) -> None:
         """End a handoff, with all its leases."""
         del self.handoffs[handoff.peer, handoff.id], self.by_request[handoff.request]
-        self._owner.end(handoff.request)
+        handoff.owner.end(handoff.request)
         handoff.closed = True
         for chunk in handoff.leases.values():
             self._free(handoff.peer, chunk)
@@ -243,6 +248,7 @@ class KVSender:
             request.dp_rank,
             slot=0,
             piece=piece,
+            snapshot_at=request.kv.state.prompt_snapshot_at if request.kv.state else 0,
             cached_tokens=request.num_cached_tokens,
             queue_seconds=handoff.admitted_at - handoff.arrived_at,
             prefill_seconds=handoff.computed_at - handoff.admitted_at,
@@ -252,12 +258,12 @@ class KVSender:
     def _pack(self, handoff: OutgoingHandoff, chunk: KVChunk, parts: KVLayout) -> None:
         chunk.slot = self.free_slots[chunk.dp_rank].pop()
         self._slots_of[handoff.peer, chunk.dp_rank] += 1
-        self._owner.pin(handoff.request)
+        handoff.owner.pin(handoff.request)
         self._staging.pack(parts, chunk, handoff.request.kv, partial(self._was_packed, handoff, chunk))
 
     def _was_packed(self, handoff: OutgoingHandoff, chunk: KVChunk, checksums: Checksums) -> None:
         chunk.checksums = checksums
-        self._owner.unpin(handoff.request)
+        handoff.owner.unpin(handoff.request)
         self._announce(handoff)
 
     def _announce(self, handoff: OutgoingHandoff) -> None:

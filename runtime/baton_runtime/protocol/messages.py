@@ -434,9 +434,10 @@ class AnnounceRanks(Tagged, tag="Ranks"):
 
 
 class PrefixRequest(Tagged, tag="Prefix"):
-    """Prefill to decode: send the positions before `end`, which the handoff `offered_by` has offered.
+    """Send what is cached of the positions before `end`, of the prompt of the handoff `offered_by`.
 
-    It starts a reverse handoff, in which the messages below travel the other way, and have their own numbers.
+    From prefill to decode, it starts a reverse handoff, in which the messages below travel the other way and
+    have their own numbers. From decode to prefill, it asks for `KVChunk.snapshot_at`.
     """
 
     offered_by: int
@@ -464,6 +465,9 @@ class KVChunk(Tagged, tag="Chunk"):
     logprobs: list[Logprob] = field(default_factory=list, name="scores")
     checksums: tuple[tuple[int, ...], ...] = ()  # of each of `PrefillRequest.parts`, as it was packed
     piece: Count | None = None  # in `PrefillRequest.state_pieces`
+    snapshot_at: Count = (
+        0  # the position of a snapshot near the prompt's end, which a `PrefixRequest` can get
+    )
 
     @property
     def extent(self) -> range:

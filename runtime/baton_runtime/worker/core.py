@@ -13,8 +13,9 @@ from baton_runtime.kv_transfer.commands import Command, CommandResult
 from baton_runtime.kv_transfer.decode_connector import DecodeConnector
 from baton_runtime.kv_transfer.prefill_connector import PrefillConnector
 from baton_runtime.kv_transfer.prefill_peers import PrefillPeers
-from baton_runtime.kv_transfer.prefix_lender import PrefixLender
+from baton_runtime.kv_transfer.prefix_lender import reverse_lender
 from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
+from baton_runtime.kv_transfer.snapshot_loader import SnapshotLoader
 from baton_runtime.load import Role
 from baton_runtime.options import POD_NAME_ENV, EngineOptions
 from baton_runtime.protocol.connection import Connection, Listener
@@ -172,7 +173,8 @@ class EngineCore:
         connector = PrefillConnector(self._staging, peers.connect, options, time.monotonic)
         speculation = planner_for(self._limits)
         scheduler = Scheduler(self._limits, topology.dp_size, topology.pp_size, connector, speculation)
-        lender = PrefixLender(scheduler, self._staging, connector.receiver, time.monotonic)
+        lender = reverse_lender(scheduler, self._staging, connector.receiver, time.monotonic)
+        connector.snapshots = SnapshotLoader(scheduler, connector.receiver, lambda: peers.are_several)
         peers.listeners += connector.receiver, lender
         return scheduler, DecodeRole(scheduler, connector, lender, required, time.monotonic)
 

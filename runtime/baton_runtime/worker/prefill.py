@@ -6,6 +6,7 @@ from baton_runtime.kv_cache.spec import FullAttention
 from baton_runtime.kv_transfer.connector import KVLoad
 from baton_runtime.kv_transfer.decode_connector import DecodeConnector
 from baton_runtime.kv_transfer.peers import Peer
+from baton_runtime.kv_transfer.prefix_lender import PrefixLender
 from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
 from baton_runtime.kv_transfer.sender import KVSender, first_positions
 from baton_runtime.protocol.images import find_misfit
@@ -27,7 +28,8 @@ class PrefillRole:
         clock: Callable[[], float],
     ) -> None:
         self.draining = False
-        self.sender = KVSender(self, staging, clock)
+        self.sender = KVSender(staging, clock)
+        self.lender = PrefixLender(scheduler, self.sender, self.sender.request_of)
         self._scheduler, self._connector, self._clock = scheduler, connector, clock
         self._loads: dict[Request, KVLoad] = {}
         connector.prompt_seconds = scheduler.prompt_seconds
@@ -46,7 +48,7 @@ class PrefillRole:
 
     def receive(self, peer: Peer, message: Message) -> None:
         if not isinstance(message, PrefillRequest):
-            self.sender.receive(peer, message)
+            self.lender.receive(peer, message)
             self._connector.receive(peer, message)
         elif (peer, message.handoff) not in self.sender.handoffs:
             self._add(peer, message)
@@ -88,6 +90,7 @@ class PrefillRole:
                 self._scheduler.finish_load(load.request)
         running = [by_request[r] for r in self._scheduler.active() if r.status is RequestStatus.RUNNING]
         self.sender.send_computed(running)
+        self.lender.poll()  # no first token waits for these
         packed = [handoff for handoff in running if handoff.packed == handoff.end]
         for handoff in packed:
             self._scheduler.end(handoff.request)
@@ -111,7 +114,7 @@ class PrefillRole:
         if failure := self._check_request(message) or self._check_room(request):
             peer.send(HandoffRefused(message.handoff, failure))
             return
-        self.sender.open(peer, request, message.order)
+        self.sender.open(peer, request, self, message.order)
         self._connector.note_offer(request, peer, message)
         if refused := self._scheduler.offer(request):
             reason = f"{len(self._scheduler.waiting) - 1} prompts are already waiting"

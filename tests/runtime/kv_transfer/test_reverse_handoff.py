@@ -17,6 +17,7 @@ from baton_runtime.protocol.messages import (
     GenerateRequest,
     HandoffRefused,
     PrefixRequest,
+    Probe,
     SamplingParams,
 )
 from baton_runtime.scheduler.limits import EngineLimits
@@ -44,7 +45,9 @@ class Chat:
     `prompt` is its next turn, of which `NEW` tokens are new.
     """
 
-    def __init__(self, limits, layouts=(ONE_RANK, ONE_RANK), page_size=16, answer=150, **options):
+    def __init__(
+        self, limits, layouts=(ONE_RANK, ONE_RANK), page_size=16, answer=150, probed=False, **options
+    ):
         self.world, self.inbox, self._ids = World(random.Random(0)), Inbox(), count()
         options = {"disaggregate": "always"} | options
         self.decode = DecodeWorker(self.world, limits, 32, layouts[0], **options)
@@ -53,6 +56,10 @@ class Chat:
             PrefillWorker(self.world, own, 24, address, layouts[1], **options)
         self.known, self.stranger = self.world.prefills.values()
         self.prompt, self._messages = self.text(140), {}
+        if probed:  # so the decode worker knows of both
+            self.send(Probe(next(self._ids), STRANGER))
+            self.settle()
+            self.inbox.clear()
         self.ask(KNOWN, answer)
         self.prompt = self.prompt + self.answer + self.text(NEW)
 
@@ -144,6 +151,34 @@ def test_a_short_answer_is_computed_again_and_not_fetched(limits):
     chat = Chat(limits, answer=30)
     assert chat.ask(KNOWN) <= NEW + BOUND
     assert not chat.decode.role.kv_bytes_sent
+
+
+@pytest.mark.parametrize(
+    "layouts", [(ONE_RANK, ONE_RANK), (HYBRID_LAYOUTS[4], LAYOUTS[1])], ids=["same", "other"]
+)
+def test_among_several_prefill_workers_any_can_start_from_the_last_prompts_snapshot(layouts):
+    chat = Chat(HYBRID, layouts, answer=10, probed=True)
+    assert chat.ask(max_tokens=150) <= NEW + BOUND
+    chat.prompt = chat.prompt[:-3] + chat.text(NEW)  # as a template that rewrites the answer
+    assert chat.ask(KNOWN) <= NEW + BOUND
+
+
+@pytest.mark.parametrize(("probed", "states"), [(False, 1), (True, 2)])
+def test_the_prompts_snapshot_travels_only_if_there_is_another_prefill_worker(probed, states):
+    chat = Chat(HYBRID, answer=1, probed=probed)
+    assert chat.first.start.kv_bytes == 139 * TOKEN_BYTES + STATE_BYTES
+    assert chat.decode.role.kv_bytes_received == 139 * TOKEN_BYTES + states * STATE_BYTES
+
+
+def test_a_copy_of_a_snapshot_that_fails_is_not_cached():
+    chat = Chat(HYBRID, answer=1, probed=True)
+    chat.prompt, states = chat.text(140), chat.decode.scheduler.dp_ranks[0].cache.states
+    before = dict(states.index)
+    chat.start(KNOWN)
+    chat.world.run(5, until=lambda: chat.known.role.lender.prefixes)
+    chat.world.chance = lambda mishap: mishap == "corruption"
+    chat.finish()
+    assert states.index == before
 
 
 @both_kinds

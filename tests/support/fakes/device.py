@@ -137,10 +137,10 @@ def _last_hash(tokens, salt, page_size):
 
 
 class Device:
-    """All DP ranks of a replica. `lent` has the prefixes that hold pages for reverse handoffs."""
+    """All DP ranks of a replica. `outsiders` has sets of requests that hold memory, and are not scheduled."""
 
-    def __init__(self, scheduler, lent=()):
-        self._scheduler, self._lent, self._reported = scheduler, lent, set()
+    def __init__(self, scheduler, outsiders=()):
+        self._scheduler, self._outsiders, self._reported = scheduler, outsiders, set()
         self._adapters = AdapterDevice(scheduler)
         self.ranks = [RankDevice(rank, scheduler.limits, scheduler.pp_size) for rank in scheduler.dp_ranks]
 
@@ -149,14 +149,16 @@ class Device:
         return [rank.run(batch) for rank, batch in zip(self.ranks, batches, strict=True)]
 
     def owner_of(self, kv):
-        owners = [request for request in (*self._scheduler.active(), *self._lent) if request.kv is kv]
+        owners = [
+            request for request in chain(self._scheduler.active(), *self._outsiders) if request.kv is kv
+        ]
         assert owners, "a copy touches pages that were released"
         return owners[0]
 
     def audit(self):
         """The pages in use are those that requests hold, and a router would know the cache exactly."""
         scheduler = self._scheduler
-        holders = *scheduler.active(), *self._lent
+        holders = list(chain(scheduler.active(), *self._outsiders))
         held = {(request.dp_rank, page) for request in holders for page in held_by(request)}
         assert scheduler.pages_in_use == len(held)
         held = {(request.dp_rank, slot) for request in holders for slot in states_held_by(request)}
@@ -317,7 +319,7 @@ class RankDevice:
         return self._states[slot]
 
     def write_state(self, slot, tokens, request):
-        owners = [other for other in self._rank.active if slot in states_held_by(other)]
+        owners = [other for other in {request, *self._rank.active} if slot in states_held_by(other)]
         assert owners == [request], "a write to a state that is not the request's alone"
         assert slot not in self._rank.cache.states.index.values(), "a write to a cached snapshot"
         self._states[slot], self._state_salts[slot] = tokens, salt_of(request)

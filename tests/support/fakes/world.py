@@ -9,7 +9,8 @@ from itertools import count
 from baton_runtime.kv_transfer.decode_connector import DecodeConnector
 from baton_runtime.kv_transfer.peers import REVERSE_SLOTS, SLOTS
 from baton_runtime.kv_transfer.prefill_connector import PrefillConnector
-from baton_runtime.kv_transfer.prefix_lender import PrefixLender
+from baton_runtime.kv_transfer.prefix_lender import reverse_lender
+from baton_runtime.kv_transfer.snapshot_loader import SnapshotLoader
 from baton_runtime.options import EngineOptions
 from baton_runtime.protocol.messages import AnnounceRanks, Failure, HandoffRefused, RenewLeases
 from baton_runtime.scheduler.scheduler import Scheduler
@@ -79,8 +80,8 @@ class Worker:
         self.alive, self.wires = True, []
         self._backlog, self._steps, self._results = None, deque(), deque()
 
-    def _start(self, lent=()):
-        self.device = Device(self.scheduler, lent)
+    def _start(self, *outsiders):
+        self.device = Device(self.scheduler, outsiders)
         self._tick()
 
     def after(self, seconds, action):
@@ -137,7 +138,7 @@ class PrefillWorker(Worker):
         self.role = PrefillRole(self.scheduler, self.staging, self.connector, lambda: world.now)
         self.transfers, self.reverse, self.listeners = self.role.sender, self.connector.receiver, [self.role]
         self.reads_prefixes = True
-        self._start()
+        self._start(self.role.lender.prefixes)
         world.prefills[address] = self
 
 
@@ -148,11 +149,15 @@ class DecodeWorker(Worker):
         always = options.disaggregate == "always"
         connector = PrefillConnector(self.staging, self._connect, options, lambda: world.now)
         self.scheduler = Scheduler(limits, dp_size, self._pp_size, connector)
-        lender = PrefixLender(self.scheduler, self.staging, connector.receiver, lambda: world.now)
+        lender = reverse_lender(self.scheduler, self.staging, connector.receiver, lambda: world.now)
         self.role = DecodeRole(self.scheduler, connector, lender, always, lambda: world.now)
         self.transfers, self.reverse = connector.receiver, lender.sender
         self.listeners = [connector.receiver, lender]
-        self._start(lender.prefixes)
+        connector.snapshots = SnapshotLoader(self.scheduler, connector.receiver, self._has_several_peers)
+        self._start(lender.prefixes, connector.snapshots.copies)
+
+    def _has_several_peers(self):
+        return sum(wire.whole for wire in self.wires) > 1
 
     def _connect(self, address, done):
         def look_up():

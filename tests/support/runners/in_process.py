@@ -10,7 +10,7 @@ import torch
 
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.kv_transfer.prefill_connector import PrefillConnector
-from baton_runtime.kv_transfer.prefix_lender import PrefixLender
+from baton_runtime.kv_transfer.prefix_lender import reverse_lender
 from baton_runtime.lora.peft import LoRAAdapter
 from baton_runtime.model_runner.build import CUDA_GRAPHS, build_runner
 from baton_runtime.model_runner.runner import ModelRunner
@@ -68,7 +68,7 @@ def unified_role(scheduler):
     """The role of a decode worker that has no prefill worker."""
     staging = SimpleNamespace(members=[[0]], state_layout=())
     connector = PrefillConnector(staging, None, EngineOptions(), time.monotonic)
-    lender = PrefixLender(scheduler, staging, connector.receiver, time.monotonic)
+    lender = reverse_lender(scheduler, staging, connector.receiver, time.monotonic)
     return DecodeRole(scheduler, connector, lender, False, time.monotonic)
 
 
