@@ -108,7 +108,11 @@ def test_a_chat_goes_on_from_its_last_answer_with_stages_that_lack_a_kind_of_lay
 
         # A long turn is handed off: to a worker that has the last prompt, one that dies, and a new one.
         assert ask(fleet, first + answer + fleet.new_prompt(230), 8)[1] <= 230 + 128
-        (prefill,) = fleet.prefills
+        (prefill,), second = fleet.prefills[:], fleet.add_worker("prefill")
+        short, _ = ask(fleet.heal(), other := fleet.new_prompt(200), 8)
+        fleet.prefills.remove(second)
+        second.kill()
+        wait_until(lambda: not fleet.row(second), "the router has lost the second prefill worker")
         held = fleet.failpoint(prefill, "read")
         answer, _ = ask(fleet, first := first + fleet.new_prompt(30), 140)
         stream = fleet.ask(prompt=first + answer + fleet.new_prompt(230), count=8)
@@ -117,3 +121,4 @@ def test_a_chat_goes_on_from_its_last_answer_with_stages_that_lack_a_kind_of_lay
         stream.assert_undisturbed()
         assert ask(fleet.heal(), first + answer + fleet.new_prompt(230), 8)[1] <= 230 + 128
         assert fleet.row(prefill)["prefill_tokens"] >= 230 and fleet.row(prefill)["kv_bytes_received"]
+        assert ask(fleet, other + short + fleet.new_prompt(230), 8)[1] <= 230 + 128
