@@ -98,6 +98,11 @@ def test_served_tokens_are_the_best_in_float32_up_to_rounding(reference, transpo
         service.wait_ready(seconds=280)
         outputs = [ids_of(text) for text in service.complete_all(reference.prompts, STEPS)]
         rows = {row["role"]: row for row in service.settled()}
+        first = reference.prompts[2][::-1]
+        turn = first + ids_of(service.complete(first, 200)) + reference.prompts[3]
+        last = ids_of(service.complete(turn, STEPS))
+        assert bool(service.total("kv_bytes_received", "prefill")) == bool(transport)
+    reference.assert_best_up_to_rounding([turn], [last])
     assert {row["attention_backend"] for row in rows.values()} == {
         "triton" if reference.is_mla else "flashinfer+triton"
     }

@@ -238,11 +238,12 @@ class KVCacheManager:
         return True
 
     def cache_snapshot(self, kv: RequestKV) -> None:
-        """The slot of `reserve_snapshot` has been filled."""
+        """The slot of `reserve_snapshot` has been filled. It is of no use if its pages have been evicted."""
         assert self.states and kv.state and kv.hashes
         slot, length = kv.state.slot, kv.state.start // self.page_size
         known = kv.hashes.of_pages(length, self.page_size)
-        if self.states.pool.cache(slot, self.states.index, known[length - 1]) == slot:
+        last = known[length - 1]
+        if last in self.groups[0].index and self.states.pool.cache(slot, self.states.index, last) == slot:
             self._announce_snapshot(slot, kv.state.start, known)
 
     def release_prefix(self, kv: RequestKV) -> None:
