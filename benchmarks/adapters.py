@@ -168,7 +168,8 @@ def main() -> None:
         }
         declare(manifest := Path(folder, "service.yaml"), flags.model, {})
         with serving(flags.model, more, str(manifest)) as (url, seconds, log):
-            print(f"first token after {seconds:.1f} s;", *re.findall(r"the (?:adapter|KV) pool .*GiB", log))
+            pools = dict.fromkeys(re.findall(r"the (?:adapter|KV) pool .*GiB", log))
+            print(f"first token after {seconds:.1f} s", *pools, sep="; ")
             asyncio.run(measure(url, manifest, sources, flags))
 
 
