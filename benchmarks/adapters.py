@@ -132,7 +132,7 @@ async def measure(url: str, manifest: Path, sources: dict[str, str], flags: argp
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http:
         base, known = await warm_load(http, [flags.model], flags), 0
         print(f"without adapters: {base:.0f} tokens/s", flush=True)
-        for count in sorted({1, flags.adapters, flags.declared}):
+        for count in sorted({flags.adapters, flags.declared}):
             names, pauses = list(sources)[:count], [0.0]
             stream = asyncio.create_task(note_tokens(http, flags.model, flags.output_tokens, pauses))
             began = time.perf_counter()
@@ -144,11 +144,8 @@ async def measure(url: str, manifest: Path, sources: dict[str, str], flags: argp
             )
             if not stream.cancel():
                 stream.result()
-            if (known := count) >= flags.adapters:
-                mixed = await warm_load(http, names, flags)
-                print(f"spread over them: {mixed:.0f} tokens/s, {mixed / base:.1%} of the first", flush=True)
-        again = await warm_load(http, [flags.model], flags)
-        print(f"the base model again: {again:.0f} tokens/s, {again / base:.1%} of the first")
+            known, mixed = count, await warm_load(http, names, flags)
+            print(f"spread over them: {mixed:.0f} tokens/s, {mixed / base:.1%} of the first", flush=True)
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """The GPU path against transformers. BATON_TEST_MODELS names checkpoint folders, separated by colons."""
 
-import gc
 import os
 import random
 from pathlib import Path
@@ -64,12 +63,6 @@ def reference(request, tmp_path_factory):
         return Reference(write_moe(tmp_path_factory.mktemp("model"), "deepseek-v3", **shape))
     shape = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": int(request.param[7:])}
     return Reference(write_checkpoint(tmp_path_factory.mktemp("model"), hidden_size=576, **shape))
-
-
-@pytest.fixture(autouse=True)
-def free_memory():
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("backend", ["auto", "flashinfer", "triton"])

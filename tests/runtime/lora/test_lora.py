@@ -105,7 +105,7 @@ def test_divided_models_give_the_logits_of_peft(tiny_model, adapters, tmp_path):
     own = [write_adapter(tmp_path / str(seed), gemma, seed, **KINDS[seed]) for seed in range(3)]
     with Ranks(2) as ranks:
         for model, loras, layout in [*cases, (gemma, own, {"tp_size": 2, "attn_dp_size": 2})]:
-            recorder = FakeGraphs() if layout == {"tp_size": 2} else None
+            recorder = FakeGraphs(runs_at_capture=False) if "tp_size" in layout else None
             replica = ranks.load(
                 model, adapters=loras, recorder=recorder, max_running_requests=8, **layout, **OPTIONS
             )
