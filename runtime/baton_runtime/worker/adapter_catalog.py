@@ -60,9 +60,10 @@ class AdapterCatalog:
         self._awaited: tuple[str, ...] = ()
         self._reading: set[tuple[str, str]] = set()  # names and sources
         self._retrying: tuple[str, str] | None = None
-        # These have ids. Each is forgotten at its time, unless a router asks again.
+        # Each id is forgotten at its time.
         self._retained: dict[str, float] = {}
-        self._lost: dict[str, float] = {}
+        self._lost: dict[str, float] = {}  # its source no longer has it
+        self._unreachable: dict[str, float] = {}  # its source did not answer
         self._report: AdapterReport | None = None  # until something changes
         self._set_sources({})
 
@@ -109,6 +110,7 @@ class AdapterCatalog:
         for adapter_id in [adapter_id for adapter_id, until in self._lost.items() if until < now]:
             del self._lost[adapter_id]
             self._report = None
+        self._unreachable = {each: until for each, until in self._unreachable.items() if until > now}
         self._read_more()
 
     def _set_sources(self, declared: dict[str, str]) -> None:
@@ -137,8 +139,10 @@ class AdapterCatalog:
         self._retained = {each: self._retained.get(each, until) for each in known if each not in serving}
 
     def _is_worth_reading(self, version: AdapterVersion) -> bool:
-        is_new = self._scheduler.adapters.lacks(version.id) and version.id not in self._lost
-        return is_new and len(self._reading) < MAX_READS
+        has_failed = version.id in self._lost or version.id in self._unreachable
+        return (
+            self._scheduler.adapters.lacks(version.id) and not has_failed and len(self._reading) < MAX_READS
+        )
 
     def _read_more(self) -> None:
         while len(self._reading) < MAX_READS and (name := next(self._due(), None)):
@@ -168,6 +172,7 @@ class AdapterCatalog:
                 self._reader.release(result.id)
             elif result.id:
                 sizes[result.id], self._report = result.size, None
+                self._lost.pop(result.id, None)
             done(result)
             self._read_more()
 
@@ -198,5 +203,7 @@ class AdapterCatalog:
         return replace(state, code=error.code, cause=cause, may_pass=may_pass)
 
     def _restored(self, version: AdapterVersion, result: ReadResult) -> None:
-        if result.id != version.id:
+        if result.error and result.error.code == ModelDownloadFailed.code:
+            self._unreachable[version.id] = self._clock() + MAX_PAUSE_SECONDS[result.error.code]
+        elif result.id != version.id:
             self._lost[version.id], self._report = self._clock() + MAX_PAUSE_IF_BAD_SECONDS, None

@@ -119,3 +119,13 @@ def test_a_version_in_use_elsewhere_is_read_and_is_lost_if_its_source_was_overwr
     worker.catalog.demand(demand)
     assert "v1" in worker.catalog.report.retained and worker.catalog.report.lost == ("v2",)
     assert not worker.reading
+
+
+def test_a_version_in_use_elsewhere_is_not_lost_because_its_source_is_down(worker):
+    worker.catalog.demand(demand := AdapterDemand(in_use=(AdapterVersion("v1", "hub"),)))
+    worker.finish("hub", code="model_download_failed")
+    worker.catalog.demand(demand)
+    assert not (worker.reading or worker.catalog.report.lost)
+    worker.wait(11)
+    worker.catalog.demand(demand)
+    assert worker.reading == ["hub"]
