@@ -6,7 +6,7 @@ from math import inf
 from operator import attrgetter
 
 from baton_runtime.scheduler.accounts import Accounts
-from baton_runtime.scheduler.adapter_pool import SLOTS, AdapterPool, PooledAdapter
+from baton_runtime.scheduler.adapter_slots import SLOTS, AdapterSlots, PooledAdapter
 from baton_runtime.scheduler.dp_rank import DPRank
 from baton_runtime.scheduler.request import Request, RequestStatus
 from baton_runtime.scheduler.waiting_queue import WaitingQueue
@@ -39,7 +39,7 @@ class AdapterQueue:
     """
 
     def __init__(
-        self, pool: AdapterPool, accounts: Accounts, waiting: WaitingQueue, ranks: list[DPRank]
+        self, pool: AdapterSlots, accounts: Accounts, waiting: WaitingQueue, ranks: list[DPRank]
     ) -> None:
         self.requests: dict[Request, None] = {}  # oldest first
         self._pool, self._accounts, self._waiting, self._ranks = pool, accounts, waiting, ranks

@@ -5,7 +5,7 @@ from typing import Protocol
 from baton_runtime.kv_cache.events import KVEvents
 from baton_runtime.kv_cache.manager import KVCacheManager, PagePlan
 from baton_runtime.scheduler.accounts import CHARGE_TOKENS, Accounts
-from baton_runtime.scheduler.adapter_pool import AdapterPool
+from baton_runtime.scheduler.adapter_slots import AdapterSlots
 from baton_runtime.scheduler.batch_builder import BatchBuilder
 from baton_runtime.scheduler.draft_backfill import DraftKVGaps
 from baton_runtime.scheduler.headroom import Headroom
@@ -40,7 +40,7 @@ class DPRank:
         headroom: Headroom,
         events: KVEvents,
         connector: ExternalKV | None,
-        adapters: AdapterPool,
+        adapters: AdapterSlots,
     ) -> None:
         self.cache = KVCacheManager(limits.cache_kinds, limits.pages, limits.page_size, events, limits.states)
         self.active: dict[Request, None] = {}  # all that hold pages, oldest first

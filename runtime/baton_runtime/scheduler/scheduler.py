@@ -10,8 +10,8 @@ from typing import NamedTuple
 from baton_runtime.kv_cache.events import KVEvents
 from baton_runtime.protocol.non_finite import NON_FINITE, NON_FINITE_TOKEN
 from baton_runtime.scheduler.accounts import Accounts
-from baton_runtime.scheduler.adapter_pool import AdapterPool
 from baton_runtime.scheduler.adapter_queue import AdapterQueue
+from baton_runtime.scheduler.adapter_slots import AdapterSlots
 from baton_runtime.scheduler.batch_builder import BatchBuilder
 from baton_runtime.scheduler.batch_turns import BatchTurns
 from baton_runtime.scheduler.dp_rank import DPRank, ExternalKV
@@ -65,7 +65,7 @@ class Scheduler:
         self.kv_events, self.accounts = KVEvents(), Accounts()
         self._pacing = Pacing(self.accounts, pp_size, limits.chunk_tokens)
         self.waiting = WaitingQueue(self.accounts, limits.chunk_tokens)
-        self.adapters = AdapterPool(limits.adapter_bytes)
+        self.adapters = AdapterSlots(limits.adapter_bytes)
         self._headroom = Headroom(self.accounts, self._pacing)
         shared = (
             self.accounts,

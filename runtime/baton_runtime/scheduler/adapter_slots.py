@@ -18,7 +18,7 @@ class PooledAdapter:
     has_turn: bool = False  # batch requests have waited for it, so it is not taken from them
 
 
-class AdapterPool:
+class AdapterSlots:
     """One for a whole replica. The ranks place the adapters themselves, so any that fit in sum will do."""
 
     def __init__(self, capacity: int) -> None:
