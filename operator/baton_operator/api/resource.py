@@ -90,7 +90,7 @@ def _describe(model: type[BaseModel], problem: Mapping[str, Any]) -> str:
             )
         case "string_pattern_mismatch" if problem["loc"][:1] + problem["loc"][2:] == ("tenants", "name"):
             return f"must be lower-case letters, digits and inner dashes, not {problem['input']!r}"
-        case "value_error" if problem["loc"] in (("tenants",), ("adapters",)):
+        case "value_error" if problem["loc"] == ("tenants",):
             return str(problem["ctx"]["error"])
         case "too_long" if isinstance(problem["input"], list):
             return f"must have at most {problem['ctx']['max_length']} items, not {len(problem['input'])}"

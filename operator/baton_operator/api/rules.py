@@ -9,9 +9,15 @@ from pydantic.alias_generators import to_camel
 from baton_operator.api.cel import ValidationRule, effective, first, has, lower_bound, upper_bound
 from baton_operator.api.names import MAX_NAME_LENGTH, NAME_PATTERN, WORKER_ROLES, WorkerRole
 from baton_operator.api.sizes import size_rules
-from baton_operator.api.spec import MAX_ADAPTER_CHARACTERS, Spec, SpecError, WorkerSpec, seconds
+from baton_operator.api.spec import FEW_ADAPTERS, MAX_ADAPTER_CHARACTERS, Spec, SpecError, WorkerSpec, seconds
 from baton_runtime.live_config import DEFAULT_TENANT
-from baton_runtime.options import FINGERPRINT_OPTIONS, NEED_DRAFT_MODEL, TRANSPORT_OPTIONS, EngineOptions
+from baton_runtime.options import (
+    FINGERPRINT_OPTIONS,
+    MAX_ADAPTERS,
+    NEED_DRAFT_MODEL,
+    TRANSPORT_OPTIONS,
+    EngineOptions,
+)
 
 NAME_CEL = f"self.metadata.name.size() <= {MAX_NAME_LENGTH} && self.metadata.name.matches('{NAME_PATTERN}')"
 NAME_MESSAGE = (
@@ -117,6 +123,21 @@ def _draft_model_suits_algorithm() -> ValidationRule:
     )
 
 
+def _adapter_names_differ() -> ValidationRule:
+    """Comparing each pair would exceed CEL's budget, so this counts the keys of a map of all the names.
+
+    Kubernetes 1.29 can build a map only from a literal. And the list itself cannot become a map by name:
+    server-side apply would then no longer remove an adapter that was stored under 0.1.0.
+    """
+    entries = (f"self.adapters[?{i}].name.orValue('={i}'):0" for i in range(MAX_ADAPTERS))  # no name has a =
+    return ValidationRule(
+        "adapters",
+        "must each have a name of their own",
+        f"!has(self.adapters) || {{{', '.join(entries)}}}.size() == {MAX_ADAPTERS}",
+        lambda spec: len({adapter.name for adapter in spec.adapters}) == len(spec.adapters),
+    )
+
+
 RULES = (
     ValidationRule(
         "model",
@@ -124,6 +145,7 @@ RULES = (
         f"!self.model.contains('://') || self.model.matches('{_CLAIM_PATTERN}')",
         lambda spec: "://" not in spec.model or bool(re.fullmatch(_CLAIM_PATTERN, spec.model)),
     ),
+    _adapter_names_differ(),
     ValidationRule(
         "adapters",
         "must not have the served model's name",
@@ -133,10 +155,14 @@ RULES = (
     ),
     ValidationRule(
         "adapters",
-        f"must have at most {MAX_ADAPTER_CHARACTERS:,} characters in all their names and sources",
-        "!has(self.adapters)"
-        f" || self.adapters.map(a, a.name.size() + a.source.size()).sum() <= {MAX_ADAPTER_CHARACTERS}",
-        lambda spec: sum(len(a.name) + len(a.source) for a in spec.adapters) <= MAX_ADAPTER_CHARACTERS,
+        f"must each have at most {MAX_ADAPTER_CHARACTERS} characters in name and source together, "
+        f"if there are more than {FEW_ADAPTERS}",
+        f"!has(self.adapters) || self.adapters.size() <= {FEW_ADAPTERS}"
+        f" || self.adapters.all(a, a.name.size() + a.source.size() <= {MAX_ADAPTER_CHARACTERS})",
+        lambda spec: (
+            len(spec.adapters) <= FEW_ADAPTERS
+            or all(len(a.name + a.source) <= MAX_ADAPTER_CHARACTERS for a in spec.adapters)
+        ),
     ),
     ValidationRule(
         "tenants",

@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Callable
-from typing import Annotated, TypeVar
+from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 from pydantic.alias_generators import to_camel
 
 from baton_operator.api.names import WORKER_ROLES, Json, PodRole, WorkerRole
@@ -25,13 +25,11 @@ from baton_runtime.options import (
 )
 
 MAX_TENANTS = 1000
-# Of all adapters' names and sources. With the most tenants and keys, they fit the 1 MiB of a ConfigMap.
-MAX_ADAPTER_CHARACTERS = 100_000
+# Among more than a few, an adapter's name and source must be short to fit a ConfigMap beside the most keys.
+FEW_ADAPTERS, MAX_ADAPTER_CHARACTERS = 64, 200
 
 _SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _DURATION_PART = r"([0-9]{1,6}(\.[0-9]+)?)(ms|s|m|h)"
-# The API server keeps such a list's names unique. A CEL rule for that would exceed its cost budget.
-_UNIQUE_NAMES: Json = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}
 
 Duration = Annotated[str, Field(pattern=f"^({_DURATION_PART})+$", max_length=32)]
 ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$", max_length=253)]
@@ -94,9 +92,6 @@ class AdapterSpec(Section):
         pattern=ADAPTER_NAME, max_length=253, description="What clients send as `model` to use it."
     )
     source: str = Field(pattern=SOURCE_PATTERN, max_length=1024, description=f"PEFT's files: {SOURCE_FORMS}.")
-
-
-_Named = TypeVar("_Named", TenantSpec, AdapterSpec)
 
 
 class ModelCacheSpec(Section):
@@ -231,7 +226,6 @@ class Spec(Section):
     adapters: list[AdapterSpec] = Field(
         [],
         max_length=MAX_ADAPTERS,
-        json_schema_extra=_UNIQUE_NAMES,
         description="LoRA adapters of the model. Running workers follow an edit, so it restarts no pod.",
     )
     hf_token_secret_ref: SecretRef | None = Field(
@@ -245,7 +239,8 @@ class Spec(Section):
     tenants: list[TenantSpec] | None = Field(
         None,
         max_length=MAX_TENANTS,
-        json_schema_extra=_UNIQUE_NAMES,
+        # The API server keeps such a list's names unique. A CEL rule for that would exceed its cost budget.
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]},
         description="Teams that share the service. If it is set, even to `[]`, every request needs a key.",
     )
     cache: ModelCacheSpec | None = Field(
@@ -276,12 +271,12 @@ class Spec(Section):
     )
     rollout: RolloutSpec = Field(RolloutSpec.model_validate({}), description="How pods start and stop.")
 
-    @field_validator("tenants", "adapters")
+    @field_validator("tenants")
     @classmethod
-    def _names_differ(cls, items: list[_Named] | None, field: ValidationInfo) -> list[_Named] | None:
-        if twice := [name for name, count in Counter(item.name for item in items or ()).items() if count > 1]:
-            raise ValueError(f"two {field.field_name} are named {twice[0]}")
-        return items
+    def _names_differ(cls, tenants: list[TenantSpec] | None) -> list[TenantSpec] | None:
+        if twice := [name for name, count in Counter(t.name for t in tenants or ()).items() if count > 1]:
+            raise ValueError(f"two tenants are named {twice[0]}")
+        return tenants
 
     @property
     def requires_key(self) -> bool:

@@ -124,7 +124,7 @@ def test_the_default_tenant_may_be_given_limits():
 def test_the_largest_config_fits_a_config_map():
     names = [f"{number:063}" for number in range(MAX_TENANTS)]
     limits = {"concurrentRequests": 10**6, "tokensPerMinute": 10**12}
-    length = MAX_ADAPTER_CHARACTERS // MAX_ADAPTERS - len("pvc://a")
+    length = MAX_ADAPTER_CHARACTERS - len("pvc://a")
     adapters = adapters_from(**{f"{number:0{length}}": "pvc://a" for number in range(MAX_ADAPTERS)})
     subject = resource(**KEYED, **tenants(*names, weight=10_000, limits=limits), **adapters)
     subject = replace(subject, name="c" * MAX_NAME_LENGTH)
