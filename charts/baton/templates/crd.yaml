@@ -1646,11 +1646,15 @@ spec:
                 : -1) > 0 ? ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus : -1) : 1) * ((has(self.prefill)
                 && has(self.prefill.nodes)) ? self.prefill.nodes : 1) / ((has(self.prefill) && has(self.prefill.engine)
                 && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
-                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, ((has(self.prefill) && has(self.prefill.gpus))
-                ? self.prefill.gpus : -1) <= 0 || ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus
-                : -1) * ((has(self.prefill) && has(self.prefill.nodes)) ? self.prefill.nodes : 1) == tp * ((has(self.prefill)
-                && has(self.prefill.engine) && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine)
-                && has(self.engine.ppSize)) ? self.engine.ppSize : 1))'
+                ? self.engine.ppSize : 1) > 0 ? (((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus
+                : -1) > 0 ? ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus : -1) : 1) * ((has(self.prefill)
+                && has(self.prefill.nodes)) ? self.prefill.nodes : 1) / ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1) : 1].all(tp, ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus
+                : -1) <= 0 || ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus : -1) * ((has(self.prefill)
+                && has(self.prefill.nodes)) ? self.prefill.nodes : 1) == tp * ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1))'
               message: gpus times nodes must equal tpSize times ppSize, so that each rank has one GPU
               fieldPath: .prefill.gpus
             - rule: '((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
@@ -1664,10 +1668,13 @@ spec:
                 : -1) > 0 ? ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus : -1) : 1) * ((has(self.prefill)
                 && has(self.prefill.nodes)) ? self.prefill.nodes : 1) / ((has(self.prefill) && has(self.prefill.engine)
                 && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
-                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, tp * ((has(self.prefill) && has(self.prefill.engine)
+                ? self.engine.ppSize : 1) > 0 ? (((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus
+                : -1) > 0 ? ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus : -1) : 1) * ((has(self.prefill)
+                && has(self.prefill.nodes)) ? self.prefill.nodes : 1) / ((has(self.prefill) && has(self.prefill.engine)
                 && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
-                ? self.engine.ppSize : 1) % ((has(self.prefill) && has(self.prefill.nodes)) ? self.prefill.nodes
-                : 1) == 0)'
+                ? self.engine.ppSize : 1) : 1].all(tp, tp * ((has(self.prefill) && has(self.prefill.engine) && has(self.prefill.engine.ppSize))
+                ? self.prefill.engine.ppSize : (has(self.engine) && has(self.engine.ppSize)) ? self.engine.ppSize
+                : 1) % ((has(self.prefill) && has(self.prefill.nodes)) ? self.prefill.nodes : 1) == 0)'
               message: must divide tpSize times ppSize, so that each pod has as many ranks
               fieldPath: .prefill.nodes
             - rule: '((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
@@ -1681,9 +1688,13 @@ spec:
                 : -1) > 0 ? ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus : -1) : 1) * ((has(self.prefill)
                 && has(self.prefill.nodes)) ? self.prefill.nodes : 1) / ((has(self.prefill) && has(self.prefill.engine)
                 && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
-                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, tp % ((has(self.prefill) && has(self.prefill.engine)
-                && has(self.prefill.engine.attnDpSize)) ? self.prefill.engine.attnDpSize : (has(self.engine) &&
-                has(self.engine.attnDpSize)) ? self.engine.attnDpSize : 1) == 0)'
+                ? self.engine.ppSize : 1) > 0 ? (((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus
+                : -1) > 0 ? ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus : -1) : 1) * ((has(self.prefill)
+                && has(self.prefill.nodes)) ? self.prefill.nodes : 1) / ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1) : 1].all(tp, tp % ((has(self.prefill) && has(self.prefill.engine) && has(self.prefill.engine.attnDpSize))
+                ? self.prefill.engine.attnDpSize : (has(self.engine) && has(self.engine.attnDpSize)) ? self.engine.attnDpSize
+                : 1) == 0)'
               message: must divide tpSize, which by default is gpus times nodes, divided by ppSize
               fieldPath: .prefill.engine.attnDpSize
             - rule: '((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
@@ -1697,9 +1708,13 @@ spec:
                 : -1) > 0 ? ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus : -1) : 1) * ((has(self.prefill)
                 && has(self.prefill.nodes)) ? self.prefill.nodes : 1) / ((has(self.prefill) && has(self.prefill.engine)
                 && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
-                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, ((has(self.prefill) && has(self.prefill.engine)
-                && has(self.prefill.engine.epSize)) ? self.prefill.engine.epSize : (has(self.engine) && has(self.engine.epSize))
-                ? self.engine.epSize : 0) == 0 || (((has(self.prefill) && has(self.prefill.engine) && has(self.prefill.engine.moeA2aBackend))
+                ? self.engine.ppSize : 1) > 0 ? (((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus
+                : -1) > 0 ? ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus : -1) : 1) * ((has(self.prefill)
+                && has(self.prefill.nodes)) ? self.prefill.nodes : 1) / ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1) : 1].all(tp, ((has(self.prefill) && has(self.prefill.engine) && has(self.prefill.engine.epSize))
+                ? self.prefill.engine.epSize : (has(self.engine) && has(self.engine.epSize)) ? self.engine.epSize
+                : 0) == 0 || (((has(self.prefill) && has(self.prefill.engine) && has(self.prefill.engine.moeA2aBackend))
                 ? self.prefill.engine.moeA2aBackend : (has(self.engine) && has(self.engine.moeA2aBackend)) ? self.engine.moeA2aBackend
                 : "none") == ''none'' ? tp % ((has(self.prefill) && has(self.prefill.engine) && has(self.prefill.engine.epSize))
                 ? self.prefill.engine.epSize : (has(self.engine) && has(self.engine.epSize)) ? self.engine.epSize
@@ -1720,8 +1735,12 @@ spec:
                 : -1) > 0 ? ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus : -1) : 1) * ((has(self.prefill)
                 && has(self.prefill.nodes)) ? self.prefill.nodes : 1) / ((has(self.prefill) && has(self.prefill.engine)
                 && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
-                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, ((has(self.prefill) && has(self.prefill.gpus))
-                ? self.prefill.gpus : -1) != 0 || ((has(self.prefill) && has(self.prefill.engine) && has(self.prefill.engine.moeA2aBackend))
+                ? self.engine.ppSize : 1) > 0 ? (((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus
+                : -1) > 0 ? ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus : -1) : 1) * ((has(self.prefill)
+                && has(self.prefill.nodes)) ? self.prefill.nodes : 1) / ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.ppSize)) ? self.prefill.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1) : 1].all(tp, ((has(self.prefill) && has(self.prefill.gpus)) ? self.prefill.gpus
+                : -1) != 0 || ((has(self.prefill) && has(self.prefill.engine) && has(self.prefill.engine.moeA2aBackend))
                 ? self.prefill.engine.moeA2aBackend : (has(self.engine) && has(self.engine.moeA2aBackend)) ? self.engine.moeA2aBackend
                 : "none") != ''deepep'')'
               message: deepep needs GPUs; on CPUs use torch
@@ -1737,11 +1756,15 @@ spec:
                 > 0 ? ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1) : 1) * ((has(self.decode)
                 && has(self.decode.nodes)) ? self.decode.nodes : 1) / ((has(self.decode) && has(self.decode.engine)
                 && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
-                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, ((has(self.decode) && has(self.decode.gpus))
-                ? self.decode.gpus : -1) <= 0 || ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus
-                : -1) * ((has(self.decode) && has(self.decode.nodes)) ? self.decode.nodes : 1) == tp * ((has(self.decode)
-                && has(self.decode.engine) && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine)
-                && has(self.engine.ppSize)) ? self.engine.ppSize : 1))'
+                ? self.engine.ppSize : 1) > 0 ? (((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus
+                : -1) > 0 ? ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1) : 1) * ((has(self.decode)
+                && has(self.decode.nodes)) ? self.decode.nodes : 1) / ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1) : 1].all(tp, ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus
+                : -1) <= 0 || ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1) * ((has(self.decode)
+                && has(self.decode.nodes)) ? self.decode.nodes : 1) == tp * ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1))'
               message: gpus times nodes must equal tpSize times ppSize, so that each rank has one GPU
               fieldPath: .decode.gpus
             - rule: '((has(self.decode) && has(self.decode.maxReplicas)) ? self.decode.maxReplicas : (has(self.decode)
@@ -1755,10 +1778,13 @@ spec:
                 > 0 ? ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1) : 1) * ((has(self.decode)
                 && has(self.decode.nodes)) ? self.decode.nodes : 1) / ((has(self.decode) && has(self.decode.engine)
                 && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
-                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, tp * ((has(self.decode) && has(self.decode.engine)
+                ? self.engine.ppSize : 1) > 0 ? (((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus
+                : -1) > 0 ? ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1) : 1) * ((has(self.decode)
+                && has(self.decode.nodes)) ? self.decode.nodes : 1) / ((has(self.decode) && has(self.decode.engine)
                 && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
-                ? self.engine.ppSize : 1) % ((has(self.decode) && has(self.decode.nodes)) ? self.decode.nodes :
-                1) == 0)'
+                ? self.engine.ppSize : 1) : 1].all(tp, tp * ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.ppSize))
+                ? self.decode.engine.ppSize : (has(self.engine) && has(self.engine.ppSize)) ? self.engine.ppSize
+                : 1) % ((has(self.decode) && has(self.decode.nodes)) ? self.decode.nodes : 1) == 0)'
               message: must divide tpSize times ppSize, so that each pod has as many ranks
               fieldPath: .decode.nodes
             - rule: '((has(self.decode) && has(self.decode.maxReplicas)) ? self.decode.maxReplicas : (has(self.decode)
@@ -1772,9 +1798,13 @@ spec:
                 > 0 ? ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1) : 1) * ((has(self.decode)
                 && has(self.decode.nodes)) ? self.decode.nodes : 1) / ((has(self.decode) && has(self.decode.engine)
                 && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
-                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, tp % ((has(self.decode) && has(self.decode.engine)
-                && has(self.decode.engine.attnDpSize)) ? self.decode.engine.attnDpSize : (has(self.engine) && has(self.engine.attnDpSize))
-                ? self.engine.attnDpSize : 1) == 0)'
+                ? self.engine.ppSize : 1) > 0 ? (((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus
+                : -1) > 0 ? ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1) : 1) * ((has(self.decode)
+                && has(self.decode.nodes)) ? self.decode.nodes : 1) / ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1) : 1].all(tp, tp % ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.attnDpSize))
+                ? self.decode.engine.attnDpSize : (has(self.engine) && has(self.engine.attnDpSize)) ? self.engine.attnDpSize
+                : 1) == 0)'
               message: must divide tpSize, which by default is gpus times nodes, divided by ppSize
               fieldPath: .decode.engine.attnDpSize
             - rule: '((has(self.decode) && has(self.decode.maxReplicas)) ? self.decode.maxReplicas : (has(self.decode)
@@ -1788,9 +1818,13 @@ spec:
                 > 0 ? ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1) : 1) * ((has(self.decode)
                 && has(self.decode.nodes)) ? self.decode.nodes : 1) / ((has(self.decode) && has(self.decode.engine)
                 && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
-                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, ((has(self.decode) && has(self.decode.engine)
-                && has(self.decode.engine.epSize)) ? self.decode.engine.epSize : (has(self.engine) && has(self.engine.epSize))
-                ? self.engine.epSize : 0) == 0 || (((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.moeA2aBackend))
+                ? self.engine.ppSize : 1) > 0 ? (((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus
+                : -1) > 0 ? ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1) : 1) * ((has(self.decode)
+                && has(self.decode.nodes)) ? self.decode.nodes : 1) / ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1) : 1].all(tp, ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.epSize))
+                ? self.decode.engine.epSize : (has(self.engine) && has(self.engine.epSize)) ? self.engine.epSize
+                : 0) == 0 || (((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.moeA2aBackend))
                 ? self.decode.engine.moeA2aBackend : (has(self.engine) && has(self.engine.moeA2aBackend)) ? self.engine.moeA2aBackend
                 : "none") == ''none'' ? tp % ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.epSize))
                 ? self.decode.engine.epSize : (has(self.engine) && has(self.engine.epSize)) ? self.engine.epSize
@@ -1811,8 +1845,12 @@ spec:
                 > 0 ? ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1) : 1) * ((has(self.decode)
                 && has(self.decode.nodes)) ? self.decode.nodes : 1) / ((has(self.decode) && has(self.decode.engine)
                 && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
-                ? self.engine.ppSize : 1)].map(n, n > 0 ? n : 1).all(tp, ((has(self.decode) && has(self.decode.gpus))
-                ? self.decode.gpus : -1) != 0 || ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.moeA2aBackend))
+                ? self.engine.ppSize : 1) > 0 ? (((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus
+                : -1) > 0 ? ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus : -1) : 1) * ((has(self.decode)
+                && has(self.decode.nodes)) ? self.decode.nodes : 1) / ((has(self.decode) && has(self.decode.engine)
+                && has(self.decode.engine.ppSize)) ? self.decode.engine.ppSize : (has(self.engine) && has(self.engine.ppSize))
+                ? self.engine.ppSize : 1) : 1].all(tp, ((has(self.decode) && has(self.decode.gpus)) ? self.decode.gpus
+                : -1) != 0 || ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.moeA2aBackend))
                 ? self.decode.engine.moeA2aBackend : (has(self.engine) && has(self.engine.moeA2aBackend)) ? self.engine.moeA2aBackend
                 : "none") != ''deepep'')'
               message: deepep needs GPUs; on CPUs use torch

@@ -42,8 +42,9 @@ def size_rules(role: WorkerRole) -> Iterator[ValidationRule]:
         for option in ("tp_size", "pp_size", "attn_dp_size", "ep_size", "moe_a2a_backend")
     )
     share = f"({gpus} > 0 ? {gpus} : 1) * {nodes} / {stages}"
-    # CEL has no variables, so a list of one element names the value.
-    with_tp = f"[{given} > 0 ? {given} : {share}].map(n, n > 0 ? n : 1).all(tp, "
+    # CEL has no variables, so a list of one element names the value. Kubernetes 1.29 refuses a loop over
+    # the result of `map`, whose length it cannot estimate.
+    with_tp = f"[{given} > 0 ? {given} : {share} > 0 ? {share} : 1].all(tp, "
 
     def rule(field: str, message: str, cel: str, holds: Callable[[_ReplicaSizes], bool]) -> ValidationRule:
         def check(spec: Spec) -> bool:
