@@ -106,7 +106,8 @@ def test_there_are_slots_for_the_running_requests_and_their_snapshots(model, opt
 def test_states_and_pages_divide_a_small_pool(model, monkeypatch):
     monkeypatch.setattr("baton_runtime.model_runner.memory.memory_limit", lambda: 4 << 20)
     runner = load_runner(model, mem_fraction_static=0.5)
-    limits, pool = runner.limits, (2 << 20) - runner.model.weight_bytes
+    limits = runner.limits
+    pool = (2 << 20) - runner.model.weight_bytes - limits.adapter_bytes
     states, pages = (
         limits.states * state_bytes(runner.pool.regions),
         limits.pages * 16 * runner.pool.token_bytes,
