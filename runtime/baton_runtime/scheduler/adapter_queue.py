@@ -9,12 +9,14 @@ from baton_runtime.scheduler.accounts import Accounts
 from baton_runtime.scheduler.adapter_slots import SLOTS, AdapterSlots, PooledAdapter
 from baton_runtime.scheduler.dp_rank import DPRank
 from baton_runtime.scheduler.request import Request, RequestStatus
+from baton_runtime.scheduler.victims import TURN_TOKENS, can_leave
 from baton_runtime.scheduler.waiting_queue import WaitingQueue
 
 # A copy pauses every stream. While steps run, the next one takes no further adapter once it has so much.
 MAX_STEP_BYTES = 64 << 20
 CLOSED_PART = 0.25  # of the pool, that is emptied for the next adapters at once. The first may need more.
 BATCH_TURN_COST = 16  # batch requests get one turn in so many
+DRAIN_STEPS = 256  # for a closed adapter's requests to finish in. Most do, and so no stream of theirs pauses.
 
 _User = tuple[bool, str, int]  # whether it yields, a tenant and a client
 
@@ -35,7 +37,8 @@ class AdapterQueue:
     """A request whose adapter finds no room is parked here, so that it holds up nobody in the main queue.
 
     Adapters then enter in turn, and users get turns by their weight. To make room, some pooled adapters are
-    closed: their running requests finish, and their new ones are parked too. So none is starved.
+    closed: their new requests are parked too, and their running ones finish or, if they are long, are
+    preempted. So none is starved.
     """
 
     def __init__(
@@ -79,7 +82,9 @@ class AdapterQueue:
             elif not adapter.is_closed:
                 self._let_in(wanted, adapter)
         self._close_for(blocked)
-        if blocked and not blocked[0].yields and self._take_from_batch_requests():
+        if blocked and (
+            self._end_long_turns() or (not blocked[0].yields and self._take_from_batch_requests())
+        ):
             self.update(is_stepping)
 
     def remove(self, request: Request) -> None:
@@ -138,6 +143,8 @@ class AdapterQueue:
     def _close_for(self, blocked: list[_WantedAdapter]) -> None:
         closing = set(self._to_close(blocked)) if blocked else set()
         for adapter in self._pool.pooled.values():
+            if not adapter.is_closed:
+                adapter.closed_at = self._pool.steps
             adapter.is_closed = adapter in closing
 
     def _to_close(self, blocked: list[_WantedAdapter]) -> Iterator[PooledAdapter]:
@@ -156,6 +163,25 @@ class AdapterQueue:
                 return
             yield adapter
             size, slots = size - adapter.size, slots - 1
+
+    def _end_long_turns(self) -> bool:
+        """If interactive requests wait, preempt those that keep a closed adapter from draining.
+
+        Each has had a turn's worth of tokens, so all make progress. Returns whether one left at once.
+        """
+        since = self._pool.steps - DRAIN_STEPS
+        overdue = [each for each in self._pool.pooled.values() if each.is_closed and each.closed_at <= since]
+        if not overdue or all(wanted.yields for wanted in self._wanted.values()):
+            return False
+        users = [
+            request
+            for adapter in overdue
+            for request in adapter.users
+            if can_leave(request) and len(request.tokens) >= request.admitted_with + TURN_TOKENS
+        ]
+        for request in users:
+            self._ranks[request.dp_rank].preempt(request)
+        return not all(request.adapter_slot for request in users)
 
     def _take_from_batch_requests(self) -> bool:
         """They give up the closed adapters that only they use. Returns whether one did so at once."""

@@ -15,6 +15,7 @@ class PooledAdapter:
     size: int
     users: dict[Request, None] = field(default_factory=dict)  # they pin it
     is_closed: bool = False  # it gets no new users, because another adapter waits for its room
+    closed_at: int = 0  # in `AdapterSlots.steps`
     has_turn: bool = False  # batch requests have waited for it, so it is not taken from them
 
 
@@ -26,6 +27,7 @@ class AdapterSlots:
         self.sizes: dict[str, int] = {}  # of the adapters that every rank can copy into the pool, by id
         self.pooled: dict[str, PooledAdapter] = {}  # the least recently used first
         self.loads = self.evictions = 0
+        self.steps = 0  # that were planned while the pool had an adapter
         self.unsent_bytes = 0  # that the next step is to copy
         self.is_changed = False  # since the last step
         self._on_device: dict[int, str] = {}

@@ -296,6 +296,7 @@ class Scheduler:
         return parked.next_head(is_stepping)
 
     def _add_adapters(self, builders: list[BatchBuilder]) -> None:
+        self.adapters.steps += 1
         changes = self.adapters.take_changes() if self.adapters.is_changed else []
         for builder in builders:
             builder.batch.new_adapters = changes

@@ -78,12 +78,12 @@ def claims_of(request: Request, size: Measure) -> Iterator[Claim]:
     need, is_for_pages = size(request), size is in_tokens
     if request.keeps_pages:
         root, _ = request.flow.links[CLASS]
-        yield Claim([r for each in root.children.values() for r in each.active if _can_leave(r)], CLASS)
+        yield Claim([r for each in root.children.values() for r in each.active if can_leave(r)], CLASS)
         return
     for level, (parent, own) in enumerate(request.flow.links):
         if level == CLASS and not request.share.is_batch:
             if batch := parent.children.get(True):
-                yield Claim([r for r in batch.active if (r.yields or is_for_pages) and _can_leave(r)], level)
+                yield Claim([r for r in batch.active if (r.yields or is_for_pages) and can_leave(r)], level)
             continue
         if level == CLASS and (request.yields or is_for_pages):
             continue
@@ -100,7 +100,7 @@ def claims_of(request: Request, size: Measure) -> Iterator[Claim]:
         left = held[rival] - need
         if left / rival.weight < (_held(own, size) + need) / own.weight and (own.active or left < need):
             continue
-        candidates = [r for r in list(rival.active)[1:] if _can_leave(r) and r.yields == r.share.is_batch]
+        candidates = [r for r in list(rival.active)[1:] if can_leave(r) and r.yields == r.share.is_batch]
         if own.active and own.requests / own.weight > len(rival.active) / rival.weight:
             is_ahead = rival.served > own.served
             candidates = [
@@ -147,7 +147,7 @@ def _held(account: ShareAccount, size: Measure) -> int:
     return len(account.active) if size is in_slots else sum(map(size, account.active))
 
 
-def _can_leave(request: Request) -> bool:
+def can_leave(request: Request) -> bool:
     """One whose last position is scheduled is about to leave anyway."""
     is_live = request.status in (RequestStatus.RUNNING, RequestStatus.LOADING)
     is_kept = request.is_probe or request.keeps_pages

@@ -2,9 +2,11 @@
 
 from itertools import count
 
+import pytest
+
 from baton_runtime.protocol.messages import FairShare, SamplingParams
 from baton_runtime.protocol.variants import ADAPTER
-from baton_runtime.scheduler.adapter_queue import MAX_STEP_BYTES
+from baton_runtime.scheduler.adapter_queue import DRAIN_STEPS, MAX_STEP_BYTES
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import ModelRunnerOutput
 from baton_runtime.scheduler.request import Request, RequestStatus
@@ -85,6 +87,33 @@ def test_adapters_that_are_never_idle_do_not_starve_one_that_needs_the_whole_poo
     worker.step()
     assert worker.steps_until(worker.add("large"), more) < 12
     assert worker.steps_until(worker.add("a")) < 12
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_long_answers_keep_the_pool_from_another_adapter_for_a_turn_and_then_go_on(size):
+    worker = Worker(2, other=size)
+    long = [worker.add(name, 700) for name in "ab"]
+    worker.step(200)
+    assert DRAIN_STEPS <= worker.steps_until(worker.add("other", 4, FairShare("light"))) < DRAIN_STEPS + 10
+    assert worker.scheduler.preemptions == size
+    worker.steps_until(long[0])
+    assert all(len(request.tokens) == 703 for request in long)
+
+
+def test_long_answers_that_share_one_place_take_turns_and_all_finish():
+    worker = Worker(1)
+    requests = [worker.add(name, 600) for name in "abc"]
+    worker.step(3 * DRAIN_STEPS)
+    assert all(100 < len(request.tokens) < 300 for request in requests)
+    worker.step(1800 - 3 * DRAIN_STEPS)
+    assert all(request.finish for request in requests) and worker.scheduler.preemptions <= 6
+
+
+def test_a_long_answer_is_not_preempted_for_a_batch_requests_adapter():
+    worker = Worker(1)
+    long, batch = worker.add("a", DRAIN_STEPS + 50), worker.add("b", 4, NIGHT)
+    worker.steps_until(batch)
+    assert long.finish and not worker.scheduler.preemptions
 
 
 def test_a_tenant_with_many_adapters_makes_another_wait_for_one_turn_only():
