@@ -95,6 +95,15 @@ class WorkerReport(Struct, frozen=True):
     adapters_loading: int = 0  # declared ones that it cannot serve yet, and has not failed to load
 
 
+# Codes of an adapter's failure, beside those of `ConfigurationError`.
+ADAPTER_STALLED = "adapter_stalled"  # its read takes very long, and may yet succeed
+ADAPTER_DIFFERS = "adapter_differs"
+ADAPTER_DIFFERS_CAUSE = (
+    "workers serve different weights under this name, because its files changed after some had read them; "
+    "give it a new path or @revision"
+)
+
+
 class AdapterSummary(Struct, frozen=True):
     """One declared adapter. The numbers count the workers of both roles that are not draining."""
 

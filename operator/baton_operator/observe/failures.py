@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from baton_operator.api.names import Json, name_of
 from baton_operator.observe.uncoded_exits import read_uncoded_exit
+from baton_runtime.load import ADAPTER_DIFFERS, ADAPTER_STALLED
 from baton_runtime.options import EXIT_MISCONFIGURED, ErrorLine
 
 _IMAGE_REASONS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
@@ -24,6 +25,8 @@ _REASON_OF_CODE = {
     "model_not_found": "ModelNotFound",
     "model_gated": "ModelGated",
     "model_download_failed": "ModelDownloadFailed",
+    ADAPTER_DIFFERS: "AdapterDiffers",
+    ADAPTER_STALLED: "AdapterStalled",
     "unsupported_model": "UnsupportedModel",
     "non_finite_model": "NonFiniteModel",
     "faulty_kernel": "FaultyKernel",

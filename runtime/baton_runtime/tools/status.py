@@ -11,6 +11,7 @@ from collections.abc import Callable
 from http.client import HTTPException
 from typing import Any
 
+from baton_runtime.load import ADAPTER_DIFFERS_CAUSE
 from baton_runtime.options import API_KEY_ENV
 
 TIMEOUT_SECONDS = 10
@@ -43,10 +44,17 @@ def _adapter_faults(workers: list[Worker]) -> list[str]:
         for name, adapter in _adapter_states(worker).items()
         if adapter["state"] == "failed"
     )
+    loaded = {
+        (name, adapter["source"], adapter["id"])
+        for worker in workers
+        for name, adapter in _adapter_states(worker).items()
+        if adapter["state"] in ("loaded", "pooled")
+    }
+    contents = Counter((name, source) for name, source, _ in loaded)
     return [
         f"adapter {name} failed on {count} of {len(workers)} workers: {cause}"
         for (name, cause), count in sorted(counts.items())
-    ]
+    ] + [f"adapter {name}: {ADAPTER_DIFFERS_CAUSE}" for (name, _), n in sorted(contents.items()) if n > 1]
 
 
 _COLUMNS: dict[str, Callable[[Worker], object]] = {

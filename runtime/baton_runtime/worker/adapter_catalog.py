@@ -2,13 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+import posixpath
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
+from baton_runtime.claims import ClaimPath
+from baton_runtime.load import ADAPTER_STALLED
 from baton_runtime.options import ConfigurationError, ErrorLine, ModelDownloadFailed, ModelNotFound
 from baton_runtime.protocol.messages import (
     AdapterDemand,
@@ -23,6 +27,11 @@ from baton_runtime.worker.adapter_reading import ReadResult
 log = logging.getLogger(__name__)
 
 MAX_READS = 3  # at once, which bounds the host memory that adapters take. Only one may be a retry.
+# A read cannot be cancelled, and a stalled mount may never end one. So a slow one counts only against its
+# origin, and in the end is reported as a failure, while it goes on.
+SLOW_SECONDS = 5.0
+MAX_READS_OF_ORIGIN = 9
+STALLED_SECONDS = 100.0  # less than routers let a request wait, so that it is told the cause
 # A version that no name has is kept for this long after a router last asked for it. A request may be on its
 # way, or pass to another router.
 RETAIN_SECONDS = 15.0
@@ -46,6 +55,12 @@ class _Retry:
     due: float = 0
 
 
+class _Read(NamedTuple):
+    origin: str
+    began: float
+    is_retry: bool
+
+
 class AdapterCatalog:
     """`fixed` has the sources of the worker's flags. A router's adapter of the same name replaces one."""
 
@@ -58,8 +73,7 @@ class AdapterCatalog:
         self._untried: dict[str, None] = {}  # names
         self._retries: dict[str, _Retry] = {}
         self._awaited: tuple[str, ...] = ()
-        self._reading: set[tuple[str, str]] = set()  # names and sources
-        self._retrying: tuple[str, str] | None = None
+        self._reading: dict[tuple[str, str], _Read] = {}  # by name and source
         # Each id is forgotten at its time.
         self._retained: dict[str, float] = {}
         self._lost: dict[str, float] = {}  # its source no longer has it
@@ -111,6 +125,7 @@ class AdapterCatalog:
             del self._lost[adapter_id]
             self._report = None
         self._unreachable = {each: until for each, until in self._unreachable.items() if until > now}
+        self._report_stalled()
         self._read_more()
 
     def _set_sources(self, declared: dict[str, str]) -> None:
@@ -140,34 +155,56 @@ class AdapterCatalog:
 
     def _is_worth_reading(self, version: AdapterVersion) -> bool:
         has_failed = version.id in self._lost or version.id in self._unreachable
-        return (
-            self._scheduler.adapters.lacks(version.id) and not has_failed and len(self._reading) < MAX_READS
-        )
+        if has_failed or not self._scheduler.adapters.lacks(version.id):
+            return False
+        is_crowded = _origin_of(version.source) in _full_origins(self._reading.values())
+        return not is_crowded and len(self._recent_reads()) < MAX_READS
+
+    def _recent_reads(self) -> list[_Read]:
+        since = self._clock() - SLOW_SECONDS
+        return [read for read in self._reading.values() if read.began > since]
 
     def _read_more(self) -> None:
-        while len(self._reading) < MAX_READS and (name := next(self._due(), None)):
+        while len(self._recent_reads()) < MAX_READS and (name := next(self._due(), None)):
             source = self._states[name].source
-            if name in self._retries:
-                self._retrying = name, source
             self._read(name, source, partial(self._loaded, name, source))
 
     def _due(self) -> Iterator[str]:
         """The names to read, those that requests wait for first."""
-        now = self._clock()
+        now, full = self._clock(), _full_origins(self._reading.values())
+
+        def can_begin(name: str) -> bool:
+            source = self._states[name].source
+            return (name, source) not in self._reading and _origin_of(source) not in full
+
         for names in (self._awaited, self._untried):
-            yield from (name for name in names if name in self._untried and not self._is_being_read(name))
-        if not self._retrying:
-            due = [n for n, retry in self._retries.items() if retry.due <= now and not self._is_being_read(n)]
+            yield from (name for name in names if name in self._untried and can_begin(name))
+        if not any(read.is_retry for read in self._recent_reads()):
+            due = [name for name, retry in self._retries.items() if retry.due <= now and can_begin(name)]
             yield from sorted(due, key=lambda name: (name not in self._awaited, self._retries[name].due))
 
-    def _is_being_read(self, name: str) -> bool:
-        return (name, self._states[name].source) in self._reading
+    def _report_stalled(self) -> None:
+        """Also the adapters that cannot be read because others of their origin have stalled."""
+        since = self._clock() - STALLED_SECONDS
+        if not (stalled := {key: read for key, read in self._reading.items() if read.began < since}):
+            return
+        full = _full_origins(stalled.values())
+        for name in (*self._untried, *self._retries):
+            state = self._states[name]
+            if state.code != ADAPTER_STALLED and (
+                (name, state.source) in stalled or _origin_of(state.source) in full
+            ):
+                cause = (
+                    f"adapter {name!r}: reading from {_origin_of(state.source)} has taken more than "
+                    f"{STALLED_SECONDS:g} s, and goes on"
+                )[:MAX_CAUSE_LENGTH]
+                log.warning("%s", cause)
+                self._states[name] = replace(state, code=ADAPTER_STALLED, cause=cause, may_pass=False)
+                self._report = None
 
     def _read(self, name: str, source: str, done: Callable[[ReadResult], None]) -> None:
         def was_read(result: ReadResult) -> None:
-            self._reading.remove((name, source))
-            if self._retrying == (name, source):
-                self._retrying = None
+            del self._reading[name, source]
             if result.id in (sizes := self._scheduler.adapters.sizes):
                 self._reader.release(result.id)
             elif result.id:
@@ -176,7 +213,7 @@ class AdapterCatalog:
             done(result)
             self._read_more()
 
-        self._reading.add((name, source))
+        self._reading[name, source] = _Read(_origin_of(source), self._clock(), name in self._retries)
         self._reader.read(name, source, was_read)
 
     def _loaded(self, name: str, source: str, result: ReadResult) -> None:
@@ -207,3 +244,15 @@ class AdapterCatalog:
             self._unreachable[version.id] = self._clock() + MAX_PAUSE_SECONDS[result.error.code]
         elif result.id != version.id:
             self._lost[version.id], self._report = self._clock() + MAX_PAUSE_IF_BAD_SECONDS, None
+
+
+def _origin_of(source: str) -> str:
+    """What may stall as a whole: a claim, the folder that holds an adapter's, or the Hub."""
+    if claim := ClaimPath.parse(source):
+        return claim._replace(path="").as_written
+    return posixpath.dirname(source.rstrip("/")) if source.startswith(("/", ".", "~")) else "the Hub"
+
+
+def _full_origins(reads: Iterable[_Read]) -> set[str]:
+    counts = Counter(read.origin for read in reads)
+    return {origin for origin, count in counts.items() if count >= MAX_READS_OF_ORIGIN}

@@ -8,7 +8,15 @@ from baton_runtime.protocol.messages import AdapterDemand, AdapterVersion, Sampl
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
-from baton_runtime.worker.adapter_catalog import MAX_READS, PASSING_SECONDS, RETAIN_SECONDS, AdapterCatalog
+from baton_runtime.worker.adapter_catalog import (
+    MAX_READS,
+    MAX_READS_OF_ORIGIN,
+    PASSING_SECONDS,
+    RETAIN_SECONDS,
+    SLOW_SECONDS,
+    STALLED_SECONDS,
+    AdapterCatalog,
+)
 from baton_runtime.worker.adapter_reading import ReadResult
 
 
@@ -58,6 +66,31 @@ def test_few_are_read_at_once_and_one_that_requests_await_goes_first(worker):
     while worker.reading:
         worker.finish(worker.reading[0])
     assert all(worker.serving.values()) and len(worker.kept) == 300
+
+
+@pytest.mark.parametrize("origin", ["/mnt/stalled", "pvc://stalled@server:8000", "team"])
+def test_reads_that_hang_hold_up_no_other_origin_and_are_reported_until_they_end(worker, origin):
+    hung = {f"a{n}": f"{origin}/{n}" for n in range(100)}
+    worker.declare(1, **hung, good="/local/good")
+    worker.wait(MAX_READS_OF_ORIGIN / MAX_READS * SLOW_SECONDS + 1)
+    worker.finish("/local/good")
+    assert not any(state.code for state in worker.catalog.report.states)
+    worker.wait(STALLED_SECONDS)
+    assert len(worker.reading) == MAX_READS_OF_ORIGIN
+    failures = {state.name: (state.code, state.may_pass) for state in worker.catalog.report.states}
+    assert failures == dict.fromkeys(hung, ("adapter_stalled", False)) | {"good": ("", False)}
+    while worker.reading:
+        worker.finish(worker.reading[0])
+    assert all(state.serving and not state.code for state in worker.catalog.report.states)
+
+
+def test_a_retry_that_hangs_holds_up_neither_other_retries_nor_a_resumed_request(worker):
+    worker.declare(1, **{name: name for name in "abcd"})
+    for source in "abcd":
+        worker.finish(source, code="model_not_found")
+    worker.wait(4 * SLOW_SECONDS)
+    worker.catalog.demand(AdapterDemand(in_use=(AdapterVersion("old", "e"),)))
+    assert worker.reading == [*"abcde"]
 
 
 def test_an_older_list_is_ignored_and_so_is_a_read_that_a_newer_one_overtook(worker):

@@ -27,8 +27,9 @@ from baton_operator.cli.serve.sources import locate
 from baton_operator.cli.serve.supervisor import WorkerSupervisor
 from baton_operator.controller.reports import ReportError, fetch_report
 from baton_operator.manifests.commands import router_arguments
+from baton_operator.observe.failures import reason_of_code
 from baton_runtime.claims import PVC_SCHEME
-from baton_runtime.load import RouterReport
+from baton_runtime.load import ADAPTER_STALLED, RouterReport
 from baton_runtime.options import API_KEY_ENV, SECRET_ENV, STORE_PASSWORD_ENV
 
 _REMINDER_SECONDS = 15
@@ -184,10 +185,11 @@ class _LocalService:
     def _adapters_settled(self, report: RouterReport) -> bool:
         """No edit can repair an adapter of `--lora`, so its failure ends the start."""
         progress = self._adapter_log.update(self._config.adapters, report)
-        for fault in progress.faults:
-            if fault.name in self._config.lora_flags:
+        faults = [fault for fault in progress.faults if fault.name in self._config.lora_flags]
+        for fault in faults:
+            if fault.reason != reason_of_code(ADAPTER_STALLED):  # it may only be a long download
                 raise StartupError(f"adapter {fault.name!r}: {fault.cause}")
-        return not progress.loading
+        return not (progress.loading or faults)
 
     async def _log_adapters(self) -> None:
         await self._supervisor.started.wait()

@@ -16,9 +16,12 @@ _FIELD_AND_FLAG = {
 
 
 def absolute(source: str) -> str:
-    """A folder's path, even if it does not exist yet. Any other source stays as it is."""
+    """A folder's path, even if it does not exist yet. Any other source stays as it is.
+
+    A plain path is not looked up, because a stalled mount would hang the caller.
+    """
     folder = os.path.expanduser(source)
-    return os.path.abspath(folder) if os.path.isdir(folder) or source.startswith((".", "~")) else source
+    return os.path.abspath(folder) if source.startswith((".", "~", "/")) or os.path.isdir(folder) else source
 
 
 def locate(source: str, kind: SourceKind) -> str:

@@ -64,6 +64,7 @@ def _describe_adapter(adapters: WorkerAdapters, state: AdapterState) -> dict[str
     progress, serving = adapters.progress_of(state.name, state.source), state.serving and state.serving.id
     return {
         "state": "pooled" if progress == "loaded" and serving in adapters.pooled else progress,
+        "source": state.source,
         "id": serving or None,
         "code": state.code or None,
         "cause": state.cause or None,

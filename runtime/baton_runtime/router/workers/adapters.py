@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from baton_runtime.api.errors import ApiError, unavailable
 from baton_runtime.live_config import LiveConfig
-from baton_runtime.load import AdapterSummary
+from baton_runtime.load import ADAPTER_DIFFERS, ADAPTER_DIFFERS_CAUSE, AdapterSummary
 from baton_runtime.protocol.messages import AdapterDemand, AdapterVersion, SetAdapters
 from baton_runtime.router.workers.registry import WorkerRegistry
 from baton_runtime.router.workers.remote import RemoteWorker
@@ -111,12 +111,9 @@ class FleetAdapters:
         return [_summary_of(name, source, workers) for name, source in self._sources.items()]
 
     def count_loading(self, worker: RemoteWorker) -> int:
-        """The declared adapters that it cannot serve yet, and has not failed to load."""
-        own = worker.adapters
-        missing = (each for each in self._sources.items() if not own.version_of(each[0]))
-        return (
-            sum(own.progress_of(*each) == "loading" for each in missing) if worker.info.loads_adapters else 0
-        )
+        """The declared adapters that it cannot serve yet, and may soon. A rollout waits for them."""
+        missing = (each for each in self._sources.items() if not worker.adapters.version_of(each[0]))
+        return sum(worker.adapters.may_load(*each) for each in missing) if worker.info.loads_adapters else 0
 
     def _inform(self, worker: RemoteWorker) -> None:
         if not worker.info.loads_adapters:
@@ -146,10 +143,8 @@ class FleetAdapters:
         return [w for w in self._registry.workers if w.ready and (w.info.role, w.info.fingerprint) == wanted]
 
     def _may_load(self, worker: RemoteWorker, name: str) -> bool:
-        if not (worker.info.loads_adapters and (source := self._source_of(name))):
-            return False
-        progress = worker.adapters.progress_of(name, source)
-        return progress == "loading" or (progress == "failed" and worker.adapters.states[name].may_pass)
+        source = self._source_of(name)
+        return bool(worker.info.loads_adapters and source and worker.adapters.may_load(name, source))
 
     def _failure_of(self, name: str, workers: list[RemoteWorker]) -> ApiError | None:
         source, states = self._source_of(name), (worker.adapters.states.get(name) for worker in workers)
@@ -159,6 +154,7 @@ class FleetAdapters:
 
 def _summary_of(name: str, source: str, workers: list[RemoteWorker]) -> AdapterSummary:
     counts, outdated, failure = Counter[str](), 0, ("", "")
+    contents = Counter[AdapterVersion | None]()
     for worker in workers:
         own = worker.adapters
         if not worker.info.loads_adapters:
@@ -168,6 +164,12 @@ def _summary_of(name: str, source: str, workers: list[RemoteWorker]) -> AdapterS
         outdated += progress != "loaded" and own.version_of(name) is not None
         if progress == "failed":  # every router names the same one
             failure = max(failure, (own.states[name].code, own.states[name].cause))
+        elif progress == "loaded":
+            contents[own.version_of(name)] += 1
+    if len(contents) > 1:  # all but the most common count as failed
+        others = contents.total() - max(contents.values())
+        counts.update(loaded=-others, failed=others)
+        failure = max(failure, (ADAPTER_DIFFERS, ADAPTER_DIFFERS_CAUSE))
     return AdapterSummary(
         name, source, counts["loaded"], counts["loading"], counts["failed"], outdated, *failure
     )

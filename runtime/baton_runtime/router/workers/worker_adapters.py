@@ -33,6 +33,11 @@ class WorkerAdapters:
             return "failed"
         return "loaded" if state and state.serving and state.serving.source == source else "loading"
 
+    def may_load(self, name: str, source: str) -> bool:
+        """Whether it is loading it, or has failed in a way that often ends by itself."""
+        progress = self.progress_of(name, source)
+        return progress == "loading" or (progress == "failed" and self.states[name].may_pass)
+
     def update(self, report: LoadReport) -> None:
         self.pooled = set(report.pooled_adapters)
         if adapters := report.adapters:

@@ -8,6 +8,7 @@ from baton_runtime.live_config import DeclaredAdapter
 from baton_runtime.load import AdapterSummary
 from baton_runtime.protocol.messages import AdapterReport, AdapterState, AdapterVersion
 from baton_runtime.router.requests import pipeline
+from baton_runtime.tools import status
 from tests.support.fakes.worker import ScriptedWorker, count_on, hold
 from tests.support.processes.router import MODEL, bearer, tenant, until, words
 
@@ -58,6 +59,7 @@ async def test_a_request_waits_for_a_first_worker_and_then_for_its_adapter(servi
     assert worker.lists[-1].adapters == (DeclaredAdapter("sql", "/v1"),)
     assert (await service.report()).workers[0].adapters_loading == 1
     await has(service, worker, 1, AdapterState("sql", "/v1", code="down", cause="no answer", may_pass=True))
+    assert (await service.report()).workers[0].adapters_loading == 1  # so a rollout keeps the old workers
     await has(service, worker, 1, serving(V1))
     assert (await reply).json()["choices"][0]["text"] == words(11, 8)
     assert [job.request.params.adapter_id for job in worker.jobs] == [V1.id]
@@ -130,6 +132,31 @@ async def test_the_old_version_serves_until_every_worker_that_has_it_has_the_new
         await ask(service)
     ids = sorted(job.request.params.adapter_id for worker in workers for job in worker.jobs)
     assert ids == [V1.id, V1.id, V2.id]
+
+
+async def test_after_a_bad_change_requests_go_only_to_the_workers_that_have_the_old_version(service):
+    await service.start(old := live_worker(), late := live_worker())
+    await declare(service, 2, "/v2")
+    await has(service, old, 2, serving(V1, "/v2", code="misconfigured", cause="bad"))
+    await has(service, late, 2, AdapterState("sql", "/v2", code="misconfigured", cause="bad"))
+    assert all(reply.is_success for reply in await asyncio.gather(*(ask(service) for _ in range(4))))
+    assert (len(old.jobs), len(late.jobs)) == (4, 0)
+
+
+async def test_workers_that_read_one_source_before_and_after_it_was_overwritten_are_reported(service):
+    async def table():
+        return status.table((await service.http.get("/workers", headers=bearer(KEY))).json())
+
+    await service.start(*(workers := [live_worker() for _ in range(3)]))
+    await declare(service, 1, "/v1")
+    for worker, version in zip(workers, (V1, V1, AdapterVersion(V2.id, "/v1")), strict=True):
+        await has(service, worker, 1, serving(version))
+    (summary,) = (await service.report()).adapters
+    assert (summary.loaded, summary.failed, summary.code) == (2, 1, "adapter_differs")
+    assert f"adapter sql: {summary.cause}" in await table()
+    assert (await ask(service)).is_success
+    await has(service, workers[2], 2, serving(V2))  # a change under way is no fault
+    assert not (await service.report()).adapters[0].code and "adapter sql" not in await table()
 
 
 async def test_under_always_the_old_version_serves_until_both_roles_have_the_new_one(service):
