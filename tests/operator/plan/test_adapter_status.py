@@ -9,7 +9,7 @@ from baton_operator.observe.file_servers import FileServerState
 from baton_operator.plan.adapter_status import adapter_progress
 from baton_operator.plan.status import MAX_LISTED_ADAPTERS, StatusInputs, build_status
 from baton_runtime.live_config import DeclaredAdapter
-from baton_runtime.load import AdapterSummary, RouterReport
+from baton_runtime.load import ADAPTER_DIFFERS, ADAPTER_STALLED, AdapterSummary, RouterReport
 from baton_runtime.options import MAX_ADAPTERS
 from tests.support.manifests import resource
 from tests.support.observations import revision
@@ -57,6 +57,8 @@ def test_the_condition_holds_once_every_worker_has_the_present_source(reports, s
         (UNREACHED, MISSING, "MissingClaim"),
         ({}, MISSING, "MissingClaim"),
         ({"loaded": 1, "failed": 1, "code": "model_not_found"}, STARTING, "ModelNotFound"),
+        ({"failed": 1, "code": ADAPTER_STALLED}, STARTING, "AdapterStalled"),
+        ({"loaded": 1, "failed": 1, "code": ADAPTER_DIFFERS}, None, "AdapterDiffers"),
         ({"failed": 1, "code": "of_a_later_release"}, None, "Misconfigured"),
     ],
 )

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from baton_runtime.kv_cache.spec import ChunkedAttention, FullAttention, SlidingWindow
 from baton_runtime.protocol.block_hash import prefix_hashes, with_salt
 from baton_runtime.protocol.messages import SamplingParams
+from baton_runtime.scheduler import adapter_queue
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.request import Request, RequestStatus
 from baton_runtime.scheduler.scheduler import Scheduler
@@ -124,8 +125,10 @@ LAYOUTS = {
     ],
 )
 def test_pages_and_states_have_one_owner_and_outputs_are_undisturbed_whatever_the_order_of_events(
-    dp_size, pp_size, seeds, model
+    dp_size, pp_size, seeds, model, monkeypatch
 ):
+    monkeypatch.setattr(adapter_queue, "DRAIN_STEPS", 8)  # so that these answers count as long
+    monkeypatch.setattr(adapter_queue, "TURN_TOKENS", 4)
     wanted = (
         RequestStatus.WAITING,
         RequestStatus.PARKED,
