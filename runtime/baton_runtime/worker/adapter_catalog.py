@@ -55,7 +55,7 @@ class _Retry:
     due: float = 0
 
 
-class _Read(NamedTuple):
+class _OpenRead(NamedTuple):
     origin: str
     began: float
     is_retry: bool
@@ -73,7 +73,7 @@ class AdapterCatalog:
         self._untried: dict[str, None] = {}  # names
         self._retries: dict[str, _Retry] = {}
         self._awaited: tuple[str, ...] = ()
-        self._reading: dict[tuple[str, str], _Read] = {}  # by name and source
+        self._reading: dict[tuple[str, str], _OpenRead] = {}  # by name and source
         # Each id is forgotten at its time.
         self._retained: dict[str, float] = {}
         self._lost: dict[str, float] = {}  # its source no longer has it
@@ -160,7 +160,7 @@ class AdapterCatalog:
         is_crowded = _origin_of(version.source) in _full_origins(self._reading.values())
         return not is_crowded and len(self._recent_reads()) < MAX_READS
 
-    def _recent_reads(self) -> list[_Read]:
+    def _recent_reads(self) -> list[_OpenRead]:
         since = self._clock() - SLOW_SECONDS
         return [read for read in self._reading.values() if read.began > since]
 
@@ -213,7 +213,7 @@ class AdapterCatalog:
             done(result)
             self._read_more()
 
-        self._reading[name, source] = _Read(_origin_of(source), self._clock(), name in self._retries)
+        self._reading[name, source] = _OpenRead(_origin_of(source), self._clock(), name in self._retries)
         self._reader.read(name, source, was_read)
 
     def _loaded(self, name: str, source: str, result: ReadResult) -> None:
@@ -253,6 +253,6 @@ def _origin_of(source: str) -> str:
     return posixpath.dirname(source.rstrip("/")) if source.startswith(("/", ".", "~")) else "the Hub"
 
 
-def _full_origins(reads: Iterable[_Read]) -> set[str]:
+def _full_origins(reads: Iterable[_OpenRead]) -> set[str]:
     counts = Counter(read.origin for read in reads)
     return {origin for origin, count in counts.items() if count >= MAX_READS_OF_ORIGIN}
