@@ -1,13 +1,15 @@
 """A light user beside a heavy one, with no tenants declared, on one worker and across a handoff."""
 
+import asyncio
 import json
 import socket
 from contextlib import ExitStack
 
 import pytest
 
+from baton_runtime.protocol.messages import FairShare, GenerateRequest, SamplingParams
 from tests.support.processes.deployment import wait_until
-from tests.support.processes.fleet import Fleet
+from tests.support.processes.fleet import SEEDED, Fleet, replies_to
 from tests.support.processes.sockets import readable
 
 pytestmark = pytest.mark.slow
@@ -47,9 +49,8 @@ def test_a_client_with_many_connections_is_refused_and_another_is_not(fleet, kim
         wait_until(lambda: len(statuses(heavy)) == 20 - RUNNING - QUEUED, "the excess is refused")
         wait_until(lambda: fleet.row(fleet.decodes[0])["waiting"] == QUEUED, "the queue is full")
         assert [fleet.post(fleet.new_prompt(20), 4, **lee).status_code for _ in range(10)] == [200] * 10
-        assert statuses(heavy) == [429] * (
-            20 - RUNNING - QUEUED + 1
-        )  # one has given its place, and none has ended
+        # One has given its place, and none has ended.
+        assert statuses(heavy) == [429] * (20 - RUNNING - QUEUED + 1)
 
 
 @pytest.mark.parametrize("requests", [1, 2])
@@ -62,6 +63,26 @@ def test_a_short_request_does_not_wait_for_the_end_of_any_of_many_choices(fleet,
             wait_until(lambda: fleet.row(decode)["running"] == running, "the choices run")  # noqa: B023
         assert len(fleet.complete(fleet.new_prompt(20), 4).split()) == 4
     assert fleet.total("generated_tokens", "decode") - before < (RUNNING - 1) * ENDLESS
+
+
+def test_a_batch_stream_that_makes_way_for_interactive_prompts_has_the_same_tokens(fleet):
+    (decode,), prompt = fleet.decodes, fleet.new_prompt(20)
+    params = SamplingParams(ENDLESS, frequency_penalty=0.1, **SEEDED)
+    prefill = fleet.prefills[0].address if fleet.prefills else None
+    message = GenerateRequest(0, prompt, params, prefill=prefill, share=FairShare("night", is_batch=True))
+
+    async def stream(count, interactive):
+        tokens = []
+        async with replies_to(decode, [message]) as replies:
+            while len(tokens) < count:
+                tokens += (await asyncio.wait_for(replies.get(), 30)).items[0].tokens
+                if interactive:
+                    await asyncio.to_thread(fleet.complete, fleet.new_prompt(20), 2)
+                    interactive, count = interactive - 1, len(tokens) + replies.qsize() + 8
+        return tokens
+
+    disturbed = asyncio.run(stream(1, interactive=3))
+    assert disturbed == asyncio.run(stream(len(disturbed), interactive=0))
 
 
 def test_a_short_prompt_passes_a_long_one(fleet):

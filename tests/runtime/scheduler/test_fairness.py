@@ -208,7 +208,7 @@ def test_a_batch_flood_hardly_delays_an_interactive_request_and_keeps_its_throug
 
 
 @pytest.mark.parametrize("tokens", [130_000, 12_000], ids=["short of slots", "short of pages"])
-def test_beside_batch_work_a_prompt_waits_for_one_step_and_has_the_next_to_itself(tokens):
+def test_beside_batch_work_a_prompt_finds_room_and_has_a_step_to_itself(tokens):
     worker, calls = TimedWorker(running=64, tokens=tokens), []
     worker.finish(idle := worker.send(200, 4))
     for number in range(128):
@@ -219,6 +219,20 @@ def test_beside_batch_work_a_prompt_waits_for_one_step_and_has_the_next_to_itsel
     longest = max(map(worker.costs.seconds, worker.batches[-200:]))
     assert max(call.ttft for call in calls) < 1.3 * longest + idle.ttft
     assert sum(batch.counts == [200] for batch in worker.batches[1:]) == len(calls)
+
+
+def test_beside_batch_streams_a_prompt_waits_for_one_step_and_not_for_two():
+    worker, calls = TimedWorker(LLAMA_8B._replace(key=2)), []
+    worker.finish(idle := worker.send(20, 1))
+    for _ in range(16):
+        worker.send(1000, 5000, is_batch=True)
+    worker.run(3)
+    for number in range(20):
+        worker.after(0.2037 * number, lambda: calls.append(worker.send(20, 1)))
+    worker.run(4.5)
+    step = worker.costs.seconds(worker.batches[-1])
+    assert step > 5 * idle.ttft
+    assert max(call.ttft for call in calls) < 1.3 * step + idle.ttft
 
 
 def test_batch_streams_sit_out_only_a_small_part_of_the_time():
