@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -33,7 +32,7 @@ from baton_runtime.router.metrics import RouterMetrics
 from baton_runtime.router.peers import PeerSettings, RouterPeers
 from baton_runtime.router.recorder import RequestRecorder, request_log
 from baton_runtime.router.requests.pipeline import RequestPipeline
-from baton_runtime.router.resources.allocator import return_freed_memory
+from baton_runtime.router.resources.allocator import return_freed_memory, spare_full_collections
 from baton_runtime.router.resources.memory_budget import DEFAULT_BYTES, MemoryBudget
 from baton_runtime.router.responses.background import BackgroundResponses
 from baton_runtime.router.store.settings import StoreSettings
@@ -219,7 +218,7 @@ def run(flags: argparse.Namespace, secret: str) -> int:
         if flags.address_file:
             write_address_file(flags.address_file, flags.host, port)
         log.info("router for %s listens on %s", flags.served_model_name, join_address(flags.host, port))
-        gc.freeze()  # or every full collection walks all that was imported, and pauses every stream
+        spare_full_collections()
         sys.setswitchinterval(0.001)  # or the loop waits 5 ms for each busy thread, at every turn
         await router.serve(listener)
 

@@ -207,6 +207,8 @@ class ClientConnection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._forget()
         super().connection_lost(exc)
+        # An unfinished request refers back to its connection, and full collections are rare.
+        self.cycle, self.scope = None, {}  # type: ignore[assignment,typeddict-item]
 
     def data_received(self, data: bytes) -> None:
         """Feeds the parser up to the end of a request, and no more at a time than a head may still have."""

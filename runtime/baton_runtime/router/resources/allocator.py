@@ -1,9 +1,11 @@
-"""glibc settings that return freed memory, so that one large request does not grow the router for good."""
+"""Settings of glibc and of the garbage collector, so that a router returns memory and does not pause."""
 
 import ctypes
+import gc
 from contextlib import suppress
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+COLLECTIONS_PER_FULL_ONE = 300  # of the middle generation; Python's default is 10
 
 _libc = ctypes.CDLL(None)  # another C library lacks these functions
 
@@ -13,6 +15,17 @@ def return_freed_memory() -> None:
     with suppress(AttributeError):
         _libc.mallopt(M_TRIM_THRESHOLD, 4 << 20)
         _libc.mallopt(M_MMAP_THRESHOLD, 1 << 20)
+
+
+def spare_full_collections() -> None:
+    """Call it once everything is imported.
+
+    A full collection walks every request under way, and pauses all streams meanwhile. It finds little, since
+    requests leave no reference cycles.
+    """
+    gc.freeze()
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, COLLECTIONS_PER_FULL_ONE)
 
 
 def trim() -> None:

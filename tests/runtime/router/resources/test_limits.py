@@ -411,3 +411,17 @@ async def test_work_on_a_thread_stops_when_its_client_leaves(service, monkeypatc
     client.close()
     await until(stopped.is_set)
     assert not worker.jobs
+
+
+async def test_a_stream_that_its_client_leaves_is_freed_without_a_collection(service):
+    await service.start(worker := ScriptedWorker(hold))
+    before = set(service.router.connections.all)
+    gc.disable()
+    try:
+        client = await service.bare_request(prompt="t1", stream=True)
+        await until(lambda: worker.jobs)
+        (connection,) = map(weakref.ref, service.router.connections.all - before)
+        client.close()
+        await until(lambda: connection() is None)
+    finally:
+        gc.enable()
