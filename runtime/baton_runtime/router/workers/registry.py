@@ -1,6 +1,7 @@
 """The worker registry, which keeps a connection to every worker that discovery finds."""
 
 import asyncio
+import gc
 import logging
 import math
 import time
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 LOOK_UP_SECONDS = 2.0
 TOKENIZER_SECONDS = 20.0
+COLLECT_AFTER_SECONDS = 1.0  # by then, a lost worker's requests have moved on
 RETRY_SECONDS = 0.25
 BROKEN_TOKENIZER_RETRY_SECONDS = 10.0
 FOLLOWER_RETRY_SECONDS = 2.0  # its address may pass to a new pod
@@ -151,6 +153,9 @@ class WorkerRegistry:
         finally:
             del self._connected[info.incarnation]
             worker.close("the router is leaving")
+            if all(other.info.fingerprint != info.fingerprint for other in self._connected.values()):
+                # Only a full collection frees its tokenizer, and those are rare.
+                asyncio.get_running_loop().call_later(COLLECT_AFTER_SECONDS, gc.collect)
 
     async def _model(self, address: str, info: WorkerInfo) -> ModelFrontend:
         async with self._loading.setdefault(info.fingerprint, asyncio.Lock()):

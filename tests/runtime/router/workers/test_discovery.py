@@ -68,10 +68,14 @@ async def test_a_tokenizer_is_loaded_once_and_dropped_with_its_last_worker(servi
     await service.start(*(workers := [ScriptedWorker() for _ in range(3)]))
     await service.text()
     assert len(loaded) == 1
-    for worker in workers:
-        await worker.stop()
-        await service.sees(worker)
-    await until(lambda: gc.collect() >= 0 and loaded[0]() is None)
+    gc.disable()
+    try:
+        for worker in workers:
+            await worker.stop()
+            await service.sees(worker)
+        await until(lambda: loaded[0]() is None)
+    finally:
+        gc.enable()
 
 
 def test_a_name_keeps_its_last_addresses_while_dns_fails_but_not_once_it_has_none():
