@@ -30,6 +30,8 @@ class RequestKV:
     state: RequestState | None = None  # as long as it has `tables`, if the model has recurrent layers
     # At its latest admission: the cached prefix that it could have computed from, even if it loads instead.
     num_resumable_tokens: int = 0
+    # The end of a prefix that other prompts share, and at which a decode worker has found no snapshot.
+    num_shared_tokens: int = 0
 
 
 class LoadedPrefix(NamedTuple):
@@ -82,6 +84,7 @@ class KVCacheManager:
         length = shared = _longest_prefix(self.groups, kv, hashes, min(reusable // size, len(hashes)))
         if self.states:
             length = _longest_prefix([*self.groups, self.states], kv, hashes, shared)
+            shared = max(shared, min(kv.num_shared_tokens, reusable) // size)
             state = self.states.plan(hashes, length * size, shared * size, tokens)
         hits = self._hits(kv, hashes, length * size, length)
         needed = self._pages_needed(kv, tokens, hits)
@@ -116,6 +119,8 @@ class KVCacheManager:
     def admit(self, kv: RequestKV, tokens: int, plan: PagePlan) -> None:
         if plan.replaces:
             self._refresh(plan.replaces)
+            if (passed := plan.replaces.state) and passed.shared:
+                kv.num_shared_tokens = passed.shared[0]
         kv.num_resumable_tokens = (plan.replaces or plan).num_cached_tokens
         if plan.prefix:
             self._loading[kv] = plan.prefix

@@ -29,6 +29,7 @@ PATIENCE = 0.25
 TIMED_BYTES = 16 << 20  # the time of a smaller load says little about the link
 TIMING_SECONDS = 60.0  # then the link gets another try
 HARMLESS_SECONDS = 0.02  # a load may take this much longer than computing, since it leaves the device free
+STUCK_SECONDS = 2.0  # a slot's read that has taken so long is from a frozen or dead worker
 
 
 class Offer(NamedTuple):
@@ -59,6 +60,7 @@ class DecodeConnector:
         stall = Timeout(LEASE_SECONDS, "the limit for a reverse handoff")
         self.receiver = KVReceiver(staging, stall, stall, clock, REVERSE_SLOTS)
         self.prompt_seconds: Callable[[int, int], float] = lambda start, end: 0
+        self.has_window = False
         self._staging, self._clock, self._has_state = staging, clock, any(staging.state_layout)
         self._peers: dict[Peer, DecodePeer] = {}  # by connection
         self._timings: dict[DecodePeer, Timing] = {}
@@ -107,6 +109,10 @@ class DecodeConnector:
     def poll(self) -> list[KVLoad]:
         loads = self.receiver.poll()
         for load in loads:
+            if not load.done:
+                self._reconsider(load, self._loads[load])
+        loads += [load for load in self.receiver.poll() if load not in loads]
+        for load in loads:
             if load.done:
                 self._finished(load, self._loads.pop(load))
         return loads
@@ -122,12 +128,27 @@ class DecodeConnector:
         end = offer.prefix.tokens
         if end <= cached or offer.prefix.known_tokens - cached <= MAX_RECOMPUTED_TOKENS:
             return False
-        timing = self._timings.get(offer.peer)
-        if timing and not self._has_state and self._clock() - timing.at < TIMING_SECONDS:
-            loading = (end - cached) * timing.token_seconds
-            if 0 < self.prompt_seconds(cached, end) < loading - HARMLESS_SECONDS:
-                return False
+        if self.receiver.is_stuck(STUCK_SECONDS) or self._is_slower(offer.peer, cached, cached, end):
+            return False
         return offer.peer.is_usable
+
+    def _is_slower(self, peer: DecodePeer, loaded: int, computed: int, end: int) -> bool:
+        """Whether loading from the first position to `end` takes longer than computing from the second."""
+        timing = self._timings.get(peer)
+        if not timing or self._has_state or self._clock() - timing.at >= TIMING_SECONDS:
+            return False
+        loading = (end - loaded) * timing.token_seconds
+        return 0 < self.prompt_seconds(computed, end) < loading - HARMLESS_SECONDS
+
+    def _reconsider(self, load: KVLoad, started: Started) -> None:
+        """So a slow link costs a request one chunk's time, however long its prefix is."""
+        self._time(load, started)
+        if offer := self._offers.get(load.request):
+            loaded = load.num_loaded_tokens
+            # A part of a window is of no use.
+            resumed = started.position if self.has_window else loaded
+            if self._is_slower(offer.peer, loaded, resumed, offer.prefix.tokens):
+                self.receiver.cancel(load, "that is quicker than reading the rest")
 
     def _ask(self, offer: Offer, order: KVOrder) -> PrefixRequest:
         return PrefixRequest(offer.handoff, offer.prefix.tokens, order)
@@ -137,6 +158,9 @@ class DecodeConnector:
             started.peer.record_success()
         elif self._offers.pop(load.request, None):
             log.info("a prefix is computed again, because %s", load.failure.message)
+        self._time(load, started)
+
+    def _time(self, load: KVLoad, started: Started) -> None:
         tokens, now = load.num_loaded_tokens - started.position, self._clock()
         if load.bytes >= TIMED_BYTES and tokens and started.peer.is_usable:
             self._timings[started.peer] = Timing((now - started.at) / tokens, now)

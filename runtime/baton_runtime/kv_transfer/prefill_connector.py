@@ -92,6 +92,7 @@ class PrefillConnector:
             tpot_seconds=request.tpot_seconds,
             adapter_id=request.adapter_id,
             offer=self._offer(request),
+            shared_tokens=request.kv.num_shared_tokens,
         )
 
     def _offer(self, request: Request) -> PrefixOffer | None:

@@ -47,10 +47,6 @@ class PrefillPeers:
         self.listeners: list[PeerListener] = []
         self._attempts: dict[str, asyncio.Task[ConnectedPrefillPeer | Failure]] = {}
 
-    @property
-    def are_several(self) -> bool:
-        return len(self._attempts) > 1
-
     def connect(self, address: str, done: Connected) -> None:
         def finished(attempt: "asyncio.Task[ConnectedPrefillPeer | Failure]") -> None:
             result = attempt.result()

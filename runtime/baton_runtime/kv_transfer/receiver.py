@@ -112,6 +112,8 @@ class KVReceiver:
         self._handoffs: dict[int, IncomingHandoff] = {}
         self._by_load: dict[KVLoad, IncomingHandoff] = {}
         self._unread: list[deque[IncomingChunk]] = [deque() for _ in staging.members]
+        self._slots = slots
+        self._reading: list[dict[int, float]] = [{} for _ in staging.members]  # since when, by slot
         self._updated: dict[KVLoad, None] = {}
         self._ids = count()
 
@@ -133,6 +135,11 @@ class KVReceiver:
         """Whose handoff that is, if it is under way with this peer."""
         handoff = self._handoffs.get(number)
         return handoff.load.request if handoff and handoff.peer is peer else None
+
+    def is_stuck(self, seconds: float) -> bool:
+        """Whether all slots of some DP rank have been in their reads for so long."""
+        since = self._clock() - seconds
+        return any(len(reads) == self._slots and max(reads.values()) < since for reads in self._reading)
 
     def poll(self) -> list[KVLoad]:
         updated, self._updated = self._updated, {}
@@ -211,11 +218,13 @@ class KVReceiver:
             handoff, peer, chunk, plan = incoming = self._unread[dp_rank].popleft()
             if not handoff.over:
                 slot = self.free_slots[dp_rank].pop()
+                self._reading[dp_rank][slot] = self._clock()
                 done = partial(self._was_read, incoming, slot)
                 self._staging.read(peer.remote, plan, chunk, dp_rank, slot, done)
 
     def _was_read(self, incoming: IncomingChunk, slot: int, error: str | None) -> None:
         handoff, peer, chunk, _ = incoming
+        del self._reading[handoff.dp_rank][slot]
         if error:
             self._disconnect(peer, error)
         if handoff.over:

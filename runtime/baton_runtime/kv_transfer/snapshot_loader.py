@@ -1,6 +1,5 @@
-"""A decode worker's copies of the snapshots that prefill workers take near the end of a prompt."""
+"""A decode worker's copies of the snapshots that prefill workers take of a prompt."""
 
-from collections.abc import Callable
 from functools import partial
 
 from baton_runtime.kv_transfer.connector import KVLoad
@@ -12,31 +11,22 @@ from baton_runtime.scheduler.scheduler import Scheduler
 
 
 class SnapshotLoader:
-    """The next turn starts from that snapshot if the answer was short, or if the chat template rewrites it.
+    """Later requests start from the snapshot after a shared prefix, or from the one near the prompt's end.
 
     A copy lets any prefill worker do so. It follows the handoff, so no first token waits for it. But it moves
-    a second state, which is wasted unless the worker `has_several_peers`.
+    a further state, which is wasted if there is only one prefill worker.
     """
 
-    def __init__(
-        self, scheduler: Scheduler, receiver: KVReceiver, has_several_peers: Callable[[], bool]
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, receiver: KVReceiver) -> None:
         self.copies: set[Request] = set()  # each holds a state slot, and is unknown to the scheduler
-        self._caches = [rank.cache for rank in scheduler.dp_ranks]
-        self._receiver, self._has_several_peers = receiver, has_several_peers
+        self._caches, self._receiver = [rank.cache for rank in scheduler.dp_ranks], receiver
 
     def start(self, request: Request, peer: SourcePeer, last: KVChunk) -> None:
         """All of a request's handoff has arrived."""
-        end = last.snapshot_at
-        if not (request.kv.num_resumable_tokens < end <= last.end and self._has_several_peers()):
-            return
-        copy = Request(request.tokens[:end], end, None, end)
-        # A handoff has at least one position, here without KV.
-        copy.kv.hashes, copy.dp_rank, copy.num_computed_tokens = request.kv.hashes, request.dp_rank, end - 1
-        if self._caches[copy.dp_rank].reserve_snapshot(copy.kv, end):
-            self.copies.add(copy)
-            ask = partial(PrefixRequest, last.handoff, end)
-            self._receiver.start(copy, Source("a prefill worker", end, lambda done: done(peer), ask))
+        if request.prefill.is_one_of_several:
+            for end in sorted({request.kv.num_shared_tokens, last.snapshot_at}):
+                if request.kv.num_resumable_tokens < end <= last.end:
+                    self._copy(request, end, peer, last.handoff)
 
     def take_own(self, loads: list[KVLoad]) -> list[KVLoad]:
         """Cache the copies that have arrived. Returns the other loads."""
@@ -48,3 +38,12 @@ class SnapshotLoader:
                     self._caches[copy.dp_rank].cache_snapshot(copy.kv)
                 self._caches[copy.dp_rank].release_prefix(copy.kv)
         return others
+
+    def _copy(self, request: Request, end: int, peer: SourcePeer, handoff: int) -> None:
+        copy = Request(request.tokens[:end], end, None, end)
+        # A handoff has at least one position, here without KV.
+        copy.kv.hashes, copy.dp_rank, copy.num_computed_tokens = request.kv.hashes, request.dp_rank, end - 1
+        if self._caches[copy.dp_rank].reserve_snapshot(copy.kv, end):
+            self.copies.add(copy)
+            ask = partial(PrefixRequest, handoff, end)
+            self._receiver.start(copy, Source("a prefill worker", end, lambda done: done(peer), ask))

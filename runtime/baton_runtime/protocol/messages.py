@@ -334,6 +334,7 @@ class GenerateRequest(Tagged, tag="Generate"):
     images: tuple[Image, ...] = ()  # in the prompt's order
     share: FairShare = FairShare()
     tpot_seconds: float = DEFAULT_TPOT_SECONDS  # the longest that other prompts should pause its stream
+    several_prefills: bool = False  # the router had a choice of prefill workers
 
 
 class Abort(Tagged, tag="Abort"):
@@ -419,6 +420,7 @@ class PrefillRequest(Tagged, tag="Prefill"):
     tpot_seconds: float = DEFAULT_TPOT_SECONDS  # as in `GenerateRequest`
     adapter_id: str = ""  # as in `SamplingParams`
     offer: PrefixOffer | None = None
+    shared_tokens: Count = 0  # other prompts start with as many of its tokens, so a snapshot there is of use
 
     @property
     def order(self) -> KVOrder:

@@ -34,6 +34,7 @@ class PrefillHint(NamedTuple):
         False  # it is overloaded, or has failed this request, so go there only if there is no choice
     )
     lacks_adapter: bool = False  # it has said so, which leaves no choice but to compute the prompt here
+    is_one_of_several: bool = False  # a later request may go to another
 
 
 NO_PREFILL = PrefillHint()

@@ -174,7 +174,7 @@ class EngineCore:
         speculation = planner_for(self._limits)
         scheduler = Scheduler(self._limits, topology.dp_size, topology.pp_size, connector, speculation)
         lender = reverse_lender(scheduler, self._staging, connector.receiver, time.monotonic)
-        connector.snapshots = SnapshotLoader(scheduler, connector.receiver, lambda: peers.are_several)
+        connector.snapshots = SnapshotLoader(scheduler, connector.receiver)
         peers.listeners += connector.receiver, lender
         return scheduler, DecodeRole(scheduler, connector, lender, required, time.monotonic)
 

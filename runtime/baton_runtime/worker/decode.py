@@ -272,4 +272,6 @@ class DecodeRole:
 
 
 def _prefill_hint(message: GenerateRequest) -> PrefillHint:
-    return PrefillHint(message.prefill, message.prefill_overloaded)
+    return PrefillHint(
+        message.prefill, message.prefill_overloaded, is_one_of_several=message.several_prefills
+    )

@@ -33,6 +33,7 @@ class PrefillRole:
         self._scheduler, self._connector, self._clock = scheduler, connector, clock
         self._loads: dict[Request, KVLoad] = {}
         connector.prompt_seconds = scheduler.prompt_seconds
+        connector.has_window = scheduler.dp_ranks[0].cache.frees_early
 
     @property
     def busy(self) -> bool:
@@ -147,7 +148,7 @@ def _request_for(message: PrefillRequest) -> Request:
     if message.prompt_logprobs:
         top, last = message.prompt_logprobs
         logprobs = PromptLogprobs(top, [*tokens[1:], last])
-    return Request(
+    request = Request(
         tokens,
         num_prompt_tokens=len(tokens),
         params=None,
@@ -163,3 +164,5 @@ def _request_for(message: PrefillRequest) -> Request:
         is_refusable=not message.required,
         adapter_id=message.adapter_id,
     )
+    request.kv.num_shared_tokens = message.shared_tokens
+    return request

@@ -92,6 +92,7 @@ class Cluster:
     def _attempt(self, prompt, params, output):
         decode, number = self.rng.choice(self.decodes), next(self._ids)
         message = GenerateRequest(number, prompt, params, output, prefill=self.rng.choice(ADDRESSES))
+        message.several_prefills = True
         if self._users:
             message.share = random_share(self._users)
         self.attempts[number] = decode, message, list(output)

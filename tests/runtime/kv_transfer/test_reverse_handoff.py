@@ -17,7 +17,6 @@ from baton_runtime.protocol.messages import (
     GenerateRequest,
     HandoffRefused,
     PrefixRequest,
-    Probe,
     SamplingParams,
 )
 from baton_runtime.scheduler.limits import EngineLimits
@@ -46,7 +45,7 @@ class Chat:
     """
 
     def __init__(
-        self, limits, layouts=(ONE_RANK, ONE_RANK), page_size=16, answer=150, probed=False, **options
+        self, limits, layouts=(ONE_RANK, ONE_RANK), page_size=16, answer=150, several=False, **options
     ):
         self.world, self.inbox, self._ids = World(random.Random(0)), Inbox(), count()
         options = {"disaggregate": "always"} | options
@@ -55,11 +54,7 @@ class Chat:
         for address in (KNOWN, STRANGER):
             PrefillWorker(self.world, own, 24, address, layouts[1], **options)
         self.known, self.stranger = self.world.prefills.values()
-        self.prompt, self._messages = self.text(140), {}
-        if probed:  # so the decode worker knows of both
-            self.send(Probe(next(self._ids), STRANGER))
-            self.settle()
-            self.inbox.clear()
+        self.prompt, self._messages, self._several = self.text(140), {}, several
         self.ask(KNOWN, answer)
         self.prompt = self.prompt + self.answer + self.text(NEW)
 
@@ -74,6 +69,7 @@ class Chat:
             self._before = self._computed()
         params, number = SamplingParams(max_tokens, **params), next(self._ids)
         message = GenerateRequest(number, self.prompt, params, prefill=address, share=share or FairShare())
+        message.several_prefills = self._several
         self._messages[number] = message
         self.send(message)
         return number
@@ -157,21 +153,33 @@ def test_a_short_answer_is_computed_again_and_not_fetched(limits):
     "layouts", [(ONE_RANK, ONE_RANK), (HYBRID_LAYOUTS[4], LAYOUTS[1])], ids=["same", "other"]
 )
 def test_among_several_prefill_workers_any_can_start_from_the_last_prompts_snapshot(layouts):
-    chat = Chat(HYBRID, layouts, answer=10, probed=True)
+    chat = Chat(HYBRID, layouts, answer=10, several=True)
     assert chat.ask(max_tokens=150) <= NEW + BOUND
     chat.prompt = chat.prompt[:-3] + chat.text(NEW)  # as a template that rewrites the answer
     assert chat.ask(KNOWN) <= NEW + BOUND
 
 
-@pytest.mark.parametrize(("probed", "states"), [(False, 1), (True, 2)])
-def test_the_prompts_snapshot_travels_only_if_there_is_another_prefill_worker(probed, states):
-    chat = Chat(HYBRID, answer=1, probed=probed)
+@pytest.mark.parametrize(("several", "states"), [(False, 1), (True, 2)])
+def test_the_prompts_snapshot_travels_only_if_there_is_another_prefill_worker(several, states):
+    chat = Chat(HYBRID, answer=1, several=several)
     assert chat.first.start.kv_bytes == 139 * TOKEN_BYTES + STATE_BYTES
     assert chat.decode.role.kv_bytes_received == 139 * TOKEN_BYTES + states * STATE_BYTES
 
 
+@pytest.mark.parametrize("second", [KNOWN, STRANGER])
+@pytest.mark.parametrize("third", [KNOWN, STRANGER])
+def test_the_third_request_skips_a_system_prompt_whichever_prefill_workers_get_them(second, third):
+    chat = Chat(HYBRID, answer=1, several=True, disaggregate="auto")
+    system = chat.text(400)
+    for address in (KNOWN, second, third):
+        chat.prompt = system + chat.text(NEW)
+        computed = chat.ask(address)
+    assert chat.first.start.local_reason is None
+    assert computed <= NEW + BOUND
+
+
 def test_a_copy_of_a_snapshot_that_fails_is_not_cached():
-    chat = Chat(HYBRID, answer=1, probed=True)
+    chat = Chat(HYBRID, answer=1, several=True)
     chat.prompt, states = chat.text(140), chat.decode.scheduler.dp_ranks[0].cache.states
     before = dict(states.index)
     chat.start(KNOWN)
@@ -267,9 +275,36 @@ def test_a_link_that_is_slower_than_computing_is_used_only_with_a_state(model, l
     monkeypatch.setattr(decode_connector, "TIMED_BYTES", 1)
     chat = Chat(MODELS[model])
     chat.stranger.connector.prompt_seconds = lambda start, end: (end - start) * 1e-6
-    assert chat.ask(max_tokens=150) <= NEW + BOUND
-    chat.prompt = chat.prompt + chat.answer + [1] * 70
-    assert (chat.ask() <= 70 + BOUND) == loads
+    chat.ask(max_tokens=150)
+    chat.prompt, before = chat.prompt + chat.answer + [1] * 70, chat.decode.role.kv_bytes_sent
+    assert (chat.ask() <= 70 + BOUND) == (chat.decode.role.kv_bytes_sent > before) == loads
+
+
+@pytest.mark.parametrize("model", ["dense", "Gemma"])
+def test_a_load_is_given_up_once_it_has_shown_that_computing_is_quicker(model, monkeypatch):
+    monkeypatch.setattr(decode_connector, "TIMED_BYTES", 1)
+    chat = Chat(MODELS[model])
+    chat.stranger.connector.prompt_seconds = lambda start, end: (end - start) * 1e-6
+    assert chat.ask() > NEW + BOUND
+    assert 0 < chat.stranger.role.kv_bytes_received <= 3 * 24 * TOKEN_BYTES
+
+
+def test_no_request_waits_for_slots_whose_reads_hang():
+    chat = Chat(DENSE)
+    other_chat, chat.prompt = chat.prompt, chat.text(300)
+    chat.ask(KNOWN)
+    staging, hanging = chat.stranger.staging, []
+    read, staging.read = staging.read, lambda *given: hanging.append(given)
+    chat.start()
+    chat.world.run(10)
+    assert len(hanging) == 2 and len(chat.inbox) == 1
+    chat.prompt = other_chat
+    chat.start()
+    chat.world.run(2)
+    assert len(chat.inbox) == 2
+    for given in hanging:
+        read(*given)
+    chat.finish()
 
 
 @both_kinds

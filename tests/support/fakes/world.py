@@ -153,11 +153,8 @@ class DecodeWorker(Worker):
         self.role = DecodeRole(self.scheduler, connector, lender, always, lambda: world.now)
         self.transfers, self.reverse = connector.receiver, lender.sender
         self.listeners = [connector.receiver, lender]
-        connector.snapshots = SnapshotLoader(self.scheduler, connector.receiver, self._has_several_peers)
+        connector.snapshots = SnapshotLoader(self.scheduler, connector.receiver)
         self._start(lender.prefixes, connector.snapshots.copies)
-
-    def _has_several_peers(self):
-        return sum(wire.whole for wire in self.wires) > 1
 
     def _connect(self, address, done):
         def look_up():

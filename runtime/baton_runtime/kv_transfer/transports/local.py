@@ -27,8 +27,8 @@ class LocalTransport:
         if self._device.type == "cuda":
             memory, handle, base = self.allocate(size), _IpcHandle(), ctypes.c_uint64()
             pointer = ctypes.c_uint64(memory.data_ptr())
-            _cuda("cuMemGetAddressRange_v2", ctypes.byref(base), None, pointer)
             try:
+                _cuda("cuMemGetAddressRange_v2", ctypes.byref(base), None, pointer)
                 _cuda("cuIpcGetMemHandle", ctypes.byref(handle), base)
             except TransferError:
                 raise ConfigurationError(

@@ -36,7 +36,7 @@ class Attempt:
 
     def __init__(self, fleet: WorkerFleet, route: Route, suspected: Collection[Role]) -> None:
         self._fleet, self._route = fleet, route
-        self._workers = [worker for worker in route if worker]
+        self._workers = [worker for worker in (route.decode, route.prefill) if worker]
         self.quarantined = {worker for worker in self._workers if worker.info.role in suspected}
         self._shared: set[RemoteWorker] = set()  # those that had other requests at its start or its end
         self._prefill_claim: tuple[RemoteWorker, Sequence[int]] | None = None
@@ -49,7 +49,7 @@ class Attempt:
         self, message: GenerateRequest, block_hashes: BlockHashes, receiver: OutputReceiver
     ) -> bool:
         """False if it failed. `receiver` gets the outputs, and calls the `on_` methods for their events."""
-        (decode, prefill), self._sent_at = self._route, time.monotonic()
+        decode, prefill, self._sent_at = self._route.decode, self._route.prefill, time.monotonic()
         self._wire_id = decode.generate(message, receiver)  # first, since hashing a long prompt takes time
         tokens, adapter_id = len(message.prompt) + len(message.output), message.params.adapter_id
         decode.claim(block_hashes(decode.info.block_tokens), tokens, adapter_id)
@@ -99,7 +99,7 @@ class Attempt:
         """After `run` has returned False. It `progressed` if it generated any token."""
         failure = self._failure.result()
         assert failure
-        (cause, message), (failed_worker, prefill) = failure, self._route
+        (cause, message), failed_worker, prefill = failure, self._route.decode, self._route.prefill
         if prefill and cause in ("prefill_lost", "handoff"):
             failed_worker = prefill
             if cause == "handoff" and await _has_died(prefill):

@@ -169,6 +169,7 @@ class Generation:
             attempt=self._accepted_attempts,
             prefill=route.prefill.address if route.prefill else None,
             prefill_overloaded=bool(route.prefill and route.prefill.overloaded),
+            several_prefills=route.several_prefills,
             images=self.choice.images,
             share=self._context.share,
             tpot_seconds=self._context.tpot_seconds,

@@ -19,6 +19,7 @@ MAX_OFFERS = 3
 class Route(NamedTuple):
     decode: RemoteWorker
     prefill: RemoteWorker | None
+    several_prefills: bool = False  # so the next request of a conversation may go to another
 
 
 class RouteQuery(NamedTuple):
@@ -49,8 +50,9 @@ class WorkerSelector:
             usable = [w for w in usable if w.info.role == "prefill" or w.adapters.holds(query.adapter_id)]
         prefills = query.allowed("prefill", [worker for worker in usable if worker.info.role == "prefill"])
         decodes = [w for w in usable if w.info.role == "decode" and (prefills or not w.info.needs_prefill)]
-        decode = self._choose_decode(decodes, query)
-        return Route(decode, self._choose_prefill(prefills, decode, query)) if decode else None
+        if not (decode := self._choose_decode(decodes, query)):
+            return None
+        return Route(decode, self._choose_prefill(prefills, decode, query), len(prefills) > 1)
 
     def _choose_decode(self, workers: list[RemoteWorker], query: RouteQuery) -> RemoteWorker | None:
         workers = [worker for worker in workers if worker.info.context_length >= query.total_tokens]

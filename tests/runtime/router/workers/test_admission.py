@@ -140,3 +140,12 @@ async def test_a_full_prefill_pool_is_marked_as_overloaded(service):
     await service.sees(prefill, waiting=128)
     await service.text()
     assert [job.request.prefill_overloaded for job in decode.jobs] == [False, True]
+
+
+@pytest.mark.parametrize("prefills", [1, 2])
+async def test_a_decode_worker_is_told_whether_there_are_several_prefill_workers(service, prefills):
+    await service.start(
+        decode := ScriptedWorker(), *(ScriptedWorker(role="prefill") for _ in range(prefills))
+    )
+    await service.text()
+    assert [job.request.several_prefills for job in decode.jobs] == [prefills > 1]
