@@ -57,11 +57,17 @@ def test_under_always_a_full_prefill_queue_refuses_nothing_that_decode_has_admit
         assert [len(text.split()) for text in texts] == [2] * 8
 
 
+def shared_files(worker):
+    """The inodes of the staging memory that it has mapped."""
+    lines = Path(f"/proc/{worker.pid}/maps").read_text().splitlines()
+    return {line.split()[4] for line in lines if "memfd:baton" in line}
+
+
 def test_the_memory_of_a_dead_prefill_worker_is_unmapped(tiny_model, tmp_path):
     with ForkedDeployment(tmp_path, tiny_model, transfer_backend="local", disaggregate="always") as service:
         prefill, decode = service.add_worker("prefill"), service.add_worker("decode")
         service.wait_ready().complete([1, 2, 3], 1)
-        maps = Path(f"/proc/{decode.pid}/maps")
-        assert "memfd:baton" in maps.read_text()
+        theirs = shared_files(prefill)  # it has read nothing, so it maps only its own
+        assert theirs & shared_files(decode)
         prefill.kill()
-        wait_until(lambda: "memfd:baton" not in maps.read_text(), "it is unmapped", 20)
+        wait_until(lambda: not theirs & shared_files(decode), "it is unmapped", 20)
