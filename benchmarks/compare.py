@@ -22,9 +22,9 @@ from baton_runtime.options import API_KEY_ENV
 from baton_runtime.tools.bench.client import BenchClient, ServerError
 from baton_runtime.tools.bench.load import RunRecord, drive
 from baton_runtime.tools.bench.traces import TraceRequest
+from baton_runtime.tools.bench.workload import WARMUP_OUTPUT_TOKENS
 
 TOKEN_IDS = range(10, 30_000)  # many, so that an MoE model's experts are evenly used
-WARMUP_OUTPUT_TOKENS = 8
 SILENCE_SECONDS = 300  # a server may compile kernels for its first requests
 
 Request = tuple[list[int], int]  # a prompt, and its number of output tokens

@@ -89,9 +89,6 @@ class WorkerReport(Struct, frozen=True):
     handoff_fault: str | None = None  # why KV moves between it and none of the peers that it has tried
     states_total: int = 0  # 0 for a model without recurrent layers
     ignores_cache_salt: bool = False  # it is of 0.1.0, so it serves no tenant but the default one
-    loads_adapters: bool = (
-        False  # it takes the live config's. An earlier release has only those of its flags.
-    )
     adapters_loading: int = 0  # declared ones that it cannot serve yet, and has not failed to load
 
 

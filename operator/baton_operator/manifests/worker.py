@@ -12,7 +12,7 @@ from baton_operator.manifests.commands import worker_arguments
 from baton_operator.manifests.group import join_group
 from baton_operator.manifests.merge import merge_template
 from baton_operator.manifests.pod import base_pod, field_variable, literal, probe, secret_variable
-from baton_runtime.claims import PVC_SCHEME, ClaimPath, mount_point
+from baton_runtime.claims import ClaimPath, mount_point
 from baton_runtime.options import KERNEL_STORE_ENV, KERNELS_ENV
 
 GPU_RESOURCE = "nvidia.com/gpu"
@@ -145,10 +145,9 @@ def _resources(workers: WorkerSpec, values: Values) -> Json:
 
 def _locate(model: str) -> tuple[str | None, str]:
     """The claim that holds the model, if any, and what the worker calls the model."""
-    if not model.startswith(PVC_SCHEME):
+    if not (found := ClaimPath.parse(model)):
         return None, model
-    claim, _, path = model.removeprefix(PVC_SCHEME).partition("/")
-    return claim, f"{_CLAIM_PATH}/{path}".rstrip("/")
+    return found.claim, (_CLAIM_PATH + found.path).rstrip("/")
 
 
 def _locate_source(source: str) -> str:

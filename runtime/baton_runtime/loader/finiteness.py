@@ -22,9 +22,9 @@ def check_weights(model: ModuleTree) -> None:
     named = [(shard.name, tensor) for shard in shards for tensor in tensors_of(shard.target)]
     # Thousands of experts lie in a few allocations, which are far quicker to go through.
     allocations = {tensor.untyped_storage().data_ptr(): tensor for _, tensor in named}
-    if _is_finite([each.new_empty(0).set_(each.untyped_storage()) for each in allocations.values()]):
+    if all_finite([each.new_empty(0).set_(each.untyped_storage()) for each in allocations.values()]):
         return
-    if bad := sorted({name for name, tensor in named if not _is_finite([tensor])}):
+    if bad := sorted({name for name, tensor in named if not all_finite([tensor])}):
         more = f", and in {len(bad) - 1} more" if len(bad) > 1 else ""
         raise NonFiniteModel(
             f"non-finite weights: NaN or infinity in {bad[0]}{more}. "
@@ -32,7 +32,7 @@ def check_weights(model: ModuleTree) -> None:
         )
 
 
-def _is_finite(tensors: list[Tensor]) -> bool:
+def all_finite(tensors: list[Tensor]) -> bool:
     extremes = list(_extremes(tensors))
     return not extremes or bool(torch.stack(extremes).isfinite().all())
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from baton_runtime.checkpoint.files import ADAPTER_CONFIG, Checkpoint
 from baton_runtime.kernels.lora_table import MAX_RANK
+from baton_runtime.loader.finiteness import all_finite
 from baton_runtime.loader.tensor_files import TensorFiles
 from baton_runtime.options import ConfigurationError, NonFiniteModel
 
@@ -179,18 +180,13 @@ def _updates(
                 raise ConfigurationError(
                     f"{path} has shapes {list(down.shape)} and {list(up.shape)}, but its rank is {rank}"
                 )
-            if not all(matrix.is_floating_point() and is_finite(matrix) for matrix in (down, up)):
+            if not all(matrix.is_floating_point() and all_finite([matrix.float()]) for matrix in (down, up)):
                 raise NonFiniteModel(f"{path} has values that are not finite floating-point numbers")
             alpha = _for_module(settings.alpha_pattern, path, settings.lora_alpha)
             yield (
                 f"model.{found['module']}",
                 LoRAWeights(down, up, alpha / rank ** (0.5 if settings.use_rslora else 1), layer),
             )
-
-
-def is_finite(matrix: Tensor) -> bool:
-    """The extremes show a NaN too, and take a fraction of the time that `isfinite` does."""
-    return not matrix.numel() or all(each.isfinite() for each in matrix.float().aminmax())
 
 
 def _is_among(path: str, modules: list[str] | str) -> bool:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from baton_runtime.kernels.lora_table import MAX_RANK, aligned, table_entry
 from baton_runtime.layers.linear import Linear
-from baton_runtime.lora.peft import LoRAAdapter, LoRAWeights, blamed, is_finite
+from baton_runtime.loader.finiteness import all_finite
+from baton_runtime.lora.peft import LoRAAdapter, LoRAWeights, blamed
 from baton_runtime.models.interface import Model
 from baton_runtime.options import ConfigurationError, NonFiniteModel, OutOfMemory
 from baton_runtime.parallel.groups import Shard
@@ -131,7 +132,7 @@ class AdapterStore:
         up = torch.cat([own.up[run.span].float() for run in part.rows]).T * own.scale
         padding = torch.zeros(part.values(len(down)) - down.numel() - up.numel())
         values = torch.cat([down.flatten(), up.flatten(), padding]).to(self._dtype)
-        if not is_finite(values):  # the kernels would spread that to other adapters' tokens
+        if not all_finite([values]):  # the kernels would spread that to other adapters' tokens
             raise NonFiniteModel(
                 f"{part.name} has values that are not finite in {self._dtype} at a scale of {own.scale:g}"
             )

@@ -32,8 +32,8 @@ def with_salt(keys: list[int], salt: bytes) -> list[int]:
 
 
 def salt_with_adapter(salt: bytes, adapter_id: str) -> bytes:
-    """The salt of a request for that version of an adapter. No other is a digest of the byte 0xFD."""
-    return sha256(b"\xfd%s\xfd%s" % (adapter_id.encode(), salt)).digest()
+    """The salt of a request for that version of an adapter, if any. No other is a digest of the byte 0xFD."""
+    return sha256(b"\xfd%s\xfd%s" % (adapter_id.encode(), salt)).digest() if adapter_id else salt
 
 
 def block_hash(previous: int, block: Sequence[int]) -> int:

@@ -467,9 +467,8 @@ class KVChunk(Tagged, tag="Chunk"):
     logprobs: list[Logprob] = field(default_factory=list, name="scores")
     checksums: tuple[tuple[int, ...], ...] = ()  # of each of `PrefillRequest.parts`, as it was packed
     piece: Count | None = None  # in `PrefillRequest.state_pieces`
-    snapshot_at: Count = (
-        0  # the position of a snapshot near the prompt's end, which a `PrefixRequest` can get
-    )
+    # The position of a snapshot near the prompt's end, which a `PrefixRequest` can get.
+    snapshot_at: Count = 0
 
     @property
     def extent(self) -> range:

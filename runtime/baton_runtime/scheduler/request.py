@@ -99,7 +99,7 @@ class Request:
     def __post_init__(self, keep_from: dict[int, int] | None) -> None:
         self.stop_token_ids = self.params.stop_token_ids if self.params else ()
         self.needs_logits_processing = self.params is not None and _needs_logits_processing(self.params)
-        salt = salt_with_adapter(self.cache_salt, self.adapter_id) if self.adapter_id else self.cache_salt
+        salt = salt_with_adapter(self.cache_salt, self.adapter_id)
         hashes = PrefixHashes(self.tokens, self.images, self.variant, salt)
         self.kv = RequestKV(None if self.is_probe else hashes, keep_from or {})
 

@@ -113,11 +113,7 @@ class Generation:
         keys = with_image_keys(self.choice.prompt + self._tokens, self.choice.images)
         params = self._params
         variant = variant_of(params.adapter, len(keys), self._admission.rope_switch)
-        salt = (
-            salt_with_adapter(params.cache_salt, params.adapter_id)
-            if params.adapter_id
-            else params.cache_salt
-        )
+        salt = salt_with_adapter(params.cache_salt, params.adapter_id)
         keys = with_salt(with_variant(keys, variant), salt)
         return cache(partial(prefix_hashes, keys))
 

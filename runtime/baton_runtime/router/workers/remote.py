@@ -117,7 +117,6 @@ class RemoteWorker(WorkerView):
             handoff_fault=handoff_fault,
             states_total=info.states_total,
             ignores_cache_salt=not info.salts_cache,
-            loads_adapters=info.loads_adapters,
             adapters_loading=adapters_loading,
         )
 
