@@ -24,7 +24,7 @@ from baton_runtime.kv_transfer.peers import SLOTS
 from baton_runtime.kv_transfer.staging import SLOT_BYTES
 from baton_runtime.kv_transfer.transports.mooncake.transport import MooncakeTransport
 from baton_runtime.model_runner.kv_pool import KVPool
-from baton_runtime.protocol.messages import KVRegion
+from baton_runtime.protocol.worker_info import KVRegion
 from tests.support.processes.deployment import Deployment
 
 PIECE_BYTES = 64 << 20

@@ -22,7 +22,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from baton_runtime.load import WorkerLoad
-from baton_runtime.protocol.messages import VERSION, LoadReport, WorkerInfo
+from baton_runtime.protocol.messages import VERSION, LoadReport
+from baton_runtime.protocol.worker_info import WorkerInfo
 from baton_runtime.router.workers.placement import WorkerView, choose
 from baton_runtime.tools.bench.traces import BLOCK_TOKENS, TraceError, read_trace
 

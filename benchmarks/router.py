@@ -38,6 +38,8 @@ from baton_runtime.options import API_KEY_ENV, SECRET_ENV
 from baton_runtime.protocol import messages as wire
 from baton_runtime.protocol.addresses import split_address
 from baton_runtime.protocol.connection import Connection, Listener
+from baton_runtime.protocol.frames import Message
+from baton_runtime.protocol.worker_info import TokenizerFiles, WorkerInfo
 
 VOCABULARY = 32_000
 MESSAGES = {"messages": [{"role": "user", "content": "t1"}]}
@@ -80,7 +82,7 @@ class SyntheticWorker:
         listener = Listener(
             "127.0.0.1", incarnation="w", secret=secret, on_message=self._on_message, on_close=lambda *_: None
         )
-        info = wire.WorkerInfo(
+        info = WorkerInfo(
             *(
                 wire.VERSION,
                 "w",
@@ -98,12 +100,10 @@ class SyntheticWorker:
         )
         words = Tokenizer(models.WordLevel({f"t{n}": n for n in range(VOCABULARY)}, "t0"))
         self.server = BootstrapServer(secret, lambda: None, lambda: None)
-        self.server.publish(
-            info, wire.TokenizerFiles(words.to_str(), "{}", "{}", "{{ messages[0].content }}", ())
-        )
+        self.server.publish(info, TokenizerFiles(words.to_str(), "{}", "{}", "{{ messages[0].content }}", ()))
         return f"127.0.0.1:{await self.server.start('127.0.0.1', 0)}"
 
-    def _on_message(self, connection: Connection, message: wire.Message) -> None:
+    def _on_message(self, connection: Connection, message: Message) -> None:
         if isinstance(message, wire.Subscribe):
             self.connected = True
             self._tasks.append(asyncio.create_task(self._report(connection)))

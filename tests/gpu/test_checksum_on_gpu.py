@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from baton_runtime.model_runner.kv_pool import KVPool
-from baton_runtime.protocol.messages import StagingEndpoint
+from baton_runtime.protocol.worker_info import StagingEndpoint
 from tests.support.kernels.compare import DEVICE, fused
 from tests.support.kv.layouts import DENSE, MIXED, layout_of, random_hybrid_layouts, random_layouts
 from tests.support.kv.staging import CPU, FP8, PLAIN, Replica, assert_damage_is_caught, assert_state_arrives

@@ -8,8 +8,8 @@ import pytest
 from baton_runtime.kernels import tuning_tables
 from baton_runtime.kernels.moe.tiles import ExpertShape
 from baton_runtime.load import RouterReport
-from baton_runtime.protocol import connection
-from baton_runtime.protocol.messages import TokenizerFiles, WorkerInfo
+from baton_runtime.protocol.frames import decode, encode
+from baton_runtime.protocol.worker_info import TokenizerFiles, WorkerInfo
 from baton_runtime.tools.bench.results import as_json, read_result
 from tests.support.paths import FIXTURES
 
@@ -34,7 +34,7 @@ def assert_kept(old, new, path="$"):
 @pytest.mark.parametrize("tag", FRAMES)
 def test_a_message_keeps_its_tag_and_every_field(tag):
     for frame in map(bytes.fromhex, FRAMES[tag]):
-        again = connection.encode(*connection.decode(frame))
+        again = encode(*decode(frame))
         assert_kept(msgspec.msgpack.decode(frame), msgspec.msgpack.decode(again))
 
 

@@ -19,7 +19,7 @@ from baton_runtime.api.openai.requests import Fraction, GenerationRequest, Penal
 from baton_runtime.api.parsers import ModelFormats
 from baton_runtime.api.parsers.history import RESULT, RESULT_END
 from baton_runtime.checkpoint.generation_config import read_rules
-from baton_runtime.protocol.messages import TokenizerFiles
+from baton_runtime.protocol.worker_info import TokenizerFiles
 
 MAX_CHOICES = 2048  # prompts times `n`; OpenAI's limit for the inputs of embeddings
 MAX_BATCH_TOKENS = 1_200_000

@@ -14,7 +14,7 @@ from baton_runtime.checkpoint.pooling import read_pooling
 from baton_runtime.checkpoint.tokenizer_cache import BuiltTokenizer, built_tokenizer, has_tokenizer
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.protocol.images import read_image_rules
-from baton_runtime.protocol.messages import TokenizerFiles
+from baton_runtime.protocol.worker_info import TokenizerFiles
 
 # The settings that act on each text, and so are no part of the built tokenizer.
 _ROUTER_SETTINGS = ("split_special_tokens", "chat_control_tokens")

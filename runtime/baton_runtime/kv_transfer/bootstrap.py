@@ -10,7 +10,8 @@ import msgspec
 from aiohttp import web
 
 from baton_runtime.load import DownloadReport
-from baton_runtime.protocol.messages import VERSION, TokenizerFiles, WorkerInfo
+from baton_runtime.protocol.messages import VERSION
+from baton_runtime.protocol.worker_info import TokenizerFiles, WorkerInfo
 
 _DOWNLOAD_HEADER = "Baton-Download"
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from baton_runtime.protocol.messages import KVRegion, StagingEndpoint
+from baton_runtime.protocol.worker_info import KVRegion, StagingEndpoint
 
 
 class CopyCommand(Struct, tag=True):

@@ -11,14 +11,8 @@ from baton_runtime.kv_transfer.peers import LEASE_SECONDS, REVERSE_SLOTS, Peer
 from baton_runtime.kv_transfer.receiver import KVReceiver, Source, Timeout
 from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
 from baton_runtime.options import EngineOptions
-from baton_runtime.protocol.messages import (
-    AnnounceRanks,
-    KVOrder,
-    Message,
-    PrefillRequest,
-    PrefixOffer,
-    PrefixRequest,
-)
+from baton_runtime.protocol.frames import Message
+from baton_runtime.protocol.handoff import AnnounceRanks, KVOrder, PrefillRequest, PrefixOffer, PrefixRequest
 from baton_runtime.scheduler.caches import ReplicaCaches
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.step_cost import StepCost

@@ -7,7 +7,9 @@ from math import inf
 from baton_runtime.kv_transfer.peers import Connected, Peer
 from baton_runtime.kv_transfer.plan import LayoutMismatch
 from baton_runtime.kv_transfer.replica_staging import RemoteLayout, ReplicaStaging
-from baton_runtime.protocol.messages import Failure, Message, RankInfo
+from baton_runtime.protocol.frames import Message
+from baton_runtime.protocol.messages import Failure
+from baton_runtime.protocol.worker_info import RankInfo
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from baton_runtime.kv_transfer.replica_staging import RemoteLayout
-from baton_runtime.protocol.messages import Failure, Message
+from baton_runtime.protocol.frames import Message
+from baton_runtime.protocol.messages import Failure
 
 # Each DP rank of both workers has this many staging slots. One peer may occupy half, so a stalled one blocks
 # no other.

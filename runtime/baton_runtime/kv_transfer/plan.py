@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from baton_runtime.protocol.messages import KVRegion
+from baton_runtime.protocol.worker_info import KVRegion
 
 Parts = tuple[KVRegion, ...]  # packed one after another
 KVLayout = tuple[Parts, ...]  # for each rank of a DP rank

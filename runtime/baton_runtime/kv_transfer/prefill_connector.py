@@ -10,7 +10,8 @@ from baton_runtime.kv_transfer.receiver import KVReceiver, Source, Timeout
 from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
 from baton_runtime.kv_transfer.snapshot_loader import SnapshotLoader
 from baton_runtime.options import EngineOptions
-from baton_runtime.protocol.messages import Failure, KVOrder, LocalReason, PrefillRequest, PrefixOffer
+from baton_runtime.protocol.handoff import KVOrder, PrefillRequest, PrefixOffer
+from baton_runtime.protocol.messages import Failure, LocalReason
 from baton_runtime.scheduler.request import Request
 
 # A step is bound by reading the weights up to about this many tokens, so fewer cost the other streams little.

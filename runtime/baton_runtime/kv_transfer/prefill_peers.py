@@ -11,7 +11,10 @@ from baton_runtime.kv_transfer.plan import LayoutMismatch
 from baton_runtime.kv_transfer.replica_staging import RemoteLayout, ReplicaStaging
 from baton_runtime.protocol.addresses import split_address
 from baton_runtime.protocol.connection import Connection, dial
-from baton_runtime.protocol.messages import AnnounceRanks, Failure, Message, WorkerInfo
+from baton_runtime.protocol.frames import Message
+from baton_runtime.protocol.handoff import AnnounceRanks
+from baton_runtime.protocol.messages import Failure
+from baton_runtime.protocol.worker_info import WorkerInfo
 
 log = logging.getLogger(__name__)
 

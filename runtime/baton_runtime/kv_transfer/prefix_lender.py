@@ -6,7 +6,9 @@ from baton_runtime.kv_transfer.peers import REVERSE_SLOTS, Peer
 from baton_runtime.kv_transfer.receiver import KVReceiver
 from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
 from baton_runtime.kv_transfer.sender import KVSender, first_positions
-from baton_runtime.protocol.messages import Failure, HandoffRefused, Message, PrefixRequest
+from baton_runtime.protocol.frames import Message
+from baton_runtime.protocol.handoff import HandoffRefused, PrefixRequest
+from baton_runtime.protocol.messages import Failure
 from baton_runtime.scheduler.caches import ReplicaCaches
 from baton_runtime.scheduler.request import Request, RequestStatus
 

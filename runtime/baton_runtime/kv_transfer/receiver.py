@@ -11,19 +11,19 @@ from baton_runtime.kv_transfer.connector import KVLoad
 from baton_runtime.kv_transfer.peers import SLOTS, Connected, SourcePeer
 from baton_runtime.kv_transfer.plan import TransferPlan
 from baton_runtime.kv_transfer.replica_staging import HandoffPlan, ReplicaStaging
-from baton_runtime.protocol.messages import (
+from baton_runtime.protocol.frames import Message
+from baton_runtime.protocol.handoff import (
     ConfirmLease,
-    Failure,
     HandoffRefused,
     KVChunk,
     KVOrder,
     KVSegment,
     LeaseHeld,
-    Message,
     ReleaseHandoff,
     RenewLeases,
     StatePiece,
 )
+from baton_runtime.protocol.messages import Failure
 from baton_runtime.scheduler.request import Request
 
 

@@ -19,7 +19,8 @@ from baton_runtime.kv_transfer.plan import (
     plan_reads,
     size_of,
 )
-from baton_runtime.protocol.messages import KVChunk, RankInfo
+from baton_runtime.protocol.handoff import KVChunk
+from baton_runtime.protocol.worker_info import RankInfo
 
 log = logging.getLogger(__name__)
 

@@ -10,19 +10,19 @@ from typing import Protocol
 from baton_runtime.kv_transfer.peers import LEASE_SECONDS, SLOTS, SLOTS_PER_PEER, Peer
 from baton_runtime.kv_transfer.plan import Checksums, KVLayout, can_pack, concatenate
 from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
-from baton_runtime.protocol.messages import (
+from baton_runtime.protocol.frames import Message
+from baton_runtime.protocol.handoff import (
     ConfirmLease,
-    Failure,
     HandoffRefused,
     KVChunk,
     KVOrder,
     KVSegment,
     LeaseHeld,
-    Message,
     ReleaseHandoff,
     RenewLeases,
     StatePiece,
 )
+from baton_runtime.protocol.messages import Failure
 from baton_runtime.scheduler.request import Request
 
 LEASE_ENDED = Failure("handoff", f"its lease ended after {LEASE_SECONDS:g} s without renewal")

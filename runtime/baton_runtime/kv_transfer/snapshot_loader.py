@@ -5,7 +5,7 @@ from functools import partial
 from baton_runtime.kv_transfer.connector import KVLoad
 from baton_runtime.kv_transfer.peers import SourcePeer
 from baton_runtime.kv_transfer.receiver import KVReceiver, Source
-from baton_runtime.protocol.messages import KVChunk, PrefixRequest
+from baton_runtime.protocol.handoff import KVChunk, PrefixRequest
 from baton_runtime.scheduler.caches import ReplicaCaches
 from baton_runtime.scheduler.request import Request
 

@@ -17,7 +17,7 @@ from baton_runtime.kv_transfer.plan import layer_bytes
 from baton_runtime.kv_transfer.transports.interface import Reader, TransferError, Transport
 from baton_runtime.model_runner.kv_pool import KVPool
 from baton_runtime.options import ConfigurationError
-from baton_runtime.protocol.messages import RankInfo
+from baton_runtime.protocol.worker_info import RankInfo
 
 log = logging.getLogger(__name__)
 

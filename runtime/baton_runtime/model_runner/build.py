@@ -51,7 +51,7 @@ from baton_runtime.models.interface import Model
 from baton_runtime.models.parallel_sizes import check_layout
 from baton_runtime.options import EngineOptions, FaultyKernel
 from baton_runtime.parallel.groups import ParallelGroups
-from baton_runtime.protocol.messages import TokenizerFiles
+from baton_runtime.protocol.worker_info import TokenizerFiles
 from baton_runtime.sampling.grammar import Grammars
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.spec_decode.draft_checkpoint import DraftCheckpoint, check_speculation

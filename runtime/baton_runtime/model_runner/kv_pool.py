@@ -13,7 +13,7 @@ from baton_runtime.kernels.reference import Kernels
 from baton_runtime.kv_cache.spec import CacheLayout
 from baton_runtime.layers.forward_batch import LayerCache
 from baton_runtime.model_runner.devices import upload
-from baton_runtime.protocol.messages import KVRegion
+from baton_runtime.protocol.worker_info import KVRegion
 
 # One GPU program copies one row, and a layer's state has up to a million values.
 MAX_STATE_ROW = 4096

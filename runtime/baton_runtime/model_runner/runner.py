@@ -28,7 +28,8 @@ from baton_runtime.model_runner.mm_encoder import MultimodalEncoder
 from baton_runtime.model_runner.stage import ModelStage
 from baton_runtime.model_runner.step_inputs import PreparedStep, StepInputs
 from baton_runtime.models.interface import Model
-from baton_runtime.protocol.messages import MAX_TOP_LOGPROBS, KVRegion
+from baton_runtime.protocol.messages import MAX_TOP_LOGPROBS
+from baton_runtime.protocol.worker_info import KVRegion
 from baton_runtime.sampling.deferred import MaskedRows
 from baton_runtime.sampling.grammar import Grammars
 from baton_runtime.sampling.logits_processors import ProcessorStates

@@ -11,12 +11,12 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-import msgspec
 import zmq
 from zmq.utils import z85
 
 from baton_runtime.protocol.addresses import join_address, split_address
-from baton_runtime.protocol.messages import VERSION, Goodbye, Heartbeat, Hello, Message
+from baton_runtime.protocol.frames import BadFrame, Message, decode, encode
+from baton_runtime.protocol.messages import Goodbye, Heartbeat, Hello
 
 log = logging.getLogger(__name__)
 
@@ -25,36 +25,6 @@ HEARTBEAT_SECONDS = 0.5
 SILENT_HEARTBEATS = 12
 MAX_FRAME_BYTES = 256 << 20
 FRAMES_PER_TURN = 256
-
-
-class Frame(msgspec.Struct, array_like=True):
-    version: int
-    sender: str  # its incarnation
-    body: msgspec.Raw
-
-
-_encode = msgspec.msgpack.Encoder().encode
-_frames = msgspec.msgpack.Decoder(Frame)
-_messages: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
-
-
-class BadFrame(ValueError):
-    pass
-
-
-def encode(sender: str, message: Message) -> bytes:
-    return _encode((VERSION, sender, message))
-
-
-def decode(data: bytes) -> tuple[str, Message]:
-    """The sender's incarnation and its message. Raises nothing but `BadFrame`."""
-    try:
-        frame = _frames.decode(data)
-        if frame.version != VERSION:
-            raise BadFrame(f"the peer speaks protocol version {frame.version}, and this process {VERSION}")
-        return frame.sender, _messages.decode(frame.body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise BadFrame(f"malformed frame: {str(error)[:200]!r}") from None
 
 
 def _listener_key(secret: str, incarnation: str) -> bytes:

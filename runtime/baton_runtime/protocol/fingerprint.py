@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from baton_runtime.protocol.messages import KVRegion, TokenizerFiles
+from baton_runtime.protocol.worker_info import KVRegion, TokenizerFiles
 
 
 def fingerprint_of(

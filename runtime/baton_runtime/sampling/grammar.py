@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from baton_runtime.model_runner.devices import cpu_limit
 from baton_runtime.protocol.grammar_limits import AMPLE_LIMITS
-from baton_runtime.protocol.messages import TokenizerFiles
+from baton_runtime.protocol.worker_info import TokenizerFiles
 from baton_runtime.scheduler.limits import EngineLimits
 
 log = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from baton_runtime.model_runner.inputs import InputArrays
 from baton_runtime.model_runner.kv_pool import KVPool
 from baton_runtime.models.interface import ModelOutput
 from baton_runtime.parallel.dp_gather import DPGather
-from baton_runtime.protocol.messages import KVRegion
+from baton_runtime.protocol.worker_info import KVRegion
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.scheduler.output import ScheduledBatch
 

@@ -18,7 +18,7 @@ from baton_runtime.model_runner.backends import build_attention, build_context, 
 from baton_runtime.models.interface import Model
 from baton_runtime.options import ConfigurationError
 from baton_runtime.parallel.groups import ParallelGroups, RankGroup
-from baton_runtime.protocol.messages import KVRegion
+from baton_runtime.protocol.worker_info import KVRegion
 from baton_runtime.scheduler.limits import EngineLimits
 from baton_runtime.spec_decode.draft_checkpoint import DraftCheckpoint, naming_flag
 from baton_runtime.spec_decode.drafter import DRAFT_PREFIX, DraftCache, Drafter, SpeculationParts

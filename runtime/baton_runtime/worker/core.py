@@ -18,15 +18,9 @@ from baton_runtime.kv_transfer.snapshot_loader import SnapshotLoader
 from baton_runtime.load import Role
 from baton_runtime.options import POD_NAME_ENV, EngineOptions
 from baton_runtime.protocol.connection import Connection, Listener
-from baton_runtime.protocol.messages import (
-    VERSION,
-    AdapterDemand,
-    Message,
-    RankInfo,
-    SetAdapters,
-    Subscribe,
-    WorkerInfo,
-)
+from baton_runtime.protocol.frames import Message
+from baton_runtime.protocol.messages import VERSION, AdapterDemand, SetAdapters, Subscribe
+from baton_runtime.protocol.worker_info import RankInfo, WorkerInfo
 from baton_runtime.scheduler.caches import ReplicaCaches
 from baton_runtime.scheduler.commit import StepOutputs
 from baton_runtime.scheduler.output import ScheduledBatch

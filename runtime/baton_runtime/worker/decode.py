@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from baton_runtime.kv_transfer.connector import KVLoad, PromptConnector
 from baton_runtime.kv_transfer.peers import Peer
 from baton_runtime.kv_transfer.prefix_lender import PrefixLender
+from baton_runtime.protocol.frames import Message
 from baton_runtime.protocol.images import find_misfit
 from baton_runtime.protocol.messages import (
     Abort,
@@ -16,7 +17,6 @@ from baton_runtime.protocol.messages import (
     FirstTokenStats,
     GenerateRequest,
     LocalReason,
-    Message,
     OutputBatch,
     Probe,
     RequestOutput,

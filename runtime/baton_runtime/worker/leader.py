@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from baton_runtime.options import ConfigurationError, EngineOptions, ErrorLine, NonFiniteModel
-from baton_runtime.protocol.messages import RankInfo
+from baton_runtime.protocol.worker_info import RankInfo
 from baton_runtime.worker.executor import Executor
 from baton_runtime.worker.lifecycle import FLUSH_SECONDS, ExitReason, RankProcess
 from baton_runtime.worker.pod import RankPlacement

@@ -32,7 +32,7 @@ from baton_runtime.models.registry import read_config
 from baton_runtime.options import ConfigurationError, EngineOptions, read_lora_flags
 from baton_runtime.parallel.groups import ParallelGroups
 from baton_runtime.protocol.fingerprint import fingerprint_of
-from baton_runtime.protocol.messages import RankInfo, TokenizerFiles
+from baton_runtime.protocol.worker_info import RankInfo, TokenizerFiles
 from baton_runtime.scheduler.output import ModelRunnerOutput
 from baton_runtime.spec_decode.draft_checkpoint import check_speculation
 from baton_runtime.worker.adapter_reading import RankAdapters

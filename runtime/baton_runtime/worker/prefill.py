@@ -8,8 +8,10 @@ from baton_runtime.kv_transfer.peers import Peer
 from baton_runtime.kv_transfer.prefix_lender import PrefixLender
 from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
 from baton_runtime.kv_transfer.sender import KVSender, first_positions
+from baton_runtime.protocol.frames import Message
+from baton_runtime.protocol.handoff import HandoffRefused, PrefillRequest
 from baton_runtime.protocol.images import find_misfit
-from baton_runtime.protocol.messages import Failure, HandoffRefused, Message, PrefillRequest
+from baton_runtime.protocol.messages import Failure
 from baton_runtime.protocol.variants import ADAPTER, LONG
 from baton_runtime.scheduler.caches import ReplicaCaches
 from baton_runtime.scheduler.commit import StepOutputs

@@ -17,7 +17,9 @@ from msgspec import Struct
 from baton_runtime.options import ConfigurationError, EngineOptions, ErrorLine, flag_of, read_lora_flags
 from baton_runtime.protocol.addresses import split_address
 from baton_runtime.protocol.connection import SILENT_HEARTBEATS, Connection, Listener, dial
-from baton_runtime.protocol.messages import Join, Message, RankInfo
+from baton_runtime.protocol.frames import Message
+from baton_runtime.protocol.messages import Join
+from baton_runtime.protocol.worker_info import RankInfo
 from baton_runtime.topology import Topology
 from baton_runtime.worker.rpc import Rpc
 

@@ -5,7 +5,8 @@ from math import inf
 from typing import Protocol
 
 from baton_runtime.kv_transfer.peers import Peer
-from baton_runtime.protocol.messages import Failure, Message
+from baton_runtime.protocol.frames import Message
+from baton_runtime.protocol.messages import Failure
 from baton_runtime.scheduler.commit import StepOutputs
 from baton_runtime.scheduler.output import ScheduledBatch
 from baton_runtime.scheduler.request import Request

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from baton_runtime.protocol.connection import Connection
-from baton_runtime.protocol.messages import Message, RpcCall, RpcReply
+from baton_runtime.protocol.frames import Message
+from baton_runtime.protocol.messages import RpcCall, RpcReply
 
 E = TypeVar("E", bound=msgspec.Struct)
 Done = Callable[[Any], None]

@@ -13,17 +13,9 @@ from baton_runtime.kv_cache.spec import ChunkedAttention, FullAttention, Sliding
 from baton_runtime.kv_transfer import decode_connector
 from baton_runtime.kv_transfer.peers import LEASE_SECONDS, SLOTS
 from baton_runtime.kv_transfer.plan import size_of
-from baton_runtime.protocol.messages import (
-    Abort,
-    ConfirmLease,
-    GenerateRequest,
-    KVChunk,
-    KVRegion,
-    LeaseHeld,
-    PrefillRequest,
-    Probe,
-    SamplingParams,
-)
+from baton_runtime.protocol.handoff import ConfirmLease, KVChunk, LeaseHeld, PrefillRequest
+from baton_runtime.protocol.messages import Abort, GenerateRequest, Probe, SamplingParams
+from baton_runtime.protocol.worker_info import KVRegion
 from baton_runtime.scheduler.limits import EngineLimits
 from tests.support.fakes.device import (
     FULL,

@@ -11,14 +11,8 @@ from msgspec.structs import replace
 from baton_runtime.kv_cache.spec import ChunkedAttention, FullAttention, SlidingWindow
 from baton_runtime.kv_transfer import decode_connector
 from baton_runtime.kv_transfer.decode_peer import FIRST_PAUSE_SECONDS
-from baton_runtime.protocol.messages import (
-    Abort,
-    FairShare,
-    GenerateRequest,
-    HandoffRefused,
-    PrefixRequest,
-    SamplingParams,
-)
+from baton_runtime.protocol.handoff import HandoffRefused, PrefixRequest
+from baton_runtime.protocol.messages import Abort, FairShare, GenerateRequest, SamplingParams
 from baton_runtime.scheduler.limits import EngineLimits
 from tests.support.fakes.device import VOCAB, scores_of, undisturbed
 from tests.support.fakes.staging import HYBRID_LAYOUTS, LAYOUTS, ONE_RANK, STATE_BYTES

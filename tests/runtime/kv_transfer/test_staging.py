@@ -12,7 +12,8 @@ import torch
 from baton_runtime.kv_transfer import staging
 from baton_runtime.kv_transfer.transports.interface import TransferError
 from baton_runtime.kv_transfer.transports.local import LocalTransport
-from baton_runtime.protocol.messages import KVChunk, KVRegion
+from baton_runtime.protocol.handoff import KVChunk
+from baton_runtime.protocol.worker_info import KVRegion
 from tests.support.kv.layouts import random_hybrid_layouts, random_layouts
 from tests.support.kv.staging import (
     CPU,

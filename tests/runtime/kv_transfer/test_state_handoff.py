@@ -8,16 +8,9 @@ import pytest
 from msgspec.structs import replace
 
 from baton_runtime.kv_transfer.peers import SLOTS
-from baton_runtime.protocol.messages import (
-    Abort,
-    GenerateRequest,
-    KVChunk,
-    KVRegion,
-    PrefillRequest,
-    Probe,
-    SamplingParams,
-    StatePiece,
-)
+from baton_runtime.protocol.handoff import KVChunk, PrefillRequest, StatePiece
+from baton_runtime.protocol.messages import Abort, GenerateRequest, Probe, SamplingParams
+from baton_runtime.protocol.worker_info import KVRegion
 from baton_runtime.scheduler.limits import EngineLimits
 from tests.support.fakes.device import VOCAB, scores_of, undisturbed
 from tests.support.fakes.staging import HYBRID_LAYOUTS, ONE_RANK, STATE_BYTES, STATE_WIDTH

@@ -14,6 +14,8 @@ import zmq
 
 from baton_runtime.protocol import connection
 from baton_runtime.protocol import messages as wire
+from baton_runtime.protocol.frames import BadFrame, decode, encode
+from baton_runtime.protocol.handoff import KVChunk
 from tests.support.fakes.worker import SECRET, START
 from tests.support.processes.router import until
 
@@ -32,7 +34,7 @@ MESSAGES = [
             wire.RequestOutput(2, [], failure=wire.Failure("handoff", "x")),
         ]
     ),
-    wire.KVChunk(1, 2, 0, 16, 1, 7, 0, 0.1, 0.2),
+    KVChunk(1, 2, 0, 16, 1, 7, 0, 0.1, 0.2),
 ]
 
 LISTENING_PROCESS = f"""
@@ -140,7 +142,7 @@ async def test_peers_without_the_handshake_get_nothing_through(server):
         plain.linger = 0
         plain.connect(f"tcp://127.0.0.1:{server.port}")
         for message in (wire.Hello(), wire.Subscribe()):
-            plain.send(connection.encode("dialler", message))
+            plain.send(encode("dialler", message))
         noise.sendall(random.Random(0).randbytes(4096))
         await asyncio.sleep(0.2)
         await still_works(server)
@@ -154,16 +156,16 @@ async def test_peers_without_the_handshake_get_nothing_through(server):
         (b"\xc1\xff", "malformed"),
         (msgspec.msgpack.encode([wire.VERSION, "dialler", {"type": "Abort", "id": "x"}]), "malformed"),
         (msgspec.msgpack.encode([wire.VERSION + 1, "dialler", {}]), "protocol version"),
-        (connection.encode("somebody else", wire.Subscribe()), "another incarnation"),
+        (encode("somebody else", wire.Subscribe()), "another incarnation"),
     ],
 )
 async def test_a_bad_frame_closes_its_own_connection_and_no_other(server, frame, reason):
     with bare_socket(server.port) as raw:
         for data in (
             frame,
-            connection.encode("dialler", wire.Hello()),
+            encode("dialler", wire.Hello()),
             frame,
-            connection.encode("dialler", wire.Subscribe()),
+            encode("dialler", wire.Subscribe()),
         ):
             raw.send(data)
         await until(lambda: server.reasons)
@@ -173,8 +175,8 @@ async def test_a_bad_frame_closes_its_own_connection_and_no_other(server, frame,
 
 
 def test_the_decoder_raises_nothing_but_bad_frame():
-    rng, frames = random.Random(0), [connection.encode("sender", message) for message in MESSAGES]
-    assert [connection.decode(frame)[1] for frame in frames] == MESSAGES
+    rng, frames = random.Random(0), [encode("sender", message) for message in MESSAGES]
+    assert [decode(frame)[1] for frame in frames] == MESSAGES
     # Deep nesting, lengths with nothing behind them, and a timestamp beyond any date.
     traps = [
         b"\x91" * 100_000,
@@ -190,8 +192,8 @@ def test_the_decoder_raises_nothing_but_bad_frame():
             splice = rng.choice(traps) if rng.random() < 0.05 else rng.randbytes(rng.randint(0, 2))
             data[at : at + rng.randint(0, 2)] = splice
         try:
-            connection.decode(bytes(data))
-        except connection.BadFrame:
+            decode(bytes(data))
+        except BadFrame:
             refused += 1
     assert 15_000 < refused < 30_000
 
@@ -200,7 +202,7 @@ def test_a_field_added_later_is_ignored():
     frame = msgspec.msgpack.encode(
         [wire.VERSION, "sender", {"type": "Abort", "id": 1, "added": [1]}, "added"]
     )
-    assert connection.decode(frame) == ("sender", wire.Abort(1))
+    assert decode(frame) == ("sender", wire.Abort(1))
 
 
 async def test_a_dead_or_absent_peer_is_noticed_without_heartbeats(echo_process, monkeypatch):
@@ -220,7 +222,7 @@ async def test_a_listener_notices_a_dialler_that_vanishes(server, monkeypatch):
     monkeypatch.setattr(connection, "SILENT_HEARTBEATS", 10**6)
     with bare_socket(server.port) as raw:
         for message in (wire.Hello(), wire.Subscribe()):
-            raw.send(connection.encode("dialler", message))
+            raw.send(encode("dialler", message))
         await until(lambda: server.messages)
     assert await until(lambda: server.reasons) == ["the connection was lost"]
 

@@ -21,7 +21,7 @@ from baton_runtime.api.parsers import (
     ToolSpec,
 )
 from baton_runtime.api.parsers.known_formats import REASONING_FORMATS, THINK_TAGS, TOOL_CALL_FORMATS
-from baton_runtime.protocol.messages import TokenizerFiles
+from baton_runtime.protocol.worker_info import TokenizerFiles
 
 WEATHER = ToolSpec(
     "get_weather",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from baton_runtime.api.model import ModelFrontend
 from baton_runtime.checkpoint.deepseek_template import DEEPSEEK_V32_TEMPLATE
-from baton_runtime.protocol.messages import TokenizerFiles
+from baton_runtime.protocol.worker_info import TokenizerFiles
 from tests.support.api.chat_formats import tokenizer_with
 
 TEMPLATES = Path(__file__).parents[2] / "fixtures" / "chat_templates"

@@ -9,7 +9,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton_runtime.api.model import ModelFrontend
-from baton_runtime.protocol.messages import TokenizerFiles
+from baton_runtime.protocol.worker_info import TokenizerFiles
 from tests.support.fakes.worker import word_files
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from baton_runtime.api.model import ModelFrontend
-from baton_runtime.protocol.messages import TokenizerFiles
+from baton_runtime.protocol.worker_info import TokenizerFiles
 from tests.support.api.vocabularies import smol_files
 from tests.support.fakes.worker import EOS, Job, ScriptedWorker
 

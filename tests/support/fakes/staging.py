@@ -10,7 +10,7 @@ from baton_runtime.kv_transfer.commands import Close, CommandResult, Open, Pack,
 from baton_runtime.kv_transfer.peers import REVERSE_SLOTS, SLOTS
 from baton_runtime.kv_transfer.plan import size_of
 from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
-from baton_runtime.protocol.messages import KVRegion, RankInfo, StagingEndpoint
+from baton_runtime.protocol.worker_info import KVRegion, RankInfo, StagingEndpoint
 
 
 def _layout(pp_size, heads):

@@ -14,12 +14,14 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from baton_runtime.kv_transfer.bootstrap import BootstrapServer
 from baton_runtime.protocol import messages as wire
 from baton_runtime.protocol.connection import Connection, Listener
+from baton_runtime.protocol.frames import Message
+from baton_runtime.protocol.worker_info import TokenizerFiles, WorkerInfo
 
 SECRET = "a secret of the tests"
 WORDS = 1000
 EOS = 2
 START = wire.FirstTokenStats(0, 0.0, 0.0, 0.0, 0, "no_prefill")
-INFO = wire.WorkerInfo(
+INFO = WorkerInfo(
     version=wire.VERSION,
     incarnation="",
     role="decode",
@@ -45,12 +47,12 @@ INFO = wire.WorkerInfo(
 )
 
 
-def word_files(letter: str = "t", **changes) -> wire.TokenizerFiles:
+def word_files(letter: str = "t", **changes) -> TokenizerFiles:
     """A tokenizer with no decoder and no special tokens, in which "t17" is id 17."""
     words = Tokenizer(models.WordLevel({f"{letter}{n}": n for n in range(WORDS)}, f"{letter}0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     template = "{% for m in messages %}{{ m.content }} {% endfor %}"
-    return replace(wire.TokenizerFiles(words.to_str(), "{}", json.dumps({}), template, (EOS,)), **changes)
+    return replace(TokenizerFiles(words.to_str(), "{}", json.dumps({}), template, (EOS,)), **changes)
 
 
 def score_of(token: int, alternatives: int) -> wire.Logprob:
@@ -121,7 +123,7 @@ class ScriptedWorker:
     def __init__(
         self,
         script: Callable[[Job], Awaitable[None]] = count_on,
-        files: wire.TokenizerFiles | None = None,
+        files: TokenizerFiles | None = None,
         secret: str = SECRET,
         **info,
     ) -> None:
@@ -181,7 +183,7 @@ class ScriptedWorker:
             await asyncio.sleep(0.25)
             self.report()
 
-    def _on_message(self, connection: Connection, message: wire.Message) -> None:
+    def _on_message(self, connection: Connection, message: Message) -> None:
         if isinstance(message, wire.Subscribe):
             self.connections.add(connection)
             self.report()

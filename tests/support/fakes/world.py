@@ -12,7 +12,8 @@ from baton_runtime.kv_transfer.prefill_connector import PrefillConnector, handof
 from baton_runtime.kv_transfer.prefix_lender import reverse_lender
 from baton_runtime.kv_transfer.snapshot_loader import SnapshotLoader
 from baton_runtime.options import EngineOptions
-from baton_runtime.protocol.messages import AnnounceRanks, Failure, HandoffRefused, RenewLeases
+from baton_runtime.protocol.handoff import AnnounceRanks, HandoffRefused, RenewLeases
+from baton_runtime.protocol.messages import Failure
 from baton_runtime.scheduler.caches import ReplicaCaches
 from baton_runtime.scheduler.scheduler import Scheduler
 from baton_runtime.scheduler.step_cost import StepCost

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from baton_runtime.kv_cache.spec import CacheLayout, CacheSpec, CacheTensor, FullAttention, RecurrentState
-from baton_runtime.protocol.messages import KVRegion
+from baton_runtime.protocol.worker_info import KVRegion
 
 # A region's name, width and type, and whether it is one latent for all heads.
 DENSE = [("k", 8, "bfloat16", False), ("v", 8, "bfloat16", False)]

@@ -13,7 +13,7 @@ from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
 from baton_runtime.kv_transfer.staging import StagingSlots
 from baton_runtime.kv_transfer.transports.local import LocalTransport
 from baton_runtime.model_runner.kv_pool import KVPool
-from baton_runtime.protocol.messages import KVChunk
+from baton_runtime.protocol.handoff import KVChunk
 
 CPU, PAGES, STATES, SLOT_BYTES = torch.device("cpu"), 12, 3, 1 << 15
 PLAIN = Kernels()

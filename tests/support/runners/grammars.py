@@ -6,7 +6,7 @@ from unittest import mock
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from baton_runtime.protocol.messages import TokenizerFiles
+from baton_runtime.protocol.worker_info import TokenizerFiles
 from baton_runtime.sampling import grammar
 
 _UNTIL_UNDONE = ExitStack()

@@ -19,7 +19,7 @@ from baton_runtime.api.parsers.known_formats import (
 )
 from baton_runtime.api.parsers.streaming import StreamingParser
 from baton_runtime.api.parsers.tool_format import TemplateMessage
-from baton_runtime.protocol.messages import TokenizerFiles
+from baton_runtime.protocol.worker_info import TokenizerFiles
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-from baton_runtime.protocol.messages import StagingEndpoint
+from baton_runtime.protocol.worker_info import StagingEndpoint
 
 # Fills a byte tensor from the peer's memory at an offset. It blocks, and may be called from many threads.
 # Once it has failed, open another.

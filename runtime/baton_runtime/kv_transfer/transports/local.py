@@ -11,7 +11,7 @@ import torch
 
 from baton_runtime.kv_transfer.transports.interface import Reader, TransferError
 from baton_runtime.options import ConfigurationError
-from baton_runtime.protocol.messages import StagingEndpoint
+from baton_runtime.protocol.worker_info import StagingEndpoint
 
 ADVICE = "`local` needs both workers on one host, with the same user and process namespace; use `mooncake`"
 CUDA_IPC_LAZY_PEER_ACCESS = 1

@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from baton_runtime.load import WorkerLoad
 from baton_runtime.protocol.block_hash import snapshot_hash
-from baton_runtime.protocol.messages import LoadReport, WorkerInfo
+from baton_runtime.protocol.messages import LoadReport
+from baton_runtime.protocol.worker_info import WorkerInfo
 from baton_runtime.router.workers.worker_adapters import WorkerAdapters
 
 # Costs are in prompt tokens computed. Waiting behind a token delays this request alone, while computing

@@ -13,19 +13,19 @@ from baton_runtime.live_config import revision_of_pod
 from baton_runtime.load import WorkerReport
 from baton_runtime.protocol.addresses import split_address
 from baton_runtime.protocol.connection import Connection, dial
+from baton_runtime.protocol.frames import Message
 from baton_runtime.protocol.messages import (
     Abort,
     AdapterDemand,
     GenerateRequest,
     LoadReport,
-    Message,
     OutputBatch,
     Probe,
     RequestOutput,
     SetAdapters,
     Subscribe,
-    WorkerInfo,
 )
+from baton_runtime.protocol.worker_info import WorkerInfo
 from baton_runtime.router.workers.placement import WorkerView
 
 # A live worker reports four times a second. Its connection takes several times this long to give up on it.

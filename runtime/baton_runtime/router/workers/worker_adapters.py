@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from baton_runtime.protocol.messages import AdapterState, AdapterVersion, LoadReport, WorkerInfo
+from baton_runtime.protocol.messages import AdapterState, AdapterVersion, LoadReport
+from baton_runtime.protocol.worker_info import WorkerInfo
 
 AdapterProgress = Literal["loading", "loaded", "failed"]
 

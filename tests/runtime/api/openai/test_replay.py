@@ -6,7 +6,7 @@ import pytest
 
 from baton_runtime.api.model import ModelFrontend
 from baton_runtime.api.parsers.known_formats import TOOL_CALL_FORMATS
-from baton_runtime.protocol.messages import TokenizerFiles
+from baton_runtime.protocol.worker_info import TokenizerFiles
 from tests.support.api.chat_formats import FAMILIES, SAMPLES, TOOLS, family
 from tests.support.api.plans import chat, plan, whole
 

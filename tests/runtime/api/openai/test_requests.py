@@ -13,7 +13,7 @@ from baton_runtime.api.endpoint import ServedModel
 from baton_runtime.api.errors import ApiError
 from baton_runtime.api.openai.endpoints import ENDPOINTS
 from baton_runtime.api.openai.requests import ChatRequest, CompletionRequest
-from baton_runtime.protocol import connection
+from baton_runtime.protocol.frames import decode, encode
 from baton_runtime.protocol.messages import GenerateRequest
 from tests.support.api.plans import CHAT, COMPLETIONS, word_model
 
@@ -150,7 +150,7 @@ def test_any_body_is_refused_or_becomes_a_message_that_a_worker_can_decode():
         except ApiError as error:
             assert error.status == 400 and json.loads(error.body())
         else:
-            assert connection.decode(connection.encode("router", message))[1] == message
+            assert decode(encode("router", message))[1] == message
             taken += 1
     assert taken > 100
 

@@ -12,7 +12,8 @@ from pydantic import TypeAdapter
 from baton_runtime.api.errors import ApiError
 from baton_runtime.api.model import ModelFrontend
 from baton_runtime.api.openai.responses.custom_tools import CustomInputReader
-from baton_runtime.protocol.messages import RequestOutput, TokenizerFiles
+from baton_runtime.protocol.messages import RequestOutput
+from baton_runtime.protocol.worker_info import TokenizerFiles
 from tests.support.api.chat_formats import CALLS, SAMPLES, TIERED_FAMILIES, TOOLS, family
 from tests.support.api.patches import PATCH_GRAMMAR
 from tests.support.api.plans import USAGE, chat, plan, whole

@@ -9,7 +9,7 @@ from baton_runtime.api.errors import ApiError
 from baton_runtime.api.parsers import ModelFormats, OutputConstraints
 from baton_runtime.api.parsers.known_formats import REASONING_FORMATS, TOOL_CALL_FORMATS
 from baton_runtime.options import EngineOptions
-from baton_runtime.protocol.messages import TokenizerFiles
+from baton_runtime.protocol.worker_info import TokenizerFiles
 from tests.support.api.chat_formats import (
     CALLS,
     CLOCK,

@@ -18,7 +18,7 @@ from baton_runtime.kv_transfer.transports.mooncake.peer_engines import tend
 from baton_runtime.kv_transfer.transports.mooncake.read_limits import ReadLimits
 from baton_runtime.options import ConfigurationError
 from baton_runtime.protocol.addresses import join_address, split_address
-from baton_runtime.protocol.messages import StagingEndpoint
+from baton_runtime.protocol.worker_info import StagingEndpoint
 
 log = logging.getLogger(__name__)
 
