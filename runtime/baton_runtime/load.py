@@ -30,6 +30,19 @@ class ExpertBalance(Struct, frozen=True):
     moves: int = 0  # experts copied to another slot since the start
 
 
+class TierLoad(Struct, frozen=True):
+    """A worker's use of a cache tier beyond the device: its state now, and its counters since it started."""
+
+    tokens_total: int = 0  # that it has room for; 0 for the store, whose size no worker knows
+    tokens_cached: int = 0  # likewise
+    pages_in_use: int = 0  # held by copies under way
+    loaded_tokens: int = 0  # copied to the device for requests
+    written_tokens: int = 0
+    failures: int = 0  # reads and writes that failed, timed out, or did not verify
+    tokens_per_second: float = 0  # of its recent loads; 0 until it has measured one
+    available: bool = True  # False while the store does not answer
+
+
 class WorkerLoad(Struct):
     """A worker's state now, and its counters since it started."""
 
@@ -73,6 +86,8 @@ class WorkerLoad(Struct):
     adapter_loads: int = 0  # copies into the pool
     adapter_evictions: int = 0  # adapters that left the pool to make room
     transfer_protocols: tuple[str, ...] = ()  # `tcp` or `rdma`: over which its first rank has read KV
+    host: TierLoad | None = None  # None if it has no such tier
+    store: TierLoad | None = None
 
 
 class WorkerReport(Struct, frozen=True):

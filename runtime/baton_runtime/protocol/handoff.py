@@ -120,6 +120,8 @@ class KVChunk(Tagged, tag="Chunk"):
     piece: Count | None = None  # in `PrefillRequest.state_pieces`
     # The position of a snapshot near the prompt's end, which a `PrefixRequest` can get.
     snapshot_at: Count = 0
+    host_tokens: int = 0  # these two are parts of `cached_tokens`, as in `FirstTokenStats`
+    store_tokens: int = 0
 
     @property
     def extent(self) -> range:

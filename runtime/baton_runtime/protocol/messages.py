@@ -126,6 +126,13 @@ class AdapterReport(Struct, frozen=True):
     lost: tuple[str, ...] = ()  # those of an `AdapterDemand` that their source no longer has
 
 
+class CacheChanges(Struct, frozen=True, omit_defaults=True):
+    """The block hashes that have entered and left one cache tier. A block may be in several tiers."""
+
+    cached: list[int] = field(default_factory=list)
+    evicted: list[int] = field(default_factory=list)
+
+
 class FirstTokenStats(Struct, frozen=True):
     """How an attempt came to its first token."""
 
@@ -136,6 +143,9 @@ class FirstTokenStats(Struct, frozen=True):
     kv_bytes: int
     # Why the decode worker computed the prompt itself; None if it did not.
     local_reason: LocalReason | None
+    # The parts of `cached_tokens` that were loaded from host memory and from the store, on either worker.
+    host_tokens: int = 0
+    store_tokens: int = 0
 
 
 class RequestOutput(Struct, array_like=True, omit_defaults=True):
@@ -181,10 +191,13 @@ class LoadReport(Tagged, tag="Report"):
     """Worker to router, several times a second. Block hashes are those of `protocol/block_hash.py`."""
 
     load: WorkerLoad
-    cached: list[int] = field(default_factory=list)
+    cached: list[int] = field(default_factory=list)  # on the device, as is `evicted`
     evicted: list[int] = field(default_factory=list)
     adapters: AdapterReport | None = None  # in the first one, and whenever it has changed
     pooled_adapters: tuple[str, ...] = ()  # the ids of those on the device
+    host: CacheChanges | None = None
+    # What it has written to the store or found there, and what it has since found missing.
+    store: CacheChanges | None = None
 
 
 class SetAdapters(Tagged, tag="SetAdapters"):

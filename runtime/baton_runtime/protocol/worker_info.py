@@ -99,6 +99,7 @@ class WorkerInfo(Struct, frozen=True):
     model_commit: str = ""  # of a model from the Hub, or its digest in a store
     weights: str = ""  # the hash of the checkpoint's tensors, whatever they are converted to
     quantized: bool = False  # its weights, or the tokens that it sends to experts
+    store_id: str = ""  # workers with the same one can load what each other wrote to the store; empty if none
 
     def lacks(self, features: Iterable[WorkerFeature]) -> list[WorkerFeature]:
         """Those that its release would ignore. A prefill worker samples nothing."""

@@ -12,6 +12,7 @@ import psutil
 import pytest
 import zmq
 
+from baton_runtime.load import TierLoad
 from baton_runtime.protocol import connection
 from baton_runtime.protocol import messages as wire
 from baton_runtime.protocol.frames import BadFrame, decode, encode
@@ -25,6 +26,7 @@ MESSAGES = [
     wire.Hello(),
     wire.Goodbye("é"),
     wire.LoadReport(wire.WorkerLoad(running=3), [2**64 - 1], [1]),
+    wire.LoadReport(wire.WorkerLoad(host=TierLoad(64)), host=wire.CacheChanges([2**64 - 1], [1])),
     wire.GenerateRequest(
         1, [1, 2, 300], wire.SamplingParams(8, 0.7, stop_token_ids=(2,)), [4], 1, "127.0.0.1:1"
     ),
