@@ -19,6 +19,7 @@ from tests.support.kernels.compare import (
 )
 from tests.support.models.checkpoints import random_prompts, relative_errors
 from tests.support.models.families import write_family
+from tests.support.models.moe import write_moe
 from tests.support.runners.in_process import recorded_logits
 
 pytestmark = pytest.mark.gpu
@@ -65,7 +66,7 @@ def assert_close_in_graphs(model, median, **options):
     return errors
 
 
-@pytest.mark.parametrize("name", ["gemma2", "glm4", "phi3", "llama4-scout"])
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "glm4", "ministral3", "phi3", "llama4-scout"])
 def test_a_whole_model_in_float32(tmp_path, name):
     errors = assert_close_in_graphs(write_family(tmp_path, name), 1e-3, dtype="float32")
     assert errors.max() < 1e-2, errors
@@ -79,3 +80,18 @@ def test_chunks_in_triton_beside_whole_layers_in_flashinfer(tmp_path):
 @pytest.mark.parametrize(("options", "median"), [({}, 0.08), ({"quantization": "fp8"}, 0.3)], ids=str)
 def test_gemmas_float32_norms_beside_bfloat16_activations(tmp_path, options, median):
     assert_close_in_graphs(write_family(tmp_path, "gemma2"), median, dtype="bfloat16", **options)
+
+
+# The published widths. Every expert is chosen, so that rounding changes no choice.
+LATENTS = {"n_routed_experts": 4, "num_experts_per_tok": 4, "qk_rope_head_dim": 64, "head_dim": 64}
+WIDTHS = {
+    "glm4-moe-lite": LATENTS | {"kv_lora_rank": 512, "qk_nope_head_dim": 192, "v_head_dim": 256,
+                                "num_attention_heads": 20, "num_key_value_heads": 20},
+    "minimax-m2": {"num_experts_per_tok": 6, "head_dim": 128, "num_attention_heads": 12},
+    "mistral4": LATENTS | {"kv_lora_rank": 256, "qk_nope_head_dim": 64, "v_head_dim": 128},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", WIDTHS)
+def test_an_moe_family_with_its_published_heads(tmp_path, name):
+    assert_close_in_graphs(write_moe(tmp_path, name, **WIDTHS[name]), 0.08, dtype="bfloat16")

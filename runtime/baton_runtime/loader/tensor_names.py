@@ -19,12 +19,13 @@ VISION_RENAMES = {
     r"^model\.visual\.": "visual.",
     r"^(?=(vision_model|connector)\.)": "model.",
 }
-# Mixtral, Granite and Kimi Linear have other names in their published files than in transformers' memory.
+# Mixtral, Granite, Kimi Linear and MiniMax have other names in their files than in transformers' memory.
 EXPERT_RENAMES = {
     r"\.mlp\.": ".block_sparse_moe.",
     r"\.router\.layer\.": ".router.",
     r"_moe\.input_linear\.weight": "_moe.experts.gate_up_proj",
     r"_moe\.output_linear\.weight": "_moe.experts.down_proj",
+    r"_moe\.e_score_correction_bias": "_moe.gate.e_score_correction_bias",
     r"\.shared_mlp\.": ".block_sparse_moe.shared_mlp.",
 }
 DECODER = ("model.embed_tokens.", "model.layers.", "model.norm.", "lm_head.")

@@ -1,6 +1,7 @@
 """The DeepSeek-V2, V2-Lite and V3 families: MLA, and MoE layers with shared experts."""
 
 import logging
+from collections.abc import Sequence
 
 import msgspec
 
@@ -38,7 +39,7 @@ def deepseek_v2(config: Config) -> ModelConfig:
     if config.get("topk_method") == "group_limited_greedy":
         routing |= _groups(config)
     bias = parts.mlp_bias(config)
-    return parts.decoder(config, mla(config), _ffns(config, _moe(config, routing, bias), bias))
+    return parts.decoder(config, mla(config), dense_first(config, shared_moe(config, routing, bias), bias))
 
 
 def deepseek_v3(config: Config) -> ModelConfig:
@@ -46,14 +47,21 @@ def deepseek_v3(config: Config) -> ModelConfig:
     return v3_decoder(config, mla(config))
 
 
-def v3_decoder(config: Config, mixer: MixerSpec) -> ModelConfig:
-    """A model with V3's MoE layers, whose router has a correction bias, and with its MTP layers."""
+def v3_decoder(config: Config, mixer: MixerSpec, mlp_layer_types: Sequence[str] = ()) -> ModelConfig:
+    """A model with V3's MoE layers, whose router has a correction bias, and with its MTP layers.
+
+    Without `mlp_layer_types`, the first layers are the dense ones.
+    """
     parts.require(config, scoring_func=("sigmoid",), topk_method=("noaux_tc",))
     parts.check_types(config, num_nextn_predict_layers=NonNegative, num_mtp_layers=NonNegative)
     usual: int = config.get("num_mtp_layers", 1)
     mtp: int = config.get("num_nextn_predict_layers", usual)
-    moe = _moe(config, v3_routing(config))
-    return parts.decoder(config, mixer, _ffns(config, moe), mtp_layers=[LayerSpec(mixer, moe)] * mtp)
+    moe = shared_moe(config, v3_routing(config))
+    specs: dict[str, FFNSpec] = {"dense": parts.mlp(config), "sparse": moe}
+    listed = [specs[kind] for kind in parts.layer_kinds(mlp_layer_types, specs, "mlp_layer_types")]
+    return parts.decoder(
+        config, mixer, listed or dense_first(config, moe), mtp_layers=[LayerSpec(mixer, moe)] * mtp
+    )
 
 
 def v3_routing(config: Config) -> Config:
@@ -85,7 +93,7 @@ def mla(config: Config, rotates: bool = True) -> MLASpec:
     return msgspec.convert(fields | parts.attention_biases(config), MLASpec)
 
 
-def _moe(config: Config, routing: Config, bias: bool = False) -> MoESpec:
+def shared_moe(config: Config, routing: Config, bias: bool = False) -> MoESpec:
     parts.require(config, moe_layer_freq=(1,))
     size = config["moe_intermediate_size"]
     return parts.moe(
@@ -97,7 +105,7 @@ def _moe(config: Config, routing: Config, bias: bool = False) -> MoESpec:
     )
 
 
-def _ffns(config: Config, moe: MoESpec, bias: bool = False) -> list[FFNSpec]:
+def dense_first(config: Config, moe: MoESpec, bias: bool = False) -> list[FFNSpec]:
     parts.check_types(config, first_k_dense_replace=int)
     mlp, dense = parts.mlp(config, bias=bias), config.get("first_k_dense_replace", 0)
     return [mlp if i < dense else moe for i in parts.every_layer(config)]

@@ -4,7 +4,7 @@ from baton_runtime.layers.attention.layer import AttentionNames
 from baton_runtime.layers.config import Config, ModelConfig
 from baton_runtime.layers.mlp import MLPNames
 from baton_runtime.models import parts
-from baton_runtime.models.deepseek import v3_decoder
+from baton_runtime.models.deepseek import mla, v3_decoder
 
 
 def glm(config: Config) -> ModelConfig:
@@ -28,6 +28,14 @@ def glm4_moe(config: Config) -> ModelConfig:
         qk_norm="weighted" if config.get("use_qk_norm") else None,
     )
     return v3_decoder(config, attention)
+
+
+def glm4_moe_lite(config: Config) -> ModelConfig:
+    """GLM-4.7-Flash, which has MLA too."""
+    config = {"q_lora_rank": 768, "routed_scaling_factor": 1.8, "rms_norm_eps": 1e-5} | config
+    parts.check_types(config, mlp_layer_types=list[str])
+    usual = ["sparse" if layer else "dense" for layer in parts.every_layer(config)]
+    return v3_decoder(config, mla(config), config.get("mlp_layer_types", usual))
 
 
 def _dense(config: Config, names: AttentionNames, mlp_names: MLPNames) -> ModelConfig:

@@ -1,13 +1,14 @@
-"""The Kimi Linear family: KDA layers between MLA without RoPE, and DeepSeek-V3's MoE layers."""
+"""Kimi K2.5, which has DeepSeek-V3's decoder, and Kimi Linear: KDA layers between MLA without RoPE."""
 
 import msgspec
+from msgspec import structs
 
 from baton_runtime.layers.config import Config, ModelConfig
 from baton_runtime.layers.mlp import MLPNames
 from baton_runtime.layers.recurrent.kda import KDASpec
 from baton_runtime.layers.spec import FFNSpec
 from baton_runtime.models import parts
-from baton_runtime.models.deepseek import mla, v3_routing
+from baton_runtime.models.deepseek import deepseek_v3, mla, v3_routing
 from baton_runtime.models.llama import MIXTRAL_NAMES
 
 DEFAULTS: Config = {
@@ -32,6 +33,13 @@ KEYS = {
     "num_experts_per_token": "num_experts_per_tok",
     "num_shared_experts": "n_shared_experts",
 }
+
+
+def kimi_k25(config: Config) -> ModelConfig:
+    """The text model of Kimi K2.5 and later. Its vision encoder is skipped."""
+    parts.require(config, model_type=("kimi_k2", "deepseek_v3"))
+    tied = config["outer"].get("tie_word_embeddings", True)
+    return structs.replace(deepseek_v3(config | {"tie_word_embeddings": tied}), text_prefix="language_model.")
 
 
 def kimi_linear(config: Config) -> ModelConfig:

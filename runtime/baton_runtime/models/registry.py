@@ -17,6 +17,8 @@ from baton_runtime.models import (
     kimi,
     llama,
     llama4,
+    minimax,
+    mistral,
     nemotron,
     phi,
     qwen,
@@ -37,18 +39,26 @@ FAMILIES = {
     "DeepseekV2ForCausalLM": ModelFamily("deepseek_v2", deepseek.deepseek_v2),
     "DeepseekV3ForCausalLM": ModelFamily("deepseek_v3", deepseek.deepseek_v3),
     "Gemma2ForCausalLM": ModelFamily("gemma2", gemma.gemma2),
+    "Gemma3ForCausalLM": ModelFamily("gemma3_text", gemma.gemma3_text),
     "GlmForCausalLM": ModelFamily("glm", glm.glm),
     "Glm4ForCausalLM": ModelFamily("glm4", glm.glm4),
     "Glm4MoeForCausalLM": ModelFamily("glm4_moe", glm.glm4_moe),
+    "Glm4MoeLiteForCausalLM": ModelFamily("glm4_moe_lite", glm.glm4_moe_lite),
     "GraniteForCausalLM": ModelFamily("granite", granite.granite),
     "GraniteMoeForCausalLM": ModelFamily("granitemoe", granite.granite_moe),
     "GraniteMoeHybridForCausalLM": ModelFamily("granitemoehybrid", granite.granite_hybrid, True),
+    "KimiK25ForConditionalGeneration": ModelFamily("kimi_k25", kimi.kimi_k25),
+    "Kimi_K25ForConditionalGeneration": ModelFamily("kimi_k25", kimi.kimi_k25),  # as transformers saves it
     "KimiLinearForCausalLM": ModelFamily("kimi_linear", kimi.kimi_linear, True),
     "LlamaForCausalLM": ModelFamily("llama", llama.llama),
     "Llama4ForCausalLM": ModelFamily("llama4_text", llama4.llama4),
     "Llama4ForConditionalGeneration": ModelFamily("llama4", llama4.llama4),
+    "MiniMaxM2ForCausalLM": ModelFamily("minimax_m2", minimax.minimax_m2),
+    "Ministral3ForCausalLM": ModelFamily("ministral3", mistral.ministral3),
     "MinistralForCausalLM": ModelFamily("ministral", llama.mistral),
     "MistralForCausalLM": ModelFamily("mistral", llama.mistral),
+    "Mistral3ForConditionalGeneration": ModelFamily("mistral3", mistral.mistral3),
+    "Mistral4ForCausalLM": ModelFamily("mistral4", mistral.mistral4),
     "MixtralForCausalLM": ModelFamily("mixtral", llama.mixtral),
     "NemotronHForCausalLM": ModelFamily("nemotron_h", nemotron.nemotron_h, True),
     "Phi3ForCausalLM": ModelFamily("phi3", phi.phi3),
@@ -70,6 +80,7 @@ FAMILIES = {
 }
 # The same decoders without an LM head, which is how embedding models are saved.
 HEADLESS = {f"{name.partition('For')[0]}Model": family for name, family in FAMILIES.items()} | {
+    "Gemma3TextModel": FAMILIES["Gemma3ForCausalLM"],
     "Llama4TextModel": FAMILIES["Llama4ForCausalLM"],
     "Qwen3_5TextModel": FAMILIES["Qwen3_5ForCausalLM"],
     "Qwen3_5MoeTextModel": FAMILIES["Qwen3_5MoeForCausalLM"],
@@ -80,7 +91,9 @@ MODEL_TYPES = {family.model_type: family for family in FAMILIES.values()} | {
 # These keep the decoder's keys in a `text_config`. Their readers find the rest of config.json under `outer`.
 NESTED = (
     "idefics3",
+    "kimi_k25",
     "llama4",
+    "mistral3",
     "qwen2_vl",
     "qwen2_5_vl",
     "qwen3_vl",

@@ -32,6 +32,7 @@ def read_rope(config: Config, head_dim: int, default_partial: float | None = Non
     rope = {"rope_theta": 10000.0, ORIGINAL: longest, PARTIAL: default_partial or 1} | stated_rope(config)
     rope[ORIGINAL] = config.get(ORIGINAL, rope[ORIGINAL])  # Phi-3 has it outside, and that one counts
     rope.pop("long", None)  # Baton's own
+    rope.pop("max_position_embeddings", None)  # Mistral repeats it here, where nothing reads it
     rope.pop("type", None)  # the old name of rope_type
     _refuse_unsupported(config, rope)
     if (partial := rope.pop(PARTIAL)) != 1 and default_partial is None:

@@ -12,7 +12,13 @@ import transformers
 from baton_runtime.models.registry import FAMILIES, NESTED, read_config
 from baton_runtime.options import ConfigurationError
 from tests.support.models import vision as vision_models
-from tests.support.models.checkpoints import SHAPE, assert_logits_match, random_prompts, seed_weights
+from tests.support.models.checkpoints import (
+    SHAPE,
+    assert_logits_match,
+    auto_class,
+    random_prompts,
+    seed_weights,
+)
 from tests.support.runners.in_process import recorded_logits
 
 VISION = {"idefics3": "Idefics3", "smolvlm": "SmolVLM", "qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL"}
@@ -78,7 +84,7 @@ PROMPTS = random_prompts(20)
 
 def varied(kind, variant):
     config = NUMBERS | FIELDS | VARIANTS[variant]
-    if kind != "kimi_linear":
+    if kind not in ("kimi_linear", "glm4_moe_lite"):
         config.pop("mlp_layer_types", None)
     if kind == "kimi_linear":
         config["linear_attn_config"] = {"kda_layers": [1, 2], "full_attn_layers": [3]}
@@ -88,8 +94,22 @@ def varied(kind, variant):
         config["hybrid_override_pattern"] = "M-*E"
         if config.pop("layer_types", None):
             config["layers_block_type"] = ["attention", "moe", "mamba", "mlp"]
-    if kind.startswith(("deepseek", "kimi")):
+    if kind.startswith(("deepseek", "kimi", "glm4_moe_lite", "mistral4")):
         config["num_key_value_heads"] = config["num_attention_heads"]
+    if kind in ("ministral3", "mistral4"):  # transformers runs the second only with YaRN
+        rope = YARN | {"llama_4_scaling_beta": 0.4, "rope_theta": config.pop("rope_theta", 50.0)}
+        config |= {"rope_parameters": rope | {"original_max_position_embeddings": 8}, "topk_group": 3}
+        config = {
+            key: config[key] for key in config.keys() - {"rope_scaling", "original_max_position_embeddings"}
+        }
+    if kind == "mistral4":
+        config["head_dim"] = config["qk_nope_head_dim"] + config["qk_rope_head_dim"]
+    if kind == "minimax_m2":  # it is refused without the norm
+        config["use_qk_norm"] = True
+    if kind == "gemma3_text":
+        config |= {"sliding_window_pattern": 2, "rope_local_base_freq": 20.0}
+        if "rope_parameters" in config:
+            config["rope_parameters"] = {"sliding_attention": UNSCALED, "full_attention": YARN}
     if kind == "deepseek_v2":
         config["topk_method"] = "group_limited_greedy"
     if kind == "llama4_text" and "layer_types" in config:
@@ -105,11 +125,12 @@ def varied(kind, variant):
     return config | {"model_type": kind}
 
 
-def write_as_stated(folder, config, auto=transformers.AutoModelForCausalLM):
+def write_as_stated(folder, config, auto=None):
     """transformers makes the weights for this config.json, which then stays as it was written."""
     (file := Path(folder, "config.json")).write_text(json.dumps(config))
     torch.manual_seed(0)
-    seed_weights(auto.from_config(transformers.AutoConfig.from_pretrained(folder))).save_pretrained(folder)
+    theirs = transformers.AutoConfig.from_pretrained(folder)
+    seed_weights((auto or auto_class(theirs)).from_config(theirs)).save_pretrained(folder)
     file.write_text(json.dumps(config))
     return str(folder)
 

@@ -20,6 +20,7 @@ from tests.support.models.checkpoints import (
     reference,
     write_checkpoint,
 )
+from tests.support.models.families import beside_an_encoder
 from tests.support.models.moe import MLA, MOE_FAMILIES, write_moe
 from tests.support.runners.in_process import across_a_handoff, generate, load_runner, recorded_logits
 
@@ -63,6 +64,8 @@ def test_a_cached_prefix_changes_no_token(checkpoint, name):
         ("deepseek-v2", "model.layers.1.mlp.experts.11.gate_proj.weight"),
         ("deepseek-v3", "model.layers.3.mlp.gate.e_score_correction_bias"),
         ("granite-moe", "model.layers.0.block_sparse_moe.input_linear.weight"),
+        ("minimax-m2", "model.layers.0.block_sparse_moe.e_score_correction_bias"),
+        ("mistral4", "model.layers.0.mlp.experts.gate_up_proj"),
         ("mixtral", "model.layers.0.block_sparse_moe.experts.4.w3.weight"),
         ("qwen2-moe", "model.layers.0.mlp.shared_expert_gate.weight"),
     ],
@@ -86,6 +89,20 @@ def test_a_checkpoint_saved_again_by_transformers_loads_too(family, settings, tm
     assert_logits_match(model, prompts, *recorded_logits(model, prompts, 3, **OPTIONS)[1:])
 
 
+@pytest.mark.parametrize(
+    ("name", "architecture", "changes"),
+    [
+        ("deepseek-v3", "KimiK25ForConditionalGeneration", {"model_type": "kimi_k2"}),
+        ("mistral4", "Mistral3ForConditionalGeneration", {}),
+    ],
+)
+def test_a_text_model_loads_from_beside_its_vision_encoder(checkpoint, tmp_path, name, architecture, changes):
+    text, prompts = checkpoint(name), random_prompts(60)
+    model = beside_an_encoder(text, tmp_path, architecture, "vision_tower.ln_pre.weight", **changes)
+    runner = load_runner(model, **OPTIONS)
+    assert_logits_match(text, prompts, *across_a_handoff(runner, prompts[0], 3))
+
+
 def test_the_cache_holds_only_the_latent(checkpoint):
     assert load_runner(checkpoint("deepseek-v3")).pool.token_bytes == 3 * (48 + 8) * 4
 
@@ -101,6 +118,9 @@ def test_the_cache_holds_only_the_latent(checkpoint):
         ("deepseek-v3", {"n_group": 5}, "12 experts do not form 2 of 5 groups"),
         ("deepseek-v3", {"num_experts_per_tok": 7}, "cannot have 7 of 6 experts"),
         ("deepseek-v3", {"num_nextn_predict_layers": 0}, "no place for tensor model.layers.3"),
+        ("minimax-m2", {"qk_norm_type": "per_head"}, "qk_norm_type 'per_head'"),
+        ("mistral4", {"n_group": 4}, "topk_group that is not all of n_group 4"),
+        ("mistral4", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5 with qk_rope_head_dim 8"),
         ("qwen3-moe", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("qwen3-moe", {"num_experts": None}, "lacks 'num_experts'"),
     ],

@@ -62,7 +62,10 @@ def test_it_loads_whole_and_keeps_its_matrices_in_fp8(name, tp_size, caplog):
         shard.name for shard in shards if shard.name.startswith("mtp.")
     }
     in_fp8 = {shard.name: shard.shape for shard in shards if isinstance(shard.target, QuantizedMatrix)}
-    assert sum(map(math.prod, in_fp8.values())) == sum(t.numel() for t in tensors.values() if t.itemsize == 1)
+    kept = [
+        t for each, t in tensors.items() if t.itemsize == 1 and "kv_b_proj" not in each
+    ]  # MLA unpacks that
+    assert sum(map(math.prod, in_fp8.values())) == sum(t.numel() for t in kept)
 
 
 @pytest.mark.slow

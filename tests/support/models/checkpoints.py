@@ -31,7 +31,7 @@ def write_checkpoint(folder, family="Qwen3", seed=0, shard_size="1GB", **changes
     """Weights are large enough that every token depends on the whole context. Token 17 is the word "t17"."""
     torch.manual_seed(seed)
     config = getattr(transformers, f"{family}Config")(**SHAPE | changes)
-    model = seed_weights(transformers.AutoModelForCausalLM.from_config(config))
+    model = seed_weights(auto_class(config).from_config(config))
     model.save_pretrained(folder, max_shard_size=shard_size)
     words = Tokenizer(models.WordLevel({f"t{i}": i for i in range(VOCAB)}, "t0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -40,6 +40,12 @@ def write_checkpoint(folder, family="Qwen3", seed=0, shard_size="1GB", **changes
         folder
     )
     return str(folder)
+
+
+def auto_class(config):
+    """transformers lists some decoders only among the models that take images."""
+    is_listed = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if is_listed else transformers.AutoModelForImageTextToText
 
 
 def seed_weights(model):
@@ -98,9 +104,9 @@ def reference(model):
 
 def load_reference(model):
     """Some releases of transformers attend with SDPA even to a model with a cap on scores, and so drop it."""
-    capped = getattr(transformers.AutoConfig.from_pretrained(model), "attn_logit_softcapping", None)
-    attention = {"attn_implementation": "eager"} if capped else {}
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **attention).eval()
+    config = transformers.AutoConfig.from_pretrained(model)
+    attention = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
+    return auto_class(config).from_pretrained(model, dtype=torch.float32, **attention).eval()
 
 
 @torch.inference_mode()

@@ -1,6 +1,7 @@
 """Seeded checkpoints of the families with windows, caps or joined matrices, as they are published."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -14,11 +15,17 @@ LONGROPE = {
     "short_factor": [1.0, 1.1, 1.2, 1.4, 1.7, 2.0],
     "long_factor": [1.1, 1.5, 3.0, 7.0, 20.0, 40.0],
 }
+# Queries grow from position 16 on.
+MISTRAL_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 256.0, "mscale": 1.0, "mscale_all_dim": 1.0,
+                "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}  # fmt: skip
 LLAMA4 = {"num_hidden_layers": 4, "intermediate_size_mlp": 128, "num_local_experts": 4,
           "attention_chunk_size": 20, "floor_scale": 16, "attn_scale": 0.5}  # fmt: skip
 FAMILIES = {
     "gemma2": ("Gemma2", {"num_hidden_layers": 3, "sliding_window": 20, "query_pre_attn_scalar": 24,
                           "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
+    "gemma3": ("Gemma3Text", {"num_hidden_layers": 3, "sliding_window": 20, "query_pre_attn_scalar": 24,
+                              "sliding_window_pattern": 2,
+                              "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
     "glm": ("Glm", {}),
     "glm4": ("Glm4", {}),
     "granite": ("Granite", {"attention_multiplier": 0.2, "embedding_multiplier": 3.0,
@@ -28,6 +35,7 @@ FAMILIES = {
     "mistral": ("Mistral", {"sliding_window": 20}),
     "ministral": ("Ministral", {"sliding_window": 20,
                                 "layer_types": ["full_attention", "sliding_attention"]}),
+    "ministral3": ("Ministral3", {"rope_parameters": MISTRAL_YARN}),
     "mixtral": ("Mixtral", {"sliding_window": 20, "num_local_experts": 4}),
     "llama4-scout": ("Llama4Text", LLAMA4),
     "llama4-mixed": ("Llama4Text", LLAMA4 | {"interleave_moe_layer_step": 2, "use_qk_norm": False,
@@ -37,8 +45,10 @@ FAMILIES = {
 
 def write_family(folder, name, **more):
     family, changes = FAMILIES[name]
-    model = write_checkpoint(folder, family, pad_token_id=0, **changes | more)
-    if name == "gemma2":  # or its scaled and tied embeddings would make it repeat its last token for ever
+    model = write_checkpoint(folder, family, pad_token_id=0, **deepcopy(changes) | more)
+    if name.startswith(
+        "gemma"
+    ):  # or its scaled and tied embeddings would make it repeat its last token for ever
         weights = load_file(file := Path(model, "model.safetensors"))
         weights["model.norm.weight"] = weights["model.norm.weight"] - 2
         save_file({key: tensor.clone() for key, tensor in weights.items()}, file, {"format": "pt"})
@@ -62,17 +72,17 @@ def uncached(model, prompt, count):
     return tokens[len(prompt) :]
 
 
-def wrap_as_meta_does(text_model, folder):
-    """The text model inside a checkpoint that has a vision encoder too."""
+def beside_an_encoder(text_model, folder, architecture, tensor, drop=(), **changes):
+    """The text model inside a checkpoint that has a vision encoder too, of which `tensor` is one."""
     weights = {f"language_model.{n}": t for n, t in load_file(Path(text_model, "model.safetensors")).items()}
-    weights["vision_model.class_embedding"] = weights["language_model.model.norm.weight"].clone()
+    weights[tensor] = weights["language_model.model.norm.weight"].clone()
     save_file(weights, folder / "model.safetensors")
     text = json.loads(Path(text_model, "config.json").read_text())
-    for key in ("architectures", "layer_types", "moe_layers"):
-        del text[key]
-    config = {
-        "architectures": ["Llama4ForConditionalGeneration"],
-        "text_config": text | {"no_rope_layers": []},
-    }
-    (folder / "config.json").write_text(json.dumps(config))
+    text = {key: value for key, value in text.items() if key not in ("architectures", *drop)} | changes
+    (folder / "config.json").write_text(json.dumps({"architectures": [architecture], "text_config": text}))
     return str(folder)
+
+
+def wrap_as_meta_does(text_model, folder):
+    wrapper = "Llama4ForConditionalGeneration", "vision_model.class_embedding"
+    return beside_an_encoder(text_model, folder, *wrapper, ("layer_types", "moe_layers"), no_rope_layers=[])

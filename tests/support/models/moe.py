@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.models.checkpoints import edit_config, write_checkpoint
+from tests.support.models.families import MISTRAL_YARN
 
 EXPERTS = {"num_hidden_layers": 3, "moe_intermediate_size": 24, "num_experts_per_tok": 3}
 DEEPSEEK = EXPERTS | {"n_routed_experts": 12, "n_shared_experts": 2, "first_k_dense_replace": 1,
@@ -39,11 +40,27 @@ MOE_FAMILIES = {
         DEEPSEEK | {"attention_bias": True, "use_qk_norm": True, "n_group": 1, "topk_group": 1},
         {"partial_rotary_factor": 0.5, "rope_theta": 1e6, "num_nextn_predict_layers": 1},
     ),
+    "glm4-moe-lite": (
+        "Glm4MoeLite",
+        MLA | {"n_group": 1, "topk_group": 1},
+        {"partial_rotary_factor": 1.0, "rope_theta": 1e6, "topk_method": "noaux_tc",
+         "num_nextn_predict_layers": 1},
+    ),
     "granite-moe": (
         "GraniteMoe",
         {"num_local_experts": 6, "num_experts_per_tok": 3, "attention_multiplier": 0.4, "logits_scaling": 1.5,
          "embedding_multiplier": 3.0, "residual_multiplier": 0.7, "attention_bias": True},
         {"rope_theta": 1.5e6, "rope_scaling": None},
+    ),
+    "minimax-m2": (
+        "MiniMaxM2",
+        {"num_local_experts": 6, "num_experts_per_tok": 3},
+        {"rope_theta": 5e6, "rotary_dim": 8, "scoring_func": "sigmoid", "qk_norm_type": "per_layer"},
+    ),
+    "mistral4": (
+        "Mistral4",
+        MLA | {"n_group": 1, "topk_group": 1, "n_shared_experts": 1, "first_k_dense_replace": 0},
+        {"rope_parameters": MISTRAL_YARN},
     ),
     "mixtral": ("Mixtral", {"num_local_experts": 5}, {"rope_theta": 1e6, "sliding_window": None}),
     "qwen2-moe": (
@@ -63,8 +80,10 @@ def write_moe(folder, name, **changes):
     family, settings, published = MOE_FAMILIES[name]
     write_checkpoint(folder, family, **settings | changes)
     later = ["rope_parameters", "rope_interleave", "num_mtp_layers", "qkv_bias", "layer_types", "qk_head_dim"]
-    later += ["head_dim"] * ("kv_lora_rank" in settings) + ["num_local_experts"] * (
-        "num_experts" in published
+    later += (
+        ["mlp_layer_types"]
+        + ["head_dim"] * ("kv_lora_rank" in settings)
+        + ["num_local_experts"] * ("num_experts" in published)
     )
     edit_config(folder, drop=later, **published)
     if published.get("num_nextn_predict_layers"):

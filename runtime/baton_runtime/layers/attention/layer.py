@@ -17,6 +17,7 @@ from baton_runtime.kv_cache.spec import (
     SlidingWindow,
 )
 from baton_runtime.layers.attention.interface import AttentionLimits, AttentionShape, attend_scaled
+from baton_runtime.layers.attention.wide_norm import WideQKNorm
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.forward_batch import ForwardBatch
 from baton_runtime.layers.linear import Linear
@@ -38,13 +39,15 @@ class AttentionNames(Struct, frozen=True, kw_only=True):
 
 
 class TemperatureTuning(Struct, frozen=True):
-    """Llama 4 multiplies the query at position p by 1 + `scale` * log(1 + (p + 1) // `period`)."""
+    """Llama 4 multiplies the query at position p by 1 + `scale` * log(1 + (p + `first`) // `period`)."""
 
     scale: float
     period: Size
+    first: int = 1  # Mistral counts from 0
 
     def factors(self, length: int, device: torch.device) -> Tensor:
-        return (torch.arange(1, length + 1, device=device) // self.period).float().log1p() * self.scale + 1
+        positions = torch.arange(length, device=device) + self.first
+        return (positions // self.period).float().log1p() * self.scale + 1
 
 
 class AttentionSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -58,6 +61,7 @@ class AttentionSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     scale: float | None = None  # of the scores; None is head_dim ** -0.5
     soft_cap: SoftCap = 0.0  # of the scores
     qk_norm: Literal["weighted", "weightless"] | None = None
+    wide_qk_norm: bool = False  # across all heads, where `qk_norm` takes each alone
     temperature_tuning: TemperatureTuning | None = None
     output_gate: bool = False  # a sigmoid scales the output; q_proj has a head's gate after its query
     qkv_bias: bool = False
@@ -159,6 +163,7 @@ class Attention(nn.Module):
         self.out = Linear({f"{name}.o_proj": hidden}, q, ctx, spec.output_bias, lora=True)
         self.output_norm = layer.hidden_norm(names.output_norm, ctx) if names.output_norm else None
         self.qk_norm = QKNorm(spec, layer, ctx) if spec.qk_norm else None
+        self.wide_norm = WideQKNorm(name, q, kv, layer.norm.eps, ctx) if spec.wide_qk_norm else None
         self._cos_sin, self._interleaved = layer.rope_caches.get(spec.rope), spec.rope_interleaved
         tuning = spec.temperature_tuning
         self._query_factors = tuning.factors(len(self._cos_sin), ctx.device) if tuning else None
@@ -173,6 +178,8 @@ class Attention(nn.Module):
         gate = None
         if width := self._gate_width:
             gate, qkv = qkv[:, :width], qkv[:, width:]
+        if self.wide_norm:
+            self.wide_norm(qkv)
         q = self._kernels.rotate_and_store(
             qkv,
             qk_norm.norms if qk_norm else None,

@@ -9,7 +9,7 @@ from baton_runtime.kernels.quantized.matrix import KVScales
 from baton_runtime.kernels.sizes import NonNegative, Size
 from baton_runtime.kv_cache.spec import CacheSpec, CacheTensor, FullAttention
 from baton_runtime.layers.attention.interface import AttentionLimits, AttentionShape, MLAShape, attend_scaled
-from baton_runtime.layers.attention.layer import check_heads_divide
+from baton_runtime.layers.attention.layer import TemperatureTuning, check_heads_divide
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.forward_batch import ForwardBatch
 from baton_runtime.layers.linear import Linear
@@ -35,6 +35,7 @@ class MLASpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     rope: RopeSpec | None  # None rotates those by no angle
     rope_interleaved: bool = True
     scale: float  # of the scores
+    temperature_tuning: TemperatureTuning | None = None
     qkv_bias: bool = False
     output_bias: bool = False
 
@@ -76,6 +77,8 @@ class MLAAttention(nn.Module):
         self._cache_index, self._kernels = layer.cache_index, ctx.kernels
         ropes, self._interleaved = layer.rope_caches, spec.rope_interleaved
         self._cos_sin = ropes.get(spec.rope) if spec.rope else ropes.unrotated(spec.qk_rope_head_dim)
+        tuning = spec.temperature_tuning
+        self._query_factors = tuning.factors(len(self._cos_sin), ctx.device) if tuning else None
         self._attn_tp, heads = ctx.groups.attn_tp, ctx.groups.attn_tp.shard(spec.num_heads)
         self._heads, self._residual_scale = heads.size, layer.residual_scale
         name, hidden, rank = f"{layer.prefix}.self_attn", layer.hidden_size, spec.kv_lora_rank
@@ -119,6 +122,8 @@ class MLAAttention(nn.Module):
         )
         if indices is not None and not len(indices):
             return x[:0]
+        if self._query_factors is not None:
+            q.mul_(self._query_factors[batch.positions, None, None])
         attended = attend_scaled(batch.attend[group], self._kv_scales, q, cache, self._expansion).flatten(1)
         if indices is not None:
             x, attended = x[indices], attended[indices]
