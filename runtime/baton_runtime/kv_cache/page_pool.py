@@ -17,7 +17,9 @@ class PagePool:
         self._references = [0] * total
         self._free = list(range(total - 1, -1, -1))
         self._evictable: OrderedDict[int, None] = OrderedDict()
-        self._listed: dict[int, tuple[PageIndex, bytes]] = {}
+        # By page: its hash, if it is listed, and where. Tuples would keep the garbage collector busy.
+        self._hashes = [b""] * total
+        self._indexes: list[PageIndex] = [{}] * total
         self._events = events
 
     @property
@@ -49,7 +51,7 @@ class PagePool:
             self._references[page] -= 1
             if self._references[page]:
                 continue
-            if page in self._listed:
+            if self._hashes[page]:
                 self._evictable[page] = None
             else:
                 self._free.append(page)
@@ -77,7 +79,7 @@ class PagePool:
             self._free.append(self._evict())
         listed = index.setdefault(page_hash, page)
         if listed == page:
-            self._listed[page] = index, page_hash
+            self._indexes[page], self._hashes[page] = index, page_hash
         return listed
 
     def announce(self, page: int, block_hash: int) -> None:
@@ -87,8 +89,8 @@ class PagePool:
 
     def _evict(self) -> int:
         page, _ = self._evictable.popitem(last=False)
-        index, page_hash = self._listed.pop(page)
-        del index[page_hash]
+        del self._indexes[page][self._hashes[page]]
+        self._hashes[page] = b""
         if (block_hash := self.block_hashes.pop(page, None)) is not None:
             self._events.remove(block_hash)
         return page
