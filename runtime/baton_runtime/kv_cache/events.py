@@ -1,23 +1,21 @@
 """KV cache events: which prefixes a replica has cached, as its routers are told."""
 
-from collections import Counter
-
 
 class KVEvents:
     """Counts the DP ranks that have each block hash cached."""
 
     def __init__(self) -> None:
-        self._copies: Counter[int] = Counter()
+        self._copies: dict[int, int] = {}
         self._changes: dict[int, bool] = {}  # block hash: whether it is cached now
 
     def add(self, block_hash: int) -> None:
-        self._copies[block_hash] += 1
+        self._copies[block_hash] = self._copies.get(block_hash, 0) + 1
         self._changes[block_hash] = True
 
     def remove(self, block_hash: int) -> None:
-        self._copies[block_hash] -= 1
-        if not self._copies[block_hash]:
-            del self._copies[block_hash]
+        if copies := self._copies.pop(block_hash) - 1:
+            self._copies[block_hash] = copies
+        else:
             self._changes[block_hash] = False
 
     def cached(self) -> list[int]:

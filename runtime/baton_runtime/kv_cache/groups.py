@@ -58,11 +58,14 @@ class CacheGroup(ABC):
 
     def cache(self, table: PageTable, hashes: Sequence[bytes], length: int) -> None:
         """Offer the prefix cache the entries before `length`, which are full."""
-        for entry in range(table.cached, length):
-            page = table.pages[entry]
-            if (listed := self._pool.cache(page, self.index, hashes[entry])) != page:
-                self._pool.hold([listed])
-                table.originals[entry] = listed
+        pages, own = table.pages[table.cached : length], hashes[table.cached : length]
+        if self.index.keys().isdisjoint(own):
+            self._pool.cache_new(pages, self.index, own)
+        else:
+            for entry, (page, page_hash) in enumerate(zip(pages, own, strict=True), table.cached):
+                if (listed := self._pool.cache(page, self.index, page_hash)) != page:
+                    self._pool.hold([listed])
+                    table.originals[entry] = listed
         table.cached = max(table.cached, length)
 
     def free(self, table: PageTable, end: int) -> None:

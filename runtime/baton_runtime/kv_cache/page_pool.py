@@ -1,7 +1,7 @@
 """The page allocator, with reference counts and least-recently-used eviction."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from baton_runtime.kv_cache.events import KVEvents
 
@@ -32,12 +32,26 @@ class PagePool:
 
     def allocate(self, count: int) -> list[int]:
         """Take pages, evicting if need be. The caller has checked `available`."""
-        pages, free, references = [], self._free, self._references
-        while count > 0:
-            pages.append(page := free.pop() if free else self._evict())
+        if count <= 0:
+            return []
+        pages = self._free[: -count - 1 : -1]
+        del self._free[-count:]
+        if len(pages) < count:
+            pages += self._evict(count - len(pages))
+        references = self._references
+        for page in pages:
             references[page] = 1
-            count -= 1
         return pages
+
+    def allocate_one(self) -> int | None:
+        """None if none is available."""
+        if not self._free:
+            if not self._evictable:
+                return None
+            self._free = self._evict(1)
+        page = self._free.pop()
+        self._references[page] = 1
+        return page
 
     def hold(self, pages: Iterable[int]) -> None:
         for page in pages:
@@ -47,12 +61,13 @@ class PagePool:
 
     def release(self, pages: Iterable[int]) -> None:
         """Cached pages will be evicted in this order."""
+        references, hashes, evictable = self._references, self._hashes, self._evictable
         for page in pages:
-            self._references[page] -= 1
-            if self._references[page]:
+            references[page] = left = references[page] - 1
+            if left:
                 continue
-            if self._hashes[page]:
-                self._evictable[page] = None
+            if hashes[page]:
+                evictable[page] = None
             else:
                 self._free.append(page)
 
@@ -76,21 +91,29 @@ class PagePool:
         """List a held page in `index`, unless another held page has its hash. Returns the one listed."""
         if (old := index.get(page_hash)) is not None and old in self._evictable:
             self.evict_first([old])
-            self._free.append(self._evict())
+            self._free += self._evict(1)
         listed = index.setdefault(page_hash, page)
         if listed == page:
             self._indexes[page], self._hashes[page] = index, page_hash
         return listed
+
+    def cache_new(self, pages: Sequence[int], index: PageIndex, hashes: Sequence[bytes]) -> None:
+        """As `cache`, for pages whose hashes `index` does not have."""
+        indexes, own = self._indexes, self._hashes
+        for page, page_hash in zip(pages, hashes, strict=True):
+            index[page_hash], indexes[page], own[page] = page, index, page_hash
 
     def announce(self, page: int, block_hash: int) -> None:
         """Tell routers of the block that a cached page ends, until the page is evicted."""
         self.block_hashes[page] = block_hash
         self._events.add(block_hash)
 
-    def _evict(self) -> int:
-        page, _ = self._evictable.popitem(last=False)
-        del self._indexes[page][self._hashes[page]]
-        self._hashes[page] = b""
-        if (block_hash := self.block_hashes.pop(page, None)) is not None:
-            self._events.remove(block_hash)
-        return page
+    def _evict(self, count: int) -> list[int]:
+        pages, oldest, indexes, hashes = [], self._evictable.popitem, self._indexes, self._hashes
+        for _ in range(count):
+            pages.append(page := oldest(False)[0])
+            del indexes[page][hashes[page]]
+            hashes[page] = b""
+            if page in self.block_hashes:
+                self._events.remove(self.block_hashes.pop(page))
+        return pages

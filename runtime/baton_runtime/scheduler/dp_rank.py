@@ -59,9 +59,11 @@ class DPRank:
         requests, batch, prompts = builder.requests, builder.batch, builder.prompts
         rows, ends, inputs, running = batch.rows, batch.ends, batch.tokens, RequestStatus.RUNNING
         active = list(self.active) if pp_size == 1 else self._microbatch(pp_size)
+        is_plain = len(self.cache.groups) == 1 and not (self.cache.frees_early or self.cache.states)
         for request in [each for each in active if not each.yields] if pauses_batch else active:
             position, tokens = request.num_scheduled_tokens, request.tokens
-            if position < request.decodes_until:  # all that `builder.add` would do, at a third of its cost
+            # All that `builder.add` would do for a decode in mid-stream, at a third of its cost.
+            if position < request.decodes_until or (is_plain and self._add_page(request, batch)):
                 request.num_scheduled_tokens = end = position + 1
                 request.pins += 1
                 requests.append(request)
@@ -220,6 +222,23 @@ class DPRank:
     def _spare_pages(self, request: Request, others: int) -> int:
         """Room for every other request to grow into, so that none soon preempts this one."""
         return others * len(self.cache.groups) if request.params else 0
+
+    def _add_page(self, request: Request, batch: ScheduledBatch) -> bool:
+        """With one group of full attention: let a request that is at a page's end stay on the fast path."""
+        kv, position, last = request.kv, request.num_scheduled_tokens, request.max_kv_tokens - 1
+        if not 0 < request.decodes_until == position == kv.num_allocated_tokens < last:
+            return False
+        if (page := self.cache.pool.allocate_one()) is None:
+            return False
+        table = kv.tables[0]
+        table.pages.append(page)
+        batch.new_pages.append((request.row, 0, table.sent, [page]))
+        table.sent += 1
+        kv.num_allocated_tokens = end = position + self.cache.page_size
+        request.decodes_until = end if end < last else last
+        if position + 1 - request.num_charged_tokens >= CHARGE_TOKENS:
+            request.flow.charge(request)
+        return True
 
     def _grow_prompt(self, request: Request, end: int) -> bool:
         """Give a prompt's windows their pages up to `end`, or as many as there are. True if all came."""

@@ -53,8 +53,17 @@ class PromptLogprobs:
         self.logprobs[start : start + len(logprobs)] = logprobs
 
 
+class _StepSlots:
+    """What every step touches of a request. A base's slots lie together, in two of the CPU's cache lines."""
+
+    __slots__ = (
+        "decodes_until", "num_computed_tokens", "num_prompt_tokens", "num_scheduled_tokens",
+        "pins", "row", "stop_token_ids", "tokens",
+    )  # fmt: skip
+
+
 @dataclass(slots=True, eq=False)
-class Request:
+class Request(_StepSlots):
     tokens: list[int]  # the prompt, then the output so far
     num_prompt_tokens: int
     params: SamplingParams | None  # None on a prefill worker, which only computes KV
