@@ -155,7 +155,9 @@ def http_request(body: dict[str, Any]) -> bytes:
 
 async def measure(address: str, burst: Burst, rounds: int, pids: dict[str, int]) -> dict[str, float]:
     loop, results = asyncio.get_running_loop(), []
-    connections = [await loop.create_connection(Client, *split_address(address)) for _ in range(burst.streams)]
+    connections = [
+        await loop.create_connection(Client, *split_address(address)) for _ in range(burst.streams)
+    ]
     clients = [client for _, client in connections]
     for _ in range(1 + rounds):  # the first fills the caches
         requests = [http_request(burst.body(stream)) for stream in range(burst.streams)]

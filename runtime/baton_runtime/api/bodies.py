@@ -55,6 +55,11 @@ class RequestBody(Struct, kw_only=True):
         return False
 
     @property
+    def has_text(self) -> bool:
+        """Whether planning it tokenizes or detokenizes, and so takes far longer than parsing it."""
+        return True
+
+    @property
     def worker_features(self) -> tuple[WorkerFeature, ...]:
         return ()
 
@@ -104,9 +109,12 @@ def _excess(text: bytes) -> str | None:
     quotes, commas, brackets, escape, tail = 0, 0, b"", b"", b""
     for start in range(0, len(text), SLICE_BYTES):
         stop_if_abandoned()
-        part = (escape + text[start : start + SLICE_BYTES]).replace(b"\\\\", b"")
-        escape = b"\\" if part.endswith(b"\\") else b""
-        runs = part.replace(b'\\"', b"").split(b'"')
+        part = escape + text[start : start + SLICE_BYTES]
+        if b"\\" in part:  # a search for one byte is many times faster than for two
+            part = part.replace(b"\\\\", b"")
+            escape = b"\\" if part.endswith(b"\\") else b""
+            part = part.replace(b'\\"', b"")
+        runs = part.split(b'"')
         outside = b"".join(runs[quotes % 2 :: 2])  # of strings
         tail = tail[-MAX_DIGITS:] + outside.translate(_DIGITS_ALIKE)
         if (quotes := quotes + len(runs) - 1) > 2 * MAX_STRINGS:

@@ -68,6 +68,7 @@ class ServedModel(NamedTuple):
     model: ModelFrontend
     context_lengths: Collection[int]  # of the workers, which differ while a change of it rolls out
     fetched: Mapping[str, bytes] = {}  # the request's remote images, by URL
+    scope: bytes | None = None  # of the token cache: the request's tenant and salt
 
 
 class RequestPlan(NamedTuple):

@@ -1,13 +1,17 @@
 """The hashes by which the prefix cache and the routers know a request's prefixes."""
 
-from array import array
+from functools import lru_cache
 from hashlib import blake2b
 
-from baton_runtime.protocol.block_hash import block_hash, with_image_keys, with_salt
+from baton_runtime.protocol.block_hash import block_hash, chained_digests, with_image_keys, with_salt
 from baton_runtime.protocol.images import Image
+from baton_runtime.protocol.token_ids import packed
 from baton_runtime.protocol.variants import with_variant
 
 PAGE_HASH_BYTES = 16
+# Prompts repeat long prefixes, and looking a run of pages up takes a tenth of the time of hashing it.
+RUN_PAGES, RUN_TOKENS = 32, 1024
+_hash_run = lru_cache(4096)(chained_digests)  # at most 24 MiB
 
 
 class PrefixHashes:
@@ -28,11 +32,13 @@ class PrefixHashes:
         """At least the first `count`."""
         hashes = self._pages
         if len(hashes) < count:
-            data = array("i", self._keys(len(hashes) * page_size, count * page_size)).tobytes()
-            last, step = hashes[-1] if hashes else self._root(), 4 * page_size
-            for start in range(0, len(data), step):
-                last = blake2b(last + data[start : start + step], digest_size=PAGE_HASH_BYTES).digest()
-                hashes.append(last)
+            data = packed(self._keys(len(hashes) * page_size, count * page_size))
+            step, run = 4 * page_size, 4 * page_size * max(min(RUN_PAGES, RUN_TOKENS // page_size), 1)
+            last = hashes[-1] if hashes else self._root()
+            for start in range(0, len(data), run):
+                part = data[start : start + run]
+                hashes += (_hash_run if len(part) == run else chained_digests)(last, part, step)
+                last = hashes[-1]
         return hashes
 
     def of_blocks(self, ends: list[int], block_tokens: int, known: tuple[int, int]) -> list[int]:

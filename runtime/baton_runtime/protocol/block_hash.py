@@ -1,11 +1,11 @@
 """Block hashes, by which workers tell routers which prompt prefixes they have cached."""
 
 import struct
-from array import array
 from collections.abc import Sequence
 from hashlib import blake2b, sha256, shake_128
 
 from baton_runtime.protocol.images import Image
+from baton_runtime.protocol.token_ids import packed
 
 _WITH_SIGN = bytes(range(128, 256)) * 2
 _SNAPSHOT_MARK = 0x9E3779B97F4A7C15
@@ -36,12 +36,12 @@ def salt_with_adapter(salt: bytes, adapter_id: str) -> bytes:
     return sha256(b"\xfd%s\xfd%s" % (adapter_id.encode(), salt)).digest() if adapter_id else salt
 
 
-def block_hash(previous: int, block: Sequence[int]) -> int:
+def block_hash(previous: int, block: list[int]) -> int:
     """The hash of a prefix, from its last block and the hash of what precedes it (0 for nothing)."""
     data = previous.to_bytes(8)
     if salt := (block[0] + 2**31) >> 32:
         data, block = data + hex(salt).encode(), [block[0] - (salt << 32), *block[1:]]
-    data += array("i", block).tobytes()
+    data += packed(block)
     return int.from_bytes(blake2b(data, digest_size=8).digest())
 
 
@@ -50,9 +50,19 @@ def snapshot_hash(block: int) -> int:
     return block ^ _SNAPSHOT_MARK
 
 
-def prefix_hashes(tokens: Sequence[int], block_tokens: int) -> list[int]:
+def prefix_hashes(tokens: list[int], block_tokens: int) -> list[int]:
     """One hash for each prefix that is a whole number of blocks long, shortest first."""
-    hashes = [0]
-    for end in range(block_tokens, len(tokens) + 1, block_tokens):
-        hashes.append(block_hash(hashes[-1], tokens[end - block_tokens : end]))
-    return hashes[1:]
+    if (end := len(tokens) - len(tokens) % block_tokens) == 0:
+        return []
+    first = block_hash(0, tokens[:block_tokens])  # the only block that can have a salt
+    later = chained_digests(first.to_bytes(8), packed(tokens[block_tokens:end]), 4 * block_tokens)
+    return [first, *struct.unpack(f">{len(later)}Q", b"".join(later))]
+
+
+def chained_digests(last: bytes, data: bytes, step: int) -> list[bytes]:
+    """One for each `step` bytes, of them and of the digest before. All are as long as `last`."""
+    empty, digests = blake2b(digest_size=len(last)), []
+    for start in range(0, len(data), step):
+        (state := empty.copy()).update(last + data[start : start + step])
+        digests.append(last := state.digest())
+    return digests

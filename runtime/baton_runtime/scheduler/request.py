@@ -1,6 +1,6 @@
 """A request as one worker sees it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import InitVar, dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self
@@ -11,6 +11,7 @@ from baton_runtime.live_config import DEFAULT_TPOT_SECONDS
 from baton_runtime.protocol.block_hash import salt_with_adapter
 from baton_runtime.protocol.images import Image
 from baton_runtime.protocol.messages import FairShare, Logprob, SamplingParams
+from baton_runtime.protocol.token_ids import first_unknown
 from baton_runtime.protocol.variants import variant_of
 
 if TYPE_CHECKING:
@@ -171,7 +172,7 @@ def check_prompt(tokens: list[int], most: int, vocab_size: int) -> str | None:
     return check_token_ids(tokens, vocab_size)
 
 
-def check_token_ids(tokens: Iterable[int], vocab_size: int) -> str | None:
-    if (largest := max(tokens, default=0)) >= vocab_size:
-        return f"token id {largest} is outside the vocabulary of {vocab_size}"
+def check_token_ids(tokens: Collection[int], vocab_size: int) -> str | None:
+    if (unknown := first_unknown(tokens, vocab_size)) is not None:
+        return f"token id {unknown} is outside the vocabulary of {vocab_size}"
     return None

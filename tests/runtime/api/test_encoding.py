@@ -6,7 +6,7 @@ from threading import Event
 import pytest
 from tokenizers import Regex, Tokenizer, pre_tokenizers, processors
 
-from baton_runtime.api import encoding
+from baton_runtime.api import encoding, token_cache
 from baton_runtime.api.cancellation import RequestAbandoned, client_left
 from baton_runtime.api.errors import ApiError
 from tests.support.api.plans import completion, plan
@@ -47,10 +47,13 @@ def windows(monkeypatch):
     return sizes
 
 
-@pytest.mark.parametrize("family", ["byte-level", "llama-3", "llama-2", "words"])
-def test_windows_join_to_the_ids_of_the_whole_text(family, monkeypatch, windows):
+@pytest.fixture(params=["byte-level", "llama-3", "llama-2", "metaspace", "words"])
+def tokenizer(request, monkeypatch):
+    """With small windows."""
+    family = request.param
     monkeypatch.setattr(encoding, "WINDOW", 512)
     monkeypatch.setattr(encoding, "MARGIN", 128)
+    monkeypatch.setattr(token_cache, "STRIDE", 256)
     tokenizer = Tokenizer.from_str(tokenizer_of("byte-level" if family == "llama-3" else family).to_str())
     if family == "llama-3":
         steps = (
@@ -59,13 +62,66 @@ def test_windows_join_to_the_ids_of_the_whole_text(family, monkeypatch, windows)
         )
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(list(steps))
     tokenizer.post_processor = processors.TemplateProcessing("x $A z", special_tokens=[("x", 1), ("z", 2)])
+    return tokenizer
+
+
+def awkward_text(rng, runs):
+    return "".join(rng.choice(UNITS) * rng.choice([1, 2, 3, rng.randrange(700)]) for _ in range(runs))
+
+
+def test_windows_join_to_the_ids_of_the_whole_text(tokenizer, windows):
     rng = random.Random(3)
     for _ in range(20):
-        text = "".join(rng.choice(UNITS) * rng.choice([1, 2, 3, rng.randrange(700)]) for _ in range(30))
+        text = awkward_text(rng, 30)
         special = rng.random() < 0.5
         expected = tokenizer.encode(text, add_special_tokens=special).ids
         assert encoding.encode(tokenizer, text, len(expected) * 100, special) == expected
     assert len(windows) > 200
+
+
+@pytest.mark.parametrize("window", [512, 1 << 16])
+def test_a_text_that_goes_on_from_a_cached_prefix_gets_its_own_ids(tokenizer, window, monkeypatch):
+    monkeypatch.setattr(encoding, "WINDOW", window)
+    rng, cache, texts, resumed = random.Random(5), token_cache.TokenCache(100_000), [""], 0
+    for _ in range(40):
+        earlier = rng.choice(texts[-3:])
+        texts.append(text := earlier[: rng.randint(len(earlier) // 2, len(earlier))] + awkward_text(rng, 5))
+        cache.of_text(b"", text)
+        special, cached = rng.random() < 0.5, cache.of_text(b"", text)
+        if not cached:  # it is too short
+            continue
+        resumed += cached.tokens > 0
+        ids = encoding.encode(tokenizer, text, 1 << 20, special, cached)
+        assert ids == tokenizer.encode(text, add_special_tokens=special).ids
+        cache.keep(cached)
+        assert cache.bytes <= 100_000
+    assert resumed > 15
+
+
+def test_a_cached_prefix_is_dropped_if_the_new_text_changes_its_last_tokens(monkeypatch):
+    """This tokenizer groups letters in threes from a word's end, as some do with digits."""
+    tokenizer = Tokenizer.from_str(tokenizer_of("byte-level").to_str())
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[a-z]{1,3}(?=(?:[a-z]{3})*\b)"), "isolated")
+    cache = token_cache.TokenCache()
+    assert not cache.of_text(b"", "the" * 1400)
+    for text in ("the" * 1400, "the" * 1400 + "n"):
+        cached = cache.of_text(b"", text)
+        assert bool(cached.tokens) == text.endswith("n")
+        assert encoding.encode(tokenizer, text, 9999, False, cached) == tokenizer.encode(text).ids
+        cache.keep(cached)
+
+
+def test_only_the_same_scope_is_spared_a_prefix(windows):
+    model, text = smol_model(), "Every turn repeats this. " * 1000
+    for scope in b"a", b"b":
+        sizes = []
+        for ending in "One", "Two", "Three":
+            windows.clear()
+            ids = model.encode(text + ending, "", 9999, add_special_tokens=False, scope=scope)
+            assert ids == tokenizer_of("byte-level").encode(text + ending).ids
+            sizes.append(sum(windows))
+        assert sizes[:2] == [0, len(text) + 3]  # the first needs no window
+        assert 0 < sizes[2] < 2500
 
 
 @pytest.mark.parametrize(

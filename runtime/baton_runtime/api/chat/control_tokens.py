@@ -117,6 +117,8 @@ class _ControlTokenFinder:
     def with_end_broken(self, text: str) -> str:
         """A template may put two texts side by side, each with half of a name."""
         end = len(text.rstrip())
+        if "<" not in (tail := text[max(end - self.longest, 0) : end]) and "[" not in tail:
+            return text
         for start in range(end - 1, max(end - self.longest, -1), -1):
             if text[start:end] in self._beginnings:
                 return text[: start + 1] + BREAK + text[start + 1 :]

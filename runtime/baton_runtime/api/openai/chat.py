@@ -40,7 +40,9 @@ def chat_choices(
             message = f"`{name}` cannot be false while the model may think; {advice}"
             raise invalid(name, message, "unsupported_parameter")
     longest = max(served.context_lengths)
-    tokenize = partial(model.prompt, param="messages", context_length=longest, add_special_tokens=False)
+    tokenize = partial(
+        model.prompt, param="messages", context_length=longest, add_special_tokens=False, scope=served.scope
+    )
     prompt, images = expand_images(chat.prompt, request.messages, served, longest, tokenize, request.n or 1)
     top = (request.top_logprobs or 0) if request.logprobs else None
     (each,) = sampling_params(request, served, [prompt], grammar=chat.grammar, top_logprobs=top)

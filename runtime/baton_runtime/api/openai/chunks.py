@@ -1,7 +1,6 @@
 """The envelope that the responses of both completion routes share, whole and as server-sent events."""
 
 import time
-import uuid
 from abc import abstractmethod
 from typing import Any, ClassVar
 
@@ -11,6 +10,7 @@ from msgspec.json import encode
 from baton_runtime.api.endpoint import StreamingReply, TokenUsage
 from baton_runtime.api.errors import ApiError
 from baton_runtime.api.openai.choices import ChoiceDelta
+from baton_runtime.api.random_ids import random_id
 
 DONE = b"data: [DONE]\n\n"
 
@@ -21,7 +21,7 @@ class ChunkedReply(StreamingReply):
     chunk_object: ClassVar[str]
 
     def __init__(self, model: str, include_usage: bool) -> None:
-        self.id = self.id_prefix + uuid.uuid4().hex
+        self.id = self.id_prefix + random_id()
         self._head = {"id": self.id, "created": int(time.time()), "model": model}
         self._include_usage = include_usage
         self._frames: dict[int, tuple[bytes, bytes]] = {}

@@ -22,7 +22,9 @@ def plan_completion(request: CompletionRequest, served: ServedModel) -> RequestP
     model, n = served.model, request.n or 1
     batch = as_batch(request.prompt, "prompt", n)
     special = request.add_special_tokens is not False
-    prompts = model.prompts(batch, "prompt", max(served.context_lengths), add_special_tokens=special)
+    prompts = model.prompts(
+        batch, "prompt", max(served.context_lengths), add_special_tokens=special, scope=served.scope
+    )
     if request.echo and n * sum(map(len, prompts)) * (1 + (request.logprobs or 0)) > MAX_PROMPT_LOGPROBS:
         message = f"`echo` would repeat more than {MAX_PROMPT_LOGPROBS:,} tokens and alternatives"
         raise invalid("echo", f"{message}; lower `logprobs` or `n`, or split the batch", "too_many_values")

@@ -11,7 +11,7 @@ from baton_runtime.api.endpoint import ApiReply, RequestPlan, ServedModel, Token
 from baton_runtime.api.errors import ApiError, invalid
 from baton_runtime.api.model import as_batch
 from baton_runtime.api.openai.choices import ChoiceDelta, RequestChoice
-from baton_runtime.api.openai.requests import Prompts, WorkerRequest, is_batch
+from baton_runtime.api.openai.requests import Prompts, WorkerRequest, is_batch, starts_with_id
 from baton_runtime.api.openai.unsupported import EMBEDDINGS, UnsupportedFields
 from baton_runtime.protocol.messages import RequestOutput, SamplingParams
 
@@ -28,6 +28,10 @@ class EmbeddingRequest(WorkerRequest, kw_only=True):
     def is_costly(self) -> bool:
         return is_batch(self.input)
 
+    @property
+    def has_text(self) -> bool:
+        return not starts_with_id(self.input)
+
 
 def plan_embeddings(request: EmbeddingRequest, served: ServedModel) -> RequestPlan:
     model = served.model
@@ -39,7 +43,9 @@ def plan_embeddings(request: EmbeddingRequest, served: ServedModel) -> RequestPl
         where = f"input[{batch.index('')}]" if len(batch) > 1 else "input"
         raise invalid(where, f"`{where}` is an empty text")
     special = request.add_special_tokens is not False
-    prompts = model.prompts(batch, "input", max(served.context_lengths), add_special_tokens=special)
+    prompts = model.prompts(
+        batch, "input", max(served.context_lengths), add_special_tokens=special, scope=served.scope
+    )
     choices: list[RequestChoice] = [
         _EmbeddingChoice(index, ids, request) for index, ids in enumerate(prompts)
     ]

@@ -39,6 +39,10 @@ def is_batch(given: Prompts) -> bool:
     return isinstance(given, list) and len(given) > 1 and not isinstance(given[0], int)
 
 
+def starts_with_id(given: Prompts) -> bool:
+    return isinstance(given, list) and bool(given) and isinstance(given[0], int)
+
+
 class StreamOptions(Struct):
     include_usage: bool | None = None
 
@@ -152,6 +156,10 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     @property
     def is_costly(self) -> bool:
         return is_batch(self.prompt) or super().is_costly
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self.echo) or not starts_with_id(self.prompt)
 
 
 class NamedFunction(Struct):

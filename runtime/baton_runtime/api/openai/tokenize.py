@@ -84,7 +84,9 @@ def counted_ids(
     limit = max(MAX_COUNTED_TOKENS, *served.context_lengths)
 
     def tokenize(text: str) -> list[int]:
-        ids = served.model.encode(text, param, limit, add_special_tokens=add_special_tokens)
+        ids = served.model.encode(
+            text, param, limit, add_special_tokens=add_special_tokens, scope=served.scope
+        )
         if ids is None or len(ids) > limit:
             raise invalid(param, f"`{param}` has more than {limit:,} tokens; split it", "too_many_values")
         return ids

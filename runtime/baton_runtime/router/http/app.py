@@ -8,6 +8,7 @@ from http import HTTPStatus
 from fastapi import FastAPI, Request, Response
 from msgspec.structs import replace
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton_runtime.api.errors import ApiError, unavailable
 from baton_runtime.router.http.config_route import ConfigRoute
@@ -34,10 +35,10 @@ def build_app(
     directory: TenantDirectory,
     config_route: ConfigRoute,
     leaving: Callable[[], bool],
-) -> FastAPI:
+) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     registry = fleet.registry
-    add_api_routes(app, model_name, handler, responses, fleet)
+    posts = add_api_routes(app, model_name, handler, responses, fleet)
     app.add_route("/config", config_route.put, ["PUT"])
 
     @app.get("/health")
@@ -91,11 +92,25 @@ def build_app(
 
     @app.exception_handler(Exception)
     async def crashed(request: Request, error: Exception) -> Response:
-        return error_response(
-            ApiError(500, "internal_error", "the router failed; see its log"), request.scope
-        )
+        return _crashed(request.scope)
 
-    return app
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        """The API's main routes skip FastAPI, whose layers each request and each write would pass."""
+        if scope["method"] != "POST" or not (route := posts.get(scope["path"])):
+            await app(scope, receive, send)
+            return
+        try:
+            await route(scope, receive, send)
+        except Exception:
+            if not scope["connection"].has_begun_answer:
+                await _crashed(scope)(scope, receive, send)
+            raise
+
+    return dispatch
+
+
+def _crashed(scope: Scope) -> Response:
+    return error_response(ApiError(500, "internal_error", "the router failed; see its log"), scope)
 
 
 def _seconds(text: str) -> float:

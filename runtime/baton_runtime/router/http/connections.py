@@ -88,6 +88,31 @@ class _Pipelined(Exception):
     pass
 
 
+class _HeadJoiner:
+    """One response's transport. Its head leaves in one packet with the start of its body."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._head = transport, b""
+        self.is_closing = transport.is_closing
+        self._is_first = True
+
+    def write(self, data: bytes) -> None:
+        if self._is_first and not data.startswith(STATUS_LINE[100]):
+            self._is_first, self._head = False, data
+            asyncio.get_running_loop().call_soon(self._flush)
+        else:
+            data, self._head = self._head + data, b""
+            self._transport.write(data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        if self._head and not self.is_closing():
+            self.write(b"")
+
+
 class ClientConnection(HttpToolsProtocol):
     """It parses one request at a time, since uvicorn would queue any number that are pipelined.
 
@@ -116,6 +141,10 @@ class ClientConnection(HttpToolsProtocol):
     @property
     def is_extra(self) -> bool:
         return self in self._all.extra
+
+    @property
+    def has_begun_answer(self) -> bool:
+        return self.cycle is None or self.cycle.response_started
 
     def why_extra(self) -> ApiError:
         return overloaded(f"this router has {self._all.limit:,} requests under way", "router_connections")
@@ -276,6 +305,8 @@ class ClientConnection(HttpToolsProtocol):
                 raise self.why_extra()  # the handler decides on a POST, once it knows the user
         self.scope["connection"] = self  # type: ignore[typeddict-unknown-key]
         super().on_headers_complete()
+        if self.scope["method"] == "POST" and self.cycle:
+            self.cycle.transport = _HeadJoiner(self.transport)  # type: ignore[assignment]
         self._all.heads.pop(self, None)
         self._all.spare.pop(self, None)
         self._head_bytes, self._since, self._upload_due = 0, self._all.now, self._all.now + UPLOAD_SECONDS

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import closing
-from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, cast
 
+from msgspec.structs import replace
 from starlette.types import Receive, Scope, Send
 
 from baton_runtime.api.bodies import MAX_BODY_BYTES

@@ -2,7 +2,6 @@
 
 import hmac
 import re
-import uuid
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -11,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from baton_runtime.api.anthropic.errors import speaks_anthropic
 from baton_runtime.api.bodies import MAX_BODY_BYTES
 from baton_runtime.api.errors import ApiError, unauthorized
+from baton_runtime.api.random_ids import random_id
 from baton_runtime.load import report_token
 from baton_runtime.router.http.api_keys import keys_sent
 from baton_runtime.router.http.response_writer import send_error
@@ -56,7 +56,7 @@ class RequestMiddleware:
                 await send_error(unauthorized(_NO_TOKEN), scope, receive, send)
             return
         given = dict(scope["headers"]).get(b"x-request-id", b"")
-        request_id = given.decode() if _SANE_ID.fullmatch(given) else uuid.uuid4().hex
+        request_id = given.decode() if _SANE_ID.fullmatch(given) else random_id()
         app, context = self._identify(scope, request_id)
         scope["context"] = context
         stats = self._recorder.new_stats(context, route_name(path))

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from fastapi import FastAPI, Request, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from baton_runtime.api.anthropic.errors import speaks_anthropic
 from baton_runtime.api.anthropic.model_cards import anthropic_card, anthropic_listing
@@ -40,12 +41,14 @@ def json_response(value: object) -> Response:
 
 def add_api_routes(
     app: FastAPI, model_name: str, handler: RequestHandler, responses: ResponseRoutes, fleet: WorkerFleet
-) -> None:
-    created, description = int(time.time()), describe()
+) -> dict[str, ASGIApp]:
+    """Returns the applications of `ENDPOINTS`, by path."""
+    created, description, posts = int(time.time()), describe(), dict[str, ASGIApp]()
 
     for path, endpoint in ENDPOINTS.items():
         answer = partial(responses.create if path == "/v1/responses" else handler.generate, endpoint)
-        app.router.routes.append(Route(path, partial(handler, answer), methods=["POST"]))
+        posts[path] = partial(handler, answer)
+        app.router.routes.append(Route(path, posts[path], methods=["POST"]))
     for name, (method, path, _) in STORED_RESPONSE_ROUTES.items():
         app.router.routes.append(Route(path, partial(handler, getattr(responses, name)), methods=[method]))
 
@@ -75,3 +78,5 @@ def add_api_routes(
     @app.get("/openapi.json")
     async def openapi() -> Response:
         return json_response(description)
+
+    return posts

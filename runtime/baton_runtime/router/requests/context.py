@@ -1,8 +1,10 @@
 """A request's identity, which the handler, admission, routing and generation pass along."""
 
-from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from baton_runtime.live_config import DEFAULT_TENANT, DEFAULT_TPOT_SECONDS, Tenant
 from baton_runtime.protocol.messages import FairShare, WorkerFeature
@@ -30,17 +32,16 @@ class CanarySide(NamedTuple):
         return not self.is_canary or not any(name.startswith(role) for name in self.canary)
 
 
-@dataclass(frozen=True, slots=True)
-class RequestContext:
+class RequestContext(Struct, frozen=True):
     """The middleware makes it from the headers. The handler derives one with what the body adds."""
 
     id: str  # the client's `X-Request-Id`, or a generated one
-    tenant: Tenant = Tenant()  # noqa: RUF009
+    tenant: Tenant = Tenant()
     client: int = 0  # as in `FairShare`
     priority: int = 0  # likewise
     group: int = 0  # likewise
     tpot_seconds: float = DEFAULT_TPOT_SECONDS
-    cache_key: CacheKey = CacheKey()  # noqa: RUF009
+    cache_key: CacheKey = CacheKey()
     worker_features: tuple[WorkerFeature, ...] = ()  # only workers that have these may serve it
     allowance: Allowance = UNLIMITED
     side: CanarySide | None = None  # None unless a canary has a share
@@ -50,6 +51,11 @@ class RequestContext:
         tenant = self.tenant
         is_batch = tenant.priority == "batch"
         return FairShare(tenant.name, tenant.weight, is_batch, self.client, self.priority, self.group)
+
+    @property
+    def scope(self) -> bytes:
+        """Requests may learn something of each other's prompts only if this is equal."""
+        return b"%s\xfe%s" % (self.tenant.name.encode(), self.cache_key.salt)
 
     def for_body(
         self, adapter: str | None, salt: bytes | None, features: tuple[WorkerFeature, ...]

@@ -4,8 +4,9 @@ import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from baton_runtime.api.bodies import RequestBody
 from baton_runtime.api.endpoint import ApiEndpoint, RequestPlan, ServedModel
@@ -16,6 +17,7 @@ from baton_runtime.router.fairness.batch_gate import BatchGate
 from baton_runtime.router.fairness.clients import client_of_body
 from baton_runtime.router.http.image_fetch import ImageFetcher
 from baton_runtime.router.http.write_coalescing import WriteCoalescer
+from baton_runtime.router.requests.burst_gate import BurstGate
 from baton_runtime.router.requests.choices import ChoiceGroup
 from baton_runtime.router.requests.context import RequestContext
 from baton_runtime.router.requests.generation import MAX_BACKOFF_SECONDS, RESUME_WAIT_SECONDS, PoolGone
@@ -40,7 +42,7 @@ class RequestPipeline:
     def __init__(self, fleet: WorkerFleet, model_name: str, fetcher: ImageFetcher | None) -> None:
         self.threads = JobThreadPool()
         self._fleet, self._model_name, self._fetcher = fleet, model_name, fetcher
-        self._gate = BatchGate()
+        self._gate, self._burst_gate = BatchGate(), BurstGate()
         self._writes, self._batch_writes = WriteCoalescer(), WriteCoalescer(self._gate.expects_interactive)
 
     def preprocessor(self, endpoint: ApiEndpoint, body: bytes, share: MemoryShare) -> Preprocessor:
@@ -55,7 +57,9 @@ class RequestPipeline:
         accepted: bool = False,
     ) -> T:
         """For a new request. After its admission, a full queue still refuses it unless it is `accepted`."""
-        await self._gate.enter(stats.context.share)
+        share = stats.context.share
+        await self._gate.enter(share)
+        await self._burst_gate.enter(share, preprocessor.body_bytes)
         fleet, (context, retries) = self._fleet, await self._arrive(preprocessor, stats)
         stats.held_seconds = await fleet.hold_queue.hold_if_needed(context.share, preprocessor.body_bytes)
         accepted = accepted or stats.held_seconds is not None  # no 429 may end a long wait
@@ -113,7 +117,8 @@ class RequestPipeline:
         self, context: RequestContext, admission: Admission, preprocessor: Preprocessor, stats: RequestStats
     ) -> tuple[RequestPlan, ChoiceGroup]:
         began, name = time.monotonic(), context.cache_key.adapter or self._model_name
-        plan = await preprocessor.plan(ServedModel(name, admission.model, admission.context_lengths))
+        served = ServedModel(name, admission.model, admission.context_lengths, scope=context.scope)
+        plan = await preprocessor.plan(served)
         try:
             await context.allowance.reserve(plan, stats)
         except ApiError:

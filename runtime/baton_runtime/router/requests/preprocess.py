@@ -78,13 +78,17 @@ class Preprocessor:
         if model.image_rules and (images := request.image_inputs()):
             fetched, cost = await self._read_images(images, model.image_rules)
             kind, served = "images", served._replace(fetched=fetched)
-        elif kind == "text" and not (
-            self.body_bytes >= INLINE_PLAN_BYTES or request.is_costly or model.template.is_slow
-        ):
-            return plan(request, served)
-        return await self._run(
-            kind, cost, lambda: memory_costs.compacted(plan(request, served), model.vocab_size)
-        )
+
+        def planned() -> RequestPlan:
+            return memory_costs.compacted(plan(request, served), model.vocab_size)
+
+        if request.has_text:
+            is_quick = self.body_bytes < INLINE_PLAN_BYTES and not model.template.is_slow
+        else:
+            is_quick = self.body_bytes < INLINE_PARSE_BYTES
+        if kind == "text" and is_quick and not request.is_costly:
+            return planned()
+        return await self._run(kind, cost, planned)
 
     async def _read_images(self, images: list[ImageInput], rules: ImageRules) -> tuple[dict[str, bytes], int]:
         """Their files by URL, and the memory that planning the request will take."""

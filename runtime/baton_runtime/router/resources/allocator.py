@@ -5,7 +5,8 @@ import gc
 from contextlib import suppress
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-COLLECTIONS_PER_FULL_ONE = 300  # of the middle generation; Python's default is 10
+# The collector's thresholds. With Python's 700, 10 and 10, it walks a burst's requests again and again.
+YOUNG_OBJECTS, YOUNG_PER_MIDDLE, MIDDLE_PER_FULL = 10_000, 2, 100
 
 _libc = ctypes.CDLL(None)  # another C library lacks these functions
 
@@ -24,8 +25,7 @@ def spare_full_collections() -> None:
     requests leave no reference cycles.
     """
     gc.freeze()
-    young, middle, _ = gc.get_threshold()
-    gc.set_threshold(young, middle, COLLECTIONS_PER_FULL_ONE)
+    gc.set_threshold(YOUNG_OBJECTS, YOUNG_PER_MIDDLE, MIDDLE_PER_FULL)
 
 
 def trim() -> None:

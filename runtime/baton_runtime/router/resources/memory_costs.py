@@ -36,7 +36,7 @@ def of_parsing(size: int) -> int:
 
 def of_parsed(body: bytes) -> int:
     """One character beyond U+FFFF makes a whole string take four bytes for each."""
-    text = len(body) if body.isascii() and b"\\u" not in body else 4 * len(body)
+    text = len(body) if body.isascii() and not (b"\\" in body and b"\\u" in body) else 4 * len(body)
     containers = min(body.count(b"{") + body.count(b"["), MAX_CONTAINERS)
     return text + 40 * min(body.count(b","), MAX_VALUES) + 200 * containers
 

@@ -5,11 +5,11 @@ import logging
 import time
 from collections.abc import Coroutine
 from contextlib import closing, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec import Raw, msgpack
+from msgspec.structs import replace
 
 from baton_runtime.api.endpoint import ApiEndpoint, RequestPlan
 from baton_runtime.api.errors import ApiError
