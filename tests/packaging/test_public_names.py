@@ -22,6 +22,7 @@ from baton_operator.api import names
 from baton_operator.api.crd import NOT_A_FIELD
 from baton_operator.controller import metrics as operator_metrics
 from baton_runtime.api.openai.endpoints import ENDPOINTS, STORED_RESPONSE_ROUTES
+from baton_runtime.load import TierLoad
 from baton_runtime.router.workers.transfer_health import HandoffState
 from tests.support.paths import ROOT
 from tests.support.processes.revisions import OLD, worker_of
@@ -29,7 +30,7 @@ from tests.support.processes.router import Service
 
 LISTED = Path(__file__).with_name("public_names.txt").read_text().splitlines()
 INTERNAL_WORKER_FIELDS = {"uptime", "prompt_times"}
-FIXED_LABELS = ("cause", "outcome", "reason", "role", "stage")  # Baton chooses their values
+FIXED_LABELS = ("cause", "outcome", "part", "reason", "role", "stage", "tier")  # Baton chooses their values
 
 
 def listed(*kinds):
@@ -133,6 +134,7 @@ async def test_the_metrics_the_request_log_and_the_list_of_workers_keep_their_na
     service, worker = Service(tmp_path), worker_of(OLD)
     load = worker.load
     load.draft_tokens = load.expert_imbalance = load.adapter_loads = 1  # or their metrics have no samples
+    load.host = load.store = TierLoad()
     try:
         await service.start(worker)
         await service.text()

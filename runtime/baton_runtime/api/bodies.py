@@ -74,6 +74,11 @@ class RequestBody(Struct, kw_only=True):
         return ""
 
     @property
+    def routing_key(self) -> bytes:
+        """A digest of the client's name for prompts that start alike, if it gives one."""
+        return b""
+
+    @property
     def output_limit(self) -> int | None:
         """The most tokens that it asks for in an answer, if it says."""
         return None

@@ -8,7 +8,7 @@ from threading import Lock
 from typing import NamedTuple
 
 STRIDE = 1024  # characters between two checkpoints
-MAX_BYTES = 32 << 20  # about 4 million tokens
+MAX_BYTES = 24 << 20  # about 3 million tokens
 MAX_SEEN = 1 << 15  # some six for each text; 5 MiB
 _ENTRY_BYTES = 700  # beside its ids
 

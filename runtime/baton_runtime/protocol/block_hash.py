@@ -8,7 +8,7 @@ from baton_runtime.protocol.images import Image
 from baton_runtime.protocol.token_ids import packed
 
 _WITH_SIGN = bytes(range(128, 256)) * 2
-_SNAPSHOT_MARK = 0x9E3779B97F4A7C15
+SNAPSHOT_MARK = 0x9E3779B97F4A7C15
 
 
 def with_image_keys(tokens: list[int], images: Sequence[Image], start: int = 0) -> list[int]:
@@ -47,7 +47,7 @@ def block_hash(previous: int, block: list[int]) -> int:
 
 def snapshot_hash(block: int) -> int:
     """Reported like a block hash, while a snapshot of the state lets a request start after that block."""
-    return block ^ _SNAPSHOT_MARK
+    return block ^ SNAPSHOT_MARK
 
 
 def prefix_hashes(tokens: list[int], block_tokens: int) -> list[int]:

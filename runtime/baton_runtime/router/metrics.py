@@ -12,7 +12,9 @@ from prometheus_client.registry import Collector
 from baton_runtime import logs
 from baton_runtime.load import Role
 from baton_runtime.protocol.messages import FirstTokenStats, LocalReason
+from baton_runtime.router.cache_metrics import CacheMetrics
 from baton_runtime.router.picker_metrics import PickerCollector
+from baton_runtime.router.requests.cache_misses import CacheHits, CacheMisses
 from baton_runtime.router.requests.stats import RequestStats
 from baton_runtime.router.resources.memory_budget import MemoryBudget
 from baton_runtime.router.rollout.results import RevisionResults
@@ -141,6 +143,8 @@ class RouterMetrics:
         registry.register(PickerCollector(fleet))
         self.revisions = RevisionResults(fleet.registry, _SECONDS)
         registry.register(self.revisions)
+        self._cache = CacheMetrics(fleet.registry)
+        registry.register(self._cache)
         prometheus.ProcessCollector(registry=registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -178,10 +182,14 @@ class RouterMetrics:
         for reason in get_args(LocalReason):
             self._local.labels(reason)
 
-    def first_token(self, stats: RequestStats, start: FirstTokenStats, prompt_tokens: int) -> None:
+    def first_token(
+        self, stats: RequestStats, start: FirstTokenStats, hits: CacheHits, misses: CacheMisses
+    ) -> None:
         """An attempt has its first token. Counted now, since the answer may take minutes more."""
-        self._prompt.inc(prompt_tokens)
-        self._cached.inc(min(start.cached_tokens, prompt_tokens))
+        self._prompt.inc(hits.total + misses.total)
+        self._cached.inc(hits.total)
+        self._cache.hits += hits
+        self._cache.misses += misses
         if start.local_reason:
             self._local.labels(start.local_reason).inc()
         if start.kv_bytes > 0:
@@ -190,6 +198,8 @@ class RouterMetrics:
         if len(stats.starts) == 1 and stats.ttft is not None:
             self._ttft.observe(stats.ttft)
             self.usage.first_token(stats)
+            if stats.divergence:
+                self._cache.divergences[stats.divergence.part] += 1
             for stage, seconds in stats.stages.items():
                 self._stages.labels(stage).observe(seconds)
 

@@ -172,11 +172,12 @@ class ScriptedWorker:
             connection.send = connection.receive = lambda _: None
             connection._write = lambda _: True  # or it would still say goodbye
 
-    def report(self, cached=(), evicted=()) -> None:
+    def report(self, cached=(), evicted=(), **tiers: wire.CacheChanges) -> None:
         running = self.load.running + sum(not job.done and not job.aborted for job in self.jobs)
         for connection in self.connections:
             load = replace(self.load, running=running)
-            connection.send(wire.LoadReport(load, list(cached), list(evicted), self.adapters, self.pooled))
+            changes = list(cached), list(evicted)
+            connection.send(wire.LoadReport(load, *changes, self.adapters, self.pooled, **tiers))
 
     async def _keep_reporting(self) -> None:
         while True:

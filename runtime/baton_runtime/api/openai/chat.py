@@ -7,6 +7,7 @@ from baton_runtime.api.chat.continuation import check_continuable, render_contin
 from baton_runtime.api.chat.control_tokens import ControlTokenEscaper
 from baton_runtime.api.chat.conversation import template_messages
 from baton_runtime.api.chat.effort import names_effort, nearest_effort
+from baton_runtime.api.chat.outline import ChatOutline
 from baton_runtime.api.endpoint import RequestPlan, ServedModel
 from baton_runtime.api.errors import invalid
 from baton_runtime.api.images.prompt import expand_images
@@ -46,10 +47,12 @@ def chat_choices(
     prompt, images = expand_images(chat.prompt, request.messages, served, longest, tokenize, request.n or 1)
     top = (request.top_logprobs or 0) if request.logprobs else None
     (each,) = sampling_params(request, served, [prompt], grammar=chat.grammar, top_logprobs=top)
-    return [
+    choices: list[RequestChoice] = [
         ChatChoice(n, prompt, images, own, request, model, chat, thinking_tokens)
         for n, own in enumerate(each)
     ]
+    choices[0].outline = ChatOutline.of(request)
+    return choices
 
 
 def render_chat(request: ChatRequest, model: ModelFrontend) -> RenderedChat:

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Raw
 
+from baton_runtime.api.chat.outline import ChatOutline
 from baton_runtime.api.chat.thinking_budget import ThinkingBudget
 from baton_runtime.protocol.images import Image
 from baton_runtime.protocol.messages import RequestOutput, SamplingParams
@@ -44,6 +45,7 @@ class RequestChoice(ABC):
     ) -> None:
         self.index, self.prompt, self.params, self.opens_prompt = index, prompt, params, opens_prompt
         self.images = images
+        self.outline: ChatOutline | None = None  # of a chat's first choice
         self.tokens = 0  # generated, up to the one that ended it
         self.reasoning_tokens = 0
         self.thinking_budget: ThinkingBudget | None = None

@@ -65,6 +65,7 @@ class WorkerRequest(RequestBody, kw_only=True):
     priority: Priority | None = None  # vLLM's
     user: UserName | None = None
     safety_identifier: UserName | None = None  # OpenAI's successor to `user`
+    prompt_cache_key: UserName | None = None
 
     @property
     def queue_priority(self) -> int:
@@ -73,6 +74,10 @@ class WorkerRequest(RequestBody, kw_only=True):
     @property
     def end_user(self) -> str:
         return str(self.safety_identifier or self.user or "")
+
+    @property
+    def routing_key(self) -> bytes:
+        return sha256(str(self.prompt_cache_key).encode()).digest() if self.prompt_cache_key else b""
 
     @property
     def salt_digest(self) -> bytes:

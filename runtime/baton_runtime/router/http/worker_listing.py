@@ -1,6 +1,6 @@
 """The entries of `GET /workers`. Their keys are public, so each is spelled out here."""
 
-from baton_runtime.load import RevisionReport
+from baton_runtime.load import RevisionReport, TierLoad
 from baton_runtime.protocol.messages import AdapterState
 from baton_runtime.router.workers.fleet import WorkerFleet
 from baton_runtime.router.workers.remote import RemoteWorker
@@ -52,6 +52,8 @@ def describe_worker(
         "pending_tokens": load.pending_tokens,
         "pages_in_use": load.pages_in_use,
         "states_in_use": load.states_in_use,
+        "host_cache": load.host and _describe_host_cache(load.host),
+        "kv_store": load.store and {"available": load.store.available, **_describe_tier(load.store)},
         "prefill_tokens": load.prefill_tokens,
         "generated_tokens": load.generated_tokens,
         "kv_bytes_received": load.kv_bytes_received,
@@ -65,6 +67,20 @@ def describe_worker(
         # These two are internal, and may change in any release.
         "uptime": load.uptime,
         "prompt_times": load.prompt_times,
+    }
+
+
+def _describe_host_cache(tier: TierLoad) -> dict[str, float]:
+    return {"tokens_total": tier.tokens_total, "tokens_cached": tier.tokens_cached, **_describe_tier(tier)}
+
+
+def _describe_tier(tier: TierLoad) -> dict[str, float]:
+    return {
+        "pages_in_use": tier.pages_in_use,
+        "loaded_tokens": tier.loaded_tokens,
+        "written_tokens": tier.written_tokens,
+        "failures": tier.failures,
+        "tokens_per_second": tier.tokens_per_second,
     }
 
 

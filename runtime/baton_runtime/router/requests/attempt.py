@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from baton_runtime.load import Role
 from baton_runtime.protocol.messages import Failure, FirstTokenStats, GenerateRequest
+from baton_runtime.router.requests.cache_misses import KnownPrefixes
 from baton_runtime.router.workers.fleet import WorkerFleet
 from baton_runtime.router.workers.placement import BlockHashes
 from baton_runtime.router.workers.remote import OutputReceiver, RemoteWorker
@@ -43,6 +44,7 @@ class Attempt:
         self._handoff = WorkerPair(route.decode, route.prefill) if route.prefill else None  # until it is over
         self._sent_at, self._wire_id = 0.0, 0
         self.interrupted = False
+        self.known = KnownPrefixes()
         self._failure: asyncio.Future[tuple[str, str] | None] = asyncio.get_running_loop().create_future()
 
     async def run(
@@ -52,6 +54,8 @@ class Attempt:
         decode, prefill, self._sent_at = self._route.decode, self._route.prefill, time.monotonic()
         self._wire_id = decode.generate(message, receiver)  # first, since hashing a long prompt takes time
         tokens, adapter_id = len(message.prompt) + len(message.output), message.params.adapter_id
+        workers = self._fleet.registry.workers
+        self.known = KnownPrefixes.find(block_hashes, len(message.prompt), decode, prefill, workers)
         decode.claim(block_hashes(decode.info.block_tokens), tokens, adapter_id)
         if prefill and (decode.info.needs_prefill or not message.prefill_overloaded):
             self._prefill_claim = prefill, block_hashes(prefill.info.block_tokens)

@@ -45,6 +45,7 @@ class RequestContext(Struct, frozen=True):
     worker_features: tuple[WorkerFeature, ...] = ()  # only workers that have these may serve it
     allowance: Allowance = UNLIMITED
     side: CanarySide | None = None  # None unless a canary has a share
+    routing_key: bytes = b""  # its `prompt_cache_key` within its scope; empty without one
 
     @property
     def share(self) -> FairShare:

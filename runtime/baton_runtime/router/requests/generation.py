@@ -136,6 +136,7 @@ class Generation:
             refused=None if self._accepted_attempts else self._refused,
             may_displace=lambda workers: fleet.admission.may_displace(workers, self._admission.share, 0),
             adapter_id=self._params.adapter_id,
+            key=self._context.routing_key,
         )
         timeout = SUSPECT_WAIT_SECONDS if suspected else RESUME_WAIT_SECONDS
         hold_until = time.monotonic() + fleet.hold_queue.timeout
@@ -234,7 +235,7 @@ class Generation:
             self._pending.logprobs += output.logprobs
         if output.start:
             attempt.on_first_token(output.start)
-            self._on_first_token(output.start)
+            self._on_first_token(output.start, attempt)
         if output.finish:
             if self._pending:
                 self._pending.finish = output.finish
@@ -260,10 +261,10 @@ class Generation:
         assert self._attempt
         self._attempt.on_connection_lost(reason)
 
-    def _on_first_token(self, start: FirstTokenStats) -> None:
+    def _on_first_token(self, start: FirstTokenStats, attempt: Attempt) -> None:
         """Of an attempt. A prompt's tokens count once, however many choices and attempts it has."""
         prompt_tokens = len(self.choice.prompt) if self.choice.opens_prompt and not self.started else 0
-        self._stats.first_token(self.choice.index, start, prompt_tokens)
+        self._stats.first_token(self.choice.index, start, *attempt.known.explain(start, prompt_tokens))
         if not self.started:
             self.started, self.choice.cached_tokens = True, min(start.cached_tokens, prompt_tokens)
             self._notify(self, True)

@@ -20,6 +20,7 @@ from baton_runtime.router.http.write_coalescing import WriteCoalescer
 from baton_runtime.router.requests.burst_gate import BurstGate
 from baton_runtime.router.requests.choices import ChoiceGroup
 from baton_runtime.router.requests.context import RequestContext
+from baton_runtime.router.requests.divergence import RecentConversations
 from baton_runtime.router.requests.generation import MAX_BACKOFF_SECONDS, RESUME_WAIT_SECONDS, PoolGone
 from baton_runtime.router.requests.preprocess import Preprocessor
 from baton_runtime.router.requests.retry import RetryBudget
@@ -43,6 +44,7 @@ class RequestPipeline:
         self.threads = JobThreadPool()
         self._fleet, self._model_name, self._fetcher = fleet, model_name, fetcher
         self._gate, self._burst_gate = BatchGate(), BurstGate()
+        self._conversations = RecentConversations()
         self._writes, self._batch_writes = WriteCoalescer(), WriteCoalescer(self._gate.expects_interactive)
 
     def preprocessor(self, endpoint: ApiEndpoint, body: bytes, share: MemoryShare) -> Preprocessor:
@@ -107,7 +109,8 @@ class RequestPipeline:
         stats.model = context.cache_key.adapter or self._model_name
         self._fleet.demand.arrive(context.share.is_batch)
         client, side = client_of_body(request, context.client), side_of(request, self._fleet.pools.rollout)
-        context = replace(context, priority=request.queue_priority, side=side)
+        key = request.routing_key and request.routing_key + context.scope
+        context = replace(context, priority=request.queue_priority, side=side, routing_key=key)
         of_body = replace(context, client=client)
         # Without a name it stays its connection's, to be comparable with requests whose bodies are unread.
         preprocessor.share.assign((of_body if request.end_user else context).share)
@@ -125,6 +128,9 @@ class RequestPipeline:
             self._fleet.demand.withdraw(admission.share.is_batch)
             raise
         stats.planned(plan, began)
+        if plan.choices and (first := plan.choices[0]).outline:
+            scope = b"%s\xfe%s" % (name.encode(), context.scope)
+            stats.divergence = self._conversations.add(scope, first.outline, first.prompt) or stats.divergence
         if len(plan.choices) > 1:
             context = replace(context, group=random.randrange(1, 1 << 48))  # routers do not count together
         writes = self._batch_writes if admission.share.is_batch else self._writes

@@ -11,12 +11,14 @@ import msgspec
 from baton_runtime.api.endpoint import RequestPlan, TokenUsage
 from baton_runtime.api.errors import ApiError
 from baton_runtime.protocol.messages import FirstTokenStats
+from baton_runtime.router.requests.cache_misses import CacheHits, CacheMisses
 from baton_runtime.router.requests.context import RequestContext
+from baton_runtime.router.requests.divergence import Divergence
 from baton_runtime.router.tracing.interface import RequestTrace
 
 BACKGROUND_ROUTE = "background"  # of a background response, apart from the request that started it
 _UNIDENTIFIED = ("invalid_api_key", "no_config")  # the outcomes of a request that has no tenant
-_NO_USAGE = TokenUsage(0, 0, 0)
+_NO_USAGE, _NO_HITS, _NO_MISSES = TokenUsage(0, 0, 0), CacheHits(), CacheMisses()
 
 
 class StartedAttempt(NamedTuple):
@@ -55,8 +57,9 @@ class RequestStats:
     finish_reason: str | None = None
     choices: int = 0
     prompt_tokens: int = 0  # each prompt once, however many choices it has
-    served_prompt_tokens: int = 0  # of those that came to a first token
-    cached_tokens: int = 0
+    hits: CacheHits = _NO_HITS  # these two are of the prompts that came to a first token
+    misses: CacheMisses = _NO_MISSES
+    divergence: Divergence | None = None
     completion_tokens: int = 0
     inherited: TokenUsage = _NO_USAGE  # of a background response, under earlier routers
     decode: str | None = None
@@ -78,13 +81,13 @@ class RequestStats:
     timeline: list[StartedAttempt | LostAttempt] = field(default_factory=list)  # of the first choice
     _first_choice_route: tuple[float, str, str | None] = (0.0, "", None)
     trace: RequestTrace | None = None
-    on_first_token: Callable[["RequestStats", FirstTokenStats, int], None] | None = None
+    on_first_token: Callable[["RequestStats", FirstTokenStats, CacheHits, CacheMisses], None] | None = None
 
     def planned(self, plan: RequestPlan, began: float) -> None:
         self.choices, self.tokenized_at = len(plan.choices), time.monotonic()
         self.prompt_tokens = plan.usage().prompt_tokens
         # Those so far were of a start on another pool.
-        self.served_prompt_tokens = self.cached_tokens = self.completion_tokens = 0
+        self.hits, self.misses, self.completion_tokens = _NO_HITS, _NO_MISSES, 0
         if self.starts:
             self.timeline, self.first_choice_ended_at = [], None
         self.reply_id = plan.reply.id
@@ -103,10 +106,10 @@ class RequestStats:
     def routed_to(self, decode_revision: str, prefill_revision: str) -> None:
         self.decode_revision, self.prefill_revision = decode_revision, prefill_revision
 
-    def first_token(self, choice: int, start: FirstTokenStats, prompt_tokens: int) -> None:
-        """An attempt has its first token. `prompt_tokens` is 0 unless this is also its prompt's first."""
-        self.served_prompt_tokens += prompt_tokens
-        self.cached_tokens += min(start.cached_tokens, prompt_tokens)
+    def first_token(self, choice: int, start: FirstTokenStats, hits: CacheHits, misses: CacheMisses) -> None:
+        """An attempt has its first token. The counts are 0 unless this is also its prompt's first."""
+        self.hits += hits
+        self.misses += misses
         if not self.starts:
             self.first_token_at = time.monotonic()
         if start.local_reason:
@@ -117,7 +120,7 @@ class RequestStats:
         if choice == 0:
             self.timeline.append(StartedAttempt(*self._first_choice_route, time.monotonic(), start))
         if self.on_first_token:
-            self.on_first_token(self, start, prompt_tokens)
+            self.on_first_token(self, start, hits, misses)
 
     def resumed(self, choice: int, cause: str) -> None:
         self.resumes.append(cause)
@@ -136,6 +139,14 @@ class RequestStats:
         self.finish_reason, self.first_choice_ended_at = finish_reason, time.monotonic()
         if self.first_token_at is not None and tokens > 1:
             self.tpot = (self.first_choice_ended_at - self.first_token_at) / (tokens - 1)
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.hits.total
+
+    @property
+    def served_prompt_tokens(self) -> int:
+        return self.hits.total + self.misses.total
 
     @property
     def tenant(self) -> str | None:
@@ -200,6 +211,9 @@ class RequestStats:
             "choices": self.choices,
             "prompt_tokens": self.prompt_tokens,
             "cached_tokens": self.cached_tokens,
+            "cache_hits": self.hits,
+            "cache_misses": self.misses,
+            "divergence": self.divergence,
             "completion_tokens": self.completion_tokens,
             "usage": {
                 "prompt_tokens": usage.prompt_tokens,

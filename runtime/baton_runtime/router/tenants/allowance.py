@@ -8,9 +8,11 @@ from baton_runtime.api.endpoint import RequestPlan
 class Spending(Protocol):
     """What a request has used so far, as its `RequestStats` say."""
 
-    served_prompt_tokens: int
     completion_tokens: int
     last_token_at: float | None
+
+    @property
+    def served_prompt_tokens(self) -> int: ...
 
 
 class Allowance:

@@ -1,14 +1,15 @@
 """The cost model that picks a worker by its cached prefix and its load. No I/O and no clock."""
 
 import random
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from xxhash import xxh3_64_intdigest
+
 from baton_runtime.load import WorkerLoad
-from baton_runtime.protocol.block_hash import snapshot_hash
 from baton_runtime.protocol.messages import LoadReport
 from baton_runtime.protocol.worker_info import WorkerInfo
+from baton_runtime.router.workers.cache_index import CacheIndex, WorkerCache
 from baton_runtime.router.workers.worker_adapters import WorkerAdapters
 
 # Costs are in prompt tokens computed. Waiting behind a token delays this request alone, while computing
@@ -17,16 +18,13 @@ PENDING_TOKEN_COST = 0.1
 REQUEST_COST = 256
 # Copying an adapter to the device pauses every stream there, and may evict one that is then missed.
 ADAPTER_LOAD_COST = 1024
-# Pages beyond a hybrid model's last snapshot save this prompt no computing. But they need not travel, and
-# they show the worker where to take a snapshot for the next prompt that shares them.
-PAGES_WITHOUT_SNAPSHOT = 0.5
+# The lead that a request's `prompt_cache_key` gives one worker, in multiples of what the request adds to it.
+KEY_LEAD = 2
 # However much it has cached, a worker gets no more while it is this far above the mean.
 MAX_LOAD_RATIO = 1.5
 MAX_LOAD_SLACK = 4
 OVERLOADED_SECONDS = 2.0
 RATE_MEMORY = 0.98  # for each report, so a rate is that of the last dozen busy seconds
-# A report may have left the worker before it saw our message; the one after it cannot have.
-REPORTS_IN_FLIGHT = 2
 
 BlockHashes = Callable[[int], Sequence[int]]  # a prompt's, for a given block size
 
@@ -37,15 +35,11 @@ class WorkerView:
     Other routers' requests show in the reports, so routers need not know of each other.
     """
 
-    def __init__(self, info: WorkerInfo) -> None:
+    def __init__(self, info: WorkerInfo, index: CacheIndex) -> None:
         self.info = info
         self.load = WorkerLoad()
         self.adapters = WorkerAdapters(info)
-        self._cached: set[int] = set()
-        self._expected: Counter[int] = (
-            Counter()
-        )  # block hashes of our own requests, until reports can list them
-        self._released: list[list[Sequence[int]]] = [[] for _ in range(REPORTS_IN_FLIGHT)]
+        self.cache = WorkerCache(info, index)
         self._own_requests = 0
         self.other_requests = 0  # those of other routers
         self._unreported_tokens = 0
@@ -82,45 +76,17 @@ class WorkerView:
         total = self.info.states_total
         return bool(total) and (self.requests >= self.info.max_running or self.load.states_in_use >= total)
 
-    def cached_tokens(self, block_hashes: Sequence[int]) -> int:
-        """How many tokens of a prompt it would not compute."""
-        return self._usable_blocks(block_hashes, self._paged_blocks(block_hashes)) * self.info.block_tokens
-
-    def cache_value(self, block_hashes: Sequence[int]) -> float:
-        """What its cache is worth to a prompt, in tokens."""
-        paged = self._paged_blocks(block_hashes)
-        usable = self._usable_blocks(block_hashes, paged)
-        return (usable + PAGES_WITHOUT_SNAPSHOT * (paged - usable)) * self.info.block_tokens
-
-    def _usable_blocks(self, block_hashes: Sequence[int], paged: int) -> int:
-        if not self.info.states_total:
-            return paged
-        return next((n for n in range(paged, 0, -1) if snapshot_hash(block_hashes[n - 1]) in self._cached), 0)
-
-    def _paged_blocks(self, block_hashes: Sequence[int]) -> int:
-        if self.info.caches_windows:  # it needs only a prefix's end, and may never have had the rest
-            return next((n for n in range(len(block_hashes), 0, -1) if self._has(block_hashes[n - 1])), 0)
-        blocks = 0
-        for block_hash in block_hashes:
-            if not self._has(block_hash):
-                break
-            blocks += 1
-        return blocks
-
-    def _has(self, block_hash: int) -> bool:
-        return block_hash in self._cached or block_hash in self._expected
-
     def claim(self, block_hashes: Sequence[int], tokens: int, adapter_id: str = "") -> None:
         """Count a request that is being sent there, until `release`."""
         self._own_requests += 1
         if adapter_id:
             self.adapters.pooled.add(adapter_id)
-        self._unreported_tokens += tokens - self.cached_tokens(block_hashes)
-        self._expected.update(block_hashes)
+        self._unreported_tokens += tokens - self.cache.tokens(block_hashes)
+        self.cache.expect(block_hashes)
 
     def release(self, block_hashes: Sequence[int]) -> None:
         self._own_requests -= 1
-        self._released[-1].append(block_hashes)
+        self.cache.release(block_hashes)
 
     def update(self, report: LoadReport, now: float) -> None:
         load = report.load
@@ -133,33 +99,38 @@ class WorkerView:
         self.adapters.update(report)
         self.other_requests = max(load.running + load.waiting - self._own_requests, 0)
         self._unreported_tokens = 0
-        self._cached.difference_update(report.evicted)
-        self._cached.update(report.cached)
-        self._released.append([])
-        for block_hashes in self._released.pop(0):
-            for block_hash in block_hashes:
-                self._expected[block_hash] -= 1
-                if not self._expected[block_hash]:
-                    del self._expected[block_hash]
+        self.cache.update(report)
 
 
 V = TypeVar("V", bound=WorkerView)
 
 
-def choose(views: Sequence[V], block_hashes: BlockHashes, rng: random.Random, adapter_id: str = "") -> V:
-    """The cheapest worker for a prompt."""
+def choose(
+    views: Sequence[V], block_hashes: BlockHashes, rng: random.Random, adapter_id: str = "", key: bytes = b""
+) -> V:
+    """The cheapest worker for a prompt. Those with the same `key` go to the same worker if they can."""
     if len(views) == 1:
         return views[0]
     limit = MAX_LOAD_RATIO * sum(view.requests for view in views) / len(views) + MAX_LOAD_SLACK
+    values = {
+        view: view.cache.value(block_hashes(view.info.block_tokens))
+        for view in views
+        if view.requests <= limit
+    }
+    home = (
+        max(values, key=lambda view: xxh3_64_intdigest(key + view.info.incarnation.encode())) if key else None
+    )
+    if home and values[home] < max(values.values()) - REQUEST_COST:
+        home = None  # the prompt's KV is known to be elsewhere
 
     def cost(view: V) -> float:
-        blocks = block_hashes(view.info.block_tokens)
         load = REQUEST_COST * view.requests + PENDING_TOKEN_COST * view.pending_tokens
         if adapter_id and adapter_id not in view.adapters.pooled:
             load += ADAPTER_LOAD_COST
+        size = view.info.block_tokens
+        added = REQUEST_COST + PENDING_TOKEN_COST * len(block_hashes(size)) * size
         # Routers that see the same reports would all rush to the same worker. Noise of up to what one
         # such request adds to the load spreads them over near ties.
-        noise = rng.uniform(0, REQUEST_COST + PENDING_TOKEN_COST * len(blocks) * view.info.block_tokens)
-        return load + noise - view.cache_value(blocks)
+        return load - values[view] + (-KEY_LEAD * added if view is home else rng.uniform(0, added))
 
-    return min((view for view in views if view.requests <= limit), key=cost)
+    return min(values, key=cost)

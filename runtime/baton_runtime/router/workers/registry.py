@@ -15,6 +15,7 @@ from baton_runtime.kv_transfer import bootstrap
 from baton_runtime.kv_transfer.bootstrap import BootstrapError
 from baton_runtime.load import DownloadReport
 from baton_runtime.protocol.worker_info import WorkerInfo
+from baton_runtime.router.workers.cache_index import CacheIndex
 from baton_runtime.router.workers.discovery import DiscoverySource
 from baton_runtime.router.workers.remote import RemoteWorker
 
@@ -59,6 +60,7 @@ class WorkerRegistry:
         # By fingerprint. A model lives as long as a worker or a request refers to it.
         self._models: WeakValueDictionary[str, ModelFrontend] = WeakValueDictionary()
         self._loading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._cache_index = CacheIndex()
         self._reported = asyncio.Event()
 
     @property
@@ -153,7 +155,13 @@ class WorkerRegistry:
             await asyncio.shield(strict.gone)
             return
         worker = self._connected[info.incarnation] = RemoteWorker(
-            address, info, model, incarnation=self.incarnation, secret=self._secret, on_report=self._announce
+            address,
+            info,
+            model,
+            self._cache_index,
+            incarnation=self.incarnation,
+            secret=self._secret,
+            on_report=self._announce,
         )
         try:
             await worker.reported.wait()

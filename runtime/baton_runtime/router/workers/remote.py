@@ -26,6 +26,7 @@ from baton_runtime.protocol.messages import (
     Subscribe,
 )
 from baton_runtime.protocol.worker_info import WorkerInfo
+from baton_runtime.router.workers.cache_index import CacheIndex
 from baton_runtime.router.workers.placement import WorkerView
 
 # A live worker reports four times a second. Its connection takes several times this long to give up on it.
@@ -44,12 +45,13 @@ class RemoteWorker(WorkerView):
         address: str,
         info: WorkerInfo,
         model: ModelFrontend,
+        index: CacheIndex,
         *,
         incarnation: str,
         secret: str,
         on_report: Callable[["RemoteWorker"], None],
     ) -> None:
-        super().__init__(info)
+        super().__init__(info, index)
         self.address = address
         self.model = model
         self.revision = revision_of_pod(info.pod, info.role)

@@ -35,6 +35,7 @@ class RouteQuery(NamedTuple):
     refused: Collection[RemoteWorker] | None
     may_displace: Callable[[list[RemoteWorker]], bool]  # whether those full workers may make way for it
     adapter_id: str  # as in `SamplingParams`
+    key: bytes  # as in `RequestContext.routing_key`
 
 
 class WorkerSelector:
@@ -103,7 +104,7 @@ class WorkerSelector:
         """The cheapest worker, after applying in order each preference that leaves at least one."""
         for preference in preferences:
             workers = [worker for worker in workers if preference(worker)] or workers
-        return choose(workers, query.block_hashes, self._rng, query.adapter_id)
+        return choose(workers, query.block_hashes, self._rng, query.adapter_id, query.key)
 
 
 def _decodes_of(side: CanarySide, workers: list[RemoteWorker], query: RouteQuery) -> list[RemoteWorker]:

@@ -34,7 +34,7 @@ THINKER = word_model(
 )
 # Labels, hints about speed or price, and settings of what is refused anyway.
 WITHOUT_EFFECT = {"user", "safety_identifier", "metadata", "service_tier", "prediction", "storage_routing"}
-WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "access_programs"}
+WITHOUT_EFFECT |= {"prompt_cache_options", "prompt_cache_retention", "access_programs"}
 WITHOUT_EFFECT |= {"max_tool_calls", "stream_options", "details", "do_sample"}
 
 

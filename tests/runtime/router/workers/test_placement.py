@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from baton_runtime.load import WorkerLoad
 from baton_runtime.protocol.block_hash import prefix_hashes, snapshot_hash
 from baton_runtime.protocol.messages import LoadReport
+from baton_runtime.router.workers.cache_index import CacheIndex
 from baton_runtime.router.workers.placement import WorkerView, choose
 from benchmarks import placement as benchmark
 from tests.support.fakes.worker import INFO
@@ -19,7 +20,7 @@ HASHES = prefix_hashes(PROMPT, INFO.block_tokens)
 
 
 def view(cached=(), **load) -> WorkerView:
-    made = WorkerView(INFO)
+    made = WorkerView(INFO, CacheIndex())
     made.update(LoadReport(WorkerLoad(**load), list(cached)), 0)
     return made
 
@@ -34,18 +35,18 @@ def test_the_longest_prefix_wins_over_a_little_load():
 
 
 def test_a_prefix_counts_only_up_to_its_first_gap():
-    assert view(HASHES[:3] + HASHES[4:]).cached_tokens(HASHES) == 3 * INFO.block_tokens
+    assert view(HASHES[:3] + HASHES[4:]).cache.tokens(HASHES) == 3 * INFO.block_tokens
 
 
 def test_a_model_with_only_windows_needs_only_the_end_of_a_prefix():
-    worker = WorkerView(replace(INFO, caches_windows=True))
+    worker = WorkerView(replace(INFO, caches_windows=True), CacheIndex())
     worker.update(LoadReport(WorkerLoad(), HASHES[7:9]), 0)
-    assert (worker.cached_tokens(HASHES), worker.cached_tokens(HASHES[:7])) == (9 * INFO.block_tokens, 0)
+    assert (worker.cache.tokens(HASHES), worker.cache.tokens(HASHES[:7])) == (9 * INFO.block_tokens, 0)
 
 
 def hybrid(blocks, snapshots=(), **load) -> WorkerView:
     """With so many blocks of the prompt in its pages, and snapshots after these."""
-    made = WorkerView(replace(INFO, states_total=12, max_running=8))
+    made = WorkerView(replace(INFO, states_total=12, max_running=8), CacheIndex())
     cached = HASHES[:blocks] + [snapshot_hash(HASHES[n - 1]) for n in snapshots]
     made.update(LoadReport(WorkerLoad(**load), cached), 0)
     return made
@@ -56,7 +57,7 @@ def test_a_hybrid_worker_is_expected_to_compute_from_the_last_snapshot_within_it
     worker.claim(HASHES[:100], len(PROMPT))
     assert worker.pending_tokens == len(PROMPT) - 60 * INFO.block_tokens
     worker.update(LoadReport(WorkerLoad(), evicted=[snapshot_hash(HASHES[59])]), 1)
-    assert worker.cached_tokens(HASHES) == 20 * INFO.block_tokens
+    assert worker.cache.tokens(HASHES) == 20 * INFO.block_tokens
 
 
 def test_a_snapshot_wins_over_more_pages_and_pages_over_nothing():
@@ -67,7 +68,7 @@ def test_a_snapshot_wins_over_more_pages_and_pages_over_nothing():
 def test_an_evicted_prefix_is_forgotten():
     worker = view(HASHES)
     worker.update(LoadReport(WorkerLoad(), evicted=HASHES[2:]), 1)
-    assert worker.cached_tokens(HASHES) == 2 * INFO.block_tokens
+    assert worker.cache.tokens(HASHES) == 2 * INFO.block_tokens
 
 
 @pytest.mark.parametrize("load", [{"running": 5}, {"pending_tokens": 50_000}])
@@ -90,15 +91,15 @@ def test_a_popular_prefix_spreads_instead_of_burying_one_worker():
 def test_what_was_just_sent_counts_until_reports_can_show_it():
     worker = view()
     worker.claim(HASHES, len(PROMPT))
-    assert (worker.requests, worker.pending_tokens, worker.cached_tokens(HASHES)) == (1, 4096, 4096)
+    assert (worker.requests, worker.pending_tokens, worker.cache.tokens(HASHES)) == (1, 4096, 4096)
     worker.update(LoadReport(WorkerLoad(running=3)), 1)
     assert worker.requests == 3
     worker.release(HASHES)
     assert worker.requests == 2
     worker.update(LoadReport(WorkerLoad()), 2)
-    assert worker.cached_tokens(HASHES) == 4096
+    assert worker.cache.tokens(HASHES) == 4096
     worker.update(LoadReport(WorkerLoad()), 3)
-    assert worker.cached_tokens(HASHES) == 0
+    assert worker.cache.tokens(HASHES) == 0
 
 
 @pytest.mark.parametrize(("rate", "overloaded"), [(1_000, True), (15_000, False)])
@@ -133,10 +134,10 @@ def conversations(rng: random.Random) -> list[benchmark.Request]:
 def test_conversations_hit_nearly_as_in_one_pooled_cache_with_even_load(routers):
     trace = conversations(random.Random(0))
     pooled = benchmark.pooled_hit_rate(trace, 8 * 600)
-    placed = benchmark.simulate(trace, 8, 600, routers, decodes=True)
+    placed = benchmark.simulate(trace, 8, benchmark.TierBlocks(600), routers, decodes=True)
     assert placed.hit_rate >= 0.9 * pooled
     assert max(placed.imbalance.values()) <= 1.25
-    assert benchmark.simulate(trace, 8, 600, 0, decodes=True).hit_rate < 0.6 * pooled
+    assert benchmark.simulate(trace, 8, benchmark.TierBlocks(600), 0, decodes=True).hit_rate < 0.6 * pooled
 
 
 def test_requests_that_still_wait_on_decode_workers_overload_no_prefill_worker():
