@@ -97,7 +97,7 @@ def main() -> None:
     print(f"a copy moves {rates.bytes / 1e12:.2f} TB/s; a product does {rates.operations / 1e12:.0f} TFLOP/s")
     torch.cuda.empty_cache()
     options, checkpoint = EngineOptions.from_flags(flags), Checkpoint(flags.model, None)
-    config = read_config(checkpoint.config, options.context_length)
+    config = read_config(checkpoint.config, options.context_length, options.model_impl)
     runner = build_runner(config, checkpoint.weight_files(), options, torch.device("cuda:0"), 1, samples=True)
     print(f"{flags.model} on {torch.cuda.get_device_name()}, with {runner.attention.name} attention")
     pool = sum(layer.nbytes for layers in runner.pool.layers.values() for layer in layers)

@@ -247,6 +247,13 @@ spec:
               engine:
                 description: Engine options for both worker roles.
                 properties:
+                  modelImpl:
+                    description: '`auto` runs Baton''s own code for a model, or transformers'' if Baton has none.
+                      `transformers` always runs transformers'', which is slower. Default: `auto`.'
+                    enum:
+                    - auto
+                    - transformers
+                    type: string
                   dtype:
                     description: 'Type of activations, and of weights and KV that are not quantized. `auto` is float32
                       on a CPU; on a GPU it is bfloat16, or float16 for a float16 checkpoint or a GPU older than
@@ -638,6 +645,13 @@ spec:
                   engine:
                     description: Engine options for this role. Only those set here override `spec.engine`.
                     properties:
+                      modelImpl:
+                        description: '`auto` runs Baton''s own code for a model, or transformers'' if Baton has
+                          none. `transformers` always runs transformers'', which is slower. Default: `auto`.'
+                        enum:
+                        - auto
+                        - transformers
+                        type: string
                       dtype:
                         description: 'Type of activations, and of weights and KV that are not quantized. `auto`
                           is float32 on a CPU; on a GPU it is bfloat16, or float16 for a float16 checkpoint or a
@@ -1033,6 +1047,13 @@ spec:
                   engine:
                     description: Engine options for this role. Only those set here override `spec.engine`.
                     properties:
+                      modelImpl:
+                        description: '`auto` runs Baton''s own code for a model, or transformers'' if Baton has
+                          none. `transformers` always runs transformers'', which is slower. Default: `auto`.'
+                        enum:
+                        - auto
+                        - transformers
+                        type: string
                       dtype:
                         description: 'Type of activations, and of weights and KV that are not quantized. `auto`
                           is float32 on a CPU; on a GPU it is bfloat16, or float16 for a float16 checkpoint or a
@@ -2069,6 +2090,14 @@ spec:
               fieldPath: .autoscaling.maxGpus
             - rule: '(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
                 && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.prefill) && has(self.prefill.engine)
+                && has(self.prefill.engine.modelImpl)) ? self.prefill.engine.modelImpl : (has(self.engine) && has(self.engine.modelImpl))
+                ? self.engine.modelImpl : "auto") == ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.modelImpl))
+                ? self.decode.engine.modelImpl : (has(self.engine) && has(self.engine.modelImpl)) ? self.engine.modelImpl
+                : "auto")'
+              message: prefill and decode must have the same modelImpl; set it once, in spec.engine
+              fieldPath: .decode.engine.modelImpl
+            - rule: '(((has(self.prefill) && has(self.prefill.maxReplicas)) ? self.prefill.maxReplicas : (has(self.prefill)
+                && has(self.prefill.replicas)) ? self.prefill.replicas : 1) == 0) || ((has(self.prefill) && has(self.prefill.engine)
                 && has(self.prefill.engine.dtype)) ? self.prefill.engine.dtype : (has(self.engine) && has(self.engine.dtype))
                 ? self.engine.dtype : "auto") == ((has(self.decode) && has(self.decode.engine) && has(self.decode.engine.dtype))
                 ? self.decode.engine.dtype : (has(self.engine) && has(self.engine.dtype)) ? self.engine.dtype :
@@ -2188,6 +2217,10 @@ spec:
               modelCommit:
                 type: string
                 description: The commit or digest of the model that the serving decode workers have loaded.
+              modelImpl:
+                type: string
+                description: 'Whose code the serving decode workers run the model with: `baton`, or `transformers`
+                  for the fallback.'
               prefill:
                 properties:
                   ready:

@@ -107,6 +107,7 @@ class WorkerReport(Struct, frozen=True):
     ignores_cache_salt: bool = False  # it is of 0.1.0, so it serves no tenant but the default one
     adapters_loading: int = 0  # declared ones that it cannot serve yet, and has not failed to load
     model_commit: str = ""  # that a Hub model's branch or tag resolved to, or the digest in a store
+    model_impl: str = "baton"  # or `transformers`, for the fallback
 
 
 class DownloadReport(Struct, frozen=True):

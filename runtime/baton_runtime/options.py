@@ -47,6 +47,7 @@ ORIGIN_FORM = "`SCHEME://HOST` or `SCHEME://HOST:PORT`, or `*` for all"
 
 # Options that enter the model's fingerprint: prefill and decode pair only if they agree on them.
 FINGERPRINT_OPTIONS = (
+    "model_impl",
     "dtype",
     "quantization",
     "kv_cache_dtype",
@@ -161,6 +162,11 @@ class EngineOptions(BaseModel):
         allow_inf_nan=False,
     )
 
+    model_impl: Literal["auto", "transformers"] = Field(
+        "auto",
+        description="`auto` runs Baton's own code for a model, or transformers' if Baton has none. "
+        "`transformers` always runs transformers', which is slower.",
+    )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto",
         description="Type of activations, and of weights and KV that are not quantized. `auto` is float32 "

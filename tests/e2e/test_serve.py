@@ -189,11 +189,11 @@ def test_it_can_go_with_a_parent_that_is_killed(tmp_path: Path) -> None:
 
 @pytest.mark.slow
 def test_a_model_that_cannot_work_stops_it_with_the_workers_message(tmp_path: Path) -> None:
-    (tmp_path / "config.json").write_text('{"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}')
+    (tmp_path / "config.json").write_text('{"architectures": ["BloomForCausalLM"], "model_type": "bloom"}')
     done = subprocess.run([*BATON, "serve", str(tmp_path), "--port=0"], capture_output=True, text=True)
     assert done.returncode == 1
     last = done.stderr.splitlines()[-1]
-    assert last.startswith("error: decode-0: ") and "GPT2LMHeadModel" in last
+    assert last.startswith("error: decode-0: ") and "BloomForCausalLM" in last
     assert "restarting" not in done.stderr
 
 

@@ -27,7 +27,7 @@ def test_rdma_that_is_not_there_is_an_error_and_no_fallback(tiny_model):
 
 @pytest.mark.slow
 def test_an_unsupported_architecture_is_refused_by_name_before_its_weights_are_fetched(tmp_path):
-    assert "GPT2LMHeadModel" in last_words("--model=openai-community/gpt2", HF_HUB_CACHE=str(tmp_path))
+    assert "T5ForConditional" in last_words("--model=google-t5/t5-small", HF_HUB_CACHE=str(tmp_path))
     assert any(tmp_path.rglob("config.json"))
     assert sum(file.lstat().st_size for file in tmp_path.rglob("*")) < 10 << 20
 

@@ -18,6 +18,7 @@ from tests.support.kernels.compare import (
     torch_kernels,
 )
 from tests.support.models.checkpoints import random_prompts, relative_errors
+from tests.support.models.fallback import write_fallback
 from tests.support.models.families import write_family
 from tests.support.models.moe import write_moe
 from tests.support.runners.in_process import recorded_logits
@@ -95,3 +96,23 @@ WIDTHS = {
 @pytest.mark.parametrize("name", WIDTHS)
 def test_an_moe_family_with_its_published_heads(tmp_path, name):
     assert_close_in_graphs(write_moe(tmp_path, name, **WIDTHS[name]), 0.08, dtype="bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("cohere2", {}),
+        ("gpt2", {"hidden_size": 256}),
+        ("olmoe", {"num_experts_per_tok": 4}),
+        ("smollm3", {"head_dim": 128}),
+    ],
+)
+def test_the_fallback_in_graphs(tmp_path, kind, changes):
+    assert_close_in_graphs(write_fallback(tmp_path, kind, **changes), 0.08, dtype="bfloat16")
+
+
+def test_the_fallback_does_without_graphs_where_transformers_waits_for_the_gpu(tmp_path):
+    """In float32, torch's grouped matmul reads the experts' counts on the host."""
+    model = write_fallback(tmp_path, "olmoe")
+    _, *recorded = recorded_logits(model, PROMPTS, 3, "cuda:0", dtype="float32", **OPTIONS)
+    assert relative_errors(model, PROMPTS, *recorded).median() < 1e-3

@@ -40,6 +40,24 @@ class MTPNames(Struct, frozen=True, kw_only=True):
     final_norm: str = "model.layers.{}.shared_head.norm"
 
 
+class FallbackAttention(Struct, frozen=True):
+    """One call of attention in a forward pass of transformers' code."""
+
+    module: str  # the name of the one that calls
+    layer: int  # of `ModelConfig.layers`, whose cache it reads
+    stores: bool  # or else an earlier call has stored the same keys and values
+    query_scale: float  # its scale of scores, over that layer's
+
+
+class FallbackConfig(Struct, frozen=True):
+    """For a model that transformers' code runs. Its layer specs describe only its attention."""
+
+    raw: Config
+    version: str  # of transformers, whose releases may order a key's values differently
+    calls: tuple[FallbackAttention, ...]
+    is_capturable: bool  # as far as a pass without weights shows
+
+
 class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     vocab_size: Size
     hidden_size: Size
@@ -55,6 +73,7 @@ class ModelConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     logit_soft_cap: SoftCap = 0.0
     text_prefix: str = ""  # of the decoder's tensors, where the checkpoint has others that are not used
     vision: VisionConfig | None = None
+    fallback: FallbackConfig | None = None
     # A family leaves the rest to the registry and to the options.
     needs_head: bool = True
     dtype: str | None = None

@@ -67,6 +67,8 @@ def read_quantization(stated: object) -> QuantizationConfig | None:
 def resolve_quantization(config: ModelConfig, options: EngineOptions, device: torch.device) -> ModelConfig:
     """Applies --quantization and --kv-cache-dtype, and refuses a GPU that lacks what they need."""
     option, quantization, fp8_kv = options.quantization, config.quantization, options.kv_cache_dtype != "auto"
+    if config.fallback and option != "auto":
+        raise ConfigurationError(f"--quantization {option} is not for a model that runs through transformers")
     if option == "fp8" and not quantization:
         quantization = QuantizationConfig(method="fp8", at_start=True)
     if quantization:

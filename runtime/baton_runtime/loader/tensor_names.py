@@ -79,6 +79,8 @@ def must_be_used(config: ModelConfig, name: str) -> bool:
 
 def check_names(config: ModelConfig, stored: Iterable[str]) -> None:
     """Refuses the parts of a quantized layout that Baton does not read. It needs only their names."""
+    if config.fallback:  # transformers has names of its own
+        return
     quantization, kinds = config.quantization, [*UNQUANTIZED, *STACKS, *RECURRENT]
     if quantization and not quantization.at_start:
         kinds += AWQ if quantization.method == "awq" else SCALED

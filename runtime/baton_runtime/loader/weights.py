@@ -79,6 +79,10 @@ class WeightLoader:
 
 def build_model(config: ModelConfig, ctx: BuildContext, sources: TensorFiles) -> tuple[Model, WeightLoader]:
     """Every rank calls it. The loader has yet to fill in the model's weights."""
+    if config.fallback:  # it has no shards for the loader to fill, and loads itself
+        from baton_runtime.models.fallback.model import FallbackModel
+
+        return FallbackModel(config, ctx), WeightLoader({}, sources.__getitem__)
     check_names(config, sources)
     stored = own_names(config, sources)
     views: dict[str, Callable[[], Tensor]] = {}

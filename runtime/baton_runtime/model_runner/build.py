@@ -120,6 +120,11 @@ def build_runner(
         loaded = _load(config, stored, draft, adapters, options, limits, ctx, check_memory)
         model, attention, speculation, recurrence, *_ = loaded
         limits = _model_limits(limits, loaded, options.speculative_num_steps if samples else 0)
+        if config.fallback:
+            from baton_runtime.model_runner.fallback_check import start_fallback
+
+            checked = partial(ModelRunner, model, ctx, attention, samples=True)
+            recorder = recorder if start_fallback(model, config, stored, checked, limits, ctx) else None
         groups.replica.barrier()  # nor for one that is still loading
         hashing, balancer = WeightHash(stored, groups.replica), _balancer_for(model, options, groups)
         runner_for = partial(

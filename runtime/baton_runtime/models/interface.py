@@ -52,7 +52,7 @@ class Model(Protocol):
         """The bytes of the weights that one text token reads, divided by the stage's layers."""
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """On the first pipeline stage only."""
+        """On the first pipeline stage only. What the fallback returns is only for its own `__call__`."""
 
     def __call__(self, x: Tensor, batch: ForwardBatch, aux_layers: Collection[int] = ()) -> ModelOutput:
         """x: [tokens, hidden], embeddings or the previous stage's hidden states. It may be overwritten."""

@@ -9,6 +9,11 @@ from baton_runtime.topology import Topology
 def check_layout(config: ModelConfig, topology: Topology) -> None:
     """It needs only config.json, so it comes before the weights are fetched."""
     stages, layers = topology.pp_size, config.num_hidden_layers
+    for flag, size in (("pp", stages), ("attn-dp", topology.dp_size), ("ep", topology.ep_size)):
+        if config.fallback and size > 1:
+            raise ConfigurationError(
+                f"--{flag}-size {size} is not for a model that runs through transformers. Use --tp-size alone"
+            )
     if stages > layers:
         raise ConfigurationError(f"--pp-size {stages} is more than the model's {layers} layers")
     for stage in range(stages):

@@ -138,26 +138,16 @@ NULLS: Config = {
 UNSUPPORTED = ("configuration_files", "per_layer_config", "use_bidirectional_attention")
 
 
-def read_config(raw: Config, context_length: int | None) -> ModelConfig:
+def read_config(raw: Config, context_length: int | None, model_impl: str = "auto") -> ModelConfig:
     """Every key means what it means to transformers, or is refused by name."""
     try:
-        family, needs_head = _choose_family(raw)
-        config = outer = _stated(raw)
-        if not needs_head and any(key.startswith("AutoModel") for key in outer.get("auto_map", ())):
-            raise UnsupportedModel(
-                "unsupported model: an embedding checkpoint with code of its own (auto_map), "
-                f"which may attend otherwise than transformers' {family.model_type}"
-            )
-        if family.model_type in NESTED:
-            config = _stated(outer.get("text_config", raw)) | {"outer": outer}
-        for level in (outer, config):
-            _refuse_unsupported(level)
-        stated = outer.get("quantization_config") or config.get("quantization_config")
-        quantization = read_quantization(stated) if stated else None
-        check_types(config, **COMMON_TYPES)
-        if not family.is_hybrid:
-            check_layer_types(config)
-        model, dtype = family.read(config), _dtype_of(outer) or _dtype_of(config)
+        if model_impl == "auto" and (chosen := _choose_family(raw)):
+            model = _read_family(raw, *chosen)
+        else:
+            from baton_runtime.models.fallback.config import read_fallback
+
+            model = read_fallback(raw, context_length)
+        dtype = _dtype_of(_stated(raw)) or _dtype_of(_stated(raw.get("text_config") or {}))
     except KeyError as error:
         raise ConfigurationError(f"the model's config.json lacks {error}") from None
     except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
@@ -166,13 +156,26 @@ def read_config(raw: Config, context_length: int | None) -> ModelConfig:
         raise ConfigurationError(
             f"--context-length {context_length} is more than the model's {model.context_length}"
         )
-    return structs.replace(
-        model,
-        context_length=context_length or model.context_length,
-        needs_head=needs_head,
-        dtype=dtype,
-        quantization=quantization,
-    )
+    return structs.replace(model, context_length=context_length or model.context_length, dtype=dtype)
+
+
+def _read_family(raw: Config, family: ModelFamily, needs_head: bool) -> ModelConfig:
+    config = outer = _stated(raw)
+    if not needs_head and any(key.startswith("AutoModel") for key in outer.get("auto_map", ())):
+        raise UnsupportedModel(
+            "unsupported model: an embedding checkpoint with code of its own (auto_map), "
+            f"which may attend otherwise than transformers' {family.model_type}"
+        )
+    if family.model_type in NESTED:
+        config = _stated(outer.get("text_config", raw)) | {"outer": outer}
+    for level in (outer, config):
+        _refuse_unsupported(level)
+    stated = outer.get("quantization_config") or config.get("quantization_config")
+    quantization = read_quantization(stated) if stated else None
+    check_types(config, **COMMON_TYPES)
+    if not family.is_hybrid:
+        check_layer_types(config)
+    return structs.replace(family.read(config), needs_head=needs_head, quantization=quantization)
 
 
 def check_layer_types(config: Config) -> None:
@@ -184,20 +187,18 @@ def check_layer_types(config: Config) -> None:
             )
 
 
-def _choose_family(raw: Config) -> tuple[ModelFamily, bool]:
-    """`model_type` chooses the code, as in transformers. `architectures` says whether there is an LM head."""
+def _choose_family(raw: Config) -> tuple[ModelFamily, bool] | None:
+    """`model_type` chooses the code, as in transformers. `architectures` says whether there is an LM head.
+
+    None leaves the model to the fallback.
+    """
     known, kind = FAMILIES | HEADLESS, raw.get("model_type") or ""
     stated = raw.get("architectures") or [name for name in FAMILIES if known[name] == MODEL_TYPES.get(kind)]
     # FSDP renames the class that it wraps, and the first Llama checkpoints have "LLaMA".
     spelt = [each.removeprefix("FSDP").replace("LLaMA", "Llama") for each in stated]
-    if not (name := next((name for name in spelt if name in known), None)):
-        raise UnsupportedModel(
-            f"unsupported model: architecture {(stated or [kind])[0]!r}. Baton runs {', '.join(FAMILIES)}"
-        )
-    if kind and kind not in MODEL_TYPES:
-        raise UnsupportedModel(
-            f"unsupported model: model_type {kind!r}. That of {name} is {known[name].model_type!r}"
-        )
+    name = next((name for name in spelt if name in known), None)
+    if not name or (kind and kind not in MODEL_TYPES):
+        return None
     return MODEL_TYPES.get(kind, known[name]), name in FAMILIES and not raw.get("sentence_transformers")
 
 

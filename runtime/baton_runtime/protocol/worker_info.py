@@ -98,6 +98,7 @@ class WorkerInfo(Struct, frozen=True):
     reads_prefixes: bool = False  # a prefill worker that knows `AnnounceRanks`
     model_commit: str = ""  # of a model from the Hub, or its digest in a store
     weights: str = ""  # the hash of the checkpoint's tensors, whatever they are converted to
+    model_impl: str = "baton"  # or `transformers`, for the fallback
     quantized: bool = False  # its weights, or the tokens that it sends to experts
     store_id: str = ""  # workers with the same one can load what each other wrote to the store; empty if none
 

@@ -61,6 +61,10 @@ def check_speculation(
         return None
     if options.pp_size > 1:
         raise ConfigurationError(f"{flag} cannot be used with --pp-size {options.pp_size}")
+    if config.fallback and algorithm not in ("NGRAM", "STANDALONE"):
+        raise ConfigurationError(
+            f"{flag} is not for a model that runs through transformers. Use NGRAM or STANDALONE"
+        )
     if algorithm == "NEXTN" and not config.mtp_layers:
         raise ConfigurationError(
             f"{flag} needs a model with num_nextn_predict_layers or mtp_num_hidden_layers, "
@@ -90,6 +94,8 @@ def _open_draft(source: str, algorithm: str, target: ModelConfig, device: torch.
         fault = f"has a vocabulary of {config.vocab_size}, and the model one of {target.vocab_size}"
     elif is_eagle and (config.num_hidden_layers != 1 or config.quantization):
         fault = f"is no {algorithm} model, which has num_hidden_layers 1 and no quantization_config"
+    elif config.fallback:
+        fault = "must be of one of Baton's own families, and this one would run through transformers"
     elif config.is_hybrid:
         fault = "has recurrent layers, which only the model itself may have. Use NEXTN or NGRAM"
     elif config.moe or config.mla or config.vision or not config.needs_head:

@@ -87,6 +87,10 @@ def table(workers: list[Worker]) -> str:
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     faults = sorted({str(worker["handoff_fault"]) for worker in workers if worker.get("handoff_fault")})
     faults += _adapter_faults(workers)
+    if count := sum(worker.get("model_impl") == "transformers" for worker in workers):
+        faults.append(
+            f"the model runs through the transformers fallback on {count} of {len(workers)} workers"
+        )
     return "\n".join([*lines, *([""] if faults else []), *faults])
 
 

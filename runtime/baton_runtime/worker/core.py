@@ -215,6 +215,7 @@ class EngineCore:
             ranks=ranks,
             rope_switch=limits.rope_switch,
             model_commit=loaded.model_commit,
+            model_impl=loaded.model_impl,
             weights=loaded.runner.model_hash,
             quantized=loaded.quantized,
             salts_cache=True,

@@ -4,7 +4,7 @@ import argparse
 import logging
 import os
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
 from typing import get_args
@@ -56,6 +56,7 @@ class LoadedRank:
     fixed_adapters: dict[str, str]  # the sources of its flags, by name
     model_commit: str
     quantized: bool
+    model_impl: str
 
 
 def load(
@@ -73,7 +74,8 @@ def load(
     device, share = _take_device(placement, flags.device_share)
     if device.type == "cuda":  # or waiting for a step would take half a GiB of GPU 0, for a context there
         threads.prepare_waiter(partial(torch.cuda.set_device, device))
-    config = read_config(checkpoint.config, options.context_length)
+    wait([tokenizer_files])  # the fallback imports transformers, which two threads cannot do at once
+    config = read_config(checkpoint.config, options.context_length, options.model_impl)
     config = resolve_quantization(config, options, device)
     check_layout(config, placement.topology)
     check_names(config, checkpoint.announced_tensors())
@@ -119,13 +121,24 @@ def load(
     # The drafter's, and those of every pipeline stage: a stage may lack a kind of layer.
     layout = runner.model.cache_layout
     regions = runner.pool.regions + layout.regions(range(len(layout.layers)))
+    fallback = [f"transformers {config.fallback.version}"] if config.fallback else []
     fingerprint = fingerprint_of(
-        checkpoint.config, runner.weight_hash, tokenizer, regions, config.quantization
+        checkpoint.config, runner.weight_hash, tokenizer, regions, config.quantization, *fallback
     )
     rank = staging.describe(placement.topology.dp_rank)
     quantized = bool(config.quantization) or options.moe_dispatch_dtype == "fp8"
+    model_impl = "transformers" if config.fallback else "baton"
     return LoadedRank(
-        runner, launch, staging, rank, tokenizer, fingerprint, sources, checkpoint.commit, quantized
+        runner,
+        launch,
+        staging,
+        rank,
+        tokenizer,
+        fingerprint,
+        sources,
+        checkpoint.commit,
+        quantized,
+        model_impl,
     )
 
 

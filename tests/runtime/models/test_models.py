@@ -77,7 +77,7 @@ def test_yarn_turned_on_as_qwen_documents_it_extends_the_context(copy):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
+        ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "MambaForCausalLM"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "dynamic"),

@@ -33,13 +33,17 @@ def write_checkpoint(folder, family="Qwen3", seed=0, shard_size="1GB", **changes
     config = getattr(transformers, f"{family}Config")(**SHAPE | changes)
     model = seed_weights(auto_class(config).from_config(config))
     model.save_pretrained(folder, max_shard_size=shard_size)
+    write_word_tokenizer(folder)
+    return str(folder)
+
+
+def write_word_tokenizer(folder):
     words = Tokenizer(models.WordLevel({f"t{i}": i for i in range(VOCAB)}, "t0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     template = "{% for m in messages %}{{ m.content }} {% endfor %}"
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(
         folder
     )
-    return str(folder)
 
 
 def auto_class(config):

@@ -43,7 +43,7 @@ def load_runner(
     """`options` are the engine's. `groups` make it one rank of several, which share the device."""
     options, checkpoint = EngineOptions(**options), Checkpoint(str(model), None)
     config, share = (
-        read_config(checkpoint.config, options.context_length),
+        read_config(checkpoint.config, options.context_length, options.model_impl),
         1 / groups.topology.ranks if groups else 1,
     )
     loaded = [LoRAAdapter(str(number), str(source)) for number, source in enumerate(adapters, 1)]
@@ -89,7 +89,8 @@ def recorded_logits(model, prompts, steps, device="cpu", chosen=None, **options)
 
     Returns the runner, the outputs, and each one's logits as [steps, vocabulary].
     """
-    vocab, sample = Checkpoint(str(model), None).config["vocab_size"], Sampler.sample
+    config, sample = Checkpoint(str(model), None).config, Sampler.sample
+    vocab = config.get("text_config", config)["vocab_size"]
     latest = torch.zeros(len(prompts), vocab, device=device)
 
     def recording(sampler, hidden, arrays):  # CUDA graphs capture this copy too

@@ -158,3 +158,7 @@ def logits_with_and_without_graphs(_, model, topology, device, backend, options)
 
     (replayed, graph_steps), (eager, _) = run(), run(recorder=None)
     return replayed, eager, graph_steps
+
+
+def weight_and_token_bytes(runner):
+    return runner.model.weight_bytes, runner.pool.token_bytes

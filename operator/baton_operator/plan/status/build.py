@@ -9,7 +9,7 @@ from baton_operator.plan.status.conditions import ConditionState, service_condit
 from baton_operator.plan.status.faults import listed_faults, present_faults
 from baton_operator.plan.status.inputs import StatusInputs
 from baton_operator.plan.status.outcome import outcome_conditions
-from baton_operator.plan.status.revisions import model_commit, role_status, rollout_status, served_names
+from baton_operator.plan.status.revisions import of_serving_model, role_status, rollout_status, served_names
 from baton_operator.plan.status.schema import (
     MAX_LISTED_ADAPTERS,
     AdapterFailure,
@@ -36,7 +36,8 @@ def build_status(body: Json, inputs: StatusInputs, now: str) -> Json:
         reason=_reason(states),
         url=names.service_url(metadata["name"], metadata["namespace"]),
         served_names=served_names(inputs, before),
-        model_commit=model_commit(inputs, before),
+        model_commit=of_serving_model(inputs, before, "modelCommit"),
+        model_impl=of_serving_model(inputs, before, "modelImpl"),
         prefill=role_status(inputs, "prefill", before),
         decode=role_status(inputs, "decode", before),
         router=role_status(inputs, "router", before),

@@ -1,5 +1,7 @@
 """What serves and what is to replace it: revisions, images, commits and names, and a rollout's two sides."""
 
+from operator import attrgetter
+
 from baton_operator.api import names
 from baton_operator.api.names import Json, PodRole, name_of
 from baton_operator.observe.revisions import Revision
@@ -12,6 +14,7 @@ from baton_operator.plan.trial.state import routed_name
 # Each request changes the figures, and each write of the status wakes every watcher of the resource.
 MEASURE_SECONDS = 30
 _NAME_FLAG = "--served-model-name="
+_REPORTED = {"modelCommit": attrgetter("model_commit"), "modelImpl": attrgetter("model_impl")}
 _FIGURES = ("requests", "errors", "meanTtftMs", "meanTpotMs")
 
 
@@ -31,14 +34,14 @@ def role_status(inputs: StatusInputs, role: PodRole, before: Json) -> RoleStatus
     )
 
 
-def model_commit(inputs: StatusInputs, before: Json) -> str | None:
-    """It is kept while no worker of that revision runs."""
+def of_serving_model(inputs: StatusInputs, before: Json, field: str) -> str | None:
+    """One of the fields in `_REPORTED`. It is kept while no worker of that revision runs."""
     if not inputs.spec:
-        return before.get("modelCommit")
+        return before.get(field)
     if not (serving := _serving(inputs, "decode")):
         return None
     is_same = before.get("decode", {}).get("servingRevision") == _label(serving)
-    return _commit(inputs, serving) or (before.get("modelCommit") if is_same else None)
+    return _reported(inputs, serving, field) or (before.get(field) if is_same else None)
 
 
 def served_names(inputs: StatusInputs, before: Json) -> list[str]:
@@ -99,7 +102,11 @@ def _summary(inputs: StatusInputs, revision: Revision, last: Json) -> Json:
         (each.get("modelCommit") for each in known if each.get("revision") == _label(revision)), None
     )
     image = _container(inputs, revision).get("image")
-    return {"revision": _label(revision), "image": image, "modelCommit": _commit(inputs, revision) or commit}
+    return {
+        "revision": _label(revision),
+        "image": image,
+        "modelCommit": _reported(inputs, revision, "modelCommit") or commit,
+    }
 
 
 def _figures(inputs: StatusInputs, revision: Revision) -> Json:
@@ -136,8 +143,8 @@ def _container(inputs: StatusInputs, revision: Revision | None) -> Json:
     return next((container_of(w) for w in inputs.workloads if revision and name_of(w) == revision.name), {})
 
 
-def _commit(inputs: StatusInputs, revision: Revision) -> str:
-    """There are several if the branch moved between its workers' starts."""
+def _reported(inputs: StatusInputs, revision: Revision, field: str) -> str:
+    """There are several commits if the branch moved between its workers' starts."""
     pods = {replica.leader for replica in inputs.replicas if replica.revision == revision.name}
-    commits = {w.model_commit for report in inputs.reports for w in report.workers if w.pod in pods}
-    return ", ".join(sorted(commits - {""}))
+    values = {_REPORTED[field](w) for report in inputs.reports for w in report.workers if w.pod in pods}
+    return ", ".join(sorted(values - {""}))

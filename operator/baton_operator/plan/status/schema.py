@@ -95,6 +95,11 @@ class Status(Section):
     model_commit: str | None = Field(
         None, description="The commit or digest of the model that the serving decode workers have loaded."
     )
+    model_impl: str | None = Field(
+        None,
+        description="Whose code the serving decode workers run the model with: `baton`, or `transformers` "
+        "for the fallback.",
+    )
     prefill: RoleStatus = Field(description="The prefill workers.")
     decode: RoleStatus = Field(description="The decode workers.")
     router: RoleStatus = Field(description="The routers.")

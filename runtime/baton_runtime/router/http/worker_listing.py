@@ -29,6 +29,7 @@ def describe_worker(
         "handoff": transfer_health.state_of(worker),
         "handoff_fault": transfer_health.fault_of(worker),
         "device": info.device,
+        "model_impl": info.model_impl,
         "attention_backend": info.attention_backend,
         "transport": info.transport,
         "transfer_protocols": load.transfer_protocols,

@@ -123,6 +123,7 @@ class RemoteWorker(WorkerView):
             ignores_cache_salt=not info.salts_cache,
             adapters_loading=adapters_loading,
             model_commit=info.model_commit,
+            model_impl=info.model_impl,
         )
 
     def _on_message(self, _: Connection, message: Message) -> None:

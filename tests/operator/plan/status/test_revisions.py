@@ -38,6 +38,15 @@ def running(inputs, requests=0):
     )
 
 
+def test_the_status_says_when_the_model_runs_through_transformers():
+    service, inputs = Observed(), running(seen())
+    assert service.see(inputs)["modelImpl"] == "baton"
+    first = inputs.reports[0]
+    workers = [msgspec.structs.replace(worker, model_impl="transformers") for worker in first.workers]
+    reports = [msgspec.structs.replace(first, workers=workers)]
+    assert service.see(replace(inputs, reports=reports))["modelImpl"] == "transformers"
+
+
 def test_the_old_revision_serves_until_it_has_gone():
     service = Observed()
     status = service.see(running(canary()))
