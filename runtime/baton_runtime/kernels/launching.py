@@ -36,3 +36,18 @@ def await_inputs(EARLY: tl.constexpr) -> None:
     if EARLY:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def let_next_start(EARLY: tl.constexpr) -> None:
+    """In place of `await_inputs`, for a kernel that needs nothing from the previous one, so both run at once."""
+    if EARLY:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def finish_after_previous(EARLY: tl.constexpr) -> None:
+    """Such a kernel ends with this, because the next one waits only for it."""
+    if EARLY:  # noqa: SIM102
+        if tl.program_id(0) == 0:
+            gdc_wait()

@@ -148,15 +148,9 @@ def verify_attention(
     shapes = _group_shapes(config, limits, ctx)
     if not fused:
         return [partial(plan_reference, shape, shape.mla) for shape in shapes]
-    from baton_runtime.layers.attention.triton_mla import TritonAbsorbed
-    from baton_runtime.layers.attention.triton_verify import plan_mla, plan_per_head
+    from baton_runtime.layers.attention.triton_verify import TritonVerify
 
-    return [
-        partial(plan_mla, shape, shape.mla, TritonAbsorbed(shape, shape.mla, ctx.dtype, ctx.device))
-        if shape.mla
-        else partial(plan_per_head, shape)
-        for shape in shapes
-    ]
+    return [TritonVerify(shape, ctx.dtype, ctx.device) for shape in shapes]
 
 
 def build_recurrence(
@@ -228,11 +222,11 @@ def _mla(name: str, shape: AttentionShape, widths: MLAShape, ctx: BuildContext) 
 
     given = shape, widths, ctx.dtype, ctx.device
     if name != "flashinfer":
-        return TritonMLA(*given, TritonAbsorbed(*given))
+        return TritonMLA(*given, TritonAbsorbed(shape, ctx.dtype, ctx.device))
     try:
         from baton_runtime.layers.attention.flashinfer_mla import FlashInferAbsorbed
 
-        return TritonMLA(*given, FlashInferAbsorbed(*given))
+        return TritonMLA(*given, FlashInferAbsorbed(shape, ctx.dtype, ctx.device))
     except Exception as error:
         raise ConfigurationError(f"--attention-backend flashinfer cannot be used: {_brief(error)}") from None
 

@@ -135,9 +135,9 @@ def test_a_step_takes_the_smallest_graph_that_holds_it_or_none():
 
 
 def test_an_mla_step_has_no_graph_if_its_prefixes_need_more_room():
-    shape, widths = AttentionShape(16, 1, 192, 16, 256, 8192), MLAShape(512, 128, 64, 128)
-    given = shape, widths, torch.bfloat16, torch.device(DEVICE)
-    mla = TritonMLA(*given, TritonAbsorbed(*given))
+    shape = AttentionShape(16, 1, 192, 16, 256, 8192, mla=MLAShape(512, 128, 64, 128))
+    given = torch.bfloat16, torch.device(DEVICE)
+    mla = TritonMLA(shape, shape.mla, *given, TritonAbsorbed(shape, *given))
     assert fit(mla, 63, 1024, prefix=1000) == GraphSize(1152, 256, True)
     assert fit(mla, 63, 1024, prefix=2000) is None
     assert fit(mla, 0, 100, 100, prefix=30000) == GraphSize(256, 256, True)

@@ -1,220 +1,229 @@
-"""Paged causal attention in Triton. Scores are kept in base 2.
+"""Paged causal attention in Triton, for decodes, drafts and prompts alike. `columns` describes its work.
 
-A sequence's keys lie in `pages[page_starts[sequence]:]`; `keys` and `values` are [slots, KV_HEADS, WIDTH].
-A WINDOW or a CAP of 0 is none. A CHUNKED window begins at a multiple of its size.
+`keys` and `values` are [slots, KV_HEADS, WIDTH]. MLA in its absorbed form has no `values`: a slot of `keys` is
+WIDTH values, which serve as both, and then a ROTARY key.
 """
 
 import triton
 import triton.language as tl
 
-from baton_runtime.kernels.launching import await_inputs
+from baton_runtime.kernels.attention import columns as col
+from baton_runtime.kernels.attention.softmax import (
+    NO_SCORE,
+    add_to_lanes,
+    capped,
+    earliest_key,
+    ends_segment,
+    normalizer,
+    score_factor,
+    shares_of,
+)
+from baton_runtime.kernels.launching import await_inputs, finish_after_previous, let_next_start
 
-LOG2_E = tl.constexpr(1.4426950408889634)
-# Finite, so that a row that sees nothing in a tile gives no NaN.
-NO_SCORE = tl.constexpr(-1e30)
+REDO_FLAGS = tl.constexpr(4)  # for each item and KV head
 
 
-@triton.jit
-def _earliest(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
-    """The first key that a query sees."""
-    return position // WINDOW * WINDOW if CHUNKED else tl.maximum(position - WINDOW + 1, 0)
-
-
-@triton.jit
-def _accumulate(
-    q: tl.tensor,
-    positions: tl.tensor,
-    state: tl.tuple,
-    keys: tl.tensor,
-    values: tl.tensor,
-    pages: tl.tensor,
-    begin: tl.tensor,
-    end: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    WINDOW: tl.constexpr,
-    CHUNKED: tl.constexpr,
-    SCALE: tl.constexpr,
-    CAP: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
-    MASKED: tl.constexpr,
-) -> tl.tuple:
-    """Fold the keys [begin, end) into the running softmax of the queries at `positions`."""
-    sums, peak, weight = state
-    columns = tl.arange(0, q.shape[1])[None, :]
-    for start in range(begin, end, BLOCK_KEYS):
-        key_rows = start + tl.arange(0, BLOCK_KEYS)
-        clamped = tl.minimum(key_rows, end - 1)
-        slots = tl.load(pages + clamped // PAGE_SIZE).to(tl.int64) * PAGE_SIZE + clamped % PAGE_SIZE
-        offsets = slots[:, None] * (KV_HEADS * WIDTH) + columns
-        k = tl.load(keys + offsets, columns < WIDTH, 0.0).to(q.dtype)
-        v = tl.load(values + offsets, columns < WIDTH, 0.0).to(q.dtype)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if CAP > 0:
-            scores = CAP * LOG2_E * (2 * tl.sigmoid(scores * (2 * SCALE / CAP)) - 1)
-        else:
-            scores *= LOG2_E * SCALE
-        if MASKED:
-            visible = (key_rows[None, :] <= positions[:, None]) & (key_rows[None, :] < end)
-            if WINDOW:
-                visible &= key_rows[None, :] >= _earliest(positions, WINDOW, CHUNKED)[:, None]
-            scores = tl.where(visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        fade, shares = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
-        sums = tl.dot(shares.to(v.dtype), v, sums * fade[:, None], input_precision="ieee")
-        peak, weight = new_peak, weight * fade + tl.sum(shares, 1)
-    return sums, peak, weight
+@triton.constexpr_function
+def padded(width: int) -> int:
+    """As a matmul needs it."""
+    return max(16, 1 << (width - 1).bit_length())
 
 
 @triton.jit
-def _nothing_seen(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    zeros = tl.zeros((QUERIES,), tl.float32)
-    return tl.zeros((QUERIES, WIDTH), tl.float32), zeros + NO_SCORE, zeros
+def load_rows(rows: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """The first WIDTH values at each of the pointers `rows`, padded with zeros."""
+    columns = tl.arange(0, padded(WIDTH))[None, :]
+    return tl.load(rows[:, None] + columns, valid[:, None] & (columns < WIDTH), 0.0)
 
 
 @triton.jit
-def decode(
+def _store_rows(rows: tl.tensor, x: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr) -> None:
+    columns = tl.arange(0, x.shape[1])[None, :]
+    tl.store(rows[:, None] + columns, x, valid[:, None] & (columns < WIDTH))
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """Hopper's tensor cores want 64 rows. If `a` has few, the transposed product may have them."""
+    if TRANSPOSED:
+        sums = tl.trans(tl.dot(tl.trans(b), tl.trans(a), tl.trans(sums), input_precision="ieee"))
+    else:
+        sums = tl.dot(a, b, sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
+def _fold(total: tl.tuple, part: tl.tuple) -> tl.tuple:
+    """Each is sums, weights and their peak. The products are exact, so only the additions round."""
+    peak = tl.maximum(total[2], part[2])
+    old, new = tl.exp2(total[2] - peak)[:, None], tl.exp2(part[2] - peak)[:, None]
+    return total[0] * old + part[0] * new, total[1] * old + part[1] * new, peak
+
+
+@triton.jit
+def _nothing_seen(ROWS: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+    sums, weights = tl.zeros((ROWS, padded(WIDTH)), tl.float32), tl.zeros((ROWS, LANES), tl.float32)
+    return sums, weights, tl.full((ROWS,), NO_SCORE, tl.float32)
+
+
+@triton.jit(
+    do_not_specialize=["capacity"], do_not_specialize_on_alignment=["span", "table", "items", "pages"]
+)
+def attend(
     queries: tl.tensor,
+    absorbed: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
-    part_outs: tl.tensor,
-    part_scores: tl.tensor,
     parts: tl.tensor,
-    page_starts: tl.tensor,
-    lengths: tl.tensor,
+    redo: tl.tensor,
+    span: tl.tensor,
+    table: tl.tensor,
+    items: tl.tensor,
     pages: tl.tensor,
+    capacity: int,
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
+    NOPE: tl.constexpr,
+    ROTARY: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
-    BLOCK_WIDTH: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    BESIDE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """One part of one sequence's keys, for the heads that share a KV head.
+    """The programs take the items [span[0], span[1]) in turn. Given `redo`, they skip those not flagged there.
 
-    A row of `parts` is the sequence, the part's first and end key, and whether it is the sequence's only one.
+    `queries` has STRIDE between tokens.
+    BESIDE runs it at the same time as the launch before it, which must have the same inputs.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    part, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    sequence, begin = tl.load(parts + 4 * part), tl.load(parts + 4 * part + 1)
-    end, alone = tl.load(parts + 4 * part + 2), tl.load(parts + 4 * part + 3)
-    pages += tl.load(page_starts + sequence)
-    positions = tl.zeros((BLOCK_HEADS,), tl.int32) + tl.load(lengths + sequence) - 1
-    await_inputs(EARLY)
-    if begin < end:
-        members, columns = tl.arange(0, BLOCK_HEADS), tl.arange(0, BLOCK_WIDTH)[None, :]
-        heads = kv_head * GROUP + members
-        inside, offsets = (members[:, None] < GROUP) & (columns < WIDTH), heads[:, None] * WIDTH + columns
-        q = tl.load(queries + sequence * STRIDE + offsets, inside, 0.0)
-        sums, peak, weight = _accumulate(
-            q, positions, _nothing_seen(BLOCK_HEADS, BLOCK_WIDTH), keys + kv_head * WIDTH,
-            values + kv_head * WIDTH, pages, begin, end,
-            KV_HEADS, WIDTH, PAGE_SIZE, WINDOW, CHUNKED, SCALE, CAP, BLOCK_KEYS, True,
-        )  # fmt: skip
-        result = sums / weight[:, None]
-        if alone:
-            tl.store(out + sequence * (HEADS * WIDTH) + offsets, result, inside)
-        else:
-            tl.store(part_outs + part * (HEADS * WIDTH) + offsets, result, inside)
-            tl.store(part_scores + part * HEADS + heads, peak + tl.log2(weight), members < GROUP)
+    FACTOR: tl.constexpr = score_factor(SCALE, CAP)
+    if BESIDE:
+        let_next_start(EARLY)
+    if redo is not None:
+        await_inputs(EARLY)
+    first, last = tl.load(span) * KV_HEADS, tl.load(span + 1) * KV_HEADS
+    for index in range(first + tl.program_id(0), last, tl.num_programs(0)):
+        wanted = True
+        if redo is not None:
+            wanted = tl.max(tl.load(redo + index * REDO_FLAGS + tl.arange(0, REDO_FLAGS))) > 0
+        if wanted:
+            item, kv_head = items + index // KV_HEADS * col.ITEM_COLUMNS, index % KV_HEADS
+            first_row, end_row = tl.load(item + col.FIRST_ROW), tl.load(item + col.END_ROW)
+            begin, end = tl.load(item + col.BEGIN), tl.load(item + col.END)
+            own_pages, rows = pages + tl.load(item + col.PAGE_START), first_row + tl.arange(0, BLOCK_ROWS)
+            valid, query = rows < end_row, tl.minimum(rows, end_row - 1) // GROUP
+            heads, tokens = kv_head * GROUP + rows % GROUP, tl.load(table + query).to(tl.int64)
+            outputs = tl.load(table + col.OUTPUT * capacity + query).to(tl.int64)
+            positions = tl.load(table + col.POSITION * capacity + query)
+            earliest = tl.maximum(earliest_key(positions, WINDOW, CHUNKED), begin)
+            # Pages are looked up a tile ahead, or the compiler spends half of the stages on that.
+            aligned, members = begin // BLOCK_KEYS * BLOCK_KEYS, tl.arange(0, BLOCK_KEYS)
+            held = tl.load(own_pages + (aligned + members) // PAGE_SIZE, aligned + members < end, 0)
+            if not BESIDE:
+                await_inputs(EARLY)
+            if absorbed is None:
+                q = load_rows(queries + tokens * STRIDE + heads * WIDTH, valid, WIDTH)
+            else:
+                q = load_rows(absorbed + (outputs * HEADS + heads) * WIDTH, valid, WIDTH)
+                q_rotary = load_rows(
+                    queries + tokens * STRIDE + heads * (NOPE + ROTARY) + NOPE, valid, ROTARY
+                )
+            total = _nothing_seen(BLOCK_ROWS, WIDTH, LANES)
+            sums, weights, peak = _nothing_seen(BLOCK_ROWS, WIDTH, LANES)
+            for start in range(aligned, end, BLOCK_KEYS):
+                key_rows, following = start + members, start + BLOCK_KEYS
+                within = (key_rows if BLOCK_KEYS % PAGE_SIZE else members) % PAGE_SIZE
+                cached = held * (PAGE_SIZE * KV_HEADS) + (within * KV_HEADS + kv_head)
+                held = tl.load(own_pages + (following + members) // PAGE_SIZE, following + members < end, 0)
+                inside, offsets = (
+                    (key_rows - begin).to(tl.uint32) < (end - begin).to(tl.uint32),
+                    cached.to(tl.int64) * (WIDTH + ROTARY),
+                )
+                k = load_rows(keys + offsets, inside, WIDTH).to(q.dtype)
+                scores = tl.zeros((BLOCK_ROWS, BLOCK_KEYS), tl.float32)
+                if absorbed is None:
+                    v = load_rows(values + offsets, inside, WIDTH).to(q.dtype)
+                else:
+                    v, k_rotary = k, load_rows(keys + offsets + WIDTH, inside, ROTARY).to(q.dtype)
+                    scores = _dot(q_rotary, tl.trans(k_rotary), scores, TRANSPOSED)
+                scores = capped(_dot(q, tl.trans(k), scores, TRANSPOSED), SCALE, CAP)
+                if ends_segment(start):  # only here is the last tile's product sure to have ended
+                    total = _fold(total, (sums, weights, peak))
+                    sums, weights = tl.zeros_like(sums), tl.zeros_like(weights)
+                visible = members[None, :] <= (positions - start)[:, None]
+                visible &= members[None, :] >= (earliest - start)[:, None]
+                scores = tl.where(visible, scores, float("-inf"))
+                new_peak = tl.maximum(peak, tl.ceil(tl.max(scores, 1) * FACTOR))
+                fade, shares = tl.exp2(peak - new_peak)[:, None], shares_of(scores, new_peak, FACTOR, q.dtype)
+                sums = _dot(shares.to(q.dtype), v, sums * fade, TRANSPOSED)
+                weights, peak = add_to_lanes(weights * fade, shares), new_peak
+            sums, weights, peak = _fold(total, (sums, weights, peak))
+            finished = valid
+            if parts is not None:
+                PART: tl.constexpr = WIDTH + LANES + col.PEAK_COLUMNS
+                finished &= tl.load(table + col.PARTS * capacity + query) == 0
+                later = tl.load(item + col.SEGMENT) - tl.load(table + col.LEAD * capacity + query)
+                part_rows = tl.load(table + col.FIRST_PART * capacity + query) + later
+                part, partial = parts + (part_rows * HEADS + heads) * PART, valid & ~finished
+                _store_rows(part, sums, partial, WIDTH)
+                _store_rows(part + WIDTH, weights, partial, LANES)
+                tl.store(part + WIDTH + LANES, peak, partial)
+            _store_rows(
+                out + (outputs * HEADS + heads) * WIDTH, sums * normalizer(weights)[:, None], finished, WIDTH
+            )
+    if BESIDE:
+        finish_after_previous(EARLY)
+    else:
+        await_inputs(EARLY)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["table"])
 def merge(
     out: tl.tensor,
-    part_outs: tl.tensor,
-    part_scores: tl.tensor,
-    part_starts: tl.tensor,
+    parts: tl.tensor,
+    table: tl.tensor,
+    capacity: int,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK_WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
-    BLOCK_PARTS: tl.constexpr,
+    AT_ONCE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Join the parts of one sequence, if it has several."""
-    sequence = tl.program_id(0)
-    first, end = tl.load(part_starts + sequence), tl.load(part_starts + sequence + 1)
+    """Add up the parts of one query in order, if it has any."""
+    PART: tl.constexpr = WIDTH + LANES + col.PEAK_COLUMNS
+    query, heads = tl.program_id(0), tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
+    heads = tl.minimum(heads, HEADS - 1)
+    count, first = (
+        tl.load(table + col.PARTS * capacity + query),
+        tl.load(table + col.FIRST_PART * capacity + query),
+    )
+    output = tl.load(table + col.OUTPUT * capacity + query).to(tl.int64)
     await_inputs(EARLY)
-    if end - first > 1:
-        heads = tl.minimum(tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS), HEADS - 1)
-        columns = tl.arange(0, BLOCK_WIDTH)
-        sums, peak, weight = _nothing_seen(BLOCK_HEADS, BLOCK_WIDTH)
-        for start in range(first, end, BLOCK_PARTS):
-            parts = start + tl.arange(0, BLOCK_PARTS)[None, :]
-            rows = tl.minimum(parts, end - 1) * HEADS + heads[:, None]
-            scores = tl.where(parts < end, tl.load(part_scores + rows), float("-inf"))
-            outs = tl.load(
-                part_outs + rows[:, :, None] * WIDTH + columns, columns[None, None, :] < WIDTH, 0.0
-            )
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            fade, shares = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
-            sums = sums * fade[:, None] + tl.sum(outs * shares[:, :, None], 1)
-            peak, weight = new_peak, weight * fade + tl.sum(shares, 1)
-        offsets = (sequence * HEADS + heads[:, None]) * WIDTH + columns[None, :]
-        tl.store(out + offsets, sums / weight[:, None], columns[None, :] < WIDTH)
-
-
-@triton.jit
-def extend(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    out: tl.tensor,
-    tiles: tl.tensor,
-    query_starts: tl.tensor,
-    page_starts: tl.tensor,
-    lengths: tl.tensor,
-    pages: tl.tensor,
-    STRIDE: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
-    WINDOW: tl.constexpr,
-    CHUNKED: tl.constexpr,
-    SCALE: tl.constexpr,
-    CAP: tl.constexpr,
-    BLOCK_WIDTH: tl.constexpr,
-    BLOCK_QUERIES: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
-) -> None:
-    """One head and one tile of queries, over their sequence's prefix and themselves.
-
-    A row of `tiles` is the sequence, and the tile's first and end query within it.
-    """
-    tile, head = tiles + tl.program_id(0) // HEADS * 3, tl.program_id(0) % HEADS
-    sequence, row = tl.load(tile), tl.load(tile + 1)
-    if row < tl.load(tile + 2):
-        start = tl.load(query_starts + sequence)
-        count, length = tl.load(query_starts + sequence + 1) - start, tl.load(lengths + sequence)
-        rows, columns = row + tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_WIDTH)[None, :]
-        tokens, inside = (start + rows[:, None]).to(tl.int64), (rows[:, None] < count) & (columns < WIDTH)
-        q = tl.load(queries + tokens * STRIDE + head * WIDTH + columns, inside, 0.0)
-        positions, lowest = tl.minimum(length - count + rows, length - 1), length - count + row
-        shift = head // (HEADS // KV_HEADS) * WIDTH
-        pages += tl.load(page_starts + sequence)
-        state = _nothing_seen(BLOCK_QUERIES, BLOCK_WIDTH)
-        if WINDOW:
-            masked_from = _earliest(lowest, WINDOW, CHUNKED)
-        else:
-            masked_from = lowest // BLOCK_KEYS * BLOCK_KEYS
-            state = _accumulate(
-                q, positions, state, keys + shift, values + shift, pages, 0, masked_from,
-                KV_HEADS, WIDTH, PAGE_SIZE, WINDOW, CHUNKED, SCALE, CAP, BLOCK_KEYS, False,
-            )  # fmt: skip
-        sums, _, weight = _accumulate(
-            q, positions, state, keys + shift, values + shift, pages,
-            masked_from, tl.minimum(lowest + BLOCK_QUERIES, length),
-            KV_HEADS, WIDTH, PAGE_SIZE, WINDOW, CHUNKED, SCALE, CAP, BLOCK_KEYS, True,
-        )  # fmt: skip
-        tl.store(out + (tokens * HEADS + head) * WIDTH + columns, sums / weight[:, None], inside)
+    if count > 0:
+        total = _nothing_seen(BLOCK_HEADS, WIDTH, LANES)
+        for start in range(0, count, AT_ONCE):
+            loaded = ()
+            for index in tl.static_range(AT_ONCE):  # all loads first, so that they wait together
+                part = parts + ((first + start + index) * HEADS + heads) * PART
+                valid = (heads < HEADS) & (start + index < count)
+                peak = tl.load(part + WIDTH + LANES, valid, NO_SCORE)
+                loaded += ((load_rows(part, valid, WIDTH), load_rows(part + WIDTH, valid, LANES), peak),)
+            for index in tl.static_range(AT_ONCE):
+                total = _fold(total, loaded[index])
+        _store_rows(
+            out + (output * HEADS + heads) * WIDTH,
+            total[0] * normalizer(total[1])[:, None],
+            heads < HEADS,
+            WIDTH,
+        )

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton_runtime.kernels.attention.paged import LOG2_E
+from baton_runtime.kernels.attention.softmax import LOG2_E
 
 QUERIES = KEYS = 64  # a window of Qwen2.5-VL is one block
 

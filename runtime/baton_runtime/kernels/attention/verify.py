@@ -3,68 +3,82 @@
 import triton
 import triton.language as tl
 
-from baton_runtime.kernels.attention.paged import _accumulate, _earliest, _nothing_seen
-from baton_runtime.kernels.launching import await_inputs
+from baton_runtime.kernels.attention import columns as col
+from baton_runtime.kernels.attention.softmax import SMALLEST_SEGMENT, earliest_key
 
 
-@triton.jit(do_not_specialize=["parts"])
-def attend(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    part_outs: tl.tensor,
-    part_scores: tl.tensor,
+@triton.jit(
+    do_not_specialize=["count", "queries", "fair_items", "most_parts", "rows", "first"],
+    do_not_specialize_on_alignment=["positions", "page_starts", "table", "items"],
+)
+def divide(
     positions: tl.tensor,
     page_starts: tl.tensor,
-    pages: tl.tensor,
-    parts: int,
-    STRIDE: tl.constexpr,
-    QUERIES: tl.constexpr,
-    FIRST: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
+    segments: tl.tensor,
+    boundaries: tl.tensor,
+    spans: tl.tensor,
+    table: tl.tensor,
+    items: tl.tensor,
+    count: int,
+    queries: int,
+    fair_items: int,
+    most_parts: int,
+    rows: int,
+    first: int,
+    GROUP: tl.constexpr,
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
-    SCALE: tl.constexpr,
-    CAP: tl.constexpr,
-    BLOCK_WIDTH: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
-    EARLY: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """One of `parts` equal parts of a sequence's keys from FIRST on. `paged.merge` joins them.
+    """Write one sequence's part of the work for `paged.attend`, divided as `work.divide_decodes` would.
 
-    All of its queries, times the heads that share a KV head, are the rows of one tile, so keys are read once.
+    positions: [count, queries]. `segments` has the number of the one that each smallest segment lies in. A
+    sequence's queries are the rows of the same tiles, so its keys are read once.
     """
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    part, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    sequence, rows = tl.program_id(1), tl.program_id(2) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    valid, columns = rows < QUERIES * GROUP, tl.arange(0, BLOCK_WIDTH)[None, :]
-    tokens, heads = (
-        sequence * QUERIES + tl.minimum(rows // GROUP, QUERIES - 1),
-        kv_head * GROUP + rows % GROUP,
+    sequence, every = tl.program_id(0), tl.arange(0, BLOCK)
+    exists, tiles = every < count, tl.cdiv(queries * GROUP, rows)
+    lowest = tl.load(positions + every * queries, exists, 0)
+    ends = tl.load(positions + every * queries + queries - 1, exists, -1) + 1
+    begins = tl.maximum(tl.minimum(lowest, first), earliest_key(lowest, WINDOW, CHUNKED))
+    fair_ends = begins + tl.sum(ends - begins) // fair_items * tiles
+    lasts = tl.load(segments + (ends - 1) // SMALLEST_SEGMENT, exists, 0)
+    leads = tl.load(segments + fair_ends // SMALLEST_SEGMENT, fair_ends < ends, 0) - 1
+    leads = tl.where(
+        fair_ends < ends, tl.maximum(leads, tl.load(segments + begins // SMALLEST_SEGMENT)), lasts
     )
-    inside = valid[:, None] & (columns < WIDTH)
-    pages += tl.load(page_starts + sequence)
-    await_inputs(EARLY)
-    at = tl.load(positions + tokens)
-    low, high = tl.minimum(tl.min(at), FIRST), tl.max(at) + 1
-    if WINDOW:
-        low = tl.maximum(low, _earliest(tl.min(at), WINDOW, CHUNKED))
-    size = tl.cdiv(high - low, parts * BLOCK_KEYS) * BLOCK_KEYS
-    begin = low + part * size
-    q = tl.load(queries + (tokens * STRIDE + heads * WIDTH)[:, None] + columns, inside, 0.0)
-    sums, peak, weight = _accumulate(
-        q, at, _nothing_seen(BLOCK_ROWS, BLOCK_WIDTH), keys + kv_head * WIDTH, values + kv_head * WIDTH,
-        pages, begin, tl.minimum(begin + size, high),
-        KV_HEADS, WIDTH, PAGE_SIZE, WINDOW, CHUNKED, SCALE, CAP, BLOCK_KEYS, True,
-    )  # fmt: skip
-    weight = tl.maximum(weight, 1.0)  # it is less only for a row that saw no key
-    out = (tokens * parts + part) * HEADS + heads
-    tl.store(part_outs + out[:, None] * WIDTH + columns, sums / weight[:, None], inside)
-    tl.store(part_scores + out, peak + tl.log2(weight), valid)
+    if tl.sum(tl.where(exists, lasts - leads + 1, 0)) * queries > most_parts:
+        leads = tl.maximum(leads, lasts + 1 - most_parts // (count * queries))
+    counts, own = lasts - leads + 1, every == sequence
+    earlier, parts = tl.sum(tl.where(every < sequence, counts, 0)), tl.sum(tl.where(own, counts, 0))
+    lead, begin, end = (
+        tl.sum(tl.where(own, leads, 0)),
+        tl.sum(tl.where(own, begins, 0)),
+        tl.sum(tl.where(own, ends, 0)),
+    )
+    if sequence == count - 1:
+        tl.store(spans, 0)
+        tl.store(spans + 1, (earlier + parts) * tiles)
+
+    tokens, capacity, is_query = sequence * queries + every, count * queries, every < queries
+    tl.store(table + col.TOKEN * capacity + tokens, tokens, is_query)
+    tl.store(table + col.OUTPUT * capacity + tokens, tokens, is_query)
+    tl.store(table + col.POSITION * capacity + tokens, tl.load(positions + tokens, is_query), is_query)
+    tl.store(table + col.PARTS * capacity + tokens, tl.where(parts > 1, parts, 0), is_query)
+    tl.store(table + col.FIRST_PART * capacity + tokens, earlier * queries + every * parts, is_query)
+    tl.store(table + col.LEAD * capacity + tokens, lead, is_query)
+
+    for start in range(0, parts * tiles, BLOCK):
+        index = start + every
+        item, inside = items + (earlier * tiles + index) * col.ITEM_COLUMNS, index < parts * tiles
+        segment, first_row = lead + index // tiles, sequence * queries * GROUP + index % tiles * rows
+        tl.store(item + col.FIRST_ROW, first_row, inside)
+        tl.store(item + col.END_ROW, tl.minimum(first_row + rows, (sequence + 1) * queries * GROUP), inside)
+        tl.store(item + col.PAGE_START, tl.load(page_starts + sequence), inside)
+        tl.store(
+            item + col.BEGIN, tl.where(segment == lead, begin, tl.load(boundaries + segment, inside)), inside
+        )
+        tl.store(item + col.END, tl.minimum(tl.load(boundaries + segment + 1, inside), end), inside)
+        tl.store(item + col.SEGMENT, segment, inside)
 
 
 @triton.jit

@@ -8,8 +8,9 @@ import triton.language as tl
 
 from baton_runtime.kernels.gates import squared_positive
 from baton_runtime.kernels.launching import await_inputs
+from baton_runtime.kernels.matmul.portable import banded, gated_rows, silu_gate, weight_rows
 
-BAND = tl.constexpr(8)  # tiles of tokens that go through the weights together, and so share them in L2
+LEAST_COLUMNS = tl.constexpr(8)  # that a tensor core multiplies
 
 
 @triton.jit
@@ -47,13 +48,12 @@ def find_tile(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The rows of `out` that a program has, which of them are valid, and its run of the outputs."""
     count = tokens if counts is None else tl.load(counts + expert)
-    band, in_band = index // (BAND * ACROSS) * BAND, index % (BAND * ACROSS)
-    tiles = tl.minimum(tl.cdiv(count, BLOCK_TOKENS) - band, BAND)
-    pairs = (band + in_band % tiles) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+    down, across = banded(index, tl.cdiv(count, BLOCK_TOKENS), ACROSS)
+    pairs = down * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
     valid = pairs < count
     if members is not None:
         pairs = tl.load(members + expert * tokens + pairs, valid, 0)
-    return pairs, valid, in_band // tiles
+    return pairs, valid, across
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -101,7 +101,7 @@ def grouped(
             sums = tl.dot(x, w, sums, input_precision="ieee")
         if GATED:
             gate, value = tl.split(tl.reshape(sums, (BLOCK_TOKENS, BLOCK_OUTPUTS // 2, 2)))
-            sums = gate * tl.sigmoid(gate) * value
+            sums = silu_gate(gate, value, source.dtype.element_ty)
         elif UP:
             sums = squared_positive(sums)
         WIDTH: tl.constexpr = HEIGHT // 2 if GATED else HEIGHT
@@ -130,7 +130,7 @@ def combine(
     for choice in tl.static_range(TOP_K):
         pair = token * TOP_K + choice
         row = tl.load(source + pair * HIDDEN + columns, inside & (tl.load(experts + pair) >= 0), 0.0)
-        sums += row.to(tl.float32) * tl.load(shares + pair)
+        sums = tl.fma(row.to(tl.float32), tl.load(shares + pair), sums)
     tl.store(out + token * HIDDEN + columns, sums, inside)
 
 
@@ -150,30 +150,23 @@ def up_by_pair(
 ) -> None:
     """For so few tokens that they share no expert: a few rows of one pair, with no grouping before it."""
     pair, rows = tl.program_id(1), tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    rows = tl.minimum(rows, HEIGHT - 1)
-    if GATED:
-        rows = _beside_its_gate(rows, HEIGHT)
-    columns = tl.arange(0, BLOCK_INPUTS)[None, :]
+    rows, columns = weight_rows(rows, HEIGHT, GATED), tl.arange(0, BLOCK_INPUTS)[None, :]
     await_inputs(EARLY)
     expert = tl.load(experts + pair).to(tl.int64)
     if expert >= 0:
         ws = weight + (expert * HEIGHT + rows[:, None]) * INPUTS + columns
-        xs = source + pair // TOP_K * INPUTS + columns
-        # A thread holds eight neighbours, so adding them up early costs no exchange and saves registers.
-        sums = tl.zeros((BLOCK_OUTPUTS, BLOCK_INPUTS // 8), tl.float32)
+        only = tl.arange(0, LEAST_COLUMNS)[:, None] == 0
+        xs = source + pair // TOP_K * INPUTS + columns + tl.zeros((LEAST_COLUMNS, 1), tl.int32)
+        sums = tl.zeros((BLOCK_OUTPUTS, LEAST_COLUMNS), tl.float32)
         for start in range(0, INPUTS, BLOCK_INPUTS):
             inside = start + columns < INPUTS
-            w = tl.load(ws + start, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
-            products = w * tl.load(xs + start, inside, 0.0).to(tl.float32)
-            sums += tl.sum(tl.reshape(products, (BLOCK_OUTPUTS, BLOCK_INPUTS // 8, 8)), 2)
-        if GATED:
-            gate, value = tl.split(tl.reshape(tl.sum(sums, 1), (BLOCK_OUTPUTS // 2, 2)))
-            inner = gate * tl.sigmoid(gate) * value
-        else:
-            inner = squared_positive(tl.sum(sums, 1))
+            w, x = tl.load(ws + start, inside, 0.0), tl.load(xs + start, only & inside, 0.0)
+            sums = tl.dot(w, tl.trans(x), sums, input_precision="ieee")
+        inner = gated_rows(sums, source.dtype.element_ty) if GATED else squared_positive(sums)
         WIDTH: tl.constexpr = HEIGHT // 2 if GATED else HEIGHT
-        outputs = tl.program_id(0) * inner.shape[0] + tl.arange(0, inner.shape[0])
-        tl.store(out + pair * WIDTH + outputs, inner, outputs < WIDTH)
+        outputs = tl.program_id(0) * inner.shape[0] + tl.arange(0, inner.shape[0])[:, None]
+        spare = tl.arange(0, LEAST_COLUMNS)[None, :]
+        tl.store(out + pair * WIDTH + outputs + spare, inner, (outputs < WIDTH) & (spare == 0))
 
 
 @triton.jit
@@ -191,23 +184,29 @@ def down_by_token(
     BLOCK_INPUTS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """The same few rows of all of one token's experts, which are weighted and added to the token at once."""
-    token, outputs = tl.program_id(1), tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    choices, columns = tl.arange(0, BLOCK_K)[:, None, None], tl.arange(0, BLOCK_INPUTS)[None, None, :]
-    pairs, rows = token * TOP_K + choices, tl.minimum(outputs, HEIGHT - 1)[None, :, None]
+    """The same few rows of all of one token's experts, which are then added to the token as by `combine`.
+
+    One product takes every expert's rows times every pair, since tensor cores have the columns to spare.
+    """
+    token, first = tl.program_id(1), tl.program_id(0) * BLOCK_OUTPUTS
+    stacked, choices = tl.arange(0, BLOCK_K * BLOCK_OUTPUTS)[:, None], tl.arange(0, BLOCK_K)
+    owners, rows = stacked // BLOCK_OUTPUTS, tl.minimum(first + stacked % BLOCK_OUTPUTS, HEIGHT - 1)
+    columns, outputs = tl.arange(0, BLOCK_INPUTS)[None, :], first + tl.arange(0, BLOCK_OUTPUTS)
     await_inputs(EARLY)
-    chosen, share = (
-        tl.load(experts + pairs, choices < TOP_K, -1),
-        tl.load(shares + pairs, choices < TOP_K, 0.0),
-    )
+    chosen = tl.load(experts + token * TOP_K + owners, owners < TOP_K, -1)
     out += token * HEIGHT + outputs
-    before = tl.load(out, outputs < HEIGHT).to(tl.float32)
-    weight += (chosen.to(tl.int64) * HEIGHT + rows) * INPUTS + columns
-    source += pairs * INPUTS + columns
-    sums = tl.zeros((BLOCK_K, BLOCK_OUTPUTS, BLOCK_INPUTS // 8), tl.float32)
+    total = tl.load(out, outputs < HEIGHT).to(tl.float32)
+    ws = weight + (chosen.to(tl.int64) * HEIGHT + rows) * INPUTS + columns
+    xs = source + (token * TOP_K + choices[:, None]) * INPUTS + columns
+    sums = tl.zeros((BLOCK_K * BLOCK_OUTPUTS, BLOCK_K), tl.float32)
     for start in range(0, INPUTS, BLOCK_INPUTS):
-        inside = (chosen >= 0) & (start + columns < INPUTS)
-        w = tl.load(weight + start, inside, 0.0, eviction_policy="evict_first").to(tl.float32)
-        products = w * (tl.load(source + start, inside, 0.0).to(tl.float32) * share)
-        sums += tl.sum(tl.reshape(products, (BLOCK_K, BLOCK_OUTPUTS, BLOCK_INPUTS // 8, 8)), 3)
-    tl.store(out, before + tl.sum(tl.sum(sums, 2), 0), outputs < HEIGHT)
+        inside = start + columns < INPUTS
+        w = tl.load(ws + start, (chosen >= 0) & inside, 0.0)
+        x = tl.load(xs + start, (choices[:, None] < TOP_K) & inside, 0.0)
+        sums = tl.dot(w, tl.trans(x), sums, input_precision="ieee")
+    own = tl.where((owners == choices[None, :]) & (chosen >= 0), sums, 0.0).to(source.dtype.element_ty)
+    by_choice = tl.sum(tl.reshape(own.to(tl.float32), (BLOCK_K, BLOCK_OUTPUTS, BLOCK_K)), 0)
+    for choice in tl.static_range(TOP_K):
+        row = tl.sum(tl.where(choices[None, :] == choice, by_choice, 0.0), 1)
+        total = tl.fma(row, tl.load(shares + token * TOP_K + choice), total)
+    tl.store(out, total, outputs < HEIGHT)

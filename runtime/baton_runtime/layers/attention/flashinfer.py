@@ -69,7 +69,7 @@ class FlashInferDecode(_FlashInferKernel):
             wrapper = self._add_graph(metadata) if metadata.graph else self._eager
             pages = device.pages[: int(starts[count])].clone()
             wrapper.plan(starts[: count + 1], pages, last[:count], *self._shape, **self._settings)
-        return lambda q, keys, values, out: wrapper.run(q[:count], (keys, values), out=out[:count])
+        return _running(wrapper, slice(count))
 
     def _add_graph(self, metadata: AttentionMetadata) -> Any:
         wrapper = self._graphs[len(metadata.host.lengths)] = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
@@ -114,7 +114,7 @@ class FlashInferExtend(_FlashInferKernel):
             max_token_per_sequence=metadata.tokens,
             **self._settings,
         )
-        return lambda q, keys, values, out: wrapper.run(q[skipped:], (keys, values), out=out[skipped:])
+        return _running(wrapper, slice(skipped, None))
 
     def _graph_wrapper(self, pages: Tensor) -> Any:
         self._graphs = self._graphs or flashinfer.BatchPrefillWithPagedKVCacheWrapper(
@@ -126,6 +126,10 @@ class FlashInferExtend(_FlashInferKernel):
             paged_kv_last_page_len_buf=pages.new_zeros(MAX_GRAPH_EXTENDS),
         )
         return self._graphs
+
+
+def _running(wrapper: Any, tokens: slice) -> AttendInto:
+    return lambda given: wrapper.run(given.queries[tokens], (given.keys, given.values), out=given.out[tokens])
 
 
 def _pinned(array: NDArray[np.int32], padding: int) -> Tensor:

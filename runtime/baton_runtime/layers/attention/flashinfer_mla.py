@@ -6,8 +6,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton_runtime.layers.attention.interface import AttentionMetadata, AttentionShape, MLAShape
-from baton_runtime.layers.attention.mla_work import Ints, tokens_of
+from baton_runtime.layers.attention.interface import AttentionMetadata, AttentionShape, Ints, Queries
 from baton_runtime.layers.attention.triton_mla import AttendAbsorbed
 
 WORKSPACE_BYTES = 128 << 20
@@ -22,9 +21,9 @@ class FlashInferAbsorbed:
     name = "flashinfer"
     in_mixed_graphs = False
 
-    def __init__(
-        self, shape: AttentionShape, widths: MLAShape, dtype: torch.dtype, device: torch.device
-    ) -> None:
+    def __init__(self, shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> None:
+        widths = shape.mla
+        assert widths
         if dtype == torch.float32 or (widths.rank, widths.rotary) != (512, 64):
             raise ValueError(f"it has no kernel for {dtype} latents of size {widths.rank} + {widths.rotary}")
         self._widths, self._device = widths, device
@@ -46,7 +45,7 @@ class FlashInferAbsorbed:
             query_starts = np.cumsum([0, *np.diff(host.query_starts)[members]])
             page_starts, lengths = np.cumsum([0, *map(len, held)]), host.lengths[members]
             pages = _pinned(np.concatenate(held))
-            tokens = _pinned(tokens_of(host, members)[0]).to(self._device, non_blocking=True)
+            tokens = _pinned(Queries.of(host, members).tokens).to(self._device, non_blocking=True)
         self._wrapper.plan(
             _pinned(query_starts), _pinned(page_starts), pages, _pinned(lengths), *self._settings
         )

@@ -10,13 +10,26 @@ from torch import Tensor
 
 from baton_runtime.kernels.quantized.matrix import KVScales
 
-Array = TypeVar("Array", NDArray[np.int32], Tensor)
+Ints = NDArray[np.int32]
+Array = TypeVar("Array", Ints, Tensor)
 
 # queries [tokens, heads, width], keys and values [pages, page_size, kv_heads, width] -> like the queries
 # MLA takes the cache and the expansion [heads, nope + value, rank] -> [tokens, heads, value]
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-# The same for some of the queries, whose rows it writes into a fourth tensor.
-AttendInto = Callable[[Tensor, Tensor, Tensor, Tensor], object]
+
+
+class Operands(NamedTuple):
+    """MLA in its absorbed form has `absorbed` queries [rows, heads, rank], an `out` like them, and no `values`."""
+
+    queries: Tensor
+    absorbed: Tensor | None
+    keys: Tensor
+    values: Tensor | None
+    out: Tensor
+
+
+# Attends for some of the queries, and writes their rows of `out`.
+AttendInto = Callable[[Operands], object]
 
 MAX_GRAPH_SEQUENCES, MAX_GRAPH_EXTENDS = 512, 64  # in one step that runs as a CUDA graph
 
@@ -89,6 +102,22 @@ class PagedSequences(Generic[Array]):
     pages: Array
 
 
+class Queries(NamedTuple):
+    tokens: Ints
+    outputs: Ints
+    positions: Ints
+    page_starts: Ints  # of each one's sequence
+
+    @classmethod
+    def of(cls, host: PagedSequences[Ints], members: Ints) -> "Queries":
+        """All queries of the sequences `members`."""
+        ends = host.query_starts[members + 1]
+        counts = ends - host.query_starts[members]
+        back = np.arange(counts.sum()) - counts.cumsum().repeat(counts)
+        owners, tokens = members.repeat(counts), ends.repeat(counts) + back
+        return cls(tokens, tokens, host.lengths[owners] + back, host.page_starts[owners])
+
+
 @dataclass(frozen=True, slots=True)
 class AttentionMetadata:
     """A step's sequences are `decodes` with one query each, then `extends`, then padding.
@@ -97,7 +126,7 @@ class AttentionMetadata:
     follow every later plan with the same padded sizes.
     """
 
-    host: PagedSequences[NDArray[np.int32]]
+    host: PagedSequences[Ints]
     device: PagedSequences[Tensor]
     decodes: int
     extends: int
@@ -137,15 +166,18 @@ class SplitAttention(AttentionBackend):
         self._extend, self._decode = extend, decode
 
     def plan(self, metadata: AttentionMetadata) -> Attend:
-        parts = [self._extend.plan(metadata)] if metadata.extends else []
-        if metadata.decodes or metadata.graph:
-            parts.append(self._decode.plan(metadata))
+        attend = self.plan_halves(metadata)
+        return lambda q, keys, values: attend(Operands(q, None, keys, values, q.new_empty(q.shape)))
 
-        def attend(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            out = q.new_empty(q.shape)
-            for part in parts:
-                part(q, keys, values, out)
-            return out
+    def plan_halves(self, metadata: AttentionMetadata) -> Callable[[Operands], Tensor]:
+        halves = [self._extend.plan(metadata)] if metadata.extends else []
+        if metadata.decodes or metadata.graph:
+            halves.append(self._decode.plan(metadata))
+
+        def attend(operands: Operands) -> Tensor:
+            for half in halves:
+                half(operands)
+            return operands.out
 
         return attend
 

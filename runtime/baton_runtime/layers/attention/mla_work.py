@@ -1,18 +1,14 @@
-"""The MLA kernels' metadata, and the choice between the absorbed and expanded forms."""
+"""The choice between MLA's absorbed and expanded forms, and the work of the expanded one."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from baton_runtime.layers.attention.interface import MLAShape, PagedSequences
-
-Ints = NDArray[np.int32]
+from baton_runtime.layers.attention.interface import Ints, MLAShape, PagedSequences
 
 # An absorbed query is four times as wide, so only so many of a step's extends are, beside its decodes.
 MAX_ABSORBED = 2048
-PART_KEYS = 64  # a part of a query's keys is a multiple of this
 
 
 class MLAPass(NamedTuple):
@@ -34,31 +30,6 @@ def divide(
             absorbed.append(index)
             budget -= counts[index]
     return absorbed, expanded
-
-
-def tokens_of(host: PagedSequences[Ints], members: Ints) -> tuple[Ints, Ints]:
-    """The tokens of these sequences, and the sequence of each."""
-    counts = host.query_starts[members + 1] - host.query_starts[members]
-    owners = members.repeat(counts)
-    return (host.query_starts[members + 1] - counts.cumsum()).repeat(counts) + np.arange(len(owners)), owners
-
-
-def parts_of(host: PagedSequences[Ints], members: Ints, spare: int) -> tuple[Ints, Ints]:
-    """Rows for `kernels.attention.mla.absorbed`, and where each query's rows of partial results start.
-
-    Keys are cut into parts of equal length, so that few or uneven queries still fill the GPU. There are at
-    most `spare` more parts than queries, and at most twice `spare` partial results.
-    """
-    tokens, owners = tokens_of(host, members)
-    seen = host.lengths[owners] - (host.query_starts[owners + 1] - tokens) + 1
-    size = max(1, -(-int(seen.sum()) // (spare * PART_KEYS))) * PART_KEYS
-    counts = -(-seen // size)
-    queries = np.arange(len(tokens)).repeat(counts)
-    begins = (np.arange(len(queries)) - (counts.cumsum() - counts)[queries]) * size
-    partial = counts[queries] > 1
-    ends, part_rows = np.minimum(begins + size, seen[queries]), np.where(partial, partial.cumsum() - 1, -1)
-    rows = np.stack([queries, tokens[queries], host.page_starts[owners[queries]], begins, ends, part_rows], 1)
-    return rows, np.concatenate([[0], np.where(counts > 1, counts, 0).cumsum()])
 
 
 def passes_of(

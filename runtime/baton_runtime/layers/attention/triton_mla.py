@@ -1,38 +1,35 @@
 """The Triton backend for MLA. Decodes take the absorbed form, and each extend the cheaper of the two."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-import triton
 from torch import Tensor
 
-from baton_runtime.kernels.attention import mla, paged
+from baton_runtime.kernels.attention import mla
 from baton_runtime.kernels.attention.projection import project
-from baton_runtime.kernels.launching import launch_options, processors, shared_bytes
+from baton_runtime.kernels.launching import launch_options, shared_bytes
 from baton_runtime.kernels.quantized.matrix import read_rows
 from baton_runtime.layers.attention.interface import (
     MAX_GRAPH_EXTENDS,
     Attend,
-    AttendInto,
     AttentionMetadata,
     AttentionShape,
+    Ints,
     MLAShape,
+    Operands,
+    Queries,
+    SplitAttention,
 )
-from baton_runtime.layers.attention.mla_work import Ints, MLAPass, divide, parts_of, passes_of, tokens_of
+from baton_runtime.layers.attention.mla_work import MAX_ABSORBED, MLAPass, divide, passes_of
+from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
 
-PARTS_PER_PROCESSOR = 2
 # The capacity of a graph with extends. A step that needs more runs without one.
 GRAPH_ABSORBED = 256
 GRAPH_KEYS_PER_TOKEN = 2
-# The first of each is for 16-bit types in Hopper's shared memory.
-ABSORBED_TILES = (
-    {"BLOCK_HEADS": 16, "BLOCK_KEYS": 32, "num_warps": 4, "num_stages": 3},  # two fit on a processor
-    {"BLOCK_HEADS": 16, "BLOCK_KEYS": 16, "num_warps": 8, "num_stages": 2},
-)
-MANY_HEADS_TILE = {"BLOCK_HEADS": 32, "BLOCK_KEYS": 32, "num_warps": 8, "num_stages": 4}
+# The first is for 16-bit types in Hopper's shared memory.
 EXPANDED_TILES = (
     {"BLOCK_QUERIES": 128, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 3},
     {"BLOCK_QUERIES": 32, "BLOCK_KEYS": 32, "num_warps": 4, "num_stages": 2},
@@ -40,6 +37,8 @@ EXPANDED_TILES = (
 
 # Absorbed queries [rows, heads, rank], the step's queries and the cache -> like the absorbed queries
 AttendAbsorbed = Callable[[Tensor, Tensor, Tensor], Tensor]
+# Writes the rows of its queries: the queries, the cache, the expansion and the result
+_Form = Callable[[Tensor, Tensor, Tensor, Tensor], None]
 
 
 class AbsorbedKernel(Protocol):
@@ -70,50 +69,48 @@ class _WorkUploads:
         return self._kept[name, rows].copy_(host, non_blocking=True)
 
 
-def _has_small_shared_memory(dtype: torch.dtype, device: torch.device) -> bool:
-    return shared_bytes(device) // dtype.itemsize < 100_000
-
-
-def _constants(shape: AttentionShape, widths: MLAShape) -> dict[str, float]:
-    sizes = {"HEADS": shape.heads, "RANK": widths.rank, "NOPE": widths.nope, "ROTARY": widths.rotary}
-    return sizes | {"SCALE": shape.scale or shape.width**-0.5}
-
-
 class TritonAbsorbed:
     name = "triton"
     in_mixed_graphs = True
 
-    def __init__(
-        self, shape: AttentionShape, widths: MLAShape, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        self._heads, self._launch, self._upload = shape.heads, launch_options(device), _WorkUploads(device)
-        small = _has_small_shared_memory(dtype, device)
-        tile = ABSORBED_TILES[small] if small or shape.heads <= 16 else MANY_HEADS_TILE
-        self.across = triton.cdiv(shape.heads, tile["BLOCK_HEADS"])
-        self._spare = max(1, PARTS_PER_PROCESSOR * processors(device) // self.across)
-        self.constants = _constants(shape, widths) | tile | {"PAGE_SIZE": shape.page_size}
+    def __init__(self, shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> None:
+        self._kernel = TritonDecode(shape, dtype, device, MAX_ABSORBED)
 
     def plan(self, metadata: AttentionMetadata, members: Ints, rows: int) -> AttendAbsorbed:
-        work, starts = parts_of(metadata.host, members, self._spare)
-        parts = self._upload(metadata, "parts", work, rows + self._spare if metadata.graph else len(work))
-        part_starts = self._upload(metadata, "starts", starts, rows + 1)
+        queries = Queries.of(metadata.host, members)
+        queries = queries._replace(outputs=np.arange(len(queries.tokens), dtype=np.int32))
+        into = self._kernel.plan_queries(metadata, queries, rows)
 
         def attend(absorbed: Tensor, q: Tensor, cache: Tensor) -> Tensor:
-            out, (_, heads, rank) = torch.empty_like(absorbed), absorbed.shape
-            outs = q.new_empty(2 * self._spare, heads, rank, dtype=torch.float32)
-            scores = outs.new_empty(len(outs), heads)
-            mla.absorbed[(len(parts) * self.across,)](
-                absorbed, q, cache, out, outs, scores, parts, metadata.device.pages, q.stride(0),
-                **self.constants, **self._launch,
-            )  # fmt: skip
-            together, at_once = (1, 32) if rows <= 8 else (4, 4)
-            paged.merge[(rows, triton.cdiv(heads, together))](
-                out, outs, scores, part_starts, heads, rank, triton.next_power_of_2(rank), together, at_once,
-                num_warps=8, **self._launch,
-            )  # fmt: skip
+            into(Operands(q, absorbed, cache, None, out := torch.empty_like(absorbed)))
             return out
 
         return attend
+
+
+class AbsorbedMLA(SplitAttention):
+    """Every query takes the absorbed form. That is slow for prompts, but gives them the bits of decodes."""
+
+    def __init__(
+        self, shape: AttentionShape, widths: MLAShape, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        super().__init__(TritonExtend(shape, dtype, device), TritonDecode(shape, dtype, device))
+        self._widths, self._launch = widths, launch_options(device)
+
+    def plan(self, metadata: AttentionMetadata) -> Attend:
+        return absorbing(self.plan_halves(metadata), self._widths, self._launch)
+
+
+def absorbing(attend: Callable[[Operands], Tensor], widths: MLAShape, launch: dict[str, Any]) -> Attend:
+    """Attention in which all of a step's queries are absorbed."""
+
+    def attend_absorbed(q: Tensor, cache: Tensor, expansion: Tensor) -> Tensor:
+        rank, nope, _, value = widths
+        absorbed = project(q, expansion[:, :nope].mT, q.new_empty(*q.shape[:2], rank), launch)
+        mixed = attend(Operands(q, absorbed, cache, None, torch.empty_like(absorbed)))
+        return project(mixed, expansion[:, nope:], q.new_empty(*q.shape[:2], value), launch)
+
+    return attend_absorbed
 
 
 class TritonMLA:
@@ -131,8 +128,8 @@ class TritonMLA:
         self.captures_extends = absorbed.in_mixed_graphs
         self._shape, self._widths, self._absorbed = shape, widths, absorbed
         self._launch, self._upload = launch_options(device), _WorkUploads(device)
-        self._tile = EXPANDED_TILES[_has_small_shared_memory(dtype, device)]
-        self._constants = _constants(shape, widths) | self._tile | {"VALUE": widths.value}
+        self._tile = EXPANDED_TILES[shared_bytes(device) // dtype.itemsize < 100_000]
+        self._constants = shape.heads, *widths, shape.scale or shape.width**-0.5
 
     def fits_graph(self, counts: Sequence[int], lengths: Sequence[int], decodes: int, tokens: int) -> bool:
         absorbed, expanded = divide(self._widths, counts, lengths, decodes)
@@ -156,9 +153,9 @@ class TritonMLA:
 
         return attend
 
-    def _plan_absorbed(self, metadata: AttentionMetadata, members: Ints) -> AttendInto:
+    def _plan_absorbed(self, metadata: AttentionMetadata, members: Ints) -> _Form:
         rank, nope, _, _ = self._widths
-        own, _ = tokens_of(metadata.host, members)
+        own = Queries.of(metadata.host, members).tokens
         rows = (
             min(metadata.tokens, len(metadata.host.lengths) + GRAPH_ABSORBED) if metadata.graph else len(own)
         )
@@ -174,7 +171,7 @@ class TritonMLA:
 
         return attend
 
-    def _plan_expanded(self, metadata: AttentionMetadata, members: list[int]) -> AttendInto:
+    def _plan_expanded(self, metadata: AttentionMetadata, members: list[int]) -> _Form:
         shape, step = self._shape, self._tile["BLOCK_QUERIES"]
         # Without a graph, no more than the largest step without a prefix, whose memory the warm-up took.
         most = GRAPH_KEYS_PER_TOKEN * metadata.tokens if metadata.graph else shape.max_tokens
@@ -200,7 +197,7 @@ class TritonMLA:
                 latents = read_rows(cache.flatten(0, 2), slots, q.dtype)
                 keys = F.linear(latents[:, : self._widths.rank], expansion.flatten(0, 1))
                 mla.expanded[(len(tiles) * shape.heads,)](
-                    q, keys, latents, out, totals, tiles, q.stride(0), **self._constants
+                    q, keys, latents, out, totals, tiles, q.stride(0), *self._constants, **self._tile
                 )
                 del keys  # before the next pass makes its own
 

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -6,7 +5,7 @@ from hypothesis import strategies as st
 
 from baton_runtime.kernels.reference import NormWeights
 from baton_runtime.layers.attention.interface import MLAShape
-from baton_runtime.layers.attention.mla_work import MAX_ABSORBED, divide, parts_of, passes_of
+from baton_runtime.layers.attention.mla_work import MAX_ABSORBED, divide, passes_of
 from baton_runtime.layers.rope import RopeCaches
 from tests.support.kernels.compare import (
     DEVICE,
@@ -110,14 +109,3 @@ def test_passes_show_each_query_each_of_its_keys_once(sizes, most, step):
                 assert own + query >= begin and resumed == bool(seen[token + query])
                 seen[token + query] += slots[begin : min(end, own + query + 1)].tolist()
     assert seen == list(visible_slots(host, 4))
-
-
-@given(sequences, st.integers(1, 300))
-def test_parts_cover_each_query_and_fit_their_buffers(sizes, spare):
-    host = metadata_of([count for count, _ in sizes], [sum(size) for size in sizes], 4).host
-    rows, starts = parts_of(host, np.arange(len(sizes)), spare)
-    assert len(rows) <= host.query_starts[-1] + spare and starts[-1] <= 2 * spare
-    for token, slots in enumerate(visible_slots(host, 4)):
-        own = rows[rows[:, 1] == token]
-        assert [*own[:, 3], len(slots)] == [0, *own[:, 4]]
-        assert own[:, 5].tolist() == (list(range(starts[token], starts[token + 1])) or [-1])

@@ -4,12 +4,15 @@ import pytest
 import torch
 
 from baton_runtime.layers.attention.interface import AttentionShape, MLAShape, PagedSequences
-from baton_runtime.layers.attention.triton_mla import TritonAbsorbed
-from baton_runtime.layers.attention.triton_verify import plan_mla, plan_per_head
+from baton_runtime.layers.attention.triton_verify import TritonVerify
 from baton_runtime.layers.attention.verify import VerifyMetadata, plan_reference
 from tests.support.runners.in_process import DEVICE
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+
+def fused(shape):
+    return TritonVerify(shape, torch.float32, torch.device(DEVICE))
 
 
 @pytest.fixture(params=[0, 1], ids=["all-keys", "from-the-second-key"])
@@ -26,11 +29,11 @@ def test_per_head_attention_equals_the_reference(metadata, kind):
     shape = AttentionShape(6, 2, 24, 16, 3, 9, **kind)
     given = [torch.randn(size, device=DEVICE) for size in ((9, 6, 24), (16, 16, 2, 24), (16, 16, 2, 24))]
     expected = plan_reference(shape, None, metadata)(*given)
-    torch.testing.assert_close(plan_per_head(shape, metadata)(*given), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(fused(shape)(metadata)(*given), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_mla_equals_the_reference(metadata):
-    shapes = AttentionShape(2, 1, 24, 16, 3, 9), MLAShape(32, 16, 8, 20)
+    shape = AttentionShape(2, 1, 24, 16, 3, 9, mla=MLAShape(32, 16, 8, 20))
     given = [torch.randn(size, device=DEVICE) / 2 for size in ((9, 2, 24), (16, 16, 1, 40), (2, 36, 32))]
-    fused = plan_mla(*shapes, TritonAbsorbed(*shapes, torch.float32, torch.device(DEVICE)), metadata)(*given)
-    torch.testing.assert_close(fused, plan_reference(*shapes, metadata)(*given), atol=1e-4, rtol=1e-4)
+    expected = plan_reference(shape, shape.mla, metadata)(*given)
+    torch.testing.assert_close(fused(shape)(metadata)(*given), expected, atol=1e-4, rtol=1e-4)
