@@ -63,6 +63,7 @@ def compile_instead_of_launching(capability: int) -> dict:
     triton.JITFunction.run = compile_only
     launching.launch_options = lambda device: {"EARLY": capability >= 90, "launch_pdl": capability >= 90}
     launching.shared_bytes = lambda device: SHARED_BYTES[capability]
+    launching.is_hopper = lambda device: capability == 90
     launching.processors = lambda device: 132
     return compiled
 

@@ -1,4 +1,4 @@
-"""Triton kernels for norms, an MLP's gate, RoPE and KV copies. They compute in float32 and round once."""
+"""Triton kernels for an MLP's gate, RoPE and KV copies. They compute in float32 and round once."""
 
 import triton
 import triton.language as tl
@@ -9,24 +9,6 @@ from baton_runtime.kernels.quantized.matrix import LARGEST
 HEADS_PER_PROGRAM = 8
 GELU_SLOPE = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi), as (1 + tanh(x)) / 2 is sigmoid(2 * x)
 LARGEST_FP8 = tl.constexpr(LARGEST["fp8"])
-
-
-@triton.jit
-def rms_norm(
-    source: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    eps: float,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> None:
-    columns = tl.arange(0, BLOCK)
-    inside, offsets = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gain = tl.load(weight + columns, inside).to(tl.float32)
-    await_inputs(EARLY)
-    x = tl.load(source + offsets, inside, 0.0).to(tl.float32)
-    tl.store(out + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, inside)
 
 
 @triton.jit

@@ -4,10 +4,12 @@ import torch
 import triton
 from torch import Tensor
 
-from baton_runtime.kernels import elementwise, gates, lora, matvec, sampling
+from baton_runtime.kernels import elementwise, gates, lora, sampling
 from baton_runtime.kernels.checksum import fused_checksum
 from baton_runtime.kernels.launching import launch_options
 from baton_runtime.kernels.lora_table import LoRAUpdate
+from baton_runtime.kernels.matmul.launch import Matmul, Product
+from baton_runtime.kernels.norms import launch_rms_norm
 from baton_runtime.kernels.quantized.matrix import KVScales
 from baton_runtime.kernels.reference import SAMPLING_COLUMNS, Gating, Kernels, NormWeights
 
@@ -16,22 +18,10 @@ class FusedKernels(Kernels):
     """Tensors are contiguous. No kernel is specialised on the number of tokens, so none compiles late."""
 
     def __init__(self, device: torch.device) -> None:
-        self._launch = launch_options(device)
+        self._launch, self._matmul = launch_options(device), Matmul(device)
 
     def rms_norm(self, x: Tensor, norm: NormWeights) -> Tensor:
-        out, width = torch.empty_like(x), x.shape[-1]
-        block = triton.next_power_of_2(width)
-        elementwise.rms_norm[(x.numel() // width,)](
-            x,
-            norm.weight,
-            out,
-            norm.eps,
-            width,
-            block,
-            num_warps=min(8, max(1, block // 512)),
-            **self._launch,
-        )
-        return out
+        return launch_rms_norm(x, norm, self._launch)
 
     def silu_gate(self, x: Tensor) -> Tensor:
         return self._gate(x, gelu=False)
@@ -88,28 +78,8 @@ class FusedKernels(Kernels):
         gated: bool = False,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        if len(x) > 1:
-            return super().linear(x, weight, bias, norm=norm, gated=gated, add_to=add_to)
-        height, inputs = weight.shape
-        out = x.new_empty(1, height // 2 if gated else height) if add_to is None else add_to
-        rows, columns, warps = matvec.tile_for(height, inputs)
-        matvec.matvec[(triton.cdiv(height, rows),)](
-            x,
-            weight,
-            bias,
-            norm.weight if norm else None,
-            out,
-            norm.eps if norm else 0.0,
-            HEIGHT=height,
-            INPUTS=inputs,
-            ROWS=rows,
-            COLUMNS=columns,
-            GATED=gated,
-            ADD=add_to is not None,
-            num_warps=warps,
-            **self._launch,
-        )
-        return out
+        out = x.new_empty(len(x), len(weight) // (1 + gated)) if add_to is None else add_to
+        return self._matmul(Product(x.contiguous(), weight, out, bias, norm, gated, add_to is not None))
 
     def add_low_rank(self, y: Tensor, x: Tensor, update: LoRAUpdate, slots: Tensor, gated: bool) -> Tensor:
         return lora.add_low_rank(y, x, update, slots, gated, self._launch)

@@ -7,6 +7,13 @@ from baton_runtime.kernels.launching import await_inputs
 
 
 @triton.jit
+def silu_gate(gate: tl.tensor, value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Both are rounded first, as they are where a LoRA update comes between the matmul and the gate."""
+    gate, value = gate.to(DTYPE).to(tl.float32), value.to(DTYPE).to(tl.float32)
+    return gate * tl.sigmoid(gate) * value
+
+
+@triton.jit
 def squared_positive(x: tl.tensor) -> tl.tensor:
     positive = tl.maximum(x, 0.0, tl.PropagateNan.ALL)
     return positive * positive

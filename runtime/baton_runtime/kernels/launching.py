@@ -19,6 +19,11 @@ def launch_options(device: torch.device) -> dict[str, Any]:
     return {"EARLY": False}
 
 
+def is_hopper(device: torch.device) -> bool:
+    """Whether it has the tensor core instructions that the Gluon kernels use. Later GPUs have others."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
 def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
 

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor, float32
 
 from baton_runtime.kernels import lora_table
+from baton_runtime.kernels.gates import silu_gate
 from baton_runtime.kernels.launching import await_inputs
 from baton_runtime.kernels.lora_table import LoRAUpdate
 
@@ -194,6 +195,6 @@ def _expand(
     if GATED:
         inner += APART * MAX_RANK
         values = _add_part(values, inner, weights, value_entries, columns, inputs, height, APART)
-        tl.store(out + rows[:, None] * first + columns, sums * tl.sigmoid(sums) * values, inside)
+        tl.store(out + rows[:, None] * first + columns, silu_gate(sums, values, out.dtype.element_ty), inside)
     else:
         tl.store(base, sums, inside & (entries[:, None] > 0))

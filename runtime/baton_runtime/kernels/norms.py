@@ -1,12 +1,26 @@
 """RMSNorm's arithmetic, for the kernel of its own and for the matmuls that norm their input."""
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from baton_runtime.kernels.launching import await_inputs
+from baton_runtime.kernels.reference import NormWeights
 from baton_runtime.kernels.sums import orderless_sum
 
 LANES = tl.constexpr(256)  # running sums of the squares: one warp's worth of 16-byte loads
+
+
+def launch_rms_norm(x: Tensor, norm: NormWeights, options: dict[str, Any]) -> Tensor:
+    out, width = torch.empty_like(x), x.shape[-1]
+    block = triton.next_power_of_2(width)
+    rms_norm[(x.numel() // width,)](
+        x, norm.weight, out, norm.eps, width, block, num_warps=max(1, block // 2048), **options
+    )
+    return out
 
 
 @triton.jit
@@ -17,6 +31,12 @@ def inverse_rms(rows: tl.tensor, valid: tl.tensor, eps: float, WIDTH: tl.constex
         columns = start + tl.arange(0, LANES)[None, :]
         x = tl.load(rows + columns, valid & (columns < WIDTH), 0.0).to(tl.float32)
         sums = tl.fma(x, x, sums)
+    return scale_of(sums, eps, WIDTH)
+
+
+@triton.jit
+def scale_of(sums: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    """sums: [rows, LANES] -> [rows, 1]"""
     return tl.rsqrt(tl.fma(orderless_sum(sums), 1 / WIDTH, eps))[:, None]
 
 

@@ -1,9 +1,19 @@
-"""The barriers of a ring of tiles in shared memory, which one warp of a Gluon kernel fills for the others."""
+"""A ring of tiles in shared memory, which one warp of a Gluon kernel fills for the others."""
 
 import triton.language as tl
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+BOX = gl.constexpr(64)  # columns of 16-bit values: the 128 bytes that one copy can swizzle
+SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+
+
+def boxes_of(matrix: Tensor, rows: int) -> TensorDescriptor:
+    """For Hopper's copy engine, which fetches a box at a time, and gives zeros beyond the matrix."""
+    return TensorDescriptor.from_tensor(matrix, [rows, BOX.value], SWIZZLED.value)
 
 
 @gluon.jit

@@ -137,7 +137,10 @@ def build_attention(
         name = "triton"
     shapes = _group_shapes(config, limits, ctx)
     return GroupedAttention(
-        [_mla(name, shape, shape.mla, ctx) if shape.mla else _per_head(name, shape, ctx) for shape in shapes]
+        [
+            _mla(name, shape, shape.mla, ctx) if shape.mla else _per_head(name, shape, config.fp8_kv, ctx)
+            for shape in shapes
+        ]
     )
 
 
@@ -187,7 +190,7 @@ def _group_shapes(config: ModelConfig, limits: EngineLimits, ctx: BuildContext) 
     return [shapes[group] for group in range(len(shapes))]
 
 
-def _per_head(name: str, shape: AttentionShape, ctx: BuildContext) -> AttentionBackend:
+def _per_head(name: str, shape: AttentionShape, fp8_kv: bool, ctx: BuildContext) -> AttentionBackend:
     """`auto` takes the faster kernel for each half: FlashInfer's extend and Triton's decode."""
     if name == "torch":
         return TorchAttention(shape)
@@ -196,8 +199,12 @@ def _per_head(name: str, shape: AttentionShape, ctx: BuildContext) -> AttentionB
     given = shape, ctx.dtype, ctx.device
     if name == "flashinfer" and (shape.window or shape.cap):
         log.warning("layers with a window or a cap on their scores attend with Triton, not FlashInfer")
-    if name == "triton" or shape.window or shape.cap:
-        return SplitAttention(TritonExtend(*given), TritonDecode(*given))
+    if name != "flashinfer" or shape.window or shape.cap:
+        from baton_runtime.kernels.launching import is_hopper
+        from baton_runtime.layers.attention.hopper import HopperExtend
+
+        fast = is_hopper(ctx.device) and not fp8_kv and HopperExtend.suits(shape, ctx.dtype)
+        return SplitAttention((HopperExtend if fast else TritonExtend)(*given), TritonDecode(*given))
     try:
         from baton_runtime.layers.attention.flashinfer import FlashInferDecode, FlashInferExtend
 
@@ -210,7 +217,7 @@ def _per_head(name: str, shape: AttentionShape, ctx: BuildContext) -> AttentionB
         log.warning(
             "prompts attend with Triton, which is slower, because FlashInfer failed: %s", _brief(error)
         )
-        return _per_head("triton", shape, ctx)
+        return _per_head("triton", shape, fp8_kv, ctx)
     return SplitAttention(extend, FlashInferDecode(*given) if name == "flashinfer" else TritonDecode(*given))
 
 

@@ -30,11 +30,10 @@ from baton_runtime.kernels.attention.softmax import (
     shares_of,
 )
 from baton_runtime.kernels.launching import await_inputs
-from baton_runtime.kernels.rings import barriers, release
+from baton_runtime.kernels.rings import BOX, SWIZZLED, barriers, release
 from baton_runtime.kernels.sums import slices
 
 HALF_ROWS = gl.constexpr(64)  # of an item, for one warpgroup
-BOX_COLUMNS = gl.constexpr(64)  # the 128 bytes that one copy can swizzle
 STAGES = gl.constexpr(2)
 LANES = gl.constexpr(16)
 # Between these, no share has overflowed, and those that underflowed are too small to change a bit.
@@ -70,9 +69,9 @@ def _fetch(
     tiles, ready, free = ring
     KEYS: gl.constexpr = tiles.shape[1]
     COLUMNS: gl.constexpr = tiles.shape[2]
-    BOX: gl.constexpr = cache.block_type.shape[0]
-    BOXES: gl.constexpr = KEYS * COLUMNS // (BOX * BOX_COLUMNS)
-    boxes = tiles._reinterpret(cache.dtype, [STAGES * BOXES, BOX, BOX_COLUMNS], cache.layout)
+    RUN: gl.constexpr = cache.block_type.shape[0]
+    BOXES: gl.constexpr = KEYS * COLUMNS // (RUN * BOX)
+    boxes = tiles._reinterpret(cache.dtype, [STAGES * BOXES, RUN, BOX], cache.layout)
     step = 0
     for turn in range(_turns(jobs)):
         job = _job(turn)
@@ -85,16 +84,16 @@ def _fetch(
         column = job // SPLITS % KV_HEADS * WIDTH + job % SPLITS * COLUMNS % WIDTH
         for start in range(begin // KEYS * KEYS, end, KEYS):
             slots = ()
-            for box in gl.static_range(KEYS // BOX):
-                key = gl.minimum(gl.maximum(start + box * BOX, begin), end - 1).to(gl.uint32) // BOX * BOX
+            for box in gl.static_range(KEYS // RUN):
+                key = gl.minimum(gl.maximum(start + box * RUN, begin), end - 1).to(gl.uint32) // RUN * RUN
                 slots += (gl.load(own_pages + key // PAGE_SIZE) * PAGE_SIZE + (key % PAGE_SIZE).to(gl.int32),)
             stage = step % STAGES
             mbarrier.wait(free.index(stage), (step // STAGES & 1) ^ 1)
             mbarrier.expect(ready.index(stage), KEYS * COLUMNS * 2)
-            for box in gl.static_range(KEYS // BOX):
-                for across in gl.static_range(COLUMNS // BOX_COLUMNS):
-                    target = boxes.index(stage * BOXES + across * (KEYS // BOX) + box)
-                    at = [slots[box], column + across * BOX_COLUMNS]
+            for box in gl.static_range(KEYS // RUN):
+                for across in gl.static_range(COLUMNS // BOX):
+                    target = boxes.index(stage * BOXES + across * (KEYS // RUN) + box)
+                    at = [slots[box], column + across * BOX]
                     tma.async_copy_global_to_shared(cache, at, ready.index(stage), target)
             step += 1
 
@@ -225,7 +224,7 @@ def _attend(
 
 @gluon.jit
 def _ring(dtype: gl.constexpr, KEYS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tuple:
-    tiles = gl.allocate_shared_memory(dtype, [STAGES, KEYS, COLUMNS], gl.NVMMASharedLayout(128, 16))
+    tiles = gl.allocate_shared_memory(dtype, [STAGES, KEYS, COLUMNS], SWIZZLED)
     return tiles, barriers(STAGES, 1), barriers(STAGES, 2)
 
 
@@ -258,8 +257,8 @@ def attend_prompts(
 ) -> None:
     """The items [0, span[1]). A job is an item, a KV head, and as many COLUMNS of its values as fit registers."""
     SPLITS: gl.constexpr = WIDTH // COLUMNS
-    low_tile = gl.allocate_shared_memory(keys.dtype, [HALF_ROWS, WIDTH], gl.NVMMASharedLayout(128, 16))
-    high_tile = gl.allocate_shared_memory(keys.dtype, [HALF_ROWS, WIDTH], gl.NVMMASharedLayout(128, 16))
+    low_tile = gl.allocate_shared_memory(keys.dtype, [HALF_ROWS, WIDTH], SWIZZLED)
+    high_tile = gl.allocate_shared_memory(keys.dtype, [HALF_ROWS, WIDTH], SWIZZLED)
     key_ring, value_ring = _ring(keys.dtype, BLOCK_KEYS, WIDTH), _ring(keys.dtype, BLOCK_KEYS, COLUMNS)
     softmax_turns, jobs = barriers(2, 1), gl.load(span + 1) * (KV_HEADS * SPLITS)
     fence_async_shared()

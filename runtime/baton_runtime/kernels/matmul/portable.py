@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from baton_runtime.kernels.gates import silu_gate
 from baton_runtime.kernels.launching import await_inputs, let_next_start
 from baton_runtime.kernels.norms import inverse_rms, normed
 
@@ -15,13 +16,6 @@ def banded(index: tl.tensor, token_tiles: tl.tensor, output_tiles: tl.tensor) ->
     band, within = index // (BAND * output_tiles) * BAND, index % (BAND * output_tiles)
     size = tl.minimum(token_tiles - band, BAND)
     return band + within % size, within // size
-
-
-@triton.jit
-def silu_gate(gate: tl.tensor, value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Both are rounded first, as they are where a LoRA update comes between the matmul and the gate."""
-    gate, value = gate.to(DTYPE).to(tl.float32), value.to(DTYPE).to(tl.float32)
-    return gate * tl.sigmoid(gate) * value
 
 
 @triton.jit

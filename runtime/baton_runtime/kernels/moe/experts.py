@@ -6,9 +6,9 @@
 import triton
 import triton.language as tl
 
-from baton_runtime.kernels.gates import squared_positive
+from baton_runtime.kernels.gates import silu_gate, squared_positive
 from baton_runtime.kernels.launching import await_inputs
-from baton_runtime.kernels.matmul.portable import banded, gated_rows, silu_gate, weight_rows
+from baton_runtime.kernels.matmul.portable import banded, gated_rows, weight_rows
 
 LEAST_COLUMNS = tl.constexpr(8)  # that a tensor core multiplies
 

@@ -7,8 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
-from baton_runtime.kernels.attention.projection import project
 from baton_runtime.kernels.launching import launch_options
+from baton_runtime.kernels.matmul.launch import Matmul, Product
 from baton_runtime.kernels.moe import experts, routing
 from baton_runtime.kernels.moe.reference import (
     AddExpertOutputs,
@@ -20,8 +20,6 @@ from baton_runtime.kernels.moe.reference import (
 from baton_runtime.kernels.moe.tiles import MoETiles, Tile, power_of_two
 from baton_runtime.kernels.reference import Kernels, NormWeights
 
-MOST_TOKENS_SCORED_SINGLY = 8
-
 
 class FusedExpertKernels(ExpertKernels):
     """What is compiled depends only on the number of tokens rounded up to a power of two."""
@@ -29,21 +27,15 @@ class FusedExpertKernels(ExpertKernels):
     def __init__(self, kernels: Kernels, device: torch.device, tiles_for: Callable[[int], MoETiles]) -> None:
         super().__init__(kernels)
         self._launch, self._tiles_for = launch_options(device), tiles_for
+        self._matmul = Matmul(device)
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def score(self, x: Tensor, norm: NormWeights, router: Tensor) -> tuple[Tensor, Tensor]:
-        tokens, (count, hidden) = len(x), router.shape
-        logits = x.new_empty(tokens, count, dtype=torch.float32)
-        if tokens > MOST_TOKENS_SCORED_SINGLY:
-            normed = self._kernels.rms_norm(x, norm)
-            project(normed[:, None], router[None], logits[:, None], self._launch)
-        else:
-            normed, rows, block = torch.empty_like(x), 2, power_of_two(hidden)
-            routing.score[(tokens, triton.cdiv(count, rows))](
-                x, norm.weight, router, normed, logits, norm.eps, count, hidden, rows, block,
-                num_warps=min(16, max(1, block // 256)), **self._launch,
-            )  # fmt: skip
-        return normed, logits
+        normed, logits = (
+            self._kernels.rms_norm(x, norm),
+            x.new_empty(len(x), len(router), dtype=torch.float32),
+        )
+        return normed, self._matmul(Product(normed, router, logits))
 
     def route(
         self,
@@ -83,7 +75,7 @@ class FusedExpertKernels(ExpertKernels):
         else:
             experts.up_by_pair[(triton.cdiv(ups.shape[1], up.outputs), len(inner))](
                 x, ups, inner, routed.experts, top_k, ups.shape[1], hidden, weights.gated,
-                up.outputs, up.inputs, num_warps=up.warps, **self._launch,
+                up.outputs, up.inputs, num_warps=up.warps, num_stages=up.stages, **self._launch,
             )  # fmt: skip
         if down.tokens == 1:
             return lambda add_to: self._down_by_token(inner, downs, routed, down, add_to)
@@ -126,8 +118,8 @@ class FusedExpertKernels(ExpertKernels):
     ) -> Tensor:
         (tokens, top_k), (_, hidden, width) = routed.experts.shape, weight.shape
         experts.down_by_token[(triton.cdiv(hidden, tile.outputs), tokens)](
-            inner, weight, out, *routed, top_k, hidden, width, power_of_two(top_k), tile.outputs, tile.inputs,
-            num_warps=tile.warps, **self._launch,
+            inner, weight, out, *routed, top_k, hidden, width, max(8, power_of_two(top_k)), tile.outputs, tile.inputs,
+            num_warps=tile.warps, num_stages=tile.stages, **self._launch,
         )  # fmt: skip
         return out
 

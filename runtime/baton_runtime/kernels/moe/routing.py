@@ -9,35 +9,6 @@ EXCLUDED = tl.constexpr(-(2**31) + 1)
 
 
 @triton.jit
-def score(
-    source: tl.tensor,
-    gain: tl.tensor,
-    router: tl.tensor,
-    normed: tl.tensor,
-    logits: tl.tensor,
-    eps: float,
-    EXPERTS: tl.constexpr,
-    HIDDEN: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> None:
-    """Some logits of one token. Each program norms the token for itself, which saves a kernel."""
-    token, rows = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    columns = tl.arange(0, BLOCK)[None, :]
-    inside = columns < HIDDEN
-    weight = tl.load(router + rows[:, None] * HIDDEN + columns, inside & (rows[:, None] < EXPERTS), 0.0)
-    gains = tl.load(gain + columns, inside, 0.0).to(tl.float32)
-    await_inputs(EARLY)
-    x = tl.load(source + token * HIDDEN + columns, inside, 0.0).to(tl.float32)
-    x = (x * tl.rsqrt(tl.sum(x * x) / HIDDEN + eps) * gains).to(weight.dtype)
-    tl.store(normed + token * HIDDEN + columns, x, inside & (tl.program_id(1) == 0))
-    tl.store(
-        logits + token * EXPERTS + rows, tl.sum(weight.to(tl.float32) * x.to(tl.float32), 1), rows < EXPERTS
-    )
-
-
-@triton.jit
 def _ordered(x: tl.tensor, valid: tl.tensor) -> tl.tensor:
     """Integers in the order of the floats. A warp finds their maximum in one instruction, and even NaNs have
     an order, so a token's experts are always distinct and in range."""

@@ -4,10 +4,9 @@ import math
 
 import torch
 from torch import Tensor
-from triton.experimental.gluon.language import NVMMASharedLayout
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from baton_runtime.kernels.attention import hopper, paged
+from baton_runtime.kernels.rings import boxes_of
 from baton_runtime.layers.attention.interface import AttentionShape, Operands
 from baton_runtime.layers.attention.launcher import AttentionTile, DeviceWork
 from baton_runtime.layers.attention.triton import TritonExtend
@@ -32,13 +31,8 @@ class HopperExtend(TritonExtend):
         launcher, shape, (queries, _, keys, values, out) = self._launcher, self._launcher.shape, operands
         assert values is not None
         block_keys = KEYS if shape.width <= 128 else 64
-        box = [math.gcd(block_keys, shape.page_size), hopper.BOX_COLUMNS.value]
-        caches = (
-            TensorDescriptor.from_tensor(
-                cache.view(-1, shape.kv_heads * shape.width), box, NVMMASharedLayout(128, 16)
-            )
-            for cache in (keys, values)
-        )
+        rows = math.gcd(block_keys, shape.page_size)
+        caches = (boxes_of(cache.view(-1, shape.kv_heads * shape.width), rows) for cache in (keys, values))
         redo = pages.new_empty(self._most_items * shape.kv_heads * paged.REDO_FLAGS.value)
         hopper.attend_prompts[(launcher.processors,)](
             queries, *caches, out, redo, *work, pages, work.table.shape[1], queries.stride(0),
