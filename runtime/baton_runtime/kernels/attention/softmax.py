@@ -63,7 +63,7 @@ def shares_of(scores: tl.tensor, peak: tl.tensor, FACTOR: tl.constexpr, DTYPE: t
     if tl.float32 == DTYPE:  # which that rounding would make less precise
         exponents = scores * FACTOR - peak[:, None]
     else:
-        exponents = tl.fma(scores, FACTOR, (ROUNDER - peak)[:, None]) - ROUNDER
+        exponents = tl.fma(scores, FACTOR, -(peak - ROUNDER)[:, None]) - ROUNDER
     return tl.exp2(exponents)
 
 
