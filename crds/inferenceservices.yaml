@@ -278,6 +278,11 @@ spec:
                     - auto
                     - fp8_e4m3
                     type: string
+                  deterministic:
+                    type: boolean
+                    description: 'Whether a request gets the same tokens and logprobs, bit for bit, in any batch.
+                      `true` also takes slower kernels for that, and refuses what cannot keep it. `false` is `--no-deterministic`.
+                      Default: on wherever it costs no speed.'
                   contextLength:
                     minimum: 2
                     type: integer
@@ -395,8 +400,8 @@ spec:
                     type: integer
                   speculativeAlgorithm:
                     description: 'Where drafts come from: the request''s own text, a small model, an EAGLE draft
-                      model, or the model''s multi-token prediction layer. Drafts change the output only through
-                      rounding. Default: `NONE`.'
+                      model, or the model''s multi-token prediction layer. Drafts change no deterministic output.
+                      Default: `NONE`.'
                     enum:
                     - NONE
                     - NGRAM
@@ -676,6 +681,11 @@ spec:
                         - auto
                         - fp8_e4m3
                         type: string
+                      deterministic:
+                        type: boolean
+                        description: 'Whether a request gets the same tokens and logprobs, bit for bit, in any batch.
+                          `true` also takes slower kernels for that, and refuses what cannot keep it. `false` is
+                          `--no-deterministic`. Default: on wherever it costs no speed.'
                       contextLength:
                         minimum: 2
                         type: integer
@@ -794,8 +804,8 @@ spec:
                         type: integer
                       speculativeAlgorithm:
                         description: 'Where drafts come from: the request''s own text, a small model, an EAGLE draft
-                          model, or the model''s multi-token prediction layer. Drafts change the output only through
-                          rounding. Default: `NONE`.'
+                          model, or the model''s multi-token prediction layer. Drafts change no deterministic output.
+                          Default: `NONE`.'
                         enum:
                         - NONE
                         - NGRAM
@@ -1078,6 +1088,11 @@ spec:
                         - auto
                         - fp8_e4m3
                         type: string
+                      deterministic:
+                        type: boolean
+                        description: 'Whether a request gets the same tokens and logprobs, bit for bit, in any batch.
+                          `true` also takes slower kernels for that, and refuses what cannot keep it. `false` is
+                          `--no-deterministic`. Default: on wherever it costs no speed.'
                       contextLength:
                         minimum: 2
                         type: integer
@@ -1196,8 +1211,8 @@ spec:
                         type: integer
                       speculativeAlgorithm:
                         description: 'Where drafts come from: the request''s own text, a small model, an EAGLE draft
-                          model, or the model''s multi-token prediction layer. Drafts change the output only through
-                          rounding. Default: `NONE`.'
+                          model, or the model''s multi-token prediction layer. Drafts change no deterministic output.
+                          Default: `NONE`.'
                         enum:
                         - NONE
                         - NGRAM

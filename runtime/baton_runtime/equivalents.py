@@ -104,6 +104,7 @@ _NAMES = {
     "allowed-methods allowed-headers": "use {origins}, which allows every method and header",
     "ssl-keyfile ssl-certfile": "end TLS in a proxy or a gateway in front of Baton",
     "seed random-seed": "send `seed` in requests",
+    "enable-deterministic-inference": "use {deterministic}",
     # What is always on
     "enable-prefix-caching enable-chunked-prefill async-scheduling enable-metrics enable-cache-report "
     "enable-prompt-tokens-details enable-log-requests log-requests": "leave it out: it is always on",

@@ -182,6 +182,12 @@ class EngineOptions(BaseModel):
         description="`auto` is `dtype`. `fp8_e4m3` stores a byte for each value, in the cache and in the "
         "handoff, with the checkpoint's scales if it has any.",
     )
+    deterministic: bool | None = Field(
+        None,
+        description="Whether a request gets the same tokens and logprobs, bit for bit, in any batch. `true` "
+        "also takes slower kernels for that, and refuses what cannot keep it. `false` is "
+        "`--no-deterministic`. Default: on wherever it costs no speed.",
+    )
     context_length: int | None = Field(
         None, ge=2, description="Most tokens in a prompt and its output together. Default: the model's own."
     )
@@ -282,7 +288,7 @@ class EngineOptions(BaseModel):
     speculative_algorithm: Literal["NONE", "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "NEXTN"] = Field(
         "NONE",
         description="Where drafts come from: the request's own text, a small model, an EAGLE draft model, "
-        "or the model's multi-token prediction layer. Drafts change the output only through rounding.",
+        "or the model's multi-token prediction layer. Drafts change no deterministic output.",
     )
     speculative_draft_model_path: str | None = Field(
         None,
@@ -350,20 +356,25 @@ class EngineOptions(BaseModel):
     def to_flags(self) -> list[str]:
         """The flags that `from_flags` turns back into these options."""
         given = self.model_dump(exclude_unset=True, exclude_none=True)
-        return [f"{flag_of(name)}={value}" for name, value in given.items()]
+        return [
+            flag_of(name if value else f"no_{name}")
+            if isinstance(value, bool)
+            else f"{flag_of(name)}={value}"
+            for name, value in given.items()
+        ]
 
     @classmethod
     def add_flags(cls, parser: argparse.ArgumentParser) -> None:
         group = parser.add_argument_group("engine options")
         for name, schema in cls.model_json_schema(by_alias=False)["properties"].items():
             default = "" if schema["default"] is None else f" Default: {schema['default']}."
-            choices = schema.get("enum")
-            group.add_argument(
-                flag_of(name),
-                choices=choices,
-                metavar=None if choices else "VALUE",
-                help=(schema["description"] + default).replace("%", "%%"),
-            )
+            choices, text = schema.get("enum"), (schema["description"] + default).replace("%", "%%")
+            if {"type": "boolean"} in schema.get("anyOf", ()):
+                group.add_argument(flag_of(name), action=argparse.BooleanOptionalAction, help=text)
+            else:
+                group.add_argument(
+                    flag_of(name), choices=choices, metavar=None if choices else "VALUE", help=text
+                )
 
     @classmethod
     def from_flags(cls, flags: argparse.Namespace) -> Self:

@@ -279,6 +279,11 @@ spec:
                     - auto
                     - fp8_e4m3
                     type: string
+                  deterministic:
+                    type: boolean
+                    description: 'Whether a request gets the same tokens and logprobs, bit for bit, in any batch.
+                      `true` also takes slower kernels for that, and refuses what cannot keep it. `false` is `--no-deterministic`.
+                      Default: on wherever it costs no speed.'
                   contextLength:
                     minimum: 2
                     type: integer
@@ -396,8 +401,8 @@ spec:
                     type: integer
                   speculativeAlgorithm:
                     description: 'Where drafts come from: the request''s own text, a small model, an EAGLE draft
-                      model, or the model''s multi-token prediction layer. Drafts change the output only through
-                      rounding. Default: `NONE`.'
+                      model, or the model''s multi-token prediction layer. Drafts change no deterministic output.
+                      Default: `NONE`.'
                     enum:
                     - NONE
                     - NGRAM
@@ -677,6 +682,11 @@ spec:
                         - auto
                         - fp8_e4m3
                         type: string
+                      deterministic:
+                        type: boolean
+                        description: 'Whether a request gets the same tokens and logprobs, bit for bit, in any batch.
+                          `true` also takes slower kernels for that, and refuses what cannot keep it. `false` is
+                          `--no-deterministic`. Default: on wherever it costs no speed.'
                       contextLength:
                         minimum: 2
                         type: integer
@@ -795,8 +805,8 @@ spec:
                         type: integer
                       speculativeAlgorithm:
                         description: 'Where drafts come from: the request''s own text, a small model, an EAGLE draft
-                          model, or the model''s multi-token prediction layer. Drafts change the output only through
-                          rounding. Default: `NONE`.'
+                          model, or the model''s multi-token prediction layer. Drafts change no deterministic output.
+                          Default: `NONE`.'
                         enum:
                         - NONE
                         - NGRAM
@@ -1079,6 +1089,11 @@ spec:
                         - auto
                         - fp8_e4m3
                         type: string
+                      deterministic:
+                        type: boolean
+                        description: 'Whether a request gets the same tokens and logprobs, bit for bit, in any batch.
+                          `true` also takes slower kernels for that, and refuses what cannot keep it. `false` is
+                          `--no-deterministic`. Default: on wherever it costs no speed.'
                       contextLength:
                         minimum: 2
                         type: integer
@@ -1197,8 +1212,8 @@ spec:
                         type: integer
                       speculativeAlgorithm:
                         description: 'Where drafts come from: the request''s own text, a small model, an EAGLE draft
-                          model, or the model''s multi-token prediction layer. Drafts change the output only through
-                          rounding. Default: `NONE`.'
+                          model, or the model''s multi-token prediction layer. Drafts change no deterministic output.
+                          Default: `NONE`.'
                         enum:
                         - NONE
                         - NGRAM

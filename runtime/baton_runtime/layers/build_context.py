@@ -25,6 +25,7 @@ class BuildContext:
     dispatcher: MoEDispatcher
     groups: ParallelGroups = field(default_factory=ParallelGroups)
     max_step_tokens: int = 0  # M-RoPE needs a spare row of the cos/sin cache for each
+    deterministic: bool = False  # a token's results must not depend on its step, even where that is slower
     # The quantization of the checkpoint's matrices of these names, which one matmul takes together.
     scheme: Callable[[Iterable[str]], QuantScheme | None] = lambda names: None
     # The scales of the attention module of this name, if the KV cache is in FP8.

@@ -46,11 +46,11 @@ def build_context(
     dtype: torch.dtype,
     groups: ParallelGroups,
     max_step_tokens: int = 0,
+    deterministic: bool = False,
 ) -> BuildContext:
     if device.type == "cuda":
-        return fused_context(
-            config, device, dtype, torch.cuda.get_device_name(device), groups, max_step_tokens
-        )
+        card = torch.cuda.get_device_name(device)
+        return fused_context(config, device, dtype, card, groups, max_step_tokens, deterministic)
     kernels = onednn.OneDnnKernels() if onednn.is_available() else Kernels()
     return BuildContext(
         device, dtype, kernels, ExpertKernels(kernels), LocalDispatcher(), groups, max_step_tokens
@@ -64,6 +64,7 @@ def fused_context(
     card: str,
     groups: ParallelGroups | None = None,
     max_step_tokens: int = 0,
+    deterministic: bool = False,
 ) -> BuildContext:
     """With the Triton kernels, and the MoE tiles that are tuned for `card`."""
     from baton_runtime.kernels.fused import FusedKernels
@@ -74,12 +75,16 @@ def fused_context(
     if config.quantization:
         from baton_runtime.kernels.quantized.fused import FusedQuantizedExperts, FusedQuantizedKernels
 
-        kernels, fused_experts = FusedQuantizedKernels(device), FusedQuantizedExperts
+        kernels, fused_experts = FusedQuantizedKernels(device, deterministic), FusedQuantizedExperts
     experts = ExpertKernels(kernels)
     if moe := config.moe:
         shape = moe.sliced(groups.topology).expert_shape(config.hidden_size)
         experts = fused_experts(kernels, device, _tile_chooser(shape, dtype, card, shared_bytes(device)))
-    return BuildContext(device, dtype, kernels, experts, LocalDispatcher(), groups, max_step_tokens)
+    if deterministic:
+        groups = groups.in_fixed_order()
+    return BuildContext(
+        device, dtype, kernels, experts, LocalDispatcher(), groups, max_step_tokens, deterministic
+    )
 
 
 def _tile_chooser(
@@ -225,9 +230,11 @@ def _mla(name: str, shape: AttentionShape, widths: MLAShape, ctx: BuildContext) 
     """`auto` is Triton, with which steps that have prompts can be graphs too."""
     if name == "torch":
         return TorchMLA(shape, widths)
-    from baton_runtime.layers.attention.triton_mla import TritonAbsorbed, TritonMLA
+    from baton_runtime.layers.attention.triton_mla import AbsorbedMLA, TritonAbsorbed, TritonMLA
 
     given = shape, widths, ctx.dtype, ctx.device
+    if ctx.deterministic:
+        return AbsorbedMLA(*given)
     if name != "flashinfer":
         return TritonMLA(*given, TritonAbsorbed(shape, ctx.dtype, ctx.device))
     try:

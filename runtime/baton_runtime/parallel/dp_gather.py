@@ -17,7 +17,7 @@ class DPGather:
 
     def __init__(self, groups: ParallelGroups, rows: Sequence[int] = ()) -> None:
         self._attn_tp, self._dp, self._rows = groups.attn_tp, groups.dp, rows
-        self._tp = groups.tp
+        self._tp, self._has_fixed_order = groups.tp, groups.has_fixed_order
         self._packed = 2 * sum(rows) < len(rows) * max(rows, default=0)
 
     def most(self, x: Tensor) -> int:
@@ -40,7 +40,7 @@ class DPGather:
         """partial: rows as `gather` gave them, which are overwritten. Returns this DP rank's, summed."""
         if self._dp.size == 1:
             return self._tp.all_reduce(partial)
-        if self._packed:
+        if self._packed and not self._has_fixed_order:  # one collective, which adds in another order than two
             return self._own(self._tp.all_reduce(partial))
         return self._attn_tp.all_reduce(self.scatter(partial))
 

@@ -1,7 +1,7 @@
 """Process groups. A replica of one rank has them too, and their collectives do nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from torch import Tensor
@@ -50,6 +50,10 @@ class RankGroup:
     capturable = True  # in a CUDA graph
     handle: "ProcessGroup | None" = None
 
+    def in_fixed_order(self) -> "RankGroup":
+        """The same ranks, whose sums depend neither on a tensor's size nor on a value's place in it."""
+        return self
+
     def shard(self, whole: int) -> Shard:
         return Shard.of(whole, self.size, self.rank)
 
@@ -90,6 +94,12 @@ class ParallelGroups:
     replica: RankGroup = field(default_factory=RankGroup)
     pp_prev: "Pipe | None" = None  # from the rank with this one's index in the previous stage
     pp_next: "Pipe | None" = None
+    has_fixed_order: bool = False
+
+    def in_fixed_order(self) -> Self:
+        """As `RankGroup.in_fixed_order`, for the groups that add up a model's activations."""
+        attn_tp, dp, tp = (group.in_fixed_order() for group in (self.attn_tp, self.dp, self.tp))
+        return replace(self, attn_tp=attn_tp, dp=dp, tp=tp, has_fixed_order=True)
 
     @property
     def is_output_rank(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from baton_runtime.model_runner.devices import upload
@@ -16,6 +17,8 @@ from baton_runtime.scheduler.output import ExtraOutput
 
 LOGITS_BLOCK = 128  # positions whose logits exist at one time, however long the prompt
 LOWEST = -9999.0  # as in OpenAI's API, since JSON has no infinity
+# A GPU sums a row in an order that depends on its address, so rows are padded to a multiple of this.
+ROW_ALIGNMENT = 16
 
 
 class ExtraOutputs:
@@ -93,8 +96,12 @@ def _is_finite(extra: ExtraOutput) -> bool:
 
 
 def _score(logits: Tensor, tokens: Tensor, top: int, ranked: bool = False) -> Callable[[], list[Logprob]]:
+    """A row's results do not depend on the other rows."""
+    likeliest = _likeliest(logits, min(top, logits.shape[1]))
+    if missing := -logits.shape[1] % ROW_ALIGNMENT:
+        logits = F.pad(logits, (0, missing), value=-math.inf)
     logprobs = logits.log_softmax(1, dtype=torch.float32)
-    values, likeliest = logprobs.topk(min(top, logprobs.shape[1]))
+    values = logprobs.gather(1, likeliest)
     chosen = logprobs.gather(1, tokens[:, None].long().relu())
     # In place, so that it takes no more memory. float32 counts exactly up to 2**24.
     ranks = logprobs.gt_(chosen).sum(1, keepdim=True) + 1 if ranked else torch.zeros_like(chosen)
@@ -106,3 +113,16 @@ def _score(logits: Tensor, tokens: Tensor, top: int, ranked: bool = False) -> Ca
         Logprob(own, b"".join(map(ALTERNATIVE.pack, ids, others)), int(rank))
         for (own, rank, *others), ids in zip(values.tolist(), likeliest.tolist(), strict=True)
     ]
+
+
+def _likeliest(logits: Tensor, top: int) -> Tensor:
+    """[rows, top]: tokens, the likeliest first. Of equal ones the lowest id comes first, as in sampling.
+
+    16-bit logits are often equal, and `topk` chooses among those by the number of rows.
+    """
+    if not top:
+        return logits.new_empty(len(logits), 0, dtype=torch.long)
+    vocab, least = logits.shape[1], logits.topk(top).values[:, -1:]
+    keys = (logits >= least).int().add_(logits > least).mul_(vocab)
+    tokens = keys.sub_(torch.arange(vocab, dtype=torch.int32, device=logits.device)).topk(top).indices
+    return tokens.gather(1, logits.gather(1, tokens).argsort(dim=1, descending=True, stable=True))

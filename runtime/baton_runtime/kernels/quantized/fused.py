@@ -30,8 +30,14 @@ SCALED_MM_TOKENS, EXPANDING_TOKENS = 129, 513
 
 
 class FusedQuantizedKernels(FusedKernels):
-    def __init__(self, device: torch.device) -> None:
+    """If `deterministic`, every matmul is one pass of `matmul.matmul`, whose tiles all give the same bits.
+
+    Each other way is faster at some size, and rounds or adds differently.
+    """
+
+    def __init__(self, device: torch.device, deterministic: bool = False) -> None:
         super().__init__(device)
+        self.deterministic = deterministic
         self._shared_bytes, self._processors = shared_bytes(device), processors(device)
         self._compiled: set[Hashable] = set()
 
@@ -64,6 +70,12 @@ class FusedQuantizedKernels(FusedKernels):
         add_to: Tensor | None,
     ) -> Tensor:
         tokens, (height, inputs), scheme = len(x), weight.shape, weight.scheme
+        size = min(max(16, power_of_two(tokens)), SIZES[-1])
+        tile, add = matmul_tile(size, scheme, x.itemsize, self._shared_bytes), add_to is not None
+        if self.deterministic:
+            # The norm is apart from the rounding, as it is in a step that has an adapter.
+            x = self.rms_norm(x, norm) if norm else x
+            return self.matmul(x, weight, _output(x, height, gated, add_to), tile, bias, None, gated, add)
         if scheme.weights == "int4" and not scheme.activations and tokens >= EXPANDING_TOKENS:
             return self.linear(x, self._expand(weight, x.dtype), bias, norm=norm, gated=gated, add_to=add_to)
         by_rows = scheme == QuantScheme("fp8", "fp8") and height % 16 == inputs % 16 == 0
@@ -79,12 +91,9 @@ class FusedQuantizedKernels(FusedKernels):
                 use_fast_accum=True,
             )
             return self.silu_gate(y) if gated else y if add_to is None else add_to.add_(y)
-        add = add_to is not None
-        out = x.new_empty(tokens, height // 2 if gated else height) if add_to is None else add_to
+        out = _output(x, height, gated, add_to)
         if tokens == 1:
             return self.matvec(x, weight, out, bias, norm, gated, add)
-        size = min(max(16, power_of_two(tokens)), SIZES[-1])
-        tile = matmul_tile(size, scheme, x.itemsize, self._shared_bytes)
         splits = 1 if gated else splits_for(size, height, inputs, tile, self._processors)
         if splits == 1:
             return self.matmul(x, weight, out, tile, bias, norm, gated, add)
@@ -151,13 +160,16 @@ class FusedQuantizedKernels(FusedKernels):
         # Each expert's last tile may be ragged.
         tiles = (rows + min(count, rows) * (tile.tokens - 1)) // tile.tokens
         splits = len(out) if out.dim() == 3 else 1
-        by_blocks = in_blocks(weight, tile, gated)
-        kernel, more = (block_matmul, ()) if by_blocks else (matmul.matmul, (scheme.group > 0,))
+        kernel, more = matmul.matmul, [scheme.group > 0, self.deterministic or tile.tokens >= 64]
+        if not self.deterministic and in_blocks(weight, tile, gated):
+            kernel, more = block_matmul, []
+        # The compiler might fuse a product with a sum in one tile size, and not in another.
         kernel[(tiles * triton.cdiv(height, tile.outputs), splits)](
             x, scales, weight.values, weight.scales, bias, *groups or (None, None), out, tokens, count,
             rows // len(x), height, inputs, scheme.rows, gated, add, splits, power_of_two(count), tile.tokens,
             tile.outputs, tile.inputs, tile.stages, *more,
-            num_warps=tile.warps, num_stages=tile.stages, **self._launch,
+            num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=not self.deterministic,
+            **self._launch,
         )  # fmt: skip
         return out
 
@@ -169,12 +181,17 @@ class FusedQuantizedKernels(FusedKernels):
         return out
 
 
+def _output(x: Tensor, height: int, gated: bool, add_to: Tensor | None) -> Tensor:
+    return x.new_empty(len(x), height // 2 if gated else height) if add_to is None else add_to
+
+
 class FusedQuantizedExperts(FusedExpertKernels):
     """A tuning table's tiles are for 16-bit weights. Only its choice to overlap applies here."""
 
     def __init__(self, kernels: Kernels, device: torch.device, tiles_for: Callable[[int], MoETiles]) -> None:
         super().__init__(kernels, device, tiles_for)
-        self._matmuls, self._shared_bytes = FusedQuantizedKernels(device), shared_bytes(device)
+        assert isinstance(kernels, FusedQuantizedKernels)
+        self._matmuls, self._shared_bytes = kernels, shared_bytes(device)
 
     def run(self, x: Tensor, routed: Routing, weights: ExpertWeights) -> AddExpertOutputs:
         up, down = weights
@@ -183,7 +200,7 @@ class FusedQuantizedExperts(FusedExpertKernels):
         (tokens, top_k), (count, hidden, width), matmuls = routed.experts.shape, down.shape, self._matmuls
         inner, outputs = x.new_empty(tokens * top_k, width), x.new_empty(tokens * top_k, hidden)
         expert_tokens, gated = power_of_two(tokens) * top_k / count, weights.gated
-        if tokens == 1 or (tokens <= 4 and expert_tokens <= 0.25):
+        if not matmuls.deterministic and (tokens == 1 or (tokens <= 4 and expert_tokens <= 0.25)):
             matmuls.matvec(x, up, inner, gated=gated, experts=routed.experts)
             matmuls.matvec(
                 inner if gated else matmuls.relu_squared(inner), down, outputs, experts=routed.experts

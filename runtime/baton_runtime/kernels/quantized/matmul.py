@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from baton_runtime.kernels.launching import await_inputs
+from baton_runtime.kernels.matmul.portable import gated_rows
 from baton_runtime.kernels.moe.experts import find_expert, find_tile
 from baton_runtime.kernels.quantized import matrix
 
@@ -95,12 +96,14 @@ def matmul(
     BLOCK_INPUTS: tl.constexpr,
     STAGES: tl.constexpr,
     GROUPED: tl.constexpr,
+    SCALES_FIRST: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """`members` and `counts` are as in `experts.grouped`, and `SHARERS` rows of `out` have one of `source`.
 
     The weights are the left operand: Hopper wants 64 rows of that one, and takes only it from registers.
     If `GROUPED`, a block of inputs is a group. Each of `SPLITS` runs of the inputs has its own `out`.
+    With `SCALES_FIRST`, 4-bit weights are scaled before they meet 16-bit tokens, so a group needs no sums.
     """
     PACKING: tl.constexpr = 8 if values.dtype.element_ty == tl.int32 else 1
     OUTPUTS: tl.constexpr = HEIGHT // 2 if GATED else HEIGHT
@@ -131,7 +134,7 @@ def matmul(
         else:
             x = tl.load(source + start, valid[:, None], 0.0)
             w = tl.load(values + block * (BLOCK_INPUTS // PACKING))
-        if PACKING == 8 and source_scales is None and BLOCK_TOKENS >= 64:  # then a group needs no sums
+        if PACKING == 8 and source_scales is None and SCALES_FIRST:
             w, scale = _unpack(w, tl.load(scales + block))
             sums = tl.dot((w * scale[:, None]).to(x.dtype), x.T, sums, input_precision="ieee")
         elif GROUPED:
@@ -141,7 +144,7 @@ def matmul(
             part = tl.dot(w.to(x.dtype), x.T, input_precision="ieee").to(tl.float32)
             if source_scales is not None:
                 part *= tl.load(source_scales + read * BLOCKS + block, valid, 0.0)[None, :]
-            sums += part * scale[:, None]
+            sums = tl.fma(part, scale[:, None], sums)
         else:
             sums = tl.dot(w.to(x.dtype), x.T, sums, input_precision="ieee")
     if not GROUPED:
@@ -151,8 +154,7 @@ def matmul(
     if bias is not None:
         sums += tl.where(tl.program_id(1) == 0, tl.load(bias + rows).to(tl.float32), 0.0)[:, None]
     if GATED:
-        gate, value = tl.split(tl.permute(tl.reshape(sums, (KEPT // 8, 2, 8, BLOCK_TOKENS)), (0, 2, 3, 1)))
-        sums = tl.reshape(gate * tl.sigmoid(gate) * value, (KEPT, BLOCK_TOKENS))
+        sums = gated_rows(sums, out.dtype.element_ty)
     outputs = across * KEPT + tl.arange(0, KEPT)[:, None]
     out += (tl.program_id(1) * tokens + pairs).to(tl.int64)[None, :] * OUTPUTS + outputs
     inside = valid[None, :] & (outputs < OUTPUTS)
