@@ -9,6 +9,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from baton_runtime.determinism import OF_EARLIER_RELEASE
+
 Role = Literal["prefill", "decode"]
 
 _BINS_PER_DOUBLING = 4
@@ -108,6 +110,8 @@ class WorkerReport(Struct, frozen=True):
     adapters_loading: int = 0  # declared ones that it cannot serve yet, and has not failed to load
     model_commit: str = ""  # that a Hub model's branch or tag resolved to, or the digest in a store
     model_impl: str = "baton"  # or `transformers`, for the fallback
+    numerics: str = ""  # this and the next are as in `WorkerNumerics`
+    nondeterminism: str = OF_EARLIER_RELEASE
 
 
 class DownloadReport(Struct, frozen=True):

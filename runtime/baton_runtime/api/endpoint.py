@@ -31,6 +31,9 @@ class TokenUsage(NamedTuple):
 class ApiReply(ABC):
     id: str | None = None  # as the client sees it, on the routes that have one
 
+    def set_system_fingerprint(self, value: str) -> None:  # noqa: B027
+        """For all that it writes from now on, if its route has that field."""
+
     @abstractmethod
     def whole(self, answers: list[ChoiceDelta], usage: TokenUsage) -> bytes:
         """The JSON body, from each choice's joined deltas."""

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from baton_runtime.determinism import OF_EARLIER_RELEASE
 from baton_runtime.load import Role
 from baton_runtime.protocol.images import ImageRules
 from baton_runtime.protocol.messages import Count, WorkerFeature
@@ -101,6 +102,8 @@ class WorkerInfo(Struct, frozen=True):
     model_impl: str = "baton"  # or `transformers`, for the fallback
     quantized: bool = False  # its weights, or the tokens that it sends to experts
     store_id: str = ""  # workers with the same one can load what each other wrote to the store; empty if none
+    numerics: str = ""  # this and the next are as in `WorkerNumerics`
+    nondeterminism: str = OF_EARLIER_RELEASE
 
     def lacks(self, features: Iterable[WorkerFeature]) -> list[WorkerFeature]:
         """Those that its release would ignore. A prefill worker samples nothing."""

@@ -74,6 +74,7 @@ _COLUMNS: dict[str, Callable[[Worker], object]] = {
     "PREFILLED": lambda worker: worker["prefill_tokens"],
     "GENERATED": lambda worker: worker["generated_tokens"],
     "KV-IN": lambda worker: f"{worker['kv_bytes_received'] / 2**20:.1f}MiB",
+    "DETERMINISTIC": lambda worker: "yes" if worker.get("deterministic") else "no",
     "FINGERPRINT": lambda worker: worker["fingerprint"][:12],
 }
 
@@ -87,6 +88,9 @@ def table(workers: list[Worker]) -> str:
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     faults = sorted({str(worker["handoff_fault"]) for worker in workers if worker.get("handoff_fault")})
     faults += _adapter_faults(workers)
+    faults += sorted(
+        {f"not deterministic: {why}" for worker in workers if (why := worker.get("nondeterminism"))}
+    )
     if count := sum(worker.get("model_impl") == "transformers" for worker in workers):
         faults.append(
             f"the model runs through the transformers fallback on {count} of {len(workers)} workers"

@@ -216,6 +216,8 @@ class EngineCore:
             rope_switch=limits.rope_switch,
             model_commit=loaded.model_commit,
             model_impl=loaded.model_impl,
+            numerics=loaded.numerics,
+            nondeterminism=loaded.nondeterminism,
             weights=loaded.runner.model_hash,
             quantized=loaded.quantized,
             salts_cache=True,

@@ -74,6 +74,8 @@ class Leader(RankProcess):
         if self._followers.ranks:
             self._followers.serve(self.drain_requested.set)
             self._watch(executor)
+        if loaded.nondeterminism:
+            log.info("answers are not deterministic: %s", loaded.nondeterminism)
         gc.freeze()  # a full collection over torch's objects would stall every stream
         log.info("ready after %.1f s, with fingerprint %s", time.monotonic() - began, loaded.fingerprint)
 

@@ -23,7 +23,8 @@ from baton_runtime.load import ExpertBalance
 from baton_runtime.loader.quantization import resolve_quantization
 from baton_runtime.loader.tensor_names import check_names
 from baton_runtime.lora.peft import LoRAAdapter
-from baton_runtime.model_runner.build import build_runner
+from baton_runtime.model_runner.build import build_runner, choose_dtype
+from baton_runtime.model_runner.determinism import why_nondeterministic
 from baton_runtime.model_runner.devices import choose_device
 from baton_runtime.model_runner.memory import explaining_out_of_memory
 from baton_runtime.model_runner.runner import ModelRunner
@@ -38,6 +39,7 @@ from baton_runtime.spec_decode.draft_checkpoint import check_speculation
 from baton_runtime.worker.adapter_reading import RankAdapters
 from baton_runtime.worker.eplb_stats import ReadEplbStats
 from baton_runtime.worker.executor import ExecuteStep
+from baton_runtime.worker.numerics import numerics_of
 from baton_runtime.worker.pod import RankPlacement
 from baton_runtime.worker.rpc import Rpc
 from baton_runtime.worker.step_threads import StepThreads
@@ -57,6 +59,8 @@ class LoadedRank:
     model_commit: str
     quantized: bool
     model_impl: str
+    numerics: str
+    nondeterminism: str
 
 
 def load(
@@ -78,6 +82,9 @@ def load(
     config = read_config(checkpoint.config, options.context_length, options.model_impl)
     config = resolve_quantization(config, options, device)
     check_layout(config, placement.topology)
+    on_gpu = device.type == "cuda"
+    dtype = choose_dtype(options.dtype, config, on_gpu)
+    nondeterminism = why_nondeterministic(config, options, placement.topology, dtype, on_gpu)
     check_names(config, checkpoint.announced_tensors())
     tokenizer = tokenizer_files.result()
     if draft := check_speculation(config, options, device):
@@ -139,6 +146,8 @@ def load(
         checkpoint.commit,
         quantized,
         model_impl,
+        numerics_of(checkpoint.config, config, tokenizer, runner),
+        nondeterminism,
     )
 
 

@@ -8,6 +8,7 @@ from tests.support.kernels.quantized import (
     SCHEMES,
     assert_experts_run_like_torch,
     assert_multiplies_like_torch,
+    assert_same_bits_in_any_batch,
     random_experts,
     random_matrix,
 )
@@ -95,3 +96,9 @@ def test_the_experts_of_one_token(scheme):
 def test_experts_without_a_gate(tokens):
     weights = random_experts(QuantScheme("fp8", "fp8"), 3, 32, 32, halves=1)
     assert_experts_run_like_torch(weights, routing_for("even", tokens, 3, 2), rounds=tokens > 1)
+
+
+@pytest.mark.slow
+def test_deterministic_kernels_give_a_token_the_same_bits_in_any_batch():
+    """Only integers can show it here, since numpy's matmul adds floats in an order of its own."""
+    assert_same_bits_in_any_batch(SCHEMES["int8-blocks"], 66, [slice(0, 1), slice(7, 10)], hidden=1024)

@@ -3,11 +3,12 @@
 import numpy as np
 import torch
 
-from baton_runtime.kernels.moe.reference import ExpertKernels, ExpertWeights
+from baton_runtime.kernels.moe.reference import ExpertKernels, ExpertWeights, Routing
 from baton_runtime.kernels.quantized.fused import FusedQuantizedExperts, FusedQuantizedKernels
 from baton_runtime.kernels.quantized.matrix import QuantizedMatrix, QuantScheme, pack, quantize
 from baton_runtime.kernels.reference import Kernels, NormWeights
 from tests.support.kernels.compare import DEVICE, ON_GPU, exact, random, torch_kernels
+from tests.support.kernels.moe import routing_for
 
 SCHEMES = {
     "fp8-rows": QuantScheme("fp8", "fp8"),
@@ -78,6 +79,31 @@ def assert_multiplies_like_torch(weight, tokens, bias=False, norm=False, gated=F
     assert_near(
         kernels.quantized_linear(x, weight, gated=gated, **given), expected, 1.2e-2 if ON_GPU else 2e-3
     )
+
+
+def assert_same_bits_in_any_batch(scheme, tokens, parts, hidden=256, width=128):
+    """Of a deterministic MLP, and of experts. `parts` are slices of the tokens, and each also runs alone."""
+    own = FusedQuantizedKernels(DEVICE, deterministic=True)
+    own_experts, weights = FusedQuantizedExperts(own, DEVICE, None), random_experts(scheme, 3, hidden, width)
+    x, bias, norm = random(tokens, hidden), random(2 * width), NormWeights(random(hidden), 1e-2)
+    routing = routing_for("even", tokens, 3, 2)
+
+    def run(part):
+        inner = own.quantized_linear(x[part], weights.up[0], bias, norm=norm, gated=True)
+        dense = own.quantized_linear(inner, weights.down[0], add_to=x[part].clone())
+        chosen = Routing(*(each[part].clone() for each in routing))
+        return inner, dense, own_experts.run(x[part], chosen, weights)(torch.zeros_like(dense))
+
+    whole = run(slice(None))
+    expected = torch_kernels.quantized_linear(
+        exact(x), weights.up[0], exact(bias), norm=exact(norm), gated=True
+    )
+    assert_near(whole[0], expected, 0.15)
+    for part in parts:
+        for name, alone, together in zip(("up", "down", "experts"), run(part), whole, strict=True):
+            assert torch.equal(alone, together[part]), f"{name} differs for the tokens {part}"
+    as_with_adapters = own.silu_gate(own.quantized_linear(own.rms_norm(x, norm), weights.up[0], bias))
+    assert torch.equal(as_with_adapters, whole[0])
 
 
 def assert_experts_run_like_torch(weights, routing, rounds, run=experts.run):

@@ -13,6 +13,7 @@ from baton_operator.observe.revisions import Revision
 from baton_operator.plan.adapter_status import AdapterTally
 from baton_operator.plan.key_status import KeyStatus
 from baton_operator.plan.rollout.planner import RolloutPlan
+from baton_runtime.determinism import Determinism
 from baton_runtime.load import RouterReport
 
 
@@ -42,6 +43,12 @@ class StatusInputs:
     @property
     def old_revisions(self) -> list[str]:
         return sorted(revision.name for revision in self.revisions if not revision.current)
+
+    @property
+    def determinism(self) -> Determinism | None:
+        """None while no router reports a worker."""
+        workers = [worker for report in self.reports for worker in report.workers if not worker.load.draining]
+        return Determinism.of(workers) if workers else None
 
     def count(self, role: PodRole, state: Literal["ready", "serving"]) -> int:
         return sum(getattr(revision.status, state) for revision in self.revisions if revision.role == role)

@@ -26,6 +26,10 @@ class ChunkedReply(StreamingReply):
         self._include_usage = include_usage
         self._frames: dict[int, tuple[bytes, bytes]] = {}
 
+    def set_system_fingerprint(self, value: str) -> None:
+        self._head["system_fingerprint"] = value
+        self._frames.clear()
+
     @abstractmethod
     def _answer(self, answer: ChoiceDelta) -> dict[str, Any]:
         """The fields of a whole choice that are the route's own."""

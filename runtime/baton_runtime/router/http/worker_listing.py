@@ -11,7 +11,7 @@ def describe_worker(
     worker: RemoteWorker, fleet: WorkerFleet, results: RevisionReport | None
 ) -> dict[str, object]:
     info, load, adapters = worker.info, worker.load, worker.adapters
-    transfer_health = fleet.transfer_health
+    transfer_health, determinism = fleet.transfer_health, fleet.pools.determinism_with(worker)
     return {
         "role": info.role,
         "pod": info.pod,
@@ -22,6 +22,9 @@ def describe_worker(
         "draining": load.draining,
         "quiet": worker.quiet,
         "fingerprint": info.fingerprint,
+        "deterministic": not determinism.why_not,
+        "nondeterminism": determinism.why_not or None,
+        "system_fingerprint": determinism.system_fingerprint(),
         "revision": worker.revision or None,
         "admitted": fleet.pools.admits(worker),
         "canary": worker.revision in fleet.pools.rollout.canary,

@@ -71,7 +71,7 @@ class Generation:
             choice.params,
             adapter=admission.adapter_number,
             adapter_id=admission.adapter_id,
-            cache_salt=context.cache_key.salt,
+            cache_salt=admission.determinism.cache_salt(context.cache_key.salt),
         )
         self._tokens = list(output)
         self._taken = len(output)
@@ -93,6 +93,13 @@ class Generation:
             generated, block_hashes = len(self._tokens), self._block_hashes()
             suspected = self._retries.suspected_roles(generated)
             route = await self._find_route(block_hashes, suspected)
+            self._admission.note_route(route)
+            if (
+                self._admission.determinism.why_not
+                and self._params.cache_salt != self._context.cache_key.salt
+            ):
+                self._params = replace(self._params, cache_salt=self._context.cache_key.salt)
+                block_hashes = self._block_hashes()
             self._stats.routed(
                 self.choice.index, route.decode.info.pod, route.prefill.info.pod if route.prefill else None
             )
@@ -120,7 +127,7 @@ class Generation:
         return cache(partial(prefix_hashes, keys))
 
     async def _find_route(self, block_hashes: BlockHashes, suspected: set[Role]) -> Route:
-        fleet, generated = self._fleet, len(self._tokens)
+        fleet, generated, determinism = self._fleet, len(self._tokens), self._admission.determinism
 
         def allowed(role: Role, workers: list[RemoteWorker]) -> list[RemoteWorker]:
             workers = [worker for worker in workers if worker.heard_at > self._heard_after]
@@ -137,6 +144,7 @@ class Generation:
             may_displace=lambda workers: fleet.admission.may_displace(workers, self._admission.share, 0),
             adapter_id=self._params.adapter_id,
             key=self._context.routing_key,
+            numerics="" if determinism.why_not else determinism.numerics,
         )
         timeout = SUSPECT_WAIT_SECONDS if suspected else RESUME_WAIT_SECONDS
         hold_until = time.monotonic() + fleet.hold_queue.timeout
@@ -223,6 +231,7 @@ class Generation:
         """The decode worker's connection calls this, once for each step."""
         attempt = self._attempt
         assert attempt
+        closer = self._cut_at_budget(self._budget, output) if self._budget else []
         self._tokens += output.tokens
         if attempt.quarantined and not self._retries.suspected_roles(len(self._tokens)):
             attempt.leave_quarantine()
@@ -243,19 +252,27 @@ class Generation:
             self._notify(self, True)
         elif output.failure:
             attempt.on_failure(output.failure)
-        elif self._budget and len(self._tokens) >= self._budget.tokens:
-            self._end_thinking(self._budget, attempt)
+        elif closer:
+            self._tokens += closer
+            attempt.interrupt()
 
-    def _end_thinking(self, budget: ThinkingBudget, attempt: Attempt) -> None:
-        """The next attempt resumes after the closing marker, as if the model had written it.
+    def _cut_at_budget(self, budget: ThinkingBudget, output: RequestOutput) -> list[int]:
+        """The closing marker, if the thinking must end in `output`, which then loses all after that place.
 
-        So workers need know nothing of budgets, and a request that keeps to its own loses no speed.
+        The next attempt resumes after the marker, as if the model had written it. So workers need know
+        nothing of budgets, and the place does not depend on how many drafts a step accepted.
         """
-        if (closer := budget.closer_after(self._tokens)) is not None:
+        known = len(self._tokens)
+        for kept in range(max(budget.tokens - known, 1), len(output.tokens) + (not output.finish)):
+            if (closer := budget.closer_after(self._tokens + output.tokens[:kept])) is None:
+                continue
             self._budget = None
-            if closer and len(self._tokens) + len(closer) < self._params.max_tokens:
-                self._tokens += closer
-                attempt.interrupt()
+            if not closer or known + kept + len(closer) >= self._params.max_tokens:
+                break
+            output.tokens, output.finish, output.failure = output.tokens[:kept], None, None
+            output.logprobs = output.logprobs and output.logprobs[:kept]
+            return closer
+        return []
 
     def on_connection_lost(self, reason: str) -> None:
         assert self._attempt

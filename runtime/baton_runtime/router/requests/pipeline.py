@@ -128,6 +128,7 @@ class RequestPipeline:
             self._fleet.demand.withdraw(admission.share.is_batch)
             raise
         stats.planned(plan, began)
+        admission.watch_system_fingerprint(plan.reply.set_system_fingerprint)
         if plan.choices and (first := plan.choices[0]).outline:
             scope = b"%s\xfe%s" % (name.encode(), context.scope)
             stats.divergence = self._conversations.add(scope, first.outline, first.prompt) or stats.divergence

@@ -7,14 +7,17 @@ heavier user's instead. The ledger counts requests on workers, as they do.
 import random
 import time
 from collections import Counter
+from collections.abc import Callable
 
 from baton_runtime.api.errors import overloaded, unavailable
+from baton_runtime.determinism import WORKERS_DIFFER, Determinism
 from baton_runtime.protocol.messages import AdapterVersion, FairShare
 from baton_runtime.router.fairness.ledger import FairLedger
 from baton_runtime.router.requests.context import CanarySide, RequestContext
 from baton_runtime.router.workers.adapters import FleetAdapters
 from baton_runtime.router.workers.pools import DecodePools, WorkerPools
 from baton_runtime.router.workers.remote import RemoteWorker
+from baton_runtime.router.workers.routing import Route
 
 # A worker cannot refuse what is already accepted, so the router bounds how far that overfills a queue. These
 # are parts of the running slots. The first is larger, so that no tenant's own clients can use it up.
@@ -47,9 +50,24 @@ class Admission:
             control.adapters.retain(adapter)
         self.rope_switch = max(worker.info.rope_switch for worker in pool)
         self.context_lengths = {worker.info.context_length for worker in pool}
+        self.determinism = control.pools.determinism_with(first)
         self.share = context.share
+        self._on_fingerprint: Callable[[str], None] = lambda _: None
         self._control, self._is_closed = control, False
         self.count_choices(1)
+
+    def watch_system_fingerprint(self, tell: Callable[[str], None]) -> None:
+        """`tell` gets it now, and again if it changes."""
+        self._on_fingerprint = tell
+        tell(self.determinism.system_fingerprint(self.adapter_id))
+
+    def note_route(self, route: Route) -> None:
+        """A worker that has joined since the admission may have other numerics. That ends the promise."""
+        if not self.determinism.why_not:
+            workers = (worker.info for worker in (route.decode, route.prefill) if worker)
+            if Determinism.of(workers) != self.determinism:
+                self.determinism = self.determinism._replace(why_not=WORKERS_DIFFER)
+                self._on_fingerprint(self.determinism.system_fingerprint(self.adapter_id))
 
     def count_choices(self, running: int) -> None:
         if not self._is_closed:
@@ -72,7 +90,7 @@ class AdmissionControl:
         self.adapters = adapters
         self.ledger = FairLedger[Admission]()
         self.reserving: set[Admission] = set()
-        self._pools = pools
+        self.pools = pools
         self._refused: set[tuple[str, int]] = set()  # tenants and clients
         self._forget_at = 0.0
         self._rng = random.Random()
@@ -100,7 +118,7 @@ class AdmissionControl:
 
     def free_capacity(self) -> int:
         """How many more requests would be admitted now, whoever sent them."""
-        return sum(self._free_capacity_in(self._pools.preferred()).values())
+        return sum(self._free_capacity_in(self.pools.preferred()).values())
 
     def may_displace(self, workers: list[RemoteWorker], share: FairShare, more: int) -> bool:
         """Whether these full workers may have a heavier user than this one would be with `more` requests.
@@ -123,7 +141,7 @@ class AdmissionControl:
         A choice takes a free slot. Or else, while its request has less than its share, it joins the queue of
         a worker that will make way for it.
         """
-        pool = [w for w in self._pools.serving().get(admission.fingerprint, ()) if not w.quiet]
+        pool = [w for w in self.pools.serving().get(admission.fingerprint, ()) if not w.quiet]
         slots = sum(max(worker.info.max_running - 1, 1) for worker in pool)
         if running >= slots:
             return False
@@ -141,17 +159,17 @@ class AdmissionControl:
     def _suitable_pools(self, context: RequestContext) -> DecodePools:
         """During a rollout, only some may suit a request."""
         features = context.worker_features
-        pools = self._pools.preferred(features)
-        if not pools and self._pools.serving():
+        pools = self.pools.preferred(features)
+        if not pools and self.pools.serving():
             lacking = min(
-                name for worker in self._pools.ready_workers() for name in worker.info.lacks(features)
+                name for worker in self.pools.ready_workers() for name in worker.info.lacks(features)
             )
             use = ", which also keeps tenants' caches apart" if lacking == "cache_salt" else ""
             raise unavailable(
                 f"the ready workers are of a release that ignores `{lacking}`{use}; upgrade them"
             )
         if not pools:
-            raise self._pools.why_none_serves()
+            raise self.pools.why_none_serves()
         return pools
 
     def _versions_in(self, pools: DecodePools, name: str) -> dict[str, AdapterVersion]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from baton_runtime.api.errors import ApiError, unavailable
+from baton_runtime.determinism import Determinism
 from baton_runtime.live_config import LiveConfig, Rollout
 from baton_runtime.protocol.messages import WorkerFeature
 from baton_runtime.router.workers.registry import WorkerRegistry
@@ -59,6 +60,11 @@ class WorkerPools:
         pools = self.serving(features)
         working = {key: [w for w in pool if not self.is_cut_off(w)] for key, pool in pools.items()}
         return {fingerprint: pool for fingerprint, pool in working.items() if pool} or pools
+
+    def determinism_with(self, worker: RemoteWorker) -> Determinism:
+        """Of it and the others of both roles that a request on it may also meet."""
+        infos = (w.info for w in self.ready_workers() if w.info.fingerprint == worker.info.fingerprint)
+        return Determinism.of([worker.info, *infos])
 
     def is_cut_off(self, decode: RemoteWorker) -> bool:
         """Whether it needs KV from a prefill worker, and none reaches it."""

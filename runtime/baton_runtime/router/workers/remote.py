@@ -123,6 +123,8 @@ class RemoteWorker(WorkerView):
             ignores_cache_salt=not info.salts_cache,
             adapters_loading=adapters_loading,
             model_commit=info.model_commit,
+            numerics=info.numerics,
+            nondeterminism=info.nondeterminism,
             model_impl=info.model_impl,
         )
 

@@ -36,6 +36,10 @@ class RouteQuery(NamedTuple):
     may_displace: Callable[[list[RemoteWorker]], bool]  # whether those full workers may make way for it
     adapter_id: str  # as in `SamplingParams`
     key: bytes  # as in `RequestContext.routing_key`
+    numerics: str = ""  # of a deterministic request, which stays so only on workers that have the same
+
+    def keeps_bits_on(self, worker: RemoteWorker) -> bool:
+        return not self.numerics or worker.info.numerics == self.numerics
 
 
 class WorkerSelector:
@@ -74,6 +78,7 @@ class WorkerSelector:
             workers,
             query,
             lambda worker: worker not in query.avoid,
+            query.keeps_bits_on,
             lambda worker: worker.free_capacity,
             lambda worker: not worker.short_of_states,
         )
@@ -95,6 +100,7 @@ class WorkerSelector:
             lambda worker: not health.fails(WorkerPair(decode, worker)),
             lambda worker: health.state_of(worker) != "fails",
             lambda worker: worker not in query.avoid,
+            query.keeps_bits_on,
             lambda worker: not worker.overloaded,
         )
 
