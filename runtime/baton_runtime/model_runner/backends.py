@@ -5,6 +5,7 @@ Triton, which torch's CUDA builds bring, is imported only for a GPU.
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -142,10 +143,7 @@ def build_attention(
         name = "triton"
     shapes = _group_shapes(config, limits, ctx)
     return GroupedAttention(
-        [
-            _mla(name, shape, shape.mla, ctx) if shape.mla else _per_head(name, shape, config.fp8_kv, ctx)
-            for shape in shapes
-        ]
+        [_mla(name, shape, shape.mla, ctx) if shape.mla else _per_head(name, shape, ctx) for shape in shapes]
     )
 
 
@@ -192,24 +190,25 @@ def _group_shapes(config: ModelConfig, limits: EngineLimits, ctx: BuildContext) 
             raise UnsupportedModel(
                 "unsupported model: layers with the same KV cache differ in their heads, scale or soft cap"
             )
-    return [shapes[group] for group in range(len(shapes))]
+    return [
+        replace(shapes[group], fp8_kv=config.fp8_kv, deterministic=ctx.deterministic)
+        for group in range(len(shapes))
+    ]
 
 
-def _per_head(name: str, shape: AttentionShape, fp8_kv: bool, ctx: BuildContext) -> AttentionBackend:
-    """`auto` takes the faster kernel for each half: FlashInfer's extend and Triton's decode."""
+def _per_head(name: str, shape: AttentionShape, ctx: BuildContext) -> AttentionBackend:
+    """`auto` is Triton. Where the kernel for Hopper does not apply, FlashInfer is faster for prompts."""
     if name == "torch":
         return TorchAttention(shape)
+    from baton_runtime.layers.attention.hopper import suits_hopper
     from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
 
     given = shape, ctx.dtype, ctx.device
     if name == "flashinfer" and (shape.window or shape.cap):
         log.warning("layers with a window or a cap on their scores attend with Triton, not FlashInfer")
-    if name != "flashinfer" or shape.window or shape.cap:
-        from baton_runtime.kernels.launching import is_hopper
-        from baton_runtime.layers.attention.hopper import HopperExtend
-
-        fast = is_hopper(ctx.device) and not fp8_kv and HopperExtend.suits(shape, ctx.dtype)
-        return SplitAttention((HopperExtend if fast else TritonExtend)(*given), TritonDecode(*given))
+    is_own = name == "triton" or (name == "auto" and (ctx.deterministic or suits_hopper(*given)))
+    if is_own or shape.window or shape.cap:
+        return SplitAttention(TritonExtend(*given), TritonDecode(*given))
     try:
         from baton_runtime.layers.attention.flashinfer import FlashInferDecode, FlashInferExtend
 
@@ -222,7 +221,7 @@ def _per_head(name: str, shape: AttentionShape, fp8_kv: bool, ctx: BuildContext)
         log.warning(
             "prompts attend with Triton, which is slower, because FlashInfer failed: %s", _brief(error)
         )
-        return _per_head("triton", shape, fp8_kv, ctx)
+        return _per_head("triton", shape, ctx)
     return SplitAttention(extend, FlashInferDecode(*given) if name == "flashinfer" else TritonDecode(*given))
 
 

@@ -13,7 +13,7 @@ from baton_runtime.kernels.moe.fused import FusedExpertKernels
 from baton_runtime.kernels.moe.reference import ExpertWeights, Routing
 from baton_runtime.kernels.moe.tiles import ExpertShape, fallback
 from baton_runtime.kernels.reference import NormWeights
-from baton_runtime.layers.attention.hopper import HopperExtend
+from baton_runtime.layers.attention import hopper
 from baton_runtime.layers.attention.interface import (
     AttentionMetadata,
     AttentionShape,
@@ -122,10 +122,10 @@ REAL = {
 KINDS = REAL if ON_GPU else SMALL
 
 
-def attention_for(shape, extend=TritonExtend):
+def attention_for(shape):
     if shape.mla:
         return AbsorbedMLA(shape, shape.mla, DTYPE, DEVICE)
-    return SplitAttention(extend(shape, DTYPE, DEVICE), TritonDecode(shape, DTYPE, DEVICE))
+    return SplitAttention(TritonExtend(shape, DTYPE, DEVICE), TritonDecode(shape, DTYPE, DEVICE))
 
 
 def attention_case(kind, length):
@@ -168,7 +168,7 @@ def test_attention_of_prompts_decodes_shared_prefixes_and_drafts(kind):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [kind for kind in REAL if kind != "mla"])
 @pytest.mark.parametrize("trouble", ["none", "a late huge score", "a NaN after the last key"])
-def test_the_kernel_for_hopper_gives_the_bits_of_the_portable_one(kind, trouble):
+def test_the_kernels_for_hopper_give_the_bits_of_the_portable_one(kind, trouble, monkeypatch):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs a Hopper GPU")
     shape, q, (keys, values), table = attention_case(kind, 3003)
@@ -176,9 +176,7 @@ def test_the_kernel_for_hopper_gives_the_bits_of_the_portable_one(kind, trouble)
         keys[table[70], 3] *= 100
     elif trouble != "none":
         keys[table[-1], -1] = values[table[-1], -1] = torch.nan
-    metadata = step([(0, 700), (900, 2500), (2990, 3003)], table)
-    ours, theirs = (
-        attention_for(shape, extend).plan(metadata)(q[: metadata.tokens], keys, values)
-        for extend in (HopperExtend, TritonExtend)
-    )
-    assert ours.equal(theirs)
+    metadata = step([(3002, 3003), (2999, 3000), (17, 18), (0, 700), (900, 2500), (2990, 3003)], table)
+    ours = attention_for(shape).plan(metadata)(q[: metadata.tokens], keys, values)
+    monkeypatch.setattr(hopper, "is_hopper", lambda device: False)
+    assert ours.equal(attention_for(shape).plan(metadata)(q[: metadata.tokens], keys, values))

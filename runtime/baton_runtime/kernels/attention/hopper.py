@@ -1,80 +1,63 @@
-"""Attention for prompts on Hopper, in Gluon. It gives the same bits as `paged.attend`, and takes its items.
+"""What Hopper's two attention kernels share: the dealing of jobs, the warps that fetch keys and values, and masks.
 
-A program stays on its processor. One warp fetches keys and one values, page by page, and two warpgroups take
-half of an item's rows each. While one of them computes its softmax, the other has the tensor cores.
-
-Any peak gives the same result, so a row keeps the one that its first tile suggests, and nothing is rescaled.
-That fails if later scores are far larger, or if the unused end of a page holds a NaN. The kernel then flags
-the item in `redo`, for `paged.attend` to compute again.
+A program stays on its processor. A job is an item, a KV head, and one of SPLITS runs of the values' columns.
 """
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from baton_runtime.kernels.attention import columns as col
-from baton_runtime.kernels.attention.paged import REDO_FLAGS
-from baton_runtime.kernels.attention.softmax import (
-    capped,
-    earliest_key,
-    ends_segment,
-    normalizer,
-    score_factor,
-    shares_of,
-)
 from baton_runtime.kernels.launching import await_inputs
-from baton_runtime.kernels.rings import BOX, SWIZZLED, barriers, release
+from baton_runtime.kernels.rings import BOX, SWIZZLED, barriers
 from baton_runtime.kernels.sums import slices
 
-HALF_ROWS = gl.constexpr(64)  # of an item, for one warpgroup
-STAGES = gl.constexpr(2)
+ROWS = gl.constexpr(64)  # that one warpgroup takes
 LANES = gl.constexpr(16)
-# Between these, no share has overflowed, and those that underflowed are too small to change a bit.
-LEAST_WEIGHT, MOST_WEIGHT = gl.constexpr(2.0**-50), gl.constexpr(2.0**100)
 
 
 @gluon.jit
-def _job(turn: gl.tensor) -> gl.tensor:
+def job_of(turn: gl.tensor) -> gl.tensor:
     """Items come longest first. Every other turn deals them in reverse, which evens out the programs."""
     programs, own = gl.num_programs(0), gl.program_id(0)
     return turn * programs + gl.where(turn % 2 == 0, own, programs - 1 - own)
 
 
 @gluon.jit
-def _turns(jobs: gl.tensor) -> gl.tensor:
+def turns_of(jobs: gl.tensor) -> gl.tensor:
     whole = jobs // gl.num_programs(0)
-    return whole + (_job(whole) < jobs).to(gl.int32)
+    return whole + (job_of(whole) < jobs).to(gl.int32)
 
 
 @gluon.jit
-def _fetch(
+def fetch(
     cache: tma.tensor_descriptor,
     ring: gl.tuple,
     jobs: gl.tensor,
+    positions: gl.tensor,
     items: gl.tensor,
     pages: gl.tensor,
+    HEADS: gl.constexpr,
     KV_HEADS: gl.constexpr,
     WIDTH: gl.constexpr,
     SPLITS: gl.constexpr,
     PAGE_SIZE: gl.constexpr,
+    EARLY: gl.constexpr,
 ) -> None:
-    """Fill the ring's tiles with keys or values. Beyond an item's keys, the nearest page stands in."""
+    """Fill the ring's tiles with keys or values. Beyond an item's keys, the nearest page stands in.
+
+    Given the queries' `positions`, it fetches keys of earlier steps before the previous kernel has ended.
+    """
     tiles, ready, free = ring
+    STAGES: gl.constexpr = tiles.shape[0]
     KEYS: gl.constexpr = tiles.shape[1]
     COLUMNS: gl.constexpr = tiles.shape[2]
     RUN: gl.constexpr = cache.block_type.shape[0]
     BOXES: gl.constexpr = KEYS * COLUMNS // (RUN * BOX)
     boxes = tiles._reinterpret(cache.dtype, [STAGES * BOXES, RUN, BOX], cache.layout)
     step = 0
-    for turn in range(_turns(jobs)):
-        job = _job(turn)
+    for turn in range(turns_of(jobs)):
+        job = job_of(turn)
         item = items + job // (KV_HEADS * SPLITS) * col.ITEM_COLUMNS
         own_pages, begin, end = (
             pages + gl.load(item + col.PAGE_START),
@@ -82,11 +65,15 @@ def _fetch(
             gl.load(item + col.END),
         )
         column = job // SPLITS % KV_HEADS * WIDTH + job % SPLITS * COLUMNS % WIDTH
+        first_query = gl.load(item + col.FIRST_ROW) // (HEADS // KV_HEADS)
+        cached_before = 0 if positions is None else gl.load(positions + first_query)
         for start in range(begin // KEYS * KEYS, end, KEYS):
             slots = ()
             for box in gl.static_range(KEYS // RUN):
                 key = gl.minimum(gl.maximum(start + box * RUN, begin), end - 1).to(gl.uint32) // RUN * RUN
                 slots += (gl.load(own_pages + key // PAGE_SIZE) * PAGE_SIZE + (key % PAGE_SIZE).to(gl.int32),)
+            if start + KEYS > cached_before:
+                await_inputs(EARLY)
             stage = step % STAGES
             mbarrier.wait(free.index(stage), (step // STAGES & 1) ^ 1)
             mbarrier.expect(ready.index(stage), KEYS * COLUMNS * 2)
@@ -99,178 +86,33 @@ def _fetch(
 
 
 @gluon.jit
-def _attend(
-    given: gl.tuple,
-    q_tile: gl.shared_memory_descriptor,
-    key_ring: gl.tuple,
-    value_ring: gl.tuple,
-    softmax_turns: gl.shared_memory_descriptor,
-    HALF: gl.constexpr,
-    STRIDE: gl.constexpr,
-    HEADS: gl.constexpr,
-    KV_HEADS: gl.constexpr,
-    WINDOW: gl.constexpr,
-    CHUNKED: gl.constexpr,
-    SCALE: gl.constexpr,
-    CAP: gl.constexpr,
-    TURNS: gl.constexpr,
-) -> None:
-    queries, out, redo, jobs, table, items, capacity = given
-    key_tiles, keys_ready, keys_free = key_ring
-    value_tiles, values_ready, values_free = value_ring
-    GROUP: gl.constexpr = HEADS // KV_HEADS
-    KEYS: gl.constexpr = key_tiles.shape[1]
-    WIDTH: gl.constexpr = key_tiles.shape[2]
-    COLUMNS: gl.constexpr = value_tiles.shape[2]
-    SPLITS: gl.constexpr = WIDTH // COLUMNS
-    DTYPE: gl.constexpr = q_tile.dtype
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16])
-    WEIGHTS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, LANES, 16])
-    MEMORY: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    step = 0
-    for turn in range(_turns(jobs)):
-        job = _job(turn)
-        item, kv_head = items + job // (KV_HEADS * SPLITS) * col.ITEM_COLUMNS, job // SPLITS % KV_HEADS
-        first_row, end_row = gl.load(item + col.FIRST_ROW) + HALF * HALF_ROWS, gl.load(item + col.END_ROW)
-        begin, end = gl.load(item + col.BEGIN), gl.load(item + col.END)
-        # An item's queries follow each other, as tokens and as positions.
-        last_query = (end_row - 1) // GROUP
-        token_shift, shift = gl.load(table + last_query) - last_query, end - 1 - last_query
-        rows = gl.minimum(first_row + gl.arange(0, HALF_ROWS, gl.SliceLayout(1, MEMORY)), end_row - 1)
-        sources = (
-            queries
-            + (rows // GROUP + token_shift).to(gl.int64) * STRIDE
-            + (kv_head * GROUP + rows % GROUP) * WIDTH
-        )
-        q_tile.store(gl.load(sources[:, None] + gl.arange(0, WIDTH, gl.SliceLayout(0, MEMORY))[None, :]))
-        fence_async_shared()
-        tl.debug_barrier()
-        lowest = gl.minimum(first_row // GROUP, last_query) + shift
-        latest_begin = earliest_key(end - 1, WINDOW, CHUNKED)
-
-        sums, total = (
-            gl.zeros([HALF_ROWS, COLUMNS], gl.float32, SUMS),
-            gl.zeros([HALF_ROWS, COLUMNS], gl.float32, SUMS),
-        )
-        weights, total_weights = (
-            gl.zeros([HALF_ROWS, LANES], gl.float32, WEIGHTS),
-            gl.zeros([HALF_ROWS, LANES], gl.float32, WEIGHTS),
-        )
-        peak = gl.zeros([HALF_ROWS], gl.float32, gl.SliceLayout(1, SCORES))
-        for start in range(begin // KEYS * KEYS, end, KEYS):
-            stage, phase = step % STAGES, step // STAGES & 1
-            mbarrier.wait(keys_ready.index(stage), phase)
-            scores = gl.zeros([HALF_ROWS, KEYS], gl.float32, SCORES)
-            scores = warpgroup_mma(
-                q_tile, key_tiles.index(stage).permute((1, 0)), scores, use_acc=False, is_async=True
-            )
-            scores = capped(warpgroup_mma_wait(0, (scores,)), SCALE, CAP)
-            release(keys_free.index(stage))
-            if start <= begin:
-                peak = gl.ceil(gl.max(scores, 1) * score_factor(SCALE, CAP))
-            if (start + KEYS > lowest + 1) | (start < latest_begin):
-                own = gl.minimum(first_row + gl.arange(0, HALF_ROWS, gl.SliceLayout(1, SCORES)), end_row - 1)
-                positions, members = (
-                    own // GROUP + shift,
-                    gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))[None, :],
-                )
-                # Bits 1 and 2 of a key tell its thread. Without them it is a constant, which takes no register.
-                constant, moved = members & ~6, start + (members & 6)
-                visible = constant <= positions[:, None] - moved
-                if WINDOW:
-                    visible &= constant >= earliest_key(positions, WINDOW, CHUNKED)[:, None] - moved
-                scores = gl.where(visible, scores, float("-inf"))
-            if TURNS:
-                mbarrier.wait(softmax_turns.index(HALF), (step & 1) ^ (1 - HALF))
-            shares = shares_of(scores, peak, score_factor(SCALE, CAP), DTYPE)
-            pieces = slices(shares, LANES)
-            for index in gl.static_range(len(pieces)):
-                weights += gl.convert_layout(pieces[index], WEIGHTS, assert_trivial=True)
-            shares = gl.convert_layout(shares.to(DTYPE), gl.DotOperandLayout(0, SUMS, 2))
-            mbarrier.wait(values_ready.index(stage), phase)
-            sums = warpgroup_mma(shares, value_tiles.index(stage), sums, is_async=True)
-            if TURNS:
-                mbarrier.arrive(softmax_turns.index(1 - HALF))
-            sums, shares = warpgroup_mma_wait(0, (sums, shares))
-            release(values_free.index(stage))
-            if ends_segment(start + KEYS):
-                total, total_weights = total + sums, total_weights + weights
-                sums, weights = gl.zeros_like(sums), gl.zeros_like(weights)
-            step += 1
-
-        factor = gl.convert_layout(normalizer(total_weights + weights), gl.SliceLayout(1, SUMS))
-        result = (total + sums) * factor[:, None]
-        sound = (
-            (factor > 1 / MOST_WEIGHT)
-            & (factor < 1 / LEAST_WEIGHT)
-            & (gl.sum(gl.abs(result), 1) < float("inf"))
-        )
-        flags = redo + job // SPLITS * REDO_FLAGS + HALF * 2 + job % SPLITS
-        flag = gl.max((~sound).to(gl.int32), 0)
-        gl.store(flags, flag)
-        if SPLITS == 1:
-            gl.store(flags + 1, flag)
-        staged = q_tile.slice(0, COLUMNS, 1)
-        staged.store(result.to(DTYPE))
-        rows = first_row + gl.arange(0, HALF_ROWS, gl.SliceLayout(1, MEMORY))
-        targets = (
-            out
-            + ((rows // GROUP + token_shift).to(gl.int64) * HEADS + kv_head * GROUP + rows % GROUP) * WIDTH
-        )
-        columns = job % SPLITS * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, MEMORY))
-        gl.store(targets[:, None] + columns[None, :], staged.load(MEMORY), (rows < end_row)[:, None])
+def new_ring(
+    dtype: gl.constexpr,
+    STAGES: gl.constexpr,
+    READERS: gl.constexpr,
+    KEYS: gl.constexpr,
+    COLUMNS: gl.constexpr,
+) -> gl.tuple:
+    tiles = gl.allocate_shared_memory(dtype, [STAGES, KEYS, COLUMNS], SWIZZLED)
+    return tiles, barriers(STAGES, 1), barriers(STAGES, READERS)
 
 
 @gluon.jit
-def _ring(dtype: gl.constexpr, KEYS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tuple:
-    tiles = gl.allocate_shared_memory(dtype, [STAGES, KEYS, COLUMNS], SWIZZLED)
-    return tiles, barriers(STAGES, 1), barriers(STAGES, 2)
+def visible_only(scores: gl.tensor, start: gl.tensor, earliest: gl.tensor, positions: gl.tensor) -> gl.tensor:
+    """scores: [rows, keys from `start` on]. Each row sees those from `earliest`, if given, to its position."""
+    members = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+    # Bits 1 and 2 of a key tell its thread. Without them it is a constant, which takes no register.
+    constant, moved = members & ~6, start + (members & 6)
+    visible = constant <= positions[:, None] - moved
+    if earliest is not None:
+        visible &= constant >= earliest[:, None] - moved
+    return gl.where(visible, scores, float("-inf"))
 
 
-@gluon.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["span", "table", "items", "pages"])
-def attend_prompts(
-    queries: gl.tensor,
-    keys: tma.tensor_descriptor,
-    values: tma.tensor_descriptor,
-    out: gl.tensor,
-    redo: gl.tensor,
-    span: gl.tensor,
-    table: gl.tensor,
-    items: gl.tensor,
-    pages: gl.tensor,
-    capacity: int,
-    STRIDE: gl.constexpr,
-    HEADS: gl.constexpr,
-    KV_HEADS: gl.constexpr,
-    WIDTH: gl.constexpr,
-    PAGE_SIZE: gl.constexpr,
-    WINDOW: gl.constexpr,
-    CHUNKED: gl.constexpr,
-    SCALE: gl.constexpr,
-    CAP: gl.constexpr,
-    BLOCK_KEYS: gl.constexpr,
-    COLUMNS: gl.constexpr,
-    TURNS: gl.constexpr,
-    REGS: gl.constexpr,
-    EARLY: gl.constexpr,
-) -> None:
-    """The items [0, span[1]). A job is an item, a KV head, and as many COLUMNS of its values as fit registers."""
-    SPLITS: gl.constexpr = WIDTH // COLUMNS
-    low_tile = gl.allocate_shared_memory(keys.dtype, [HALF_ROWS, WIDTH], SWIZZLED)
-    high_tile = gl.allocate_shared_memory(keys.dtype, [HALF_ROWS, WIDTH], SWIZZLED)
-    key_ring, value_ring = _ring(keys.dtype, BLOCK_KEYS, WIDTH), _ring(keys.dtype, BLOCK_KEYS, COLUMNS)
-    softmax_turns, jobs = barriers(2, 1), gl.load(span + 1) * (KV_HEADS * SPLITS)
-    fence_async_shared()
-    given = queries, out, redo, jobs, table, items, capacity
-    await_inputs(EARLY)
-    gl.warp_specialize(
-        [
-            (_attend, (given, low_tile, key_ring, value_ring, softmax_turns, 0, STRIDE, HEADS, KV_HEADS, WINDOW, CHUNKED, SCALE, CAP, TURNS)),
-            (_attend, (given, high_tile, key_ring, value_ring, softmax_turns, 1, STRIDE, HEADS, KV_HEADS, WINDOW, CHUNKED, SCALE, CAP, TURNS)),
-            (_fetch, (keys, key_ring, jobs, items, pages, KV_HEADS, WIDTH, SPLITS, PAGE_SIZE)),
-            (_fetch, (values, value_ring, jobs, items, pages, KV_HEADS, WIDTH, SPLITS, PAGE_SIZE)),
-        ],
-        [4, 1, 1],
-        [REGS, 504 - 2 * REGS, 504 - 2 * REGS],
-    )  # fmt: skip
+@gluon.jit
+def add_shares(weights: gl.tensor, shares: gl.tensor) -> gl.tensor:
+    """As `softmax.add_to_lanes`."""
+    pieces = slices(shares, LANES)
+    for index in gl.static_range(len(pieces)):
+        weights += gl.convert_layout(pieces[index], weights.type.layout, assert_trivial=True)
+    return weights

@@ -97,6 +97,7 @@ def attend(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    IN_SEGMENTS: tl.constexpr,
     BESIDE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -126,6 +127,7 @@ def attend(
             outputs = tl.load(table + col.OUTPUT * capacity + query).to(tl.int64)
             positions = tl.load(table + col.POSITION * capacity + query)
             earliest = tl.maximum(earliest_key(positions, WINDOW, CHUNKED), begin)
+            latest = tl.minimum(positions, end - 1)
             # Pages are looked up a tile ahead, or the compiler spends half of the stages on that.
             aligned, members = begin // BLOCK_KEYS * BLOCK_KEYS, tl.arange(0, BLOCK_KEYS)
             held = tl.load(own_pages + (aligned + members) // PAGE_SIZE, aligned + members < end, 0)
@@ -157,17 +159,20 @@ def attend(
                     v, k_rotary = k, load_rows(keys + offsets + WIDTH, inside, ROTARY).to(q.dtype)
                     scores = _dot(q_rotary, tl.trans(k_rotary), scores, TRANSPOSED)
                 scores = capped(_dot(q, tl.trans(k), scores, TRANSPOSED), SCALE, CAP)
-                if ends_segment(start):  # only here is the last tile's product sure to have ended
+                if IN_SEGMENTS and ends_segment(
+                    start
+                ):  # only here is the last tile's product sure to have ended
                     total = _fold(total, (sums, weights, peak))
                     sums, weights = tl.zeros_like(sums), tl.zeros_like(weights)
-                visible = members[None, :] <= (positions - start)[:, None]
+                visible = members[None, :] <= (latest - start)[:, None]
                 visible &= members[None, :] >= (earliest - start)[:, None]
                 scores = tl.where(visible, scores, float("-inf"))
                 new_peak = tl.maximum(peak, tl.ceil(tl.max(scores, 1) * FACTOR))
                 fade, shares = tl.exp2(peak - new_peak)[:, None], shares_of(scores, new_peak, FACTOR, q.dtype)
                 sums = _dot(shares.to(q.dtype), v, sums * fade, TRANSPOSED)
                 weights, peak = add_to_lanes(weights * fade, shares), new_peak
-            sums, weights, peak = _fold(total, (sums, weights, peak))
+            if IN_SEGMENTS:
+                sums, weights, peak = _fold(total, (sums, weights, peak))
             finished = valid
             if parts is not None:
                 PART: tl.constexpr = WIDTH + LANES + col.PEAK_COLUMNS

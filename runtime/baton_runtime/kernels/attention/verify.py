@@ -56,8 +56,7 @@ def divide(
         tl.sum(tl.where(own, ends, 0)),
     )
     if sequence == count - 1:
-        tl.store(spans, 0)
-        tl.store(spans + 1, (earlier + parts) * tiles)
+        tl.store(spans + every, tl.where(every > 0, (earlier + parts) * tiles, 0), every < 3)
 
     tokens, capacity, is_query = sequence * queries + every, count * queries, every < queries
     tl.store(table + col.TOKEN * capacity + tokens, tokens, is_query)

@@ -1,42 +1,67 @@
-"""The Triton backend's half for prompts on a Hopper GPU."""
+"""The launches of the attention kernels for Hopper, which take the place of the portable one where they can."""
 
 import math
 
 import torch
 from torch import Tensor
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from baton_runtime.kernels.attention import hopper, paged
+from baton_runtime.kernels.attention import hopper_decodes, hopper_prompts, paged
+from baton_runtime.kernels.launching import is_hopper
 from baton_runtime.kernels.rings import boxes_of
 from baton_runtime.layers.attention.interface import AttentionShape, Operands
-from baton_runtime.layers.attention.launcher import AttentionTile, DeviceWork
-from baton_runtime.layers.attention.triton import TritonExtend
+from baton_runtime.layers.attention.launcher import PROMPT_ROWS, AttentionTile, DeviceWork, PagedLauncher
+from baton_runtime.layers.attention.work import Division
 
 SMALLEST_BOX = 8  # rows, since a swizzle repeats after so many
-TURNS, REGS, KEYS = True, 240, 128
+TURNS, STAGES, KEYS, DSTAGES, PER = False, 2, 128, 3, 2
 
 
-class HopperExtend(TritonExtend):
-    @staticmethod
-    def suits(shape: AttentionShape, dtype: torch.dtype) -> bool:
-        """For a cache of the same `dtype`. float16 lacks the range for a peak that does not follow the scores."""
-        return (
-            dtype == torch.bfloat16 and shape.width in (64, 128, 256) and shape.page_size % SMALLEST_BOX == 0
-        )
+def suits_hopper(shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> bool:
+    """float16 lacks the range for a peak that does not follow the scores."""
+    has_kernel = shape.width in (64, 128, 256) and not (shape.mla or shape.fp8_kv) and dtype == torch.bfloat16
+    return has_kernel and shape.page_size % SMALLEST_BOX == 0 and is_hopper(device)
 
-    def _choose_tile(self) -> AttentionTile:
-        """It is seldom used, so only its rows matter."""
-        return AttentionTile(2 * hopper.HALF_ROWS.value, 32, 8, 2)
 
-    def _attend(self, operands: Operands, work: DeviceWork, pages: Tensor) -> None:
-        launcher, shape, (queries, _, keys, values, out) = self._launcher, self._launcher.shape, operands
-        assert values is not None
-        block_keys = KEYS if shape.width <= 128 else 64
-        rows = math.gcd(block_keys, shape.page_size)
-        caches = (boxes_of(cache.view(-1, shape.kv_heads * shape.width), rows) for cache in (keys, values))
-        redo = pages.new_empty(self._most_items * shape.kv_heads * paged.REDO_FLAGS.value)
-        hopper.attend_prompts[(launcher.processors,)](
-            queries, *caches, out, redo, *work, pages, work.table.shape[1], queries.stride(0),
-            BLOCK_KEYS=block_keys, COLUMNS=min(128, shape.width), TURNS=TURNS, REGS=REGS, maxnreg=168,
-            **launcher.constants, **launcher.options,
+def launcher_for(shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> PagedLauncher:
+    return (HopperLauncher if suits_hopper(shape, dtype, device) else PagedLauncher)(shape, dtype, device)
+
+
+class HopperLauncher(PagedLauncher):
+    def __init__(self, shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(shape, dtype, device)
+        self.prompt_tile = AttentionTile(PROMPT_ROWS, 32, 8, 2)  # it seldom runs, so only its rows matter
+
+    def attend_prompts(self, operands: Operands, work: DeviceWork, pages: Tensor) -> None:
+        shape, queries = self.shape, operands.queries
+        keys = KEYS if shape.width <= 128 else 64
+        items = work.capacity * self.group // PROMPT_ROWS + shape.max_sequences
+        redo = pages.new_empty(items * shape.kv_heads * paged.REDO_FLAGS.value)
+        hopper_prompts.attend_prompts[(self.processors,)](
+            queries, *self._boxes(operands, keys), operands.out, redo, *work, pages, work.capacity,
+            queries.stride(0), BLOCK_KEYS=keys, COLUMNS=min(128, shape.width), TURNS=TURNS, STAGES=STAGES, maxnreg=168,
+            **self._constants, **self.options,
         )  # fmt: skip
-        launcher.attend(operands, work, pages, self._tile, launcher.processors, redo=redo)
+        self._launch(operands, work, pages, self.prompt_tile, self.processors, redo=redo)
+
+    def _attend_parts(
+        self,
+        operands: Operands,
+        work: DeviceWork,
+        pages: Tensor,
+        parts: Tensor,
+        division: Division,
+        shares: bool,
+    ) -> None:
+        if self.shape.width > 128 or not PER:  # its sums would not fit the registers
+            return super()._attend_parts(operands, work, pages, parts, division, shares)
+        hopper_decodes.attend_decodes[(PER * self.processors,)](
+            operands.queries, *self._boxes(operands, hopper_decodes.KEYS.value), operands.out, parts, *work, pages,
+            work.capacity, operands.queries.stride(0), STAGES=DSTAGES, maxnreg=128, **self._constants, **self.options,
+        )  # fmt: skip
+
+    def _boxes(self, operands: Operands, keys: int) -> list[TensorDescriptor]:
+        """Of the keys and of the values, for tiles of so many `keys`. No box is larger than a page."""
+        assert operands.values is not None
+        columns, rows = self.shape.kv_heads * self.shape.width, math.gcd(keys, self.shape.page_size)
+        return [boxes_of(cache.view(-1, columns), rows) for cache in (operands.keys, operands.values)]

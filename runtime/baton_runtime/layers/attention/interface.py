@@ -84,6 +84,8 @@ class AttentionShape:
     cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is no cap
     mla: MLAShape | None = None
     gated: bool = False  # a token's queries lie beside as many gates, as well as its keys and values
+    fp8_kv: bool = False
+    deterministic: bool = True  # or else kernels may cut a query's keys wherever that is fastest
 
 
 @dataclass(frozen=True, slots=True)

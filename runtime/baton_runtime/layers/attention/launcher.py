@@ -1,5 +1,6 @@
 """The launches of `kernels.attention.paged` for one cache group: its tiles, and its work on the device."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from baton_runtime.layers.attention.interface import AttentionShape, Operands
 from baton_runtime.layers.attention.work import Division, Work
 
 PARTS_BYTES, MOST_PARTS = 48 << 20, 8192  # of the partial results of one launch
+SHARED_ROWS, PROMPT_ROWS = 64, 128  # the most in an item
 SPANS = 4  # entries before the table
 
 
@@ -29,6 +31,10 @@ class DeviceWork(NamedTuple):
     spans: Tensor  # 0, the end of the items of single sequences, and that of the shared ones
     table: Tensor
     items: Tensor
+
+    @property
+    def capacity(self) -> int:
+        return self.table.shape[1]
 
     @staticmethod
     def size(queries: int, items: int) -> int:
@@ -64,18 +70,19 @@ class WorkBuffer:
 
 
 class PagedLauncher:
+    """Tiles are sized for 16-bit heads of 128 values, or latents of 512, in Hopper's shared memory."""
+
     def __init__(self, shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> None:
         self.shape, self.device, self.options = shape, device, launch_options(device)
         self.group, self.processors, mla = shape.heads // shape.kv_heads, processors(device), shape.mla
-        self._width = mla.rank if mla else shape.width
-        # Tiles are sized for 16-bit heads of 128 values, or latents of 512, in Hopper's shared memory.
-        head_bytes = (
-            paged.padded(self._width) * dtype.itemsize * (1 if shared_bytes(device) >= 160 << 10 else 2)
+        self._width, halved = mla.rank if mla else shape.width, shared_bytes(device) < 160 << 10
+        self._shrink = max(
+            1, (paged.padded(self._width) * dtype.itemsize << halved) // (1024 if mla else 256)
         )
-        self._shrink = max(1, head_bytes // (1024 if mla else 256))
         self._lanes = self._fit(32) if mla else 16
         self._part_shape = shape.heads, self._width + self._lanes + col.PEAK_COLUMNS.value
-        self.constants = {
+        self.prompt_tile = self._tile(PROMPT_ROWS)
+        self._constants = {
             "HEADS": shape.heads,
             "KV_HEADS": shape.kv_heads,
             "WIDTH": self._width,
@@ -86,59 +93,86 @@ class PagedLauncher:
             "CAP": shape.cap,
         }
 
-    def tile(self, rows: int, jobs: int = 0) -> AttentionTile:
-        """For items with up to so many `rows`. Few `jobs` need deep pipelines to keep memory busy."""
-        if self.shape.mla:
-            return (
-                AttentionTile(16, self._fit(32), 4, 3, True)
-                if rows <= 16 or self._shrink > 1
-                else AttentionTile(32, 32, 8, 4, True, 1)
+    def division(self, sequences: int, queries: int = 1) -> Division:
+        """For a launch with room for so many `sequences`, each with so many `queries`."""
+        own, shared = self._tile(min(queries * self.group, SHARED_ROWS)), self._tile(SHARED_ROWS)
+        items = triton.cdiv(min(2, own.per_processor) * self.processors, self.shape.kv_heads)
+        parts = min(MOST_PARTS, PARTS_BYTES // (4 * math.prod(self._part_shape)))
+        return Division(self.shape, own.rows, shared.rows, items, max(sequences * queries, parts))
+
+    def attend_prompts(self, operands: Operands, work: DeviceWork, pages: Tensor) -> None:
+        tiles = triton.cdiv(work.capacity * self.group, self.prompt_tile.rows)
+        self._launch(operands, work, pages, self.prompt_tile, tiles * self.shape.kv_heads + self.processors)
+
+    def attend_decodes(
+        self, operands: Operands, work: DeviceWork, pages: Tensor, division: Division, shares: bool
+    ) -> Tensor:
+        """Without `shares`, the work has no shared items."""
+        parts = torch.empty(division.parts, *self._part_shape, dtype=torch.float32, device=self.device)
+        self._attend_parts(operands, work, pages, parts, division, shares)
+        # Few queries have many parts each, and need many programs.
+        values, at_once = (256, 12) if work.capacity <= 16 else (1024, 4)
+        heads = max(1, values // paged.padded(self._width))
+        paged.merge[(work.capacity, triton.cdiv(self.shape.heads, heads))](
+            operands.out, parts, work.table, work.capacity, self.shape.heads, self._width, self._lanes, heads,
+            at_once, num_warps=4 if max(values, self._width) > 256 else 2, **self.options,
+        )  # fmt: skip
+        return operands.out
+
+    def _attend_parts(
+        self,
+        operands: Operands,
+        work: DeviceWork,
+        pages: Tensor,
+        parts: Tensor,
+        division: Division,
+        shares: bool,
+    ) -> None:
+        own, shared = self._tile(division.own_rows, work.capacity), self._tile(division.shared_rows)
+        programs = (work.capacity * triton.cdiv(self.group, own.rows) + division.items) * self.shape.kv_heads
+        if self.shape.deterministic:  # there may be many more items, which a second wave would hold up
+            programs = own.per_processor * self.processors
+        self._launch(operands, work, pages, own, programs, parts=parts)
+        if shares:
+            self._launch(
+                operands, work, pages, shared, shared.per_processor * self.processors, parts, shared=True
             )
-        if rows > 64:
-            return AttentionTile(self._fit(128), self._fit(64), 8, 3, per_processor=1)
-        if rows > 16:
-            return AttentionTile(min(self._fit(64), triton.next_power_of_2(rows)), self._fit(64), 4, 3)
-        keys, stages = (64, 3) if jobs < 8 * self.processors else (32, 3)
-        return AttentionTile(16, self._fit(keys), 2, stages, per_processor=3)
 
-    def division(self, queries: int, own: AttentionTile, shared: AttentionTile) -> Division:
-        """For a launch with room for so many `queries`."""
-        part_bytes = 4 * self._part_shape[0] * self._part_shape[1]
-        items = triton.cdiv(own.per_processor * self.processors, self.shape.kv_heads)
-        return Division(
-            self.shape, own.rows, shared.rows, items, max(queries, min(MOST_PARTS, PARTS_BYTES // part_bytes))
-        )
-
-    def new_parts(self, division: Division) -> Tensor:
-        return torch.empty(division.parts, *self._part_shape, dtype=torch.float32, device=self.device)
-
-    def attend(
+    def _launch(
         self,
         operands: Operands,
         work: DeviceWork,
         pages: Tensor,
         tile: AttentionTile,
         programs: int,
-        *,
         parts: Tensor | None = None,
+        *,
         redo: Tensor | None = None,
         shared: bool = False,
     ) -> None:
         """The `shared` items run beside the others, which must be the launch just before."""
         mla = self.shape.mla
         paged.attend[(programs,)](
-            *operands, parts, redo, work.spans[shared:], work.table, work.items, pages, work.table.shape[1],
+            *operands, parts, redo, work.spans[shared:], work.table, work.items, pages, work.capacity,
             operands.queries.stride(0), NOPE=mla.nope if mla else 0, ROTARY=mla.rotary if mla else 0,
             LANES=self._lanes, BLOCK_ROWS=tile.rows, BLOCK_KEYS=tile.keys, TRANSPOSED=tile.transposed,
-            BESIDE=shared, num_warps=tile.warps, num_stages=tile.stages, **self.constants, **self.options,
+            IN_SEGMENTS=self.shape.deterministic, BESIDE=shared, num_warps=tile.warps, num_stages=tile.stages,
+            **self._constants, **self.options,
         )  # fmt: skip
 
-    def merge(self, out: Tensor, parts: Tensor, work: DeviceWork) -> None:
-        heads, capacity = max(1, 256 // paged.padded(self._width)), work.table.shape[1]
-        paged.merge[(capacity, triton.cdiv(self.shape.heads, heads))](
-            out, parts, work.table, capacity, self.shape.heads, self._width, self._lanes,
-            heads, 12, num_warps=4 if self._width > 256 else 2, **self.options,
-        )  # fmt: skip
+    def _tile(self, rows: int, queries: int = 0) -> AttentionTile:
+        """For items with up to so many `rows`. Many `queries` are better off with small programs."""
+        if self.shape.mla:
+            if rows <= 16 or self._shrink > 1:
+                return AttentionTile(16, self._fit(32), 4, 3, transposed=True)
+            return AttentionTile(32, 32, 8, 4, transposed=True, per_processor=1)
+        if rows > SHARED_ROWS:
+            return AttentionTile(self._fit(128), self._fit(64), 8, 3, per_processor=1)
+        if rows > 16:
+            return AttentionTile(min(self._fit(64), triton.next_power_of_2(rows)), self._fit(64), 4, 3)
+        if queries * self.shape.kv_heads > 2 * self.processors:
+            return AttentionTile(16, self._fit(32), 2, 3, per_processor=4)
+        return AttentionTile(16, self._fit(64), 4, 3)
 
     def _fit(self, size: int) -> int:
         return max(16, size // self._shrink)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from baton_runtime.kernels.attention import verify
 from baton_runtime.kernels.attention.softmax import SMALLEST_SEGMENT
+from baton_runtime.layers.attention.hopper import launcher_for
 from baton_runtime.layers.attention.interface import Attend, AttentionShape, Operands
-from baton_runtime.layers.attention.launcher import DeviceWork, PagedLauncher
-from baton_runtime.layers.attention.triton import SHARED_ROWS
+from baton_runtime.layers.attention.launcher import DeviceWork
 from baton_runtime.layers.attention.triton_mla import absorbing
 from baton_runtime.layers.attention.verify import VerifyMetadata
 from baton_runtime.layers.attention.work import BOUNDARIES
@@ -17,7 +17,7 @@ from baton_runtime.layers.attention.work import BOUNDARIES
 
 class TritonVerify:
     def __init__(self, shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> None:
-        self._launcher = PagedLauncher(shape, dtype, device)
+        self._launcher = launcher_for(shape, dtype, device)
         segments = np.arange(len(BOUNDARIES) - 1, dtype=np.int32).repeat(
             np.diff(BOUNDARIES) // SMALLEST_SEGMENT.value
         )
@@ -27,24 +27,19 @@ class TritonVerify:
 
     def __call__(self, metadata: VerifyMetadata) -> Attend:
         launcher, shape, (count, queries) = self._launcher, self._launcher.shape, metadata.positions.shape
-        tile = launcher.tile(min(SHARED_ROWS, queries * launcher.group))
-        division, tiles = (
-            launcher.division(count * queries, tile, tile),
-            triton.cdiv(queries * launcher.group, tile.rows),
+        division = launcher.division(count, queries)
+        items = division.parts // queries * triton.cdiv(queries * launcher.group, division.own_rows)
+        work = DeviceWork.within(
+            self._segments.new_empty(DeviceWork.size(count * queries, items)), count * queries
         )
-        memory = self._segments.new_empty(DeviceWork.size(count * queries, division.parts // queries * tiles))
-        work = DeviceWork.within(memory, count * queries)
         verify.divide[(count,)](
             metadata.positions, metadata.sequences.page_starts, self._segments, self._boundaries, *work, count,
-            queries, division.items, division.parts, tile.rows, metadata.first, launcher.group, shape.window,
+            queries, division.items, division.parts, division.own_rows, metadata.first, launcher.group, shape.window,
             shape.chunked, max(128, triton.next_power_of_2(max(count, queries))),
         )  # fmt: skip
 
         def attend(operands: Operands) -> Tensor:
-            parts, programs = launcher.new_parts(division), (count * tiles + division.items) * shape.kv_heads
-            launcher.attend(operands, work, metadata.sequences.pages, tile, programs, parts=parts)
-            launcher.merge(operands.out, parts, work)
-            return operands.out
+            return launcher.attend_decodes(operands, work, metadata.sequences.pages, division, shares=False)
 
         if shape.mla:
             return absorbing(attend, shape.mla, launcher.options)

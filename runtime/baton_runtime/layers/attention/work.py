@@ -12,6 +12,7 @@ _EDGES = np.arange(SMALLEST_SEGMENT.value, (1 << 24) + 1, SMALLEST_SEGMENT.value
 BOUNDARIES = np.array([0, *_EDGES[ends_segment.fn(_EDGES)]], np.int32)  # segment i begins at entry i
 # Sharing cuts queries into more parts, so it must spare at least this share of the keys.
 LEAST_SAVING = 0.25
+EVEN_UNIT = 64  # keys
 
 
 class Work(NamedTuple):
@@ -57,9 +58,10 @@ def divide_decodes(division: Division, queries: Queries, pages: Ints) -> Work:
     if work := _divide_shared(division, queries, pages):
         return work
     begins, ends = _earliest(division.shape, queries.positions), queries.positions + 1
-    fair_ends = (
-        begins + int((ends - begins).sum()) * -(-division.group // division.own_rows) // division.items
-    )
+    fair = int((ends - begins).sum()) * -(-division.group // division.own_rows) // division.items
+    if not division.shape.deterministic:
+        return _divide_evenly(division, queries, begins, (fair // EVEN_UNIT + 1) * EVEN_UNIT)
+    fair_ends = begins + fair
     firsts, lasts = _segment(begins), _segment(queries.positions)
     leads = np.where(fair_ends >= ends, lasts, np.maximum(_segment(fair_ends) - 1, firsts))
     if int((lasts - leads).sum()) + len(ends) > division.parts:
@@ -74,6 +76,27 @@ def divide_decodes(division: Division, queries: Queries, pages: Ints) -> Work:
         np.where(segments == leads[owners], begins[owners], BOUNDARIES[segments]),
     )
     return Work(_table(queries, leads, counts), _run_items(runs, queries, division.group, division.own_rows))
+
+
+def _divide_evenly(division: Division, queries: Queries, begins: Ints, size: int) -> Work:
+    """Into parts of one `size`, whose sums therefore depend on the other queries."""
+    ends, group = queries.positions + 1, division.group
+    size = max(size, -(-int((ends - begins).max(initial=0)) // (division.parts // max(1, len(ends)))))
+    counts = -((begins - ends) // size)
+    owners = np.arange(len(ends)).repeat(counts)
+    numbers = np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+    runs, first_rows, end_rows = _tiles(owners * group, (owners + 1) * group, division.own_rows)
+    owners, numbers = owners[runs], numbers[runs]
+    starts = begins[owners] + numbers * size
+    items = _items(
+        first_rows,
+        end_rows,
+        queries.page_starts[owners],
+        starts,
+        np.minimum(starts + size, ends[owners]),
+        numbers,
+    )
+    return Work(_table(queries, counts * 0, counts), items)
 
 
 class _Runs(NamedTuple):
