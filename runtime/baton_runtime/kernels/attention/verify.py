@@ -30,7 +30,7 @@ def divide(
     CHUNKED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Write one sequence's part of the work for `paged.attend`, divided as `work.divide_decodes` would.
+    """Write one sequence's part of the work for `paged.attend`, divided much as `work.divide_decodes` would.
 
     positions: [count, queries]. `segments` has the number of the one that each smallest segment lies in. A
     sequence's queries are the rows of the same tiles, so its keys are read once.
@@ -40,7 +40,9 @@ def divide(
     lowest = tl.load(positions + every * queries, exists, 0)
     ends = tl.load(positions + every * queries + queries - 1, exists, -1) + 1
     begins = tl.maximum(tl.minimum(lowest, first), earliest_key(lowest, WINDOW, CHUNKED))
-    fair_ends = begins + tl.sum(ends - begins) // fair_items * tiles
+    total = tl.sum(ends - begins)
+    fair = total // fair_items * tiles
+    fair_ends = begins + tl.where(4 * tl.sum(tl.maximum(ends - begins - fair, 0)) > total, fair // 4, fair)
     lasts = tl.load(segments + (ends - 1) // SMALLEST_SEGMENT, exists, 0)
     leads = tl.load(segments + fair_ends // SMALLEST_SEGMENT, fair_ends < ends, 0) - 1
     leads = tl.where(

@@ -98,6 +98,11 @@ def _next(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def _previous(stage: gl.tensor, STAGES: gl.constexpr) -> gl.tensor:
+    return gl.where(stage == 0, STAGES, stage) - 1
+
+
+@gluon.jit
 def _hold_normed(
     xs: gl.shared_memory_descriptor,
     norm: gl.tuple,
@@ -159,7 +164,7 @@ def _multiply(
         await_inputs(EARLY)
         if KEPT <= 64:  # a larger tile has no registers for this yet
             targets, valid, columns, before = _outputs(out, tokens, width, down, across, TOKENS, KEPT, ADD)
-        pending, last = warpgroup_mma_init(gl.zeros([ROWS, OUTPUTS], gl.float32, SUMS)), stage
+        pending = warpgroup_mma_init(gl.zeros([ROWS, OUTPUTS], gl.float32, SUMS))
         for step in range(steps):
             mbarrier.wait(ready.index(stage), phase)
             for box in gl.static_range(BOXES):
@@ -170,13 +175,12 @@ def _multiply(
                     x, ws.index(stage * BOXES + box).permute((1, 0)), pending, is_async=True
                 )
             pending = warpgroup_mma_init(warpgroup_mma_wait(BOXES, (pending,)))
-            release(free.index(last), step > 0)
-            last = stage
+            release(free.index(_previous(stage, ready.shape[0])), step > 0)
             stage, phase = _next(stage, phase, ready.shape[0])
         if KEPT > 64:
             targets, valid, columns, before = _outputs(out, tokens, width, down, across, TOKENS, KEPT, ADD)
         sums = warpgroup_mma_wait(0, (pending,))
-        release(free.index(last))
+        release(free.index(_previous(stage, ready.shape[0])))
         if bias is not None:
             members = gl.arange(0, OUTPUTS, gl.SliceLayout(0, SUMS))
             biased = gl.minimum(across * KEPT + members % KEPT, width - 1) + members // KEPT * width

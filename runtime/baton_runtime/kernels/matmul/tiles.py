@@ -12,6 +12,7 @@ class MatmulTile(NamedTuple):
     inputs: int
     stages: int
     per_processor: int = 1  # programs
+    norms: bool = False  # whether it can norm its tokens, which must be one tile
 
     def count(self, tokens: int, height: int) -> int:
         tiles: int = cdiv(tokens, self.tokens) * cdiv(height, self.outputs)
@@ -31,11 +32,16 @@ HOPPER_TILES = (
     MatmulTile(128, 256, 64, 4),
 )
 # One tile of tokens can be normed where it is multiplied, if it fits the registers.
-NORMING_TILE, MOST_NORMED_INPUTS = MatmulTile(8, 32, 256, 4, 2), 2048
+NORMING_TILE, MOST_NORMED_INPUTS = MatmulTile(8, 32, 256, 4, 2, norms=True), 2048
 
 
 @cache
-def hopper_tile(tokens: int, height: int, processors: int) -> MatmulTile:
+def hopper_tile(
+    tokens: int, height: int, inputs: int, gated: bool, normed: bool, processors: int
+) -> MatmulTile:
+    if normed and tokens <= NORMING_TILE.tokens and inputs <= MOST_NORMED_INPUTS:
+        return NORMING_TILE
+
     def cycles(tile: MatmulTile) -> float:
         """For 16 inputs: of the tensor cores, of a processor's path from L2, or of memory."""
         each = max(18, cdiv(tile.tokens, 64) * tile.outputs / 2, (tile.tokens + tile.outputs) * 32 / 44)

@@ -54,8 +54,8 @@ def fallback(shape: ExpertShape, tokens: int, itemsize: int, shared_bytes: int) 
     expert_tokens = tokens * shape.top_k / shape.experts
     overlap = shape.shared_width > 0 and tokens <= 128  # a larger step fills the card without it
     if tokens == 1 or (tokens <= 4 and expert_tokens <= 0.25):
-        up = Tile(1, 32, 256 // itemsize, 2, 5)
-        down = Tile(1, 4, 256 // itemsize, 2, 5)
+        up = Tile(1, 32, 512 // itemsize, 4, 4)
+        down = Tile(1, 16 if shape.top_k <= 8 else 8, 256 // itemsize, 8, 4)
         return MoETiles(up, down, overlap)
     if expert_tokens <= 8:  # bound by reading the weights, so many small programs
         tile = Tile(16, 64, 128, 4, 4)

@@ -14,7 +14,7 @@ from baton_runtime.layers.attention.launcher import PROMPT_ROWS, AttentionTile, 
 from baton_runtime.layers.attention.work import Division
 
 SMALLEST_BOX = 8  # rows, since a swizzle repeats after so many
-TURNS, STAGES, KEYS, DSTAGES, PER = False, 2, 128, 3, 2
+TURNS, STAGES, KEYS, DSTAGES, PER = True, 2, 128, 2, 2
 
 
 def suits_hopper(shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> bool:

@@ -12,6 +12,7 @@ _EDGES = np.arange(SMALLEST_SEGMENT.value, (1 << 24) + 1, SMALLEST_SEGMENT.value
 BOUNDARIES = np.array([0, *_EDGES[ends_segment.fn(_EDGES)]], np.int32)  # segment i begins at entry i
 # Sharing cuts queries into more parts, so it must spare at least this share of the keys.
 LEAST_SAVING = 0.25
+LEAD_HALVINGS, MOST_IMBALANCE = 3, 1.25
 EVEN_UNIT = 64  # keys
 
 
@@ -61,7 +62,7 @@ def divide_decodes(division: Division, queries: Queries, pages: Ints) -> Work:
     fair = int((ends - begins).sum()) * -(-division.group // division.own_rows) // division.items
     if not division.shape.deterministic:
         return _divide_evenly(division, queries, begins, (fair // EVEN_UNIT + 1) * EVEN_UNIT)
-    fair_ends = begins + fair
+    fair_ends = begins + _lead_keys(ends - begins, fair)
     firsts, lasts = _segment(begins), _segment(queries.positions)
     leads = np.where(fair_ends >= ends, lasts, np.maximum(_segment(fair_ends) - 1, firsts))
     if int((lasts - leads).sum()) + len(ends) > division.parts:
@@ -76,6 +77,15 @@ def divide_decodes(division: Division, queries: Queries, pages: Ints) -> Work:
         np.where(segments == leads[owners], begins[owners], BOUNDARIES[segments]),
     )
     return Work(_table(queries, leads, counts), _run_items(runs, queries, division.group, division.own_rows))
+
+
+def _lead_keys(seen: Ints, fair: int) -> int:
+    """How many keys a query's first item may take. Its program also gets a share of the later items."""
+    lead, total = fair, int(seen.sum())
+    for _ in range(LEAD_HALVINGS):
+        if lead * total + int(np.maximum(seen - lead, 0).sum()) * fair > MOST_IMBALANCE * fair * total:
+            lead //= 2
+    return lead
 
 
 def _divide_evenly(division: Division, queries: Queries, begins: Ints, size: int) -> Work:
@@ -140,7 +150,7 @@ def _divide_shared(division: Division, queries: Queries, pages: Ints) -> Work | 
     families = np.flatnonzero(~joins[0])
     depths = np.minimum.reduceat(np.where(joins[0], joins.sum(0), len(joins)), families)
     most = np.minimum(depths[(~joins[0]).cumsum() - 1] - 1, lasts)
-    leads = np.minimum(most, max(0, int(_segment(read // division.items)) - 1))
+    leads = np.minimum(most, max(0, int(_segment(read // (2 * division.items))) - 1))
     if int((lasts - leads + 1).sum()) > division.parts:
         leads = most
     if int((counts := lasts - leads + 1).sum()) > division.parts:
