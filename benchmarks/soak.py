@@ -38,6 +38,9 @@ OPTIONS = {"transfer_backend": "mooncake", "chunked_prefill_size": 128, "max_tot
 FREEZE_SECONDS = (1, 3, 5.5, 8)
 # Batches of another shape round differently, which can decide a draw between two logits this close.
 TIE = 1e-4
+# A GPU has no such ties: in bfloat16, every answer must be exactly that of the undisturbed runner.
+GPU_OPTIONS = {"deterministic": True, "dtype": "bfloat16", "max_running_requests": 32}
+GPU_SHAPE = {"hidden_size": 512, "intermediate_size": 384, "num_key_value_heads": 1, "head_dim": 128}
 MAX_MEMORY_GROWTH = 32 << 20
 MAX_DESCRIPTOR_GROWTH = 8
 
@@ -48,21 +51,22 @@ class Order:
     params: SamplingParams
     manner: str  # plain, stream, or leave: disconnect after a few tokens
     expected: list[int]
+    is_exact: bool
 
 
-def make_orders(model: str, count: int, rng: random.Random) -> list[Order]:
+def make_orders(model: str, count: int, device: str, rng: random.Random) -> list[Order]:
     """The expected outputs come from a runner in this process, which nothing disturbs."""
     prefixes = [rng.choices(range(VOCAB), k=rng.randrange(50, 400)) for _ in range(12)]
-    runner, orders = load_runner(model), []
+    options = {} if device == "cpu" else GPU_OPTIONS | {"max_total_tokens": 1 << 15}
+    runner, orders = load_runner(model, device, **options), []
     while len(orders) < count:
         draws = rng.choice([(0.0, 0, 1.0), (0.0, 0, 1.0), (1.0, 0, 1.0), (0.8, 40, 0.9)])
         params = SamplingParams(rng.randrange(1, rng.choice([20, 120])), *draws, rng.randrange(2**62))
         lengths = [rng.randrange(1, rng.choice([30, 300, 800])) for _ in range(REFERENCE_BATCH)]
         prompts = [rng.choice([[], rng.choice(prefixes)]) + rng.choices(range(VOCAB), k=n) for n in lengths]
         for prompt, output in zip(prompts, generate(runner, prompts, params), strict=True):
-            orders.append(
-                Order(prompt, params, *rng.choices(["plain", "stream", "leave"], [9, 10, 1]), output)
-            )
+            (manner,) = rng.choices(["plain", "stream", "leave"], [9, 10, 1])
+            orders.append(Order(prompt, params, manner, output, runner.ctx.deterministic))
     return rng.sample(orders, count)
 
 
@@ -96,7 +100,7 @@ def answer(service: Deployment, model: str, order: Order) -> str:
     tokens = ids_of(text)
     if tokens and tokens == order.expected[: len(tokens) if order.manner == "leave" else None]:
         return "right"
-    if is_tie(model, order, tokens):
+    if not order.is_exact and is_tie(model, order, tokens):
         return "tie"
     print(f"wrong: {tokens} for {order}", file=sys.stderr)
     return "wrong"
@@ -167,10 +171,11 @@ class Soak:
 def run(flags: argparse.Namespace, folder: Path) -> list[str]:
     """Returns what went wrong."""
     rng, began = random.Random(flags.seed), time.monotonic()
-    model = write_checkpoint(folder / "model")
-    orders = make_orders(model, WARM_UP_REQUESTS + flags.requests, rng)
+    shape, options = ({}, {}) if flags.device == "cpu" else (GPU_SHAPE, GPU_OPTIONS)
+    model = write_checkpoint(folder / "model", **shape)
+    orders = make_orders(model, WARM_UP_REQUESTS + flags.requests, flags.device, rng)
     warm_up, orders = orders[:WARM_UP_REQUESTS], orders[WARM_UP_REQUESTS:]
-    with Deployment(folder, model, **OPTIONS) as service:
+    with Deployment(folder, model, flags.device, **OPTIONS | options) as service:
         soak = Soak(service, model, flags.disaggregate, rng)
         soak.serve(warm_up, fault=False)
         leaked, samples = soak.leaked_pages(), [soak.usage()]
@@ -208,6 +213,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--faults", type=int, default=32)
     parser.add_argument("--disaggregate", choices=["auto", "always"], default="auto")
+    parser.add_argument("--device", choices=["cpu", "cuda:0"], default="cpu")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave the processes' logs")
     flags = parser.parse_args()

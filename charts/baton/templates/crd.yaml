@@ -2237,6 +2237,12 @@ spec:
                 type: string
                 description: 'Whose code the serving decode workers run the model with: `baton`, or `transformers`
                   for the fallback.'
+              deterministic:
+                type: boolean
+                description: Whether a request gets the same bits every time. Absent while no worker runs.
+              nondeterminism:
+                type: string
+                description: Why it does not.
               prefill:
                 properties:
                   ready:

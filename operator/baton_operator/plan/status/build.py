@@ -27,7 +27,7 @@ _MAX_ADAPTER_MESSAGE = 750  # so that a full list of them leaves the status smal
 def build_status(body: Json, inputs: StatusInputs, now: str) -> Json:
     """The status for the resource `body`. It equals the previous one when nothing has changed."""
     metadata, before = body["metadata"], body.get("status", {})
-    present = present_faults(inputs)
+    present, determinism = present_faults(inputs), inputs.determinism
     faults = listed_faults(present, before, now)
     states = service_conditions(inputs, present)
     states |= outcome_conditions(body, inputs, states, faults, now)
@@ -38,6 +38,8 @@ def build_status(body: Json, inputs: StatusInputs, now: str) -> Json:
         served_names=served_names(inputs, before),
         model_commit=of_serving_model(inputs, before, "modelCommit"),
         model_impl=of_serving_model(inputs, before, "modelImpl"),
+        deterministic=not determinism.why_not if determinism else None,
+        nondeterminism=worded(determinism.why_not) if determinism and determinism.why_not else None,
         prefill=role_status(inputs, "prefill", before),
         decode=role_status(inputs, "decode", before),
         router=role_status(inputs, "router", before),

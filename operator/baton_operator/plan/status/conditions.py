@@ -10,7 +10,6 @@ from baton_operator.plan.adapter_status import AdapterTally
 from baton_operator.plan.key_status import KeyStatus, some_of
 from baton_operator.plan.status.faults import PresentFault, main_failure
 from baton_operator.plan.status.inputs import StatusInputs
-from baton_runtime.determinism import WORKERS_DIFFER
 
 
 class ConditionState(NamedTuple):
@@ -40,13 +39,6 @@ def service_conditions(inputs: StatusInputs, faults: list[PresentFault]) -> dict
         states["KeysReady"] = _keys_ready(inputs.keys)
     if inputs.adapters:
         states["AdaptersReady"] = _adapters_ready(inputs.adapters)
-    if determinism := inputs.determinism:
-        reason = "WorkersDiffer" if determinism.why_not == WORKERS_DIFFER else "NotDeterministic"
-        states["Deterministic"] = (
-            ConditionState(False, reason, determinism.why_not)
-            if determinism.why_not
-            else ConditionState(True, "Deterministic", f"replies have {determinism.system_fingerprint()}")
-        )
     return states
 
 

@@ -88,7 +88,7 @@ def _between_pods(inputs: StatusInputs) -> Iterator[FailureReason]:
         yield FailureReason("ModelsDiffer", f"workers have loaded different weights or KV formats; {advice}")
     spec, why_not = inputs.spec, inputs.determinism and inputs.determinism.why_not
     if spec and spec.engine_of("decode").deterministic and why_not and not inputs.old_revisions:
-        advice = "give both roles the same settings, and select one GPU model"
+        advice = "give both roles the same layout and setting, and select one GPU model"
         yield FailureReason("NotDeterministic", f"--deterministic cannot be kept: {why_not}; {advice}")
     if inputs.report_error and not inputs.probe_error:
         yield FailureReason("RouterUnreachable", inputs.report_error)

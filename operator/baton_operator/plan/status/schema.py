@@ -100,6 +100,10 @@ class Status(Section):
         description="Whose code the serving decode workers run the model with: `baton`, or `transformers` "
         "for the fallback.",
     )
+    deterministic: bool | None = Field(
+        None, description="Whether a request gets the same bits every time. Absent while no worker runs."
+    )
+    nondeterminism: str | None = Field(None, description="Why it does not.")
     prefill: RoleStatus = Field(description="The prefill workers.")
     decode: RoleStatus = Field(description="The decode workers.")
     router: RoleStatus = Field(description="The routers.")

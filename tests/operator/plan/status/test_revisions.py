@@ -7,6 +7,7 @@ import msgspec
 from baton_operator.observe.replicas import ObservedReplica
 from baton_operator.plan.adapter_status import AdapterTally
 from baton_operator.plan.status.revisions import MEASURE_SECONDS
+from baton_runtime.determinism import WORKERS_DIFFER
 from baton_runtime.load import RevisionReport
 from tests.support.observations import report
 from tests.support.statuses import Observed, canary, seen
@@ -45,6 +46,23 @@ def test_the_status_says_when_the_model_runs_through_transformers():
     workers = [msgspec.structs.replace(worker, model_impl="transformers") for worker in first.workers]
     reports = [msgspec.structs.replace(first, workers=workers)]
     assert service.see(replace(inputs, reports=reports))["modelImpl"] == "transformers"
+
+
+def test_the_status_says_why_workers_are_not_deterministic_which_is_a_fault_if_it_was_required():
+    def status(*numerics, why="", **engine):
+        inputs = running(seen(engine=engine))
+        first = inputs.reports[0]
+        workers = [
+            msgspec.structs.replace(first.workers[0], numerics=each, nondeterminism=why) for each in numerics
+        ]
+        found = Observed().see(replace(inputs, reports=[msgspec.structs.replace(first, workers=workers)]))
+        return found.get("deterministic"), found.get("nondeterminism"), [f["reason"] for f in found["faults"]]
+
+    assert status() == (None, None, [])
+    assert status("a", "a", deterministic=True) == (True, None, [])
+    assert status("a", why="set --deterministic") == (False, "set engine.deterministic", [])
+    assert status("a", "b") == (False, WORKERS_DIFFER, [])
+    assert status("a", "b", deterministic=True) == (False, WORKERS_DIFFER, ["NotDeterministic"])
 
 
 def test_the_old_revision_serves_until_it_has_gone():

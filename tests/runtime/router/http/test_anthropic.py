@@ -139,22 +139,26 @@ async def test_a_stream_that_has_only_had_pings_moves_to_the_pool_that_replaces_
 class LongThinker(ScriptedModel):
     """It sends all of its thinking at once, so more has arrived by the time that the router stops it."""
 
+    step_tokens = 1  # more, as if drafts were accepted
+
     async def _answer(self, job):
         if job.request.output:
             job.say([*tokens_of("Done."), EOS], "stop")
             return
-        for token in tokens_of("<think>one two three four five six</think>Late."):
-            job.say([token])
-        job.say([EOS], "stop")
+        tokens = [*tokens_of("<think>one two three four five six</think>Late."), EOS]
+        for start in range(0, len(tokens), self.step_tokens):
+            step = tokens[start : start + self.step_tokens]
+            job.say(step, "stop" if EOS in step else None)
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("stream", "step_tokens"), [(False, 1), (True, 1), (True, 5), (False, 100)])
 @pytest.mark.parametrize(
     ("spare", "thought", "text", "attempts"),
     [(0, "one two", "Done.", 2), (7, "one two three four five six", "Late.", 1)],
 )
-async def test_thinking_ends_at_its_budget(service, stream, spare, thought, text, attempts):
+async def test_thinking_ends_at_its_budget(service, stream, step_tokens, spare, thought, text, attempts):
     await service.start(worker := LongThinker())
+    worker.step_tokens = step_tokens
     thinking = {"type": "enabled", "budget_tokens": len(tokens_of("<think>one two")) + spare}
     reply = await service.http.post(MESSAGES, json=body(thinking=thinking, stream=stream))
     message = joined(reply.text) if stream else reply.json()
