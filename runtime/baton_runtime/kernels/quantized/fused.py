@@ -160,10 +160,10 @@ class FusedQuantizedKernels(FusedKernels):
         # Each expert's last tile may be ragged.
         tiles = (rows + min(count, rows) * (tile.tokens - 1)) // tile.tokens
         splits = len(out) if out.dim() == 3 else 1
-        kernel, more = matmul.matmul, [scheme.group > 0, self.deterministic or tile.tokens >= 64]
-        if not self.deterministic and in_blocks(weight, tile, gated):
-            kernel, more = block_matmul, []
-        # The compiler might fuse a product with a sum in one tile size, and not in another.
+        by_blocks = not self.deterministic and in_blocks(weight, tile, gated)
+        scales_first = self.deterministic or tile.tokens >= 64
+        kernel, more = (block_matmul, ()) if by_blocks else (matmul.matmul, (scheme.group > 0, scales_first))
+        # Left to itself, the compiler might fuse a product with a sum in one tile size, and not in another.
         kernel[(tiles * triton.cdiv(height, tile.outputs), splits)](
             x, scales, weight.values, weight.scales, bias, *groups or (None, None), out, tokens, count,
             rows // len(x), height, inputs, scheme.rows, gated, add, splits, power_of_two(count), tile.tokens,

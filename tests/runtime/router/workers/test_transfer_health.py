@@ -101,7 +101,7 @@ async def test_a_fault_is_shown_and_retried_ever_more_rarely_until_it_heals(serv
     await service.sees(decode, handoff="fails", handoff_fault=FAULT)
     assert [(w.ready, w.handoff_fault) for w in (await service.report()).workers] == [(True, FAULT)] * 2
     table = await asyncio.to_thread(status.report, service.url, "")
-    assert table.count(" fails ") == 2 and table.endswith(f"\n\n{FAULT}")
+    assert table.count(" fails ") == 2 and table.split("\n\n")[1].splitlines()[0] == FAULT
 
     assert (await service.http.get("/ready")).status_code == 200
     assert await service.text() == words(11, 8)
