@@ -43,6 +43,6 @@ def test_flashinfer_attends_in_a_second_cache_group(tmp_path, backend, recorder)
     errors = relative_errors(model, prompts, *recorded)
     print("median", errors.median(), "largest", errors.max())
     assert len(runner.limits.cache_kinds) == 2
-    assert runner.attention.name == ("flashinfer" if backend == "flashinfer" else "flashinfer+triton")
+    assert runner.attention.name == ("flashinfer" if backend == "flashinfer" else "triton")
     assert bool(runner.graph_steps) == bool(recorder)
     assert errors.median() < 0.08 and errors.max() < 0.4, errors

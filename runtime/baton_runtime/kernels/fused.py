@@ -13,12 +13,15 @@ from baton_runtime.kernels.norms import launch_rms_norm
 from baton_runtime.kernels.quantized.matrix import KVScales
 from baton_runtime.kernels.reference import SAMPLING_COLUMNS, Gating, Kernels, NormWeights
 
+MOST_PORTABLE_TOKENS = 8  # for more, cuBLAS is faster than the portable matmul, and its sums depend on them
+
 
 class FusedKernels(Kernels):
-    """Tensors are contiguous. No kernel is specialised on the number of tokens, so none compiles late."""
+    """Tensors are contiguous. Every kernel is compiled by the warm-up, so none compiles late."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, deterministic: bool = False) -> None:
         self._launch, self._matmul = launch_options(device), Matmul(device)
+        self.deterministic = deterministic
 
     def rms_norm(self, x: Tensor, norm: NormWeights) -> Tensor:
         return launch_rms_norm(x, norm, self._launch)
@@ -78,8 +81,12 @@ class FusedKernels(Kernels):
         gated: bool = False,
         add_to: Tensor | None = None,
     ) -> Tensor:
+        takes_all = self.deterministic or self._matmul.fits_hopper(weight)
+        if not takes_all and len(x) > MOST_PORTABLE_TOKENS:
+            return super().linear(x, weight, bias, norm=norm, gated=gated, add_to=add_to)
         out = x.new_empty(len(x), len(weight) // (1 + gated)) if add_to is None else add_to
-        return self._matmul(Product(x.contiguous(), weight, out, bias, norm, gated, add_to is not None))
+        product = Product(x.contiguous(), weight, out, bias, norm, gated, add_to is not None)
+        return self._matmul(product) if takes_all else self._matmul(product, [MOST_PORTABLE_TOKENS])
 
     def add_low_rank(self, y: Tensor, x: Tensor, update: LoRAUpdate, slots: Tensor, gated: bool) -> Tensor:
         return lora.add_low_rank(y, x, update, slots, gated, self._launch)

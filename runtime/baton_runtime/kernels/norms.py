@@ -1,4 +1,4 @@
-"""RMSNorm's arithmetic, for the kernel of its own and for the matmuls that norm their input."""
+"""RMSNorm in Triton, and its arithmetic for the matmul that norms its own input."""
 
 from typing import Any
 
@@ -14,24 +14,15 @@ from baton_runtime.kernels.sums import orderless_sum
 LANES = tl.constexpr(256)  # running sums of the squares: one warp's worth of 16-byte loads
 
 
-def launch_rms_norm(x: Tensor, norm: NormWeights, options: dict[str, Any]) -> Tensor:
-    out, width = torch.empty_like(x), x.shape[-1]
+def launch_rms_norm(
+    x: Tensor, norm: NormWeights, options: dict[str, Any], out: Tensor | None = None
+) -> Tensor:
+    out, width = torch.empty_like(x) if out is None else out, x.shape[-1]
     block = triton.next_power_of_2(width)
     rms_norm[(x.numel() // width,)](
         x, norm.weight, out, norm.eps, width, block, num_warps=max(1, block // 2048), **options
     )
     return out
-
-
-@triton.jit
-def inverse_rms(rows: tl.tensor, valid: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
-    """`rows`, `valid` and the result are [rows, 1]. The first points to WIDTH values each."""
-    sums = tl.zeros((rows.shape[0], LANES), tl.float32)
-    for start in tl.static_range(0, WIDTH, LANES):
-        columns = start + tl.arange(0, LANES)[None, :]
-        x = tl.load(rows + columns, valid & (columns < WIDTH), 0.0).to(tl.float32)
-        sums = tl.fma(x, x, sums)
-    return scale_of(sums, eps, WIDTH)
 
 
 @triton.jit
@@ -55,16 +46,12 @@ def rms_norm(
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Every warp sums all the squares for itself, so none waits for another."""
-    row, columns = (
-        tl.program_id(0).to(tl.int64) * WIDTH + tl.zeros((1, 1), tl.int64),
-        tl.arange(0, BLOCK)[None, :],
-    )
+    row, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, BLOCK)[None, :]
     gains = tl.load(gain + columns, columns < WIDTH)
     await_inputs(EARLY)
-    x = tl.load(source + row + columns, columns < WIDTH)
-    tl.store(
-        out + row + columns,
-        normed(x, inverse_rms(source + row, row >= 0, eps, WIDTH), gains),
-        columns < WIDTH,
-    )
+    x, sums = tl.load(source + row + columns, columns < WIDTH), tl.zeros((1, LANES), tl.float32)
+    for start in tl.static_range(0, WIDTH, LANES):
+        lanes = start + tl.arange(0, LANES)[None, :]
+        piece = tl.load(source + row + lanes, lanes < WIDTH, 0.0).to(tl.float32)
+        sums = tl.fma(piece, piece, sums)
+    tl.store(out + row + columns, normed(x, scale_of(sums, eps, WIDTH), gains), columns < WIDTH)

@@ -72,7 +72,11 @@ def fused_context(
     from baton_runtime.kernels.launching import shared_bytes
     from baton_runtime.kernels.moe.fused import FusedExpertKernels
 
-    groups, kernels, fused_experts = groups or ParallelGroups(), FusedKernels(device), FusedExpertKernels
+    groups, kernels, fused_experts = (
+        groups or ParallelGroups(),
+        FusedKernels(device, deterministic),
+        FusedExpertKernels,
+    )
     if config.quantization:
         from baton_runtime.kernels.quantized.fused import FusedQuantizedExperts, FusedQuantizedKernels
 

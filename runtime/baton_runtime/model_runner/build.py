@@ -34,7 +34,7 @@ from baton_runtime.model_runner.backends import (
     choose_attention,
 )
 from baton_runtime.model_runner.cuda_graphs import CaptureSizes, GraphPlan, GraphRecorder
-from baton_runtime.model_runner.determinism import why_nondeterministic
+from baton_runtime.model_runner.determinism import gpu_generation, why_nondeterministic
 from baton_runtime.model_runner.kernel_checks.adapters import check_adapters
 from baton_runtime.model_runner.kernel_checks.comparison import KernelComparison
 from baton_runtime.model_runner.kernel_checks.elementwise import check_elementwise
@@ -102,7 +102,7 @@ def build_runner(
         draft.weight_files()  # fetched before the ranks meet
     limits = _configured_limits(config, options, on_gpu, samples, groups.topology.dp_size)
     dtype = choose_dtype(options.dtype, config, on_gpu)
-    deterministic = not why_nondeterministic(config, options, groups.topology, dtype, on_gpu)
+    deterministic = not why_nondeterministic(config, options, groups.topology, dtype, gpu_generation(device))
     ctx = build_context(
         config, device, dtype, groups, limits.chunk_tokens + limits.max_running, deterministic
     )

@@ -9,18 +9,25 @@ from baton_runtime.layers.config import ModelConfig
 from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.topology import Topology
 
+HOPPER = 9
+
+
+def gpu_generation(device: torch.device) -> int:
+    """The major number of its compute capability, or 0 for a CPU."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+
 
 def why_nondeterministic(
-    config: ModelConfig, options: EngineOptions, topology: Topology, dtype: torch.dtype, on_gpu: bool
+    config: ModelConfig, options: EngineOptions, topology: Topology, dtype: torch.dtype, generation: int
 ) -> str:
-    """Empty if the worker is to be deterministic. All ranks of a replica get the same answer."""
+    """Empty if the worker is to be deterministic. `generation` is as `gpu_generation` gives it."""
     if options.deterministic is False:
         return "it is turned off"
-    if obstacle := next(_obstacles(config, options, topology, dtype, on_gpu), ""):
+    if obstacle := next(_obstacles(config, options, topology, dtype, generation > 0), ""):
         if options.deterministic:
             raise ConfigurationError(f"--deterministic cannot be kept: {obstacle}")
         return obstacle
-    if not options.deterministic and (slower := list(_slower_paths(config, topology))):
+    if not options.deterministic and (slower := list(_slower_paths(config, options, topology, generation))):
         return f"it would slow down {' and '.join(slower)}; set --deterministic to accept that"
     return ""
 
@@ -56,7 +63,13 @@ def _expert_obstacles(experts: int, options: EngineOptions, ep_size: int) -> Ite
         yield "experts that move change the order of sums; set --eplb-rebalance-num-iterations 0"
 
 
-def _slower_paths(config: ModelConfig, topology: Topology) -> Iterator[str]:
+def _slower_paths(
+    config: ModelConfig, options: EngineOptions, topology: Topology, generation: int
+) -> Iterator[str]:
+    if generation != HOPPER:
+        yield "matmuls and prompts on a GPU other than Hopper"
+    elif options.page_size % 8:
+        yield "prompts whose --page-size is no multiple of 8"
     if config.mla:
         yield "MLA's prompts"
     if config.quantization:

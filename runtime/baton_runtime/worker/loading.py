@@ -24,7 +24,7 @@ from baton_runtime.loader.quantization import resolve_quantization
 from baton_runtime.loader.tensor_names import check_names
 from baton_runtime.lora.peft import LoRAAdapter
 from baton_runtime.model_runner.build import build_runner, choose_dtype
-from baton_runtime.model_runner.determinism import why_nondeterministic
+from baton_runtime.model_runner.determinism import gpu_generation, why_nondeterministic
 from baton_runtime.model_runner.devices import choose_device
 from baton_runtime.model_runner.memory import explaining_out_of_memory
 from baton_runtime.model_runner.runner import ModelRunner
@@ -82,9 +82,8 @@ def load(
     config = read_config(checkpoint.config, options.context_length, options.model_impl)
     config = resolve_quantization(config, options, device)
     check_layout(config, placement.topology)
-    on_gpu = device.type == "cuda"
-    dtype = choose_dtype(options.dtype, config, on_gpu)
-    nondeterminism = why_nondeterministic(config, options, placement.topology, dtype, on_gpu)
+    dtype = choose_dtype(options.dtype, config, device.type == "cuda")
+    nondeterminism = why_nondeterministic(config, options, placement.topology, dtype, gpu_generation(device))
     check_names(config, checkpoint.announced_tensors())
     tokenizer = tokenizer_files.result()
     if draft := check_speculation(config, options, device):

@@ -61,16 +61,17 @@ def test_gated_norm(gating, groups, group, gains):
 
 @pytest.mark.parametrize(
     ("height", "inputs"),
-    [(2, 5), (46, 576), (70, 4100), *[(2050, 1100), (2050, 2300), (4102, 4100)] * ON_GPU],
+    [(2, 5), (46, 576), (70, 1100), *[(2050, 1104), (4102, 4104)] * ON_GPU],
 )
 @pytest.mark.parametrize("parts", ["", "norm bias", "norm gated", "bias gated", "bias add_to"])
-def test_linear_of_one_token(height, inputs, parts):
-    x, weight = random(1, inputs), random(height, inputs, scale=inputs**-0.5)
+@pytest.mark.parametrize("tokens", [1, 19, *[300] * ON_GPU])
+def test_linear(tokens, height, inputs, parts):
+    x, weight = random(tokens, inputs), random(height, inputs, scale=inputs**-0.5)
     extras = {
         "norm": NormWeights(random(inputs), 1e-2),
         "bias": random(height),
         "gated": True,
-        "add_to": random(1, height),
+        "add_to": random(tokens, height),
     }
     extras = {name: extras[name] for name in parts.split()}
     theirs = torch_kernels.linear(

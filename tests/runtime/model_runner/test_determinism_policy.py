@@ -27,9 +27,9 @@ DENSE, MOE = config_of("LlamaForCausalLM", "llama"), config_of("MixtralForCausal
 MLA = config_of("DeepseekV2ForCausalLM", "deepseek_v2", **EXPERTS, **LATENT)
 
 
-def why_not(config, on_gpu=True, dtype=torch.bfloat16, **options):
+def why_not(config, generation=9, dtype=torch.bfloat16, **options):
     options = EngineOptions(**options)
-    return why_nondeterministic(config, options, Topology.of(options), dtype, on_gpu)
+    return why_nondeterministic(config, options, Topology.of(options), dtype, generation)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +52,8 @@ def test_it_is_on_wherever_it_is_free_unless_it_is_turned_off(config, options):
     ("config", "options", "cost"),
     [
         (MLA, {}, "MLA"),
+        (DENSE, {"generation": 8}, "other than Hopper"),
+        (DENSE, {"page_size": 5}, "--page-size"),
         (replace(DENSE, quantization=QuantizationConfig(method="fp8")), {}, "quantized weights"),
         (DENSE, {"tp_size": 4, "attn_dp_size": 2}, "all-reduces over 4 ranks"),
     ],
@@ -64,7 +66,7 @@ def test_a_slower_path_is_taken_only_on_request(config, options, cost):
 @pytest.mark.parametrize(
     ("config", "given", "cause"),
     [
-        (DENSE, {"on_gpu": False}, "CPU"),
+        (DENSE, {"generation": 0}, "CPU"),
         (DENSE, {"dtype": torch.float16}, "not float16"),
         (DENSE, {"attention_backend": "flashinfer"}, "--attention-backend flashinfer"),
         (replace(DENSE, fallback=FallbackConfig({}, "5", (), True)), {}, "transformers"),

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.kernels.moe.fused import FusedExpertKernels
-from baton_runtime.kernels.moe.tiles import ExpertShape, MoETiles, Tile, fallback
+from baton_runtime.kernels.moe.tiles import UNGROUPED, ExpertShape, MoETiles, Tile, fallback
 from baton_runtime.kernels.tuning_tables import read_table
 from baton_runtime.model_runner.backends import fused_context
 from baton_runtime.models.registry import read_config
@@ -105,7 +105,7 @@ def test_the_defaults_suit_any_shape_and_card(experts, top_k, width, power, item
     ("tokens", "goal"),
     [
         (8192, MoETiles(Tile(128, 128, 32, 4, 5), Tile(64, 256, 128, 8, 2), True)),
-        (8, MoETiles(Tile(1, 8, 1024, 8), Tile(1, 4, 128, 4))),
+        (8, MoETiles(UNGROUPED, UNGROUPED)),
         (1, MoETiles(Tile(16, 32, 256, 4, 3), Tile(16, 64, 64, 2, 4))),
     ],
 )

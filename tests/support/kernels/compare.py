@@ -14,7 +14,7 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32
 TOLERANCE = 2e-2 if ON_GPU else 1e-4
-torch_kernels, fused = Kernels(), FusedKernels(DEVICE)
+torch_kernels, fused = Kernels(), FusedKernels(DEVICE, deterministic=True)
 
 
 def convert_float(data, source, target, rounding, original=interpreter._convert_float):

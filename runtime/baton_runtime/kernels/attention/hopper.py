@@ -14,6 +14,7 @@ from baton_runtime.kernels.sums import slices
 
 ROWS = gl.constexpr(64)  # that one warpgroup takes
 LANES = gl.constexpr(16)
+STAGES = gl.constexpr(2)  # more were no faster
 
 
 @gluon.jit
@@ -49,7 +50,6 @@ def fetch(
     Given the queries' `positions`, it fetches keys of earlier steps before the previous kernel has ended.
     """
     tiles, ready, free = ring
-    STAGES: gl.constexpr = tiles.shape[0]
     KEYS: gl.constexpr = tiles.shape[1]
     COLUMNS: gl.constexpr = tiles.shape[2]
     RUN: gl.constexpr = cache.block_type.shape[0]
@@ -88,7 +88,6 @@ def fetch(
 @gluon.jit
 def new_ring(
     dtype: gl.constexpr,
-    STAGES: gl.constexpr,
     READERS: gl.constexpr,
     KEYS: gl.constexpr,
     COLUMNS: gl.constexpr,

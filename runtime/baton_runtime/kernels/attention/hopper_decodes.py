@@ -19,6 +19,7 @@ from baton_runtime.kernels.attention import columns as col
 from baton_runtime.kernels.attention.hopper import (
     LANES,
     ROWS,
+    STAGES,
     add_shares,
     fetch,
     job_of,
@@ -86,7 +87,6 @@ def _attend(
     queries, out, parts, jobs, table, items, capacity = given
     key_tiles, keys_ready, keys_free = key_ring
     value_tiles, values_ready, values_free = value_ring
-    STAGES: gl.constexpr = key_tiles.shape[0]
     GROUP: gl.constexpr = HEADS // KV_HEADS
     WIDTH: gl.constexpr = q_tile.shape[1]
     FACTOR: gl.constexpr = score_factor(SCALE, CAP)
@@ -179,14 +179,13 @@ def attend_decodes(
     CHUNKED: gl.constexpr,
     SCALE: gl.constexpr,
     CAP: gl.constexpr,
-    STAGES: gl.constexpr,
     EARLY: gl.constexpr,
 ) -> None:
     """All the items, shared or not. Programs without a job end at once, which makes room for the next kernel."""
     q_tile = gl.allocate_shared_memory(keys.dtype, [ROWS, WIDTH], SWIZZLED)
     key_ring, value_ring = (
-        new_ring(keys.dtype, STAGES, 1, KEYS, WIDTH),
-        new_ring(keys.dtype, STAGES, 1, KEYS, WIDTH),
+        new_ring(keys.dtype, 1, KEYS, WIDTH),
+        new_ring(keys.dtype, 1, KEYS, WIDTH),
     )
     jobs, positions = gl.load(spans + 2) * KV_HEADS, table + col.POSITION * capacity
     fence_async_shared()

@@ -22,6 +22,7 @@ from baton_runtime.kernels.attention import columns as col
 from baton_runtime.kernels.attention.hopper import (
     LANES,
     ROWS,
+    STAGES,
     add_shares,
     fetch,
     job_of,
@@ -62,12 +63,10 @@ def _attend(
     CHUNKED: gl.constexpr,
     SCALE: gl.constexpr,
     CAP: gl.constexpr,
-    TURNS: gl.constexpr,
 ) -> None:
     queries, out, redo, jobs, table, items, capacity = given
     key_tiles, keys_ready, keys_free = key_ring
     value_tiles, values_ready, values_free = value_ring
-    STAGES: gl.constexpr = key_tiles.shape[0]
     GROUP: gl.constexpr = HEADS // KV_HEADS
     KEYS: gl.constexpr = key_tiles.shape[1]
     WIDTH: gl.constexpr = key_tiles.shape[2]
@@ -125,15 +124,13 @@ def _attend(
                 scores = visible_only(
                     scores, start, earliest_key(positions, WINDOW, CHUNKED) if WINDOW else None, positions
                 )
-            if TURNS:
-                mbarrier.wait(softmax_turns.index(HALF), (step & 1) ^ (1 - HALF))
+            mbarrier.wait(softmax_turns.index(HALF), (step & 1) ^ (1 - HALF))
             shares = shares_of(scores, peak, score_factor(SCALE, CAP), DTYPE)
             weights = add_shares(weights, shares)
             shares = gl.convert_layout(shares.to(DTYPE), gl.DotOperandLayout(0, SUMS, 2))
             mbarrier.wait(values_ready.index(stage), phase)
             sums = warpgroup_mma(shares, value_tiles.index(stage), sums, is_async=True)
-            if TURNS:
-                mbarrier.arrive(softmax_turns.index(1 - HALF))
+            mbarrier.arrive(softmax_turns.index(1 - HALF))
             sums, shares = warpgroup_mma_wait(0, (sums, shares))
             release(values_free.index(stage))
             if ends_segment(start + KEYS):
@@ -187,8 +184,6 @@ def attend_prompts(
     CAP: gl.constexpr,
     BLOCK_KEYS: gl.constexpr,
     COLUMNS: gl.constexpr,
-    TURNS: gl.constexpr,
-    STAGES: gl.constexpr,
     EARLY: gl.constexpr,
 ) -> None:
     """The items [0, span[1]). A job is an item, a KV head, and as many COLUMNS of its values as fit registers."""
@@ -196,8 +191,8 @@ def attend_prompts(
     low_tile = gl.allocate_shared_memory(keys.dtype, [ROWS, WIDTH], SWIZZLED)
     high_tile = gl.allocate_shared_memory(keys.dtype, [ROWS, WIDTH], SWIZZLED)
     key_ring, value_ring = (
-        new_ring(keys.dtype, STAGES, 2, BLOCK_KEYS, WIDTH),
-        new_ring(keys.dtype, STAGES, 2, BLOCK_KEYS, COLUMNS),
+        new_ring(keys.dtype, 2, BLOCK_KEYS, WIDTH),
+        new_ring(keys.dtype, 2, BLOCK_KEYS, COLUMNS),
     )
     softmax_turns, jobs = barriers(2, 1), gl.load(span + 1) * (KV_HEADS * SPLITS)
     fence_async_shared()
@@ -205,8 +200,8 @@ def attend_prompts(
     await_inputs(EARLY)
     gl.warp_specialize(
         [
-            (_attend, (given, low_tile, key_ring, value_ring, softmax_turns, 0, STRIDE, HEADS, KV_HEADS, WINDOW, CHUNKED, SCALE, CAP, TURNS)),
-            (_attend, (given, high_tile, key_ring, value_ring, softmax_turns, 1, STRIDE, HEADS, KV_HEADS, WINDOW, CHUNKED, SCALE, CAP, TURNS)),
+            (_attend, (given, low_tile, key_ring, value_ring, softmax_turns, 0, STRIDE, HEADS, KV_HEADS, WINDOW, CHUNKED, SCALE, CAP)),
+            (_attend, (given, high_tile, key_ring, value_ring, softmax_turns, 1, STRIDE, HEADS, KV_HEADS, WINDOW, CHUNKED, SCALE, CAP)),
             (fetch, (keys, key_ring, jobs, None, items, pages, HEADS, KV_HEADS, WIDTH, SPLITS, PAGE_SIZE, False)),
             (fetch, (values, value_ring, jobs, None, items, pages, HEADS, KV_HEADS, WIDTH, SPLITS, PAGE_SIZE, False)),
         ],

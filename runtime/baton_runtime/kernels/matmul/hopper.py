@@ -20,13 +20,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from baton_runtime.kernels.gates import silu_gate
-from baton_runtime.kernels.launching import await_inputs, let_next_start
+from baton_runtime.kernels.launching import await_inputs
 from baton_runtime.kernels.matmul.portable import banded
+from baton_runtime.kernels.matmul.tiles import MatmulTile
 from baton_runtime.kernels.norms import LANES, normed, scale_of
 from baton_runtime.kernels.rings import BOX, SWIZZLED, barriers, release
 from baton_runtime.kernels.sums import halves, slices
 
 LEAST_ROWS = gl.constexpr(64)
+
+
+def registers(tile: MatmulTile) -> int:
+    """For each thread at launch. The fetching warps then pass most of theirs to the others."""
+    return 168 if tile.tokens > 64 else 128 if tile.outputs >= 128 or tile.norms else 80
 
 
 @gluon.jit
@@ -111,7 +117,7 @@ def _hold_normed(
     EARLY: gl.constexpr,
 ) -> None:
     """Put all of a few tokens' inputs in shared memory, normed as by `norms.rms_norm`."""
-    unnormed, gain, eps = norm
+    unnormed, kept, gain, eps = norm
     TOKENS: gl.constexpr = xs.shape[1]
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [4, 1], [1, 0])
     rows = gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT))[:, None]
@@ -129,7 +135,14 @@ def _hold_normed(
     pieces = _load_pieces(unnormed + rows * WIDTH + lanes, rows < tokens, lanes, WIDTH, WIDTH)
     tiles = xs._reinterpret(xs.dtype, [xs.shape[0] * BOX // LANES, TOKENS, LANES], SWIZZLED)
     for index in gl.static_range(len(pieces)):
-        tiles.index(index).store(normed(pieces[index], scale, gains[index]))
+        piece, columns = normed(pieces[index], scale, gains[index]), index * LANES + lanes
+        tiles.index(index).store(piece)
+        if kept is not None:
+            gl.store(
+                kept + rows * WIDTH + columns,
+                piece,
+                (rows < tokens) & (columns < WIDTH) & (gl.program_id(0) == 0),
+            )
     fence_async_shared()
     tl.debug_barrier()
 
@@ -241,6 +254,7 @@ def matmul(
     bias: gl.tensor,
     out: gl.tensor,
     unnormed: gl.tensor,
+    kept: gl.tensor,
     gain: gl.tensor,
     eps: float,
     tokens: int,
@@ -253,22 +267,20 @@ def matmul(
     BLOCK_OUTPUTS: gl.constexpr,
     BOXES: gl.constexpr,
     STAGES: gl.constexpr,
-    SOON: gl.constexpr,
     EARLY: gl.constexpr,
 ) -> None:
     """out: [tokens, width]. A tile goes through the inputs in `steps` of so many BOXES.
 
-    One tile of `unnormed` tokens, NORMED_WIDTH wide, may take the place of `source`.
+    One tile of `unnormed` tokens, NORMED_WIDTH wide, may take the place of `source`. If `kept` is given, it
+    receives them normed.
     """
-    if SOON:
-        let_next_start(EARLY)
     HELD: gl.constexpr = (
         (NORMED_WIDTH + LANES - 1) // LANES * (LANES // BOX) if NORMED_WIDTH else STAGES * BOXES
     )
     SPARE: gl.constexpr = LEAST_ROWS // BLOCK_TOKENS if BLOCK_TOKENS < LEAST_ROWS else 0
     xs = gl.allocate_shared_memory(weight.dtype, [HELD + SPARE, BLOCK_TOKENS, BOX], SWIZZLED)
     ws = gl.allocate_shared_memory(weight.dtype, [STAGES * BOXES, BLOCK_OUTPUTS, BOX], SWIZZLED)
-    ring, norm = (xs, ws, barriers(STAGES, 1), barriers(STAGES, 1)), (unnormed, gain, eps)
+    ring, norm = (xs, ws, barriers(STAGES, 1), barriers(STAGES, 1)), (unnormed, kept, gain, eps)
     fence_async_shared()
     sizes = (
         gl.cdiv(tokens, BLOCK_TOKENS),

@@ -1,6 +1,6 @@
 """The launch of a matmul: which kernel takes it, and with which tile."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -16,8 +16,7 @@ from baton_runtime.kernels.reference import NormWeights
 from baton_runtime.kernels.rings import BOX, boxes_of
 
 # Between them, these numbers of tokens take every tile that a weight can get.
-SIZES = (*range(8, 64, 8), *range(64, 16384 + 1, 32))
-SOON = False
+SIZES = (8, 16, 32, *range(64, 16384 + 1, 64))
 
 
 class Product(NamedTuple):
@@ -30,6 +29,7 @@ class Product(NamedTuple):
     norm: NormWeights | None = None
     gated: bool = False
     adds: bool = False
+    normed: Tensor | None = None  # receives x after its norm
 
 
 class Matmul:
@@ -37,54 +37,50 @@ class Matmul:
         self._launch, self._processors = launch_options(device), processors(device)
         self._on_hopper, self._compiled = is_hopper(device), set[Hashable]()
 
-    def __call__(self, product: Product) -> Tensor:
-        """The first matmul of a kind, in a worker's warm-up, compiles that kind for every size."""
-        x, weight, out, bias, norm, gated, adds = product
+    def __call__(self, product: Product, sizes: Iterable[int] = SIZES) -> Tensor:
+        """The first matmul of a kind, in a worker's warm-up, compiles that kind for all `sizes`."""
+        x, weight, out, bias, norm, gated, adds, _ = product
         kind = weight.shape, out.dtype, bias is None, norm and norm.weight.dtype, gated, adds
-        if x.is_cuda and kind not in self._compiled:
-            self._compiled.add(kind)
-            self._compile(product)
         if len(x):
-            self._run(self._with_norm_apart(product, tile := self._tile(product, len(x))), tile)
+            if x.is_cuda and kind not in self._compiled:
+                self._compiled.add(kind)
+                self._compile(product._replace(x=x[:1]), sizes)
+            self._run(product, self._tile(product, len(x)))
         return out
 
-    def _compile(self, product: Product) -> None:
-        """Each tile takes a second or two, so they compile side by side."""
-        x, tiles = product.x.new_zeros(1, product.x.shape[1]), {self._tile(product, tokens) for tokens in SIZES}
-        with ThreadPoolExecutor(len(tiles)) as threads, triton.AsyncCompileMode(threads, ignore_errors=True):
-            for tile in tiles:
-                self._run(self._with_norm_apart(product._replace(x=x), tile), tile, compile_only=True)
-
-    def _fits_hopper(self, weight: Tensor) -> bool:
+    def fits_hopper(self, weight: Tensor) -> bool:
         """The copy engine reads rows that begin at multiples of 16 bytes."""
         return self._on_hopper and weight.itemsize == 2 and weight.shape[1] % 8 == 0
 
-    def _tile(self, product: Product, tokens: int) -> MatmulTile:
-        if self._fits_hopper(weight := product.weight):
-            return hopper_tile(
-                tokens, *weight.shape, product.gated, product.norm is not None, self._processors
-            )
-        return portable_tile(tokens, weight.itemsize)
+    def _compile(self, product: Product, sizes: Iterable[int]) -> None:
+        """Each tile takes a second or two, so they compile side by side. One that fails does so when used."""
+        tiles = {self._tile(product, tokens) for tokens in sizes}
+        with ThreadPoolExecutor(len(tiles)) as threads, triton.AsyncCompileMode(threads, ignore_errors=True):
+            for tile in tiles:
+                self._run(product, tile, compile_only=True)
 
-    def _with_norm_apart(self, product: Product, tile: MatmulTile) -> Product:
-        if tile.norms or not product.norm:
-            return product
-        return product._replace(x=launch_rms_norm(product.x, product.norm, self._launch), norm=None)
+    def _tile(self, product: Product, tokens: int) -> MatmulTile:
+        height, inputs = product.weight.shape
+        if self.fits_hopper(product.weight):
+            return hopper_tile(tokens, height, inputs if product.norm else 0, self._processors)
+        return portable_tile(tokens, product.weight.itemsize)
 
     def _run(self, product: Product, tile: MatmulTile, compile_only: bool = False) -> None:
-        x, weight, out, bias, norm, gated, adds = product
-        (tokens, inputs), programs = x.shape, tile.count(len(x), len(weight))
-        if not self._fits_hopper(weight):
-            portable.matmul.run(
-                x, weight, bias, out, tokens, *weight.shape, gated, adds, *tile[:3], grid=(programs,),
-                warmup=compile_only, num_warps=2 if tile.outputs < 64 else 4, num_stages=tile.stages, **self._launch,
+        x, weight, out, bias, norm, gated, adds, normed = product
+        if norm and not tile.norms:
+            x, norm, normed = launch_rms_norm(x, norm, self._launch, normed), None, None
+        (tokens, inputs), tiles = x.shape, tile.count(len(x), len(weight))
+        if self.fits_hopper(weight):
+            hopper.matmul.run(
+                None if norm else boxes_of(x, tile.tokens), boxes_of(weight, tile.outputs // (1 + gated)), bias,
+                out, x if norm else None, normed, *norm or (None, 0.0), tokens, out.shape[1],
+                triton.cdiv(inputs, tile.inputs), inputs if norm else 0, gated, adds, tile.tokens, tile.outputs,
+                tile.inputs // BOX.value, tile.stages, grid=(min(tiles, self._processors),), warmup=compile_only,
+                num_warps=max(4, tile.tokens // 16), maxnreg=hopper.registers(tile), **self._launch,
             )  # fmt: skip
-            return
-        hopper.matmul.run(
-            None if norm else boxes_of(x, tile.tokens), boxes_of(weight, tile.outputs // (1 + gated)), bias, out,
-            x if norm else None, *norm or (None, 0.0), tokens, out.shape[1], triton.cdiv(inputs, tile.inputs),
-            inputs if norm else 0, gated, adds, tile.tokens, tile.outputs, tile.inputs // BOX.value, tile.stages, SOON,
-            grid=(min(programs, tile.per_processor * self._processors),), warmup=compile_only,
-            num_warps=max(4, tile.tokens // 16), maxnreg=168 if tile.tokens > 64 else 128 if tile.outputs >= 128 or norm else 80,
-            **self._launch,
-        )  # fmt: skip
+        else:
+            portable.matmul.run(
+                x, weight, bias, out, tokens, *weight.shape, gated, adds, *tile[:3], grid=(tiles,),
+                warmup=compile_only, num_warps=2 if tile.outputs < 64 else 4, num_stages=tile.stages,
+                **self._launch,
+            )  # fmt: skip

@@ -1,4 +1,4 @@
-"""The choice of a matmul's tile, from the number of tokens and the weight's height."""
+"""The choice of a matmul's tile, from the number of tokens and the weight's shape."""
 
 from functools import cache
 from typing import NamedTuple
@@ -11,44 +11,52 @@ class MatmulTile(NamedTuple):
     outputs: int
     inputs: int
     stages: int
-    per_processor: int = 1  # programs
-    norms: bool = False  # whether it can norm its tokens, which must be one tile
+    norms: bool = False  # it holds all inputs of its tokens, and norms them itself
 
     def count(self, tokens: int, height: int) -> int:
         tiles: int = cdiv(tokens, self.tokens) * cdiv(height, self.outputs)
         return tiles
 
 
-# Those for few tokens take half of a processor's shared memory, so that the next kernel can fetch its weights.
+# Each fills a processor's shared memory. Of two that cost the same, the earlier is faster.
 HOPPER_TILES = (
-    MatmulTile(8, 16, 256, 8),
-    MatmulTile(8, 32, 256, 5, 2),
-    MatmulTile(16, 32, 256, 4, 2),
-    MatmulTile(32, 64, 128, 4, 2),
-    MatmulTile(64, 32, 128, 8),
-    MatmulTile(64, 64, 128, 6),
-    MatmulTile(64, 128, 64, 8),
-    MatmulTile(128, 128, 64, 6),
     MatmulTile(128, 256, 64, 4),
+    MatmulTile(128, 128, 64, 6),
+    MatmulTile(128, 64, 64, 8),
+    MatmulTile(64, 128, 64, 8),
+    MatmulTile(64, 64, 128, 6),
+    MatmulTile(64, 32, 128, 8),
+    MatmulTile(32, 64, 128, 8),
+    MatmulTile(32, 32, 256, 6),
+    MatmulTile(8, 64, 128, 6),
+    MatmulTile(8, 32, 256, 10),
+    MatmulTile(8, 16, 256, 16),
 )
-# One tile of tokens can be normed where it is multiplied, if it fits the registers.
-NORMING_TILE, MOST_NORMED_INPUTS = MatmulTile(8, 32, 256, 4, 2, norms=True), 2048
+SHORT_NORMING_TILE, NORMING_TILE = (
+    MatmulTile(8, 16, 256, 8, norms=True),
+    MatmulTile(8, 64, 256, 4, norms=True),
+)
+MOST_NORMED_INPUTS = 2048  # more do not fit the registers
+# Measured on an H200: the cycles between two dependent products, and a processor's bytes from L2 in a cycle.
+CHAIN_CYCLES, L2_BYTES = 18, 60
 
 
 @cache
-def hopper_tile(
-    tokens: int, height: int, inputs: int, gated: bool, normed: bool, processors: int
-) -> MatmulTile:
-    if normed and tokens <= NORMING_TILE.tokens and inputs <= MOST_NORMED_INPUTS:
-        return NORMING_TILE
+def hopper_tile(tokens: int, height: int, normed_inputs: int, processors: int) -> MatmulTile:
+    """`normed_inputs` is the weight's width if a norm comes before it, or else 0."""
+    if tokens <= NORMING_TILE.tokens and 0 < normed_inputs <= MOST_NORMED_INPUTS:
+        return SHORT_NORMING_TILE if 2 * height <= SHORT_NORMING_TILE.outputs * processors else NORMING_TILE
 
     def cycles(tile: MatmulTile) -> float:
-        """For 16 inputs: of the tensor cores, of a processor's path from L2, or of memory."""
-        each = max(18, cdiv(tile.tokens, 64) * tile.outputs / 2, (tile.tokens + tile.outputs) * 32 / 44)
-        busiest: float = cdiv(tile.count(tokens, height), processors) * each
-        return max(busiest, height * 32 / 2400) + busiest / 100
+        """That the busiest processor takes for 16 inputs."""
+        products, loads = (
+            cdiv(tile.tokens, 64) * tile.outputs / 2,
+            32 * (tile.tokens + tile.outputs) / L2_BYTES,
+        )
+        return float(cdiv(tile.count(tokens, height), processors) * max(CHAIN_CYCLES, products, loads))
 
-    return min(HOPPER_TILES, key=cycles)
+    # Tiles of fewer tokens would read the weights several times.
+    return min((tile for tile in HOPPER_TILES if tile.tokens >= min(tokens, 64)), key=cycles)
 
 
 def portable_tile(tokens: int, itemsize: int) -> MatmulTile:

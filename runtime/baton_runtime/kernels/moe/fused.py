@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from baton_runtime.kernels.launching import launch_options
+from baton_runtime.kernels.launching import launch_options, shared_bytes
 from baton_runtime.kernels.matmul.launch import Matmul, Product
 from baton_runtime.kernels.moe import experts, routing
 from baton_runtime.kernels.moe.reference import (
@@ -28,14 +28,14 @@ class FusedExpertKernels(ExpertKernels):
         super().__init__(kernels)
         self._launch, self._tiles_for = launch_options(device), tiles_for
         self._matmul = Matmul(device)
+        self._stacked_rows = (
+            128 if shared_bytes(device) >= 160 << 10 else 32
+        )  # of all a token's experts together
         self._side = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def score(self, x: Tensor, norm: NormWeights, router: Tensor) -> tuple[Tensor, Tensor]:
-        normed, logits = (
-            self._kernels.rms_norm(x, norm),
-            x.new_empty(len(x), len(router), dtype=torch.float32),
-        )
-        return normed, self._matmul(Product(normed, router, logits))
+        normed, logits = torch.empty_like(x), x.new_empty(len(x), len(router), dtype=torch.float32)
+        return normed, self._matmul(Product(x, router, logits, norm=norm, normed=normed))
 
     def route(
         self,
@@ -73,12 +73,12 @@ class FusedExpertKernels(ExpertKernels):
         if up.tokens > 1:
             self._grouped_matmul(x, ups, inner, groups, up, is_up=True)
         else:
-            experts.up_by_pair[(triton.cdiv(ups.shape[1], up.outputs), len(inner))](
-                x, ups, inner, routed.experts, top_k, ups.shape[1], hidden, weights.gated,
-                up.outputs, up.inputs, num_warps=up.warps, num_stages=up.stages, **self._launch,
+            experts.up_by_pair[(triton.cdiv(ups.shape[1], 32), len(inner))](
+                x, ups, inner, routed.experts, top_k, ups.shape[1], hidden, weights.gated, 32,
+                512 // x.itemsize, num_warps=4, num_stages=4, **self._launch,
             )  # fmt: skip
         if down.tokens == 1:
-            return lambda add_to: self._down_by_token(inner, downs, routed, down, add_to)
+            return lambda add_to: self._down_by_token(inner, downs, routed, add_to)
         outputs = x.new_empty(len(inner), hidden)
         self._grouped_matmul(inner, downs, outputs, groups, down, is_up=False)
         return lambda add_to: self._combine(outputs, routed, add_to)
@@ -113,13 +113,13 @@ class FusedExpertKernels(ExpertKernels):
             num_warps=tile.warps, num_stages=tile.stages, **self._launch,
         )  # fmt: skip
 
-    def _down_by_token(
-        self, inner: Tensor, weight: Tensor, routed: Routing, tile: Tile, out: Tensor
-    ) -> Tensor:
+    def _down_by_token(self, inner: Tensor, weight: Tensor, routed: Routing, out: Tensor) -> Tensor:
         (tokens, top_k), (_, hidden, width) = routed.experts.shape, weight.shape
-        experts.down_by_token[(triton.cdiv(hidden, tile.outputs), tokens)](
-            inner, weight, out, *routed, top_k, hidden, width, max(8, power_of_two(top_k)), tile.outputs, tile.inputs,
-            num_warps=tile.warps, num_stages=tile.stages, **self._launch,
+        choices = max(experts.LEAST_COLUMNS.value, power_of_two(top_k))
+        outputs = max(1, self._stacked_rows // choices)
+        experts.down_by_token[(triton.cdiv(hidden, outputs), tokens)](
+            inner, weight, out, *routed, top_k, hidden, width, choices, outputs, 256 // inner.itemsize,
+            num_warps=self._stacked_rows // 16, num_stages=4, **self._launch,
         )  # fmt: skip
         return out
 

@@ -18,7 +18,7 @@ class ExpertShape(Struct, frozen=True):
 
 
 class Tile(Struct, frozen=True):
-    """One program's share of a matmul. A tile of one token uses no tensor cores, and needs no grouping."""
+    """One program's share of a matmul. One token means no grouping, in a kernel that has sizes of its own."""
 
     tokens: Size
     outputs: Size
@@ -38,6 +38,9 @@ class Tile(Struct, frozen=True):
         return 0 if self.tokens == 1 else self.stages * (self.tokens + self.outputs) * self.inputs * itemsize
 
 
+UNGROUPED = Tile(1, 32, 256, 4)
+
+
 class MoETiles(Struct, frozen=True):
     up: Tile
     down: Tile
@@ -54,9 +57,7 @@ def fallback(shape: ExpertShape, tokens: int, itemsize: int, shared_bytes: int) 
     expert_tokens = tokens * shape.top_k / shape.experts
     overlap = shape.shared_width > 0 and tokens <= 128  # a larger step fills the card without it
     if tokens == 1 or (tokens <= 4 and expert_tokens <= 0.25):
-        up = Tile(1, 32, 512 // itemsize, 4, 4)
-        down = Tile(1, 16 if shape.top_k <= 8 else 8, 256 // itemsize, 8, 4)
-        return MoETiles(up, down, overlap)
+        return MoETiles(UNGROUPED, UNGROUPED, overlap)
     if expert_tokens <= 8:  # bound by reading the weights, so many small programs
         tile = Tile(16, 64, 128, 4, 4)
     elif expert_tokens <= 16:
@@ -70,11 +71,3 @@ def fallback(shape: ExpertShape, tokens: int, itemsize: int, shared_bytes: int) 
     while tile.shared_bytes(itemsize) > shared_bytes:
         tile = replace(tile, stages=3) if tile.stages > 3 else replace(tile, outputs=tile.outputs // 2)
     return MoETiles(tile, tile, overlap)
-
-
-def dividing(length: int, most: int) -> int:
-    """The longest block that covers `length` with at most a tenth to spare."""
-    block = most
-    while block > 32 and -length % block > length / 10:
-        block //= 2
-    return block

@@ -36,8 +36,7 @@ class FusedQuantizedKernels(FusedKernels):
     """
 
     def __init__(self, device: torch.device, deterministic: bool = False) -> None:
-        super().__init__(device)
-        self.deterministic = deterministic
+        super().__init__(device, deterministic)
         self._shared_bytes, self._processors = shared_bytes(device), processors(device)
         self._compiled: set[Hashable] = set()
 
@@ -77,7 +76,10 @@ class FusedQuantizedKernels(FusedKernels):
             x = self.rms_norm(x, norm) if norm else x
             return self.matmul(x, weight, _output(x, height, gated, add_to), tile, bias, None, gated, add)
         if scheme.weights == "int4" and not scheme.activations and tokens >= EXPANDING_TOKENS:
-            return self.linear(x, self._expand(weight, x.dtype), bias, norm=norm, gated=gated, add_to=add_to)
+            # By torch, since the fused matmul reads its weights before the previous kernel has ended.
+            return Kernels.linear(
+                self, x, self._expand(weight, x.dtype), bias, norm=norm, gated=gated, add_to=add_to
+            )
         by_rows = scheme == QuantScheme("fp8", "fp8") and height % 16 == inputs % 16 == 0
         if by_rows and tokens >= SCALED_MM_TOKENS and x.is_cuda and x.dtype == torch.bfloat16:
             rounded, scales = self.round(x, scheme, norm)
@@ -174,7 +176,6 @@ class FusedQuantizedKernels(FusedKernels):
         return out
 
     def _expand(self, weight: QuantizedMatrix, dtype: torch.dtype) -> Tensor:
-        """It does not start early, since the matmul after it may read its weights at once."""
         out, groups = weight.scales.new_empty(weight.shape, dtype=dtype), weight.scales.numel()
         group, block = weight.scheme.group, 32
         matmul.expand[(triton.cdiv(groups, block),)](weight.values, weight.scales, out, groups, group, block)

@@ -14,7 +14,6 @@ from baton_runtime.layers.attention.launcher import PROMPT_ROWS, AttentionTile, 
 from baton_runtime.layers.attention.work import Division
 
 SMALLEST_BOX = 8  # rows, since a swizzle repeats after so many
-TURNS, STAGES, KEYS, DSTAGES, PER = True, 2, 128, 2, 2
 
 
 def suits_hopper(shape: AttentionShape, dtype: torch.dtype, device: torch.device) -> bool:
@@ -34,12 +33,12 @@ class HopperLauncher(PagedLauncher):
 
     def attend_prompts(self, operands: Operands, work: DeviceWork, pages: Tensor) -> None:
         shape, queries = self.shape, operands.queries
-        keys = KEYS if shape.width <= 128 else 64
+        keys = 128 if shape.width <= 128 else 64
         items = work.capacity * self.group // PROMPT_ROWS + shape.max_sequences
         redo = pages.new_empty(items * shape.kv_heads * paged.REDO_FLAGS.value)
         hopper_prompts.attend_prompts[(self.processors,)](
             queries, *self._boxes(operands, keys), operands.out, redo, *work, pages, work.capacity,
-            queries.stride(0), BLOCK_KEYS=keys, COLUMNS=min(128, shape.width), TURNS=TURNS, STAGES=STAGES, maxnreg=168,
+            queries.stride(0), BLOCK_KEYS=keys, COLUMNS=min(128, shape.width), maxnreg=168,
             **self._constants, **self.options,
         )  # fmt: skip
         self._launch(operands, work, pages, self.prompt_tile, self.processors, redo=redo)
@@ -53,11 +52,11 @@ class HopperLauncher(PagedLauncher):
         division: Division,
         shares: bool,
     ) -> None:
-        if self.shape.width > 128 or not PER:  # its sums would not fit the registers
+        if self.shape.width > 128:  # its sums would not fit the registers
             return super()._attend_parts(operands, work, pages, parts, division, shares)
-        hopper_decodes.attend_decodes[(PER * self.processors,)](
+        hopper_decodes.attend_decodes[(2 * self.processors,)](
             operands.queries, *self._boxes(operands, hopper_decodes.KEYS.value), operands.out, parts, *work, pages,
-            work.capacity, operands.queries.stride(0), STAGES=DSTAGES, maxnreg=128, **self._constants, **self.options,
+            work.capacity, operands.queries.stride(0), maxnreg=128, **self._constants, **self.options,
         )  # fmt: skip
 
     def _boxes(self, operands: Operands, keys: int) -> list[TensorDescriptor]:

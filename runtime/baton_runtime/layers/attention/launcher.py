@@ -163,7 +163,7 @@ class PagedLauncher:
     def _tile(self, rows: int, queries: int = 0) -> AttentionTile:
         """For items with up to so many `rows`. Many `queries` are better off with small programs."""
         if self.shape.mla:
-            if rows <= 16 or self._shrink > 1:
+            if self.group <= 16 or self._shrink > 1:
                 return AttentionTile(16, self._fit(32), 4, 3, transposed=True)
             return AttentionTile(32, 32, 8, 4, transposed=True, per_processor=1)
         if rows > SHARED_ROWS:

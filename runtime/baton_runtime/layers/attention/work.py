@@ -37,8 +37,11 @@ class Division(NamedTuple):
 
     @property
     def can_share(self) -> bool:
-        """A window's pages are freed as it passes them, so the table does not tell who shares them."""
-        return not self.shape.window and self.shared_rows >= 2 * self.group
+        """A window frees pages as it passes them, so its table does not tell who shares them.
+
+        MLA's kernel is bound by its arithmetic where L2 holds the keys, and larger tiles made it slower.
+        """
+        return not (self.shape.window or self.shape.mla) and self.shared_rows >= 2 * self.group
 
 
 def divide_prompts(shape: AttentionShape, queries: Queries, counts: Ints, tile_rows: int) -> Work:

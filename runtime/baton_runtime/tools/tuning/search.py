@@ -52,15 +52,14 @@ class TileSearch:
 
     def _neighbours(self, tiles: MoETiles, matmul: str, tokens: int) -> Iterator[Tile]:
         tile: Tile = getattr(tiles, matmul)
+        if tile.tokens == 1:
+            return
         changes = [
             {name: int(getattr(tile, name) * factor) for name in move.split()}
             for move in MOVES
             for factor in (2, 0.5)
         ]
-        if tile.tokens > 1:
-            changes += [
-                {"stages": stages} for stages in (tile.stages - 1, tile.stages + 1) if 2 <= stages <= 6
-            ]
+        changes += [{"stages": stages} for stages in (tile.stages - 1, tile.stages + 1) if 2 <= stages <= 6]
         for change in changes:
             with suppress(ValueError):  # no kernel has such a tile
                 if self._is_sensible(other := replace(tile, **change), matmul, tokens):
@@ -71,8 +70,5 @@ class TileSearch:
         threads, shape = 32 * tile.warps, self.shape
         if tile.warps > 16 or tile.inputs > power_of_two(shape.hidden if matmul == "up" else shape.width):
             return False
-        if tile.tokens == 1:
-            experts = 1 if matmul == "up" else power_of_two(shape.top_k)
-            return 8 <= experts * tile.outputs * tile.inputs // threads <= 64
         fits = tile.shared_bytes(self.itemsize) <= self.shared_bytes and max(tile.outputs, tile.inputs) <= 256
         return fits and tile.tokens <= max(16, tokens) and 4 <= tile.tokens * tile.outputs // threads <= 128
