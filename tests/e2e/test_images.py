@@ -1,5 +1,6 @@
 """Images through a real router and real workers."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -74,8 +75,9 @@ def test_images_and_an_adapter_cross_a_handoff_from_two_ranks(vision_model, tmp_
             {},
         ),
         ("Qwen3_5Moe", with_mtp, {"speculative_algorithm": "NEXTN"}, {"tp_size": 2}, {}),
+        ("Gemma3", shutil.copytree, {}, {"pp_size": 2}, {}),
     ],
-    ids=["stages", "dp-ranks", "state"],
+    ids=["stages", "dp-ranks", "state", "whole-images"],
 )
 def test_deepstack_states_and_drafts_cross_a_handoff(
     vision_model, tmp_path, family, publish, both, prefill, decode

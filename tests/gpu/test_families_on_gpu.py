@@ -1,7 +1,10 @@
 """Windows, chunks and caps at the sizes of real heads, and whole seeded models in graphs."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from baton_runtime.kernels.reference import NormWeights
 from baton_runtime.layers.attention.interface import AttentionShape, SplitAttention
@@ -27,6 +30,7 @@ pytestmark = pytest.mark.gpu
 
 SHAPES = {
     "gemma2": AttentionShape(16, 8, 256, 16, 64, 2048, window=4096, cap=5.0),
+    "gemma4-whole": AttentionShape(32, 4, 512, 16, 64, 2048, scale=0.05),
     "phi3": AttentionShape(32, 32, 96, 16, 64, 2048, window=2047),
     "llama4": AttentionShape(40, 8, 128, 16, 64, 2048, window=2048, chunked=True),
 }
@@ -67,7 +71,7 @@ def assert_close_in_graphs(model, median, **options):
     return errors
 
 
-@pytest.mark.parametrize("name", ["gemma2", "gemma3", "glm4", "ministral3", "phi3", "llama4-scout"])
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "gemma4", "glm4", "ministral3", "phi3", "llama4-scout"])
 def test_a_whole_model_in_float32(tmp_path, name):
     errors = assert_close_in_graphs(write_family(tmp_path, name), 1e-3, dtype="float32")
     assert errors.max() < 1e-2, errors
@@ -116,3 +120,12 @@ def test_the_fallback_does_without_graphs_where_transformers_waits_for_the_gpu(t
     model = write_fallback(tmp_path, "olmoe")
     _, *recorded = recorded_logits(model, PROMPTS, 3, "cuda:0", dtype="float32", **OPTIONS)
     assert relative_errors(model, PROMPTS, *recorded).median() < 1e-3
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4-e2b"])
+def test_gemma4_with_its_published_heads(tmp_path, name):
+    """Its scores are not scaled, so seeded norms of 1 would make rounding decide what a query attends to."""
+    model = write_family(tmp_path, name, head_dim=256, global_head_dim=512)
+    weights = load_file(file := Path(model, "model.safetensors"))
+    save_file({key: t / (16 if "q_norm" in key else 1) for key, t in weights.items()}, file, {"format": "pt"})
+    assert_close_in_graphs(model, 0.08, dtype="bfloat16")

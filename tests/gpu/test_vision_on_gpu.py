@@ -60,6 +60,7 @@ def assert_greedy_up_to_rounding(model, chat, output):
         pytest.param(16, 80, True, [64, 64, 48, 16, 4] * 40, id="qwen-windows"),
         pytest.param(16, 72, True, [4100, 4, 1372], id="qwen3"),
         pytest.param(16, 64, True, [1372, 256], id="qwen3-small"),
+        pytest.param(16, 72, False, [4096] * 2, id="gemma3"),
         pytest.param(12, 64, False, [1024] * 5, id="smolvlm-256m"),
         pytest.param(16, 72, False, [729] * 5, id="smolvlm-2b"),
     ],

@@ -15,6 +15,7 @@ from baton_runtime.api.chat.templates import ChatTemplate
 from baton_runtime.api.detokenize import Detokenizer, TokenPieces
 from baton_runtime.api.encoding import TextTooCostly, encode, most_characters
 from baton_runtime.api.errors import ApiError, invalid
+from baton_runtime.api.images.scaling import placeholder_of
 from baton_runtime.api.openai.requests import Fraction, GenerationRequest, Penalty, Prompts, RepetitionPenalty
 from baton_runtime.api.parsers import ModelFormats
 from baton_runtime.api.parsers.history import RESULT, RESULT_END
@@ -62,9 +63,12 @@ class ModelFrontend:
         self.biases = {token: -100.0 for token in sorted(self.rules.banned(self.eos)) if token < vocab_size}
         self.vocab_size, self.pooling = vocab_size, files.pooling
         self.image_rules = rules = files.images
-        self.image_placeholder: str = (rules and self._tokenizer.id_to_token(rules.token)) or "<image>"
+        self.image_placeholder = self.image_token_text(placeholder_of(rules)) if rules else "<image>"
         listed = {*(config.get("chat_control_tokens") or ()), RESULT, RESULT_END, self.image_placeholder}
         self.controls = ControlTokens(self._tokenizer, self.template.own_text, listed, self.formats.markers)
+
+    def image_token_text(self, token: int) -> str:
+        return self._tokenizer.id_to_token(token) or "<image>"
 
     def pieces_with(self, kept: frozenset[int]) -> TokenPieces:
         if kept not in self._pieces_with:

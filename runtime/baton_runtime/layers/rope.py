@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE): the cos/sin cache, with linear, Llama 3, YaRN or LongRoPE scaling."""
+"""Rotary position embeddings (RoPE): the cos/sin cache, and the ways to scale it."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -61,11 +61,18 @@ def _longrope(rope: Mapping[str, Any], frequencies: Tensor) -> tuple[Tensor, flo
     return frequencies / torch.tensor(rope[key], device="cpu"), rope.get("attention_factor") or amplitude
 
 
+def _proportional(rope: Mapping[str, Any], frequencies: Tensor) -> tuple[Tensor, float]:
+    """Only a share of the pairs rotate: the fastest, at the frequencies that they have among all."""
+    rotates = torch.arange(len(frequencies), device="cpu") < int(rope["share"] * len(frequencies))
+    return frequencies * rotates / rope.get("factor", 1.0), 1.0
+
+
 SCALINGS: dict[str, Scaling] = {
     "default": lambda rope, frequencies: (frequencies, 1.0),
     "linear": lambda rope, frequencies: (frequencies / rope["factor"], 1.0),
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": _proportional,
     "yarn": _yarn,
 }
 

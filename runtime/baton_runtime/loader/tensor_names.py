@@ -10,6 +10,7 @@ LM_HEAD, EMBEDDINGS = "lm_head.weight", "model.embed_tokens.weight"
 # A model that was saved without its LM head, as embedding models are, has no "model." prefix.
 # Nemotron-H has other names for that prefix, its embeddings and its final norm.
 RENAMES = {
+    r"^language_model\.(?=model\.|lm_head\.)": "",
     r"^((model|backbone)\.)?embeddings?\.": "embed_tokens.",
     r"^((model|backbone)\.)?norm_f\.": "norm.",
     r"^((model\.)?language_model\.|backbone\.)?(?=(embed_tokens|layers|norm)\.)": "model.",
@@ -18,6 +19,9 @@ VISION_RENAMES = {
     r"^(model\.)?(language|text)_model\.": "model.",
     r"^model\.visual\.": "visual.",
     r"^(?=(vision_model|connector)\.)": "model.",
+    r"^(model\.)?vision_tower\.(vision_model\.)?": "model.vision_model.",
+    r"^(model\.)?multi_modal_projector\.": "model.connector.",
+    r"\.mm_input_projection_weight$": ".mm_input_projection.weight",
 }
 # Mixtral, Granite, Kimi Linear and MiniMax have other names in their files than in transformers' memory.
 EXPERT_RENAMES = {
@@ -37,7 +41,7 @@ DERIVED = ("inv_freq", "cos_cached", "sin_cached", "position_ids", "_extra_state
 CALIBRATED = tuple(
     f"{kind}_scale" for kind in ("input", "output", "activation", ".q", ".prob", ".k", ".v", ".kv")
 )
-UNQUANTIZED = (".weight", ".bias", "correction_bias")
+UNQUANTIZED = (".weight", ".bias", "correction_bias", ".layer_scalar")
 STACKS = (".experts.gate_up_proj", ".experts.up_proj", ".experts.down_proj")
 RECURRENT = (".A_log", ".dt_bias", ".D")
 AWQ, SCALED = (".qweight", ".qzeros", ".scales"), ("weight_scale", "_scale_inv", "_proj_scale", ".scales")

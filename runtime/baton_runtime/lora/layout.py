@@ -75,7 +75,8 @@ class AdapterLayout:
             if name not in known and not is_elsewhere:
                 raise ConfigurationError(
                     f"{name} is not a matrix of this model that can be adapted: those of dense MLPs, "
-                    "and of attention other than MLA. Those of recurrent layers cannot"
+                    "and of attention other than MLA. Those of recurrent layers cannot, "
+                    "nor any of a model that runs through transformers"
                 )
 
     def _entries(self, adapter: LoRAAdapter) -> Iterator[int]:

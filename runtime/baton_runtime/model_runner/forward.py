@@ -81,7 +81,7 @@ class GraphForward:
         if dp_metadata and self._dp_size > 1:  # all DP ranks replay the same graph, or none does
             size = self._sizes.fit_decodes(max(dp_metadata.tokens)) if dp_metadata.only_decodes else None
         else:
-            size = None if step.prompt_logprobs else self._sizes.fit(step)
+            size = self._sizes.fit(step) if self._inputs.fits_graph(step) else None
         if size and self._graphs.find((size, step.skips_drafter), step.adapted):
             return self._pad(step, size)
         return None

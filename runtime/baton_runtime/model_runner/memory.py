@@ -76,7 +76,7 @@ def fit_pools(
     (group_pages,) = ctx.groups.replica.all_min([tokens // page_size])
     tokens, pages = group_pages * page_size, group_pages * len(kinds)
     log.info("the KV pool holds %d tokens in %.2f GiB", tokens, tokens * token_bytes / GIB)
-    context = longest_context(kinds, pages, page_size, limits.context_length)
+    context = longest_context(limits.held_kinds, pages, page_size, limits.context_length)
     if context < limits.context_length:
         log.warning("that limits the context to %d of %d tokens", context, limits.context_length)
     return replace(limits, pages=pages, context_length=context)

@@ -6,7 +6,7 @@ cos/sin cache, so the decoder's kernels and graphs are those of any text model.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from baton_runtime.layers.attention.interface import Attend, PagedSequences
+from baton_runtime.layers.attention.within_images import ImageQueries, WithinImages
 from baton_runtime.layers.forward_batch import ImageEmbeddings
 from baton_runtime.layers.vision.config import VisionConfig
 from baton_runtime.model_runner.devices import upload
@@ -48,6 +50,7 @@ class MultimodalEncoder:
         # By digest, oldest first. A later chunk goes on with one, and so does another question about the same
         # image, since the prefix cache lacks the page in which that ends.
         self._cache: dict[bytes, Tensor] = {}
+        self._limits, self._kinds, self._queries = limits, model.cache_layout.kinds, list[ImageQueries]()
         self._offsets = torch.zeros(most, dtype=torch.int32, device=device)
         self._offset_tokens = self._embedded_tokens = 0  # beyond these, the buffers hold zeros
         if model.vision_encoder:
@@ -70,6 +73,7 @@ class MultimodalEncoder:
                 low, high = max(start, image.start), min(end, image.end)
                 rows = slice(stop - end + low, stop - end + high)
                 parts.append(_Part(image, slice(low - image.start, high - image.start), rows))
+                self._queries.append(ImageQueries(index, rows, low))
                 self._write_rotations(parts[-1], image.start - shift)
                 shift += image.shift
                 offsets[rows] = spare + stop - end
@@ -81,6 +85,20 @@ class MultimodalEncoder:
             self._embedded_tokens = parts[-1].rows.stop
             for batch in self._batches(parts):
                 self._embed(batch)
+
+    def fits_graph(self, step: ScheduledBatch) -> bool:
+        """A graph has only causal attention."""
+        return not (self._config.rules.bidirectional and any(images for _, _, images in step.mm_inputs))
+
+    def within_images(self, attend: list[Attend], groups: Sequence[PagedSequences[Tensor]]) -> list[Attend]:
+        """Each cache group's attention for the step that was prepared last, given its causal one."""
+        if not (self._config.rules.bidirectional and self._queries):
+            return attend
+        size, scale = self._limits.page_size, self._config.attention_scale
+        return [
+            WithinImages(causal, self._queries, sequences, kind, size, scale)
+            for causal, sequences, kind in zip(attend, groups, self._kinds, strict=True)
+        ]
 
     def rope_offsets(self, tokens: int) -> Tensor | None:
         """[tokens]: from each token's position to its row of the cos/sin cache. None without M-RoPE."""
@@ -104,6 +122,7 @@ class MultimodalEncoder:
             del kept
 
     def _clear(self) -> None:
+        self._queries = []
         if self._offset_tokens:
             self._offsets[: self._offset_tokens] = 0
         if self._embedded_tokens:

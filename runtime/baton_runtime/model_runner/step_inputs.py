@@ -45,6 +45,9 @@ class StepInputs:
         # The wait for it is long over, unless more than two steps are in flight.
         self._uploaded = torch.cuda.Event() if device.type == "cuda" else None
 
+    def fits_graph(self, step: ScheduledBatch) -> bool:
+        return not step.prompt_logprobs and (not self._mm_encoder or self._mm_encoder.fits_graph(step))
+
     def prepare(self, step: ScheduledBatch, size: GraphSize | None, dp_tokens: list[int]) -> PreparedStep:
         """For an ordinary step, whose attention is planned on the host."""
         if self._uploaded:
@@ -67,6 +70,7 @@ class StepInputs:
             self._uploaded.record()
         if self._mm_encoder:
             self._mm_encoder.prepare(step)
+            attend = self._mm_encoder.within_images(attend, arrays.groups)
         return PreparedStep(step, size, dp_tokens, arrays, attend, draft_attend, scan)
 
     def prepare_verification(self, step: ScheduledBatch, padded_sequences: int) -> InputArrays[Tensor]:

@@ -1,11 +1,16 @@
 """The Gemma 2 and Gemma 3 families: a window in most layers, and norms on both sides of each half."""
 
+from msgspec import structs
+
 from baton_runtime.kernels.sizes import NonNegative, Size
 from baton_runtime.layers.attention.layer import AttentionNames, AttentionSpec
 from baton_runtime.layers.config import Config, ModelConfig
 from baton_runtime.layers.mlp import MLPNames
+from baton_runtime.layers.vision.config import MergerNames
 from baton_runtime.models import parts
 from baton_runtime.models.rope_config import ORIGINAL
+from baton_runtime.models.siglip import POST_NORM, siglip_encoder
+from baton_runtime.protocol.images import read_image_rules
 
 DEFAULTS: Config = {
     "num_key_value_heads": 4,
@@ -30,7 +35,7 @@ def gemma2(config: Config) -> ModelConfig:
     config = DEFAULTS | config | {"hidden_act": config.get("hidden_activation", "gelu_pytorch_tanh")}
     attention = parts.attention(
         config,
-        scale=config.get("query_pre_attn_scalar", 256) ** -0.5,
+        scale=_scale(config),
         soft_cap=config.get("attn_logit_softcapping", 50.0),
         names=ATTENTION_NAMES,
         **parts.attention_biases(config),
@@ -58,7 +63,7 @@ def gemma3_text(config: Config) -> ModelConfig:
     def attention(theta: float, rope: Config, window: int) -> AttentionSpec:
         return parts.attention(
             config | {"rope_theta": theta, "rope_parameters": rope, "rope_scaling": {}},
-            scale=config.get("query_pre_attn_scalar", 256) ** -0.5,
+            scale=_scale(config),
             qk_norm="weighted",
             window=window,
             names=ATTENTION_NAMES,
@@ -82,3 +87,19 @@ def gemma3_text(config: Config) -> ModelConfig:
         embedding_scale=config["hidden_size"] ** 0.5,
         logit_soft_cap=config.get("final_logit_softcapping", 0.0),
     )
+
+
+def gemma3(config: Config) -> ModelConfig:
+    """With a SigLIP encoder. transformers caps no logits here, whatever `final_logit_softcapping` says."""
+    outer = config["outer"]
+    tied = outer.get("tie_word_embeddings", True)
+    text = gemma3_text(config | {"tie_word_embeddings": tied, "final_logit_softcapping": 0.0})
+    if not (rules := read_image_rules(outer)):
+        return structs.replace(text, text_prefix="language_model.")
+    projection, norm = "model.connector.mm_input_projection", "model.connector.mm_soft_emb_norm"
+    encoder = siglip_encoder(outer["vision_config"], rules, MergerNames(POST_NORM, (projection,), norm))
+    return structs.replace(text, vision=structs.replace(encoder, attention_scale=_scale(config)))
+
+
+def _scale(config: Config) -> float:
+    return float(config.get("query_pre_attn_scalar", 256) ** -0.5)

@@ -1,11 +1,11 @@
 """The Idefics3 family (SmolVLM): a Llama decoder behind a SigLIP vision encoder."""
 
-import msgspec
 from msgspec import structs
 
 from baton_runtime.layers.config import Config, ModelConfig
-from baton_runtime.layers.vision.config import MergerNames, VisionConfig, VisionNames
+from baton_runtime.layers.vision.config import MergerNames
 from baton_runtime.models.llama import llama
+from baton_runtime.models.siglip import POST_NORM, siglip_encoder
 from baton_runtime.options import UnsupportedModel
 from baton_runtime.protocol.images import TileSizing, read_image_rules
 
@@ -18,6 +18,7 @@ LLAMA_DEFAULTS = {
     "max_position_embeddings": 2048,
     "vocab_size": 32000,
 }
+VISION_DEFAULTS = {"patch_size": 32, "num_attention_heads": 16, "hidden_size": 1152}
 
 
 def idefics3(config: Config) -> ModelConfig:
@@ -30,32 +31,8 @@ def idefics3(config: Config) -> ModelConfig:
         raise UnsupportedModel(
             f"unsupported model: a max_image_size of {rules.sizing.side} for an image_size of {side}"
         )
-    names = VisionNames(
-        patches="model.vision_model.embeddings.patch_embedding",
-        position_embedding="model.vision_model.embeddings.position_embedding",
-        layer="model.vision_model.encoder.layers.{}",
-        norms=("layer_norm1", "layer_norm2"),
-        qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-        out="self_attn.out_proj",
-        up=("mlp.fc1",),
-        down="mlp.fc2",
-        merger=MergerNames(
-            "model.vision_model.post_layernorm", ("model.connector.modality_projection.proj",)
-        ),
-    )
-    encoder = {
-        "rules": rules,
-        "names": names,
-        "depth": vision.get("num_hidden_layers", 12),
-        "width": vision.get("hidden_size", 1152),
-        "heads": vision.get("num_attention_heads", 16),
-        "inner": vision.get("intermediate_size", 3072),
-        "patch": patch,
-        "activation": vision.get("hidden_act", "gelu_pytorch_tanh"),
-        "eps": vision.get("layer_norm_eps", 1e-6),
-        "patch_bias": True,
-        "positions": (side // patch) ** 2,
-    }
+    merger = MergerNames(POST_NORM, ("model.connector.modality_projection.proj",))
+    encoder = siglip_encoder(VISION_DEFAULTS | vision, rules, merger)
     tied = outer.get("tie_word_embeddings", False)
     text = llama(LLAMA_DEFAULTS | config | {"tie_word_embeddings": tied})
-    return structs.replace(text, vision=msgspec.convert(encoder, VisionConfig))
+    return structs.replace(text, vision=encoder)

@@ -11,6 +11,7 @@ from baton_runtime.loader.quantization import read_quantization
 from baton_runtime.models import (
     deepseek,
     gemma,
+    gemma4,
     glm,
     granite,
     idefics,
@@ -33,13 +34,24 @@ class ModelFamily(NamedTuple):
     model_type: str
     read: Callable[[Config], ModelConfig]
     is_hybrid: bool = False  # it has layer types of its own, and checks them
+    own_keys: tuple[str, ...] = ()  # those of `UNSUPPORTED` that it reads
+    covers: Callable[[Config], bool] = lambda decoder: True  # or else the fallback runs that model
 
 
+GEMMA4 = ModelFamily("gemma4_text", gemma4.gemma4, own_keys=gemma4.OWN_KEYS, covers=gemma4.is_dense)
+GEMMA4_UNIFIED = ModelFamily(
+    "gemma4_unified_text", gemma4.gemma4_unified, own_keys=gemma4.OWN_KEYS, covers=gemma4.has_own_kv
+)
 FAMILIES = {
     "DeepseekV2ForCausalLM": ModelFamily("deepseek_v2", deepseek.deepseek_v2),
     "DeepseekV3ForCausalLM": ModelFamily("deepseek_v3", deepseek.deepseek_v3),
     "Gemma2ForCausalLM": ModelFamily("gemma2", gemma.gemma2),
     "Gemma3ForCausalLM": ModelFamily("gemma3_text", gemma.gemma3_text),
+    "Gemma3ForConditionalGeneration": ModelFamily("gemma3", gemma.gemma3),
+    "Gemma4ForCausalLM": GEMMA4,
+    "Gemma4ForConditionalGeneration": GEMMA4._replace(model_type="gemma4"),
+    "Gemma4UnifiedForCausalLM": GEMMA4_UNIFIED,
+    "Gemma4UnifiedForConditionalGeneration": GEMMA4_UNIFIED._replace(model_type="gemma4_unified"),
     "GlmForCausalLM": ModelFamily("glm", glm.glm),
     "Glm4ForCausalLM": ModelFamily("glm4", glm.glm4),
     "Glm4MoeForCausalLM": ModelFamily("glm4_moe", glm.glm4_moe),
@@ -90,6 +102,9 @@ MODEL_TYPES = {family.model_type: family for family in FAMILIES.values()} | {
 }
 # These keep the decoder's keys in a `text_config`. Their readers find the rest of config.json under `outer`.
 NESTED = (
+    "gemma3",
+    "gemma4",
+    "gemma4_unified",
     "idefics3",
     "kimi_k25",
     "llama4",
@@ -169,7 +184,7 @@ def _read_family(raw: Config, family: ModelFamily, needs_head: bool) -> ModelCon
     if family.model_type in NESTED:
         config = _stated(outer.get("text_config", raw)) | {"outer": outer}
     for level in (outer, config):
-        _refuse_unsupported(level)
+        _refuse_unsupported(level, family)
     stated = outer.get("quantization_config") or config.get("quantization_config")
     quantization = read_quantization(stated) if stated else None
     check_types(config, **COMMON_TYPES)
@@ -199,7 +214,10 @@ def _choose_family(raw: Config) -> tuple[ModelFamily, bool] | None:
     name = next((name for name in spelt if name in known), None)
     if not name or (kind and kind not in MODEL_TYPES):
         return None
-    return MODEL_TYPES.get(kind, known[name]), name in FAMILIES and not raw.get("sentence_transformers")
+    family = MODEL_TYPES.get(kind, known[name])
+    if not family.covers(raw.get("text_config") or raw):
+        return None
+    return family, name in FAMILIES and not raw.get("sentence_transformers")
 
 
 def _stated(raw: Config) -> Config:
@@ -207,10 +225,10 @@ def _stated(raw: Config) -> Config:
     return off | {key: value for key, value in raw.items() if value is not None}
 
 
-def _refuse_unsupported(config: Config) -> None:
+def _refuse_unsupported(config: Config, family: ModelFamily) -> None:
     if not config.get("is_causal", True):
         raise UnsupportedModel("unsupported model: bidirectional attention (is_causal is not true)")
-    if key := next(filter(config.get, UNSUPPORTED), None):
+    if key := next((key for key in UNSUPPORTED if config.get(key) and key not in family.own_keys), None):
         raise UnsupportedModel(f"unsupported model: {key}")
 
 

@@ -35,6 +35,8 @@ def read_rope(config: Config, head_dim: int, default_partial: float | None = Non
     rope.pop("max_position_embeddings", None)  # Mistral repeats it here, where nothing reads it
     rope.pop("type", None)  # the old name of rope_type
     _refuse_unsupported(config, rope)
+    if rope["rope_type"] == "proportional":  # its pairs span the whole head, whatever share of them rotates
+        rope |= {"share": rope[PARTIAL], PARTIAL: 1}
     if (partial := rope.pop(PARTIAL)) != 1 and default_partial is None:
         raise UnsupportedModel(f"unsupported model: {PARTIAL}")
     if rope["rope_type"] in ("longrope", "yarn"):

@@ -1,5 +1,6 @@
 """Images on the wire, and a model's resizing rules."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any
@@ -13,7 +14,7 @@ Positive = Annotated[int, Meta(gt=0, lt=2**31)]
 Colour = tuple[float, float, float]
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-LANCZOS, BICUBIC = 1, 3  # as Pillow numbers them
+LANCZOS, BILINEAR, BICUBIC = 1, 2, 3  # as Pillow numbers them
 
 
 class GridSizing(Struct, frozen=True, tag="Grid"):
@@ -31,19 +32,28 @@ class TileSizing(Struct, frozen=True, tag="Tiles"):
     split: bool
 
 
-class ImageRules(Struct, frozen=True):
-    sizing: GridSizing | TileSizing
+class SquareSizing(Struct, frozen=True, tag="Square"):
+    """An image is stretched to a square. A chat template writes the `opener` for it, and no more."""
+
+    side: Positive
+    opener: int  # the token before its own
+    closer: int
+
+
+class ImageRules(Struct, frozen=True, omit_defaults=True):
+    sizing: GridSizing | TileSizing | SquareSizing
     token: int  # stands in the prompt for each cell
     cell: Positive  # the side of the square of pixels that becomes one token
     resample: Annotated[int, Meta(ge=0, le=5)]
     scale: float  # a byte's value is (byte * scale - mean) / std
     mean: Colour
     std: Colour
+    bidirectional: bool = False  # an image's tokens see each other, so one step computes them all
 
     @property
     def largest(self) -> int:
         """The most tokens of one `Image`."""
-        if isinstance(self.sizing, TileSizing):
+        if not isinstance(self.sizing, GridSizing):
             return (self.sizing.side // self.cell) ** 2
         return max(self.sizing.max_pixels // self.cell**2, 1)
 
@@ -84,7 +94,7 @@ def find_misfit(images: Sequence[Image], rules: ImageRules | None, limit: int) -
             return f"the image at position {image.start} overlaps another, or the prompt's last token"
         tile = image.rows == image.columns and image.tokens == rules.largest
         if len(image.pixels) != 3 * image.tokens * rules.cell**2 or (
-            isinstance(rules.sizing, TileSizing) and not tile
+            not isinstance(rules.sizing, GridSizing) and not tile
         ):
             return f"the image at position {image.start} is not of a size that this model takes"
         end = image.end
@@ -148,11 +158,44 @@ def _idefics(config: dict[str, Any], processor: dict[str, Any]) -> dict[str, Any
     }
 
 
+def _gemma3(config: dict[str, Any], processor: dict[str, Any]) -> dict[str, Any]:
+    if processor.get("do_pan_and_scan"):
+        raise UnsupportedModel("unsupported model: its image processor adds crops (do_pan_and_scan)")
+    vision, tokens = config["vision_config"], config.get("mm_tokens_per_image") or 256
+    side, size = vision.get("image_size") or 224, processor.get("size", {"height": 224, "width": 224})
+    if (size["height"], size["width"]) != (side, side):
+        raise UnsupportedModel(f"unsupported model: its image processor's size is not its image_size, {side}")
+    cells = math.isqrt(tokens)
+    if cells**2 != tokens or side % (cells * (vision.get("patch_size") or 16)):
+        raise UnsupportedModel(
+            f"unsupported model: mm_tokens_per_image {tokens} is no square of whole patches"
+        )
+
+    def token(name: str, usual: int) -> Any:
+        return config.get(f"{name}_token_id") or config.get(f"{name}_token_index") or usual
+
+    return {
+        "sizing": {
+            "type": "Square",
+            "side": side,
+            "opener": token("boi", 255999),
+            "closer": token("eoi", 256000),
+        },
+        "token": token("image", 262144),
+        "cell": side // cells,
+        "resample": BILINEAR,
+        "mean": (0.5, 0.5, 0.5),
+        "std": (0.5, 0.5, 0.5),
+        "bidirectional": True,
+    }
+
+
 # Fine-tunes of these are often saved without the image processor, or as the decoder alone.
-_ALSO_TEXT_ONLY = ("qwen3_5", "qwen3_5_moe")
+_ALSO_TEXT_ONLY = ("gemma3", "qwen3_5", "qwen3_5_moe")
 _READERS: dict[str, Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]]] = {
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), _qwen),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), partial(_qwen, patch=16)),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), partial(_qwen, patch=16, token=248056)),
     **dict.fromkeys(("idefics3", "smolvlm"), _idefics),
+    "gemma3": _gemma3,
 }

@@ -9,7 +9,7 @@ from baton_runtime.scheduler.batch_builder import BatchBuilder
 from baton_runtime.scheduler.draft_backfill import DraftKVGaps
 from baton_runtime.scheduler.headroom import Headroom
 from baton_runtime.scheduler.limits import EngineLimits
-from baton_runtime.scheduler.mm_inputs import mm_inputs_of
+from baton_runtime.scheduler.mm_inputs import least_end, mm_inputs_of, outside_images
 from baton_runtime.scheduler.output import LAST_SAMPLED, ScheduledBatch
 from baton_runtime.scheduler.pacing import Pacing
 from baton_runtime.scheduler.request import Request, RequestStatus
@@ -86,9 +86,15 @@ class DPRank:
     def add_chunk(self, builder: BatchBuilder, request: Request, count: int) -> None:
         """Add so many tokens of a running request's prompt, or as many as the free pages allow."""
         start = request.num_scheduled_tokens
-        end = start + count
-        if end > request.kv.num_allocated_tokens and not self._grow_prompt(request, end):
+        end, least = start + count, start + 1
+        if whole_images := count and request.images and self._limits.whole_image_tokens:
+            reserved = (self._limits.chunk_tokens + 1) // 2 * builder.reserves_half
+            if (least := least_end(request)) > max(end, start + builder.budget - reserved):
+                return
+            end = max(least, outside_images(request, end))
+        if end > request.kv.num_allocated_tokens and not self._grow_prompt(request, end, least):
             builder.starved, end = True, request.kv.num_allocated_tokens
+            end = outside_images(request, end) if whole_images else end
         if start < end and request.status is RequestStatus.RUNNING:
             end = self.cache.prepare_step(request.kv, end)
             builder.add(request, end - start)
@@ -240,23 +246,26 @@ class DPRank:
             request.flow.charge(request)
         return True
 
-    def _grow_prompt(self, request: Request, end: int) -> bool:
-        """Give a prompt's windows their pages up to `end`, or as many as there are. True if all came."""
+    def _grow_prompt(self, request: Request, end: int, least: int) -> bool:
+        """Give a prompt's windows their pages up to `end`, or as many as there are. True if all came.
+
+        For those up to `least`, without which it cannot go on, another request may be preempted.
+        """
         cache, kv = self.cache, request.kv
         self.free_unneeded(request)
         room = cache.pool.available - self._spare_pages(request, len(self.active) - 1)
         cache.allocate(kv, cache.furthest_position(kv, end, room))
-        if kv.num_allocated_tokens == request.num_scheduled_tokens:
-            self._grow(request)
+        if kv.num_allocated_tokens < least:
+            self._grow(request, least - request.num_scheduled_tokens)
         return kv.num_allocated_tokens >= end
 
-    def _grow(self, request: Request) -> bool:
-        """Give the next position its pages. If too few are left or on their way, preempt a request."""
-        cache, kv, end = self.cache, request.kv, request.num_scheduled_tokens + 1
+    def _grow(self, request: Request, count: int = 1) -> bool:
+        """Give the next positions their pages. If too few are left or on their way, preempt a request."""
+        cache, kv, end = self.cache, request.kv, request.num_scheduled_tokens + count
         if cache.frees_early or cache.states:
             self.free_unneeded(request)
-        if cache.pool.available < len(kv.tables):
-            if request.pins and cache.can_free(kv, end - 1):  # once its step in flight is over
+        if cache.pool.available < len(kv.tables) * count:
+            if request.pins and cache.can_free(kv, end - count):  # once its step in flight is over
                 return False
             while cache.pool.available < cache.pages_missing(kv, end):
                 if self.leaving:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from baton_runtime.kv_cache.spec import CacheKind, FullAttention
+from baton_runtime.kv_cache.spec import CacheKind, FullAttention, SlidingWindow
+from baton_runtime.options import ConfigurationError
 from baton_runtime.protocol.images import ImageRules
 
 
@@ -23,6 +24,27 @@ class EngineLimits:
     rope_switch: int = 0  # a sequence of more tokens is of the LONG variant; 0 is never
     cache_kinds: tuple[CacheKind, ...] = (FullAttention(),)  # which positions each cache group keeps
     states: int = 0  # state slots, for requests and snapshots; 0 for a model without recurrent layers
+
+    def __post_init__(self) -> None:
+        # A prompt that others have passed is owed half of a step, which must hold an image.
+        if self.chunk_tokens < 2 * self.whole_image_tokens:
+            raise ConfigurationError(
+                f"--chunked-prefill-size {self.chunk_tokens} is less than twice an image's "
+                f"{self.whole_image_tokens} tokens, which this model computes in one step"
+            )
+
+    @property
+    def whole_image_tokens(self) -> int:
+        """Of an image that no chunk may end inside, or 0 if chunks may end anywhere."""
+        return self.images.largest if self.images and self.images.bidirectional else 0
+
+    @property
+    def held_kinds(self) -> tuple[CacheKind, ...]:
+        """What a request must be able to hold at once: each window, and beside it a whole image."""
+        more = self.whole_image_tokens
+        return tuple(
+            SlidingWindow(k.size + more) if isinstance(k, SlidingWindow) else k for k in self.cache_kinds
+        )
 
     @property
     def has_only_windows(self) -> bool:

@@ -1,4 +1,4 @@
-"""A batch's multimodal inputs: the images that its sequences compute, and how they shift M-RoPE."""
+"""A batch's multimodal inputs: the images that its sequences compute, and where a chunk may end."""
 
 from msgspec.structs import replace
 
@@ -19,3 +19,14 @@ def mm_inputs_of(batch: ScheduledBatch, requests: list[Request]) -> list[Multimo
             salted = [replace(image, digest=image.digest + request.cache_salt) for image in shown]
             mm_inputs.append((index, shift, salted))
     return mm_inputs
+
+
+def outside_images(request: Request, end: int) -> int:
+    """`end`, or the start of the image that it would cut, for a model that computes each in one step."""
+    return next((image.start for image in request.images if image.start < end < image.end), end)
+
+
+def least_end(request: Request) -> int:
+    """Where the shortest next chunk ends in such a model: after one token, or after its whole image."""
+    start = request.num_scheduled_tokens
+    return next((image.end for image in request.images if image.start <= start < image.end), start + 1)

@@ -79,6 +79,7 @@ ROPES = {"on": "rope", "off": "nope"}
 # Each is refused, in a test below.
 REFUSED = {"is_causal": False, "use_bidirectional_attention": True, "configuration_files": ["config.4.json"],
            "per_layer_config": {"1": {"rms_norm_eps": 0.1}}, "model_type": "llama_bidirec"}  # fmt: skip
+CHOOSE_THE_CODE = {"model_type", "hidden_size_per_layer_input"}
 PROMPTS = random_prompts(20)
 
 
@@ -106,6 +107,22 @@ def varied(kind, variant):
         config["head_dim"] = config["qk_nope_head_dim"] + config["qk_rope_head_dim"]
     if kind == "minimax_m2":  # it is refused without the norm
         config["use_qk_norm"] = True
+    if kind.startswith("gemma4"):
+        config |= {
+            "global_head_dim": 24,
+            "num_global_key_value_heads": 1,
+            "attention_k_eq_v": variant != "off",
+        }
+        config |= {"use_double_wide_mlp": True, "top_k_experts": 2, "vocab_size_per_layer_input": 8}
+        # These would leave it to the fallback.
+        config |= {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "enable_moe_block": False}
+        config = {key: config[key] for key in config.keys() - {"rope_scaling", "attention_chunk_size"}}
+        if "rope_parameters" in config:
+            whole = UNSCALED | {"rope_type": "proportional", "partial_rotary_factor": 0.6}
+            config["rope_parameters"] = {
+                "sliding_attention": UNSCALED | {"rope_type": "linear"},
+                "full_attention": whole,
+            }
     if kind == "gemma3_text":
         config |= {"sliding_window_pattern": 2, "rope_local_base_freq": 20.0}
         if "rope_parameters" in config:
@@ -182,6 +199,8 @@ def full_size(kind):
     text |= {key: size for key, size in sizes.items() if key in text} | {"use_sliding_window": kind in TEXT}
     if kind.startswith("qwen"):
         text |= {"sliding_window": 99} | ({} if kind in TEXT else {"hidden_size": 64 * 128})
+    if kind == "gemma4_text":
+        text["hidden_size_per_layer_input"] = 0
     if kind == "phi3":
         text["rope_parameters"] = {"type": "su", "short_factor": [1] * 16, "long_factor": [2] * 16}
     for key in LISTS:
@@ -195,7 +214,7 @@ def full_size(kind):
 def test_an_absent_or_null_key_has_the_value_that_transformers_gives_it(kind):
     base, compared = full_size(kind), 0
     for part in (None, "text_config", "vision_config"):
-        for key in sorted((base.get(part, {}) if part else base).keys() - INERT - {"model_type"}):
+        for key in sorted((base.get(part, {}) if part else base).keys() - INERT - CHOOSE_THE_CODE):
             for null in (False, True):
                 config = deepcopy(base)
                 if (

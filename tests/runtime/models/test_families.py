@@ -14,9 +14,18 @@ from baton_runtime.parallel.groups import RankGroup
 from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.scheduler.scheduler import Scheduler
 from tests.support.models.checkpoints import assert_logits_match, greedy, random_prompts, relative_errors
-from tests.support.models.families import FAMILIES, SWITCH, uncached, wrap_as_meta_does, write_family
+from tests.support.models.fallback import write_fallback
+from tests.support.models.families import (
+    FAMILIES,
+    SWITCH,
+    uncached,
+    wrap_as_meta_does,
+    write_family,
+    write_whole_gemma4,
+)
 from tests.support.models.quantizers import write_quantized
 from tests.support.processes.ranks import Ranks
+from tests.support.runners import shards
 from tests.support.runners.in_process import across_a_handoff, generate, load_runner, recorded_logits
 
 OPTIONS = {"chunked_prefill_size": 27, "page_size": 8, "max_total_tokens": 1024}
@@ -65,7 +74,7 @@ def test_two_ranks_give_the_logits_of_transformers(ranks, checkpoint, name, layo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma2", "glm4", "phi3", "llama4-scout"])
+@pytest.mark.parametrize("name", ["gemma2", "gemma4", "glm4", "phi3", "llama4-scout"])
 @pytest.mark.parametrize("option", [{"quantization": "fp8"}, {"kv_cache_dtype": "fp8_e4m3"}], ids=str)
 def test_fp8_only_rounds(checkpoint, name, option):
     _, *recorded = recorded_logits(checkpoint(name), PROMPTS, 4, **OPTIONS, **option)
@@ -82,6 +91,21 @@ def test_ranks_read_their_parts_of_joined_quantized_matrices(ranks, tmp_path, na
     packed = write_quantized(source, tmp_path / "packed", form, block=32, dequantized=dequantized)
     replica = ranks.load(packed, tp_size=2, **OPTIONS)
     assert_logits_match(dequantized, PROMPTS[2:3], *replica.recorded_logits(PROMPTS[2:3], 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["seed_oss", "cohere2", "olmoe", "olmo2", "gpt2", "gpt_bigcode"])
+def test_the_fallback_divides_the_cache_and_the_weights_that_transformers_has_a_plan_for(
+    ranks, tmp_path, kind
+):
+    """OLMo's attention has a norm across heads, and stays whole. The two GPTs have no plan."""
+    model, prompts = write_fallback(tmp_path, kind), PROMPTS[1:3]
+    replica = ranks.load(model, tp_size=2, **OPTIONS, max_running_requests=4)
+    assert_logits_match(model, prompts, *replica.recorded_logits(prompts, 3))
+    whole = load_runner(model, **OPTIONS)
+    for weights, kv in replica.inspect(shards.weight_and_token_bytes):
+        assert (weights < whole.model.weight_bytes) == (not kind.startswith("gpt"))
+        assert kv == whole.pool.token_bytes // (1 if kind == "gpt_bigcode" else 2)
 
 
 def test_longrope_switches_where_transformers_does_and_shares_no_prefix_across_the_switch(checkpoint):
@@ -112,6 +136,19 @@ def test_llama4_loads_from_beside_its_vision_encoder(checkpoint, tmp_path):
     text = checkpoint("llama4-scout")
     runner = load_runner(wrap_as_meta_does(text, tmp_path), **OPTIONS)
     assert generate(runner, PROMPTS[-1:], SamplingParams(5)) == [greedy(text, PROMPTS[-1], 5)]
+
+
+@pytest.mark.parametrize(
+    ("name", "cached_layers", "by_fallback"),
+    [("gemma4", 4, False), ("gemma4-moe", 4, True), ("gemma4-e2b", 2, True)],
+)
+def test_gemma4_runs_for_text_from_a_whole_checkpoint_with_googles_keys(
+    tmp_path, name, cached_layers, by_fallback
+):
+    model = write_whole_gemma4(tmp_path, name)
+    runner, *recorded = recorded_logits(model, PROMPTS[2:], 3, **OPTIONS)
+    assert_logits_match(model, PROMPTS[2:], *recorded)
+    assert (len(runner.layer_caches), hasattr(runner.model, "fallback")) == (cached_layers, by_fallback)
 
 
 def test_a_null_window_is_none_and_an_absent_one_is_the_default(checkpoint):

@@ -18,6 +18,7 @@ from baton_runtime.topology import Topology
 from tests.support.models.checkpoints import edit_config
 from tests.support.models.vision import (
     FAMILIES,
+    GEMMA_TOKENS,
     ask,
     chats,
     noise,
@@ -40,7 +41,7 @@ COUNT = 6
 @pytest.mark.parametrize("chunk", [512, 7])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_are_transformers_and_each_image_is_encoded_once(vision_model, family, chunk):
-    model = vision_model(family)
+    model, chunk = vision_model(family), max(chunk, 2 * GEMMA_TOKENS * (family == "Gemma3"))
     runner, outputs, logits = recorded_logits(model, chats(), COUNT, chunked_prefill_size=chunk)
     for chat, output, ours in zip(chats(), outputs, logits, strict=True):
         tokens, theirs = reference_answer(model, chat, COUNT)
@@ -126,7 +127,7 @@ def test_an_encoded_image_is_shared_only_within_a_cache_salt(vision_model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page_size", [1, 16])
-@pytest.mark.parametrize("family", ["Qwen2VL", "Qwen2_5_VL", "Qwen3VL", "Idefics3"])
+@pytest.mark.parametrize("family", ["Qwen2VL", "Qwen2_5_VL", "Qwen3VL", "Idefics3", "Gemma3"])
 def test_the_prefix_cache_tells_images_apart_and_keeps_positions(vision_model, family, page_size):
     model, image = vision_model(family), noise(200, 190)
     runner = load_runner(model, page_size=page_size)

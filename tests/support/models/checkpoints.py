@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 VOCAB = 512
+LEARNED_BUFFERS = ("correction_bias", "layer_scalar")
 SHAPE = {
     "vocab_size": VOCAB,
     "hidden_size": 64,
@@ -53,10 +54,10 @@ def auto_class(config):
 
 
 def seed_weights(model):
-    corrections = [(name, b) for name, b in model.named_buffers() if name.endswith("correction_bias")]
-    for name, weight in [*model.named_parameters(), *corrections]:
+    learned = [(name, b) for name, b in model.named_buffers() if name.endswith(LEARNED_BUFFERS)]
+    for name, weight in [*model.named_parameters(), *learned]:
         spread = 0.3 if weight.dim() == 1 else 1.5 / weight.shape[-1] ** 0.5
-        weight.data.normal_(1 if "norm" in name else 0, spread)
+        weight.data.normal_(1 if "norm" in name or "scalar" in name else 0, spread)
         if name.endswith("A_log"):  # some heads forget within a token, and others remember hundreds
             weight.data.copy_(torch.linspace(-5, 0.5, weight.numel()).view_as(weight) + weight / 3)
     for module in model.modules():

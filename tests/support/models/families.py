@@ -5,9 +5,10 @@ from copy import deepcopy
 from pathlib import Path
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.support.models.checkpoints import edit_config, reference, write_checkpoint
+from tests.support.models.checkpoints import SHAPE, edit_config, reference, seed_weights, write_checkpoint
 
 SWITCH = 64  # Phi-3's original context
 LONGROPE = {
@@ -18,6 +19,10 @@ LONGROPE = {
 # Queries grow from position 16 on.
 MISTRAL_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 256.0, "mscale": 1.0, "mscale_all_dim": 1.0,
                 "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}  # fmt: skip
+GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2,
+          "sliding_window": 20, "global_head_dim": 32, "num_global_key_value_heads": 1,
+          "attention_k_eq_v": True, "final_logit_softcapping": 5.0, "tie_word_embeddings": False,
+          "hidden_size_per_layer_input": 0}  # fmt: skip
 LLAMA4 = {"num_hidden_layers": 4, "intermediate_size_mlp": 128, "num_local_experts": 4,
           "attention_chunk_size": 20, "floor_scale": 16, "attn_scale": 0.5}  # fmt: skip
 FAMILIES = {
@@ -26,6 +31,13 @@ FAMILIES = {
     "gemma3": ("Gemma3Text", {"num_hidden_layers": 3, "sliding_window": 20, "query_pre_attn_scalar": 24,
                               "sliding_window_pattern": 2,
                               "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "gemma4": ("Gemma4Text", GEMMA4),
+    "gemma4-unified": ("Gemma4UnifiedText", GEMMA4 | {"attention_k_eq_v": False}),
+    # The fallback runs these two.
+    "gemma4-moe": ("Gemma4Text", GEMMA4 | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2,
+                                           "moe_intermediate_size": 32}),
+    "gemma4-e2b": ("Gemma4Text", GEMMA4 | {"hidden_size_per_layer_input": 8, "num_kv_shared_layers": 2,
+                                           "vocab_size_per_layer_input": 512, "use_double_wide_mlp": True}),
     "glm": ("Glm", {}),
     "glm4": ("Glm4", {}),
     "granite": ("Granite", {"attention_multiplier": 0.2, "embedding_multiplier": 3.0,
@@ -46,9 +58,7 @@ FAMILIES = {
 def write_family(folder, name, **more):
     family, changes = FAMILIES[name]
     model = write_checkpoint(folder, family, pad_token_id=0, **deepcopy(changes) | more)
-    if name.startswith(
-        "gemma"
-    ):  # or its scaled and tied embeddings would make it repeat its last token for ever
+    if name in ("gemma2", "gemma3"):  # or its scaled and tied embeddings would make it repeat a token
         weights = load_file(file := Path(model, "model.safetensors"))
         weights["model.norm.weight"] = weights["model.norm.weight"] - 2
         save_file({key: tensor.clone() for key, tensor in weights.items()}, file, {"format": "pt"})
@@ -86,3 +96,21 @@ def beside_an_encoder(text_model, folder, architecture, tensor, drop=(), **chang
 def wrap_as_meta_does(text_model, folder):
     wrapper = "Llama4ForConditionalGeneration", "vision_model.class_embedding"
     return beside_an_encoder(text_model, folder, *wrapper, ("layer_types", "moe_layers"), no_rope_layers=[])
+
+
+def write_whole_gemma4(folder, name):
+    """With a vision encoder. Google's config.json states the wider heads once, and not for each layer."""
+    torch.manual_seed(0)
+    text = SHAPE | deepcopy(FAMILIES[name][1]) | {"use_bidirectional_attention": "vision"}
+    vision = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "position_embedding_size": 8,
+    }
+    config = transformers.Gemma4Config(
+        text_config=dict(text), vision_config=vision, tie_word_embeddings=False
+    )
+    seed_weights(transformers.Gemma4ForConditionalGeneration(config)).save_pretrained(folder)
+    edit_config(folder, text_config=text | {"model_type": "gemma4_text"})
+    return str(folder)

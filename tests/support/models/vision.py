@@ -30,11 +30,12 @@ from tests.support.models.hybrid import QWEN, QWEN_MOE
 from tests.support.runners.in_process import load_runner
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-FAMILIES = ("Qwen2VL", "Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Qwen3_5Moe", "Idefics3")
+FAMILIES = ("Qwen2VL", "Qwen2_5_VL", "Qwen3VL", "Qwen3VLMoe", "Qwen3_5", "Qwen3_5Moe", "Idefics3", "Gemma3")
 IMAGE, START, END = "<|image_pad|>", "<|vision_start|>", "<|vision_end|>"
 TILE_TAGS = [f"<row_{row}_col_{column}>" for row in (1, 2, 3) for column in (1, 2, 3)]
 MARKERS = [IMAGE, START, END, "<image>", "<fake_token_around_image>", "<global-img>", *TILE_TAGS]
 IDS = {marker: VOCAB - len(MARKERS) + number for number, marker in enumerate(MARKERS)}
+GEMMA_TOKENS = 9  # of an image
 QWEN3_PROCESSOR = {  # as Qwen publishes it
     "size": {"longest_edge": 16777216, "shortest_edge": 65536},
     "patch_size": 16,
@@ -128,6 +129,15 @@ def write_vision(folder, family, encoder_width=32, **changes):
         text |= {"model_type": "llama", "pad_token_id": 0}
         processor = {"size": {"longest_edge": 150}, "max_image_size": {"longest_edge": 50}}
         place = "<image>"
+    elif family == "Gemma3":
+        vision = {"hidden_size": encoder_width, "intermediate_size": 48, "num_hidden_layers": 2}
+        vision |= {"num_attention_heads": 2, "image_size": 48, "patch_size": 8, "vision_use_head": False}
+        own = {"image_token_index": IDS[IMAGE], "boi_token_index": IDS[START], "eoi_token_index": IDS[END]}
+        own |= {"mm_tokens_per_image": GEMMA_TOKENS, "tie_word_embeddings": False}
+        # The window is shorter than an image, so that it hides some of an image's tokens from others.
+        text = SHAPE | {"num_hidden_layers": 3, "sliding_window": 6, "sliding_window_pattern": 2} | changes
+        text |= {"query_pre_attn_scalar": 12 * text["head_dim"]}  # its norms' weights are about 2
+        processor, place = {"size": {"height": 48, "width": 48}, "do_pan_and_scan": None}, START
     else:
         parts = _qwen2_parts if "Qwen2" in family else _qwen3_parts
         decoder, vision, processor = parts(family, text, encoder_width)
@@ -206,6 +216,16 @@ def _idefics_processor(model):
     return transformers.Idefics3Processor(images, tokenizer, image_seq_len=64 if model == SMOLVLM else 9)
 
 
+@cache
+def _gemma_processor(model):
+    from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
+
+    marks = {"boi_token": START, "eoi_token": END, "image_token": IMAGE}
+    tokenizer = transformers.TokenizersBackend.from_pretrained(model, extra_special_tokens=marks)
+    images = Gemma3ImageProcessorPil.from_pretrained(model)
+    return transformers.Gemma3Processor(images, tokenizer, image_seq_length=GEMMA_TOKENS)
+
+
 def reference_inputs(model, messages, **settings):
     """Qwen's whole processor needs torchvision for videos, so its image processor's counts are used here."""
     images, checkpoint = images_of(messages), Checkpoint(model, None)
@@ -218,6 +238,8 @@ def reference_inputs(model, messages, **settings):
     )
     if not images:
         return dict(tokenizer(text, return_tensors="pt", return_token_type_ids=False))
+    if checkpoint.config["model_type"] == "gemma3":
+        return dict(_gemma_processor(model)(text=text, images=[images], return_tensors="pt"))
     if not is_qwen:
         return dict(_idefics_processor(model)(text=text, images=[images], return_tensors="pt", **settings))
     inputs = dict(_qwen_processor(model)(images, return_tensors="pt", **settings))
@@ -298,7 +320,8 @@ def recorded_logits(model, chats, count, device="cpu", **options):
 def with_output(inputs, output):
     """transformers' `inputs`, followed by these tokens."""
     more = torch.tensor([output])
-    fills = {"input_ids": more, "attention_mask": more * 0 + 1, "mm_token_type_ids": more * 0}
+    fills = {"input_ids": more, "attention_mask": more * 0 + 1}
+    fills |= dict.fromkeys(("mm_token_type_ids", "token_type_ids"), more * 0)
     return inputs | {
         name: torch.cat([inputs[name], fill.to(inputs[name].dtype)], dim=1)
         for name, fill in fills.items()

@@ -46,7 +46,7 @@ def expand_images(
     for image_input, source, after in zip(image_inputs, sources, between, strict=True):
         decoded = files.decode(source, image_input.param)
         layout = scaling.lay_out(decoded.size, rules, image_input.low_detail)
-        texts += scaling.spell(layout, rules, placeholder), after
+        texts += scaling.spell(layout, rules, served.model.image_token_text), after
         for piece in scaling.cut(decoded, layout, rules):
             pixels, digest = piece.tobytes(), sha256(b"%d %d " % piece.size)
             digest.update(pixels)

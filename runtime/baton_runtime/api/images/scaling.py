@@ -1,7 +1,7 @@
 """Image resizing and tiling. Each step rounds as transformers' processors do."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from itertools import pairwise
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from baton_runtime.api.cancellation import stop_if_abandoned
-from baton_runtime.protocol.images import GridSizing, ImageRules, TileSizing
+from baton_runtime.protocol.images import GridSizing, ImageRules, SquareSizing, TileSizing
 
 ImageSize = tuple[int, int]  # width and height
 LOW_DETAIL_PIXELS = 512 * 512
@@ -32,6 +32,8 @@ def lay_out(size: ImageSize, rules: ImageRules, low_detail: bool) -> ImageLayout
     if isinstance(sizing := rules.sizing, GridSizing):
         return ImageLayout([], (0, 0), _in_cells(size, sizing, rules.cell, low_detail))
     side = sizing.side
+    if isinstance(sizing, SquareSizing):
+        return ImageLayout([], (0, 0), (side, side))
     long, short = _with_edge(size, sizing.longest_edge)
     short = max(short + short % 2, 1)
     scaled = _oriented_like(size, long, short)
@@ -72,9 +74,17 @@ def _resized(image: Image.Image, size: ImageSize, rules: ImageRules) -> Image.Im
         return image.resize(size, rules.resample)
 
 
-def spell(layout: ImageLayout, rules: ImageRules, placeholder: str) -> str:
-    """The image's text in a prompt, with one placeholder for each piece that `cut` gives."""
-    if not isinstance(rules.sizing, TileSizing):
+def placeholder_of(rules: ImageRules) -> int:
+    """The token that a chat template writes for an image."""
+    return rules.sizing.opener if isinstance(rules.sizing, SquareSizing) else rules.token
+
+
+def spell(layout: ImageLayout, rules: ImageRules, text_of: Callable[[int], str]) -> str:
+    """The image's text in a prompt, with the model's image token once for each piece that `cut` gives."""
+    placeholder, sizing = text_of(rules.token), rules.sizing
+    if isinstance(sizing, SquareSizing):
+        return f"\n\n{text_of(sizing.opener)}{placeholder}{text_of(sizing.closer)}\n\n"
+    if not isinstance(sizing, TileSizing):
         return placeholder
     across, down = layout.tiles
     rows = [

@@ -17,6 +17,7 @@ from baton_runtime.kv_cache.spec import (
     SlidingWindow,
 )
 from baton_runtime.layers.attention.interface import AttentionLimits, AttentionShape, attend_scaled
+from baton_runtime.layers.attention.value_norm import ValueNorm
 from baton_runtime.layers.attention.wide_norm import WideQKNorm
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.forward_batch import ForwardBatch
@@ -62,6 +63,8 @@ class AttentionSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     soft_cap: SoftCap = 0.0  # of the scores
     qk_norm: Literal["weighted", "weightless"] | None = None
     wide_qk_norm: bool = False  # across all heads, where `qk_norm` takes each alone
+    value_norm: bool = False  # of each head, without weights
+    values_from_keys: bool = False  # there is no v_proj: values are the keys before their norm and RoPE
     temperature_tuning: TemperatureTuning | None = None
     output_gate: bool = False  # a sigmoid scales the output; q_proj has a head's gate after its query
     qkv_bias: bool = False
@@ -157,6 +160,8 @@ class Attention(nn.Module):
             starts = [2 * start + offset for offset in (width, 0) for start in range(q.start, q.stop, width)]
             queries = [Shard(2 * q.whole, start, start + width) for start in starts]
         parts = {f"{name}.q_proj": queries, f"{name}.k_proj": [kv], f"{name}.v_proj": [kv]}
+        if spec.values_from_keys:
+            parts[f"{name}.k_proj"] += parts.pop(f"{name}.v_proj")
         merged = names.qkv and f"{name}.{names.qkv}"
         self.input_norm = layer.hidden_norm(names.input_norm, ctx)
         self.qkv = Linear(parts, hidden, ctx, spec.qkv_bias, merged=merged, lora=True)
@@ -164,6 +169,8 @@ class Attention(nn.Module):
         self.output_norm = layer.hidden_norm(names.output_norm, ctx) if names.output_norm else None
         self.qk_norm = QKNorm(spec, layer, ctx) if spec.qk_norm else None
         self.wide_norm = WideQKNorm(name, q, kv, layer.norm.eps, ctx) if spec.wide_qk_norm else None
+        heads = spec.kv_heads(attn_tp).size
+        self.value_norm = ValueNorm(heads, spec.head_dim, layer.norm.eps, ctx) if spec.value_norm else None
         self._cos_sin, self._interleaved = layer.rope_caches.get(spec.rope), spec.rope_interleaved
         tuning = spec.temperature_tuning
         self._query_factors = tuning.factors(len(self._cos_sin), ctx.device) if tuning else None
@@ -180,6 +187,8 @@ class Attention(nn.Module):
             gate, qkv = qkv[:, :width], qkv[:, width:]
         if self.wide_norm:
             self.wide_norm(qkv)
+        if self.value_norm:
+            self.value_norm(qkv)
         q = self._kernels.rotate_and_store(
             qkv,
             qk_norm.norms if qk_norm else None,

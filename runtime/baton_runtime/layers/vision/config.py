@@ -10,6 +10,7 @@ from baton_runtime.protocol.images import ImageRules, Positive
 class MergerNames(Struct, frozen=True):
     norm: str
     projection: tuple[str, ...]  # from a cell's patches to its token, with a GELU between two
+    pooled_norm: str | None = None  # if the patches are averaged, and not joined: of their average
 
 
 class VisionNames(Struct, frozen=True, kw_only=True):
@@ -49,6 +50,8 @@ class VisionConfig(Struct, frozen=True, kw_only=True):
     deepstack: tuple[int, ...] = ()
     # M-RoPE: whether each of the decoder's rotary pairs follows a token's time (0), row (1) or column (2).
     mrope_axes: tuple[int, ...] = ()
+
+    attention_scale: float = 1.0  # of the decoder's scores, where an image's tokens see each other
 
     @property
     def merge(self) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from baton_runtime.kernels.reference import NormWeights
 from baton_runtime.layers.build_context import BuildContext
 from baton_runtime.layers.linear import Linear
+from baton_runtime.layers.norm import NormSpec, RMSNorm
 from baton_runtime.layers.vision.attention import AttendPacked, packed_attention
 from baton_runtime.layers.vision.config import MergerNames, VisionConfig
 from baton_runtime.layers.weight_shards import LoadableModule, WeightShard
@@ -100,6 +101,23 @@ class PatchMerger(nn.Module):
         return out
 
 
+class PatchPooler(nn.Module):
+    """Makes a token of the average of each cell's patches, as Gemma 3 does."""
+
+    def __init__(self, names: MergerNames, hidden: int, config: VisionConfig, ctx: BuildContext) -> None:
+        super().__init__()
+        assert names.pooled_norm
+        self._patches, self._kernels = config.merge**2, ctx.kernels
+        self.norm = VisionNorm(names.norm, config.width, config, ctx)
+        self.pooled_norm = RMSNorm(names.pooled_norm, config.width, NormSpec(config.eps, offset=1.0), ctx)
+        self.projection = ReplicatedWeight(names.projection[0], [config.width, hidden], False, ctx)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """x: [patches, width]. Returns [cells, hidden]."""
+        pooled = self.norm(x).unflatten(0, (-1, self._patches)).mean(1)
+        return self._kernels.rms_norm(pooled, self.pooled_norm.norm) @ self.projection.weight
+
+
 class VisionEncoder(nn.Module):
     """The patches of a cell stay together, and so do the cells of a window."""
 
@@ -116,7 +134,11 @@ class VisionEncoder(nn.Module):
         self.layers = nn.ModuleList(
             VisionLayer(names.layer.format(i), config, ctx) for i in range(config.depth)
         )
-        self.merger = PatchMerger(names.merger, width, hidden, config, ctx)
+        self.merger = (
+            PatchPooler(names.merger, hidden, config, ctx)
+            if names.merger.pooled_norm
+            else PatchMerger(names.merger, width, hidden, config, ctx)
+        )
         self.deepstack = nn.ModuleList(
             PatchMerger(each, width * config.merge**2, hidden, config, ctx) for each in names.deepstack
         )

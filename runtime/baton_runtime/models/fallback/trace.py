@@ -89,7 +89,7 @@ class _Recorder:
         for name, given in others.items():
             if name not in IGNORED and given is not None and given is not False:
                 raise refusal(self._raw, f"its attention takes {ARGUMENTS.get(name, repr(name))}")
-        window = next((window for mask, window in self._windows if mask is attention_mask), None)
+        window = next((window for mask, window in self._windows if _is_intact(attention_mask, mask)), None)
         if window is None:
             raise refusal(self._raw, "its attention has a mask of its own, as sparse attention and ALiBi do")
         (batch, heads, tokens, width), kv_heads = query.shape, key.shape[1]
@@ -106,6 +106,13 @@ class _Recorder:
         )
         self.calls.append(AttentionCall(module, spec, key, value))
         return query.new_empty(1, tokens, heads, value.shape[3]), None
+
+
+def _is_intact(given: Tensor | None, made: Tensor) -> bool:
+    """Whether it is that mask or a view of all of it, and nothing has been written to it."""
+    if given is None or not (given is made or given._base is made):
+        return False
+    return (given.shape, given.stride(), made._version) == (made.shape, made.stride(), 0)
 
 
 _recorder: ContextVar[_Recorder] = ContextVar("recorder")
