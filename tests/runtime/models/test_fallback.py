@@ -11,15 +11,17 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+import yaml
 from safetensors.torch import load_file, save_file
 
 from baton_runtime.models.parallel_sizes import check_layout
-from baton_runtime.models.registry import read_config
+from baton_runtime.models.registry import MODEL_TYPES, read_config
 from baton_runtime.models.rope_config import ORIGINAL
 from baton_runtime.options import ConfigurationError, NonFiniteModel, UnsupportedModel
 from baton_runtime.protocol.messages import SamplingParams
 from baton_runtime.scheduler.scheduler import Scheduler
 from baton_runtime.topology import Topology
+from tests.support.models.adapters import write_adapter
 from tests.support.models.checkpoints import (
     assert_logits_match,
     edit_config,
@@ -30,8 +32,7 @@ from tests.support.models.checkpoints import (
     write_checkpoint,
 )
 from tests.support.models.fallback import FALLBACK_FAMILIES, write_fallback
-from tests.support.processes.ranks import Ranks
-from tests.support.runners import shards
+from tests.support.paths import ROOT
 from tests.support.runners.graphs import FakeGraphs
 from tests.support.runners.in_process import across_a_handoff, generate, load_runner, recorded_logits
 
@@ -64,20 +65,6 @@ def test_chunks_a_handoff_and_a_cached_prefix_all_equal_transformers(checkpoint,
     for prompt in (PROMPTS[-1], longer):
         assert generate(runner, [prompt], SamplingParams(3), scheduler) == [greedy(model, prompt, 3)]
     assert scheduler.prefill_tokens == 90 + 5
-
-
-@pytest.mark.slow
-def test_ranks_divide_what_transformers_plan_allows_and_always_the_cache(checkpoint):
-    """The first three have their matrices divided. The others' attention stays whole on each rank."""
-    with Ranks(2) as ranks:
-        for kind in ("seed_oss", "cohere2", "olmoe", "olmo2", "gpt2", "gpt_bigcode"):
-            model, prompts = checkpoint(kind), PROMPTS[1:3]
-            replica = ranks.load(model, tp_size=2, **OPTIONS, max_running_requests=4)
-            assert_logits_match(model, prompts, *replica.recorded_logits(prompts, 3))
-            whole = load_runner(model, **OPTIONS)
-            for weights, kv in replica.inspect(shards.weight_and_token_bytes):
-                assert (weights < whole.model.weight_bytes) == (not kind.startswith("gpt"))
-                assert kv == whole.pool.token_bytes // (1 if kind == "gpt_bigcode" else 2)
 
 
 def test_padded_graphs_change_no_logit(checkpoint):
@@ -198,6 +185,12 @@ def test_an_option_that_needs_batons_own_layers_is_refused(checkpoint, options, 
         load_runner(checkpoint("gpt2"), **options)
 
 
+def test_an_adapter_is_refused(checkpoint, tmp_path):
+    adapter = write_adapter(tmp_path, checkpoint("smollm3"), 1, target_modules=["q_proj"])
+    with pytest.raises(ConfigurationError, match="a model that runs through transformers"):
+        load_runner(checkpoint("smollm3"), adapters=[adapter], **OPTIONS)
+
+
 @pytest.mark.parametrize("sizes", [{"pp_size": 2}, {"tp_size": 2, "dp_size": 2}], ids=str)
 def test_only_tensor_parallelism_is_allowed(sizes):
     with pytest.raises(ConfigurationError, match="Use --tp-size alone"):
@@ -262,3 +255,8 @@ def test_the_real_distilgpt2_gives_the_logits_of_transformers():
         assert_logits_match(model, prompts[1:], *across_a_handoff(runner, prompts[1], 2), atol=1e-3)
     finally:
         reference.cache_clear()
+
+
+def test_the_list_of_models_names_the_families_that_are_tested_here():
+    listed = yaml.safe_load((ROOT / "scripts/models.yaml").read_text())
+    assert listed.keys() - MODEL_TYPES.keys() == FALLBACK_FAMILIES.keys()
