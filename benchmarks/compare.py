@@ -3,7 +3,7 @@
 Usage: python benchmarks/compare.py URL URL... [--workloads NAME,...] [--rounds N] [--json FILE]
 
 The servers must serve one model, with a context of 30,256 tokens. They get the same requests, one server at a
-time. A ratio is the first server's throughput over another's.
+time. A ratio is the first server's throughput over another's. `sessions` runs only if it is named.
 """
 
 import argparse
@@ -53,7 +53,28 @@ class Workload(NamedTuple):
         return warmup, [request() for _ in range(self.requests)]
 
 
-WORKLOADS = {
+class Conversations(NamedTuple):
+    """A closed loop over conversations that take their turns in rotation. The first turns warm up."""
+
+    streams: int
+    conversations: int
+    turns: int
+    first_tokens: int
+    turn_tokens: int  # that each later prompt adds to the one before
+    output_tokens: int
+    temperature: float = 0
+
+    def draw(self, rng: random.Random) -> tuple[list[Request], list[Request]]:
+        prompts = [rng.choices(TOKEN_IDS, k=self.first_tokens) for _ in range(self.conversations)]
+        for earlier in range(self.conversations * (self.turns - 1)):
+            prompts.append(prompts[earlier] + rng.choices(TOKEN_IDS, k=self.turn_tokens))
+        requests = [(prompt, self.output_tokens) for prompt in prompts]
+        return requests[: self.conversations], requests[self.conversations :]
+
+
+AnyWorkload = Workload | Conversations
+
+DEFAULT_WORKLOADS = {
     "single": Workload(1, 3, (1024, 1024), (256, 256)),
     "chat": Workload(64, 192, (1024, 1024), (256, 256)),
     "wide": Workload(256, 512, (128, 128), (256, 256)),
@@ -61,6 +82,11 @@ WORKLOADS = {
     "mixed": Workload(128, 128, (100, 1024), (100, 1024), temperature=0.6),
     "agent": Workload(64, 128, (128, 128), (192, 192), shared_tokens=6144),
     "long": Workload(4, 4, (30_000, 30_000), (256, 256)),
+}
+# 325,000 tokens in all. Give the servers a smaller KV pool, so that they need their host caches.
+WORKLOADS: dict[str, AnyWorkload] = {
+    **DEFAULT_WORKLOADS,
+    "sessions": Conversations(4, 24, 4, 12_000, 512, 32),
 }
 
 
@@ -82,13 +108,15 @@ class Cell(msgspec.Struct):
         return cls(tokens / record.seconds, 1000 * ttft, 1000 * median(tpots) if tpots else None)
 
 
-def body_of(model: str, workload: Workload, prompt: list[int], output_tokens: int) -> bytes:
+def body_of(model: str, workload: AnyWorkload, prompt: list[int], output_tokens: int) -> bytes:
     sampling = {"max_tokens": output_tokens, "temperature": workload.temperature, "ignore_eos": True}
     streaming = {"stream": True, "stream_options": {"include_usage": True}}
     return msgspec.json.encode({"model": model, "prompt": prompt} | sampling | streaming)
 
 
-async def send_all(client: BenchClient, url: str, workload: Workload, requests: list[Request]) -> RunRecord:
+async def send_all(
+    client: BenchClient, url: str, workload: AnyWorkload, requests: list[Request]
+) -> RunRecord:
     """Raises `ServerError` unless every request is answered in full, since less work would look faster."""
     model = await client.model()
     work = [
@@ -108,7 +136,7 @@ async def send_all(client: BenchClient, url: str, workload: Workload, requests: 
     return record
 
 
-async def measure(urls: Sequence[str], workload: Workload, rounds: int, api_key: str = "") -> list[Cell]:
+async def measure(urls: Sequence[str], workload: AnyWorkload, rounds: int, api_key: str = "") -> list[Cell]:
     """Each server's median round, or the slower of two. Each round has new prompts, which no cache holds."""
     cells: list[list[Cell]] = [[] for _ in urls]
     for _ in range(rounds):
@@ -153,7 +181,7 @@ async def compare(flags: argparse.Namespace) -> None:
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("urls", nargs="+", metavar="URL", help=f"its API key, if any, is ${API_KEY_ENV}")
-    parser.add_argument("--workloads", type=lambda names: names.split(","), default=list(WORKLOADS))
+    parser.add_argument("--workloads", type=lambda names: names.split(","), default=list(DEFAULT_WORKLOADS))
     parser.add_argument("--rounds", type=int, default=1, help="the table has each server's median round")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every server's figures there")
     flags = parser.parse_args(arguments)

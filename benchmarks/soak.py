@@ -1,4 +1,4 @@
-"""Mixed requests through real workers and Mooncake, while workers are killed and frozen at random.
+"""Mixed requests through Mooncake, while real workers and the store are killed and frozen at random.
 
 It fails unless no answer is wrong or lost, no page leaks, and memory and descriptors stay flat.
 """
@@ -32,8 +32,14 @@ from tests.support.runners.in_process import generate, load_runner
 CLIENTS = 24
 WARM_UP_REQUESTS = 200
 REFERENCE_BATCH = 20
-# A pool this small keeps evicting.
-OPTIONS = {"transfer_backend": "mooncake", "chunked_prefill_size": 128, "max_total_tokens": 3072}
+# A pool, a host cache and a store this small keep evicting.
+STORE_SIZE = "16Mi"
+OPTIONS = {
+    "transfer_backend": "mooncake",
+    "chunked_prefill_size": 128,
+    "max_total_tokens": 3072,
+    "host_cache_size": "4Mi",
+}
 # Below and above the lease and the heartbeat limit, so that peers both wait and give up.
 FREEZE_SECONDS = (1, 3, 5.5, 8)
 # Batches of another shape round differently, which can decide a draw between two logits this close.
@@ -108,8 +114,10 @@ class Soak:
     def __init__(self, service: Deployment, model: str, disaggregate: str, rng: random.Random) -> None:
         self._service, self._model, self._rng = service, model, rng
         roles = ("prefill", "decode") * 2
-        self._workers = [service.add_worker(role, disaggregate=disaggregate) for role in roles]
-        self._roles = dict(zip(self._workers, roles, strict=True))
+        self._store = service.add_store(STORE_SIZE)
+        store = f"--kv-store={self._store.address}"
+        self._workers = [service.add_worker(role, store, disaggregate=disaggregate) for role in roles]
+        self._roles = dict(zip(self._workers, roles, strict=True)) | {self._store: "store"}
         self._lasting = {"router": service.router, "prefill": self._workers[0], "decode": self._workers[1]}
         self.outcomes: Counter[str] = Counter()
         self.faults: Counter[str] = Counter()
@@ -131,7 +139,7 @@ class Soak:
 
     def _strike(self) -> None:
         kill = self._rng.random() < 0.5
-        victim = self._rng.choice(self._workers[2:] if kill else self._workers)
+        victim = self._rng.choice([self._store, *(self._workers[2:] if kill else self._workers)])
         self.faults[f"{'kill' if kill else 'freeze'} {self._roles[victim]}"] += 1
         if kill:
             victim.restart()
@@ -144,7 +152,10 @@ class Soak:
         try:
             self._service.settled()
         except AssertionError:
-            return sum(row["pages_in_use"] + row["waiting"] for row in self._service.workers())
+            rows = self._service.workers()
+            return sum(
+                row["pages_in_use"] + row["host_cache"]["pages_in_use"] + row["waiting"] for row in rows
+            )
         return 0
 
     def usage(self) -> dict[str, tuple[int, int]]:
@@ -182,12 +193,18 @@ def run(flags: argparse.Namespace, folder: Path) -> list[str]:
             print(f"{number + 1:3} {dict(soak.outcomes)} {usage}", flush=True)
         wait_until(lambda: len(service.workers()) == 4, "all workers are connected")
         print(*(recoveries := soak.recoveries()), sep="\n")
+        loaded = {
+            tier: sum(row[tier]["loaded_tokens"] for row in service.workers())
+            for tier in ("host_cache", "kv_store")
+        }
+        print(f"tokens loaded: {loaded}")
 
     totals = {"wrong": soak.outcomes["wrong"], "lost": soak.outcomes["lost"], "leaked": leaked}
     problems = [f"{count} {what}" for what, count in totals.items() if count]
     for name in ("baton_resumes_total", "baton_kv_transfers_total"):
         if not sum(float(line.split()[-1]) for line in recoveries if line.startswith(name)):
             problems.append(f"{name} is 0, so the run proved nothing")
+    problems += [f"nothing was loaded from the {tier}" for tier, tokens in loaded.items() if not tokens]
     # Caches, slots and connection pools fill during the first third.
     third = max(1, len(samples) // 3)
     for name in samples[0]:

@@ -238,6 +238,22 @@ spec:
                 - claimName
                 type: object
                 description: 'Keeps weights and compiled kernels. Default: each pod fetches its own.'
+              kvStore:
+                properties:
+                  size:
+                    x-kubernetes-preserve-unknown-fields: true
+                    description: 'The memory that it keeps KV in: a size such as `64Gi` or `45G`. Its pod asks for
+                      that.'
+                    minimum: 0
+                    pattern: ^([0-9]{1,15}(\.[0-9]{1,9})?)([KMGT]i|[kMGT])?$
+                  podTemplate:
+                    description: Merged into its pod, whose container is `store`.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                required:
+                - size
+                type: object
+                description: 'A tier of the prefix cache that all workers share, on Mooncake Store. Default: none.'
               image:
                 maxLength: 512
                 pattern: ^\S+$
@@ -320,6 +336,13 @@ spec:
                     description: 'Share of the device''s memory for the weights and the KV pool. Default on a GPU:
                       all that the largest step leaves free.'
                     minimum: 0
+                  hostCacheSize:
+                    x-kubernetes-preserve-unknown-fields: true
+                    minimum: 0
+                    pattern: ^([0-9]{1,15}(\.[0-9]{1,9})?)([KMGT]i|[kMGT])?$
+                    description: 'Host memory of each pod for KV that the device evicts: a size such as `64Gi` or
+                      `45G`, or 0 for none. Default: half of the container''s memory limit, or without one at most
+                      16Gi for each rank.'
                   loraPoolGib:
                     maximum: 1024
                     minimum: 0
@@ -719,6 +742,13 @@ spec:
                         description: 'Share of the device''s memory for the weights and the KV pool. Default on
                           a GPU: all that the largest step leaves free.'
                         minimum: 0
+                      hostCacheSize:
+                        x-kubernetes-preserve-unknown-fields: true
+                        minimum: 0
+                        pattern: ^([0-9]{1,15}(\.[0-9]{1,9})?)([KMGT]i|[kMGT])?$
+                        description: 'Host memory of each pod for KV that the device evicts: a size such as `64Gi`
+                          or `45G`, or 0 for none. Default: half of the container''s memory limit, or without one
+                          at most 16Gi for each rank.'
                       loraPoolGib:
                         maximum: 1024
                         minimum: 0
@@ -1121,6 +1151,13 @@ spec:
                         description: 'Share of the device''s memory for the weights and the KV pool. Default on
                           a GPU: all that the largest step leaves free.'
                         minimum: 0
+                      hostCacheSize:
+                        x-kubernetes-preserve-unknown-fields: true
+                        minimum: 0
+                        pattern: ^([0-9]{1,15}(\.[0-9]{1,9})?)([KMGT]i|[kMGT])?$
+                        description: 'Host memory of each pod for KV that the device evicts: a size such as `64Gi`
+                          or `45G`, or 0 for none. Default: half of the container''s memory limit, or without one
+                          at most 16Gi for each rank.'
                       loraPoolGib:
                         maximum: 1024
                         minimum: 0

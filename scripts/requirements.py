@@ -10,7 +10,7 @@ import tomllib
 from pathlib import Path
 
 # Only workers fetch and run a model, or build a tokenizer. transformers needs the last two for vocabularies.
-FOR_WORKERS = re.compile(r"(obstore|torch|transformers|sentencepiece|tiktoken)\b")
+FOR_WORKERS = re.compile(r"(cryptography|obstore|torch|transformers|sentencepiece|tiktoken)\b")
 
 
 def main(source: Path, out: Path) -> None:

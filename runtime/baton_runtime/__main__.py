@@ -1,4 +1,4 @@
-"""`python -m baton_runtime worker|router|files`: the processes that pods and `baton serve` run."""
+"""`python -m baton_runtime worker|router|files|store`: the processes that pods and `baton serve` run."""
 
 import argparse
 import logging
@@ -32,12 +32,19 @@ def build_parser() -> argparse.ArgumentParser:
     )
     files = commands.add_parser("files", help="serve a folder of adapters to the workers", allow_abbrev=False)
     files.add_argument("--folder", required=True)
-    for command in (worker, router, files):
+    store = commands.add_parser("store", help="run the KV store that workers share", allow_abbrev=False)
+    store.add_argument("--size", required=True, help="its memory, such as 100Gi")
+    for command in (worker, router, files, store):
         command.add_argument("--host", default="127.0.0.1", help="the IP address to listen on")
         command.add_argument("--port", type=int, default=8000, help="the HTTP port; 0 takes a free one")
         command.add_argument("--exit-with-stdin", action="store_true", help="die when standard input closes")
-    for command in (worker, router):
+    for command in (worker, router, store):
         command.add_argument("--address-file", help="write host:port here once listening")
+    for command in (worker, store):
+        command.add_argument(
+            "--advertise-host", help="the IP address at which peers reach it; default: --host"
+        )
+    for command in (worker, router):
         command.add_argument(
             "--drain-timeout", type=float, default=600, help="seconds to finish requests after SIGTERM"
         )
@@ -45,7 +52,6 @@ def build_parser() -> argparse.ArgumentParser:
     worker.add_argument("--role", choices=["prefill", "decode"], required=True)
     worker.add_argument("--model", required=True, help="a Hugging Face id, a URL or a folder")
     worker.add_argument("--model-revision", help="a branch, tag or commit on the Hub, or a store's digest")
-    worker.add_argument("--advertise-host", help="the IP address at which peers reach it; default: --host")
     worker.add_argument(
         "--device", default="auto", help="auto, cpu, cuda or cuda:N; or a list of one for each rank here"
     )
@@ -54,6 +60,13 @@ def build_parser() -> argparse.ArgumentParser:
         type=float,
         help="a rank's share of its device's memory, from 0 to 1; default: equal",
     )
+    worker.add_argument(
+        "--host-share",
+        type=float,
+        default=1,
+        help="its share of the host's memory, for the default host cache",
+    )
+    worker.add_argument("--kv-store", help="HOST:PORT of the KV store; default: none")
     worker.add_argument("--nnodes", type=int, default=1, help="how many nodes share the replica's ranks")
     worker.add_argument("--node-rank", type=int, default=0, help="which of them this is; node 0 leads")
     worker.add_argument(
@@ -141,6 +154,8 @@ def main() -> int:
             from baton_runtime.router.process import run
         elif flags.command == "files":
             from baton_runtime.checkpoint.claim_server import run
+        elif flags.command == "store":
+            from baton_runtime.kv_transfer.store.server import run
         else:
             from baton_runtime.worker.process import run
         return run(flags, secret)

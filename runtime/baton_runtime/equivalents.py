@@ -65,7 +65,10 @@ _NAMES = {
     "covers only weights and KV",
     "num-gpu-blocks-override kv-cache-memory-bytes": "use {max_total_tokens}, which counts tokens",
     "block-size": "use {page_size}",
-    "swap-space cpu-offload-gb": "leave it out: weights and KV stay on the device",
+    "cpu-offload-gb": "leave it out: weights stay on the device",
+    "swap-space kv-offloading-size hicache-size hicache-ratio": "use {host_cache_size}, such as 64Gi",
+    "enable-hierarchical-cache kv-offloading-backend": "the host cache is on; size it with {host_cache_size}",
+    "hicache-storage-backend": "set spec.kvStore in a manifest",
     # Parallelism
     "tensor-parallel-size tensor-parallel tp": "use {tp_size}",
     "pipeline-parallel-size pp": "use {pp_size}",

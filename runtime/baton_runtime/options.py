@@ -6,9 +6,10 @@
 import argparse
 import re
 from collections.abc import Iterable
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from decimal import Decimal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.alias_generators import to_camel
 
 from baton_runtime.sources import REMOTE_FORMS, REMOTE_PATTERN
@@ -44,6 +45,16 @@ STORE_URL_FORM = (
 # The origin of web pages that may call the API.
 ORIGIN_PATTERN = rf"^(\*|[A-Za-z][A-Za-z0-9+.-]*://{HOST_PATTERN[1:-1]}/?)$"
 ORIGIN_FORM = "`SCHEME://HOST` or `SCHEME://HOST:PORT`, or `*` for all"
+
+# A number of bytes, as Kubernetes writes it.
+SIZE_PATTERN = r"^([0-9]{1,15}(\.[0-9]{1,9})?)([KMGT]i|[kMGT])?$"
+SIZE_FORM = "a size such as `64Gi` or `45G`"
+ByteSize = Annotated[
+    int | str,
+    BeforeValidator(lambda size: _checked_size(size)),
+    Field(json_schema_extra={"pattern": SIZE_PATTERN, "minimum": 0}),
+]
+MIN_STORE_BYTES = 16 << 20  # the least that Mooncake Store takes
 
 # Options that enter the model's fingerprint: prefill and decode pair only if they agree on them.
 FINGERPRINT_OPTIONS = (
@@ -218,6 +229,11 @@ class EngineOptions(BaseModel):
         description="Share of the device's memory for the weights and the KV pool. "
         "Default on a GPU: all that the largest step leaves free.",
     )
+    host_cache_size: ByteSize | None = Field(
+        None,
+        description=f"Host memory of each pod for KV that the device evicts: {SIZE_FORM}, or 0 for "
+        "none. Default: half of the container's memory limit, or without one at most 16Gi for each rank.",
+    )
     lora_pool_gib: float | None = Field(
         None,
         ge=0,
@@ -343,6 +359,10 @@ class EngineOptions(BaseModel):
         300, gt=0, description="Seconds after which a step counts as hung and the worker's `/health` fails."
     )
 
+    @property
+    def host_cache_bytes(self) -> int | None:
+        return None if self.host_cache_size is None else bytes_of(self.host_cache_size, "--host-cache-size")
+
     def overridden_by(self, other: "EngineOptions") -> Self:
         """These options, with the fields that `other` sets explicitly taken from it."""
         return self.model_copy(update=other.model_dump(exclude_unset=True, exclude_none=True))
@@ -375,6 +395,19 @@ class EngineOptions(BaseModel):
         except ValidationError as error:
             problems = (f"{flag_of(str(e['loc'][0]))} {e['input']}: {e['msg']}" for e in error.errors())
             raise ConfigurationError("; ".join(problems)) from None
+
+
+def bytes_of(size: int | str, what: str) -> int:
+    if not (found := re.fullmatch(SIZE_PATTERN, str(size))):
+        raise ConfigurationError(f"{what} {size!r} is not {SIZE_FORM}")
+    unit = found[3] or " "
+    return int(Decimal(found[1]) * (1024 if unit.endswith("i") else 1000) ** " KMGT".index(unit[0].upper()))
+
+
+def _checked_size(size: object) -> object:
+    if not re.fullmatch(SIZE_PATTERN, str(size)):
+        raise ValueError(f"must be {SIZE_FORM}")
+    return size
 
 
 def flag_of(name: str) -> str:

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 from aiohttp import web
@@ -39,3 +40,11 @@ def test_a_server_that_does_less_work_gets_no_figure(servers, answer, cause):
     servers[1].script = lambda number, body: answer()
     with pytest.raises(SystemExit, match=f"{servers[1].url} .*{cause}"):
         compare.main([servers[0].url, servers[1].url, "--workloads", "single"])
+
+
+def test_each_turn_of_a_session_continues_its_last_and_none_is_run_unless_named():
+    warmup, timed = compare.WORKLOADS["sessions"].draw(random.Random(0))
+    prompts = [prompt for prompt, _ in warmup + timed]
+    assert (len(warmup), len(timed), len(prompts[-1])) == (24, 72, 13_536)
+    assert all(later[:-512] == earlier for earlier, later in zip(prompts, prompts[24:], strict=False))
+    assert "sessions" not in compare.DEFAULT_WORKLOADS

@@ -4,7 +4,7 @@ import argparse
 
 import pytest
 
-from baton_runtime.options import ConfigurationError, EngineOptions
+from baton_runtime.options import SIZE_PATTERN, ConfigurationError, EngineOptions
 
 
 def parse(flags):
@@ -16,6 +16,8 @@ def parse(flags):
 def other_than_default(schema):
     """From the schema, so that an option added later is covered too."""
     kind = schema.get("anyOf", [schema])[0]
+    if kind.get("pattern") == SIZE_PATTERN:
+        return "1.5Gi"
     if "enum" in kind:
         return next(choice for choice in kind["enum"] if choice != schema["default"])
     return {"integer": 7, "number": 0.125, "string": "mlx5_0", "boolean": not schema["default"]}[kind["type"]]

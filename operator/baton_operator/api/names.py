@@ -43,6 +43,7 @@ WORKER_ROLES: tuple[WorkerRole, ...] = ("prefill", "decode")
 POD_ROLES: tuple[PodRole, ...] = (*WORKER_ROLES, "router")
 # A claim's file server has this in place of a role. It has no revisions, and takes no part in a rollout.
 FILES_ROLE = "files"
+STORE_ROLE = "store"  # likewise, the KV store
 
 # Children's names add a role and a revision, and must stay within a DNS label's 63 characters.
 MAX_NAME_LENGTH = 40
@@ -104,6 +105,10 @@ def routers_service_name(service: str) -> str:
 
 def files_service_name(service: str) -> str:
     return f"{service}-{FILES_ROLE}"
+
+
+def store_service_name(service: str) -> str:
+    return f"{service}-{STORE_ROLE}"
 
 
 def secret_name(service: str) -> str:

@@ -15,14 +15,18 @@ from baton_runtime.options import (
     ADAPTER_NAME,
     HOST_PATTERN,
     MAX_ADAPTERS,
+    MIN_STORE_BYTES,
     ORIGIN_FORM,
     ORIGIN_PATTERN,
     RESPONSE_RETENTION_SECONDS,
+    SIZE_FORM,
     SOURCE_FORMS,
     SOURCE_PATTERN,
     STORE_URL_FORM,
     STORE_URL_PATTERN,
+    ByteSize,
     EngineOptions,
+    bytes_of,
 )
 from baton_runtime.sources import REMOTE_FORMS
 
@@ -203,6 +207,22 @@ class ResponseStoreSpec(Section):
     )
 
 
+class KVStoreSpec(Section):
+    size: ByteSize = Field(description=f"The memory that it keeps KV in: {SIZE_FORM}. Its pod asks for that.")
+    pod_template: Json = Field({}, description="Merged into its pod, whose container is `store`.")
+
+    @field_validator("size")
+    @classmethod
+    def _is_enough(cls, size: int | str) -> int | str:
+        if bytes_of(size, "size") < MIN_STORE_BYTES:
+            raise ValueError(f"must be at least {MIN_STORE_BYTES >> 20}Mi")
+        return size
+
+    @property
+    def bytes(self) -> int:
+        return bytes_of(self.size, "size")
+
+
 class RouterSpec(Section):
     replicas: Replicas = Field(2, description="Number of routers.")
     resources: ResourceRequirements = Field(
@@ -327,6 +347,10 @@ class Spec(Section):
     )
     cache: ModelCacheSpec | None = Field(
         None, description="Keeps weights and compiled kernels. Default: each pod fetches its own."
+    )
+    kv_store: KVStoreSpec | None = Field(
+        None,
+        description="A tier of the prefix cache that all workers share, on Mooncake Store. Default: none.",
     )
     image: str | None = Field(
         None,

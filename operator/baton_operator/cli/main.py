@@ -24,6 +24,7 @@ from baton_operator.manifests import children
 from baton_operator.manifests.config_map import config_map
 from baton_operator.manifests.file_server import file_server_objects, served_adapters
 from baton_operator.manifests.group import stateful_set
+from baton_operator.manifests.kv_store import kv_store_objects
 from baton_operator.manifests.network_policy import network_policy
 from baton_operator.manifests.pdb import disruption_budgets
 from baton_operator.manifests.worker import worker_images
@@ -263,7 +264,7 @@ def _render(flags: argparse.Namespace) -> None:
         for workload in workloads:
             groups = count_of(workload) if is_grouped(workload) else 0
             objects += [workload, *(stateful_set(workload, number) for number in range(groups))]
-        objects += file_server_objects(resource, values, workloads)
+        objects += file_server_objects(resource, values, workloads) + kv_store_objects(resource, values)
         secret = names.secret_name(resource.name)
         notes.append(f"# The operator also makes the Secret {secret}, with a random `{names.SECRET_KEY}`.")
         if resource.spec.requires_key:

@@ -69,6 +69,10 @@ def _has_our_name(child: Json, service: str) -> bool:
         return name in (budget_name(service, role) for role in names.POD_ROLES)
     if kind == "ConfigMap":
         return name == names.live_config_name(service)
-    # The workers and the file servers each have a Service and a NetworkPolicy of one name.
-    shared = names.workers_service_name(service), names.files_service_name(service)
+    # The workers, the file servers and the store each have a Service and a NetworkPolicy of one name.
+    shared = (
+        names.workers_service_name(service),
+        names.files_service_name(service),
+        names.store_service_name(service),
+    )
     return name in shared or (kind == "Service" and name in (service, names.routers_service_name(service)))

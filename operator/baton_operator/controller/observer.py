@@ -12,7 +12,7 @@ from baton_operator.controller.cache import ObjectCache
 from baton_operator.controller.pod_events import PodEventReader
 from baton_operator.controller.routers import RouterPoller
 from baton_operator.observe.groups import GroupTracker
-from baton_operator.observe.pods import GONE_SECONDS, has_ended, is_file_server, is_scheduled, is_worker
+from baton_operator.observe.pods import GONE_SECONDS, has_ended, is_auxiliary, is_scheduled, is_worker
 from baton_operator.observe.replicas import ObservedReplica, replicas_of
 from baton_operator.observe.state import ObservedState
 from baton_operator.observe.workloads import WORKLOAD_KINDS
@@ -59,14 +59,14 @@ class ResourceObserver:
             now,
             datetime.now(UTC),
             status,
-            workloads={name: child for name, child in owned.items() if not is_file_server(child)},
+            workloads={name: child for name, child in owned.items() if not is_auxiliary(child)},
             pods=self._cache.children("Pod", self._key),
             replicas=replicas,
             routers=self._routers.snapshot(),
             images_in_use=status.get("images") or json.loads(self._recorded(names.IMAGES_ANNOTATION) or "{}"),
             peak_capacity=int(self._recorded(names.CAPACITY_ANNOTATION) or 0),
             scheduler_grace=now - self._worker_gone_at < SCHEDULER_GRACE_SECONDS,
-            file_servers=[*filter(is_file_server, owned.values())],
+            auxiliaries=[*filter(is_auxiliary, owned.values())],
         )
 
     def _recorded(self, annotation: str) -> str:

@@ -20,10 +20,10 @@ from baton_operator.api.values import Values
 from baton_operator.autoscaler import LoadHistory
 from baton_operator.controller.adoption import adopt_orphans
 from baton_operator.controller.apply_backoff import ApplyBackoff, failure_of, is_race
+from baton_operator.controller.auxiliary_writer import AuxiliaryWriter
 from baton_operator.controller.cache import ObjectCache
 from baton_operator.controller.config_publisher import ConfigPublisher
 from baton_operator.controller.config_push import ConfigPusher
-from baton_operator.controller.file_server_writer import FileServerWriter
 from baton_operator.controller.fleet import FleetRollout
 from baton_operator.controller.key_secrets import KeySecretPoller
 from baton_operator.controller.kube import KubeClient, KubeError
@@ -35,6 +35,7 @@ from baton_operator.controller.routers import RouterPoller
 from baton_operator.controller.secret import ServiceSecret
 from baton_operator.controller.status_writer import StatusWriter
 from baton_operator.controller.writer import NameTaken, ResourceWriter
+from baton_operator.manifests.kv_store import kv_store_name
 from baton_operator.observe.failures import FailureReason
 from baton_operator.plan.groups import GroupPlan
 from baton_operator.plan.node_drain import nodes_to_read
@@ -43,6 +44,7 @@ from baton_operator.plan.resource import (
     ResourcePlan,
     plan_adapters,
     plan_resource,
+    plan_store,
     unreadable_spec_status,
 )
 from baton_operator.plan.status import StatusInputs, has_range
@@ -77,7 +79,7 @@ class Reconciler:
         events, routers = PodEventReader(kube.events_of), RouterPoller(context.http, requeue)
         self._observer = ResourceObserver(cache, events, routers, body)
         self._writer = ResourceWriter(kube, cache, body)
-        self._file_servers = FileServerWriter(kube, cache, body)
+        self._auxiliaries = AuxiliaryWriter(kube, cache, body)
         self._labels = LabelWriter(kube, cache, body)
         self._status = StatusWriter(kube, cache, body)
         self._secret = ServiceSecret(self._writer, context.secret_seconds)
@@ -138,7 +140,9 @@ class Reconciler:
             await self._hold_evictions(plan.drain.held)  # before a budget grows for a spare
             await self._writer.apply(plan.to_apply, plan.rollout.replicas)
             scale_failure = await self._scale(plan)
-            refusal = await self._file_servers.write(plan.file_servers, observed.file_servers)
+            kept = kv_store_name(resource.name) if apply_failure else ""  # as the workers that use it are
+            live = [each for each in observed.auxiliaries if each["metadata"]["name"] != kept]
+            refusal = await self._auxiliaries.write(plan.auxiliaries, live)
         except (SpecError, NameTaken, KubeError) as error:
             # A back-off for another failure may be the first time that the spec is rendered.
             is_news = isinstance(error, SpecError) and apply_failure != failure_of(error)
@@ -154,6 +158,7 @@ class Reconciler:
             keys=self._config.status,
             config_pending=self._config.is_pending(plan.status.reports),
             adapters=plan_adapters(inputs, plan, refusal),
+            store_problem=plan_store(inputs, plan, refusal),
         )
         self._period = _period(resource.spec, status)
         self._observer.poll_routers(self._secret.value, self._period)

@@ -3,8 +3,8 @@
 Each is one `--flag=value` word, so that a value may start with a dash.
 """
 
-from baton_operator.api.names import WorkerRole
-from baton_operator.api.spec import Spec, seconds
+from baton_operator.api.names import WORKER_ROLES, WorkerRole
+from baton_operator.api.spec import KVStoreSpec, Spec, SpecError, seconds
 
 
 def worker_arguments(spec: Spec, role: WorkerRole, model: str, transport: str) -> list[str]:
@@ -14,6 +14,20 @@ def worker_arguments(spec: Spec, role: WorkerRole, model: str, transport: str) -
         engine = engine.model_copy(update={"transfer_backend": transport})
     revision = [f"--model-revision={spec.model_revision}"] if spec.model_revision else []
     return ["worker", f"--role={role}", f"--model={model}", *revision, _drain(spec), *engine.to_flags()]
+
+
+def store_flags(spec: Spec, role: WorkerRole, address: str) -> list[str]:
+    """For a worker. It reaches the store through its host cache, so one without that does not use it."""
+    users = [each for each in WORKER_ROLES if spec.engine_of(each).host_cache_bytes != 0]
+    if spec.kv_store and not users:
+        raise SpecError(
+            "spec.kvStore: workers reach it through their host cache, so hostCacheSize cannot be 0"
+        )
+    return [f"--kv-store={address}"] if spec.kv_store and role in users else []
+
+
+def store_arguments(store: KVStoreSpec) -> list[str]:
+    return ["store", f"--size={store.size}"]
 
 
 def router_arguments(spec: Spec, workers: str) -> list[str]:

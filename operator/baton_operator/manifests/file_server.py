@@ -8,7 +8,7 @@ from baton_operator.api.names import Json
 from baton_operator.api.resource import Resource
 from baton_operator.api.values import Values
 from baton_operator.manifests import children
-from baton_operator.manifests.labels import labels_to_copy, with_labels
+from baton_operator.manifests.auxiliary import auxiliary_deployment
 from baton_operator.manifests.network_policy import network_policy
 from baton_operator.manifests.pod import base_pod, probe
 from baton_operator.observe.workloads import template_of
@@ -77,27 +77,4 @@ def _deployment(
     pod["spec"]["volumes"].append(volume)
     pod["spec"] |= {"hostname": short, "subdomain": names.files_service_name(resource.name)}
     pod["spec"] |= {field: worker[field] for field in _AS_WORKERS if field in worker}
-    if secret_digest:
-        pod["metadata"]["annotations"][names.SECRET_ANNOTATION] = secret_digest
-
-    selector = {
-        names.SERVICE_LABEL: resource.name,
-        names.ROLE_LABEL: names.FILES_ROLE,
-        names.REVISION_LABEL: short,
-    }
-    metadata = children.child_metadata(resource, file_server_name(resource.name, claim))
-    metadata["labels"] |= selector
-    pod["metadata"]["labels"] |= selector
-    return {
-        "apiVersion": "apps/v1",
-        "kind": "Deployment",
-        "metadata": metadata,
-        "spec": {
-            "replicas": 1,
-            "revisionHistoryLimit": 0,
-            # On another node, a second pod would wait for ever for a ReadWriteOnce claim.
-            "strategy": {"type": "Recreate"},
-            "selector": {"matchLabels": selector},
-            "template": with_labels(pod, labels_to_copy(resource)),
-        },
-    }
+    return auxiliary_deployment(resource, names.FILES_ROLE, short, pod, secret_digest)

@@ -1,4 +1,4 @@
-"""The NetworkPolicy that lets only a resource's own pods reach its workers, or its file servers."""
+"""The NetworkPolicy that lets only a resource's own pods reach its workers, file servers or KV store."""
 
 from baton_operator.api import names
 from baton_operator.api.names import Json
@@ -12,11 +12,13 @@ def network_policy(resource: Resource, component: str = "worker") -> Json:
     No policy selects the routers: policies add up, so letting clients in would undo a namespace's own rules.
     """
     own = {names.SERVICE_LABEL: resource.name}
-    name_for = names.workers_service_name if component == "worker" else names.files_service_name
+    name = (
+        names.workers_service_name(resource.name) if component == "worker" else f"{resource.name}-{component}"
+    )
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
-        "metadata": child_metadata(resource, name_for(resource.name)),
+        "metadata": child_metadata(resource, name),
         "spec": {
             "podSelector": {"matchLabels": own | {names.COMPONENT_LABEL: component}},
             "policyTypes": ["Ingress"],

@@ -1,6 +1,8 @@
 """A container's requests, limits and DRA claims."""
 
+import math
 from collections.abc import Sequence
+from decimal import Decimal
 
 from baton_operator.api.child_rules import check_merged, check_resources
 from baton_operator.api.names import Json
@@ -41,6 +43,29 @@ def with_defaults(pod: Json, defaults: ResourceRequirements, source: str, field:
         limits.setdefault(name, as_quantity(quantity(amount) + extra) if extra > 0 else amount)
     resources = resources | {kind: a for kind, a in (("requests", requests), ("limits", limits)) if a}
     return pod | {"spec": pod["spec"] | {"containers": [own | {"resources": resources}, *others]}}
+
+
+def with_room_for(pod: Json, size: int) -> Json:
+    """Adds so many bytes to each amount of memory of its container that is too small to include them."""
+    own, *others = pod["spec"]["containers"]
+    given = {kind: own.get("resources", {}).get(kind, {}) for kind in ("limits", "requests")}
+    amounts = {kind: quantity(each["memory"]) for kind, each in given.items() if "memory" in each}
+    raised = {kind: amount + size for kind, amount in amounts.items() if 0 < size >= amount}
+    if not raised:
+        return pod
+    most = (amounts | raised).get("limits", max(raised.values()))
+    changes = {
+        kind: given[kind] | {"memory": _as_memory(min(amount, most))} for kind, amount in raised.items()
+    }
+    return pod | {
+        "spec": pod["spec"] | {"containers": [own | {"resources": own["resources"] | changes}, *others]}
+    }
+
+
+def _as_memory(amount: Decimal) -> str:
+    """As the API server would store it."""
+    mebibytes = math.ceil(amount / 2**20)
+    return f"{mebibytes}Mi" if mebibytes % 1024 else f"{mebibytes // 1024}Gi"
 
 
 def _as_text(given: ResourceRequirements, field: str) -> Json:

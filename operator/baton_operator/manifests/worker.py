@@ -4,18 +4,26 @@ import math
 from collections.abc import Mapping, Sequence
 
 from baton_operator.api.child_rules import SECRET_REF, check_entries
-from baton_operator.api.names import CLAIMED_GPUS_ANNOTATION, NODES_ANNOTATION, WORKER_ROLES, Json, WorkerRole
+from baton_operator.api.names import (
+    CLAIMED_GPUS_ANNOTATION,
+    NODES_ANNOTATION,
+    PORT,
+    WORKER_ROLES,
+    Json,
+    WorkerRole,
+    store_service_name,
+)
 from baton_operator.api.resource import Resource
 from baton_operator.api.sizes import check_sizes, devices, tp_size
 from baton_operator.api.spec import AdapterSpec, ResourceRequirements, Spec, WorkerSpec, seconds
 from baton_operator.api.values import Values
-from baton_operator.manifests.commands import worker_arguments
+from baton_operator.manifests.commands import store_flags, worker_arguments
 from baton_operator.manifests.group import join_group
 from baton_operator.manifests.kueue import queue_labels
 from baton_operator.manifests.merge import merge_template
 from baton_operator.manifests.model_pin import pin_variables
 from baton_operator.manifests.pod import base_pod, field_variable, literal, probe, secret_variable
-from baton_operator.manifests.resources import with_claims, with_defaults, with_resources
+from baton_operator.manifests.resources import with_claims, with_defaults, with_resources, with_room_for
 from baton_runtime.claims import ClaimPath, mount_point
 from baton_runtime.options import KERNEL_STORE_ENV, KERNELS_ENV
 
@@ -61,6 +69,7 @@ def worker_pod(
     arguments = [
         *map(literal, worker_arguments(spec.with_draft_model(_locate_source), role, model, "mooncake")),
         *sorted(literal(f"--lora={adapter.name}={_locate_source(adapter.source)}") for adapter in flagged),
+        *store_flags(spec, role, f"{store_service_name(resource.name)}:{PORT}"),
         f"--device={'cuda' if on_gpu else 'cpu'}",
         "--advertise-host=$(BATON_POD_IP)",
     ]
@@ -104,6 +113,7 @@ def worker_pod(
         own["envFrom"] = [*own.get("envFrom", []), {"secretRef": {"name": storage.name}}]
     gpus = spec.workers(role).gpus or 0
     pod = with_defaults(pod, _least_requests(pod, gpus), "the default requests", f"spec.{role}.resources")
+    pod = with_room_for(pod, spec.engine_of(role).host_cache_bytes or 0)
     if workers.claims_gpus:
         pod["metadata"].setdefault("annotations", {})[CLAIMED_GPUS_ANNOTATION] = str(gpus)
     if workers.nodes > 1:

@@ -23,7 +23,7 @@ def file_server_state(name: str, observed: ObservedState) -> FileServerState:
         age = observed.wall_time - min(map(_ready_since, ready))
         return FileServerState(is_new=age.total_seconds() < REACHABLE_SECONDS)
     failures = [replica.failure for replica in replicas]
-    failures += [deployment_failure(server) for server in observed.file_servers if name_of(server) == name]
+    failures += [deployment_failure(server) for server in observed.auxiliaries if name_of(server) == name]
     return FileServerState(next(filter(None, failures), None), is_new=True)
 
 

@@ -23,8 +23,9 @@ def is_worker(child: Json) -> bool:
     return names.label_of(child, names.ROLE_LABEL) in names.WORKER_ROLES
 
 
-def is_file_server(child: Json) -> bool:
-    return names.label_of(child, names.ROLE_LABEL) == names.FILES_ROLE
+def is_auxiliary(child: Json) -> bool:
+    """A file server or the KV store."""
+    return names.label_of(child, names.ROLE_LABEL) in (names.FILES_ROLE, names.STORE_ROLE)
 
 
 def is_scheduled(pod: Json) -> bool:

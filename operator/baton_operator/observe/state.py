@@ -29,6 +29,6 @@ class ObservedState:
     images_in_use: Mapping[str, str] = field(default_factory=dict)
     peak_capacity: int = 0  # `RolloutPlan.peak_capacity`, as last recorded
     scheduler_grace: bool = False  # a worker has just gone, and the scheduler may not have reused its node
-    file_servers: Sequence[Json] = ()  # their Deployments, which are not among `workloads`
+    auxiliaries: Sequence[Json] = ()  # the Deployments of file servers and the store, not among `workloads`
     # The nodes of roles that have one replica: for how long each has been draining, or None if it is not.
     nodes: Mapping[str, float | None] = field(default_factory=dict)

@@ -16,6 +16,7 @@ from baton_operator.manifests.file_server import (
     file_server_objects,
     served_adapters,
 )
+from baton_operator.manifests.kv_store import kv_store_name, kv_store_objects
 from baton_operator.manifests.network_policy import network_policy
 from baton_operator.manifests.pdb import disruption_budgets
 from baton_operator.observe.failures import FailureReason
@@ -33,6 +34,7 @@ from baton_operator.plan.node_drain import DrainPlan, plan_node_drain
 from baton_operator.plan.rollout.planner import RolloutPlan
 from baton_operator.plan.rollout.state import RolloutGoal, RolloutSignals
 from baton_operator.plan.status import StatusInputs
+from baton_operator.plan.store_status import store_problem
 from baton_operator.plan.targets import TargetWorkloads, last_good_workloads, target_workloads
 from baton_operator.plan.trial.history import TrialHistory
 from baton_operator.plan.trial.judge import Trial, judge
@@ -69,7 +71,7 @@ class ResourcePlan:
     drain: DrainPlan
     scaling_change: ScalingChange | None
     status: StatusInputs
-    file_servers: list[Json]  # their objects, which are written even while the spec cannot be applied
+    auxiliaries: list[Json]  # of the store, and of file servers, which go on while the spec cannot be applied
     adapters_by_flag: bool
     fleet: FleetStanding
     traffic: Traffic
@@ -137,6 +139,8 @@ def plan_resource(inputs: PlanInputs, history: LoadHistory, trials: TrialHistory
     )
     to_apply = [] if inputs.apply_failure else _objects(inputs, targets, status.images, rollout, drain)
     servers = file_server_objects(inputs.resource, inputs.values, targets.current, inputs.secret_digest)
+    if not inputs.apply_failure:  # or rendering could raise again
+        servers += kv_store_objects(inputs.resource, inputs.values, inputs.secret_digest)
     fleet = images.standing(status.revisions, halted=rollout.halted or bool(inputs.apply_failure))
     traffic = plan_traffic(trial, routing, wake_failure(trial, found.failures, rollout.replicas, observed))
     return ResourcePlan(
@@ -159,13 +163,20 @@ def plan_adapters(inputs: PlanInputs, plan: ResourcePlan, refusal: FailureReason
     resource, observed = inputs.resource, inputs.observed
     if plan.adapters_by_flag:
         return flagged_progress([adapter.name for adapter in resource.spec.adapters], plan.status.revisions)
-    wanted, servers = {*map(name_of, plan.file_servers)}, {}
+    wanted, servers = {*map(name_of, plan.auxiliaries)}, {}
     for claim in adapter_claims(resource):
         if (name := file_server_name(resource.name, claim)) in wanted:
             state = file_server_state(name, observed)
-            is_refused = refusal and name not in map(name_of, observed.file_servers)
+            is_refused = refusal and name not in map(name_of, observed.auxiliaries)
             servers[claim] = state._replace(failure=refusal) if is_refused else state
     return adapter_progress(served_adapters(resource), plan.status.reports, servers)
+
+
+def plan_store(inputs: PlanInputs, plan: ResourcePlan, refusal: FailureReason | None) -> FailureReason | None:
+    """Why the spec's KV store does not work, if it has one that does not. `refusal` is as above."""
+    if not inputs.resource.spec.kv_store:
+        return None
+    return store_problem(kv_store_name(inputs.resource.name), inputs.observed, plan.status.reports, refusal)
 
 
 def unreadable_spec_status(observed: ObservedState, failure: FailureReason) -> StatusInputs:

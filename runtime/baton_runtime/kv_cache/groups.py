@@ -1,7 +1,7 @@
 """Cache groups: for each kind of cache, which pages a request needs and which prefixes it can start from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from baton_runtime.kv_cache.page_pool import PageIndex, PagePool
@@ -47,6 +47,12 @@ class CacheGroup(ABC):
     def longest_prefix(self, hashes: Sequence[bytes], limit: int, keep_from: int) -> int:
         """The longest prefix, up to `limit`, from which the cached pages let a request go on."""
 
+    @abstractmethod
+    def longest_loadable(
+        self, hashes: Sequence[bytes], limit: int, keep_from: int, beyond: Container[bytes]
+    ) -> int:
+        """Likewise, if the pages that follow the cached ones may come from `beyond` the device."""
+
     def cached_run(self, hashes: Sequence[bytes], start: int, limit: int) -> list[int]:
         """The cached pages from entry `start` on, up to the first that is missing."""
         pages = []
@@ -91,6 +97,14 @@ class FullGroup(CacheGroup):
     def longest_prefix(self, hashes: Sequence[bytes], limit: int, keep_from: int) -> int:
         return len(self.cached_run(hashes, 0, limit))
 
+    def longest_loadable(
+        self, hashes: Sequence[bytes], limit: int, keep_from: int, beyond: Container[bytes]
+    ) -> int:
+        length = self.longest_prefix(hashes, limit, keep_from)
+        while length < limit and hashes[length] in beyond:
+            length += 1
+        return length
+
 
 class WindowGroup(CacheGroup):
     """Sliding windows and chunks. A request holds the window of its current page's first position.
@@ -113,11 +127,21 @@ class WindowGroup(CacheGroup):
         return min(length, max(window, length - keep_from // self._page_size))
 
     def longest_prefix(self, hashes: Sequence[bytes], limit: int, keep_from: int) -> int:
+        return self._longest_in(self.index, hashes, limit, keep_from)
+
+    def longest_loadable(
+        self, hashes: Sequence[bytes], limit: int, keep_from: int, beyond: Container[bytes]
+    ) -> int:
+        return max(self._longest_in(index, hashes, limit, keep_from) for index in (self.index, beyond))
+
+    def _longest_in(
+        self, index: Container[bytes], hashes: Sequence[bytes], limit: int, keep_from: int
+    ) -> int:
         length = entry = limit
         while length:
             # A chunk that begins here needs no page at all, but then nothing of the prefix was cached.
             first = min(length - 1, self.first_needed(length * self._page_size, keep_from))
-            while entry > first and hashes[entry - 1] in self.index:
+            while entry > first and hashes[entry - 1] in index:
                 entry -= 1
             if entry == first:
                 break

@@ -1,21 +1,26 @@
 """The KV cache manager: one DP rank's pages, prefix cache and cache groups, as the scheduler uses them."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from baton_runtime.kv_cache.events import KVEvents
-from baton_runtime.kv_cache.groups import NEVER, NO_PAGE, CacheGroup, PageTable, group_for
-from baton_runtime.kv_cache.page_pool import PagePool
+from baton_runtime.kv_cache.groups import NEVER, NO_PAGE, PageTable, group_for
+from baton_runtime.kv_cache.host import HostCache
+from baton_runtime.kv_cache.page_pool import PageIndex, PagePool
 from baton_runtime.kv_cache.prefix_hashes import PrefixHashes
 from baton_runtime.kv_cache.spec import CacheKind
 from baton_runtime.kv_cache.states import RequestState, StateCache, StatePlan
 from baton_runtime.protocol.block_hash import snapshot_hash
 
 MIN_BLOCK_TOKENS = 64
+MIN_HOST_TOKENS = 32  # fewer are computed again, which is quicker than to sit out a step for them
 
 Hits = list[tuple[int, list[int]]]  # by group: its first entry, and the cached pages from there on
+PrefixSearch = Callable[[Sequence[bytes], int, int], int]  # as `CacheGroup.longest_prefix`
 
 
 @dataclass(slots=True, eq=False)
@@ -32,13 +37,18 @@ class RequestKV:
     num_resumable_tokens: int = 0
     # The end of a prefix that other prompts share, and at which a decode worker has found no snapshot.
     num_shared_tokens: int = 0
+    host_load_end: int = 0  # up to which its latest admission loads from the host cache, or 0
+    skips_host: bool = False  # until its next admission
+    stored: list[PageIndex] | None = None  # the hashes that the store has of it, as in `HostCache.indexes`
+    awaits_store: bool = False  # it is not admitted until that is known
 
 
 class LoadedPrefix(NamedTuple):
     """What a connector loads for a request that then has more of its prompt to compute."""
 
     end: int
-    hash: bytes  # of its last whole page
+    entry: int  # a request that has this page too waits for the load
+    hash: bytes  # of that page
 
 
 class PagePlan(NamedTuple):
@@ -53,10 +63,13 @@ class PagePlan(NamedTuple):
     load_end: int = 0
     replaces: "PagePlan | None" = None  # the plan without a connector
     prefix: LoadedPrefix | None = None
+    is_from_host: bool = False  # that is the connector
 
     @property
     def cache_value(self) -> int:
         """In tokens. Shared pages count half, since they give the next request a snapshot to start from."""
+        if self.is_from_host:
+            return self.load_end
         shared = self.state.shared if self.state else None
         return (self.num_cached_tokens + shared[0]) // 2 if shared else self.num_cached_tokens
 
@@ -70,6 +83,7 @@ class KVCacheManager:
         self.groups = [group_for(kind, self.pool, page_size) for kind in kinds]
         self.frees_early = any(group.grows_with_prompt for group in self.groups)
         self.block_tokens = block_tokens_for(page_size)
+        self.host: HostCache | None = None
         self._loading: dict[RequestKV, LoadedPrefix] = {}  # until each has those positions
 
     def pages_to_run(self, kv: RequestKV, tokens: int) -> int:
@@ -81,9 +95,10 @@ class KVCacheManager:
         """Start from the longest prefix, of at most `reusable` tokens, that every group can go on from."""
         size, state = self.page_size, None
         hashes = kv.hashes.of_pages(reusable // size, size) if kv.hashes else []
-        length = shared = _longest_prefix(self.groups, kv, hashes, min(reusable // size, len(hashes)))
+        searches: list[PrefixSearch] = [group.longest_prefix for group in self.groups]
+        length = shared = _longest_prefix(searches, kv, hashes, min(reusable // size, len(hashes)))
         if self.states:
-            length = _longest_prefix([*self.groups, self.states], kv, hashes, shared)
+            length = _longest_prefix([*searches, self.states.longest_prefix], kv, hashes, shared)
             shared = max(shared, min(kv.num_shared_tokens, reusable) // size)
             state = self.states.plan(hashes, length * size, shared * size, tokens)
         hits = self._hits(kv, hashes, length * size, length)
@@ -105,13 +120,58 @@ class KVCacheManager:
             shared = computed.state.shared
             state = StatePlan(end, None, shared if shared and shared[0] > end else None)
         if cached < end < tokens - 1 and end >= self.page_size:
-            prefix = LoadedPrefix(end, computed.hashes[end // self.page_size - 1])
+            entry = end // self.page_size - 1
+            prefix = LoadedPrefix(end, entry, computed.hashes[entry])
         return PagePlan(computed.hashes, cached, hits, cached < end, needed, state, end, computed, prefix)
+
+    def loadable_tokens(self, kv: RequestKV, reusable: int) -> int:
+        """The longest prefix, of at most `reusable` tokens, that all tiers together have."""
+        if not (self.host and kv.hashes):
+            return 0
+        beyond: Sequence[Container[bytes]] = self.host.indexes
+        if kv.stored:
+            beyond = [ChainMap(*pair) for pair in zip(self.host.indexes, kv.stored, strict=True)]
+        searches: list[PrefixSearch] = [
+            partial(group.longest_loadable, beyond=beyond[number]) for number, group in enumerate(self.groups)
+        ]
+        if self.states:
+            searches.append(partial(self.states.longest_loadable, beyond=beyond[-1]))
+        size = self.page_size
+        return size * _longest_prefix(
+            searches, kv, kv.hashes.of_pages(reusable // size, size), reusable // size
+        )
+
+    def hashes_beyond(self, kv: RequestKV, start: int, reusable: int) -> list[list[bytes]]:
+        """As in `HostCache.indexes`: those that a prefix between these two positions could need."""
+        assert kv.hashes
+        first, limit = start // self.page_size, reusable // self.page_size
+        hashes = kv.hashes.of_pages(limit, self.page_size)
+        firsts = zip(self.groups, self._firsts(kv, start), strict=True)
+        wanted = [hashes[own if group.grows_with_prompt else first : limit] for group, own in firsts]
+        return [
+            *wanted,
+            [hashes[n - 1] for n in self.states.lengths(limit) if n > first] if self.states else [],
+        ]
+
+    def plan_host_load(
+        self, kv: RequestKV, tokens: int, reusable: int, computed: PagePlan
+    ) -> PagePlan | None:
+        """As `plan_load`, or None if the host cache and the store would add too little."""
+        end = 0 if kv.skips_host else self.loadable_tokens(kv, reusable)
+        if end < computed.num_cached_tokens + MIN_HOST_TOKENS:
+            return None
+        plan, hashes = self.plan_load(kv, tokens, reusable, computed, end), computed.hashes
+        if not plan.loads:
+            return None
+        if self.states and plan.state:
+            source = self.states.index.get(hashes[end // self.page_size - 1])
+            plan = plan._replace(state=plan.state._replace(source=source))
+        entry = plan.num_cached_tokens // self.page_size
+        return plan._replace(prefix=LoadedPrefix(end, entry, hashes[entry]), is_from_host=True)
 
     def can_admit(self, plan: PagePlan) -> bool:
         """Apart from its pages. A request waits for a prefix that another is loading, and then shares it."""
-        for end, page_hash in self._loading.values():
-            entry = end // self.page_size - 1
+        for end, entry, page_hash in self._loading.values():
             if plan.num_cached_tokens < end and plan.hashes[entry : entry + 1] == [page_hash]:
                 return False
         return not (self.states and plan.state) or self.states.can_admit(plan.state)
@@ -122,6 +182,7 @@ class KVCacheManager:
             if (passed := plan.replaces.state) and passed.shared:
                 kv.num_shared_tokens = passed.shared[0]
         kv.num_resumable_tokens = (plan.replaces or plan).num_cached_tokens
+        kv.host_load_end, kv.skips_host = plan.load_end if plan.is_from_host else 0, False
         if plan.prefix:
             self._loading[kv] = plan.prefix
         for _, pages in plan.hits:  # all of them first, or allocating could evict one
@@ -304,15 +365,13 @@ class KVCacheManager:
             self.pool.announce(table.pages[entry], block_hash)
 
 
-def _longest_prefix(
-    groups: Sequence[CacheGroup | StateCache], kv: RequestKV, hashes: list[bytes], length: int
-) -> int:
+def _longest_prefix(searches: list[PrefixSearch], kv: RequestKV, hashes: list[bytes], length: int) -> int:
     """Up to `length` pages, that all accept. A window or a state that has a prefix may lack a shorter one."""
     agreed = number = 0
-    while agreed < len(groups):
-        found = groups[number].longest_prefix(hashes, length, kv.keep_from.get(number, NEVER))
+    while agreed < len(searches):
+        found = searches[number](hashes, length, kv.keep_from.get(number, NEVER))
         agreed = agreed + 1 if found == length else 1
-        length, number = found, (number + 1) % len(groups)
+        length, number = found, (number + 1) % len(searches)
     return length
 
 

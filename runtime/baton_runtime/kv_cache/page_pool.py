@@ -1,6 +1,6 @@
 """The page allocator, with reference counts and least-recently-used eviction."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 
 from baton_runtime.kv_cache.events import KVEvents
@@ -14,6 +14,11 @@ class PagePool:
     def __init__(self, total: int, events: KVEvents) -> None:
         self.total = total
         self.block_hashes: dict[int, int] = {}  # of the cached pages that routers have been told of
+        # For the host cache, which gives them a length: the pages that were cached, and those that became
+        # evictable, oldest first. They may have been evicted since.
+        self.fresh: deque[int] = deque(maxlen=0)
+        self.released: deque[int] = deque(maxlen=0)
+        self.watched: set[int] = set()  # cached pages, each until it is evicted
         self._references = [0] * total
         self._free = list(range(total - 1, -1, -1))
         self._evictable: OrderedDict[int, None] = OrderedDict()
@@ -59,8 +64,9 @@ class PagePool:
                 del self._evictable[page]
             self._references[page] += 1
 
-    def release(self, pages: Iterable[int]) -> None:
+    def release(self, pages: Iterable[int], is_worth_saving: bool = True) -> None:
         """Cached pages will be evicted in this order."""
+        log = self.released if is_worth_saving else []
         references, hashes, evictable = self._references, self._hashes, self._evictable
         for page in pages:
             references[page] = left = references[page] - 1
@@ -68,6 +74,7 @@ class PagePool:
                 continue
             if hashes[page]:
                 evictable[page] = None
+                log.append(page)
             else:
                 self._free.append(page)
 
@@ -87,6 +94,10 @@ class PagePool:
     def count_unshared(self, pages: Iterable[int]) -> int:
         return sum(self._references[page] == 1 for page in pages)
 
+    def listing(self, page: int) -> tuple[PageIndex, bytes]:
+        """Where a page is listed, and its hash. That is empty if it is not cached."""
+        return self._indexes[page], self._hashes[page]
+
     def cache(self, page: int, index: PageIndex, page_hash: bytes) -> int:
         """List a held page in `index`, unless another held page has its hash. Returns the one listed."""
         if (old := index.get(page_hash)) is not None and old in self._evictable:
@@ -95,6 +106,7 @@ class PagePool:
         listed = index.setdefault(page_hash, page)
         if listed == page:
             self._indexes[page], self._hashes[page] = index, page_hash
+            self.fresh.append(page)
         return listed
 
     def cache_new(self, pages: Sequence[int], index: PageIndex, hashes: Sequence[bytes]) -> None:
@@ -102,6 +114,7 @@ class PagePool:
         indexes, own = self._indexes, self._hashes
         for page, page_hash in zip(pages, hashes, strict=True):
             index[page_hash], indexes[page], own[page] = page, index, page_hash
+        self.fresh.extend(pages)
 
     def announce(self, page: int, block_hash: int) -> None:
         """Tell routers of the block that a cached page ends, until the page is evicted."""
@@ -116,4 +129,6 @@ class PagePool:
             hashes[page] = b""
             if page in self.block_hashes:
                 self._events.remove(self.block_hashes.pop(page))
+        if self.watched:
+            self.watched.difference_update(pages)
         return pages

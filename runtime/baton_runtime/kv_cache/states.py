@@ -5,7 +5,7 @@ a snapshot was taken. Snapshots are taken where conversations branch: after a pr
 the end of a prompt, and near the end of an answer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from math import lcm
 from typing import NamedTuple
@@ -73,8 +73,18 @@ class StateCache:
 
     def longest_prefix(self, hashes: Sequence[bytes], limit: int, keep_from: int) -> int:
         """As in `CacheGroup`."""
+        return next((n for n in self.lengths(limit) if hashes[n - 1] in self.index), 0)
+
+    def longest_loadable(
+        self, hashes: Sequence[bytes], limit: int, keep_from: int, beyond: Container[bytes]
+    ) -> int:
+        """Likewise."""
+        return next((n for n in self.lengths(limit) if (h := hashes[n - 1]) in self.index or h in beyond), 0)
+
+    def lengths(self, limit: int) -> range:
+        """Of the prefixes of up to so many pages that a snapshot can follow, the longest first."""
         step = self._interval // self._page_size
-        return next((n for n in range(limit - limit % step, 0, -step) if hashes[n - 1] in self.index), 0)
+        return range(limit - limit % step, 0, -step)
 
     def plan(self, hashes: Sequence[bytes], start: int, shared: int, tokens: int) -> StatePlan:
         """`start` is what `longest_prefix` found, and pages are cached up to `shared`. Both are positions."""
@@ -138,7 +148,7 @@ class StateCache:
             page_hash = hashes[position // self._page_size - 1]
             if self.pool.cache(slot, self.index, page_hash) == slot:
                 added.append(Snapshot(slot, position))
-            self.pool.release([slot])
+            self.pool.release([slot], is_worth_saving=position <= state.answer_from)  # or soon replaced
             (state.of_answer if position > state.answer_from else state.of_prompt).append(
                 (position, page_hash)
             )

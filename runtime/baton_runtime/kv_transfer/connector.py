@@ -19,6 +19,8 @@ class KVLoad:
     bytes: int = 0
     # What the source says of its own part.
     cached_tokens: int = 0
+    host_tokens: int = 0  # these two are the last parts of those
+    store_tokens: int = 0
     queue_seconds: float = 0
     prefill_seconds: float = 0
 

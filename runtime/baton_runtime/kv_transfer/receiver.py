@@ -204,6 +204,7 @@ class KVReceiver:
             return
         load, handoff.state, handoff.announced = handoff.load, "transferring", chunk.extent.stop
         handoff.latest, load.cached_tokens = chunk, chunk.cached_tokens
+        load.host_tokens, load.store_tokens = chunk.host_tokens, chunk.store_tokens
         load.queue_seconds, load.prefill_seconds = chunk.queue_seconds, chunk.prefill_seconds
         if logprobs := load.request.prompt_logprobs:
             logprobs.record(chunk.start, chunk.logprobs)

@@ -251,6 +251,8 @@ class KVSender:
             piece=piece,
             snapshot_at=request.kv.state.prompt_snapshot_at if request.kv.state else 0,
             cached_tokens=request.num_cached_tokens,
+            host_tokens=request.num_host_tokens,
+            store_tokens=request.num_store_tokens,
             queue_seconds=handoff.admitted_at - handoff.arrived_at,
             prefill_seconds=handoff.computed_at - handoff.admitted_at,
             logprobs=request.prompt_logprobs.logprobs[start:end] if request.prompt_logprobs else [],

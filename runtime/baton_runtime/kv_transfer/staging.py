@@ -1,20 +1,19 @@
 """One rank's staging slots, and the threads that copy between them, its KV pool and its peers."""
 
 import logging
-import os
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from msgspec.structs import replace
 
 from baton_runtime.kv_transfer.commands import Close, Command, CommandResult, Open, Pack, Read, Unpack
+from baton_runtime.kv_transfer.copy_threads import copy_threads, fatal_errors
 from baton_runtime.kv_transfer.peers import REVERSE_SLOTS, SLOTS
 from baton_runtime.kv_transfer.plan import layer_bytes
-from baton_runtime.kv_transfer.transports.interface import Reader, TransferError, Transport
+from baton_runtime.kv_transfer.transports.errors import TransferError
+from baton_runtime.kv_transfer.transports.interface import Reader, Transport
 from baton_runtime.model_runner.kv_pool import KVPool
 from baton_runtime.options import ConfigurationError
 from baton_runtime.protocol.worker_info import RankInfo
@@ -63,9 +62,9 @@ class StagingSlots:
         self._quarantined: list[torch.Tensor] = []
         self._remotes: dict[int, dict[int, Reader]] = {}
         self._copies: deque[tuple[Pack | Unpack, Callable[[CommandResult], None]]] = deque()
-        self._copier = ThreadPoolExecutor(1, "copy", _start_thread, (pool.device,))
-        self._readers = ThreadPoolExecutor(SLOTS, "read", _start_thread, (pool.device,))
-        self._openers = ThreadPoolExecutor(SLOTS, "open", _start_thread, (pool.device,))
+        self._copier = copy_threads(1, "copy", pool.device)
+        self._readers = copy_threads(SLOTS, "read", pool.device)
+        self._openers = copy_threads(SLOTS, "open", pool.device)
 
     def describe(self, dp_rank: int) -> RankInfo:
         return replace(self._info, dp_rank=dp_rank)
@@ -90,7 +89,7 @@ class StagingSlots:
     def _copy_queued(self) -> None:
         """Waits for a GPU only when nothing is queued: a wait can cost another process's whole time slice."""
         on_gpu, started = self._pool.device.type == "cuda", []
-        with _fatal_errors():
+        with fatal_errors():
             while self._copies:
                 command, done = self._copies.popleft()
                 started.append((command, self._copy(command), done))
@@ -146,21 +145,5 @@ class StagingSlots:
         return CommandResult()
 
     def _run(self, job: Callable[[], CommandResult], done: Callable[[CommandResult], None]) -> None:
-        with _fatal_errors():
+        with fatal_errors():
             done(job())
-
-
-def _start_thread(device: torch.device) -> None:
-    """Not a method: a thread holds its initializer, so the slots and their threads would never be freed."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.cuda.set_stream(torch.cuda.Stream(priority=-1))
-
-
-@contextmanager
-def _fatal_errors() -> Iterator[None]:
-    try:
-        yield
-    except BaseException:  # the pages' contents are unknown, and routers resume the requests elsewhere
-        log.exception("a KV copy failed")
-        os._exit(1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import gcd
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -44,6 +45,26 @@ def _slots(pages: list[int], page_size: int, start: int, end: int) -> NDArray[np
     return (touched[:, None] * page_size + np.arange(page_size)).ravel()[start % page_size :][: end - start]
 
 
+class PoolRows(NamedTuple):
+    """One of the pool's tensors, as the rows that a kernel copies. A slot is a page or a state slot."""
+
+    rows: Tensor  # [1, rows, width]
+    offsets: Tensor  # the numbers of the first slot's rows, in all layers
+    stride: int  # from a slot's rows to the next one's
+
+    @property
+    def width(self) -> int:
+        return self.rows.shape[2]
+
+    @property
+    def slot_bytes(self) -> int:
+        return len(self.offsets) * self.width * self.rows.itemsize
+
+    def numbers(self, slots: Tensor) -> Tensor:
+        """Of the rows of these slots, one slot after another."""
+        return torch.add(self.offsets, slots[:, None], alpha=self.stride).view(-1)
+
+
 class KVPool:
     """`layers` has each region's tensors of [pages, page_size, heads, width], by cache group and name.
 
@@ -63,7 +84,7 @@ class KVPool:
         kernels: Kernels,
         states: int = 0,
     ) -> None:
-        self._kernels = kernels
+        self.kernels = kernels
         self.regions, self.page_size, self.device = regions, page_size, device
         self._paged = tuple(region for region in regions if not region.is_state)
         self.token_bytes = sum(region.token_bytes for region in self._paged)  # of a token in every group
@@ -77,6 +98,7 @@ class KVPool:
             allocated[key] = create(layers, *slots, heads, width, dtype=dtype, device=device)
             if region.is_state:
                 allocated[key][:, states:] = 0  # see `zero_state_slot`
+        self.bytes = sum(tensor.nbytes for tensor in allocated.values())
         self.layers: dict[tuple[int, str], tuple[Tensor, ...]] = {}
         self._memory: dict[tuple[int, str], tuple[KVRegion, Tensor]] = {}
         for region in regions:
@@ -94,6 +116,22 @@ class KVPool:
             first = self._memory[group, names[0]][0].layers[0]
             caches.append(LayerCache(group, tuple(self.layers[group, name][index - first] for name in names)))
         return caches
+
+    def rows_of(self, is_state: bool) -> list[PoolRows]:
+        """All the memory of the pages or of the states, whichever cache group has it."""
+        found = []
+        for region in _allocations(self.regions).values():
+            if region.is_state == is_state:
+                memory, (layers, heads, width) = self._memory[region.group, region.name][1], region.shape
+                row = gcd(width, MAX_STATE_ROW) if is_state else heads * width  # as for `pack`
+                stride = memory.shape[2] * heads * width // row
+                offsets = np.arange(layers)[:, None] * memory.shape[1] * stride + np.arange(stride)
+                found.append(
+                    PoolRows(
+                        memory.view(1, -1, row), torch.tensor(offsets.ravel(), device=self.device), stride
+                    )
+                )
+        return found
 
     def warm_up(self, cache_groups: int) -> None:
         """Compile the kernels of `pack` and `unpack`."""
@@ -157,10 +195,10 @@ class KVPool:
                 slots = _slots(pages[part.group], size, *((0, 1) if part.is_state else (start, end)))
                 numbers = slots[:, None] * per_token + np.arange(first, last)
                 rows = uploaded[key] = upload(numbers.ravel(), self.device)
-            self._kernels.copy_slots(
+            self.kernels.copy_slots(
                 memory[low:high].view(high - low, -1, row),
                 rows,
                 piece.view(memory.dtype).view(high - low, len(rows), -1),
                 into_pool,
             )
-        return torch.stack([self._kernels.checksum(piece) for piece in pieces]).to("cpu", non_blocking=True)
+        return torch.stack([self.kernels.checksum(piece) for piece in pieces]).to("cpu", non_blocking=True)

@@ -156,7 +156,8 @@ class Accounts:
             account.active[request] = None
             if len(account.active) == 2:
                 parent.crowded[account] = None
-        request.num_charged_tokens = max(request.num_charged_tokens, request.num_cached_tokens)
+        cached = max(request.num_cached_tokens, request.kv.host_load_end)
+        request.num_charged_tokens = max(request.num_charged_tokens, cached)
         request.flow.charge(request)
 
     def deactivate(self, request: Request) -> None:

@@ -112,7 +112,7 @@ class DPRank:
 
     def plan_admission(self, request: Request) -> PagePlan | None:
         """How a waiting request would start here, or None if it does not fit."""
-        if not self.has_slot_for(request):
+        if not self.has_slot_for(request) or request.kv.awaits_store:
             return None
         room = self._room_for(request)
         if request in self._too_small and room <= self._too_small[request]:
@@ -137,13 +137,8 @@ class DPRank:
 
     def admit(self, request: Request, plan: PagePlan) -> None:
         """`plan` is what `plan_admission` has just returned. A load pins the request until it is over."""
-        self.cache.admit(request.kv, len(request.tokens), plan)
-        cached = plan.num_cached_tokens
-        request.num_cached_tokens = request.num_scheduled_tokens = request.num_computed_tokens = cached
-        request.draft_kv_gap = self.draft_kv_gaps.first_in(plan.hits[0][1])
+        self._take_pages(request, plan)
         request.row, request.is_new = self.free_rows.pop(), True
-        request.status = RequestStatus.LOADING if plan.loads else RequestStatus.RUNNING
-        request.pins += plan.loads
         request.admitted_with, request.is_refusable, request.may_preempt = len(request.tokens), False, True
         self.active[request] = None
         self._too_small.clear()
@@ -152,6 +147,20 @@ class DPRank:
             self._adapters.pin(request)
         if not (request.share.is_batch or request.is_probe):
             self._pacing.saw_interactive(request)
+
+    def go_on_from_host(self, request: Request) -> None:
+        """A request that is still pinned has loaded a prefix. The connector may have more of its prompt."""
+        kv, loaded = request.kv, request.num_computed_tokens
+        request.num_cached_tokens = kv.num_resumable_tokens = loaded
+        if not self._connector or self._connector.match(request, loaded) <= loaded:
+            return
+        self.cache.release(kv)  # its windows and its state must start where that load ends
+        kv.skips_host = True
+        plan = self._plan(request)
+        if plan.pages_needed <= self.cache.pool.available and self.cache.can_admit(plan):
+            self._take_pages(request, plan)
+        else:
+            self.leave(request, RequestStatus.PREEMPTED)
 
     def cache_computed(self, request: Request) -> None:
         """Offer the prefix cache what a request has computed."""
@@ -185,8 +194,9 @@ class DPRank:
 
     def release(self, request: Request) -> None:
         """Take back the row and the pages of a request that has left, and that nothing pins."""
-        self.cache_computed(request)
-        self.cache.release(request.kv)
+        if request.kv.tables:
+            self.cache_computed(request)
+            self.cache.release(request.kv)
         self.free_rows.append(request.row)
         if request.needs_logits_processing and not request.is_new:
             self._ended_processors.append(request.row)
@@ -202,9 +212,19 @@ class DPRank:
         else:
             self._accounts.close(request)
 
+    def _take_pages(self, request: Request, plan: PagePlan) -> None:
+        self.cache.admit(request.kv, len(request.tokens), plan)
+        cached = plan.num_cached_tokens
+        request.num_cached_tokens = request.num_scheduled_tokens = request.num_computed_tokens = cached
+        request.draft_kv_gap = self.draft_kv_gaps.first_in(plan.hits[0][1])
+        request.status = RequestStatus.LOADING if plan.loads else RequestStatus.RUNNING
+        request.pins += plan.loads
+
     def _plan(self, request: Request) -> PagePlan:
         given = request.kv, len(request.tokens), request.num_reusable_tokens
         plan = self.cache.plan_compute(*given)
+        if self.cache.host and (from_host := self.cache.plan_host_load(*given, plan)):
+            return from_host
         cached = plan.num_cached_tokens
         if self._connector and (end := self._connector.match(request, cached)) > cached:
             return self.cache.plan_load(*given, plan, end)

@@ -91,7 +91,9 @@ class Request(_StepSlots):
     row: int = -1  # its slot in the model runner's per-request tables
     adapter_slot: int = 0  # its adapter's in the pool, while it pins that
     is_new: bool = True  # the model runner has not been told of it since it got that row
-    num_cached_tokens: int = 0  # positions that the prefix cache supplied
+    num_cached_tokens: int = 0  # positions that the prefix cache supplied, from any tier
+    num_host_tokens: int = 0  # those of them that it loaded from host memory
+    num_store_tokens: int = 0  # and from the store
     num_scheduled_tokens: int = 0  # positions whose KV is there, or will be after the steps in flight
     num_computed_tokens: int = 0  # positions whose KV is there
     draft_kv_gap: int | None = None  # from this position on, the drafter's KV is missing or wrong

@@ -1,7 +1,7 @@
 """The scheduler: continuous batching with chunked prefill and preemption, over a replica's DP ranks."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from math import inf
 from typing import NamedTuple
@@ -59,7 +59,9 @@ class Scheduler:
         self.limits, self.pp_size, self.speculation = limits, pp_size, speculation
         caches = caches or ReplicaCaches(limits, dp_size)
         self.kv_events, self.accounts = caches.events, Accounts()
-        self._pacing = Pacing(self.accounts, cost or StepCost(), pp_size, limits.chunk_tokens)
+        self.cost = cost or StepCost()
+        self.on_add: Callable[[Request], None] | None = None
+        self._pacing = Pacing(self.accounts, self.cost, pp_size, limits.chunk_tokens)
         self.waiting = WaitingQueue(self.accounts, limits.chunk_tokens)
         self.adapters = AdapterSlots(limits.adapter_bytes)
         self._headroom = Headroom(self.accounts, self._pacing)
@@ -125,6 +127,11 @@ class Scheduler:
                 del pages[rank]
         return not self.limits.max_queued and not any(pages.values())
 
+    def longest_step_seconds(self) -> float:
+        """What the longest step in flight should take, or 0 if that is not known."""
+        steps = ([builder.batch for builder in builders] for builders in self._in_flight)
+        return max(map(self.cost.seconds_of, steps), default=0)
+
     def active(self) -> Iterator[Request]:
         """The requests that hold pages, oldest first within each DP rank."""
         return chain.from_iterable(rank.active for rank in self.dp_ranks)
@@ -146,6 +153,8 @@ class Scheduler:
         request.yields = request.share.is_batch
         self.accounts.open(request)
         self.waiting.push(request)
+        if self.on_add:
+            self.on_add(request)
 
     def offer(self, request: Request) -> Request | None:
         """Add a request. If the queue was full, returns the one to refuse and `end`: it, or a heavier user's.
@@ -195,11 +204,16 @@ class Scheduler:
 
         If it stopped before a window, the request has nothing to go on from, and is admitted anew.
         """
-        if request.status is RequestStatus.LOADING:
-            rank, request.status = self.dp_ranks[request.dp_rank], RequestStatus.RUNNING
-            if not rank.cache.can_compute_from(request.kv, request.num_computed_tokens):
-                rank.leave(request, RequestStatus.PREEMPTED)
+        self._stop_loading(request)
         self.unpin(request)
+
+    def finish_host_load(self, request: Request) -> bool:
+        """As `finish_load`. If True, the request counts as just admitted, and may be LOADING once more."""
+        self._stop_loading(request)
+        if request.status is RequestStatus.RUNNING:
+            self.dp_ranks[request.dp_rank].go_on_from_host(request)
+        self.unpin(request)
+        return request.status in (RequestStatus.RUNNING, RequestStatus.LOADING)
 
     def pin(self, request: Request) -> None:
         """Keep a request's pages while something copies them, even if it ends meanwhile."""
@@ -257,6 +271,12 @@ class Scheduler:
         if self.speculation:
             self.speculation.committed(step.generated_tokens if step.requests else None)
         return step
+
+    def _stop_loading(self, request: Request) -> None:
+        if request.status is RequestStatus.LOADING:
+            rank, request.status = self.dp_ranks[request.dp_rank], RequestStatus.RUNNING
+            if not rank.cache.can_compute_from(request.kv, request.num_computed_tokens):
+                rank.leave(request, RequestStatus.PREEMPTED)
 
     def _pauses_batch_for(self, head: Request) -> bool:
         return self._headroom.may_pause_for(head) and any(

@@ -5,7 +5,10 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec import Struct
 
 from baton_runtime.kv_cache.manager import block_tokens_for
 from baton_runtime.kv_transfer.commands import Command, CommandResult
@@ -15,6 +18,7 @@ from baton_runtime.kv_transfer.prefill_peers import PrefillPeers
 from baton_runtime.kv_transfer.prefix_lender import reverse_lender
 from baton_runtime.kv_transfer.replica_staging import ReplicaStaging
 from baton_runtime.kv_transfer.snapshot_loader import SnapshotLoader
+from baton_runtime.kv_transfer.tiers.commands import store_namespace
 from baton_runtime.load import Role
 from baton_runtime.options import POD_NAME_ENV, EngineOptions
 from baton_runtime.protocol.connection import Connection, Listener
@@ -35,9 +39,11 @@ from baton_runtime.worker.load_reporter import LoadReporter
 from baton_runtime.worker.loading import LoadedRank
 from baton_runtime.worker.prefill import PrefillRole
 from baton_runtime.worker.role import RoleHandler, advance
+from baton_runtime.worker.tiers import CacheTiers
 
 TICK_SECONDS = 0.25
 TIMER_SECONDS = 0.001  # the loop's timers are no finer
+STORE_FLUSH_SECONDS = 8.0  # for which a worker that has drained goes on writing to the store
 
 
 class EngineCore:
@@ -65,12 +71,19 @@ class EngineCore:
         self.info = self._describe(role, incarnation, loaded, ranks)
         self._staging = ReplicaStaging(ranks, self._limits.page_size, self._send_command, on_quarantine_full)
         self._scheduler, self._role = self._prefill_role() if role == "prefill" else self._decode_role(secret)
+        self._tiers: CacheTiers | None = None
+        if plan := loaded.host_cache:
+            members = self._staging.members
+            self._tiers = CacheTiers(
+                self._scheduler, members, plan, loaded.has_store, self._call_ranks, time.monotonic
+            )
         reader = ReplicaAdapters(executor.rpc, executor.topology.ranks)
         self.adapters = AdapterCatalog(reader, self._scheduler, loaded.fixed_adapters, time.monotonic)
         self._reporter = LoadReporter(
             role,
             self._scheduler,
             self._role,
+            self._tiers,
             self.adapters,
             executor,
             lambda: loaded.runner.graph_steps,
@@ -100,6 +113,9 @@ class EngineCore:
             self.close("a step hung (--watchdog-timeout)")
         else:
             self._role.abort_all()
+            deadline = min(deadline, time.monotonic() + STORE_FLUSH_SECONDS)
+            while self._tiers and self._tiers.is_behind and time.monotonic() < deadline:
+                await asyncio.sleep(0.05)
             self.close("the worker has shut down")
 
     def close(self, reason: str) -> None:
@@ -129,7 +145,7 @@ class EngineCore:
     def _advance(self, outputs: StepOutputs | None = None) -> None:
         self._advance_due = False
         elapsed = self._executor.step_seconds + TIMER_SECONDS
-        advance(self._scheduler, self._role, self._submit, outputs, elapsed)
+        advance(self._scheduler, self._role, self._submit, outputs, elapsed, self._tiers)
         if self._step_timer:
             self._step_timer.cancel()
         if (due := self._scheduler.next_step_after) > elapsed:
@@ -146,16 +162,23 @@ class EngineCore:
     def _tick(self) -> None:
         self._loop.call_later(TICK_SECONDS, self._tick)
         self._role.tick()
+        if self._tiers:
+            self._tiers.tick()
         self.adapters.tick()
         self._wake()
         self._reporter.report(self.hung)
 
     def _send_command(self, rank: int, command: Command, done: Callable[[CommandResult], None]) -> None:
-        def answered(result: CommandResult) -> None:
-            done(result)
+        self._call_ranks([rank], command, CommandResult, lambda results: done(results[0]))
+
+    def _call_ranks(
+        self, ranks: Sequence[int], command: Struct, returns: Any, done: Callable[[list[Any]], None]
+    ) -> None:
+        def answered(results: list[Any]) -> None:
+            done(results)
             self._wake()
 
-        self._executor.rpc.call(rank, command, CommandResult, answered)
+        self._executor.rpc.call_all(ranks, command, returns, answered)
 
     def _prefill_role(self) -> tuple[Scheduler, RoleHandler]:
         limits, staging, topology, clock = (
@@ -192,6 +215,7 @@ class EngineCore:
         self, role: Role, incarnation: str, loaded: LoadedRank, ranks: tuple[RankInfo, ...]
     ) -> WorkerInfo:
         limits, dp_size = self._limits, self._executor.topology.dp_size
+        store_id = store_namespace(loaded.fingerprint, "", limits.page_size, (rank.regions for rank in ranks))
         return WorkerInfo(
             version=VERSION,
             incarnation=incarnation,
@@ -226,4 +250,5 @@ class EngineCore:
             loads_adapters=True,
             adapter_bytes=limits.adapter_bytes,
             reads_prefixes=role == "prefill",
+            store_id=store_id[:16] if loaded.has_store else "",
         )

@@ -244,15 +244,19 @@ class DecodeRole:
             0.0,
             0,
         )
+        of_host, of_store = request.num_host_tokens, request.num_store_tokens
         if load := job.load:
-            if not job.readmitted:
-                cached = max(cached, min(load.cached_tokens, load.num_loaded_tokens))
+            if not job.readmitted and (more := min(load.cached_tokens, load.num_loaded_tokens) - cached) > 0:
+                cached, stored = cached + more, min(more, load.store_tokens)
+                of_host, of_store = of_host + min(more - stored, load.host_tokens), of_store + stored
             queue += load.queue_seconds
             transfer = max(0.0, job.loaded_at - job.admitted_at - load.queue_seconds - load.prefill_seconds)
             kv_bytes = load.bytes
         prefill = max(0.0, self._clock() - job.arrived_at - queue - transfer)
         cached = min(cached, request.num_prompt_tokens)
-        output.start = FirstTokenStats(cached, queue, prefill, transfer, kv_bytes, job.local_reason)
+        of_store = min(of_store, cached)
+        by_tier = min(of_host, cached - of_store), of_store
+        output.start = FirstTokenStats(cached, queue, prefill, transfer, kv_bytes, job.local_reason, *by_tier)
         # After a preemption, a prefill worker that failed this time is tried again.
         job.load, request.prefill = None, _prefill_hint(job.message)
 

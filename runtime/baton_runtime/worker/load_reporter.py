@@ -5,7 +5,7 @@ from collections.abc import Callable, Set
 
 from baton_runtime.load import Role, WorkerLoad
 from baton_runtime.protocol.connection import Connection
-from baton_runtime.protocol.messages import AdapterReport, LoadReport
+from baton_runtime.protocol.messages import AdapterReport, CacheChanges, LoadReport
 from baton_runtime.scheduler.accounts import ShareAccount
 from baton_runtime.scheduler.scheduler import Scheduler
 from baton_runtime.worker.adapter_catalog import AdapterCatalog
@@ -13,6 +13,7 @@ from baton_runtime.worker.eplb_stats import EplbStats
 from baton_runtime.worker.executor import Executor, InFlightStep
 from baton_runtime.worker.role import RoleHandler
 from baton_runtime.worker.step_stats import StepStats
+from baton_runtime.worker.tiers import CacheTiers
 
 
 class LoadReporter:
@@ -21,6 +22,7 @@ class LoadReporter:
         name: Role,
         scheduler: Scheduler,
         role: RoleHandler,
+        tiers: CacheTiers | None,
         adapters: AdapterCatalog,
         executor: Executor,
         graph_steps: Callable[[], int],
@@ -34,14 +36,15 @@ class LoadReporter:
         self._started_at = time.monotonic()
         self._blocked_since: float | None = None
         self._batch_streams = 0
-        self._adapters = adapters
+        self._adapters, self._tiers = adapters, tiers
         self._adapters_sent: AdapterReport | None = None
         self._subscribers: set[Connection] = set()
 
     def subscribe(self, router: Connection, hung: bool) -> None:
         self._subscribers.add(router)
         cached, pooled = self._scheduler.kv_events.cached(), tuple(self._scheduler.adapters.pooled)
-        router.send(LoadReport(self._load(hung), cached, [], self._adapters.report, pooled))
+        host = CacheChanges(self._tiers.events.cached()) if self._tiers else None
+        router.send(LoadReport(self._load(hung), cached, [], self._adapters.report, pooled, host))
 
     def unsubscribe(self, router: Connection) -> None:
         self._subscribers.discard(router)
@@ -50,6 +53,9 @@ class LoadReporter:
         self._eplb.refresh()
         report = LoadReport(self._load(hung), *self._scheduler.kv_events.take_changes())
         report.pooled_adapters = tuple(self._scheduler.adapters.pooled)
+        if tiers := self._tiers:
+            report.host = CacheChanges(*tiers.events.take_changes())
+            report.store = tiers.store.take_changes() if tiers.store else None
         if self._adapters.report is not self._adapters_sent:
             report.adapters = self._adapters_sent = self._adapters.report
         for router in self._subscribers:
@@ -122,5 +128,7 @@ class LoadReporter:
             kv_bytes_received=self._role.kv_bytes_received,
             kv_bytes_sent=self._role.kv_bytes_sent,
             transfer_protocols=tuple(sorted(self._transfer_protocols)),
+            host=self._tiers.host_load() if self._tiers else None,
+            store=self._tiers.store_load() if self._tiers else None,
         )
         return self._stats.stamp(self._eplb.stamp(load), time.monotonic() - self._started_at)

@@ -15,6 +15,12 @@ from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.kv_transfer.commands import Command
 from baton_runtime.kv_transfer.peers import REVERSE_SLOTS, SLOTS
 from baton_runtime.kv_transfer.staging import StagingSlots, choose_slot_bytes
+from baton_runtime.kv_transfer.store.channel import AgentSettings
+from baton_runtime.kv_transfer.store.client import StoreClient
+from baton_runtime.kv_transfer.tiers.budget import HostBudget
+from baton_runtime.kv_transfer.tiers.commands import HostPlan, TierCommand, store_namespace
+from baton_runtime.kv_transfer.tiers.rank_tiers import DEVICE_BYTES, RankTiers, plan_host_cache
+from baton_runtime.kv_transfer.tiers.store_writer import store_buffer_bytes
 from baton_runtime.kv_transfer.transports.interface import Transport
 from baton_runtime.kv_transfer.transports.local import LocalTransport
 from baton_runtime.kv_transfer.transports.mooncake.engines import import_engine
@@ -44,6 +50,8 @@ from baton_runtime.worker.step_threads import StepThreads
 
 log = logging.getLogger(__name__)
 
+STORE_WAIT_SECONDS = 3.0
+
 
 @dataclass(frozen=True)
 class LoadedRank:
@@ -57,6 +65,8 @@ class LoadedRank:
     model_commit: str
     quantized: bool
     model_impl: str
+    host_cache: HostPlan | None
+    has_store: bool
 
 
 def load(
@@ -100,16 +110,28 @@ def load(
         share,
         flags.role == "decode",
         groups,
-        reserved=(SLOTS + REVERSE_SLOTS) * slot_bytes,
+        reserved=(SLOTS + REVERSE_SLOTS) * slot_bytes
+        + (0 if options.host_cache_bytes == 0 else DEVICE_BYTES),
         adapters=adapters,
         tokenizer=tokenizer,
     )
+    # The drafter's, and those of every pipeline stage: a stage may lack a kind of layer.
+    layout = runner.model.cache_layout
+    regions = runner.pool.regions + layout.regions(range(len(layout.layers)))
+    fallback = [f"transformers {config.fallback.version}"] if config.fallback else []
+    fingerprint = fingerprint_of(
+        checkpoint.config, runner.weight_hash, tokenizer, regions, config.quantization, *fallback
+    )
     with explaining_out_of_memory(device):
+        tiers = _rank_tiers(flags, secret, options, placement, runner, fingerprint)
         staging = StagingSlots(runner.pool, transport, flags.role == "prefill", slot_bytes)
         if device.type == "cuda":
             runner.warm_up()  # again, now that all memory is taken: better to fail here than on a request
     for kind in get_args(Command):
         rpc.serve(kind, staging.serve)
+    if tiers:
+        for kind in get_args(TierCommand):
+            rpc.serve(kind, tiers.serve)
     rpc.serve(
         ReadEplbStats, lambda _, reply: reply(runner.balancer.balance if runner.balancer else ExpertBalance())
     )
@@ -118,13 +140,8 @@ def load(
     def launch(call: ExecuteStep, done: Callable[[ModelRunnerOutput], None]) -> None:
         threads.submit(partial(runner.execute_model, call.step, call.dp_metadata), done)
 
-    # The drafter's, and those of every pipeline stage: a stage may lack a kind of layer.
-    layout = runner.model.cache_layout
-    regions = runner.pool.regions + layout.regions(range(len(layout.layers)))
-    fallback = [f"transformers {config.fallback.version}"] if config.fallback else []
-    fingerprint = fingerprint_of(
-        checkpoint.config, runner.weight_hash, tokenizer, regions, config.quantization, *fallback
-    )
+    if tiers and tiers.store:  # so that even its first request starts warm
+        tiers.store.has_tried.wait(STORE_WAIT_SECONDS)
     rank = staging.describe(placement.topology.dp_rank)
     quantized = bool(config.quantization) or options.moe_dispatch_dtype == "fp8"
     model_impl = "transformers" if config.fallback else "baton"
@@ -139,7 +156,31 @@ def load(
         checkpoint.commit,
         quantized,
         model_impl,
+        tiers.plan if tiers else None,
+        bool(tiers and tiers.store),
     )
+
+
+def _rank_tiers(
+    flags: argparse.Namespace,
+    secret: str,
+    options: EngineOptions,
+    placement: RankPlacement,
+    runner: ModelRunner,
+    fingerprint: str,
+) -> RankTiers | None:
+    """It takes no host memory yet."""
+    if options.host_cache_bytes == 0:
+        return None
+    pool, budget = runner.pool, HostBudget(options.host_cache_bytes, placement.local_ranks, flags.host_share)
+    taken = 0 if pool.device.type == "cuda" else runner.model.weight_bytes + pool.bytes
+    if not (plan := plan_host_cache(pool, budget, taken, runner.ctx.groups.replica.all_min)):
+        return None
+    client = None
+    if flags.kv_store:
+        namespace = store_namespace(fingerprint, runner.weight_hash, pool.page_size, [pool.regions])
+        client = StoreClient(AgentSettings(flags.kv_store, secret, namespace, store_buffer_bytes(plan)))
+    return RankTiers(pool, plan, budget, client)
 
 
 def _take_device(placement: RankPlacement, share: float | None) -> tuple[torch.device, float]:

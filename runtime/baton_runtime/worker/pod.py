@@ -2,9 +2,7 @@
 
 import argparse
 import asyncio
-import ctypes
 import re
-import signal
 import subprocess
 import sys
 import threading
@@ -16,8 +14,12 @@ from baton_runtime.options import ConfigurationError, EngineOptions
 from baton_runtime.protocol.addresses import split_address
 from baton_runtime.topology import Topology
 
-PR_SET_PDEATHSIG = 1
 REAP_SECONDS = 5
+
+
+def check_address(address: str, flag: str) -> None:
+    if not (re.fullmatch(r".+:[0-9]{1,5}", address) and 0 < split_address(address)[1] < 65536):
+        raise ConfigurationError(f"{flag} {address!r} is not HOST:PORT")
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,8 @@ class RankPlacement:
             )
         if nodes > 1 and not flags.dist_init_addr:
             raise ConfigurationError(f"--nnodes {nodes} needs --dist-init-addr, node 0's HOST:PORT")
-        if (address := flags.dist_init_addr) and not (
-            re.fullmatch(r".+:[0-9]{1,5}", address) and 0 < split_address(address)[1] < 65536
-        ):
-            raise ConfigurationError(f"--dist-init-addr {address!r} is not HOST:PORT")
+        if flags.dist_init_addr:
+            check_address(flags.dist_init_addr, "--dist-init-addr")
         topology = Topology.of(options, nodes * len(devices))
         each, spare = divmod(topology.ranks, nodes)
         if spare:
@@ -96,9 +96,3 @@ class LocalRanks:
                 process.wait(REAP_SECONDS)
             except subprocess.TimeoutExpired:  # it is stuck in a driver, and will say no more
                 return
-
-
-def die_with_parent() -> None:
-    """Unlike `--exit-with-stdin`, this also ends a process that is stopped, or stuck with the GIL."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

@@ -65,6 +65,7 @@ def shared_settings(flags: argparse.Namespace, options: EngineOptions, topology:
         "ep_size": topology.ep_size,
         "role": flags.role,
         "nnodes": flags.nnodes,
+        "kv_store": flags.kv_store,
     }
     values["lora"] = list(read_lora_flags(flags.lora))
     return {flag_of(name): str(value) for name, value in values.items()}

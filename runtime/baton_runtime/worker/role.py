@@ -11,6 +11,7 @@ from baton_runtime.scheduler.commit import StepOutputs
 from baton_runtime.scheduler.output import ScheduledBatch
 from baton_runtime.scheduler.request import Request
 from baton_runtime.scheduler.scheduler import Scheduler
+from baton_runtime.worker.tiers import CacheTiers
 
 LACKS_ADAPTER = Failure("adapter", "it lacks that version of the adapter")
 
@@ -55,6 +56,7 @@ def advance(
     submit: Callable[[list[ScheduledBatch]], None],
     outputs: StepOutputs | None = None,
     elapsed: float = inf,
+    tiers: CacheTiers | None = None,
 ) -> None:
     """What follows every event. The next step is submitted first, so the device works during the rest.
 
@@ -65,11 +67,12 @@ def advance(
             if scheduled.batches:
                 submit(scheduled.batches)
             if scheduled.interrupted:
-                role.on_interrupted(scheduled.interrupted)
+                role.on_interrupted(tiers.others(scheduled.interrupted) if tiers else scheduled.interrupted)
             if scheduled.admitted:
-                role.on_admitted(scheduled.admitted)
+                role.on_admitted(tiers.start_loads(scheduled.admitted) if tiers else scheduled.admitted)
         if outputs:
             role.deliver(outputs)
-        if not role.poll():
+        has_loaded = tiers and tiers.poll(role.on_admitted)
+        if not (role.poll() or has_loaded):
             return
         outputs = None

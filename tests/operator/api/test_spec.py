@@ -46,7 +46,7 @@ def test_a_misspelt_field_gets_the_nearest_name(spec: dict, nearest: str) -> Non
 
 
 def test_an_option_that_does_not_exist_is_not_taken_for_a_misspelling() -> None:
-    with pytest.raises(SpecError, match=r"spec\.engine\.nodeSize: unknown field; the fields here are dtype"):
+    with pytest.raises(SpecError, match=r"spec\.engine\.nodeSize: unknown field; the fields here .*dtype"):
         checked({"model": "a/b", "engine": {"nodeSize": 2}})
 
 

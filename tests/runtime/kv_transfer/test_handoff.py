@@ -17,6 +17,7 @@ from baton_runtime.protocol.handoff import ConfirmLease, KVChunk, LeaseHeld, Pre
 from baton_runtime.protocol.messages import Abort, GenerateRequest, Probe, SamplingParams
 from baton_runtime.protocol.worker_info import KVRegion
 from baton_runtime.scheduler.limits import EngineLimits
+from baton_runtime.scheduler.request import RequestStatus
 from tests.support.fakes.device import (
     FULL,
     VOCAB,
@@ -28,6 +29,7 @@ from tests.support.fakes.device import (
     undisturbed,
 )
 from tests.support.fakes.staging import HYBRID_LAYOUTS, LAYOUTS, ONE_RANK
+from tests.support.fakes.tiers import FakeStore, host_plan
 from tests.support.fakes.world import DecodeWorker, Inbox, PrefillWorker, Weather, World
 from tests.support.kv.prefixes import cached_pages
 
@@ -44,12 +46,14 @@ WEATHERS = {
 class Cluster:
     """Two workers of each role, and a router that resumes a request until it is answered or aborted."""
 
-    def __init__(self, name, seed, disaggregate):
+    def __init__(self, name, seed, disaggregate, has_tiers=False):
         self.rng = random.Random(f"{name} {seed}")
         self.world, self._disaggregate = World(self.rng), disaggregate
         self._kinds = self.rng.choice(WINDOWED) if seed % 2 else FULL
         self._users = random.Random(seed) if seed % 3 else None
         self._recurrent = seed % 5 >= 3
+        self._has_tiers, self._turns = has_tiers, 24 * has_tiers
+        self.store = FakeStore(self.rng.choice([50, 10_000])) if has_tiers and seed % 7 < 4 else None
         self.decodes = [self._new_decode() for _ in range(2)]
         for address in ADDRESSES:
             self._new_prefill(address)
@@ -72,14 +76,21 @@ class Cluster:
     def _new_decode(self):
         options = {"disaggregate": self._disaggregate, "disaggregation_waiting_timeout": 12}
         limits, slot_tokens = self._new_limits(), self.rng.choice([9, 64])
-        return DecodeWorker(self.world, limits, slot_tokens, *self._new_shape(), **options)
+        return self._with_tiers(DecodeWorker(self.world, limits, slot_tokens, *self._new_shape(), **options))
+
+    def _with_tiers(self, worker):
+        if self._has_tiers:
+            pages = int(worker.limits.pages * self.rng.choice([0.3, 2, 10]))
+            states = self.rng.choice([1, 30]) if self._recurrent else 0
+            worker.add_tiers(host_plan(pages, states, 1 + pages // 5), self.store)
+        return worker
 
     def _new_prefill(self, address):
         limits, slot_tokens = self._new_limits(), self.rng.choice([16, 50])
         # A window that is sent in another size of pages may begin two of them earlier.
         spare = sum(kind != FullAttention() for kind in self._kinds) * -(-32 // limits.page_size)
         limits = dataclasses.replace(limits, pages=limits.pages + spare)
-        PrefillWorker(self.world, limits, slot_tokens, address, *self._new_shape())
+        self._with_tiers(PrefillWorker(self.world, limits, slot_tokens, address, *self._new_shape()))
 
     def _attempt(self, prompt, params, output):
         decode, number = self.rng.choice(self.decodes), next(self._ids)
@@ -104,6 +115,8 @@ class Cluster:
                 assert item.prompt_logprobs == scores_of(message.prompt)
             if item.start:
                 self.world.seen["handed off" if item.start.kv_bytes else "not handed off"] += 1
+                assert item.start.host_tokens + item.start.store_tokens <= item.start.cached_tokens
+                self.world.seen.update(host=item.start.host_tokens, store=item.start.store_tokens)
             if item.failure:
                 assert item.failure.code in ("handoff", "prefill_lost", "draining"), item.failure
                 self.world.seen["lease ended" if "lease" in item.failure.message else "other failure"] += 1
@@ -111,12 +124,44 @@ class Cluster:
             elif item.finish:
                 del self.attempts[item.id]
                 self.unanswered -= 1
+                self._next_turn(message.prompt + output, message.params)
+
+    def _next_turn(self, text, params):
+        """It comes back once others have had time to evict it."""
+        if self._turns and len(text) > 40:
+            self._turns, self.unanswered = self._turns - 1, self.unanswered + 1
+            prompt = text[: CONTEXT - 25] + self.rng.choices(range(VOCAB), k=self.rng.choice([1, 5, 20]))
+            self.world.after(self.rng.uniform(0, 4), partial(self._attempt, prompt, params, []))
+
+    def abort_loads(self):
+        """Again and again, so that it meets loads that are under way."""
+        for number, (decode, message, _) in list(self.attempts.items()):
+            loading = [r for r in decode.scheduler.active() if r.status is RequestStatus.LOADING]
+            is_loading = any(r.kv.host_load_end and r.tokens == message.prompt for r in loading)
+            if is_loading and self.rng.random() < 0.1:
+                self.world.seen["load aborted"] += 1
+                self._abort(number)
+        if self.world.now < STORM_SECONDS:
+            self.world.after(0.02, self.abort_loads)
+
+    def kill_store(self):
+        if self.store:
+            self.store.kill()
+            self.world.after(self.rng.uniform(0, 5), self.store.restart)
+
+    def take_memory(self):
+        host = self.rng.choice(self.workers).host
+        host.excess = 5000
+        self.world.after(self.rng.uniform(0, 3), partial(setattr, host, "excess", 0))
 
     def abort(self):
         if self.attempts:
-            decode, message, _ = self.attempts.pop(self.rng.choice(list(self.attempts)))
-            self.unanswered -= 1
-            decode.after(0, partial(decode.role.receive, self, Abort(message.id)))
+            self._abort(self.rng.choice(list(self.attempts)))
+
+    def _abort(self, number):
+        decode, message, _ = self.attempts.pop(number)
+        self.unanswered -= 1
+        decode.after(0, partial(decode.role.receive, self, Abort(message.id)))
 
     def crash_decode(self):
         dead = self.decodes.pop(self.rng.randrange(2))
@@ -169,6 +214,33 @@ def test_no_mishap_gives_wrong_text_or_keeps_a_page_or_a_slot(weather, disaggreg
         seen["reversed"] += sum(each.connector.bytes_loaded for each in world.prefills.values())
     assert seen["handed off"]
     assert disaggregate == "auto" or (seen["lease ended"] and seen["reversed"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("disaggregate", ["always", "auto"])
+def test_no_mishap_of_the_host_cache_or_the_store_gives_wrong_text_or_keeps_a_slot(disaggregate, monkeypatch):
+    monkeypatch.setattr(decode_connector, "MAX_RECOMPUTED_TOKENS", 0)
+    seen = Counter()
+    for seed in range(14):
+        print("seed", seed)
+        cluster = Cluster("tiers", seed, disaggregate, has_tiers=True)
+        world, rng = cluster.world, cluster.rng
+        world.weather = rng.choice([Weather(corruption=0.01), Weather(lateness=0.02), WEATHERS["everything"]])
+        blows = [
+            cluster.crash_decode,
+            cluster.crash_prefill,
+            cluster.freeze,
+            cluster.hand_over,
+            cluster.abort,
+        ]
+        for blow in [*rng.choices(blows, k=3), cluster.kill_store, cluster.take_memory]:
+            world.after(rng.uniform(0, STORM_SECONDS), blow)
+        cluster.abort_loads()
+        world.run(STORM_SECONDS)
+        world.weather = Weather()
+        cluster.finish()
+        seen += world.seen
+    assert all(seen[event] for event in ("host", "store", "state loaded", "load aborted")), seen
 
 
 @pytest.mark.slow

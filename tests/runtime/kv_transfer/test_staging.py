@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from baton_runtime.kv_transfer import staging
-from baton_runtime.kv_transfer.transports.interface import TransferError
+from baton_runtime.kv_transfer.transports.errors import TransferError
 from baton_runtime.kv_transfer.transports.local import LocalTransport
 from baton_runtime.protocol.handoff import KVChunk
 from baton_runtime.protocol.worker_info import KVRegion

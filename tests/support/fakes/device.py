@@ -324,6 +324,10 @@ class RankDevice:
         assert slot not in self._rank.cache.states.index.values(), "a write to a cached snapshot"
         self._states[slot], self._state_salts[slot] = tokens, salt_of(request)
 
+    def contents(self, place, is_state):
+        """Of a page or a state slot, whoever has it now."""
+        return self._states.get(place) if is_state else list(self._memory[place])
+
     def assert_snapshots_are_right(self):
         index = self._rank.cache.states.index if self._limits.states else {}
         for page_hash, slot in index.items():

@@ -22,6 +22,7 @@ from baton_runtime.worker.prefill import PrefillRole
 from baton_runtime.worker.role import advance
 from tests.support.fakes.device import Device
 from tests.support.fakes.staging import ONE_RANK, Staging
+from tests.support.fakes.tiers import HostDevice
 
 TICK_SECONDS = 0.5
 
@@ -80,12 +81,17 @@ class Worker:
         self.world, self.limits, self.dp_size = world, limits, dp_size
         self.staging = Staging(self, layout, slot_tokens, isinstance(self, PrefillWorker))
         self._pp_size = len({region.layers for (region,) in layout})
-        self.alive, self.wires = True, []
+        self.alive, self.wires, self.host, self.tiers = True, [], None, None
         self._backlog, self._steps, self._results = None, deque(), deque()
 
     def _start(self, *outsiders):
         self.device = Device(self.scheduler, outsiders)
         self._tick()
+
+    def add_tiers(self, plan, store=None):
+        self.host = HostDevice(self, plan, store)
+        self.tiers = self.host.tiers
+        return self
 
     def after(self, seconds, action):
         self.world.after(seconds, partial(self._handle, action))
@@ -102,6 +108,8 @@ class Worker:
 
     def assert_idle(self):
         self.device.assert_idle()
+        if self.host:
+            self.host.assert_idle()
         assert not self.role.busy
         assert all(sorted(free) == list(range(SLOTS)) for free in self.transfers.free_slots)
         assert all(sorted(free) == list(range(REVERSE_SLOTS)) for free in self.reverse.free_slots)
@@ -112,7 +120,14 @@ class Worker:
             self._handle(action)
 
     def _tick(self):
-        self.after(TICK_SECONDS, lambda: (self._tick(), self.role.tick(), self.device.audit()))
+        def tick():
+            self._tick()
+            self.role.tick()
+            if self.tiers:
+                self.tiers.tick()
+            self.device.audit()
+
+        self.after(TICK_SECONDS, tick)
 
     def _handle(self, action):
         if self._backlog is not None:
@@ -122,7 +137,7 @@ class Worker:
             self._advance()
 
     def _advance(self, outputs=None):
-        advance(self.scheduler, self.role, self._submit, outputs)
+        advance(self.scheduler, self.role, self._submit, outputs, tiers=self.tiers)
 
     def _submit(self, batches):
         self._steps.append(batches)

@@ -125,6 +125,10 @@ class Deployment:
         self._workers.append(self._start([*program, *own, *engine, *flags], "workers", environment))
         return self._workers[-1]
 
+    def add_store(self, size="64Mi"):
+        require_mooncake()
+        return self._start(["-m", "baton_runtime", "store", f"--size={size}"], ".")
+
     def _start(self, arguments, subfolder, environment=()):
         name = f"process-{len(self.processes)}"
         environment = os.environ | {SECRET_ENV: SECRET, "OMP_NUM_THREADS": "1"} | dict(environment)
@@ -161,7 +165,8 @@ class Deployment:
         def idle():
             rows = self.workers()
             fields = "pages_in_use", "states_in_use", "running", "waiting"
-            return not any(row.get(field) for row in rows for field in fields) and rows
+            tiers = [row["host_cache"] for row in rows if row.get("host_cache")]
+            return not any(each.get(field) for each in rows + tiers for field in fields) and rows
 
         return wait_until(idle, "no page or state is in use", seconds)
 

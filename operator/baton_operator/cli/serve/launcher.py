@@ -26,7 +26,7 @@ from baton_operator.cli.serve.process import EXIT_SECONDS, ManagedProcess, Start
 from baton_operator.cli.serve.sources import locate, secret_variables
 from baton_operator.cli.serve.supervisor import WorkerSupervisor
 from baton_operator.controller.reports import ReportError, fetch_report
-from baton_operator.manifests.commands import router_arguments
+from baton_operator.manifests.commands import router_arguments, store_arguments
 from baton_operator.observe.failures import reason_of_code
 from baton_runtime.claims import PVC_SCHEME
 from baton_runtime.load import ADAPTER_STALLED, RouterReport
@@ -57,7 +57,8 @@ async def serve(
         if adapter.name in lora_flags or adapter.source.startswith(PVC_SCHEME):
             locate(adapter.source, "adapter")
     located = spec.with_draft_model(lambda source: locate(source, "draft model"))
-    layout = HostLayout(located, locate(spec.model, "model"), machine)
+    store_port = _free_port() if spec.kv_store else 0
+    layout = HostLayout(located, locate(spec.model, "model"), machine, store_port)
     address = _check_port(listener.host, listener.port)
     if ignored := ignored_fields(spec, machine):
         say("baton", f"ignoring {', '.join(ignored)}")
@@ -86,7 +87,12 @@ async def serve(
         key |= {STORE_PASSWORD_ENV: password} if password else {}
         router = ManagedProcess("router", arguments, environment | key, Path(temporary), listener.port)
         supervisor = WorkerSupervisor(layout, environment | storage | {SECRET_ENV: secret}, folder)
-        await _LocalService(layout, secret, config, router, supervisor).run(parent)
+        store = None
+        if spec.kv_store:
+            store = ManagedProcess(
+                "store", store_arguments(spec.kv_store), environment, Path(temporary), store_port
+            )
+        await _LocalService(layout, secret, config, router, store, supervisor).run(parent)
 
 
 class _LocalService:
@@ -96,10 +102,11 @@ class _LocalService:
         secret: str,
         config: HostConfig,
         router: ManagedProcess,
+        store: ManagedProcess | None,
         supervisor: WorkerSupervisor,
     ) -> None:
         self._layout, self._spec, self._secret, self._config = layout, layout.spec, secret, config
-        self._router, self._supervisor = router, supervisor
+        self._router, self._store, self._supervisor = router, store, supervisor
         self._address = ""  # the router's
         self._adapter_log = AdapterLog()
         self._stopping = asyncio.Event()
@@ -113,6 +120,7 @@ class _LocalService:
 
         supervisor = self._supervisor
         router = asyncio.create_task(self._router.supervise(supervisor.started))
+        store = [asyncio.create_task(self._store.supervise(supervisor.started))] if self._store else []
         supervisor.adjust()
         say("baton", f"serving {self._spec.model} with {', '.join(supervisor.names)}")
         watchers = [asyncio.create_task(self._announce()), supervisor.failure]
@@ -123,7 +131,7 @@ class _LocalService:
         if self._layout.scales:
             watchers.append(asyncio.create_task(supervisor.scale(lambda: self._address)))
         try:
-            done, _ = await asyncio.wait([router, *watchers], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait([router, *store, *watchers], return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()
             if supervisor.started.is_set():
@@ -136,7 +144,7 @@ class _LocalService:
             self._kill()
             for task in watchers:
                 task.cancel()
-            await asyncio.gather(router, supervisor.gone(), *watchers, return_exceptions=True)
+            await asyncio.gather(router, *store, supervisor.gone(), *watchers, return_exceptions=True)
 
     def _on_signal(self, number: signal.Signals) -> None:
         if not self._stopping.is_set():
@@ -149,6 +157,8 @@ class _LocalService:
         self._stopping.set()
         self._router.stop(signal.SIGKILL)
         self._supervisor.stop(signal.SIGKILL)
+        if self._store:
+            self._store.stop(signal.SIGKILL)
 
     async def _follow(self, parent: int) -> None:
         while os.getppid() == parent:
@@ -219,6 +229,11 @@ def curl_line(url: str, model: str, key_variable: str | None) -> str:
     key = f' -H "Authorization: Bearer ${key_variable}"' if key_variable else ""
     target = shlex.quote(f"{url}/v1/completions")
     return f"curl {target} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}"
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as trial:
+        return int(trial.getsockname()[1])
 
 
 def _check_port(host: str, port: int) -> str:

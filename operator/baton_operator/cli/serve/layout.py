@@ -10,7 +10,7 @@ from baton_operator.api.names import WORKER_ROLES, WorkerRole
 from baton_operator.api.sizes import devices, tp_size
 from baton_operator.api.spec import Spec, SpecError
 from baton_operator.cli.serve.machine import Machine
-from baton_operator.manifests.commands import worker_arguments
+from baton_operator.manifests.commands import store_flags, worker_arguments
 from baton_runtime.options import STORE_PASSWORD_ENV
 
 
@@ -28,10 +28,13 @@ Allocation = tuple[DeviceShare, ...]  # a worker's: one share for each of its ra
 class HostLayout:
     """A running worker cannot give memory or threads back, so the host is divided for the most workers."""
 
-    def __init__(self, spec: Spec, model: str, machine: Machine) -> None:
+    def __init__(self, spec: Spec, model: str, machine: Machine, store_port: int = 0) -> None:
         if not spec.decode.upper_bound:
             raise SpecError("spec.decode.replicas is 0, so nothing would answer")
         self._model = model
+        self._store_flags = {
+            role: store_flags(spec, role, f"127.0.0.1:{store_port}") for role in WORKER_ROLES
+        }
         self._tp = {r: tp_size(spec.engine_of(r), devices(spec.workers(r))) for r in WORKER_ROLES}
         self._ranks = {role: self._tp[role] * spec.engine_of(role).pp_size for role in WORKER_ROLES}
         self.gpus = {
@@ -90,6 +93,8 @@ class HostLayout:
             f"--tp-size={self._tp[role]}",
             f"--device={','.join(part.device for part in allocation)}",
             f"--device-share={min(part.share for part in allocation):g}",
+            f"--host-share={len(allocation) / len(self.device_shares):g}",
+            *self._store_flags[role],
         ]
 
 
@@ -100,6 +105,7 @@ def ignored_fields(spec: Spec, machine: Machine) -> list[str]:
         "spec.hfTokenSecretRef (set HF_TOKEN)": spec.hf_token_secret_ref,
         f"spec.router.responseStore.passwordSecretRef (set {STORE_PASSWORD_ENV})": password,
         "spec.cache (set HF_HOME)": spec.cache,
+        "spec.kvStore.podTemplate": spec.kv_store and spec.kv_store.pod_template,
         "spec.image": spec.image,
         "spec.podTemplate": spec.pod_template,
         "spec.service (use --host and --port)": spec.service.type or spec.service.annotations,

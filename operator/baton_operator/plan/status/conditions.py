@@ -39,6 +39,10 @@ def service_conditions(inputs: StatusInputs, faults: list[PresentFault]) -> dict
         states["KeysReady"] = _keys_ready(inputs.keys)
     if inputs.adapters:
         states["AdaptersReady"] = _adapters_ready(inputs.adapters)
+    if problem := inputs.store_problem:
+        states["KVStoreReady"] = ConditionState(False, problem.reason, problem.message)
+    elif inputs.spec and inputs.spec.kv_store:
+        states["KVStoreReady"] = ConditionState(True, "KVStoreReady")
     return states
 
 

@@ -33,6 +33,7 @@ class StatusInputs:
     keys: KeyStatus | None = None  # None until the Secrets have been read
     config_pending: bool = False  # a router has yet to report that it has the latest live config
     adapters: AdapterTally | None = None  # None if the spec is invalid
+    store_problem: FailureReason | None = None  # why the spec's KV store does not work
     outdated_image: str = ""  # how the workers' image differs from the chart's, if it does
     node_drain: str = ""  # what a drain of a node waits for, if anything
     workloads: Sequence[Json] = ()

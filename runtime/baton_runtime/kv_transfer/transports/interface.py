@@ -12,10 +12,6 @@ from baton_runtime.protocol.worker_info import StagingEndpoint
 Reader = Callable[[int, torch.Tensor], None]
 
 
-class TransferError(Exception):
-    pass
-
-
 class Transport(Protocol):
     name: str
     protocols: set[str]  # the network protocols over which it has read

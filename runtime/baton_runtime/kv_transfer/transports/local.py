@@ -9,7 +9,8 @@ from functools import cache
 
 import torch
 
-from baton_runtime.kv_transfer.transports.interface import Reader, TransferError
+from baton_runtime.kv_transfer.transports.errors import TransferError
+from baton_runtime.kv_transfer.transports.interface import Reader
 from baton_runtime.options import ConfigurationError
 from baton_runtime.protocol.worker_info import StagingEndpoint
 

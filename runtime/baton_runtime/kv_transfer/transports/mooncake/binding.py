@@ -21,6 +21,7 @@ from baton_runtime.descriptors import open_sockets
 Bind = Callable[[socket.socket, int], socket.socket | None]
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_uint, use_errno=True)
+_LIBRARIES = "engine.", "store.", "_store.", "libasio"
 
 
 class Unconfined(Exception):
@@ -77,7 +78,7 @@ def _find_entries(function: int) -> list[ctypes.c_uint64]:
     entries = []
     for line in Path("/proc/self/maps").read_text().splitlines():
         span, access, *_, path = line.split(maxsplit=5)
-        if access == "rw-p" and "/mooncake" in path and Path(path).name.startswith(("engine.", "libasio")):
+        if access == "rw-p" and "/mooncake" in path and Path(path).name.startswith(_LIBRARIES):
             start, end = (int(bound, 16) for bound in span.split("-"))
             words = np.frombuffer(ctypes.string_at(start, end - start), np.uint64)
             entries += [

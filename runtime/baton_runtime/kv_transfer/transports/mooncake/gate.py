@@ -15,7 +15,7 @@ import threading
 import weakref
 from contextlib import suppress
 
-from baton_runtime.kv_transfer.transports.interface import TransferError
+from baton_runtime.kv_transfer.transports.errors import TransferError
 from baton_runtime.kv_transfer.transports.mooncake import relay
 from baton_runtime.kv_transfer.transports.mooncake.binding import bind_to
 from baton_runtime.protocol.addresses import join_address, split_address
@@ -65,6 +65,12 @@ class PortGate:
         """Those of an engine that has failed to."""
         while self._pending:
             self._pending.popitem()[1][0].close()
+
+    def forward(self, port: int) -> int:
+        """Returns the port at which peers reach that one of loopback."""
+        with self._listen(0) as ours:
+            self._hand_over([self._loopback, port], ours)
+            return int(ours.getsockname()[1])
 
     def admit(self, host: str) -> "GatePass":
         """Lets in a peer that this process reads from."""

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from baton_runtime.kv_transfer.transports.interface import Reader, TransferError
+from baton_runtime.kv_transfer.transports.errors import TransferError
+from baton_runtime.kv_transfer.transports.interface import Reader
 from baton_runtime.kv_transfer.transports.mooncake.engines import READS_PER_PEER, MooncakeEngines, StartError
 from baton_runtime.kv_transfer.transports.mooncake.gate import GatePass, take_pass
 from baton_runtime.kv_transfer.transports.mooncake.peer_engines import tend

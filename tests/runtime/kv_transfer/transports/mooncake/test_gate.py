@@ -13,7 +13,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from baton_runtime.kv_transfer.transports.interface import TransferError
+from baton_runtime.kv_transfer.transports.errors import TransferError
 from baton_runtime.kv_transfer.transports.mooncake import binding, gate, relay
 from baton_runtime.kv_transfer.transports.mooncake.transport import MooncakeTransport
 from baton_runtime.options import ConfigurationError

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from baton_runtime.descriptors import connections, open_sockets
-from baton_runtime.kv_transfer.transports.interface import TransferError
+from baton_runtime.kv_transfer.transports.errors import TransferError
 from baton_runtime.kv_transfer.transports.mooncake import peer_engines, transport
 from baton_runtime.kv_transfer.transports.mooncake.engines import import_engine
 from baton_runtime.kv_transfer.transports.mooncake.peer_engines import tend

@@ -7,7 +7,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from baton_runtime.kv_transfer.transports.interface import TransferError
+from baton_runtime.kv_transfer.transports.errors import TransferError
 from baton_runtime.kv_transfer.transports.mooncake import engines as mooncake_engines
 from baton_runtime.kv_transfer.transports.mooncake import transport as mooncake
 from baton_runtime.kv_transfer.transports.mooncake.engines import MooncakeEngines, import_engine

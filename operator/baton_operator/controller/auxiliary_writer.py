@@ -1,4 +1,4 @@
-"""The writer of one resource's file servers. A refusal fails only the adapters on their claims."""
+"""The writer of one resource's file servers and KV store. A refusal fails only what depends on them."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from baton_operator.observe.failures import FailureReason
 from baton_operator.observe.workloads import count_of
 
 
-class FileServerWriter:
+class AuxiliaryWriter:
     def __init__(self, kube: KubeClient, cache: ObjectCache, body: Json) -> None:
         self._kube, self._cache = kube, cache
         self._writer = ResourceWriter(kube, cache, body)

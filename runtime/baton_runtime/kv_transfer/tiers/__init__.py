@@ -1,0 +1,1 @@
+"""The cache tiers beyond the device: host memory, and the store that workers share."""
