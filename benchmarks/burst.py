@@ -1,9 +1,10 @@
-"""The time from a burst of requests to their first tokens, apart from the model's own work.
+"""The time from a burst of requests to their first tokens.
 
     python -m benchmarks.burst [--workloads NAME,...] [--rounds N]
 
 The router is a real process, with SmolLM2's tokenizer and chat template. The worker is another, with the real
-scheduler and prefix cache, and a model that takes no time. Each figure is the median over the rounds.
+scheduler and prefix cache, and a model whose steps take 4 ms, whatever they hold. An answer has 32 tokens.
+Each figure is the median over the rounds.
 """
 
 import argparse
@@ -40,7 +41,7 @@ from tests.support.fakes.worker import INFO, SECRET, START
 from tests.support.paths import FIXTURES
 
 LIMITS = EngineLimits(49152, 1 << 16, 1 << 16, 16, 256, 256, 8192)
-ANSWER_TOKEN = 1000
+ANSWER_TOKEN, ANSWER_TOKENS, STEP_SECONDS = 1000, 32, 0.004
 WORDS = (FIXTURES / "prose.txt").read_text().split()
 
 
@@ -75,13 +76,11 @@ BURSTS = {
 }
 
 
-class InstantWorker:
-    """It ends each request at its first token."""
-
+class SteadyWorker:
     def __init__(self) -> None:
         self._scheduler = Scheduler(LIMITS)
         self._senders: dict[Request, tuple[Connection, int]] = {}
-        self._is_step_due = False
+        self._is_stepping = False
 
     async def serve(self, ports: "SimpleQueue[int]") -> None:
         listener = Listener(
@@ -104,28 +103,33 @@ class InstantWorker:
             assert not check_prompt(request.tokens, request.max_kv_tokens, LIMITS.vocab_size)
             self._senders[request] = router, message.id
             self._scheduler.add(request)
-            if not self._is_step_due:
-                self._is_step_due = True
-                asyncio.get_running_loop().call_soon(self._step)
+            if not self._is_stepping:
+                self._is_stepping = True
+                asyncio.get_running_loop().call_soon(self._launch)
 
     def _report(self, router: Connection) -> None:
         router.send(wire.LoadReport(wire.WorkerLoad(), *self._scheduler.kv_events.take_changes()))
         asyncio.get_running_loop().call_later(0.25, self._report, router)
 
-    def _step(self) -> None:
-        self._is_step_due = False
-        while planned := self._scheduler.schedule():
-            tokens = [ANSWER_TOKEN] * len(planned.batches[0].rows)
-            outputs = []
-            for request in self._scheduler.commit([ModelRunnerOutput(tokens)]).requests:
-                router, number = self._senders.pop(request)
-                outputs.append(wire.RequestOutput(number, [ANSWER_TOKEN], request.finish, START))
-            if outputs:
-                router.send(wire.OutputBatch(outputs))
+    def _launch(self) -> None:
+        planned = self._scheduler.schedule()
+        self._is_stepping = bool(planned)
+        if planned:
+            asyncio.get_running_loop().call_later(STEP_SECONDS, self._finish, len(planned.batches[0].rows))
+
+    def _finish(self, rows: int) -> None:
+        outputs = []
+        for request in self._scheduler.commit([ModelRunnerOutput([ANSWER_TOKEN] * rows)]).requests:
+            router, number = self._senders.pop(request) if request.finish else self._senders[request]
+            start = START if len(request.tokens) == request.num_prompt_tokens + 1 else None
+            outputs.append(wire.RequestOutput(number, [ANSWER_TOKEN], request.finish, start))
+        if outputs:
+            router.send(wire.OutputBatch(outputs))
+        self._launch()
 
 
 def run_worker(ports: "SimpleQueue[int]") -> None:
-    uvloop.run(InstantWorker().serve(ports))
+    uvloop.run(SteadyWorker().serve(ports))
 
 
 class Client(asyncio.Protocol):
@@ -149,7 +153,7 @@ def cpu_seconds(pid: int) -> float:
 
 def http_request(body: dict[str, Any]) -> bytes:
     path = b"/v1/chat/completions" if "messages" in body else b"/v1/completions"
-    text = msgspec.json.encode(body | {"max_tokens": 1, "stream": True})
+    text = msgspec.json.encode(body | {"max_tokens": ANSWER_TOKENS, "stream": True})
     return b"POST %s HTTP/1.1\r\nHost: b\r\nContent-Length: %d\r\n\r\n%s" % (path, len(text), text)
 
 
