@@ -8,15 +8,22 @@ from collections.abc import Callable
 WRITES_PER_SECOND = 20_000
 # Of streams that yield to others. Their rounds are short, since everything else waits for a round.
 YIELDING_WRITES_PER_SECOND, YIELDING_ROUND_WRITES = 1000, 8
+# While new requests wait to start, the first tokens that they lack matter more than a stream's next ones.
+MAX_POSTPONED_SECONDS, POSTPONE_SECONDS = 0.1, 0.002
 
 
 class WriteCoalescer:
-    """`yields` says whether its streams should now leave the event loop to others."""
+    """`yields` says whether its streams should now leave the event loop to others.
 
-    def __init__(self, yields: Callable[[], bool] = lambda: False) -> None:
-        self._yields = yields
+    While `postpones` is true, its rounds are `MAX_POSTPONED_SECONDS` apart.
+    """
+
+    def __init__(
+        self, yields: Callable[[], bool] = lambda: False, postpones: Callable[[], bool] = lambda: False
+    ) -> None:
+        self._yields, self._postpones = yields, postpones
         self._due: list[Callable[[], None]] = []
-        self._free_at = 0.0
+        self._written_at = self._free_at = 0.0
 
     def schedule(self, wake: Callable[[], None]) -> None:
         """Call `wake` in a coming round. Each starts once the last one is paid for."""
@@ -32,11 +39,15 @@ class WriteCoalescer:
             loop.call_later(delay, self._round)
 
     def _round(self) -> None:
+        if self._postpones() and time.monotonic() < self._written_at + MAX_POSTPONED_SECONDS:
+            asyncio.get_running_loop().call_later(POSTPONE_SECONDS, self._round)
+            return
         rate, count = WRITES_PER_SECOND, len(self._due)
         if self._yields():
             rate, count = YIELDING_WRITES_PER_SECOND, YIELDING_ROUND_WRITES
         due, self._due = self._due[:count], self._due[count:]
-        self._free_at = time.monotonic() + len(due) / rate
+        self._written_at = time.monotonic()
+        self._free_at = self._written_at + len(due) / rate
         if self._due:
             self._plan_round()
         for wake in due:

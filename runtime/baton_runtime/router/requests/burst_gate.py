@@ -10,7 +10,7 @@ from baton_runtime.router.fairness.queue import FairQueue
 REQUEST_COST, KIB_COST = 120, 10
 TURN_COST = 1500  # of all that one turn starts
 # A busy loop starts more in each of its long turns, or requests would pile up here.
-SHARE_OF_LONG_TURN = 0.25
+SHARE_OF_LONG_TURN = 0.1
 
 
 class BurstGate:
@@ -23,6 +23,9 @@ class BurstGate:
         self._waiting = FairQueue[tuple[asyncio.Future[None], int]]()
         self._spent = 0  # in this turn; above 0 for as long as `_next_turn` is due
         self._turn_began = 0.0
+
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
 
     async def enter(self, share: FairShare, body_bytes: int) -> None:
         cost = min(REQUEST_COST + KIB_COST * (body_bytes >> 10), TURN_COST)

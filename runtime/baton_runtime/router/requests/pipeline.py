@@ -45,7 +45,8 @@ class RequestPipeline:
         self._fleet, self._model_name, self._fetcher = fleet, model_name, fetcher
         self._gate, self._burst_gate = BatchGate(), BurstGate()
         self._conversations = RecentConversations()
-        self._writes, self._batch_writes = WriteCoalescer(), WriteCoalescer(self._gate.expects_interactive)
+        self._writes = WriteCoalescer(postpones=self._burst_gate.has_waiting)
+        self._batch_writes = WriteCoalescer(self._gate.expects_interactive)
 
     def preprocessor(self, endpoint: ApiEndpoint, body: bytes, share: MemoryShare) -> Preprocessor:
         return Preprocessor(endpoint, body, share, self.threads, self._fetcher)

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from baton_runtime.protocol.messages import FairShare
+from baton_runtime.router.http.write_coalescing import MAX_POSTPONED_SECONDS, WriteCoalescer
 from baton_runtime.router.requests.burst_gate import BurstGate
 
 pytestmark = pytest.mark.anyio
@@ -47,8 +48,26 @@ async def test_requests_that_leave_delay_no_other():
 
 async def test_a_long_turn_is_followed_by_more_starts():
     tasks, started = await start_burst([0] * 100)
-    time.sleep(0.05)
+    time.sleep(0.15)
     await asyncio.sleep(0)
     await asyncio.sleep(0)
     assert len(started) == 100
     await asyncio.gather(*tasks)
+
+
+async def test_streams_write_seldom_during_a_burst_but_do_not_stop():
+    is_bursting = True
+    writes = WriteCoalescer(postpones=lambda: is_bursting)
+
+    async def write():
+        writes.schedule((written := asyncio.Event()).set)
+        await written.wait()
+
+    began = time.monotonic()
+    for _ in range(3):
+        await write()
+    assert time.monotonic() - began >= 2 * MAX_POSTPONED_SECONDS
+    is_bursting, began = False, time.monotonic()
+    for _ in range(50):
+        await write()
+    assert time.monotonic() - began < 25 * MAX_POSTPONED_SECONDS
