@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 HashArray = NDArray[np.uint64]
 
 _MIXER = np.uint64(0x9FB21C651E98DF25)
+_TAKEN = np.uint32(1 << 31)  # an empty slot has 0
 
 
 class BlockTable:
@@ -42,4 +43,4 @@ class BlockTable:
 
     def _places(self, owner: int, blocks: HashArray) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:
         mixed = (blocks ^ np.uint64(owner)) * _MIXER
-        return (mixed >> self._shift).view(np.int64), mixed.astype(np.uint32) | np.uint32(1 << 31)
+        return (mixed >> self._shift).view(np.int64), mixed.astype(np.uint32) | _TAKEN

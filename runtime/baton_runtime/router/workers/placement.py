@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from xxhash import xxh3_64_intdigest
@@ -117,10 +118,9 @@ def choose(
         for view in views
         if view.requests <= limit
     }
-    home = (
-        max(values, key=lambda view: xxh3_64_intdigest(key + view.info.incarnation.encode())) if key else None
-    )
-    if home and values[home] < max(values.values()) - REQUEST_COST:
+    best, *others = sorted(values.values(), reverse=True)
+    home = max(values, key=partial(_rendezvous, key)) if key else None
+    if home and values[home] < best - REQUEST_COST:
         home = None  # the prompt's KV is known to be elsewhere
 
     def cost(view: V) -> float:
@@ -129,8 +129,16 @@ def choose(
             load += ADAPTER_LOAD_COST
         size = view.info.block_tokens
         added = REQUEST_COST + PENDING_TOKEN_COST * len(block_hashes(size)) * size
-        # Routers that see the same reports would all rush to the same worker. Noise of up to what one
-        # such request adds to the load spreads them over near ties.
-        return load - values[view] + (-KEY_LEAD * added if view is home else rng.uniform(0, added))
+        if view is home:
+            return load - values[view] - KEY_LEAD * added
+        # Routers that see the same reports would all rush to the same worker. Noise of up to what one such
+        # request adds to the load spreads them over near ties. It never takes a conversation from its worker.
+        has_most = others and values[view] > others[0]
+        return load - values[view] + (0 if has_most else rng.uniform(0, added))
 
     return min(values, key=cost)
+
+
+def _rendezvous(key: bytes, view: WorkerView) -> int:
+    """The worker for which this is highest is the same on every router, and seldom changes as others come."""
+    return xxh3_64_intdigest(key + view.info.incarnation.encode())

@@ -67,6 +67,13 @@ def test_a_conversation_stays_with_its_worker_however_fast_the_store_is():
     assert fleet.choices() == {1: 50}
 
 
+def test_a_short_conversation_does_not_wander_between_idle_workers():
+    fleet = Fleet()
+    fleet.add(store=FAST)
+    fleet.add(in_host=HASHES[:16], in_store=HASHES[:16], host=FAST, store=FAST)
+    assert fleet.choices() == {1: 50}
+
+
 def test_host_memory_is_one_workers_and_a_store_is_shared_by_its_id():
     fleet, tiers = Fleet(), {"host": FAST, "store": FAST}
     fleet.add(in_host=HASHES, in_store=HASHES[:10], info=replace(INFO, store_id="a"), **tiers)
