@@ -19,7 +19,9 @@ LEAD_SECONDS = 90  # a rising load is planned for this far ahead: half the mean'
 CLEARING_SECONDS = 60  # for a backlog
 CALM_WAIT = 0.25  # of `ttft`. A longer queue is a backlog: a pod must be asked for before requests are late.
 
-BUSIEST = 0.95  # a prefill worker, however lax `ttft` is
+LOADING_SHARE = 0.25  # of `ttft`
+
+BUSIEST = 0.95  # a prefill worker, however lax `ttft` is, or the copies from any worker's host memory
 FULLEST = 0.85  # a decode worker's KV pool, and its `maxRunningRequests`
 DEVIATIONS = 1.5  # the decode workers' headroom, in standard deviations of the number of streams
 STEP_MARGIN = 0.85  # the mean step may use this much of what `tpot` leaves above an idle worker's step
@@ -122,12 +124,15 @@ def _prefill(
 ) -> tuple[float, WorkerDemand]:
     """Also returns the workers that the arriving prompts keep busy."""
     ttft, times = seconds(spec.autoscaling.ttft), history.prompt_times
-    target = ttft - history.solo_step_seconds
+    past = history.usage(MEMORY_SECONDS)
+    # Loading leaves less time for a queue. Only so much counts, since more workers do not make it quicker.
+    loading = min(past.loading_seconds / max(1, past.streams), LOADING_SHARE * ttft)
+    target = ttft - history.solo_step_seconds - loading
     count = sum(times.values())
     slow = sum(n for own, n in times.items() if own >= target)
-    past = history.usage(MEMORY_SECONDS)
     busy = past.remote_prefill_seconds + past.local_prefill_seconds
     rate = past.prefill_tokens / busy if busy > 0 else 0
+    uncached = past.prefill_tokens / (past.prefill_tokens + past.loaded_tokens) if rate else 1
     per_prompt = sum(own * n for own, n in times.items()) / count if count else 0
 
     def backlog(ago: float) -> float:
@@ -135,7 +140,7 @@ def _prefill(
         then = history.usage(0, ago)
         # A prompt's cached part is unknown until it is scheduled, so the tokens may overstate the work.
         unstarted = then.mean("running") + then.mean("waiting") - then.mean("stream_seconds")
-        queued = min(then.mean("queued_tokens") / rate, unstarted * per_prompt) if rate else 0
+        queued = min(uncached * then.mean("queued_tokens") / rate, unstarted * per_prompt) if rate else 0
         workers = max(1, then.mean("prefill_workers") or then.mean("decode_workers"))
         return max(0, queued - (per_prompt + CALM_WAIT * ttft) * workers)
 
@@ -151,9 +156,12 @@ def _prefill(
     if slow < count:  # otherwise a reserve would help no request
         work *= growth
         planned = max(work / BUSIEST, workers_for(work, times, _dispersion(history), target))
+    planned = max(planned, growth * usage.mean("prefill_copy_seconds") / BUSIEST)
     pressing = arriving(surge) + queued / CLEARING_SECONDS if queued else 0
+    loaded = f"{usage.mean('loaded_tokens'):,.0f} loaded from host memory or the store, "
     evidence = (
         f"{usage.mean('prefill_tokens'):,.0f} uncached tokens/s at {rate:,.0f} a worker, "
+        f"{loaded if usage.loaded_tokens else ''}"
         f"{history.usage(0).mean('queued_tokens'):,.0f} queued, {usage.refused:.0f} requests refused"
     )
     # Two thresholds, so that the condition does not blink.
@@ -193,6 +201,7 @@ def _decode(
     if held < serving / 2 and not usage.refused and (step < tpot / 3 or idle >= tpot):
         # A fixed number of clients keeps `work` near the number of workers, however well they are served.
         workers = min(workers, round(serving))
+    workers = max(workers, factor * usage.mean("decode_copy_seconds") / BUSIEST)
 
     evidence = (
         f"{running:.0f} requests running, {usage.mean('waiting'):.0f} waiting, {usage.refused:.0f} refused, "

@@ -11,7 +11,7 @@ from msgspec.structs import astuple
 
 from baton_operator.api.names import WORKER_ROLES, WorkerRole
 from baton_operator.autoscaler.reserve import BurstReserve
-from baton_runtime.load import RouterReport, WorkerLoad, WorkerReport, seconds_of
+from baton_runtime.load import RouterReport, TierLoad, WorkerLoad, WorkerReport, seconds_of
 
 MEMORY_SECONDS = 300
 SLICE_SECONDS = 1.5  # calls that come faster share a slice, which bounds the memory
@@ -29,6 +29,10 @@ class LoadSums(Struct):
     seconds: float = 0
     remote_prefill_seconds: float = 0  # on prefill workers, held-up handoffs included
     prefill_tokens: float = 0
+    loaded_tokens: float = 0  # from host memory or the store
+    loading_seconds: float = 0  # that requests waited for those
+    prefill_copy_seconds: float = 0  # the part of it that was for host memory, on each role
+    decode_copy_seconds: float = 0
     local_prefill_seconds: float = 0  # on decode workers
     unsent_prefill_seconds: float = 0  # of those, while the prefill role had spare capacity
     decode_seconds: float = 0
@@ -189,12 +193,24 @@ def _interactive_part_of_steps(before: WorkerLoad, load: WorkerLoad) -> float:
     return min(1, running * (load.uptime - before.uptime) / stream_seconds)
 
 
+def _loaded(before: TierLoad | None, tier: TierLoad | None) -> tuple[int, float]:
+    """The tokens that a worker has loaded from a tier, and the seconds that this took."""
+    tokens = tier.loaded_tokens - before.loaded_tokens if before and tier else 0
+    return tokens, tokens / tier.tokens_per_second if tier and tier.tokens_per_second else 0
+
+
 def _count(usage: LoadSums, worker: WorkerReport, before: WorkerLoad, load: WorkerLoad) -> None:
     part = _interactive_part_of_prompts(before, load)
     prefill_seconds = part * (load.prefill_seconds - before.prefill_seconds)
     computed = part * (load.prefill_tokens - before.prefill_tokens)
     usage.prefill_tokens += computed
+    host_tokens, host_seconds = _loaded(before.host, load.host)
+    store_tokens, store_seconds = _loaded(before.store, load.store)
+    usage.loaded_tokens += part * (host_tokens + store_tokens)
+    usage.loading_seconds += part * (host_seconds + store_seconds)
+    copying = part * min(host_seconds, load.uptime - before.uptime)
     if worker.role == "prefill":
+        usage.prefill_copy_seconds += copying
         busy = prefill_seconds + part * (load.handoff_seconds - before.handoff_seconds)
         usage.remote_prefill_seconds += busy
         # A long step is counted only when it ends, but a queue that lasted shows that there was no pause.
@@ -203,6 +219,7 @@ def _count(usage: LoadSums, worker: WorkerReport, before: WorkerLoad, load: Work
         usage.prefill_workers += usage.seconds
         return
     usage.local_prefill_seconds += prefill_seconds
+    usage.decode_copy_seconds += copying
     running = load.running - load.batch_running
     part = _interactive_part_of_steps(before, load)
     usage.decode_seconds += part * (load.decode_seconds - before.decode_seconds)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from baton_operator.autoscaler import LoadHistory
+from baton_operator.autoscaler.demand import measure
 from baton_runtime.load import RouterReport, WorkerLoad
 from tests.support.fakes.scaled_service import IDLE_STEP, SLEEPY, Service, as_batch
 
@@ -17,6 +18,27 @@ def test_each_role_grows_for_its_own_kind_of_work_and_says_its_numbers():
     assert "uncached tokens/s at 40,000 a worker" in prompts.changes[-1].message
     assert streams.run(280, kv=2.2) == (1, 3)
     assert "decode 1 -> 2" in streams.changes[0].message and "KV 100% full" in streams.changes[0].message
+
+
+@pytest.mark.parametrize(
+    ("role", "tier", "counts"),
+    [("prefill", "host", (3, 1)), ("decode", "host", (1, 3)), ("prefill", "store", (1, 1))],
+)
+def test_loads_add_workers_only_once_the_copies_from_host_memory_are_the_limit(role, tier, counts):
+    assert Service().run(280, prompts=0.3, loading=(role, tier, 0.5)) == (1, 1)
+    service = Service()
+    assert service.run(400, prompts=0.3, loading=(role, tier, 2.4)) == counts
+    if counts[0] > 1:
+        assert ",000 loaded from host memory" in service.changes[-1].message
+
+
+def test_the_time_of_loading_leaves_less_of_ttft_for_a_queue():
+    load = {"prompts": 3.2, "prompt_seconds": 0.2}
+    computing, loading = (Service((4, 1), autoscaling={"ttft": "400ms"}) for _ in range(2))
+    computing.run(120, **load)
+    loading.run(120, loading=("prefill", "store", 2), **load)
+    without, more = (measure(each.spec, each.history)["prefill"].workers for each in (computing, loading))
+    assert more > without + 0.1
 
 
 def test_decode_workers_that_are_short_of_states_grow_like_those_short_of_pages():

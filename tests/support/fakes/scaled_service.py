@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from baton_operator.api.resource import parse_section
 from baton_operator.api.spec import Spec
 from baton_operator.autoscaler import LoadHistory, RoleState, decide
-from baton_runtime.load import RouterReport, WorkerLoad, WorkerReport, bin_of
+from baton_runtime.load import RouterReport, TierLoad, WorkerLoad, WorkerReport, bin_of
 
 ROLES = ("prefill", "decode")
 RANGE = {"minReplicas": 1, "maxReplicas": 16}
@@ -65,9 +65,21 @@ class Service:
         return self.counts
 
     def _work(
-        self, rate, prompts=0.0, local=0.0, kv=0.0, states=0.0, step=IDLE_STEP, prompt_seconds=0.01, batch=20
+        self,
+        rate,
+        prompts=0.0,
+        local=0.0,
+        kv=0.0,
+        states=0.0,
+        step=IDLE_STEP,
+        prompt_seconds=0.01,
+        batch=20,
+        loading=None,
     ):
-        """`prompts` and `local` are workers' worth of prefill on each role, and the next two whole pools."""
+        """`prompts` and `local` are workers' worth of prefill on each role, and the next two whole pools.
+
+        `loading` is a role, a tier, and how many loads from that tier are under way at a time.
+        """
         for role, workers in self.workers.items():
             for index, worker in enumerate(workers):
                 old, busy = worker.load, min(1, (prompts if role == "prefill" else local) / len(workers))
@@ -82,6 +94,10 @@ class Service:
                     prefill_tokens=old.prefill_tokens + round(40_000 * busy),
                     prompt_times=times,
                 )
+                if loading and role == loading[0]:
+                    _, tier, loads = loading
+                    total = (getattr(old, tier) or TierLoad()).loaded_tokens + 200_000 * loads / len(workers)
+                    load = replace(load, **{tier: TierLoad(loaded_tokens=total, tokens_per_second=200_000)})
                 if role == "decode":
                     streams = batch * bool(rate)
                     load = replace(
