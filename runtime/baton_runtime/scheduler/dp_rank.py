@@ -9,7 +9,7 @@ from baton_runtime.scheduler.batch_builder import BatchBuilder
 from baton_runtime.scheduler.draft_backfill import DraftKVGaps
 from baton_runtime.scheduler.headroom import Headroom
 from baton_runtime.scheduler.limits import EngineLimits
-from baton_runtime.scheduler.mm_inputs import mm_inputs_of
+from baton_runtime.scheduler.mm_inputs import least_end, mm_inputs_of, outside_images
 from baton_runtime.scheduler.output import LAST_SAMPLED, ScheduledBatch
 from baton_runtime.scheduler.pacing import Pacing
 from baton_runtime.scheduler.request import Request, RequestStatus
@@ -86,9 +86,15 @@ class DPRank:
     def add_chunk(self, builder: BatchBuilder, request: Request, count: int) -> None:
         """Add so many tokens of a running request's prompt, or as many as the free pages allow."""
         start = request.num_scheduled_tokens
-        end = start + count
-        if end > request.kv.num_allocated_tokens and not self._grow_prompt(request, end):
+        end, least = start + count, start + 1
+        if whole_images := count and request.images and self._limits.whole_image_tokens:
+            reserved = (self._limits.chunk_tokens + 1) // 2 * builder.reserves_half
+            if (least := least_end(request)) > max(end, start + builder.budget - reserved):
+                return
+            end = max(least, outside_images(request, end))
+        if end > request.kv.num_allocated_tokens and not self._grow_prompt(request, end, least):
             builder.starved, end = True, request.kv.num_allocated_tokens
+            end = outside_images(request, end) if whole_images else end
         if start < end and request.status is RequestStatus.RUNNING:
             end = self.cache.prepare_step(request.kv, end)
             builder.add(request, end - start)
@@ -106,7 +112,7 @@ class DPRank:
 
     def plan_admission(self, request: Request) -> PagePlan | None:
         """How a waiting request would start here, or None if it does not fit."""
-        if not self.has_slot_for(request):
+        if not self.has_slot_for(request) or request.kv.awaits_store:
             return None
         room = self._room_for(request)
         if request in self._too_small and room <= self._too_small[request]:
@@ -131,13 +137,8 @@ class DPRank:
 
     def admit(self, request: Request, plan: PagePlan) -> None:
         """`plan` is what `plan_admission` has just returned. A load pins the request until it is over."""
-        self.cache.admit(request.kv, len(request.tokens), plan)
-        cached = plan.num_cached_tokens
-        request.num_cached_tokens = request.num_scheduled_tokens = request.num_computed_tokens = cached
-        request.draft_kv_gap = self.draft_kv_gaps.first_in(plan.hits[0][1])
+        self._take_pages(request, plan)
         request.row, request.is_new = self.free_rows.pop(), True
-        request.status = RequestStatus.LOADING if plan.loads else RequestStatus.RUNNING
-        request.pins += plan.loads
         request.admitted_with, request.is_refusable, request.may_preempt = len(request.tokens), False, True
         self.active[request] = None
         self._too_small.clear()
@@ -146,6 +147,20 @@ class DPRank:
             self._adapters.pin(request)
         if not (request.share.is_batch or request.is_probe):
             self._pacing.saw_interactive(request)
+
+    def go_on_from_host(self, request: Request) -> None:
+        """A request that is still pinned has loaded a prefix. The connector may have more of its prompt."""
+        kv, loaded = request.kv, request.num_computed_tokens
+        request.num_cached_tokens = kv.num_resumable_tokens = loaded
+        if not self._connector or self._connector.match(request, loaded) <= loaded:
+            return
+        self.cache.release(kv)  # its windows and its state must start where that load ends
+        kv.skips_host = True
+        plan = self._plan(request)
+        if plan.pages_needed <= self.cache.pool.available and self.cache.can_admit(plan):
+            self._take_pages(request, plan)
+        else:
+            self.leave(request, RequestStatus.PREEMPTED)
 
     def cache_computed(self, request: Request) -> None:
         """Offer the prefix cache what a request has computed."""
@@ -179,8 +194,9 @@ class DPRank:
 
     def release(self, request: Request) -> None:
         """Take back the row and the pages of a request that has left, and that nothing pins."""
-        self.cache_computed(request)
-        self.cache.release(request.kv)
+        if request.kv.tables:
+            self.cache_computed(request)
+            self.cache.release(request.kv)
         self.free_rows.append(request.row)
         if request.needs_logits_processing and not request.is_new:
             self._ended_processors.append(request.row)
@@ -196,9 +212,19 @@ class DPRank:
         else:
             self._accounts.close(request)
 
+    def _take_pages(self, request: Request, plan: PagePlan) -> None:
+        self.cache.admit(request.kv, len(request.tokens), plan)
+        cached = plan.num_cached_tokens
+        request.num_cached_tokens = request.num_scheduled_tokens = request.num_computed_tokens = cached
+        request.draft_kv_gap = self.draft_kv_gaps.first_in(plan.hits[0][1])
+        request.status = RequestStatus.LOADING if plan.loads else RequestStatus.RUNNING
+        request.pins += plan.loads
+
     def _plan(self, request: Request) -> PagePlan:
         given = request.kv, len(request.tokens), request.num_reusable_tokens
         plan = self.cache.plan_compute(*given)
+        if self.cache.host and (from_host := self.cache.plan_host_load(*given, plan)):
+            return from_host
         cached = plan.num_cached_tokens
         if self._connector and (end := self._connector.match(request, cached)) > cached:
             return self.cache.plan_load(*given, plan, end)
@@ -240,23 +266,26 @@ class DPRank:
             request.flow.charge(request)
         return True
 
-    def _grow_prompt(self, request: Request, end: int) -> bool:
-        """Give a prompt's windows their pages up to `end`, or as many as there are. True if all came."""
+    def _grow_prompt(self, request: Request, end: int, least: int) -> bool:
+        """Give a prompt's windows their pages up to `end`, or as many as there are. True if all came.
+
+        For those up to `least`, without which it cannot go on, another request may be preempted.
+        """
         cache, kv = self.cache, request.kv
         self.free_unneeded(request)
         room = cache.pool.available - self._spare_pages(request, len(self.active) - 1)
         cache.allocate(kv, cache.furthest_position(kv, end, room))
-        if kv.num_allocated_tokens == request.num_scheduled_tokens:
-            self._grow(request)
+        if kv.num_allocated_tokens < least:
+            self._grow(request, least - request.num_scheduled_tokens)
         return kv.num_allocated_tokens >= end
 
-    def _grow(self, request: Request) -> bool:
-        """Give the next position its pages. If too few are left or on their way, preempt a request."""
-        cache, kv, end = self.cache, request.kv, request.num_scheduled_tokens + 1
+    def _grow(self, request: Request, count: int = 1) -> bool:
+        """Give the next positions their pages. If too few are left or on their way, preempt a request."""
+        cache, kv, end = self.cache, request.kv, request.num_scheduled_tokens + count
         if cache.frees_early or cache.states:
             self.free_unneeded(request)
-        if cache.pool.available < len(kv.tables):
-            if request.pins and cache.can_free(kv, end - 1):  # once its step in flight is over
+        if cache.pool.available < len(kv.tables) * count:
+            if request.pins and cache.can_free(kv, end - count):  # once its step in flight is over
                 return False
             while cache.pool.available < cache.pages_missing(kv, end):
                 if self.leaving:
