@@ -77,7 +77,7 @@ def test_a_whole_model_in_float32(tmp_path, name):
     assert errors.max() < 1e-2, errors
 
 
-def test_chunks_in_triton_beside_whole_layers_in_flashinfer(tmp_path):
+def test_chunks_beside_whole_layers(tmp_path):
     model = write_family(tmp_path, "llama4-scout", head_dim=128)
     assert_close_in_graphs(model, 0.08, dtype="bfloat16")
 

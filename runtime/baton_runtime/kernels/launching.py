@@ -45,7 +45,7 @@ def await_inputs(EARLY: tl.constexpr) -> None:
 
 @triton.jit
 def let_next_start(EARLY: tl.constexpr) -> None:
-    """In place of `await_inputs`, for a kernel that needs nothing from the previous one, so both run at once."""
+    """In place of `await_inputs`, for a kernel that runs beside the previous one."""
     if EARLY:
         gdc_launch_dependents()
 

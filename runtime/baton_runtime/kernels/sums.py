@@ -33,7 +33,7 @@ def halves(x: tl.tensor) -> tl.tuple:
 @triton.jit
 def slices(x: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
     """x: [rows, columns], cut from left to right."""
-    pieces = (x,)
+    pieces: tl.tuple = (x,)
     for _ in tl.static_range(_log2(x.shape[1] // COLUMNS)):
         whole, pieces = pieces, ()
         for index in tl.static_range(len(whole)):

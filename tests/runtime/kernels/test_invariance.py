@@ -92,7 +92,7 @@ def test_the_experts():
 
 
 def step(spans, table):
-    """Each sequence computes the positions [begin, end) of the same tokens, and all have the pages `table`."""
+    """Each sequence computes the positions [begin, end) of the same tokens, in the pages `table`."""
     begins, ends = np.array(spans).T
     held = -(-ends // PAGE)
     arrays = (

@@ -1,5 +1,6 @@
 """Checks of the FP8 KV cache's kernels, and a cache for transformers that rounds the same way."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -84,6 +85,7 @@ def assert_stores_latents_like_torch(rank, interleaved):
 
 
 def assert_attends_to_heads_like_torch(shape, counts, lengths):
+    shape = replace(shape, fp8_kv=True)
     metadata, q = metadata_of(counts, lengths, shape.page_size), random(sum(counts), shape.heads, shape.width)
     keys, values = random(2, len(metadata.host.pages), shape.page_size, shape.kv_heads, shape.width).to(FP8)
     ours = SplitAttention(TritonExtend(shape, DTYPE, DEVICE), TritonDecode(shape, DTYPE, DEVICE))

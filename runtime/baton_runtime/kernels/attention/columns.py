@@ -5,9 +5,9 @@ A row is one head of one query. For each KV head, row r is head r % GROUP of the
 
 import triton.language as tl
 
-# The table is int32 [QUERY_COLUMNS, capacity]. OUTPUT is a query's row in the result, and among MLA's absorbed
-# queries. A query that one item finishes has no PARTS. Another has one for its keys up to the end of segment
-# LEAD, and one for each later segment, in the rows from FIRST_PART on.
+# The table is int32 [QUERY_COLUMNS, capacity]. OUTPUT is a query's row in the result, and among MLA's
+# absorbed queries. A query that one item finishes has no PARTS. Another has one for its keys up to the end of
+# segment LEAD, and one for each later segment, in the rows from FIRST_PART on.
 QUERY_COLUMNS = 6
 TOKEN, OUTPUT, POSITION, PARTS, FIRST_PART, LEAD = map(tl.constexpr, range(QUERY_COLUMNS))
 

@@ -1,4 +1,4 @@
-"""What Hopper's two attention kernels share: the dealing of jobs, the warps that fetch keys and values, and masks.
+"""What Hopper's two attention kernels share: the dealing of jobs, the warps that fetch KV, and masks.
 
 A program stays on its processor. A job is an item, a KV head, and one of SPLITS runs of the values' columns.
 """
@@ -68,7 +68,7 @@ def fetch(
         first_query = gl.load(item + col.FIRST_ROW) // (HEADS // KV_HEADS)
         cached_before = 0 if positions is None else gl.load(positions + first_query)
         for start in range(begin // KEYS * KEYS, end, KEYS):
-            slots = ()
+            slots: gl.tuple = ()
             for box in gl.static_range(KEYS // RUN):
                 key = gl.minimum(gl.maximum(start + box * RUN, begin), end - 1).to(gl.uint32) // RUN * RUN
                 slots += (gl.load(own_pages + key // PAGE_SIZE) * PAGE_SIZE + (key % PAGE_SIZE).to(gl.int32),)
@@ -98,7 +98,7 @@ def new_ring(
 
 @gluon.jit
 def visible_only(scores: gl.tensor, start: gl.tensor, earliest: gl.tensor, positions: gl.tensor) -> gl.tensor:
-    """scores: [rows, keys from `start` on]. Each row sees those from `earliest`, if given, to its position."""
+    """scores: [rows, keys from `start` on]. A row sees those from `earliest`, if given, to its position."""
     members = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
     # Bits 1 and 2 of a key tell its thread. Without them it is a constant, which takes no register.
     constant, moved = members & ~6, start + (members & 6)

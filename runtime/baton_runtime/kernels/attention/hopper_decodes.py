@@ -1,7 +1,8 @@
-"""Attention for decodes and drafts on Hopper, in Gluon. It gives the bits of `paged.attend`, and takes its items.
+"""Attention for decodes and drafts on Hopper, in Gluon, with the items and the bits of `paged.attend`.
 
-The fetching warps run on into the next item, so memory stays busy however short the items are. Tensor cores take
-64 rows anyway, so items that several sequences share cost no more than others, and need no launch of their own.
+The fetching warps run on into the next item, so memory stays busy however short the items are. Tensor cores
+take 64 rows anyway, so items that several sequences share cost no more than others, and need no launch of
+their own.
 """
 
 import triton.language as tl
@@ -181,7 +182,7 @@ def attend_decodes(
     CAP: gl.constexpr,
     EARLY: gl.constexpr,
 ) -> None:
-    """All the items, shared or not. Programs without a job end at once, which makes room for the next kernel."""
+    """All the items, shared or not. Programs without a job end at once."""
     q_tile = gl.allocate_shared_memory(keys.dtype, [ROWS, WIDTH], SWIZZLED)
     key_ring, value_ring = (
         new_ring(keys.dtype, 1, KEYS, WIDTH),

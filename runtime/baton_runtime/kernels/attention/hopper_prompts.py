@@ -1,6 +1,7 @@
 """Attention for prompts on Hopper, in Gluon. It gives the same bits as `paged.attend`, and takes its items.
 
-Two warpgroups take half of an item's rows each. While one computes its softmax, the other has the tensor cores.
+Two warpgroups take half of an item's rows each. While one computes its softmax, the other has the tensor
+cores.
 
 Any peak gives the same result, so a row keeps the one that its first tile suggests, and nothing is rescaled.
 That fails if later scores are far larger, or if the unused end of a page holds a NaN. The kernel then flags
@@ -64,7 +65,7 @@ def _attend(
     SCALE: gl.constexpr,
     CAP: gl.constexpr,
 ) -> None:
-    queries, out, redo, jobs, table, items, capacity = given
+    queries, out, redo, jobs, table, items = given
     key_tiles, keys_ready, keys_free = key_ring
     value_tiles, values_ready, values_free = value_ring
     GROUP: gl.constexpr = HEADS // KV_HEADS
@@ -161,7 +162,7 @@ def _attend(
         gl.store(targets[:, None] + columns[None, :], staged.load(MEMORY), (rows < end_row)[:, None])
 
 
-@gluon.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["span", "table", "items", "pages"])
+@gluon.jit(do_not_specialize_on_alignment=["span", "table", "items", "pages"])
 def attend_prompts(
     queries: gl.tensor,
     keys: tma.tensor_descriptor,
@@ -172,7 +173,6 @@ def attend_prompts(
     table: gl.tensor,
     items: gl.tensor,
     pages: gl.tensor,
-    capacity: int,
     STRIDE: gl.constexpr,
     HEADS: gl.constexpr,
     KV_HEADS: gl.constexpr,
@@ -186,7 +186,7 @@ def attend_prompts(
     COLUMNS: gl.constexpr,
     EARLY: gl.constexpr,
 ) -> None:
-    """The items [0, span[1]). A job is an item, a KV head, and as many COLUMNS of its values as fit registers."""
+    """The items [0, span[1]). A job takes as many COLUMNS of the values as fit the registers."""
     SPLITS: gl.constexpr = WIDTH // COLUMNS
     low_tile = gl.allocate_shared_memory(keys.dtype, [ROWS, WIDTH], SWIZZLED)
     high_tile = gl.allocate_shared_memory(keys.dtype, [ROWS, WIDTH], SWIZZLED)
@@ -196,14 +196,18 @@ def attend_prompts(
     )
     softmax_turns, jobs = barriers(2, 1), gl.load(span + 1) * (KV_HEADS * SPLITS)
     fence_async_shared()
-    given = queries, out, redo, jobs, table, items, capacity
+    given = queries, out, redo, jobs, table, items
     await_inputs(EARLY)
     gl.warp_specialize(
         [
-            (_attend, (given, low_tile, key_ring, value_ring, softmax_turns, 0, STRIDE, HEADS, KV_HEADS, WINDOW, CHUNKED, SCALE, CAP)),
-            (_attend, (given, high_tile, key_ring, value_ring, softmax_turns, 1, STRIDE, HEADS, KV_HEADS, WINDOW, CHUNKED, SCALE, CAP)),
-            (fetch, (keys, key_ring, jobs, None, items, pages, HEADS, KV_HEADS, WIDTH, SPLITS, PAGE_SIZE, False)),
-            (fetch, (values, value_ring, jobs, None, items, pages, HEADS, KV_HEADS, WIDTH, SPLITS, PAGE_SIZE, False)),
+            (_attend, (given, low_tile, key_ring, value_ring, softmax_turns, 0,
+                       STRIDE, HEADS, KV_HEADS, WINDOW, CHUNKED, SCALE, CAP)),
+            (_attend, (given, high_tile, key_ring, value_ring, softmax_turns, 1,
+                       STRIDE, HEADS, KV_HEADS, WINDOW, CHUNKED, SCALE, CAP)),
+            (fetch, (keys, key_ring, jobs, None, items, pages,
+                     HEADS, KV_HEADS, WIDTH, SPLITS, PAGE_SIZE, False)),
+            (fetch, (values, value_ring, jobs, None, items, pages,
+                     HEADS, KV_HEADS, WIDTH, SPLITS, PAGE_SIZE, False)),
         ],
         [4, 1, 1],
         [240, 24, 24],

@@ -1,7 +1,7 @@
 """Paged causal attention in Triton, for decodes, drafts and prompts alike. `columns` describes its work.
 
-`keys` and `values` are [slots, KV_HEADS, WIDTH]. MLA in its absorbed form has no `values`: a slot of `keys` is
-WIDTH values, which serve as both, and then a ROTARY key.
+`keys` and `values` are [slots, KV_HEADS, WIDTH]. MLA in its absorbed form has no `values`: a slot of `keys`
+is WIDTH values, which serve as both, and then a ROTARY key.
 """
 
 import triton
@@ -101,7 +101,7 @@ def attend(
     BESIDE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """The programs take the items [span[0], span[1]) in turn. Given `redo`, they skip those not flagged there.
+    """The programs take the items [span[0], span[1]) in turn. Given `redo`, only those flagged there.
 
     `queries` has STRIDE between tokens.
     BESIDE runs it at the same time as the launch before it, which must have the same inputs.
@@ -218,7 +218,7 @@ def merge(
     if count > 0:
         total = _nothing_seen(BLOCK_HEADS, WIDTH, LANES)
         for start in range(0, count, AT_ONCE):
-            loaded = ()
+            loaded: tl.tuple = ()
             for index in tl.static_range(AT_ONCE):  # all loads first, so that they wait together
                 part = parts + ((first + start + index) * HEADS + heads) * PART
                 valid = (heads < HEADS) & (start + index < count)

@@ -34,7 +34,7 @@ def ends_segment(keys: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def earliest_key(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
-    """The first key that a query sees. A WINDOW of 0 is none. A CHUNKED one begins at a multiple of its size."""
+    """The first key that a query sees. A WINDOW of 0 is none, and a CHUNKED one does not slide."""
     if WINDOW == 0:
         earliest = position * 0
     elif CHUNKED:

@@ -1,1 +1,1 @@
-"""The matmul of 16-bit or 32-bit weights. Every tile walks the inputs once, in order, so all give the same bits."""
+"""The matmul of unquantized weights. Every tile walks the inputs in order, so all give the same bits."""

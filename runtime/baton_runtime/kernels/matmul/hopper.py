@@ -1,10 +1,10 @@
 """The matmul on Hopper, in Gluon. It gives the same bits as the portable one.
 
-A program stays on its processor. One warp fetches tiles, and runs ahead while the others finish an output. The
-first weights are on their way before the previous kernel has ended.
+A program stays on its processor. One warp fetches tiles, and runs ahead while the others finish an output.
+The first weights are on their way before the previous kernel has ended.
 
-Tiles lie in shared memory as boxes of 64 inputs. Tensor cores take 64 tokens at a time, so where a box has fewer
-they read on into the next boxes, and those rows of the result are dropped.
+Tiles lie in shared memory as boxes of 64 inputs. Tensor cores take 64 tokens at a time, so where a box has
+fewer they read on into the next boxes, and those rows of the result are dropped.
 """
 
 import triton.language as tl
@@ -241,7 +241,7 @@ def _outputs(
 def _load_pieces(
     targets: gl.tensor, valid: gl.tensor, columns: gl.tensor, width: gl.tensor, COLUMNS: gl.constexpr
 ) -> gl.tuple:
-    pieces = ()
+    pieces: gl.tuple = ()
     for start in gl.static_range(0, COLUMNS, targets.shape[1]):
         pieces += (gl.load(targets + start, valid & (columns + start < width), 0.0),)
     return pieces

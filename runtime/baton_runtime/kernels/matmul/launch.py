@@ -69,14 +69,15 @@ class Matmul:
         x, weight, out, bias, norm, gated, adds, normed = product
         if norm and not tile.norms:
             x, norm, normed = launch_rms_norm(x, norm, self._launch, normed), None, None
-        (tokens, inputs), tiles = x.shape, tile.count(len(x), len(weight))
+        (tokens, inputs), tiles = x.shape, tile.needed(len(x), len(weight))
         if self.fits_hopper(weight):
             hopper.matmul.run(
-                None if norm else boxes_of(x, tile.tokens), boxes_of(weight, tile.outputs // (1 + gated)), bias,
-                out, x if norm else None, normed, *norm or (None, 0.0), tokens, out.shape[1],
-                triton.cdiv(inputs, tile.inputs), inputs if norm else 0, gated, adds, tile.tokens, tile.outputs,
-                tile.inputs // BOX.value, tile.stages, grid=(min(tiles, self._processors),), warmup=compile_only,
-                num_warps=max(4, tile.tokens // 16), maxnreg=hopper.registers(tile), **self._launch,
+                None if norm else boxes_of(x, tile.tokens), boxes_of(weight, tile.outputs // (1 + gated)),
+                bias, out, x if norm else None, normed, *norm or (None, 0.0), tokens, out.shape[1],
+                triton.cdiv(inputs, tile.inputs), inputs if norm else 0, gated, adds, tile.tokens,
+                tile.outputs, tile.inputs // BOX.value, tile.stages, grid=(min(tiles, self._processors),),
+                warmup=compile_only, num_warps=max(4, tile.tokens // 16), maxnreg=hopper.registers(tile),
+                **self._launch,
             )  # fmt: skip
         else:
             portable.matmul.run(

@@ -52,7 +52,7 @@ def matmul(
     BLOCK_INPUTS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """The weights are the left operand, since tensor cores want more rows of that one than there are tokens."""
+    """The weights are the left operand, since tensor cores want many rows of that one."""
     down, across = banded(tl.program_id(0), tl.cdiv(tokens, BLOCK_TOKENS), tl.cdiv(height, BLOCK_OUTPUTS))
     own, inputs = down * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS), tl.arange(0, BLOCK_INPUTS)[None, :]
     rows = weight_rows(across * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS), height, GATED)

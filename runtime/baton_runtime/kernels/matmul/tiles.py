@@ -13,7 +13,7 @@ class MatmulTile(NamedTuple):
     stages: int
     norms: bool = False  # it holds all inputs of its tokens, and norms them itself
 
-    def count(self, tokens: int, height: int) -> int:
+    def needed(self, tokens: int, height: int) -> int:
         tiles: int = cdiv(tokens, self.tokens) * cdiv(height, self.outputs)
         return tiles
 
@@ -53,7 +53,7 @@ def hopper_tile(tokens: int, height: int, normed_inputs: int, processors: int) -
             cdiv(tile.tokens, 64) * tile.outputs / 2,
             32 * (tile.tokens + tile.outputs) / L2_BYTES,
         )
-        return float(cdiv(tile.count(tokens, height), processors) * max(CHAIN_CYCLES, products, loads))
+        return float(cdiv(tile.needed(tokens, height), processors) * max(CHAIN_CYCLES, products, loads))
 
     # Tiles of fewer tokens would read the weights several times.
     return min((tile for tile in HOPPER_TILES if tile.tokens >= min(tokens, 64)), key=cycles)

@@ -1,4 +1,4 @@
-"""The launches of the attention kernels for Hopper, which take the place of the portable one where they can."""
+"""The launches of the attention kernels for Hopper, which replace the portable one where they can."""
 
 import math
 
@@ -37,7 +37,7 @@ class HopperLauncher(PagedLauncher):
         items = work.capacity * self.group // PROMPT_ROWS + shape.max_sequences
         redo = pages.new_empty(items * shape.kv_heads * paged.REDO_FLAGS.value)
         hopper_prompts.attend_prompts[(self.processors,)](
-            queries, *self._boxes(operands, keys), operands.out, redo, *work, pages, work.capacity,
+            queries, *self._boxes(operands, keys), operands.out, redo, *work, pages,
             queries.stride(0), BLOCK_KEYS=keys, COLUMNS=min(128, shape.width), maxnreg=168,
             **self._constants, **self.options,
         )  # fmt: skip
@@ -55,8 +55,9 @@ class HopperLauncher(PagedLauncher):
         if self.shape.width > 128:  # its sums would not fit the registers
             return super()._attend_parts(operands, work, pages, parts, division, shares)
         hopper_decodes.attend_decodes[(2 * self.processors,)](
-            operands.queries, *self._boxes(operands, hopper_decodes.KEYS.value), operands.out, parts, *work, pages,
-            work.capacity, operands.queries.stride(0), maxnreg=128, **self._constants, **self.options,
+            operands.queries, *self._boxes(operands, hopper_decodes.KEYS.value), operands.out, parts,
+            *work, pages, work.capacity, operands.queries.stride(0), maxnreg=128, **self._constants,
+            **self.options,
         )  # fmt: skip
 
     def _boxes(self, operands: Operands, keys: int) -> list[TensorDescriptor]:

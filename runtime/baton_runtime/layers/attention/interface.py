@@ -19,7 +19,7 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Operands(NamedTuple):
-    """MLA in its absorbed form has `absorbed` queries [rows, heads, rank], an `out` like them, and no `values`."""
+    """MLA has `absorbed` queries [rows, heads, rank], an `out` like them, and no `values`."""
 
     queries: Tensor
     absorbed: Tensor | None

@@ -33,9 +33,9 @@ class TritonVerify:
             self._segments.new_empty(DeviceWork.size(count * queries, items)), count * queries
         )
         verify.divide[(count,)](
-            metadata.positions, metadata.sequences.page_starts, self._segments, self._boundaries, *work, count,
-            queries, division.items, division.parts, division.own_rows, metadata.first, launcher.group, shape.window,
-            shape.chunked, max(128, triton.next_power_of_2(max(count, queries))),
+            metadata.positions, metadata.sequences.page_starts, self._segments, self._boundaries, *work,
+            count, queries, division.items, division.parts, division.own_rows, metadata.first, launcher.group,
+            shape.window, shape.chunked, max(128, triton.next_power_of_2(max(count, queries))),
         )  # fmt: skip
 
         def attend(operands: Operands) -> Tensor:

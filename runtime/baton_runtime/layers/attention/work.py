@@ -1,12 +1,15 @@
 """The division of a step's attention into items, as `kernels.attention.columns` describes them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from baton_runtime.kernels.attention import columns as col
 from baton_runtime.kernels.attention.softmax import SMALLEST_SEGMENT, ends_segment
-from baton_runtime.layers.attention.interface import AttentionShape, Ints, Queries
+from baton_runtime.layers.attention.interface import AttentionShape, Queries
+
+Ints = NDArray[np.signedinteger[Any]]
 
 _EDGES = np.arange(SMALLEST_SEGMENT.value, (1 << 24) + 1, SMALLEST_SEGMENT.value)
 BOUNDARIES = np.array([0, *_EDGES[ends_segment.fn(_EDGES)]], np.int32)  # segment i begins at entry i
