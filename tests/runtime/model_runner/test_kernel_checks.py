@@ -127,7 +127,7 @@ class Silent(TritonExtend):
     name = "flashinfer"
 
     def plan(self, layout):
-        return lambda q, keys, values, out: out.zero_()
+        return lambda operands: operands.out.zero_()
 
 
 class Unfit(TritonExtend):
