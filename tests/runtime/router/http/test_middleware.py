@@ -144,7 +144,9 @@ async def test_workers_lists_the_contracts_fields(service):
 
 async def test_status_prints_a_row_for_each_worker_or_says_what_is_wrong(service, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    await service.start(ScriptedWorker(pod="d-0"), ScriptedWorker(role="prefill", pod="p-0"), api_key=KEY)
+    roles = {"d-0": "decode", "p-0": "prefill"}
+    workers = [ScriptedWorker(role=role, pod=pod, nondeterminism="") for pod, role in roles.items()]
+    await service.start(*workers, api_key=KEY)
     table = await asyncio.to_thread(status.report, f"{service.url}/v1/", KEY)
     assert [line.split()[:3] for line in table.splitlines()] == [
         ["ROLE", "POD", "STATE"],
