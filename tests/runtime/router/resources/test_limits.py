@@ -19,6 +19,7 @@ from baton_runtime.api.grammars import subprocesses
 from baton_runtime.api.images.files import MAX_DECODING_BYTES
 from baton_runtime.api.images.prompt import MAX_SCALED_PIXELS
 from baton_runtime.api.model import ModelFrontend
+from baton_runtime.api.token_cache import TokenCache
 from baton_runtime.options import ROUTER_MEMORY_MIB
 from baton_runtime.router.http import connections
 from baton_runtime.router.http.connections import ClientConnections
@@ -362,6 +363,7 @@ async def test_the_budget_counts_what_long_prompts_really_take(service):
     for connection in worker.connections:
         connection._on_message = lambda *_: None  # its copies of the prompts would be counted too
     body, (remote,) = completion(prompt="t900 " * 50_000), service.router.fleet.registry.workers
+    remote.model._token_cache = TokenCache(0)  # it outlives requests, and has a limit of its own
     gc.collect()
     tracemalloc.start()
     clients = [socket.create_connection(("127.0.0.1", service.port)) for _ in range(4)]
