@@ -8,9 +8,10 @@ class KVEvents:
         self._copies: dict[int, int] = {}
         self._changes: dict[int, bool] = {}  # block hash: whether it is cached now
 
-    def add(self, block_hash: int) -> None:
-        self._copies[block_hash] = self._copies.get(block_hash, 0) + 1
-        self._changes[block_hash] = True
+    def add(self, block_hashes: list[int]) -> None:
+        copies, changes = self._copies, self._changes
+        for block_hash in block_hashes:
+            copies[block_hash], changes[block_hash] = copies.get(block_hash, 0) + 1, True
 
     def remove(self, block_hash: int) -> None:
         if copies := self._copies.pop(block_hash) - 1:

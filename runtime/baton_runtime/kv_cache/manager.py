@@ -348,7 +348,7 @@ class KVCacheManager:
         end = position - position % self.block_tokens
         page = self.groups[0].index.get(hashes[end // self.page_size - 1], NO_PAGE)
         if self.states and (block := self.pool.block_hashes.get(page)) is not None:
-            self.states.pool.announce(slot, snapshot_hash(block))
+            self.states.pool.announce([slot], [snapshot_hash(block)])
 
     def _announce(self, hashes: PrefixHashes, table: PageTable, entries: range) -> None:
         """Tell routers of the blocks that end in these newly cached entries."""
@@ -361,8 +361,7 @@ class KVCacheManager:
         if before and (last := self.pool.block_hashes.get(table.pages[before - 1])) is not None:
             known = before * size, last
         block_hashes = hashes.of_blocks([(entry + 1) * size for entry in own], self.block_tokens, known)
-        for entry, block_hash in zip(own, block_hashes, strict=True):
-            self.pool.announce(table.pages[entry], block_hash)
+        self.pool.announce([table.pages[entry] for entry in own], block_hashes)
 
 
 def _longest_prefix(searches: list[PrefixSearch], kv: RequestKV, hashes: list[bytes], length: int) -> int:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from baton_runtime.kv_cache.events import KVEvents
 
 PageIndex = dict[bytes, int]  # one cache group's part of the prefix cache: pages by their hash
+# For requests that take one page at a time, which is quicker. Only from a cache that will not miss so few.
+EVICTED_AT_ONCE = 32
 
 
 class PagePool:
@@ -53,7 +55,7 @@ class PagePool:
         if not self._free:
             if not self._evictable:
                 return None
-            self._free = self._evict(1)
+            self._free = self._evict(min(EVICTED_AT_ONCE, len(self._evictable) // EVICTED_AT_ONCE**2) or 1)
         page = self._free.pop()
         self._references[page] = 1
         return page
@@ -116,10 +118,10 @@ class PagePool:
             index[page_hash], indexes[page], own[page] = page, index, page_hash
         self.fresh.extend(pages)
 
-    def announce(self, page: int, block_hash: int) -> None:
-        """Tell routers of the block that a cached page ends, until the page is evicted."""
-        self.block_hashes[page] = block_hash
-        self._events.add(block_hash)
+    def announce(self, pages: list[int], block_hashes: list[int]) -> None:
+        """Tell routers of the block that each cached page ends, until the page is evicted."""
+        self.block_hashes.update(zip(pages, block_hashes, strict=True))
+        self._events.add(block_hashes)
 
     def _evict(self, count: int) -> list[int]:
         pages, oldest, indexes, hashes = [], self._evictable.popitem, self._indexes, self._hashes

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from hashlib import blake2b
 
-from baton_runtime.protocol.block_hash import block_hash, chained_digests, with_image_keys, with_salt
+from baton_runtime.protocol.block_hash import chained_digests, prefix_hashes, with_image_keys, with_salt
 from baton_runtime.protocol.images import Image
 from baton_runtime.protocol.token_ids import packed
 from baton_runtime.protocol.variants import with_variant
@@ -47,13 +47,9 @@ class PrefixHashes:
         keys = self._keys(start, ends[-1])
         if not start:
             keys = with_salt(with_variant(keys, self._variant), self._salt)
-        hashes = {}
-        for offset in range(0, len(keys), block_tokens):
-            hashes[start + offset + block_tokens] = last = block_hash(
-                last, keys[offset : offset + block_tokens]
-            )
-        self._block = ends[-1], last
-        return [hashes[end] for end in ends]
+        hashes = prefix_hashes(keys, block_tokens, last)
+        self._block = ends[-1], hashes[-1]
+        return [hashes[(end - start) // block_tokens - 1] for end in ends]
 
     def _root(self) -> bytes:
         return blake2b(self._variant.to_bytes(4) + self._salt, digest_size=PAGE_HASH_BYTES).digest()

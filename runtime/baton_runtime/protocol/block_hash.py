@@ -50,11 +50,11 @@ def snapshot_hash(block: int) -> int:
     return block ^ SNAPSHOT_MARK
 
 
-def prefix_hashes(tokens: list[int], block_tokens: int) -> list[int]:
-    """One hash for each prefix that is a whole number of blocks long, shortest first."""
+def prefix_hashes(tokens: list[int], block_tokens: int, previous: int = 0) -> list[int]:
+    """One hash for each prefix that is a whole number of blocks long, shortest first, after `previous`."""
     if (end := len(tokens) - len(tokens) % block_tokens) == 0:
         return []
-    first = block_hash(0, tokens[:block_tokens])  # the only block that can have a salt
+    first = block_hash(previous, tokens[:block_tokens])  # the only block that can have a salt
     later = chained_digests(first.to_bytes(8), packed(tokens[block_tokens:end]), 4 * block_tokens)
     return [first, *struct.unpack(f">{len(later)}Q", b"".join(later))]
 

@@ -15,6 +15,9 @@ class BatchBuilder:
     batch: ScheduledBatch = field(default_factory=ScheduledBatch)
     requests: list[Request] = field(default_factory=list)  # in the batch's order
     prompts: list[Request] = field(default_factory=list)  # unfinished, and not yet in the batch; oldest first
+    in_prompt: list[int] = field(
+        default_factory=list
+    )  # the indices of `requests` that compute some of theirs
     prompt_seconds: float = 0  # what the prompts in the batch are expected to take
     has_interactive_prompt: bool = False
     reserves_half: bool = False  # of the budget and of the time, for a long prompt that has been passed
@@ -35,6 +38,8 @@ class BatchBuilder:
             request.decodes_until = min(request.kv.num_allocated_tokens, request.max_kv_tokens - 1)
         if state := request.kv.state:
             self._add_state(request, state)
+        if end <= request.num_prompt_tokens:
+            self.in_prompt.append(len(self.requests))
         request.pins += 1
         self.requests.append(request)
         batch.rows.append(row)

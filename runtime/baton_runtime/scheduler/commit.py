@@ -27,16 +27,14 @@ def commit_batch(rank: DPRank, builder: BatchBuilder, output: ModelRunnerOutput,
     """First tokens and last ones come first in `step`, so that the router also sends them first."""
     requests, ends, sampled, extras = builder.requests, builder.batch.ends, output.tokens, output.extras
     plain = sampled[: builder.batch.decodes]  # a prefill worker has none
-    for index in extras:
+    for index in chain(extras, builder.in_prompt):
         if index < len(plain):
             plain[index] = NO_TOKEN
-    decoded: list[Request] = []
     others: list[int] = []
     for request, end, token in zip(requests, ends, plain, strict=False):
         tokens = request.tokens
         if (  # all that `_commit_token` would do for a token in mid-stream, at a quarter of its cost
             end <= request.decodes_until
-            and end > request.num_prompt_tokens
             and end == len(tokens)
             and token >= 0
             and token not in request.stop_token_ids
@@ -44,9 +42,11 @@ def commit_batch(rank: DPRank, builder: BatchBuilder, output: ModelRunnerOutput,
             tokens.append(token)
             request.num_computed_tokens = end
             request.pins -= 1
-            decoded.append(request)
         else:
-            others.append(len(decoded) + len(others))
+            others.append(requests.index(request, others[-1] if others else 0))
+    decoded = requests[: len(plain)]
+    for index in reversed(others):
+        del decoded[index]
     for index in chain(others, range(len(plain), len(requests))):
         request, end = requests[index], ends[index]
         token = sampled[index] if index < len(sampled) else NO_TOKEN

@@ -58,9 +58,14 @@ class _StepSlots:
     """What every step touches of a request. A base's slots lie together, in two of the CPU's cache lines."""
 
     __slots__ = (
-        "decodes_until", "num_computed_tokens", "num_prompt_tokens", "num_scheduled_tokens",
-        "pins", "row", "stop_token_ids", "tokens",
-    )  # fmt: skip
+        "decodes_until",
+        "num_computed_tokens",
+        "num_scheduled_tokens",
+        "pins",
+        "row",
+        "stop_token_ids",
+        "tokens",
+    )
 
 
 @dataclass(slots=True, eq=False)

@@ -149,7 +149,7 @@ class HostWriter:
 
     def _announce(self, page: int, slot: int) -> None:
         if page in self._device.block_hashes and slot not in self._pool.block_hashes:
-            self._pool.announce(slot, self._device.block_hashes[page])
+            self._pool.announce([slot], [self._device.block_hashes[page]])
 
     def _refresh(self, batch: WriteBatch) -> None:
         indexes = self._host.indexes

@@ -13,6 +13,7 @@ from baton_runtime.scheduler.limits import EngineLimits
 from tests.support.fakes.device import VOCAB, undisturbed
 from tests.support.fakes.tiers import FakeStore, host_plan
 from tests.support.fakes.world import DecodeWorker, Inbox, PrefillWorker, World
+from tests.support.kv.prefixes import cached_pages
 
 CONTEXT, PREFILL = 2000, "10.0.0.1:8000"
 
@@ -94,6 +95,17 @@ def test_a_preempted_request_loads_its_prompt_and_most_of_its_answer():
     assert service.worker.scheduler.preemptions
     assert service.worker.tiers.host_load().loaded_tokens >= 256
     assert sum(positions) - 2 * 899 <= 128 + 16
+
+
+def test_pages_without_the_drafters_kv_are_still_known_as_such_after_a_load(monkeypatch):
+    service = Service()
+    rank = service.worker.scheduler.dp_ranks[0]
+    with monkeypatch.context() as patch:
+        patch.setattr(rank.draft_kv_gaps, "first_in", lambda pages: 48)
+        service.ask(prompt := service.prompt())
+    service.evict()
+    assert service.ask(prompt).host_tokens == 128
+    assert rank.draft_kv_gaps.first_in(cached_pages(rank, prompt)) == 48
 
 
 def test_a_prefill_workers_load_counts_for_the_request():
