@@ -11,13 +11,14 @@ from baton_operator.api.spec import Spec
 from baton_operator.autoscaler import RoleState
 from baton_operator.cli.documents import read_resources
 from baton_operator.cli.main import main
-from baton_operator.cli.simulate import accuracy, costs, loads, replay
+from baton_operator.cli.simulate import accuracy, caches, costs, loads, replay
 from baton_operator.cli.simulate.policies import BatonPolicy, HpaPolicy, HpaTargets, static
 from baton_operator.cli.simulate.replay import Scenario
 from baton_operator.cli.simulate.tuning import largest_layout, tune_static
 from baton_runtime.kv_transfer import prefill_connector
+from baton_runtime.kv_transfer.tiers import budget
 from baton_runtime.load import RouterReport, WorkerLoad, WorkerReport
-from baton_runtime.router.workers import placement
+from baton_runtime.router.workers import cache_index, placement
 from baton_runtime.tools.bench.traces import TraceRequest
 from tests.support.paths import ROOT
 
@@ -55,6 +56,12 @@ def test_it_routes_requests_with_the_runtimes_constants():
     for name in ("PENDING_TOKEN_COST", "REQUEST_COST", "OVERLOADED_SECONDS"):
         assert getattr(replay, name) == getattr(placement, name)
     assert replay.MIN_HANDOFF_TOKENS == prefill_connector.MIN_HANDOFF_TOKENS
+    assert (cache_index.HOST_COST.least, cache_index.STORE_COST.least) == (
+        replay.LEAST_HOST_COST,
+        replay.LEAST_STORE_COST,
+    )
+    for name in ("LIMIT_SHARE", "MAX_UNLIMITED_BYTES"):
+        assert getattr(caches, name) == getattr(budget, name)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +77,35 @@ def test_a_cached_prefix_is_not_computed_again():
     twice = [TraceRequest(at, 51_200, 2, tuple(range(100))) for at in (0, 10)]
     outcome = replay.replay(scenario(twice, autoscaling={"ttft": "500ms"}), static, counts(2, 1))
     assert outcome.missed_at == [0]
+
+
+def long_prompt(at, number):
+    return TraceRequest(at, 51_201, 2, tuple(range(100 * number, 100 * number + 100)))
+
+
+@pytest.mark.parametrize(
+    ("engine", "spec", "cached"),
+    [
+        ({"hostCacheSize": 0}, {}, (0, 0, 0)),
+        ({}, {}, (0, 51_200, 0)),
+        ({}, {"decode": {"resources": {"limits": {"memory": "4Gi"}}}}, (0, 8192, 0)),
+        ({"hostCacheSize": "1Gi"}, {"kvStore": {"size": "100Gi"}}, (0, 4096, 47_104)),
+    ],
+)
+def test_an_evicted_prefix_comes_from_the_tier_that_has_room_for_it(engine, spec, cached):
+    requests = [long_prompt(10 * turn, number) for turn, number in enumerate([0, 1, 0])]
+    run = scenario(requests, engine={"maxTotalTokens": 102_500} | engine, autoscaling={"ttft": "1s"}, **spec)
+    outcome = replay.replay(run, static, counts(0, 1))
+    assert outcome.cached == cached
+    assert (20 not in outcome.missed_at) == (cached[1] == 51_200)  # only host memory is that fast
+
+
+def test_the_store_outlives_a_worker():
+    sleepy = {"minReplicas": 0, "maxReplicas": 1}
+    run = scenario(
+        [long_prompt(0, 0), long_prompt(1000, 0)], prefill=sleepy, decode=sleepy, kvStore={"size": "10Gi"}
+    )
+    assert replay.replay(run, BatonPolicy(run.spec), counts(1, 1)).cached == (0, 0, 51_200)
 
 
 def test_a_full_queue_refuses_and_that_is_a_miss():

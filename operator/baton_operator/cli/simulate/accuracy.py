@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from baton_operator.cli.simulate.caches import SimulatedCache, SimulatedStore
 from baton_operator.cli.simulate.costs import MEASURED_STEPS, StepCosts, errors, fit
 from baton_operator.cli.simulate.workers import SimulatedRequest, SimulatedWorker
 from baton_runtime.options import EngineOptions
@@ -37,9 +38,8 @@ def throughput_errors(costs: StepCosts) -> dict[str, float]:
 
 def _throughput(costs: StepCosts, workload: MeasuredWorkload) -> float:
     ends: list[float] = []
-    worker = SimulatedWorker(
-        "", "decode", EngineOptions.model_validate({}), costs, lambda _, at: ends.append(at)
-    )
+    options, cache = EngineOptions.model_validate({}), SimulatedCache(0, SimulatedStore(0))
+    worker = SimulatedWorker("", "decode", options, costs, cache, lambda _, at: ends.append(at))
     now, sent = 0.0, 0
     while len(ends) < workload.requests:
         while sent < min(workload.requests, len(ends) + workload.streams):

@@ -8,8 +8,11 @@ import numpy as np
 
 HARDWARE = "Llama 3 8B in bfloat16 on one H200"
 # These and the steps are from docs/reference/performance.md. The short handoff is from the `single` workload.
-KV_TOKENS = int(120.3 * 2**30) // (128 * 1024)
+TOKEN_BYTES = 128 << 10
+KV_TOKENS = int(120.3 * 2**30) // TOKEN_BYTES
 _HANDOFFS = (1024, 0.035 - 0.029), (8192, 0.244 - 0.217)  # what the `local` transport adds to a first token
+# These two are assumed, and not measured: 20 GB/s over PCIe, and 3 GB/s over TCP.
+HOST_TOKENS_PER_SECOND, STORE_TOKENS_PER_SECOND = 150_000, 23_000
 
 
 class StepWork(NamedTuple):

@@ -5,14 +5,26 @@ import random
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import add
 from typing import NamedTuple
 
 from baton_operator.api.names import WORKER_ROLES, WorkerRole
 from baton_operator.api.spec import Spec, seconds
 from baton_operator.autoscaler import RoleState
 from baton_operator.autoscaler.decision import Counts
-from baton_operator.cli.simulate.costs import StepCosts, handoff_seconds
-from baton_operator.cli.simulate.workers import TICK_SECONDS, SimulatedRequest, SimulatedWorker
+from baton_operator.cli.simulate.caches import TierTokens, cache_of, store_of
+from baton_operator.cli.simulate.costs import (
+    HOST_TOKENS_PER_SECOND,
+    STORE_TOKENS_PER_SECOND,
+    StepCosts,
+    handoff_seconds,
+)
+from baton_operator.cli.simulate.workers import (
+    NOTHING_CACHED,
+    TICK_SECONDS,
+    SimulatedRequest,
+    SimulatedWorker,
+)
 from baton_runtime.load import RouterReport
 from baton_runtime.tools.bench.traces import TraceRequest
 
@@ -21,6 +33,7 @@ PENDING_TOKEN_COST = 0.1
 REQUEST_COST = 256
 OVERLOADED_SECONDS = 2.0
 MIN_HANDOFF_TOKENS = 128
+LEAST_HOST_COST, LEAST_STORE_COST = 0.02, 0.25
 
 Policy = Callable[[float, Mapping[WorkerRole, RoleState], Callable[[], RouterReport]], Counts]
 POLICY_TICKS = 8  # a policy is asked every 2 s, and at once when a request is held
@@ -45,6 +58,7 @@ class ReplayOutcome:
     refused: int = 0
     missed_at: list[float] = field(default_factory=list)  # when each request came that was any of those
     gpu_seconds: float = 0
+    cached: TierTokens = NOTHING_CACHED  # of all prompts
     pods: list[tuple[float, int, int]] = field(default_factory=list)  # from when, prefill, decode
 
     @property
@@ -63,6 +77,11 @@ class _SimulatedCluster:
         self._ttft, self._tpot = seconds(self._spec.autoscaling.ttft), seconds(self._spec.autoscaling.tpot)
         self._needs_prefill = self._spec.needs_prefill
         self._overload_tokens = OVERLOADED_SECONDS / scenario.costs.token
+        self._host_worth = 1 - max(LEAST_HOST_COST, 1 / (scenario.costs.token * HOST_TOKENS_PER_SECOND))
+        self._store_worth = max(
+            0, 1 - max(LEAST_STORE_COST, 1 / (scenario.costs.token * STORE_TOKENS_PER_SECOND))
+        )
+        self._store = store_of(self._spec)
         self._outcome = ReplayOutcome(len(scenario.requests))
         self._random = random.Random(0).random
         self._pods: list[SimulatedWorker] = []  # oldest first
@@ -121,9 +140,12 @@ class _SimulatedCluster:
             for _ in range(self._desired[role] - len(live)):
                 self._made += 1
                 done = self._computed if role == "prefill" else self._finished
-                options = self._spec.engine_of(role)
+                options, cache = (
+                    self._spec.engine_of(role),
+                    cache_of(self._spec, role, self._store),
+                )
                 self._pods.append(
-                    SimulatedWorker(f"{role}-{self._made}", role, options, self._scenario.costs, done)
+                    SimulatedWorker(f"{role}-{self._made}", role, options, self._scenario.costs, cache, done)
                 )
         self._pods = [pod for pod in self._pods if pod.stopping_since is None or pod.requests]
         budget = self._spec.autoscaling.max_gpus
@@ -160,11 +182,11 @@ class _SimulatedCluster:
         while job := owner.admit():
             request, prefills = job.request, self._ready["prefill"]
             free = [pod for pod in prefills if pod.pending_tokens <= self._overload_tokens]
-            missing = request.prompt_tokens - owner.cached_tokens(request)
-            if self._needs_prefill or (free and missing > MIN_HANDOFF_TOKENS):
-                self._choose(free or prefills, request).compute(job, now)
-            else:
-                owner.compute(job, now)
+            missing = request.prompt_tokens - (sum(owner.cache.find(request)) if request.blocks else 0)
+            hands_off = self._needs_prefill or (free and missing > MIN_HANDOFF_TOKENS)
+            found = (self._choose(free or prefills, request) if hands_off else owner).compute(job, now)
+            if any(found):
+                self._outcome.cached = TierTokens(*map(add, self._outcome.cached, found))
 
     def _choose(self, pods: list[SimulatedWorker], request: TraceRequest) -> SimulatedWorker:
         best, least = pods[0], math.inf
@@ -172,10 +194,14 @@ class _SimulatedCluster:
             noise = REQUEST_COST + PENDING_TOKEN_COST * request.prompt_tokens
             for pod in pods:
                 cost = REQUEST_COST * pod.requests + PENDING_TOKEN_COST * pod.pending_tokens
-                cost += noise * self._random() - (pod.cached_tokens(request) if request.blocks else 0)
+                cost += noise * self._random() - (self._cache_value(pod, request) if request.blocks else 0)
                 if cost < least:
                     best, least = pod, cost
         return best
+
+    def _cache_value(self, pod: SimulatedWorker, request: TraceRequest) -> float:
+        device, host, store = pod.cache.find(request)
+        return device + self._host_worth * host + self._store_worth * store
 
     def _computed(self, job: SimulatedRequest, at: float) -> None:
         job.owner.receive(job, at + handoff_seconds(job.request.prompt_tokens))

@@ -29,6 +29,7 @@ def summarize(scenario: Scenario, run: PolicyRun, baselines: Baselines | None) -
             "throughput_errors": {name: round(e, 4) for name, e in throughput_errors(scenario.costs).items()},
         },
         "requests": len(scenario.requests),
+        "prompt_tokens": sum(request.prompt_tokens for request in scenario.requests),
         "duration_s": round(scenario.seconds, 2),
         "targets": {"ttft_s": seconds(targets.ttft), "tpot_s": seconds(targets.tpot)},
         "initial": run.initial,
@@ -53,6 +54,7 @@ def _figures(outcome: ReplayOutcome) -> Json:
         "over_ttft": outcome.late_first,
         "over_tpot": outcome.slow,
         "refused": outcome.refused,
+        "cached_tokens": outcome.cached._asdict(),
     }
 
 
@@ -74,6 +76,12 @@ def describe(summary: Json) -> str:
     lines.append("")
     if "goal" in summary:
         lines += _comparisons(summary)
+    if any((cached := policies["baton"]["cached_tokens"]).values()):
+        device, host, store = (f"{tokens / summary['prompt_tokens']:.1%}" for tokens in cached.values())
+        lines.append(
+            f"Baton found {device} of the prompt tokens on a GPU, {host} in host memory, "
+            f"and {store} in the store."
+        )
     lines.append(f"Baton changed the counts {len(policies['baton']['changes'])} times.")
     lines += [f"{x['reason']} for {x['seconds']:.0f} s: {x['message']}." for x in policies["baton"]["limits"]]
     return "\n".join(lines)

@@ -1,19 +1,27 @@
 """A simulated worker. It batches and chunks as the scheduler does, and reports through `StepStats`."""
 
 import math
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from heapq import heappop, heappush
 
 from baton_operator.api.names import WorkerRole
-from baton_operator.cli.simulate.costs import KV_TOKENS, StepCosts, pairs
-from baton_runtime.load import WorkerLoad, WorkerReport
+from baton_operator.cli.simulate.caches import SimulatedCache, TierTokens
+from baton_operator.cli.simulate.costs import (
+    HOST_TOKENS_PER_SECOND,
+    KV_TOKENS,
+    STORE_TOKENS_PER_SECOND,
+    StepCosts,
+    pairs,
+)
+from baton_runtime.load import TierLoad, WorkerLoad, WorkerReport
 from baton_runtime.options import EngineOptions
-from baton_runtime.tools.bench.traces import BLOCK_TOKENS, TraceRequest
+from baton_runtime.tools.bench.traces import TraceRequest
 from baton_runtime.worker.step_stats import StepStats
 
 TICK_SECONDS = 0.25  # between a worker's reports
+NOTHING_CACHED = TierTokens()
 
 
 @dataclass(slots=True, eq=False)
@@ -37,10 +45,11 @@ class SimulatedWorker:
         role: WorkerRole,
         options: EngineOptions,
         costs: StepCosts,
+        cache: SimulatedCache,
         done: Callable[[SimulatedRequest, float], None],
     ) -> None:
         """`done` gets a job and the time when this worker has finished its part."""
-        self.name, self.role = name, role
+        self.name, self.role, self.cache = name, role, cache
         self.kv_tokens = min(options.max_total_tokens or KV_TOKENS, KV_TOKENS)
         self.max_running = options.max_running_requests or 256
         self.max_requests = self.max_running + options.max_queued_requests
@@ -60,15 +69,8 @@ class SimulatedWorker:
         self._streams: list[tuple[int, int, SimulatedRequest]] = []  # by its last step
         self._reserved = self._held = self._context = 0  # tokens: at most, now, and now by the streams
         self._prefill_tokens = 0
-        self._blocks: OrderedDict[int, None] = OrderedDict()
-
-    def cached_tokens(self, request: TraceRequest) -> int:
-        count = 0
-        for block in request.blocks:
-            if block not in self._blocks:
-                break
-            count += 1
-        return min(count * BLOCK_TOKENS, request.prompt_tokens - 1)
+        self._loading: list[tuple[float, int, SimulatedRequest]] = []  # by when its cached prefix is here
+        self._host_loaded = self._store_loaded = 0
 
     def accept(self, job: SimulatedRequest) -> None:
         self.requests += 1
@@ -86,21 +88,24 @@ class SimulatedWorker:
         self._held += request.prompt_tokens
         return self.waiting.popleft()
 
-    def compute(self, job: SimulatedRequest, now: float) -> None:
-        """Queue the prompt of a job that its owner has admitted."""
-        request = job.request
+    def compute(self, job: SimulatedRequest, now: float) -> TierTokens:
+        """Queue the prompt of a job that its owner has admitted. Returns what the cache had of it."""
+        request, found = job.request, NOTHING_CACHED
         if job.owner is not self:
             self.requests += 1
             self.pending_tokens += request.prompt_tokens
         if request.blocks:
-            job.computed = self.cached_tokens(request)
+            found = self.cache.find(request)
+            self.cache.add(request, found, self.kv_tokens - self._held)
+            job.computed = sum(found)
             self.pending_tokens -= job.computed
-            for block in reversed(request.blocks):  # so that a prompt's end is evicted first
-                self._blocks[block] = None
-                self._blocks.move_to_end(block)
-            while self._blocks and len(self._blocks) * BLOCK_TOKENS > self.kv_tokens - self._held:
-                self._blocks.popitem(last=False)
-        self._prompts.append((now, job))
+            self._host_loaded += found.host
+            self._store_loaded += found.store
+        if found.host or found.store:
+            heappush(self._loading, (now + found.load_seconds, job.id, job))
+        else:
+            self._prompts.append((now, job))
+        return found
 
     def receive(self, job: SimulatedRequest, at: float) -> None:
         """The KV of a job that was computed elsewhere will be here `at` that time."""
@@ -108,9 +113,13 @@ class SimulatedWorker:
         heappush(self._joining, (at, job.id, job))
 
     def advance(self, until: float) -> None:
-        prompts, joining = self._prompts, self._joining
+        prompts, joining, loading = self._prompts, self._joining, self._loading
         while self._clock < until:
+            while loading and loading[0][0] <= self._clock:
+                prompts.append((self._clock, heappop(loading)[2]))
             prompt_at = prompts[0][0] if prompts else math.inf
+            if loading:
+                prompt_at = min(prompt_at, loading[0][0])
             if prompt_at <= self._clock:
                 self._prompt_step()
             elif self._streams or (joining and joining[0][0] <= self._clock):
@@ -128,6 +137,9 @@ class SimulatedWorker:
             pending_tokens=self.pending_tokens,
             prefill_tokens=self._prefill_tokens,
         )
+        if self._host_loaded or self._store_loaded:
+            load.host = TierLoad(loaded_tokens=self._host_loaded, tokens_per_second=HOST_TOKENS_PER_SECOND)
+            load.store = TierLoad(loaded_tokens=self._store_loaded, tokens_per_second=STORE_TOKENS_PER_SECOND)
         return WorkerReport(
             pod=self.name,
             incarnation=self.name,
