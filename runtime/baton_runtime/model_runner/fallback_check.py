@@ -51,12 +51,14 @@ def start_fallback(
 
     pages = -(-shape[1] // limits.page_size)
     runner = runner_for(replace(limits, pages=shape[0] * len(limits.cache_kinds) * pages))
-    errors, waits = list[Tensor](), list[str]()
+    errors, waits, warmed = list[Tensor](), list[str](), set[int]()
     with refusing_errors(raw, "a step on the paged cache"), torch.inference_mode():
         for step in _steps(trial, limits, pages):
             prepared = runner.eager.prepare(step, None)
-            with _noting_waits(ctx.device, waits):
+            # The first step of a size may wait while it sets things up, as it may before a capture.
+            with _noting_waits(ctx.device, waits if len(step.tokens) in warmed else []):
                 logits = model.logits(runner.eager.run(prepared).hidden)
+            warmed.add(len(step.tokens))
             errors.append(_distance(logits, expected[:, step.ends[0] - 1]))
     error = float(torch.cat(errors).nan_to_num(torch.inf).median())
     most = ROUNDED_TO_8_BITS if config.fp8_kv else EXACT if ctx.dtype == torch.float32 else ROUNDED

@@ -55,7 +55,8 @@ MOE_FAMILIES = {
     "minimax-m2": (
         "MiniMaxM2",
         {"num_local_experts": 6, "num_experts_per_tok": 3},
-        {"rope_theta": 5e6, "rotary_dim": 8, "scoring_func": "sigmoid", "qk_norm_type": "per_layer"},
+        {"rope_theta": 5e6, "rotary_dim": 8, "partial_rotary_factor": 0.5, "scoring_func": "sigmoid",
+         "qk_norm_type": "per_layer"},
     ),
     "mistral4": (
         "Mistral4",
