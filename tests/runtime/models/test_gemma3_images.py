@@ -55,7 +55,6 @@ def test_a_cached_prefix_may_end_inside_an_image(model):
 
 @pytest.mark.parametrize("tokens", [32, 36, 48])
 def test_prompts_that_compete_for_pages_all_get_through_their_images(model, tokens):
-    """Each could hold enough for a few more tokens, and none for the whole of its next image."""
     runner = load_runner(model, max_total_tokens=tokens, page_size=2, chunked_prefill_size=4 * CHUNK)
     asked = [ask("t5 " * (seed + 1), noise(60, 60, seed), " t6", noise(30, 60, seed)) for seed in range(4)]
     scheduler, requests = Scheduler(runner.limits), [request_for(model, chat, 3) for chat in asked]

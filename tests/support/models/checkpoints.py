@@ -111,7 +111,10 @@ def load_reference(model):
     """Some releases of transformers attend with SDPA even to a model with a cap on scores, and so drop it."""
     config = transformers.AutoConfig.from_pretrained(model)
     attention = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
-    return auto_class(config).from_pretrained(model, dtype=torch.float32, **attention).eval()
+    # By default, transformers looks for kernels on the Hub.
+    return (
+        auto_class(config).from_pretrained(model, dtype=torch.float32, use_kernels=False, **attention).eval()
+    )
 
 
 @torch.inference_mode()
