@@ -114,7 +114,9 @@ def _weigh(
         weight, key = tl.exp((x - peak) * scale), _key(x)
         total += tl.where(key >= floor, weight, 0.0)
         likelier += tl.where(key > above, weight, 0.0)
-    return tl.sum(total), tl.sum(likelier)
+    # As integers, since the order of `tl.sum` follows the logits' type, which other requests can change.
+    total, likelier = tl.sum((total * 2.0**40).to(tl.int64)), tl.sum((likelier * 2.0**40).to(tl.int64))
+    return total.to(tl.float32), likelier.to(tl.float32)
 
 
 @triton.jit

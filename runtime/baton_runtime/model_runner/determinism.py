@@ -74,5 +74,7 @@ def _slower_paths(
         yield "MLA's prompts"
     if config.quantization:
         yield "quantized weights"
+    if config.fp8_kv:
+        yield "an FP8 KV cache"
     if topology.tp_size > 2:  # a sum of two has only one order
         yield f"all-reduces over {topology.tp_size} ranks"

@@ -116,6 +116,7 @@ SMALL = {
 REAL = {
     "grouped": {"heads": 14, "kv_heads": 2, "width": 128},
     "window": {"heads": 8, "kv_heads": 2, "width": 64, "window": 300, "cap": 5.0},
+    "fp8": {"heads": 8, "kv_heads": 2, "width": 128, "fp8_kv": True},
     "wide": {"heads": 4, "kv_heads": 2, "width": 256},
     "mla": {"heads": 16, "kv_heads": 1, "width": 192, "mla": MLAShape(512, 128, 64, 128)},
 }
@@ -134,6 +135,8 @@ def attention_case(kind, length):
     pages = -(-length // PAGE)
     q = random(length, shape.heads, shape.width, scale=3 if ON_GPU else 0.7)
     cached = list(random(2, pages, PAGE, shape.kv_heads, shape.width))
+    if shape.fp8_kv:
+        cached = [each.to(torch.float8_e4m3fn) for each in cached]
     if mla := shape.mla:
         expansion = random(shape.heads, mla.nope + mla.value, mla.rank, scale=mla.rank**-0.5)
         cached = [random(pages, PAGE, 1, mla.rank + mla.rotary), expansion]
@@ -166,7 +169,7 @@ def test_attention_of_prompts_decodes_shared_prefixes_and_drafts(kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", [kind for kind in REAL if kind != "mla"])
+@pytest.mark.parametrize("kind", [kind for kind in REAL if kind not in ("mla", "fp8")])
 @pytest.mark.parametrize("trouble", ["none", "a late huge score", "a NaN after the last key"])
 def test_the_kernels_for_hopper_give_the_bits_of_the_portable_one(kind, trouble, monkeypatch):
     if torch.cuda.get_device_capability()[0] != 9:

@@ -36,7 +36,7 @@ def why_not(config, generation=9, dtype=torch.bfloat16, **options):
     ("config", "options"),
     [
         (DENSE, {}),
-        (replace(DENSE, fp8_kv=True), {"attention_backend": "triton"}),
+        (DENSE, {"attention_backend": "triton"}),
         (DENSE, {"tp_size": 2, "pp_size": 2}),
         (DENSE, {"tp_size": 2, "moe_a2a_backend": "deepep"}),  # it has no experts to send tokens to
         (MOE, {"tp_size": 2, "attn_dp_size": 2}),
@@ -52,6 +52,7 @@ def test_it_is_on_wherever_it_is_free_unless_it_is_turned_off(config, options):
     ("config", "options", "cost"),
     [
         (MLA, {}, "MLA"),
+        (replace(DENSE, fp8_kv=True), {}, "FP8 KV"),
         (DENSE, {"generation": 8}, "other than Hopper"),
         (DENSE, {"page_size": 5}, "--page-size"),
         (replace(DENSE, quantization=QuantizationConfig(method="fp8")), {}, "quantized weights"),

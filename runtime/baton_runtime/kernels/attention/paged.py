@@ -37,6 +37,17 @@ def load_rows(rows: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def _load_cached(
+    rows: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr, DTYPE: tl.constexpr, DETERMINISTIC: tl.constexpr
+) -> tl.tensor:
+    x = load_rows(rows, valid, WIDTH)
+    if DETERMINISTIC and x.dtype.is_fp8() and DTYPE == tl.bfloat16:
+        # A matmul that sees that its operand came from 8 bits may add in another order. This hides it.
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x.to(DTYPE)], tl.bfloat16, False, 2)
+    return x.to(DTYPE)
+
+
+@triton.jit
 def _store_rows(rows: tl.tensor, x: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr) -> None:
     columns = tl.arange(0, x.shape[1])[None, :]
     tl.store(rows[:, None] + columns, x, valid[:, None] & (columns < WIDTH))
@@ -97,7 +108,7 @@ def attend(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    IN_SEGMENTS: tl.constexpr,
+    DETERMINISTIC: tl.constexpr,
     BESIDE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -107,6 +118,7 @@ def attend(
     BESIDE runs it at the same time as the launch before it, which must have the same inputs.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
+    SLOT: tl.constexpr = WIDTH + ROTARY
     FACTOR: tl.constexpr = score_factor(SCALE, CAP)
     if BESIDE:
         let_next_start(EARLY)
@@ -145,23 +157,25 @@ def attend(
             for start in range(aligned, end, BLOCK_KEYS):
                 key_rows, following = start + members, start + BLOCK_KEYS
                 within = (key_rows if BLOCK_KEYS % PAGE_SIZE else members) % PAGE_SIZE
-                cached = held * (PAGE_SIZE * KV_HEADS) + (within * KV_HEADS + kv_head)
-                held = tl.load(own_pages + (following + members) // PAGE_SIZE, following + members < end, 0)
-                inside, offsets = (
-                    (key_rows - begin).to(tl.uint32) < (end - begin).to(tl.uint32),
-                    cached.to(tl.int64) * (WIDTH + ROTARY),
+                # Scaled before the sum, or the compiler takes every row to be aligned like a page.
+                offsets = (
+                    held.to(tl.int64) * (PAGE_SIZE * KV_HEADS * SLOT) + (within * KV_HEADS + kv_head) * SLOT
                 )
-                k = load_rows(keys + offsets, inside, WIDTH).to(q.dtype)
+                held = tl.load(own_pages + (following + members) // PAGE_SIZE, following + members < end, 0)
+                inside = (key_rows - begin).to(tl.uint32) < (end - begin).to(tl.uint32)
+                k = _load_cached(keys + offsets, inside, WIDTH, q.dtype, DETERMINISTIC)
                 scores = tl.zeros((BLOCK_ROWS, BLOCK_KEYS), tl.float32)
                 if absorbed is None:
-                    v = load_rows(values + offsets, inside, WIDTH).to(q.dtype)
+                    v = _load_cached(values + offsets, inside, WIDTH, q.dtype, DETERMINISTIC)
                 else:
-                    v, k_rotary = k, load_rows(keys + offsets + WIDTH, inside, ROTARY).to(q.dtype)
+                    v, k_rotary = (
+                        k,
+                        _load_cached(keys + offsets + WIDTH, inside, ROTARY, q.dtype, DETERMINISTIC),
+                    )
                     scores = _dot(q_rotary, tl.trans(k_rotary), scores, TRANSPOSED)
                 scores = capped(_dot(q, tl.trans(k), scores, TRANSPOSED), SCALE, CAP)
-                if IN_SEGMENTS and ends_segment(
-                    start
-                ):  # only here is the last tile's product sure to have ended
+                # Only here is the last tile's product sure to have ended.
+                if DETERMINISTIC and ends_segment(start):
                     total = _fold(total, (sums, weights, peak))
                     sums, weights = tl.zeros_like(sums), tl.zeros_like(weights)
                 visible = members[None, :] <= (latest - start)[:, None]
@@ -171,7 +185,7 @@ def attend(
                 fade, shares = tl.exp2(peak - new_peak)[:, None], shares_of(scores, new_peak, FACTOR, q.dtype)
                 sums = _dot(shares.to(q.dtype), v, sums * fade, TRANSPOSED)
                 weights, peak = add_to_lanes(weights * fade, shares), new_peak
-            if IN_SEGMENTS:
+            if DETERMINISTIC:
                 sums, weights, peak = _fold(total, (sums, weights, peak))
             finished = valid
             if parts is not None:

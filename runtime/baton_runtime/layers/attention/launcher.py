@@ -156,7 +156,7 @@ class PagedLauncher:
             *operands, parts, redo, work.spans[shared:], work.table, work.items, pages, work.capacity,
             operands.queries.stride(0), NOPE=mla.nope if mla else 0, ROTARY=mla.rotary if mla else 0,
             LANES=self._lanes, BLOCK_ROWS=tile.rows, BLOCK_KEYS=tile.keys, TRANSPOSED=tile.transposed,
-            IN_SEGMENTS=self.shape.deterministic, BESIDE=shared, num_warps=tile.warps, num_stages=tile.stages,
+            DETERMINISTIC=self.shape.deterministic, BESIDE=shared, num_warps=tile.warps, num_stages=tile.stages,
             **self._constants, **self.options,
         )  # fmt: skip
 

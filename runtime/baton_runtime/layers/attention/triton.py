@@ -1,5 +1,7 @@
 """The Triton attention backend's two halves: one for queries that are few, and one for prompts."""
 
+from functools import cache
+
 import numpy as np
 import torch
 import triton
@@ -20,7 +22,8 @@ class TritonDecode:
         self, shape: AttentionShape, dtype: torch.dtype, device: torch.device, extra_queries: int = 0
     ) -> None:
         self._launcher, most = launcher_for(shape, dtype, device), shape.max_sequences + extra_queries
-        division = self._launcher.division(most)
+        self._division = cache(self._launcher.division)
+        division = self._division(most)
         self._buffer = WorkBuffer(
             most, division.parts * triton.cdiv(division.group, division.own_rows), device
         )
@@ -33,7 +36,7 @@ class TritonDecode:
 
     def plan_queries(self, metadata: AttentionMetadata, queries: Queries, capacity: int) -> AttendInto:
         """A graph has room for `capacity` of them."""
-        division = self._launcher.division(capacity)
+        division = self._division(capacity)
         self._buffer.upload(work := divide_decodes(division, queries, metadata.host.pages), capacity)
         shares = capacity > 1 and division.can_share if metadata.graph else work.shared > 0
         return lambda operands: self._launcher.attend_decodes(

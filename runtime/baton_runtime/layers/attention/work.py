@@ -89,8 +89,9 @@ def _lead_keys(seen: Ints, fair: int) -> int:
     """How many keys a query's first item may take. Its program also gets a share of the later items."""
     lead, total = fair, int(seen.sum())
     for _ in range(LEAD_HALVINGS):
-        if lead * total + int(np.maximum(seen - lead, 0).sum()) * fair > MOST_IMBALANCE * fair * total:
-            lead //= 2
+        if lead * total + int(np.maximum(seen - lead, 0).sum()) * fair <= MOST_IMBALANCE * fair * total:
+            break
+        lead //= 2
     return lead
 
 
