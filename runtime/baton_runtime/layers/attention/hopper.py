@@ -9,7 +9,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from baton_runtime.kernels.attention import hopper_decodes, hopper_prompts, paged
 from baton_runtime.kernels.launching import is_hopper
 from baton_runtime.kernels.rings import boxes_of
-from baton_runtime.layers.attention.interface import AttentionShape, Operands
+from baton_runtime.layers.attention.interface import AttentionOperands, AttentionShape
 from baton_runtime.layers.attention.launcher import PROMPT_ROWS, AttentionTile, DeviceWork, PagedLauncher
 from baton_runtime.layers.attention.work import Division
 
@@ -31,7 +31,7 @@ class HopperLauncher(PagedLauncher):
         super().__init__(shape, dtype, device)
         self.prompt_tile = AttentionTile(PROMPT_ROWS, 32, 8, 2)  # it seldom runs, so only its rows matter
 
-    def attend_prompts(self, operands: Operands, work: DeviceWork, pages: Tensor) -> None:
+    def attend_prompts(self, operands: AttentionOperands, work: DeviceWork, pages: Tensor) -> None:
         shape, queries = self.shape, operands.queries
         keys = 128 if shape.width <= 128 else 64
         items = work.capacity * self.group // PROMPT_ROWS + shape.max_sequences
@@ -45,7 +45,7 @@ class HopperLauncher(PagedLauncher):
 
     def _attend_parts(
         self,
-        operands: Operands,
+        operands: AttentionOperands,
         work: DeviceWork,
         pages: Tensor,
         parts: Tensor,
@@ -60,7 +60,7 @@ class HopperLauncher(PagedLauncher):
             **self.options,
         )  # fmt: skip
 
-    def _boxes(self, operands: Operands, keys: int) -> list[TensorDescriptor]:
+    def _boxes(self, operands: AttentionOperands, keys: int) -> list[TensorDescriptor]:
         """Of the keys and of the values, for tiles of so many `keys`. No box is larger than a page."""
         assert operands.values is not None
         columns, rows = self.shape.kv_heads * self.shape.width, math.gcd(keys, self.shape.page_size)

@@ -18,7 +18,7 @@ Array = TypeVar("Array", Ints, Tensor)
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-class Operands(NamedTuple):
+class AttentionOperands(NamedTuple):
     """MLA has `absorbed` queries [rows, heads, rank], an `out` like them, and no `values`."""
 
     queries: Tensor
@@ -29,7 +29,7 @@ class Operands(NamedTuple):
 
 
 # Attends for some of the queries, and writes their rows of `out`.
-AttendInto = Callable[[Operands], object]
+AttendInto = Callable[[AttentionOperands], object]
 
 MAX_GRAPH_SEQUENCES, MAX_GRAPH_EXTENDS = 512, 64  # in one step that runs as a CUDA graph
 
@@ -169,14 +169,14 @@ class SplitAttention(AttentionBackend):
 
     def plan(self, metadata: AttentionMetadata) -> Attend:
         attend = self.plan_halves(metadata)
-        return lambda q, keys, values: attend(Operands(q, None, keys, values, q.new_empty(q.shape)))
+        return lambda q, keys, values: attend(AttentionOperands(q, None, keys, values, q.new_empty(q.shape)))
 
-    def plan_halves(self, metadata: AttentionMetadata) -> Callable[[Operands], Tensor]:
+    def plan_halves(self, metadata: AttentionMetadata) -> Callable[[AttentionOperands], Tensor]:
         halves = [self._extend.plan(metadata)] if metadata.extends else []
         if metadata.decodes or metadata.graph:
             halves.append(self._decode.plan(metadata))
 
-        def attend(operands: Operands) -> Tensor:
+        def attend(operands: AttentionOperands) -> Tensor:
             for half in halves:
                 half(operands)
             return operands.out

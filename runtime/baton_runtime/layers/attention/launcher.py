@@ -10,7 +10,7 @@ from torch import Tensor
 from baton_runtime.kernels.attention import columns as col
 from baton_runtime.kernels.attention import paged
 from baton_runtime.kernels.launching import launch_options, processors, shared_bytes
-from baton_runtime.layers.attention.interface import AttentionShape, Operands
+from baton_runtime.layers.attention.interface import AttentionOperands, AttentionShape
 from baton_runtime.layers.attention.work import Division, Work
 
 PARTS_BYTES, MOST_PARTS = 48 << 20, 8192  # of the partial results of one launch
@@ -100,12 +100,12 @@ class PagedLauncher:
         parts = min(MOST_PARTS, PARTS_BYTES // (4 * math.prod(self._part_shape)))
         return Division(self.shape, own.rows, shared.rows, items, max(sequences * queries, parts))
 
-    def attend_prompts(self, operands: Operands, work: DeviceWork, pages: Tensor) -> None:
+    def attend_prompts(self, operands: AttentionOperands, work: DeviceWork, pages: Tensor) -> None:
         tiles = triton.cdiv(work.capacity * self.group, self.prompt_tile.rows)
         self._launch(operands, work, pages, self.prompt_tile, tiles * self.shape.kv_heads + self.processors)
 
     def attend_decodes(
-        self, operands: Operands, work: DeviceWork, pages: Tensor, division: Division, shares: bool
+        self, operands: AttentionOperands, work: DeviceWork, pages: Tensor, division: Division, shares: bool
     ) -> Tensor:
         """Without `shares`, the work has no shared items."""
         parts = torch.empty(division.parts, *self._part_shape, dtype=torch.float32, device=self.device)
@@ -121,7 +121,7 @@ class PagedLauncher:
 
     def _attend_parts(
         self,
-        operands: Operands,
+        operands: AttentionOperands,
         work: DeviceWork,
         pages: Tensor,
         parts: Tensor,
@@ -140,7 +140,7 @@ class PagedLauncher:
 
     def _launch(
         self,
-        operands: Operands,
+        operands: AttentionOperands,
         work: DeviceWork,
         pages: Tensor,
         tile: AttentionTile,

@@ -16,10 +16,10 @@ from baton_runtime.layers.attention.interface import (
     MAX_GRAPH_EXTENDS,
     Attend,
     AttentionMetadata,
+    AttentionOperands,
     AttentionShape,
     Ints,
     MLAShape,
-    Operands,
     Queries,
     SplitAttention,
 )
@@ -82,7 +82,7 @@ class TritonAbsorbed:
         into = self._kernel.plan_queries(metadata, queries, rows)
 
         def attend(absorbed: Tensor, q: Tensor, cache: Tensor) -> Tensor:
-            into(Operands(q, absorbed, cache, None, out := torch.empty_like(absorbed)))
+            into(AttentionOperands(q, absorbed, cache, None, out := torch.empty_like(absorbed)))
             return out
 
         return attend
@@ -101,13 +101,15 @@ class AbsorbedMLA(SplitAttention):
         return absorbing(self.plan_halves(metadata), self._widths, self._launch)
 
 
-def absorbing(attend: Callable[[Operands], Tensor], widths: MLAShape, launch: dict[str, Any]) -> Attend:
+def absorbing(
+    attend: Callable[[AttentionOperands], Tensor], widths: MLAShape, launch: dict[str, Any]
+) -> Attend:
     """Attention in which all of a step's queries are absorbed."""
 
     def attend_absorbed(q: Tensor, cache: Tensor, expansion: Tensor) -> Tensor:
         rank, nope, _, value = widths
         absorbed = project(q, expansion[:, :nope].mT, q.new_empty(*q.shape[:2], rank), launch)
-        mixed = attend(Operands(q, absorbed, cache, None, torch.empty_like(absorbed)))
+        mixed = attend(AttentionOperands(q, absorbed, cache, None, torch.empty_like(absorbed)))
         return project(mixed, expansion[:, nope:], q.new_empty(*q.shape[:2], value), launch)
 
     return attend_absorbed

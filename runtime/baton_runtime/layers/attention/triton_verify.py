@@ -8,7 +8,7 @@ from torch import Tensor
 from baton_runtime.kernels.attention import verify
 from baton_runtime.kernels.attention.softmax import SMALLEST_SEGMENT
 from baton_runtime.layers.attention.hopper import launcher_for
-from baton_runtime.layers.attention.interface import Attend, AttentionShape, Operands
+from baton_runtime.layers.attention.interface import Attend, AttentionOperands, AttentionShape
 from baton_runtime.layers.attention.launcher import DeviceWork
 from baton_runtime.layers.attention.triton_mla import absorbing
 from baton_runtime.layers.attention.verify import VerifyMetadata
@@ -38,9 +38,9 @@ class TritonVerify:
             shape.window, shape.chunked, max(128, triton.next_power_of_2(max(count, queries))),
         )  # fmt: skip
 
-        def attend(operands: Operands) -> Tensor:
+        def attend(operands: AttentionOperands) -> Tensor:
             return launcher.attend_decodes(operands, work, metadata.sequences.pages, division, shares=False)
 
         if shape.mla:
             return absorbing(attend, shape.mla, launcher.options)
-        return lambda q, keys, values: attend(Operands(q, None, keys, values, q.new_empty(q.shape)))
+        return lambda q, keys, values: attend(AttentionOperands(q, None, keys, values, q.new_empty(q.shape)))
