@@ -41,7 +41,7 @@ def _load_cached(
     rows: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr, DTYPE: tl.constexpr, DETERMINISTIC: tl.constexpr
 ) -> tl.tensor:
     x = load_rows(rows, valid, WIDTH)
-    if DETERMINISTIC and x.dtype.is_fp8() and DTYPE == tl.bfloat16:
+    if DETERMINISTIC and x.dtype.is_fp8() and tl.bfloat16 == DTYPE:
         # A matmul that sees that its operand came from 8 bits may add in another order. This hides it.
         x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x.to(DTYPE)], tl.bfloat16, False, 2)
     return x.to(DTYPE)

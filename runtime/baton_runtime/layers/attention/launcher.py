@@ -156,8 +156,8 @@ class PagedLauncher:
             *operands, parts, redo, work.spans[shared:], work.table, work.items, pages, work.capacity,
             operands.queries.stride(0), NOPE=mla.nope if mla else 0, ROTARY=mla.rotary if mla else 0,
             LANES=self._lanes, BLOCK_ROWS=tile.rows, BLOCK_KEYS=tile.keys, TRANSPOSED=tile.transposed,
-            DETERMINISTIC=self.shape.deterministic, BESIDE=shared, num_warps=tile.warps, num_stages=tile.stages,
-            **self._constants, **self.options,
+            DETERMINISTIC=self.shape.deterministic, BESIDE=shared, num_warps=tile.warps,
+            num_stages=tile.stages, **self._constants, **self.options,
         )  # fmt: skip
 
     def _tile(self, rows: int, queries: int = 0) -> AttentionTile:
