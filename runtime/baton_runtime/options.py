@@ -249,9 +249,9 @@ class EngineOptions(BaseModel):
     )
     attention_backend: Literal["auto", "flashinfer", "triton", "torch"] = Field(
         "auto",
-        description="`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton for "
-        "decoding, or Triton for both where FlashInfer is absent or does not support the model. "
-        "For MLA models it is Triton.",
+        description="`auto` is torch on a CPU. On a GPU it is Triton, Baton's own kernels. "
+        "A worker that is not deterministic, and cannot use the one for Hopper, takes FlashInfer for "
+        "prompts.",
     )
     tp_size: int | None = Field(
         None,

@@ -356,9 +356,9 @@ spec:
                     description: 'GiB on each rank for the LoRA adapters in use. With 0 no adapter loads. Default:
                       room for one of rank 512 or 32 of rank 16, but at most 5% of the KV pool''s memory.'
                   attentionBackend:
-                    description: '`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton for
-                      decoding, or Triton for both where FlashInfer is absent or does not support the model. For
-                      MLA models it is Triton. Default: `auto`.'
+                    description: '`auto` is torch on a CPU. On a GPU it is Triton, Baton''s own kernels. A worker
+                      that is not deterministic, and cannot use the one for Hopper, takes FlashInfer for prompts.
+                      Default: `auto`.'
                     enum:
                     - auto
                     - flashinfer
@@ -767,9 +767,9 @@ spec:
                         description: 'GiB on each rank for the LoRA adapters in use. With 0 no adapter loads. Default:
                           room for one of rank 512 or 32 of rank 16, but at most 5% of the KV pool''s memory.'
                       attentionBackend:
-                        description: '`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton
-                          for decoding, or Triton for both where FlashInfer is absent or does not support the model.
-                          For MLA models it is Triton. Default: `auto`.'
+                        description: '`auto` is torch on a CPU. On a GPU it is Triton, Baton''s own kernels. A worker
+                          that is not deterministic, and cannot use the one for Hopper, takes FlashInfer for prompts.
+                          Default: `auto`.'
                         enum:
                         - auto
                         - flashinfer
@@ -1181,9 +1181,9 @@ spec:
                         description: 'GiB on each rank for the LoRA adapters in use. With 0 no adapter loads. Default:
                           room for one of rank 512 or 32 of rank 16, but at most 5% of the KV pool''s memory.'
                       attentionBackend:
-                        description: '`auto` is torch on a CPU. On a GPU it is FlashInfer for prompts and Triton
-                          for decoding, or Triton for both where FlashInfer is absent or does not support the model.
-                          For MLA models it is Triton. Default: `auto`.'
+                        description: '`auto` is torch on a CPU. On a GPU it is Triton, Baton''s own kernels. A worker
+                          that is not deterministic, and cannot use the one for Hopper, takes FlashInfer for prompts.
+                          Default: `auto`.'
                         enum:
                         - auto
                         - flashinfer

@@ -7,7 +7,6 @@ hardware keeps that order, and it cannot run the kernels for Hopper.
 import numpy as np
 import pytest
 import torch
-from triton.runtime import interpreter
 
 from baton_runtime.kernels.moe.fused import FusedExpertKernels
 from baton_runtime.kernels.moe.reference import ExpertWeights, Routing
@@ -25,7 +24,7 @@ from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
 from baton_runtime.layers.attention.triton_mla import AbsorbedMLA
 from baton_runtime.layers.attention.triton_verify import TritonVerify
 from baton_runtime.layers.attention.verify import VerifyMetadata
-from tests.support.kernels.compare import DEVICE, ON_GPU, fused
+from tests.support.kernels.compare import DEVICE, ON_GPU, add_like_tensor_cores, fused
 
 # A row that sees no key of a part divides by zero, and is not stored.
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -35,14 +34,8 @@ PAGE = 16
 
 
 @pytest.fixture(autouse=True)
-def like_tensor_cores(monkeypatch):
-    def dot(builder, a, b, sums, *_):
-        total, left, right = sums.data, a.data.astype(np.float64), b.data.astype(np.float64)
-        for start in range(0, len(right), 16):
-            total = (total + left[:, start : start + 16] @ right[start : start + 16]).astype(np.float32)
-        return interpreter.TensorHandle(total, sums.dtype.scalar)
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+def seeded(monkeypatch):
+    add_like_tensor_cores(monkeypatch)
     torch.manual_seed(0)
 
 

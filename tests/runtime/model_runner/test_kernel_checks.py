@@ -4,6 +4,7 @@ from functools import cache, partial
 from unittest import mock
 
 import pytest
+import torch
 
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.kernels.fused import FusedKernels
@@ -18,7 +19,7 @@ from baton_runtime.model_runner.kernel_checks.elementwise import check_elementwi
 from baton_runtime.models.registry import read_config
 from baton_runtime.options import FaultyKernel
 from benchmarks.adapters import write_random_adapter
-from tests.support.kernels.compare import DEVICE, DTYPE
+from tests.support.kernels.compare import DEVICE, DTYPE, ON_GPU, add_like_tensor_cores
 from tests.support.models.checkpoints import write_checkpoint
 from tests.support.models.families import FAMILIES, write_family
 from tests.support.models.hybrid import FULL, LINEAR, write_hybrid
@@ -110,6 +111,31 @@ def test_a_wrong_kernel_is_refused_by_name(loaded, monkeypatch, owner, method, s
     monkeypatch.setattr(owner, method, lambda *args, **options: spoil(sound(*args, **options)))
     with pytest.raises(FaultyKernel, match=f"^faulty kernel: {named} differs from torch on "):
         check_kernels(*given)
+
+
+def test_a_deterministic_worker_refuses_a_matmul_that_depends_on_the_batch(loaded, monkeypatch):
+    runner, config, _ = loaded("Qwen3")
+    ctx, sound = (
+        backends.fused_context(config, DEVICE, DTYPE, "none", deterministic=True),
+        FusedKernels.linear,
+    )
+    add_like_tensor_cores(monkeypatch)
+    check_kernels(runner, config, ctx)
+    monkeypatch.setattr(
+        FusedKernels, "linear", lambda own, x, *a, **k: sound(own, x, *a, **k) * (1 + len(x) / 256)
+    )
+    with pytest.raises(FaultyKernel, match=r"the matmul of .* depends on the batch on .*--no-deterministic"):
+        check_kernels(runner, config, ctx)
+
+
+def test_a_deterministic_worker_refuses_attention_whose_prompts_and_decodes_differ(loaded, monkeypatch):
+    (runner, config, _), dtype = loaded("Qwen3"), torch.bfloat16 if ON_GPU else torch.float16
+    ctx, sound = backends.fused_context(config, DEVICE, dtype, "none", deterministic=True), TritonDecode.plan
+    add_like_tensor_cores(monkeypatch)
+    checked("triton", runner, config, ctx)
+    monkeypatch.setattr(TritonDecode, "plan", lambda *given: lambda each: sound(*given)(each).mul_(1 + 2**-7))
+    with pytest.raises(FaultyKernel, match="triton attention for prompts depends on the batch"):
+        checked("triton", runner, config, ctx)
 
 
 def test_wrong_lora_kernels_fail_every_adapter_and_not_the_worker(loaded, monkeypatch, tmp_path):

@@ -27,6 +27,18 @@ def convert_float(data, source, target, rounding, original=interpreter._convert_
 interpreter._convert_float = convert_float
 
 
+def add_like_tensor_cores(monkeypatch):
+    """The interpreter's products then add 16 at a time, in order, whatever their sizes."""
+
+    def dot(builder, a, b, sums, *_):
+        total, left, right = sums.data, a.data.astype(np.float64), b.data.astype(np.float64)
+        for start in range(0, len(right), 16):
+            total = (total + left[:, start : start + 16] @ right[start : start + 16]).astype(np.float32)
+        return interpreter.TensorHandle(total, sums.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+
+
 def random(*shape, scale=1.0):
     return (torch.randn(shape, device=DEVICE) * scale).to(DTYPE)
 

@@ -47,6 +47,15 @@ def check_attention(
             expected = _attend(expected_backend, metadata, q.float(), *(part.float() for part in cached))
             run = partial(_attend, backend, metadata, q, *cached)
             comparison.check(f"{backend.name} attention for {case}", run, expected)
+            if comparison.ctx.deterministic:
+                end = int(metadata.host.query_starts[1])
+                last = slice(end - 1, end)  # of the first sequence, which is also its decode
+                in_batch, decode = (
+                    run()[last].cpu(),
+                    step_metadata(inputs, [(1, sequences[0][1])], limits, pages),
+                )
+                alone = _attend(backend, decode, q[last], *cached).cpu()
+                comparison.check_same_bits(f"{backend.name} attention for {case}", in_batch, alone)
 
 
 def _random_cache(

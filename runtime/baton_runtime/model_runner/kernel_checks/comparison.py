@@ -35,6 +35,11 @@ class KernelComparison:
                 f"{kernel} differs from torch", f"by {error:.3g} in a result of norm {size:.3g}"
             )
 
+    def check_same_bits(self, kernel: str, in_batch: Tensor, alone: Tensor) -> None:
+        """For a deterministic worker. Another GPU or compiler might not keep the kernels' order of sums."""
+        if not in_batch.equal(alone):
+            raise self._fault(f"{kernel} depends on the batch", "set --no-deterministic to accept that")
+
     def _fault(self, what: str, detail: str) -> FaultyKernel:
         device = self.ctx.device
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type

@@ -84,10 +84,11 @@ def _check_matmul(comparison: KernelComparison, kind: MatmulKind, linear: Linear
 
         run, expected = partial(multiply, kernels, weight), multiply(REFERENCE, dequantized)
         comparison.check(f"{name} for {tokens} tokens", run, expected, _tolerance(weight))
+        if comparison.ctx.deterministic:
+            comparison.check_same_bits(name, run()[-1:], run(x[-1:].clone(), residual[-1:]))
 
 
 def _check_lm_head(comparison: KernelComparison, weight: Tensor, norm_type: torch.dtype) -> None:
-    """For more than one token, torch multiplies."""
     hidden = weight.shape[1]
     x, norm = comparison.random(1, hidden), NormWeights(comparison.random(hidden).to(norm_type), 1e-6)
     run = partial(comparison.ctx.kernels.linear, x, weight, norm=norm)
