@@ -9,7 +9,7 @@ from baton_runtime.kernels.attention import columns as col
 from baton_runtime.kernels.attention.softmax import SMALLEST_SEGMENT, ends_segment
 from baton_runtime.layers.attention.interface import AttentionShape, Queries
 
-Ints = NDArray[np.signedinteger[Any]]
+Integers = NDArray[np.signedinteger[Any]]
 
 _EDGES = np.arange(SMALLEST_SEGMENT.value, (1 << 24) + 1, SMALLEST_SEGMENT.value)
 BOUNDARIES = np.array([0, *_EDGES[ends_segment.fn(_EDGES)]], np.int32)  # segment i begins at entry i
@@ -20,8 +20,8 @@ EVEN_UNIT = 64  # keys
 
 
 class Work(NamedTuple):
-    table: Ints
-    items: Ints
+    table: Integers
+    items: Integers
     shared: int = 0  # so many of the last items have the rows of several sequences
 
 
@@ -47,7 +47,7 @@ class Division(NamedTuple):
         return not (self.shape.window or self.shape.mla) and self.shared_rows >= 2 * self.group
 
 
-def divide_prompts(shape: AttentionShape, queries: Queries, counts: Ints, tile_rows: int) -> Work:
+def divide_prompts(shape: AttentionShape, queries: Queries, counts: Integers, tile_rows: int) -> Work:
     """An item is a tile of one sequence's rows, with all their keys. The sequences have `counts` queries."""
     group, ends = shape.heads // shape.kv_heads, counts.cumsum()
     _, first_rows, end_rows = _tiles((ends - counts) * group, ends * group, tile_rows)
@@ -57,7 +57,7 @@ def divide_prompts(shape: AttentionShape, queries: Queries, counts: Ints, tile_r
     return Work(_columns(col.QUERY_COLUMNS, *queries[:3], 0, 0, 0), items)
 
 
-def divide_decodes(division: Division, queries: Queries, pages: Ints) -> Work:
+def divide_decodes(division: Division, queries: Queries, pages: Integers) -> Work:
     """A query's first item takes a fair share of all keys, and each later one a segment.
 
     So few or uneven sequences still fill the GPU.
@@ -85,7 +85,7 @@ def divide_decodes(division: Division, queries: Queries, pages: Ints) -> Work:
     return Work(_table(queries, leads, counts), _run_items(runs, queries, division.group, division.own_rows))
 
 
-def _lead_keys(seen: Ints, fair: int) -> int:
+def _lead_keys(seen: Integers, fair: int) -> int:
     """How many keys a query's first item may take. Its program also gets a share of the later items."""
     lead, total = fair, int(seen.sum())
     for _ in range(LEAD_HALVINGS):
@@ -95,7 +95,7 @@ def _lead_keys(seen: Ints, fair: int) -> int:
     return lead
 
 
-def _divide_evenly(division: Division, queries: Queries, begins: Ints, size: int) -> Work:
+def _divide_evenly(division: Division, queries: Queries, begins: Integers, size: int) -> Work:
     """Into parts of one `size`, whose sums therefore depend on the other queries."""
     ends, group = queries.positions + 1, division.group
     size = max(size, -(-int((ends - begins).max(initial=0)) // (division.parts // max(1, len(ends)))))
@@ -119,13 +119,13 @@ def _divide_evenly(division: Division, queries: Queries, begins: Ints, size: int
 class _Runs(NamedTuple):
     """The queries [firsts, ends) read the same keys, from `begins` to the end of `segments`."""
 
-    firsts: Ints
-    ends: Ints
-    segments: Ints
-    begins: Ints
+    firsts: Integers
+    ends: Integers
+    segments: Integers
+    begins: Integers
 
 
-def _divide_shared(division: Division, queries: Queries, pages: Ints) -> Work | None:
+def _divide_shared(division: Division, queries: Queries, pages: Integers) -> Work | None:
     """Queries that have a segment in the same pages read it together, if that saves enough.
 
     The prefix cache gives requests the same page only if all before it is the same too. So a segment's last
@@ -171,14 +171,14 @@ def _divide_shared(division: Division, queries: Queries, pages: Ints) -> Work | 
     return Work(_table(queries, leads, counts), np.concatenate([own, shared]), len(shared))
 
 
-def _run_items(runs: _Runs, queries: Queries, group: int, tile_rows: int) -> Ints:
+def _run_items(runs: _Runs, queries: Queries, group: int, tile_rows: int) -> Integers:
     owners, first_rows, end_rows = _tiles(runs.firsts * group, runs.ends * group, tile_rows)
     first, segments = runs.firsts[owners], runs.segments[owners]
     ends = np.minimum(BOUNDARIES[segments + 1], queries.positions[first] + 1)
     return _items(first_rows, end_rows, queries.page_starts[first], runs.begins[owners], ends, segments)
 
 
-def _tiles(firsts: Ints, ends: Ints, size: int) -> tuple[Ints | slice, Ints, Ints]:
+def _tiles(firsts: Integers, ends: Integers, size: int) -> tuple[Integers | slice, Integers, Integers]:
     """Cut each range of rows into tiles. Returns each tile's range, its first row and its end."""
     counts = -((firsts - ends) // size)
     if counts.sum() == len(counts):
@@ -189,31 +189,36 @@ def _tiles(firsts: Ints, ends: Ints, size: int) -> tuple[Ints | slice, Ints, Int
 
 
 def _items(
-    first_rows: Ints, end_rows: Ints, page_starts: Ints, begins: Ints, ends: Ints, segments: Ints | int
-) -> Ints:
+    first_rows: Integers,
+    end_rows: Integers,
+    page_starts: Integers,
+    begins: Integers,
+    ends: Integers,
+    segments: Integers | int,
+) -> Integers:
     """The longest first, so that the last to start end soon."""
     items = _columns(col.ITEM_COLUMNS.value, first_rows, end_rows, page_starts, begins, ends, segments)
     return items.T[(begins - ends).argsort(kind="stable")]
 
 
-def _table(queries: Queries, leads: Ints, counts: Ints) -> Ints:
+def _table(queries: Queries, leads: Integers, counts: Integers) -> Integers:
     parts = counts * (counts > 1)
     return _columns(col.QUERY_COLUMNS, *queries[:3], parts, parts.cumsum() - parts, leads)
 
 
-def _columns(count: int, first: Ints, *others: Ints | int) -> Ints:
+def _columns(count: int, first: Integers, *others: Integers | int) -> Integers:
     array = np.empty((count, len(first)), np.int32)
     for index, column in enumerate((first, *others)):
         array[index] = column
     return array
 
 
-def _segment(positions: Ints | int) -> Ints:
-    found: Ints = BOUNDARIES[1:].searchsorted(positions, "right")
+def _segment(positions: Integers | int) -> Integers:
+    found: Integers = BOUNDARIES[1:].searchsorted(positions, "right")
     return found
 
 
-def _earliest(shape: AttentionShape, positions: Ints) -> Ints:
+def _earliest(shape: AttentionShape, positions: Integers) -> Integers:
     if not (window := shape.window):
         return np.zeros_like(positions)
     return positions // window * window if shape.chunked else np.maximum(positions - window + 1, 0)
