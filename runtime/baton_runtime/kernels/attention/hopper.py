@@ -15,6 +15,7 @@ from baton_runtime.kernels.sums import slices
 ROWS = gl.constexpr(64)  # that one warpgroup takes
 LANES = gl.constexpr(16)
 STAGES = gl.constexpr(2)  # more were no faster
+MOST_DRAFTS = gl.constexpr(16)
 
 
 @gluon.jit
@@ -48,6 +49,7 @@ def fetch(
     """Fill the ring's tiles with keys or values. Beyond an item's keys, the nearest page stands in.
 
     Given the queries' `positions`, it fetches keys of earlier steps before the previous kernel has ended.
+    An item may begin at a sequence's last draft, and this step also writes the keys of those before it.
     """
     tiles, ready, free = ring
     KEYS: gl.constexpr = tiles.shape[1]
@@ -66,7 +68,7 @@ def fetch(
         )
         column = job // SPLITS % KV_HEADS * WIDTH + job % SPLITS * COLUMNS % WIDTH
         first_query = gl.load(item + col.FIRST_ROW) // (HEADS // KV_HEADS)
-        cached_before = 0 if positions is None else gl.load(positions + first_query)
+        cached_before = 0 if positions is None else gl.load(positions + first_query) - MOST_DRAFTS
         for start in range(begin // KEYS * KEYS, end, KEYS):
             slots: gl.tuple = ()
             for box in gl.static_range(KEYS // RUN):

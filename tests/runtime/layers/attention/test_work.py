@@ -5,8 +5,10 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
+from baton_runtime.kernels.attention.hopper import MOST_DRAFTS
 from baton_runtime.layers.attention.interface import AttentionShape, Queries
 from baton_runtime.layers.attention.work import BOUNDARIES, Division, divide_decodes
+from baton_runtime.options import EngineOptions
 
 
 def family_tree(rng, count, page_size):
@@ -32,6 +34,11 @@ def test_segments_keep_their_published_sizes():
     sizes = dict(zip(BOUNDARIES.tolist(), np.diff(BOUNDARIES).tolist(), strict=False))
     expected = {0: 128, 896: 128, 1024: 256, 1792: 256, 2048: 512, 65024: 512, 65536: 1024, 131072: 2048}
     assert {start: sizes[start] for start in expected} == expected
+
+
+def test_hopper_waits_for_the_keys_of_as_many_drafts_as_a_step_may_write():
+    allowed = EngineOptions.model_json_schema()["properties"]["speculativeNumSteps"]["maximum"]
+    assert MOST_DRAFTS.value >= allowed
 
 
 @pytest.mark.parametrize("seed", range(60))
