@@ -73,7 +73,7 @@ class MultimodalEncoder:
                 low, high = max(start, image.start), min(end, image.end)
                 rows = slice(stop - end + low, stop - end + high)
                 parts.append(_Part(image, slice(low - image.start, high - image.start), rows))
-                self._queries.append(ImageQueries(index, rows, low))
+                self._queries.append(ImageQueries(index, rows, low, low - image.start))
                 self._write_rotations(parts[-1], image.start - shift)
                 shift += image.shift
                 offsets[rows] = spare + stop - end

@@ -53,6 +53,13 @@ def test_a_cached_prefix_may_end_inside_an_image(model):
     assert request.images[0].start < request.num_cached_tokens < request.images[0].end
 
 
+def test_the_pooler_takes_one_image_at_a_time_since_its_sums_depend_on_its_rows(model):
+    runner, rows = load_runner(model), []
+    runner.model.vision_encoder.merger.register_forward_hook(lambda _, __, out: rows.append(len(out)))
+    run(runner, [request_for(model, ask("t5 ", noise(60, 60), " t6", noise(30, 60)), 1)])
+    assert rows == [GEMMA_TOKENS] * 2
+
+
 @pytest.mark.parametrize("tokens", [32, 36, 48])
 def test_prompts_that_compete_for_pages_all_get_through_their_images(model, tokens):
     runner = load_runner(model, max_total_tokens=tokens, page_size=2, chunked_prefill_size=4 * CHUNK)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from baton_runtime.kernels.quantized.matrix import read_rows
@@ -20,10 +21,14 @@ class ImageQueries(NamedTuple):
     sequence: int
     rows: slice  # in the step
     start: int  # the first one's position
+    cached: int  # so many of the image's tokens come before it
 
 
 class WithinImages:
-    """Takes a causal `attend` for one cache group, and computes the rows of the `images` again, in torch."""
+    """Takes a causal `attend` for one cache group, and computes the rows of the `images` again, in torch.
+
+    torch's sums depend on the shapes. So those are the whole image's, however much of it was cached.
+    """
 
     def __init__(
         self,
@@ -37,16 +42,19 @@ class WithinImages:
         self._attend, self._scale = attend, scale
         self._window = kind.size if isinstance(kind, SlidingWindow) else 0
         self._images = []
-        for sequence, rows, start in images:
-            first, end = kind.first_visible(start), start + rows.stop - rows.start
+        for sequence, rows, start, cached in images:
+            first, end = kind.first_visible(start - cached), start + rows.stop - rows.start
             positions = torch.arange(first, end, device=sequences.pages.device)
-            pages = sequences.pages[sequences.page_starts[sequence] + positions // page_size]
-            self._images.append((rows, positions, pages.long() * page_size + positions % page_size))
+            held = positions.clamp(min=kind.first_visible(start))  # the window has freed earlier pages
+            pages = sequences.pages[sequences.page_starts[sequence] + held // page_size]
+            self._images.append((rows, cached, positions, pages.long() * page_size + held % page_size))
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         out = self._attend(q, keys, values)
-        for rows, positions, slots in self._images:
-            out[rows] = self._one_image(q[rows], keys.flatten(0, 1), values.flatten(0, 1), positions, slots)
+        keys, values = keys.flatten(0, 1), values.flatten(0, 1)
+        for rows, cached, positions, slots in self._images:
+            whole = F.pad(q[rows], (0, 0, 0, 0, cached, 0))
+            out[rows] = self._one_image(whole, keys, values, positions, slots)[cached:]
         return out
 
     def _one_image(self, q: Tensor, keys: Tensor, values: Tensor, positions: Tensor, slots: Tensor) -> Tensor:

@@ -167,7 +167,9 @@ class VisionEncoder(nn.Module):
             x = layer(x, whole if number in config.whole else windowed, cos_sin)
             if number in config.deepstack:
                 features.append(self.deepstack[len(features)](x))
-        parts = torch.stack([self.merger(x), *features]).split([image.tokens for image in images], dim=1)
+        # One image at a time, since the sums of a pooler's matmul depend on its number of rows.
+        merged = torch.cat([self.merger(own) for own in x.split([image.tokens * area for image in images])])
+        parts = torch.stack([merged, *features]).split([image.tokens for image in images], dim=1)
         return [part[:, self._upload(order.argsort())] for part, order in zip(parts, orders, strict=True)]
 
     def _embed(self, image: Image, order: Tensor) -> Tensor:
