@@ -7,6 +7,7 @@ import torch
 from baton_runtime.kernels.reference import Kernels
 from baton_runtime.kv_transfer.tiers.commands import SlotPlan
 from baton_runtime.kv_transfer.tiers.host_memory import HostSlots
+from baton_runtime.kv_transfer.tiers.load_buffer import LoadBuffer
 from baton_runtime.model_runner.kv_pool import KVPool
 from baton_runtime.protocol.worker_info import KVRegion
 
@@ -44,7 +45,8 @@ def kernels_for(device):
 def assert_round_trip(regions, device, buffer_bytes):
     """Some pages go to scattered slots in several segments, and come back into other pages."""
     pool, rng = KVPool(regions, PLACES, 16, device, kernels_for(device), PLACES), random.Random(0)
-    buffer = torch.empty(buffer_bytes, dtype=torch.uint8, device=device)
+    buffers = [torch.empty(size * buffer_bytes, dtype=torch.uint8, device=device) for size in (1, 2)]
+    loads = LoadBuffer(buffers[1], torch.cuda if device.type == "cuda" else None)
     for is_state in {region.is_state for region in regions}:
         own = (pool.layers[region.group, region.name] for region in regions if region.is_state == is_state)
         layers = [layer.view(torch.uint8) for each in own for layer in each]
@@ -57,8 +59,8 @@ def assert_round_trip(regions, device, buffer_bytes):
         for number in range(3):
             slots.add(number)
         sources, targets, on_host = (rng.sample(range(count), 17) for count in (PLACES, PLACES, 22))
-        slots.copy(sources, on_host, buffer, to_device=False)
-        slots.copy(targets, on_host, buffer, to_device=True)
+        slots.write(sources, on_host, buffers[0])
+        slots.load(targets, on_host, loads)
         for layer, old in zip(layers, before, strict=True):
             old[targets] = old[sources]
             assert torch.equal(layer, old)

@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 
 from baton_runtime.kv_transfer.tiers.commands import SlotPlan
+from baton_runtime.kv_transfer.tiers.load_buffer import LoadBuffer
 from baton_runtime.model_runner.devices import upload
 from baton_runtime.model_runner.kv_pool import KVPool, PoolRows
 
 log = logging.getLogger(__name__)
 
-# On the device, for each direction. While it is gathered or scattered the link idles, for about a tenth of
-# the time. A step's own small upload may have to wait for one such copy.
+# On the device, for each direction. A step's own small upload may have to wait for a copy of half of it.
 BUFFER_BYTES = 32 << 20
 MAX_WRITE_BYTES = 8 << 20  # in one copy to the host, for which a step's tokens may have to wait
 INDEXED_BYTES = 512 << 20  # the device has the row numbers of so much at a time
@@ -95,16 +95,41 @@ class HostSlots:
         number, within = divmod(slot, self._plan.segment_slots)
         return self._segments[number].views(within)
 
-    def copy(self, on_device: list[int], on_host: list[int], buffer: Tensor, to_device: bool) -> None:
+    def write(self, on_device: list[int], on_host: list[int], buffer: Tensor) -> None:
         """On a GPU this only starts the work, on the current stream. `buffer` is bytes on the device."""
+        for tensor, numbers, pieces in self._batches(on_device, on_host, len(buffer), MAX_WRITE_BYTES):
+            packed = buffer[: len(numbers) * tensor.width * tensor.rows.itemsize]
+            packed = packed.view(tensor.rows.dtype).view(-1, tensor.width)
+            self._pool.kernels.copy_slots(tensor.rows, numbers, packed[None], False)
+            sources = packed.split_with_sizes([piece.shape[0] for piece in pieces])
+            for piece, source in zip(pieces, sources, strict=True):
+                piece.copy_(source, non_blocking=True)
+
+    def load(self, on_device: list[int], on_host: list[int], buffer: LoadBuffer) -> None:
+        """Likewise, the other way."""
+        size = buffer.half_bytes
+        for tensor, numbers, pieces in self._batches(on_device, on_host, size, size):
+            with buffer.filled_with(pieces) as packed:
+                self._pool.kernels.copy_slots(tensor.rows, numbers, packed[None], True)
+
+    def _batches(
+        self, on_device: list[int], on_host: list[int], batch_bytes: int, piece_bytes: int
+    ) -> Iterator[tuple[PoolRows, Tensor, list[Tensor]]]:
+        """Each is one of the pool's tensors, the numbers of some rows there, and those rows on the host."""
         order, most = np.argsort(on_host), self._plan.slots_in(INDEXED_BYTES)
-        hosts, pages = np.array(on_host)[order], upload(np.array(on_device, np.int64)[order], buffer.device)
+        hosts = np.array(on_host)[order]
+        pages = upload(np.array(on_device, np.int64)[order], self._pool.device)
         for first in range(0, len(order), most):
             runs = list(self._runs(hosts[first : first + most]))
             for number, tensor in enumerate(self._tensors):
-                per_slot = len(tensor.offsets)
+                per_slot, row_bytes = len(tensor.offsets), tensor.width * tensor.rows.itemsize
                 parts = [each.parts[number][start * per_slot : end * per_slot] for each, start, end in runs]
-                self._copy_rows(tensor, tensor.numbers(pages[first : first + most]), parts, buffer, to_device)
+                numbers, done = tensor.numbers(pages[first : first + most]), 0
+                room = batch_bytes // row_bytes // 2 * 2  # an odd one would have the kernel compiled again
+                for pieces in _fill(parts, room, max(1, piece_bytes // row_bytes)):
+                    count = sum(piece.shape[0] for piece in pieces)
+                    yield tensor, numbers[done : done + count], pieces
+                    done += count
 
     def _runs(self, slots: np.ndarray) -> Iterator[tuple[HostSegment, int, int]]:
         """Of rising slots: each run of neighbours in one segment, with its start and end there."""
@@ -113,24 +138,6 @@ class HostSlots:
         for first, end in pairwise([0, *cuts.tolist(), len(slots)]):
             number, start = divmod(int(slots[first]), size)
             yield self._segments[number], start, start + end - first
-
-    def _copy_rows(
-        self, tensor: PoolRows, numbers: Tensor, parts: list[Tensor], buffer: Tensor, to_device: bool
-    ) -> None:
-        """`parts` have the rows with these `numbers`, in order."""
-        row_bytes, done = tensor.width * tensor.rows.itemsize, 0
-        room = len(buffer) // row_bytes // 2 * 2  # or the kernel would be compiled for another alignment too
-        rows = buffer[: room * row_bytes].view(tensor.rows.dtype).view(room, -1)
-        for pieces in _fill(parts, room, room if to_device else max(1, MAX_WRITE_BYTES // row_bytes)):
-            count = sum(sizes := [piece.shape[0] for piece in pieces])
-            packed, own, done = rows[:count], numbers[done : done + count], done + count
-            if not to_device:
-                self._pool.kernels.copy_slots(tensor.rows, own, packed[None], False)
-            for on_device, on_host in zip(packed.split_with_sizes(sizes), pieces, strict=True):
-                target, source = (on_device, on_host) if to_device else (on_host, on_device)
-                target.copy_(source, non_blocking=True)
-            if to_device:
-                self._pool.kernels.copy_slots(tensor.rows, own, packed[None], True)
 
 
 def _fill(parts: list[Tensor], room: int, longest: int) -> Iterator[list[Tensor]]:

@@ -26,6 +26,7 @@ from baton_runtime.kv_transfer.tiers.commands import (
 )
 from baton_runtime.kv_transfer.tiers.growth import SEGMENTS_AT_ONCE
 from baton_runtime.kv_transfer.tiers.host_memory import BUFFER_BYTES, HostSlots
+from baton_runtime.kv_transfer.tiers.load_buffer import LoadBuffer
 from baton_runtime.model_runner.devices import cpu_limit
 from baton_runtime.model_runner.kv_pool import KVPool
 from baton_runtime.options import ConfigurationError
@@ -79,7 +80,8 @@ class RankTiers:
     def __init__(self, pool: KVPool, plan: HostPlan, budget: HostBudget, store: StoreClient | None) -> None:
         self.plan, self._budget, self.store = plan, budget, store
         self._slots = [HostSlots(pool, is_state, plan.of(is_state)) for is_state in (False, True)]
-        self._buffers = torch.empty(2, BUFFER_BYTES, dtype=torch.uint8, device=pool.device)  # by direction
+        self._write_buffer, loads = torch.empty(2, BUFFER_BYTES, dtype=torch.uint8, device=pool.device)
+        self._load_buffer = LoadBuffer(loads, torch.cuda if loads.is_cuda else None)
         self._copiers = [copy_threads(1, name, pool.device) for name in ("host-write", "host-load")]
         bind = partial(torch.cuda.set_device, pool.device) if pool.device.type == "cuda" else None
         cores = int(cpu_limit() * budget.host_share / budget.local_ranks)
@@ -135,9 +137,12 @@ class RankTiers:
             return None
 
     def _copy(self, command: CopySlots) -> float:
-        began, buffer = time.monotonic(), self._buffers[int(command.to_device)]
-        self._slots[command.is_state].copy(command.on_device, command.on_host, buffer, command.to_device)
-        if buffer.is_cuda:
+        began, slots = time.monotonic(), self._slots[command.is_state]
+        if command.to_device:
+            slots.load(command.on_device, command.on_host, self._load_buffer)
+        else:
+            slots.write(command.on_device, command.on_host, self._write_buffer)
+        if self._write_buffer.is_cuda:
             finished = torch.cuda.Event(blocking=True)  # or this thread would spin on a core
             finished.record()
             finished.synchronize()
