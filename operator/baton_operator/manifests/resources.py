@@ -53,10 +53,11 @@ def with_room_for(pod: Json, size: int) -> Json:
     raised = {kind: amount + size for kind, amount in amounts.items() if 0 < size >= amount}
     if not raised:
         return pod
-    most = (amounts | raised).get("limits", max(raised.values()))
-    changes = {
-        kind: given[kind] | {"memory": _as_memory(min(amount, most))} for kind, amount in raised.items()
-    }
+    texts = {kind: _as_memory(amount) for kind, amount in raised.items()}
+    limit = texts.get("limits", given["limits"].get("memory"))
+    if limit and "requests" in texts and quantity(texts["requests"]) > quantity(limit):
+        texts["requests"] = limit  # as it is written: rounded up, it would exceed a limit such as 100G
+    changes = {kind: given[kind] | {"memory": text} for kind, text in texts.items()}
     return pod | {
         "spec": pod["spec"] | {"containers": [own | {"resources": own["resources"] | changes}, *others]}
     }

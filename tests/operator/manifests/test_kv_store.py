@@ -25,6 +25,10 @@ STORE = {"kvStore": {"size": "64Gi"}}
             {"requests": {"memory": "60Gi"}, "limits": {"memory": "100Gi"}},
             {"requests": "100Gi", "limits": "100Gi"},
         ),
+        (
+            {"requests": {"memory": "60G"}, "limits": {"memory": "100G"}},
+            {"requests": "100G", "limits": "100G"},
+        ),
     ],
 )
 def test_a_host_cache_is_added_to_each_amount_of_memory_that_cannot_include_it(given, asked):
