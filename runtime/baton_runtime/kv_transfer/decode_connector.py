@@ -19,7 +19,7 @@ from baton_runtime.scheduler.step_cost import StepCost
 
 log = logging.getLogger(__name__)
 
-MAX_RECOMPUTED_TOKENS = 128  # so few are computed again, which is about as quick as asking for them
+MAX_RECOMPUTED_TOKENS = 128  # so few are computed again if a load of so few has taken longer than that would
 # The decode worker sees no progress during a load, so a load gets only this part of its waiting timeout.
 PATIENCE = 0.25
 TIMED_BYTES = 16 << 20  # the time of a smaller load says little about the link
@@ -36,6 +36,11 @@ class Offer(NamedTuple):
 
 class Timing(NamedTuple):
     token_seconds: float
+    at: float
+
+
+class ShortLoad(NamedTuple):
+    seconds: float
     at: float
 
 
@@ -63,6 +68,7 @@ class DecodeConnector:
         self._staging, self._clock, self._has_state = staging, clock, any(staging.state_layout)
         self._peers: dict[Peer, DecodePeer] = {}  # by connection
         self._timings: dict[DecodePeer, Timing] = {}
+        self._short_loads: dict[DecodePeer, ShortLoad] = {}  # the latest
         self._offers: dict[Request, Offer] = {}
         self._loads: dict[KVLoad, Started] = {}
 
@@ -80,6 +86,7 @@ class DecodeConnector:
         """After the loads of its requests have been cancelled."""
         if peer := self._peers.pop(connection, None):
             self._timings.pop(peer, None)
+            self._short_loads.pop(peer, None)
             peer.forget()
 
     def note_offer(self, request: Request, connection: Peer, message: PrefillRequest) -> None:
@@ -125,11 +132,19 @@ class DecodeConnector:
     def _pays(self, offer: Offer, cached: int) -> bool:
         """With a recurrent state, the bound on what is computed again holds however slow the link is."""
         end = offer.prefix.tokens
-        if end <= cached or offer.prefix.known_tokens - cached <= MAX_RECOMPUTED_TOKENS:
+        if end <= cached or self._is_too_short(offer, cached):
             return False
         if self.receiver.is_stuck(STUCK_SECONDS) or self._is_slower(offer.peer, cached, cached, end):
             return False
         return offer.peer.is_usable
+
+    def _is_too_short(self, offer: Offer, cached: int) -> bool:
+        """The time of a short load is mostly that of asking for it, whatever its length."""
+        load = self._short_loads.get(offer.peer)
+        if not load or self._clock() - load.at >= TIMING_SECONDS:
+            return False
+        is_short = offer.prefix.known_tokens - cached <= MAX_RECOMPUTED_TOKENS
+        return is_short and self._cost.prompt_seconds(cached, offer.prefix.tokens) < load.seconds
 
     def _is_slower(self, peer: DecodePeer, loaded: int, computed: int, end: int) -> bool:
         """Whether loading from the first position to `end` takes longer than computing from the second."""
@@ -155,6 +170,8 @@ class DecodeConnector:
     def _finished(self, load: KVLoad, started: Started) -> None:
         if not load.failure:
             started.peer.record_success()
+            if load.num_loaded_tokens - started.position <= MAX_RECOMPUTED_TOKENS:
+                self._short_loads[started.peer] = ShortLoad(self._clock() - started.at, self._clock())
         elif self._offers.pop(load.request, None):
             log.info("a prefix is computed again, because %s", load.failure.message)
         self._time(load, started)

@@ -137,10 +137,20 @@ def test_only_what_the_prefill_worker_lacks_travels():
 
 
 @both_kinds
-def test_a_short_answer_is_computed_again_and_not_fetched(limits):
-    chat = Chat(limits, answer=30)
-    assert chat.ask(KNOWN) <= NEW + BOUND
-    assert not chat.decode.role.kv_bytes_sent
+@pytest.mark.parametrize(("token_seconds", "loads"), [(1e-9, [True, False, True]), (1, [True] * 3)])
+def test_a_short_answer_is_computed_again_only_while_that_is_known_to_be_quicker(
+    limits, token_seconds, loads
+):
+    chat, seen = Chat(limits, answer=70), []
+    chat.known.cost.prompt_seconds = lambda start, end: (end - start) * token_seconds
+    chat.prompt = chat.prompt[: -NEW + 10]
+    for pause in 0, 0, decode_connector.TIMING_SECONDS:
+        chat.world.run(pause)
+        before = chat.decode.role.kv_bytes_sent
+        assert chat.ask(KNOWN, max_tokens=70) <= 10 + BOUND
+        seen.append(chat.decode.role.kv_bytes_sent > before)
+        chat.prompt = chat.prompt + chat.answer + chat.text(10)
+    assert seen == loads
 
 
 @pytest.mark.parametrize(
