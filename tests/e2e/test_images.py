@@ -95,6 +95,22 @@ def test_deepstack_states_and_drafts_cross_a_handoff(
         assert service.total("kv_bytes_received", "decode")
 
 
+def test_an_evicted_image_comes_back_from_the_host_and_not_for_another_of_its_size(vision_model, tmp_path):
+    model, text = vision_model("Qwen2_5_VL"), " t7" * 60
+    first, other = (ask(noise(200, 90, seed=seed), text) for seed in (0, 1))
+    tokens = planned(model, first).prompt
+    assert tokens == planned(model, other).prompt
+    with Fleet(tmp_path, model, max_total_tokens=192, max_running_requests=2) as fleet:
+        worker = fleet.add_worker("decode")
+        fleet.wait_ready()
+        for chat, loaded in (first, 0), (other, 0), (first, (len(tokens) - 1) // 16 * 16):
+            assert answer(fleet, chat) == [reference_answer(model, chat, COUNT)[0]]
+            fleet.settled()
+            assert fleet.row(worker)["host_cache"]["loaded_tokens"] == loaded
+            fleet.complete(fleet.new_prompt(180), 1)
+            fleet.settled()
+
+
 def test_responses_and_tokenize_take_images(fleet):
     image = noise(90, 90)
     chat = ask(image, " t6")

@@ -30,9 +30,9 @@ class Service:
     def prompt(self, length=129):
         return self.world.rng.choices(range(VOCAB), k=length)
 
-    def ask(self, *prompts, tokens=1, prefill=None):
+    def ask(self, *prompts, tokens=1, prefill=None, salt=b""):
         """All at once. Returns the first one's `FirstTokenStats`."""
-        inboxes, params = [Inbox() for _ in prompts], SamplingParams(tokens)
+        inboxes, params = [Inbox() for _ in prompts], SamplingParams(tokens, cache_salt=salt)
         for prompt, inbox in zip(prompts, inboxes, strict=True):
             message = GenerateRequest(next(self._ids), prompt, params, prefill=prefill)
             self.worker.after(0, partial(self.worker.role.receive, inbox, message))
@@ -144,6 +144,17 @@ def test_a_new_worker_loads_from_the_store_through_a_host_cache_of_any_size(stor
     service = Service(host_pages, stored[0])
     assert by_tier(service.ask(stored[1])) == (128, 0, 128)
     assert service.worker.tiers.store_load().written_tokens == 0
+
+
+@pytest.mark.parametrize("tier", ["host", "store"])
+def test_a_tier_gives_a_prefix_only_to_the_salt_that_it_was_computed_under(tier):
+    service = Service(store=(store := FakeStore() if tier == "store" else None))
+    service.ask(prompt := service.prompt(), salt=b"a" * 32)
+    service = Service(store=store) if store else service
+    assert [service.ask(prompt, salt=salt).cached_tokens for salt in (b"", b"b" * 32)] == [0, 0]
+    service.evict()
+    start = service.ask(prompt, salt=b"a" * 32)
+    assert by_tier(start) == ((128, 0, 128) if store else (128, 128, 0))
 
 
 def test_what_the_store_loses_after_the_lookup_is_computed(stored):
