@@ -28,6 +28,7 @@ gpt2: {names: [GPT-2]}
 gpt_bigcode: {names: [StarCoder]}
 gpt_neox: {names: [GPT-NeoX, Pythia]}
 granite: {names: [Granite 3]}
+granite_swa: {names: [Granite SWASH]}
 granitemoe: {names: [Granite 3 MoE], notes: MoE}
 granitemoehybrid: {names: [Granite 4], notes: "[Hybrid](#hybrid-models), dense and MoE"}
 hunyuan_v1_dense: {names: ["Hunyuan, dense"]}

@@ -192,7 +192,7 @@ def _group_shapes(config: ModelConfig, limits: EngineLimits, ctx: BuildContext) 
     for shape, (group, _) in layers:
         if isinstance(shape, AttentionShape) and shapes.setdefault(group, shape) != shape:
             raise UnsupportedModel(
-                "unsupported model: layers with the same KV cache differ in their heads, scale or soft cap"
+                "unsupported model: layers with the same KV cache differ in their heads, scale, cap or sinks"
             )
     return [
         replace(shapes[group], fp8_kv=config.fp8_kv, deterministic=ctx.deterministic)
@@ -207,11 +207,11 @@ def _per_head(name: str, shape: AttentionShape, ctx: BuildContext) -> AttentionB
     from baton_runtime.layers.attention.hopper import suits_hopper
     from baton_runtime.layers.attention.triton import TritonDecode, TritonExtend
 
-    given = shape, ctx.dtype, ctx.device
-    if name == "flashinfer" and (shape.window or shape.cap):
-        log.warning("layers with a window or a cap on their scores attend with Triton, not FlashInfer")
+    given, is_plain = (shape, ctx.dtype, ctx.device), not (shape.window or shape.cap or shape.sinks)
+    if name == "flashinfer" and not is_plain:
+        log.warning("layers with a window, sinks or a cap on their scores attend with Triton, not FlashInfer")
     is_own = name == "triton" or (name == "auto" and (ctx.deterministic or suits_hopper(*given)))
-    if is_own or shape.window or shape.cap:
+    if is_own or not is_plain:
         return SplitAttention(TritonExtend(*given), TritonDecode(*given))
     try:
         from baton_runtime.layers.attention.flashinfer import FlashInferDecode, FlashInferExtend

@@ -104,11 +104,14 @@ def step(spans, table):
 SMALL = {
     "grouped": {"heads": 4, "kv_heads": 2, "width": 16},
     "window": {"heads": 2, "kv_heads": 1, "width": 16, "window": 300, "cap": 5.0},
+    "sinks": {"heads": 2, "kv_heads": 1, "width": 16, "sinks": True},
     "mla": {"heads": 2, "kv_heads": 1, "width": 32, "mla": MLAShape(32, 16, 16, 16)},
 }
 REAL = {
     "grouped": {"heads": 14, "kv_heads": 2, "width": 128},
     "window": {"heads": 8, "kv_heads": 2, "width": 64, "window": 300, "cap": 5.0},
+    "sinks": {"heads": 16, "kv_heads": 2, "width": 64, "sinks": True},
+    "sinks and a window": {"heads": 16, "kv_heads": 2, "width": 64, "window": 128, "sinks": True},
     "fp8": {"heads": 8, "kv_heads": 2, "width": 128, "fp8_kv": True},
     "wide": {"heads": 4, "kv_heads": 2, "width": 256},
     "mla": {"heads": 16, "kv_heads": 1, "width": 192, "mla": MLAShape(512, 128, 64, 128)},
@@ -130,6 +133,8 @@ def attention_case(kind, length):
     cached = list(random(2, pages, PAGE, shape.kv_heads, shape.width))
     if shape.fp8_kv:
         cached = [each.to(torch.float8_e4m3fn) for each in cached]
+    if shape.sinks:  # from far below the scores to far above
+        cached.append(torch.linspace(*((-90, 130) if ON_GPU else (6, 8)), shape.heads, device=DEVICE))
     if mla := shape.mla:
         expansion = random(shape.heads, mla.nope + mla.value, mla.rank, scale=mla.rank**-0.5)
         cached = [random(pages, PAGE, 1, mla.rank + mla.rotary), expansion]
@@ -167,12 +172,12 @@ def test_attention_of_prompts_decodes_shared_prefixes_and_drafts(kind):
 def test_the_kernels_for_hopper_give_the_bits_of_the_portable_one(kind, trouble, monkeypatch):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs a Hopper GPU")
-    shape, q, (keys, values), table = attention_case(kind, 3003)
+    shape, q, (keys, values, *sinks), table = attention_case(kind, 3003)
     if trouble == "a late huge score":
         keys[table[70], 3] *= 100
     elif trouble != "none":
         keys[table[-1], -1] = values[table[-1], -1] = torch.nan
     metadata = step([(3002, 3003), (2999, 3000), (17, 18), (0, 700), (900, 2500), (2990, 3003)], table)
-    ours = attention_for(shape).plan(metadata)(q[: metadata.tokens], keys, values)
+    ours = attention_for(shape).plan(metadata)(q[: metadata.tokens], keys, values, *sinks)
     monkeypatch.setattr(hopper, "is_hopper", lambda device: False)
-    assert ours.equal(attention_for(shape).plan(metadata)(q[: metadata.tokens], keys, values))
+    assert ours.equal(attention_for(shape).plan(metadata)(q[: metadata.tokens], keys, values, *sinks))

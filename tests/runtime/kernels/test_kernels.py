@@ -177,8 +177,9 @@ def assert_attends_like_torch(backend, shape, counts, lengths, padding=0):
     metadata, tokens = metadata_of(counts, lengths, shape.page_size, padding), sum(counts)
     q = random(metadata.tokens, shape.heads + 2, shape.width, scale=2)[:, : shape.heads]
     keys, values = random(2, len(metadata.host.pages), shape.page_size, shape.kv_heads, shape.width)
-    theirs = TorchAttention(shape).plan(metadata)(exact(q), exact(keys), exact(values))
-    assert_close(backend.plan(metadata)(q, keys, values)[:tokens], theirs[:tokens])
+    sinks = [torch.linspace(-3, 9, shape.heads, device=DEVICE)] * shape.sinks
+    theirs = TorchAttention(shape).plan(metadata)(exact(q), exact(keys), exact(values), *sinks)
+    assert_close(backend.plan(metadata)(q, keys, values, *sinks)[:tokens], theirs[:tokens])
 
 
 STEPS = {
@@ -196,10 +197,11 @@ STEPS = {
     [
         ((6, 2, 64, 16), {}),
         ((3, 3, 24, 5), {"window": 50}),
+        ((4, 2, 64, 16), {"sinks": True}),
         ((2, 1, 128, 1), {"cap": 3.0}),
         ((2, 1, 16, 5), {"window": 48, "chunked": True}),
     ],
-    ids=["plain", "window", "soft-cap", "chunks"],
+    ids=["plain", "window", "sinks", "soft-cap", "chunks"],
 )
 def test_triton_attention(step, heads, variant):
     shape = AttentionShape(*heads, 700, 200, 0.1 if variant else None, **variant)

@@ -150,7 +150,6 @@ def test_a_model_that_differs_from_its_own_forward_pass_is_refused_at_start(chec
         ("bert", {}, "mask is neither causal nor a sliding window"),
         ("bloom", {}, "states no max_position_embeddings"),
         ("doge", {"num_hidden_layers": 1}, "a mask of its own"),
-        ("granite_swa", {"num_hidden_layers": 2}, "attention takes sinks"),
         ("jamba", {}, "'linear_attention' in layer_types"),
         ("olmo2", {"quantization_config": {"quant_method": "fp8"}}, "weights are quantized"),
         ("openai-gpt", {}, "does not attend through transformers' attention interface"),

@@ -22,6 +22,7 @@ FALLBACK_FAMILIES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_bigcode": {"num_key_value_heads": 1},
     "gpt_neox": {},
+    "granite_swa": WINDOWS,
     "hunyuan_v1_dense": {},
     "minicpm3": MLA,
     "olmo2": {},

@@ -36,6 +36,7 @@ from baton_runtime.kernels.attention.softmax import (
     normalizer,
     score_factor,
     shares_of,
+    with_sinks,
 )
 from baton_runtime.kernels.launching import await_inputs
 from baton_runtime.kernels.rings import SWIZZLED, release
@@ -73,6 +74,7 @@ def _store_rows(rows: gl.tensor, x: gl.tensor, valid: gl.tensor) -> None:
 @gluon.jit
 def _attend(
     given: gl.tuple,
+    sinks: gl.tensor,
     q_tile: gl.shared_memory_descriptor,
     key_ring: gl.tuple,
     value_ring: gl.tuple,
@@ -153,7 +155,11 @@ def _attend(
         _store_rows(part, sums, partial)
         _store_rows(part + WIDTH, weights, partial)
         gl.store(part + WIDTH + LANES, peak, partial)
-        result = (sums * _column(normalizer(weights), sums)).to(q_tile.dtype)
+        factor = normalizer(weights)
+        if sinks is not None:
+            factor = gl.convert_layout(factor, peak.type.layout, assert_trivial=True)
+            factor = with_sinks(factor, peak, gl.load(sinks + heads))
+        result = (sums * _column(factor, sums)).to(q_tile.dtype)
         _store_rows(out + (outputs.to(gl.int64) * HEADS + heads) * WIDTH, result, (rows < end_row) & ~partial)
 
 
@@ -165,6 +171,7 @@ def attend_decodes(
     keys: tma.tensor_descriptor,
     values: tma.tensor_descriptor,
     out: gl.tensor,
+    sinks: gl.tensor,
     parts: gl.tensor,
     spans: gl.tensor,
     table: gl.tensor,
@@ -195,45 +202,13 @@ def attend_decodes(
     given = queries, out, parts, jobs, table, items, capacity
     gl.warp_specialize(
         [
-            (
-                _attend,
-                (
-                    given,
-                    q_tile,
-                    key_ring,
-                    value_ring,
-                    STRIDE,
-                    HEADS,
-                    KV_HEADS,
-                    WINDOW,
-                    CHUNKED,
-                    SCALE,
-                    CAP,
-                    EARLY,
-                ),
-            ),
-            (
-                fetch,
-                (keys, key_ring, jobs, positions, items, pages, HEADS, KV_HEADS, WIDTH, 1, PAGE_SIZE, EARLY),
-            ),
-            (
-                fetch,
-                (
-                    values,
-                    value_ring,
-                    jobs,
-                    positions,
-                    items,
-                    pages,
-                    HEADS,
-                    KV_HEADS,
-                    WIDTH,
-                    1,
-                    PAGE_SIZE,
-                    EARLY,
-                ),
-            ),
+            (_attend, (given, sinks, q_tile, key_ring, value_ring,
+                       STRIDE, HEADS, KV_HEADS, WINDOW, CHUNKED, SCALE, CAP, EARLY)),
+            (fetch, (keys, key_ring, jobs, positions, items, pages,
+                     HEADS, KV_HEADS, WIDTH, 1, PAGE_SIZE, EARLY)),
+            (fetch, (values, value_ring, jobs, positions, items, pages,
+                     HEADS, KV_HEADS, WIDTH, 1, PAGE_SIZE, EARLY)),
         ],
         [1, 1],
         [24, 24],
-    )
+    )  # fmt: skip

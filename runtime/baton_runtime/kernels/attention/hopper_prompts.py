@@ -39,6 +39,7 @@ from baton_runtime.kernels.attention.softmax import (
     normalizer,
     score_factor,
     shares_of,
+    with_sinks,
 )
 from baton_runtime.kernels.launching import await_inputs
 from baton_runtime.kernels.rings import SWIZZLED, barriers, release
@@ -52,6 +53,7 @@ LEAST_WEIGHT, MOST_WEIGHT = gl.constexpr(2.0**-75), gl.constexpr(0.5)
 @gluon.jit
 def _attend(
     given: gl.tuple,
+    sinks: gl.tensor,
     q_tile: gl.shared_memory_descriptor,
     key_ring: gl.tuple,
     value_ring: gl.tuple,
@@ -140,7 +142,11 @@ def _attend(
             step += 1
 
         factor = gl.convert_layout(normalizer(total_weights + weights), gl.SliceLayout(1, SUMS))
-        result = (total + sums) * factor[:, None]
+        scale = factor
+        if sinks is not None:
+            heads = kv_head * GROUP + (first_row + gl.arange(0, ROWS, factor.type.layout)) % GROUP
+            scale = with_sinks(factor, gl.convert_layout(peak, factor.type.layout), gl.load(sinks + heads))
+        result = (total + sums) * scale[:, None]
         sound = (
             (factor > 1 / MOST_WEIGHT)
             & (factor < 1 / LEAST_WEIGHT)
@@ -168,6 +174,7 @@ def attend_prompts(
     keys: tma.tensor_descriptor,
     values: tma.tensor_descriptor,
     out: gl.tensor,
+    sinks: gl.tensor,
     redo: gl.tensor,
     span: gl.tensor,
     table: gl.tensor,
@@ -200,9 +207,9 @@ def attend_prompts(
     await_inputs(EARLY)
     gl.warp_specialize(
         [
-            (_attend, (given, low_tile, key_ring, value_ring, softmax_turns, 0,
+            (_attend, (given, sinks, low_tile, key_ring, value_ring, softmax_turns, 0,
                        STRIDE, HEADS, KV_HEADS, WINDOW, CHUNKED, SCALE, CAP)),
-            (_attend, (given, high_tile, key_ring, value_ring, softmax_turns, 1,
+            (_attend, (given, sinks, high_tile, key_ring, value_ring, softmax_turns, 1,
                        STRIDE, HEADS, KV_HEADS, WINDOW, CHUNKED, SCALE, CAP)),
             (fetch, (keys, key_ring, jobs, None, items, pages,
                      HEADS, KV_HEADS, WIDTH, SPLITS, PAGE_SIZE, False)),

@@ -17,6 +17,7 @@ from baton_runtime.kernels.attention.softmax import (
     normalizer,
     score_factor,
     shares_of,
+    with_sinks,
 )
 from baton_runtime.kernels.launching import await_inputs, finish_after_previous, let_next_start
 
@@ -77,6 +78,14 @@ def _nothing_seen(ROWS: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr) 
     return sums, weights, tl.full((ROWS,), NO_SCORE, tl.float32)
 
 
+@triton.jit
+def _result(total: tl.tuple, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    factor = normalizer(total[1])
+    if sinks is not None:
+        factor = with_sinks(factor, total[2], tl.load(sinks + heads))
+    return total[0] * factor[:, None]
+
+
 @triton.jit(
     do_not_specialize=["capacity"], do_not_specialize_on_alignment=["span", "table", "items", "pages"]
 )
@@ -86,6 +95,7 @@ def attend(
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     parts: tl.tensor,
     redo: tl.tensor,
     span: tl.tensor,
@@ -197,9 +207,8 @@ def attend(
                 _store_rows(part, sums, partial, WIDTH)
                 _store_rows(part + WIDTH, weights, partial, LANES)
                 tl.store(part + WIDTH + LANES, peak, partial)
-            _store_rows(
-                out + (outputs * HEADS + heads) * WIDTH, sums * normalizer(weights)[:, None], finished, WIDTH
-            )
+            targets = out + (outputs * HEADS + heads) * WIDTH
+            _store_rows(targets, _result((sums, weights, peak), sinks, heads), finished, WIDTH)
     if BESIDE:
         finish_after_previous(EARLY)
     else:
@@ -209,6 +218,7 @@ def attend(
 @triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["table"])
 def merge(
     out: tl.tensor,
+    sinks: tl.tensor,
     parts: tl.tensor,
     table: tl.tensor,
     capacity: int,
@@ -240,9 +250,5 @@ def merge(
                 loaded += ((load_rows(part, valid, WIDTH), load_rows(part + WIDTH, valid, LANES), peak),)
             for index in tl.static_range(AT_ONCE):
                 total = _fold(total, loaded[index])
-        _store_rows(
-            out + (output * HEADS + heads) * WIDTH,
-            total[0] * normalizer(total[1])[:, None],
-            heads < HEADS,
-            WIDTH,
-        )
+        targets = out + (output * HEADS + heads) * WIDTH
+        _store_rows(targets, _result(total, sinks, heads), heads < HEADS, WIDTH)

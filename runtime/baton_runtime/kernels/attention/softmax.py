@@ -80,3 +80,15 @@ def add_to_lanes(weights: tl.tensor, shares: tl.tensor) -> tl.tensor:
 def normalizer(weights: tl.tensor) -> tl.tensor:
     """[rows, LANES] -> [rows]"""
     return 1 / orderless_sum(weights)
+
+
+@triton.jit
+def with_sinks(factor: tl.tensor, peak: tl.tensor, sinks: tl.tensor) -> tl.tensor:
+    """The `normalizer` once each row's sink has joined the softmax, as a score with no value. All are [rows].
+
+    The sink's share is taken over the keys' weight, which no peak changes. It is capped, since it would
+    overflow under one peak sooner than under another.
+    """
+    whole = tl.ceil(sinks * LOG2_E)
+    share = tl.exp2(tl.fma(sinks, LOG2_E, -whole)) * tl.exp2(whole - peak) * factor
+    return factor * (1 / (1 + tl.minimum(share, 2.0**32)))

@@ -37,7 +37,7 @@ class HopperLauncher(PagedLauncher):
         items = work.capacity * self.group // PROMPT_ROWS + shape.max_sequences
         redo = pages.new_empty(items * shape.kv_heads * paged.REDO_FLAGS.value)
         hopper_prompts.attend_prompts[(self.processors,)](
-            queries, *self._boxes(operands, keys), operands.out, redo, *work, pages,
+            queries, *self._boxes(operands, keys), operands.out, operands.sinks, redo, *work, pages,
             queries.stride(0), BLOCK_KEYS=keys, COLUMNS=min(128, shape.width), maxnreg=168,
             **self._constants, **self.options,
         )  # fmt: skip
@@ -55,9 +55,9 @@ class HopperLauncher(PagedLauncher):
         if self.shape.width > 128:  # its sums would not fit the registers
             return super()._attend_parts(operands, work, pages, parts, division, shares)
         hopper_decodes.attend_decodes[(2 * self.processors,)](
-            operands.queries, *self._boxes(operands, hopper_decodes.KEYS.value), operands.out, parts,
-            *work, pages, work.capacity, operands.queries.stride(0), maxnreg=128, **self._constants,
-            **self.options,
+            operands.queries, *self._boxes(operands, hopper_decodes.KEYS.value), operands.out,
+            operands.sinks, parts, *work, pages, work.capacity, operands.queries.stride(0), maxnreg=128,
+            **self._constants, **self.options,
         )  # fmt: skip
 
     def _boxes(self, operands: AttentionOperands, keys: int) -> list[TensorDescriptor]:

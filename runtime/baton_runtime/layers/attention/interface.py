@@ -14,8 +14,9 @@ Ints = NDArray[np.int32]
 Array = TypeVar("Array", Ints, Tensor)
 
 # queries [tokens, heads, width], keys and values [pages, page_size, kv_heads, width] -> like the queries
+# Layers with sinks pass those last: a float32 score for each head.
 # MLA takes the cache and the expansion [heads, nope + value, rank] -> [tokens, heads, value]
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Attend = Callable[..., Tensor]
 
 
 class AttentionOperands(NamedTuple):
@@ -26,6 +27,11 @@ class AttentionOperands(NamedTuple):
     keys: Tensor
     values: Tensor | None
     out: Tensor
+    sinks: Tensor | None = None
+
+    @classmethod
+    def of(cls, q: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None = None) -> "AttentionOperands":
+        return cls(q, None, keys, values, q.new_empty(q.shape), sinks)
 
 
 # Attends for some of the queries, and writes their rows of `out`.
@@ -83,6 +89,7 @@ class AttentionShape:
     chunked: bool = False  # the window begins at a multiple of its size, and does not slide
     cap: float = 0.0  # scores become cap * tanh(score / cap); 0 is no cap
     mla: MLAShape | None = None
+    sinks: bool = False  # each head's softmax has one more score, which has no value
     gated: bool = False  # a token's queries lie beside as many gates, as well as its keys and values
     fp8_kv: bool = False
     deterministic: bool = True  # or else kernels may cut a query's keys wherever that is fastest
@@ -169,7 +176,7 @@ class SplitAttention(AttentionBackend):
 
     def plan(self, metadata: AttentionMetadata) -> Attend:
         attend = self.plan_halves(metadata)
-        return lambda q, keys, values: attend(AttentionOperands(q, None, keys, values, q.new_empty(q.shape)))
+        return lambda *given: attend(AttentionOperands.of(*given))
 
     def plan_halves(self, metadata: AttentionMetadata) -> Callable[[AttentionOperands], Tensor]:
         halves = [self._extend.plan(metadata)] if metadata.extends else []

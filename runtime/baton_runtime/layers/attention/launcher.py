@@ -114,8 +114,8 @@ class PagedLauncher:
         values, at_once = (256, 12) if work.capacity <= 16 else (1024, 4)
         heads = max(1, values // paged.padded(self._width))
         paged.merge[(work.capacity, triton.cdiv(self.shape.heads, heads))](
-            operands.out, parts, work.table, work.capacity, self.shape.heads, self._width, self._lanes, heads,
-            at_once, num_warps=4 if max(values, self._width) > 256 else 2, **self.options,
+            operands.out, operands.sinks, parts, work.table, work.capacity, self.shape.heads, self._width,
+            self._lanes, heads, at_once, num_warps=4 if max(values, self._width) > 256 else 2, **self.options,
         )  # fmt: skip
         return operands.out
 

@@ -1,4 +1,4 @@
-"""The attention mixer: multi-head or grouped-query, with an optional window, soft cap and QK norm."""
+"""The attention mixer: multi-head or grouped-query, with an optional window, soft cap, sinks and QK norm."""
 
 from typing import Literal
 
@@ -17,6 +17,7 @@ from baton_runtime.kv_cache.spec import (
     SlidingWindow,
 )
 from baton_runtime.layers.attention.interface import AttentionLimits, AttentionShape, attend_scaled
+from baton_runtime.layers.attention.sinks import Sinks
 from baton_runtime.layers.attention.value_norm import ValueNorm
 from baton_runtime.layers.attention.wide_norm import WideQKNorm
 from baton_runtime.layers.build_context import BuildContext
@@ -61,6 +62,7 @@ class AttentionSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     chunked: bool = False  # the window begins at a multiple of its size, and does not slide
     scale: float | None = None  # of the scores; None is head_dim ** -0.5
     soft_cap: SoftCap = 0.0  # of the scores
+    sinks: bool = False  # a learned score for each head joins its softmax
     qk_norm: Literal["weighted", "weightless"] | None = None
     wide_qk_norm: bool = False  # across all heads, where `qk_norm` takes each alone
     value_norm: bool = False  # of each head, without weights
@@ -95,6 +97,7 @@ class AttentionSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             window,
             chunked=self.chunked and window > 0,
             cap=self.soft_cap,
+            sinks=self.sinks,
             gated=self.output_gate,
         )
 
@@ -171,6 +174,7 @@ class Attention(nn.Module):
         self.wide_norm = WideQKNorm(name, q, kv, layer.norm.eps, ctx) if spec.wide_qk_norm else None
         heads = spec.kv_heads(attn_tp).size
         self.value_norm = ValueNorm(heads, spec.head_dim, layer.norm.eps, ctx) if spec.value_norm else None
+        self.sinks = Sinks(f"{name}.sinks", attn_tp.shard(spec.num_heads), ctx) if spec.sinks else None
         self._cos_sin, self._interleaved = layer.rope_caches.get(spec.rope), spec.rope_interleaved
         tuning = spec.temperature_tuning
         self._query_factors = tuning.factors(len(self._cos_sin), ctx.device) if tuning else None
@@ -204,7 +208,8 @@ class Attention(nn.Module):
             return x[:0]
         if self._query_factors is not None:
             q.mul_(self._query_factors[batch.positions, None, None])
-        attended = attend_scaled(batch.attend[group], self._kv_scales, q, keys, values).flatten(1)
+        sinks = [self.sinks.scores] if self.sinks else []
+        attended = attend_scaled(batch.attend[group], self._kv_scales, q, keys, values, *sinks).flatten(1)
         if gate is not None:
             attended = self._kernels.sigmoid_gate(attended, gate)
         if indices is not None:

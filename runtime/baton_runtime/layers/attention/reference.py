@@ -78,7 +78,13 @@ class TorchAttention(AttentionBackend):
 
 
 def _attend(
-    groups: list[PaddedBatch], scale: float, cap: float, q: Tensor, keys: Tensor, values: Tensor
+    groups: list[PaddedBatch],
+    scale: float,
+    cap: float,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     out = q.new_empty(q.shape)
     kv_heads, width = keys.shape[2:]
@@ -87,18 +93,25 @@ def _attend(
             read_rows(cache.flatten(0, 1), slots.flatten(), q.dtype).unflatten(0, slots.shape).transpose(1, 2)
             for cache in (keys, values)
         )
+        softmax = partial(_softmax, k, v, visible, scale, cap, sinks)
         if queries.shape[1] == 1:  # the heads that share a KV head act as its queries
             grouped = q[queries[:, 0]].view(len(queries), kv_heads, -1, width)
-            out[queries[:, 0]] = _softmax(grouped, k, v, visible, scale, cap).flatten(1, 2)
+            out[queries[:, 0]] = softmax(grouped).flatten(1, 2)
         else:
-            out[queries] = _softmax(q[queries].transpose(1, 2), k, v, visible, scale, cap).transpose(1, 2)
+            out[queries] = softmax(q[queries].transpose(1, 2)).transpose(1, 2)
     return out
 
 
-def _softmax(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, cap: float) -> Tensor:
-    """All are [sequences, heads or kv_heads, queries or keys, width]."""
-    if not cap:
+def _softmax(
+    k: Tensor, v: Tensor, visible: Tensor, scale: float, cap: float, sinks: Tensor | None, q: Tensor
+) -> Tensor:
+    """q, k and v are [sequences, heads or kv_heads, queries or keys, width]."""
+    if not cap and sinks is None:
         return F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
     k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    scores = cap * torch.tanh(q.float() @ k.mT * scale / cap)
-    return (scores.where(visible, -torch.inf).softmax(-1) @ v).to(q.dtype)
+    scores = q.float() @ k.mT * scale
+    scores = (cap * torch.tanh(scores / cap) if cap else scores).where(visible, -torch.inf)
+    out = scores.softmax(-1) @ v
+    if sinks is not None:
+        out *= (scores.logsumexp(-1, keepdim=True) - sinks.view(q.shape[1], -1, 1)).sigmoid()
+    return out.to(q.dtype)

@@ -43,4 +43,4 @@ class TritonVerify:
 
         if shape.mla:
             return absorbing(attend, shape.mla, launcher.options)
-        return lambda q, keys, values: attend(AttentionOperands(q, None, keys, values, q.new_empty(q.shape)))
+        return lambda *given: attend(AttentionOperands.of(*given))

@@ -1,5 +1,6 @@
 """The check of each cache group's attention backend against the torch reference."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -61,12 +62,13 @@ def check_attention(
 def _random_cache(
     comparison: KernelComparison, shape: AttentionShape, pages: int, dtype: torch.dtype
 ) -> list[Tensor]:
-    """The two tensors that attention takes after the queries."""
+    """The tensors that attention takes after the queries."""
     random, size = comparison.random, shape.page_size
     if mla := shape.mla:
         expansion = random(shape.heads, mla.nope + mla.value, mla.rank) * mla.rank**-0.5
         return [random(pages, size, 1, mla.rank + mla.rotary).to(dtype), expansion]
-    return [random(pages, size, shape.kv_heads, shape.width).to(dtype) for _ in "kv"]
+    cached = [random(pages, size, shape.kv_heads, shape.width).to(dtype) for _ in "kv"]
+    return [*cached, random(shape.heads).float() + math.log(CONTEXT)] if shape.sinks else cached
 
 
 def _attend(backend: AttentionBackend, metadata: AttentionMetadata, q: Tensor, *cached: Tensor) -> Tensor:

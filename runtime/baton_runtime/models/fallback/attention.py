@@ -39,14 +39,23 @@ class PagedAttention:
         finally:
             _step.reset(previous)
 
-    def attend(self, batch: ForwardBatch, call: FallbackAttention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(
+        self,
+        batch: ForwardBatch,
+        call: FallbackAttention,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+    ) -> Tensor:
         """q, k and v: [tokens, heads or kv_heads, width], with all the heads or with this rank's."""
         spec, ctx, value_width = self._specs[call.layer], self._ctx, v.shape[2]
         group, (keys, values) = batch.cache[call.layer]
         attn_tp = ctx.groups.attn_tp
+        heads = attn_tp.shard(spec.num_heads).span
         if gathers := attn_tp.size > 1 and q.shape[1] == spec.num_heads:
             own = spec.kv_heads(attn_tp).span
-            q, k, v = q[:, attn_tp.shard(spec.num_heads).span], k[:, own], v[:, own]
+            q, k, v = q[:, heads], k[:, own], v[:, own]
         if call.query_scale != 1:
             q = q * call.query_scale
         q, k, v = (_widened(each.to(ctx.dtype), spec.head_dim) for each in (q, k, v))
@@ -55,7 +64,8 @@ class PagedAttention:
             q = ctx.kernels.rotate_and_store(qkv, None, self._no_rope, *where, keys, values, self._scales)
         else:
             q = q.contiguous()
-        out = batch.attend[group](q, keys, values)[..., :value_width]
+        own_sinks = [] if sinks is None else [sinks[heads].float()]
+        out = batch.attend[group](q, keys, values, *own_sinks)[..., :value_width]
         if gathers:
             parts = attn_tp.all_gather(out.contiguous()).unflatten(0, (attn_tp.size, -1))
             out = parts.transpose(0, 1).flatten(1, 2)
@@ -68,12 +78,18 @@ def _widened(x: Tensor, width: int) -> Tensor:
 
 
 def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: object, **__: object
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *_: object,
+    s_aux: Tensor | None = None,
+    **__: object,
 ) -> tuple[Tensor, None]:
     """query: [1, heads, tokens, width], and likewise the others. The trace has read the other arguments."""
     attention, batch, calls = _step.get()
     q, k, v = (each[0].transpose(0, 1) for each in (query, key, value))
-    return attention.attend(batch, next(calls), q, k, v)[None].to(query.dtype), None
+    return attention.attend(batch, next(calls), q, k, v, s_aux)[None].to(query.dtype), None
 
 
 transformers.AttentionInterface.register(NAME, _attend)

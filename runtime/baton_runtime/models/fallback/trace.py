@@ -18,7 +18,7 @@ TOKENS = 7  # unlike any number of heads that a model could confuse it with
 MASK_POSITIONS = 1 << 16  # over which a mask is compared with a causal one
 # What attention functions are given and need not heed: the mask says the same as the last two.
 IGNORED = ("position_ids", "cache_position", "dropout", "use_cache", "sliding_window", "is_causal")
-ARGUMENTS = {"s_aux": "sinks", "position_bias": "a position bias"}
+ARGUMENTS = {"position_bias": "a position bias"}
 
 
 class AttentionCall(NamedTuple):
@@ -84,6 +84,7 @@ class _Recorder:
         attention_mask: Tensor | None,
         scaling: float | None = None,
         softcap: float | None = None,
+        s_aux: Tensor | None = None,
         **others: object,
     ) -> tuple[Tensor, None]:
         for name, given in others.items():
@@ -103,6 +104,7 @@ class _Recorder:
             window=window,
             scale=float(scaling or width**-0.5),
             soft_cap=float(softcap or 0),
+            sinks=s_aux is not None,
         )
         self.calls.append(AttentionCall(module, spec, key, value))
         return query.new_empty(1, tokens, heads, value.shape[3]), None

@@ -24,10 +24,13 @@ def metadata(request):
     return VerifyMetadata(positions, sequences, request.param)
 
 
-@pytest.mark.parametrize("kind", [{}, {"window": 70, "cap": 2.0}, {"window": 64, "chunked": True}], ids=str)
+@pytest.mark.parametrize(
+    "kind", [{}, {"sinks": True}, {"window": 70, "cap": 2.0}, {"window": 64, "chunked": True}], ids=str
+)
 def test_per_head_attention_equals_the_reference(metadata, kind):
     shape = AttentionShape(6, 2, 24, 16, 3, 9, **kind)
     given = [torch.randn(size, device=DEVICE) for size in ((9, 6, 24), (16, 16, 2, 24), (16, 16, 2, 24))]
+    given += [torch.linspace(0, 5, 6, device=DEVICE)] * shape.sinks
     expected = plan_reference(shape, None, metadata)(*given)
     torch.testing.assert_close(fused(shape)(metadata)(*given), expected, atol=1e-4, rtol=1e-4)
 
