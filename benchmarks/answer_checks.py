@@ -17,10 +17,10 @@ from safetensors.torch import load_file, save_file
 
 from baton_runtime.checkpoint.files import Checkpoint
 from baton_runtime.live_config import AnswerCheck
+from baton_runtime.protocol.discovery import DnsName
 from baton_runtime.router.rollout.prober import collect_answers
 from baton_runtime.router.rollout.probes import ProbeAnswer, RevisionAnswers
 from baton_runtime.router.rollout.verdict import bits_per_character, differences, judge
-from baton_runtime.router.workers.discovery import DnsName
 from baton_runtime.router.workers.registry import WorkerRegistry
 from tests.support.models.checkpoints import SMOLLM, edit_config
 from tests.support.processes.deployment import SECRET, Deployment, ForkedDeployment

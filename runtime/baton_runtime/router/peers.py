@@ -21,9 +21,9 @@ from msgspec.msgpack import decode, encode
 from baton_runtime.options import ConfigurationError
 from baton_runtime.protocol.addresses import join_address, split_address, write_address_file
 from baton_runtime.protocol.connection import Connection, Listener, dial
+from baton_runtime.protocol.discovery import AddressFolder, DiscoverySource, DnsName
 from baton_runtime.protocol.frames import Message
 from baton_runtime.protocol.messages import RpcCall, RpcReply
-from baton_runtime.router.workers.discovery import AddressFolder, DiscoverySource, DnsName
 
 log = logging.getLogger(__name__)
 

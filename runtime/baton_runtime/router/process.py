@@ -20,6 +20,7 @@ from baton_runtime.descriptors import raise_descriptor_limit
 from baton_runtime.live_config import keys_in
 from baton_runtime.options import API_KEY_ENV, ROUTER_MEMORY_ENV, ROUTER_MEMORY_MIB, ConfigurationError
 from baton_runtime.protocol.addresses import join_address, write_address_file
+from baton_runtime.protocol.discovery import DiscoverySource, parse_source
 from baton_runtime.router.http.app import build_app
 from baton_runtime.router.http.config_route import ConfigRoute
 from baton_runtime.router.http.connections import ClientConnection, ClientConnections
@@ -42,7 +43,6 @@ from baton_runtime.router.tenants.directory import TenantDirectory
 from baton_runtime.router.tenants.limits import RateLimiter
 from baton_runtime.router.tracing.interface import RequestTracer
 from baton_runtime.router.tracing.settings import tracer_from_environment
-from baton_runtime.router.workers.discovery import DiscoverySource, parse_source
 from baton_runtime.router.workers.fleet import WorkerFleet
 
 log = logging.getLogger(__name__)

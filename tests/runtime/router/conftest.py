@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import uvicorn
 
-from baton_runtime.router.workers.discovery import AddressFolder
+from baton_runtime.protocol.discovery import AddressFolder
 from tests.support.processes.router import Service
 from tests.support.processes.routers import RouterSet
 from tests.support.processes.valkey import ValkeyServer

@@ -15,8 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from baton_operator.controller.reports import fetch_report
 from baton_runtime.live_config import LiveConfig, Tenant, config_signature, key_digest
 from baton_runtime.protocol.addresses import write_address_file
+from baton_runtime.protocol.discovery import AddressFolder
 from baton_runtime.router.process import RouterServer
-from baton_runtime.router.workers.discovery import AddressFolder
 from tests.support.fakes.worker import SECRET, ScriptedWorker
 
 MODEL = "counter"

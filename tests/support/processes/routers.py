@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 
 from baton_runtime.options import SECRET_ENV, STORE_PASSWORD_ENV
+from baton_runtime.protocol.discovery import AddressFolder
 from baton_runtime.router.peers import PeerSettings
 from baton_runtime.router.store.settings import StoreSettings
-from baton_runtime.router.workers.discovery import AddressFolder
 from tests.support.fakes.worker import SECRET, ScriptedWorker, hold
 from tests.support.processes.router import MODEL, Service, until
 from tests.support.processes.valkey import PASSWORD, ValkeyServer

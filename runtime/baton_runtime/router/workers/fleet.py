@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from baton_runtime.api.errors import ApiError, unavailable
 from baton_runtime.live_config import LiveConfig
 from baton_runtime.load import RouterReport
+from baton_runtime.protocol.discovery import DiscoverySource
 from baton_runtime.router.workers.adapters import FleetAdapters
 from baton_runtime.router.workers.admission import AdmissionControl
 from baton_runtime.router.workers.demand import DemandCounters
-from baton_runtime.router.workers.discovery import DiscoverySource
 from baton_runtime.router.workers.holding import HoldQueue
 from baton_runtime.router.workers.pools import WorkerPools
 from baton_runtime.router.workers.quarantine import Quarantine

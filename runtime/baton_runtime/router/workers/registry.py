@@ -14,9 +14,9 @@ from baton_runtime.api.model import ModelFrontend
 from baton_runtime.kv_transfer import bootstrap
 from baton_runtime.kv_transfer.bootstrap import BootstrapError
 from baton_runtime.load import DownloadReport
+from baton_runtime.protocol.discovery import DiscoverySource
 from baton_runtime.protocol.worker_info import WorkerInfo
 from baton_runtime.router.workers.cache_index import CacheIndex
-from baton_runtime.router.workers.discovery import DiscoverySource
 from baton_runtime.router.workers.remote import RemoteWorker
 
 log = logging.getLogger(__name__)

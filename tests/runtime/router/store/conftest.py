@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
+from baton_runtime.protocol.discovery import DnsName
 from baton_runtime.router.peers import PeerSettings, RouterPeers
 from baton_runtime.router.store.memory import MemoryStore
 from baton_runtime.router.store.shelf import ResponseShelf
-from baton_runtime.router.workers.discovery import DnsName
 from tests.support.processes.router import until
 
 

@@ -8,8 +8,8 @@ import weakref
 import pytest
 
 from baton_runtime.options import ConfigurationError
+from baton_runtime.protocol.discovery import DnsName, parse_source
 from baton_runtime.router.workers import registry
-from baton_runtime.router.workers.discovery import DnsName, parse_source
 from tests.support.fakes.worker import ScriptedWorker, word_files
 from tests.support.processes.router import until, words
 
