@@ -127,11 +127,6 @@ class Scheduler:
                 del pages[rank]
         return not self.limits.max_queued and not any(pages.values())
 
-    def longest_step_seconds(self) -> float:
-        """What the longest step in flight should take, or 0 if that is not known."""
-        steps = ([builder.batch for builder in builders] for builders in self._in_flight)
-        return max(map(self.cost.seconds_of, steps), default=0)
-
     def active(self) -> Iterator[Request]:
         """The requests that hold pages, oldest first within each DP rank."""
         return chain.from_iterable(rank.active for rank in self.dp_ranks)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import inf
 
 from baton_runtime.kv_cache.events import KVEvents
 from baton_runtime.kv_cache.host import HostCache
@@ -129,14 +128,13 @@ class CacheTiers:
         for request, load in self._loads.items():
             if request.status is not RequestStatus.LOADING:
                 self.of_dp_ranks[request.dp_rank].connector.cancel(load)
-        step_seconds = self._scheduler.longest_step_seconds() if self._scheduler.steps_in_flight else inf
         for tiers in self.of_dp_ranks:
             for load in tiers.connector.poll() if self._loads else ():
                 changed = True
                 if self._finish(load):
                     on_admitted([load.request])
             for writer in tiers.writers:
-                writer.poll(step_seconds)
+                writer.poll(is_busy=bool(self._scheduler.steps_in_flight))
             for store_writer in tiers.store_writers:
                 store_writer.poll()
         return changed

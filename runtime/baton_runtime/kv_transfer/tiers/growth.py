@@ -10,11 +10,11 @@ from baton_runtime.kv_transfer.tiers.commands import AddSegment, CallRanks, Drop
 
 log = logging.getLogger(__name__)
 
-SEGMENTS_AT_ONCE = 8  # one core cannot clear memory as fast as a GPU computes KV
+SEGMENTS_AT_ONCE = 2  # while idle; a request that comes then may have to wait for as many
 RETRY_SECONDS = 10.0  # after memory was short
-# Pinning memory can hold up the launch of a step. A step in flight hides that if it is so many times as long.
-HIDING_RATIO = 4
-STALL_SHARE = 0.005  # of the time, for which pinning may hold up shorter steps
+# Pinning can hold up any launch. No step is long enough to hide that, since a long one has hundreds of them.
+STALL_SHARE = 0.01  # of the time, while steps run
+IDLE_SECONDS = 0.2  # without a step; a shorter gap is likely to be between one client's requests
 
 
 class PoolGrowth:
@@ -33,27 +33,24 @@ class PoolGrowth:
         self._ranks, self._call, self._clock = ranks, call, clock
         self._absent = list(reversed(range(-(-plan.slots // plan.segment_slots))))
         self._present: list[int] = []
-        self._adding, self._was_short = 0, False
-        self._stall, self._added_at, self._short_at = 0.0, -inf, -inf
+        self._adding, self._was_short, self._is_throttled = 0, False, False
+        self._stall, self._added_at, self._short_at, self._busy_at = 0.0, -inf, -inf, -inf
 
     @property
     def is_growing(self) -> bool:
-        """Whether more slots will come, so that nothing need be evicted."""
-        return bool(self._adding) or self._may_add()
+        """Whether more slots will come soon, so that nothing need be evicted."""
+        return not self._is_throttled and (bool(self._adding) or self._may_add())
 
-    def poll(self, wanted: int, step_seconds: float) -> None:
-        """Grow towards so many free slots. `step_seconds` is a step's time, or infinity while idle."""
-        size = self._plan.segment_slots
-        while (
-            self._adding < SEGMENTS_AT_ONCE
-            and self._pool.free + self._adding * size < wanted
-            and self._may_add()
-            and (
-                step_seconds >= HIDING_RATIO * self._stall
-                or (self._clock() - self._added_at) * STALL_SHARE >= self._stall
-            )
-        ):
-            number, self._added_at = self._absent.pop(), self._clock()
+    def poll(self, wanted: int, is_busy: bool) -> None:
+        """Grow towards so many free slots."""
+        now, size = self._clock(), self._plan.segment_slots
+        if is_busy:
+            self._busy_at = now
+        self._is_throttled = self._stall > 0 and now - self._busy_at < IDLE_SECONDS
+        is_due = (now - self._added_at) * STALL_SHARE >= self._stall
+        most = int(is_due) if self._is_throttled else SEGMENTS_AT_ONCE
+        while self._adding < most and self._pool.free + self._adding * size < wanted and self._may_add():
+            number, self._added_at = self._absent.pop(), now
             self._adding += 1
             command = AddSegment(self._is_state, number)
             self._call(self._ranks, command, float | None, partial(self._added, number))

@@ -63,7 +63,7 @@ def plan_host_cache(
             states.slots,
             size / GIB,
         )
-        return HostPlan(pages, states, is_eager=bool(budget.given) and pool.device.type == "cuda")
+        return HostPlan(pages, states, is_eager=pool.device.type == "cuda")
     if budget.given:
         least = (max(page_bytes, state_bytes) + INDEX_BYTES) * (1 + bool(state_bytes)) * budget.local_ranks
         raise ConfigurationError(

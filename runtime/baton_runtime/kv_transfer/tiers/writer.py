@@ -69,21 +69,21 @@ class HostWriter:
     def is_behind(self) -> bool:
         return self._is_writing or (any(self._due()) and bool(self._pool.total))
 
-    def poll(self, step_seconds: float) -> None:
-        """`step_seconds` is as for `PoolGrowth.poll`."""
+    def poll(self, is_busy: bool) -> None:
+        """`is_busy` is whether a step is in flight."""
         released, fresh = self._due()
         wanted = self._plan.slots if self._is_eager else released + fresh + self._plan.segment_slots // 2 + 1
-        self.growth.poll(wanted, step_seconds)
+        self.growth.poll(wanted, is_busy)
         if self._is_writing or not (released or fresh):
             return
         now, most = self._clock(), self._plan.slots_in(BATCH_BYTES)
         is_small = released + fresh < most and now - self._written_at < GATHER_SECONDS
-        if step_seconds < inf and (is_small or now < self._paid_until):
+        if is_busy and (is_small or now < self._paid_until):
             return
         room = min(most, self._pool.free if self.growth.is_growing else self._pool.available)
         while room and not self._is_writing and any(due := self._due()):
             self._write(self._next_batch(*due, room))
-            if step_seconds < inf:
+            if is_busy:
                 return
 
     def _beyond_margin(self) -> int:
